@@ -1,0 +1,98 @@
+//! Reading and writing the cgroups beneath one folder.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, AtFlags, Dir, Mode, OFlags, Uid};
+use rustix::io::Errno;
+
+pub(super) struct Folder {
+    fd: OwnedFd,
+    pub path: PathBuf,
+}
+
+impl Folder {
+    /// Opens a cgroup that this process may add cgroups to.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let failed = |cause| describe(cause, "make cgroups in", path);
+        let fd = rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+        let fd = fd.map_err(failed)?;
+        rustix::fs::accessat(&fd, "cgroup.procs", Access::EXISTS, AtFlags::empty()).map_err(failed)?;
+        rustix::fs::accessat(&fd, ".", Access::WRITE_OK, AtFlags::EACCESS).map_err(failed)?;
+        Ok(Self { fd, path: path.into() })
+    }
+
+    pub fn make(&self, group: &str) -> io::Result<()> {
+        rustix::fs::mkdirat(&self.fd, group, Mode::from_raw_mode(0o755))
+            .map_err(|cause| describe(cause, "make", &self.path.join(group)))
+    }
+
+    /// Removes `group` and the cgroups beneath it. One that does not exist counts as removed.
+    pub fn remove(&self, group: &str) -> io::Result<()> {
+        let remove = || rustix::fs::unlinkat(&self.fd, group, AtFlags::REMOVEDIR);
+        match remove() {
+            Ok(()) | Err(Errno::NOENT) => Ok(()),
+            Err(_) => {
+                self.children(group)?
+                    .iter()
+                    .try_for_each(|child| self.remove(&format!("{group}/{child}")))?;
+                Ok(remove()?)
+            }
+        }
+    }
+
+    pub fn children(&self, group: &str) -> io::Result<Vec<String>> {
+        let entries = Dir::new(self.file(group, ".", OFlags::DIRECTORY)?)?.flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_dir());
+        let names = folders.filter_map(|entry| entry.file_name().to_str().map(String::from).ok());
+        Ok(names.filter(|name| name != "." && name != "..").collect())
+    }
+
+    pub fn file(&self, group: &str, file: &str, flags: OFlags) -> io::Result<OwnedFd> {
+        let name = format!("{group}/{file}");
+        rustix::fs::openat(&self.fd, &name, flags | OFlags::CLOEXEC, Mode::empty())
+            .map_err(|cause| describe(cause, "open", &self.path.join(name)))
+    }
+
+    pub fn write(&self, group: &str, file: &str, value: impl Display) -> io::Result<()> {
+        let value = value.to_string();
+        match rustix::io::write(self.file(group, file, OFlags::WRONLY)?, value.as_bytes()) {
+            Ok(_) => Ok(()),
+            Err(cause) => {
+                Err(describe(cause, &format!("write {value:?} to"), &self.path.join(group).join(file)))
+            }
+        }
+    }
+
+    pub fn read(&self, group: &str, file: &str) -> io::Result<String> {
+        let mut text = String::with_capacity(512);
+        // `take` skips the size probe that a plain file read begins with.
+        File::from(self.file(group, file, OFlags::RDONLY)?).take(u64::MAX).read_to_string(&mut text)?;
+        Ok(text)
+    }
+
+    pub fn number(&self, group: &str, file: &str) -> io::Result<u64> {
+        self.read(group, file)?.trim().parse().map_err(io::Error::other)
+    }
+
+    /// The number after `key` in a file of "key value" lines.
+    pub fn field(&self, group: &str, file: &str, key: &str) -> io::Result<u64> {
+        let text = self.read(group, file)?;
+        let value = text.lines().filter_map(|line| line.split_once(' ')).find(|(name, _)| *name == key);
+        value.ok_or(io::ErrorKind::NotFound)?.1.parse().map_err(io::Error::other)
+    }
+
+    /// Lets `owner` start processes in `group`.
+    pub fn delegate(&self, group: &str, owner: Option<u32>) -> io::Result<()> {
+        let Some(owner) = owner else { return Ok(()) };
+        let procs = format!("{group}/cgroup.procs");
+        Ok(rustix::fs::chownat(&self.fd, procs, Some(Uid::from_raw(owner)), None, AtFlags::empty())?)
+    }
+}
+
+fn describe(cause: Errno, verb: &str, path: &Path) -> io::Error {
+    io::Error::new(cause.kind(), format!("cannot {verb} {}: {cause}", path.display()))
+}

@@ -1,0 +1,214 @@
+//! Limits and counters, on cgroup v1 or v2. A hybrid host uses whichever has the memory controller.
+//!
+//! ```text
+//! v2: stockade-ID/{init, guest/command-N}        v1: stockade-ID/command-N, in each hierarchy
+//! ```
+//!
+//! Init stays outside the guest's limits: in a leaf of its own on v2, in the launcher's cgroups on v1.
+
+mod folder;
+mod locate;
+mod v1;
+mod v2;
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use folder::Folder;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::error::Context;
+use crate::wire::{Bounds, Counters, Options};
+use crate::{CgroupVersion, Error, Layer, Result};
+
+const PERIOD_MICROSECONDS: u32 = 100_000;
+const WAIVE: &str = "or waive the limits with --without cgroup";
+
+/// How to start init on v2.
+pub(super) struct Birthplace {
+    pub cgroup: OwnedFd,
+    pub namespace: OwnedFd,
+}
+
+enum Backend {
+    V1(v1::Hierarchies),
+    V2(v2::Tree),
+}
+
+/// The place where this launcher makes its cgroups.
+pub(super) struct Cgroups {
+    backend: Backend,
+    /// Names the launcher, so that a later one can tell what a killed one left.
+    prefix: String,
+}
+
+impl Cgroups {
+    pub fn open(options: &Options) -> Result<Self> {
+        let parent = options.cgroup_parent.as_deref().map(OsStr::as_ref);
+        let mounted =
+            locate::Mounted::read().applying(Layer::Cgroup, "read the mount table", "mount /proc")?;
+        let backend = match mounted.find(Some("memory"), parent) {
+            Some(_) => Backend::V1(v1::Hierarchies::open(&mounted, parent)?),
+            None => Backend::V2(v2::Tree::open(&mounted, parent, options.may_move_supervisor)?),
+        };
+        let namespace = std::fs::metadata("/proc/self/ns/pid").doing("identify the pid namespace")?.ino();
+        let family = format!("stockade-{namespace:x}-");
+        let cgroups = Self { backend, prefix: format!("{family}{}", std::process::id()) };
+        cgroups.sweep(&family);
+        Ok(cgroups)
+    }
+
+    pub fn version(&self) -> CgroupVersion {
+        match self.backend {
+            Backend::V1(_) => CgroupVersion::V1,
+            Backend::V2(_) => CgroupVersion::V2,
+        }
+    }
+
+    /// The part of a sandbox's cgroups that has to exist before init does.
+    pub fn prepare_init(&self, sandbox: u64, owner: Option<u32>) -> Result<Option<Birthplace>> {
+        match &self.backend {
+            Backend::V1(_) => Ok(None),
+            Backend::V2(tree) => tree.prepare_init(&self.sandbox(sandbox), owner).map(Some).map_err(refused),
+        }
+    }
+
+    /// The rest, which the launcher makes while init builds the root.
+    pub fn prepare_guest(&self, sandbox: u64, memory: u64) -> Result<()> {
+        match &self.backend {
+            Backend::V1(hierarchies) => hierarchies.prepare_guest(&self.sandbox(sandbox), memory),
+            Backend::V2(tree) => tree.prepare_guest(&self.sandbox(sandbox), memory),
+        }
+        .map_err(refused)
+    }
+
+    /// Makes a command's cgroup, and returns the descriptors by which it gets in.
+    pub fn add_command(&self, leaf: &str, limits: &Bounds, owner: Option<u32>) -> Result<Vec<OwnedFd>> {
+        match &self.backend {
+            Backend::V1(hierarchies) => hierarchies.add_command(leaf, limits),
+            Backend::V2(tree) => tree.add_command(leaf, limits, owner),
+        }
+        .map_err(refused)
+    }
+
+    pub fn sandbox(&self, sandbox: u64) -> String {
+        format!("{}-{sandbox}", self.prefix)
+    }
+
+    pub fn leaf(&self, sandbox: u64, command: u64) -> String {
+        match self.backend {
+            Backend::V1(_) => format!("{}/command-{command}", self.sandbox(sandbox)),
+            Backend::V2(_) => format!("{}/guest/command-{command}", self.sandbox(sandbox)),
+        }
+    }
+
+    /// Sends SIGKILL to a command's processes. Call it until [`Self::is_empty`].
+    pub fn kill(&self, leaf: &str) -> io::Result<()> {
+        match &self.backend {
+            Backend::V1(hierarchies) => hierarchies.kill(leaf),
+            Backend::V2(tree) => tree.top.write(leaf, "cgroup.kill", 1),
+        }
+    }
+
+    pub fn is_empty(&self, leaf: &str) -> bool {
+        self.pids().number(leaf, "pids.current").is_ok_and(|tasks| tasks == 0)
+    }
+
+    pub fn cpu_time(&self, leaf: &str) -> Option<Duration> {
+        match &self.backend {
+            Backend::V1(hierarchies) => {
+                hierarchies.cpuacct().number(leaf, "cpuacct.usage").map(Duration::from_nanos)
+            }
+            Backend::V2(tree) => tree.top.field(leaf, "cpu.stat", "usage_usec").map(Duration::from_micros),
+        }
+        .ok()
+    }
+
+    pub fn counters(&self, leaf: &str) -> Counters {
+        // Only an OOM kill is a verdict: the other counters rise when page cache is merely reclaimed.
+        let (memory, peak, events) = match &self.backend {
+            Backend::V1(hierarchies) => {
+                (hierarchies.memory(), "memory.max_usage_in_bytes", "memory.oom_control")
+            }
+            Backend::V2(tree) => (&tree.top, "memory.peak", "memory.events"),
+        };
+        Counters {
+            cpu: self.cpu_time(leaf),
+            peak_memory: memory.number(leaf, peak).ok(),
+            oom_killed: memory.field(leaf, events, "oom_kill").is_ok_and(|kills| kills > 0),
+            // Kernels differ on whether the leaf or the limiting cgroup counts. Here they are one.
+            fork_refused: self.pids().field(leaf, "pids.events", "max").is_ok_and(|refusals| refusals > 0),
+        }
+    }
+
+    /// Removes a cgroup and those beneath it. False while any of them still has a process.
+    pub fn remove(&self, name: &str) -> bool {
+        self.folders().iter().filter(|folder| folder.remove(name).is_err()).count() == 0
+    }
+
+    fn pids(&self) -> &Folder {
+        match &self.backend {
+            Backend::V1(hierarchies) => hierarchies.pids(),
+            Backend::V2(tree) => &tree.top,
+        }
+    }
+
+    fn folders(&self) -> &[Folder] {
+        match &self.backend {
+            Backend::V1(hierarchies) => hierarchies.all(),
+            Backend::V2(tree) => std::slice::from_ref(&tree.top),
+        }
+    }
+
+    /// Removes what killed launchers left. Their inits died with them, so the cgroups are empty.
+    fn sweep(&self, family: &str) {
+        for folder in self.folders() {
+            for name in folder.children(".").unwrap_or_default() {
+                let launcher =
+                    name.strip_prefix(family).and_then(|rest| rest.split('-').next()?.parse().ok());
+                if launcher.and_then(Pid::from_raw).is_some_and(is_gone) {
+                    // One that is still emptying is left for the next start.
+                    let _ = folder.remove(&name);
+                }
+            }
+        }
+    }
+}
+
+fn is_gone(launcher: Pid) -> bool {
+    // This launcher has made nothing yet, so its own pid on a cgroup is a dead one's.
+    launcher == rustix::process::getpid()
+        || match pidfd_open(launcher, PidfdFlags::empty()) {
+            Ok(pidfd) => poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1),
+            Err(cause) => cause == rustix::io::Errno::SRCH,
+        }
+}
+
+/// The CPU time that a command may use in each period.
+fn quota(cpus: f64) -> u128 {
+    Duration::try_from_secs_f64(cpus / 1e6 * f64::from(PERIOD_MICROSECONDS)).unwrap_or_default().as_micros()
+}
+
+/// Swap must count as memory. A kernel that cannot count it will do only while there is none.
+fn limit_swap(written: io::Result<()>) -> io::Result<()> {
+    match written {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+            match std::fs::read_to_string("/proc/swaps").unwrap_or_default().lines().count() {
+                0 | 1 => Ok(()),
+                _ => Err(io::Error::other(
+                    "the host has swap that cgroups do not count (boot with swapaccount=1)",
+                )),
+            }
+        }
+        other => other,
+    }
+}
+
+fn refused(cause: io::Error) -> Error {
+    let fix = format!("run as root, or name a cgroup delegated to this user with --cgroup-parent, {WAIVE}");
+    Error::unavailable(Layer::Cgroup, cause, &fix)
+}

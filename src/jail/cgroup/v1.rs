@@ -1,0 +1,106 @@
+//! cgroup v1: the same folders in the hierarchy of each controller.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::fs::OFlags;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use super::locate::Mounted;
+use super::{Folder, WAIVE, limit_swap, quota, refused};
+use crate::wire::Bounds;
+use crate::{Error, Layer, Result};
+
+const CONTROLLERS: [&str; 4] = ["memory", "pids", "cpu", "cpuacct"];
+
+pub(super) struct Hierarchies {
+    folders: Vec<Folder>,
+    /// The folder of each of `CONTROLLERS`. Controllers that are mounted together share one.
+    index: [usize; 4],
+}
+
+impl Hierarchies {
+    pub fn open(mounted: &Mounted, parent: Option<&Path>) -> Result<Self> {
+        let mut this = Self { folders: Vec::new(), index: [0; 4] };
+        for (slot, controller) in this.index.iter_mut().zip(CONTROLLERS) {
+            let path = mounted.find(Some(controller), parent).ok_or_else(|| {
+                let cause = format!("the {controller} controller is not mounted");
+                Error::unavailable(Layer::Cgroup, cause, &format!("mount it, {WAIVE}"))
+            })?;
+            *slot = this.folders.iter().position(|folder| folder.path == path).unwrap_or(this.folders.len());
+            if *slot == this.folders.len() {
+                this.folders.push(Folder::open(&path).map_err(refused)?);
+            }
+        }
+        Ok(this)
+    }
+
+    pub fn all(&self) -> &[Folder] {
+        &self.folders
+    }
+
+    pub fn memory(&self) -> &Folder {
+        &self.folders[self.index[0]]
+    }
+
+    pub fn pids(&self) -> &Folder {
+        &self.folders[self.index[1]]
+    }
+
+    fn cpu(&self) -> &Folder {
+        &self.folders[self.index[2]]
+    }
+
+    pub fn cpuacct(&self) -> &Folder {
+        &self.folders[self.index[3]]
+    }
+
+    pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
+        self.make(sandbox, memory)?;
+        // Inherited from the caller's cgroup, and would freeze a guest instead of killing it.
+        self.memory().write(sandbox, "memory.oom_control", 0)
+    }
+
+    pub fn add_command(&self, leaf: &str, limits: &Bounds) -> io::Result<Vec<OwnedFd>> {
+        self.make(leaf, limits.memory)?;
+        // v1 counts TCP buffers apart from other memory, and only where this is set.
+        self.memory().write(leaf, "memory.kmem.tcp.limit_in_bytes", limits.memory)?;
+        self.pids().write(leaf, "pids.max", limits.processes)?;
+        if let Some(cpus) = limits.cpus {
+            match self.cpu().write(leaf, "cpu.cfs_quota_us", quota(cpus)) {
+                // v1 refuses a rate above an ancestor's, which then is the tighter limit.
+                Err(cause) if cause.kind() == io::ErrorKind::InvalidInput && quota(cpus) >= 1000 => {}
+                other => other?,
+            }
+        }
+        self.folders.iter().map(|folder| folder.file(leaf, "tasks", OFlags::WRONLY)).collect()
+    }
+
+    /// v1 has no call to kill a cgroup, so this stops its forks and kills its members one by one.
+    pub fn kill(&self, leaf: &str) -> io::Result<()> {
+        let members = || -> io::Result<std::collections::HashSet<Pid>> {
+            let list = self.pids().read(leaf, "cgroup.procs")?;
+            Ok(list.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect())
+        };
+        self.pids().write(leaf, "pids.max", 0)?;
+        for batch in Vec::from_iter(members()?).chunks(256) {
+            let pinned: Vec<_> = batch
+                .iter()
+                .filter_map(|&pid| Some((pid, pidfd_open(pid, PidfdFlags::empty()).ok()?)))
+                .collect();
+            // A pid may have passed to a stranger before it was pinned, so it must still be listed.
+            let listed = members()?;
+            for (_, pidfd) in pinned.iter().filter(|(pid, _)| listed.contains(pid)) {
+                let _ = pidfd_send_signal(pidfd, Signal::KILL);
+            }
+        }
+        Ok(())
+    }
+
+    fn make(&self, group: &str, memory: u64) -> io::Result<()> {
+        self.folders.iter().try_for_each(|folder| folder.make(group))?;
+        self.memory().write(group, "memory.limit_in_bytes", memory)?;
+        limit_swap(self.memory().write(group, "memory.memsw.limit_in_bytes", memory))
+    }
+}

@@ -1,0 +1,152 @@
+//! cgroup v2: one tree, in which a cgroup holds either processes or limited children, never both.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use nix::sched::CloneFlags;
+use rustix::fs::{Mode, OFlags};
+
+use super::locate::Mounted;
+use super::{Birthplace, Folder, PERIOD_MICROSECONDS, WAIVE, limit_swap, quota, refused};
+use crate::jail::process::Holder;
+use crate::wire::Bounds;
+use crate::{Error, Layer, Result};
+
+/// The leaf for Stockade's own processes, when they were in the cgroup that it has to divide.
+const OWN_LEAF: &str = "stockade-self";
+
+pub(super) struct Tree {
+    pub top: Folder,
+    /// The controllers to enable, as `cgroup.subtree_control` takes them.
+    controllers: &'static str,
+    moved_in: bool,
+}
+
+impl Tree {
+    pub fn open(mounted: &Mounted, parent: Option<&Path>, may_move_supervisor: bool) -> Result<Self> {
+        let unavailable =
+            |cause: String, fix: &str| Error::unavailable(Layer::Cgroup, cause, &format!("{fix}, {WAIVE}"));
+        let mut path = mounted.find(None, parent).ok_or_else(|| {
+            unavailable("no cgroup filesystem is mounted".into(), "mount cgroup2 at /sys/fs/cgroup")
+        })?;
+        if parent.is_none() && path.ends_with(OWN_LEAF) {
+            // A launcher that was killed moved this process here.
+            path.pop();
+        }
+        let top = Folder::open(&path).map_err(refused)?;
+        let available = top.read(".", "cgroup.controllers").map_err(refused)?;
+        let has = |controller| available.split_whitespace().any(|name| name == controller);
+        if !has("memory") || !has("pids") {
+            let cause = format!("{} lacks the memory or the pids controller", path.display());
+            return Err(unavailable(cause, "enable both in its parent's cgroup.subtree_control"));
+        }
+        // CPU time is counted without the cpu controller, which only a rate limit needs.
+        let controllers = if has("cpu") { "+memory +pids +cpu" } else { "+memory +pids" };
+        let mut tree = Self { top, controllers, moved_in: false };
+
+        let is_true_root = tree.top.read(".", "cgroup.type").is_err();
+        let residents = tree.top.read(".", "cgroup.procs").map_err(refused)?;
+        if !is_true_root && !residents.is_empty() {
+            let launcher = std::process::id().to_string();
+            let supervisor = std::os::unix::process::parent_id().to_string();
+            if !residents.lines().all(|pid| pid == launcher || may_move_supervisor && pid == supervisor) {
+                let cause = format!("{} holds other processes, so it cannot be divided", path.display());
+                let fix = "name an empty delegated cgroup with --cgroup-parent (see docs/host-setup.md)";
+                return Err(unavailable(cause, fix));
+            }
+            tree.move_in(&residents).map_err(refused)?;
+        }
+        tree.enable(".").map_err(refused)?;
+        Ok(tree)
+    }
+
+    /// Under `nsdelegate`, init can start a command in a cgroup only if its cgroup namespace holds
+    /// both of them. So a short-lived child roots one at the sandbox while that is still a leaf.
+    pub fn prepare_init(&self, sandbox: &str, owner: Option<u32>) -> io::Result<Birthplace> {
+        self.top.make(sandbox)?;
+        let proc = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let namespace = Holder::new(CloneFlags::CLONE_NEWCGROUP, Some(self.folder(sandbox)?.as_fd()))
+            .map_err(|cause| {
+                io::Error::other(format!("cannot start a process in {:?}: {cause}", self.top.path))
+            })?
+            .open(proc, "ns/cgroup", OFlags::RDONLY)?;
+        self.enable(sandbox)?;
+        self.top.delegate(sandbox, owner)?;
+        let init = format!("{sandbox}/init");
+        self.top.make(&init)?;
+        Ok(Birthplace { cgroup: self.folder(&init)?, namespace })
+    }
+
+    pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
+        let guest = format!("{sandbox}/guest");
+        self.make(&guest, memory)?;
+        self.enable(&guest)
+    }
+
+    pub fn add_command(&self, leaf: &str, limits: &Bounds, owner: Option<u32>) -> io::Result<Vec<OwnedFd>> {
+        self.make(leaf, limits.memory)?;
+        self.top.write(leaf, "pids.max", limits.processes)?;
+        if let Some(cpus) = limits.cpus {
+            if !self.controllers.contains("cpu") {
+                return Err(io::Error::other(
+                    "the cpus limit needs the cpu controller, which is not delegated",
+                ));
+            }
+            self.top.write(leaf, "cpu.max", format_args!("{} {PERIOD_MICROSECONDS}", quota(cpus)))?;
+        }
+        self.top.delegate(leaf, owner)?;
+        Ok(vec![self.folder(leaf)?])
+    }
+
+    fn make(&self, group: &str, memory: u64) -> io::Result<()> {
+        self.top.make(group)?;
+        self.top.write(group, "memory.max", memory)?;
+        limit_swap(self.top.write(group, "memory.swap.max", 0))
+    }
+
+    fn folder(&self, group: &str) -> io::Result<OwnedFd> {
+        self.top.file(group, ".", OFlags::PATH | OFlags::DIRECTORY)
+    }
+
+    /// All in one write: alone, `pids` succeeds beside processes and leaves the children unusable.
+    fn enable(&self, group: &str) -> io::Result<()> {
+        let mut tries = 0;
+        loop {
+            match self.top.write(group, "cgroup.subtree_control", self.controllers) {
+                // Newer kernels count a reaped process until it has left its CPU.
+                Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy && tries < 2000 => tries += 1,
+                done => return done,
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+
+    fn move_in(&mut self, residents: &str) -> io::Result<()> {
+        self.top.make(OWN_LEAF)?;
+        self.moved_in = true;
+        residents.lines().try_for_each(|pid| self.top.write(OWN_LEAF, "cgroup.procs", pid))
+    }
+
+    fn move_out(&self) -> io::Result<()> {
+        // Turning the controllers off would lift the limits of another launcher's sandboxes.
+        if self.top.children(".")? != [OWN_LEAF] {
+            return Ok(());
+        }
+        self.top.write(".", "cgroup.subtree_control", self.controllers.replace('+', "-"))?;
+        for pid in self.top.read(OWN_LEAF, "cgroup.procs")?.lines() {
+            self.top.write(".", "cgroup.procs", pid)?;
+        }
+        self.top.remove(OWN_LEAF)
+    }
+}
+
+impl Drop for Tree {
+    fn drop(&mut self) {
+        if self.moved_in {
+            // At worst an empty leaf stays, and goes when its parent does.
+            let _ = self.move_out();
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! A child of init, from its fork to its exec.
+
+use std::convert::Infallible;
+use std::ffi::{CString, OsStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::sys::signal::SigSet;
+use rustix::pty::OpenptFlags;
+use rustix::termios::Winsize;
+
+use super::init::Setup;
+use super::{landlock, rlimits, seccomp};
+use crate::wire::{Bounds, Channel, Exec, Received, Report, Role, TerminalSize};
+use crate::{Error, ErrorCode, Layer, workspace};
+
+pub(super) struct Command<'a> {
+    pub id: u64,
+    pub role: Role,
+    pub limits: Bounds,
+    pub setup: &'a Setup<'a>,
+    /// On cgroup v1, the command's `tasks` file in each hierarchy. On v2 it was born in its cgroup.
+    pub tasks_files: &'a [OwnedFd],
+    pub job: &'a Channel,
+}
+
+impl Command<'_> {
+    pub fn main(&self) -> i32 {
+        let outcome = self.confine().and_then(|()| match self.role {
+            Role::Guest => self.exec().map(|never| match never {}),
+            Role::Worker => workspace::serve(self.job).map_err(Report::Failed),
+        });
+        let Err(report) = outcome else { return 0 };
+        // Fails only if the supervisor has given up on this command.
+        let _ = self.job.send(&report, &[]);
+        125
+    }
+
+    /// Puts up the walls that each command has for itself. The job has not been read yet.
+    fn confine(&self) -> Result<(), Report> {
+        let Setup { plan, host, .. } = self.setup;
+        for tasks in self.tasks_files {
+            // A thread that moves itself skips the global lock that makes a move by pid slow.
+            rustix::io::write(tasks, b"0").map_err(failed("join the cgroup"))?;
+        }
+        if host.cgroup.is_none() {
+            rlimits::apply_fallback(self.id, &self.limits).map_err(failed("set the fallback limits"))?;
+        }
+        rlimits::apply().map_err(failed("set the process limits"))?;
+        rustix::process::setsid().map_err(failed("start a session"))?;
+        SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
+        if host.landlock_abi.is_some() {
+            landlock::descend().map_err(Report::Failed)?;
+        }
+        let filter = if self.role == Role::Guest { &plan.guest_filter } else { &plan.worker_filter };
+        let listener = seccomp::install(filter).map_err(|cause| match cause.kind() {
+            io::ErrorKind::OutOfMemory => Report::OutOfMemory,
+            _ => Report::Failed(Error::unavailable(
+                Layer::Seccomp,
+                format!("cannot load the filter: {cause}"),
+                "use a kernel with CONFIG_SECCOMP_FILTER, outside any sandbox that has a seccomp listener",
+            )),
+        })?;
+        self.job
+            .send(&Report::Confined, &[listener.as_fd()])
+            .map_err(failed("hand over the seccomp listener"))
+    }
+
+    fn exec(&self) -> Result<Infallible, Report> {
+        let received = self.job.receive().and_then(|job| job.ok_or(io::ErrorKind::UnexpectedEof.into()));
+        let Received::<Exec> { message: job, fds } = received.map_err(failed("read the job"))?;
+        let streams = match job.terminal {
+            Some(size) => self.open_terminal(size).map_err(failed("open a terminal"))?,
+            None => fds,
+        };
+        connect(&streams).map_err(failed("connect the standard streams"))?;
+        rustix::process::chdir(&*job.cwd)
+            .map_err(|cause| Report::Failed(Error::file("enter the working directory", &job.cwd, cause)))?;
+        Err(search_and_exec(job))
+    }
+
+    fn open_terminal(&self, size: TerminalSize) -> io::Result<Vec<OwnedFd>> {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = rustix::pty::openpt(flags)?;
+        rustix::pty::unlockpt(&master)?;
+        let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
+        let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+        rustix::termios::tcsetwinsize(&slave, size)?;
+        rustix::process::ioctl_tiocsctty(&slave)?;
+        self.job.send(&Report::Terminal, &[master.as_fd()])?;
+        Ok(vec![slave.try_clone()?, slave.try_clone()?, slave])
+    }
+}
+
+/// Every other descriptor is close-on-exec, so these three are all that the guest inherits.
+fn connect(streams: &[OwnedFd]) -> io::Result<()> {
+    let [stdin, stdout, stderr] = streams else { return Err(io::ErrorKind::InvalidData.into()) };
+    rustix::stdio::dup2_stdin(stdin)?;
+    rustix::stdio::dup2_stdout(stdout)?;
+    Ok(rustix::stdio::dup2_stderr(stderr)?)
+}
+
+/// Searches the guest's `PATH` as a shell does. The guest's environment first applies in the exec.
+fn search_and_exec(job: Exec) -> Report {
+    let program = job.argv.first().cloned().unwrap_or_default();
+    let path = job.env.iter().find(|(name, _)| name == "PATH").map_or(OsStr::new(""), |(_, path)| path);
+    let candidates: Vec<_> = if program.as_bytes().contains(&b'/') {
+        vec![program.clone()]
+    } else {
+        std::env::split_paths(path).map(|folder| folder.join(&program).into_os_string()).collect()
+    };
+    let pairs = job.env.into_iter().map(|(name, value)| [name, value].join(OsStr::new("=")));
+    let (Some(argv), Some(env), Some(files)) = (c_strings(job.argv), c_strings(pairs), c_strings(candidates))
+    else {
+        return Report::Failed(Error::request("an argument or a variable holds a NUL byte"));
+    };
+    let mut worst = Errno::ENOENT;
+    for file in files {
+        let Err(cause) = nix::unistd::execve(&file, &argv, &env);
+        match cause {
+            Errno::ENOENT | Errno::ENOTDIR | Errno::ENAMETOOLONG => {}
+            Errno::EACCES => worst = cause,
+            _ => return not_run(&program, cause),
+        }
+    }
+    not_run(&program, worst)
+}
+
+fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Option<Vec<CString>> {
+    strings.into_iter().map(|string| CString::new(string.into_vec()).ok()).collect()
+}
+
+fn not_run(program: &OsStr, cause: Errno) -> Report {
+    let (code, why) = match cause {
+        Errno::ENOMEM => return Report::OutOfMemory,
+        Errno::ENOENT if program.as_bytes().contains(&b'/') && Path::new(program).exists() => {
+            (ErrorCode::NotExecutable, "its interpreter is not in the sandbox. Check its #! line")
+        }
+        Errno::ENOENT => (
+            ErrorCode::ProgramNotFound,
+            "not found in the sandbox. Check the name, or mount its folder with --ro",
+        ),
+        Errno::E2BIG => {
+            (ErrorCode::TooLarge, "its arguments and environment are too long. Pass the data on stdin")
+        }
+        Errno::ENOEXEC => {
+            (ErrorCode::NotExecutable, "it is neither a binary for this machine nor a #! script")
+        }
+        other => (ErrorCode::NotExecutable, other.desc()),
+    };
+    Report::Failed(Error::new(code, format!("cannot run {program:?}: {why}")))
+}
+
+fn failed<E: Into<io::Error>>(what: &'static str) -> impl Fn(E) -> Report {
+    move |cause| match cause.into() {
+        cause if cause.kind() == io::ErrorKind::OutOfMemory => Report::OutOfMemory,
+        cause => Report::Failed(Error::internal(what, cause)),
+    }
+}

@@ -1,0 +1,60 @@
+//! Turns any executable that links this crate into the launcher, before its `main` runs.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+
+use rustix::net::{SocketType, sockopt};
+
+use super::{launcher, process};
+
+/// Set in the environment of a process that is to become the launcher. Its socket is its stdin.
+pub(crate) const LAUNCHER_MARK: &str = "STOCKADE_LAUNCHER";
+
+// The low priority puts this ahead of the program's own constructors, which may start threads.
+#[used]
+#[unsafe(link_section = ".init_array.00100")]
+static TAKE_OVER: extern "C" fn() = take_over;
+
+extern "C" fn take_over() {
+    if std::env::var_os(LAUNCHER_MARK).is_none() || is_setuid() {
+        return;
+    }
+    if sockopt::socket_type(rustix::stdio::stdin().as_fd()) != Ok(SocketType::SEQPACKET) {
+        return;
+    }
+    process::run_and_exit(|| {
+        // SAFETY: descriptor 0 is open, as the check above shows, and `main` will never run, so
+        // nothing else in this process will use it as stdin or close it.
+        let socket = unsafe { OwnedFd::from_raw_fd(0) };
+        launcher::main(socket.into())
+    })
+}
+
+/// Whether running this process's own executable again would reach the launcher.
+pub(crate) fn can_reexec() -> bool {
+    // Reading the static also keeps the linker from dropping it.
+    let hook = *std::hint::black_box(&TAKE_OVER) as usize;
+    !is_setuid()
+        && usize::try_from(auxiliary(libc::AT_PHDR)).is_ok_and(|main| object_at(main) == object_at(hook))
+}
+
+/// A setuid program's environment comes from someone less trusted, who must not get a launcher.
+fn is_setuid() -> bool {
+    auxiliary(libc::AT_SECURE) != 0
+}
+
+fn auxiliary(key: libc::c_ulong) -> libc::c_ulong {
+    // SAFETY: getauxval takes no pointer and reads a table that is fixed before any code runs.
+    unsafe { libc::getauxval(key) }
+}
+
+/// Where the loaded object that holds `address` begins. A static executable has no such record.
+fn object_at(address: usize) -> Option<usize> {
+    let mut info = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: dladdr only compares `address`, never reads through it, and has filled `info`
+    // whenever it returns non-zero.
+    unsafe {
+        (libc::dladdr(address as *const libc::c_void, info.as_mut_ptr()) != 0)
+            .then(|| info.assume_init().dli_fbase as usize)
+    }
+}

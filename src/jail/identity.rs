@@ -1,0 +1,136 @@
+//! Who the launcher is, and how init becomes the guest's user and loses every privilege.
+
+use std::fs;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use caps::{CapSet, Capability};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl;
+use nix::unistd::{Gid, Uid, getegid, geteuid, setgroups, setresgid, setresuid};
+use rustix::fs::OFlags;
+
+use super::namespaces;
+use super::process::Holder;
+use super::uids::Uids;
+use crate::error::Context;
+use crate::wire::GUEST_ID;
+use crate::{Error, Layer, Result};
+
+const NEEDS_ROOT: &str = "give root its usual capabilities (in Docker, --privileged), or run as another user";
+
+/// Where the launcher's privilege comes from.
+pub(super) enum Privilege {
+    /// Each sandbox gets a host uid of its own.
+    Root(Uids),
+    /// The launcher is in a user namespace of its own, and sandboxes have the caller's uid.
+    Rootless,
+}
+
+impl Privilege {
+    /// Either way the launcher can make namespaces and mounts afterwards, so init has one path.
+    pub fn acquire(uids: Range<u32>) -> Result<Self> {
+        if geteuid().is_root() && !is_mapped_user()? {
+            return Self::root(uids);
+        }
+        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+        unshare(CloneFlags::CLONE_NEWUSER).map_err(namespaces::refused)?;
+        map_self(uid, gid).map_err(namespaces::refused)?;
+        Ok(Self::Rootless)
+    }
+
+    fn root(uids: Range<u32>) -> Result<Self> {
+        use Capability::*;
+        let held = caps::read(None, CapSet::Effective).doing("read the capabilities")?;
+        let needed = [CAP_SYS_ADMIN, CAP_SETUID, CAP_SETGID, CAP_CHOWN, CAP_KILL, CAP_DAC_OVERRIDE];
+        if let Some(missing) = needed.iter().find(|capability| !held.contains(capability)) {
+            return Err(Error::unavailable(Layer::Namespaces, format!("root lacks {missing}"), NEEDS_ROOT));
+        }
+        for map in ["uid_map", "gid_map"] {
+            let covers = |[first, _, count]: &[u64; 3]| {
+                *first <= u64::from(uids.start) && u64::from(uids.end) <= first + count
+            };
+            if !read_map(map)?.iter().any(covers) {
+                let cause = format!("the ids {uids:?} are not in this user namespace's {map}");
+                let fix = "name unused ids that are, with --uid-range, or run as a user other than root";
+                return Err(Error::unavailable(Layer::Identity, cause, fix));
+            }
+        }
+        Ok(Self::Root(Uids::open(uids)?))
+    }
+}
+
+/// Whether uid 0 here is just an ordinary user's name for themselves, as under `unshare -r`.
+fn is_mapped_user() -> Result<bool> {
+    Ok(matches!(read_map("uid_map")?[..], [[0, outside, 1]] if outside != 0))
+}
+
+fn read_map(name: &str) -> Result<Vec<[u64; 3]>> {
+    let text = fs::read_to_string(format!("/proc/self/{name}")).applying(
+        Layer::Namespaces,
+        "read this process's id map",
+        "mount /proc, on a kernel built with CONFIG_USER_NS",
+    )?;
+    let numbers = |line: &str| line.split_whitespace().filter_map(|n| n.parse().ok()).collect::<Vec<u64>>();
+    Ok(text.lines().filter_map(|line| numbers(line).try_into().ok()).collect())
+}
+
+fn map_self(uid: u32, gid: u32) -> io::Result<()> {
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("{GUEST_ID} {uid} 1"))?;
+    fs::write("/proc/self/gid_map", format!("{GUEST_ID} {gid} 1"))
+}
+
+/// Makes init the guest's user, in a new user namespace where it still has capabilities.
+///
+/// The host uid comes first, because quotas such as inotify's are charged to a namespace's creator.
+pub(super) fn become_guest(host_uid: Option<u32>) -> Result<()> {
+    if let Some(id) = host_uid {
+        switch_user(id).applying(Layer::Identity, "switch to the sandbox's uid", NEEDS_ROOT)?;
+    }
+    unshare(CloneFlags::CLONE_NEWUSER).map_err(namespaces::refused)?;
+    // Only a dumpable process owns its map files. No guest exists yet to take advantage.
+    prctl::set_dumpable(true).doing("own the id maps")?;
+    let outside = host_uid.unwrap_or(GUEST_ID);
+    map_self(outside, outside).map_err(namespaces::refused)?;
+    prctl::set_dumpable(false).doing("hide init")
+}
+
+fn switch_user(id: u32) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    setgroups(&[])?;
+    setresgid(gid, gid, gid)?;
+    // Some hosts give user namespaces only to CAP_SYS_ADMIN. Entering one gives it up.
+    prctl::set_keepcaps(true)?;
+    setresuid(uid, uid, uid)?;
+    caps::raise(None, CapSet::Effective, Capability::CAP_SYS_ADMIN).map_err(io::Error::other)
+}
+
+/// Empties all five capability sets for good.
+pub(super) fn drop_capabilities() -> Result<()> {
+    // By number, until the kernel knows no more: it may have capabilities that `caps` does not.
+    for capability in 0_u64.. {
+        // SAFETY: this prctl takes only integers.
+        match nix::errno::Errno::result(unsafe {
+            libc::prctl(libc::PR_CAPBSET_DROP, capability, 0_u64, 0_u64, 0_u64)
+        }) {
+            Ok(_) => {}
+            Err(nix::errno::Errno::EINVAL) if capability > 0 => break,
+            Err(cause) => return Err(Error::internal("empty the bounding set", cause)),
+        }
+    }
+    for set in [CapSet::Ambient, CapSet::Inheritable, CapSet::Effective, CapSet::Permitted] {
+        caps::clear(None, set).doing("drop the capabilities")?;
+    }
+    prctl::set_no_new_privs().doing("set no_new_privs")
+}
+
+/// A user namespace that maps a folder's owner to the sandbox's host uid, for an idmapped mount.
+pub(super) fn owner_mapping(proc: BorrowedFd<'_>, owner: (u32, u32), host_uid: u32) -> io::Result<OwnedFd> {
+    let holder = Holder::new(CloneFlags::CLONE_NEWUSER, None)?;
+    for (map, id) in [("uid_map", owner.0), ("gid_map", owner.1)] {
+        rustix::io::write(holder.open(proc, map, OFlags::WRONLY)?, format!("{id} {host_uid} 1").as_bytes())?;
+    }
+    holder.open(proc, "ns/user", OFlags::RDONLY)
+}

@@ -1,0 +1,204 @@
+//! Pid 1 of a sandbox. It builds the sandbox, gives up its privilege, then starts and reaps commands.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use nix::sched::CloneFlags;
+use nix::sys::prctl;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::time::TimeValLike;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::Mode;
+use rustix::process::{Pid, WaitOptions};
+
+use super::command::Command;
+use super::landlock::Rules;
+use super::root::Root;
+use super::{identity, namespaces, process, rlimits};
+use crate::error::Context;
+use crate::wire::{Bounds, Channel, Exit, FromInit, Host, Plan, Received, Role, ToInit};
+use crate::{CgroupVersion, Error, Result};
+
+/// What the launcher settled before it cloned init.
+pub(super) struct Setup<'a> {
+    pub plan: &'a Plan,
+    pub host: Host,
+    /// The sandbox's own uid on the host. There is none without root.
+    pub host_uid: Option<u32>,
+    pub cgroup_namespace: Option<BorrowedFd<'a>>,
+}
+
+/// Puts up every wall that the whole sandbox shares, and returns its writable tmpfs.
+pub(super) fn build(setup: &Setup<'_>) -> Result<OwnedFd> {
+    let mut rules = Rules::new(setup.host.landlock_abi)?;
+    namespaces::private_cgroups(setup.cgroup_namespace)?;
+    namespaces::private_mounts()?;
+    let root = Root::build(setup.plan, setup.host_uid, &mut rules)?;
+    root.enter()?;
+    // Under root, the guest's user namespace owns neither the mounts nor the pids above.
+    identity::become_guest(setup.host_uid)?;
+    namespaces::private_ipc_and_names()?;
+    namespaces::private_network()?;
+    identity::drop_capabilities()?;
+    rules.enforce()?;
+    Ok(root.into_scratch())
+}
+
+pub(super) fn main(setup: &Setup<'_>, launcher: &Channel) -> i32 {
+    let init = Init::new(setup, launcher);
+    let built = init.as_ref().map(drop).map_err(Error::clone);
+    // If the launcher died before the death signal was set, this send is what notices.
+    match (launcher.send(&FromInit::Built(built), &[]), init) {
+        (Ok(()), Ok(mut init)) => i32::from(init.serve().is_err()),
+        _ => 1,
+    }
+}
+
+struct Init<'a> {
+    setup: &'a Setup<'a>,
+    launcher: &'a Channel,
+    scratch: OwnedFd,
+    children: SignalFd,
+    /// The main process of each running command.
+    commands: HashMap<Pid, (u64, Role)>,
+}
+
+impl<'a> Init<'a> {
+    fn new(setup: &'a Setup<'a>, launcher: &'a Channel) -> Result<Self> {
+        prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
+        rustix::process::setsid().doing("start a session")?;
+        rustix::process::umask(Mode::empty());
+        let scratch = build(setup)?;
+        rustix::process::umask(Mode::from_raw_mode(0o022));
+        // Changing uid cleared it.
+        prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
+        // Pid 1 gets only the signals that it asks for, so this is the one that a guest can send.
+        let mask = SigSet::from(Signal::SIGCHLD);
+        mask.thread_set_mask().doing("block SIGCHLD")?;
+        let children = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
+            .doing("watch for exits")?;
+        Ok(Self { setup, launcher, scratch, children, commands: HashMap::new() })
+    }
+
+    fn serve(&mut self) -> io::Result<()> {
+        loop {
+            let mut fds =
+                [PollFd::new(self.launcher, PollFlags::IN), PollFd::new(&self.children, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+            let [has_mail, has_exits] = fds.map(|fd| !fd.revents().is_empty());
+            if has_exits {
+                self.children.read_signal()?;
+                self.reap()?;
+            }
+            if has_mail {
+                let Some(Received { message, fds }) = self.launcher.receive()? else { return Ok(()) };
+                match message {
+                    ToInit::Start { id, role, limits } => self.start(id, role, limits, fds)?,
+                    ToInit::Signal { id, signal } => self.signal(id, signal),
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, id: u64, role: Role, limits: Bounds, mut fds: Vec<OwnedFd>) -> io::Result<()> {
+        let cgroup = fds.split_off(1.min(fds.len()));
+        let job = Channel::from(fds.pop().ok_or(io::ErrorKind::InvalidData)?);
+        let (birthplace, tasks_files) = match self.setup.host.cgroup {
+            Some(CgroupVersion::V2) => {
+                (Some(cgroup.first().ok_or(io::ErrorKind::InvalidData)?.as_fd()), &[][..])
+            }
+            _ => (None, &cgroup[..]),
+        };
+        let keep: Vec<_> = tasks_files.iter().map(AsFd::as_fd).chain([job.as_fd()]).collect();
+        let command = Command { id, role, limits, setup: self.setup, tasks_files, job: &job };
+        match process::spawn(CloneFlags::empty(), birthplace, &keep, || command.main()) {
+            Ok(pid) => {
+                self.commands.insert(pid, (id, role));
+                Ok(())
+            }
+            Err(cause) => {
+                let error = Error::internal("start a process in the sandbox", cause);
+                self.launcher.send(&FromInit::NotStarted { id, error }, &[])
+            }
+        }
+    }
+
+    /// Signals the command's process group, as a terminal would.
+    fn signal(&self, id: u64, signal: i32) {
+        if let Some(pid) = self.commands.iter().find(|(_, command)| command.0 == id).map(|(pid, _)| pid) {
+            let pid = pid.as_raw_nonzero().get();
+            // A command that has only just been forked has no group yet.
+            let _ = process::kill(-pid, signal).or_else(|_| process::kill(pid, signal));
+        }
+    }
+
+    fn reap(&mut self) -> io::Result<()> {
+        loop {
+            let before = children_cpu()?;
+            let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+            else {
+                return Ok(());
+            };
+            let byte = |number: i32| u8::try_from(number).ok();
+            let exit = status.exit_status().and_then(byte).map(Exit::Code);
+            let Some(exit) = exit.or(status.terminating_signal().and_then(byte).map(Exit::Signal)) else {
+                // A guest that stops a file call would make its caller wait.
+                if let Some(&(id, Role::Worker)) = self.commands.get(&pid) {
+                    self.signal(id, libc::SIGKILL);
+                }
+                continue;
+            };
+            if let Some((id, _)) = self.commands.remove(&pid) {
+                let cpu = children_cpu()?.saturating_sub(before);
+                if self.setup.host.cgroup.is_none() {
+                    self.kill_strays()?;
+                }
+                let space = rustix::fs::fstatvfs(&self.scratch)?;
+                let disk_full = space.f_bavail == 0 || space.f_favail == 0;
+                self.launcher.send(&FromInit::Exited { id, exit, cpu, disk_full }, &[])?;
+            }
+        }
+    }
+
+    /// Without cgroups: kills every process that no running command has marked as its own.
+    fn kill_strays(&self) -> io::Result<()> {
+        // Everything below relies on seeing only this sandbox's processes.
+        if !rustix::process::getpid().is_init() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        if self.commands.is_empty() {
+            // One step for the whole namespace, which no fork can slip past.
+            let _ = process::kill(-1, libc::SIGKILL);
+            return Ok(());
+        }
+        let mut killed = std::collections::HashSet::new();
+        // Bounded: what outruns this dies with the sandbox's last command.
+        for _ in 0..100 {
+            let known = killed.len();
+            for entry in std::fs::read_dir("/proc")? {
+                let pid =
+                    entry?.file_name().to_str().and_then(|name| name.parse().ok()).and_then(Pid::from_raw);
+                let Some(pid) = pid.filter(|pid| !pid.is_init() && !self.commands.contains_key(pid)) else {
+                    continue;
+                };
+                let mark = rlimits::command_of(pid);
+                if !self.commands.values().any(|(id, _)| Some(*id) == mark) && killed.insert(pid) {
+                    let _ = process::kill(pid.as_raw_nonzero().get(), libc::SIGKILL);
+                }
+            }
+            if killed.len() == known {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn children_cpu() -> io::Result<Duration> {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+    Ok(Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds().unsigned_abs()))
+}

@@ -1,0 +1,181 @@
+//! The one privileged process: an event loop over the supervisor, the inits and the clocks.
+//!
+//! It waits for nobody. Its sends never block, and what cannot be done at once is tried again later.
+
+mod commands;
+mod sandboxes;
+
+use std::collections::HashMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use commands::Command;
+use nix::sys::signal::{SigSet, Signal};
+use rustix::event::{Timespec, epoll};
+use sandboxes::Sandbox;
+
+use super::cgroup::Cgroups;
+use super::identity::Privilege;
+use super::{landlock, process, rlimits};
+use crate::error::Context;
+use crate::wire::{Channel, Create, Host, Options, Received, VERSION};
+use crate::{Error, Result};
+
+/// How soon to look again at something that is dying.
+const RETRY: Duration = Duration::from_millis(1);
+/// How long a killed process may linger before it counts as stuck in the kernel.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What a ready descriptor belongs to. Its epoll token is an id and one of these.
+#[derive(Clone, Copy)]
+enum Source {
+    Supervisor,
+    Sandbox,
+    InitMail,
+    InitExit,
+    Command,
+}
+
+const SOURCES: [Source; 5] =
+    [Source::Supervisor, Source::Sandbox, Source::InitMail, Source::InitExit, Source::Command];
+
+struct Watcher(OwnedFd);
+
+impl Watcher {
+    fn add(&self, fd: impl AsFd, source: Source, id: u64) -> Result<()> {
+        let token = epoll::EventData::new_u64(id * SOURCES.len() as u64 + source as u64);
+        epoll::add(&self.0, fd, token, epoll::EventFlags::IN).doing("watch a socket")
+    }
+
+    /// Closing is not enough: a new init holds copies of these descriptors for a moment.
+    fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.0, fd);
+    }
+}
+
+struct Launcher {
+    host: Host,
+    privilege: Privilege,
+    cgroups: Option<Cgroups>,
+    watcher: Watcher,
+    sandboxes: HashMap<u64, Sandbox>,
+    commands: HashMap<u64, Command>,
+    last_id: u64,
+}
+
+pub(super) fn main(stdin: Channel) -> i32 {
+    let Ok(supervisor) = leave_caller(stdin) else { return 1 };
+    if supervisor.send(&VERSION, &[]).is_err() {
+        return 1;
+    }
+    let Ok(Some(Received { message: options, .. })) = supervisor.receive() else { return 1 };
+    let launcher = Launcher::new(options);
+    let answer = launcher.as_ref().map(|launcher| launcher.host).map_err(Error::clone);
+    match (supervisor.send(&answer, &[]), launcher) {
+        (Ok(()), Ok(mut launcher)) => i32::from(launcher.serve(&supervisor).is_err()),
+        _ => 1,
+    }
+}
+
+/// Sheds what came from the caller, and returns the supervisor's socket on a descriptor of its own.
+fn leave_caller(stdin: Channel) -> io::Result<Channel> {
+    process::close_all_but(&[])?;
+    let supervisor = rustix::io::fcntl_dupfd_cloexec(&stdin, 3)?;
+    // Every init inherits the standard three, so none may be the socket. Stdout is /dev/null.
+    rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
+    rustix::stdio::dup2_stderr(rustix::stdio::stdout())?;
+    std::mem::forget(stdin);
+    // A signal meant for the caller's group or terminal must not kill the one who cleans up.
+    let _ = rustix::process::setsid();
+    process::reset_signals()?;
+    SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGPIPE])
+        .thread_set_mask()?;
+    std::env::set_current_dir("/")?;
+    nix::sys::prctl::set_name(c"stockade")?;
+    Ok(supervisor.into())
+}
+
+impl Launcher {
+    fn new(options: Options) -> Result<Self> {
+        // The folder has two links and one more for each thread.
+        if std::fs::metadata("/proc/self/task").doing("read /proc")?.nlink() != 3 {
+            return Err(Error::request(
+                "a library of this program starts a thread as it loads, so the program cannot be its own \
+                 launcher. Give the path of the stockade command as the helper",
+            ));
+        }
+        rlimits::raise_descriptors()?;
+        rlimits::forbid_core_dumps()?;
+        let cgroups = options.cgroup.then(|| Cgroups::open(&options)).transpose()?;
+        let landlock_abi = options.landlock.then(landlock::probe).transpose()?;
+        Ok(Self {
+            host: Host { landlock_abi, cgroup: cgroups.as_ref().map(Cgroups::version) },
+            privilege: Privilege::acquire(options.uids)?,
+            cgroups,
+            watcher: Watcher(epoll::create(epoll::CreateFlags::CLOEXEC).doing("make an epoll")?),
+            sandboxes: HashMap::new(),
+            commands: HashMap::new(),
+            last_id: 0,
+        })
+    }
+
+    /// Runs until the supervisor's socket has closed and every sandbox is gone.
+    fn serve(&mut self, supervisor: &Channel) -> Result<()> {
+        self.watcher.add(supervisor, Source::Supervisor, 0)?;
+        let mut events = [MaybeUninit::uninit(); 64];
+        let mut supervised = true;
+        while supervised || !self.sandboxes.is_empty() {
+            let wake = [self.tend_commands(), self.tend_sandboxes()].into_iter().flatten().min();
+            if !supervised && self.sandboxes.is_empty() {
+                break;
+            }
+            let timeout =
+                wake.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+            let ready = match epoll::wait(&self.watcher.0, &mut events, timeout.as_ref()) {
+                Err(rustix::io::Errno::INTR) => continue,
+                other => other.doing("wait for events")?.0,
+            };
+            for token in ready.iter().map(|event| event.data.u64()) {
+                let (id, kind) = (token / SOURCES.len() as u64, token % SOURCES.len() as u64);
+                match SOURCES.into_iter().find(|source| *source as u64 == kind) {
+                    Some(Source::Supervisor) => supervised = self.hear_supervisor(supervisor),
+                    Some(Source::Sandbox) => self.hear_sandbox(id),
+                    Some(Source::InitMail) => self.hear_init(id),
+                    Some(Source::InitExit) => self.bury(id),
+                    Some(Source::Command) => self.hear_command(id),
+                    None => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns false once the supervisor is gone, however it went.
+    fn hear_supervisor(&mut self, supervisor: &Channel) -> bool {
+        match supervisor.receive() {
+            Ok(Some(Received { message: Create { plan }, mut fds })) => {
+                if let Some(socket) = fds.pop() {
+                    self.create(&plan, socket.into());
+                }
+                true
+            }
+            // The request's socket was dropped on the way in, and its owner sees that.
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => true,
+            Ok(None) | Err(_) => {
+                self.watcher.remove(supervisor);
+                Vec::from_iter(self.sandboxes.keys().copied())
+                    .into_iter()
+                    .for_each(|id| self.destroy(id, None));
+                false
+            }
+        }
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+}

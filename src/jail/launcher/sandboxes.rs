@@ -1,0 +1,177 @@
+//! A sandbox's life in the launcher: created, running, killed, reaped, removed.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
+
+use nix::sched::CloneFlags;
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
+
+use super::{Launcher, PATIENCE, RETRY, Source};
+use crate::error::Context;
+use crate::jail::identity::Privilege;
+use crate::jail::init::{self, Setup};
+use crate::jail::{namespaces, process};
+use crate::wire::{Channel, FromInit, Open, Plan, Received};
+use crate::{Error, Result};
+
+pub(super) struct Sandbox {
+    /// To the supervisor. It closes once nothing of the sandbox is left.
+    owner: Channel,
+    pub host_uid: Option<u32>,
+    /// `None` once it has been reaped, or if it never started.
+    init: Option<Init>,
+    built: bool,
+    killed_at: Option<Instant>,
+    /// Why it ended, unless the supervisor asked for that.
+    pub failure: Option<Error>,
+    /// Cgroups of finished commands, still to be removed.
+    pub spent: Vec<String>,
+}
+
+struct Init {
+    pid: Pid,
+    pidfd: Option<OwnedFd>,
+    mail: Channel,
+}
+
+impl Sandbox {
+    /// The way to init, while the sandbox is alive.
+    pub fn init(&self) -> Option<&Channel> {
+        self.init.as_ref().filter(|_| self.killed_at.is_none()).map(|init| &init.mail)
+    }
+}
+
+impl Launcher {
+    pub(super) fn create(&mut self, plan: &Plan, owner: Channel) {
+        let id = self.next_id();
+        let mut sandbox = Sandbox {
+            owner,
+            host_uid: None,
+            init: None,
+            built: false,
+            killed_at: None,
+            failure: None,
+            spent: Vec::new(),
+        };
+        let started = self.start_init(id, plan, &mut sandbox);
+        self.sandboxes.insert(id, sandbox);
+        if let Err(error) = started {
+            self.destroy(id, Some(error));
+        }
+    }
+
+    /// Records each thing in `sandbox` as it is made, so that `destroy` can undo a half-made one.
+    fn start_init(&mut self, id: u64, plan: &Plan, sandbox: &mut Sandbox) -> Result<()> {
+        if let Privilege::Root(uids) = &mut self.privilege {
+            sandbox.host_uid = Some(uids.take()?);
+        }
+        let birthplace = match &self.cgroups {
+            Some(cgroups) => cgroups.prepare_init(id, sandbox.host_uid)?,
+            None => None,
+        };
+        let cgroup_namespace = birthplace.as_ref().map(|place| place.namespace.as_fd());
+        let setup = Setup { plan, host: self.host, host_uid: sandbox.host_uid, cgroup_namespace };
+        let (mail, init_end) = Channel::pair().doing("make a socket")?;
+        let keep: Vec<_> = cgroup_namespace.into_iter().chain([init_end.as_fd()]).collect();
+        let cgroup = birthplace.as_ref().map(|place| place.cgroup.as_fd());
+        let pid = process::spawn(CloneFlags::CLONE_NEWPID, cgroup, &keep, || init::main(&setup, &init_end))
+            .map_err(namespaces::refused)?;
+        let init = sandbox.init.insert(Init { pid, pidfd: None, mail });
+        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).doing("watch init")?;
+        self.watcher.add(&pidfd, Source::InitExit, id)?;
+        init.pidfd = Some(pidfd);
+        self.watcher.add(&init.mail, Source::InitMail, id)?;
+        self.watcher.add(&sandbox.owner, Source::Sandbox, id)?;
+        self.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.prepare_guest(id, plan.memory))
+    }
+
+    pub(super) fn hear_sandbox(&mut self, id: u64) {
+        let Some(sandbox) = self.sandboxes.get(&id) else { return };
+        match sandbox.owner.try_receive::<Open>() {
+            Ok(Some(Received { message, fds })) => {
+                if let Ok([owner, job]) = <[OwnedFd; 2]>::try_from(fds) {
+                    self.open(id, &message, owner.into(), job);
+                }
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {}
+            Ok(None) | Err(_) => self.destroy(id, None),
+        }
+    }
+
+    pub(super) fn hear_init(&mut self, id: u64) {
+        let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
+        let Some(init) = sandbox.init() else { return };
+        match init.try_receive().map(|mail| mail.map(|received| received.message)) {
+            Ok(Some(FromInit::Built(Ok(())))) if !sandbox.built => {
+                sandbox.built = true;
+                let _ = sandbox.owner.send(&Ok::<(), Error>(()), &[]);
+                self.restart_clocks(id);
+            }
+            Ok(Some(FromInit::Built(Err(error)))) if !sandbox.built => self.destroy(id, Some(error)),
+            Ok(Some(FromInit::NotStarted { id: command, error })) => self.not_started(id, command, error),
+            Ok(Some(FromInit::Exited { id: command, exit, cpu, disk_full })) => {
+                self.exited(id, command, exit, cpu, disk_full);
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+            _ => self.destroy(id, Some(Error::internal("go on", "the sandbox's init process died"))),
+        }
+    }
+
+    /// Kills init, upon which the kernel kills everything in its pid namespace.
+    pub(super) fn destroy(&mut self, id: u64, failure: Option<Error>) {
+        let Some(sandbox) = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.killed_at.is_none()) else {
+            return;
+        };
+        sandbox.killed_at = Some(Instant::now());
+        if let Some(error) = &failure {
+            let _ = sandbox.owner.send(&Err::<(), _>(error), &[]);
+        }
+        sandbox.failure = failure;
+        self.watcher.remove(&sandbox.owner);
+        if let Some(init) = &sandbox.init {
+            self.watcher.remove(&init.mail);
+            // The pid is safe to use: it is a child that has not been reaped.
+            let _ = rustix::process::kill_process(init.pid, Signal::KILL);
+            if init.pidfd.is_none() {
+                // Nothing would report its exit. It has no guest yet, so the wait is short.
+                self.bury(id);
+            }
+        }
+    }
+
+    /// Reaps an init that has exited. By then no process of the sandbox is left.
+    pub(super) fn bury(&mut self, id: u64) {
+        // Its last words may explain its death.
+        self.hear_init(id);
+        self.destroy(id, Some(Error::internal("go on", "the sandbox's init process died")));
+        let Some(init) = self.sandboxes.get_mut(&id).and_then(|sandbox| sandbox.init.take()) else { return };
+        init.pidfd.iter().for_each(|pidfd| self.watcher.remove(pidfd));
+        let _ = rustix::process::waitpid(Some(init.pid), WaitOptions::empty());
+        self.end_commands_of(id);
+    }
+
+    /// Removes what has finished dying, and returns when to try the rest again.
+    pub(super) fn tend_sandboxes(&mut self) -> Option<Instant> {
+        let mut wake = None;
+        let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
+        self.sandboxes.retain(|&id, sandbox| {
+            sandbox.spent.retain(|leaf| !remove(leaf));
+            let overdue = sandbox.killed_at.is_some_and(|at| at.elapsed() > PATIENCE);
+            let reaped = sandbox.killed_at.is_some() && sandbox.init.is_none();
+            let name = || self.cgroups.as_ref().map(|cgroups| cgroups.sandbox(id)).unwrap_or_default();
+            if reaped && (remove(&name()) || overdue) {
+                if let (Privilege::Root(uids), Some(uid)) = (&mut self.privilege, sandbox.host_uid) {
+                    uids.release(uid);
+                }
+                return false;
+            }
+            if reaped || !sandbox.spent.is_empty() {
+                wake = Some(Instant::now() + RETRY);
+            }
+            true
+        });
+        wake
+    }
+}

@@ -1,0 +1,32 @@
+//! The privileged side, and the only unsafe code. Its processes are not async and have no threads.
+//!
+//! ```text
+//! supervisor ── spawns ──> launcher ── clones ──> init (pid 1) ── forks ──> command
+//! ```
+//!
+//! - The [`launcher`] holds the privilege: real root, or every capability in a user namespace of its
+//!   own. It makes the cgroups, keeps the clocks and does the killing. It never sees a job.
+//! - [`init`] starts with that privilege, builds the sandbox, gives all of it up, and only then
+//!   starts commands. [`init::build`] is the whole order of set-up.
+//! - A [`command`] joins its cgroup, takes the seccomp filter, and only then reads its job.
+#![allow(unsafe_code)]
+
+mod cgroup;
+mod command;
+mod entry;
+mod identity;
+mod init;
+mod landlock;
+mod launcher;
+mod mounts;
+mod namespaces;
+mod process;
+mod rlimits;
+mod root;
+mod seccomp;
+mod uids;
+mod watch;
+
+pub(crate) use entry::{LAUNCHER_MARK, can_reexec};
+pub(crate) use seccomp::Listener;
+pub(crate) use watch::watch;

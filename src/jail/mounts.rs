@@ -1,0 +1,82 @@
+//! Mounts as descriptors: made detached, locked down, and only then attached.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
+    fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+};
+
+pub(super) const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
+pub(super) const NO_DEVICES: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NODEV;
+pub(super) const NO_EXEC: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOEXEC;
+const NO_SETUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
+
+/// A new filesystem, never setuid.
+pub(super) fn new(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -> io::Result<OwnedFd> {
+    let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for (key, value) in options {
+        fsconfig_set_string(&context, *key, *value)?;
+    }
+    fsconfig_create(&context)?;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags | NO_SETUID)?)
+}
+
+/// Opens a host path without following any link, so that a swapped one cannot redirect a mount.
+pub(super) fn open_source(path: &OsStr) -> io::Result<OwnedFd> {
+    Ok(openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+/// A detached copy of `source` and of all mounts beneath it.
+pub(super) fn copy(source: impl AsFd) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    Ok(open_tree(source, "", flags)?)
+}
+
+/// Sets `flags` and nosuid on a mount and on every mount beneath it.
+pub(super) fn restrict(mount: impl AsFd, flags: MountAttrFlags) -> io::Result<()> {
+    set_attributes(mount.as_fd(), libc::AT_RECURSIVE, flags | NO_SETUID, None)
+}
+
+/// Makes one mount read-only, and leaves those beneath it as they are.
+pub(super) fn freeze(mount: impl AsFd) -> io::Result<()> {
+    set_attributes(mount.as_fd(), 0, READ_ONLY, None)
+}
+
+/// Shows a detached mount's files under the ids that the user namespace `mapping` gives them.
+pub(super) fn idmap(mount: impl AsFd, mapping: BorrowedFd<'_>) -> io::Result<()> {
+    set_attributes(mount.as_fd(), libc::AT_RECURSIVE, MountAttrFlags::MOUNT_ATTR_IDMAP, Some(mapping))
+}
+
+pub(super) fn attach(mount: impl AsFd, point: impl AsFd) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(move_mount(mount, "", point, "", flags)?)
+}
+
+fn set_attributes(
+    mount: BorrowedFd<'_>,
+    depth: libc::c_int,
+    set: MountAttrFlags,
+    mapping: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: set.bits().into(),
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: mapping.map_or(0, |fd| fd.as_raw_fd().cast_unsigned().into()),
+    };
+    let (fd, flags, size) = (mount.as_raw_fd(), libc::AT_EMPTY_PATH | depth, size_of_val(&attributes));
+    // SAFETY: the kernel only reads the empty path and `size` bytes of `attributes`, and both
+    // descriptors are borrowed for the length of the call.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &raw const attributes, size)
+    })?;
+    Ok(())
+}

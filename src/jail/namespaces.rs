@@ -1,0 +1,94 @@
+//! The namespaces that need no more than a call, and the reasons why a host refuses any of them.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, setns, unshare};
+use rustix::mount::{MountPropagationFlags, mount_change};
+use rustix::net::{AddressFamily, SocketType};
+
+use crate::{Error, Layer, Result};
+
+/// A copy of the host's mounts in which nothing that init does shows on the host, or the reverse.
+pub(super) fn private_mounts() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS).map_err(refused)?;
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).map_err(refused)
+}
+
+/// Enters the namespace that the launcher rooted at the sandbox's cgroup, or else makes one here.
+pub(super) fn private_cgroups(prepared: Option<BorrowedFd<'_>>) -> Result<()> {
+    match prepared {
+        Some(namespace) => setns(namespace, CloneFlags::CLONE_NEWCGROUP),
+        None => unshare(CloneFlags::CLONE_NEWCGROUP),
+    }
+    .map_err(refused)
+}
+
+pub(super) fn private_ipc_and_names() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS).map_err(refused)?;
+    rustix::system::sethostname(b"stockade").map_err(refused)?;
+    rustix::system::setdomainname(b"(none)").map_err(refused)
+}
+
+/// A network with nothing in it but loopback.
+pub(super) fn private_network() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNET).map_err(refused)?;
+    raise_loopback().map_err(refused)
+}
+
+fn raise_loopback() -> io::Result<()> {
+    /// The kernel's `struct ifreq`, with its flags member.
+    #[repr(C, align(8))]
+    struct InterfaceFlags {
+        name: [u8; 16],
+        flags: i16,
+        rest: [u8; 22],
+    }
+    const _: () = assert!(size_of::<InterfaceFlags>() == size_of::<libc::ifreq>());
+    const UP: i16 = 1;
+
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    let request = InterfaceFlags { name: *b"lo\0\0\0\0\0\0\0\0\0\0\0\0\0\0", flags: UP, rest: [0; 22] };
+    // SAFETY: this request only reads one ifreq, and `request` has that size and a terminated name.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_ioctl, socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request)
+    })?;
+    Ok(())
+}
+
+/// Explains a refused namespace by the setting that most likely did it.
+pub(super) fn refused(cause: impl Into<io::Error>) -> Error {
+    let cause = cause.into();
+    let setting = |name: &str| std::fs::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default();
+    let (why, fix) = match Errno::from_raw(cause.raw_os_error().unwrap_or(0)) {
+        Errno::ENOSPC => (
+            "the limit on user namespaces or another kind is reached",
+            "raise user.max_user_namespaces and the other user.max_*_namespaces sysctls",
+        ),
+        Errno::EINVAL => {
+            ("the kernel lacks a namespace", "use a kernel with CONFIG_USER_NS and the other six")
+        }
+        Errno::EPERM | Errno::EACCES
+            if setting("kernel/apparmor_restrict_unprivileged_userns").trim() == "1" =>
+        {
+            (
+                "AppArmor restricts user namespaces",
+                "give this program an AppArmor profile with the `userns,` rule (see docs/host-setup.md), or run as root",
+            )
+        }
+        Errno::EPERM if setting("kernel/unprivileged_userns_clone").trim() == "0" => (
+            "user namespaces are turned off",
+            "set the kernel.unprivileged_userns_clone sysctl to 1, or run as root",
+        ),
+        Errno::EPERM | Errno::EACCES | Errno::ENOSYS => (
+            "a container or a security module refuses namespaces",
+            "let this process make user namespaces and mounts (for Docker, see docs/host-setup.md)",
+        ),
+        _ => (
+            "a namespace could not be made",
+            "check that the host has memory, processes and descriptors to spare",
+        ),
+    };
+    Error::unavailable(Layer::Namespaces, format!("{why}: {cause}"), fix)
+}

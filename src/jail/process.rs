@@ -1,0 +1,134 @@
+//! Making and ending processes. Every caller is single-threaded, which the launcher checks first.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use nix::errno::Errno;
+use nix::sched::CloneFlags;
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Pid, Signal, WaitOptions};
+
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+const FAILED: i32 = 125;
+
+/// The kernel's `struct clone_args`.
+#[derive(Default)]
+#[repr(C)]
+struct CloneArgs {
+    flags: u64,
+    pidfd: u64,
+    child_tid: u64,
+    parent_tid: u64,
+    exit_signal: u64,
+    stack: u64,
+    stack_size: u64,
+    tls: u64,
+    set_tid: u64,
+    set_tid_size: u64,
+    cgroup: u64,
+}
+
+/// Runs `body` in a new process with new `namespaces`, born into `cgroup` if there is one.
+///
+/// The child has only the descriptors in `keep` and the standard three. It never returns into its
+/// parent's frames, so their destructors never run on the descriptors that it closed.
+pub(super) fn spawn(
+    namespaces: CloneFlags,
+    cgroup: Option<BorrowedFd<'_>>,
+    keep: &[BorrowedFd<'_>],
+    body: impl FnOnce() -> i32,
+) -> io::Result<Pid> {
+    let flags = u64::from(namespaces.bits().cast_unsigned());
+    let exit_signal = u64::from(libc::SIGCHLD.cast_unsigned());
+    let pid = match cgroup {
+        Some(cgroup) => {
+            let cgroup = u64::from(cgroup.as_raw_fd().cast_unsigned());
+            let args =
+                CloneArgs { flags: flags | CLONE_INTO_CGROUP, exit_signal, cgroup, ..Default::default() };
+            // SAFETY: with no stack and no sharing flags this is a fork. The caller has one thread,
+            // so no lock in the copied memory is held and the child may allocate.
+            unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) }
+        }
+        // Container runtimes often refuse clone3, so it is used only where it is needed.
+        // SAFETY: a fork of a single-threaded caller, as above. With every pointer null, the order
+        // of the arguments, which differs between architectures, does not matter.
+        None => unsafe { libc::syscall(libc::SYS_clone, flags | exit_signal, 0_u64, 0_u64, 0_u64, 0_u64) },
+    };
+    match Pid::from_raw(i32::try_from(Errno::result(pid)?).map_err(io::Error::other)?) {
+        Some(child) => Ok(child),
+        None => run_and_exit(|| if close_all_but(keep).is_ok() { body() } else { FAILED }),
+    }
+}
+
+/// Ends the process with `body`'s status. A panic must not unwind into a parent's copied frames.
+pub(super) fn run_and_exit(body: impl FnOnce() -> i32) -> ! {
+    let status = catch_unwind(AssertUnwindSafe(body)).unwrap_or(FAILED);
+    // SAFETY: _exit runs none of the host program's exit handlers and does not return.
+    unsafe { libc::_exit(status) }
+}
+
+/// Only for the start of a process that will not return to the owners of the other descriptors.
+pub(super) fn close_all_but(keep: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut keep: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd().cast_unsigned()).collect();
+    keep.sort_unstable();
+    let mut first = 3;
+    for kept in keep.into_iter().chain([u32::MAX]) {
+        if kept > first {
+            // SAFETY: both callers run under `run_and_exit`, so whatever owned these descriptors
+            // is never used or dropped in this process.
+            Errno::result(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0_u32) })?;
+        }
+        first = first.max(kept.saturating_add(1));
+    }
+    Ok(())
+}
+
+/// Gives every signal its default action. An ignored signal would stay ignored in the guest.
+pub(super) fn reset_signals() -> io::Result<()> {
+    // The kernel's `struct sigaction`, all zero: SIG_DFL, no flags, an empty mask.
+    let default = [0_u64; 4];
+    for signal in (1..=64).filter(|signal| ![libc::SIGKILL, libc::SIGSTOP].contains(signal)) {
+        // SAFETY: this installs no handler, and `default` is as long as the kernel's struct. The
+        // call is raw because libc hides two signals that posix_spawn leaves ignored.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0_usize, 8_usize)
+        })?;
+    }
+    Ok(())
+}
+
+/// Sends any signal, the real-time ones too, to a process or (negated) a group.
+pub(super) fn kill(target: i32, signal: i32) -> nix::Result<()> {
+    // SAFETY: kill takes no pointer, and the targets are never this process.
+    Errno::result(unsafe { libc::kill(target, signal) }).map(drop)
+}
+
+/// An idle child that exists so that a namespace can be made without entering it.
+pub(super) struct Holder {
+    pid: Pid,
+    /// The child ends when this closes, even if its parent is killed.
+    _leash: OwnedFd,
+}
+
+impl Holder {
+    pub fn new(namespace: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Self> {
+        let (collar, leash) = rustix::pipe::pipe()?;
+        let wait = || i32::from(rustix::io::read(&collar, &mut [0]).is_err());
+        Ok(Self { pid: spawn(namespace, cgroup, &[collar.as_fd()], wait)?, _leash: leash })
+    }
+
+    /// Opens a file in the child's folder of `proc`, which must be for this pid namespace.
+    pub fn open(&self, proc: impl AsFd, file: &str, flags: OFlags) -> io::Result<OwnedFd> {
+        let path = format!("{}/{file}", self.pid.as_raw_nonzero());
+        Ok(rustix::fs::openat(proc, path, flags | OFlags::CLOEXEC, Mode::empty())?)
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        // Neither call can fail for a child that has not been reaped.
+        let _ = rustix::process::kill_process(self.pid, Signal::KILL);
+        let _ = rustix::process::waitpid(Some(self.pid), WaitOptions::empty());
+    }
+}

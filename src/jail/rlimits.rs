@@ -1,0 +1,70 @@
+//! Per-process limits. There is none on address space or file size: runtimes reserve far more of
+//! both than they use, so the cgroup and the tmpfs count what is really used.
+
+use std::io;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustix::process::Pid;
+
+use crate::error::Context;
+use crate::wire::Bounds;
+use crate::{Error, Layer, Result};
+
+/// The launcher holds a few descriptors for each sandbox.
+pub(super) fn raise_descriptors() -> Result<()> {
+    set(Resource::RLIMIT_NOFILE, u64::MAX, u64::MAX).doing("raise the descriptor limit")
+}
+
+/// A host that pipes core dumps to a program ignores every limit but 1. Children inherit this.
+pub(super) fn forbid_core_dumps() -> Result<()> {
+    if setrlimit(Resource::RLIMIT_CORE, 1, 1).is_ok() {
+        return Ok(());
+    }
+    // The hard limit is 0, which is enough where dumps go to files.
+    match std::fs::read("/proc/sys/kernel/core_pattern") {
+        Ok(pattern) if !pattern.starts_with(b"|") => Ok(()),
+        _ => Err(Error::unavailable(
+            Layer::Identity,
+            "this host pipes core dumps to a program, and a hard core limit of 0 does not stop that",
+            "start Stockade with a hard core limit of at least 1",
+        )),
+    }
+}
+
+/// The same limits for every guest, whatever the caller's were.
+pub(super) fn apply() -> io::Result<()> {
+    set(Resource::RLIMIT_NOFILE, 4096, 65536)?;
+    set(Resource::RLIMIT_STACK, 8 << 20, u64::MAX)?;
+    set(Resource::RLIMIT_RTPRIO, 0, 0)?;
+    set(Resource::RLIMIT_NICE, 0, 0)
+}
+
+/// What can be done without cgroups: a count of tasks, and CPU time for each process.
+pub(super) fn apply_fallback(command: u64, limits: &Bounds) -> io::Result<()> {
+    // Init counts too.
+    let tasks = u64::from(limits.processes) + 1;
+    set(Resource::RLIMIT_NPROC, tasks, tasks)?;
+    if let Some(time) = limits.cpu_time {
+        let seconds = time.as_secs().saturating_add(1);
+        set(Resource::RLIMIT_CPU, seconds, seconds)?;
+    }
+    // Linux ignores this limit, so it can serve as a mark that every descendant inherits.
+    Ok(setrlimit(Resource::RLIMIT_LOCKS, command, command)?)
+}
+
+/// The command that `apply_fallback` marked a process with. A process can only lower its mark.
+pub(super) fn command_of(pid: Pid) -> Option<u64> {
+    let limits = std::fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_nonzero())).ok()?;
+    limits
+        .lines()
+        .find_map(|line| line.strip_prefix("Max file locks"))?
+        .split_whitespace()
+        .nth(1)?
+        .parse()
+        .ok()
+}
+
+fn set(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {
+    let hard = hard.min(getrlimit(resource)?.1);
+    Ok(setrlimit(resource, soft.min(hard), hard)?)
+}

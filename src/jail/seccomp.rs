@@ -1,0 +1,80 @@
+//! Loads a compiled filter, and answers the calls that it refers to the supervisor.
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::wire::Instruction;
+
+/// Puts the calling process under `filter` for good, and returns the filter's listener.
+pub(super) fn install(filter: &[Instruction]) -> io::Result<OwnedFd> {
+    let len = u16::try_from(filter.len()).map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut().cast() };
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    // SAFETY: `Instruction` is laid out as `sock_filter`, and the kernel only copies `len` of them.
+    let fd =
+        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) };
+    let fd = RawFd::try_from(Errno::result(fd)?).map_err(io::Error::other)?;
+    // SAFETY: with that flag, a successful call returns a new descriptor that nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// The supervisor's end of a filter. It has one answer, a refusal, and never lets a call go on.
+#[derive(Debug)]
+pub(crate) struct Listener(OwnedFd);
+
+impl Listener {
+    /// Refuses one waiting call and returns its number. `None` means that no process is left under
+    /// the filter, and `WouldBlock` that no call is waiting.
+    pub fn refuse_next(&self) -> io::Result<Option<i32>> {
+        loop {
+            // Receiving ignores O_NONBLOCK, but does not block after a poll has seen a call.
+            let mut waiting = [PollFd::new(&self.0, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut waiting, Some(&Timespec::default())))?;
+            match waiting[0].revents() {
+                events if events.contains(PollFlags::IN) => {}
+                events if events.is_empty() => return Err(io::ErrorKind::WouldBlock.into()),
+                _ => return Ok(None),
+            }
+            match self.refuse() {
+                // The caller was interrupted or killed meanwhile.
+                Err(Errno::ENOENT | Errno::EINTR) => {}
+                other => return Ok(Some(other?)),
+            }
+        }
+    }
+
+    fn refuse(&self) -> nix::Result<i32> {
+        let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+        let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+        // SAFETY: the request number encodes the size of `seccomp_notif`, which is all that is written.
+        Errno::result(unsafe {
+            libc::ioctl(self.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
+        })?;
+        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: -libc::EPERM, flags: 0 };
+        loop {
+            // SAFETY: the request number encodes the size of `seccomp_notif_resp`, which is only read.
+            let sent =
+                unsafe { libc::ioctl(self.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
+            match Errno::result(sent) {
+                Err(Errno::EINTR) => {}
+                Ok(_) | Err(Errno::ENOENT) => return Ok(call.data.nr),
+                Err(cause) => return Err(cause),
+            }
+        }
+    }
+}
+
+impl From<OwnedFd> for Listener {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsRawFd for Listener {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}

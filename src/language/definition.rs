@@ -1,0 +1,110 @@
+//! One language as its TOML gives it. `docs/languages.md` describes each key.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::template;
+use crate::{Error, Manifest, Result};
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Definition {
+    pub aliases: Vec<String>,
+    pub extensions: Vec<String>,
+    pub commands: Vec<String>,
+    pub install: Option<String>,
+    pub search: Option<Vec<String>>,
+    pub ignore: Vec<String>,
+    pub tidy: bool,
+    pub named_by_class: bool,
+    pub toolchain: Vec<Choice>,
+}
+
+/// One toolchain that can run the language. The first that is installed is used.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Choice {
+    pub program: Vec<String>,
+    pub needs: Vec<String>,
+    pub at_least: Option<AtLeast>,
+    pub newest: BTreeMap<String, String>,
+    pub every: BTreeMap<String, String>,
+    pub mount: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub version: Option<Vec<String>>,
+    pub files: BTreeMap<String, String>,
+    pub compile: Option<Vec<String>>,
+    pub run: Vec<String>,
+    pub run_env: BTreeMap<String, String>,
+}
+
+/// A floor on the number that follows `after` in `file`.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct AtLeast {
+    pub version: u64,
+    pub file: String,
+    pub after: String,
+}
+
+/// What is known once the programs are found, and what only a program to run adds.
+const OF_TOOLCHAIN: [&str; 2] = ["program", "bin"];
+const OF_RECIPE: [&str; 8] = ["entry", "stem", "sources", "class", "folder", "build", "heap_mb", "young_mb"];
+
+impl Definition {
+    pub fn check(&self, name: &str) -> Result<()> {
+        let is_word = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_graphic() && c != '/');
+        demand(is_word(name), "a name is one word, with no slash")?;
+        demand(
+            !self.extensions.is_empty() && self.extensions.iter().all(|it| is_word(it) && !it.contains('.')),
+            "`extensions` needs one or more, without the dot, as in [\"rb\"]",
+        )?;
+        demand(
+            self.search.iter().flatten().all(|folder| folder.starts_with(['/', '$'])),
+            "each folder in `search` starts with / or with a variable, such as $HOME",
+        )?;
+        demand(
+            !self.toolchain.is_empty(),
+            &format!("it needs a [[{name}.toolchain]] with `program` and `run`"),
+        )?;
+        self.toolchain.iter().try_for_each(Choice::check)
+    }
+}
+
+impl Choice {
+    fn check(&self) -> Result<()> {
+        demand(!self.program.is_empty(), "`program` needs one or more names, as in [\"ruby\"]")?;
+        demand(
+            self.program.iter().chain(&self.needs).all(|name| !name.is_empty() && !name.contains('/')),
+            "`program` and `needs` take bare names. Put their folder in `search`",
+        )?;
+        demand(!self.run.is_empty(), "`run` needs a command, as in [\"{program}\", \"{entry}\"]")?;
+        demand(
+            self.compile.iter().chain(&self.version).all(|command| !command.is_empty()),
+            "`compile` and `version` need a command, or can be left out",
+        )?;
+        let files =
+            self.files.keys().fold(Manifest::new(), |files, name| files.file(name.as_str(), Vec::new()));
+        files.check_relative().map_err(|cause| Error::policy(format!("`files`: {cause}")))?;
+
+        // Each group of keys may use what the groups before it define.
+        let mut known: Vec<&str> =
+            OF_TOOLCHAIN.into_iter().chain(self.needs.iter().map(String::as_str)).collect();
+        template::check(self.newest.values().chain(self.at_least.iter().map(|floor| &floor.file)), &known)?;
+        known.extend(self.newest.keys().map(String::as_str));
+        template::check(self.every.values(), &known)?;
+        known.extend(self.every.keys().map(String::as_str));
+        template::check(
+            self.mount.iter().chain(self.env.values()).chain(self.version.iter().flatten()),
+            &known,
+        )?;
+        known.extend(OF_RECIPE);
+        let steps = self.compile.iter().flatten().chain(&self.run);
+        template::check(steps.chain(self.run_env.values()).chain(self.files.values()), &known)
+    }
+}
+
+fn demand(holds: bool, rule: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::policy(rule)) }
+}

@@ -1,0 +1,142 @@
+//! The least of the host that a sandbox must see for a program to run at its own path.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use rustix::io::Errno;
+
+use super::managers::{folder_in, setting, settings};
+use crate::wire::{Access, Node, NodeKind};
+use crate::{Error, Result};
+
+/// What `policies/root.toml` gives every sandbox.
+const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives"];
+
+/// Folders that may hold a `bin` and a `lib`, and much else besides.
+const SHARED: [&str; 7] = ["/", "/opt", "/root", "/srv", "/tmp", "/var", "/var/tmp"];
+const SHARED_NAMES: [&str; 3] = [".local", ".cargo", ".config"];
+
+/// A venv can be made in a project's own folder, so only its parts are shown.
+const VENV_PARTS: [&str; 6] = ["pyvenv.cfg", "bin", "include", "lib", "lib64", "share"];
+
+/// The kernel's limit on the links in one path.
+const MAX_LINKS: u32 = 40;
+
+#[derive(Debug, Default)]
+pub(super) struct Exposure {
+    binds: BTreeSet<PathBuf>,
+    links: BTreeMap<PathBuf, PathBuf>,
+}
+
+impl Exposure {
+    /// Shows a program with the installation that it belongs to, and returns its real path.
+    pub fn program(&mut self, path: &Path) -> Result<PathBuf> {
+        if let Some(venv) = path.ancestors().nth(2).filter(|folder| folder.join("pyvenv.cfg").is_file()) {
+            self.venv(venv)?;
+        }
+        let real = self.follow(path)?;
+        self.binds.insert(installation(&real).unwrap_or(&real).to_owned());
+        Ok(real)
+    }
+
+    /// Shows a file or a whole folder, if it exists.
+    pub fn path(&mut self, path: &Path) -> Result<()> {
+        if path.is_absolute() && path.exists() {
+            let real = self.follow(path)?;
+            if !is_shared(&real) {
+                self.binds.insert(real);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn into_nodes(self) -> Vec<Node> {
+        let is_shown = |path: &Path| {
+            SYSTEM.iter().any(|folder| path.starts_with(folder))
+                || path.ancestors().skip(1).any(|folder| self.binds.contains(folder))
+        };
+        let binds = self.binds.iter().map(|source| {
+            let kind =
+                NodeKind::Bind { source: source.into(), access: Access::Read, idmap: is_private(source) };
+            (source, kind)
+        });
+        let links = self.links.iter().map(|(at, target)| (at, NodeKind::Link(target.into())));
+        binds
+            .chain(links)
+            .filter(|(at, _)| !is_shown(at))
+            .map(|(at, kind)| Node { at: at.into(), kind })
+            .collect()
+    }
+
+    fn venv(&mut self, venv: &Path) -> Result<()> {
+        VENV_PARTS.iter().try_for_each(|part| self.path(&venv.join(part)))?;
+        // A venv made with --copies has no link that leads to its base.
+        let config = settings(&venv.join("pyvenv.cfg"));
+        if let Some(home) =
+            setting(&config, "home").map(Path::new).filter(|home| home.is_absolute() && home.is_dir())
+        {
+            let base = self.follow(home)?.join("python3");
+            self.binds.extend(installation(&base).map(Path::to_owned));
+        }
+        Ok(())
+    }
+
+    /// Resolves a path as the kernel does, and notes each link on the way.
+    fn follow(&mut self, path: &Path) -> Result<PathBuf> {
+        let (mut real, mut rest, mut followed) = (PathBuf::new(), path.to_owned(), 0);
+        loop {
+            let mut parts = rest.components();
+            let Some(part) = parts.next() else { return Ok(real) };
+            let mut next = parts.as_path().to_owned();
+            match part {
+                Component::CurDir => {}
+                Component::ParentDir => _ = real.pop(),
+                _ => real.push(part),
+            }
+            if let Ok(target) = fs::read_link(&real) {
+                followed += 1;
+                if followed > MAX_LINKS {
+                    return Err(Error::file("resolve", path, Errno::LOOP));
+                }
+                next = target.join(next);
+                self.links.insert(real.clone(), target);
+                real.pop();
+            }
+            rest = next;
+        }
+    }
+}
+
+/// The folder that was installed with a program: a conda prefix, a `node_modules`, or the parent
+/// of `bin` and `lib`. A program that lies anywhere else stands alone.
+fn installation(program: &Path) -> Option<&Path> {
+    let above = || program.ancestors().skip(1).take_while(|folder| !is_shared(folder));
+    let is_prefix = |folder: &&Path| {
+        program.parent() == Some(&folder.join("bin"))
+            && folder.join("lib").is_dir()
+            && !folder.join("pyvenv.cfg").exists()
+    };
+    above()
+        .find(|folder| folder.join("conda-meta").is_dir())
+        .or_else(|| above().filter(|folder| folder.ends_with("node_modules")).last())
+        .or_else(|| above().find(is_prefix))
+}
+
+/// Whether this is a home folder, holds one, or is another place where unrelated things gather.
+fn is_shared(folder: &Path) -> bool {
+    let home = folder_in("HOME").and_then(|home| fs::canonicalize(home).ok());
+    home.is_some_and(|home| home.starts_with(folder))
+        || folder.ancestors().take(2).any(|folder| folder.ends_with("home"))
+        || SHARED.iter().any(|shared| folder == Path::new(shared))
+        || SHARED_NAMES.iter().any(|name| folder.ends_with(name))
+}
+
+/// Whether only the owner's rights would let the guest read it.
+fn is_private(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|found| {
+        let needed = if found.is_dir() { 0o005 } else { 0o004 };
+        found.permissions().mode() & needed != needed
+    })
+}

@@ -1,0 +1,187 @@
+//! Languages as data: where a toolchain is, and the steps that compile and run a program with it.
+//!
+//! Nothing here executes anything on the host. Toolchains are found by reading folders and links.
+
+mod definition;
+mod discover;
+mod exposure;
+mod java;
+mod managers;
+mod pattern;
+mod program;
+mod recipe;
+mod template;
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use definition::Definition;
+use discover::Found;
+pub(crate) use discover::Toolchain;
+pub use program::Program;
+pub(crate) use program::Source;
+pub(crate) use recipe::{Place, Step};
+
+use crate::error::nearest;
+use crate::policy::text;
+use crate::{Error, ErrorCode, Result};
+
+const BUILT_IN: &str = include_str!("../../policies/languages.toml");
+
+/// A language that Stockade can run, whether or not its toolchain is installed.
+#[derive(Debug, Clone)]
+pub struct Language {
+    name: String,
+    definition: Definition,
+    found: OnceLock<Found>,
+}
+
+impl Language {
+    /// The name, in lower case.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Other names that select this language.
+    pub fn aliases(&self) -> &[String] {
+        &self.definition.aliases
+    }
+
+    /// The extensions of its source files, without the dot.
+    pub fn extensions(&self) -> &[String] {
+        &self.definition.extensions
+    }
+
+    /// Whether a compile stage comes before the run, with the installed toolchain if there is one.
+    pub fn is_compiled(&self) -> bool {
+        let chosen = self.found().map_or(0, |found| found.choice);
+        self.definition.toolchain.get(chosen).is_some_and(|choice| choice.compile.is_some())
+    }
+
+    /// The interpreter or compiler on this host.
+    ///
+    /// # Errors
+    /// [`ErrorCode::LanguageUnavailable`], saying what to install, if there is none.
+    pub fn locate(&self) -> Result<&Path> {
+        Ok(&self.found()?.program)
+    }
+
+    pub(crate) fn toolchain(&self) -> Result<&Toolchain> {
+        Ok(&self.found()?.toolchain)
+    }
+
+    /// The version number in the output of [`Self::version_step`].
+    pub(crate) fn version_in(&self, output: &str) -> Option<String> {
+        let numbers = || {
+            let runs = output.split(|c: char| !c.is_ascii_digit() && c != '.');
+            runs.map(|run| run.trim_matches('.')).filter(|run| !run.is_empty())
+        };
+        numbers().find(|number| number.contains('.')).or_else(|| numbers().next()).map(str::to_owned)
+    }
+
+    /// Only success is kept, so a long-lived process notices a toolchain that is installed later.
+    fn found(&self) -> Result<&Found> {
+        if let Some(found) = self.found.get() {
+            return Ok(found);
+        }
+        let found = discover::find(&self.definition)
+            .map_err(|error| error.within(format_args!("{} is not available", self.name)))?;
+        Ok(self.found.get_or_init(|| found))
+    }
+
+    /// Whether the file has one of this language's extensions.
+    fn owns(&self, file: &Path) -> bool {
+        file.extension()
+            .is_some_and(|found| self.extensions().iter().any(|own| found.eq_ignore_ascii_case(own)))
+    }
+}
+
+/// The user's languages, then the built-in ones that they do not replace.
+#[derive(Debug)]
+pub(crate) struct Languages {
+    own: Vec<Language>,
+    all: OnceLock<Vec<Language>>,
+}
+
+impl Languages {
+    pub fn new(user_files: &[PathBuf]) -> Result<Self> {
+        let mut own = Vec::new();
+        for file in user_files {
+            let added = parse(&text::read(file)?).map_err(|error| error.within(file.display()))?;
+            own = overlay(added, own);
+        }
+        Ok(Self { own, all: OnceLock::new() })
+    }
+
+    pub fn all(&self) -> &[Language] {
+        self.all.get_or_init(|| {
+            overlay(self.own.clone(), parse(BUILT_IN).expect("the built-in languages are valid"))
+        })
+    }
+
+    pub fn named(&self, name: &str) -> Result<&Language> {
+        let all = || self.all().iter();
+        let is_wanted = |known: &String| known.eq_ignore_ascii_case(name);
+        let found = all().find(|language| is_wanted(&language.name));
+        found.or_else(|| all().find(|language| language.aliases().iter().any(is_wanted))).ok_or_else(|| {
+            let shown: String = name.chars().take(64).collect();
+            let guess = nearest(name, all().map(Language::name)).unwrap_or_default();
+            unavailable(format!("there is no language {shown:?}. Did you mean {guess:?}? {}", self.listing()))
+        })
+    }
+
+    /// The language that the source names, or else the one that its entry file shows.
+    pub fn of(&self, source: &Source) -> Result<&Language> {
+        if let Some(name) = &source.language {
+            return self.named(name);
+        }
+        let owner = |file: &Path| self.all().iter().find(|language| language.owns(file));
+        let entry = source.entry(|file| owner(file).is_some())?;
+        if let Some(language) = owner(entry) {
+            return Ok(language);
+        }
+        source.interpreter(entry).and_then(|command| self.interpreting(&command)).ok_or_else(|| {
+            let listing = self.listing();
+            unavailable(format!("cannot tell the language of {entry:?}. Name it with --lang. {listing}"))
+        })
+    }
+
+    /// The language whose toolchain has this command.
+    pub fn providing(&self, command: &OsStr) -> Option<&Language> {
+        self.all()
+            .iter()
+            .find(|language| language.definition.commands.iter().any(|own| command == own.as_str()))
+    }
+
+    /// The language of a `#!` line's command, which may end in a version, as `python3.12` does.
+    fn interpreting(&self, command: &str) -> Option<&Language> {
+        let bare = command.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        [command, bare]
+            .into_iter()
+            .find_map(|name| self.named(name).ok().or_else(|| self.providing(name.as_ref())))
+    }
+
+    fn listing(&self) -> String {
+        format!("The languages are {}", self.all().iter().map(Language::name).collect::<Vec<_>>().join(", "))
+    }
+}
+
+fn parse(toml: &str) -> Result<Vec<Language>> {
+    let checked = |(name, definition): (String, Definition)| {
+        definition.check(&name).map_err(|error| error.within(format_args!("language {name:?}")))?;
+        Ok(Language { name: name.to_ascii_lowercase(), definition, found: OnceLock::new() })
+    };
+    text::parse::<BTreeMap<String, Definition>>(toml)?.into_iter().map(checked).collect()
+}
+
+fn overlay(mut upper: Vec<Language>, mut lower: Vec<Language>) -> Vec<Language> {
+    lower.retain(|old| upper.iter().all(|new| new.name != old.name));
+    upper.append(&mut lower);
+    upper
+}
+
+fn unavailable(message: String) -> Error {
+    Error::new(ErrorCode::LanguageUnavailable, message)
+}

@@ -1,0 +1,180 @@
+//! Turns source code into the files and commands that run it.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Component, Path, PathBuf};
+
+use super::Language;
+use super::definition::Choice;
+use super::java::Outline;
+use super::program::{BOM, Body, Source};
+use super::template::Values;
+use crate::wire::Bounds;
+use crate::{Error, Manifest, Result};
+
+/// Absolute guest folders for a program's own files and for what is built from them.
+#[derive(Debug, Clone)]
+pub(crate) struct Place {
+    pub sources: PathBuf,
+    pub build: PathBuf,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Recipe {
+    /// At absolute guest paths.
+    pub files: Manifest,
+    pub compile: Option<Step>,
+    pub run: Step,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Step {
+    pub argv: Vec<OsString>,
+    pub env: Vec<(OsString, OsString)>,
+}
+
+impl Language {
+    /// A command that prints the toolchain's version.
+    pub(crate) fn version_step(&self) -> Result<Step> {
+        let (choice, values) = self.chosen()?;
+        let usual = ["{program}", "--version"].map(str::to_owned);
+        Ok(Step { argv: values.argv(choice.version.as_deref().unwrap_or(&usual)), env: Vec::new() })
+    }
+
+    pub(crate) fn recipe(
+        &self,
+        source: &Source,
+        place: &Place,
+        compile: &Bounds,
+        run: &Bounds,
+    ) -> Result<Recipe> {
+        let (choice, values) = self.chosen()?;
+        let mut values = values.clone();
+        let (files, entry) = self.lay_out(source)?;
+        let others = self.other_sources(&files, &entry)?;
+        let mut files = files.beneath(&place.sources).folder(&place.build);
+
+        if self.definition.tidy {
+            for name in others.iter().chain([&entry]) {
+                if let Some(text) = source.read(name).filter(|text| is_untidy(text)) {
+                    files = files.file(place.sources.join(name), tidied(&text));
+                }
+            }
+        }
+        let mut entry_at = place.sources.join(&entry);
+        values.set("class", entry.file_stem().unwrap_or_default());
+        if let Some(text) = self.definition.named_by_class.then(|| source.read(&entry)).flatten() {
+            // The compiler insists on a file name that the author of a snippet never chose.
+            let outline = Outline::of(&String::from_utf8_lossy(&text), &entry);
+            let name = Path::new(outline.file_stem()).with_extension(self.extension());
+            if !entry.ends_with(&name) {
+                entry_at = place.build.join(name);
+                files = files.file(&entry_at, tidied(&text));
+            }
+            values.set("class", outline.main_class());
+        }
+
+        let others = others.iter().map(|name| place.sources.join(name));
+        values.set_list("sources", [entry_at.clone()].into_iter().chain(others));
+        values.set("entry", entry_at);
+        values.set("stem", entry.with_extension(""));
+        values.set("folder", &place.sources);
+        values.set("build", &place.build);
+
+        size_heap(&mut values, compile);
+        let compile = choice.compile.as_ref().map(|argv| Step { argv: values.argv(argv), env: Vec::new() });
+        size_heap(&mut values, run);
+        for (name, template) in &choice.files {
+            files = files.file(place.build.join(name), values.text(template).into_vec());
+        }
+        Ok(Recipe {
+            files,
+            compile,
+            run: Step { argv: values.argv(&choice.run), env: values.env(&choice.run_env) },
+        })
+    }
+
+    fn chosen(&self) -> Result<(&Choice, &Values)> {
+        let found = self.found()?;
+        Ok((&self.definition.toolchain[found.choice], &found.values))
+    }
+
+    fn extension(&self) -> &str {
+        self.extensions().first().map_or("", String::as_str)
+    }
+
+    /// The program's files and its entry, by relative names.
+    fn lay_out(&self, source: &Source) -> Result<(Manifest, PathBuf)> {
+        let given = source.entry(|file| self.owns(file))?;
+        let mut entry: PathBuf = given.components().filter(|part| *part != Component::CurDir).collect();
+        let files = match &source.body {
+            Body::Snippet(code) => {
+                entry.set_extension(self.extension());
+                Manifest::new().file(&entry, code.clone())
+            }
+            Body::File { host, .. } => {
+                // Compilers go by the extension.
+                if self.is_compiled() && !self.owns(&entry) {
+                    entry.add_extension(self.extension());
+                }
+                Manifest::new().copy(host, &entry)
+            }
+            Body::Folder { host, .. } => Manifest::new().copy(host, "."),
+            Body::Files { manifest, .. } => {
+                manifest.check_relative()?;
+                if !manifest
+                    .file_names()?
+                    .iter()
+                    .any(|name| Path::new(".").join(name) == Path::new(".").join(&entry))
+                {
+                    return Err(Error::request(format!(
+                        "the entry {given:?} is not one of the program's files"
+                    )));
+                }
+                manifest.clone()
+            }
+        };
+        Ok((files, entry))
+    }
+
+    /// The language's files beside the entry, outside hidden and ignored folders.
+    fn other_sources(&self, files: &Manifest, entry: &Path) -> Result<Vec<PathBuf>> {
+        let is_skipped = |part: &std::ffi::OsStr| {
+            part.as_encoded_bytes().starts_with(b".")
+                || self.definition.ignore.iter().any(|name| part == name.as_str())
+        };
+        let names = files.file_names()?;
+        let names = names.iter().map(|name| name.strip_prefix(".").unwrap_or(name));
+        let wanted = names.filter(|name| *name != entry && self.owns(name) && !name.iter().any(is_skipped));
+        let mut others: Vec<_> = wanted.map(Path::to_owned).collect();
+        others.sort();
+        others.dedup();
+        Ok(others)
+    }
+}
+
+/// A runtime's own cap lies above the limit, so that the verdict is the cgroup's. Its young
+/// generation is small, so that garbage is collected before it can fill the limit.
+fn size_heap(values: &mut Values, bounds: &Bounds) {
+    let limit = (bounds.memory >> 20).min(1 << 20);
+    values.set("heap_mb", (limit * 2).max(64).to_string());
+    values.set("young_mb", (limit / 8).clamp(8, 256).to_string());
+}
+
+/// Only a first line that ends in CRLF marks a Windows file: a later one may be a script's data.
+fn is_untidy(text: &[u8]) -> bool {
+    text.starts_with(BOM) || has_windows_lines(text)
+}
+
+fn has_windows_lines(text: &[u8]) -> bool {
+    text.split_inclusive(|&byte| byte == b'\n').next().is_some_and(|line| line.ends_with(b"\r\n"))
+}
+
+fn tidied(text: &[u8]) -> Vec<u8> {
+    let text = text.strip_prefix(BOM).unwrap_or(text);
+    if !has_windows_lines(text) {
+        return text.to_vec();
+    }
+    let lines = text.split(|&byte| byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+    lines.collect::<Vec<_>>().join(&b'\n')
+}

@@ -1,0 +1,54 @@
+//! Runs untrusted code on Linux behind namespaces, Landlock, a seccomp allowlist and cgroups.
+//!
+//! Every layer is on by default. If one cannot be applied, nothing runs, and the [`Error`] names the
+//! layer and the fix. Whatever the guest does is an `Ok(`[`ExecOutput`]`)`.
+//!
+//! ```
+//! use stockade::{Command, Policy, Program, Stockade};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> stockade::Result<()> {
+//! let stockade = Stockade::new().await?;
+//! let policy = Policy::default();
+//!
+//! // One program, in a sandbox of its own.
+//! let out = stockade.run(&policy, Program::new("python", "print(6 * 7)")).await?;
+//! assert_eq!((out.exit_code, out.stdout.text().trim()), (0, "42"));
+//!
+//! // Many commands, in a sandbox that keeps its files.
+//! let sandbox = stockade.sandbox(&policy).await?;
+//! sandbox.write_file("a.txt", b"hello").await?;
+//! let out = sandbox.exec(Command::new("wc").args(["-c", "a.txt"])).await?;
+//! assert_eq!(out.stdout.text(), "5 a.txt\n");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Dropping a future, a [`Child`] or the last clone of a [`Sandbox`] kills what it owns.
+//!
+//! There is no second binary to install: [`Stockade::new`] runs the program's own executable again,
+//! and this crate takes that process over before `main`. The calls need a tokio runtime with its I/O
+//! and time drivers.
+
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("Stockade runs only on Linux, on x86_64 and aarch64");
+
+mod error;
+mod jail;
+mod language;
+mod output;
+mod policy;
+mod supervisor;
+mod task;
+mod wire;
+mod workspace;
+
+pub use error::{Error, ErrorCode, Layer, Result};
+pub use language::{Language, Program};
+pub use output::{
+    CgroupVersion, Denial, DenialKind, Enforced, ExecOutput, Limit, Output, Stage, Status, Usage,
+};
+pub use policy::{Limits, OnOutputLimit, Policy};
+pub use supervisor::{Builder, Child, ChildStdin, Chunk, Event, Sandbox, Stockade};
+pub use task::{Command, Task};
+pub use workspace::Manifest;

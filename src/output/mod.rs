@@ -1,0 +1,155 @@
+//! What a run did.
+
+mod json;
+mod stream;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+pub use stream::Output;
+pub(crate) use stream::{Capture, unfinished_character};
+
+/// The result of a command or a program, whatever it did. It serializes to the documented JSON form.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct ExecOutput {
+    /// Why it ended, from the kernel's counters.
+    pub status: Status,
+    /// The step that ended the job.
+    pub stage: Stage,
+    /// The guest's own code, 128+N for signal N, 137 for a limit, or 124 for a timeout.
+    pub exit_code: i32,
+    /// The signal that ended the main process.
+    pub signal: Option<i32>,
+    /// Whether the status is [`Status::TimedOut`].
+    pub timed_out: bool,
+    /// Standard output. With a terminal, it holds both streams.
+    pub stdout: Output,
+    /// Standard error, or the compiler's diagnostics.
+    pub stderr: Output,
+    /// Wall time.
+    pub duration: Duration,
+    /// What it used.
+    pub usage: Usage,
+    /// The limits that it reached, fatally or not.
+    pub limits_hit: Vec<Limit>,
+    /// What it tried and was refused.
+    pub denials: Vec<Denial>,
+    /// The layers that were applied to this run.
+    pub enforced: Enforced,
+    /// The compile step's own result, when there was one and it succeeded.
+    pub compile: Option<Box<ExecOutput>>,
+}
+
+impl ExecOutput {
+    /// Whether it exited by itself with code 0.
+    pub fn success(&self) -> bool {
+        self.status == Status::Exited && self.exit_code == 0
+    }
+}
+
+/// Why a command ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Status {
+    /// Its main process exited, with any code.
+    Exited,
+    /// A signal that no limit sent ended it.
+    Signaled,
+    /// It ran past its `timeout`.
+    TimedOut,
+    /// It used up its `cpu_time`.
+    CpuLimit,
+    /// The kernel killed its main process for memory.
+    MemoryLimit,
+    /// It wrote more than `output`, under `on_output_limit = "kill"`.
+    OutputLimit,
+    /// The caller cancelled it, or stopped its sandbox.
+    Cancelled,
+}
+
+/// A step of a job. Each has limits of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Stage {
+    /// Installing packages.
+    Install,
+    /// Compiling the program.
+    Compile,
+    /// Running the program or the command.
+    Run,
+}
+
+/// What all of a command's processes used. A figure that cannot be measured is `None`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// User and system time.
+    pub cpu: Option<Duration>,
+    /// The most memory in use at once, page cache included.
+    pub peak_memory_bytes: Option<u64>,
+}
+
+/// A limit that a command can reach and survive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Limit {
+    /// The kernel killed a process for memory.
+    Memory,
+    /// A new process or thread was refused.
+    Processes,
+    /// The sandbox had no bytes or no inodes left when the command ended.
+    Disk,
+    /// A stream was longer than its cap.
+    Output,
+}
+
+/// Something that the guest tried and was refused.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Denial {
+    /// What sort of thing it was.
+    pub kind: DenialKind,
+    /// Its name, such as `mount`.
+    pub name: String,
+    /// How often it was refused.
+    pub count: u64,
+}
+
+/// The sort of a [`Denial`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DenialKind {
+    /// A system call, which failed with `EPERM`.
+    Syscall,
+}
+
+/// The layers that were applied. A waived one is `None`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Enforced {
+    /// The namespaces that the guest had of its own.
+    pub namespaces: &'static [&'static str],
+    /// The Landlock version whose rights were enforced.
+    pub landlock_abi: Option<u32>,
+    /// Whether the command reported that its system call filter was loaded. A command that was
+    /// killed before that point never reached its program.
+    pub seccomp: bool,
+    /// The kind of cgroup that held the limits.
+    pub cgroup: Option<CgroupVersion>,
+}
+
+/// The two generations of the kernel's cgroups.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CgroupVersion {
+    /// A hierarchy for each controller.
+    V1,
+    /// The unified hierarchy.
+    V2,
+}

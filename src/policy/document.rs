@@ -1,0 +1,141 @@
+//! A policy as it is written, and how one extends another.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::limits::StageLimits;
+use super::mount::Mount;
+use super::text::{self, Scalar};
+use super::{Policy, syscalls};
+use crate::error::nearest;
+use crate::wire::Access;
+use crate::{Error, Result};
+
+const MAX_DEPTH: usize = 8;
+
+pub(super) const BUILT_IN: [(&str, &str); 3] = [
+    ("default", include_str!("../../policies/default.toml")),
+    ("strict", include_str!("../../policies/strict.toml")),
+    ("agent", include_str!("../../policies/agent.toml")),
+];
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Document {
+    #[serde(skip_serializing)]
+    extends: Option<String>,
+    limits: StageLimits,
+    filesystem: Filesystem,
+    syscalls: Syscalls,
+    env: BTreeMap<String, Scalar>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Filesystem {
+    read: Vec<String>,
+    write: Vec<String>,
+    toolchains: Vec<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Syscalls {
+    allow: Vec<Call<true>>,
+    deny: Vec<Call<false>>,
+}
+
+/// A call's name, checked as it is read so that an error has its line.
+#[derive(Serialize, Deserialize)]
+#[serde(try_from = "String")]
+struct Call<const ALLOW: bool>(String);
+
+impl<const ALLOW: bool> TryFrom<String> for Call<ALLOW> {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        if ALLOW { syscalls::check_allow(&name) } else { syscalls::check_deny(&name) }.map(|()| Self(name))
+    }
+}
+
+pub(super) fn built_in(name: &str) -> Result<Policy> {
+    let names = BUILT_IN.map(|(name, _)| name);
+    let (_, text) = BUILT_IN.iter().find(|(known, _)| *known == name).ok_or_else(|| {
+        let (guess, names) = (nearest(name, names).unwrap_or_default(), names.join(", "));
+        Error::policy(format!(
+            "no policy is named {name:?}: did you mean {guess:?}? Give a file, or one of {names}"
+        ))
+    })?;
+    let base = if name == "default" { Policy::blank() } else { Policy::default() };
+    Ok(text::parse::<Document>(text)?.apply(base, Path::new("/")))
+}
+
+pub(super) fn load(path: &Path, depth: usize) -> Result<Policy> {
+    let text = text::read(path)?;
+    parse(&text, path.parent().unwrap_or(Path::new("")), depth)
+        .map_err(|error| error.within(format_args!("{path:?}")))
+}
+
+/// Relative paths in `text` start from `folder`.
+pub(super) fn parse(text: &str, folder: &Path, depth: usize) -> Result<Policy> {
+    let document: Document = text::parse(text)?;
+    let base = match document.extends.as_deref() {
+        None => Policy::default(),
+        Some(name) if !name.contains(['/', '.']) => {
+            built_in(name).map_err(|error| error.within("extends"))?
+        }
+        Some(_) if depth >= MAX_DEPTH => {
+            return Err(Error::policy(format!(
+                "extends goes more than {MAX_DEPTH} files deep: is there a loop?"
+            )));
+        }
+        Some(file) => load(&folder.join(file), depth + 1)?,
+    };
+    let policy = document.apply(base, folder);
+    policy.check_values().map(|()| policy)
+}
+
+impl Document {
+    /// Values replace, and lists append.
+    fn apply(self, base: Policy, folder: &Path) -> Policy {
+        let mut mounts = Vec::new();
+        for (access, specs) in [(Access::Read, self.filesystem.read), (Access::Write, self.filesystem.write)]
+        {
+            mounts.extend(specs.iter().map(|spec| Mount::parse(spec.as_ref(), access).starting_from(folder)));
+        }
+        base.change(|rules| {
+            rules.limits.run = rules.limits.run.overlaid(&self.limits.run);
+            rules.limits.compile = rules.limits.compile.overlaid(&self.limits.compile);
+            rules.limits.install = rules.limits.install.overlaid(&self.limits.install);
+            rules.mounts.extend(mounts);
+            rules.toolchains.extend(self.filesystem.toolchains);
+            rules.allow.extend(self.syscalls.allow.into_iter().map(|call| call.0));
+            rules.deny.extend(self.syscalls.deny.into_iter().map(|call| call.0));
+            rules.env.extend(self.env.into_iter().map(|(name, value)| (name, value.0)));
+        })
+    }
+}
+
+impl From<&Policy> for Document {
+    fn from(policy: &Policy) -> Self {
+        let rules = &policy.0;
+        let specs =
+            |access| rules.live_mounts().filter(|mount| mount.access == access).map(Mount::spec).collect();
+        Self {
+            extends: None,
+            limits: rules.limits,
+            filesystem: Filesystem {
+                read: specs(Access::Read),
+                write: specs(Access::Write),
+                toolchains: rules.toolchains.clone(),
+            },
+            syscalls: Syscalls {
+                allow: rules.allow.iter().cloned().map(Call).collect(),
+                deny: rules.deny.iter().cloned().map(Call).collect(),
+            },
+            env: rules.env.iter().map(|(name, value)| (name.clone(), Scalar(value.clone()))).collect(),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Turns a policy into the plan that the launcher applies.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::{Policy, syscalls};
+use crate::wire::{Access, Node, NodeKind, Plan};
+use crate::{Error, Result};
+
+/// Memory for Stockade's file workers, and for the kernel's records of each file.
+const HEADROOM: u64 = 64 << 20;
+const BYTES_PER_INODE: u64 = 2048;
+const MAX_MOUNTS: usize = 256;
+
+/// The memory that a command needs to fill a disk of this size.
+pub(crate) fn memory_for_files(disk: u64) -> u64 {
+    disk + disk / 2 + HEADROOM
+}
+
+impl Policy {
+    /// `system` is what every sandbox has, and `toolchains` what the chosen languages add.
+    pub(crate) fn plan<'a>(
+        &self,
+        system: &[Node],
+        toolchains: impl Iterator<Item = &'a Node>,
+    ) -> Result<Plan> {
+        self.check_values()?;
+        // Paths sort by their parts, which puts each folder before what is beneath it.
+        let mut tree: BTreeMap<PathBuf, NodeKind> =
+            system.iter().map(|node| (PathBuf::from(&node.at), node.kind.clone())).collect();
+        let mut toolchains: Vec<_> = toolchains.collect();
+        toolchains.sort_by_key(|node| Path::new(&node.at));
+        for node in toolchains {
+            if !is_provided(&tree, node.at.as_ref()) {
+                tree.insert(PathBuf::from(&node.at), node.kind.clone());
+            }
+        }
+        let mut mounts = self.mount_nodes()?;
+        mounts.sort_by(|a, b| Path::new(&a.at).cmp(Path::new(&b.at)));
+        for Node { at, kind } in mounts {
+            let at = beyond_links(&tree, at.into());
+            // Nothing is ever added to a host folder, so a mount hides what was planned beneath it.
+            tree.retain(|path, _| !path.starts_with(&at));
+            tree.insert(at, kind);
+        }
+
+        let limits = &self.0.limits;
+        let disk = limits.run.disk.unwrap_or(1);
+        let roomiest =
+            [limits.run, limits.compile, limits.install].iter().filter_map(|stage| stage.memory).max();
+        Ok(Plan {
+            nodes: tree.into_iter().map(|(at, kind)| Node { at: at.into(), kind }).collect(),
+            disk,
+            inodes: (disk / BYTES_PER_INODE).max(1024),
+            memory: roomiest.unwrap_or(0) + memory_for_files(disk),
+            guest_filter: self
+                .0
+                .filter
+                .get_or_init(|| syscalls::guest_filter(&self.0.allow, &self.0.deny))
+                .clone()?,
+            worker_filter: syscalls::worker_filter()?,
+        })
+    }
+
+    pub(super) fn mount_nodes(&self) -> Result<Vec<Node>> {
+        if self.0.mounts.len() > MAX_MOUNTS {
+            return Err(Error::too_large(format!(
+                "a policy has at most {MAX_MOUNTS} mounts: name a parent folder"
+            )));
+        }
+        let writable = self.0.mounts.iter().filter(|mount| mount.access == Access::Write);
+        let writable: Vec<_> = writable.filter_map(|mount| mount.source.canonicalize().ok()).collect();
+        self.0.live_mounts().map(|mount| mount.node(&writable)).collect()
+    }
+}
+
+/// Whether the tree has `path` already, or has a host folder or a link above it.
+fn is_provided(tree: &BTreeMap<PathBuf, NodeKind>, path: &Path) -> bool {
+    let nearest = path.ancestors().find_map(|folder| tree.get(folder));
+    tree.contains_key(path) || nearest.is_some_and(|kind| !matches!(kind, NodeKind::Scratch { .. }))
+}
+
+/// Follows a link of the plan's own, such as `/lib` or `/var/tmp`, that is above `path`.
+fn beyond_links(tree: &BTreeMap<PathBuf, NodeKind>, path: PathBuf) -> PathBuf {
+    let followed = path.ancestors().skip(1).find_map(|link| match tree.get(link)? {
+        NodeKind::Link(target) => Some(link.parent()?.join(target).join(path.strip_prefix(link).ok()?)),
+        _ => None,
+    });
+    let is_plain = |path: &PathBuf| !path.starts_with("/proc") && !path.iter().any(|part| part == "..");
+    followed.filter(is_plain).unwrap_or(path)
+}

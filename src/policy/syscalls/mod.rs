@@ -1,0 +1,81 @@
+//! Compiles `policies/syscalls.toml`, with a policy's changes, into a seccomp filter.
+//!
+//! Nothing here touches the kernel, so the tests check the filter of every architecture on any.
+
+mod arch;
+mod bpf;
+mod rule;
+mod table;
+
+use std::sync::OnceLock;
+
+use arch::Arch;
+use table::Table;
+
+use crate::error::nearest;
+use crate::wire::Filter;
+use crate::{Error, Result};
+
+/// The filter for a guest whose policy allows and denies these names. Deny beats allow.
+pub(crate) fn guest_filter(allow: &[String], deny: &[String]) -> Result<Filter> {
+    static DEFAULT: OnceLock<Result<Filter>> = OnceLock::new();
+    if allow.is_empty() && deny.is_empty() {
+        return DEFAULT.get_or_init(|| compile(Arch::NATIVE, &[], &[])).clone();
+    }
+    allow.iter().try_for_each(|name| check_allow(name))?;
+    deny.iter().try_for_each(|name| check_deny(name))?;
+    compile(Arch::NATIVE, allow, deny)
+}
+
+/// The filter for Stockade's own file worker, which confines its paths with `openat2`.
+pub(crate) fn worker_filter() -> Result<Filter> {
+    static WORKER: OnceLock<Result<Filter>> = OnceLock::new();
+    WORKER.get_or_init(|| compile(Arch::NATIVE, &["openat2".into()], &[])).clone()
+}
+
+/// Checks one name in a policy's `allow` list.
+pub(crate) fn check_allow(name: &str) -> Result<()> {
+    let table = Table::get()?;
+    if table.is_locked(name) {
+        return Err(Error::policy(format!(
+            "the system call {name:?} cannot be allowed: it would let a guest past another rule. Remove it"
+        )));
+    }
+    if table.parts().any(|part| part == name) {
+        return Err(Error::policy(format!("{name:?} is part of a call, and can only be denied. Remove it")));
+    }
+    check_known(name, [])
+}
+
+/// Checks one name in a policy's `deny` list.
+pub(crate) fn check_deny(name: &str) -> Result<()> {
+    let table = Table::get()?;
+    if table.is_needed(name) {
+        return Err(Error::policy(format!(
+            "the system call {name:?} cannot be denied: Stockade needs it to start the program. Remove it"
+        )));
+    }
+    if table.parts().any(|part| part == name) { Ok(()) } else { check_known(name, table.parts()) }
+}
+
+/// The name of a call on this machine, or `syscall_N` if it has none.
+pub(crate) fn name(number: i32) -> String {
+    let known = u32::try_from(number).ok().and_then(|number| Arch::NATIVE.name(number));
+    known.map_or_else(|| format!("syscall_{number}"), String::from)
+}
+
+/// One policy serves every architecture, so a name that any of them has is valid.
+fn check_known(name: &str, also_valid: impl IntoIterator<Item = &'static str>) -> Result<()> {
+    if Arch::ALL.iter().any(|arch| arch.has(name)) {
+        return Ok(());
+    }
+    let calls = Arch::ALL.into_iter().flat_map(Arch::names).flatten();
+    let hint = nearest(name, calls.chain(also_valid)).map(|near| format!(". Did you mean {near:?}?"));
+    let shown: String = name.chars().take(64).collect();
+    Err(Error::policy(format!("unknown system call {shown:?}{}", hint.unwrap_or_default())))
+}
+
+/// Takes both lists on trust.
+fn compile(arch: Arch, allow: &[String], deny: &[String]) -> Result<Filter> {
+    bpf::assemble(arch.audit_id(), &Table::get()?.treatments(arch, allow, deny))
+}

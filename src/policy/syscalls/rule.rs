@@ -1,0 +1,107 @@
+//! The rule language: `allow|refuse|ignore|ERRNO [if argN [& mask] ==|!= value and ...]`.
+
+use serde::Deserialize;
+
+/// What the filter returns to the kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "&str")]
+pub(super) struct Action(pub u32);
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "&str")]
+pub(super) struct Rule {
+    pub action: Action,
+    /// The rule matches when all of these hold.
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Condition {
+    pub argument: u8,
+    /// Whether all 64 bits count, or only the low 32.
+    pub wide: bool,
+    pub mask: Option<u64>,
+    pub equal: bool,
+    pub value: u64,
+}
+
+impl Action {
+    pub const ALLOW: Self = Self(libc::SECCOMP_RET_ALLOW);
+    /// The supervisor names the call in the result, and fails it.
+    pub const REFUSE: Self = Self(libc::SECCOMP_RET_USER_NOTIF);
+    pub const UNKNOWN: Self = Self::errno(libc::ENOSYS);
+
+    const fn errno(errno: i32) -> Self {
+        Self(libc::SECCOMP_RET_ERRNO | errno.cast_unsigned())
+    }
+}
+
+impl TryFrom<&str> for Action {
+    type Error = String;
+
+    fn try_from(word: &str) -> Result<Self, String> {
+        Ok(match word {
+            "allow" => Self::ALLOW,
+            "refuse" => Self::REFUSE,
+            "ignore" => Self::errno(0),
+            "ENOSYS" => Self::errno(libc::ENOSYS),
+            "ENOTSUP" => Self::errno(libc::ENOTSUP),
+            "EPERM" => Self::errno(libc::EPERM),
+            _ => return Err(format!("{word:?} is not allow, refuse, ignore, ENOSYS, ENOTSUP or EPERM")),
+        })
+    }
+}
+
+impl TryFrom<&str> for Rule {
+    type Error = String;
+
+    fn try_from(text: &str) -> Result<Self, String> {
+        let words: Vec<_> = text.split_ascii_whitespace().collect();
+        let (action, conditions) = match words[..] {
+            [action] => (action, Some(Vec::new())),
+            [action, "if", ref rest @ ..] => {
+                (action, rest.split(|word| *word == "and").map(condition).collect())
+            }
+            _ => return Err(format!("{text:?} is not \"ACTION [if CONDITION and ...]\"")),
+        };
+        let conditions = conditions
+            .ok_or_else(|| format!("a condition in {text:?} is not \"argN [& MASK] ==|!= VALUE\""))?;
+        Ok(Self { action: action.try_into()?, conditions })
+    }
+}
+
+fn condition(words: &[&str]) -> Option<Condition> {
+    let (operand, mask, operator, value) = match *words {
+        [operand, operator, value] => (operand, None, operator, number(value)?),
+        [operand, "&", mask, operator, value] => (operand, Some(number(mask)?), operator, number(value)?),
+        _ => return None,
+    };
+    let (wide, argument) = match operand.split_at_checked(3)? {
+        ("arg", index) => (false, index.parse().ok()?),
+        ("ptr", index) => (true, index.parse().ok()?),
+        _ => return None,
+    };
+    let equal = match operator {
+        "==" => true,
+        "!=" => false,
+        _ => return None,
+    };
+    // A bit that the comparison never looks at is a mistake in the rule.
+    let width = if wide { u64::MAX } else { u32::MAX.into() };
+    let seen = mask.unwrap_or(width);
+    (argument < 6 && seen <= width && value & !seen == 0).then_some(Condition {
+        argument,
+        wide,
+        mask,
+        equal,
+        value,
+    })
+}
+
+fn number(word: &str) -> Option<u64> {
+    match word.split_at_checked(2) {
+        Some(("0x", digits)) => u64::from_str_radix(digits, 16).ok(),
+        Some(("0o", digits)) => u64::from_str_radix(digits, 8).ok(),
+        _ => word.parse().ok(),
+    }
+}

@@ -1,0 +1,87 @@
+//! The built-in list of system calls, and what a policy's changes make of each call.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::OnceLock;
+
+use serde::Deserialize;
+
+use super::arch::Arch;
+use super::rule::{Action, Rule};
+use crate::Result;
+use crate::error::Context;
+
+pub(super) const SOURCE: &str = include_str!("../../../policies/syscalls.toml");
+
+type Name = &'static str;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, bound(deserialize = "'de: 'static"))]
+pub(super) struct Table {
+    locked: Vec<Name>,
+    needed: Vec<Name>,
+    allow: BTreeMap<Name, Vec<Name>>,
+    answer: BTreeMap<Action, Vec<Name>>,
+    rules: HashMap<Name, Vec<Rule>>,
+    parts: BTreeMap<Name, Vec<Rule>>,
+}
+
+/// What happens to one call: the first rule that matches decides, and `otherwise` if none does.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Treatment<'a> {
+    pub rules: Vec<&'a Rule>,
+    pub otherwise: Action,
+}
+
+impl Treatment<'_> {
+    pub fn always(action: Action) -> Self {
+        Self { rules: Vec::new(), otherwise: action }
+    }
+}
+
+impl Table {
+    pub fn get() -> Result<&'static Self> {
+        static TABLE: OnceLock<Result<Table>> = OnceLock::new();
+        let table = TABLE.get_or_init(|| toml::from_str(SOURCE).doing("read the built-in system call list"));
+        table.as_ref().map_err(Clone::clone)
+    }
+
+    pub fn is_locked(&self, name: &str) -> bool {
+        self.locked.contains(&name)
+    }
+
+    pub fn is_needed(&self, name: &str) -> bool {
+        self.needed.contains(&name)
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = Name> {
+        self.parts.keys().copied()
+    }
+
+    /// The treatment of each number from 0 to the architecture's last call.
+    pub fn treatments(&self, arch: Arch, allow: &[String], deny: &[String]) -> Vec<Treatment<'_>> {
+        let deny: HashSet<_> = deny.iter().map(String::as_str).collect();
+        let mut actions = HashMap::with_capacity(self.allow.values().map(Vec::len).sum());
+        actions.extend(self.allow.values().flatten().map(|&name| (name, Action::ALLOW)));
+        for (&action, names) in &self.answer {
+            actions.extend(names.iter().map(|&name| (name, action)));
+        }
+        actions.extend(allow.iter().map(|name| (name.as_str(), Action::ALLOW)));
+        // A locked call never runs anyway, and C libraries fall back only on the answer that it has.
+        actions.extend(deny.iter().filter(|name| !self.is_locked(name)).map(|&name| (name, Action::REFUSE)));
+
+        let denied_parts = self.parts.iter().filter(|(part, _)| deny.contains(*part));
+        let denied_parts: Vec<_> =
+            denied_parts.filter_map(|(part, rules)| Some((part.split_once(':')?.0, rules))).collect();
+        let treat = |name| match actions.get(name).copied().unwrap_or(Action::REFUSE) {
+            Action::ALLOW => {
+                let parts = denied_parts.iter().filter(|(call, _)| *call == name).map(|(_, rules)| *rules);
+                Treatment {
+                    rules: parts.chain(self.rules.get(name)).flatten().collect(),
+                    otherwise: Action::ALLOW,
+                }
+            }
+            action => Treatment::always(action),
+        };
+        arch.names().map(|name| name.map_or(Treatment::always(Action::UNKNOWN), treat)).collect()
+    }
+}

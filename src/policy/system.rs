@@ -1,0 +1,63 @@
+//! The files that every sandbox has: `policies/root.toml`, matched against this host.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use super::text;
+use crate::Result;
+use crate::wire::{Access, HOME, Node, NodeKind, PROGRAMS, WORKSPACE};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Data {
+    read: Vec<String>,
+    devices: Vec<String>,
+    masked: Vec<String>,
+    links: BTreeMap<String, String>,
+    files: BTreeMap<String, String>,
+}
+
+pub(crate) fn survey() -> Result<Vec<Node>> {
+    let data: Data = text::parse(include_str!("../../policies/root.toml"))?;
+    let node = |at: &str, kind| Node { at: at.into(), kind };
+    let device =
+        |source: &str| NodeKind::Bind { source: source.into(), access: Access::Device, idmap: false };
+    let exists = |path: &&String| Path::new(path).exists();
+
+    let mut nodes = vec![node("/proc", NodeKind::Proc), node("/dev/pts", NodeKind::Terminals)];
+    for (at, mode) in
+        [(WORKSPACE, 0o755), (HOME, 0o700), (PROGRAMS, 0o700), ("/tmp", 0o1777), ("/dev/shm", 0o1777)]
+    {
+        nodes.push(node(at, NodeKind::Scratch { mode }));
+    }
+    nodes.extend(data.read.iter().flat_map(|pattern| matches(pattern)).filter_map(read_only));
+    nodes.extend(data.devices.iter().filter(exists).map(|path| node(path, device(path))));
+    nodes.extend(data.masked.iter().filter(exists).map(|path| node(path, device("/dev/null"))));
+    nodes.extend(data.links.into_iter().map(|(at, target)| node(&at, NodeKind::Link(target.into()))));
+    nodes.extend(data.files.into_iter().map(|(at, text)| node(&at, NodeKind::File(text))));
+    Ok(nodes)
+}
+
+fn matches(pattern: &str) -> Vec<PathBuf> {
+    let Some((folder, start)) = pattern.strip_suffix('*').and_then(|rest| rest.rsplit_once('/')) else {
+        return vec![pattern.into()];
+    };
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()))
+        .map(|entry| entry.path())
+        .collect()
+}
+
+fn read_only(path: PathBuf) -> Option<Node> {
+    let kind = match std::fs::read_link(&path) {
+        Ok(target) => NodeKind::Link(target.into()),
+        Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
+            NodeKind::Bind { source: path.canonicalize().ok()?.into(), access: Access::Read, idmap: false }
+        }
+        Err(_) => return None,
+    };
+    Some(Node { at: path.into(), kind })
+}

@@ -1,0 +1,97 @@
+//! The operator's choices, which hold for every sandbox.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use super::Stockade;
+use crate::wire::Options;
+use crate::{Error, Layer, Result};
+
+/// Above the ranges that distributions give to users, containers and systemd.
+const UIDS: Range<u32> = 0x7001_0000..0x7002_0000;
+
+/// Options for a [`Stockade`], from [`Stockade::builder`].
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Builder {
+    waived: Vec<Layer>,
+    cgroup_parent: Option<PathBuf>,
+    may_move_process: bool,
+    uids: Option<Range<u32>>,
+    pub(super) helper: Option<PathBuf>,
+    pub(super) languages: Vec<PathBuf>,
+}
+
+impl Builder {
+    /// Waives [`Layer::Cgroup`] or [`Layer::Landlock`], which every result then says.
+    ///
+    /// Without cgroups, memory and the CPU rate are not limited.
+    pub fn without(mut self, layer: Layer) -> Self {
+        self.waived.push(layer);
+        self
+    }
+
+    /// Makes cgroups beneath this one, given as a folder or as `/proc/self/cgroup` spells it.
+    pub fn cgroup_parent(mut self, path: impl AsRef<Path>) -> Self {
+        self.cgroup_parent = Some(path.as_ref().into());
+        self
+    }
+
+    /// On cgroup v2, lets Stockade move this process into a leaf of its own cgroup, if it is alone
+    /// there. That suits a program that is the only process of a container or a delegated service.
+    pub fn may_move_process(mut self, may: bool) -> Self {
+        self.may_move_process = may;
+        self
+    }
+
+    /// Under root, the host uids and gids for sandboxes. Nothing else on the host may use them.
+    pub fn uid_range(mut self, uids: Range<u32>) -> Self {
+        self.uids = Some(uids);
+        self
+    }
+
+    /// Starts the launcher from this `stockade` command of the same version, not from this program.
+    /// A shared library or a setuid program needs it.
+    pub fn helper(mut self, path: impl AsRef<Path>) -> Self {
+        self.helper = Some(path.as_ref().into());
+        self
+    }
+
+    /// Adds or replaces languages, from a TOML file.
+    pub fn languages(mut self, file: impl AsRef<Path>) -> Self {
+        self.languages.push(file.as_ref().into());
+        self
+    }
+
+    /// Starts the launcher.
+    pub async fn build(self) -> Result<Stockade> {
+        Stockade::start(self).await
+    }
+
+    pub(super) fn options(&self) -> Result<Options> {
+        if let Some(layer) =
+            self.waived.iter().find(|layer| !matches!(layer, Layer::Cgroup | Layer::Landlock))
+        {
+            return Err(Error::request(format!(
+                "the {layer} layer cannot be waived: only cgroup and landlock can"
+            )));
+        }
+        let uids = self.uids.clone().unwrap_or(UIDS);
+        // 65534 is "nobody", and stands for every id that a namespace does not map.
+        if uids.is_empty() || uids.start < 1000 || uids.contains(&65534) {
+            return Err(Error::request(format!(
+                "the uids {uids:?} will not do: give unused ones from 1000 up, without 65534"
+            )));
+        }
+        if self.cgroup_parent.as_ref().is_some_and(|path| path.as_os_str().len() > 4096) {
+            return Err(Error::too_large("the cgroup parent's path is over the limit of 4096 bytes"));
+        }
+        Ok(Options {
+            cgroup: !self.waived.contains(&Layer::Cgroup),
+            landlock: !self.waived.contains(&Layer::Landlock),
+            cgroup_parent: self.cgroup_parent.clone().map(Into::into),
+            may_move_supervisor: self.may_move_process,
+            uids,
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! The variables that a guest starts with. None comes from the caller's environment.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+
+use crate::language::Toolchain;
+use crate::wire::{Bounds, HOME};
+
+const PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+const FIXED: [(&str, &str); 6] = [
+    ("HOME", HOME),
+    ("USER", "sandbox"),
+    ("LOGNAME", "sandbox"),
+    ("LANG", "C.UTF-8"),
+    // Output that sits in a buffer is lost at a timeout.
+    ("PYTHONUNBUFFERED", "1"),
+    // Node would try io_uring at every start, and the refusal would be in every result.
+    ("UV_USE_IO_URING", "0"),
+];
+/// These libraries start a thread for each of the host's cores unless they are told otherwise.
+const THREAD_COUNTS: [&str; 8] = [
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "GOMAXPROCS",
+    "DOTNET_PROCESSOR_COUNT",
+];
+
+#[derive(Debug)]
+pub(super) struct Environment(BTreeMap<OsString, OsString>);
+
+impl Environment {
+    pub fn new(toolchains: &[&Toolchain]) -> Self {
+        let mut path: Vec<&OsStr> = Vec::new();
+        let folders =
+            toolchains.iter().flat_map(|toolchain| &toolchain.path).map(|folder| folder.as_os_str());
+        for folder in folders.chain(PATH.map(OsStr::new)) {
+            if !path.contains(&folder) {
+                path.push(folder);
+            }
+        }
+        let mut variables: BTreeMap<_, _> =
+            FIXED.iter().map(|(name, value)| (name.into(), value.into())).collect();
+        variables.extend(toolchains.iter().rev().flat_map(|toolchain| toolchain.env.iter().cloned()));
+        variables.insert("PATH".into(), path.join(OsStr::new(":")));
+        Self(variables)
+    }
+
+    /// The variables of one command. Later `extra` ones replace earlier ones.
+    pub fn with(
+        &self,
+        limits: &Bounds,
+        extra: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Vec<(OsString, OsString)> {
+        let threads = OsString::from(threads(limits, cores()).to_string());
+        let mut variables = self.0.clone();
+        variables.extend(THREAD_COUNTS.map(|name| (name.into(), threads.clone())));
+        variables.extend(extra);
+        variables.into_iter().collect()
+    }
+}
+
+fn cores() -> u32 {
+    rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count())
+}
+
+/// A program may load several such libraries, in several processes, so each gets a small share.
+fn threads(limits: &Bounds, cores: u32) -> u32 {
+    let most = cores.min(limits.processes / 16).max(1);
+    (1..most).find(|count| limits.cpus.is_some_and(|cpus| f64::from(*count) >= cpus)).unwrap_or(most)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Policy, Stage};
+
+    #[test]
+    fn thread_counts_follow_the_limits_on_a_large_host() {
+        let default = Policy::default().limits_of(Stage::Run).bounds();
+        assert_eq!(threads(&default, 4), 4);
+        assert_eq!(threads(&default, 256), 8);
+        assert_eq!(threads(&Bounds { processes: 2, ..default }, 256), 1);
+        assert_eq!(threads(&Bounds { cpus: Some(1.5), ..default }, 256), 2);
+    }
+}

@@ -1,0 +1,151 @@
+//! Starting the launcher, and the socket to it.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use super::mail;
+use crate::error::Context;
+use crate::jail::{LAUNCHER_MARK, can_reexec};
+use crate::wire::{Channel, Create, Host, Options, VERSION};
+use crate::{Error, Result};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A launcher that has been started and has not answered yet.
+#[derive(Debug)]
+pub(super) struct Starting {
+    channel: Channel,
+    process: Option<Child>,
+}
+
+#[derive(Debug)]
+pub(super) struct Launcher {
+    link: Starting,
+    pub host: Host,
+}
+
+impl Launcher {
+    /// `meanwhile` runs while the new process loads.
+    pub async fn start(helper: Option<&Path>, options: &Options, meanwhile: impl FnOnce()) -> Result<Self> {
+        // A process that was meant to be the launcher and is not must never start another.
+        if helper.is_none() && (!can_reexec() || std::env::var_os(LAUNCHER_MARK).is_some()) {
+            return Err(Error::request(
+                "this program cannot be its own launcher, because it is setuid or has Stockade in a shared \
+                 library. Give the path of the stockade command as the helper",
+            ));
+        }
+        let scoped = scope(helper, options).and_then(|command| Starting::spawn(command, options).ok());
+        let direct = || {
+            let mut command = bare(helper.unwrap_or(Path::new("/proc/self/exe")));
+            command.arg0("stockade-launcher");
+            Starting::spawn(command, options).map_err(|cause| match helper {
+                Some(helper) => Error::file("start the helper", helper, cause),
+                None => Error::internal("start the launcher from /proc/self/exe", cause),
+            })
+        };
+        let Some(scoped) = scoped else {
+            let starting = direct()?;
+            meanwhile();
+            return starting.finish().await;
+        };
+        meanwhile();
+        match scoped.finish().await {
+            Ok(launcher) => Ok(launcher),
+            Err(_) => direct()?.finish().await,
+        }
+    }
+
+    /// Asks for a sandbox, and returns its socket without waiting for it to be built.
+    pub async fn create(&self, request: &Create) -> io::Result<Channel> {
+        let (ours, theirs) = Channel::pair()?;
+        mail::send(&self.link.channel, request, &[theirs.as_fd()]).await?;
+        Ok(ours)
+    }
+
+    /// Stops every sandbox, and returns once the launcher has removed them.
+    pub async fn stop(&self) {
+        self.link.channel.hang_up();
+        while let Ok(Some(_)) = mail::receive::<()>(&self.link.channel).await {}
+    }
+}
+
+impl Starting {
+    fn spawn(mut command: Command, options: &Options) -> io::Result<Self> {
+        let (channel, theirs) = Channel::pair()?;
+        channel.send(options, &[])?;
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(Self { channel, process: Some(command.spawn()?) })
+    }
+
+    async fn finish(mut self) -> Result<Launcher> {
+        let version: String = self.hear().await?;
+        if version != VERSION {
+            return Err(Error::request(format!(
+                "the helper is version {version:?}: install {VERSION:?}, as this program has"
+            )));
+        }
+        let host = self.hear::<Result<Host>>().await??;
+        Ok(Launcher { link: self, host })
+    }
+
+    async fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
+        if let Ok(Ok(Some(received))) = tokio::time::timeout(PATIENCE, mail::receive(&self.channel)).await {
+            return Ok(received.message);
+        }
+        // It has no sandbox yet, so there is nothing for it to clean up.
+        self.process.as_mut().map_or(Ok(()), Child::kill).doing("stop the launcher")?;
+        Err(Error::internal("start the launcher", "it did not answer. A helper must be the stockade command"))
+    }
+}
+
+impl Drop for Starting {
+    fn drop(&mut self) {
+        self.channel.hang_up();
+        if let Some(mut process) = self.process.take()
+            && let Ok(None) = process.try_wait()
+        {
+            // It exits when it has cleaned up. Without a thread, it is a zombie until this process ends.
+            let _ = std::thread::Builder::new().name("stockade-reaper".into()).spawn(move || process.wait());
+        }
+    }
+}
+
+/// A command with none of the caller's environment but what the loader needs.
+fn bare(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env(LAUNCHER_MARK, "1");
+    pass_on(&mut command, &["LD_LIBRARY_PATH"]);
+    command
+}
+
+fn pass_on(command: &mut Command, names: &[&str]) {
+    command.envs(names.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+}
+
+/// Where systemd owns the v2 tree, the launcher asks it for a cgroup to divide.
+fn scope(helper: Option<&Path>, options: &Options) -> Option<Command> {
+    let exists = |path: &&str| Path::new(path).exists();
+    let is_systemd_v2 = || ["/sys/fs/cgroup/cgroup.controllers", "/run/systemd/system"].iter().all(exists);
+    if !options.cgroup || options.cgroup_parent.is_some() || !is_systemd_v2() {
+        return None;
+    }
+    let mut command = bare(["/usr/bin/systemd-run", "/bin/systemd-run"].into_iter().find(exists)?);
+    command.args(["--scope", "--quiet", "--collect", "--no-ask-password", "--property=Delegate=yes"]);
+    command.arg("--description=Stockade sandboxes");
+    let user = rustix::process::geteuid();
+    if !user.is_root() {
+        command.arg("--user").env("XDG_RUNTIME_DIR", format!("/run/user/{}", user.as_raw()));
+        pass_on(&mut command, &["XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"]);
+    }
+    command
+        .arg("--")
+        .arg(helper.map_or_else(|| format!("/proc/{}/exe", std::process::id()).into(), Path::to_owned));
+    Some(command)
+}

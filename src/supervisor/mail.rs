@@ -1,0 +1,39 @@
+//! Waiting on a [`Channel`]. Nothing stays registered, so handles outlive the runtime that made them.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::Interest;
+
+use crate::wire::{Channel, Received};
+
+/// The next message, or `None` at the end.
+pub(super) async fn receive<T: DeserializeOwned>(channel: &Channel) -> io::Result<Option<Received<T>>> {
+    match channel.try_receive() {
+        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+        done => return done,
+    }
+    // A copy, because one descriptor cannot be registered by two waiters.
+    let watched = crate::jail::watch(channel.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
+    watched.async_io(Interest::READABLE, |_| channel.try_receive()).await
+}
+
+/// Waits while the launcher is behind with its mail.
+pub(super) async fn send(
+    channel: &Channel,
+    message: &impl Serialize,
+    fds: &[BorrowedFd<'_>],
+) -> io::Result<()> {
+    loop {
+        match channel.send(message, fds) {
+            // No event announces that descriptors in flight have arrived, so this polls.
+            Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::ETOOMANYREFS)) => {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            done => return done,
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The async side, in the caller's process: sandboxes, commands, streams and verdicts.
+//!
+//! It has no privilege and runs nothing in a fork of the caller. What it owns, it owns through a
+//! socket to the launcher, so dropping a handle or dying is all it takes to end things.
+
+mod builder;
+mod child;
+mod denials;
+mod engine;
+mod environment;
+mod job;
+mod launcher;
+mod mail;
+mod process;
+mod sandbox;
+mod step;
+mod streams;
+mod verdict;
+
+pub use builder::Builder;
+pub use child::{Child, ChildStdin, Chunk, Event};
+pub use engine::Stockade;
+pub use sandbox::Sandbox;

@@ -1,0 +1,107 @@
+//! One process in a sandbox, as the supervisor hears of it: confined, started, ended.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::Sandbox;
+use crate::error::Context;
+use crate::jail::Listener;
+use crate::wire::{Channel, Ending, Received, Report, Steer};
+use crate::{Error, Result};
+
+pub(super) struct Process {
+    sandbox: Sandbox,
+    /// To the launcher. Closing it kills the process and its descendants.
+    steer: AsyncFd<Channel>,
+    /// From the process itself, until its exec.
+    reports: AsyncFd<Channel>,
+    pub is_confined: bool,
+    /// The kernel refused it memory before its exec.
+    pub was_starved: bool,
+}
+
+impl Process {
+    pub fn new(sandbox: Sandbox, steer: Channel, reports: Channel) -> io::Result<Self> {
+        let watch = |channel| crate::jail::watch(channel, Interest::READABLE);
+        Ok(Self {
+            sandbox,
+            steer: watch(steer)?,
+            reports: watch(reports)?,
+            is_confined: false,
+            was_starved: false,
+        })
+    }
+
+    /// Waits until the filter is on. There is no listener if the process died first.
+    pub async fn confined(&mut self) -> Result<Option<Listener>> {
+        let Some(listener) = self.next_descriptor().await? else { return Ok(None) };
+        self.is_confined = true;
+        // The launcher keeps a copy, so that the listener outlives the guest even if this future does not.
+        let _ = self.steer.get_ref().send(&Steer::Keep, &[listener.as_fd()]);
+        Ok(Some(listener.into()))
+    }
+
+    /// Waits for the exec, or for a worker's end. Returns the terminal, if one was opened.
+    pub async fn started(&mut self) -> Result<Option<OwnedFd>> {
+        let Some(terminal) = self.next_descriptor().await? else { return Ok(None) };
+        match self.next_descriptor().await? {
+            None if rustix::pty::ptsname(&terminal, Vec::new()).is_ok() => Ok(Some(terminal)),
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    /// Waits until it and all that it started are dead.
+    pub async fn ending(&self) -> Result<Ending> {
+        match self
+            .steer
+            .async_io(Interest::READABLE, Channel::try_receive)
+            .await
+            .doing("hear from the launcher")?
+        {
+            Some(answer) => answer.message,
+            None => Err(self.sandbox.failure()),
+        }
+    }
+
+    /// Has no effect once the process has ended.
+    pub fn steer(&self, order: Steer) {
+        if self.steer.get_ref().send(&order, &[]).is_err() && matches!(order, Steer::Kill) {
+            self.steer.get_ref().hang_up();
+        }
+    }
+
+    async fn next_descriptor(&mut self) -> Result<Option<OwnedFd>> {
+        let report = tokio::select! {
+            biased;
+            report = self.reports.async_io(Interest::READABLE, Channel::try_receive) => report,
+            // A fork of the caller may hold the other end open, so its closing is not relied on.
+            _ = self.steer.readable() => self.reports.get_ref().try_receive().or(Ok(None)),
+        };
+        let Some(Received { message, mut fds }) = report.doing("hear from the sandbox")? else {
+            return Ok(None);
+        };
+        match (message, fds.pop()) {
+            (Report::Confined, Some(fd)) if !self.is_confined => Ok(Some(fd)),
+            (Report::Terminal, Some(fd)) if self.is_confined => Ok(Some(fd)),
+            (Report::OutOfMemory, _) => {
+                self.was_starved = true;
+                Ok(None)
+            }
+            (Report::Failed(error), _) => Err(error),
+            _ => Err(out_of_turn()),
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.steer.get_ref().hang_up();
+    }
+}
+
+fn out_of_turn() -> Error {
+    Error::internal("start the command", "the sandbox sent an unexpected message")
+}

@@ -1,0 +1,184 @@
+//! A handle on one live sandbox.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::child::Wires;
+use super::environment::Environment;
+use super::launcher::Launcher;
+use super::process::Process;
+use super::{Child, Stockade, denials, job, mail};
+use crate::error::Context;
+use crate::language::{Place, Toolchain};
+use crate::policy::memory_for_files;
+use crate::wire::{
+    Bounds, Channel, Exit, Host, KillReason, NodeKind, Open, PROGRAMS, Plan, Role, WORKSPACE, files,
+};
+use crate::workspace::Notes;
+use crate::{Error, ErrorCode, ExecOutput, Policy, Result, Task};
+
+const FILE_CALL_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// A sandbox that keeps its files between commands. Cloning is cheap, and it stops with its last clone.
+#[derive(Debug, Clone)]
+pub struct Sandbox(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    stockade: Stockade,
+    launcher: Arc<Launcher>,
+    channel: Channel,
+    policy: Policy,
+    environment: Environment,
+    disk: u64,
+    sources_in_workspace: bool,
+    programs: AtomicU64,
+    failure: OnceLock<Error>,
+    notes: Notes,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.channel.hang_up();
+    }
+}
+
+impl Sandbox {
+    /// Runs a [`Command`](crate::Command) or a [`Program`](crate::Program) to its end. Its background
+    /// processes end with it, and dropping the future kills them all.
+    pub async fn exec(&self, task: impl Into<Task>) -> Result<ExecOutput> {
+        job::run(self, task.into(), Wires::default()).await
+    }
+
+    /// Starts a command or a program, with its output as events and its input open.
+    pub async fn spawn(&self, task: impl Into<Task>) -> Result<Child> {
+        Child::start(self.clone(), task.into()).await
+    }
+
+    /// Kills everything in the sandbox, for all of its clones, and waits until nothing of it is left.
+    pub async fn stop(&self) {
+        self.0.channel.hang_up();
+        while let Ok(Some(_)) = mail::receive::<Result<()>>(&self.0.channel).await {}
+    }
+
+    pub(super) fn new(
+        stockade: Stockade,
+        launcher: Arc<Launcher>,
+        channel: Channel,
+        policy: &Policy,
+        plan: &Plan,
+        toolchains: &[&Toolchain],
+        is_one_shot: bool,
+    ) -> Self {
+        // A user's own folder gets no file that they did not ask for.
+        let has_own_workspace = plan
+            .nodes
+            .iter()
+            .any(|node| node.at == WORKSPACE && matches!(node.kind, NodeKind::Scratch { .. }));
+        Self(Arc::new(Shared {
+            stockade,
+            launcher,
+            channel,
+            policy: policy.clone(),
+            environment: Environment::new(toolchains),
+            disk: plan.disk,
+            sources_in_workspace: is_one_shot && has_own_workspace,
+            programs: AtomicU64::new(1),
+            failure: OnceLock::new(),
+            notes: Notes::default(),
+        }))
+    }
+
+    pub(super) async fn built(self) -> Result<Self> {
+        match mail::receive::<Result<()>>(&self.0.channel).await.doing("hear from the launcher")? {
+            Some(answer) => answer.message.map(|()| self),
+            None => Err(Error::internal("build the sandbox", "the launcher died, or is out of descriptors")),
+        }
+    }
+
+    /// Starts a process whose first message is `job`.
+    pub(super) async fn open(
+        &self,
+        request: Open,
+        job: &impl serde::Serialize,
+        fds: &[OwnedFd],
+    ) -> Result<Process> {
+        let (steer, their_steer) = Channel::pair().doing("make a socket")?;
+        let (reports, their_reports) = Channel::pair().doing("make a socket")?;
+        let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+        mail::send(&reports, job, &fds).await.doing("send the job")?;
+        match mail::send(&self.0.channel, &request, &[their_steer.as_fd(), their_reports.as_fd()]).await {
+            Ok(()) => Process::new(self.clone(), steer, reports).doing("watch a command"),
+            Err(_) => Err(self.failure()),
+        }
+    }
+
+    /// Why the launcher let go of this sandbox, or of a request to it.
+    pub(super) fn failure(&self) -> Error {
+        while let Ok(Some(answer)) = self.0.channel.try_receive::<Result<()>>() {
+            if let Err(error) = answer.message {
+                return self.0.failure.get_or_init(|| error).clone();
+            }
+        }
+        self.0
+            .failure
+            .get()
+            .cloned()
+            .unwrap_or_else(|| Error::new(ErrorCode::NotFound, "the sandbox has stopped"))
+    }
+
+    /// Has a worker in the sandbox serve one file call, whose data travels on `data`.
+    pub(crate) async fn work(&self, call: &files::Call, data: OwnedFd) -> Result<()> {
+        let memory = memory_for_files(self.0.disk);
+        let limits = Bounds { timeout: FILE_CALL_TIMEOUT, cpu_time: None, cpus: None, memory, processes: 1 };
+        let mut worker = self.open(Open { role: Role::Worker, limits }, call, &[data]).await?;
+        let listener = worker.confined().await?;
+        let mut refusals = denials::Denials::default();
+        let ending = tokio::select! {
+            ending = async { worker.started().await.and(worker.ending().await) } => ending?,
+            error = refusals.serve(listener) => return Err(error),
+        };
+        let why = match (ending.exit, ending.killed_for) {
+            (Exit::Code(0), _) => return Ok(()),
+            (_, Some(KillReason::Asked)) => return Err(self.failure()),
+            (_, Some(_)) => "it took more than 10 minutes",
+            _ if ending.counters.oom_killed => "the sandbox ran out of memory",
+            _ => "a command in the sandbox killed it",
+        };
+        Err(Error::new(ErrorCode::OverQuota, format!("the file call did not finish: {why}")))
+    }
+
+    /// Where the next program's files go.
+    pub(super) fn next_place(&self) -> Place {
+        let own = Path::new(PROGRAMS).join(self.0.programs.fetch_add(1, Ordering::Relaxed).to_string());
+        let sources = if self.0.sources_in_workspace { WORKSPACE.into() } else { own.join("src") };
+        Place { sources, build: own.join("build") }
+    }
+
+    pub(crate) fn disk(&self) -> u64 {
+        self.0.disk
+    }
+
+    pub(crate) fn notes(&self) -> &Notes {
+        &self.0.notes
+    }
+
+    pub(super) fn stockade(&self) -> &Stockade {
+        &self.0.stockade
+    }
+
+    pub(super) fn policy(&self) -> &Policy {
+        &self.0.policy
+    }
+
+    pub(super) fn environment(&self) -> &Environment {
+        &self.0.environment
+    }
+
+    pub(super) fn host(&self) -> Host {
+        self.0.launcher.host
+    }
+}

@@ -1,0 +1,136 @@
+//! One stage of a job: a process, its streams, and the caller's orders, until it ends.
+
+use std::future::pending;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::termios::Winsize;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+
+use super::Sandbox;
+use super::child::{Input, Order, Wires};
+use super::denials::Denials;
+use super::process::Process;
+use super::streams::{Ends, Pump};
+use super::verdict::Facts;
+use crate::error::Context;
+use crate::output::Capture;
+use crate::wire::{Ending, Exec, Open, Role, Steer};
+use crate::{ExecOutput, Limits, OnOutputLimit, Result, Stage};
+
+/// How long a cancelled command has between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub(super) async fn run(
+    sandbox: &Sandbox,
+    stage: Stage,
+    exec: Exec,
+    limits: &Limits,
+    wires: &mut Wires,
+) -> Result<ExecOutput> {
+    let (ends, guest_ends) = match exec.terminal {
+        Some(_) => Default::default(),
+        None => Ends::pipes().doing("make the standard streams")?,
+    };
+    let mut process =
+        sandbox.open(Open { role: Role::Guest, limits: limits.bounds() }, &exec, &guest_ends).await?;
+    drop(guest_ends);
+    let listener = process.confined().await?;
+    let mut denials = Denials::default();
+    let (ending, [stdout, stderr], was_cancelled) = tokio::select! {
+        done = attend(&mut process, ends, stage, limits, wires) => done?,
+        error = denials.serve(listener) => return Err(error),
+    };
+    let facts = Facts {
+        stage,
+        limits,
+        host: sandbox.host(),
+        ending,
+        was_cancelled,
+        was_starved: process.was_starved,
+        was_confined: process.is_confined,
+    };
+    Ok(facts.into_output(stdout.finish(), stderr.finish(), denials.into_list()))
+}
+
+async fn attend(
+    process: &mut Process,
+    mut ends: Ends,
+    stage: Stage,
+    limits: &Limits,
+    wires: &mut Wires,
+) -> Result<(Ending, [Capture; 2], bool)> {
+    let terminal = process.started().await?;
+    if let Some(master) = &terminal {
+        ends = Ends::terminal(master).doing("relay the terminal")?;
+    }
+    wires.started.take().map(|started| started.send(()));
+    let (input, events) = match stage {
+        Stage::Run => (std::mem::take(&mut wires.input), wires.events.clone()),
+        _ => (Input::Empty, None),
+    };
+    let mut pump = Pump::new([ends.stdout, ends.stderr], limits.output.unwrap_or(0), events)
+        .doing("relay the output")?;
+    let feed = async {
+        if let Some(stdin) = ends.stdin {
+            // A guest need not read its input.
+            let _ = stdin.feed(input).await;
+        }
+        pending().await
+    };
+    let relay = async {
+        while !(pump.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
+            pump.turn().await;
+        }
+        process.steer(Steer::Kill);
+        pending().await
+    };
+    let mut was_cancelled = false;
+    let ending = tokio::select! {
+        ending = process.ending() => ending,
+        never = feed => never,
+        never = relay => never,
+        never = obey(process, terminal.as_ref(), wires.orders.as_mut(), &mut was_cancelled) => never,
+    };
+    Ok((ending?, pump.finish().await, was_cancelled))
+}
+
+/// Carries out the caller's orders. It never returns.
+async fn obey<T>(
+    process: &Process,
+    terminal: Option<&OwnedFd>,
+    orders: Option<&mut mpsc::UnboundedReceiver<Order>>,
+    was_cancelled: &mut bool,
+) -> T {
+    let Some(orders) = orders else { return pending().await };
+    let mut kill_at = None;
+    loop {
+        let grace = async move {
+            match kill_at {
+                Some(deadline) => sleep_until(deadline).await,
+                None => pending().await,
+            }
+        };
+        let order = tokio::select! {
+            Some(order) = orders.recv() => order,
+            () = grace => {
+                process.steer(Steer::Kill);
+                return pending().await;
+            }
+        };
+        match (order, terminal) {
+            (Order::Signal(signal), _) => process.steer(Steer::Signal(signal)),
+            (Order::Cancel, _) if !*was_cancelled => {
+                *was_cancelled = true;
+                kill_at = Some(Instant::now() + GRACE);
+                process.steer(Steer::Signal(libc::SIGTERM));
+            }
+            (Order::Resize(size), Some(terminal)) => {
+                let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+                let _ = rustix::termios::tcsetwinsize(terminal, size);
+            }
+            _ => {}
+        }
+    }
+}

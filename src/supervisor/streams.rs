@@ -1,0 +1,220 @@
+//! The guest's standard streams: fresh pipes or a private terminal, relayed.
+
+use std::future::pending;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::Mode;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::termios::SpecialCodeIndex;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::mpsc;
+
+use super::child::Input;
+use super::{Chunk, Event};
+use crate::output::Capture;
+
+const CHUNK: usize = 64 << 10;
+/// More than a pipe can hold. It bounds the last read if another command was handed the pipe.
+const MAX_BACKLOG: usize = 16 << 20;
+
+/// The supervisor's ends of the streams.
+#[derive(Default)]
+pub(super) struct Ends {
+    pub stdin: Option<Inlet>,
+    pub stdout: Option<OwnedFd>,
+    pub stderr: Option<OwnedFd>,
+}
+
+pub(super) struct Inlet {
+    writer: OwnedFd,
+    /// A pipe that keeps a reader never raises SIGPIPE, which the caller may not ignore.
+    /// A terminal has none.
+    reader: Option<OwnedFd>,
+}
+
+impl Ends {
+    /// Also returns the guest's three ends.
+    pub fn pipes() -> io::Result<(Self, Vec<OwnedFd>)> {
+        let pipe = || {
+            let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+            // Opening /dev/stdout checks the pipe's mode, and the guest has another uid.
+            rustix::fs::fchmod(&reader, Mode::from_raw_mode(0o666))?;
+            io::Result::Ok((reader, writer))
+        };
+        let ((stdin, writer), (out, stdout), (err, stderr)) = (pipe()?, pipe()?, pipe()?);
+        let inlet = Inlet { writer, reader: Some(stdin.try_clone()?) };
+        Ok((Self { stdin: Some(inlet), stdout: Some(out), stderr: Some(err) }, vec![stdin, stdout, stderr]))
+    }
+
+    pub fn terminal(master: &OwnedFd) -> io::Result<Self> {
+        let stdin = Some(Inlet { writer: master.try_clone()?, reader: None });
+        Ok(Self { stdin, stdout: Some(master.try_clone()?), stderr: None })
+    }
+}
+
+fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    crate::jail::watch(fd, interest)
+}
+
+impl Inlet {
+    /// Writes all of `input`, then an end of file.
+    pub async fn feed(self, input: Input) -> io::Result<()> {
+        if matches!(input, Input::Empty) && self.reader.is_some() {
+            return Ok(());
+        }
+        let writer = watch(self.writer, Interest::WRITABLE)?;
+        let mut last = None;
+        match input {
+            Input::Empty => {}
+            Input::Bytes(bytes) => {
+                write_all(&writer, &bytes).await?;
+                last = bytes.last().copied();
+            }
+            Input::Stream(mut chunks) => {
+                while let Some(bytes) = chunks.recv().await {
+                    write_all(&writer, &bytes).await?;
+                    last = bytes.last().copied().or(last);
+                }
+            }
+        }
+        if self.reader.is_none() {
+            // After an unfinished line, the first Ctrl-D only delivers that line.
+            let end = rustix::termios::tcgetattr(&writer)?.special_codes[SpecialCodeIndex::VEOF];
+            let count = if matches!(last, None | Some(b'\n' | b'\r')) { 1 } else { 2 };
+            write_all(&writer, &vec![end; count]).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn write_all(writer: &AsyncFd<OwnedFd>, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let mut ready = writer.writable().await?;
+        // A hang-up stays ready for good, so waiting for room after one would spin.
+        let is_closed = ready.ready().is_write_closed();
+        match ready.try_io(|fd| Ok(rustix::io::write(fd, bytes)?)) {
+            Ok(written) => bytes = &bytes[written?..],
+            Err(_) if is_closed => return Err(io::ErrorKind::BrokenPipe.into()),
+            Err(_) => {}
+        }
+        tokio::task::coop::consume_budget().await;
+    }
+    Ok(())
+}
+
+/// One output stream.
+struct Outlet {
+    reader: Option<AsyncFd<OwnedFd>>,
+    capture: Capture,
+    event: fn(Chunk) -> Event,
+    /// The start of a character that the last chunk left unfinished.
+    carry: Vec<u8>,
+    /// A hang-up stays ready for good, so a stream that is opened again after one is not waited on.
+    is_hung_up: bool,
+}
+
+impl Outlet {
+    /// Resolves when a read may find something.
+    async fn wait(&mut self) {
+        match &self.reader {
+            // Readiness is cleared only by a read that finds nothing.
+            Some(reader) => {
+                self.is_hung_up =
+                    reader.readable().await.map_or(true, |ready| ready.ready().is_read_closed());
+            }
+            None => pending().await,
+        }
+    }
+
+    /// Reads once. `settled` asks the kernel even if the runtime has seen no event yet.
+    fn read(&mut self, buffer: &mut Vec<u8>, settled: bool) -> usize {
+        let Some(reader) = &self.reader else { return 0 };
+        buffer.clear();
+        let mut read = |fd: &OwnedFd| Ok(rustix::io::read(fd, rustix::buffer::spare_capacity(buffer))?);
+        match if settled { read(reader.get_ref()) } else { reader.try_io(Interest::READABLE, read) } {
+            Ok(1..) => self.capture.push(buffer),
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && !settled && !self.is_hung_up => {}
+            // A terminal ends with EIO.
+            _ => self.reader = None,
+        }
+        buffer.len()
+    }
+}
+
+/// Both output streams, captured and, if anyone listens, passed on as events.
+pub(super) struct Pump {
+    outlets: [Outlet; 2],
+    events: Option<mpsc::Sender<Event>>,
+    buffer: Vec<u8>,
+}
+
+impl Pump {
+    pub fn new(
+        readers: [Option<OwnedFd>; 2],
+        cap: u64,
+        events: Option<mpsc::Sender<Event>>,
+    ) -> io::Result<Self> {
+        let outlet = |reader: Option<OwnedFd>, event: fn(Chunk) -> Event| {
+            let reader = reader.map(|fd| watch(fd, Interest::READABLE)).transpose()?;
+            io::Result::Ok(Outlet {
+                reader,
+                capture: Capture::new(cap),
+                event,
+                carry: Vec::new(),
+                is_hung_up: false,
+            })
+        };
+        let [stdout, stderr] = readers;
+        let outlets = [outlet(stdout, Event::Stdout)?, outlet(stderr, Event::Stderr)?];
+        Ok(Self { outlets, events, buffer: Vec::with_capacity(CHUNK) })
+    }
+
+    /// Moves one chunk from each stream that has one. Dropping the future loses nothing.
+    pub async fn turn(&mut self) {
+        let [stdout, stderr] = &mut self.outlets;
+        tokio::select! {
+            () = stdout.wait() => {}
+            () = stderr.wait() => {}
+        }
+        for index in 0..2 {
+            self.relay(index, false).await;
+        }
+        tokio::task::coop::consume_budget().await;
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.outlets.iter().any(|outlet| outlet.capture.is_over())
+    }
+
+    /// Takes what is left in the streams, now that their writers are dead.
+    pub async fn finish(mut self) -> [Capture; 2] {
+        for index in 0..2 {
+            let mut total = 0;
+            while self.outlets[index].reader.is_some() && total < MAX_BACKLOG {
+                total += self.relay(index, true).await;
+            }
+            let outlet = &mut self.outlets[index];
+            if let Some(events) = self.events.as_ref().filter(|_| !outlet.carry.is_empty()) {
+                let _ = events.send((outlet.event)(Chunk::last(std::mem::take(&mut outlet.carry)))).await;
+            }
+        }
+        self.outlets.map(|outlet| outlet.capture)
+    }
+
+    async fn relay(&mut self, index: usize, settled: bool) -> usize {
+        // Room comes before the read: that is the backpressure, and no chunk is held across a wait.
+        let permit = match &self.events {
+            Some(events) => events.reserve().await.ok(),
+            None => None,
+        };
+        let outlet = &mut self.outlets[index];
+        let length = outlet.read(&mut self.buffer, settled);
+        if let Some(permit) = permit.filter(|_| length > 0) {
+            permit.send((outlet.event)(Chunk::after(&mut outlet.carry, &self.buffer)));
+        }
+        length
+    }
+}

@@ -1,0 +1,78 @@
+//! Decides why a command ended, from what the kernel and the launcher recorded.
+
+use crate::wire::{Ending, Exit, Host, KillReason};
+use crate::{Denial, Enforced, ExecOutput, Limit, Limits, OnOutputLimit, Output, Stage, Status, Usage};
+
+/// Init fails rather than go on without any of these.
+const NAMESPACES: [&str; 7] = ["user", "mount", "pid", "net", "ipc", "uts", "cgroup"];
+const TIMED_OUT: i32 = 124;
+const KILLED: i32 = 128 + libc::SIGKILL;
+
+pub(super) struct Facts<'a> {
+    pub stage: Stage,
+    pub limits: &'a Limits,
+    pub host: Host,
+    pub ending: Ending,
+    pub was_cancelled: bool,
+    pub was_starved: bool,
+    pub was_confined: bool,
+}
+
+impl Facts<'_> {
+    pub fn into_output(self, stdout: Output, stderr: Output, denials: Vec<Denial>) -> ExecOutput {
+        let Ending { exit, duration, counters, disk_full, .. } = self.ending;
+        let is_cut = stdout.is_truncated() || stderr.is_truncated();
+        let status = self.status(is_cut);
+        let (own_code, signal) = match exit {
+            Exit::Code(code) => (code.into(), None),
+            Exit::Signal(signal) => (128 + i32::from(signal), Some(signal.into())),
+        };
+        let hits = [
+            (Limit::Memory, counters.oom_killed || status == Status::MemoryLimit),
+            (Limit::Processes, counters.fork_refused),
+            (Limit::Disk, disk_full),
+            (Limit::Output, is_cut),
+        ];
+        ExecOutput {
+            status,
+            stage: self.stage,
+            exit_code: match status {
+                Status::TimedOut => TIMED_OUT,
+                Status::CpuLimit | Status::MemoryLimit | Status::OutputLimit => KILLED,
+                Status::Exited | Status::Signaled | Status::Cancelled => own_code,
+            },
+            signal,
+            timed_out: status == Status::TimedOut,
+            stdout,
+            stderr,
+            duration,
+            usage: Usage { cpu: counters.cpu, peak_memory_bytes: counters.peak_memory },
+            limits_hit: hits.into_iter().filter_map(|(limit, is_hit)| is_hit.then_some(limit)).collect(),
+            denials,
+            enforced: Enforced {
+                namespaces: &NAMESPACES,
+                landlock_abi: self.host.landlock_abi,
+                seccomp: self.was_confined,
+                cgroup: self.host.cgroup,
+            },
+            compile: None,
+        }
+    }
+
+    fn status(&self, is_cut: bool) -> Status {
+        let Ending { exit, killed_for, counters, .. } = self.ending;
+        match killed_for {
+            Some(KillReason::Timeout) if !self.was_cancelled => Status::TimedOut,
+            Some(KillReason::CpuTime) if !self.was_cancelled => Status::CpuLimit,
+            _ if self.was_cancelled => Status::Cancelled,
+            // These two hold even if the command ended before it could be killed, so that the
+            // verdict does not depend on a race.
+            _ if is_cut && self.limits.on_output_limit == Some(OnOutputLimit::Kill) => Status::OutputLimit,
+            _ if counters.cpu > self.limits.cpu_time => Status::CpuLimit,
+            Some(_) => Status::Cancelled,
+            None if self.was_starved || counters.oom_killed && exit == Exit::KILLED => Status::MemoryLimit,
+            None if matches!(exit, Exit::Signal(_)) => Status::Signaled,
+            None => Status::Exited,
+        }
+    }
+}

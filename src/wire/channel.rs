@@ -1,0 +1,164 @@
+//! A socket that carries whole messages and the descriptors that go with them.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// The most bytes in one packet. A longer message travels in a memory file.
+const PACKET: usize = 16 << 10;
+const MAX_MESSAGE: usize = 8 << 20;
+const MAX_FDS: usize = 8;
+
+#[derive(Serialize, Deserialize)]
+enum Packet<T> {
+    Inline(T),
+    /// The message is this many bytes of the last descriptor.
+    Spilled(usize),
+}
+
+pub(crate) struct Received<T> {
+    pub message: T,
+    pub fds: Vec<OwnedFd>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Channel(OwnedFd);
+
+impl Channel {
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (a, b) =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        Ok((Self(a), Self(b)))
+    }
+
+    /// Never blocks: a peer that does not read must not stall the sender.
+    pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let bytes = postcard::to_stdvec(&Packet::Inline(message)).map_err(io::Error::other)?;
+        if bytes.len() <= PACKET {
+            return self.send_packet(&bytes, fds);
+        }
+        if bytes.len() > MAX_MESSAGE {
+            return Err(Errno::MSGSIZE.into());
+        }
+        let mut file = File::from(memfd_create("stockade-message", MemfdFlags::CLOEXEC)?);
+        file.write_all(&bytes)?;
+        let header = postcard::to_stdvec(&Packet::<()>::Spilled(bytes.len())).map_err(io::Error::other)?;
+        self.send_packet(&header, &[fds, &[file.as_fd()]].concat())
+    }
+
+    /// Takes one packet from a peer that may be hostile, without blocking. `None` is the end.
+    pub fn try_receive<T: DeserializeOwned>(&self) -> io::Result<Option<Received<T>>> {
+        let Some((bytes, fds)) = self.receive_packet(RecvFlags::DONTWAIT)? else { return Ok(None) };
+        Ok(Some(Received { message: inline(&bytes)?, fds }))
+    }
+
+    /// Waits for a message of any allowed size from a more trusted process. `None` is the end.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<Received<T>>> {
+        let Some((bytes, mut fds)) = self.receive_packet(RecvFlags::empty())? else { return Ok(None) };
+        let message = match decode(&bytes)? {
+            Packet::Inline(message) => message,
+            Packet::Spilled(length) => {
+                let file = fds.pop().filter(|_| length <= MAX_MESSAGE).ok_or(Errno::BADMSG)?;
+                let mut bytes = vec![0; length];
+                File::from(file).read_exact_at(&mut bytes, 0)?;
+                inline(&bytes)?
+            }
+        };
+        Ok(Some(Received { message, fds }))
+    }
+
+    /// Shows the peer an end of file even if a fork of this process holds a copy of the socket.
+    pub fn hang_up(&self) {
+        // Fails only when the peer is gone already.
+        let _ = rustix::net::shutdown(&self.0, Shutdown::Write);
+    }
+
+    fn send_packet(&self, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+            return Err(Errno::MSGSIZE.into());
+        }
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        retry_on_intr(|| rustix::net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, flags))?;
+        Ok(())
+    }
+
+    fn receive_packet(&self, flags: RecvFlags) -> io::Result<Option<(Vec<u8>, Vec<OwnedFd>)>> {
+        let mut bytes = vec![0; PACKET];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = flags | RecvFlags::CMSG_CLOEXEC;
+        let packet = loop {
+            match rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
+                // A peer that closes with unread mail resets once, ahead of its own last messages.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                other => break other?,
+            }
+        };
+        let mut fds = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                fds.extend(rights);
+            }
+        }
+        if packet.flags.contains(ReturnFlags::TRUNC) {
+            return Err(Errno::MSGSIZE.into());
+        }
+        if packet.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(Errno::MFILE.into());
+        }
+        bytes.truncate(packet.bytes);
+        Ok((!bytes.is_empty()).then_some((bytes, fds)))
+    }
+}
+
+/// Reads exactly one value from `bytes`.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    match postcard::take_from_bytes(bytes) {
+        Ok((message, [])) => Ok(message),
+        _ => Err(Errno::BADMSG.into()),
+    }
+}
+
+fn inline<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    match decode(bytes)? {
+        Packet::Inline(message) => Ok(message),
+        Packet::Spilled(_) => Err(Errno::MSGSIZE.into()),
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+impl From<Channel> for OwnedFd {
+    fn from(channel: Channel) -> Self {
+        channel.0
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsRawFd for Channel {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}

@@ -1,0 +1,77 @@
+//! File calls, and the stream of entries that carries files into and out of a sandbox.
+//!
+//! The stream is a series of frames, each a length and a message. A file's bytes follow its frame
+//! raw. The last frame is `None`, so a stream that was cut short is never taken for a whole one.
+
+use std::ffi::OsString;
+use std::io::{self, Read};
+
+use serde::{Deserialize, Serialize};
+
+use super::decode;
+
+/// Room for a path and a link's target.
+const MAX_FRAME: usize = 9 << 10;
+
+/// Supervisor to a worker, with one end of a stream socket.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Call {
+    /// Entries come in. Once all are in place, a `Vec<Mark>` for the files goes out.
+    Seed,
+    /// The bytes of one file go out.
+    Read { path: OsString },
+    /// The workspace's files go out as entries, up to `limit` bytes in all.
+    Export {
+        /// Files that still bear one of these are left out.
+        seeded: Vec<Mark>,
+        /// When the sandbox was made, in nanoseconds of Unix time.
+        since: i128,
+        limit: u64,
+    },
+}
+
+/// Digests of a file's place and of its state when it was seeded.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    pub name: u64,
+    pub state: u64,
+}
+
+impl Mark {
+    /// The most bytes that one takes on the wire.
+    pub const SIZE: usize = 20;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub path: OsString,
+    pub kind: Kind,
+}
+
+/// There is no mode here, so no stream can ask for a setuid or setgid bit.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Kind {
+    File { size: u64, executable: bool },
+    Folder,
+    Link(OsString),
+}
+
+/// The frame for an entry, or for the end.
+pub(crate) fn frame(entry: Option<&Entry>) -> io::Result<Vec<u8>> {
+    let message = postcard::to_stdvec(&entry).map_err(io::Error::other)?;
+    let length = u16::try_from(message.len()).map_err(io::Error::other)?;
+    Ok([&length.to_le_bytes(), message.as_slice()].concat())
+}
+
+/// Reads one frame from a peer that may be hostile. `None` is the end.
+pub(crate) fn read_frame(stream: &mut impl Read) -> io::Result<Option<Entry>> {
+    let mut length = [0; 2];
+    stream.read_exact(&mut length)?;
+    let length = usize::from(u16::from_le_bytes(length));
+    if length > MAX_FRAME {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut message = vec![0; length];
+    stream.read_exact(&mut message)?;
+    decode(&message)
+}

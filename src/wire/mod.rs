@@ -1,0 +1,160 @@
+//! Typed messages between the supervisor, the launcher, init and a command that has not yet exec'd.
+//!
+//! Each sandbox and each command has a socket of its own to the launcher, so closing one is the
+//! request to kill what it stands for. A job travels on a further socket that the launcher and init
+//! pass along unread, which keeps guest code and data out of their memory.
+
+mod channel;
+pub(crate) mod files;
+mod plan;
+
+use std::ffi::OsString;
+use std::ops::Range;
+use std::time::Duration;
+
+pub(crate) use channel::{Channel, Received, decode};
+pub(crate) use plan::*;
+use serde::{Deserialize, Serialize};
+
+use crate::{CgroupVersion, Error, Result};
+
+/// The launcher's first message. A helper from another build may lay messages out differently.
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+
+/// The most commands and file calls that one sandbox runs at once.
+pub(crate) const MAX_COMMANDS: usize = 64;
+
+/// Supervisor to launcher, once. The answer is a `Result<Host>`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Options {
+    pub cgroup: bool,
+    pub landlock: bool,
+    pub cgroup_parent: Option<OsString>,
+    /// Whether the supervisor's process may be moved into a leaf cgroup.
+    pub may_move_supervisor: bool,
+    pub uids: Range<u32>,
+}
+
+/// What the launcher will apply to every sandbox.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Host {
+    pub landlock_abi: Option<u32>,
+    pub cgroup: Option<CgroupVersion>,
+}
+
+/// Supervisor to launcher, with the sandbox's socket. The answer, on that socket, is a `Result<()>`.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Create {
+    pub plan: Plan,
+}
+
+/// On a sandbox's socket, with the command's socket and its job socket. The answer, on the
+/// command's socket, is a `Result<Ending>` once all of its processes are dead.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Open {
+    pub role: Role,
+    pub limits: Bounds,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    /// Execs a program.
+    Guest,
+    /// Serves one file call with Stockade's own code.
+    Worker,
+}
+
+/// On a command's socket.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Steer {
+    Signal(i32),
+    Kill,
+    /// Comes with the seccomp listener, for the launcher to hold until the command is dead.
+    Keep,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Ending {
+    pub exit: Exit,
+    /// Why the launcher killed the command, if it did.
+    pub killed_for: Option<KillReason>,
+    pub duration: Duration,
+    pub counters: Counters,
+    pub disk_full: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Exit {
+    Code(u8),
+    Signal(u8),
+}
+
+impl Exit {
+    pub const KILLED: Self = Self::Signal(9);
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum KillReason {
+    Timeout,
+    CpuTime,
+    Asked,
+}
+
+/// What the kernel counted for one command.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Counters {
+    pub cpu: Option<Duration>,
+    pub peak_memory: Option<u64>,
+    pub oom_killed: bool,
+    pub fork_refused: bool,
+}
+
+/// Launcher to init.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ToInit {
+    /// Comes with the job socket, then the descriptors that lead into the command's cgroup.
+    Start {
+        id: u64,
+        role: Role,
+        limits: Bounds,
+    },
+    Signal {
+        id: u64,
+        signal: i32,
+    },
+}
+
+/// Init to launcher. Untrusted: init shares a uid with the guest.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum FromInit {
+    Built(Result<()>),
+    NotStarted { id: u64, error: Error },
+    Exited { id: u64, exit: Exit, cpu: Duration, disk_full: bool },
+}
+
+/// Supervisor to a command, on its job socket, with its standard streams unless it has a terminal.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Exec {
+    pub argv: Vec<OsString>,
+    pub env: Vec<(OsString, OsString)>,
+    pub cwd: OsString,
+    pub terminal: Option<TerminalSize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// A command to the supervisor, on its job socket, which closes at the exec. Untrusted.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Report {
+    /// Every layer is on. Comes with the seccomp listener.
+    Confined,
+    /// Comes with the terminal's master side.
+    Terminal,
+    /// The kernel refused memory to a step before the exec.
+    OutOfMemory,
+    Failed(Error),
+}

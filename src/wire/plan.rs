@@ -1,0 +1,79 @@
+//! A validated description of one sandbox. The privileged code applies it and decides nothing.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// The guest's uid and gid inside every sandbox.
+pub(crate) const GUEST_ID: u32 = 1000;
+pub(crate) const WORKSPACE: &str = "/workspace";
+pub(crate) const HOME: &str = "/home/sandbox";
+/// Holds the sources and build products that do not belong in the workspace.
+pub(crate) const PROGRAMS: &str = "/run/stockade";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Plan {
+    /// The file tree, each folder before what is beneath it.
+    pub nodes: Vec<Node>,
+    pub disk: u64,
+    pub inodes: u64,
+    /// The cap on all commands together, with the files that they leave.
+    pub memory: u64,
+    pub guest_filter: Filter,
+    pub worker_filter: Filter,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Node {
+    pub at: OsString,
+    pub kind: NodeKind,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum NodeKind {
+    /// A host path with no link in it. With `idmap`, the guest stands in for the path's owner.
+    Bind {
+        source: OsString,
+        access: Access,
+        idmap: bool,
+    },
+    /// A folder of the sandbox's one writable tmpfs.
+    Scratch {
+        mode: u32,
+    },
+    Proc,
+    Terminals,
+    File(String),
+    Link(OsString),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Access {
+    Read,
+    Write,
+    Device,
+}
+
+/// The limits that the launcher holds one command to.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Bounds {
+    pub timeout: Duration,
+    pub cpu_time: Option<Duration>,
+    pub cpus: Option<f64>,
+    pub memory: u64,
+    pub processes: u32,
+}
+
+pub(crate) type Filter = Arc<[Instruction]>;
+
+/// One classic BPF instruction, laid out as the kernel's `sock_filter`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[repr(C)]
+pub(crate) struct Instruction {
+    pub code: u16,
+    pub jt: u8,
+    pub jf: u8,
+    pub k: u32,
+}

@@ -1,0 +1,91 @@
+//! Writing exported files on the host. Both the stream and the destination may be hostile.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, BufRead};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{AtFlags, OFlags, renameat, unlinkat};
+
+use super::open::{Origin, check_regular};
+use super::stream::{Fault, receive_bytes};
+use super::{MAX_ENTRIES, names, too_many};
+use crate::wire::files::{Entry, Kind, read_frame};
+use crate::{Error, Result};
+
+/// Writes the stream's files beneath `destination`, and returns their names relative to it.
+pub(super) fn receive(
+    stream: &mut impl BufRead,
+    destination: &Path,
+    limit: u64,
+) -> Result<Vec<PathBuf>, Fault> {
+    let root = Origin::HOST.make_folders(destination, &mut 0);
+    let root = root.map_err(|cause| Error::file("make the folder", destination, cause))?;
+    let (mut written, mut folders, mut room) = (Vec::new(), 0, limit);
+    while let Some(Entry { path, kind }) = read_frame(stream)? {
+        let path = PathBuf::from(path);
+        let Kind::File { size, executable } = kind else { return Err(rogue("something that is not a file")) };
+        if names::check_form(&path).is_err()
+            || !path.components().all(|part| matches!(part, Component::Normal(_)))
+        {
+            return Err(rogue("a name that is not allowed"));
+        }
+        room = room.checked_sub(size).ok_or_else(|| rogue("more than the disk limit"))?;
+        if written.len() + folders >= MAX_ENTRIES {
+            return Err(too_many().into());
+        }
+        let failed = |cause| Error::file("write", destination.join(&path), cause);
+        let (parent, name) = names::split(&path)?;
+        let folder = Origin::beneath(&root).make_folders(parent, &mut folders).map_err(failed)?;
+        check_replaceable(&folder, name).map_err(failed)?;
+        let draft = Draft::new(&folder, executable).map_err(failed)?;
+        receive_bytes(stream, &draft.file, size, failed)?;
+        draft.publish(name).map_err(failed)?;
+        written.push(path);
+    }
+    Ok(written)
+}
+
+/// Keeps a link or a device of the user's from being replaced. The rename is safe without this.
+fn check_replaceable(folder: &File, name: &Path) -> io::Result<()> {
+    match Origin::beneath(folder).handle(name, OFlags::NOFOLLOW) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+        existing => check_regular(&existing?.metadata()?),
+    }
+}
+
+/// A new file that takes its real name only when whole. So nothing is written into a file that
+/// exists, which may have other names.
+struct Draft<'a> {
+    folder: &'a File,
+    name: String,
+    file: File,
+    published: bool,
+}
+
+impl<'a> Draft<'a> {
+    fn new(folder: &'a File, executable: bool) -> io::Result<Self> {
+        let name = format!(".stockade-{:016x}", RandomState::new().hash_one(()));
+        let file = Origin::beneath(folder).create(Path::new(&name), executable)?;
+        Ok(Self { folder, name, file, published: false })
+    }
+
+    fn publish(mut self, name: &Path) -> io::Result<()> {
+        renameat(self.folder, &self.name, self.folder, name)?;
+        self.published = true;
+        Ok(())
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        if !self.published {
+            // An error is on its way to the caller already.
+            let _ = unlinkat(self.folder, &self.name, AtFlags::empty());
+        }
+    }
+}
+
+fn rogue(what: &str) -> Fault {
+    Error::internal("export the workspace", format_args!("the sandbox sent {what}")).into()
+}

@@ -1,0 +1,196 @@
+//! A list of files to put in a sandbox, and the reading of those that are on the host.
+
+use std::fmt;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+
+use super::open::{Origin, check_regular};
+use super::stream::{Fault, send_entry, send_file};
+use super::walk::{Mounts, Walk};
+use super::{MAX_ENTRIES, names, too_many};
+use crate::wire::files::{Entry, Kind};
+use crate::{Error, Result};
+
+/// Files and folders to put in a sandbox with [`Sandbox::seed`](crate::Sandbox::seed).
+///
+/// Paths are relative to `/workspace`, or absolute as the guest sees them. Parent folders are made
+/// as needed, and a later file replaces an earlier one of the same name. Cloning is cheap.
+///
+/// A manifest holds up to 200,000 files, folders and links. A path has up to 4,000 bytes and 128
+/// names, each of up to 255 bytes.
+///
+/// ```
+/// let manifest = stockade::Manifest::new()
+///     .file("main.py", "print(open('data/input.csv').read())")
+///     .copy("measurements.csv", "data/input.csv")
+///     .folder("results");
+/// ```
+#[derive(Debug, Clone, Default)]
+pub struct Manifest {
+    items: Arc<Vec<(PathBuf, Source)>>,
+}
+
+#[derive(Clone)]
+enum Source {
+    Bytes(Arc<Vec<u8>>),
+    Folder,
+    Host(PathBuf),
+}
+
+/// One checked item, with its absolute path in the sandbox.
+pub(super) enum Piece<'a> {
+    InMemory(Entry, &'a [u8]),
+    OnHost { source: PathBuf, at: PathBuf },
+}
+
+impl Manifest {
+    /// An empty manifest.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a file with this content.
+    #[must_use]
+    pub fn file(self, path: impl AsRef<Path>, content: impl Into<Vec<u8>>) -> Self {
+        self.with(path.as_ref(), Source::Bytes(Arc::new(content.into())))
+    }
+
+    /// Adds a folder.
+    #[must_use]
+    pub fn folder(self, path: impl AsRef<Path>) -> Self {
+        self.with(path.as_ref(), Source::Folder)
+    }
+
+    /// Adds a copy of a host file or of a whole host folder, which is read at seeding.
+    ///
+    /// `at` is the path of the copy, so `"."` puts a folder's contents straight in the workspace. A
+    /// file keeps its own name if `at` is `"."` or ends in `/`. The executable bit is kept. A link
+    /// inside the folder is copied as a link and never followed. A FIFO, socket or device is an error.
+    #[must_use]
+    pub fn copy(self, host_path: impl AsRef<Path>, at: impl AsRef<Path>) -> Self {
+        self.with(at.as_ref(), Source::Host(host_path.as_ref().into()))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    /// Refuses every name that does not stay beneath the folder that it starts from.
+    pub(crate) fn check_relative(&self) -> Result<()> {
+        self.items.iter().try_for_each(|(path, source)| {
+            names::check_relative(path)?;
+            if matches!(source, Source::Bytes(_)) { names::check_file(path) } else { Ok(()) }
+        })
+    }
+
+    /// The same items, with relative names starting from `folder`.
+    pub(crate) fn beneath(&self, folder: &Path) -> Self {
+        let items = self.items.iter().map(|(path, source)| (folder.join(path), source.clone()));
+        Self { items: Arc::new(items.collect()) }
+    }
+
+    /// The paths of the regular files, sorted and each once. This blocks while it walks the copies.
+    pub(crate) fn file_names(&self) -> Result<Vec<PathBuf>> {
+        let mut files = Vec::new();
+        for (at, source) in self.items.iter() {
+            match source {
+                Source::Bytes(_) => files.push(names::tidy(at)),
+                Source::Folder => {}
+                Source::Host(source) if is_folder(source)? => {
+                    for found in Walk::new(Origin::HOST, source, Mounts::Enter)? {
+                        let found = found?;
+                        if found.metadata.is_file() {
+                            files.push(names::tidy(&at.join(found.path)));
+                        }
+                    }
+                }
+                Source::Host(source) => files.push(names::tidy(&name_of_copy(source, at))),
+            }
+            if files.len() > MAX_ENTRIES {
+                return Err(too_many());
+            }
+        }
+        files.sort_unstable();
+        files.dedup();
+        Ok(files)
+    }
+
+    pub(super) fn pieces(&self) -> Result<Vec<Piece<'_>>> {
+        if self.items.len() > MAX_ENTRIES {
+            return Err(too_many());
+        }
+        let pieces = self.items.iter().map(|(path, source)| match source {
+            Source::Bytes(content) => Piece::file(path, content),
+            Source::Folder => {
+                Ok(Piece::InMemory(Entry { path: names::locate(path)?.into(), kind: Kind::Folder }, &[]))
+            }
+            Source::Host(source) => Ok(Piece::OnHost { source: source.clone(), at: names::locate(path)? }),
+        });
+        pieces.collect()
+    }
+
+    fn with(mut self, path: &Path, source: Source) -> Self {
+        Arc::make_mut(&mut self.items).push((path.into(), source));
+        self
+    }
+}
+
+impl<'a> Piece<'a> {
+    pub fn file(path: &Path, content: &'a [u8]) -> Result<Self> {
+        let kind = Kind::File { size: content.len() as u64, executable: false };
+        Ok(Self::InMemory(Entry { path: names::locate_file(path)?.into(), kind }, content))
+    }
+}
+
+/// Leaves content out, which may be large or secret.
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bytes(content) => write!(f, "{} bytes", content.len()),
+            Self::Folder => f.write_str("a folder"),
+            Self::Host(source) => write!(f, "a copy of {source:?}"),
+        }
+    }
+}
+
+/// Sends a host file or folder as entries. This blocks.
+pub(super) fn send_copy(stream: &mut impl Write, source: &Path, at: &Path) -> Result<(), Fault> {
+    if !is_folder(source)? {
+        let file = Origin::HOST.regular(source, OFlags::RDONLY);
+        let file = file.map_err(|cause| Error::file("copy", source, cause))?;
+        return send_file(stream, &name_of_copy(source, at), source, file);
+    }
+    send_entry(stream, at, Kind::Folder)?;
+    for found in Walk::new(Origin::HOST, source, Mounts::Enter)? {
+        let found = found?;
+        let (source, path) = (source.join(&found.path), at.join(&found.path));
+        let failed = |cause| Error::file("copy", &source, cause);
+        names::check_form(&path)?;
+        if found.metadata.is_dir() {
+            send_entry(stream, &path, Kind::Folder)?;
+        } else if found.metadata.is_symlink() {
+            send_entry(stream, &path, Kind::Link(found.target().map_err(failed)?))?;
+        } else {
+            send_file(stream, &path, &source, found.open().map_err(failed)?)?;
+        }
+    }
+    Ok(())
+}
+
+/// Whether the caller named a folder or a regular file. Anything else is an error.
+fn is_folder(source: &Path) -> Result<bool> {
+    let check = |found: std::fs::Metadata| {
+        if found.is_dir() { Ok(true) } else { check_regular(&found).map(|()| false) }
+    };
+    std::fs::metadata(source).and_then(check).map_err(|cause| Error::file("copy", source, cause))
+}
+
+fn name_of_copy(file: &Path, at: &Path) -> PathBuf {
+    match file.file_name() {
+        Some(name) if names::names_folder(at) => at.join(name),
+        _ => at.into(),
+    }
+}

@@ -1,0 +1,36 @@
+//! Files into and out of a sandbox.
+//!
+//! Each call is served by a worker inside the sandbox, with the guest's identity and view, so no
+//! host code walks a tree that the guest has written. The host trusts nothing that a worker sends.
+//!
+//! `calls`, `manifest` and `export` run on the host; `worker` and `place` run in the sandbox. The
+//! rest serves both.
+
+mod calls;
+mod export;
+mod manifest;
+mod marks;
+mod names;
+mod open;
+mod place;
+mod stream;
+mod walk;
+mod worker;
+
+pub use manifest::Manifest;
+pub(crate) use marks::Notes;
+pub(crate) use worker::serve;
+
+/// The most files, folders and links that one call moves.
+const MAX_ENTRIES: usize = 200_000;
+
+/// The largest file that is read into memory whole.
+const MAX_READ: u64 = 64 << 20;
+
+const RAISE_DISK: &str = "Raise the limit with --disk, or limits.disk in the policy";
+
+fn too_many() -> crate::Error {
+    crate::Error::too_large(format!(
+        "there are more than {MAX_ENTRIES} files and folders to copy. Mount the folder instead, with --ro or --rw"
+    ))
+}

@@ -1,0 +1,124 @@
+//! The sandbox's end of each file call.
+
+use std::collections::HashSet;
+use std::fs::Metadata;
+use std::io::{self, BufReader, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use rustix::fs::OFlags;
+
+use super::marks::{changed_at, mark};
+use super::open::Origin;
+use super::stream::{BUFFER, Fault, send_bytes, send_file};
+use super::walk::{Mounts, Walk};
+use super::{MAX_ENTRIES, MAX_READ, RAISE_DISK, place, too_many};
+use crate::error::Context;
+use crate::wire::files::{Call, Kind, Mark, frame, read_frame};
+use crate::wire::{Channel, HOME, Received, WORKSPACE};
+use crate::{Error, Result};
+
+/// Characters kept from each end of a long message, so that it fits in one packet.
+const MESSAGE_END: usize = 500;
+
+/// Serves one call. This runs in a child of init, behind every layer.
+pub(crate) fn serve(job: &Channel) -> Result<()> {
+    let received = job.receive().doing("read the file call")?;
+    let Some((call, Some(stream))) = received.map(|Received { message, mut fds }| (message, fds.pop()))
+    else {
+        return Err(Error::internal("read the file call", "it is incomplete"));
+    };
+    let stream = UnixStream::from(stream);
+    let outcome = match call {
+        Call::Seed => seed(&stream),
+        Call::Read { path } => read(&stream, Path::new(&path)),
+        Call::Export { seeded, since, limit } => export(&stream, seeded.into_iter().collect(), since, limit),
+    };
+    outcome.map_err(|fault| shorten(fault.into()))
+}
+
+fn seed(mut stream: &UnixStream) -> Result<(), Fault> {
+    let mut entries = BufReader::with_capacity(BUFFER, stream);
+    let (mut marks, mut count) = (Vec::new(), 0);
+    while let Some(entry) = read_frame(&mut entries)? {
+        count += 1;
+        if count > MAX_ENTRIES {
+            return Err(too_many().into());
+        }
+        let path = Path::new(&entry.path);
+        match entry.kind {
+            Kind::File { size, executable } => {
+                marks.push(mark(path, &place::file(path, size, executable, &mut entries)?));
+            }
+            Kind::Folder => drop(place::folder(path)?),
+            Kind::Link(target) => place::link(path, &target)?,
+        }
+    }
+    Ok(stream.write_all(&postcard::to_stdvec(&marks).map_err(io::Error::other)?)?)
+}
+
+fn read(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
+    let opened = Origin::GUEST.regular(path, OFlags::RDONLY);
+    let (file, metadata) = opened.map_err(|cause| Error::file("read", path, cause))?;
+    // The second test is for a file that grows meanwhile.
+    if metadata.len() > MAX_READ || send_bytes(&mut stream, path, file, MAX_READ + 1)? > MAX_READ {
+        let limit = MAX_READ >> 20;
+        let message = format!("cannot read {path:?}: it is over {limit} MiB. Export it, or split it first");
+        return Err(Error::too_large(message).into());
+    }
+    Ok(())
+}
+
+/// Sends all that it can before it reports a failure, so that one bad file does not cost the rest.
+fn export(stream: &UnixStream, seeded: HashSet<Mark>, since: i128, limit: u64) -> Result<(), Fault> {
+    let root = Path::new(WORKSPACE);
+    // Only a host folder mounted as the workspace has files from before the sandbox.
+    let device = |path| std::fs::metadata(path).ok().map(|folder| folder.dev());
+    let mounted = device(WORKSPACE) != device(HOME);
+    let is_new = |path: &Path, file: &Metadata| {
+        file.is_file() && !(mounted && changed_at(file) < since) && !seeded.contains(&mark(path, file))
+    };
+    let mut stream = BufWriter::with_capacity(BUFFER, stream);
+    let (mut room, mut outcome) = (limit, Ok(()));
+    for found in Walk::new(Origin::GUEST, root, Mounts::Skip)? {
+        let opened = found.and_then(|found| {
+            let source = root.join(&found.path);
+            if !is_new(&source, &found.metadata) {
+                return Ok(None);
+            }
+            let (file, metadata) = match found.open() {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+                opened => opened.map_err(|cause| Error::file("export", &source, cause))?,
+            };
+            room = room.checked_sub(metadata.len()).ok_or_else(|| over_limit(&source, limit))?;
+            Ok(Some((found.path, source, (file, metadata))))
+        });
+        match opened {
+            Ok(Some((path, source, file))) => send_file(&mut stream, &path, &source, file)?,
+            Ok(None) => {}
+            Err(error) => outcome = outcome.and(Err(error)),
+        }
+    }
+    stream.write_all(&frame(None)?)?;
+    stream.flush()?;
+    Ok(outcome?)
+}
+
+fn over_limit(path: &Path, limit: u64) -> Error {
+    Error::too_large(format!(
+        "cannot export {path:?}: with it the files exceed the disk limit of {limit} bytes, \
+         as holes and hard links count in full. {RAISE_DISK}"
+    ))
+}
+
+/// Drops the middle of a message that a long path has swollen.
+fn shorten(error: Error) -> Error {
+    let message: Vec<char> = error.to_string().chars().collect();
+    match (message.first_chunk::<MESSAGE_END>(), message.last_chunk::<MESSAGE_END>()) {
+        (Some(start), Some(end)) if message.len() > 2 * MESSAGE_END => {
+            Error::new(error.code(), start.iter().chain(&['…']).chain(end).collect::<String>())
+        }
+        _ => error,
+    }
+}
