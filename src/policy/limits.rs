@@ -25,7 +25,7 @@ const KEYS: [&str; 8] =
 ///
 /// let limits = stockade::Limits::new().timeout(Duration::from_secs(5)).set("memory", "64MiB")?;
 /// assert_eq!(limits.memory, Some(64 << 20));
-/// # stockade::Result::Ok(())
+/// # Ok::<(), stockade::Error>(())
 /// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[non_exhaustive]

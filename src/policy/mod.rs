@@ -39,7 +39,7 @@ use crate::{Error, Result, Stage};
 /// let policy = policy.limits(Limits::new().processes(16)).read("/usr/share:/data").env("TZ", "UTC");
 /// policy.check()?;
 /// assert_eq!(policy.limits_of(Stage::Run).memory, Some(64 << 20));
-/// # stockade::Result::Ok(())
+/// # Ok::<(), stockade::Error>(())
 /// ```
 #[derive(Debug, Clone)]
 pub struct Policy(Arc<Rules>);
