@@ -6,6 +6,8 @@ mod arch;
 mod bpf;
 mod rule;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::sync::OnceLock;
 

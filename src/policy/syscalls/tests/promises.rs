@@ -1,0 +1,238 @@
+//! What the threat model promises, written without the data so that a wrong edit of it fails here.
+
+use super::super::{check_allow, check_deny};
+use super::machine::{ALLOW, ENOSYS, ENOTSUP, EPERM, IGNORE, REFUSE, run};
+use super::oracle::{NUMBERS, audit_id, name, number};
+use super::{Arch, Filter, compile, list, strict_deny};
+
+/// Bits that the kernel drops from an `int`.
+const HIGH: u64 = 0xffff_ffff << 32;
+
+struct Filters([(Arch, Filter); 2]);
+
+impl Filters {
+    fn new(allow: &[String], deny: &[String]) -> Self {
+        Self(Arch::ALL.map(|arch| (arch, compile(arch, allow, deny).unwrap())))
+    }
+
+    fn default() -> Self {
+        Self::new(&[], &[])
+    }
+
+    /// The default, and a policy that allows all it can: some promises hold whatever the policy.
+    fn default_and_widest() -> [Self; 2] {
+        let all = Arch::ALL.into_iter().flat_map(|arch| (0..NUMBERS).filter_map(move |n| name(arch, n)));
+        let allow: Vec<_> = all.filter(|call| check_allow(call).is_ok()).map(String::from).collect();
+        [Self::default(), Self::new(&allow, &[])]
+    }
+
+    /// `calls` is a list of names. The arguments are `int`s, so each is also tried with high bits.
+    #[track_caller]
+    fn expect(&self, verdict: u32, calls: &str, ints: &[i32]) {
+        for high in [0, HIGH] {
+            let int = |index| ints.get(index).map_or(0, |int: &i32| u64::from(int.cast_unsigned()) | high);
+            self.expect_raw(verdict, calls, std::array::from_fn(int));
+        }
+    }
+
+    #[track_caller]
+    fn expect_raw(&self, verdict: u32, calls: &str, args: [u64; 6]) {
+        for call in calls.split_whitespace() {
+            let mut tried = false;
+            for (arch, filter) in &self.0 {
+                let Some(number) = number(*arch, call) else { continue };
+                assert_eq!(
+                    run(filter, audit_id(*arch), number, args).verdict,
+                    verdict,
+                    "{arch:?} {call} {args:x?}"
+                );
+                tried = true;
+            }
+            assert!(tried, "no architecture has {call}");
+        }
+    }
+}
+
+#[test]
+fn no_file_gets_a_setuid_or_setgid_bit() {
+    for filters in Filters::default_and_widest() {
+        for (mode, verdict) in [(0o4755, REFUSE), (0o2755, REFUSE), (0o6000, REFUSE), (0o1777, ALLOW)] {
+            filters.expect(verdict, "chmod fchmod creat mknod", &[0, mode]);
+            filters.expect(verdict, "fchmodat fchmodat2 mknodat", &[0, 0, mode]);
+            for flags in [libc::O_CREAT, libc::O_TMPFILE & !libc::O_DIRECTORY] {
+                filters.expect(verdict, "open", &[0, flags | libc::O_WRONLY, mode]);
+                filters.expect(verdict, "openat", &[0, 0, flags | libc::O_WRONLY, mode]);
+            }
+        }
+        filters.expect(ALLOW, "open", &[0, libc::O_RDWR, -1]);
+        filters.expect(ALLOW, "openat", &[0, 0, libc::O_RDWR, -1]);
+        filters.expect(ENOSYS, "openat2", &[]);
+    }
+    Filters::default().expect(ENOTSUP, "setxattr lsetxattr fsetxattr setxattrat", &[]);
+}
+
+#[test]
+fn no_device_node_can_be_made() {
+    let kinds =
+        [(libc::S_IFCHR, REFUSE), (libc::S_IFBLK, REFUSE), (libc::S_IFIFO, ALLOW), (libc::S_IFSOCK, ALLOW)];
+    for filters in Filters::default_and_widest() {
+        for (kind, verdict) in kinds {
+            filters.expect(verdict, "mknod", &[0, kind.cast_signed() | 0o600]);
+            filters.expect(verdict, "mknodat", &[0, 0, kind.cast_signed() | 0o600]);
+        }
+    }
+}
+
+#[test]
+fn nothing_types_into_a_terminal() {
+    for filters in Filters::default_and_widest() {
+        for request in [libc::TIOCSTI, libc::TIOCLINUX, libc::TIOCSETD] {
+            filters.expect(REFUSE, "ioctl", &[0, i32::try_from(i128::from(request)).unwrap()]);
+        }
+        filters.expect(ALLOW, "ioctl", &[0, i32::try_from(i128::from(libc::TIOCGWINSZ)).unwrap()]);
+    }
+}
+
+#[test]
+fn there_are_no_new_namespaces_and_no_mounts() {
+    use libc::{
+        CLONE_NEWCGROUP, CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS,
+    };
+    let thread =
+        libc::CLONE_VM | libc::CLONE_FS | libc::CLONE_FILES | libc::CLONE_SIGHAND | libc::CLONE_THREAD;
+    for filters in Filters::default_and_widest() {
+        for flag in [
+            CLONE_NEWCGROUP,
+            CLONE_NEWIPC,
+            CLONE_NEWNET,
+            CLONE_NEWNS,
+            CLONE_NEWPID,
+            CLONE_NEWUSER,
+            CLONE_NEWUTS,
+        ] {
+            filters.expect(REFUSE, "clone", &[flag | libc::SIGCHLD]);
+        }
+        filters.expect(ALLOW, "clone", &[thread]);
+        filters.expect(ALLOW, "clone", &[libc::SIGCHLD]);
+        filters.expect(ENOSYS, "clone3", &[]);
+        filters.expect(REFUSE, "unshare setns chroot pivot_root mount umount2 mount_setattr", &[]);
+        filters.expect(REFUSE, "move_mount open_tree open_tree_attr fsopen fsconfig fsmount fspick", &[]);
+    }
+}
+
+#[test]
+fn the_kernels_risky_interfaces_are_refused() {
+    let calls = "add_key request_key keyctl io_uring_setup io_uring_enter io_uring_register bpf
+        perf_event_open userfaultfd open_by_handle_at ptrace process_vm_readv process_vm_writev pidfd_getfd
+        init_module finit_module delete_module kexec_load kexec_file_load reboot
+        settimeofday clock_settime clock_adjtime adjtimex swapon swapoff";
+    Filters::default().expect(REFUSE, calls, &[]);
+}
+
+#[test]
+fn socket_families_are_an_allowlist() {
+    use libc::{AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
+    let only = |allowed| if allowed { ALLOW } else { REFUSE };
+    for filters in Filters::default_and_widest() {
+        for family in -1..64 {
+            let known = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].contains(&family);
+            filters.expect(only(known), "socket", &[family, SOCK_DGRAM | SOCK_CLOEXEC, 0]);
+            filters.expect(only(family == AF_UNIX), "socketpair", &[family, SOCK_STREAM, 0]);
+        }
+        for protocol in 0..32 {
+            filters.expect(
+                only(protocol == libc::NETLINK_ROUTE),
+                "socket",
+                &[AF_NETLINK, SOCK_RAW, protocol],
+            );
+        }
+        for family in [AF_INET, AF_INET6] {
+            filters.expect(ALLOW, "socket", &[family, SOCK_STREAM, libc::IPPROTO_TCP]);
+            filters.expect(ALLOW, "socket", &[family, SOCK_DGRAM, libc::IPPROTO_UDP]);
+            filters.expect(REFUSE, "socket", &[family, SOCK_STREAM, libc::IPPROTO_SCTP]);
+            filters.expect(REFUSE, "socket", &[family, SOCK_STREAM, libc::IPPROTO_MPTCP]);
+            // With protocol 0, the other types pick SCTP, DCCP or a packet socket.
+            (3..16).for_each(|kind| filters.expect(REFUSE, "socket", &[family, kind, 0]));
+        }
+    }
+}
+
+#[test]
+fn the_filter_itself_refuses_a_second_listener() {
+    let set_filter = libc::SECCOMP_SET_MODE_FILTER.cast_signed();
+    let listener = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER.try_into().unwrap();
+    for filters in Filters::default_and_widest() {
+        filters.expect(EPERM, "seccomp", &[set_filter, listener]);
+        filters.expect(EPERM, "seccomp", &[set_filter, -1]);
+        filters.expect(ALLOW, "seccomp", &[set_filter, !listener]);
+    }
+}
+
+#[test]
+fn init_cannot_be_slowed_or_limited() {
+    let by_pid = "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr";
+    for filters in Filters::default_and_widest() {
+        for (pid, verdict) in [(0, ALLOW), (1, REFUSE), (2, ALLOW)] {
+            filters.expect(verdict, by_pid, &[pid]);
+            // The forms for a process, a group and a user count from 0 in one call, from 1 in the other.
+            for (call, process) in [("setpriority", 0), ("ioprio_set", 1)] {
+                filters.expect(verdict, call, &[process, pid]);
+                filters.expect(REFUSE, call, &[process + 1, pid]);
+                filters.expect(REFUSE, call, &[process + 2, pid]);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_core_limit_can_be_read_and_never_changed() {
+    const CORE: u64 = 4;
+    const NOFILE: u64 = 7;
+    for filters in Filters::default_and_widest() {
+        // A pointer is not null just because one of its halves is.
+        for (pointer, high) in [(0x1000, 0), (1 << 32, HIGH)] {
+            filters.expect_raw(IGNORE, "setrlimit", [CORE | high, pointer, 0, 0, 0, 0]);
+            filters.expect_raw(IGNORE, "prlimit64", [0, CORE | high, pointer, 0, 0, 0]);
+            filters.expect_raw(REFUSE, "prlimit64", [0, CORE | high, pointer, pointer, 0, 0]);
+            filters.expect_raw(ALLOW, "prlimit64", [0, CORE | high, 0, pointer, 0, 0]);
+            filters.expect_raw(ALLOW, "setrlimit", [NOFILE, pointer, 0, 0, 0, 0]);
+            filters.expect_raw(ALLOW, "prlimit64", [0, NOFILE, pointer, pointer, 0, 0]);
+        }
+    }
+}
+
+#[test]
+fn strict_refuses_locks_and_no_policy_allows_leases() {
+    use libc::{F_GETLK, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_SETLK, F_SETLKW};
+    for (filters, locks) in
+        [(Filters::default(), ALLOW), (Filters::new(&list(&["fcntl"]), &strict_deny()), REFUSE)]
+    {
+        filters.expect(locks, "flock", &[]);
+        for command in [F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW] {
+            filters.expect(locks, "fcntl", &[0, command]);
+        }
+        filters.expect(REFUSE, "fcntl", &[0, libc::F_SETLEASE]);
+        filters.expect(ALLOW, "fcntl", &[0, libc::F_SETFD]);
+    }
+}
+
+#[test]
+fn a_policy_changes_what_it_names() {
+    let filters =
+        Filters::new(&list(&["ptrace", "sync", "bpf"]), &list(&["bpf", "uname", "mbind", "clone3"]));
+    filters.expect(ALLOW, "ptrace sync", &[]);
+    filters.expect(IGNORE, "syncfs", &[]);
+    filters.expect(REFUSE, "bpf uname mbind", &[]);
+    // Any other error would stop the C library from starting threads.
+    filters.expect(ENOSYS, "clone3", &[]);
+}
+
+#[test]
+fn no_policy_stops_a_command_from_starting() {
+    let calls = "sendmsg recvmsg pread64 close dup2 dup3 chdir execve exit_group brk mmap mremap munmap
+        open openat ioctl fcntl";
+    Filters::default().expect(ALLOW, calls, &[]);
+    for call in calls.split_whitespace() {
+        assert!(check_deny(call).is_err(), "{call}");
+    }
+}
