@@ -52,3 +52,7 @@ pub use policy::{Limits, OnOutputLimit, Policy};
 pub use supervisor::{Builder, Child, ChildStdin, Chunk, Event, Sandbox, Stockade};
 pub use task::{Command, Task};
 pub use workspace::Manifest;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
