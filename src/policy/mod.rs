@@ -20,6 +20,7 @@ use document::Document;
 use limits::StageLimits;
 pub use limits::{Limits, OnOutputLimit};
 use mount::Mount;
+pub(crate) use mount::resolve;
 pub(crate) use plan::memory_for_files;
 use serde::{Serialize, Serializer};
 pub(crate) use system::survey;

@@ -99,7 +99,7 @@ impl Mount {
 }
 
 /// The real path, by way of no link that an earlier guest could have planted.
-fn resolve(path: &Path, writable: &[PathBuf]) -> Result<PathBuf, String> {
+pub(crate) fn resolve(path: &Path, writable: &[PathBuf]) -> Result<PathBuf, String> {
     let (mut real, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
     loop {
         let mut parts = rest.components();

@@ -88,7 +88,7 @@ impl Sandbox {
             sources_in_workspace: is_one_shot && has_own_workspace,
             programs: AtomicU64::new(1),
             failure: OnceLock::new(),
-            notes: Notes::default(),
+            notes: Notes::new(plan),
         }))
     }
 

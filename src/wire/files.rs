@@ -24,8 +24,8 @@ pub(crate) enum Call {
     Export {
         /// Files that still bear one of these are left out.
         seeded: Vec<Mark>,
-        /// When the sandbox was made, in nanoseconds of Unix time.
-        since: i128,
+        /// So are files last changed before this, in nanoseconds of Unix time.
+        since: Option<i128>,
         limit: u64,
     },
 }

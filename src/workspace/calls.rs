@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::net::UnixStream;
 
+use super::host::Writable;
 use super::manifest::{Manifest, Piece, send_copy};
 use super::stream::{BUFFER, Fault};
 use super::{MAX_ENTRIES, MAX_READ, export, names};
@@ -49,17 +50,20 @@ impl Sandbox {
     /// special files and mounts in the workspace are left out. The limits are 200,000 files and
     /// folders, and the sandbox's disk limit on the sum of the files' lengths. If a file is
     /// unreadable or too large, the rest are copied and the error names it.
+    ///
+    /// `host_dir` itself may lead through a link, unless that is in a folder that the sandbox can write.
     pub async fn export(&self, host_dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let (destination, limit) = (host_dir.as_ref().to_owned(), self.disk());
+        let writable = self.notes().writable.clone();
         let receive = move |stream: &BlockingStream| {
-            export::receive(&mut io::BufReader::with_capacity(BUFFER, stream), &destination, limit)
+            export::receive(&mut io::BufReader::with_capacity(BUFFER, stream), &destination, limit, &writable)
         };
         let call = self.notes().export_call(limit);
         Ok(self.exchange(&call, |stream| on_thread(stream, receive)).await?.0)
     }
 
     async fn put(&self, pieces: Vec<Piece<'_>>) -> Result<()> {
-        let marks = self.exchange(&Call::Seed, |stream| send(stream, pieces)).await?;
+        let marks = self.exchange(&Call::Seed, |stream| send(stream, pieces, &self.notes().writable)).await?;
         self.notes().record(marks);
         Ok(())
     }
@@ -80,7 +84,7 @@ impl Sandbox {
     }
 }
 
-async fn send(stream: UnixStream, pieces: Vec<Piece<'_>>) -> Result<Vec<Mark>, Fault> {
+async fn send(stream: UnixStream, pieces: Vec<Piece<'_>>, writable: &Writable) -> Result<Vec<Mark>, Fault> {
     let mut stream = BufWriter::new(stream);
     for piece in pieces {
         match piece {
@@ -90,9 +94,10 @@ async fn send(stream: UnixStream, pieces: Vec<Piece<'_>>) -> Result<Vec<Mark>, F
             }
             Piece::OnHost { source, at } => {
                 stream.flush().await?;
+                let writable = writable.clone();
                 let copy = move |stream: &BlockingStream| {
                     let mut stream = io::BufWriter::with_capacity(BUFFER, stream);
-                    send_copy(&mut stream, &source, &at)?;
+                    send_copy(&mut stream, &source, &at, &writable)?;
                     Ok(stream.flush()?)
                 };
                 stream = BufWriter::new(on_thread(stream.into_inner(), copy).await?.1);

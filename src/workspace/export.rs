@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, OFlags, renameat, unlinkat};
 
+use super::host::Writable;
 use super::open::{Origin, check_regular};
 use super::stream::{Fault, receive_bytes};
 use super::{MAX_ENTRIES, names, too_many};
@@ -18,9 +19,10 @@ pub(super) fn receive(
     stream: &mut impl BufRead,
     destination: &Path,
     limit: u64,
+    writable: &Writable,
 ) -> Result<Vec<PathBuf>, Fault> {
-    let root = Origin::HOST.make_folders(destination, &mut 0);
-    let root = root.map_err(|cause| Error::file("make the folder", destination, cause))?;
+    let root = writable.real_path(destination).and_then(|real| Origin::REAL.make_folders(&real, &mut 0));
+    let root = root.map_err(|cause| Error::file("export to", destination, cause))?;
     let (mut written, mut folders, mut room) = (Vec::new(), 0, limit);
     while let Some(Entry { path, kind }) = read_frame(stream)? {
         let path = PathBuf::from(path);
@@ -48,7 +50,7 @@ pub(super) fn receive(
 
 /// Keeps a link or a device of the user's from being replaced. The rename is safe without this.
 fn check_replaceable(folder: &File, name: &Path) -> io::Result<()> {
-    match Origin::beneath(folder).handle(name, OFlags::NOFOLLOW) {
+    match Origin::beneath(folder).handle(name, OFlags::empty()) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
         existing => check_regular(&existing?.metadata()?),
     }
@@ -89,3 +91,6 @@ impl Drop for Draft<'_> {
 fn rogue(what: &str) -> Fault {
     Error::internal("export the workspace", format_args!("the sandbox sent {what}")).into()
 }
+
+#[cfg(test)]
+mod tests;

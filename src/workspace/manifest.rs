@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
+use super::host::Writable;
 use super::open::{Origin, check_regular};
 use super::stream::{Fault, send_entry, send_file};
 use super::walk::{Mounts, Walk};
@@ -68,7 +69,8 @@ impl Manifest {
     ///
     /// `at` is the path of the copy, so `"."` puts a folder's contents straight in the workspace. A
     /// file keeps its own name if `at` is `"."` or ends in `/`. The executable bit is kept. A link
-    /// inside the folder is copied as a link and never followed. A FIFO, socket or device is an error.
+    /// inside the folder is copied as a link and never followed. A FIFO, socket or device is an
+    /// error, and so is a `host_path` that leads through a link in a folder that the sandbox can write.
     #[must_use]
     pub fn copy(self, host_path: impl AsRef<Path>, at: impl AsRef<Path>) -> Self {
         self.with(at.as_ref(), Source::Host(host_path.as_ref().into()))
@@ -157,14 +159,20 @@ impl fmt::Debug for Source {
 }
 
 /// Sends a host file or folder as entries. This blocks.
-pub(super) fn send_copy(stream: &mut impl Write, source: &Path, at: &Path) -> Result<(), Fault> {
+pub(super) fn send_copy(
+    stream: &mut impl Write,
+    source: &Path,
+    at: &Path,
+    writable: &Writable,
+) -> Result<(), Fault> {
+    let failed = |cause| Error::file("copy", source, cause);
+    let real = writable.real_path(source).map_err(failed)?;
     if !is_folder(source)? {
-        let file = Origin::HOST.regular(source, OFlags::RDONLY);
-        let file = file.map_err(|cause| Error::file("copy", source, cause))?;
+        let file = Origin::REAL.regular(&real, OFlags::RDONLY).map_err(failed)?;
         return send_file(stream, &name_of_copy(source, at), source, file);
     }
     send_entry(stream, at, Kind::Folder)?;
-    for found in Walk::new(Origin::HOST, source, Mounts::Enter)? {
+    for found in Walk::new(Origin::REAL, &real, Mounts::Enter)? {
         let found = found?;
         let (source, path) = (source.join(&found.path), at.join(&found.path));
         let failed = |cause| Error::file("copy", &source, cause);

@@ -8,8 +8,10 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use super::host::Writable;
 use super::{MAX_ENTRIES, names};
 use crate::wire::files::{Call, Mark};
+use crate::wire::{Node, NodeKind, Plan, WORKSPACE};
 
 /// The kernel stamps files from a clock that can be one tick behind.
 const LONGEST_TICK: Duration = Duration::from_millis(10);
@@ -17,17 +19,24 @@ const LONGEST_TICK: Duration = Duration::from_millis(10);
 /// What the file calls remember about one sandbox. It is made before any command runs.
 #[derive(Debug)]
 pub(crate) struct Notes {
-    made: SystemTime,
+    /// When the sandbox was made, if its workspace is a host folder and so has older files.
+    since: Option<i128>,
     seeded: Mutex<HashMap<u64, u64>>,
-}
-
-impl Default for Notes {
-    fn default() -> Self {
-        Self { made: SystemTime::now(), seeded: Mutex::default() }
-    }
+    pub(super) writable: Writable,
 }
 
 impl Notes {
+    pub fn new(plan: &Plan) -> Self {
+        let is_mounted = |node: &Node| node.at == WORKSPACE && matches!(node.kind, NodeKind::Bind { .. });
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let since = now.saturating_sub(LONGEST_TICK).as_nanos().cast_signed();
+        Self {
+            since: plan.nodes.iter().any(is_mounted).then_some(since),
+            seeded: Mutex::default(),
+            writable: Writable::of(plan),
+        }
+    }
+
     /// Past the limit a file goes unrecorded, so it is exported needlessly but never lost.
     pub(super) fn record(&self, marks: Vec<Mark>) {
         let mut seeded = self.seeded.lock().unwrap_or_else(PoisonError::into_inner);
@@ -41,8 +50,7 @@ impl Notes {
     pub(super) fn export_call(&self, limit: u64) -> Call {
         let seeded = self.seeded.lock().unwrap_or_else(PoisonError::into_inner);
         let seeded = seeded.iter().map(|(&name, &state)| Mark { name, state }).collect();
-        let since = self.made.duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(LONGEST_TICK);
-        Call::Export { seeded, since: since.as_nanos().cast_signed(), limit }
+        Call::Export { seeded, since: self.since, limit }
     }
 }
 

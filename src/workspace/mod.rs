@@ -3,11 +3,12 @@
 //! Each call is served by a worker inside the sandbox, with the guest's identity and view, so no
 //! host code walks a tree that the guest has written. The host trusts nothing that a worker sends.
 //!
-//! `calls`, `manifest` and `export` run on the host; `worker` and `place` run in the sandbox. The
-//! rest serves both.
+//! `calls`, `manifest`, `export` and `host` run on the host; `worker` and `place` run in the
+//! sandbox. The rest serves both.
 
 mod calls;
 mod export;
+mod host;
 mod manifest;
 mod marks;
 mod names;

@@ -17,8 +17,11 @@ pub(super) struct Origin<'a> {
 }
 
 impl<'a> Origin<'a> {
-    /// For a path that the caller named on the host.
+    /// Follows every link, so it is only for listing names on the host.
     pub const HOST: Self = Self { folder: CWD, resolve: ResolveFlags::empty() };
+
+    /// For a host path whose links have been checked and resolved.
+    pub const REAL: Self = Self { folder: CWD, resolve: ResolveFlags::NO_SYMLINKS };
 
     /// The guest's view. The links of /proc would lead to the worker's own descriptors and program.
     pub const GUEST: Self = Self { folder: CWD, resolve: ResolveFlags::NO_MAGICLINKS };
@@ -111,7 +114,6 @@ pub(super) fn check_regular(metadata: &Metadata) -> io::Result<()> {
     let what = match metadata.file_type() {
         kind if kind.is_file() => return Ok(()),
         kind if kind.is_dir() => "a folder",
-        kind if kind.is_symlink() => "a link",
         kind if kind.is_fifo() => "a FIFO",
         kind if kind.is_socket() => "a socket",
         _ => "a device",

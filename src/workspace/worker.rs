@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::fs::Metadata;
 use std::io::{self, BufReader, BufWriter, Write};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
@@ -16,7 +15,7 @@ use super::walk::{Mounts, Walk};
 use super::{MAX_ENTRIES, MAX_READ, RAISE_DISK, place, too_many};
 use crate::error::Context;
 use crate::wire::files::{Call, Kind, Mark, frame, read_frame};
-use crate::wire::{Channel, HOME, Received, WORKSPACE};
+use crate::wire::{Channel, Received, WORKSPACE};
 use crate::{Error, Result};
 
 /// Characters kept from each end of a long message, so that it fits in one packet.
@@ -71,13 +70,12 @@ fn read(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
 }
 
 /// Sends all that it can before it reports a failure, so that one bad file does not cost the rest.
-fn export(stream: &UnixStream, seeded: HashSet<Mark>, since: i128, limit: u64) -> Result<(), Fault> {
+fn export(stream: &UnixStream, seeded: HashSet<Mark>, since: Option<i128>, limit: u64) -> Result<(), Fault> {
     let root = Path::new(WORKSPACE);
-    // Only a host folder mounted as the workspace has files from before the sandbox.
-    let device = |path| std::fs::metadata(path).ok().map(|folder| folder.dev());
-    let mounted = device(WORKSPACE) != device(HOME);
     let is_new = |path: &Path, file: &Metadata| {
-        file.is_file() && !(mounted && changed_at(file) < since) && !seeded.contains(&mark(path, file))
+        file.is_file()
+            && since.is_none_or(|since| changed_at(file) >= since)
+            && !seeded.contains(&mark(path, file))
     };
     let mut stream = BufWriter::with_capacity(BUFFER, stream);
     let (mut room, mut outcome) = (limit, Ok(()));
