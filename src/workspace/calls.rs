@@ -25,7 +25,7 @@ impl Sandbox {
     /// Content that does not fit on the disk is [`TooLarge`](crate::ErrorCode::TooLarge), and the
     /// file stays as it was.
     pub async fn write_file(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
-        let piece = Piece::file(path.as_ref(), content.as_ref())?;
+        let piece = Piece::file(path.as_ref(), content.as_ref(), false)?;
         self.put(vec![piece]).await
     }
 

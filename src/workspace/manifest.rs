@@ -1,14 +1,14 @@
 //! A list of files to put in a sandbox, and the reading of those that are on the host.
 
 use std::fmt;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
 use super::host::Writable;
-use super::open::{Origin, check_regular};
+use super::open::{Origin, check_regular, is_executable};
 use super::stream::{Fault, send_entry, send_file};
 use super::walk::{Mounts, Walk};
 use super::{MAX_ENTRIES, names, too_many};
@@ -36,7 +36,7 @@ pub struct Manifest {
 
 #[derive(Clone)]
 enum Source {
-    Bytes(Arc<Vec<u8>>),
+    Bytes { content: Arc<Vec<u8>>, executable: bool },
     Folder,
     Host(PathBuf),
 }
@@ -56,7 +56,7 @@ impl Manifest {
     /// Adds a file with this content.
     #[must_use]
     pub fn file(self, path: impl AsRef<Path>, content: impl Into<Vec<u8>>) -> Self {
-        self.with(path.as_ref(), Source::Bytes(Arc::new(content.into())))
+        self.file_with_mode(path.as_ref(), content.into(), false)
     }
 
     /// Adds a folder.
@@ -84,7 +84,7 @@ impl Manifest {
     pub(crate) fn check_relative(&self) -> Result<()> {
         self.items.iter().try_for_each(|(path, source)| {
             names::check_relative(path)?;
-            if matches!(source, Source::Bytes(_)) { names::check_file(path) } else { Ok(()) }
+            if matches!(source, Source::Bytes { .. }) { names::check_file(path) } else { Ok(()) }
         })
     }
 
@@ -99,7 +99,7 @@ impl Manifest {
         let mut files = Vec::new();
         for (at, source) in self.items.iter() {
             match source {
-                Source::Bytes(_) => files.push(names::tidy(at)),
+                Source::Bytes { .. } => files.push(names::tidy(at)),
                 Source::Folder => {}
                 Source::Host(source) if is_folder(source)? => {
                     for found in Walk::new(Origin::HOST, source, Mounts::Enter)? {
@@ -120,12 +120,42 @@ impl Manifest {
         Ok(files)
     }
 
+    pub(crate) fn file_with_mode(self, path: &Path, content: Vec<u8>, executable: bool) -> Self {
+        self.with(path, Source::Bytes { content: Arc::new(content), executable })
+    }
+
+    /// The content of one of [`Self::file_names`], unless it is over `limit` or cannot be read, and
+    /// whether it is executable. This blocks.
+    pub(crate) fn read(&self, name: &Path, limit: u64) -> Option<(Vec<u8>, bool)> {
+        let open = |origin: Origin, path: &Path| {
+            let (file, found) = origin.regular(path, OFlags::RDONLY).ok()?;
+            let mut content = Vec::new();
+            file.take(limit.saturating_add(1)).read_to_end(&mut content).ok()?;
+            Some((content, is_executable(&found)))
+        };
+        let found = self.items.iter().rev().find_map(|(at, source)| match source {
+            Source::Bytes { content, executable } => {
+                (names::tidy(at) == name).then(|| (content.to_vec(), *executable))
+            }
+            Source::Folder => None,
+            Source::Host(source) if source.is_dir() => {
+                let inside = name.strip_prefix(names::tidy(at)).ok()?;
+                open(Origin::beneath(&Origin::HOST.handle(source, OFlags::DIRECTORY).ok()?), inside)
+            }
+            Source::Host(source) if names::tidy(&name_of_copy(source, at)) == name => {
+                open(Origin::HOST, source)
+            }
+            Source::Host(_) => None,
+        });
+        found.filter(|(content, _)| content.len() as u64 <= limit)
+    }
+
     pub(super) fn pieces(&self) -> Result<Vec<Piece<'_>>> {
         if self.items.len() > MAX_ENTRIES {
             return Err(too_many());
         }
         let pieces = self.items.iter().map(|(path, source)| match source {
-            Source::Bytes(content) => Piece::file(path, content),
+            Source::Bytes { content, executable } => Piece::file(path, content, *executable),
             Source::Folder => {
                 Ok(Piece::InMemory(Entry { path: names::locate(path)?.into(), kind: Kind::Folder }, &[]))
             }
@@ -141,8 +171,8 @@ impl Manifest {
 }
 
 impl<'a> Piece<'a> {
-    pub fn file(path: &Path, content: &'a [u8]) -> Result<Self> {
-        let kind = Kind::File { size: content.len() as u64, executable: false };
+    pub fn file(path: &Path, content: &'a [u8], executable: bool) -> Result<Self> {
+        let kind = Kind::File { size: content.len() as u64, executable };
         Ok(Self::InMemory(Entry { path: names::locate_file(path)?.into(), kind }, content))
     }
 }
@@ -151,7 +181,7 @@ impl<'a> Piece<'a> {
 impl fmt::Debug for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Bytes(content) => write!(f, "{} bytes", content.len()),
+            Self::Bytes { content, .. } => write!(f, "{} bytes", content.len()),
             Self::Folder => f.write_str("a folder"),
             Self::Host(source) => write!(f, "a copy of {source:?}"),
         }
