@@ -18,6 +18,7 @@ pub(super) struct Definition {
     pub ignore: Vec<String>,
     pub tidy: bool,
     pub named_by_class: bool,
+    pub files: BTreeMap<String, String>,
     pub toolchain: Vec<Choice>,
 }
 
@@ -33,7 +34,6 @@ pub(super) struct Choice {
     pub mount: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub version: Option<Vec<String>>,
-    pub files: BTreeMap<String, String>,
     pub compile: Option<Vec<String>>,
     pub run: Vec<String>,
     pub run_env: BTreeMap<String, String>,
@@ -50,7 +50,7 @@ pub(super) struct AtLeast {
 
 /// What is known once the programs are found, and what only a program to run adds.
 const OF_TOOLCHAIN: [&str; 2] = ["program", "bin"];
-const OF_RECIPE: [&str; 8] = ["entry", "stem", "sources", "class", "folder", "build", "heap_mb", "young_mb"];
+const OF_RECIPE: [&str; 7] = ["entry", "sources", "class", "folder", "build", "heap_mb", "young_mb"];
 
 impl Definition {
     pub fn check(&self, name: &str) -> Result<()> {
@@ -68,12 +68,14 @@ impl Definition {
             !self.toolchain.is_empty(),
             &format!("it needs a [[{name}.toolchain]] with `program` and `run`"),
         )?;
-        self.toolchain.iter().try_for_each(Choice::check)
+        let files = self.files.keys().fold(Manifest::new(), |files, name| files.file(name, Vec::new()));
+        files.check_relative().map_err(|cause| Error::policy(format!("`files`: {cause}")))?;
+        self.toolchain.iter().try_for_each(|choice| choice.check(&self.files))
     }
 }
 
 impl Choice {
-    fn check(&self) -> Result<()> {
+    fn check(&self, files: &BTreeMap<String, String>) -> Result<()> {
         demand(!self.program.is_empty(), "`program` needs one or more names, as in [\"ruby\"]")?;
         demand(
             self.program.iter().chain(&self.needs).all(|name| !name.is_empty() && !name.contains('/')),
@@ -84,9 +86,6 @@ impl Choice {
             self.compile.iter().chain(&self.version).all(|command| !command.is_empty()),
             "`compile` and `version` need a command, or can be left out",
         )?;
-        let files =
-            self.files.keys().fold(Manifest::new(), |files, name| files.file(name.as_str(), Vec::new()));
-        files.check_relative().map_err(|cause| Error::policy(format!("`files`: {cause}")))?;
 
         // Each group of keys may use what the groups before it define.
         let mut known: Vec<&str> =
@@ -101,7 +100,7 @@ impl Choice {
         )?;
         known.extend(OF_RECIPE);
         let steps = self.compile.iter().flatten().chain(&self.run);
-        template::check(steps.chain(self.run_env.values()).chain(self.files.values()), &known)
+        template::check(steps.chain(self.run_env.values()).chain(files.values()), &known)
     }
 }
 

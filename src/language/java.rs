@@ -114,3 +114,41 @@ fn past<'a>(inside: &'a str, close: &str) -> &'a str {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_code_names_the_file_and_the_main_class() {
+        let cases = [
+            ("class Util {} class App { MAIN }", "main", "App"),
+            ("package a.b; public final class S { MAIN }", "S", "a.b.S"),
+            ("class T { MAIN } public class S { MAIN }", "S", "S"),
+            ("public interface I {} class App { public class In {} MAIN }", "I", "App"),
+            ("public class S { static class In { MAIN } }", "S", "S$In"),
+            ("public @A({ B.class }) record Ré(int record) { MAIN }", "Ré", "Ré"),
+            (
+                "// public class A\n/* package p; */ class C { char c = '{'; String s = \"\\\"{\"; MAIN }",
+                "main",
+                "C",
+            ),
+            ("class C { String s = \"\"\"\n \" { \"\"\"; char c = '\\''; MAIN }", "main", "C"),
+            ("record P(int x) {} void main() {}", "main", "main"),
+            ("package -Xhelp; class C { MAIN }", "main", "C"),
+        ];
+        for (code, stem, class) in cases {
+            let code = code.replace("MAIN", "public static void main(String[] args) {}");
+            let outline = Outline::of(&code, "main.java".as_ref());
+            assert_eq!((outline.file_stem(), &*outline.main_class()), (stem, class), "{code}");
+        }
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn any_text_gives_a_plain_file_name(code in r#"(public |class |package |void main|[a-zé/*"'\\(){};. -]){0,40}"#) {
+            let outline = Outline::of(&code, "-a b.java".as_ref());
+            assert!(is_name(outline.file_stem()) && !outline.main_class().starts_with(['-', '@']));
+        }
+    }
+}

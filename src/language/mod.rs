@@ -17,6 +17,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use toml::Spanned;
+
 use definition::Definition;
 use discover::Found;
 pub(crate) use discover::Toolchain;
@@ -109,7 +111,7 @@ impl Languages {
     pub fn new(user_files: &[PathBuf]) -> Result<Self> {
         let mut own = Vec::new();
         for file in user_files {
-            let added = parse(&text::read(file)?).map_err(|error| error.within(file.display()))?;
+            let added = parse(&text::read(file)?).map_err(|error| error.within(format_args!("{file:?}")))?;
             own = overlay(added, own);
         }
         Ok(Self { own, all: OnceLock::new() })
@@ -168,12 +170,16 @@ impl Languages {
     }
 }
 
+/// In the order of the text, which becomes the order of the toolchains on a guest's `PATH`.
 fn parse(toml: &str) -> Result<Vec<Language>> {
-    let checked = |(name, definition): (String, Definition)| {
+    let checked = |(name, definition): (Spanned<String>, Definition)| {
+        let name = name.into_inner();
         definition.check(&name).map_err(|error| error.within(format_args!("language {name:?}")))?;
         Ok(Language { name: name.to_ascii_lowercase(), definition, found: OnceLock::new() })
     };
-    text::parse::<BTreeMap<String, Definition>>(toml)?.into_iter().map(checked).collect()
+    let mut all = Vec::from_iter(text::parse::<BTreeMap<Spanned<String>, Definition>>(toml)?);
+    all.sort_by_key(|(name, _)| name.span().start);
+    all.into_iter().map(checked).collect()
 }
 
 fn overlay(mut upper: Vec<Language>, mut lower: Vec<Language>) -> Vec<Language> {

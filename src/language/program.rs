@@ -1,14 +1,13 @@
 //! Source code to run: a snippet, or files with an entry.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::task::Options;
 use crate::{Error, Manifest, Result};
 
 /// The largest source file whose text is looked at. A larger one is run as it is.
-const MAX_INSPECTED: u64 = 16 << 20;
+pub(super) const MAX_INSPECTED: u64 = 16 << 20;
 
 pub(super) const BOM: &[u8] = b"\xEF\xBB\xBF";
 
@@ -115,7 +114,7 @@ impl Source {
 
     /// The command on a file's `#!` line.
     pub(super) fn interpreter(&self, file: &Path) -> Option<String> {
-        let text = self.read(file)?;
+        let (text, _) = self.files(file).read(file, MAX_INSPECTED)?;
         let line = text
             .strip_prefix(BOM)
             .unwrap_or(&text)
@@ -127,18 +126,14 @@ impl Source {
         commands.find(|word| *word != "env" && !word.starts_with('-')).map(str::to_owned)
     }
 
-    /// The text of one of the files. One that cannot be read is reported when it is copied.
-    pub(super) fn read(&self, file: &Path) -> Option<Vec<u8>> {
-        let host = match &self.body {
-            Body::Snippet(code) => return Some(code.clone()),
-            Body::File { host, .. } => host.clone(),
-            Body::Folder { host, .. } => host.join(file),
-            Body::Files { .. } => return None,
-        };
-        fs::symlink_metadata(&host).ok().filter(|found| found.is_file() && found.len() <= MAX_INSPECTED)?;
-        let mut text = Vec::new();
-        File::open(host).ok()?.take(MAX_INSPECTED).read_to_end(&mut text).ok()?;
-        Some(text)
+    /// The files by relative names, with a lone one named `entry`.
+    pub(super) fn files(&self, entry: &Path) -> Manifest {
+        match &self.body {
+            Body::Snippet(code) => Manifest::new().file(entry, code.clone()),
+            Body::File { host, .. } => Manifest::new().copy(host, entry),
+            Body::Folder { host, .. } => Manifest::new().copy(host, "."),
+            Body::Files { manifest, .. } => manifest.clone(),
+        }
     }
 }
 

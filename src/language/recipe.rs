@@ -1,13 +1,13 @@
 //! Turns source code into the files and commands that run it.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::Language;
 use super::definition::Choice;
 use super::java::Outline;
-use super::program::{BOM, Body, Source};
+use super::program::{BOM, Body, MAX_INSPECTED, Source};
 use super::template::Values;
 use crate::wire::Bounds;
 use crate::{Error, Manifest, Result};
@@ -50,20 +50,27 @@ impl Language {
     ) -> Result<Recipe> {
         let (choice, values) = self.chosen()?;
         let mut values = values.clone();
-        let (files, entry) = self.lay_out(source)?;
-        let others = self.other_sources(&files, &entry)?;
-        let mut files = files.beneath(&place.sources).folder(&place.build);
+        let entry = self.entry_of(source)?;
+        let given = source.files(&entry);
+        given.check_relative()?;
+        let names = given.file_names()?;
+        if matches!(source.body, Body::Files { .. }) && !names.contains(&entry) {
+            return Err(Error::request(format!("the entry {entry:?} is not one of the program's files")));
+        }
+        let others: Vec<_> = names.iter().filter(|name| **name != entry && self.builds(name)).collect();
+        let read = |name| given.read(name, MAX_INSPECTED);
+        let mut files = given.beneath(&place.sources).folder(&place.build);
 
         if self.definition.tidy {
-            for name in others.iter().chain([&entry]) {
-                if let Some(text) = source.read(name).filter(|text| is_untidy(text)) {
-                    files = files.file(place.sources.join(name), tidied(&text));
+            for name in others.iter().copied().chain([&entry]) {
+                if let Some((text, executable)) = read(name).filter(|(text, _)| is_untidy(text)) {
+                    files = files.file_with_mode(&place.sources.join(name), tidied(&text), executable);
                 }
             }
         }
         let mut entry_at = place.sources.join(&entry);
         values.set("class", entry.file_stem().unwrap_or_default());
-        if let Some(text) = self.definition.named_by_class.then(|| source.read(&entry)).flatten() {
+        if let Some((text, _)) = self.definition.named_by_class.then(|| read(&entry)).flatten() {
             // The compiler insists on a file name that the author of a snippet never chose.
             let outline = Outline::of(&String::from_utf8_lossy(&text), &entry);
             let name = Path::new(outline.file_stem()).with_extension(self.extension());
@@ -77,14 +84,13 @@ impl Language {
         let others = others.iter().map(|name| place.sources.join(name));
         values.set_list("sources", [entry_at.clone()].into_iter().chain(others));
         values.set("entry", entry_at);
-        values.set("stem", entry.with_extension(""));
         values.set("folder", &place.sources);
         values.set("build", &place.build);
 
         size_heap(&mut values, compile);
         let compile = choice.compile.as_ref().map(|argv| Step { argv: values.argv(argv), env: Vec::new() });
         size_heap(&mut values, run);
-        for (name, template) in &choice.files {
+        for (name, template) in &self.definition.files {
             files = files.file(place.build.join(name), values.text(template).into_vec());
         }
         Ok(Recipe {
@@ -103,53 +109,27 @@ impl Language {
         self.extensions().first().map_or("", String::as_str)
     }
 
-    /// The program's files and its entry, by relative names.
-    fn lay_out(&self, source: &Source) -> Result<(Manifest, PathBuf)> {
+    /// The entry's name in the sandbox.
+    fn entry_of(&self, source: &Source) -> Result<PathBuf> {
         let given = source.entry(|file| self.owns(file))?;
         let mut entry: PathBuf = given.components().filter(|part| *part != Component::CurDir).collect();
-        let files = match &source.body {
-            Body::Snippet(code) => {
-                entry.set_extension(self.extension());
-                Manifest::new().file(&entry, code.clone())
-            }
-            Body::File { host, .. } => {
-                // Compilers go by the extension.
-                if self.is_compiled() && !self.owns(&entry) {
-                    entry.add_extension(self.extension());
-                }
-                Manifest::new().copy(host, &entry)
-            }
-            Body::Folder { host, .. } => Manifest::new().copy(host, "."),
-            Body::Files { manifest, .. } => {
-                manifest.check_relative()?;
-                if !manifest
-                    .file_names()?
-                    .iter()
-                    .any(|name| Path::new(".").join(name) == Path::new(".").join(&entry))
-                {
-                    return Err(Error::request(format!(
-                        "the entry {given:?} is not one of the program's files"
-                    )));
-                }
-                manifest.clone()
-            }
+        let needs_extension = match source.body {
+            Body::Snippet(_) => true,
+            // Compilers go by the extension.
+            Body::File { .. } => self.is_compiled() && !self.owns(&entry),
+            Body::Folder { .. } | Body::Files { .. } => false,
         };
-        Ok((files, entry))
+        if needs_extension {
+            entry.add_extension(self.extension());
+        }
+        Ok(entry)
     }
 
-    /// The language's files beside the entry, outside hidden and ignored folders.
-    fn other_sources(&self, files: &Manifest, entry: &Path) -> Result<Vec<PathBuf>> {
-        let is_skipped = |part: &std::ffi::OsStr| {
-            part.as_encoded_bytes().starts_with(b".")
-                || self.definition.ignore.iter().any(|name| part == name.as_str())
-        };
-        let names = files.file_names()?;
-        let names = names.iter().map(|name| name.strip_prefix(".").unwrap_or(name));
-        let wanted = names.filter(|name| *name != entry && self.owns(name) && !name.iter().any(is_skipped));
-        let mut others: Vec<_> = wanted.map(Path::to_owned).collect();
-        others.sort();
-        others.dedup();
-        Ok(others)
+    /// Whether this is one of the language's files, outside hidden and ignored folders.
+    fn builds(&self, name: &Path) -> bool {
+        let is_ignored = |part: &OsStr| self.definition.ignore.iter().any(|folder| part == folder.as_str());
+        self.owns(name)
+            && !name.iter().any(|part| part.as_encoded_bytes().starts_with(b".") || is_ignored(part))
     }
 }
 

@@ -82,3 +82,20 @@ fn split(template: &str) -> Option<(&str, &str, &str)> {
         after.strip_prefix('}').filter(|_| is_placeholder).map(|after| (before, name, after))
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_repeat_and_other_braces_stay() {
+        let mut values = Values::default();
+        values.set("one", "{two}");
+        values.set_list("two", ["a", "b"]);
+        values.set_list("none", [""; 0]);
+        let argv =
+            values.argv(&["{one}/{two}", "-x{none}", "${one} { one } {\"é\": {one}}"].map(str::to_owned));
+        assert_eq!(argv, ["{two}/a", "{two}/b", "${one} { one } {\"é\": {two}}"]);
+        assert_eq!(values.text("{two}"), "a:b");
+    }
+}
