@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::task::Options;
+use crate::workspace::Writable;
 use crate::{Error, Manifest, Result};
 
 /// The largest source file whose text is looked at. A larger one is run as it is.
@@ -73,7 +74,8 @@ impl Program {
         let path = path.as_ref();
         let unreadable = |cause| Error::file("read", path, cause);
         let kind = fs::metadata(path).map_err(unreadable)?;
-        let host = || fs::canonicalize(path).map_err(unreadable);
+        // Links stay unresolved: only the sandbox knows whether a guest could have left one.
+        let host = || std::path::absolute(path).map_err(unreadable);
         match path.file_name() {
             _ if kind.is_dir() => Ok(Self::of(Body::Folder { host: host()?, mains: mains_in(path)? })),
             Some(name) if kind.is_file() => Ok(Self::of(Body::File { host: host()?, name: name.into() })),
@@ -114,7 +116,7 @@ impl Source {
 
     /// The command on a file's `#!` line.
     pub(super) fn interpreter(&self, file: &Path) -> Option<String> {
-        let (text, _) = self.files(file).read(file, MAX_INSPECTED)?;
+        let (text, _) = self.files(file).read(file, MAX_INSPECTED, &Writable::default())?;
         let line = text
             .strip_prefix(BOM)
             .unwrap_or(&text)

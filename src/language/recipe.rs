@@ -10,6 +10,7 @@ use super::java::Outline;
 use super::program::{BOM, Body, MAX_INSPECTED, Source};
 use super::template::Values;
 use crate::wire::Bounds;
+use crate::workspace::Writable;
 use crate::{Error, Manifest, Result};
 
 /// Absolute guest folders for a program's own files and for what is built from them.
@@ -17,6 +18,8 @@ use crate::{Error, Manifest, Result};
 pub(crate) struct Place {
     pub sources: PathBuf,
     pub build: PathBuf,
+    /// The host folders in which no link is followed to a source file.
+    pub writable: Writable,
 }
 
 #[derive(Debug, Clone)]
@@ -58,7 +61,7 @@ impl Language {
             return Err(Error::request(format!("the entry {entry:?} is not one of the program's files")));
         }
         let others: Vec<_> = names.iter().filter(|name| **name != entry && self.builds(name)).collect();
-        let read = |name| given.read(name, MAX_INSPECTED);
+        let read = |name| given.read(name, MAX_INSPECTED, &place.writable);
         let mut files = given.beneath(&place.sources).folder(&place.build);
 
         if self.definition.tidy {

@@ -155,7 +155,7 @@ impl Sandbox {
     pub(super) fn next_place(&self) -> Place {
         let own = Path::new(PROGRAMS).join(self.0.programs.fetch_add(1, Ordering::Relaxed).to_string());
         let sources = if self.0.sources_in_workspace { WORKSPACE.into() } else { own.join("src") };
-        Place { sources, build: own.join("build") }
+        Place { sources, build: own.join("build"), writable: self.notes().writable.clone() }
     }
 
     pub(crate) fn disk(&self) -> u64 {

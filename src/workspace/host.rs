@@ -9,7 +9,7 @@ use crate::wire::{Access, NodeKind, Plan};
 
 /// The real paths of the host folders that a sandbox can write.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Writable(Arc<[PathBuf]>);
+pub(crate) struct Writable(Arc<[PathBuf]>);
 
 impl Writable {
     pub fn of(plan: &Plan) -> Self {

@@ -126,9 +126,9 @@ impl Manifest {
 
     /// The content of one of [`Self::file_names`], unless it is over `limit` or cannot be read, and
     /// whether it is executable. This blocks.
-    pub(crate) fn read(&self, name: &Path, limit: u64) -> Option<(Vec<u8>, bool)> {
-        let open = |origin: Origin, path: &Path| {
-            let (file, found) = origin.regular(path, OFlags::RDONLY).ok()?;
+    pub(crate) fn read(&self, name: &Path, limit: u64, writable: &Writable) -> Option<(Vec<u8>, bool)> {
+        let open = |path: PathBuf| {
+            let (file, found) = Origin::REAL.regular(&path, OFlags::RDONLY).ok()?;
             let mut content = Vec::new();
             file.take(limit.saturating_add(1)).read_to_end(&mut content).ok()?;
             Some((content, is_executable(&found)))
@@ -140,10 +140,10 @@ impl Manifest {
             Source::Folder => None,
             Source::Host(source) if source.is_dir() => {
                 let inside = name.strip_prefix(names::tidy(at)).ok()?;
-                open(Origin::beneath(&Origin::HOST.handle(source, OFlags::DIRECTORY).ok()?), inside)
+                open(writable.real_path(source).ok()?.join(inside))
             }
             Source::Host(source) if names::tidy(&name_of_copy(source, at)) == name => {
-                open(Origin::HOST, source)
+                open(writable.real_path(source).ok()?)
             }
             Source::Host(_) => None,
         });

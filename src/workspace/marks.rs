@@ -22,7 +22,7 @@ pub(crate) struct Notes {
     /// When the sandbox was made, if its workspace is a host folder and so has older files.
     since: Option<i128>,
     seeded: Mutex<HashMap<u64, u64>>,
-    pub(super) writable: Writable,
+    pub writable: Writable,
 }
 
 impl Notes {

@@ -18,6 +18,7 @@ mod stream;
 mod walk;
 mod worker;
 
+pub(crate) use host::Writable;
 pub use manifest::Manifest;
 pub(crate) use marks::Notes;
 pub(crate) use worker::serve;
