@@ -1,0 +1,96 @@
+//! Everything that tests need to know about the host. A test binary includes it with
+//! `#[path = "../support/mod.rs"] mod support;`.
+//!
+//! The tests run as root or as a plain user, on cgroup v1 or v2. On v2, `STOCKADE_TEST_CGROUP` names
+//! the folder of an empty, delegated cgroup to work beneath.
+
+// Each test binary uses only a part.
+#![allow(dead_code)]
+
+#[cfg(feature = "cli")]
+pub mod caller;
+pub mod cgroup;
+pub mod process;
+
+use std::fs::Permissions;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::time::{Duration, Instant};
+
+use stockade::{Builder, Stockade};
+use tempfile::TempDir;
+
+/// How long to wait for what should happen at once. It allows for an emulated, busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(2);
+
+pub fn builder() -> Builder {
+    cgroup::named_parent().into_iter().fold(Stockade::builder(), Builder::cgroup_parent)
+}
+
+pub async fn stockade() -> Stockade {
+    builder().build().await.unwrap()
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Says why a test cannot run on this host. In CI that is a failure.
+pub fn skip(reason: &str) {
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "cannot run here: {reason}");
+    // The test harness would swallow `eprintln!`.
+    writeln!(std::io::stderr(), "SKIPPED {}: {reason}", test_name()).unwrap();
+}
+
+/// Polls until `is_so`, and fails if that takes longer than [`PATIENCE`].
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(POLL);
+    }
+}
+
+/// [`wait_until`] that lets the runtime's other work go on.
+pub async fn until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// A temporary folder that every user may enter.
+pub fn public_folder() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    folder
+}
+
+/// For a test that measures its own process: `if support::ran_in_own_process() { return; }`.
+///
+/// It runs the calling test again, alone in a new process, where it returns false.
+pub fn ran_in_own_process() -> bool {
+    const MARK: &str = "STOCKADE_TEST_ALONE";
+    if std::env::var_os(MARK).is_some() {
+        return false;
+    }
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    let out = again.args(["--exact", &test_name()]).env(MARK, "1").output().unwrap();
+    let said = String::from_utf8_lossy(&[out.stdout, out.stderr].concat()).into_owned();
+    assert!(out.status.success() && said.contains(" 1 passed"), "{said}");
+    true
+}
+
+fn test_name() -> String {
+    std::thread::current().name().unwrap().into()
+}
+
+/// Different at each call, among all tests that run on this host.
+fn unique() -> String {
+    use std::sync::atomic::{AtomicU32, Ordering};
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    format!("{:07}{:05}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed))
+}
