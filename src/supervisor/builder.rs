@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::Stockade;
+use crate::language::Languages;
 use crate::wire::Options;
-use crate::{Error, Layer, Result};
+use crate::{Error, Language, Layer, Result};
 
 /// Above the ranges that distributions give to users, containers and systemd.
 const UIDS: Range<u32> = 0x7001_0000..0x7002_0000;
@@ -61,6 +62,12 @@ impl Builder {
     pub fn languages(mut self, file: impl AsRef<Path>) -> Self {
         self.languages.push(file.as_ref().into());
         self
+    }
+
+    /// The languages that [`Stockade::languages`] would give. It starts nothing, so it also works on a
+    /// host that lacks a layer.
+    pub fn defined_languages(&self) -> Result<Vec<Language>> {
+        Ok(Languages::new(&self.languages)?.all().to_vec())
     }
 
     /// Starts the launcher.
