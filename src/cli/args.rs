@@ -1,0 +1,86 @@
+//! The subcommands, and what happens to a command line that is wrong.
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
+use stockade::{Error, ErrorCode};
+
+use crate::console::{self, Stream};
+use crate::{doctor, languages, policy, run};
+
+const EXAMPLES: &str = "\
+Examples:
+  stockade run hello.py
+  stockade run --lang python -c 'print(6 * 7)'
+  stockade exec --rw .:/workspace --timeout 5m -- make test
+  stockade doctor";
+
+/// Run untrusted code behind namespaces, Landlock, a seccomp allowlist and cgroups
+#[derive(Parser)]
+#[command(name = "stockade", version, after_help = EXAMPLES, args_override_self = true)]
+// Only the chosen subcommand's options are built.
+#[command(defer = true)]
+pub enum Action {
+    /// Run a source file, a folder or a snippet, compiling it if need be
+    Run(run::Run),
+    /// Run a program that is installed on this host
+    Exec(run::Exec),
+    /// Try each layer on this host, and say how to fix those that fail
+    Doctor(doctor::Doctor),
+    /// List the languages, with their toolchains or what to install
+    Languages(languages::Languages),
+    /// Show or check a policy
+    #[command(subcommand)]
+    Policy(policy::Action),
+    /// Print a completion script for a shell
+    Completions {
+        /// The shell that will read the script
+        shell: Shell,
+    },
+}
+
+impl Action {
+    pub fn wants_json(&self) -> bool {
+        match self {
+            Self::Run(run) => run.options.json,
+            Self::Exec(exec) => exec.options.json,
+            Self::Doctor(doctor) => doctor.json,
+            Self::Languages(languages) => languages.json,
+            Self::Policy(action) => action.wants_json(),
+            Self::Completions { .. } => false,
+        }
+    }
+}
+
+/// The error is the exit status, once the help or the complaint has been printed.
+pub fn parse() -> Result<Action, u8> {
+    Action::try_parse().map_err(|error| {
+        let json = std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json");
+        let text = error.render().to_string();
+        match error.kind() {
+            ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
+                console::finish(Stream::Stdout, text, 0).unwrap_or_else(|error| console::fail(&error, false))
+            }
+            ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+                console::finish(Stream::Stderr, text, console::FAILED).unwrap_or(console::FAILED)
+            }
+            _ => console::fail(&Error::new(ErrorCode::InvalidRequest, complaint(&text)), json),
+        }
+    })
+}
+
+/// Clap's paragraphs as one line, like every other error.
+fn complaint(rendered: &str) -> String {
+    let sentence = |paragraph: &str| {
+        let words: Vec<_> = paragraph.split_whitespace().collect();
+        words.join(" ").replace("tip:", "Tip:").trim_end_matches('.').to_owned()
+    };
+    rendered.trim_start_matches("error: ").split("\n\n").map(sentence).collect::<Vec<_>>().join(". ")
+}
+
+pub fn completions(shell: Shell) -> Vec<u8> {
+    // Not straight to stdout, because the generator panics on a failed write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Action::command(), "stockade", &mut script);
+    script
+}

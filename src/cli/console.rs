@@ -1,0 +1,119 @@
+//! Writing to the caller's streams, which may be closed, full or non-blocking.
+
+use std::os::fd::BorrowedFd;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use serde::Serialize;
+use stockade::{Error, ErrorCode, Result};
+
+/// The exit status when Stockade or the request fails.
+pub const FAILED: u8 = 125;
+/// What a shell reports for a program that SIGPIPE ended.
+const READER_GONE: u8 = 141;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
+
+    /// Blocks until all is written.
+    pub fn write(self, mut bytes: &[u8]) -> Result<(), Errno> {
+        let fd = match self {
+            Self::Stdout => rustix::stdio::stdout(),
+            Self::Stderr => rustix::stdio::stderr(),
+        };
+        while !bytes.is_empty() {
+            bytes = &bytes[when_ready(fd, PollFlags::OUT, || rustix::io::write(fd, bytes))?..];
+        }
+        Ok(())
+    }
+
+    /// How to exit after a failed write: quietly if the reader has only gone away.
+    pub fn status_after(self, cause: Errno) -> Result<u8> {
+        match cause {
+            Errno::PIPE => Ok(READER_GONE),
+            _ => Err(Error::new(ErrorCode::Internal, format!("cannot write to {}: {cause}", self.name()))),
+        }
+    }
+}
+
+/// Makes a call block without changing the descriptor's flags, which other processes share.
+pub fn when_ready(
+    fd: BorrowedFd<'_>,
+    event: PollFlags,
+    mut call: impl FnMut() -> Result<usize, Errno>,
+) -> Result<usize, Errno> {
+    loop {
+        match call() {
+            Err(Errno::AGAIN) => {
+                _ = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&fd, event)], None))?
+            }
+            Err(Errno::INTR) => {}
+            done => return done,
+        }
+    }
+}
+
+/// Prints a subcommand's answer, and returns `status` if that worked.
+pub fn finish(stream: Stream, answer: impl AsRef<[u8]>, status: u8) -> Result<u8> {
+    stream.write(answer.as_ref()).map_or_else(|cause| stream.status_after(cause), |()| Ok(status))
+}
+
+/// Says something on stderr. If that fails there is nowhere left to say so.
+pub fn say(message: &str) {
+    let _ = Stream::Stderr.write(note(message).as_bytes());
+}
+
+/// A line of Stockade's own.
+pub fn note(message: &str) -> String {
+    format!("stockade: {}\n", escape(message))
+}
+
+/// Keeps text that a guest may have chosen from steering a terminal or forging a line.
+pub fn escape(text: &str) -> String {
+    let mut safe = String::new();
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+pub fn json_line(value: &impl Serialize) -> Result<String> {
+    let failed = |cause| Error::new(ErrorCode::Internal, format!("cannot write the answer as JSON: {cause}"));
+    Ok(serde_json::to_string(value).map_err(failed)? + "\n")
+}
+
+pub fn error_object(error: &Error) -> serde_json::Value {
+    serde_json::json!({"error": {"code": error.code(), "message": error.to_string()}})
+}
+
+/// Reports an error, and returns its exit status.
+pub fn fail(error: &Error, json: bool) -> u8 {
+    if !json || Stream::Stdout.write(format!("{}\n", error_object(error)).as_bytes()).is_err() {
+        say(&error.to_string());
+    }
+    match error.code() {
+        ErrorCode::NotExecutable => 126,
+        ErrorCode::ProgramNotFound => 127,
+        _ => FAILED,
+    }
+}
+
+pub fn bad_request(message: impl Into<String>) -> Error {
+    Error::new(ErrorCode::InvalidRequest, message)
+}

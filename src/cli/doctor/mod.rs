@@ -1,0 +1,139 @@
+//! `stockade doctor`: sets a sandbox up for real, then looks at each layer from inside it.
+
+mod probes;
+
+use clap::Args;
+use serde::Serialize;
+use stockade::{Builder, Layer, Policy, Result, Stockade};
+
+use crate::console::{self, Stream};
+use crate::options::HostOptions;
+
+const LAYERS: [Layer; 6] =
+    [Layer::Namespaces, Layer::Identity, Layer::Root, Layer::Landlock, Layer::Seccomp, Layer::Cgroup];
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Print the findings as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    host: HostOptions,
+}
+
+#[derive(Serialize)]
+struct Report {
+    ok: bool,
+    layers: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    layer: Layer,
+    status: Health,
+    /// The evidence, or the cause of a failure.
+    detail: String,
+    fix: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Health {
+    Ok,
+    Failed,
+    Waived,
+    Untried,
+}
+
+impl Doctor {
+    pub async fn perform(self) -> Result<u8> {
+        let waived = self.host.waived().map(|layer| Finding::new(layer, Health::Waived, "by --without"));
+        let report = Report::new(examine(self.host.builder(), waived.collect()).await?);
+        let text = if self.json { console::json_line(&report)? } else { report.text() };
+        console::finish(Stream::Stdout, text, u8::from(!report.ok))
+    }
+}
+
+/// Goes on past a layer that can be waived, so that one run finds as many faults as it can.
+async fn examine(mut builder: Builder, mut findings: Vec<Finding>) -> Result<Vec<Finding>> {
+    loop {
+        let error = match try_layers(builder.clone(), &mut findings).await {
+            Ok(()) => return Ok(findings),
+            Err(error) => error,
+        };
+        let Some(layer) = error.layer().filter(|layer| !is_known(&findings, *layer)) else {
+            return Err(error);
+        };
+        let message = error.to_string();
+        let message = message.split_once("cannot be applied: ").map_or(&*message, |(_, rest)| rest);
+        findings.push(match message.rsplit_once(". Fix: ") {
+            Some((cause, fix)) => Finding::failed(layer, cause, fix),
+            None => Finding::new(layer, Health::Failed, message),
+        });
+        if !matches!(layer, Layer::Cgroup | Layer::Landlock) {
+            return Ok(findings);
+        }
+        builder = builder.without(layer);
+    }
+}
+
+async fn try_layers(builder: Builder, findings: &mut Vec<Finding>) -> Result<()> {
+    let stockade = builder.build().await?;
+    let probed = probe_rest(&stockade, findings).await;
+    stockade.shutdown().await;
+    probed
+}
+
+async fn probe_rest(stockade: &Stockade, findings: &mut Vec<Finding>) -> Result<()> {
+    let sandbox = stockade.sandbox_for(&Policy::default(), &probes::shell("").into()).await?;
+    for layer in LAYERS {
+        if !is_known(findings, layer) {
+            findings.push(match probes::probe(layer, &sandbox).await? {
+                Ok(evidence) => Finding::new(layer, Health::Ok, &evidence),
+                Err(fault) => Finding::failed(layer, &fault, probes::FIX),
+            });
+        }
+    }
+    Ok(())
+}
+
+fn is_known(findings: &[Finding], layer: Layer) -> bool {
+    findings.iter().any(|finding| finding.layer == layer)
+}
+
+impl Finding {
+    fn new(layer: Layer, status: Health, detail: &str) -> Self {
+        Self { layer, status, detail: detail.into(), fix: None }
+    }
+
+    fn failed(layer: Layer, cause: &str, fix: &str) -> Self {
+        Self { fix: Some(fix.into()), ..Self::new(layer, Health::Failed, cause) }
+    }
+}
+
+impl Report {
+    fn new(mut findings: Vec<Finding>) -> Self {
+        let ok = findings.iter().all(|finding| finding.status != Health::Failed);
+        let take = |layer| match findings.iter().position(|finding| finding.layer == layer) {
+            Some(index) => findings.swap_remove(index),
+            None => Finding::new(layer, Health::Untried, "no sandbox could be made to try it in"),
+        };
+        Self { ok, layers: LAYERS.map(take).into() }
+    }
+
+    fn text(&self) -> String {
+        let lines = |Finding { layer, status, detail, fix }: &Finding| {
+            let status = match status {
+                Health::Ok => "ok",
+                Health::Failed => "FAILED",
+                Health::Waived => "waived",
+                Health::Untried => "untried",
+            };
+            let fix = fix.as_deref().map(|fix| format!("{:21}Fix: {}\n", "", console::escape(fix)));
+            format!("{layer:12}{status:9}{}\n{}", console::escape(detail), fix.unwrap_or_default())
+        };
+        let verdict =
+            if self.ok { "This host can run sandboxes." } else { "Fix what failed, then try again." };
+        format!("{}\n{verdict}\n", self.layers.iter().map(lines).collect::<String>())
+    }
+}

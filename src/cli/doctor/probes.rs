@@ -1,0 +1,113 @@
+//! Shows each layer in force from inside a sandbox. Every probe is harmless even if its layer is not.
+
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use stockade::{CgroupVersion, Command, ExecOutput, Layer, Limit, Limits, Result, Sandbox, Status};
+
+pub const FIX: &str = "check that /bin/sh and coreutils are installed. If they are, run no untrusted code on \
+                       this host, and report this as a bug in Stockade";
+
+/// The evidence that a layer holds, or what is wrong with it.
+type Verdict = Result<String, String>;
+
+pub fn shell(script: &str) -> Command {
+    Command::new("/bin/sh").args(["-c", script])
+}
+
+pub async fn probe(layer: Layer, sandbox: &Sandbox) -> Result<Verdict> {
+    let run = |script| sandbox.exec(shell(script));
+    Ok(match layer {
+        Layer::Namespaces => namespaces(&run("readlink /proc/self/ns/*").await?),
+        Layer::Identity => identity(&run("cat /proc/self/status /proc/self/uid_map").await?),
+        Layer::Root => root(&run("stat -c %d:%i / && cat /proc/self/mounts").await?),
+        Layer::Landlock => landlock(&run("true").await?),
+        // The file is the probe's own, and empty.
+        Layer::Seccomp => seccomp(&run(": > probe && chmod u+s probe").await?),
+        Layer::Cgroup => {
+            let hog = shell("exec dd if=/dev/zero of=/dev/null bs=64M count=1");
+            let forks = shell("for i in 1 2 3 4 5 6 7 8; do sleep 5 & done");
+            // Bash as sh retries a refused fork for many seconds.
+            let few = Limits::new().processes(4).timeout(Duration::from_secs(2));
+            let hog = sandbox.exec(hog.limits(Limits::new().memory(16 << 20))).await?;
+            cgroup(&hog, &sandbox.exec(forks.limits(few)).await?)
+        }
+        _ => Err("there is no probe for this layer".into()),
+    })
+}
+
+fn require(holds: bool, fault: impl Into<String>) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(fault.into()) }
+}
+
+fn answer(out: &ExecOutput) -> Result<String, String> {
+    require(out.success(), format!("the probe ended with {}: {:?}", out.exit_code, out.stderr.text()))?;
+    Ok(out.stdout.text().into())
+}
+
+fn namespaces(out: &ExecOutput) -> Verdict {
+    let inside = answer(out)?;
+    for name in ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"] {
+        let ours = std::fs::read_link(format!("/proc/self/ns/{name}"))
+            .map_err(|cause| format!("cannot read the host's {name} namespace: {cause}"))?;
+        let theirs = inside.lines().find(|line| line.starts_with(&format!("{name}:")));
+        let differs = theirs.is_some_and(|theirs| ours.as_os_str() != theirs);
+        require(differs, format!("the guest has no {name} namespace of its own"))?;
+    }
+    Ok(format!("{} all differ from the host's", out.enforced.namespaces.join(", ")))
+}
+
+fn identity(out: &ExecOutput) -> Verdict {
+    let text = answer(out)?;
+    let field = |name: &str| {
+        let mut lines = text.lines().map(str::split_whitespace);
+        lines.find_map(|mut words| words.next().filter(|first| *first == name).and(words.next()))
+    };
+    for set in ["CapInh:", "CapPrm:", "CapEff:", "CapBnd:", "CapAmb:"] {
+        let is_empty = field(set).is_some_and(|mask| u64::from_str_radix(mask, 16) == Ok(0));
+        require(is_empty, format!("the guest has capabilities in {}", set.trim_end_matches(':')))?;
+    }
+    require(field("NoNewPrivs:") == Some("1"), "the guest could gain privileges")?;
+    // A line of the uid map starts with the uid inside.
+    let uids = field("Uid:").and_then(|inside| Some((inside, field(inside)?)));
+    let (inside, outside) = uids.ok_or("the guest's uid is not mapped")?;
+    require(inside != "0" && outside != "0", "the guest is root")?;
+    Ok(format!("uid {inside} inside and {outside} outside, no capabilities, no_new_privs"))
+}
+
+fn root(out: &ExecOutput) -> Verdict {
+    let text = answer(out)?;
+    let ours = std::fs::metadata("/").map_err(|cause| format!("cannot inspect the host's root: {cause}"))?;
+    let is_ours = text.lines().next() == Some(&format!("{}:{}", ours.dev(), ours.ino()));
+    require(!is_ours, "the guest has the host's root")?;
+    for place in ["/", "/usr"] {
+        let mut mounts = text.lines().map(|line| line.split(' ').collect::<Vec<_>>());
+        let options =
+            mounts.rfind(|fields| fields.get(1) == Some(&place)).and_then(|top| top.get(3).copied());
+        let is_read_only = options.is_some_and(|options| options.split(',').any(|option| option == "ro"));
+        require(is_read_only, format!("{place} is not read-only"))?;
+    }
+    Ok("a root of its own, with / and /usr read-only".into())
+}
+
+fn landlock(out: &ExecOutput) -> Verdict {
+    answer(out)?;
+    let abi = out.enforced.landlock_abi.ok_or("no rules were enforced")?;
+    Ok(format!("the kernel enforces the rules at ABI {abi}"))
+}
+
+fn seccomp(out: &ExecOutput) -> Verdict {
+    let refused = out.denials.iter().find(|denial| denial.name.contains("chmod")).filter(|_| !out.success());
+    let refused =
+        refused.ok_or_else(|| format!("setting a setuid bit was not refused: {:?}", out.stderr.text()))?;
+    Ok(format!("{} with a setuid bit was refused and recorded", refused.name))
+}
+
+fn cgroup(hog: &ExecOutput, forks: &ExecOutput) -> Verdict {
+    let fault =
+        format!("using 64MiB under a limit of 16MiB ended as {:?}: {:?}", hog.status, hog.stderr.text());
+    require(hog.status == Status::MemoryLimit, fault)?;
+    require(forks.limits_hit.contains(&Limit::Processes), "8 processes started under a limit of 4")?;
+    let version = if hog.enforced.cgroup == Some(CgroupVersion::V1) { "v1" } else { "v2" };
+    Ok(format!("{version}: a memory hog was killed, and a fork past the limit was refused"))
+}

@@ -1,0 +1,146 @@
+//! The groups of options that several subcommands share.
+
+use std::ffi::{OsStr, OsString};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum, ValueHint};
+use stockade::{Builder, Layer, Limits, Policy, Result, Stockade};
+
+use crate::console::bad_request;
+
+#[derive(Args)]
+#[command(next_help_heading = "Policy")]
+pub struct PolicyOptions {
+    /// A built-in policy (default, strict or agent) or a TOML file. The options below change it
+    #[arg(long, value_name = "NAME|FILE", value_hint = ValueHint::FilePath)]
+    pub policy: Option<OsString>,
+    /// Wall time, such as 30s, 5m or unlimited
+    #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
+    timeout: Option<String>,
+    /// CPU time of all processes together, such as 5s
+    #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
+    cpu_time: Option<String>,
+    /// How many CPUs' worth of time may be used at once, such as 1.5
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    cpus: Option<String>,
+    /// Memory, with the files that the program writes, such as 512MiB
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    memory: Option<String>,
+    /// Room for the sandbox's own files, such as 256MiB
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    disk: Option<String>,
+    /// Processes and threads at once
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    processes: Option<String>,
+    /// Keep this much of each output stream, half from its start and half from its end
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    pub output_limit: Option<String>,
+    /// Show a host path read-only, at the same path or at AT
+    #[arg(long, value_name = "PATH[:AT]", value_hint = ValueHint::AnyPath)]
+    ro: Vec<OsString>,
+    /// Like --ro, and the program can change what is there
+    #[arg(long, value_name = "PATH[:AT]", value_hint = ValueHint::AnyPath)]
+    rw: Vec<OsString>,
+}
+
+impl PolicyOptions {
+    pub fn load(&self) -> Result<Policy> {
+        let mut policy = self.policy.as_deref().map_or_else(|| Ok(Policy::default()), find_policy)?;
+        policy = self.ro.iter().fold(policy, Policy::read);
+        policy = self.rw.iter().fold(policy, Policy::write);
+        Ok(policy.limits(self.limits()?))
+    }
+
+    fn limits(&self) -> Result<Limits> {
+        let given = [
+            ("timeout", &self.timeout),
+            ("cpu_time", &self.cpu_time),
+            ("cpus", &self.cpus),
+            ("memory", &self.memory),
+            ("disk", &self.disk),
+            ("processes", &self.processes),
+            ("output", &self.output_limit),
+        ];
+        given.into_iter().try_fold(Limits::new(), |limits, (key, value)| match value {
+            None => Ok(limits),
+            Some(value) => limits
+                .set(key, value)
+                .map_err(|error| bad_request(error.to_string().replacen(key, &option_for(key), 1))),
+        })
+    }
+}
+
+/// The option that sets a key of a policy's `[limits]`.
+pub fn option_for(key: &str) -> String {
+    if key == "output" { "--output-limit".into() } else { format!("--{}", key.replace('_', "-")) }
+}
+
+/// A built-in name beats a file, so that a file beside untrusted code cannot stand in for `strict`.
+fn find_policy(given: &OsStr) -> Result<Policy> {
+    if given.as_bytes().iter().any(|byte| b"/.".contains(byte)) {
+        return Policy::load(given);
+    }
+    Policy::named(&given.to_string_lossy()).map_err(|error| {
+        let hint =
+            if Path::new(given).is_file() { ". For the file of that name, put ./ in front" } else { "" };
+        stockade::Error::new(error.code(), format!("{error}{hint}"))
+    })
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Host")]
+pub struct HostOptions {
+    /// Go without a layer that this host lacks. Without cgroups, memory is not limited
+    #[arg(long, value_name = "LAYER", value_delimiter = ',')]
+    without: Vec<Waiver>,
+    /// Make cgroups beneath this one
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::DirPath)]
+    cgroup_parent: Option<PathBuf>,
+    /// Under root, the host uids that sandboxes get
+    #[arg(long, value_name = "FIRST:COUNT", value_parser = uid_range)]
+    uid_range: Option<Range<u32>>,
+    /// Add or replace languages, after those of ~/.config/stockade/languages.toml
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    languages: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Waiver {
+    #[value(alias = "cgroups")]
+    Cgroup,
+    Landlock,
+}
+
+impl HostOptions {
+    pub fn builder(&self) -> Builder {
+        let mut builder = self.waived().fold(Stockade::builder().may_move_process(true), Builder::without);
+        builder = self.cgroup_parent.iter().fold(builder, Builder::cgroup_parent);
+        builder = self.uid_range.iter().cloned().fold(builder, Builder::uid_range);
+        own_languages().iter().chain(&self.languages).fold(builder, Builder::languages)
+    }
+
+    pub fn waived(&self) -> impl Iterator<Item = Layer> {
+        self.without.iter().map(|waiver| match waiver {
+            Waiver::Cgroup => Layer::Cgroup,
+            Waiver::Landlock => Layer::Landlock,
+        })
+    }
+}
+
+/// Only an absolute folder counts: a relative one would let files beside untrusted code choose mounts.
+fn own_languages() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let config = named.or_else(|| Some(std::env::home_dir()?.join(".config")))?;
+    Some(config.join("stockade/languages.toml")).filter(|file| file.is_absolute() && file.exists())
+}
+
+fn uid_range(text: &str) -> Result<Range<u32>, &'static str> {
+    let parse = || {
+        let (first, count) = text.split_once(':')?;
+        let first: u32 = first.parse().ok()?;
+        Some(first..first.checked_add(count.parse().ok()?)?)
+    };
+    parse().ok_or("write two whole numbers whose sum fits in 32 bits, such as 200000:65536")
+}

@@ -1,0 +1,127 @@
+//! `stockade run` and `stockade exec`: what they take, and the task that it becomes.
+
+mod explain;
+mod files;
+mod input;
+mod printer;
+mod relay;
+mod session;
+mod signals;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
+use clap::{Args, ValueHint};
+use stockade::{Command, Program, Result, Task};
+
+use crate::console::bad_request;
+use crate::options::{HostOptions, PolicyOptions};
+
+const EXIT_STATUS: &str = "\
+The exit status is the program's own, 128+N for signal N, 137 for the memory, CPU and output limits,
+124 for a timeout, 125 if Stockade or the request fails, and 126 or 127 if the program cannot be run
+or found.";
+
+#[derive(Args)]
+#[command(
+    override_usage = "stockade run [OPTIONS] FILE|DIR [-- ARGS]\n       \
+                      stockade run [OPTIONS] --lang LANGUAGE -c CODE [-- ARGS]",
+    after_help = EXIT_STATUS
+)]
+pub struct Run {
+    /// A source file, or a folder whose entry is named main.*
+    #[arg(value_name = "FILE|DIR", value_hint = ValueHint::AnyPath)]
+    path: Option<PathBuf>,
+    /// Arguments for the program
+    #[arg(last = true)]
+    args: Vec<OsString>,
+    /// The language, if the file's extension does not tell. `stockade languages` lists them
+    #[arg(short, long, value_name = "LANGUAGE")]
+    lang: Option<String>,
+    /// Run this code instead of a file
+    #[arg(short, long, allow_hyphen_values = true)]
+    code: Option<OsString>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Args)]
+#[command(override_usage = "stockade exec [OPTIONS] -- PROGRAM [ARGS]", after_help = EXIT_STATUS)]
+pub struct Exec {
+    /// A path in the sandbox or a name in its PATH, then the arguments
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// Set a variable. The program inherits none
+    #[arg(short, long, value_name = "NAME=VALUE")]
+    env: Vec<OsString>,
+    /// The working directory in the sandbox [default: /workspace]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
+    /// Copy a file or a folder into /workspace
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    file: Vec<PathBuf>,
+    /// Afterwards, copy the files that the run made in /workspace to this folder
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    out: Option<PathBuf>,
+    /// Print one JSON object with the output, the verdict and the usage
+    #[arg(long)]
+    pub json: bool,
+    /// With --json, give the output in base64
+    #[arg(long, requires = "json")]
+    base64: bool,
+    #[command(flatten)]
+    policy: PolicyOptions,
+    #[command(flatten)]
+    host: HostOptions,
+}
+
+/// A `Command` and a `Program` have the same methods, but no trait for them.
+macro_rules! task {
+    ($subject:expr, $args:expr, $options:expr) => {{
+        let mut subject = $subject.args($args);
+        for variable in &$options.env {
+            let (name, value) = split_variable(variable)?;
+            subject = subject.env(name, value);
+        }
+        Task::from($options.cwd.iter().fold(subject, |subject, folder| subject.cwd(folder)))
+    }};
+}
+
+impl Run {
+    pub async fn perform(self) -> Result<u8> {
+        let program = match (self.path, self.code, self.lang) {
+            (Some(path), None, lang) => lang.into_iter().fold(Program::load(path)?, Program::language),
+            (None, Some(code), Some(lang)) => Program::new(lang, code.into_vec()),
+            (None, Some(_), None) => return Err(bad_request("-c needs a language, as in --lang python")),
+            (Some(_), Some(_), _) => {
+                return Err(bad_request("give a file or -c, not both. The program's arguments go after --"));
+            }
+            (None, None, _) => {
+                return Err(bad_request("nothing to run: give a file, a folder, or --lang LANGUAGE -c CODE"));
+            }
+        };
+        session::perform(task!(program, &self.args, self.options), &self.options).await
+    }
+}
+
+impl Exec {
+    pub async fn perform(self) -> Result<u8> {
+        let Some((program, args)) = self.command.split_first() else {
+            return Err(bad_request("nothing to run: name a program, as in stockade exec -- ls -l"));
+        };
+        session::perform(task!(Command::new(program), args, self.options), &self.options).await
+    }
+}
+
+fn split_variable(variable: &OsStr) -> Result<(&OsStr, &OsStr)> {
+    let mut parts = variable.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+    let parts = parts.next().zip(parts.next());
+    parts.ok_or_else(|| bad_request(format!("--env: {variable:?} has no value: write it as NAME=VALUE")))
+}

@@ -1,0 +1,115 @@
+//! One run, from the policy to the exit status.
+
+use stockade::{Child, Error, ErrorCode, ExecOutput, Limits, Policy, Result, Sandbox, Stage, Stockade, Task};
+
+use super::files::{self, OutFolder};
+use super::printer::Printer;
+use super::relay::{self, Shown};
+use super::signals::Signals;
+use super::{Options, explain, input};
+use crate::console::{self, FAILED, Stream};
+
+struct Started {
+    sandbox: Sandbox,
+    child: Child,
+    out: Option<OutFolder>,
+}
+
+pub async fn perform(task: Task, options: &Options) -> Result<u8> {
+    let mut policy = options.policy.load()?;
+    let shown = shown(options, &policy);
+    if shown == Shown::All {
+        // What is streamed in full need not be kept as well.
+        policy = policy.limits(Limits::new().output(0));
+    }
+    let stockade = options.host.builder().build().await?;
+    let mut printer = Printer::default();
+    let mut signals = Signals::watch()?;
+    let status = tokio::select! {
+        biased;
+        started = start(&stockade, &policy, task, options) => started,
+        () = signals.next() => Err(interrupted("before the program started")),
+    };
+    let status = match status {
+        Ok(started) => attend(started, &policy, shown, options, &mut printer, &mut signals).await,
+        Err(error) => Err(error),
+    };
+    stockade.clone().shutdown().await;
+    // Dropping the last handle would start a thread to reap the launcher, and this process is ending.
+    std::mem::forget(stockade);
+    printer.flush(&mut signals).await;
+    let status = status.unwrap_or_else(|error| console::fail(&error, options.json));
+    match (signals.status(), printer.failure()) {
+        (Some(status), _) => Ok(status),
+        (None, Some((stream, cause))) => stream.status_after(cause),
+        (None, None) => Ok(status),
+    }
+}
+
+/// A pipeline must not lose bytes to a cap that nobody chose.
+fn shown(options: &Options, policy: &Policy) -> Shown {
+    let cap = |policy: &Policy| {
+        let limits = policy.limits_of(Stage::Run);
+        (limits.output.unwrap_or(0), limits.on_output_limit)
+    };
+    if options.json {
+        Shown::Nothing
+    } else if options.policy.output_limit.is_none() && cap(policy) == cap(&Policy::default()) {
+        Shown::All
+    } else {
+        Shown::First(cap(policy).0.div_ceil(2))
+    }
+}
+
+async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &Options) -> Result<Started> {
+    let manifest = files::manifest(&options.file)?;
+    let sandbox = stockade.sandbox_for(policy, &task).await?;
+    sandbox.seed(&manifest).await?;
+    // Last, so that a request that is refused leaves no folder behind.
+    let out = options.out.as_deref().map(OutFolder::prepare).transpose()?;
+    let mut child = sandbox.spawn(task).await?;
+    child.stdin.take().map(input::pass_through).transpose()?;
+    Ok(Started { sandbox, child, out })
+}
+
+async fn attend(
+    Started { sandbox, child, out: folder }: Started,
+    policy: &Policy,
+    shown: Shown,
+    options: &Options,
+    printer: &mut Printer,
+    signals: &mut Signals,
+) -> Result<u8> {
+    let out = relay::until_end(child, shown, printer, signals).await?;
+    if signals.status().is_none() && printer.failure().is_none() {
+        explain::notes(&out, policy, shown == Shown::All).iter().for_each(|note| printer.say(note));
+    }
+    let exported = match folder {
+        Some(folder) => tokio::select! {
+            exported = folder.fill(&sandbox) => exported,
+            () = signals.next() => Err(interrupted("while the files were copied out")),
+        },
+        None => Ok(()),
+    };
+    if options.json {
+        printer.write(Stream::Stdout, json(&out, exported.as_ref().err(), options.base64)?.into());
+    } else if let Err(error) = &exported {
+        printer.say(&error.to_string());
+    }
+    Ok(exported.map_or(FAILED, |()| u8::try_from(out.exit_code).unwrap_or(FAILED)))
+}
+
+/// An error that came after the run carries the result, which would otherwise be lost.
+fn json(out: &ExecOutput, error: Option<&Error>, base64: bool) -> Result<String> {
+    fn line(result: impl serde::Serialize, error: Option<&Error>) -> Result<String> {
+        let Some(error) = error else { return console::json_line(&result) };
+        let mut object = console::error_object(error);
+        object["result"] = serde_json::json!(result);
+        console::json_line(&object)
+    }
+    if base64 { line(out.with_base64(), error) } else { line(out, error) }
+}
+
+fn interrupted(when: &str) -> Error {
+    Error::new(ErrorCode::Internal, format!("interrupted {when}"))
+}
