@@ -50,7 +50,8 @@ pub(super) struct AtLeast {
 
 /// What is known once the programs are found, and what only a program to run adds.
 const OF_TOOLCHAIN: [&str; 2] = ["program", "bin"];
-const OF_RECIPE: [&str; 7] = ["entry", "sources", "class", "folder", "build", "heap_mb", "young_mb"];
+const OF_RECIPE: [&str; 8] =
+    ["entry", "sources", "class", "folder", "build", "heap_mb", "young_mb", "threads"];
 
 impl Definition {
     pub fn check(&self, name: &str) -> Result<()> {

@@ -9,6 +9,7 @@ use super::definition::Choice;
 use super::java::Outline;
 use super::program::{BOM, Body, MAX_INSPECTED, Source};
 use super::template::Values;
+use crate::supervisor::thread_count;
 use crate::wire::Bounds;
 use crate::workspace::Writable;
 use crate::{Error, Manifest, Result};
@@ -90,9 +91,9 @@ impl Language {
         values.set("folder", &place.sources);
         values.set("build", &place.build);
 
-        size_heap(&mut values, compile);
+        size_runtime(&mut values, compile);
         let compile = choice.compile.as_ref().map(|argv| Step { argv: values.argv(argv), env: Vec::new() });
-        size_heap(&mut values, run);
+        size_runtime(&mut values, run);
         for (name, template) in &self.definition.files {
             files = files.file(place.build.join(name), values.text(template).into_vec());
         }
@@ -138,10 +139,11 @@ impl Language {
 
 /// A runtime's own cap lies above the limit, so that the verdict is the cgroup's. Its young
 /// generation is small, so that garbage is collected before it can fill the limit.
-fn size_heap(values: &mut Values, bounds: &Bounds) {
+fn size_runtime(values: &mut Values, bounds: &Bounds) {
     let limit = (bounds.memory >> 20).min(1 << 20);
     values.set("heap_mb", (limit * 2).max(64).to_string());
     values.set("young_mb", (limit / 8).clamp(8, 256).to_string());
+    values.set("threads", thread_count(bounds).to_string());
 }
 
 /// Only a first line that ends in CRLF marks a Windows file: a later one may be a script's data.

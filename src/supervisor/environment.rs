@@ -55,12 +55,17 @@ impl Environment {
         limits: &Bounds,
         extra: impl Iterator<Item = (OsString, OsString)>,
     ) -> Vec<(OsString, OsString)> {
-        let threads = OsString::from(threads(limits, cores()).to_string());
+        let threads = OsString::from(thread_count(limits).to_string());
         let mut variables = self.0.clone();
         variables.extend(THREAD_COUNTS.map(|name| (name.into(), threads.clone())));
         variables.extend(extra);
         variables.into_iter().collect()
     }
+}
+
+/// How many threads a pool should have under these limits, on this host.
+pub(crate) fn thread_count(limits: &Bounds) -> u32 {
+    threads(limits, cores())
 }
 
 fn cores() -> u32 {

@@ -20,4 +20,5 @@ mod verdict;
 pub use builder::Builder;
 pub use child::{Child, ChildStdin, Chunk, Event};
 pub use engine::Stockade;
+pub(crate) use environment::thread_count;
 pub use sandbox::Sandbox;

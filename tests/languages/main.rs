@@ -1,0 +1,10 @@
+//! Languages and toolchains on the real kernel. `scripts/install-toolchains` provides what they need.
+#![cfg(feature = "cli")]
+
+mod custom;
+mod discovery;
+mod each;
+mod runtimes;
+mod sources;
+mod support;
+mod typescript;
