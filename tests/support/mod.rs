@@ -40,7 +40,7 @@ pub fn is_root() -> bool {
 pub fn skip(reason: &str) {
     assert!(std::env::var("CI").as_deref() != Ok("true"), "cannot run here: {reason}");
     // The test harness would swallow `eprintln!`.
-    writeln!(std::io::stderr(), "SKIPPED {}: {reason}", test_name()).unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", test_name());
 }
 
 /// Polls until `is_so`, and fails if that takes longer than [`PATIENCE`].
