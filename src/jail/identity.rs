@@ -109,6 +109,12 @@ fn switch_user(id: u32) -> io::Result<()> {
 
 /// Empties all five capability sets for good.
 pub(super) fn drop_capabilities() -> Result<()> {
+    let fix = "run outside any container or security module that keeps a process from dropping capabilities";
+    empty_capability_sets().applying(Layer::Identity, "drop the capabilities", fix)?;
+    prctl::set_no_new_privs().applying(Layer::Identity, "set no_new_privs", fix)
+}
+
+fn empty_capability_sets() -> io::Result<()> {
     // By number, until the kernel knows no more: it may have capabilities that `caps` does not.
     for capability in 0_u64.. {
         // SAFETY: this prctl takes only integers.
@@ -117,13 +123,13 @@ pub(super) fn drop_capabilities() -> Result<()> {
         }) {
             Ok(_) => {}
             Err(nix::errno::Errno::EINVAL) if capability > 0 => break,
-            Err(cause) => return Err(Error::internal("empty the bounding set", cause)),
+            Err(cause) => return Err(cause.into()),
         }
     }
     for set in [CapSet::Ambient, CapSet::Inheritable, CapSet::Effective, CapSet::Permitted] {
-        caps::clear(None, set).doing("drop the capabilities")?;
+        caps::clear(None, set).map_err(io::Error::other)?;
     }
-    prctl::set_no_new_privs().doing("set no_new_privs")
+    Ok(())
 }
 
 /// A user namespace that maps a folder's owner to the sandbox's host uid, for an idmapped mount.

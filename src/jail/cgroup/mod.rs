@@ -11,11 +11,12 @@ mod locate;
 mod v1;
 mod v2;
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use folder::Folder;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -44,6 +45,10 @@ pub(super) struct Cgroups {
     backend: Backend,
     /// Names the launcher, so that a later one can tell what a killed one left.
     prefix: String,
+    /// What killed launchers left, and is not yet removed.
+    leftovers: BTreeSet<String>,
+    opened: Instant,
+    next_sweep: Instant,
 }
 
 impl Cgroups {
@@ -57,8 +62,10 @@ impl Cgroups {
         };
         let namespace = std::fs::metadata("/proc/self/ns/pid").doing("identify the pid namespace")?.ino();
         let family = format!("stockade-{namespace:x}-");
-        let cgroups = Self { backend, prefix: format!("{family}{}", std::process::id()) };
-        cgroups.sweep(&family);
+        let (prefix, now) = (format!("{family}{}", std::process::id()), Instant::now());
+        let mut cgroups = Self { backend, prefix, leftovers: BTreeSet::new(), opened: now, next_sweep: now };
+        cgroups.leftovers = cgroups.find_leftovers(&family);
+        cgroups.sweep();
         Ok(cgroups)
     }
 
@@ -150,6 +157,17 @@ impl Cgroups {
         self.folders().iter().filter(|folder| folder.remove(name).is_err()).count() == 0
     }
 
+    /// Removes what killed launchers left. Their guests may still be dying, so it returns when to
+    /// try again, which is ever less often.
+    pub fn sweep(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        if self.next_sweep <= now {
+            self.leftovers = self.leftovers.iter().filter(|name| !self.remove(name)).cloned().collect();
+            self.next_sweep = now + ((now - self.opened) / 2).max(Duration::from_millis(1));
+        }
+        (!self.leftovers.is_empty()).then_some(self.next_sweep)
+    }
+
     fn pids(&self) -> &Folder {
         match &self.backend {
             Backend::V1(hierarchies) => hierarchies.pids(),
@@ -164,18 +182,16 @@ impl Cgroups {
         }
     }
 
-    /// Removes what killed launchers left. Their inits died with them, so the cgroups are empty.
-    fn sweep(&self, family: &str) {
-        for folder in self.folders() {
-            for name in folder.children(".").unwrap_or_default() {
-                let launcher =
-                    name.strip_prefix(family).and_then(|rest| rest.split('-').next()?.parse().ok());
-                if launcher.and_then(Pid::from_raw).is_some_and(is_gone) {
-                    // One that is still emptying is left for the next start.
-                    let _ = folder.remove(&name);
-                }
-            }
-        }
+    fn find_leftovers(&self, family: &str) -> BTreeSet<String> {
+        let is_left = |name: &String| {
+            let launcher = name.strip_prefix(family).and_then(|rest| rest.split('-').next()?.parse().ok());
+            launcher.and_then(Pid::from_raw).is_some_and(is_gone)
+        };
+        self.folders()
+            .iter()
+            .flat_map(|folder| folder.children(".").unwrap_or_default())
+            .filter(is_left)
+            .collect()
     }
 }
 

@@ -22,7 +22,7 @@ use super::identity::Privilege;
 use super::{landlock, process, rlimits};
 use crate::error::Context;
 use crate::wire::{Channel, Create, Host, Options, Received, VERSION};
-use crate::{Error, Result};
+use crate::{Error, Layer, Result};
 
 /// How soon to look again at something that is dying.
 const RETRY: Duration = Duration::from_millis(1);
@@ -67,12 +67,17 @@ struct Launcher {
 }
 
 pub(super) fn main(stdin: Channel) -> i32 {
+    let shed = process::close_all_but(&[]).applying(
+        Layer::Identity,
+        "close the caller's descriptors",
+        "use Linux 5.19 or later, outside any container that refuses close_range",
+    );
     let Ok(supervisor) = leave_caller(stdin) else { return 1 };
     if supervisor.send(&VERSION, &[]).is_err() {
         return 1;
     }
     let Ok(Some(Received { message: options, .. })) = supervisor.receive() else { return 1 };
-    let launcher = Launcher::new(options);
+    let launcher = shed.and_then(|()| Launcher::new(options));
     let answer = launcher.as_ref().map(|launcher| launcher.host).map_err(Error::clone);
     match (supervisor.send(&answer, &[]), launcher) {
         (Ok(()), Ok(mut launcher)) => i32::from(launcher.serve(&supervisor).is_err()),
@@ -80,9 +85,8 @@ pub(super) fn main(stdin: Channel) -> i32 {
     }
 }
 
-/// Sheds what came from the caller, and returns the supervisor's socket on a descriptor of its own.
+/// Sheds what else came from the caller, and returns the supervisor's socket on a descriptor of its own.
 fn leave_caller(stdin: Channel) -> io::Result<Channel> {
-    process::close_all_but(&[])?;
     let supervisor = rustix::io::fcntl_dupfd_cloexec(&stdin, 3)?;
     // Every init inherits the standard three, so none may be the socket. Stdout is /dev/null.
     rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
@@ -128,7 +132,8 @@ impl Launcher {
         let mut events = [MaybeUninit::uninit(); 64];
         let mut supervised = true;
         while supervised || !self.sandboxes.is_empty() {
-            let wake = [self.tend_commands(), self.tend_sandboxes()].into_iter().flatten().min();
+            let sweep = self.cgroups.as_mut().and_then(Cgroups::sweep);
+            let wake = [self.tend_commands(), self.tend_sandboxes(), sweep].into_iter().flatten().min();
             if !supervised && self.sandboxes.is_empty() {
                 break;
             }
