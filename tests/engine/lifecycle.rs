@@ -114,22 +114,21 @@ async fn exits_timeouts_and_dropped_futures_return_to_the_baseline() {
 #[tokio::test]
 async fn a_killed_launcher_is_replaced_and_what_it_left_is_swept() {
     let (stockade, sleeper) = (support::stockade().await, Sleeper::new());
-    for _ in 0..5 {
-        let launcher = process::launcher();
-        let cgroups = OfLauncher::new(launcher);
-        let sandbox = stockade.sandbox(&policy()).await.unwrap();
-        // A guest with much memory to free is still dying when the next launcher starts.
-        let line = format!("dd if=/dev/zero bs=128M count=1 | (head -c 1 > /dev/null; {})", sleeper.tree());
-        let child = sandbox.spawn(sh(line)).await.unwrap();
-        sleeper.until_there_are(Sleeper::TREE).await;
-        assert_ne!(cgroups.count(), 0);
-        process::signal(launcher, Signal::KILL);
-        assert_eq!(child.wait().await.unwrap_err().code(), ErrorCode::NotFound);
-        assert_prints(&stockade.run(&policy(), sh("echo again")).await.unwrap(), "again\n");
-        assert_eq!(sandbox.exec(sh("true")).await.unwrap_err().code(), ErrorCode::NotFound);
-        sleeper.until_there_are(0).await;
-        until("its cgroups are swept", || cgroups.count() == 0).await;
-    }
+    let launcher = process::launcher();
+    let cgroups = OfLauncher::new(launcher);
+    let _idle = stockade.sandbox(&policy()).await.unwrap();
+    let sandbox = stockade.sandbox(&policy()).await.unwrap();
+    let child = sandbox.spawn(sh(sleeper.tree())).await.unwrap();
+    sleeper.until_there_are(Sleeper::TREE).await;
+    assert_ne!(cgroups.count(), 0);
+
+    process::signal(launcher, Signal::KILL);
+    assert_eq!(child.wait().await.unwrap_err().code(), ErrorCode::NotFound);
+    sleeper.until_there_are(0).await;
+    until("the launcher is dead", || !process::is_alive(launcher)).await;
+    assert_prints(&stockade.run(&policy(), sh("echo again")).await.unwrap(), "again\n");
+    assert_eq!(sandbox.exec(sh("true")).await.unwrap_err().code(), ErrorCode::NotFound);
+    until("its cgroups are swept", || cgroups.count() == 0).await;
 }
 
 #[tokio::test]

@@ -3,6 +3,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[cfg(feature = "cli")]
+mod callers;
 mod everyday;
 mod lifecycle;
 mod limits;

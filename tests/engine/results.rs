@@ -142,7 +142,7 @@ async fn a_waived_layer_is_null_and_the_others_stand() {
             (&enforced["seccomp"], enforced["namespaces"].as_array().unwrap().len()),
             (&json!(true), 7)
         );
-        assert_eq!(sleeper.count(), 0);
+        sleeper.until_there_are(0).await;
 
         // A process has room for 16 Landlock domains, so the guest can count those that it is in.
         let out = sandbox.exec(python(LANDLOCK_ROOM)).await.unwrap();
