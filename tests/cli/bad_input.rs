@@ -1,0 +1,112 @@
+//! A wrong request is refused with its cause, before anything runs.
+
+use crate::harness::{Launch, Scene, assert_has, stockade};
+
+/// With these options, the guest never gets to leave its mark.
+#[track_caller]
+fn assert_refused(scene: &Scene, options: &str, code: &str, parts: &[&str]) {
+    scene.write("marks/keep", "");
+    let attempt =
+        |json| scene.shell(&format!("{json} --rw marks:/marks {options}"), "touch /marks/ran").finish();
+    attempt("").assert_refused(parts);
+    let ended = attempt("--json");
+    let error = &ended.json()["error"];
+    assert_eq!((ended.code, &*ended.stderr, error["code"].as_str()), (125, "", Some(code)), "{options}");
+    assert_has(error["message"].as_str().unwrap(), parts);
+    assert!(!scene.path("marks/ran").exists());
+}
+
+#[test]
+fn a_sound_request_does_leave_the_mark() {
+    let scene = Scene::new();
+    scene.write("marks/keep", "").shell("--rw marks:/marks", "touch /marks/ran").finish().ok();
+    assert!(scene.path("marks/ran").exists());
+}
+
+#[test]
+fn bad_options() {
+    let cases: [(&str, &[&str]); 12] = [
+        ("--memory 5parsecs", &["--memory", "\"5parsecs\"", "512MiB"]),
+        ("--memory 512", &["--memory", "add a unit"]),
+        ("--cpu-time -1", &["--cpu-time", "not a time"]),
+        ("--timeout 0", &["--timeout", "at least 1ms"]),
+        ("--output-limit 5T", &["--output-limit", "at most 4GiB"]),
+        ("--timeot 5", &["--timeot", "--timeout"]),
+        ("--env NAME", &["NAME=VALUE"]),
+        ("--env =x", &["cannot name a variable"]),
+        ("--without seccomp", &["seccomp", "cgroup, landlock"]),
+        ("--uid-range 5", &["--uid-range", "200000:65536"]),
+        ("--uid-range 4294967295:2", &["32 bits"]),
+        ("--uid-range 0:10", &["from 1000 up"]),
+    ];
+    for (options, parts) in cases {
+        assert_refused(&Scene::new(), options, "invalid_request", parts);
+    }
+}
+
+#[test]
+fn bad_policies() {
+    let scene = Scene::new();
+    scene
+        .write("typo.toml", "[limits]\ntimeout = 5\nmemroy = '1G'")
+        .write("unit.toml", "[limits]\ndisk = 'lots'");
+    scene.write("huge.toml", "#".repeat(300_000)).write("mine", "");
+    assert_refused(
+        &scene,
+        "--policy typo.toml",
+        "invalid_policy",
+        &["typo.toml", "line 3", "mean \"memory\""],
+    );
+    assert_refused(&scene, "--policy unit.toml", "invalid_policy", &["line 2", "\"lots\" is not a size"]);
+    assert_refused(&scene, "--policy huge.toml", "too_large", &["256 KiB"]);
+    assert_refused(&scene, "--policy none.toml", "invalid_policy", &["none.toml", "not found"]);
+    assert_refused(&scene, "--policy strikt", "invalid_policy", &["mean \"strict\""]);
+    assert_refused(&scene, "--policy mine", "invalid_policy", &["put ./ in front"]);
+    assert_refused(&scene, "--languages none.toml", "invalid_policy", &["none.toml"]);
+}
+
+#[test]
+fn bad_paths() {
+    let scene = Scene::new();
+    scene.write("a/x", "1").write("b/x", "2").write("big", vec![1; 2 << 20]);
+    assert_refused(&scene, "--ro absent", "invalid_policy", &["absent", "does not exist"]);
+    assert_refused(&scene, "--ro a:/data/../proc", "invalid_policy", &["its own /, /dev and /proc"]);
+    assert_refused(&scene, "--file absent --out out", "not_found", &["--file", "absent"]);
+    assert_refused(&scene, "--file a/x --file b/x", "invalid_request", &["a/x", "b/x"]);
+    assert_refused(&scene, "--file big --disk 1M --out out", "too_large", &["big"]);
+    assert_refused(&scene, "--out big", "invalid_request", &["--out", "not a directory"]);
+    assert_refused(&scene, "--cgroup-parent /stockade-absent", "layer_unavailable", &["cgroup", "Fix"]);
+    assert!(!scene.path("out").exists());
+}
+
+#[test]
+fn nothing_to_run() {
+    stockade("run").assert_refused(&["nothing to run"]);
+    stockade("exec --").assert_refused(&["nothing to run"]);
+    stockade("run -c 1").assert_refused(&["--lang"]);
+    stockade("run a.py -c 1").assert_refused(&["not both"]);
+    stockade("run a.py b").assert_refused(&["'b'", "-- ARGS"]);
+    stockade("run a.py").assert_refused(&["a.py", "not found"]);
+    stockade("run .").assert_refused(&["main.*"]);
+    stockade("run --lang pyton -c 1").assert_refused(&["mean \"python\""]);
+    stockade("exec --base64 -- true").assert_refused(&["--json"]);
+    stockade("rnu").assert_refused(&["'run'"]);
+}
+
+#[test]
+fn a_missing_subcommand_gets_the_help_or_a_json_error() {
+    let bare = stockade("");
+    assert_eq!((bare.code, bare.stdout()), (125, ""));
+    assert_has(&bare.stderr, &["Usage:", "doctor"]);
+    assert_eq!(stockade("policy --json").json()["error"]["code"], "invalid_request");
+}
+
+#[test]
+fn a_message_cannot_steer_the_terminal() {
+    for words in ["run", "exec --timeout", "exec --uid-range", "exec --languages", ""] {
+        let ended =
+            Scene::new().command(words).args(["x\x1b]0;t\x07\r\u{202e}\nforged", "--", "true"]).finish();
+        ended.assert_refused(&["forged"]);
+        assert!(!ended.stderr.contains(['\x1b', '\x07', '\r', '\u{202e}']), "{:?}", ended.stderr);
+    }
+}

@@ -1,0 +1,10 @@
+//! Drives the real `stockade` binary as a user would.
+
+mod bad_input;
+mod files;
+mod harness;
+mod inspect;
+mod running;
+mod signals;
+mod streams;
+mod verdicts;
