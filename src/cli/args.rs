@@ -3,7 +3,6 @@
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
-use stockade::{Error, ErrorCode};
 
 use crate::console::{self, Stream};
 use crate::{doctor, languages, policy, run};
@@ -64,7 +63,7 @@ pub fn parse() -> Result<Action, u8> {
             ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
                 console::finish(Stream::Stderr, text, console::FAILED).unwrap_or(console::FAILED)
             }
-            _ => console::fail(&Error::new(ErrorCode::InvalidRequest, complaint(&text)), json),
+            _ => console::fail(&console::bad_request(complaint(&text)), json),
         }
     })
 }

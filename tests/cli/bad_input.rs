@@ -90,7 +90,7 @@ fn nothing_to_run() {
     stockade("run .").assert_refused(&["main.*"]);
     stockade("run --lang pyton -c 1").assert_refused(&["mean \"python\""]);
     stockade("exec --base64 -- true").assert_refused(&["--json"]);
-    stockade("rnu").assert_refused(&["'run'"]);
+    stockade("runn").assert_refused(&["'run'"]);
 }
 
 #[test]

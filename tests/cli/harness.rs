@@ -1,19 +1,18 @@
 //! A scratch folder to run the command in, and ways to look at what it did.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::support::{cgroup, wait_until};
+
 pub const BINARY: &str = env!("CARGO_BIN_EXE_stockade");
-/// Turns a hang into a failure. A guest that must be stopped outlasts it.
-const PATIENCE: Duration = Duration::from_secs(90);
 
 pub struct Scene(TempDir);
 
@@ -48,7 +47,7 @@ impl Scene {
     /// `stockade` with these words, which are split at spaces.
     pub fn command(&self, words: &str) -> Command {
         let mut command = self.program(BINARY);
-        command.args(words.split_whitespace());
+        command.args(arguments(words));
         command
     }
 
@@ -58,6 +57,16 @@ impl Scene {
         command.arg(script);
         command
     }
+}
+
+/// The words, with the tests' own cgroup after a subcommand that makes sandboxes.
+pub fn arguments(words: &str) -> Vec<OsString> {
+    let mut arguments: Vec<OsString> = words.split_whitespace().map(Into::into).collect();
+    let makes_sandboxes = ["run", "exec", "doctor", "languages"].iter().any(|name| words.starts_with(name));
+    if let Some(parent) = cgroup::named_parent().filter(|_| makes_sandboxes) {
+        arguments.splice(1..1, ["--cgroup-parent".into(), parent.into()]);
+    }
+    arguments
 }
 
 pub trait Launch {
@@ -175,32 +184,5 @@ impl Ended {
 pub fn assert_has(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in {text:?}");
-    }
-}
-
-#[track_caller]
-pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(5));
-    }
-}
-
-/// A `sleep` whose command line no other process has.
-pub struct Sleeper(pub String);
-
-impl Sleeper {
-    pub fn new() -> Self {
-        let unique = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
-        Self(format!("sleep 200.{unique}"))
-    }
-
-    pub fn count(&self) -> usize {
-        let line = self.0.replace(' ', "\0") + "\0";
-        let is_ours = |entry: &fs::DirEntry| {
-            fs::read(entry.path().join("cmdline")).is_ok_and(|found| found == line.as_bytes())
-        };
-        fs::read_dir("/proc").unwrap().flatten().filter(is_ours).count()
     }
 }

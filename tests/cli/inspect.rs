@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Ended, Launch, Scene, assert_has, stockade};
+use crate::harness::{BINARY, Ended, Launch, Scene, arguments, assert_has, stockade};
 
 /// In a user namespace with no ids, which can make no other, so that no sandbox can start.
 fn without_namespaces(words: &str) -> Ended {
-    Scene::new().program("unshare").args(["--user", BINARY]).args(words.split(' ')).finish()
+    Scene::new().program("unshare").args(["--user", BINARY]).args(arguments(words)).finish()
 }
 
 fn entry<'a>(list: &'a Value, key: &str, value: &str) -> &'a Value {

@@ -7,4 +7,6 @@ mod inspect;
 mod running;
 mod signals;
 mod streams;
+#[path = "../support/mod.rs"]
+mod support;
 mod verdicts;

@@ -4,15 +4,17 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
-use crate::harness::{BINARY, Launch, Scene, Sleeper, wait_until};
+use crate::harness::{BINARY, Launch, Scene, arguments};
+use crate::support::process::Sleeper;
+use crate::support::wait_until;
 
 #[test]
 fn each_signal_stops_the_whole_tree() {
     for (signal, status) in [(Signal::INT, 130), (Signal::TERM, 143), (Signal::HUP, 129)] {
         let (scene, sleeper) = (Scene::new(), Sleeper::new());
-        let script = format!("trap 'echo bye; exit' TERM; setsid {0} & {0} & wait", sleeper.0);
+        let script = format!("trap 'echo bye; exit' TERM; {}", sleeper.tree());
         let running = scene.shell("--timeout 5m", script).start();
-        wait_until("both sleep", || sleeper.count() == 2);
+        wait_until("all sleep", || sleeper.count() == Sleeper::TREE);
         running.signal(signal);
         assert_eq!(running.finish().all(), (status, "bye\n", ""));
         assert_eq!(sleeper.count(), 0);
@@ -22,7 +24,7 @@ fn each_signal_stops_the_whole_tree() {
 #[test]
 fn the_result_and_the_files_still_come() {
     let (scene, sleeper) = (Scene::new(), Sleeper::new());
-    let running = scene.shell("--json --out out", format!("echo a | tee made; {}", sleeper.0)).start();
+    let running = scene.shell("--json --out out", format!("echo a | tee made; {sleeper}")).start();
     wait_until("it sleeps", || sleeper.count() == 1);
     running.signal(Signal::INT);
     let ended = running.finish();
@@ -38,7 +40,7 @@ fn the_result_and_the_files_still_come() {
 fn a_guest_that_goes_on_is_killed_and_the_first_signal_counts() {
     for second in [None, Some(Signal::TERM)] {
         let (scene, sleeper) = (Scene::new(), Sleeper::new());
-        let script = format!("trap 'echo no' TERM; echo up; while :; do {} & wait; done", sleeper.0);
+        let script = format!("trap 'echo no' TERM; echo up; while :; do {sleeper} & wait; done");
         let mut running = scene.shell("--timeout 5m", script).start();
         assert_eq!(running.line(), "up\n");
         running.signal(Signal::INT);
@@ -67,7 +69,7 @@ fn a_signal_works_while_stdout_is_blocked() {
 fn nohup_keeps_a_run_alive() {
     let scene = Scene::new();
     let mut command = scene.program("nohup");
-    command.args([BINARY, "exec", "--", "sh", "-c", "echo up; cat; echo done"]);
+    command.arg(BINARY).args(arguments("exec -- sh -c")).arg("echo up; cat; echo done");
     let mut running = command.stdin(Stdio::piped()).start();
     assert_eq!(running.line(), "up\n");
     running.signal(Signal::HUP);

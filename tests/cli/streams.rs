@@ -7,7 +7,9 @@ use std::process::Stdio;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
-use crate::harness::{BINARY, Launch, Scene, Sleeper, assert_has, shell, stockade, wait_until};
+use crate::harness::{BINARY, Launch, Scene, arguments, assert_has, shell, stockade};
+use crate::support::process::{self, Sleeper};
+use crate::support::wait_until;
 
 #[test]
 fn output_comes_while_the_guest_waits_for_input() {
@@ -63,9 +65,8 @@ fn a_slow_reader_holds_the_guest_back_in_flat_memory() {
     wait_until("stdout is full", || running.is_stuck_writing());
     let mut stdout = running.stdout.as_mut().unwrap().take(200 << 20);
     assert_eq!(io::copy(&mut stdout, &mut io::sink()).unwrap(), 200 << 20);
-    let status = std::fs::read_to_string(format!("/proc/{}/status", running.child.id())).unwrap();
-    let peak = status.split_whitespace().skip_while(|word| *word != "VmHWM:").nth(1).unwrap();
-    assert!(peak.parse::<u32>().unwrap() < 40_000, "{peak} kB");
+    let peak = process::status(running.child.id(), "VmHWM").unwrap();
+    assert!(peak.trim_end_matches(" kB").parse::<u32>().unwrap() < 40_000, "{peak}");
     running.child.stdin = None;
     assert_eq!(running.finish().ok(), "");
 }
@@ -98,7 +99,7 @@ fn a_policy_can_kill_at_the_cap() {
 #[test]
 fn a_closed_stdout_kills_the_guest_quietly() {
     let (scene, sleeper) = (Scene::new(), Sleeper::new());
-    let script = format!("trap '' TERM PIPE; echo a; read x; echo b; {}", sleeper.0);
+    let script = format!("trap '' TERM PIPE; echo a; read x; echo b; {sleeper}");
     let mut running = scene.shell("--timeout 5m", script).stdin(Stdio::piped()).start();
     assert_eq!(running.line(), "a\n");
     running.stdout = None;
@@ -128,10 +129,10 @@ fn a_background_job_runs_on_and_reads_its_terminal_once_in_the_foreground() {
     unlockpt(&master).unwrap();
     let terminal = ioctl_tiocgptpeer(&master, flags).unwrap();
     master.write_all(b"typed\n").unwrap();
-    let script = r#""$0" exec -- sleep 0.3 & wait $!; echo $?
-        "$0" exec -- head -n 1 & sleep 0.5; fg %+ > /dev/null"#;
+    let script = r#""$0" "$@" -- sleep 0.3 & wait $!; echo $?
+        "$0" "$@" -- head -n 1 & sleep 0.5; fg %+ > /dev/null"#;
     let scene = Scene::new();
     let mut command = scene.program("setsid");
-    command.args(["--ctty", "--wait", "bash", "-mc", script, BINARY]);
+    command.args(["--ctty", "--wait", "bash", "-mc", script, BINARY]).args(arguments("exec"));
     assert_eq!(command.stdin(terminal.try_clone().unwrap()).stderr(terminal).finish().ok(), "0\ntyped\n");
 }
