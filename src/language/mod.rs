@@ -144,25 +144,20 @@ impl Languages {
         if let Some(language) = owner(entry) {
             return Ok(language);
         }
-        source.interpreter(entry).and_then(|command| self.interpreting(&command)).ok_or_else(|| {
+        let of_command =
+            |command: String| self.named(&command).ok().or_else(|| self.providing(command.as_ref()));
+        source.interpreter(entry).and_then(of_command).ok_or_else(|| {
             let listing = self.listing();
             unavailable(format!("cannot tell the language of {entry:?}. Name it with --lang. {listing}"))
         })
     }
 
-    /// The language whose toolchain has this command.
+    /// The language whose toolchain has this command, which may end in a version, as `python3.12` does.
     pub fn providing(&self, command: &OsStr) -> Option<&Language> {
-        self.all()
-            .iter()
-            .find(|language| language.definition.commands.iter().any(|own| command == own.as_str()))
-    }
-
-    /// The language of a `#!` line's command, which may end in a version, as `python3.12` does.
-    fn interpreting(&self, command: &str) -> Option<&Language> {
+        let command = command.to_str()?;
         let bare = command.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-        [command, bare]
-            .into_iter()
-            .find_map(|name| self.named(name).ok().or_else(|| self.providing(name.as_ref())))
+        let has = |language: &Language, name| language.definition.commands.iter().any(|own| own == name);
+        [command, bare].into_iter().find_map(|name| self.all().iter().find(|language| has(language, name)))
     }
 
     fn listing(&self) -> String {

@@ -119,6 +119,15 @@ fn pyenv_chooses_by_its_variable_or_its_version_file() {
 }
 
 #[test]
+fn a_command_with_a_version_in_its_name_brings_its_toolchain() {
+    let home = pyenv_home();
+    home.program(".pyenv/versions/3.9.1/bin/pip3.9", SAYS_ITS_PATH);
+    home.write(".pyenv/versions/3.9.1/lib/libpython3.so", "");
+    let printed = home.stockade().path(&[home.at(".pyenv/shims")]).printed("exec", &["--", "pip3.9"]);
+    assert_eq!(printed, line(&home, &[".pyenv/versions/3.9.1/bin/pip3.9"]));
+}
+
+#[test]
 fn rustup_chooses_by_its_variable_or_its_settings() {
     let host = format!("{}-unknown-linux-gnu", std::env::consts::ARCH);
     let home = Tree::new(&[(".rustup/settings.toml", &format!("default_toolchain = \"stable-{host}\""))]);
