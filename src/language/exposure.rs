@@ -8,6 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use rustix::io::Errno;
 
 use super::managers::{folder_in, setting, settings};
+use super::{pattern, unavailable};
 use crate::wire::{Access, Node, NodeKind};
 use crate::{Error, Result};
 
@@ -36,7 +37,16 @@ impl Exposure {
         if let Some(venv) = path.ancestors().nth(2).filter(|folder| folder.join("pyvenv.cfg").is_file()) {
             self.venv(venv)?;
         }
+        self.installed(path)
+    }
+
+    fn installed(&mut self, path: &Path) -> Result<PathBuf> {
         let real = self.follow(path)?;
+        if is_python(path) && !is_python(&real) {
+            return Err(unavailable(format!(
+                "{path:?} leads to {real:?}, which is not a Python. Fix the link"
+            )));
+        }
         self.binds.insert(installation(&real).unwrap_or(&real).to_owned());
         Ok(real)
     }
@@ -70,17 +80,20 @@ impl Exposure {
             .collect()
     }
 
+    /// A venv often lies in a project that a guest has written to, so it may lead only to a Python.
     fn venv(&mut self, venv: &Path) -> Result<()> {
-        VENV_PARTS.iter().try_for_each(|part| self.path(&venv.join(part)))?;
+        let venv = self.follow(venv)?;
+        for part in VENV_PARTS.map(|part| venv.join(part)) {
+            match fs::read_link(&part) {
+                Ok(target) => _ = self.links.insert(part, target),
+                Err(_) => self.binds.extend(part.exists().then_some(part)),
+            }
+        }
         // A venv made with --copies has no link that leads to its base.
         let config = settings(&venv.join("pyvenv.cfg"));
-        if let Some(home) =
-            setting(&config, "home").map(Path::new).filter(|home| home.is_absolute() && home.is_dir())
-        {
-            let base = self.follow(home)?.join("python3");
-            self.binds.extend(installation(&base).map(Path::to_owned));
-        }
-        Ok(())
+        let base =
+            setting(&config, "home").and_then(|home| pattern::newest(&Path::new(home).join("python3")));
+        base.map_or(Ok(()), |base| self.installed(&base).map(drop))
     }
 
     /// Resolves a path as the kernel does, and notes each link on the way.
@@ -122,6 +135,11 @@ fn installation(program: &Path) -> Option<&Path> {
         .find(|folder| folder.join("conda-meta").is_dir())
         .or_else(|| above().filter(|folder| folder.ends_with("node_modules")).last())
         .or_else(|| above().find(is_prefix))
+}
+
+fn is_python(program: &Path) -> bool {
+    let name = program.file_name().unwrap_or_default().to_string_lossy();
+    ["python", "platform-python", "pypy", "graalpy"].iter().any(|start| name.starts_with(start))
 }
 
 /// Whether this is a home folder, holds one, or is another place where unrelated things gather.

@@ -74,6 +74,23 @@ fn a_venv_shows_itself_and_its_base_and_no_more_of_the_home_folder() {
     }
 }
 
+/// A venv in a project that is mounted writable is the guest's to rearrange before the next run.
+#[test]
+fn a_venv_leads_to_nothing_but_a_python() {
+    let home = Tree::new(&[("private/lib/canary", "")]);
+    home.program("private/bin/canary", "");
+    home.write("venv/pyvenv.cfg", format!("home = {}", home.at("private/bin").display()));
+    home.program("venv/bin/python3", "#!/bin/sh\nexec /usr/bin/python3 \"$@\"");
+    home.link("venv/share", home.at("private"));
+    let stockade = || home.stockade().env("VIRTUAL_ENV", home.at("venv"));
+    assert_eq!(canaries(&home, stockade()), "");
+
+    fs::remove_file(home.at("venv/bin/python3")).unwrap();
+    home.link("venv/bin/python3", home.at("private/bin/canary"));
+    let message = stockade().refused("language_unavailable", &["--lang", "python", "-c", ""]);
+    assert_mentions(&message, &["private/bin/canary", "not a Python"]);
+}
+
 #[test]
 fn a_toolchain_is_read_only_and_on_the_guests_path() {
     let home = Tree::new(&[]);
