@@ -51,9 +51,27 @@ pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
             if character.is_control() { safe.extend(character.escape_debug()) } else { safe.push(character) }
         }
         match error.span() {
-            Some(span) => Error::policy(format!("line {}: {safe}", line_at(text.as_bytes(), span.start))),
+            Some(span) => {
+                let line = line_at(text.as_bytes(), span.start);
+                let hint = text.split('\n').nth(line - 1).and_then(lookalike).unwrap_or_default();
+                Error::policy(format!("line {line}: {safe}{hint}"))
+            }
             None => Error::policy(safe),
         }
+    })
+}
+
+/// Names what an editor or a web page put in a line that looks right and is not.
+fn lookalike(line: &str) -> Option<String> {
+    line.trim_end_matches('\r').chars().find_map(|found| {
+        let (what, fix) = match found {
+            '\r' => return Some(". Save the file with LF or CRLF line ends".into()),
+            '\u{2018}'..='\u{201f}' => ("a curly quote", "type a straight one"),
+            '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}' => ("an invisible character", "remove it"),
+            _ if found.is_whitespace() && !found.is_ascii() => ("a special space", "type a plain one"),
+            _ => return None,
+        };
+        Some(format!(". The line has {what} (U+{:04X}): {fix}", u32::from(found)))
     })
 }
 
