@@ -63,6 +63,9 @@ pub fn parse() -> Result<Action, u8> {
             ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
                 console::finish(Stream::Stderr, text, console::FAILED).unwrap_or(console::FAILED)
             }
+            ErrorKind::InvalidSubcommand if let Some(advice) = missing_run() => {
+                console::fail(&console::bad_request(advice), json)
+            }
             _ => console::fail(&console::bad_request(complaint(&text)), json),
         }
     })
@@ -71,10 +74,19 @@ pub fn parse() -> Result<Action, u8> {
 /// Clap's paragraphs as one line, like every other error.
 fn complaint(rendered: &str) -> String {
     let sentence = |paragraph: &str| {
-        let words: Vec<_> = paragraph.split_whitespace().collect();
-        words.join(" ").replace("tip:", "Tip:").trim_end_matches('.').to_owned()
+        // After `--`, a misspelled option would be taken for the program.
+        let lines = paragraph.lines().map(str::trim).filter(|line| !line.starts_with("tip: to pass"));
+        let joint = if paragraph.starts_with("Usage:") { ", or " } else { " " };
+        lines.collect::<Vec<_>>().join(joint).replace("tip:", "Tip:").trim_end_matches('.').to_owned()
     };
-    rendered.trim_start_matches("error: ").split("\n\n").map(sentence).collect::<Vec<_>>().join(". ")
+    let sentences = rendered.trim_start_matches("error: ").split("\n\n").map(sentence);
+    sentences.filter(|sentence| !sentence.is_empty()).collect::<Vec<_>>().join(". ")
+}
+
+/// For `stockade hello.py`.
+fn missing_run() -> Option<String> {
+    let file = std::env::args_os().nth(1).filter(|first| std::path::Path::new(first).is_file())?;
+    Some(format!("{file:?} is not a subcommand. To run the file, write stockade run {}", file.display()))
 }
 
 pub fn completions(shell: Shell) -> Vec<u8> {

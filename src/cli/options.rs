@@ -13,7 +13,7 @@ use crate::console::bad_request;
 #[derive(Args)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
-    /// A built-in policy (default, strict or agent) or a TOML file. The options below change it
+    /// default, strict, agent or a TOML file. The options below change it
     #[arg(long, value_name = "NAME|FILE", value_hint = ValueHint::FilePath)]
     pub policy: Option<OsString>,
     /// Wall time, such as 30s, 5m or unlimited
@@ -34,7 +34,7 @@ pub struct PolicyOptions {
     /// Processes and threads at once
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     processes: Option<String>,
-    /// Keep this much of each output stream, half from its start and half from its end
+    /// Keep only this much of each output stream: its start and its end
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
     pub output_limit: Option<String>,
     /// Show a host path read-only, at the same path or at AT
@@ -92,8 +92,8 @@ fn find_policy(given: &OsStr) -> Result<Policy> {
 #[derive(Args)]
 #[command(next_help_heading = "Host")]
 pub struct HostOptions {
-    /// Go without a layer that this host lacks. Without cgroups, memory is not limited
-    #[arg(long, value_name = "LAYER", value_delimiter = ',')]
+    /// Waive landlock, or cgroup and with it the memory limit
+    #[arg(long, value_name = "LAYER", hide_possible_values = true, value_delimiter = ',')]
     without: Vec<Waiver>,
     /// Make cgroups beneath this one
     #[arg(long, value_name = "PATH", value_hint = ValueHint::DirPath)]
@@ -101,7 +101,13 @@ pub struct HostOptions {
     /// Under root, the host uids that sandboxes get
     #[arg(long, value_name = "FIRST:COUNT", value_parser = uid_range)]
     uid_range: Option<Range<u32>>,
-    /// Add or replace languages, after those of ~/.config/stockade/languages.toml
+    #[command(flatten)]
+    languages: LanguageOptions,
+}
+
+#[derive(Args)]
+pub struct LanguageOptions {
+    /// More languages, as in ~/.config/stockade/languages.toml
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     languages: Vec<PathBuf>,
 }
@@ -115,10 +121,10 @@ enum Waiver {
 
 impl HostOptions {
     pub fn builder(&self) -> Builder {
-        let mut builder = self.waived().fold(Stockade::builder().may_move_process(true), Builder::without);
+        let mut builder = self.languages.builder().may_move_process(true);
+        builder = self.waived().fold(builder, Builder::without);
         builder = self.cgroup_parent.iter().fold(builder, Builder::cgroup_parent);
-        builder = self.uid_range.iter().cloned().fold(builder, Builder::uid_range);
-        own_languages().iter().chain(&self.languages).fold(builder, Builder::languages)
+        self.uid_range.iter().cloned().fold(builder, Builder::uid_range)
     }
 
     pub fn waived(&self) -> impl Iterator<Item = Layer> {
@@ -126,6 +132,12 @@ impl HostOptions {
             Waiver::Cgroup => Layer::Cgroup,
             Waiver::Landlock => Layer::Landlock,
         })
+    }
+}
+
+impl LanguageOptions {
+    pub fn builder(&self) -> Builder {
+        own_languages().iter().chain(&self.languages).fold(Stockade::builder(), Builder::languages)
     }
 }
 

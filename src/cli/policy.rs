@@ -3,17 +3,22 @@
 use std::ffi::OsString;
 
 use clap::{Args, Subcommand, ValueHint};
-use stockade::{Policy, Result};
+use stockade::{Error, ErrorCode, Language, Policy, Result};
 
 use crate::console::{self, Stream};
-use crate::options::PolicyOptions;
+use crate::options::{LanguageOptions, PolicyOptions};
 
 #[derive(Subcommand)]
 pub enum Action {
     /// Print a policy in full, with what it extends and the options merged in
     Show(Subject),
     /// Find what would keep a policy from being used on this host
-    Check(Subject),
+    Check {
+        #[command(flatten)]
+        subject: Subject,
+        #[command(flatten)]
+        languages: LanguageOptions,
+    },
 }
 
 #[derive(Args)]
@@ -30,7 +35,7 @@ pub struct Subject {
 
 impl Action {
     pub fn wants_json(&self) -> bool {
-        let (Self::Show(subject) | Self::Check(subject)) = self;
+        let (Self::Show(subject) | Self::Check { subject, .. }) = self;
         subject.json
     }
 
@@ -39,13 +44,33 @@ impl Action {
         let answer = match self {
             Self::Show(subject) if json => console::json_line(&subject.load()?)?,
             Self::Show(subject) => subject.load()?.to_string(),
-            Self::Check(subject) => {
-                subject.load()?.check()?;
+            Self::Check { subject, languages } => {
+                let policy = subject.load()?;
+                policy.check()?;
+                check_toolchains(&policy, &languages.builder().defined_languages()?)?;
                 if json { "{\"ok\":true}\n" } else { "The policy is valid.\n" }.into()
             }
         };
         console::finish(Stream::Stdout, answer, 0)
     }
+}
+
+/// A policy names its toolchains, but only the host's languages can tell whether they exist.
+fn check_toolchains(policy: &Policy, languages: &[Language]) -> Result<()> {
+    let document = serde_json::json!(policy);
+    let names = document["filesystem"]["toolchains"].as_array().into_iter().flatten();
+    for name in names.filter_map(|name| name.as_str()).filter(|name| *name != "*") {
+        let is_wanted = |known: &str| known.eq_ignore_ascii_case(name);
+        let by_name = languages.iter().find(|language| is_wanted(language.name()));
+        let by_alias = || languages.iter().find(|language| language.aliases().iter().any(|it| is_wanted(it)));
+        let unknown =
+            || format!("toolchains: there is no language {name:?}. `stockade languages` lists them");
+        by_name
+            .or_else(by_alias)
+            .ok_or_else(|| Error::new(ErrorCode::LanguageUnavailable, unknown()))?
+            .locate()?;
+    }
+    Ok(())
 }
 
 impl Subject {

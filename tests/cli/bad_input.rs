@@ -90,6 +90,7 @@ fn nothing_to_run() {
     stockade("run .").assert_refused(&["main.*"]);
     stockade("run --lang pyton -c 1").assert_refused(&["mean \"python\""]);
     stockade("exec --base64 -- true").assert_refused(&["--json"]);
+    Scene::new().write("a.py", "").command("a.py").finish().assert_refused(&["stockade run a.py"]);
     stockade("runn").assert_refused(&["'run'"]);
 }
 

@@ -96,6 +96,21 @@ fn policy_check_looks_at_the_host() {
 }
 
 #[test]
+fn policy_check_knows_the_languages() {
+    let check = |text| Scene::new().write("p.toml", text).command("policy check p.toml").finish();
+    check("filesystem.toolchains = ['*', 'SH']").ok();
+    check("filesystem.toolchains = ['pyton']").assert_refused(&["no language \"pyton\""]);
+}
+
+#[test]
+fn a_character_that_only_looks_right_is_named() {
+    let check = |text| Scene::new().write("p.toml", text).command("policy check p.toml").finish();
+    check("\nextends\u{a0}= 'strict'").assert_refused(&["line 2", "a special space (U+00A0)"]);
+    check("extends = “strict”").assert_refused(&["a curly quote"]);
+    check("[limits]\rtimeout = 5\r").assert_refused(&["LF or CRLF"]);
+}
+
+#[test]
 fn a_policy_from_windows_works_like_a_clean_one() {
     let scene = Scene::new();
     let text = "\u{feff}[filesystem]\r\nread = ['données brutes:/data']\r\n[env]\r\nNOM = 'Zoë'\r\n";

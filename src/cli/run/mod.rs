@@ -36,7 +36,7 @@ pub struct Run {
     /// Arguments for the program
     #[arg(last = true)]
     args: Vec<OsString>,
-    /// The language, if the file's extension does not tell. `stockade languages` lists them
+    /// The language of -c, or of a file whose extension does not tell
     #[arg(short, long, value_name = "LANGUAGE")]
     lang: Option<String>,
     /// Run this code instead of a file
