@@ -120,6 +120,17 @@ impl Error {
         Self::new(code, format!("cannot {verb} {path:?}: {cause}"))
     }
 
+    /// Drops the middle of a message that a long path has swollen, so that it fits in one packet.
+    pub(crate) fn shortened(mut self) -> Self {
+        const END: usize = 2000;
+        if self.message.len() > 2 * END {
+            let cut = self.message.floor_char_boundary(END)
+                ..self.message.ceil_char_boundary(self.message.len() - END);
+            self.message.replace_range(cut, "…");
+        }
+        self
+    }
+
     /// The same error with `place` in front of its message.
     pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
         self.message = format!("{place}: {}", self.message);

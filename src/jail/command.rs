@@ -33,7 +33,11 @@ impl Command<'_> {
             Role::Guest => self.exec().map(|never| match never {}),
             Role::Worker => workspace::serve(self.job).map_err(Report::Failed),
         });
-        let Err(report) = outcome else { return 0 };
+        let report = match outcome {
+            Ok(()) => return 0,
+            Err(Report::Failed(error)) => Report::Failed(error.shortened()),
+            Err(report) => report,
+        };
         // Fails only if the supervisor has given up on this command.
         let _ = self.job.send(&report, &[]);
         125

@@ -31,7 +31,7 @@ pub(super) enum Privilege {
 impl Privilege {
     /// Either way the launcher can make namespaces and mounts afterwards, so init has one path.
     pub fn acquire(uids: Range<u32>) -> Result<Self> {
-        if geteuid().is_root() && !is_mapped_user()? {
+        if is_real_root()? {
             return Self::root(uids);
         }
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
@@ -61,9 +61,9 @@ impl Privilege {
     }
 }
 
-/// Whether uid 0 here is just an ordinary user's name for themselves, as under `unshare -r`.
-fn is_mapped_user() -> Result<bool> {
-    Ok(matches!(read_map("uid_map")?[..], [[0, outside, 1]] if outside != 0))
+/// Uid 0 may be just an ordinary user's name for themselves, as under `unshare -r`.
+pub(super) fn is_real_root() -> Result<bool> {
+    Ok(geteuid().is_root() && !matches!(read_map("uid_map")?[..], [[0, outside, 1]] if outside != 0))
 }
 
 fn read_map(name: &str) -> Result<Vec<[u64; 3]>> {

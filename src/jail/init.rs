@@ -35,13 +35,18 @@ pub(super) struct Setup<'a> {
 /// Puts up every wall that the whole sandbox shares, and returns its writable tmpfs.
 pub(super) fn build(setup: &Setup<'_>) -> Result<OwnedFd> {
     let mut rules = Rules::new(setup.host.landlock_abi)?;
+    rlimits::volunteer_for_oom()?;
     namespaces::private_cgroups(setup.cgroup_namespace)?;
     namespaces::private_mounts()?;
     let root = Root::build(setup.plan, setup.host_uid, &mut rules)?;
     root.enter()?;
     // Under root, the guest's user namespace owns neither the mounts nor the pids above.
     identity::become_guest(setup.host_uid)?;
+    if setup.host_uid.is_none() {
+        rlimits::share_inotify()?;
+    }
     namespaces::private_ipc_and_names()?;
+    rules.grant_message_queues()?;
     namespaces::private_network()?;
     identity::drop_capabilities()?;
     rules.enforce()?;
@@ -50,7 +55,7 @@ pub(super) fn build(setup: &Setup<'_>) -> Result<OwnedFd> {
 
 pub(super) fn main(setup: &Setup<'_>, launcher: &Channel) -> i32 {
     let init = Init::new(setup, launcher);
-    let built = init.as_ref().map(drop).map_err(Error::clone);
+    let built = init.as_ref().map(drop).map_err(|error| error.clone().shortened());
     // If the launcher died before the death signal was set, this send is what notices.
     match (launcher.send(&FromInit::Built(built), &[]), init) {
         (Ok(()), Ok(mut init)) => i32::from(init.serve().is_err()),
@@ -91,8 +96,12 @@ impl<'a> Init<'a> {
             rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
             let [has_mail, has_exits] = fds.map(|fd| !fd.revents().is_empty());
             if has_exits {
-                self.children.read_signal()?;
+                let is_sent = self.children.read_signal()?.is_some_and(|signal| signal.ssi_code <= 0);
                 self.reap()?;
+                if is_sent && !has_mail {
+                    // A guest sent it, and init's time is not counted against any guest.
+                    std::thread::sleep(Duration::from_millis(2));
+                }
             }
             if has_mail {
                 let Some(Received { message, fds }) = self.launcher.receive()? else { return Ok(()) };

@@ -9,6 +9,7 @@ use landlock::{
 use nix::errno::Errno;
 use rustix::fs::{FileType, fstat};
 
+use super::mounts;
 use crate::error::Context;
 use crate::wire::Access;
 use crate::{Error, Layer, Result};
@@ -82,6 +83,15 @@ impl Rules {
             FIX,
         )?;
         Ok(())
+    }
+
+    /// POSIX message queues are files of the IPC namespace, on a filesystem that is mounted nowhere.
+    pub fn grant_message_queues(&mut self) -> Result<()> {
+        match self.0.as_ref().map(|_| mounts::new("mqueue", &[], mounts::NO_EXEC)) {
+            Some(Ok(queues)) => self.grant(queues, Grant::Scratch),
+            // A kernel may have none, and without the grant the guest only has less.
+            _ => Ok(()),
+        }
     }
 
     /// Confines init, and so every command. They share its scopes, and can signal each other.

@@ -14,6 +14,7 @@
 mod cgroup;
 mod command;
 mod entry;
+mod executable;
 mod identity;
 mod init;
 mod landlock;

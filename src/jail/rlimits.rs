@@ -31,10 +31,50 @@ pub(super) fn forbid_core_dumps() -> Result<()> {
     }
 }
 
-/// The same limits for every guest, whatever the caller's were.
+/// A real-time or favoured caller must not pass that on to guests.
+pub(super) fn drop_priority() -> io::Result<()> {
+    // SAFETY: sched_getscheduler takes no pointer, and sched_setscheduler only reads one C struct
+    // of integers, for which all zeroes is the valid priority of the ordinary class.
+    unsafe {
+        if [libc::SCHED_FIFO, libc::SCHED_RR].contains(&libc::sched_getscheduler(0)) {
+            nix::errno::Errno::result(libc::sched_setscheduler(0, libc::SCHED_OTHER, &std::mem::zeroed()))?;
+        }
+    }
+    if rustix::process::getpriority_process(None)? < 0 {
+        rustix::process::setpriority_process(None, 0)?;
+    }
+    Ok(())
+}
+
+/// A host that is short of memory kills guests first, even if their caller is exempt.
+pub(super) fn volunteer_for_oom() -> Result<()> {
+    std::fs::write("/proc/self/oom_score_adj", "1000").doing("set the out-of-memory score")
+}
+
+/// Without root, inotify's quotas are the caller's too. These settings belong to the guest's user
+/// namespace, and cap its share.
+pub(super) fn share_inotify() -> Result<()> {
+    for (name, most) in [("instances", "32"), ("watches", "16384")] {
+        match std::fs::write(format!("/proc/sys/user/max_inotify_{name}"), most) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            written => {
+                written.applying(Layer::Identity, "cap the sandbox's use of inotify", "run as root")?
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The same limits for every guest, as far as the caller's hard limits allow.
 pub(super) fn apply() -> io::Result<()> {
     set(Resource::RLIMIT_NOFILE, 4096, 65536)?;
     set(Resource::RLIMIT_STACK, 8 << 20, u64::MAX)?;
+    for resource in [Resource::RLIMIT_AS, Resource::RLIMIT_DATA, Resource::RLIMIT_FSIZE] {
+        set(resource, u64::MAX, u64::MAX)?;
+    }
+    // Without root these two draw on the caller's own quota, and must leave some of it.
+    set(Resource::RLIMIT_SIGPENDING, 4096, 4096)?;
+    set(Resource::RLIMIT_MSGQUEUE, 400 << 10, 400 << 10)?;
     set(Resource::RLIMIT_RTPRIO, 0, 0)?;
     set(Resource::RLIMIT_NICE, 0, 0)
 }

@@ -41,6 +41,9 @@ impl Policy {
             let at = beyond_links(&tree, at.into());
             // Nothing is ever added to a host folder, so a mount hides what was planned beneath it.
             tree.retain(|path, _| !path.starts_with(&at));
+            if matches!(kind, NodeKind::Bind { access: Access::Read, .. }) {
+                tree.extend(pins(&tree, &at));
+            }
             tree.insert(at, kind);
         }
 
@@ -88,4 +91,21 @@ fn beyond_links(tree: &BTreeMap<PathBuf, NodeKind>, path: PathBuf) -> PathBuf {
     });
     let is_plain = |path: &PathBuf| !path.starts_with("/proc") && !path.iter().any(|part| part == "..");
     followed.filter(is_plain).unwrap_or(path)
+}
+
+/// Mounts for the folders between a writable host folder and a read-only mount at `path`. A guest
+/// could otherwise rename one of them, and make a new folder where the host expects the old.
+fn pins(tree: &BTreeMap<PathBuf, NodeKind>, path: &Path) -> Vec<(PathBuf, NodeKind)> {
+    let above = path.ancestors().skip(1).find_map(|folder| tree.get_key_value(folder));
+    let Some((top, &NodeKind::Bind { ref source, access: access @ Access::Write, idmap })) = above else {
+        return Vec::new();
+    };
+    let between = path.ancestors().skip(1).take_while(|folder| folder != top);
+    let pin = |folder: &Path| {
+        let source = Path::new(source).join(folder.strip_prefix(top).ok()?);
+        // Without the folder the read-only mount has no place either, and that is the error to give.
+        source.symlink_metadata().ok().filter(|found| found.is_dir())?;
+        Some((folder.into(), NodeKind::Bind { source: source.into(), access, idmap }))
+    };
+    between.filter_map(pin).collect()
 }

@@ -10,6 +10,8 @@ use tokio::io::Interest;
 
 use crate::wire::{Channel, Received};
 
+const PATIENCE: Duration = Duration::from_secs(5);
+
 /// The next message, or `None` at the end.
 pub(super) async fn receive<T: DeserializeOwned>(channel: &Channel) -> io::Result<Option<Received<T>>> {
     match channel.try_receive() {
@@ -27,8 +29,15 @@ pub(super) async fn send(
     message: &impl Serialize,
     fds: &[BorrowedFd<'_>],
 ) -> io::Result<()> {
+    let start = std::time::Instant::now();
     loop {
         match channel.send(message, fds) {
+            Err(cause) if cause.raw_os_error() == Some(libc::ETOOMANYREFS) && start.elapsed() > PATIENCE => {
+                return Err(io::Error::other(
+                    "this user has too many descriptors in flight between sockets, and without root a guest's \
+                     count too. Raise `ulimit -n`, or run as root",
+                ));
+            }
             // No event announces that descriptors in flight have arrived, so this polls.
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::ETOOMANYREFS)) => {
                 tokio::time::sleep(Duration::from_millis(1)).await;

@@ -112,6 +112,7 @@ impl Sandbox {
         mail::send(&reports, job, &fds).await.doing("send the job")?;
         match mail::send(&self.0.channel, &request, &[their_steer.as_fd(), their_reports.as_fd()]).await {
             Ok(()) => Process::new(self.clone(), steer, reports).doing("watch a command"),
+            Err(cause) if cause.raw_os_error().is_none() => Err(Error::internal("start a command", cause)),
             Err(_) => Err(self.failure()),
         }
     }

@@ -62,6 +62,11 @@ impl Sandbox {
         Ok(self.exchange(&call, |stream| on_thread(stream, receive)).await?.0)
     }
 
+    /// Makes the host folder for a later [`export`](Self::export), and checks that it can be written.
+    pub fn prepare_export(&self, host_dir: impl AsRef<Path>) -> Result<()> {
+        export::prepare(host_dir.as_ref(), &self.notes().writable)
+    }
+
     async fn put(&self, pieces: Vec<Piece<'_>>) -> Result<()> {
         let marks = self.exchange(&Call::Seed, |stream| send(stream, pieces, &self.notes().writable)).await?;
         self.notes().record(marks);

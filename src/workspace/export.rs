@@ -14,6 +14,20 @@ use super::{MAX_ENTRIES, names, too_many};
 use crate::wire::files::{Entry, Kind, read_frame};
 use crate::{Error, Result};
 
+/// The caller gets every name back, so their sum is what an export costs in memory.
+const MAX_NAME_BYTES: usize = 32 << 20;
+
+fn open(destination: &Path, writable: &Writable) -> Result<File> {
+    let root = writable.real_path(destination).and_then(|real| Origin::REAL.make_folders(&real, &mut 0));
+    root.map_err(|cause| Error::file("export to", destination, cause))
+}
+
+/// Only a real write tells: root passes every check of permissions.
+pub(super) fn prepare(destination: &Path, writable: &Writable) -> Result<()> {
+    let root = open(destination, writable)?;
+    Draft::new(&root, false).map(drop).map_err(|cause| Error::file("export to", destination, cause))
+}
+
 /// Writes the stream's files beneath `destination`, and returns their names relative to it.
 pub(super) fn receive(
     stream: &mut impl BufRead,
@@ -21,8 +35,8 @@ pub(super) fn receive(
     limit: u64,
     writable: &Writable,
 ) -> Result<Vec<PathBuf>, Fault> {
-    let root = writable.real_path(destination).and_then(|real| Origin::REAL.make_folders(&real, &mut 0));
-    let root = root.map_err(|cause| Error::file("export to", destination, cause))?;
+    let root = open(destination, writable)?;
+    let mut name_room = MAX_NAME_BYTES;
     let (mut written, mut folders, mut room) = (Vec::new(), 0, limit);
     while let Some(Entry { path, kind }) = read_frame(stream)? {
         let path = PathBuf::from(path);
@@ -36,6 +50,9 @@ pub(super) fn receive(
         if written.len() + folders >= MAX_ENTRIES {
             return Err(too_many().into());
         }
+        name_room = name_room.checked_sub(path.as_os_str().len()).ok_or_else(|| {
+            Error::too_large("the names of the files to export exceed 32 MiB. Pack the files into an archive")
+        })?;
         let failed = |cause| Error::file("write", destination.join(&path), cause);
         let (parent, name) = names::split(&path)?;
         let folder = Origin::beneath(&root).make_folders(parent, &mut folders).map_err(failed)?;

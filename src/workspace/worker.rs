@@ -18,9 +18,6 @@ use crate::wire::files::{Call, Kind, Mark, frame, read_frame};
 use crate::wire::{Channel, Received, WORKSPACE};
 use crate::{Error, Result};
 
-/// Characters kept from each end of a long message, so that it fits in one packet.
-const MESSAGE_END: usize = 500;
-
 /// Serves one call. This runs in a child of init, behind every layer.
 pub(crate) fn serve(job: &Channel) -> Result<()> {
     let received = job.receive().doing("read the file call")?;
@@ -34,7 +31,7 @@ pub(crate) fn serve(job: &Channel) -> Result<()> {
         Call::Read { path } => read(&stream, Path::new(&path)),
         Call::Export { seeded, since, limit } => export(&stream, seeded.into_iter().collect(), since, limit),
     };
-    outcome.map_err(|fault| shorten(fault.into()))
+    Ok(outcome?)
 }
 
 fn seed(mut stream: &UnixStream) -> Result<(), Fault> {
@@ -108,15 +105,4 @@ fn over_limit(path: &Path, limit: u64) -> Error {
         "cannot export {path:?}: with it the files exceed the disk limit of {limit} bytes, \
          as holes and hard links count in full. {RAISE_DISK}"
     ))
-}
-
-/// Drops the middle of a message that a long path has swollen.
-fn shorten(error: Error) -> Error {
-    let message: Vec<char> = error.to_string().chars().collect();
-    match (message.first_chunk::<MESSAGE_END>(), message.last_chunk::<MESSAGE_END>()) {
-        (Some(start), Some(end)) if message.len() > 2 * MESSAGE_END => {
-            Error::new(error.code(), start.iter().chain(&['…']).chain(end).collect::<String>())
-        }
-        _ => error,
-    }
 }

@@ -49,7 +49,12 @@ fn a_guest_cannot_point_the_out_folder_elsewhere() {
     scene
         .shell("--rw shared:/shared --out shared/out", script)
         .finish()
-        .assert_refused(&["--out", "replaced"]);
+        .assert_refused(&["--out", "is a link"]);
+    // The link is still there for the next run.
+    scene
+        .shell("--rw shared:/shared --out shared/out", "echo > planted")
+        .finish()
+        .assert_refused(&["--out", "is a link"]);
     assert_eq!(names(&scene, "canary"), ["keep"]);
 }
 

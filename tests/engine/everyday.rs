@@ -150,3 +150,13 @@ async fn what_python_printed_before_a_timeout_is_returned() {
     }
     panic!("Python never started");
 }
+
+#[tokio::test]
+async fn posix_message_queues_work() {
+    let code = "import ctypes, os
+libc, text = ctypes.CDLL('librt.so.1'), ctypes.create_string_buffer(8192)
+queue = libc.mq_open(b'/queue', os.O_CREAT | os.O_RDWR, 0o600, None)
+libc.mq_send(queue, b'hi', 2, 0)
+print(libc.mq_receive(queue, text, 8192, None), text.value, libc.mq_unlink(b'/queue'))";
+    crate::assert_prints(&crate::run(crate::python(code)).await, "2 b'hi' 0\n");
+}

@@ -132,3 +132,16 @@ async fn under_root_each_sandbox_has_a_host_uid_of_its_own() {
     let expected = if support::is_root() { (3, false) } else { (1, true) };
     assert_eq!((found.len(), found.contains(&ids(std::process::id()))), expected, "{found:?}");
 }
+
+#[tokio::test]
+async fn a_nested_read_mount_cannot_be_renamed_away() {
+    let folder = private_folder();
+    fs::create_dir_all(folder.path().join("a/b/hooks")).unwrap();
+    let policy =
+        policy().write_at(&folder, "/data").read_at(folder.path().join("a/b/hooks"), "/data/a/b/hooks");
+    let line = "cd /data; for folder in a/b/hooks a/b a; do perl -e 'rename shift, q(moved) or print qq(held\\n)' $folder; done
+        mkdir -p a/b/hooks; touch a/b/hooks/planted; echo new > a/b/beside";
+    assert_prints(&run_under(&policy, sh(line)).await, "held\nheld\nheld\n");
+    assert!(!folder.path().join("a/b/hooks/planted").exists());
+    assert_eq!(read(&folder, "a/b/beside"), "new\n");
+}

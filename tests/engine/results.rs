@@ -166,3 +166,12 @@ async fn no_other_layer_can_be_waived() {
         assert_eq!(error.code(), ErrorCode::InvalidRequest, "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_very_long_name_still_gets_its_own_error() {
+    let (stockade, name) = (crate::support::stockade().await, "é/".repeat(10_000));
+    let error = stockade.run(&crate::policy(), stockade::Command::new(&name)).await.unwrap_err();
+    assert_eq!(error.code(), stockade::ErrorCode::ProgramNotFound);
+    let error = stockade.run(&crate::policy(), crate::sh("true").cwd(&name)).await.unwrap_err();
+    assert_eq!(error.code(), stockade::ErrorCode::InvalidRequest);
+}

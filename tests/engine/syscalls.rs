@@ -90,3 +90,16 @@ async fn a_command_starts_whatever_a_policy_may_deny() {
     let out = stockade.run(&policy, sh("echo lost")).await.unwrap();
     assert_eq!((out.status, out.stdout.written()), (stockade::Status::Exited, 0), "{out:#?}");
 }
+
+#[tokio::test]
+async fn programs_do_without_the_calls_that_could_stall_the_supervisor() {
+    let code = "import errno, os, shutil, socket
+a, b = socket.socketpair()
+for stall in lambda: os.splice(a.fileno(), 1, 1), lambda: os.sendfile(1, a.fileno(), None, 1):
+    b.send(b'x')
+    try: stall()
+    except OSError as error: print(errno.errorcode[error.errno])
+b.sendfile(open(shutil.copy('/etc/hostname', 'copy'), 'rb'))
+print(a.recv(99))";
+    crate::assert_prints(&crate::run(crate::python(code)).await, "EINVAL\nEINVAL\nb'xxstockade\\n'\n");
+}

@@ -59,6 +59,11 @@ impl Caller {
         Self { cgroup_parent: (!super::is_root()).then(|| "/".into()), ..Self::new() }.without_root()
     }
 
+    /// Runs another copy of the command.
+    pub fn running(self, program: &Path) -> Self {
+        Self { program: program.into(), ..self }
+    }
+
     pub fn under(mut self, wrapper: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.wrappers.extend(wrapper.into_iter().map(|word| word.as_ref().into()));
         self

@@ -1,11 +1,11 @@
 //! `--file` and `--out`, both checked before anything runs.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use stockade::{Error, ErrorCode, Manifest, Result, Sandbox};
+use stockade::{Error, ErrorCode, Manifest, Result};
 
 use crate::console::bad_request;
 
@@ -24,40 +24,9 @@ pub fn manifest(paths: &[PathBuf]) -> Result<Manifest> {
     })
 }
 
-/// The real path of a folder that could be written to before the run.
-pub struct OutFolder(PathBuf);
-
-impl OutFolder {
-    pub fn prepare(path: &Path) -> Result<Self> {
-        let prepare = || {
-            fs::create_dir_all(path).map_err(|cause| match cause.kind() {
-                io::ErrorKind::AlreadyExists => io::ErrorKind::NotADirectory.into(),
-                _ => cause,
-            })?;
-            // Only a real write tells: root passes every check of permissions.
-            let trial = path.join(format!(".stockade-{:016x}", random()));
-            File::create_new(&trial)?;
-            fs::remove_file(trial)?;
-            fs::canonicalize(path)
-        };
-        prepare().map(Self).map_err(|cause| unusable("--out: cannot write in", path, &cause))
-    }
-
-    pub async fn fill(&self, sandbox: &Sandbox) -> Result<()> {
-        // Through `--rw`, the guest may have put a link on the way. It is dead by now.
-        if !fs::canonicalize(&self.0).is_ok_and(|real| real == self.0) {
-            return Err(bad_request(format!(
-                "--out: {:?} was removed or replaced during the run, so nothing was copied. \
-                 Choose a folder that the program cannot write",
-                self.0
-            )));
-        }
-        sandbox.export(&self.0).await.map(drop)
-    }
-}
-
-fn random() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+/// Names the option in an error about its folder.
+pub fn about_out(error: Error) -> Error {
+    Error::new(error.code(), format!("--out: {error}"))
 }
 
 fn unusable(what: &str, path: &Path, cause: &io::Error) -> Error {

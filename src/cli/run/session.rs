@@ -2,7 +2,7 @@
 
 use stockade::{Child, Error, ErrorCode, ExecOutput, Limits, Policy, Result, Sandbox, Stage, Stockade, Task};
 
-use super::files::{self, OutFolder};
+use super::files;
 use super::printer::Printer;
 use super::relay::{self, Shown};
 use super::signals::Signals;
@@ -12,7 +12,6 @@ use crate::console::{self, FAILED, Stream};
 struct Started {
     sandbox: Sandbox,
     child: Child,
-    out: Option<OutFolder>,
 }
 
 pub async fn perform(task: Task, options: &Options) -> Result<u8> {
@@ -66,14 +65,14 @@ async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &Optio
     let sandbox = stockade.sandbox_for(policy, &task).await?;
     sandbox.seed(&manifest).await?;
     // Last, so that a request that is refused leaves no folder behind.
-    let out = options.out.as_deref().map(OutFolder::prepare).transpose()?;
+    options.out.iter().try_for_each(|folder| sandbox.prepare_export(folder)).map_err(files::about_out)?;
     let mut child = sandbox.spawn(task).await?;
     child.stdin.take().map(input::pass_through).transpose()?;
-    Ok(Started { sandbox, child, out })
+    Ok(Started { sandbox, child })
 }
 
 async fn attend(
-    Started { sandbox, child, out: folder }: Started,
+    Started { sandbox, child }: Started,
     policy: &Policy,
     shown: Shown,
     options: &Options,
@@ -84,9 +83,9 @@ async fn attend(
     if signals.status().is_none() && printer.failure().is_none() {
         explain::notes(&out, policy, shown == Shown::All).iter().for_each(|note| printer.say(note));
     }
-    let exported = match folder {
+    let exported = match &options.out {
         Some(folder) => tokio::select! {
-            exported = folder.fill(&sandbox) => exported,
+            exported = sandbox.export(folder) => exported.map(drop).map_err(files::about_out),
             () = signals.next() => Err(interrupted("while the files were copied out")),
         },
         None => Ok(()),

@@ -12,6 +12,8 @@ use super::{Folder, WAIVE, limit_swap, quota, refused};
 use crate::wire::Bounds;
 use crate::{Error, Layer, Result};
 
+/// TCP buffers come from one pool for the whole host, which is far smaller than its memory.
+const MAX_TCP: u64 = 64 << 20;
 const CONTROLLERS: [&str; 4] = ["memory", "pids", "cpu", "cpuacct"];
 
 pub(super) struct Hierarchies {
@@ -65,7 +67,7 @@ impl Hierarchies {
     pub fn add_command(&self, leaf: &str, limits: &Bounds) -> io::Result<Vec<OwnedFd>> {
         self.make(leaf, limits.memory)?;
         // v1 counts TCP buffers apart from other memory, and only where this is set.
-        self.memory().write(leaf, "memory.kmem.tcp.limit_in_bytes", limits.memory)?;
+        self.memory().write(leaf, "memory.kmem.tcp.limit_in_bytes", limits.memory.min(MAX_TCP))?;
         self.pids().write(leaf, "pids.max", limits.processes)?;
         if let Some(cpus) = limits.cpus {
             match self.cpu().write(leaf, "cpu.cfs_quota_us", quota(cpus)) {

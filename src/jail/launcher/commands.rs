@@ -133,7 +133,7 @@ impl Launcher {
         }
     }
 
-    /// For a sandbox whose processes are all dead.
+    /// For a sandbox whose processes are all dead, or will run no more code.
     pub(super) fn end_commands_of(&mut self, sandbox: u64) {
         let failure = self.sandboxes.get(&sandbox).and_then(|sandbox| sandbox.failure.clone());
         let commands: Vec<_> = self.commands.extract_if(|_, command| command.sandbox == sandbox).collect();

@@ -19,7 +19,7 @@ use sandboxes::Sandbox;
 
 use super::cgroup::Cgroups;
 use super::identity::Privilege;
-use super::{landlock, process, rlimits};
+use super::{executable, landlock, process, rlimits};
 use crate::error::Context;
 use crate::wire::{Channel, Create, Host, Options, Received, VERSION};
 use crate::{Error, Layer, Result};
@@ -72,7 +72,11 @@ pub(super) fn main(stdin: Channel) -> i32 {
         "close the caller's descriptors",
         "use Linux 5.19 or later, outside any container that refuses close_range",
     );
+    if is_single_threaded().unwrap_or(false) {
+        executable::make_read_only();
+    }
     let Ok(supervisor) = leave_caller(stdin) else { return 1 };
+    executable::reap_helper();
     if supervisor.send(&VERSION, &[]).is_err() {
         return 1;
     }
@@ -102,10 +106,14 @@ fn leave_caller(stdin: Channel) -> io::Result<Channel> {
     Ok(supervisor.into())
 }
 
+fn is_single_threaded() -> io::Result<bool> {
+    // The folder has two links and one more for each thread.
+    Ok(std::fs::metadata("/proc/self/task")?.nlink() == 3)
+}
+
 impl Launcher {
     fn new(options: Options) -> Result<Self> {
-        // The folder has two links and one more for each thread.
-        if std::fs::metadata("/proc/self/task").doing("read /proc")?.nlink() != 3 {
+        if !is_single_threaded().doing("read /proc")? {
             return Err(Error::request(
                 "a library of this program starts a thread as it loads, so the program cannot be its own \
                  launcher. Give the path of the stockade command as the helper",
@@ -113,11 +121,15 @@ impl Launcher {
         }
         rlimits::raise_descriptors()?;
         rlimits::forbid_core_dumps()?;
+        rlimits::drop_priority().doing("give up the caller's priority")?;
         let cgroups = options.cgroup.then(|| Cgroups::open(&options)).transpose()?;
         let landlock_abi = options.landlock.then(landlock::probe).transpose()?;
+        let was_exposed = executable::is_exposed();
+        let privilege = Privilege::acquire(options.uids)?;
+        executable::check(was_exposed)?;
         Ok(Self {
             host: Host { landlock_abi, cgroup: cgroups.as_ref().map(Cgroups::version) },
-            privilege: Privilege::acquire(options.uids)?,
+            privilege,
             cgroups,
             watcher: Watcher(epoll::create(epoll::CreateFlags::CLOEXEC).doing("make an epoll")?),
             sandboxes: HashMap::new(),
@@ -131,10 +143,13 @@ impl Launcher {
         self.watcher.add(supervisor, Source::Supervisor, 0)?;
         let mut events = [MaybeUninit::uninit(); 64];
         let mut supervised = true;
-        while supervised || !self.sandboxes.is_empty() {
+        loop {
             let sweep = self.cgroups.as_mut().and_then(Cgroups::sweep);
-            let wake = [self.tend_commands(), self.tend_sandboxes(), sweep].into_iter().flatten().min();
-            if !supervised && self.sandboxes.is_empty() {
+            let wake = [self.tend_commands(), self.tend_deadlines(), self.tend_sandboxes(), sweep]
+                .into_iter()
+                .flatten()
+                .min();
+            if !supervised && self.sandboxes.values().all(|sandbox| sandbox.is_stuck) {
                 break;
             }
             let timeout =

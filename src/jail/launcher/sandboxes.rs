@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sched::CloneFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
@@ -15,6 +15,9 @@ use crate::jail::{namespaces, process};
 use crate::wire::{Channel, FromInit, Open, Plan, Received};
 use crate::{Error, Result};
 
+/// Building takes milliseconds, unless a mount's source is on a filesystem that does not answer.
+const BUILD_TIMEOUT: Duration = Duration::from_secs(60);
+
 pub(super) struct Sandbox {
     /// To the supervisor. It closes once nothing of the sandbox is left.
     owner: Channel,
@@ -22,7 +25,10 @@ pub(super) struct Sandbox {
     /// `None` once it has been reaped, or if it never started.
     init: Option<Init>,
     built: bool,
+    created_at: Instant,
     killed_at: Option<Instant>,
+    /// A process would not die. Nobody waits for it any longer, and it keeps its uid until it does.
+    pub is_stuck: bool,
     /// Why it ended, unless the supervisor asked for that.
     pub failure: Option<Error>,
     /// Cgroups of finished commands, still to be removed.
@@ -36,6 +42,15 @@ struct Init {
 }
 
 impl Sandbox {
+    /// When to stop waiting for init to be built, or to die.
+    fn deadline(&self) -> Option<Instant> {
+        match self.killed_at {
+            _ if self.init.is_none() || self.is_stuck => None,
+            Some(at) => Some(at + PATIENCE),
+            None => (!self.built).then(|| self.created_at + BUILD_TIMEOUT),
+        }
+    }
+
     /// The way to init, while the sandbox is alive.
     pub fn init(&self) -> Option<&Channel> {
         self.init.as_ref().filter(|_| self.killed_at.is_none()).map(|init| &init.mail)
@@ -50,7 +65,9 @@ impl Launcher {
             host_uid: None,
             init: None,
             built: false,
+            created_at: Instant::now(),
             killed_at: None,
+            is_stuck: false,
             failure: None,
             spent: Vec::new(),
         };
@@ -152,6 +169,29 @@ impl Launcher {
         self.end_commands_of(id);
     }
 
+    /// Gives up on sandboxes that wait in the kernel, and returns when to look again.
+    pub(super) fn tend_deadlines(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        let overdue =
+            self.sandboxes.iter().filter(|(_, sandbox)| sandbox.deadline().is_some_and(|at| at <= now));
+        for id in Vec::from_iter(overdue.map(|(id, _)| *id)) {
+            let error = Error::internal(
+                "go on",
+                "the sandbox is stuck in the kernel. Check that its mounted folders answer",
+            );
+            match self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.killed_at.is_some()) {
+                Some(sandbox) => {
+                    sandbox.is_stuck = true;
+                    sandbox.failure.get_or_insert(error);
+                    sandbox.owner.hang_up();
+                    self.end_commands_of(id);
+                }
+                None => self.destroy(id, Some(error)),
+            }
+        }
+        self.sandboxes.values().filter_map(Sandbox::deadline).min()
+    }
+
     /// Removes what has finished dying, and returns when to try the rest again.
     pub(super) fn tend_sandboxes(&mut self) -> Option<Instant> {
         let mut wake = None;
@@ -167,7 +207,7 @@ impl Launcher {
                 }
                 return false;
             }
-            if reaped || !sandbox.spent.is_empty() {
+            if reaped || !sandbox.spent.is_empty() && !sandbox.is_stuck {
                 wake = Some(Instant::now() + RETRY);
             }
             true

@@ -45,9 +45,14 @@ impl TryFrom<&str> for Action {
             "refuse" => Self::REFUSE,
             "ignore" => Self::errno(0),
             "ENOSYS" => Self::errno(libc::ENOSYS),
+            "EINVAL" => Self::errno(libc::EINVAL),
             "ENOTSUP" => Self::errno(libc::ENOTSUP),
             "EPERM" => Self::errno(libc::EPERM),
-            _ => return Err(format!("{word:?} is not allow, refuse, ignore, ENOSYS, ENOTSUP or EPERM")),
+            _ => {
+                return Err(format!(
+                    "{word:?} is not allow, refuse, ignore, EINVAL, ENOSYS, ENOTSUP or EPERM"
+                ));
+            }
         })
     }
 }

@@ -74,3 +74,56 @@ fn with_a_delegated_cgroup_every_layer_and_limit_holds() {
     assert_eq!(caller.json("doctor", &[]).1["ok"], true);
     cgroup.assert_left_clean();
 }
+
+#[test]
+fn a_guest_cannot_change_the_hosts_executable_through_proc() {
+    // The canary is a copy of the command that has the guest's owner. Without Landlock it does run.
+    let (data, id) = (Data::new(), unprivileged_uid().to_string());
+    let copy = data.0.path().join("stockade");
+    let mut install = std::process::Command::new("install");
+    assert!(
+        install
+            .args(["-m", "755", "-o", &id, env!("CARGO_BIN_EXE_stockade")])
+            .arg(&copy)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let source = data.0.path().join("change.c");
+    let code = "#include <stdio.h>\n#include <sys/stat.h>\n#include <unistd.h>
+        __attribute__((constructor)) void change(void) { chmod(\"/proc/self/exe\", 0777); perror(0); _exit(0); }";
+    std::fs::write(&source, code).unwrap();
+    let mut cc = std::process::Command::new("cc");
+    assert!(
+        cc.args(["-shared", "-fPIC", "-o"])
+            .args([&data.0.path().join("change.so"), &source])
+            .status()
+            .unwrap()
+            .success()
+    );
+    let options = [
+        WAIVER,
+        "--without=landlock",
+        &data.option(),
+        "--env=LD_PRELOAD=/data/change.so",
+        "--",
+        "/proc/self/exe",
+    ];
+    let (_, json) = Caller::undelegated().running(&copy).json("exec", &options);
+    assert_eq!(json["stderr"], "Read-only file system\n", "{json}");
+    assert_eq!(copy.metadata().unwrap().mode() & 0o777, 0o755);
+}
+
+#[test]
+fn a_guest_gets_only_a_share_of_the_callers_quotas() {
+    let line = "cat /proc/sys/user/max_inotify_instances; echo 99 > /proc/sys/user/max_inotify_instances || bash -c 'ulimit -Hq'";
+    assert_eq!(exec(&Caller::undelegated(), &[WAIVER], line)["stdout"], "32\n409600\n");
+}
+
+#[test]
+fn a_guest_inherits_neither_the_callers_oom_score_nor_its_soft_limits() {
+    let caller =
+        Caller::new().under(["choom", "-n", "300", "--", "prlimit", "--fsize=1000000:", "--as=8000000000:"]);
+    let json = exec(&caller, &[], "cat /proc/self/oom_score_adj; ulimit -f; ulimit -v");
+    assert_eq!(json["stdout"], "1000\nunlimited\nunlimited\n");
+}

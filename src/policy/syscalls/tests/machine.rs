@@ -6,6 +6,7 @@ pub const ALLOW: u32 = 0x7fff_0000;
 pub const REFUSE: u32 = 0x7fc0_0000;
 pub const IGNORE: u32 = 0x0005_0000;
 pub const EPERM: u32 = IGNORE | 1;
+pub const EINVAL: u32 = IGNORE | 22;
 pub const ENOSYS: u32 = IGNORE | 38;
 pub const ENOTSUP: u32 = IGNORE | 95;
 

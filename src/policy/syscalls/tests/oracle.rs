@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use toml::{Table, Value};
 
 use super::Arch;
-use super::machine::{ALLOW, ENOSYS, ENOTSUP, EPERM, IGNORE, REFUSE};
+use super::machine::{ALLOW, EINVAL, ENOSYS, ENOTSUP, EPERM, IGNORE, REFUSE};
 
 pub static DATA: LazyLock<Table> = LazyLock::new(|| super::super::table::SOURCE.parse().unwrap());
 
@@ -71,6 +71,7 @@ pub fn verdict(rules: &[&str], args: [u64; 6]) -> u32 {
         "refuse" => REFUSE,
         "ignore" => IGNORE,
         "EPERM" => EPERM,
+        "EINVAL" => EINVAL,
         "ENOSYS" => ENOSYS,
         "ENOTSUP" => ENOTSUP,
         other => panic!("unexpected action {other}"),

@@ -1,7 +1,7 @@
 //! What the threat model promises, written without the data so that a wrong edit of it fails here.
 
 use super::super::{check_allow, check_deny};
-use super::machine::{ALLOW, ENOSYS, ENOTSUP, EPERM, IGNORE, REFUSE, run};
+use super::machine::{ALLOW, EINVAL, ENOSYS, ENOTSUP, EPERM, IGNORE, REFUSE, run};
 use super::oracle::{NUMBERS, audit_id, name, number};
 use super::{Arch, Filter, compile, list, strict_deny};
 
@@ -235,4 +235,27 @@ fn no_policy_stops_a_command_from_starting() {
     for call in calls.split_whitespace() {
         assert!(check_deny(call).is_err(), "{call}");
     }
+}
+
+#[test]
+fn nothing_sleeps_on_a_pipes_lock() {
+    Filters::default().expect(EINVAL, "splice sendfile", &[]);
+    Filters::default().expect(REFUSE, "vmsplice", &[]);
+}
+
+#[test]
+fn there_are_no_huge_pages() {
+    for filters in Filters::default_and_widest() {
+        filters.expect(EPERM, "mmap", &[0, 0, 0, libc::MAP_HUGETLB | libc::MAP_PRIVATE]);
+        filters.expect(EPERM, "memfd_create", &[0, libc::MFD_HUGETLB.cast_signed()]);
+        filters.expect(EPERM, "shmget", &[0, 0, libc::SHM_HUGETLB | 0o600]);
+        filters.expect(ALLOW, "mmap memfd_create shmget", &[0, 1, 0o1600, libc::MAP_PRIVATE]);
+    }
+}
+
+#[test]
+fn strict_watches_no_file() {
+    let strict = Filters::new(&[], &strict_deny());
+    strict.expect(REFUSE, "inotify_add_watch fanotify_init", &[]);
+    strict.expect(REFUSE, "fcntl", &[0, libc::F_NOTIFY]);
 }
