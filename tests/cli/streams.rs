@@ -99,7 +99,9 @@ fn a_policy_can_kill_at_the_cap() {
 #[test]
 fn a_closed_stdout_kills_the_guest_quietly() {
     let (scene, sleeper) = (Scene::new(), Sleeper::new());
-    let script = format!("trap '' TERM PIPE; echo a; read x; echo b; {sleeper}");
+    // It writes again and again, because another test's fork may hold the reader for a moment.
+    let script =
+        format!("trap '' TERM PIPE; {sleeper} & echo a; read x; while :; do echo b; sleep 0.1; done");
     let mut running = scene.shell("--timeout 5m", script).stdin(Stdio::piped()).start();
     assert_eq!(running.line(), "a\n");
     running.stdout = None;
