@@ -40,13 +40,13 @@ pub(super) fn build(setup: &Setup<'_>) -> Result<OwnedFd> {
     namespaces::private_mounts()?;
     let root = Root::build(setup.plan, setup.host_uid, &mut rules)?;
     root.enter()?;
-    // Under root, the guest's user namespace owns neither the mounts nor the pids above.
+    namespaces::private_ipc_and_names()?;
+    rules.grant_message_queues()?;
+    // The guest's user namespace owns none of the namespaces above.
     identity::become_guest(setup.host_uid)?;
     if setup.host_uid.is_none() {
         rlimits::share_inotify()?;
     }
-    namespaces::private_ipc_and_names()?;
-    rules.grant_message_queues()?;
     namespaces::private_network()?;
     identity::drop_capabilities()?;
     rules.enforce()?;
