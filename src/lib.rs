@@ -34,6 +34,8 @@
 compile_error!("Stockade runs only on Linux, on x86_64 and aarch64");
 
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod jail;
 mod language;
 mod output;

@@ -166,7 +166,7 @@ impl Languages {
 }
 
 /// In the order of the text, which becomes the order of the toolchains on a guest's `PATH`.
-fn parse(toml: &str) -> Result<Vec<Language>> {
+pub(crate) fn parse(toml: &str) -> Result<Vec<Language>> {
     let checked = |(name, definition): (Spanned<String>, Definition)| {
         let name = name.into_inner();
         definition.check(&name).map_err(|error| error.within(format_args!("language {name:?}")))?;

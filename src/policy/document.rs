@@ -13,7 +13,7 @@ use crate::error::nearest;
 use crate::wire::Access;
 use crate::{Error, Result};
 
-const MAX_DEPTH: usize = 8;
+pub(super) const MAX_DEPTH: usize = 8;
 
 pub(super) const BUILT_IN: [(&str, &str); 3] = [
     ("default", include_str!("../../policies/default.toml")),

@@ -169,6 +169,12 @@ impl Policy {
         self.0.env.iter().try_for_each(check).map_err(|error| Error::policy(format!("env: {error}")))
     }
 
+    /// Reads text that may extend no file.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn parse_alone(text: &str) -> Result<Self> {
+        document::parse(text, Path::new("/"), document::MAX_DEPTH)
+    }
+
     fn blank() -> Self {
         Self(Arc::default())
     }

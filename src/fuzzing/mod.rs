@@ -1,0 +1,62 @@
+//! What must hold for any bytes that reach a parser. The `cargo fuzz` targets and the seeded tests
+//! share these checks. Each returns whether the bytes were accepted.
+
+#[cfg(test)]
+mod tests;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::wire::{self, Ending, FromInit, Open, Report, Steer, files};
+use crate::{Error, Policy, Result, Stage, language};
+
+/// A policy that is accepted prints as itself, and sets every limit of the run stage.
+pub fn policy(bytes: &[u8]) -> bool {
+    let policy = match Policy::parse_alone(&String::from_utf8_lossy(bytes)) {
+        Ok(policy) => policy,
+        Err(error) => return is_printable(&error),
+    };
+    let shown = policy.to_string();
+    let again = Policy::parse_alone(&shown).expect("a policy reads back");
+    assert_eq!(again.limits_of(Stage::Run), policy.limits_of(Stage::Run));
+    assert_eq!(again.variables(), policy.variables());
+    let bounds = policy.limits_of(Stage::Run).bounds();
+    assert!(bounds.memory > 0 && bounds.processes > 0 && !bounds.timeout.is_zero(), "{shown}");
+    policy.check().err().is_none_or(|error| is_printable(&error))
+}
+
+/// A file of language definitions.
+pub fn languages(bytes: &[u8]) -> bool {
+    language::parse(&String::from_utf8_lossy(bytes)).err().is_none_or(|error| is_printable(&error))
+}
+
+/// Every message that a process takes from one that it does not trust.
+pub fn wire(bytes: &[u8]) -> bool {
+    let accepted = [
+        is_stable::<FromInit>(bytes),
+        is_stable::<Report>(bytes),
+        is_stable::<Result<Ending>>(bytes),
+        is_stable::<Open>(bytes),
+        is_stable::<Steer>(bytes),
+        is_stable::<Vec<files::Mark>>(bytes),
+        files::read_frame(&mut &bytes[..]).is_ok(),
+    ];
+    accepted.contains(&true)
+}
+
+/// A message never grows as it is read, and means the same when it is sent on.
+fn is_stable<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> bool {
+    let Ok(message) = wire::decode::<T>(bytes) else { return false };
+    let encode = |message: &T| postcard::to_stdvec(message).expect("a message encodes");
+    let encoded = encode(&message);
+    assert!(encoded.len() <= bytes.len() + 16);
+    assert_eq!(encode(&wire::decode(&encoded).expect("a message reads back")), encoded);
+    true
+}
+
+/// Checks that an error is safe to print, and returns false.
+fn is_printable(error: &Error) -> bool {
+    let message = error.to_string();
+    assert!(!message.is_empty() && !message.contains(char::is_control), "{message:?}");
+    false
+}

@@ -1,0 +1,85 @@
+//! The fuzz targets' checks, on valid samples and on seeded mutations of them.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use super::*;
+use crate::wire::Exit;
+
+const WORDS: [&str; 16] = [
+    "\"",
+    "\n",
+    "[",
+    "]",
+    "=",
+    "0",
+    "-1",
+    "9999999999999999999",
+    "1e308",
+    "\\u0000",
+    "\\u001b",
+    "é",
+    ":/",
+    "../",
+    "{",
+    "\u{feff}",
+];
+
+/// Every sample must be accepted, and the mutations must reach both outcomes.
+fn fuzz(check: fn(&[u8]) -> bool, samples: Vec<Vec<u8>>) {
+    samples.iter().for_each(|sample| assert!(check(sample), "{}", sample.escape_ascii()));
+    let insertion =
+        prop_oneof![select(&WORDS[..]).prop_map(Vec::from), prop::collection::vec(any::<u8>(), 0..3)];
+    let edits = prop::collection::vec((any::<Index>(), 0..3_usize, insertion), 1..4);
+    let config =
+        Config { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let outcomes = std::cell::Cell::new([0; 2]);
+    let result = TestRunner::new(config).run(&(select(samples), edits), |(mut bytes, edits)| {
+        for (place, cut, insertion) in edits {
+            let start = place.index(bytes.len() + 1);
+            bytes.splice(start..bytes.len().min(start + cut), insertion);
+        }
+        let mut counts = outcomes.get();
+        counts[usize::from(check(&bytes))] += 1;
+        outcomes.set(counts);
+        Ok(())
+    });
+    result.unwrap();
+    assert!(outcomes.get().iter().all(|count| *count >= 5), "{outcomes:?}");
+}
+
+#[test]
+fn the_policy_parser_survives_mutations() {
+    let samples = [
+        include_str!("../../policies/strict.toml"),
+        include_str!("../../policies/agent.toml"),
+        "[filesystem]\nread = ['/usr/share:/data', '/usr']\n[env]\nA = \"b\"\nN = 1\n[syscalls]\nallow = [\"ptrace\"]",
+        "limits = { timeout = 1.5, cpus = 0.5, memory = 65536, compile.output = '1 kb' }",
+    ];
+    fuzz(policy, samples.map(Vec::from).into());
+}
+
+#[test]
+fn the_language_parser_survives_mutations() {
+    fuzz(languages, vec![include_bytes!("../../policies/languages.toml").into()]);
+}
+
+#[test]
+fn the_wire_survives_mutations() {
+    let error = || Error::request("no");
+    let exited = FromInit::Exited { id: 7, exit: Exit::KILLED, cpu: Duration::MAX, disk_full: true };
+    let entry =
+        files::Entry { path: "a/b".into(), kind: files::Kind::File { size: u64::MAX, executable: true } };
+    let open = Open { role: wire::Role::Guest, limits: Policy::default().limits_of(Stage::Run).bounds() };
+    let samples = [
+        postcard::to_stdvec(&exited),
+        postcard::to_stdvec(&FromInit::Built(Err(error()))),
+        postcard::to_stdvec(&Report::Failed(error())),
+        postcard::to_stdvec(&open),
+        Ok(files::frame(Some(&entry)).unwrap()),
+    ];
+    fuzz(wire, samples.map(Result::unwrap).into());
+}
