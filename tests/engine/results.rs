@@ -175,3 +175,12 @@ async fn a_very_long_name_still_gets_its_own_error() {
     let error = stockade.run(&crate::policy(), crate::sh("true").cwd(&name)).await.unwrap_err();
     assert_eq!(error.code(), stockade::ErrorCode::InvalidRequest);
 }
+
+#[tokio::test]
+async fn a_set_up_failure_is_an_error_that_names_its_layer() {
+    // An ordinary folder is no cgroup, and gets no files.
+    let folder = tempfile::tempdir().unwrap();
+    let error = support::builder().cgroup_parent(&folder).build().await.unwrap_err();
+    assert_eq!((error.code(), error.layer()), (ErrorCode::LayerUnavailable, Some(Layer::Cgroup)), "{error}");
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+}

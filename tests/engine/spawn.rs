@@ -139,3 +139,15 @@ async fn a_server_lives_through_other_commands() {
         assert_eq!(server.count(), Sleeper::TREE);
     }
 }
+
+#[tokio::test]
+async fn a_sandbox_runs_64_commands_at_once_and_refuses_the_next() {
+    let sandbox = support::stockade().await.sandbox(&policy()).await.unwrap();
+    let mut children = Vec::new();
+    for _ in 0..64 {
+        children.push(sandbox.spawn(Command::new("cat")).await.unwrap());
+    }
+    assert_eq!(sandbox.exec(sh("true")).await.unwrap_err().code(), ErrorCode::OverQuota);
+    assert_prints(&children.pop().unwrap().wait().await.unwrap(), "");
+    assert_prints(&sandbox.exec(sh("echo room")).await.unwrap(), "room\n");
+}
