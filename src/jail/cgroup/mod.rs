@@ -80,7 +80,7 @@ impl Cgroups {
     pub fn prepare_init(&self, sandbox: u64, owner: Option<u32>) -> Result<Option<Birthplace>> {
         match &self.backend {
             Backend::V1(_) => Ok(None),
-            Backend::V2(tree) => tree.prepare_init(&self.sandbox(sandbox), owner).map(Some).map_err(refused),
+            Backend::V2(tree) => tree.prepare_init(&self.sandbox(sandbox), owner).map(Some),
         }
     }
 

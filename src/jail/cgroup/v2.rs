@@ -10,6 +10,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::locate::Mounted;
 use super::{Birthplace, Folder, PERIOD_MICROSECONDS, WAIVE, limit_swap, quota, refused};
+use crate::jail::namespaces;
 use crate::jail::process::Holder;
 use crate::wire::Bounds;
 use crate::{Error, Layer, Result};
@@ -64,14 +65,25 @@ impl Tree {
 
     /// Under `nsdelegate`, init can start a command in a cgroup only if its cgroup namespace holds
     /// both of them. So a short-lived child roots one at the sandbox while that is still a leaf.
-    pub fn prepare_init(&self, sandbox: &str, owner: Option<u32>) -> io::Result<Birthplace> {
-        self.top.make(sandbox)?;
+    pub fn prepare_init(&self, sandbox: &str, owner: Option<u32>) -> Result<Birthplace> {
+        let folder = self.top.make(sandbox).and_then(|()| self.folder(sandbox)).map_err(refused)?;
+        let holder = Holder::new(CloneFlags::CLONE_NEWCGROUP, Some(folder.as_fd())).map_err(|cause| {
+            match cause.raw_os_error() {
+                // The namespace's errors. A cgroup that may not be entered gives EACCES.
+                Some(libc::ENOSPC | libc::EPERM) => namespaces::refused(cause),
+                _ => refused(io::Error::other(format!(
+                    "cannot start a process in {:?}: {cause}",
+                    self.top.path
+                ))),
+            }
+        })?;
+        self.divide(sandbox, owner, holder).map_err(refused)
+    }
+
+    fn divide(&self, sandbox: &str, owner: Option<u32>, holder: Holder) -> io::Result<Birthplace> {
         let proc = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let namespace = Holder::new(CloneFlags::CLONE_NEWCGROUP, Some(self.folder(sandbox)?.as_fd()))
-            .map_err(|cause| {
-                io::Error::other(format!("cannot start a process in {:?}: {cause}", self.top.path))
-            })?
-            .open(proc, "ns/cgroup", OFlags::RDONLY)?;
+        let namespace = holder.open(proc, "ns/cgroup", OFlags::RDONLY)?;
+        drop(holder);
         self.enable(sandbox)?;
         self.top.delegate(sandbox, owner)?;
         let init = format!("{sandbox}/init");

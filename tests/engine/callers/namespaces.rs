@@ -9,7 +9,9 @@ use crate::support::cgroup::Cgroup;
 fn a_masked_proc_is_named_as_the_cause() {
     let Some(cgroup) = Cgroup::new() else { return };
     assert_runs(&Caller::unprivileged(&cgroup).in_own_namespaces("true"), &[]);
-    let docker = Caller::unprivileged(&cgroup).in_own_namespaces("mount --bind /dev/null /proc/uptime");
+    // One unmasked /proc, anywhere, satisfies the kernel.
+    let mask = "for at in $(findmnt -lnt proc -o target); do mount --bind /dev/null $at/uptime || :; done";
+    let docker = Caller::unprivileged(&cgroup).in_own_namespaces(mask);
     assert_refused(&docker, "root", "unmask /proc");
     cgroup.assert_left_clean();
 }
