@@ -55,7 +55,7 @@ make_initramfs() {
 start_machine() {
     local index=0 port here=${work//,/,,}
     local arguments=(
-        console=ttyS0 quiet panic=-1 oops=panic no_timer_check tsc=reliable cryptomgr.notests
+        console=ttyS0 loglevel=3 panic=-1 oops=panic no_timer_check tsc=reliable cryptomgr.notests
         mitigations=off norandmaps init_on_alloc=0 "${boot[@]}"
     )
     local devices=(-device virtio-serial-pci)
