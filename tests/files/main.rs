@@ -4,13 +4,15 @@ mod export;
 mod guards;
 mod read_write;
 mod seed;
+#[path = "../support/mod.rs"]
+mod support;
 
 use std::ffi::OsStr;
 use std::fmt::Debug;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use stockade::{Command, ErrorCode, Limits, Policy, Sandbox, Stockade};
+use stockade::{Command, ErrorCode, Limits, Policy, Sandbox};
 
 const MIB: usize = 1 << 20;
 
@@ -19,7 +21,7 @@ async fn sandbox() -> Sandbox {
 }
 
 async fn sandbox_with(policy: Policy) -> Sandbox {
-    Stockade::new().await.unwrap().sandbox(&policy).await.unwrap()
+    support::stockade().await.sandbox(&policy).await.unwrap()
 }
 
 async fn sandbox_with_4_mib() -> Sandbox {
