@@ -8,6 +8,7 @@
 
 mod folder;
 mod locate;
+mod residents;
 mod v1;
 mod v2;
 

@@ -9,20 +9,19 @@ use nix::sched::CloneFlags;
 use rustix::fs::{Mode, OFlags};
 
 use super::locate::Mounted;
+use super::residents::{LEAF, Residents};
 use super::{Birthplace, Folder, PERIOD_MICROSECONDS, WAIVE, limit_swap, quota, refused};
 use crate::jail::namespaces;
 use crate::jail::process::Holder;
 use crate::wire::Bounds;
 use crate::{Error, Layer, Result};
 
-/// The leaf for Stockade's own processes, when they were in the cgroup that it has to divide.
-const OWN_LEAF: &str = "stockade-self";
-
 pub(super) struct Tree {
     pub top: Folder,
     /// The controllers to enable, as `cgroup.subtree_control` takes them.
     controllers: &'static str,
-    moved_in: bool,
+    /// Who goes back afterwards. A launcher alone does not: its scope ends with it.
+    moved: Option<Residents>,
 }
 
 impl Tree {
@@ -32,8 +31,8 @@ impl Tree {
         let mut path = mounted.find(None, parent).ok_or_else(|| {
             unavailable("no cgroup filesystem is mounted".into(), "mount cgroup2 at /sys/fs/cgroup")
         })?;
-        if parent.is_none() && path.ends_with(OWN_LEAF) {
-            // A launcher that was killed moved this process here.
+        if parent.is_none() && path.ends_with(LEAF) {
+            // Another launcher moved the supervisor here.
             path.pop();
         }
         let top = Folder::open(&path).map_err(refused)?;
@@ -45,19 +44,12 @@ impl Tree {
         }
         // CPU time is counted without the cpu controller, which only a rate limit needs.
         let controllers = if has("cpu") { "+memory +pids +cpu" } else { "+memory +pids" };
-        let mut tree = Self { top, controllers, moved_in: false };
+        let mut tree = Self { top, controllers, moved: None };
 
         let is_true_root = tree.top.read(".", "cgroup.type").is_err();
-        let residents = tree.top.read(".", "cgroup.procs").map_err(refused)?;
-        if !is_true_root && !residents.is_empty() {
-            let launcher = std::process::id().to_string();
-            let supervisor = std::os::unix::process::parent_id().to_string();
-            if !residents.lines().all(|pid| pid == launcher || may_move_supervisor && pid == supervisor) {
-                let cause = format!("{} holds other processes, so it cannot be divided", path.display());
-                let fix = "name an empty delegated cgroup with --cgroup-parent (see docs/host-setup.md)";
-                return Err(unavailable(cause, fix));
-            }
-            tree.move_in(&residents).map_err(refused)?;
+        let residents = Residents::new(may_move_supervisor);
+        if !is_true_root && residents.step_aside(&tree.top)? {
+            tree.moved = Some(residents);
         }
         tree.enable(".").map_err(refused)?;
         Ok(tree)
@@ -134,31 +126,13 @@ impl Tree {
             std::thread::sleep(Duration::from_micros(50));
         }
     }
-
-    fn move_in(&mut self, residents: &str) -> io::Result<()> {
-        self.top.make(OWN_LEAF)?;
-        self.moved_in = true;
-        residents.lines().try_for_each(|pid| self.top.write(OWN_LEAF, "cgroup.procs", pid))
-    }
-
-    fn move_out(&self) -> io::Result<()> {
-        // Turning the controllers off would lift the limits of another launcher's sandboxes.
-        if self.top.children(".")? != [OWN_LEAF] {
-            return Ok(());
-        }
-        self.top.write(".", "cgroup.subtree_control", self.controllers.replace('+', "-"))?;
-        for pid in self.top.read(OWN_LEAF, "cgroup.procs")?.lines() {
-            self.top.write(".", "cgroup.procs", pid)?;
-        }
-        self.top.remove(OWN_LEAF)
-    }
 }
 
 impl Drop for Tree {
     fn drop(&mut self) {
-        if self.moved_in {
+        if let Some(residents) = &self.moved {
             // At worst an empty leaf stays, and goes when its parent does.
-            let _ = self.move_out();
+            let _ = residents.step_back(&self.top, self.controllers);
         }
     }
 }
