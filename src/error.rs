@@ -136,6 +136,12 @@ impl Error {
         self.message = format!("{place}: {}", self.message);
         self
     }
+
+    /// The same error with one more sentence.
+    pub(crate) fn adding(mut self, sentence: impl fmt::Display) -> Self {
+        self.message = format!("{}. {sentence}", self.message);
+        self
+    }
 }
 
 impl fmt::Display for Layer {

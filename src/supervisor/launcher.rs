@@ -9,12 +9,13 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
+use tokio::sync::Mutex;
 
 use super::mail;
 use crate::error::Context;
 use crate::jail::{LAUNCHER_MARK, can_reexec};
 use crate::wire::{Channel, Create, Host, Options, VERSION};
-use crate::{Error, Result};
+use crate::{Error, Layer, Result};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -41,6 +42,9 @@ impl Launcher {
                  library. Give the path of the stockade command as the helper",
             ));
         }
+        // Two launchers in the cgroup that is to be divided would take each other for strangers.
+        static MOVING: Mutex<()> = Mutex::const_new(());
+        let _turn = if options.may_move_supervisor { Some(MOVING.lock().await) } else { None };
         let scoped = scope(helper, options).and_then(|command| Starting::spawn(command, options).ok());
         let direct = || {
             let mut command = bare(helper.unwrap_or(Path::new("/proc/self/exe")));
@@ -57,8 +61,14 @@ impl Launcher {
         };
         meanwhile();
         match scoped.finish().await {
-            Ok(launcher) => Ok(launcher),
-            Err(_) => direct()?.finish().await,
+            // The caller's own cgroup would be no cure for the lack of another layer, and would hide it.
+            Err(error) if error.layer().is_none_or(|layer| layer == Layer::Cgroup) => {
+                direct()?.finish().await.map_err(|last| match last.layer() {
+                    Some(Layer::Cgroup) => last.adding(no_scope(&error)),
+                    _ => last,
+                })
+            }
+            answer => answer,
         }
     }
 
@@ -148,4 +158,18 @@ fn scope(helper: Option<&Path>, options: &Options) -> Option<Command> {
         .arg("--")
         .arg(helper.map_or_else(|| format!("/proc/{}/exe", std::process::id()).into(), Path::to_owned));
     Some(command)
+}
+
+/// Why the scope did not do, for a caller whose own cgroup does not either.
+fn no_scope(error: &Error) -> String {
+    match error.layer() {
+        Some(_) => {
+            format!("A systemd scope did not do either ({})", error.to_string().replace(". Fix: ", "; "))
+        }
+        None if rustix::process::geteuid().is_root() => {
+            "systemd gave no scope: `systemd-run --scope true` shows why".into()
+        }
+        None => "systemd gave no scope, which needs a user manager: log in, or run `loginctl enable-linger`"
+            .into(),
+    }
 }
