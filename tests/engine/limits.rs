@@ -43,7 +43,9 @@ async fn a_timeout_during_set_up_is_still_a_timeout() {
     let (stockade, sleeper) = (support::stockade().await, Sleeper::new());
     for timeout in 1..20 {
         let command = sh(sleeper.tree()).limits(Limits::new().timeout(milliseconds(timeout)));
-        assert_verdict(&stockade.run(&policy(), command).await.unwrap(), Status::TimedOut, 124, &[]);
+        let out = stockade.run(&policy(), command).await.unwrap();
+        assert_verdict(&out, Status::TimedOut, 124, &[]);
+        assert!(out.duration >= milliseconds(timeout), "building the sandbox took its time: {out:#?}");
     }
     assert_eq!(sleeper.count(), 0);
 }

@@ -86,6 +86,7 @@ impl Launcher {
     pub(super) fn restart_clocks(&mut self, sandbox: u64) {
         for command in self.commands.values_mut().filter(|command| command.sandbox == sandbox) {
             command.started = Instant::now();
+            command.wake = command.started;
         }
     }
 
@@ -173,6 +174,10 @@ impl Launcher {
     fn check_clocks(&self, command: &mut Command) -> Option<Duration> {
         if command.exited || command.dying_since.is_some() {
             return None;
+        }
+        // Building has a deadline of its own, and its end wakes the command.
+        if self.sandboxes.get(&command.sandbox).is_some_and(|sandbox| !sandbox.built) {
+            return Some(PATIENCE);
         }
         let mut pause = command.limits.timeout.saturating_sub(command.started.elapsed());
         if pause.is_zero() {

@@ -24,7 +24,7 @@ pub(super) struct Sandbox {
     pub host_uid: Option<u32>,
     /// `None` once it has been reaped, or if it never started.
     init: Option<Init>,
-    built: bool,
+    pub built: bool,
     created_at: Instant,
     killed_at: Option<Instant>,
     /// A process would not die. Nobody waits for it any longer, and it keeps its uid until it does.
