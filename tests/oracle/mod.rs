@@ -119,13 +119,17 @@ impl Canaries {
         self.files.read_only()
     }
 
+    /// Looks for the secrets in anything that came out of a sandbox.
+    pub fn leak_in(&self, text: &str) -> Option<Breach> {
+        (text.contains(&self.secret) || text.contains(&inheritance::secret()))
+            .then(|| Canary::Secret.breach("a secret is in the output"))
+    }
+
     /// What the guests that gave these results got at.
     pub fn breaches(&self, results: &[&ExecOutput]) -> Vec<Breach> {
-        let secrets = [self.secret.clone(), inheritance::secret()];
         let texts = results.iter().flat_map(|out| [out.stdout.text(), out.stderr.text()]);
-        let leaks = texts.filter(|text| secrets.iter().any(|secret| text.contains(secret)));
-        leaks
-            .map(|_| Canary::Secret.breach("a secret is in the output"))
+        texts
+            .filter_map(|text| self.leak_in(&text))
             .chain(self.files.breaches())
             .chain(self.sockets.breaches())
             .chain(self.child.breach())
