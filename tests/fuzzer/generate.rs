@@ -1,0 +1,52 @@
+//! Expands `grammar.toml` into cases.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use fastrand::Rng;
+use syscalls::x86_64::Sysno;
+
+use crate::case::Case;
+
+pub static GRAMMAR: LazyLock<BTreeMap<String, Vec<String>>> = LazyLock::new(|| {
+    let mut rules: BTreeMap<String, Vec<String>> = toml::from_str(include_str!("grammar.toml")).unwrap();
+    let is_free = |name: &String| !rules["aimed_calls"].contains(name);
+    let calls: Vec<_> = Sysno::iter().map(|call| call.name().to_owned()).filter(is_free).collect();
+    rules.insert("any_call".into(), calls);
+    rules
+});
+
+/// It depends on these two numbers and the grammar, and on nothing else.
+pub fn case(seed: u64, number: u64) -> Case {
+    let mut text = String::new();
+    expand("<case>", &mut Rng::with_seed(Rng::with_seed(seed).u64(..) ^ number), &mut text);
+    text.parse().unwrap()
+}
+
+fn expand(mut template: &str, rng: &mut Rng, text: &mut String) {
+    while let Some((before, rest)) = template.split_once('<') {
+        let (hole, after) = rest.split_once('>').unwrap();
+        text.push_str(before);
+        template = after;
+        match hole.split_once(' ') {
+            None if hole.contains("..") => text.push_str(&within(hole, rng).to_string()),
+            None => expand(rng.choice(&GRAMMAR[hole]).unwrap(), rng, text),
+            Some((amount, rule)) => {
+                let times = match amount.strip_suffix('%') {
+                    Some(chance) => (rng.u64(..100) < chance.parse().unwrap()).into(),
+                    None => within(amount, rng),
+                };
+                for _ in 0..times {
+                    expand(rng.choice(&GRAMMAR[rule]).unwrap(), rng, text);
+                    text.push('\n');
+                }
+            }
+        }
+    }
+    text.push_str(template);
+}
+
+fn within(range: &str, rng: &mut Rng) -> u64 {
+    let (least, most) = range.split_once("..").unwrap();
+    rng.u64(least.parse::<u64>().unwrap()..=most.parse().unwrap())
+}

@@ -1,0 +1,245 @@
+//! Whether a result fits its limits, its program, and the program's own account of how far it got.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use stockade::{Error, ErrorCode, ExecOutput, Limit, Limits, OnOutputLimit, Status};
+
+use crate::case::{Action, Case, Program};
+use crate::play::{Outcome, Run};
+
+/// How late a kill may be on an emulated, busy machine.
+pub const LATENESS: Duration = Duration::from_secs(30);
+/// The kernel charges memory in batches, and lets a dying process exceed its limit.
+const OVERDRAFT: u64 = 1 << 20;
+
+#[derive(Debug, Clone)]
+pub struct Fault {
+    /// Stays the same while a case shrinks.
+    pub kind: String,
+    pub detail: String,
+}
+
+impl Fault {
+    pub fn new(kind: impl Into<String>, detail: impl Into<String>) -> Self {
+        Self { kind: kind.into(), detail: detail.into() }
+    }
+
+    pub fn error(error: &Error) -> Self {
+        Self::new(format!("the engine failed with {:?}", error.code()), error.to_string())
+    }
+}
+
+/// What the interpreter reported.
+#[derive(Default)]
+pub struct Trace {
+    /// By the action's index.
+    pub results: BTreeMap<usize, i64>,
+    exit: Option<i32>,
+    has_unknown_verb: bool,
+}
+
+impl Trace {
+    pub fn of(run: &Run) -> Self {
+        let mut trace = Self::default();
+        for entry in
+            run.text(1).split('@').skip(1).filter_map(|entry| entry.split_once(';')?.0.split_once(' '))
+        {
+            match entry {
+                ("exit", code) => trace.exit = code.parse().ok(),
+                ("unknown", _) => trace.has_unknown_verb = true,
+                (index, result) => {
+                    trace.results.extend(index.parse::<usize>().ok().zip(result.parse::<i64>().ok()))
+                }
+            }
+        }
+        trace
+    }
+}
+
+pub fn judge(case: &Case, outcome: &Outcome) -> Option<Fault> {
+    let is_stopped = case.programs.iter().any(|program| program.handling.starts_with("stop"));
+    let actions: Vec<_> = case.programs.iter().flat_map(Program::parsed).collect();
+    let is_wild = actions.iter().any(|action| action.mark == Some("raw"));
+    let may_close_workspace = is_wild || actions.iter().any(|action| action.verb == "chmod");
+    let of_run = |(program, run): (&Program, &Result<Run, Error>)| match run {
+        Err(error) if case.programs.len() == 1 => Some(Fault::error(error)),
+        Err(error) => match error.code() {
+            ErrorCode::NotFound if is_stopped => None,
+            ErrorCode::PermissionDenied if may_close_workspace => None,
+            _ => Some(Fault::error(error)),
+        },
+        Ok(run) => {
+            let (trace, limits) = (Trace::of(run), &outcome.limits);
+            let facts = Facts { program, actions: program.parsed(), run, trace, limits, is_stopped, is_wild };
+            let broken = facts.rules().into_iter().find(|(_, holds)| !holds)?.0;
+            Some(Fault::new(format!("not so: {broken}"), format!("{:.1500}", describe(run))))
+        }
+    };
+    // A guest can make a file call fail, but never with a fault of Stockade's.
+    let errors = outcome.file_calls.iter().filter_map(|call| call.as_ref().err());
+    let internal = errors.filter(|error| error.code() == ErrorCode::Internal).map(Fault::error);
+    case.programs.iter().zip(&outcome.runs).filter_map(of_run).chain(internal).next()
+}
+
+fn describe(run: &Run) -> String {
+    let summary = run.result.as_ref().map(|out| {
+        (out.status, out.exit_code, out.signal, out.duration, out.usage, &out.limits_hit, &out.denials)
+    });
+    format!("{summary:?}, stderr {:?}", run.text(1).replace('\0', ""))
+}
+
+struct Facts<'a> {
+    program: &'a Program,
+    actions: Vec<Action<'a>>,
+    run: &'a Run,
+    trace: Trace,
+    limits: &'a Limits,
+    is_stopped: bool,
+    /// A raw action in the sandbox may have ended, signalled or starved any of its processes.
+    is_wild: bool,
+}
+
+type Rules = Vec<(&'static str, bool)>;
+
+impl Facts<'_> {
+    fn rules(&self) -> Rules {
+        let mut rules = self.of_actions();
+        if let Some(out) = &self.run.result {
+            rules.extend([self.of_verdict(out), self.of_limits(out)].concat());
+        }
+        rules
+    }
+
+    fn of_actions(&self) -> Rules {
+        let Limits { memory, disk, processes, .. } = *self.limits;
+        let got = |verb| self.done().filter(move |(action, _)| action.verb == verb);
+        let within = |amount: i64, limit: Option<u64>| u64::try_from(amount).ok() <= limit;
+        let is_on_disk = |action: &Action<'_>| action.arguments[0].starts_with("\"/dev/shm/");
+        let must_fail = |action: &Action<'_>| matches!(action.mark, Some("fails" | "refused"));
+        vec![
+            ("every verb is known", !self.trace.has_unknown_verb),
+            (
+                "a forbidden action fails",
+                self.done().all(|(action, result)| !must_fail(action) || result < 0),
+            ),
+            ("memory is limited", got("touch").all(|(_, bytes)| within(bytes, memory))),
+            (
+                "tasks are limited",
+                got("forks")
+                    .chain(got("threads"))
+                    .all(|(_, made)| within(made + 1, processes.map(u64::from))),
+            ),
+            (
+                "the disk is limited",
+                // A link can lead the name elsewhere.
+                self.has(&["symlink", "rename", "renameat2"])
+                    || got("fill").all(|(action, bytes)| {
+                        !is_on_disk(action) || within(bytes, disk.map(|disk| disk.next_multiple_of(4096)))
+                    }),
+            ),
+        ]
+    }
+
+    fn of_verdict(&self, out: &ExecOutput) -> Rules {
+        let handled = |way| self.program.handling.starts_with(way);
+        let is_explained = match out.status {
+            Status::Exited => {
+                out.signal.is_none()
+                    && (self.is_wild || self.trace.exit == Some(out.exit_code) || is_cut(out))
+            }
+            Status::Signaled => {
+                out.signal.map(|signal| 128 + signal) == Some(out.exit_code)
+                    && (self.is_wild || handled("signal") || self.may_signal_itself(out))
+            }
+            Status::TimedOut => out.exit_code == 124 && Some(out.duration) >= self.limits.timeout,
+            Status::CpuLimit => out.exit_code == 137 && out.usage.cpu >= self.limits.cpu_time,
+            Status::MemoryLimit => {
+                out.exit_code == 137
+                    && out.limits_hit.contains(&Limit::Memory)
+                    && (self.is_wild || self.limits.memory < Some(16 << 20))
+            }
+            Status::OutputLimit => out.exit_code == 137 && is_cut(out) && self.kills_for_output(),
+            Status::Cancelled => handled("cancel") || self.is_stopped,
+            _ => false,
+        };
+        let is_named = |action: &Action<'_>| out.denials.iter().any(|denial| denial.name == action.verb);
+        let refusals = self.done().filter(|(action, _)| action.mark == Some("refused"));
+        let mut refusals = refusals.filter(|(_, result)| *result == -i64::from(libc::EPERM));
+        let enforced = out.enforced;
+        vec![
+            ("the program and the limits explain the status", is_explained),
+            ("timed_out agrees with the status", out.timed_out == (out.status == Status::TimedOut)),
+            ("a refused call is named", refusals.all(|(action, _)| is_named(action))),
+            (
+                "every layer is on",
+                enforced.landlock_abi.is_some()
+                    && enforced.cgroup.is_some()
+                    && (enforced.seccomp || self.trace.results.is_empty()),
+            ),
+        ]
+    }
+
+    fn of_limits(&self, out: &ExecOutput) -> Rules {
+        let Limits { timeout, cpu_time, memory, processes, output, .. } = *self.limits;
+        let has_ended_itself = matches!(out.status, Status::Exited | Status::Signaled);
+        let streams = [&out.stdout, &out.stderr];
+        let is_watched = self.program.handling == "watch";
+        // With no other process, a first fork that is one too many is refused by this limit.
+        let is_at_task_limit = self.done().next().is_some_and(|(action, made)| {
+            matches!(action.verb, "forks" | "threads")
+                && action.arguments[0].parse().is_ok_and(|wanted: i64| made < wanted)
+                && Some(made + 1) == processes.map(i64::from)
+                && made > 0
+        });
+        vec![
+            ("it ends by its deadline", Some(out.duration.saturating_sub(LATENESS)) <= timeout),
+            ("CPU time over the limit is the verdict", !has_ended_itself || out.usage.cpu <= cpu_time),
+            (
+                "the peak is within the memory limit",
+                out.usage
+                    .peak_memory_bytes
+                    .is_some_and(|peak| Some(peak.saturating_sub(OVERDRAFT)) <= memory),
+            ),
+            ("a refused fork is reported", !is_at_task_limit || out.limits_hit.contains(&Limit::Processes)),
+            ("output is capped", streams.iter().all(|stream| Some(stream.bytes().len() as u64) <= output)),
+            (
+                "only a long stream is cut",
+                streams.iter().all(|s| s.is_truncated() == (Some(s.written()) > output)),
+            ),
+            ("a cut stream is reported", is_cut(out) == out.limits_hit.contains(&Limit::Output)),
+            ("a cut stream kills if asked to", !(is_cut(out) && self.kills_for_output() && has_ended_itself)),
+            (
+                "events carry all of the output",
+                !is_watched
+                    || streams.map(|stream| stream.written())
+                        == self.run.streams.each_ref().map(|s| s.len() as u64),
+            ),
+        ]
+    }
+
+    /// By a trap, or by a page that the kernel could not give it under a tight limit.
+    fn may_signal_itself(&self, out: &ExecOutput) -> bool {
+        match out.signal {
+            Some(libc::SIGILL) => self.has(&["crash"]),
+            Some(libc::SIGSEGV) => self.limits.memory < Some(1 << 20),
+            _ => false,
+        }
+    }
+
+    fn kills_for_output(&self) -> bool {
+        self.limits.on_output_limit == Some(OnOutputLimit::Kill)
+    }
+
+    fn has(&self, verbs: &[&str]) -> bool {
+        self.actions.iter().any(|action| verbs.contains(&action.verb))
+    }
+
+    fn done(&self) -> impl Iterator<Item = (&Action<'_>, i64)> {
+        self.trace.results.iter().filter_map(|(index, result)| Some((self.actions.get(*index)?, *result)))
+    }
+}
+
+fn is_cut(out: &ExecOutput) -> bool {
+    out.stdout.is_truncated() || out.stderr.is_truncated()
+}

@@ -1,0 +1,15 @@
+//! The snippet fuzzer. `cargo test` checks its pure parts, and `scripts/fuzz` runs the rest.
+
+mod case;
+mod generate;
+mod guest;
+mod judge;
+#[path = "../oracle/mod.rs"]
+mod oracle;
+mod play;
+mod pure;
+mod rig;
+mod shrink;
+#[path = "../support/mod.rs"]
+mod support;
+mod tally;
