@@ -132,9 +132,18 @@ fn empty_capability_sets() -> io::Result<()> {
     Ok(())
 }
 
+/// A user namespace with no ids yet, for [`owner_mapping`].
+pub(super) fn spare_namespace() -> Result<Holder> {
+    Holder::new(CloneFlags::CLONE_NEWUSER, None).map_err(namespaces::refused)
+}
+
 /// A user namespace that maps a folder's owner to the sandbox's host uid, for an idmapped mount.
-pub(super) fn owner_mapping(proc: BorrowedFd<'_>, owner: (u32, u32), host_uid: u32) -> io::Result<OwnedFd> {
-    let holder = Holder::new(CloneFlags::CLONE_NEWUSER, None)?;
+pub(super) fn owner_mapping(
+    holder: &Holder,
+    proc: BorrowedFd<'_>,
+    owner: (u32, u32),
+    host_uid: u32,
+) -> io::Result<OwnedFd> {
     for (map, id) in [("uid_map", owner.0), ("gid_map", owner.1)] {
         rustix::io::write(holder.open(proc, map, OFlags::WRONLY)?, format!("{id} {host_uid} 1").as_bytes())?;
     }

@@ -11,6 +11,7 @@ use rustix::mount::UnmountFlags;
 use super::identity;
 use super::landlock::{Grant, Rules};
 use super::mounts::{self, NO_DEVICES, NO_EXEC, READ_ONLY};
+use super::process::Holder;
 use crate::error::Context;
 use crate::wire::{Access, GUEST_ID, Node, NodeKind, Plan};
 use crate::{Error, Layer, Result};
@@ -106,7 +107,8 @@ impl Root {
                 Error::unavailable(Layer::Root, format!("cannot bind {source:?}: {cause}"), CHECK_HOST)
             })?;
         if let (true, Some(host_uid)) = (idmap, self.host_uid) {
-            match self.map_owner(&mount, host_uid) {
+            let namespace = identity::spare_namespace()?;
+            match self.map_owner(&mount, &namespace, host_uid) {
                 // Unmapped, the guest reads what any user may read, which is less and so is safe.
                 Err(cause) if *access == Access::Write => {
                     let cause = format!("cannot map the owner of {source:?} to the guest: {cause}");
@@ -120,9 +122,10 @@ impl Root {
         Ok(Some(mount))
     }
 
-    fn map_owner(&self, mount: &OwnedFd, host_uid: u32) -> io::Result<()> {
+    fn map_owner(&self, mount: &OwnedFd, namespace: &Holder, host_uid: u32) -> io::Result<()> {
         let stat = fstat(mount)?;
-        let mapping = identity::owner_mapping(self.proc.as_fd(), (stat.st_uid, stat.st_gid), host_uid)?;
+        let mapping =
+            identity::owner_mapping(namespace, self.proc.as_fd(), (stat.st_uid, stat.st_gid), host_uid)?;
         mounts::idmap(mount, mapping.as_fd())
     }
 
