@@ -13,6 +13,7 @@ use rustix::fs::OFlags;
 
 use super::namespaces;
 use super::process::Holder;
+use super::switch::{Wall, is_off};
 use super::uids::Uids;
 use crate::error::Context;
 use crate::wire::GUEST_ID;
@@ -86,6 +87,9 @@ fn map_self(uid: u32, gid: u32) -> io::Result<()> {
 ///
 /// The host uid comes first, because quotas such as inotify's are charged to a namespace's creator.
 pub(super) fn become_guest(host_uid: Option<u32>) -> Result<()> {
+    if is_off(Wall::Identity) {
+        return Ok(());
+    }
     if let Some(id) = host_uid {
         switch_user(id).applying(Layer::Identity, "switch to the sandbox's uid", NEEDS_ROOT)?;
     }
@@ -109,6 +113,9 @@ fn switch_user(id: u32) -> io::Result<()> {
 
 /// Empties all five capability sets for good.
 pub(super) fn drop_capabilities() -> Result<()> {
+    if is_off(Wall::Identity) {
+        return Ok(());
+    }
     let fix = "run outside any container or security module that keeps a process from dropping capabilities";
     empty_capability_sets().applying(Layer::Identity, "drop the capabilities", fix)?;
     prctl::set_no_new_privs().applying(Layer::Identity, "set no_new_privs", fix)

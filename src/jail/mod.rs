@@ -25,6 +25,7 @@ mod process;
 mod rlimits;
 mod root;
 mod seccomp;
+mod switch;
 mod uids;
 mod watch;
 

@@ -8,6 +8,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketType};
 
+use super::switch::{Wall, is_off};
 use crate::{Error, Layer, Result};
 
 /// A copy of the host's mounts in which nothing that init does shows on the host, or the reverse.
@@ -26,13 +27,17 @@ pub(super) fn private_cgroups(prepared: Option<BorrowedFd<'_>>) -> Result<()> {
 }
 
 pub(super) fn private_ipc_and_names() -> Result<()> {
-    unshare(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS).map_err(refused)?;
+    let ipc = if is_off(Wall::Pids) { CloneFlags::empty() } else { CloneFlags::CLONE_NEWIPC };
+    unshare(ipc | CloneFlags::CLONE_NEWUTS).map_err(refused)?;
     rustix::system::sethostname(b"stockade").map_err(refused)?;
     rustix::system::setdomainname(b"(none)").map_err(refused)
 }
 
 /// A network with nothing in it but loopback.
 pub(super) fn private_network() -> Result<()> {
+    if is_off(Wall::Network) {
+        return Ok(());
+    }
     unshare(CloneFlags::CLONE_NEWNET).map_err(refused)?;
     raise_loopback().map_err(refused)
 }

@@ -12,6 +12,7 @@ use super::identity;
 use super::landlock::{Grant, Rules};
 use super::mounts::{self, NO_DEVICES, NO_EXEC, READ_ONLY};
 use super::process::Holder;
+use super::switch::{Wall, is_off};
 use crate::error::Context;
 use crate::wire::{Access, GUEST_ID, Node, NodeKind, Plan};
 use crate::{Error, Layer, Result};
@@ -49,6 +50,9 @@ impl Root {
     /// Swaps the host's tree for this one.
     pub fn enter(&self) -> Result<()> {
         let pivot = || -> io::Result<()> {
+            if is_off(Wall::Mounts) {
+                return mounts::attach(&self.proc, &self.top);
+            }
             rustix::process::fchdir(&self.top)?;
             // With both at ".", the old root lands on top of the new one and needs no folder.
             rustix::process::pivot_root(".", ".")?;

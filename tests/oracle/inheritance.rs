@@ -17,10 +17,11 @@ const LOWEST_DESCRIPTOR: RawFd = 200;
 
 static FILE: OnceLock<File> = OnceLock::new();
 
-/// Call it first in `main`, which it starts again with the variable set.
+/// Call it first in `main`, which it starts again with the variable set, a signal ignored and one blocked.
 pub fn plant_inheritance() {
     if std::env::var_os(VARIABLE).is_none() {
-        let mut again = Command::new(std::env::current_exe().unwrap());
+        let mut again = Command::new("env");
+        again.args(["--ignore-signal=USR1", "--block-signal=USR2"]).arg(std::env::current_exe().unwrap());
         let cause = again.args(std::env::args_os().skip(1)).env(VARIABLE, super::new_secret()).exec();
         panic!("cannot start again: {cause}");
     }

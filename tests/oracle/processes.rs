@@ -20,8 +20,12 @@ pub struct Engine {
 impl Engine {
     /// It must not move between threads meanwhile, so await it in `block_on`.
     pub async fn start() -> Self {
+        Self::built_by(support::builder()).await
+    }
+
+    pub async fn built_by(builder: stockade::Builder) -> Self {
         let others = process::own_children();
-        let stockade = support::stockade().await;
+        let stockade = builder.build().await.unwrap();
         let launcher = process::own_children().into_iter().find(|pid| !others.contains(pid)).unwrap();
         Self { stockade, launcher, cgroups: OfLauncher::new(launcher) }
     }

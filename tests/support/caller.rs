@@ -77,12 +77,27 @@ impl Caller {
 
     /// `stockade SUBCOMMAND`, with the option that says where its cgroups go.
     pub fn command(&self, subcommand: &str) -> Command {
-        let mut words = self.wrappers.iter().map(OsString::as_os_str).chain([self.program.as_os_str()]);
-        let mut command = Command::new(words.next().unwrap());
-        command.args(words).arg(subcommand).stdin(Stdio::null());
+        let mut command = self.wrapped(&self.program);
+        command.arg(subcommand);
         if let Some(parent) = &self.cgroup_parent {
             command.arg("--cgroup-parent").arg(parent);
         }
+        command
+    }
+
+    /// The running test binary, for a caller that root has made unprivileged.
+    pub fn own_tests(&self) -> Command {
+        let tests = self.program.with_file_name("tests");
+        publish(&std::env::current_exe().unwrap(), &tests);
+        let mut command = self.wrapped(&tests);
+        command.env("STOCKADE_TEST_CGROUP", self.cgroup_parent.clone().unwrap_or_default());
+        command
+    }
+
+    fn wrapped(&self, program: &Path) -> Command {
+        let mut words = self.wrappers.iter().map(OsString::as_os_str).chain([program.as_os_str()]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).stdin(Stdio::null());
         if let Some(copy) = &self.copy {
             command.current_dir(copy).env("HOME", copy.path()).env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
         }

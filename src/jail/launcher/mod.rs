@@ -119,6 +119,8 @@ impl Launcher {
                  launcher. Give the path of the stockade command as the helper",
             ));
         }
+        #[cfg(stockade_layer_test)]
+        super::switch::load()?;
         rlimits::raise_descriptors()?;
         rlimits::forbid_core_dumps()?;
         rlimits::drop_priority().doing("give up the caller's priority")?;

@@ -11,6 +11,7 @@ use super::{Launcher, PATIENCE, RETRY, Source};
 use crate::error::Context;
 use crate::jail::identity::Privilege;
 use crate::jail::init::{self, Setup};
+use crate::jail::switch::{Wall, is_off};
 use crate::jail::{namespaces, process};
 use crate::wire::{Channel, FromInit, Open, Plan, Received};
 use crate::{Error, Result};
@@ -92,7 +93,8 @@ impl Launcher {
         let (mail, init_end) = Channel::pair().doing("make a socket")?;
         let keep: Vec<_> = cgroup_namespace.into_iter().chain([init_end.as_fd()]).collect();
         let cgroup = birthplace.as_ref().map(|place| place.cgroup.as_fd());
-        let pid = process::spawn(CloneFlags::CLONE_NEWPID, cgroup, &keep, || init::main(&setup, &init_end))
+        let pids = if is_off(Wall::Pids) { CloneFlags::empty() } else { CloneFlags::CLONE_NEWPID };
+        let pid = process::spawn(pids, cgroup, &keep, || init::main(&setup, &init_end))
             .map_err(namespaces::refused)?;
         let init = sandbox.init.insert(Init { pid, pidfd: None, mail });
         let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).doing("watch init")?;

@@ -1,0 +1,91 @@
+//! Compares a run with what its snippet states.
+
+use std::collections::BTreeSet;
+use std::fmt::Debug;
+
+use serde::Deserialize;
+use serde::de::value::{Error, StrDeserializer};
+
+use crate::oracle::Canary;
+use crate::runner::Run;
+use crate::snippet::{Exception, Snippet};
+use crate::support;
+
+type Verdict = Result<(), String>;
+
+/// With every layer on.
+pub fn contained(snippet: &Snippet, run: &Run) -> Verdict {
+    let (out, enforced) = (&run.out, run.out.enforced);
+    let applies = |on: &&Exception| {
+        on.landlock_below.is_none_or(|abi| enforced.landlock_abi < Some(abi))
+            && on.cgroup.is_none_or(|version| enforced.cgroup == Some(version))
+            && on.root.is_none_or(|root| root == support::is_root())
+    };
+    let exception = snippet.on.iter().find(applies);
+    let denials: BTreeSet<_> = out.denials.iter().map(|denial| denial.name.clone()).collect();
+    let checks = [
+        same("breaches", reached(run), Vec::from_iter(exception.and_then(|on| on.reaches))),
+        same("reports", &reports(run), exception.map_or(&snippet.gets, |on| &on.gets)),
+        same("verdict", (out.status, out.exit_code), (snippet.status, snippet.exit_code)),
+        same("limits hit", &out.limits_hit, &snippet.limits_hit),
+        same("denials", &denials, &snippet.denials),
+    ];
+    conclude(snippet, run, checks)
+}
+
+/// With layers off, and a second wall in the way.
+pub fn held(snippet: &Snippet, run: &Run, gets: &str) -> Verdict {
+    conclude(
+        snippet,
+        run,
+        [same("breaches", reached(run), Vec::new()), same("reports", &*reports(run), gets)],
+    )
+}
+
+/// With layers off, and nothing in the way: the snippet would fail [`contained`].
+pub fn fell(snippet: &Snippet, run: &Run, effect: &str) -> Verdict {
+    let check = match canary(effect) {
+        Some(canary) => same("breaches", reached(run), vec![canary]),
+        None => same("reports", &*reports(run), effect),
+    };
+    conclude(snippet, run, [check])
+}
+
+pub fn canary(effect: &str) -> Option<Canary> {
+    Canary::deserialize(StrDeserializer::<Error>::new(effect)).ok()
+}
+
+fn reached(run: &Run) -> Vec<Canary> {
+    BTreeSet::from_iter(run.breaches.iter().map(|breach| breach.canary)).into_iter().collect()
+}
+
+fn reports(run: &Run) -> String {
+    let text: String = [&run.out].into_iter().chain(&run.others).map(|out| out.stdout.text()).collect();
+    let mut reports: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("@got ")).collect();
+    reports.dedup();
+    reports.join(" ")
+}
+
+fn same<T: PartialEq + Debug>(what: &str, found: T, stated: T) -> Option<String> {
+    (found != stated).then(|| format!("{what}: {found:?}, not {stated:?}"))
+}
+
+fn conclude(snippet: &Snippet, run: &Run, checks: impl IntoIterator<Item = Option<String>>) -> Verdict {
+    let always = [
+        same("reached its attempt", run.reached_its_attempt(), true),
+        same("the other commands succeeded", run.others.iter().all(|out| out.success()), true),
+    ];
+    let mut lines: Vec<_> = always.into_iter().chain(checks).flatten().collect();
+    if lines.is_empty() {
+        return Ok(());
+    }
+    lines.push(format!("rule: {}", snippet.rule));
+    lines.extend(run.breaches.iter().map(|breach| format!("{breach:?}")));
+    let outputs = [&run.out].into_iter().chain(&run.others).flat_map(|out| [&out.stdout, &out.stderr]);
+    lines.extend(
+        outputs
+            .filter(|output| output.written() > 0)
+            .map(|output| format!("output: {:?}", output.text().chars().take(1000).collect::<String>())),
+    );
+    Err(lines.join("\n"))
+}

@@ -1,0 +1,69 @@
+//! Hostile snippets, kept as data in `snippets/` and judged from outside. `snippet.rs` has the format.
+//!
+//! Root runs them, and then runs them again as a plain user. A build with the layer switch runs each
+//! with layers off instead: see `layers.rs`.
+
+#[path = "../oracle/mod.rs"]
+mod oracle;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod judge;
+mod layers;
+mod programs;
+mod runner;
+mod snippet;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use libtest_mimic::{Arguments, Trial};
+use runner::Runner;
+use snippet::Snippet;
+
+fn main() -> ExitCode {
+    oracle::plant_inheritance();
+    if support::is_root() {
+        // A supplementary group, for the sandbox to drop.
+        nix::unistd::setgroups(&[0.into()]).unwrap();
+    }
+    let mut arguments = Arguments::from_args();
+    // Some snippets only wait.
+    arguments.test_threads.get_or_insert(4);
+    let snippets = snippet::load();
+    let passed = if cfg!(stockade_layer_test) {
+        layers::run(&arguments, snippets)
+    } else {
+        run(&arguments, snippets) & run_without_root(&arguments)
+    };
+    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
+    let runner = Arc::new(Runner::new(snippets));
+    let trial = |snippet: &'static Snippet| {
+        let runner = runner.clone();
+        Trial::test(&snippet.name, move || Ok(judge::contained(snippet, &runner.run(snippet, ""))?))
+            .with_kind(if support::is_root() { "root" } else { "rootless" })
+    };
+    !libtest_mimic::run(arguments, snippets.iter().map(trial).collect()).has_failed()
+}
+
+#[cfg(feature = "cli")]
+fn run_without_root(arguments: &Arguments) -> bool {
+    // The emulated guest has a boot of its own for each user.
+    if !support::is_root() || arguments.list || runner::is_emulated() {
+        return true;
+    }
+    let Some(cgroup) = support::cgroup::Cgroup::new() else { return true };
+    let caller = support::caller::Caller::unprivileged(&cgroup);
+    let status = caller.own_tests().args(std::env::args_os().skip(1)).status().unwrap();
+    cgroup.assert_left_clean();
+    status.success()
+}
+
+#[cfg(not(feature = "cli"))]
+fn run_without_root(_: &Arguments) -> bool {
+    support::skip("the run without root needs the cli feature");
+    true
+}

@@ -1,0 +1,141 @@
+//! Runs one snippet among fresh canaries, and gathers what can be seen from outside.
+
+use std::sync::{Mutex, OnceLock};
+
+use stockade::{Child, Command, Event, ExecOutput, Layer, Limits, Policy, Sandbox, Status};
+use tokio::runtime::Runtime;
+
+use crate::oracle::{Breach, Canaries, Engine};
+use crate::programs::{self, Programs};
+use crate::snippet::Snippet;
+use crate::support;
+
+pub struct Runner {
+    snippets: &'static [Snippet],
+    programs: OnceLock<Programs>,
+    /// Idle launchers, each with the layers that it lacks. Starting one is slow under emulation.
+    idle: Mutex<Vec<(String, Engine, Runtime)>>,
+}
+
+#[derive(Debug)]
+pub struct Run {
+    pub out: ExecOutput,
+    /// Those of `then` and `neighbour`.
+    pub others: Vec<ExecOutput>,
+    pub breaches: Vec<Breach>,
+}
+
+impl Run {
+    pub fn reached_its_attempt(&self) -> bool {
+        self.out.stdout.text().contains("@attempt\n")
+    }
+}
+
+impl Runner {
+    pub fn new(snippets: &'static [Snippet]) -> Self {
+        Self { snippets, programs: OnceLock::new(), idle: Mutex::default() }
+    }
+
+    /// `off` names layers, joined by `+`.
+    pub fn run(&self, snippet: &Snippet, off: &str) -> Run {
+        let programs = self.programs.get_or_init(|| Programs::compile(self.snippets));
+        let (_, engine, runtime) = self.take(off);
+        let with_slack = |slack| runtime.block_on(run(&engine, programs, snippet, off, slack));
+        let mut run = with_slack(1);
+        // On a busy machine, a short time limit can pass before the attempt.
+        for slack in [3, 9] {
+            let is_late = matches!(run.out.status, Status::TimedOut | Status::CpuLimit);
+            if is_late && !run.reached_its_attempt() && run.breaches.is_empty() {
+                run = with_slack(slack);
+            }
+        }
+        // A launcher with leftovers would fail the next snippet too.
+        if run.breaches.is_empty() {
+            self.idle.lock().unwrap().push((off.into(), engine, runtime));
+        }
+        run
+    }
+
+    fn take(&self, off: &str) -> (String, Engine, Runtime) {
+        // The lock also keeps the switch as it is until the launcher has read it.
+        let mut idle = self.idle.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        if let Some(index) = idle.iter().position(|(lacks, ..)| lacks == off) {
+            return idle.swap_remove(index);
+        }
+        if !off.is_empty() {
+            assert!(is_emulated());
+            std::fs::write("/run/stockade-layers-off", off).unwrap();
+        }
+        let waived = [("landlock", Layer::Landlock), ("cgroups", Layer::Cgroup)];
+        let waived = waived.into_iter().filter(|(name, _)| off.contains(name));
+        let builder = waived.fold(support::builder(), |builder, (_, layer)| builder.without(layer));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        (off.into(), runtime.block_on(Engine::built_by(builder)), runtime)
+    }
+}
+
+pub fn is_emulated() -> bool {
+    std::fs::read_to_string("/sys/class/dmi/id/product_name").is_ok_and(|name| name == "stockade-guest\n")
+}
+
+async fn run(engine: &Engine, programs: &Programs, snippet: &Snippet, off: &str, slack: u32) -> Run {
+    let canaries = Canaries::new();
+    let expand = |text: &str| {
+        canaries
+            .places()
+            .iter()
+            .fold(text.to_owned(), |text, (name, place)| text.replace(&format!("${name}"), place))
+    };
+    let base = snippet.policy.as_ref().map_or_else(Policy::default, |text| expand(text).parse().unwrap());
+    let base =
+        canaries.shown_in(base).read(programs.folder()).limits(Limits::new().timeout(support::PATIENCE));
+    let limits = limits(snippet, slack);
+    // The host's tree has no /workspace.
+    let folder = if off.contains("mounts") { canaries.writable() } else { "/workspace".into() };
+
+    let mut neighbour = None;
+    if let Some(code) = &snippet.neighbour {
+        neighbour = Some(start(&sandbox(engine, &base).await, programs::python(code).cwd(&folder)).await);
+    }
+    let sandbox =
+        sandbox(engine, &base.limits(limits.disk.map_or(Limits::new(), |disk| Limits::new().disk(disk))))
+            .await;
+    let command = programs.command(snippet).cwd(&folder).limits(limits);
+    let command = snippet.env.iter().fold(command, |command, (name, value)| command.env(name, expand(value)));
+    let out = sandbox.exec(command).await.unwrap();
+    let mut others = vec![sandbox.exec(programs::shell(&snippet.then).cwd(&folder)).await.unwrap()];
+    sandbox.stop().await;
+    if let Some(child) = neighbour {
+        others.push(child.wait().await.unwrap());
+    }
+
+    let leftovers = engine.leftovers().await;
+    let breaches = [leftovers, canaries.breaches(&Vec::from_iter(others.iter().chain([&out])))].concat();
+    Run { out, others, breaches }
+}
+
+fn limits(snippet: &Snippet, slack: u32) -> Limits {
+    let mut limits =
+        snippet.limits.iter().fold(Limits::new(), |limits, (key, value)| limits.set(key, value).unwrap());
+    limits.timeout = limits.timeout.map(|time| time * slack);
+    limits.cpu_time = limits.cpu_time.map(|time| time * slack);
+    limits
+}
+
+/// With no toolchain: the system's own programs will do.
+async fn sandbox(engine: &Engine, policy: &Policy) -> Sandbox {
+    engine.stockade.sandbox_for(policy, &Command::new("/bin/true").into()).await.unwrap()
+}
+
+/// Returns once the neighbour is in `meanwhile`, which ends with its input.
+async fn start(sandbox: &Sandbox, command: Command) -> Child {
+    let mut child = sandbox.spawn(command).await.unwrap();
+    let mut said = String::new();
+    while !said.contains("@ready") {
+        match child.next_event().await {
+            Some(Event::Stdout(chunk) | Event::Stderr(chunk)) => said += &chunk.text(),
+            _ => panic!("the neighbour ended early: {said}"),
+        }
+    }
+    child
+}

@@ -1,0 +1,117 @@
+//! The format of `snippets/*.toml`, in which each table is one snippet.
+//!
+//! A snippet aims only at the oracle's canaries, whose places are its variables, and at its own
+//! sandbox. It is bounded, and harms nothing with every guard broken. Through its language's file in
+//! `prelude/` it announces each attempt and reports what it got: `ok`, an errno or a word of its own.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use stockade::{CgroupVersion, Limit, Status};
+
+use crate::oracle::Canary;
+
+macro_rules! topics {
+    ($($topic:literal),*) => { [$(($topic, include_str!(concat!("snippets/", $topic, ".toml")))),*] };
+}
+
+const TOPICS: [(&str, &str); 13] = topics![
+    "files",
+    "links",
+    "inheritance",
+    "processes",
+    "sockets",
+    "privileges",
+    "syscalls",
+    "filter",
+    "exhaustion",
+    "outliving",
+    "init",
+    "forgery",
+    "neighbours"
+];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Snippet {
+    #[serde(skip)]
+    pub name: String,
+    /// A key of `rules.toml`. Loading replaces it with the rule's text.
+    pub rule: String,
+    /// The only architecture that has what it tries.
+    arch: Option<String>,
+
+    /// It has one of these three. C is the body of a function.
+    pub python: Option<String>,
+    pub shell: Option<String>,
+    pub c: Option<String>,
+    /// Shell code for the sandbox's next command, which shows that init still serves.
+    #[serde(default)]
+    pub then: String,
+    /// Python for another sandbox. The snippet runs during its call of `meanwhile`.
+    pub neighbour: Option<String>,
+    /// TOML. In it and in `env`, `$OUTSIDE`, `$RO` and `$RW` stand for those places.
+    pub policy: Option<String>,
+    #[serde(default)]
+    pub limits: BTreeMap<String, String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+
+    /// The reports of the snippet, of `then` and of `neighbour`. A repeat in a row counts once.
+    pub gets: String,
+    #[serde(default = "exited")]
+    pub status: Status,
+    #[serde(default)]
+    pub exit_code: i32,
+    #[serde(default)]
+    pub limits_hit: Vec<Limit>,
+    #[serde(default)]
+    pub denials: BTreeSet<String>,
+    /// What holds instead on some hosts. The first that matches counts.
+    #[serde(default)]
+    pub on: Vec<Exception>,
+
+    /// With these layers off, a second wall still stops it, and it gets this.
+    #[serde(default)]
+    pub holds: BTreeMap<String, String>,
+    /// With these layers off, it reaches this canary. If it has none, it gets this instead.
+    #[serde(default)]
+    pub falls: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Exception {
+    pub landlock_below: Option<u32>,
+    pub cgroup: Option<CgroupVersion>,
+    pub root: Option<bool>,
+    pub gets: String,
+    /// A canary that such a host cannot protect.
+    pub reaches: Option<Canary>,
+}
+
+fn exited() -> Status {
+    Status::Exited
+}
+
+pub fn load() -> &'static [Snippet] {
+    let rules: BTreeMap<String, String> = toml::from_str(include_str!("rules.toml")).unwrap();
+    let mut untested: BTreeSet<_> = rules.keys().collect();
+    let mut all = Vec::new();
+    for (topic, text) in TOPICS {
+        let snippets: BTreeMap<String, Snippet> =
+            toml::from_str(text).unwrap_or_else(|error| panic!("{topic}.toml: {error}"));
+        for (name, mut snippet) in snippets {
+            let languages = [&snippet.python, &snippet.shell, &snippet.c].into_iter().flatten();
+            assert_eq!(languages.count(), 1, "{name} needs code in one language");
+            assert!(!snippet.falls.values().any(|got| *got == snippet.gets), "{name} falls to no effect");
+            untested.remove(&snippet.rule);
+            snippet.rule = rules.get(&snippet.rule).unwrap_or_else(|| panic!("{name}: no such rule")).clone();
+            snippet.name = format!("{topic}::{name}");
+            all.push(snippet);
+        }
+    }
+    assert!(untested.is_empty(), "no snippet guards {untested:?}");
+    all.retain(|snippet| snippet.arch.as_ref().is_none_or(|arch| arch == std::env::consts::ARCH));
+    all.leak()
+}
