@@ -26,9 +26,9 @@
 // Longer than the driver waits, so that a missed kill shows as a hang and still ends.
 enum { LONGEST_SECONDS = 90, ARGUMENTS = 7, PAGE = 4096 };
 
-static char buf[16 * PAGE] __attribute__((aligned(PAGE)));
+static char buf[16 * PAGE] __attribute__((aligned(PAGE))), texts[ARGUMENTS][512];
 static long registers[26], words[1024];
-static int words_used, is_child, trace;
+static int texts_used, words_used, is_child, trace;
 
 static long checked(long result) { return result < 0 ? -errno : result; }
 
@@ -166,7 +166,11 @@ static long perform(const char *verb, const long *a) {
 }
 
 static long value(char *word) {
-    if (*word == '"') return word[strlen(word) - 1] = 0, (long)word + 1;
+    if (*word == '"') {
+        // A copy, because a raw call may write to it.
+        char *text = texts[texts_used++ % ARGUMENTS];
+        return snprintf(text, sizeof *texts, "%.*s", (int)strlen(word) - 2, word + 1), (long)text;
+    }
     if (!strcmp(word, "buf")) return (long)buf;
     if (*word >= 'a' && *word <= 'z') return registers[*word - 'a'];
     if (*word != '[') return strtoul(word, NULL, 0);

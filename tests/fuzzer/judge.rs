@@ -96,7 +96,7 @@ struct Facts<'a> {
     trace: Trace,
     limits: &'a Limits,
     is_stopped: bool,
-    /// A raw action in the sandbox may have ended, signalled or starved any of its processes.
+    /// A raw action in the sandbox may have ended, signalled or corrupted any of its processes.
     is_wild: bool,
 }
 
@@ -118,7 +118,7 @@ impl Facts<'_> {
         let is_on_disk = |action: &Action<'_>| action.arguments[0].starts_with("\"/dev/shm/");
         let must_fail = |action: &Action<'_>| matches!(action.mark, Some("fails" | "refused"));
         vec![
-            ("every verb is known", !self.trace.has_unknown_verb),
+            ("every verb is known", self.is_wild || !self.trace.has_unknown_verb),
             (
                 "a forbidden action fails",
                 self.done().all(|(action, result)| !must_fail(action) || result < 0),
