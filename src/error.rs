@@ -43,6 +43,14 @@ pub enum ErrorCode {
     OverQuota,
     /// A fault in Stockade, or a host that ran out of something.
     Internal,
+    /// The path names a folder, and a file is needed.
+    IsAFolder,
+    /// The path, or a part of it, is not a folder and needs to be.
+    NotAFolder,
+    /// Something else has this name.
+    AlreadyExists,
+    /// The folder still holds something.
+    NotEmpty,
 }
 
 /// One of the walls around a guest.
@@ -115,6 +123,10 @@ impl Error {
             }
             Kind::PermissionDenied | Kind::ReadOnlyFilesystem => ErrorCode::PermissionDenied,
             Kind::StorageFull | Kind::QuotaExceeded | Kind::FileTooLarge => ErrorCode::TooLarge,
+            Kind::IsADirectory => ErrorCode::IsAFolder,
+            Kind::NotADirectory => ErrorCode::NotAFolder,
+            Kind::AlreadyExists => ErrorCode::AlreadyExists,
+            Kind::DirectoryNotEmpty => ErrorCode::NotEmpty,
             _ => ErrorCode::InvalidRequest,
         };
         Self::new(code, format!("cannot {verb} {path:?}: {cause}"))

@@ -39,6 +39,7 @@ pub fn wire(bytes: &[u8]) -> bool {
         is_stable::<Open>(bytes),
         is_stable::<Steer>(bytes),
         is_stable::<Vec<files::Mark>>(bytes),
+        is_stable::<(std::ffi::OsString, files::Facts)>(bytes),
         files::read_frame(&mut &bytes[..]).is_ok(),
     ];
     accepted.contains(&true)

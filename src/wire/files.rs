@@ -20,6 +20,21 @@ pub(crate) enum Call {
     Seed,
     /// The bytes of one file go out.
     Read { path: OsString },
+    /// The length of one file goes out in 8 bytes, and then that much of it.
+    Open { path: OsString },
+    /// One byte goes out when the file can be written. Chunks come in, each after its length in 8
+    /// bytes. An empty one puts the file in place, and its `Mark` goes out.
+    Create { path: OsString },
+    /// `Facts` go out.
+    Stat { path: OsString },
+    /// A name and its `Facts` go out for each entry.
+    List { path: OsString },
+    /// Makes a folder and its parents.
+    MakeFolder { path: OsString },
+    /// Removes a file, a link or an empty folder.
+    Remove { path: OsString },
+    /// Removes a tree.
+    RemoveAll { path: OsString },
     /// The workspace's files go out as entries, up to `limit` bytes in all.
     Export {
         /// Files that still bear one of these are left out.
@@ -28,6 +43,21 @@ pub(crate) enum Call {
         since: Option<i128>,
         limit: u64,
     },
+}
+
+/// What `stat` says of a file.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub kind: crate::FileKind,
+    pub size: u64,
+    pub mode: u32,
+    pub seconds: i64,
+    pub nanoseconds: u32,
+}
+
+impl Facts {
+    /// The most bytes that these take on the wire, with a name.
+    pub const SIZE: usize = 300;
 }
 
 /// Digests of a file's place and of its state when it was seeded.

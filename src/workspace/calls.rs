@@ -1,19 +1,22 @@
 //! The host's end of each file call.
 
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream as BlockingStream;
 use std::path::{Path, PathBuf};
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::net::UnixStream;
 
 use super::host::Writable;
+use super::inspect::{DirEntry, MAX_LISTED, Metadata};
 use super::manifest::{Manifest, Piece, send_copy};
 use super::stream::{BUFFER, Fault};
 use super::{MAX_ENTRIES, MAX_READ, export, names};
 use crate::error::Context;
 use crate::wire::decode;
-use crate::wire::files::{Call, Mark, frame};
+use crate::wire::files::{Call, Facts, Mark, frame};
 use crate::{Result, Sandbox};
 
 /// File calls run inside the sandbox with the guest's permissions. A path is relative to
@@ -32,7 +35,47 @@ impl Sandbox {
     /// Reads a whole file. One over 64 MiB is [`TooLarge`](crate::ErrorCode::TooLarge).
     pub async fn read_file(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
         let call = Call::Read { path: names::locate_file(path.as_ref())?.into() };
-        self.exchange(&call, |stream| read_all(stream, MAX_READ)).await
+        self.exchange(&call, |stream| async { Ok(read_all(stream, MAX_READ).await?) }).await
+    }
+
+    /// Describes what is at a path, following links.
+    pub async fn stat(&self, path: impl AsRef<Path>) -> Result<Metadata> {
+        let call = Call::Stat { path: names::locate(path.as_ref())?.into() };
+        let reply = |stream| async { Ok(decode(&read_all(stream, Facts::SIZE as u64).await?)?) };
+        self.exchange(&call, reply).await.map(Metadata::new)
+    }
+
+    /// A folder's entries, sorted by the bytes of their names. More than 100,000 are
+    /// [`TooLarge`](crate::ErrorCode::TooLarge).
+    pub async fn list_dir(&self, path: impl AsRef<Path>) -> Result<Vec<DirEntry>> {
+        let call = Call::List { path: names::locate(path.as_ref())?.into() };
+        let listed = self.exchange(&call, |stream| read_replies(stream, MAX_LISTED, Facts::SIZE)).await?;
+        let entries: Option<Vec<_>> = listed.into_iter().map(DirEntry::new).collect();
+        let mut entries =
+            entries.ok_or("the sandbox sent a name that is not allowed").doing("list a folder")?;
+        entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        // A name that is replaced meanwhile can be listed twice.
+        entries.dedup_by(|a, b| a.name == b.name);
+        Ok(entries)
+    }
+
+    /// Makes a folder and its parents. A folder that exists is no error.
+    pub async fn make_dir(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.order(&Call::MakeFolder { path: names::locate(path.as_ref())?.into() }).await
+    }
+
+    /// Removes a file, a link or an empty folder. A link's target stays.
+    pub async fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.order(&Call::Remove { path: names::locate_name(path.as_ref())?.into() }).await
+    }
+
+    /// As [`remove`](Self::remove), with all that a folder holds, at any depth.
+    ///
+    /// It follows no link in the tree and enters no mount. The guest's own folders go even if it has
+    /// made them unreadable or read-only. If something cannot be removed, the rest is, and the error
+    /// names it.
+    pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.order(&Call::RemoveAll { path: names::locate_name(path.as_ref())?.into() }).await
     }
 
     /// Puts all of a manifest in the sandbox, in order.
@@ -73,20 +116,30 @@ impl Sandbox {
         Ok(())
     }
 
+    /// A call that moves no data.
+    async fn order(&self, call: &Call) -> Result<()> {
+        self.exchange(call, |_| async { Ok(()) }).await
+    }
+
     /// Runs a worker while `talk` serves the other end of its stream. That is a socket and not a
     /// pipe, because std writes to a socket without raising SIGPIPE.
-    async fn exchange<T, F>(&self, call: &Call, talk: impl FnOnce(UnixStream) -> F) -> Result<T>
+    pub(super) async fn exchange<T, F>(&self, call: &Call, talk: impl FnOnce(UnixStream) -> F) -> Result<T>
     where
         F: Future<Output = Result<T, Fault>>,
     {
-        let (ours, theirs) = BlockingStream::pair().doing("make a socket for a file call")?;
-        let ours = unblock(ours).doing("watch the socket of a file call")?;
-        match tokio::join!(self.work(call, theirs.into()), talk(ours)) {
+        let (ours, theirs) = socket_pair()?;
+        match tokio::join!(self.work(call, theirs), talk(ours)) {
             // The end that failed first closed the stream, which is all that the other end saw.
             (_, Err(Fault::Here(error))) | (Err(error), _) => Err(error),
             (Ok(()), talked) => Ok(talked?),
         }
     }
+}
+
+/// The host's end and the worker's.
+pub(super) fn socket_pair() -> Result<(UnixStream, OwnedFd)> {
+    let (ours, theirs) = BlockingStream::pair().doing("make a socket for a file call")?;
+    Ok((unblock(ours).doing("watch the socket of a file call")?, theirs.into()))
 }
 
 async fn send(stream: UnixStream, pieces: Vec<Piece<'_>>, writable: &Writable) -> Result<Vec<Mark>, Fault> {
@@ -115,10 +168,27 @@ async fn send(stream: UnixStream, pieces: Vec<Piece<'_>>, writable: &Writable) -
     Ok(decode(&reply)?)
 }
 
-async fn read_all(stream: UnixStream, limit: u64) -> Result<Vec<u8>, Fault> {
+/// Reads up to `most` messages of up to `size` bytes each. The worker's exit shows that none is missing.
+pub(super) async fn read_replies<T: DeserializeOwned>(
+    stream: UnixStream,
+    most: usize,
+    size: usize,
+) -> Result<Vec<T>, Fault> {
+    let bytes = read_all(stream, (most * size) as u64).await?;
+    let (mut replies, mut rest) = (Vec::new(), bytes.as_slice());
+    while !rest.is_empty() {
+        let next = postcard::take_from_bytes(rest).ok().filter(|_| replies.len() < most);
+        let (reply, after) = next.ok_or(Fault::Stream(io::ErrorKind::InvalidData.into()))?;
+        replies.push(reply);
+        rest = after;
+    }
+    Ok(replies)
+}
+
+pub(super) async fn read_all(stream: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if stream.take(limit + 1).read_to_end(&mut bytes).await? as u64 > limit {
-        return Err(Fault::Stream(io::ErrorKind::FileTooLarge.into()));
+        return Err(io::ErrorKind::FileTooLarge.into());
     }
     Ok(bytes)
 }

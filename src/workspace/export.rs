@@ -1,12 +1,12 @@
 //! Writing exported files on the host. Both the stream and the destination may be hostile.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead};
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{AtFlags, OFlags, renameat, unlinkat};
+use rustix::fs::OFlags;
 
+use super::draft::Draft;
 use super::host::Writable;
 use super::open::{Origin, check_regular};
 use super::stream::{Fault, receive_bytes};
@@ -57,9 +57,9 @@ pub(super) fn receive(
         let (parent, name) = names::split(&path)?;
         let folder = Origin::beneath(&root).make_folders(parent, &mut folders).map_err(failed)?;
         check_replaceable(&folder, name).map_err(failed)?;
-        let draft = Draft::new(&folder, executable).map_err(failed)?;
+        let mut draft = Draft::new(&folder, executable).map_err(failed)?;
         receive_bytes(stream, &draft.file, size, failed)?;
-        draft.publish(name).map_err(failed)?;
+        draft.publish(&folder, name).map_err(failed)?;
         written.push(path);
     }
     Ok(written)
@@ -70,38 +70,6 @@ fn check_replaceable(folder: &File, name: &Path) -> io::Result<()> {
     match Origin::beneath(folder).handle(name, OFlags::empty()) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
         existing => check_regular(&existing?.metadata()?),
-    }
-}
-
-/// A new file that takes its real name only when whole. So nothing is written into a file that
-/// exists, which may have other names.
-struct Draft<'a> {
-    folder: &'a File,
-    name: String,
-    file: File,
-    published: bool,
-}
-
-impl<'a> Draft<'a> {
-    fn new(folder: &'a File, executable: bool) -> io::Result<Self> {
-        let name = format!(".stockade-{:016x}", RandomState::new().hash_one(()));
-        let file = Origin::beneath(folder).create(Path::new(&name), executable)?;
-        Ok(Self { folder, name, file, published: false })
-    }
-
-    fn publish(mut self, name: &Path) -> io::Result<()> {
-        renameat(self.folder, &self.name, self.folder, name)?;
-        self.published = true;
-        Ok(())
-    }
-}
-
-impl Drop for Draft<'_> {
-    fn drop(&mut self) {
-        if !self.published {
-            // An error is on its way to the caller already.
-            let _ = unlinkat(self.folder, &self.name, AtFlags::empty());
-        }
     }
 }
 

@@ -3,24 +3,31 @@
 //! Each call is served by a worker inside the sandbox, with the guest's identity and view, so no
 //! host code walks a tree that the guest has written. The host trusts nothing that a worker sends.
 //!
-//! `calls`, `manifest`, `export` and `host` run on the host; `worker` and `place` run in the
-//! sandbox. The rest serves both.
+//! `calls`, `transfer`, `manifest`, `export` and `host` run on the host; `worker`, `place`, `upload`
+//! and `remove` run in the sandbox. The rest serves both.
 
 mod calls;
+mod draft;
 mod export;
 mod host;
+mod inspect;
 mod manifest;
 mod marks;
 mod names;
 mod open;
 mod place;
+mod remove;
 mod stream;
+mod transfer;
+mod upload;
 mod walk;
 mod worker;
 
 pub(crate) use host::Writable;
+pub use inspect::{DirEntry, FileKind, Metadata};
 pub use manifest::Manifest;
 pub(crate) use marks::Notes;
+pub use transfer::{FileReader, FileWriter};
 pub(crate) use worker::serve;
 
 /// The most files, folders and links that one call moves.

@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::wire::WORKSPACE;
-use crate::{Error, Result};
+use crate::{Error, ErrorCode, Result};
 
 /// Under the kernel's 4096 by enough to put the workspace in front.
 const MAX_PATH: usize = 4000;
@@ -28,8 +28,21 @@ pub(super) fn locate_file(path: &Path) -> Result<PathBuf> {
     Ok(located)
 }
 
+/// As [`locate`], for a path whose last name is to be removed.
+pub(super) fn locate_name(path: &Path) -> Result<PathBuf> {
+    let located = locate(path)?;
+    match path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').find(|name| !name.is_empty()) {
+        None | Some(b"." | b"..") => Err(refuse(path, "it does not end in a name. Name what to remove")),
+        Some(_) => Ok(located),
+    }
+}
+
 pub(super) fn check_file(path: &Path) -> Result<()> {
-    if names_folder(path) { Err(refuse(path, "it names a folder. Add the file's name")) } else { Ok(()) }
+    if names_folder(path) {
+        let message = format!("cannot use the path {path:?}: it names a folder. Add the file's name");
+        return Err(Error::new(ErrorCode::IsAFolder, message));
+    }
+    Ok(())
 }
 
 /// Accepts only a path that stays beneath the folder that it starts from.

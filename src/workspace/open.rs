@@ -2,9 +2,9 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs, mkdirat, openat2};
 use rustix::io::Errno;
@@ -48,7 +48,12 @@ impl<'a> Origin<'a> {
 
     /// Makes a file that did not exist. This never follows a link in the last name.
     pub fn create(self, path: &Path, executable: bool) -> io::Result<File> {
-        self.open(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, mode(executable))
+        self.open(path, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, mode(executable))
+    }
+
+    /// Makes a file with no name in this folder.
+    pub fn create_unnamed(self) -> io::Result<File> {
+        self.open(Path::new("."), OFlags::RDWR | OFlags::TMPFILE, mode(false))
     }
 
     /// Opens a regular file, and refuses anything else without waiting on it.
@@ -116,9 +121,16 @@ pub(super) fn check_regular(metadata: &Metadata) -> io::Result<()> {
         kind if kind.is_dir() => "a folder",
         kind if kind.is_fifo() => "a FIFO",
         kind if kind.is_socket() => "a socket",
+        kind if kind.is_symlink() => "a link",
         _ => "a device",
     };
-    Err(io::Error::new(io::ErrorKind::InvalidInput, format!("it is {what}, not a regular file")))
+    let kind = if metadata.is_dir() { io::ErrorKind::IsADirectory } else { io::ErrorKind::InvalidInput };
+    Err(io::Error::new(kind, format!("it is {what}, not a regular file")))
+}
+
+/// A path to exactly this open file, for the system calls that take no descriptor.
+pub(super) fn own_link(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 pub(super) fn is_executable(metadata: &Metadata) -> bool {
@@ -130,6 +142,6 @@ fn mode(executable: bool) -> Mode {
     Mode::from_raw_mode(if executable { 0o777 } else { 0o666 })
 }
 
-fn denied(why: &str) -> io::Error {
+pub(super) fn denied(why: &str) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, why)
 }

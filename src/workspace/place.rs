@@ -13,10 +13,22 @@ use rustix::io::Errno;
 use super::open::{Origin, is_executable};
 use super::stream::{Fault, receive_bytes};
 use super::{RAISE_DISK, names};
-use crate::{Error, Result};
+use crate::{Error, ErrorCode, Result};
 
 pub(super) fn folder(path: &Path) -> Result<File> {
     Origin::GUEST.make_folders(path, &mut 0).map_err(failed("make the folder", path))
+}
+
+/// As [`folder`], but tells a name that is taken from a parent that is no folder.
+pub(super) fn new_folder(path: &Path) -> Result<()> {
+    folder(path).map(drop).map_err(|error| match error.code() {
+        ErrorCode::NotAFolder | ErrorCode::NotFound
+            if Origin::GUEST.handle(path.components().as_path(), OFlags::NOFOLLOW).is_ok() =>
+        {
+            Error::file("make the folder", path, Errno::EXIST)
+        }
+        _ => error,
+    })
 }
 
 /// Replaces a file or link of the same name.
@@ -82,7 +94,7 @@ fn reserve(file: &File, size: u64) -> io::Result<()> {
     }
 }
 
-fn failed(verb: &str, path: &Path) -> impl Fn(io::Error) -> Error {
+pub(super) fn failed(verb: &str, path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.kind() {
         ErrorKind::StorageFull => {
             Error::too_large(format!("cannot {verb} {path:?}: the disk has no room for it. {RAISE_DISK}"))

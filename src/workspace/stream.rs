@@ -4,6 +4,8 @@ use std::fs::{File, Metadata};
 use std::io::{self, BufRead, Read, Write};
 use std::path::Path;
 
+use serde::Serialize;
+
 use super::open::is_executable;
 use crate::Error;
 use crate::wire::files::{Entry, Kind, frame};
@@ -43,6 +45,10 @@ pub(super) fn send_entry(stream: &mut impl Write, path: &Path, kind: Kind) -> io
     stream.write_all(&frame(Some(&Entry { path: path.into(), kind }))?)
 }
 
+pub(super) fn send_reply(stream: &mut impl Write, reply: &impl Serialize) -> Result<(), Fault> {
+    Ok(stream.write_all(&postcard::to_stdvec(reply).map_err(io::Error::other)?)?)
+}
+
 /// Sends the file that was opened at `source` as an entry named `path`.
 pub(super) fn send_file(
     stream: &mut impl Write,
@@ -52,6 +58,15 @@ pub(super) fn send_file(
 ) -> Result<(), Fault> {
     let size = metadata.len();
     send_entry(stream, path, Kind::File { size, executable: is_executable(&metadata) })?;
+    send_exactly(stream, source, file, size)
+}
+
+pub(super) fn send_exactly(
+    stream: &mut impl Write,
+    source: &Path,
+    file: File,
+    size: u64,
+) -> Result<(), Fault> {
     if send_bytes(stream, source, file, size)? < size {
         return Err(Error::request(format!("{source:?} shrank while it was being copied. Try again")).into());
     }

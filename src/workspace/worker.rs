@@ -10,9 +10,9 @@ use rustix::fs::OFlags;
 
 use super::marks::{changed_at, mark};
 use super::open::Origin;
-use super::stream::{BUFFER, Fault, send_bytes, send_file};
+use super::stream::{BUFFER, Fault, send_bytes, send_exactly, send_file, send_reply};
 use super::walk::{Mounts, Walk};
-use super::{MAX_ENTRIES, MAX_READ, RAISE_DISK, place, too_many};
+use super::{MAX_ENTRIES, MAX_READ, RAISE_DISK, inspect, place, remove, too_many, upload};
 use crate::error::Context;
 use crate::wire::files::{Call, Kind, Mark, frame, read_frame};
 use crate::wire::{Channel, Received, WORKSPACE};
@@ -29,6 +29,13 @@ pub(crate) fn serve(job: &Channel) -> Result<()> {
     let outcome = match call {
         Call::Seed => seed(&stream),
         Call::Read { path } => read(&stream, Path::new(&path)),
+        Call::Open { path } => open(&stream, Path::new(&path)),
+        Call::Create { path } => upload::receive(&stream, Path::new(&path)),
+        Call::Stat { path } => inspect::stat(&stream, Path::new(&path)),
+        Call::List { path } => inspect::list(BufWriter::new(&stream), Path::new(&path)),
+        Call::MakeFolder { path } => Ok(place::new_folder(Path::new(&path))?),
+        Call::Remove { path } => Ok(remove::one(Path::new(&path))?),
+        Call::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),
         Call::Export { seeded, since, limit } => export(&stream, seeded.into_iter().collect(), since, limit),
     };
     Ok(outcome?)
@@ -51,7 +58,7 @@ fn seed(mut stream: &UnixStream) -> Result<(), Fault> {
             Kind::Link(target) => place::link(path, &target)?,
         }
     }
-    Ok(stream.write_all(&postcard::to_stdvec(&marks).map_err(io::Error::other)?)?)
+    send_reply(&mut stream, &marks)
 }
 
 fn read(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
@@ -60,10 +67,17 @@ fn read(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
     // The second test is for a file that grows meanwhile.
     if metadata.len() > MAX_READ || send_bytes(&mut stream, path, file, MAX_READ + 1)? > MAX_READ {
         let limit = MAX_READ >> 20;
-        let message = format!("cannot read {path:?}: it is over {limit} MiB. Export it, or split it first");
+        let message = format!("cannot read {path:?}: it is over {limit} MiB. Stream it with open_file");
         return Err(Error::too_large(message).into());
     }
     Ok(())
+}
+
+fn open(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
+    let opened = Origin::GUEST.regular(path, OFlags::RDONLY);
+    let (file, metadata) = opened.map_err(|cause| Error::file("read", path, cause))?;
+    stream.write_all(&metadata.len().to_le_bytes())?;
+    send_exactly(&mut stream, path, file, metadata.len())
 }
 
 /// Sends all that it can before it reports a failure, so that one bad file does not cost the rest.

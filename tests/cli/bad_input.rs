@@ -74,7 +74,7 @@ fn bad_paths() {
     assert_refused(&scene, "--file absent --out out", "not_found", &["--file", "absent"]);
     assert_refused(&scene, "--file a/x --file b/x", "invalid_request", &["a/x", "b/x"]);
     assert_refused(&scene, "--file big --disk 1M --out out", "too_large", &["big"]);
-    assert_refused(&scene, "--out big", "invalid_request", &["--out", "Not a directory"]);
+    assert_refused(&scene, "--out big", "not_a_folder", &["--out", "Not a directory"]);
     assert_refused(&scene, "--cgroup-parent /stockade-absent", "layer_unavailable", &["cgroup", "Fix"]);
     assert!(!scene.path("out").exists());
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use stockade::ErrorCode::{InvalidRequest, PermissionDenied, TooLarge};
+use stockade::ErrorCode::{InvalidRequest, IsAFolder, NotAFolder, PermissionDenied, TooLarge};
 use stockade::Manifest;
 use tempfile::tempdir;
 
@@ -67,8 +67,8 @@ async fn an_unusable_destination_is_named() {
     sh(&sandbox, "head -c 4M /dev/zero > result").await;
     fs::write(out.path().join("file"), "kept").unwrap();
     fs::create_dir(out.path().join("result")).unwrap();
-    assert_fails(sandbox.export(out.path().join("file")).await, InvalidRequest, "file");
-    assert_fails(sandbox.export(out.path()).await, InvalidRequest, "result\": it is a folder");
+    assert_fails(sandbox.export(out.path().join("file")).await, NotAFolder, "file");
+    assert_fails(sandbox.export(out.path()).await, IsAFolder, "result\": it is a folder");
     assert_eq!(tree(out.path()), ["file", "result"]);
 }
 

@@ -1,9 +1,11 @@
 //! The file calls, in real sandboxes.
 
 mod export;
+mod folders;
 mod guards;
 mod read_write;
 mod seed;
+mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 

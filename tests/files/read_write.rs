@@ -1,6 +1,6 @@
 //! `write_file` and `read_file`.
 
-use stockade::ErrorCode::{InvalidRequest, NotFound, PermissionDenied, TooLarge};
+use stockade::ErrorCode::{InvalidRequest, IsAFolder, NotAFolder, NotFound, PermissionDenied, TooLarge};
 
 use crate::*;
 
@@ -65,9 +65,9 @@ async fn failures_have_their_codes() {
     assert_fails(sandbox.read_file("absent").await, NotFound, "/workspace/absent");
     assert_fails(sandbox.read_file("locked").await, PermissionDenied, "locked");
     assert_fails(sandbox.write_file("locked", "x").await, PermissionDenied, "locked");
-    assert_fails(sandbox.read_file("folder").await, InvalidRequest, "it is a folder");
-    assert_fails(sandbox.write_file("folder", "x").await, InvalidRequest, "it is a folder");
-    assert_fails(sandbox.write_file("file/child", "x").await, InvalidRequest, "/workspace/file");
+    assert_fails(sandbox.read_file("folder").await, IsAFolder, "it is a folder");
+    assert_fails(sandbox.write_file("folder", "x").await, IsAFolder, "it is a folder");
+    assert_fails(sandbox.write_file("file/child", "x").await, NotAFolder, "/workspace/file");
     assert_fails(sandbox.write_file("/at-the-root", "x").await, PermissionDenied, "/at-the-root");
     assert_eq!(sh(&sandbox, "chmod 600 locked; cat locked").await, "kept");
 }
@@ -81,8 +81,8 @@ async fn bad_paths_are_refused_with_the_cause() {
         ("../tmp/x", InvalidRequest, "out of the workspace"),
         ("a/../../tmp/x", InvalidRequest, "out of the workspace"),
         ("a\0b", InvalidRequest, "NUL"),
-        ("a/", InvalidRequest, "names a folder"),
-        (".", InvalidRequest, "names a folder"),
+        ("a/", IsAFolder, "names a folder"),
+        (".", IsAFolder, "names a folder"),
         (&long_name, TooLarge, "255 bytes"),
         (&long_path, TooLarge, "4000 bytes"),
         (&deep, TooLarge, "128 names"),

@@ -33,6 +33,7 @@ fn unusable(what: &str, path: &Path, cause: &io::Error) -> Error {
     let code = match cause.kind() {
         io::ErrorKind::NotFound => ErrorCode::NotFound,
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => ErrorCode::PermissionDenied,
+        io::ErrorKind::NotADirectory => ErrorCode::NotAFolder,
         _ => ErrorCode::InvalidRequest,
     };
     Error::new(code, format!("{what} {path:?}: {cause}"))

@@ -1,0 +1,80 @@
+//! A new file that takes its real name only when whole. So nothing is written into a file that
+//! exists, which may have other names.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, OFlags, linkat, renameat, unlinkat};
+
+use super::open::{Origin, own_link};
+
+pub(super) struct Draft {
+    pub file: File,
+    folder: File,
+    name: Option<PathBuf>,
+}
+
+impl Draft {
+    /// A draft under a hidden name in `folder`.
+    pub fn new(folder: &File, executable: bool) -> io::Result<Self> {
+        let (folder, name) = (folder.try_clone()?, hidden_name());
+        let file = Origin::beneath(&folder).create(&name, executable)?;
+        Ok(Self { file, folder, name: Some(name) })
+    }
+
+    /// A draft for a path in the sandbox, in the nearest of its folders that exists. Where the file
+    /// system allows, it has no name, so that even a killed worker leaves nothing.
+    pub fn near(path: &Path) -> io::Result<Self> {
+        for folder in path.ancestors().skip(1) {
+            let folder = match Origin::GUEST.handle(folder, OFlags::DIRECTORY) {
+                Err(cause) if is_absent(&cause) => continue,
+                folder => folder?,
+            };
+            return match Origin::beneath(&folder).create_unnamed() {
+                Err(cause) if cause.kind() == ErrorKind::Unsupported => Self::new(&folder, false),
+                file => Ok(Self { file: file?, folder, name: None }),
+            };
+        }
+        Err(ErrorKind::NotFound.into())
+    }
+
+    /// Replaces whatever has the name, in one step.
+    pub fn publish(&mut self, folder: &File, name: &Path) -> io::Result<()> {
+        let hidden = self.name.clone().unwrap_or_else(hidden_name);
+        if self.name.is_none() {
+            self.link(&self.folder, &hidden)?;
+            self.name = Some(hidden.clone());
+        }
+        renameat(&self.folder, hidden, folder, name)?;
+        self.name = None;
+        Ok(())
+    }
+
+    /// Gives the file a name that nothing else has.
+    pub fn link(&self, folder: &File, name: &Path) -> io::Result<()> {
+        Ok(match &self.name {
+            Some(hidden) => linkat(&self.folder, hidden, folder, name, AtFlags::empty()),
+            None => linkat(CWD, own_link(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW),
+        }?)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if let Some(name) = &self.name {
+            // Either an error is on its way to the caller already, or the file has its real name too.
+            let _ = unlinkat(&self.folder, name, AtFlags::empty());
+        }
+    }
+}
+
+pub(super) fn hidden_name() -> PathBuf {
+    format!(".stockade-{:016x}", RandomState::new().hash_one(())).into()
+}
+
+/// Whether the failure shows that nothing is at the path.
+pub(super) fn is_absent(cause: &io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
