@@ -129,8 +129,11 @@ impl Languages {
         let found = all().find(|language| is_wanted(&language.name));
         found.or_else(|| all().find(|language| language.aliases().iter().any(is_wanted))).ok_or_else(|| {
             let shown: String = name.chars().take(64).collect();
-            let guess = nearest(name, all().map(Language::name)).unwrap_or_default();
-            unavailable(format!("there is no language {shown:?}. Did you mean {guess:?}? {}", self.listing()))
+            let guess = nearest(name, all().map(Language::name));
+            // Most unknown names are other languages, not slips.
+            let guess = guess.filter(|guess| strsim::jaro_winkler(&shown.to_lowercase(), guess) > 0.8);
+            let hint = guess.map(|guess| format!(" Did you mean {guess:?}?")).unwrap_or_default();
+            unavailable(format!("there is no language {shown:?}.{hint} {}", self.listing()))
         })
     }
 

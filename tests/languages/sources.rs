@@ -127,3 +127,9 @@ fn a_run_leaves_no_build_products() {
     left.sort();
     assert_eq!(left, ["c.txt", "py.txt"]);
 }
+
+#[tokio::test]
+async fn another_language_gets_the_list_and_no_guess() {
+    let message = refusal(Program::new("go", ""), ErrorCode::LanguageUnavailable).await;
+    assert!(message.starts_with("there is no language \"go\". The languages are python"), "{message}");
+}
