@@ -57,4 +57,5 @@ pub use workspace::{DirEntry, FileKind, FileReader, FileWriter, Manifest, Metada
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-struct Readme;
+#[doc = include_str!("../docs/agents.md")]
+struct Manual;

@@ -19,6 +19,7 @@ const MAX_STDIN: usize = 1 << 30;
 pub(crate) struct Options {
     pub args: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,
+    pub unset: Vec<OsString>,
     pub cwd: Option<PathBuf>,
     pub stdin: Option<Arc<Vec<u8>>>,
     pub limits: Limits,
@@ -45,6 +46,22 @@ macro_rules! option_methods {
         #[must_use]
         pub fn env(mut self, name: impl AsRef<std::ffi::OsStr>, value: impl AsRef<std::ffi::OsStr>) -> Self {
             self.options.env.push((name.as_ref().to_owned(), value.as_ref().to_owned()));
+            self
+        }
+
+        /// Leaves out a variable that the sandbox or the policy would set.
+        #[must_use]
+        pub fn env_remove(mut self, name: impl AsRef<std::ffi::OsStr>) -> Self {
+            self.options.env.retain(|(set, _)| set != name.as_ref());
+            self.options.unset.push(name.as_ref().to_owned());
+            self
+        }
+
+        /// Gives it a private terminal of this size in place of pipes. All output is then stdout,
+        /// input is echoed, and the end of the input is Ctrl-D.
+        #[must_use]
+        pub fn terminal(mut self, rows: u16, columns: u16) -> Self {
+            self.options.terminal = Some($crate::wire::TerminalSize { rows, columns });
             self
         }
 

@@ -18,7 +18,7 @@ pub struct PolicyOptions {
     pub policy: Option<OsString>,
     /// Wall time, such as 30s, 5m or unlimited
     #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
-    timeout: Option<String>,
+    pub timeout: Option<String>,
     /// CPU time of all processes together, such as 5s
     #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
     cpu_time: Option<String>,

@@ -18,6 +18,7 @@ pub(super) struct Definition {
     pub ignore: Vec<String>,
     pub tidy: bool,
     pub named_by_class: bool,
+    pub workspace_env: BTreeMap<String, String>,
     pub files: BTreeMap<String, String>,
     pub toolchain: Vec<Choice>,
 }

@@ -97,11 +97,11 @@ impl Language {
         for (name, template) in &self.definition.files {
             files = files.file(place.build.join(name), values.text(template).into_vec());
         }
-        Ok(Recipe {
-            files,
-            compile,
-            run: Step { argv: values.argv(&choice.run), env: values.env(&choice.run_env) },
-        })
+        let mut env = values.env(&choice.run_env);
+        if place.sources != Path::new(crate::wire::WORKSPACE) {
+            env.extend(self.definition.workspace_env.iter().map(|(name, value)| (name.into(), value.into())));
+        }
+        Ok(Recipe { files, compile, run: Step { argv: values.argv(&choice.run), env } })
     }
 
     fn chosen(&self) -> Result<(&Choice, &Values)> {

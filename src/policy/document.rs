@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::lifespan::Lifespan;
 use super::limits::StageLimits;
 use super::mount::Mount;
 use super::text::{self, Scalar};
@@ -27,6 +28,7 @@ pub(super) struct Document {
     #[serde(skip_serializing)]
     extends: Option<String>,
     limits: StageLimits,
+    sandbox: Lifespan,
     filesystem: Filesystem,
     syscalls: Syscalls,
     env: BTreeMap<String, Scalar>,
@@ -109,6 +111,7 @@ impl Document {
             rules.limits.run = rules.limits.run.overlaid(&self.limits.run);
             rules.limits.compile = rules.limits.compile.overlaid(&self.limits.compile);
             rules.limits.install = rules.limits.install.overlaid(&self.limits.install);
+            rules.lifespan = rules.lifespan.overlaid(self.sandbox);
             rules.mounts.extend(mounts);
             rules.toolchains.extend(self.filesystem.toolchains);
             rules.allow.extend(self.syscalls.allow.into_iter().map(|call| call.0));
@@ -126,6 +129,7 @@ impl From<&Policy> for Document {
         Self {
             extends: None,
             limits: rules.limits,
+            sandbox: rules.lifespan,
             filesystem: Filesystem {
                 read: specs(Access::Read),
                 write: specs(Access::Write),

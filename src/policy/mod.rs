@@ -1,6 +1,7 @@
 //! Policies: parsed, merged, checked and turned into plans. Nothing here has any privilege.
 
 mod document;
+mod lifespan;
 mod limits;
 mod mount;
 mod plan;
@@ -15,8 +16,10 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::Duration;
 
 use document::Document;
+use lifespan::{Lifespan, Time};
 use limits::StageLimits;
 pub use limits::{Limits, OnOutputLimit};
 use mount::Mount;
@@ -48,6 +51,7 @@ pub struct Policy(Arc<Rules>);
 #[derive(Debug, Clone, Default)]
 struct Rules {
     limits: StageLimits,
+    lifespan: Lifespan,
     mounts: Vec<Mount>,
     toolchains: Vec<String>,
     allow: Vec<String>,
@@ -110,6 +114,18 @@ impl Policy {
         }
     }
 
+    /// Stops a sandbox this long after it was made. Commands that are running then time out.
+    #[must_use]
+    pub fn lifetime(self, time: Duration) -> Self {
+        self.change(|rules| rules.lifespan.lifetime = Some(Time(time)))
+    }
+
+    /// Stops a sandbox that has had no command and no file call for this long.
+    #[must_use]
+    pub fn idle_timeout(self, time: Duration) -> Self {
+        self.change(|rules| rules.lifespan.idle_timeout = Some(Time(time)))
+    }
+
     /// Shows a host path read-only: `PATH` at the same path, or `PATH:AT` at an absolute one.
     #[must_use]
     pub fn read(self, spec: impl AsRef<OsStr>) -> Self {
@@ -162,6 +178,7 @@ impl Policy {
     fn check_values(&self) -> Result<()> {
         let StageLimits { run, compile, install } = &self.0.limits;
         [run, compile, install].into_iter().try_for_each(Limits::check).map_err(Error::policy)?;
+        self.0.lifespan.check()?;
         if compile.disk.or(install.disk).is_some() {
             return Err(Error::policy("disk is one limit for the whole sandbox: set it under [limits]"));
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::{Policy, syscalls};
+use super::{Policy, Time, syscalls};
 use crate::wire::{Access, Node, NodeKind, Plan};
 use crate::{Error, Result};
 
@@ -56,6 +56,8 @@ impl Policy {
             disk,
             inodes: (disk / BYTES_PER_INODE).max(1024),
             memory: roomiest.unwrap_or(0) + memory_for_files(disk),
+            lifetime: Time::or_unlimited(self.0.lifespan.lifetime),
+            idle_timeout: Time::or_unlimited(self.0.lifespan.idle_timeout),
             guest_filter: self
                 .0
                 .filter

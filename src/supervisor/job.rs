@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::child::{Input, Wires};
 use super::{Sandbox, step};
-use crate::language::Step;
+use crate::language::{Place, Source, Step};
 use crate::task::{Options, Subject};
 use crate::wire::{Exec, WORKSPACE};
 use crate::{Error, ExecOutput, Limits, Result, Stage, Task};
@@ -21,30 +21,39 @@ pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Resu
     if let Some(bytes) = options.stdin.take() {
         wires.input = Input::Bytes(bytes);
     }
-    let source = match subject {
-        Subject::Program(source) => source,
+    match subject {
         Subject::Command(program) => {
-            let step = Step { argv: vec![program], env: Vec::new() };
-            return step::run(
-                sandbox,
-                Stage::Run,
-                exec(sandbox, step, options, &limits),
-                &limits,
-                &mut wires,
-            )
-            .await;
+            let exec = exec(sandbox, Step { argv: vec![program], env: Vec::new() }, options, &limits);
+            step::run(sandbox, Stage::Run, exec, &limits, &mut wires).await
         }
-    };
+        Subject::Program(source) => {
+            let programs = sandbox.programs();
+            programs.clear(sandbox).await;
+            let (lease, place) = programs.lease(sandbox);
+            let out = run_program(sandbox, &source, &place, options, &limits, &mut wires).await;
+            drop(lease);
+            programs.clear(sandbox).await;
+            out
+        }
+    }
+}
 
+async fn run_program(
+    sandbox: &Sandbox,
+    source: &Source,
+    place: &Place,
+    options: Options,
+    limits: &Limits,
+    wires: &mut Wires,
+) -> Result<ExecOutput> {
     let compile_limits = sandbox.policy().limits_of(Stage::Compile);
-    let language = sandbox.stockade().registry().of(&source)?;
-    let recipe =
-        language.recipe(&source, &sandbox.next_place(), &compile_limits.bounds(), &limits.bounds())?;
+    let language = sandbox.stockade().registry().of(source)?;
+    let recipe = language.recipe(source, place, &compile_limits.bounds(), &limits.bounds())?;
     sandbox.seed(&recipe.files).await?;
     let mut compile = None;
     if let Some(step) = recipe.compile {
         let exec = exec(sandbox, step, Options::default(), &compile_limits);
-        let mut out = step::run(sandbox, Stage::Compile, exec, &compile_limits, &mut wires).await?;
+        let mut out = step::run(sandbox, Stage::Compile, exec, &compile_limits, wires).await?;
         if !out.success() {
             // Some compilers write their diagnostics to stdout.
             if out.stderr.written() == 0 {
@@ -55,18 +64,20 @@ pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Resu
         compile = Some(Box::new(out));
     }
     let out =
-        step::run(sandbox, Stage::Run, exec(sandbox, recipe.run, options, &limits), &limits, &mut wires)
-            .await?;
+        step::run(sandbox, Stage::Run, exec(sandbox, recipe.run, options, limits), limits, wires).await?;
     Ok(ExecOutput { compile, ..out })
 }
 
 fn exec(sandbox: &Sandbox, step: Step, options: Options, limits: &Limits) -> Exec {
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
     let policy = sandbox.policy().variables().iter().map(|(name, value)| (name.into(), value.into()));
-    let variables = terminal.into_iter().chain(step.env).chain(policy).chain(options.env);
+    let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
+    let variables = terminal.into_iter().chain(step.env).chain(policy).chain(options.env.iter().cloned());
+    let mut env = sandbox.environment().with(&limits.bounds(), variables);
+    env.retain(|(name, _)| !is_unset(name));
     Exec {
         argv: [step.argv, options.args].concat(),
-        env: sandbox.environment().with(&limits.bounds(), variables),
+        env,
         cwd: options.cwd.map_or(WORKSPACE.into(), |cwd| Path::new(WORKSPACE).join(cwd).into()),
         terminal: options.terminal,
     }

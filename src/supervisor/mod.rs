@@ -12,6 +12,7 @@ mod job;
 mod launcher;
 mod mail;
 mod process;
+mod programs;
 mod sandbox;
 mod step;
 mod streams;

@@ -1,8 +1,6 @@
 //! A handle on one live sandbox.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -10,13 +8,12 @@ use super::child::Wires;
 use super::environment::Environment;
 use super::launcher::Launcher;
 use super::process::Process;
+use super::programs::Programs;
 use super::{Child, Stockade, denials, job, mail};
 use crate::error::Context;
-use crate::language::{Place, Toolchain};
+use crate::language::Toolchain;
 use crate::policy::memory_for_files;
-use crate::wire::{
-    Bounds, Channel, Exit, Host, KillReason, NodeKind, Open, PROGRAMS, Plan, Role, WORKSPACE, files,
-};
+use crate::wire::{Bounds, Channel, Exit, Host, KillReason, NodeKind, Open, Plan, Role, WORKSPACE, files};
 use crate::workspace::Notes;
 use crate::{Error, ErrorCode, ExecOutput, Policy, Result, Task};
 
@@ -34,8 +31,7 @@ struct Shared {
     policy: Policy,
     environment: Environment,
     disk: u64,
-    sources_in_workspace: bool,
-    programs: AtomicU64,
+    programs: Programs,
     failure: OnceLock<Error>,
     notes: Notes,
 }
@@ -61,7 +57,17 @@ impl Sandbox {
     /// Kills everything in the sandbox, for all of its clones, and waits until nothing of it is left.
     pub async fn stop(&self) {
         self.0.channel.hang_up();
-        while let Ok(Some(_)) = mail::receive::<Result<()>>(&self.0.channel).await {}
+        self.stopped().await;
+    }
+
+    /// Resolves once the sandbox is gone, for any reason, such as the end of its
+    /// [`lifetime`](Policy::lifetime). Every later call is then an error.
+    pub async fn stopped(&self) {
+        while let Ok(Some(answer)) = mail::receive::<Result<()>>(&self.0.channel).await {
+            if let Err(error) = answer.message {
+                self.0.failure.get_or_init(|| error);
+            }
+        }
     }
 
     pub(super) fn new(
@@ -73,7 +79,6 @@ impl Sandbox {
         toolchains: &[&Toolchain],
         is_one_shot: bool,
     ) -> Self {
-        // A user's own folder gets no file that they did not ask for.
         let has_own_workspace = plan
             .nodes
             .iter()
@@ -85,8 +90,7 @@ impl Sandbox {
             policy: policy.clone(),
             environment: Environment::new(toolchains),
             disk: plan.disk,
-            sources_in_workspace: is_one_shot && has_own_workspace,
-            programs: AtomicU64::new(1),
+            programs: Programs::new(is_one_shot, has_own_workspace),
             failure: OnceLock::new(),
             notes: Notes::new(plan),
         }))
@@ -144,7 +148,7 @@ impl Sandbox {
         };
         let why = match (ending.exit, ending.killed_for) {
             (Exit::Code(0), _) => return Ok(()),
-            (_, Some(KillReason::Asked)) => return Err(self.failure()),
+            (_, Some(KillReason::Asked | KillReason::Lifetime)) => return Err(self.failure()),
             (_, Some(_)) => "it took more than 10 minutes",
             _ if ending.counters.oom_killed => "the sandbox ran out of memory",
             _ => "a command in the sandbox killed it",
@@ -152,11 +156,8 @@ impl Sandbox {
         Err(Error::new(ErrorCode::OverQuota, format!("the file call did not finish: {why}")))
     }
 
-    /// Where the next program's files go.
-    pub(super) fn next_place(&self) -> Place {
-        let own = Path::new(PROGRAMS).join(self.0.programs.fetch_add(1, Ordering::Relaxed).to_string());
-        let sources = if self.0.sources_in_workspace { WORKSPACE.into() } else { own.join("src") };
-        Place { sources, build: own.join("build"), writable: self.notes().writable.clone() }
+    pub(super) fn programs(&self) -> &Programs {
+        &self.0.programs
     }
 
     pub(crate) fn disk(&self) -> u64 {

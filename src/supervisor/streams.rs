@@ -15,6 +15,7 @@ use super::child::Input;
 use super::{Chunk, Event};
 use crate::output::Capture;
 
+const END_AGAIN: std::time::Duration = std::time::Duration::from_millis(100);
 const CHUNK: usize = 64 << 10;
 /// More than a pipe can hold. It bounds the last read if another command was handed the pipe.
 const MAX_BACKLOG: usize = 16 << 20;
@@ -66,25 +67,20 @@ impl Inlet {
             return Ok(());
         }
         let writer = watch(self.writer, Interest::WRITABLE)?;
-        let mut last = None;
         match input {
             Input::Empty => {}
-            Input::Bytes(bytes) => {
-                write_all(&writer, &bytes).await?;
-                last = bytes.last().copied();
-            }
+            Input::Bytes(bytes) => write_all(&writer, &bytes).await?,
             Input::Stream(mut chunks) => {
                 while let Some(bytes) = chunks.recv().await {
                     write_all(&writer, &bytes).await?;
-                    last = bytes.last().copied().or(last);
                 }
             }
         }
-        if self.reader.is_none() {
-            // After an unfinished line, the first Ctrl-D only delivers that line.
+        // A pipe's end lasts, but a Ctrl-D is used up by one read, or lost when the mode changes.
+        while self.reader.is_none() {
             let end = rustix::termios::tcgetattr(&writer)?.special_codes[SpecialCodeIndex::VEOF];
-            let count = if matches!(last, None | Some(b'\n' | b'\r')) { 1 } else { 2 };
-            write_all(&writer, &vec![end; count]).await?;
+            write_all(&writer, &[end]).await?;
+            tokio::time::sleep(END_AGAIN).await;
         }
         Ok(())
     }

@@ -62,7 +62,7 @@ impl Facts<'_> {
     fn status(&self, is_cut: bool) -> Status {
         let Ending { exit, killed_for, counters, .. } = self.ending;
         match killed_for {
-            Some(KillReason::Timeout) if !self.was_cancelled => Status::TimedOut,
+            Some(KillReason::Timeout | KillReason::Lifetime) if !self.was_cancelled => Status::TimedOut,
             Some(KillReason::CpuTime) if !self.was_cancelled => Status::CpuLimit,
             _ if self.was_cancelled => Status::Cancelled,
             // These two hold even if the command ended before it could be killed, so that the

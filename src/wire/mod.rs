@@ -97,6 +97,8 @@ impl Exit {
 pub(crate) enum KillReason {
     Timeout,
     CpuTime,
+    /// The whole sandbox's time was up.
+    Lifetime,
     Asked,
 }
 

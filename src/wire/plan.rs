@@ -21,6 +21,8 @@ pub(crate) struct Plan {
     pub inodes: u64,
     /// The cap on all commands together, with the files that they leave.
     pub memory: u64,
+    pub lifetime: Duration,
+    pub idle_timeout: Duration,
     pub guest_filter: Filter,
     pub worker_filter: Filter,
 }

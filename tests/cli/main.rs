@@ -9,4 +9,5 @@ mod signals;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;
+mod terminal;
 mod verdicts;

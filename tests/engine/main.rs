@@ -8,10 +8,12 @@ mod callers;
 mod everyday;
 mod lifecycle;
 mod limits;
+mod long_lived;
 mod mounts;
 mod results;
 mod spawn;
 mod syscalls;
+mod terminal;
 
 use stockade::{Command, ExecOutput, Limits, Policy};
 

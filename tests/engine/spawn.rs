@@ -2,15 +2,12 @@
 
 use stockade::{Child, Command, ErrorCode, Event, Limits, Status};
 
+use crate::support::conversation::tell;
 use crate::support::process::Sleeper;
 use crate::{assert_prints, policy, sh, support};
 
 async fn spawn(command: Command) -> Child {
     support::stockade().await.sandbox(&policy()).await.unwrap().spawn(command).await.unwrap()
-}
-
-async fn tell(child: &Child, text: &str) {
-    child.stdin.as_ref().unwrap().write(text).await.unwrap();
 }
 
 async fn hear(child: &mut Child) -> (&'static str, String) {

@@ -4,6 +4,7 @@
 mod custom;
 mod discovery;
 mod each;
+mod interactive;
 mod runtimes;
 mod sources;
 mod support;

@@ -10,6 +10,7 @@
 #[cfg(feature = "cli")]
 pub mod caller;
 pub mod cgroup;
+pub mod conversation;
 pub mod process;
 
 use std::fs::Permissions;

@@ -10,6 +10,7 @@ use rustix::stdio::stdin;
 use stockade::{ChildStdin, Error, ErrorCode, Result};
 use tokio::runtime::Handle;
 
+use super::terminal::Escape;
 use crate::console;
 
 const CHUNK: usize = 64 << 10;
@@ -17,12 +18,13 @@ const CHUNK: usize = 64 << 10;
 const FOREGROUND_POLL: Duration = Duration::from_millis(100);
 
 /// The thread is never joined, so an input that stays open does not delay the exit.
-pub fn pass_through(guest: ChildStdin) -> Result<()> {
+pub fn pass_through(guest: ChildStdin, is_raw: bool) -> Result<()> {
     if is_null() {
         return Ok(());
     }
     let runtime = Handle::current();
-    let thread = std::thread::Builder::new().name("input".into()).spawn(move || copy(&guest, &runtime));
+    let thread =
+        std::thread::Builder::new().name("input".into()).spawn(move || copy(&guest, &runtime, is_raw));
     thread.map(drop).map_err(|cause| Error::new(ErrorCode::Internal, format!("cannot relay stdin: {cause}")))
 }
 
@@ -32,14 +34,17 @@ fn is_null() -> bool {
     })
 }
 
-fn copy(guest: &ChildStdin, runtime: &Handle) {
+fn copy(guest: &ChildStdin, runtime: &Handle, is_raw: bool) {
     // A background job's read of its terminal then fails with EIO, and does not stop the job.
     let _ = SigSet::from(Signal::SIGTTIN).thread_block();
-    let mut buffer = vec![0; CHUNK];
+    let (mut buffer, mut escape) = (vec![0; CHUNK], Escape::default());
     loop {
         match console::when_ready(stdin(), PollFlags::IN, || rustix::io::read(stdin(), &mut buffer[..])) {
             // `nohup` leaves a descriptor that is open only for writing.
             Ok(0) | Err(Errno::BADF) => return,
+            Ok(length) if is_raw && escape.is_in(&buffer[..length]) => {
+                let _ = nix::sys::signal::kill(nix::unistd::getpid(), Signal::SIGINT);
+            }
             Ok(length) if runtime.block_on(guest.write(&buffer[..length])).is_ok() => {}
             Ok(_) => return,
             Err(Errno::IO) if rustix::termios::tcgetpgrp(stdin()).is_ok() => {

@@ -7,6 +7,7 @@ mod printer;
 mod relay;
 mod session;
 mod signals;
+mod terminal;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -70,6 +71,9 @@ pub struct Options {
     /// Afterwards, copy the files that the run made in /workspace to this folder
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     out: Option<PathBuf>,
+    /// Give the program a terminal of its own. Ctrl-] three times stops it
+    #[arg(short, long)]
+    tty: bool,
     /// Print one JSON object with the output, the verdict and the usage
     #[arg(long)]
     pub json: bool,
@@ -90,8 +94,19 @@ macro_rules! task {
             let (name, value) = split_variable(variable)?;
             subject = subject.env(name, value);
         }
+        if $options.tty {
+            let (rows, columns) = terminal::size();
+            subject = subject.terminal(rows, columns);
+        }
         Task::from($options.cwd.iter().fold(subject, |subject, folder| subject.cwd(folder)))
     }};
+}
+
+impl Options {
+    /// Whether a person is typing to the program.
+    fn is_interactive(&self) -> bool {
+        self.tty && !self.json && terminal::is_interactive()
+    }
 }
 
 impl Run {

@@ -4,6 +4,7 @@ use stockade::{Child, Chunk, Event, ExecOutput, Output, Result, Stage};
 
 use super::printer::{Piece, Printer};
 use super::signals::Signals;
+use super::terminal::{self, Raw};
 use crate::console::Stream;
 
 /// How much of each stream is shown while the program runs.
@@ -18,6 +19,7 @@ pub enum Shown {
 pub async fn until_end(
     mut child: Child,
     shown: Shown,
+    mut raw: Option<&mut Raw>,
     printer: &mut Printer,
     signals: &mut Signals,
 ) -> Result<ExecOutput> {
@@ -38,6 +40,7 @@ pub async fn until_end(
                 has_failed = true;
                 kill(&child)?;
             },
+            (rows, columns) = terminal::resized(raw.as_deref_mut()) => child.resize(rows, columns),
             event = child.next_event(), if has_room => match event {
                 Some(Event::Stdout(chunk)) => printer.write(Stream::Stdout, within(&mut stdout_room, chunk)),
                 Some(Event::Stderr(chunk)) => printer.write(Stream::Stderr, within(&mut stderr_room, chunk)),

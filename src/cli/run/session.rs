@@ -3,19 +3,24 @@
 use stockade::{Child, Error, ErrorCode, ExecOutput, Limits, Policy, Result, Sandbox, Stage, Stockade, Task};
 
 use super::files;
-use super::printer::Printer;
+use super::printer::{Piece, Printer};
 use super::relay::{self, Shown};
 use super::signals::Signals;
+use super::terminal::Raw;
 use super::{Options, explain, input};
 use crate::console::{self, FAILED, Stream};
 
 struct Started {
     sandbox: Sandbox,
     child: Child,
+    raw: Option<Raw>,
 }
 
 pub async fn perform(task: Task, options: &Options) -> Result<u8> {
     let mut policy = options.policy.load()?;
+    if options.is_interactive() && options.policy.policy.is_none() && options.policy.timeout.is_none() {
+        policy = policy.limits(Limits::new().timeout(std::time::Duration::MAX));
+    }
     let shown = shown(options, &policy);
     if shown == Shown::All {
         // What is streamed in full need not be kept as well.
@@ -51,9 +56,11 @@ fn shown(options: &Options, policy: &Policy) -> Shown {
         let limits = policy.limits_of(Stage::Run);
         (limits.output.unwrap_or(0), limits.on_output_limit)
     };
+    // A screen is no use with its middle left out.
+    let is_screen = options.tty && cap(policy).1 == cap(&Policy::default()).1;
     if options.json {
         Shown::Nothing
-    } else if options.policy.output_limit.is_none() && cap(policy) == cap(&Policy::default()) {
+    } else if options.policy.output_limit.is_none() && (is_screen || cap(policy) == cap(&Policy::default())) {
         Shown::All
     } else {
         Shown::First(cap(policy).0.div_ceil(2))
@@ -67,19 +74,27 @@ async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &Optio
     // Last, so that a request that is refused leaves no folder behind.
     options.out.iter().try_for_each(|folder| sandbox.prepare_export(folder)).map_err(files::about_out)?;
     let mut child = sandbox.spawn(task).await?;
-    child.stdin.take().map(input::pass_through).transpose()?;
-    Ok(Started { sandbox, child })
+    let raw = options.is_interactive().then(Raw::enter).transpose()?;
+    child.stdin.take().map(|guest| input::pass_through(guest, raw.is_some())).transpose()?;
+    Ok(Started { sandbox, child, raw })
 }
 
 async fn attend(
-    Started { sandbox, child }: Started,
+    Started { sandbox, child, mut raw }: Started,
     policy: &Policy,
     shown: Shown,
     options: &Options,
     printer: &mut Printer,
     signals: &mut Signals,
 ) -> Result<u8> {
-    let out = relay::until_end(child, shown, printer, signals).await?;
+    let out = relay::until_end(child, shown, raw.as_mut(), printer, signals).await?;
+    if raw.is_some() {
+        if out.status != stockade::Status::Exited && rustix::termios::isatty(rustix::stdio::stdout()) {
+            printer.write(Stream::Stdout, Piece::Bytes(super::terminal::RESET.into()));
+        }
+        printer.flush(signals).await;
+        drop(raw);
+    }
     if signals.status().is_none() && printer.failure().is_none() {
         explain::notes(&out, policy, shown == Shown::All).iter().for_each(|note| printer.say(note));
     }

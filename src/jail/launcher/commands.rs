@@ -58,6 +58,7 @@ impl Launcher {
             fork_refused: None,
             listener: None,
         };
+        self.sandboxes.entry(sandbox).and_modify(|sandbox| sandbox.running += 1);
         match self.start(id, &command, request, job) {
             Ok(()) => drop(self.commands.insert(id, command)),
             Err(error) => self.answer(command, Err(error)),
@@ -68,7 +69,7 @@ impl Launcher {
         let sandbox = self.sandboxes.get(&command.sandbox);
         let (sandbox, init) =
             sandbox.and_then(|sandbox| Some((sandbox, sandbox.init()?))).ok_or_else(stopped)?;
-        if self.commands.values().filter(|other| other.sandbox == command.sandbox).count() >= MAX_COMMANDS {
+        if sandbox.running > MAX_COMMANDS {
             let message = format!("the sandbox already runs {MAX_COMMANDS} commands: wait for one to end");
             return Err(Error::new(ErrorCode::OverQuota, message));
         }
@@ -88,6 +89,11 @@ impl Launcher {
             command.started = Instant::now();
             command.wake = command.started;
         }
+    }
+
+    pub(super) fn condemn_commands_of(&mut self, sandbox: u64, reason: KillReason) {
+        let commands = self.commands.values_mut().filter(|command| command.sandbox == sandbox);
+        commands.for_each(|command| command.condemn(reason));
     }
 
     pub(super) fn hear_command(&mut self, id: u64) {
@@ -233,8 +239,10 @@ impl Launcher {
     fn answer(&mut self, command: Command, result: Result<Ending>) {
         self.watcher.remove(&command.owner);
         let _ = command.owner.send(&result, &[]);
-        if let Some(sandbox) = self.sandboxes.get_mut(&command.sandbox).filter(|_| self.cgroups.is_some()) {
-            sandbox.spent.push(command.leaf);
+        if let Some(sandbox) = self.sandboxes.get_mut(&command.sandbox) {
+            sandbox.running = sandbox.running.saturating_sub(1);
+            sandbox.used_at = Instant::now();
+            sandbox.spent.extend(self.cgroups.as_ref().map(|_| command.leaf));
         }
     }
 }

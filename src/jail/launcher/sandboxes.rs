@@ -13,8 +13,8 @@ use crate::jail::identity::Privilege;
 use crate::jail::init::{self, Setup};
 use crate::jail::switch::{Wall, is_off};
 use crate::jail::{namespaces, process};
-use crate::wire::{Channel, FromInit, Open, Plan, Received};
-use crate::{Error, Result};
+use crate::wire::{Channel, FromInit, KillReason, Open, Plan, Received};
+use crate::{Error, ErrorCode, Result};
 
 /// Building takes milliseconds, unless a mount's source is on a filesystem that does not answer.
 const BUILD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -27,6 +27,12 @@ pub(super) struct Sandbox {
     init: Option<Init>,
     pub built: bool,
     created_at: Instant,
+    lifetime: Duration,
+    idle_timeout: Duration,
+    /// Commands and file calls that have not been answered.
+    pub running: usize,
+    /// When the last of them was, or the build ended.
+    pub used_at: Instant,
     killed_at: Option<Instant>,
     /// A process would not die. Nobody waits for it any longer, and it keeps its uid until it does.
     pub is_stuck: bool,
@@ -36,6 +42,14 @@ pub(super) struct Sandbox {
     pub spent: Vec<String>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Overdue {
+    Build,
+    Lifetime,
+    Idle,
+    Death,
+}
+
 struct Init {
     pid: Pid,
     pidfd: Option<OwnedFd>,
@@ -43,12 +57,18 @@ struct Init {
 }
 
 impl Sandbox {
-    /// When to stop waiting for init to be built, or to die.
-    fn deadline(&self) -> Option<Instant> {
+    /// The first of the times that it may not outlast.
+    fn deadline(&self) -> Option<(Instant, Overdue)> {
+        let after = |start: Instant, time, overdue| Some((start.checked_add(time)?, overdue));
         match self.killed_at {
             _ if self.init.is_none() || self.is_stuck => None,
-            Some(at) => Some(at + PATIENCE),
-            None => (!self.built).then(|| self.created_at + BUILD_TIMEOUT),
+            Some(at) => after(at, PATIENCE, Overdue::Death),
+            None if !self.built => after(self.created_at, BUILD_TIMEOUT, Overdue::Build),
+            None => {
+                let idle =
+                    after(self.used_at, self.idle_timeout, Overdue::Idle).filter(|_| self.running == 0);
+                after(self.created_at, self.lifetime, Overdue::Lifetime).into_iter().chain(idle).min()
+            }
         }
     }
 
@@ -67,6 +87,10 @@ impl Launcher {
             init: None,
             built: false,
             created_at: Instant::now(),
+            lifetime: plan.lifetime,
+            idle_timeout: plan.idle_timeout,
+            running: 0,
+            used_at: Instant::now(),
             killed_at: None,
             is_stuck: false,
             failure: None,
@@ -125,6 +149,7 @@ impl Launcher {
         match init.try_receive().map(|mail| mail.map(|received| received.message)) {
             Ok(Some(FromInit::Built(Ok(())))) if !sandbox.built => {
                 sandbox.built = true;
+                sandbox.used_at = Instant::now();
                 let _ = sandbox.owner.send(&Ok::<(), Error>(()), &[]);
                 self.restart_clocks(id);
             }
@@ -171,27 +196,38 @@ impl Launcher {
         self.end_commands_of(id);
     }
 
-    /// Gives up on sandboxes that wait in the kernel, and returns when to look again.
+    /// Ends the sandboxes whose time is up, and returns when to look again.
     pub(super) fn tend_deadlines(&mut self) -> Option<Instant> {
         let now = Instant::now();
-        let overdue =
-            self.sandboxes.iter().filter(|(_, sandbox)| sandbox.deadline().is_some_and(|at| at <= now));
-        for id in Vec::from_iter(overdue.map(|(id, _)| *id)) {
-            let error = Error::internal(
+        let due =
+            |(id, sandbox): (&u64, &Sandbox)| Some((*id, sandbox.deadline().filter(|due| due.0 <= now)?.1));
+        let stuck = || {
+            Error::internal(
                 "go on",
                 "the sandbox is stuck in the kernel. Check that its mounted folders answer",
-            );
-            match self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.killed_at.is_some()) {
-                Some(sandbox) => {
-                    sandbox.is_stuck = true;
-                    sandbox.failure.get_or_insert(error);
-                    sandbox.owner.hang_up();
+            )
+        };
+        let expired =
+            |key| Error::new(ErrorCode::NotFound, format!("the sandbox has stopped, at its policy's {key}"));
+        for (id, overdue) in Vec::from_iter(self.sandboxes.iter().filter_map(due)) {
+            match overdue {
+                Overdue::Build => self.destroy(id, Some(stuck())),
+                Overdue::Idle => self.destroy(id, Some(expired("idle_timeout"))),
+                Overdue::Lifetime => {
+                    self.condemn_commands_of(id, KillReason::Lifetime);
+                    self.destroy(id, Some(expired("lifetime")));
+                }
+                Overdue::Death => {
+                    if let Some(sandbox) = self.sandboxes.get_mut(&id) {
+                        sandbox.is_stuck = true;
+                        sandbox.failure.get_or_insert_with(stuck);
+                        sandbox.owner.hang_up();
+                    }
                     self.end_commands_of(id);
                 }
-                None => self.destroy(id, Some(error)),
             }
         }
-        self.sandboxes.values().filter_map(Sandbox::deadline).min()
+        self.sandboxes.values().filter_map(|sandbox| Some(sandbox.deadline()?.0)).min()
     }
 
     /// Removes what has finished dying, and returns when to try the rest again.

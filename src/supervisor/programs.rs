@@ -1,0 +1,57 @@
+//! The folders that hold a program's sources and build products while it runs.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::Sandbox;
+use crate::language::Place;
+use crate::wire::{PROGRAMS, WORKSPACE};
+
+#[derive(Debug, Default)]
+pub(super) struct Programs {
+    /// The sandbox was made for one task, so nothing in it needs clearing away.
+    is_one_shot: bool,
+    has_own_workspace: bool,
+    count: AtomicU64,
+    /// Folders whose program has ended, or was dropped.
+    spent: Mutex<Vec<PathBuf>>,
+}
+
+/// One program's folder, which is spent once this is dropped.
+pub(super) struct Lease<'a> {
+    programs: &'a Programs,
+    folder: PathBuf,
+}
+
+impl Programs {
+    pub fn new(is_one_shot: bool, has_own_workspace: bool) -> Self {
+        Self { is_one_shot, has_own_workspace, ..Self::default() }
+    }
+
+    pub fn lease(&self, sandbox: &Sandbox) -> (Lease<'_>, Place) {
+        let folder = Path::new(PROGRAMS).join((self.count.fetch_add(1, Ordering::Relaxed) + 1).to_string());
+        // A user's own folder gets no file that they did not ask for.
+        let sources =
+            if self.is_one_shot && self.has_own_workspace { WORKSPACE.into() } else { folder.join("src") };
+        let place =
+            Place { sources, build: folder.join("build"), writable: sandbox.notes().writable.clone() };
+        (Lease { programs: self, folder }, place)
+    }
+
+    /// Gives the disk back. A folder that will not go costs only its own guest.
+    pub async fn clear(&self, sandbox: &Sandbox) {
+        let next = || self.spent.lock().ok()?.pop();
+        while let Some(folder) = next() {
+            let _ = sandbox.remove_all(folder).await;
+        }
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        if let Some(mut spent) = self.programs.spent.lock().ok().filter(|_| !self.programs.is_one_shot) {
+            spent.push(std::mem::take(&mut self.folder));
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Commands with a terminal of their own.
+
+use stockade::{Child, Command, Status};
+
+use crate::support::conversation::{expect, tell};
+use crate::{assert_prints, policy, run, sh, support};
+
+async fn spawn(command: Command) -> Child {
+    support::stockade().await.sandbox(&policy()).await.unwrap().spawn(command.terminal(24, 80)).await.unwrap()
+}
+
+#[tokio::test]
+async fn all_three_streams_are_one_private_controlling_terminal() {
+    let out =
+        run(sh("tty; stty size; test -t 1 && echo out; echo err >&2; echo own > /dev/tty").terminal(30, 100))
+            .await;
+    assert_prints(&out, "/dev/pts/0\r\n30 100\r\nout\r\nerr\r\nown\r\n");
+    assert_eq!(out.stderr.written(), 0);
+}
+
+#[tokio::test]
+async fn a_resize_reaches_the_program() {
+    let mut child = spawn(sh("trap 'stty size; exit' WINCH; echo ready; while :; do sleep 0.05; done")).await;
+    expect(&mut child, "ready").await;
+    child.resize(50, 132);
+    assert_prints(&child.wait().await.unwrap(), "ready\r\n50 132\r\n");
+}
+
+#[tokio::test]
+async fn a_shell_has_job_control() {
+    let mut child = spawn(Command::new("bash").arg("--norc").env("PS1", "prompt> ")).await;
+    for (keys, answer) in [
+        ("", "prompt> "),
+        ("sh -c 'echo $((6 * 7)); exec sleep 300'\n", "42"),
+        ("\x1a", "Stopped"),
+        ("sh -c 'echo $((6 * 8)); exec sleep 300'\n", "48"),
+        ("\x03", "prompt> "),
+        ("echo status $?\n", "status 130"),
+    ] {
+        tell(&child, keys).await;
+        expect(&mut child, answer).await;
+    }
+    child.cancel();
+    assert_eq!(child.wait().await.unwrap().status, Status::Cancelled);
+}
+
+#[tokio::test]
+async fn the_end_of_input_reaches_every_reader() {
+    let out = run(sh("wc -c; cat; bash --norc; echo over").stdin("abc").terminal(24, 80)).await;
+    let text = out.stdout.text();
+    assert!(out.success() && text.contains("3\r\n") && text.ends_with("over\r\n"), "{out:#?}");
+}
+
+#[tokio::test]
+async fn the_last_output_is_not_lost() {
+    let out = run(Command::new("seq").arg("50000").terminal(24, 80)).await;
+    assert_eq!(
+        (out.stdout.text().lines().count(), out.stdout.text().lines().last()),
+        (50_000, Some("50000"))
+    );
+}
