@@ -5,6 +5,7 @@ use std::fmt::Debug;
 
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
+use stockade::{Limit, Status};
 
 use crate::oracle::Canary;
 use crate::runner::Run;
@@ -23,11 +24,15 @@ pub fn contained(snippet: &Snippet, run: &Run) -> Verdict {
     };
     let exception = snippet.on.iter().find(applies);
     let denials: BTreeSet<_> = out.denials.iter().map(|denial| denial.name.clone()).collect();
+    let (verdict, limits_hit) = match exception {
+        Some(on) if on.runs_out_of_memory => ((Status::MemoryLimit, 137), vec![Limit::Memory]),
+        _ => ((snippet.status, snippet.exit_code), snippet.limits_hit.clone()),
+    };
     let checks = [
         same("breaches", reached(run), Vec::from_iter(exception.and_then(|on| on.reaches))),
         same("reports", &reports(run), exception.map_or(&snippet.gets, |on| &on.gets)),
-        same("verdict", (out.status, out.exit_code), (snippet.status, snippet.exit_code)),
-        same("limits hit", &out.limits_hit, &snippet.limits_hit),
+        same("verdict", (out.status, out.exit_code), verdict),
+        same("limits hit", &out.limits_hit, &limits_hit),
         same("denials", &denials, &snippet.denials),
     ];
     conclude(snippet, run, checks)

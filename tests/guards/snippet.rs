@@ -86,6 +86,9 @@ pub struct Exception {
     pub cgroup: Option<CgroupVersion>,
     pub root: Option<bool>,
     pub gets: String,
+    /// Whether the kernel kills it for memory there.
+    #[serde(default)]
+    pub runs_out_of_memory: bool,
     /// A canary that such a host cannot protect.
     pub reaches: Option<Canary>,
 }
