@@ -119,6 +119,10 @@ impl Command {
         Self::new(if has_bash { "/bin/bash" } else { "/bin/sh" }).args(["-c", "--"]).arg(line)
     }
 
+    pub(crate) fn into_parts(self) -> (OsString, Options) {
+        (self.program, self.options)
+    }
+
     option_methods!();
 }
 

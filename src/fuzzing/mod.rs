@@ -3,9 +3,11 @@
 
 #[cfg(test)]
 mod tests;
+mod workspace;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub use workspace::{repository, snapshot};
 
 use crate::wire::{self, Ending, FromInit, Open, Report, Steer, files};
 use crate::{Error, Policy, Result, Stage, language};

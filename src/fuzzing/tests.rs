@@ -83,3 +83,14 @@ fn the_wire_survives_mutations() {
     ];
     fuzz(wire, samples.map(Result::unwrap).into());
 }
+
+#[test]
+fn the_snapshot_parsers_survive_mutations() {
+    fuzz(snapshot, vec![workspace::sealed(b"body"), b"0123456789abcdef0123456789abcdef".into()]);
+}
+
+#[test]
+fn the_repository_parsers_survive_mutations() {
+    let samples = ["file:///srv/a%20b.git", "../project", "main", "gitdir: ../x/.git/worktrees/y\n"];
+    fuzz(repository, samples.map(Vec::from).into());
+}

@@ -7,7 +7,7 @@ use super::{Sandbox, step};
 use crate::language::{Place, Source, Step};
 use crate::task::{Options, Subject};
 use crate::wire::{Exec, WORKSPACE};
-use crate::{Error, ExecOutput, Limits, Result, Stage, Task};
+use crate::{Command, Error, ExecOutput, Limits, Result, Stage, Task};
 
 pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Result<ExecOutput> {
     task.check()?;
@@ -66,6 +66,14 @@ async fn run_program(
     let out =
         step::run(sandbox, Stage::Run, exec(sandbox, recipe.run, options, limits), limits, wires).await?;
     Ok(ExecOutput { compile, ..out })
+}
+
+/// Runs one of Stockade's own commands, which prepares the sandbox, under the install stage's limits.
+pub(super) async fn install(sandbox: &Sandbox, command: Command) -> Result<ExecOutput> {
+    let (program, options) = command.into_parts();
+    let limits = sandbox.policy().limits_of(Stage::Install);
+    let exec = exec(sandbox, Step { argv: vec![program], env: Vec::new() }, options, &limits);
+    step::run(sandbox, Stage::Install, exec, &limits, &mut Wires::default()).await
 }
 
 fn exec(sandbox: &Sandbox, step: Step, options: Options, limits: &Limits) -> Exec {

@@ -156,6 +156,10 @@ impl Sandbox {
         Err(Error::new(ErrorCode::OverQuota, format!("the file call did not finish: {why}")))
     }
 
+    pub(crate) async fn install(&self, command: crate::Command) -> Result<ExecOutput> {
+        job::install(self, command).await
+    }
+
     pub(super) fn programs(&self) -> &Programs {
         &self.0.programs
     }

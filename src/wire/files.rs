@@ -43,6 +43,10 @@ pub(crate) enum Call {
         since: Option<i128>,
         limit: u64,
     },
+    /// The workspace goes out as an archive. With `may_unlock`, unreadable files are in it too.
+    Pack { limit: u64, may_unlock: bool },
+    /// An archive comes in, and fills the workspace with up to `limit` bytes.
+    Unpack { limit: u64 },
 }
 
 /// What `stat` says of a file.

@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 
 use super::host::Writable;
 use super::inspect::{DirEntry, MAX_LISTED, Metadata};
-use super::manifest::{Manifest, Piece, send_copy};
+use super::manifest::{Manifest, Piece, Step};
 use super::stream::{BUFFER, Fault};
 use super::{MAX_ENTRIES, MAX_READ, export, names};
 use crate::error::Context;
@@ -83,7 +83,13 @@ impl Sandbox {
     /// The manifest's paths are checked before anything is written. After any later failure, such
     /// as a full disk, the files before the one that failed remain.
     pub async fn seed(&self, manifest: &Manifest) -> Result<()> {
-        if manifest.is_empty() { Ok(()) } else { self.put(manifest.pieces()?).await }
+        for step in manifest.steps()? {
+            match step {
+                Step::Put(pieces) => self.put(pieces).await?,
+                Step::Clone(checkout) => checkout.run(self).await?,
+            }
+        }
+        Ok(())
     }
 
     /// Copies the files in `/workspace` that commands made or changed to a host folder, which is
@@ -110,7 +116,7 @@ impl Sandbox {
         export::prepare(host_dir.as_ref(), &self.notes().writable)
     }
 
-    async fn put(&self, pieces: Vec<Piece<'_>>) -> Result<()> {
+    pub(super) async fn put(&self, pieces: Vec<Piece<'_>>) -> Result<()> {
         let marks = self.exchange(&Call::Seed, |stream| send(stream, pieces, &self.notes().writable)).await?;
         self.notes().record(marks);
         Ok(())
@@ -150,12 +156,12 @@ async fn send(stream: UnixStream, pieces: Vec<Piece<'_>>, writable: &Writable) -
                 stream.write_all(&frame(Some(&entry))?).await?;
                 stream.write_all(content).await?;
             }
-            Piece::OnHost { source, at } => {
+            Piece::OnHost { source, at, send } => {
                 stream.flush().await?;
                 let writable = writable.clone();
                 let copy = move |stream: &BlockingStream| {
                     let mut stream = io::BufWriter::with_capacity(BUFFER, stream);
-                    send_copy(&mut stream, &source, &at, &writable)?;
+                    send(&mut stream, &source, &at, &writable)?;
                     Ok(stream.flush()?)
                 };
                 stream = BufWriter::new(on_thread(stream.into_inner(), copy).await?.1);
@@ -194,7 +200,7 @@ pub(super) async fn read_all(stream: impl AsyncRead + Unpin, limit: u64) -> io::
 }
 
 /// Lends the stream to blocking work. If the call is dropped, the worker's death ends that work.
-async fn on_thread<T: Send + 'static>(
+pub(super) async fn on_thread<T: Send + 'static>(
     stream: UnixStream,
     work: impl FnOnce(&BlockingStream) -> Result<T, Fault> + Send + 'static,
 ) -> Result<(T, UnixStream), Fault> {

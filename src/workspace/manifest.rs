@@ -1,5 +1,6 @@
 //! A list of files to put in a sandbox, and the reading of those that are on the host.
 
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
@@ -7,6 +8,7 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
+use super::git::Checkout;
 use super::host::Writable;
 use super::open::{Origin, check_regular, is_executable};
 use super::stream::{Fault, send_entry, send_file};
@@ -15,7 +17,7 @@ use super::{MAX_ENTRIES, names, too_many};
 use crate::wire::files::{Entry, Kind};
 use crate::{Error, Result};
 
-/// Files and folders to put in a sandbox with [`Sandbox::seed`](crate::Sandbox::seed).
+/// Files, folders and git repositories to put in a sandbox with [`Sandbox::seed`](crate::Sandbox::seed).
 ///
 /// Paths are relative to `/workspace`, or absolute as the guest sees them. Parent folders are made
 /// as needed, and a later file replaces an earlier one of the same name. Cloning is cheap.
@@ -27,6 +29,7 @@ use crate::{Error, Result};
 /// let manifest = stockade::Manifest::new()
 ///     .file("main.py", "print(open('data/input.csv').read())")
 ///     .copy("measurements.csv", "data/input.csv")
+///     .git("../library", "library")
 ///     .folder("results");
 /// ```
 #[derive(Debug, Clone, Default)]
@@ -39,12 +42,22 @@ enum Source {
     Bytes { content: Arc<Vec<u8>>, executable: bool },
     Folder,
     Host(PathBuf),
+    Git { repository: OsString, revision: Option<String> },
 }
+
+/// What is done in one go.
+pub(super) enum Step<'a> {
+    Put(Vec<Piece<'a>>),
+    Clone(Checkout<'a>),
+}
+
+/// Sends a host path as entries beneath a path in the sandbox. This blocks.
+type Sender = fn(&mut dyn Write, &Path, &Path, &Writable) -> Result<(), Fault>;
 
 /// One checked item, with its absolute path in the sandbox.
 pub(super) enum Piece<'a> {
     InMemory(Entry, &'a [u8]),
-    OnHost { source: PathBuf, at: PathBuf },
+    OnHost { source: PathBuf, at: PathBuf, send: Sender },
 }
 
 impl Manifest {
@@ -76,8 +89,29 @@ impl Manifest {
         self.with(at.as_ref(), Source::Host(host_path.as_ref().into()))
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.items.is_empty()
+    /// Adds a clone of a git repository on the host, with its history, branches and tags.
+    ///
+    /// `repository` is the path or `file://` URL of a work tree or a bare repository, and `at` is a
+    /// folder that is new or empty. Git runs only in the sandbox, under the policy's install limits.
+    /// The repository's configuration and hooks stay out, and so does all that is not committed.
+    #[must_use]
+    pub fn git(self, repository: impl AsRef<OsStr>, at: impl AsRef<Path>) -> Self {
+        self.with(at.as_ref(), Source::Git { repository: repository.as_ref().into(), revision: None })
+    }
+
+    /// As [`git`](Self::git), with a branch, a tag or a commit checked out. One that the repository
+    /// lacks is [`NotFound`](crate::ErrorCode::NotFound). It has up to 255 bytes.
+    #[must_use]
+    pub fn git_revision(
+        self,
+        repository: impl AsRef<OsStr>,
+        at: impl AsRef<Path>,
+        revision: impl Into<String>,
+    ) -> Self {
+        self.with(
+            at.as_ref(),
+            Source::Git { repository: repository.as_ref().into(), revision: Some(revision.into()) },
+        )
     }
 
     /// Refuses every name that does not stay beneath the folder that it starts from.
@@ -100,7 +134,7 @@ impl Manifest {
         for (at, source) in self.items.iter() {
             match source {
                 Source::Bytes { .. } => files.push(names::tidy(at)),
-                Source::Folder => {}
+                Source::Folder | Source::Git { .. } => {}
                 Source::Host(source) if is_folder(source)? => {
                     for found in Walk::new(Origin::HOST, source, Mounts::Enter)? {
                         let found = found?;
@@ -137,7 +171,7 @@ impl Manifest {
             Source::Bytes { content, executable } => {
                 (names::tidy(at) == name).then(|| (content.to_vec(), *executable))
             }
-            Source::Folder => None,
+            Source::Folder | Source::Git { .. } => None,
             Source::Host(source) if source.is_dir() => {
                 let inside = name.strip_prefix(names::tidy(at)).ok()?;
                 open(writable.real_path(source).ok()?.join(inside))
@@ -150,18 +184,35 @@ impl Manifest {
         found.filter(|(content, _)| content.len() as u64 <= limit)
     }
 
-    pub(super) fn pieces(&self) -> Result<Vec<Piece<'_>>> {
+    pub(super) fn steps(&self) -> Result<Vec<Step<'_>>> {
         if self.items.len() > MAX_ENTRIES {
             return Err(too_many());
         }
-        let pieces = self.items.iter().map(|(path, source)| match source {
-            Source::Bytes { content, executable } => Piece::file(path, content, *executable),
-            Source::Folder => {
-                Ok(Piece::InMemory(Entry { path: names::locate(path)?.into(), kind: Kind::Folder }, &[]))
+        let mut steps = Vec::new();
+        for (path, source) in self.items.iter() {
+            let piece = match source {
+                Source::Bytes { content, executable } => Piece::file(path, content, *executable)?,
+                Source::Folder => {
+                    Piece::InMemory(Entry { path: names::locate(path)?.into(), kind: Kind::Folder }, &[])
+                }
+                Source::Host(source) => {
+                    Piece::OnHost { source: source.clone(), at: names::locate(path)?, send: send_copy }
+                }
+                Source::Git { repository, revision } => {
+                    steps.push(Step::Clone(Checkout::new(
+                        repository,
+                        names::locate(path)?,
+                        revision.as_deref(),
+                    )?));
+                    continue;
+                }
+            };
+            match steps.last_mut() {
+                Some(Step::Put(pieces)) => pieces.push(piece),
+                _ => steps.push(Step::Put(vec![piece])),
             }
-            Source::Host(source) => Ok(Piece::OnHost { source: source.clone(), at: names::locate(path)? }),
-        });
-        pieces.collect()
+        }
+        Ok(steps)
     }
 
     fn with(mut self, path: &Path, source: Source) -> Self {
@@ -184,17 +235,13 @@ impl fmt::Debug for Source {
             Self::Bytes { content, .. } => write!(f, "{} bytes", content.len()),
             Self::Folder => f.write_str("a folder"),
             Self::Host(source) => write!(f, "a copy of {source:?}"),
+            Self::Git { .. } => f.write_str("a git repository"),
         }
     }
 }
 
-/// Sends a host file or folder as entries. This blocks.
-pub(super) fn send_copy(
-    stream: &mut impl Write,
-    source: &Path,
-    at: &Path,
-    writable: &Writable,
-) -> Result<(), Fault> {
+fn send_copy(mut stream: &mut dyn Write, source: &Path, at: &Path, writable: &Writable) -> Result<(), Fault> {
+    let stream = &mut stream;
     let failed = |cause| Error::file("copy", source, cause);
     let real = writable.real_path(source).map_err(failed)?;
     if !is_folder(source)? {

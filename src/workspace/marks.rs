@@ -23,6 +23,8 @@ pub(crate) struct Notes {
     since: Option<i128>,
     seeded: Mutex<HashMap<u64, u64>>,
     pub writable: Writable,
+    /// Snapshots take turns, or one would record a mode that another has changed for a moment.
+    pub(super) saving: tokio::sync::Mutex<()>,
 }
 
 impl Notes {
@@ -34,7 +36,13 @@ impl Notes {
             since: plan.nodes.iter().any(is_mounted).then_some(since),
             seeded: Mutex::default(),
             writable: Writable::of(plan),
+            saving: tokio::sync::Mutex::default(),
         }
+    }
+
+    /// Whether the workspace is a host folder.
+    pub(super) fn is_on_host(&self) -> bool {
+        self.since.is_some()
     }
 
     /// Past the limit a file goes unrecorded, so it is exported needlessly but never lost.

@@ -9,6 +9,7 @@
 mod calls;
 mod draft;
 mod export;
+pub(crate) mod git;
 mod host;
 mod inspect;
 mod manifest;
@@ -17,6 +18,7 @@ mod names;
 mod open;
 mod place;
 mod remove;
+pub(crate) mod snapshot;
 mod stream;
 mod transfer;
 mod upload;
@@ -27,6 +29,7 @@ pub(crate) use host::Writable;
 pub use inspect::{DirEntry, FileKind, Metadata};
 pub use manifest::Manifest;
 pub(crate) use marks::Notes;
+pub use snapshot::{Snapshot, Snapshots};
 pub use transfer::{FileReader, FileWriter};
 pub(crate) use worker::serve;
 

@@ -10,6 +10,7 @@ use rustix::fs::OFlags;
 
 use super::marks::{changed_at, mark};
 use super::open::Origin;
+use super::snapshot::{pack, unpack};
 use super::stream::{BUFFER, Fault, send_bytes, send_exactly, send_file, send_reply};
 use super::walk::{Mounts, Walk};
 use super::{MAX_ENTRIES, MAX_READ, RAISE_DISK, inspect, place, remove, too_many, upload};
@@ -37,6 +38,8 @@ pub(crate) fn serve(job: &Channel) -> Result<()> {
         Call::Remove { path } => Ok(remove::one(Path::new(&path))?),
         Call::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),
         Call::Export { seeded, since, limit } => export(&stream, seeded.into_iter().collect(), since, limit),
+        Call::Pack { limit, may_unlock } => pack(&stream, limit, may_unlock),
+        Call::Unpack { limit } => unpack(&stream, limit),
     };
     Ok(outcome?)
 }

@@ -1,0 +1,47 @@
+//! The host's parsers for snapshots and repositories.
+
+use std::ffi::OsStr;
+use std::io::{Cursor, Read};
+use std::os::unix::ffi::OsStrExt;
+
+use super::is_printable;
+use crate::workspace::git::{check_revision, local_path, pointer};
+use crate::workspace::snapshot::{Id, Sealer, verify};
+
+/// An archive is accepted only if it is exactly its body, sealed. An id is only ever a plain name.
+pub fn snapshot(bytes: &[u8]) -> bool {
+    let body_of = |archive: &[u8]| {
+        let mut body = Vec::new();
+        verify(Cursor::new(archive))?.read_to_end(&mut body).expect("memory reads");
+        Ok::<_, crate::Error>(body)
+    };
+    assert_eq!(body_of(&sealed(bytes)).as_deref(), Ok(bytes));
+    let is_archive = body_of(bytes).map(|body| assert_eq!(sealed(&body), bytes));
+    let is_id = Id::parse(&String::from_utf8_lossy(bytes))
+        .map(|_| assert!(bytes.len() == 32 && bytes.iter().all(u8::is_ascii_alphanumeric)));
+    [is_archive, is_id].map(|outcome| outcome.err().is_none_or(|error| is_printable(&error))).contains(&true)
+}
+
+/// A repository's address, a revision and a work tree's `.git` file. It is accepted if it is a path.
+pub fn repository(bytes: &[u8]) -> bool {
+    let is_path = |path: &OsStr| !path.is_empty() && !path.as_bytes().contains(&0);
+    match check_revision(&String::from_utf8_lossy(bytes)) {
+        Ok(()) => assert!(is_path(OsStr::from_bytes(bytes)) && !bytes.starts_with(b"-")),
+        Err(error) => _ = is_printable(&error),
+    }
+    assert!(pointer(bytes, "gitdir: ").is_none_or(|path| is_path(path.as_os_str())));
+    match local_path(OsStr::from_bytes(bytes)) {
+        Ok(path) => {
+            assert!(
+                is_path(path.as_os_str()) && (path.is_absolute() || path.as_os_str().as_bytes() == bytes)
+            );
+            true
+        }
+        Err(error) => is_printable(&error),
+    }
+}
+
+pub(super) fn sealed(body: &[u8]) -> Vec<u8> {
+    let mut sealer = Sealer::new(Vec::new());
+    sealer.add(body).and_then(|()| sealer.finish()).expect("memory takes a write")
+}

@@ -1,0 +1,104 @@
+//! The host's end of a save and of a resume. To it an archive is a bounded run of bytes.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::seal::{self, Sealer};
+use super::store::Draft;
+use crate::error::Context;
+use crate::wire::files::Call;
+use crate::workspace::RAISE_DISK;
+use crate::workspace::calls::on_thread;
+use crate::workspace::stream::{BUFFER, Fault};
+use crate::{Error, Result, Sandbox};
+
+/// How long the worker of a dropped save has to put back the modes that it changed.
+const GRACE: Duration = Duration::from_secs(5);
+const WRITE: &str = "write the snapshot";
+
+/// Runs on a task of its own, so that a drop first closes the worker's stream and only later kills it.
+pub(super) async fn save(sandbox: &Sandbox, draft: Draft) -> Result<Draft> {
+    let (sandbox, disk) = (sandbox.clone(), sandbox.disk());
+    let (_caller, mut watcher) = watch::channel(());
+    let caller = watcher.clone();
+    let pack = async move {
+        let _turn = sandbox.notes().saving.lock().await;
+        let call = Call::Pack { limit: disk, may_unlock: !sandbox.notes().is_on_host() };
+        let receive = move |stream: &UnixStream| receive(stream, draft, disk, &caller);
+        Ok(sandbox.exchange(&call, |stream| on_thread(stream, receive)).await?.0)
+    };
+    let overdue = async move {
+        let _ = watcher.changed().await;
+        tokio::time::sleep(GRACE).await;
+    };
+    let task = tokio::spawn(async {
+        tokio::select! {
+            packed = pack => packed,
+            () = overdue => Err(dropped()),
+        }
+    });
+    task.await.doing(WRITE)?.map_err(|error| error.within("cannot save a snapshot"))
+}
+
+fn receive(
+    mut stream: &UnixStream,
+    draft: Draft,
+    disk: u64,
+    caller: &watch::Receiver<()>,
+) -> Result<Draft, Fault> {
+    let (mut sealer, mut buffer, mut length) = (Sealer::new(draft), vec![0; BUFFER], seal::LENGTH);
+    loop {
+        let count = match stream.read(&mut buffer) {
+            Ok(0) => return Ok(sealer.finish().doing(WRITE)?),
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+            count => count?,
+        };
+        caller.has_changed().map_err(|_| dropped())?;
+        length += count as u64;
+        check_length(length, disk)?;
+        sealer.add(&buffer[..count]).doing(WRITE)?;
+    }
+}
+
+pub(super) async fn restore(sandbox: &Sandbox, archive: File) -> Result<()> {
+    if sandbox.notes().is_on_host() {
+        return Err(Error::request(
+            "the policy mounts a host folder at /workspace, and a resume writes to no host folder. \
+             Mount it elsewhere, or unpack the archive there with tar",
+        ));
+    }
+    let disk = sandbox.disk();
+    let send = move |stream: &UnixStream| send(stream, archive, disk);
+    sandbox.exchange(&Call::Unpack { limit: disk }, |stream| on_thread(stream, send)).await.map(drop)
+}
+
+/// The worker gets no byte until the whole archive has been checked.
+fn send(mut stream: &UnixStream, archive: File, disk: u64) -> Result<(), Fault> {
+    const READ: &str = "read the archive";
+    check_length(archive.metadata().doing(READ)?.len(), disk)?;
+    let (mut body, mut buffer) = (seal::verify(archive)?, vec![0; BUFFER]);
+    while let count @ 1.. = body.read(&mut buffer).doing(READ)? {
+        stream.write_all(&buffer[..count])?;
+    }
+    Ok(stream.shutdown(Shutdown::Write)?)
+}
+
+/// Leaves room for a disk full of bytes that do not compress, and for the names.
+fn check_length(length: u64, disk: u64) -> Result<()> {
+    let most = disk.saturating_add(disk / 2).saturating_add(1 << 20);
+    if length > most {
+        return Err(Error::too_large(format!(
+            "the archive is over {most} bytes, the most for a disk limit of {disk}. {RAISE_DISK}"
+        )));
+    }
+    Ok(())
+}
+
+fn dropped() -> Error {
+    Error::internal(WRITE, "the caller has gone")
+}
