@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use stockade::{Command, Limits, Policy, Status, Stockade};
 use support::cgroup::OfLauncher;
-use support::process::{self, Sleeper};
+use support::process::{self, Sleeper, heap_kb};
 use tokio::task::JoinSet;
 
 const RUNS: u64 = 10_000;
@@ -49,10 +49,6 @@ async fn soak(stockade: &Stockade, runs: u64, sleeper: &Sleeper) {
         jobs.spawn(run(stockade.clone(), index, sleeper.to_string()));
     }
     jobs.join_all().await;
-}
-
-fn heap_kb(pid: u32) -> u64 {
-    process::status(pid, "RssAnon").unwrap().trim_end_matches(" kB").parse().unwrap()
 }
 
 #[tokio::test]

@@ -145,3 +145,43 @@ async fn a_nested_read_mount_cannot_be_renamed_away() {
     assert!(!folder.path().join("a/b/hooks/planted").exists());
     assert_eq!(read(&folder, "a/b/beside"), "new\n");
 }
+
+#[tokio::test]
+async fn a_link_swapped_in_during_set_up_redirects_no_mount() {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+    let (folder, canary, stockade) = (private_folder(), private_folder(), support::stockade().await);
+    fs::write(canary.path().join("file"), "secret\n").unwrap();
+    let (inner, link) = (folder.path().join("inner"), folder.path().join("link"));
+    std::os::unix::fs::symlink(&canary, &link).unwrap();
+    // The swapped name is the source of one mount, and the place of another.
+    let policy =
+        policy().write_at(&folder, "/data").read_at(&inner, "/source").read_at("/usr", "/data/inner");
+    let done = std::sync::Arc::new(AtomicBool::new(false));
+    let swapper = std::thread::spawn({
+        let (done, start) = (done.clone(), std::time::Instant::now());
+        move || {
+            while !done.load(Ordering::Relaxed) && start.elapsed() < support::PATIENCE {
+                // Older kernels refuse while a sandbox has a mount there.
+                let _ = renameat_with(CWD, &inner, CWD, &link, RenameFlags::EXCHANGE);
+                std::thread::sleep(std::time::Duration::from_micros(200));
+            }
+        }
+    });
+    let (mut ran, mut refused) = (0, 0);
+    while (ran < 10 || refused < 10) && !swapper.is_finished() {
+        match stockade.run(&policy, sh("cat /source/file")).await {
+            Ok(out) => {
+                assert_prints(&out, "old\n");
+                ran += 1;
+            }
+            Err(_) => refused += 1,
+        }
+    }
+    done.store(true, Ordering::Relaxed);
+    swapper.join().unwrap();
+    assert!(ran > 0 && refused > 0, "the race was one-sided: {ran} ran and {refused} were refused");
+    assert_eq!(fs::read_dir(&canary).unwrap().count(), 2);
+}

@@ -103,3 +103,20 @@ b.sendfile(open(shutil.copy('/etc/hostname', 'copy'), 'rb'))
 print(a.recv(99))";
     crate::assert_prints(&crate::run(crate::python(code)).await, "EINVAL\nEINVAL\nb'xxstockade\\n'\n");
 }
+
+#[tokio::test]
+async fn a_flood_of_refusals_leaves_the_supervisor_s_memory_flat() {
+    if crate::support::ran_in_own_process() {
+        return;
+    }
+    // With no flags the call would do nothing, even if it were let through.
+    let flood = |calls| {
+        crate::python(format!("import ctypes\nc = ctypes.CDLL(None)\nfor _ in range({calls}): c.unshare(0)"))
+    };
+    let stockade = crate::support::stockade().await;
+    stockade.run(&crate::policy(), flood(2000)).await.unwrap();
+    let before = crate::support::process::heap_kb(std::process::id());
+    let out = stockade.run(&crate::policy(), flood(20_000)).await.unwrap();
+    assert_eq!(denials(&out), [("unshare", 20_000)]);
+    assert!(crate::support::process::heap_kb(std::process::id()) < before + 128);
+}

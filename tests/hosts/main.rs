@@ -5,6 +5,7 @@
 mod support;
 
 mod cgroups;
+mod core_dumps;
 mod no_landlock;
 mod no_userns;
 mod systemd;

@@ -84,3 +84,8 @@ pub fn signal(pid: u32, signal: Signal) {
 fn pids_in(file: &str) -> Vec<u32> {
     read_to_string(file).unwrap().split_whitespace().map(|pid| pid.parse().unwrap()).collect()
 }
+
+/// The memory that a process holds for itself.
+pub fn heap_kb(pid: u32) -> u64 {
+    status(pid, "RssAnon").unwrap().trim_end_matches(" kB").parse().unwrap()
+}

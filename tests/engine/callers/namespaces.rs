@@ -67,3 +67,27 @@ fn no_mount_reaches_a_caller_whose_mounts_are_shared() {
     let added: Vec<_> = after.lines().filter(|line| !before.contains(line)).collect();
     assert_eq!(added, [""; 0]);
 }
+
+#[test]
+fn root_of_a_user_namespace_cannot_idmap_and_runs_nothing() {
+    // As in a container: root, with many ids, over filesystems that it does not own.
+    let wrapper = "import ctypes, os, sys
+parent, (read, write) = os.getpid(), os.pipe()
+if os.fork() == 0:
+    os.read(read, 1)
+    for name in 'uid_map', 'gid_map': open(f'/proc/{parent}/{name}', 'w').write('0 0 2000000000')
+    sys.exit()
+assert ctypes.CDLL(None).unshare(0x10000000) == 0
+os.write(write, b'.'); os.wait(); os.execvp(sys.argv[1], sys.argv[1:])";
+    let caller = Caller::new().under(["/usr/bin/python3", "-c", wrapper]);
+    if !crate::support::is_root() {
+        // A plain user cannot map those ids, and as the folder's owner needs no mapping.
+        return assert!(super::send_canary(&Caller::new(), &[]).0);
+    }
+    assert_eq!(super::exec(&caller, &[], "echo ran")["stdout"], "ran\n");
+    let (ran, status, json) = super::send_canary(&caller, &[]);
+    assert!(
+        !ran && status == 125 && json["error"]["message"].to_string().contains("idmapped mounts"),
+        "{json}"
+    );
+}
