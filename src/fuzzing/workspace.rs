@@ -22,14 +22,14 @@ pub fn snapshot(bytes: &[u8]) -> bool {
     [is_archive, is_id].map(|outcome| outcome.err().is_none_or(|error| is_printable(&error))).contains(&true)
 }
 
-/// A repository's address, a revision and a work tree's `.git` file. It is accepted if it is a path.
+/// A repository's address, a revision and a work tree's `.git` file. It is accepted if it gives a path.
 pub fn repository(bytes: &[u8]) -> bool {
     let is_path = |path: &OsStr| !path.is_empty() && !path.as_bytes().contains(&0);
     match check_revision(&String::from_utf8_lossy(bytes)) {
         Ok(()) => assert!(is_path(OsStr::from_bytes(bytes)) && !bytes.starts_with(b"-")),
         Err(error) => _ = is_printable(&error),
     }
-    assert!(pointer(bytes, "gitdir: ").is_none_or(|path| is_path(path.as_os_str())));
+    let is_pointer = pointer(bytes, "gitdir: ").inspect(|path| assert!(is_path(path.as_os_str()))).is_some();
     match local_path(OsStr::from_bytes(bytes)) {
         Ok(path) => {
             assert!(
@@ -37,7 +37,7 @@ pub fn repository(bytes: &[u8]) -> bool {
             );
             true
         }
-        Err(error) => is_printable(&error),
+        Err(error) => is_printable(&error) || is_pointer,
     }
 }
 
