@@ -53,7 +53,9 @@ pub use output::{
 pub use policy::{Limits, OnOutputLimit, Policy};
 pub use supervisor::{Builder, Child, ChildStdin, Chunk, Event, Sandbox, Stockade};
 pub use task::{Command, Task};
-pub use workspace::{DirEntry, FileKind, FileReader, FileWriter, Manifest, Metadata, Snapshot, Snapshots};
+pub use workspace::{
+    Change, ChangeKind, DirEntry, FileKind, FileReader, FileWriter, Manifest, Metadata, Snapshot, Snapshots,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

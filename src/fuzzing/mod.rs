@@ -10,6 +10,8 @@ use serde::de::DeserializeOwned;
 pub use workspace::{repository, snapshot};
 
 use crate::wire::{self, Ending, FromInit, Open, Report, Steer, files};
+use crate::workspace::patch::hunk::{Line, Sign};
+use crate::workspace::patch::{merge, parse};
 use crate::{Error, Policy, Result, Stage, language};
 
 /// A policy that is accepted prints as itself, and sets every limit of the run stage.
@@ -30,6 +32,31 @@ pub fn policy(bytes: &[u8]) -> bool {
 /// A file of language definitions.
 pub fn languages(bytes: &[u8]) -> bool {
     language::parse(&String::from_utf8_lossy(bytes)).err().is_none_or(|error| is_printable(&error))
+}
+
+/// A patch that is accepted has no ".." and no setuid bit. A lone hunk turns its old lines into its
+/// new ones, whatever their endings.
+pub fn patch(bytes: &[u8]) -> bool {
+    let sections = match parse::sections(bytes) {
+        Ok(sections) => sections,
+        Err(error) => return is_printable(&error),
+    };
+    let plain = |text: &[u8]| text.iter().copied().filter(|byte| *byte != b'\r').collect::<Vec<_>>();
+    sections.iter().all(|section| {
+        assert!(section.mode.is_none_or(|mode| mode <= 0o777));
+        assert!(section.old.iter().chain(&section.new).flatten().all(|name| name != ".."));
+        let side = |without| {
+            let lines = section.hunks.iter().flat_map(|hunk| &hunk.lines).filter(|line| line.sign != without);
+            let whole = |line: &Line<'_>| [line.text, if line.lacks_newline { b"" } else { b"\n" }].concat();
+            lines.flat_map(whole).collect::<Vec<_>>()
+        };
+        match merge::apply(&side(Sign::Add), section, &mut merge::Budget::full()) {
+            Ok(merged) if section.hunks.len() == 1 => assert_eq!(plain(&merged), plain(&side(Sign::Remove))),
+            Ok(_) => {}
+            Err(error) => return is_printable(&error),
+        }
+        true
+    })
 }
 
 /// Every message that a process takes from one that it does not trust.

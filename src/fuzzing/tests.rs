@@ -68,6 +68,18 @@ fn the_language_parser_survives_mutations() {
 }
 
 #[test]
+fn the_patch_parser_survives_mutations() {
+    let samples = [
+        "--- a/x\n+++ b/x\n@@ -1,3 +1,3 @@\n a\n\n-b\n+c\n\\ No newline at end of file\n",
+        "--- x\t1970-01-01 00:00:00\r\n+++ x  2020-01-01 00:00:00\r\n@@ -0,0 +1 @@\r\n+a\r\n",
+        "--- x\n+++ x\n@@\n-a\r\n+b\r\n c\r\n@@ -9,1 +9,7 @@\n-d\n--- y\n+++ /dev/null\n@@ -1 +0,0 @@\n-e\n-- \n2\n",
+        "diff --git \"a/\\303\\251\\t\" \"b/\\303\\251\\t\"\nold mode 100644\nnew mode 104755\n",
+        "diff --git a/x y b/z\nrename from x y\nrename to z\nindex 1..2 100644\n--- a/x y\t\n+++ b/z\n@@ -1 +1 @@\n-a\n+b",
+    ];
+    fuzz(patch, samples.map(Vec::from).into());
+}
+
+#[test]
 fn the_wire_survives_mutations() {
     let error = || Error::request("no");
     let exited = FromInit::Exited { id: 7, exit: Exit::KILLED, cpu: Duration::MAX, disk_full: true };

@@ -35,6 +35,8 @@ pub(crate) enum Call {
     Remove { path: OsString },
     /// Removes a tree.
     RemoveAll { path: OsString },
+    /// A unified diff comes in. Once all of it has applied, each change goes out.
+    Patch { length: usize },
     /// The workspace's files go out as entries, up to `limit` bytes in all.
     Export {
         /// Files that still bear one of these are left out.

@@ -88,7 +88,7 @@ impl Sweep<'_> {
     }
 }
 
-pub(super) fn open_parent(path: &Path) -> Result<(File, &Path)> {
+fn open_parent(path: &Path) -> Result<(File, &Path)> {
     let (parent, name) = names::split(path)?;
     Ok((Origin::GUEST.handle(parent, OFlags::DIRECTORY).map_err(failed(path))?, name))
 }

@@ -13,7 +13,7 @@ use super::open::Origin;
 use super::snapshot::{pack, unpack};
 use super::stream::{BUFFER, Fault, send_bytes, send_exactly, send_file, send_reply};
 use super::walk::{Mounts, Walk};
-use super::{MAX_ENTRIES, MAX_READ, RAISE_DISK, inspect, place, remove, too_many, upload};
+use super::{MAX_ENTRIES, MAX_READ, RAISE_DISK, inspect, patch, place, remove, too_many, upload};
 use crate::error::Context;
 use crate::wire::files::{Call, Kind, Mark, frame, read_frame};
 use crate::wire::{Channel, Received, WORKSPACE};
@@ -37,6 +37,7 @@ pub(crate) fn serve(job: &Channel) -> Result<()> {
         Call::MakeFolder { path } => Ok(place::new_folder(Path::new(&path))?),
         Call::Remove { path } => Ok(remove::one(Path::new(&path))?),
         Call::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),
+        Call::Patch { length } => patch::serve(&stream, length),
         Call::Export { seeded, since, limit } => export(&stream, seeded.into_iter().collect(), since, limit),
         Call::Pack { limit, may_unlock } => pack(&stream, limit, may_unlock),
         Call::Unpack { limit } => unpack(&stream, limit),

@@ -12,16 +12,16 @@ use tempfile::{TempDir, tempdir};
 use crate::*;
 
 /// A host folder that no sandbox is given.
-struct Canary(TempDir);
+pub struct Canary(TempDir);
 
 impl Canary {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let canary = Self(tempdir().unwrap());
         fs::write(canary.file(), "canary").unwrap();
         canary
     }
 
-    fn folder(&self) -> &Path {
+    pub fn folder(&self) -> &Path {
         self.0.path()
     }
 
@@ -30,12 +30,12 @@ impl Canary {
     }
 
     /// A script that makes the links `file` and `folder`.
-    fn links(&self) -> String {
+    pub fn links(&self) -> String {
         format!("ln -s {:?} file; ln -s {:?} folder", self.file(), self.folder())
     }
 
     #[track_caller]
-    fn assert_untouched(&self) {
+    pub fn assert_untouched(&self) {
         assert_eq!(tree(self.folder()), ["secret"]);
         assert_eq!(fs::read(self.file()).unwrap(), b"canary");
     }

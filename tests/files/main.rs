@@ -3,6 +3,10 @@
 mod export;
 mod folders;
 mod guards;
+mod patch_forms;
+mod patch_tools;
+mod patches;
+mod planted;
 mod read_write;
 mod seed;
 mod streams;
