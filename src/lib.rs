@@ -50,7 +50,7 @@ pub use language::{Language, Program};
 pub use output::{
     CgroupVersion, Denial, DenialKind, Enforced, ExecOutput, Limit, Output, Stage, Status, Usage,
 };
-pub use policy::{Limits, OnOutputLimit, Policy};
+pub use policy::{Limits, Note, OnOutputLimit, Policy};
 pub use supervisor::{Builder, Child, ChildStdin, Chunk, Event, Sandbox, Stockade};
 pub use task::{Command, Task};
 pub use workspace::{

@@ -174,7 +174,7 @@ impl Limits {
         }
     }
 
-    fn shown(&self) -> impl Iterator<Item = (&'static str, Option<toml::Value>)> {
+    pub(super) fn shown(&self) -> impl Iterator<Item = (&'static str, Option<toml::Value>)> {
         let values = [
             self.timeout.map(|time| show_time(time).into()),
             self.cpu_time.map(|time| show_time(time).into()),

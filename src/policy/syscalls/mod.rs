@@ -66,6 +66,20 @@ pub(crate) fn name(number: i32) -> String {
     known.map_or_else(|| format!("syscall_{number}"), String::from)
 }
 
+/// Says whether a policy with this `deny` list could let a refused call through, and how.
+pub(super) fn remedy(name: &str, deny: &[String]) -> &'static str {
+    let table = Table::get().ok();
+    if table.is_some_and(|table| table.is_locked(name)) {
+        "No policy allows that"
+    } else if deny.iter().any(|entry| entry.split(':').next() == Some(name)) {
+        "The policy lists that under [syscalls] deny"
+    } else if table.is_some_and(|table| table.has_rules(name)) {
+        "No policy allows the arguments that were used"
+    } else {
+        "A policy can list that under [syscalls] allow"
+    }
+}
+
 /// One policy serves every architecture, so a name that any of them has is valid.
 fn check_known(name: &str, also_valid: impl IntoIterator<Item = &'static str>) -> Result<()> {
     if Arch::ALL.iter().any(|arch| arch.has(name)) {

@@ -49,6 +49,10 @@ impl Table {
         self.locked.contains(&name)
     }
 
+    pub fn has_rules(&self, name: &str) -> bool {
+        self.rules.contains_key(name)
+    }
+
     pub fn is_needed(&self, name: &str) -> bool {
         self.needed.contains(&name)
     }

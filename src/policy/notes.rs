@@ -1,0 +1,97 @@
+//! Which of a policy's limits and refusals may be behind a failure.
+
+use std::collections::BTreeMap;
+
+use nix::sys::signal::Signal;
+
+use super::{Policy, syscalls};
+use crate::{DenialKind, ExecOutput, Limit, Stage, Status};
+
+/// The most refused calls that a note names.
+const MAX_NAMED: usize = 8;
+
+/// One thing that may explain a failure, from [`ExecOutput::notes`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Note {
+    /// One line with no full stop at its end, such as `timed out after 30s`.
+    pub text: String,
+    /// What governs it in a policy: a limit's key, such as `timeout`, or `syscalls`.
+    pub key: Option<&'static str>,
+    /// The stage whose limit it is. The disk is the run stage's, whichever stage filled it.
+    pub stage: Stage,
+}
+
+impl ExecOutput {
+    /// The limits, refusals and signal that may explain a failure, which the streams often do not.
+    /// A success has none, unless some of its output is missing. The figures are `policy`'s.
+    pub fn notes(&self, policy: &Policy) -> Vec<Note> {
+        let mut notes = Vec::new();
+        let mut note = |key, what| notes.push(limit_note(key, what, self.stage, policy));
+        let hit = |limit| self.limits_hit.contains(&limit);
+        match self.status {
+            Status::TimedOut => note("timeout", "timed out after"),
+            Status::CpuLimit => note("cpu_time", "killed at the CPU time limit of"),
+            Status::MemoryLimit => note("memory", "killed at the memory limit of"),
+            Status::OutputLimit => note("output", "killed at the output limit of"),
+            _ => {}
+        }
+        if hit(Limit::Output) && self.status != Status::OutputLimit {
+            note("output", "the output was truncated to");
+        }
+        if self.success() {
+            return notes;
+        }
+        if hit(Limit::Memory) && self.status != Status::MemoryLimit {
+            note("memory", "a process was killed at the memory limit of");
+        }
+        if hit(Limit::Processes) {
+            note("processes", "a new process or thread was refused at the limit of");
+        }
+        if hit(Limit::Disk) {
+            note("disk", "the sandbox's disk is full, at its limit of");
+        }
+        notes.extend(self.denial_notes(policy));
+        // No shell of the caller's sees the signal, so none says this.
+        if let (Status::Signaled, Some(number)) = (self.status, self.signal) {
+            let name = Signal::try_from(number).map(|signal| format!(" ({signal})")).unwrap_or_default();
+            notes.push(Note {
+                text: format!("killed by signal {number}{name}"),
+                key: None,
+                stage: self.stage,
+            });
+        }
+        notes
+    }
+
+    /// One for each remedy.
+    fn denial_notes(&self, policy: &Policy) -> Vec<Note> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for denial in self.denials.iter().filter(|denial| denial.kind == DenialKind::Syscall) {
+            groups
+                .entry(syscalls::remedy(&denial.name, &policy.0.deny))
+                .or_default()
+                .push(denial.name.as_str());
+        }
+        let note = |(remedy, mut names): (&str, Vec<&str>)| {
+            let more = if names.len() > MAX_NAMED { " and more" } else { "" };
+            names.truncate(MAX_NAMED);
+            let plural = if names.len() > 1 { "s" } else { "" };
+            let text = format!("refused the system call{plural} {}{more}. {remedy}", names.join(", "));
+            Note { text, key: Some("syscalls"), stage: self.stage }
+        };
+        groups.into_iter().map(note).collect()
+    }
+}
+
+fn limit_note(key: &'static str, what: &str, stage: Stage, policy: &Policy) -> Note {
+    let stage = if key == "disk" { Stage::Run } else { stage };
+    let value = policy.limits_of(stage).shown().find(|(own, _)| *own == key).and_then(|(_, value)| value);
+    let limit = value.map(|value| value.as_str().map_or_else(|| value.to_string(), String::from));
+    let place = match stage {
+        Stage::Install => "install stage: ",
+        Stage::Compile => "compile stage: ",
+        Stage::Run => "",
+    };
+    Note { text: format!("{place}{what} {}", limit.unwrap_or_default()), key: Some(key), stage }
+}
