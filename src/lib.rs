@@ -33,6 +33,8 @@
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("Stockade runs only on Linux, on x86_64 and aarch64");
 
+#[cfg(feature = "adk")]
+pub mod adk;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;

@@ -15,7 +15,7 @@ const UIDS: Range<u32> = 0x7001_0000..0x7002_0000;
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Builder {
-    waived: Vec<Layer>,
+    pub(super) waived: Vec<Layer>,
     cgroup_parent: Option<PathBuf>,
     may_move_process: bool,
     uids: Option<Range<u32>>,

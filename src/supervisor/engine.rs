@@ -11,7 +11,7 @@ use crate::error::Context;
 use crate::language::{Languages, Toolchain};
 use crate::task::Subject;
 use crate::wire::{Channel, Create, Node};
-use crate::{Command, Error, ErrorCode, ExecOutput, Language, Policy, Result, Stage, Task, policy};
+use crate::{Command, Error, ErrorCode, ExecOutput, Language, Layer, Policy, Result, Stage, Task, policy};
 
 /// Makes sandboxes. Keep one for the life of the program; cloning is cheap.
 #[derive(Debug, Clone)]
@@ -71,6 +71,11 @@ impl Stockade {
     /// policy name, and a program's sources go into `/workspace`.
     pub async fn sandbox_for(&self, policy: &Policy, task: &Task) -> Result<Sandbox> {
         self.create_for(policy, task).await?.built().await
+    }
+
+    /// Whether the operator [waived](Builder::without) this layer. Nothing runs without any other.
+    pub fn waives(&self, layer: Layer) -> bool {
+        self.0.builder.waived.contains(&layer)
     }
 
     /// The languages that are defined, installed or not.

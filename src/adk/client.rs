@@ -1,0 +1,111 @@
+//! A workspace's life: provision, start, snapshot, resume and stop.
+
+use std::time::Duration;
+
+use adk_sandbox::SandboxError;
+use adk_sandbox::workspace::{self, ManifestEntry, SandboxClient, SandboxSession, SessionHandle, SnapshotId};
+use async_trait::async_trait;
+
+use super::path;
+use super::session::Session;
+use super::store::Store;
+use super::workspaces::Workspaces;
+use crate::{Error, ErrorCode, Manifest, Policy, Snapshots, Stockade};
+
+const ABANDON_AFTER: Duration = Duration::from_secs(600);
+
+/// A `SandboxClient` whose every workspace is a [`Sandbox`](crate::Sandbox) under one policy.
+///
+/// Clones share their handles. A workspace that nobody stops ends when the last clone and its own
+/// sessions are dropped, or [when it is abandoned](Self::abandon_after).
+#[derive(Debug, Clone)]
+pub struct Client {
+    stockade: Stockade,
+    policy: Policy,
+    store: Store,
+    abandon_after: Duration,
+    workspaces: Workspaces,
+}
+
+impl Client {
+    /// Snapshots go to `stockade/snapshots` in `$XDG_STATE_HOME` or else in `~/.local/state`. The
+    /// first one makes that folder, for this user alone.
+    pub fn new(stockade: Stockade, policy: Policy) -> Self {
+        let (store, workspaces) = Default::default();
+        Self { stockade, policy, store, abandon_after: ABANDON_AFTER, workspaces }
+    }
+
+    /// Keeps snapshots here instead.
+    #[must_use]
+    pub fn snapshots(self, snapshots: Snapshots) -> Self {
+        Self { store: Store::chosen(snapshots), ..self }
+    }
+
+    /// Stops a workspace for which no session object has existed for this long, as after a run that
+    /// was dropped. The default is 10 minutes, and `Duration::MAX` is never. Less than a second
+    /// counts as one, since a runner too is briefly without a session.
+    #[must_use]
+    pub fn abandon_after(self, time: Duration) -> Self {
+        Self { abandon_after: time.max(Duration::from_secs(1)), ..self }
+    }
+}
+
+#[async_trait]
+impl SandboxClient for Client {
+    async fn provision(&self, manifest: &workspace::Manifest) -> Result<SessionHandle, SandboxError> {
+        let manifest = manifest.entries.iter().try_fold(Manifest::new(), with_entry)?;
+        let sandbox = self.stockade.sandbox(&self.policy).await.map_err(|error| failed("sandbox", &error))?;
+        if let Err(error) = sandbox.seed(&manifest).await {
+            sandbox.stop().await;
+            return Err(failed("manifest", &error));
+        }
+        self.workspaces.add(sandbox, self.abandon_after)
+    }
+
+    async fn start(&self, handle: &SessionHandle) -> Result<Box<dyn SandboxSession>, SandboxError> {
+        Ok(Box::new(Session { lease: self.workspaces.lease(handle)?, policy: self.policy.clone() }))
+    }
+
+    async fn stop(&self, handle: &SessionHandle) -> Result<(), SandboxError> {
+        self.workspaces.remove(handle)?.stop().await;
+        Ok(())
+    }
+
+    async fn snapshot(&self, handle: &SessionHandle) -> Result<SnapshotId, SandboxError> {
+        let lease = self.workspaces.lease(handle)?;
+        let saved = async { self.store.made().await?.save(lease.sandbox()).await }.await;
+        let saved = saved.map_err(|error| Error::new(error.code(), format!("snapshot failed: {error}")));
+        Ok(SnapshotId::new(lease.outcome(saved).await?.id))
+    }
+
+    async fn resume(&self, snapshot_id: &SnapshotId) -> Result<SessionHandle, SandboxError> {
+        let id = snapshot_id.as_str();
+        let unknown = || SandboxError::SnapshotNotFound { id: id.into() };
+        let store = self.store.existing().await.map_err(|error| failed("snapshot", &error))?;
+        match store.ok_or_else(unknown)?.resume(&self.stockade, &self.policy, id).await {
+            Ok(sandbox) => self.workspaces.add(sandbox, self.abandon_after),
+            Err(error) if error.code() == ErrorCode::NotFound => Err(unknown()),
+            Err(error) => Err(failed("snapshot", &error)),
+        }
+    }
+}
+
+fn with_entry(manifest: Manifest, entry: &ManifestEntry) -> Result<Manifest, SandboxError> {
+    Ok(match entry {
+        ManifestEntry::File { path, content } => manifest.file(path::checked(path)?, content.as_slice()),
+        ManifestEntry::Directory { path } => manifest.folder(path::checked(path)?),
+        ManifestEntry::GitRepo { url, branch: None, path } => manifest.git(url, path::checked(path)?),
+        ManifestEntry::GitRepo { url, branch: Some(branch), path } => {
+            manifest.git_revision(url, path::checked(path)?, branch)
+        }
+    })
+}
+
+/// Stockade's message names the path and the fix itself.
+fn failed(resource: &str, error: &Error) -> SandboxError {
+    SandboxError::ProvisionFailed {
+        resource: resource.into(),
+        reason: error.to_string(),
+        suggestion: "No workspace was made.".into(),
+    }
+}

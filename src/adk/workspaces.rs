@@ -1,0 +1,107 @@
+//! The sandboxes that a client's handles name, and the end of those that nobody stops.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use adk_sandbox::SandboxError;
+use adk_sandbox::workspace::SessionHandle;
+use tokio::sync::watch;
+
+use crate::{Error, ErrorCode, Sandbox};
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Workspaces(Arc<Mutex<HashMap<SessionHandle, Workspace>>>);
+
+#[derive(Debug, Clone)]
+struct Workspace {
+    sandbox: Sandbox,
+    leases: watch::Sender<usize>,
+}
+
+/// Keeps a workspace from being taken for abandoned.
+#[derive(Debug)]
+pub(super) struct Lease {
+    handle: SessionHandle,
+    workspace: Workspace,
+}
+
+impl Workspaces {
+    /// Keeps the sandbox until it is removed, it stops, or it has had no lease for `patience`.
+    pub fn add(&self, sandbox: Sandbox, patience: Duration) -> Result<SessionHandle, SandboxError> {
+        let mut random = [0; 16];
+        getrandom::fill(&mut random)
+            .map_err(|cause| SandboxError::ExecutionFailed(format!("cannot make a handle: {cause}")))?;
+        let handle = SessionHandle::new(hex::encode(random));
+        let (leases, count) = watch::channel(0);
+        self.lock().insert(handle.clone(), Workspace { sandbox: sandbox.clone(), leases });
+
+        let (all, own) = (Arc::downgrade(&self.0), handle.clone());
+        tokio::spawn(async move {
+            tokio::select! {
+                () = sandbox.stopped() => {}
+                () = abandoned(count, patience) => {}
+            }
+            // The sandbox stops with its last clone.
+            if let Some(all) = all.upgrade() {
+                Self(all).lock().remove(&own);
+            }
+        });
+        Ok(handle)
+    }
+
+    pub fn lease(&self, handle: &SessionHandle) -> Result<Lease, SandboxError> {
+        let workspace = self.lock().get(handle).cloned().ok_or_else(|| not_found(handle))?;
+        workspace.leases.send_modify(|count| *count += 1);
+        Ok(Lease { handle: handle.clone(), workspace })
+    }
+
+    pub fn remove(&self, handle: &SessionHandle) -> Result<Sandbox, SandboxError> {
+        self.lock().remove(handle).map(|workspace| workspace.sandbox).ok_or_else(|| not_found(handle))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<SessionHandle, Workspace>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Lease {
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.workspace.sandbox
+    }
+
+    /// A call's result in adk-rust's terms.
+    pub async fn outcome<T>(&self, result: Result<T, Error>) -> Result<T, SandboxError> {
+        let error = match result {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        // A missing file and a sandbox that is gone have one code. Only the second has no root.
+        let is_missing = |error: &Error| error.code() == ErrorCode::NotFound;
+        if is_missing(&error) && self.sandbox().stat("/").await.is_err_and(|error| is_missing(&error)) {
+            return Err(not_found(&self.handle));
+        }
+        Err(SandboxError::ExecutionFailed(error.to_string()))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.workspace.leases.send_modify(|count| *count -= 1);
+    }
+}
+
+/// Resolves after `patience` without a lease, or at once when the client and all leases are gone.
+///
+/// The last lease's end cannot be the sandbox's: the runner drops its session before it snapshots.
+async fn abandoned(mut count: watch::Receiver<usize>, patience: Duration) {
+    while count.wait_for(|count| *count == 0).await.is_ok() {
+        if !matches!(tokio::time::timeout(patience, count.changed()).await, Ok(Ok(()))) {
+            return;
+        }
+    }
+}
+
+fn not_found(handle: &SessionHandle) -> SandboxError {
+    SandboxError::SessionNotFound { handle: handle.as_str().into() }
+}
