@@ -57,7 +57,9 @@ async fn a_revision_is_a_branch_a_tag_or_any_commit() {
         sandbox.seed(&Manifest::new().git_revision(&work, revision, revision)).await.unwrap();
         assert_eq!(state(&sandbox, revision).await, expected);
     }
-    assert_fails(sandbox.seed(&Manifest::new().git_revision(&work, "x", "absent")).await, NotFound, "absent");
+    for absent in ["absent", "^main", "main..side", "main:file", "HEAD@{9}"] {
+        assert_fails(sandbox.seed(&Manifest::new().git_revision(&work, "x", absent)).await, NotFound, absent);
+    }
     assert_no_staging(&sandbox).await;
 }
 

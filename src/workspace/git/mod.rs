@@ -105,7 +105,8 @@ async fn resolve(sandbox: &Sandbox, stage: &Path, revision: &str) -> Result<Stri
     let id = out.stdout.text().trim().to_owned();
     match out.exit_code {
         0 if !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit()) => Ok(id),
-        0 | 1 => Err(Error::new(
+        // For a reflog entry that is absent, git exits as if it had failed but says nothing.
+        code if code <= 1 || (code == 128 && out.stderr.written() == 0) => Err(Error::new(
             ErrorCode::NotFound,
             format!("the branch, tag or commit {revision:?} was not found"),
         )),
