@@ -15,14 +15,19 @@ fn unpacked(rig: &Rig, id: &str) -> String {
 async fn a_guest_that_races_with_saves_gets_nothing_from_outside_the_workspace() {
     const RACE: &str = r#"
 import ctypes, os
-swap = lambda a, b: ctypes.CDLL(None).renameat2(-100, a, -100, b, 2) == 0 or os.abort()
-os.mkdir("folder"); open("folder/secret", "w").write("own"); open("file", "w").write("own")
-os.symlink("/data", "to-folder"); os.symlink("/data/secret", "to-file"); os.mkfifo("fifo")
-os.symlink("/proc/self/fd", "to-proc")
+rename = ctypes.CDLL(None).renameat2
+swap = lambda a, b, n: rename(-100, f"{a}{n}".encode(), -100, f"{b}{n}".encode(), 2) == 0 or os.abort()
+own = "long enough to have room for the secret"
+# Many pairs, so that whenever the worker is interrupted it is in the middle of one.
+for n in range(100):
+    os.mkdir(f"folder{n}"); open(f"folder{n}/secret", "w").write(own); open(f"file{n}", "w").write(own)
+    os.symlink("/data", f"to-folder{n}"); os.symlink("/data/secret", f"to-file{n}")
+os.mkfifo("fifo0"); os.symlink("/proc/self/fd", "to-proc")
 changing = os.open("changing", os.O_CREAT | os.O_WRONLY)
-print(flush=True)
 while True:
-    swap(b"folder", b"to-folder"); swap(b"file", b"to-file"); swap(b"file", b"fifo")
+    for n in range(100):
+        swap("folder", "to-folder", n); swap("file", "to-file", n)
+    swap("file", "fifo", 0)
     os.pwrite(changing, b"x" * 70001, 0); os.pwrite(changing, b"y", 1 << 40); os.ftruncate(changing, 3)
     os.makedirs("brief/inner"); os.removedirs("brief/inner")
 "#;
@@ -32,7 +37,7 @@ while True:
     let mut racer = sandbox.spawn(Command::new("python3").args(["-c", RACE])).await.unwrap();
     sh(&sandbox, "until [ -e changing ]; do sleep 0.01; done").await;
     let saves = async {
-        for _ in 0..25 {
+        for _ in 0..15 {
             let id = rig.save(&sandbox).await;
             let archive = unpacked(&rig, &id);
             assert!(archive.contains("to-proc") && !archive.contains(Canary::TEXT));
