@@ -85,3 +85,13 @@ async fn a_harmed_archive_is_refused_and_leaves_no_sandbox() {
     }
     assert_eq!(rig.snapshots.list().unwrap().len(), 1);
 }
+
+#[test]
+fn opening_a_store_removes_only_its_own_drafts() {
+    let folder = tempdir().unwrap();
+    for name in [".draft-essay", &format!(".draft-{ID}")] {
+        fs::write(folder.path().join(name), "half").unwrap();
+    }
+    Snapshots::open(&folder).unwrap();
+    assert_eq!(names_in(&folder), [".draft-essay"]);
+}

@@ -102,7 +102,8 @@ impl Store {
     }
 
     fn sweep(&self) -> io::Result<()> {
-        for name in self.names()?.iter().filter(|name| name.starts_with(DRAFT)) {
+        let is_draft = |name: &&String| name.strip_prefix(DRAFT).is_some_and(|id| Id::parse(id).is_ok());
+        for name in self.names()?.iter().filter(is_draft) {
             if let Ok(file) = self.read(name)
                 && file.try_lock_shared().is_ok()
             {
@@ -231,7 +232,7 @@ mod tests {
         let mut live = store.create_named(id).unwrap();
         live.write_all(b"whole").unwrap();
         drop(store.create_named(Id::random().unwrap()).unwrap());
-        fs::write(folder.path().join(format!("{DRAFT}abandoned")), "half").unwrap();
+        fs::write(folder.path().join(format!("{DRAFT}{}", Id::random().unwrap())), "half").unwrap();
         assert_eq!((files(folder.path()), store.list().unwrap()), (2, vec![]));
 
         Store::new(folder.path()).unwrap();
