@@ -26,7 +26,8 @@ impl Sandbox {
     /// Writes a file, making its parent folders. A file that exists keeps its mode.
     ///
     /// Content that does not fit on the disk is [`TooLarge`](crate::ErrorCode::TooLarge), and the
-    /// file stays as it was.
+    /// file stays as it was. A call that is dropped can leave it partly written, unlike
+    /// [`create_file`](Self::create_file).
     pub async fn write_file(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
         let piece = Piece::file(path.as_ref(), content.as_ref(), false)?;
         self.put(vec![piece]).await

@@ -65,6 +65,8 @@ pub(super) fn file(
         Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
             let file = reopen(origin, name, size, executable).map_err(&failed)?;
             receive_bytes(content, &file, size, &failed)?;
+            // Emptying it first would give up the room, and the host may be reading this very file.
+            file.set_len(size).map_err(&failed)?;
             file
         }
         Err(cause) => return Err(failed(cause).into()),
@@ -75,14 +77,13 @@ pub(super) fn file(
     Ok(file.metadata().map_err(failed)?)
 }
 
-/// Empties a file that exists, but only once its new content is known to fit.
+/// Opens a file that exists, and makes sure that its new content fits.
 fn reopen(origin: Origin<'_>, name: &Path, size: u64, executable: bool) -> io::Result<File> {
     let (file, metadata) = origin.regular(name, OFlags::WRONLY | OFlags::CREATE)?;
     reserve(&file, size)?;
     if executable && !is_executable(&metadata) {
         file.set_permissions(Permissions::from_mode(metadata.mode() & 0o777 | 0o111))?;
     }
-    file.set_len(0)?;
     Ok(file)
 }
 

@@ -126,3 +126,14 @@ async fn thousands_of_files_go_in_and_are_known_as_seeded() {
     assert_eq!(sh(&sandbox, "find . -type f | wc -l; cat 49/4999; echo >> 7/7").await, "5000\n4999");
     assert_eq!(sandbox.export(out.path()).await.unwrap(), [Path::new("7/7")]);
 }
+
+#[tokio::test]
+async fn a_mounted_file_that_is_copied_onto_itself_stays_whole() {
+    let (host, content) = (tempdir().unwrap(), pattern(4 * MIB));
+    fs::write(host.path().join("data"), &content).unwrap();
+    let sandbox = sandbox_with(Policy::default().write_at(host.path(), "/workspace")).await;
+    let seeded = sandbox.seed(&Manifest::new().copy(host.path(), ".")).await;
+    let found = fs::read(host.path().join("data")).unwrap();
+    assert!(found == content, "{} bytes are left after {seeded:?}", found.len());
+    seeded.unwrap();
+}
