@@ -23,8 +23,8 @@ pub(crate) struct Notes {
     since: Option<i128>,
     seeded: Mutex<HashMap<u64, u64>>,
     pub writable: Writable,
-    /// Snapshots take turns, or one would record a mode that another has changed for a moment.
-    pub(super) saving: tokio::sync::Mutex<()>,
+    /// Saves and patches take turns, or one would see a name or a mode that another has changed for a moment.
+    pub(super) turn: tokio::sync::Mutex<()>,
 }
 
 impl Notes {
@@ -36,7 +36,7 @@ impl Notes {
             since: plan.nodes.iter().any(is_mounted).then_some(since),
             seeded: Mutex::default(),
             writable: Writable::of(plan),
-            saving: tokio::sync::Mutex::default(),
+            turn: tokio::sync::Mutex::default(),
         }
     }
 

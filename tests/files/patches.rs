@@ -143,3 +143,44 @@ async fn sizes_and_work_are_limited() {
         assert_fails(sandbox.apply_patch(patch).await, TooLarge, says);
     }
 }
+
+#[tokio::test]
+async fn patches_that_are_sent_at_once_all_apply() {
+    let (sandbox, mut calls) = (sandbox().await, tokio::task::JoinSet::new());
+    sh(&sandbox, "seq 100000 > f").await;
+    for n in 1..=8 {
+        let (sandbox, patch) = (sandbox.clone(), edit("f", &n.to_string(), "x"));
+        calls.spawn(async move { sandbox.apply_patch(patch).await.unwrap() });
+    }
+    calls.join_all().await;
+    assert_eq!(sh(&sandbox, "ls -A; grep -c x f").await, "f\n8");
+}
+
+#[tokio::test]
+async fn a_copy_in_a_series_is_of_the_file_as_the_commit_before_left_it() {
+    let sandbox = sandbox().await;
+    let copy = "diff --git a/f b/g\nsimilarity index 100%\ncopy from f\ncopy to g\n";
+    for start in ["From 0123abc Mon Sep 17 00:00:00 2001\n", "commit 0123abc\n"] {
+        sh(&sandbox, "rm -f g; echo 1 > f").await;
+        let (first, second) = ([start, &edit("f", "1", "2"), start].concat(), edit("f", "2", "3"));
+        let late = sandbox.apply_patch([&first, &second, copy].concat()).await;
+        assert_fails(late, InvalidRequest, "one at a time");
+        sandbox.apply_patch([&first, copy, &second].concat()).await.unwrap();
+        assert_eq!(sh(&sandbox, "cat f g").await, "3\n2");
+    }
+}
+
+#[tokio::test]
+async fn a_git_section_that_was_cut_off_before_its_hunks_is_refused() {
+    let sandbox = sandbox().await;
+    sh(&sandbox, "echo 1 > f").await;
+    let before = sh(&sandbox, STATE).await;
+    for header in [
+        "diff --git a/f b/g\nrename from f\nrename to g\nindex 1..2 100644\n--- a/f\n+++ b/g\n",
+        "diff --git a/f b/g\ncopy from f\ncopy to g\nindex 1..2 100644\n",
+        "diff --git a/f b/f\nold mode 100644\nnew mode 100755\nindex 1..2\n--- a/f\n+++ b/f\n",
+    ] {
+        assert_fails(sandbox.apply_patch(header).await, InvalidRequest, "no hunk");
+    }
+    assert_eq!(sh(&sandbox, STATE).await, before);
+}

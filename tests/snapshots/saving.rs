@@ -139,3 +139,18 @@ async fn sigkill_during_saves_harms_no_snapshot() {
         assert_eq!(sh(&rig.resume(&snapshot.id).await.unwrap(), CHECK).await, "noise: OK");
     }
 }
+
+#[tokio::test]
+async fn a_save_waits_for_a_patch_whose_call_was_dropped() {
+    let rig = Rig::new().await;
+    let sandbox = rig.sandbox().await;
+    sh(&sandbox, "for n in $(seq 1000); do echo old > $n; done").await;
+    let patch: String = (1..=1000).map(|n| format!("--- {n}\n+++ {n}\n@@\n-old\n+new\n")).collect();
+    tokio::select! {
+        biased;
+        _ = sandbox.apply_patch(patch) => panic!("it ended at once"),
+        () = async {} => {}
+    }
+    let resumed = rig.resume(&rig.save(&sandbox).await).await.unwrap();
+    assert_eq!(sh(&resumed, "ls -A | wc -l; cat * | sort -u").await, "1000\nnew");
+}

@@ -79,6 +79,7 @@ impl Sandbox {
         let (sandbox, text) = (self.clone(), text.as_ref().to_vec());
         // In a task of its own, since dropping the call would kill the worker between two files.
         let task = tokio::spawn(async move {
+            let _turn = sandbox.notes().turn.lock().await;
             let call = Call::Patch { length: text.len() };
             let talk = |mut stream: tokio::net::UnixStream| async move {
                 stream.write_all(&text).await?;

@@ -27,6 +27,8 @@ pub(crate) struct Section<'a> {
     pub is_settled: bool,
     /// It has a timestamp or an index line, as what a person or a model writes seldom has.
     pub is_generated: bool,
+    /// In a series of commits, this grows with each.
+    pub commit: usize,
     pub action: Action,
     /// Permission bits only.
     pub mode: Option<u32>,
@@ -44,12 +46,13 @@ pub(crate) fn sections(text: &[u8]) -> Result<Vec<Section<'_>>> {
     if lines.iter().rev().skip(is_unended.into()).all(|line| line.ends_with(b"\r")) {
         lines.iter_mut().for_each(|line| *line = without_cr(line));
     }
-    let (mut reader, mut sections) = (Reader { rest: &lines, total: lines.len(), is_unended }, Vec::new());
+    let (mut reader, mut sections) =
+        (Reader { rest: &lines, total: lines.len(), is_unended, commit: 0 }, Vec::new());
     while reader.find_section()? {
         if sections.len() == MAX_FILES {
             return Err(Error::too_large(format!("it has more than {MAX_FILES} files. Split it")));
         }
-        let mut section = Section::default();
+        let mut section = Section { commit: reader.commit, ..Section::default() };
         reader.section(&mut section).map_err(|error| {
             match section.new.as_ref().or(section.old.as_ref()) {
                 Some(path) => error.within(format_args!("{path:?}")),
@@ -76,6 +79,7 @@ struct Reader<'r, 'a> {
     total: usize,
     /// The last line has no line feed.
     is_unended: bool,
+    commit: usize,
 }
 
 impl<'a> Reader<'_, 'a> {
@@ -112,6 +116,7 @@ impl<'a> Reader<'_, 'a> {
             if line.starts_with(b"Binary files ") || line.starts_with(b"GIT binary patch") {
                 return Err(self.refuse("is for a binary file. Write that file whole instead"));
             }
+            self.commit += usize::from(line.starts_with(b"From ") || line.starts_with(b"commit "));
             self.skip(1);
         }
         Ok(!self.rest.is_empty())
@@ -134,10 +139,12 @@ impl<'a> Reader<'_, 'a> {
             return Err(Error::request(format!("the header at line {line} of the patch lacks a file name")));
         }
         let needs_hunk = match section.action {
-            Action::Edit => section.mode.is_none(),
+            // Git writes an index line only if the content differs.
+            Action::Edit => section.mode.is_none() || section.is_generated,
+            Action::Rename | Action::Copy => section.is_generated,
             // Git writes no labels for an empty file, so the content has been lost.
             Action::Create => has_labels,
-            _ => false,
+            Action::Delete => false,
         };
         if needs_hunk && section.hunks.is_empty() {
             // A binary file has the better explanation.

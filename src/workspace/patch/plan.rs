@@ -33,11 +33,14 @@ pub(super) struct Slot {
 
 struct Plan {
     files: Files,
+    /// The first and the last commit of a series to change each file so far.
+    commits: BTreeMap<PathBuf, (usize, usize)>,
     budget: Budget,
 }
 
 pub(super) fn prepare(sections: &[Section<'_>]) -> Result<(Vec<Change>, Files)> {
-    let (mut plan, mut changes) = (Plan { files: Files::new(), budget: Budget::full() }, Vec::new());
+    let (mut plan, mut changes) =
+        (Plan { files: Files::new(), commits: BTreeMap::new(), budget: Budget::full() }, Vec::new());
     let has_prefixes = target::has_prefixes(sections);
     for section in sections {
         let target = target::settle(section, has_prefixes, |name| plan.exists(&locate(name)))?;
@@ -66,7 +69,7 @@ impl Plan {
         };
         let (old, old_mode) = match action {
             Action::Create => (Vec::new(), None),
-            _ => self.read(&source, action).map(|(content, mode)| (content, Some(mode)))?,
+            _ => self.read(&source, action, section.commit).map(|(content, mode)| (content, Some(mode)))?,
         };
         let in_file = |error: Error| error.within(format_args!("{:?}", target.path));
         self.budget.spend(old.len() / 16).map_err(in_file)?;
@@ -79,6 +82,9 @@ impl Plan {
         } else if !new.is_empty() && (section.is_generated || !section.hunks.is_empty()) {
             let why = "it is to be deleted, but has lines that no hunk removes. Read the file again";
             return Err(in_file(Error::request(why)));
+        }
+        for changed in [&path].into_iter().chain((action == Action::Rename).then_some(&source)) {
+            self.commits.entry(changed.clone()).or_insert((section.commit, 0)).1 = section.commit;
         }
         let kind = match action {
             Action::Edit => ChangeKind::Modified,
@@ -96,10 +102,18 @@ impl Plan {
     }
 
     /// A file's content and mode, as the sections so far have left them.
-    fn read(&mut self, path: &Path, action: Action) -> Result<(Vec<u8>, u32)> {
+    fn read(&mut self, path: &Path, action: Action, commit: usize) -> Result<(Vec<u8>, u32)> {
         let failed = failed("patch", path);
-        // In git's patches a copy is always of the file as it was.
-        let planned = self.files.get(path).filter(|slot| action != Action::Copy || slot.before.is_none());
+        // In git's patches a copy is always of the file as it was before the commit.
+        let (first, last) = self.commits.get(path).copied().unwrap_or((commit, commit));
+        if action == Action::Copy && first < commit && last == commit {
+            let why = "two commits change it before it is copied. Apply them one at a time";
+            return Err(Error::request(format!("{path:?}: {why}")));
+        }
+        let planned = self
+            .files
+            .get(path)
+            .filter(|slot| action != Action::Copy || slot.before.is_none() || last < commit);
         if let Some(slot) = planned {
             let draft = slot.after.as_ref().ok_or_else(|| failed(Errno::NOENT.into()))?;
             return read_whole(&draft.file, &draft.file.metadata().map_err(&failed)?, path);

@@ -27,7 +27,7 @@ pub(super) async fn save(sandbox: &Sandbox, draft: Draft) -> Result<Draft> {
     let (_caller, mut watcher) = watch::channel(());
     let caller = watcher.clone();
     let pack = async move {
-        let _turn = sandbox.notes().saving.lock().await;
+        let _turn = sandbox.notes().turn.lock().await;
         let call = Call::Pack { limit: disk, may_unlock: !sandbox.notes().is_on_host() };
         let receive = move |stream: &UnixStream| receive(stream, draft, disk, &caller);
         Ok(sandbox.exchange(&call, |stream| on_thread(stream, receive)).await?.0)
