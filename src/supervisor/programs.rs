@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Sandbox;
+use crate::ErrorCode;
 use crate::language::Place;
 use crate::wire::{PROGRAMS, WORKSPACE};
 
@@ -21,7 +22,7 @@ pub(super) struct Programs {
 /// One program's folder, which is spent once this is dropped.
 pub(super) struct Lease<'a> {
     programs: &'a Programs,
-    folder: PathBuf,
+    folder: Option<PathBuf>,
 }
 
 impl Programs {
@@ -36,14 +37,19 @@ impl Programs {
             if self.is_one_shot && self.has_own_workspace { WORKSPACE.into() } else { folder.join("src") };
         let place =
             Place { sources, build: folder.join("build"), writable: sandbox.notes().writable.clone() };
-        (Lease { programs: self, folder }, place)
+        (Lease { programs: self, folder: Some(folder) }, place)
     }
 
     /// Gives the disk back. A folder that will not go costs only its own guest.
     pub async fn clear(&self, sandbox: &Sandbox) {
         let next = || self.spent.lock().ok()?.pop();
         while let Some(folder) = next() {
-            let _ = sandbox.remove_all(folder).await;
+            // This puts the folder back if the removal is dropped, or the sandbox is too busy for it.
+            let mut lease = Lease { programs: self, folder: Some(folder.clone()) };
+            if sandbox.remove_all(folder).await.is_err_and(|error| error.code() == ErrorCode::OverQuota) {
+                return;
+            }
+            lease.folder = None;
         }
     }
 }
@@ -51,7 +57,7 @@ impl Programs {
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
         if let Some(mut spent) = self.programs.spent.lock().ok().filter(|_| !self.programs.is_one_shot) {
-            spent.push(std::mem::take(&mut self.folder));
+            spent.extend(self.folder.take());
         }
     }
 }

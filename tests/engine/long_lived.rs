@@ -100,6 +100,27 @@ async fn a_program_uses_the_workspace_and_leaves_nothing_of_its_own() {
 }
 
 #[tokio::test]
+async fn a_programs_folder_that_cannot_be_removed_at_once_goes_later() {
+    let (sandbox, sleeper) = (sandbox(policy()).await, Sleeper::new());
+    drop(sandbox.spawn(Program::new("bash", sleeper.to_string())).await.unwrap());
+    until("the dropped program is dead", || sleeper.count() == 0).await;
+    let mut others = Vec::new();
+    while others.len() < 64 {
+        match sandbox.spawn(Command::new("cat")).await {
+            Ok(child) => others.push(child),
+            // The dead program counts until it has been reaped.
+            Err(error) => assert_eq!(error.code(), ErrorCode::OverQuota),
+        }
+    }
+    assert_eq!(sandbox.exec(Program::new("bash", "true")).await.unwrap_err().code(), ErrorCode::OverQuota);
+    for child in others {
+        child.wait().await.unwrap();
+    }
+    assert_prints(&sandbox.exec(Program::new("bash", "true")).await.unwrap(), "");
+    assert_prints(&sandbox.exec(sh("ls /run/stockade")).await.unwrap(), "");
+}
+
+#[tokio::test]
 async fn a_variable_can_be_left_out() {
     let command = sh("echo ${HOME-none} ${A-none} $LANG").env("A", "1").env_remove("A").env_remove("HOME");
     assert_prints(&crate::run(command.env_remove("LANG").env("LANG", "C")).await, "none none C\n");
