@@ -85,6 +85,8 @@ pub(super) struct Wires {
     pub events: Option<mpsc::Sender<Event>>,
     pub orders: Option<mpsc::UnboundedReceiver<Order>>,
     pub started: Option<oneshot::Sender<()>>,
+    /// A size that was asked for while a stage with no terminal ran.
+    pub resized: Option<TerminalSize>,
 }
 
 impl Child {
@@ -99,6 +101,7 @@ impl Child {
             events: Some(event_sender),
             orders: Some(order_receiver),
             started: Some(started),
+            resized: None,
         };
         // A task of its own, so that refused calls are answered while the caller does other things.
         let job = tokio::spawn(async move { job::run(&sandbox, task, wires).await });

@@ -5,7 +5,6 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::termios::Winsize;
-use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::Sandbox;
@@ -25,10 +24,11 @@ const GRACE: Duration = Duration::from_secs(2);
 pub(super) async fn run(
     sandbox: &Sandbox,
     stage: Stage,
-    exec: Exec,
+    mut exec: Exec,
     limits: &Limits,
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
+    exec.terminal = exec.terminal.map(|size| wires.resized.unwrap_or(size));
     let (ends, guest_ends) = match exec.terminal {
         Some(_) => Default::default(),
         None => Ends::pipes().doing("make the standard streams")?,
@@ -91,7 +91,7 @@ async fn attend(
         ending = process.ending() => ending,
         never = feed => never,
         never = relay => never,
-        never = obey(process, terminal.as_ref(), wires.orders.as_mut(), &mut was_cancelled) => never,
+        never = obey(process, terminal.as_ref(), wires, &mut was_cancelled) => never,
     };
     Ok((ending?, pump.finish().await, was_cancelled))
 }
@@ -100,10 +100,10 @@ async fn attend(
 async fn obey<T>(
     process: &Process,
     terminal: Option<&OwnedFd>,
-    orders: Option<&mut mpsc::UnboundedReceiver<Order>>,
+    wires: &mut Wires,
     was_cancelled: &mut bool,
 ) -> T {
-    let Some(orders) = orders else { return pending().await };
+    let Some(orders) = &mut wires.orders else { return pending().await };
     let mut kill_at = None;
     loop {
         let grace = async move {
@@ -130,6 +130,7 @@ async fn obey<T>(
                 let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
                 let _ = rustix::termios::tcsetwinsize(terminal, size);
             }
+            (Order::Resize(size), None) => wires.resized = Some(size),
             _ => {}
         }
     }

@@ -27,6 +27,15 @@ async fn a_resize_reaches_the_program() {
 }
 
 #[tokio::test]
+async fn a_resize_while_compiling_reaches_the_program() {
+    let code = "#include <stdlib.h>\nint main(void) { return system(\"read line; stty size\"); }";
+    let sandbox = crate::support::stockade().await.sandbox(&crate::policy()).await.unwrap();
+    let child = sandbox.spawn(stockade::Program::new("c", code).terminal(24, 80)).await.unwrap();
+    child.resize(50, 132);
+    assert_prints(&child.wait().await.unwrap(), "50 132\r\n");
+}
+
+#[tokio::test]
 async fn a_shell_has_job_control() {
     let mut child = spawn(Command::new("bash").arg("--norc").env("PS1", "prompt> ")).await;
     for (keys, answer) in [
