@@ -1,7 +1,8 @@
 //! Writing exported files on the host. Both the stream and the destination may be hostile.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, BufRead};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::OFlags;
@@ -56,8 +57,9 @@ pub(super) fn receive(
         let failed = |cause| Error::file("write", destination.join(&path), cause);
         let (parent, name) = names::split(&path)?;
         let folder = Origin::beneath(&root).make_folders(parent, &mut folders).map_err(failed)?;
-        check_replaceable(&folder, name).map_err(failed)?;
+        let old_mode = check_replaceable(&folder, name).map_err(failed)?;
         let mut draft = Draft::new(&folder, executable).map_err(failed)?;
+        old_mode.map_or(Ok(()), |mode| keep_private(&draft.file, mode)).map_err(failed)?;
         receive_bytes(stream, &draft.file, size, failed)?;
         draft.publish(&folder, name).map_err(failed)?;
         written.push(path);
@@ -66,11 +68,20 @@ pub(super) fn receive(
 }
 
 /// Keeps a link or a device of the user's from being replaced. The rename is safe without this.
-fn check_replaceable(folder: &File, name: &Path) -> io::Result<()> {
-    match Origin::beneath(folder).handle(name, OFlags::empty()) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
-        existing => check_regular(&existing?.metadata()?),
-    }
+/// Returns the mode of the file that is there.
+fn check_replaceable(folder: &File, name: &Path) -> io::Result<Option<u32>> {
+    let existing = match Origin::beneath(folder).handle(name, OFlags::empty()) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+        existing => existing?.metadata()?,
+    };
+    check_regular(&existing).map(|()| Some(existing.mode()))
+}
+
+/// Shuts out the group and others if they could not read the file that this one replaces.
+fn keep_private(file: &File, old_mode: u32) -> io::Result<()> {
+    let shut: u32 = [0o070, 0o007].into_iter().filter(|class| old_mode & class & 0o444 == 0).sum();
+    let mode = file.metadata()?.mode() & 0o777;
+    if mode & shut == 0 { Ok(()) } else { file.set_permissions(Permissions::from_mode(mode & !shut)) }
 }
 
 fn rogue(what: &str) -> Fault {

@@ -124,3 +124,17 @@ async fn the_callers_own_links_lead_to_a_source_and_a_destination() {
     sandbox.export(link.join("new")).await.unwrap();
     assert_eq!(tree(&real), ["input", "new", "new/output"]);
 }
+
+#[tokio::test]
+async fn a_private_file_that_is_replaced_stays_private() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let (sandbox, host) = (sandbox().await, tempdir().unwrap());
+    let path = host.path().join("key");
+    fs::write(&path, "old").unwrap();
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+    sh(&sandbox, "echo new > key").await;
+    sandbox.export(host.path()).await.unwrap();
+    assert_eq!(fs::read(&path).unwrap(), b"new\n");
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+}
