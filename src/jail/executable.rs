@@ -40,7 +40,9 @@ pub(super) fn reap_helper() {
 pub(super) fn check(was_exposed: io::Result<bool>) -> Result<()> {
     let cause = match was_exposed {
         Ok(false) => return Ok(()),
-        Ok(true) => "this program's file belongs to the guest's uid, and cannot be mounted read-only".into(),
+        Ok(true) => {
+            "this program's file can be changed by the guest's uid, and cannot be mounted read-only".into()
+        }
         Err(cause) => format!("cannot inspect this program's file: {cause}"),
     };
     Err(Error::unavailable(
@@ -56,7 +58,8 @@ pub(super) fn is_exposed() -> io::Result<bool> {
     }
     let file = std::fs::metadata(EXECUTABLE)?;
     let is_read_only = rustix::fs::statvfs(EXECUTABLE)?.f_flag.contains(StatVfsMountFlags::RDONLY);
-    Ok(file.uid() == rustix::process::geteuid().as_raw() && file.nlink() > 0 && !is_read_only)
+    let is_callers = file.uid() == rustix::process::geteuid().as_raw() || file.mode() & 0o022 != 0;
+    Ok(is_callers && file.nlink() > 0 && !is_read_only)
 }
 
 /// A child makes the mount in namespaces of its own, so that the launcher keeps the host's view.

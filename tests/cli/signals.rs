@@ -13,7 +13,10 @@ fn each_signal_stops_the_whole_tree() {
     for (signal, status) in [(Signal::INT, 130), (Signal::TERM, 143), (Signal::HUP, 129)] {
         let (scene, sleeper) = (Scene::new(), Sleeper::new());
         let script = format!("trap 'echo bye; exit' TERM; {}", sleeper.tree());
-        let running = scene.shell("--timeout 5m", script).start();
+        // The tests themselves may run under `nohup`.
+        let mut command = scene.program("env");
+        command.args(["--default-signal", BINARY]).args(arguments("exec --timeout 5m -- sh -c"));
+        let running = command.arg(script).start();
         wait_until("all sleep", || sleeper.count() == Sleeper::TREE);
         running.signal(signal);
         assert_eq!(running.finish().all(), (status, "bye\n", ""));

@@ -77,13 +77,19 @@ fn with_a_delegated_cgroup_every_layer_and_limit_holds() {
 
 #[test]
 fn a_guest_cannot_change_the_hosts_executable_through_proc() {
-    // The canary is a copy of the command that has the guest's owner. Without Landlock it does run.
-    let (data, id) = (Data::new(), unprivileged_uid().to_string());
+    let (guest, own) = (unprivileged_uid(), rustix::process::geteuid().as_raw());
+    try_to_change_executable(guest, 0o755);
+    try_to_change_executable(own, 0o757);
+}
+
+/// The canary is a copy of the command. Without Landlock it does run.
+fn try_to_change_executable(owner: u32, mode: u32) {
+    let (data, id) = (Data::new(), owner.to_string());
     let copy = data.0.path().join("stockade");
     let mut install = std::process::Command::new("install");
     assert!(
         install
-            .args(["-m", "755", "-o", &id, env!("CARGO_BIN_EXE_stockade")])
+            .args(["-m", &format!("{mode:o}"), "-o", &id, env!("CARGO_BIN_EXE_stockade")])
             .arg(&copy)
             .status()
             .unwrap()
@@ -111,7 +117,7 @@ fn a_guest_cannot_change_the_hosts_executable_through_proc() {
     ];
     let (_, json) = Caller::undelegated().running(&copy).json("exec", &options);
     assert_eq!(json["stderr"], "Read-only file system\n", "{json}");
-    assert_eq!(copy.metadata().unwrap().mode() & 0o777, 0o755);
+    assert_eq!(copy.metadata().unwrap().mode() & 0o777, mode);
 }
 
 #[test]
