@@ -1,5 +1,6 @@
 //! A task from start to end: its files, its compile stage and its run stage.
 
+use std::ffi::OsString;
 use std::path::Path;
 
 use super::child::{Input, Wires};
@@ -23,8 +24,7 @@ pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Resu
     }
     match subject {
         Subject::Command(program) => {
-            let exec = exec(sandbox, Step { argv: vec![program], env: Vec::new() }, options, &limits);
-            step::run(sandbox, Stage::Run, exec, &limits, &mut wires).await
+            run_step(sandbox, Stage::Run, bare(program), options, &limits, &mut wires).await
         }
         Subject::Program(source) => {
             let programs = sandbox.programs();
@@ -52,8 +52,8 @@ async fn run_program(
     sandbox.seed(&recipe.files).await?;
     let mut compile = None;
     if let Some(step) = recipe.compile {
-        let exec = exec(sandbox, step, Options::default(), &compile_limits);
-        let mut out = step::run(sandbox, Stage::Compile, exec, &compile_limits, wires).await?;
+        let mut out =
+            run_step(sandbox, Stage::Compile, step, Options::default(), &compile_limits, wires).await?;
         if !out.success() {
             // Some compilers write their diagnostics to stdout.
             if out.stderr.written() == 0 {
@@ -63,8 +63,7 @@ async fn run_program(
         }
         compile = Some(Box::new(out));
     }
-    let out =
-        step::run(sandbox, Stage::Run, exec(sandbox, recipe.run, options, limits), limits, wires).await?;
+    let out = run_step(sandbox, Stage::Run, recipe.run, options, limits, wires).await?;
     Ok(ExecOutput { compile, ..out })
 }
 
@@ -72,8 +71,22 @@ async fn run_program(
 pub(super) async fn install(sandbox: &Sandbox, command: Command) -> Result<ExecOutput> {
     let (program, options) = command.into_parts();
     let limits = sandbox.policy().limits_of(Stage::Install);
-    let exec = exec(sandbox, Step { argv: vec![program], env: Vec::new() }, options, &limits);
-    step::run(sandbox, Stage::Install, exec, &limits, &mut Wires::default()).await
+    run_step(sandbox, Stage::Install, bare(program), options, &limits, &mut Wires::default()).await
+}
+
+fn bare(program: OsString) -> Step {
+    Step { argv: vec![program], env: Vec::new() }
+}
+
+async fn run_step(
+    sandbox: &Sandbox,
+    stage: Stage,
+    step: Step,
+    options: Options,
+    limits: &Limits,
+    wires: &mut Wires,
+) -> Result<ExecOutput> {
+    step::run(sandbox, stage, exec(sandbox, step, options, limits), limits, wires).await
 }
 
 fn exec(sandbox: &Sandbox, step: Step, options: Options, limits: &Limits) -> Exec {

@@ -13,7 +13,7 @@ use super::{Child, Stockade, denials, job, mail};
 use crate::error::Context;
 use crate::language::Toolchain;
 use crate::policy::memory_for_files;
-use crate::wire::{Bounds, Channel, Exit, Host, KillReason, NodeKind, Open, Plan, Role, WORKSPACE, files};
+use crate::wire::{Bounds, Channel, Exit, Host, KillReason, Open, Plan, Role, files};
 use crate::workspace::Notes;
 use crate::{Error, ErrorCode, ExecOutput, Policy, Result, Task};
 
@@ -79,10 +79,7 @@ impl Sandbox {
         toolchains: &[&Toolchain],
         is_one_shot: bool,
     ) -> Self {
-        let has_own_workspace = plan
-            .nodes
-            .iter()
-            .any(|node| node.at == WORKSPACE && matches!(node.kind, NodeKind::Scratch { .. }));
+        let notes = Notes::new(plan);
         Self(Arc::new(Shared {
             stockade,
             launcher,
@@ -90,9 +87,9 @@ impl Sandbox {
             policy: policy.clone(),
             environment: Environment::new(toolchains),
             disk: plan.disk,
-            programs: Programs::new(is_one_shot, has_own_workspace),
+            programs: Programs::new(is_one_shot, !notes.is_on_host()),
             failure: OnceLock::new(),
-            notes: Notes::new(plan),
+            notes,
         }))
     }
 

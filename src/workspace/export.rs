@@ -3,7 +3,7 @@
 use std::fs::{File, Permissions};
 use std::io::{self, BufRead};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 
@@ -42,9 +42,7 @@ pub(super) fn receive(
     while let Some(Entry { path, kind }) = read_frame(stream)? {
         let path = PathBuf::from(path);
         let Kind::File { size, executable } = kind else { return Err(rogue("something that is not a file")) };
-        if names::check_form(&path).is_err()
-            || !path.components().all(|part| matches!(part, Component::Normal(_)))
-        {
+        if !names::is_plain(&path) {
             return Err(rogue("a name that is not allowed"));
         }
         room = room.checked_sub(size).ok_or_else(|| rogue("more than the disk limit"))?;

@@ -41,7 +41,7 @@ impl Notes {
     }
 
     /// Whether the workspace is a host folder.
-    pub(super) fn is_on_host(&self) -> bool {
+    pub fn is_on_host(&self) -> bool {
         self.since.is_some()
     }
 

@@ -37,6 +37,11 @@ pub(super) fn locate_name(path: &Path) -> Result<PathBuf> {
     }
 }
 
+/// Whether a path from an untrusted stream is well formed, and holds only names.
+pub(super) fn is_plain(path: &Path) -> bool {
+    check_form(path).is_ok() && path.components().all(|part| matches!(part, Component::Normal(_)))
+}
+
 pub(super) fn check_file(path: &Path) -> Result<()> {
     if names_folder(path) {
         let message = format!("cannot use the path {path:?}: it names a folder. Add the file's name");

@@ -1,4 +1,4 @@
-//! `--file` and `--out`, both checked before anything runs.
+//! `--file`, checked before anything runs, and the wording of `--out`'s errors.
 
 use std::collections::HashMap;
 use std::fs;
@@ -13,7 +13,7 @@ use crate::console::bad_request;
 pub fn manifest(paths: &[PathBuf]) -> Result<Manifest> {
     let mut taken = HashMap::new();
     paths.iter().try_fold(Manifest::new(), |manifest, path| {
-        let real = fs::canonicalize(path).map_err(|cause| unusable("--file: cannot read", path, &cause))?;
+        let real = fs::canonicalize(path).map_err(|cause| unreadable(path, &cause))?;
         let Some(name) = path.file_name() else { return Ok(manifest.copy(path, ".")) };
         match taken.insert(name, (path, real.clone())) {
             Some((other, other_real)) if other_real != real => Err(bad_request(format!(
@@ -29,12 +29,12 @@ pub fn about_out(error: Error) -> Error {
     Error::new(error.code(), format!("--out: {error}"))
 }
 
-fn unusable(what: &str, path: &Path, cause: &io::Error) -> Error {
+fn unreadable(path: &Path, cause: &io::Error) -> Error {
     let code = match cause.kind() {
         io::ErrorKind::NotFound => ErrorCode::NotFound,
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => ErrorCode::PermissionDenied,
         io::ErrorKind::NotADirectory => ErrorCode::NotAFolder,
         _ => ErrorCode::InvalidRequest,
     };
-    Error::new(code, format!("{what} {path:?}: {cause}"))
+    Error::new(code, format!("--file: cannot read {path:?}: {cause}"))
 }

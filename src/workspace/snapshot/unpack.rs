@@ -6,7 +6,7 @@ use std::fs::{File, Permissions};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, chmodat, linkat, mkdirat, mknodat,
@@ -59,9 +59,7 @@ pub(in crate::workspace) fn unpack(stream: impl Read, limit: u64) -> Result<(), 
 /// The folder that holds `path`, and the last name.
 fn place_of(root: Origin<'_>, path: &Path) -> Result<(File, PathBuf)> {
     let tidy: PathBuf = path.components().collect();
-    if names::check_form(&tidy).is_err()
-        || !tidy.components().all(|part| matches!(part, Component::Normal(_)))
-    {
+    if !names::is_plain(&tidy) {
         return Err(damaged(format_args!("it holds the name {path:?}, which is not allowed")));
     }
     let (parent, name) = names::split(&tidy)?;
