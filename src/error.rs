@@ -51,6 +51,10 @@ pub enum ErrorCode {
     AlreadyExists,
     /// The folder still holds something.
     NotEmpty,
+    /// The service got no key, or one that it does not know.
+    Unauthorized,
+    /// The service is shutting down, or is not ready.
+    Unavailable,
 }
 
 /// One of the walls around a guest.
@@ -94,6 +98,10 @@ impl Error {
 
     pub(crate) fn policy(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::InvalidPolicy, message)
+    }
+
+    pub(crate) fn stopped() -> Self {
+        Self::new(ErrorCode::NotFound, "the sandbox has stopped")
     }
 
     pub(crate) fn too_large(message: impl Into<String>) -> Self {

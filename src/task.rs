@@ -23,6 +23,7 @@ pub(crate) struct Options {
     pub cwd: Option<PathBuf>,
     pub stdin: Option<Arc<Vec<u8>>>,
     pub limits: Limits,
+    pub compile_limits: Limits,
     pub terminal: Option<TerminalSize>,
 }
 
@@ -154,8 +155,8 @@ impl From<Program> for Task {
 impl Task {
     /// Refuses what no sandbox could run.
     pub(crate) fn check(&self) -> Result<()> {
-        let Options { args, env, cwd, stdin, limits, .. } = &self.options;
-        limits.check().map_err(Error::request)?;
+        let Options { args, env, cwd, stdin, limits, compile_limits, .. } = &self.options;
+        limits.check().and(compile_limits.check()).map_err(Error::request)?;
         if let Subject::Command(program) = &self.subject {
             if program.is_empty() {
                 return Err(Error::request("the program's name is empty"));

@@ -76,9 +76,7 @@ impl Lease {
             Ok(value) => return Ok(value),
             Err(error) => error,
         };
-        // A missing file and a sandbox that is gone have one code. Only the second has no root.
-        let is_missing = |error: &Error| error.code() == ErrorCode::NotFound;
-        if is_missing(&error) && self.sandbox().stat("/").await.is_err_and(|error| is_missing(&error)) {
+        if error.code() == ErrorCode::NotFound && self.sandbox().is_stopped() {
             return Err(not_found(&self.handle));
         }
         Err(SandboxError::ExecutionFailed(error.to_string()))

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use workspace::{repository, snapshot};
 
-use crate::wire::{self, Ending, FromInit, Open, Report, Steer, files};
+use crate::wire::{self, Ending, FromInit, Report, Steer, ToLauncher, ToSandbox, files};
 use crate::workspace::patch::hunk::{Line, Sign};
 use crate::workspace::patch::{merge, parse};
 use crate::{Error, Policy, Result, Stage, language};
@@ -65,7 +65,8 @@ pub fn wire(bytes: &[u8]) -> bool {
         is_stable::<FromInit>(bytes),
         is_stable::<Report>(bytes),
         is_stable::<Result<Ending>>(bytes),
-        is_stable::<Open>(bytes),
+        is_stable::<ToLauncher>(bytes),
+        is_stable::<ToSandbox>(bytes),
         is_stable::<Steer>(bytes),
         is_stable::<Vec<files::Mark>>(bytes),
         is_stable::<(std::ffi::OsString, files::Facts)>(bytes),

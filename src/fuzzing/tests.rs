@@ -85,12 +85,14 @@ fn the_wire_survives_mutations() {
     let exited = FromInit::Exited { id: 7, exit: Exit::KILLED, cpu: Duration::MAX, disk_full: true };
     let entry =
         files::Entry { path: "a/b".into(), kind: files::Kind::File { size: u64::MAX, executable: true } };
-    let open = Open { role: wire::Role::Guest, limits: Policy::default().limits_of(Stage::Run).bounds() };
+    let open =
+        wire::Open { role: wire::Role::Guest, limits: Policy::default().limits_of(Stage::Run).bounds() };
     let samples = [
         postcard::to_stdvec(&exited),
         postcard::to_stdvec(&FromInit::Built(Err(error()))),
         postcard::to_stdvec(&Report::Failed(error())),
-        postcard::to_stdvec(&open),
+        postcard::to_stdvec(&wire::ToSandbox::Open(open)),
+        postcard::to_stdvec(&wire::ToLauncher::Allow(Policy::default().plan([].into()).unwrap().into())),
         Ok(files::frame(Some(&entry)).unwrap()),
     ];
     fuzz(wire, samples.map(Result::unwrap).into());

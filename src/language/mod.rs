@@ -37,7 +37,7 @@ const BUILT_IN: &str = include_str!("../../policies/languages.toml");
 pub struct Language {
     name: String,
     definition: Definition,
-    found: OnceLock<Found>,
+    found: OnceLock<Result<Found>>,
 }
 
 impl Language {
@@ -85,12 +85,24 @@ impl Language {
 
     /// Only success is kept, so a long-lived process notices a toolchain that is installed later.
     fn found(&self) -> Result<&Found> {
-        if let Some(found) = self.found.get() {
-            return Ok(found);
-        }
-        let found = discover::find(&self.definition)
-            .map_err(|error| error.within(format_args!("{} is not available", self.name)))?;
-        Ok(self.found.get_or_init(|| found))
+        let found = match self.found.get() {
+            Some(found) => found,
+            None => {
+                let found = self.search()?;
+                self.found.get_or_init(|| Ok(found))
+            }
+        };
+        found.as_ref().map_err(Error::clone)
+    }
+
+    /// Keeps a failure too, so that the answer never changes again.
+    pub(crate) fn settle(&self) {
+        self.found.get_or_init(|| self.search());
+    }
+
+    fn search(&self) -> Result<Found> {
+        discover::find(&self.definition)
+            .map_err(|error| error.within(format_args!("{} is not available", self.name)))
     }
 
     /// Whether the file has one of this language's extensions.

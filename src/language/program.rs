@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::task::Options;
 use crate::workspace::Writable;
-use crate::{Error, Manifest, Result};
+use crate::{Error, Limits, Manifest, Result};
 
 /// The largest source file whose text is looked at. A larger one is run as it is.
 pub(super) const MAX_INSPECTED: u64 = 16 << 20;
@@ -87,6 +87,13 @@ impl Program {
     #[must_use]
     pub fn language(mut self, name: impl Into<String>) -> Self {
         self.source.language = Some(name.into());
+        self
+    }
+
+    /// Narrows the policy's limits for the compile stage. A wider one is an error.
+    #[must_use]
+    pub fn compile_limits(mut self, limits: Limits) -> Self {
+        self.options.compile_limits = self.options.compile_limits.overlaid(&limits);
         self
     }
 

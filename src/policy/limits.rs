@@ -143,7 +143,10 @@ impl Limits {
     }
 
     /// These limits under a request's, which may only be narrower.
-    pub(crate) fn narrowed(&self, request: &Self) -> Result<Self> {
+    ///
+    /// # Errors
+    /// [`InvalidRequest`](crate::ErrorCode::InvalidRequest), naming the first limit that is wider.
+    pub fn narrowed(&self, request: &Self) -> Result<Self> {
         let kills = |limits: &Self| limits.on_output_limit.map(|action| action == OnOutputLimit::Kill);
         let wider = [
             request.timeout > self.timeout,

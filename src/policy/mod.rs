@@ -26,7 +26,6 @@ pub use limits::{Limits, OnOutputLimit};
 use mount::Mount;
 pub(crate) use mount::resolve;
 pub use notes::Note;
-pub(crate) use plan::memory_for_files;
 use serde::{Serialize, Serializer};
 pub(crate) use system::survey;
 
@@ -164,7 +163,7 @@ impl Policy {
 
     /// Finds what would keep this policy from being used, such as a mount whose source is missing.
     pub fn check(&self) -> Result<()> {
-        self.plan(&[], std::iter::empty()).map(drop)
+        self.plan(self.tree(&[], std::iter::empty())?).map(drop)
     }
 
     pub(crate) fn variables(&self) -> &BTreeMap<String, String> {

@@ -2,29 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Policy, Time, syscalls};
-use crate::wire::{Access, Node, NodeKind, Plan};
+use crate::wire::{Access, Bounds, Node, NodeKind, Plan};
 use crate::{Error, Result};
 
 /// Memory for Stockade's file workers, and for the kernel's records of each file.
 const HEADROOM: u64 = 64 << 20;
 const BYTES_PER_INODE: u64 = 2048;
 const MAX_MOUNTS: usize = 256;
+const FILE_CALL_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The memory that a command needs to fill a disk of this size.
-pub(crate) fn memory_for_files(disk: u64) -> u64 {
+fn memory_for_files(disk: u64) -> u64 {
     disk + disk / 2 + HEADROOM
 }
 
 impl Policy {
-    /// `system` is what every sandbox has, and `toolchains` what the chosen languages add.
-    pub(crate) fn plan<'a>(
+    /// The sandbox's files, which is the part of a plan that looks at the host. `system` is what every
+    /// sandbox has, and `toolchains` what the chosen languages add.
+    pub(crate) fn tree<'a>(
         &self,
         system: &[Node],
         toolchains: impl Iterator<Item = &'a Node>,
-    ) -> Result<Plan> {
-        self.check_values()?;
+    ) -> Result<Arc<[Node]>> {
         // Paths sort by their parts, which puts each folder before what is beneath it.
         let mut tree: BTreeMap<PathBuf, NodeKind> =
             system.iter().map(|node| (PathBuf::from(&node.at), node.kind.clone())).collect();
@@ -46,16 +49,33 @@ impl Policy {
             }
             tree.insert(at, kind);
         }
+        Ok(tree.into_iter().map(|(at, kind)| Node { at: at.into(), kind }).collect())
+    }
 
+    /// Whether [`Self::tree`] gives the same for both.
+    pub(crate) fn has_mounts_of(&self, other: &Self) -> bool {
+        self.0.mounts == other.0.mounts
+    }
+
+    pub(crate) fn plan(&self, nodes: Arc<[Node]>) -> Result<Plan> {
+        self.check_values()?;
         let limits = &self.0.limits;
         let disk = limits.run.disk.unwrap_or(1);
-        let roomiest =
-            [limits.run, limits.compile, limits.install].iter().filter_map(|stage| stage.memory).max();
+        let guest_bounds = limits.run.bounds().or(limits.compile.bounds()).or(limits.install.bounds());
+        let memory = memory_for_files(disk);
         Ok(Plan {
-            nodes: tree.into_iter().map(|(at, kind)| Node { at: at.into(), kind }).collect(),
+            nodes,
+            guest_bounds,
+            worker_bounds: Bounds {
+                timeout: FILE_CALL_TIMEOUT,
+                cpu_time: None,
+                cpus: None,
+                memory,
+                processes: 1,
+            },
             disk,
             inodes: (disk / BYTES_PER_INODE).max(1024),
-            memory: roomiest.unwrap_or(0) + memory_for_files(disk),
+            memory: guest_bounds.memory + memory,
             lifetime: Time::or_unlimited(self.0.lifespan.lifetime),
             idle_timeout: Time::or_unlimited(self.0.lifespan.idle_timeout),
             guest_filter: self

@@ -46,7 +46,7 @@ async fn run_program(
     limits: &Limits,
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
-    let compile_limits = sandbox.policy().limits_of(Stage::Compile);
+    let compile_limits = sandbox.policy().limits_of(Stage::Compile).narrowed(&options.compile_limits)?;
     let language = sandbox.stockade().registry().of(source)?;
     let recipe = language.recipe(source, place, &compile_limits.bounds(), &limits.bounds())?;
     sandbox.seed(&recipe.files).await?;

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use super::mail;
 use crate::error::Context;
 use crate::jail::{LAUNCHER_MARK, can_reexec};
-use crate::wire::{Channel, Create, Host, Options, VERSION};
+use crate::wire::{Channel, Host, Options, ToLauncher, VERSION};
 use crate::{Error, Layer, Result};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -73,15 +73,23 @@ impl Launcher {
     }
 
     /// Asks for a sandbox, and returns its socket without waiting for it to be built.
-    pub async fn create(&self, request: &Create) -> io::Result<Channel> {
+    pub async fn create(&self, request: &ToLauncher) -> io::Result<Channel> {
         let (ours, theirs) = Channel::pair()?;
         mail::send(&self.link.channel, request, &[theirs.as_fd()]).await?;
         Ok(ours)
     }
 
+    pub async fn tell(&self, message: &ToLauncher) -> Result<()> {
+        mail::send(&self.link.channel, message, &[]).await.doing("reach the launcher")
+    }
+
     /// Stops every sandbox, and returns once the launcher has removed them.
     pub async fn stop(&self) {
         self.link.channel.hang_up();
+        self.stopped().await;
+    }
+
+    pub async fn stopped(&self) {
         while let Ok(Some(_)) = mail::receive::<()>(&self.link.channel).await {}
     }
 }

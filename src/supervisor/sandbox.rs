@@ -1,8 +1,7 @@
 //! A handle on one live sandbox.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use super::child::Wires;
 use super::environment::Environment;
@@ -12,12 +11,9 @@ use super::programs::Programs;
 use super::{Child, Stockade, denials, job, mail};
 use crate::error::Context;
 use crate::language::Toolchain;
-use crate::policy::memory_for_files;
-use crate::wire::{Bounds, Channel, Exit, Host, KillReason, Open, Plan, Role, files};
+use crate::wire::{Channel, Exit, Host, KillReason, Open, Plan, Role, ToSandbox, files};
 use crate::workspace::Notes;
 use crate::{Error, ErrorCode, ExecOutput, Policy, Result, Task};
-
-const FILE_CALL_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A sandbox that keeps its files between commands. Cloning is cheap, and it stops with its last clone.
 #[derive(Debug, Clone)]
@@ -30,7 +26,7 @@ struct Shared {
     channel: Channel,
     policy: Policy,
     environment: Environment,
-    disk: u64,
+    plan: Arc<Plan>,
     programs: Programs,
     failure: OnceLock<Error>,
     notes: Notes,
@@ -56,6 +52,9 @@ impl Sandbox {
 
     /// Kills everything in the sandbox, for all of its clones, and waits until nothing of it is left.
     pub async fn stop(&self) {
+        if !self.is_stopped() {
+            self.0.failure.get_or_init(Error::stopped);
+        }
         self.0.channel.hang_up();
         self.stopped().await;
     }
@@ -70,23 +69,45 @@ impl Sandbox {
         }
     }
 
+    /// Whether it has stopped or is stopping. That tells a sandbox that is gone from a missing file,
+    /// which are both [`NotFound`](ErrorCode::NotFound).
+    pub fn is_stopped(&self) -> bool {
+        loop {
+            match self.0.channel.try_receive::<Result<()>>() {
+                Ok(Some(answer)) => drop(answer.message.map_err(|error| self.0.failure.set(error))),
+                Ok(None) => return true,
+                Err(_) => return self.0.failure.get().is_some(),
+            }
+        }
+    }
+
+    /// The bytes of memory that outlast its commands: its files, shared memory and the kernel's records
+    /// of them. Without cgroups, that is not known.
+    pub async fn memory_held(&self) -> Result<Option<u64>> {
+        let (ours, theirs) = Channel::pair().doing("make a socket")?;
+        self.ask(&ToSandbox::Measure, &[theirs.as_fd()]).await?;
+        drop(theirs);
+        let answer = mail::receive(&ours).await.doing("hear from the launcher")?;
+        answer.map(|answer| answer.message).ok_or_else(|| self.failure())
+    }
+
     pub(super) fn new(
         stockade: Stockade,
         launcher: Arc<Launcher>,
         channel: Channel,
         policy: &Policy,
-        plan: &Plan,
+        plan: Arc<Plan>,
         toolchains: &[&Toolchain],
         is_one_shot: bool,
     ) -> Self {
-        let notes = Notes::new(plan);
+        let notes = Notes::new(&plan);
         Self(Arc::new(Shared {
             stockade,
             launcher,
             channel,
             policy: policy.clone(),
             environment: Environment::new(toolchains),
-            disk: plan.disk,
+            plan,
             programs: Programs::new(is_one_shot, !notes.is_on_host()),
             failure: OnceLock::new(),
             notes,
@@ -111,8 +132,13 @@ impl Sandbox {
         let (reports, their_reports) = Channel::pair().doing("make a socket")?;
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
         mail::send(&reports, job, &fds).await.doing("send the job")?;
-        match mail::send(&self.0.channel, &request, &[their_steer.as_fd(), their_reports.as_fd()]).await {
-            Ok(()) => Process::new(self.clone(), steer, reports).doing("watch a command"),
+        self.ask(&ToSandbox::Open(request), &[their_steer.as_fd(), their_reports.as_fd()]).await?;
+        Process::new(self.clone(), steer, reports).doing("watch a command")
+    }
+
+    async fn ask(&self, request: &ToSandbox, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        match mail::send(&self.0.channel, request, fds).await {
+            Ok(()) => Ok(()),
             Err(cause) if cause.raw_os_error().is_none() => Err(Error::internal("start a command", cause)),
             Err(_) => Err(self.failure()),
         }
@@ -120,22 +146,13 @@ impl Sandbox {
 
     /// Why the launcher let go of this sandbox, or of a request to it.
     pub(super) fn failure(&self) -> Error {
-        while let Ok(Some(answer)) = self.0.channel.try_receive::<Result<()>>() {
-            if let Err(error) = answer.message {
-                return self.0.failure.get_or_init(|| error).clone();
-            }
-        }
-        self.0
-            .failure
-            .get()
-            .cloned()
-            .unwrap_or_else(|| Error::new(ErrorCode::NotFound, "the sandbox has stopped"))
+        let known = self.is_stopped().then(|| self.0.failure.get().cloned());
+        known.flatten().unwrap_or_else(Error::stopped)
     }
 
     /// Has a worker in the sandbox serve one file call, whose data travels on `data`.
     pub(crate) async fn work(&self, call: &files::Call, data: OwnedFd) -> Result<()> {
-        let memory = memory_for_files(self.0.disk);
-        let limits = Bounds { timeout: FILE_CALL_TIMEOUT, cpu_time: None, cpus: None, memory, processes: 1 };
+        let limits = self.0.plan.worker_bounds;
         let mut worker = self.open(Open { role: Role::Worker, limits }, call, &[data]).await?;
         let listener = worker.confined().await?;
         let mut refusals = denials::Denials::default();
@@ -162,7 +179,7 @@ impl Sandbox {
     }
 
     pub(crate) fn disk(&self) -> u64 {
-        self.0.disk
+        self.0.plan.disk
     }
 
     pub(crate) fn notes(&self) -> &Notes {

@@ -10,6 +10,7 @@ mod plan;
 
 use std::ffi::OsString;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use channel::{Channel, Received, decode};
@@ -19,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::{CgroupVersion, Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
 /// The most commands and file calls that one sandbox runs at once.
 pub(crate) const MAX_COMMANDS: usize = 64;
@@ -42,14 +43,31 @@ pub(crate) struct Host {
     pub cgroup: Option<CgroupVersion>,
 }
 
-/// Supervisor to launcher, with the sandbox's socket. The answer, on that socket, is a `Result<()>`.
+/// Supervisor to launcher. Untrusted after `Seal`.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Create {
-    pub plan: Plan,
+pub(crate) enum ToLauncher {
+    /// Comes with the sandbox's socket. The answer, on that socket, is a `Result<()>`.
+    Create {
+        plan: Arc<Plan>,
+        /// The sandboxes of one group share the CPU as one.
+        group: Option<u64>,
+    },
+    /// Preloads a plan. It has no effect after `Seal`.
+    Allow(Arc<Plan>),
+    /// From here on, only a preloaded plan or a narrower one is built.
+    Seal,
 }
 
-/// On a sandbox's socket, with the command's socket and its job socket. The answer, on the
-/// command's socket, is a `Result<Ending>` once all of its processes are dead.
+/// On a sandbox's socket.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ToSandbox {
+    /// Comes with the command's socket and its job socket. The answer, on the command's socket, is
+    /// a `Result<Ending>` once all of its processes are dead.
+    Open(Open),
+    /// Comes with a socket for the answer: the memory that outlasts commands, as an `Option<u64>`.
+    Measure,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Open {
     pub role: Role,

@@ -16,7 +16,7 @@ pub(crate) const PROGRAMS: &str = "/run/stockade";
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Plan {
     /// The file tree, each folder before what is beneath it.
-    pub nodes: Vec<Node>,
+    pub nodes: Arc<[Node]>,
     pub disk: u64,
     pub inodes: u64,
     /// The cap on all commands together, with the files that they leave.
@@ -25,6 +25,36 @@ pub(crate) struct Plan {
     pub idle_timeout: Duration,
     pub guest_filter: Filter,
     pub worker_filter: Filter,
+    /// The most that a command may ask for, in any stage.
+    pub guest_bounds: Bounds,
+    pub worker_bounds: Bounds,
+}
+
+impl Plan {
+    /// Whether this is `other`, with at most its limits. To tmpfs, a size of zero means no limit.
+    pub fn is_within(&self, other: &Self) -> bool {
+        // No `..`, so that a new field cannot go unchecked.
+        let Self {
+            nodes,
+            disk,
+            inodes,
+            memory,
+            lifetime,
+            idle_timeout,
+            guest_filter,
+            worker_filter,
+            guest_bounds,
+            worker_bounds,
+        } = other;
+        (1..=*disk).contains(&self.disk)
+            && (1..=*inodes).contains(&self.inodes)
+            && self.memory <= *memory
+            && self.lifetime <= *lifetime
+            && self.idle_timeout <= *idle_timeout
+            && self.guest_bounds.is_within(guest_bounds)
+            && self.worker_bounds.is_within(worker_bounds)
+            && (&self.nodes, &self.guest_filter, &self.worker_filter) == (nodes, guest_filter, worker_filter)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +96,31 @@ pub(crate) struct Bounds {
     pub cpus: Option<f64>,
     pub memory: u64,
     pub processes: u32,
+}
+
+impl Bounds {
+    pub fn is_within(&self, other: &Self) -> bool {
+        fn fits<T: PartialOrd>(limit: Option<T>, most: Option<T>) -> bool {
+            most.is_none_or(|most| limit.is_some_and(|limit| limit <= most))
+        }
+        let Self { timeout, cpu_time, cpus, memory, processes } = *other;
+        self.timeout <= timeout
+            && fits(self.cpu_time, cpu_time)
+            && fits(self.cpus, cpus)
+            && self.memory <= memory
+            && self.processes <= processes
+    }
+
+    /// The narrowest bounds that hold both.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            timeout: self.timeout.max(other.timeout),
+            cpu_time: self.cpu_time.zip(other.cpu_time).map(|(a, b)| a.max(b)),
+            cpus: self.cpus.zip(other.cpus).map(|(a, b)| a.max(b)),
+            memory: self.memory.max(other.memory),
+            processes: self.processes.max(other.processes),
+        }
+    }
 }
 
 pub(crate) type Filter = Arc<[Instruction]>;

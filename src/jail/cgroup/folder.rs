@@ -30,6 +30,12 @@ impl Folder {
             .map_err(|cause| describe(cause, "make", &self.path.join(group)))
     }
 
+    /// Makes a cgroup that may be there already.
+    pub fn ensure(&self, group: &str) -> io::Result<()> {
+        self.make(group)
+            .or_else(|cause| if cause.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(cause) })
+    }
+
     /// Removes `group` and the cgroups beneath it. One that does not exist counts as removed.
     pub fn remove(&self, group: &str) -> io::Result<()> {
         let remove = || rustix::fs::unlinkat(&self.fd, group, AtFlags::REMOVEDIR);

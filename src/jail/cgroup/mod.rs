@@ -4,6 +4,7 @@
 //! v2: stockade-ID/{init, guest/command-N}        v1: stockade-ID/command-N, in each hierarchy
 //! ```
 //!
+//! The sandboxes of a group are `stockade-GROUP/ID` instead, so that they share the CPU as one.
 //! Init stays outside the guest's limits: in a leaf of its own on v2, in the launcher's cgroups on v1.
 
 mod folder;
@@ -12,7 +13,7 @@ mod residents;
 mod v1;
 mod v2;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -48,6 +49,8 @@ pub(super) struct Cgroups {
     prefix: String,
     /// What killed launchers left, and is not yet removed.
     leftovers: BTreeSet<String>,
+    /// The sandboxes in each group's cgroup, which lasts as long as they do.
+    groups: HashMap<String, BTreeSet<String>>,
     opened: Instant,
     next_sweep: Instant,
 }
@@ -64,7 +67,14 @@ impl Cgroups {
         let namespace = std::fs::metadata("/proc/self/ns/pid").doing("identify the pid namespace")?.ino();
         let family = format!("stockade-{namespace:x}-");
         let (prefix, now) = (format!("{family}{}", std::process::id()), Instant::now());
-        let mut cgroups = Self { backend, prefix, leftovers: BTreeSet::new(), opened: now, next_sweep: now };
+        let mut cgroups = Self {
+            backend,
+            prefix,
+            leftovers: BTreeSet::new(),
+            groups: HashMap::new(),
+            opened: now,
+            next_sweep: now,
+        };
         cgroups.leftovers = cgroups.find_leftovers(&family);
         cgroups.sweep();
         Ok(cgroups)
@@ -78,18 +88,19 @@ impl Cgroups {
     }
 
     /// The part of a sandbox's cgroups that has to exist before init does.
-    pub fn prepare_init(&self, sandbox: u64, owner: Option<u32>) -> Result<Option<Birthplace>> {
+    pub fn prepare_init(&mut self, sandbox: &str, owner: Option<u32>) -> Result<Option<Birthplace>> {
+        self.join_group(sandbox).map_err(refused)?;
         match &self.backend {
             Backend::V1(_) => Ok(None),
-            Backend::V2(tree) => tree.prepare_init(&self.sandbox(sandbox), owner).map(Some),
+            Backend::V2(tree) => tree.prepare_init(sandbox, owner).map(Some),
         }
     }
 
     /// The rest, which the launcher makes while init builds the root.
-    pub fn prepare_guest(&self, sandbox: u64, memory: u64) -> Result<()> {
+    pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> Result<()> {
         match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.prepare_guest(&self.sandbox(sandbox), memory),
-            Backend::V2(tree) => tree.prepare_guest(&self.sandbox(sandbox), memory),
+            Backend::V1(hierarchies) => hierarchies.prepare_guest(sandbox, memory),
+            Backend::V2(tree) => tree.prepare_guest(sandbox, memory),
         }
         .map_err(refused)
     }
@@ -103,14 +114,37 @@ impl Cgroups {
         .map_err(refused)
     }
 
-    pub fn sandbox(&self, sandbox: u64) -> String {
-        format!("{}-{sandbox}", self.prefix)
+    pub fn sandbox(&self, group: Option<u64>, sandbox: u64) -> String {
+        match group {
+            Some(group) => format!("{}-g{group}/{sandbox}", self.prefix),
+            None => format!("{}-{sandbox}", self.prefix),
+        }
     }
 
-    pub fn leaf(&self, sandbox: u64, command: u64) -> String {
+    fn join_group(&mut self, sandbox: &str) -> io::Result<()> {
+        let Some((group, member)) = sandbox.split_once('/') else { return Ok(()) };
+        let members = self.groups.entry(group.into()).or_default();
+        members.insert(member.into());
+        match &self.backend {
+            _ if members.len() > 1 => Ok(()),
+            Backend::V1(hierarchies) => hierarchies.all().iter().try_for_each(|folder| folder.ensure(group)),
+            Backend::V2(tree) => tree.prepare_group(group),
+        }
+    }
+
+    /// Removes the group's cgroup with its last sandbox.
+    pub fn leave_group(&mut self, sandbox: &str) {
+        let Some((group, member)) = sandbox.split_once('/') else { return };
+        if self.groups.get_mut(group).is_some_and(|members| members.remove(member) && members.is_empty()) {
+            self.groups.remove(group);
+            self.remove(group);
+        }
+    }
+
+    pub fn leaf(&self, sandbox: &str, command: u64) -> String {
         match self.backend {
-            Backend::V1(_) => format!("{}/command-{command}", self.sandbox(sandbox)),
-            Backend::V2(_) => format!("{}/guest/command-{command}", self.sandbox(sandbox)),
+            Backend::V1(_) => format!("{sandbox}/command-{command}"),
+            Backend::V2(_) => format!("{sandbox}/guest/command-{command}"),
         }
     }
 
@@ -151,6 +185,24 @@ impl Cgroups {
             // Kernels differ on whether the leaf or the limiting cgroup counts. Here they are one.
             fork_refused: self.pids().field(leaf, "pids.events", "max").is_ok_and(|refusals| refusals > 0),
         }
+    }
+
+    /// The memory of a sandbox that is neither a process's own nor cache.
+    pub fn memory_held(&self, sandbox: &str) -> Option<u64> {
+        let (shared, kernel) = match &self.backend {
+            Backend::V1(hierarchies) => {
+                let memory = hierarchies.memory();
+                // Files that were swapped out come back when they are read.
+                let swapped = memory.field(sandbox, "memory.stat", "total_swap").unwrap_or(0);
+                let shared = memory.field(sandbox, "memory.stat", "total_shmem").ok()?;
+                (shared + swapped, memory.number(sandbox, "memory.kmem.usage_in_bytes"))
+            }
+            Backend::V2(tree) => {
+                let field = |key| tree.top.field(&format!("{sandbox}/guest"), "memory.stat", key);
+                (field("shmem").ok()?, field("kernel"))
+            }
+        };
+        Some(shared + kernel.unwrap_or(0))
     }
 
     /// Removes a cgroup and those beneath it. False while any of them still has a process.

@@ -37,10 +37,7 @@ impl Residents {
             std::thread::sleep(GRACE / 20);
         };
         if !present.is_empty() {
-            match top.make(LEAF) {
-                Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {}
-                made => made.map_err(refused)?,
-            }
+            top.ensure(LEAF).map_err(refused)?;
             present.lines().try_for_each(|pid| top.write(LEAF, "cgroup.procs", pid)).map_err(refused)?;
         }
         let aside = top.read(LEAF, "cgroup.procs").unwrap_or_default();

@@ -55,6 +55,11 @@ impl Tree {
         Ok(tree)
     }
 
+    pub fn prepare_group(&self, group: &str) -> io::Result<()> {
+        self.top.ensure(group)?;
+        self.enable(group)
+    }
+
     /// Under `nsdelegate`, init can start a command in a cgroup only if its cgroup namespace holds
     /// both of them. So a short-lived child roots one at the sandbox while that is still a leaf.
     pub fn prepare_init(&self, sandbox: &str, owner: Option<u32>) -> Result<Birthplace> {

@@ -35,7 +35,8 @@ pub(super) struct Command {
 impl Launcher {
     pub(super) fn open(&mut self, sandbox: u64, request: &Open, owner: Channel, job: OwnedFd) {
         let (id, now) = (self.next_id(), Instant::now());
-        let leaf = self.cgroups.as_ref().map(|cgroups| cgroups.leaf(sandbox, id)).unwrap_or_default();
+        let place = self.cgroups.as_ref().zip(self.sandboxes.get(&sandbox));
+        let leaf = place.map(|(cgroups, sandbox)| cgroups.leaf(&sandbox.cgroup, id)).unwrap_or_default();
         let counters = Counters::default();
         let ending = Ending {
             exit: Exit::KILLED,
@@ -68,7 +69,13 @@ impl Launcher {
     fn start(&self, id: u64, command: &Command, request: &Open, job: OwnedFd) -> Result<()> {
         let sandbox = self.sandboxes.get(&command.sandbox);
         let (sandbox, init) =
-            sandbox.and_then(|sandbox| Some((sandbox, sandbox.init()?))).ok_or_else(stopped)?;
+            sandbox.and_then(|sandbox| Some((sandbox, sandbox.init()?))).ok_or_else(Error::stopped)?;
+        if !request.limits.is_within(sandbox.bounds(request.role)) {
+            return Err(Error::new(
+                ErrorCode::PermissionDenied,
+                "the limits are wider than the sandbox's policy",
+            ));
+        }
         if sandbox.running > MAX_COMMANDS {
             let message = format!("the sandbox already runs {MAX_COMMANDS} commands: wait for one to end");
             return Err(Error::new(ErrorCode::OverQuota, message));
@@ -261,8 +268,4 @@ impl Command {
 fn cores() -> u32 {
     let configured = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF).ok().flatten();
     configured.and_then(|count| NonZero::new(u32::try_from(count).ok()?)).map_or(1024, NonZero::get)
-}
-
-fn stopped() -> Error {
-    Error::new(ErrorCode::NotFound, "the sandbox has stopped")
 }

@@ -2,6 +2,7 @@
 //!
 //! It waits for nobody. Its sends never block, and what cannot be done at once is tried again later.
 
+mod allowed;
 mod commands;
 mod sandboxes;
 
@@ -12,6 +13,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
+use allowed::Allowed;
 use commands::Command;
 use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{Timespec, epoll};
@@ -21,7 +23,7 @@ use super::cgroup::Cgroups;
 use super::identity::Privilege;
 use super::{executable, landlock, process, rlimits};
 use crate::error::Context;
-use crate::wire::{Channel, Create, Host, Options, Received, VERSION};
+use crate::wire::{Channel, Host, Options, Received, ToLauncher, VERSION};
 use crate::{Error, Layer, Result};
 
 /// How soon to look again at something that is dying.
@@ -59,6 +61,7 @@ impl Watcher {
 struct Launcher {
     host: Host,
     privilege: Privilege,
+    allowed: Allowed,
     cgroups: Option<Cgroups>,
     watcher: Watcher,
     sandboxes: HashMap<u64, Sandbox>,
@@ -132,6 +135,7 @@ impl Launcher {
         Ok(Self {
             host: Host { landlock_abi, cgroup: cgroups.as_ref().map(Cgroups::version) },
             privilege,
+            allowed: Allowed::default(),
             cgroups,
             watcher: Watcher(epoll::create(epoll::CreateFlags::CLOEXEC).doing("make an epoll")?),
             sandboxes: HashMap::new(),
@@ -178,9 +182,14 @@ impl Launcher {
     /// Returns false once the supervisor is gone, however it went.
     fn hear_supervisor(&mut self, supervisor: &Channel) -> bool {
         match supervisor.receive() {
-            Ok(Some(Received { message: Create { plan }, mut fds })) => {
-                if let Some(socket) = fds.pop() {
-                    self.create(&plan, socket.into());
+            Ok(Some(Received { message, mut fds })) => {
+                match (message, fds.pop()) {
+                    (ToLauncher::Create { plan, group }, Some(socket)) => {
+                        self.create(&plan, group, socket.into())
+                    }
+                    (ToLauncher::Create { .. }, None) => {}
+                    (ToLauncher::Allow(plan), _) => self.allowed.add(plan),
+                    (ToLauncher::Seal, _) => self.allowed.seal(),
                 }
                 true
             }

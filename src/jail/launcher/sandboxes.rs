@@ -13,7 +13,7 @@ use crate::jail::identity::Privilege;
 use crate::jail::init::{self, Setup};
 use crate::jail::switch::{Wall, is_off};
 use crate::jail::{namespaces, process};
-use crate::wire::{Channel, FromInit, KillReason, Open, Plan, Received};
+use crate::wire::{Bounds, Channel, FromInit, KillReason, Plan, Received, Role, ToSandbox};
 use crate::{Error, ErrorCode, Result};
 
 /// Building takes milliseconds, unless a mount's source is on a filesystem that does not answer.
@@ -23,6 +23,10 @@ pub(super) struct Sandbox {
     /// To the supervisor. It closes once nothing of the sandbox is left.
     owner: Channel,
     pub host_uid: Option<u32>,
+    /// Its cgroup's name. Empty without cgroups.
+    pub cgroup: String,
+    guest_bounds: Bounds,
+    worker_bounds: Bounds,
     /// `None` once it has been reaped, or if it never started.
     init: Option<Init>,
     pub built: bool,
@@ -72,6 +76,14 @@ impl Sandbox {
         }
     }
 
+    /// The most that a process with this role may ask for.
+    pub fn bounds(&self, role: Role) -> &Bounds {
+        match role {
+            Role::Guest => &self.guest_bounds,
+            Role::Worker => &self.worker_bounds,
+        }
+    }
+
     /// The way to init, while the sandbox is alive.
     pub fn init(&self) -> Option<&Channel> {
         self.init.as_ref().filter(|_| self.killed_at.is_none()).map(|init| &init.mail)
@@ -79,11 +91,18 @@ impl Sandbox {
 }
 
 impl Launcher {
-    pub(super) fn create(&mut self, plan: &Plan, owner: Channel) {
+    pub(super) fn create(&mut self, plan: &Plan, group: Option<u64>, owner: Channel) {
+        if let Err(error) = self.allowed.check(plan) {
+            let _ = owner.send(&Err::<(), _>(error), &[]);
+            return;
+        }
         let id = self.next_id();
         let mut sandbox = Sandbox {
             owner,
             host_uid: None,
+            cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.sandbox(group, id)).unwrap_or_default(),
+            guest_bounds: plan.guest_bounds,
+            worker_bounds: plan.worker_bounds,
             init: None,
             built: false,
             created_at: Instant::now(),
@@ -108,8 +127,8 @@ impl Launcher {
         if let Privilege::Root(uids) = &mut self.privilege {
             sandbox.host_uid = Some(uids.take()?);
         }
-        let birthplace = match &self.cgroups {
-            Some(cgroups) => cgroups.prepare_init(id, sandbox.host_uid)?,
+        let birthplace = match &mut self.cgroups {
+            Some(cgroups) => cgroups.prepare_init(&sandbox.cgroup, sandbox.host_uid)?,
             None => None,
         };
         let cgroup_namespace = birthplace.as_ref().map(|place| place.namespace.as_fd());
@@ -126,16 +145,20 @@ impl Launcher {
         init.pidfd = Some(pidfd);
         self.watcher.add(&init.mail, Source::InitMail, id)?;
         self.watcher.add(&sandbox.owner, Source::Sandbox, id)?;
-        self.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.prepare_guest(id, plan.memory))
+        self.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.prepare_guest(&sandbox.cgroup, plan.memory))
     }
 
     pub(super) fn hear_sandbox(&mut self, id: u64) {
         let Some(sandbox) = self.sandboxes.get(&id) else { return };
-        match sandbox.owner.try_receive::<Open>() {
-            Ok(Some(Received { message, fds })) => {
+        match sandbox.owner.try_receive() {
+            Ok(Some(Received { message: ToSandbox::Open(request), fds })) => {
                 if let Ok([owner, job]) = <[OwnedFd; 2]>::try_from(fds) {
-                    self.open(id, &message, owner.into(), job);
+                    self.open(id, &request, owner.into(), job);
                 }
+            }
+            Ok(Some(Received { message: ToSandbox::Measure, mut fds })) => {
+                let held = self.cgroups.as_ref().and_then(|cgroups| cgroups.memory_held(&sandbox.cgroup));
+                let _ = fds.pop().map(|asker| Channel::from(asker).send(&held, &[]));
             }
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {}
@@ -233,13 +256,13 @@ impl Launcher {
     /// Removes what has finished dying, and returns when to try the rest again.
     pub(super) fn tend_sandboxes(&mut self) -> Option<Instant> {
         let mut wake = None;
-        let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
-        self.sandboxes.retain(|&id, sandbox| {
+        self.sandboxes.retain(|_, sandbox| {
+            let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
             sandbox.spent.retain(|leaf| !remove(leaf));
             let overdue = sandbox.killed_at.is_some_and(|at| at.elapsed() > PATIENCE);
             let reaped = sandbox.killed_at.is_some() && sandbox.init.is_none();
-            let name = || self.cgroups.as_ref().map(|cgroups| cgroups.sandbox(id)).unwrap_or_default();
-            if reaped && (remove(&name()) || overdue) {
+            if reaped && (remove(&sandbox.cgroup) || overdue) {
+                self.cgroups.iter_mut().for_each(|cgroups| cgroups.leave_group(&sandbox.cgroup));
                 if let (Privilege::Root(uids), Some(uid)) = (&mut self.privilege, sandbox.host_uid) {
                     uids.release(uid);
                 }

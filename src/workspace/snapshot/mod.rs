@@ -74,8 +74,14 @@ impl Snapshots {
     /// The limits are the sandbox's disk limit, 1,000,000 names, and those on paths at
     /// [`Manifest`](crate::Manifest).
     pub async fn save(&self, sandbox: &Sandbox) -> Result<Snapshot> {
+        self.save_within(sandbox, u64::MAX).await
+    }
+
+    /// As [`save`](Self::save), for a caller with a quota. It stops with
+    /// [`OverQuota`](crate::ErrorCode::OverQuota) once the archive would be over `room` bytes.
+    pub async fn save_within(&self, sandbox: &Sandbox, room: u64) -> Result<Snapshot> {
         let draft = self.blocking(|store| store.create()).await?;
-        let draft = transfer::save(sandbox, draft).await?;
+        let draft = transfer::save(sandbox, draft, room).await?;
         Ok(self.blocking(|_| draft.commit()).await?.keep())
     }
 

@@ -15,21 +15,21 @@ use crate::wire::files::Call;
 use crate::workspace::RAISE_DISK;
 use crate::workspace::calls::on_thread;
 use crate::workspace::stream::{BUFFER, Fault};
-use crate::{Error, Result, Sandbox};
+use crate::{Error, ErrorCode, Result, Sandbox};
 
 /// How long the worker of a dropped save has to put back the modes that it changed.
 const GRACE: Duration = Duration::from_secs(5);
 const WRITE: &str = "write the snapshot";
 
 /// Runs on a task of its own, so that a drop first closes the worker's stream and only later kills it.
-pub(super) async fn save(sandbox: &Sandbox, draft: Draft) -> Result<Draft> {
+pub(super) async fn save(sandbox: &Sandbox, draft: Draft, room: u64) -> Result<Draft> {
     let (sandbox, disk) = (sandbox.clone(), sandbox.disk());
     let (_caller, mut watcher) = watch::channel(());
     let caller = watcher.clone();
     let pack = async move {
         let _turn = sandbox.notes().turn.lock().await;
         let call = Call::Pack { limit: disk, may_unlock: !sandbox.notes().is_on_host() };
-        let receive = move |stream: &UnixStream| receive(stream, draft, disk, &caller);
+        let receive = move |stream: &UnixStream| receive(stream, draft, disk, room, &caller);
         Ok(sandbox.exchange(&call, |stream| on_thread(stream, receive)).await?.0)
     };
     let overdue = async move {
@@ -49,6 +49,7 @@ fn receive(
     mut stream: &UnixStream,
     draft: Draft,
     disk: u64,
+    room: u64,
     caller: &watch::Receiver<()>,
 ) -> Result<Draft, Fault> {
     let (mut sealer, mut buffer, mut length) = (Sealer::new(draft), vec![0; BUFFER], seal::LENGTH);
@@ -61,6 +62,11 @@ fn receive(
         caller.has_changed().map_err(|_| dropped())?;
         length += count as u64;
         check_length(length, disk)?;
+        if length > room {
+            let message =
+                format!("it is over the {room} bytes that are left. Delete a snapshot, or some files");
+            return Err(Error::new(ErrorCode::OverQuota, message).into());
+        }
         sealer.add(&buffer[..count]).doing(WRITE)?;
     }
 }
