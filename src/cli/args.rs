@@ -31,6 +31,12 @@ pub enum Action {
     /// Show or check a policy
     #[command(subcommand)]
     Policy(policy::Action),
+    /// Serve many tenants over HTTP
+    #[cfg(feature = "service")]
+    Serve(crate::serve::Serve),
+    /// Make an API key, and the hash that the service's config takes
+    #[cfg(feature = "service")]
+    Keygen(crate::serve::Keygen),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script
@@ -46,7 +52,9 @@ impl Action {
             Self::Doctor(doctor) => doctor.json,
             Self::Languages(languages) => languages.json,
             Self::Policy(action) => action.wants_json(),
-            Self::Completions { .. } => false,
+            #[cfg(feature = "service")]
+            Self::Keygen(keygen) => keygen.json,
+            _ => false,
         }
     }
 }

@@ -7,6 +7,11 @@ mod languages;
 mod options;
 mod policy;
 mod run;
+#[cfg(feature = "service")]
+mod serve;
+#[cfg(feature = "service")]
+#[path = "../service/mod.rs"]
+mod service;
 
 use std::process::ExitCode;
 
@@ -31,6 +36,10 @@ fn perform(action: Action) -> Result<u8> {
         Action::Doctor(doctor) => block_on(doctor.perform()),
         Action::Languages(languages) => block_on(languages.perform()),
         Action::Policy(action) => action.perform(),
+        #[cfg(feature = "service")]
+        Action::Serve(serve) => serve.perform(),
+        #[cfg(feature = "service")]
+        Action::Keygen(keygen) => keygen.perform(),
         Action::Completions { shell } => console::finish(Stream::Stdout, args::completions(shell), 0),
     }
 }

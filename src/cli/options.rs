@@ -121,9 +121,14 @@ enum Waiver {
 
 impl HostOptions {
     pub fn builder(&self) -> Builder {
+        self.builder_beneath(None)
+    }
+
+    /// `usual_parent` stands in for `--cgroup-parent`.
+    pub fn builder_beneath(&self, usual_parent: Option<PathBuf>) -> Builder {
         let mut builder = self.languages.builder().may_move_process(true);
         builder = self.waived().fold(builder, Builder::without);
-        builder = self.cgroup_parent.iter().fold(builder, Builder::cgroup_parent);
+        builder = usual_parent.iter().chain(&self.cgroup_parent).fold(builder, Builder::cgroup_parent);
         self.uid_range.iter().cloned().fold(builder, Builder::uid_range)
     }
 

@@ -1,0 +1,58 @@
+//! `stockade serve` and `stockade keygen`.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueHint};
+use stockade::Result;
+
+use crate::console::{self, Stream};
+use crate::options::HostOptions;
+use crate::service::{self, keys};
+
+#[derive(Args)]
+pub struct Serve {
+    /// The tenants and their quotas, in TOML. Without it there is one, whose key is STOCKADE_API_KEY or is printed
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    config: Option<PathBuf>,
+    /// Where to listen [default: 127.0.0.1:7878]
+    #[arg(long, value_name = "ADDR|unix:PATH")]
+    listen: Option<String>,
+    #[command(flatten)]
+    host: HostOptions,
+}
+
+#[derive(Args)]
+pub struct Keygen {
+    /// Print the key and its hash as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Serve {
+    pub fn perform(self) -> Result<u8> {
+        let builder = self.host.builder_beneath(own_unit());
+        service::serve(builder, self.config.as_deref(), self.listen.as_deref()).map(|()| 0)
+    }
+}
+
+/// On cgroup v2, the cgroup of the systemd service that this process is. A scope of their own would
+/// take the sandboxes out of the unit's limits, and out of its reach.
+fn own_unit() -> Option<PathBuf> {
+    std::env::var("SYSTEMD_EXEC_PID").ok().filter(|pid| *pid == std::process::id().to_string())?;
+    let membership = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    Some(membership.trim_end().strip_prefix("0::")?.into())
+}
+
+impl Keygen {
+    pub fn perform(self) -> Result<u8> {
+        let key = keys::generate()?;
+        let hash = keys::Hash::of(key.as_bytes()).to_string();
+        let answer = match self.json {
+            true => console::json_line(&serde_json::json!({"key": key, "key_sha256": hash}))?,
+            false => format!(
+                "# For the client, and stored nowhere:\nkey = \"{key}\"\n# For the config:\nkey_sha256 = [\"{hash}\"]\n"
+            ),
+        };
+        console::finish(Stream::Stdout, answer, 0)
+    }
+}

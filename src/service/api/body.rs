@@ -1,0 +1,172 @@
+//! Reading a request's body and query within their limits, with errors that name the field.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use axum::RequestExt;
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use http_body_util::BodyExt;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{DeserializeOwned, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use stockade::ErrorCode;
+use tokio::time::Instant;
+
+use super::gate::Caller;
+use crate::service::failure::{Failure, Reply};
+
+/// A value takes more memory once it is parsed than its text did.
+const MAX_VALUES: usize = 50_000;
+/// A body earns its client this much more time for each byte: 64 KiB a second.
+const PACE: Duration = Duration::from_nanos(15_259);
+
+/// A body that is a JSON object, whatever its `Content-Type`. An empty one is `{}`.
+pub(super) struct Json<T>(pub T);
+
+pub(super) struct Query<T>(pub T);
+
+/// Serde would also take an array for a struct.
+pub(super) struct Object<T>(pub T);
+
+/// A body as it arrives.
+pub(super) struct Incoming {
+    body: Body,
+    most: u64,
+    received: u64,
+    /// How much longer the client may keep the service waiting.
+    credit: Duration,
+    patience: Duration,
+}
+
+impl Incoming {
+    pub fn new(caller: &Caller, body: Body, most: u64) -> Reply<Self> {
+        let patience = caller.service.settings.http.client_timeout.0;
+        let incoming = Self { body, most, received: 0, credit: patience, patience };
+        incoming.check(incoming.length().unwrap_or(0)).map(|()| incoming)
+    }
+
+    /// What the client has announced.
+    pub fn length(&self) -> Option<u64> {
+        self.body.size_hint().exact()
+    }
+
+    pub async fn next(&mut self) -> Reply<Option<Bytes>> {
+        let start = Instant::now();
+        let frame = tokio::time::timeout(self.credit, self.body.frame()).await.map_err(|_| {
+            Failure::invalid("body", "it came too slowly. Send at least 64 KiB a second")
+                .with_status(StatusCode::REQUEST_TIMEOUT)
+        })?;
+        let frame =
+            frame.transpose().map_err(|_| Failure::invalid("body", "it was cut short. Send it again"))?;
+        let Some(bytes) = frame.map(|frame| frame.into_data().unwrap_or_default()) else { return Ok(None) };
+        let earned = PACE * u32::try_from(bytes.len()).unwrap_or(u32::MAX);
+        self.credit = (self.credit.saturating_sub(start.elapsed()) + earned).min(self.patience);
+        self.received += bytes.len() as u64;
+        self.check(self.received).map(|()| Some(bytes))
+    }
+
+    fn check(&self, length: u64) -> Reply<()> {
+        if length > self.most {
+            return Err(Failure::new(
+                ErrorCode::TooLarge,
+                format!("it is over the limit of {} bytes", self.most),
+            )
+            .at("body"));
+        }
+        Ok(())
+    }
+}
+
+pub(super) async fn read_all(caller: &Caller, body: Body) -> Reply<Vec<u8>> {
+    let mut incoming = Incoming::new(caller, body, caller.service.settings.http.max_body.0)?;
+    let mut all = Vec::new();
+    while let Some(bytes) = incoming.next().await? {
+        caller.hold(bytes.len() as u64)?;
+        all.extend_from_slice(&bytes);
+    }
+    Ok(all)
+}
+
+pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
+    if separators(bytes) > MAX_VALUES {
+        return Err(
+            Failure::new(ErrorCode::TooLarge, format!("it has more than {MAX_VALUES} values")).at("body")
+        );
+    }
+    let bytes = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes);
+    let mut json = serde_json::Deserializer::from_slice(if bytes.is_empty() { b"{}" } else { bytes });
+    let Object(value) = read(&mut json, "body")?;
+    json.end().map(|()| value).map_err(|cause| Failure::invalid("body", cause.to_string()))
+}
+
+/// `whole` is blamed for a fault that is in no one field.
+pub(super) fn read<'de, T: Deserialize<'de>>(from: impl Deserializer<'de>, whole: &str) -> Reply<T> {
+    serde_path_to_error::deserialize(from).map_err(|error| {
+        let (why, path) = (error.inner().to_string(), error.path().to_string());
+        let named = ["missing field `", "duplicate field `"].iter().find_map(|start| why.strip_prefix(start));
+        let named = named.and_then(|rest| rest.split('`').next());
+        let path = path.trim_end_matches(['.', '?']);
+        let field = Vec::from_iter([path].into_iter().chain(named).filter(|part| !part.is_empty())).join(".");
+        Failure::invalid(if field.is_empty() { whole } else { &field }, why)
+    })
+}
+
+/// The commas and opening brackets outside strings.
+fn separators(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut is_escaped) = (0, false, false);
+    for byte in json {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => in_string = !in_string,
+            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
+    type Rejection = Failure;
+
+    async fn from_request(mut request: Request, _: &S) -> Reply<Self> {
+        let caller: Caller = request.extract_parts().await?;
+        parse(&read_all(&caller, request.into_body()).await?).map(Self)
+    }
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Reply<Self> {
+        let query = parts.uri.query().unwrap_or_default();
+        // The form parser would put in replacement characters, and so name another file.
+        if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
+            return Err(Failure::invalid("query", "it is not UTF-8"));
+        }
+        read(serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes())), "query").map(Self)
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Fields<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Fields<T> {
+            type Value = T;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("a JSON object")
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<T, M::Error> {
+                T::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+
+        deserializer.deserialize_map(Fields(PhantomData)).map(Self)
+    }
+}

@@ -1,0 +1,76 @@
+//! What a running job tells its client, as server-sent events or over a WebSocket.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Serialize, Serializer};
+use stockade::{Event, ExecOutput};
+
+use super::job::Encoding;
+use crate::service::failure::{Failure, Reply};
+
+/// A result, with its streams spelled as the client asked.
+pub(super) struct Spelled(pub ExecOutput, pub Encoding);
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(super) enum Notice {
+    Start {
+        id: String,
+    },
+    Stdout {
+        data: String,
+    },
+    Stderr {
+        data: String,
+    },
+    Result(Box<Spelled>),
+    Error {
+        error: Failure,
+    },
+    /// A WebSocket message was not understood, and the command goes on.
+    Rejected {
+        error: Failure,
+    },
+}
+
+impl Serialize for Spelled {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.1 {
+            Encoding::Utf8 => self.0.serialize(serializer),
+            Encoding::Base64 => self.0.with_base64().serialize(serializer),
+        }
+    }
+}
+
+impl Notice {
+    /// `None` for a piece that is only the start of a character.
+    pub fn of(event: &Event, encoding: Encoding) -> Option<Self> {
+        let (chunk, notice): (_, fn(String) -> Self) = match event {
+            Event::Stdout(chunk) => (chunk, |data| Self::Stdout { data }),
+            Event::Stderr(chunk) => (chunk, |data| Self::Stderr { data }),
+            _ => return None,
+        };
+        let data = match encoding {
+            Encoding::Utf8 => chunk.text().into_owned(),
+            Encoding::Base64 => BASE64_STANDARD.encode(chunk.bytes()),
+        };
+        (!data.is_empty()).then(|| notice(data))
+    }
+
+    pub fn last(result: Reply<ExecOutput>, encoding: Encoding) -> Self {
+        match result {
+            Ok(out) => Self::Result(Box::new(Spelled(out, encoding))),
+            Err(error) => Self::Error { error },
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Start { .. } => "start",
+            Self::Stdout { .. } => "stdout",
+            Self::Stderr { .. } => "stderr",
+            Self::Result(_) => "result",
+            Self::Error { .. } => "error",
+            Self::Rejected { .. } => "rejected",
+        }
+    }
+}

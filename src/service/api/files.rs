@@ -1,0 +1,259 @@
+//! A long-lived sandbox's files. Every path is the guest's, and is opened inside the sandbox.
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use stockade::{ChangeKind, Error, ErrorCode, FileKind, Stage};
+use utoipa::{IntoParams, ToSchema};
+
+use super::body::{self, Incoming, Query};
+use super::gate::{Caller, Own};
+use crate::service::admission::Need;
+use crate::service::audit::timestamp;
+use crate::service::failure::{Failure, Reply};
+use crate::service::live::{Claim, Use};
+
+/// A patch holds the old and the new version of the files that it changes, up to the disk limit.
+const PATCH_WORKER: u64 = 64 << 20;
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Place {
+    /// Relative to `/workspace`, or absolute as the guest sees it.
+    #[param(min_length = 1, example = "notes.txt")]
+    path: String,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Folder {
+    /// Without it, `/workspace`.
+    #[param(min_length = 1, example = ".", nullable = false)]
+    path: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Removal {
+    /// Relative to `/workspace`, or absolute as the guest sees it.
+    #[param(min_length = 1, example = "notes.txt")]
+    path: String,
+    /// Also remove all that a folder holds.
+    #[serde(default)]
+    #[param(required = false)]
+    recursive: bool,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Stat {
+    /// `file`, `folder`, `link` or `other`.
+    #[schema(value_type = String)]
+    kind: FileKind,
+    size: u64,
+    /// The permission bits, as a number.
+    mode: u32,
+    #[schema(format = DateTime)]
+    modified: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Entry {
+    /// With replacement characters if it is not UTF-8.
+    name: String,
+    #[serde(flatten)]
+    stat: Stat,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Listing {
+    entries: Vec<Entry>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Change {
+    path: String,
+    /// `created`, `modified`, `deleted` or `renamed`.
+    #[schema(value_type = String)]
+    kind: ChangeKind,
+    /// The file that it was renamed or copied from.
+    from: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Changes {
+    changes: Vec<Change>,
+}
+
+/// Raw bytes.
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+struct Content(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
+
+fn at<'a>(live: &'a Use, field: &'a str) -> impl Fn(Error) -> Failure + 'a {
+    move |error| live.explain(error, |error| Failure::from(error).at(field))
+}
+
+fn disk_of(live: &Use) -> u64 {
+    live.policy.policy.limits_of(Stage::Run).disk.unwrap_or(0)
+}
+
+/// Runs a call that can add up to `growth` bytes to what the sandbox holds, or take some away.
+async fn changing<T>(
+    caller: &Caller,
+    live: &Use,
+    growth: u64,
+    call: impl Future<Output = Reply<T>>,
+) -> Reply<T> {
+    let account = &caller.tenant.account;
+    let claim = Claim::new(account.admit(Need::memory(growth.min(account.most_memory()))).await?, Some(live));
+    let result = call.await;
+    claim.release().await;
+    result
+}
+
+/// Download a file
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files", operation_id = "read_file", tag = "files", params(Place), responses(
+    (status = 200, description = "Its bytes", body = Content, content_type = "application/octet-stream")
+))]
+pub(super) async fn read(caller: Caller, Own(live): Own, Query(place): Query<Place>) -> Reply<Response> {
+    let reader = live.sandbox.open_file(&place.path).await.map_err(at(&live, "path"))?;
+    let (size, most) = (reader.size(), caller.service.settings.http.max_file.0);
+    if size > most {
+        let why = format!("the file has {size} bytes, and the limit for one transfer is {most}. Split it");
+        return Err(Failure::new(ErrorCode::TooLarge, why).at("path"));
+    }
+    let chunks = futures_util::stream::try_unfold((reader, live), async |(mut reader, live)| {
+        Ok::<_, Error>(reader.next_chunk().await?.map(|chunk| (chunk, (reader, live))))
+    });
+    // A guest chose the bytes, so no browser may take them for a page.
+    let kind =
+        [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    Ok((kind, [(header::CONTENT_LENGTH, size)], Body::from_stream(chunks)).into_response())
+}
+
+/// Upload a file
+///
+/// It appears whole, with its parent folders, or not at all.
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/files", operation_id = "write_file", tag = "files", params(Place),
+    request_body(content = Option<Content>, content_type = "application/octet-stream"),
+    responses((status = 204, description = "It is in place"))
+)]
+pub(super) async fn write(
+    caller: Caller,
+    Own(live): Own,
+    Query(place): Query<Place>,
+    body: Body,
+) -> Reply<StatusCode> {
+    let mut incoming = Incoming::new(&caller, body, caller.service.settings.http.max_file.0)?;
+    let growth = incoming.length().unwrap_or(u64::MAX).min(disk_of(&live));
+    let upload = async {
+        let mut writer = live.sandbox.create_file(&place.path).await.map_err(at(&live, "path"))?;
+        while let Some(bytes) = incoming.next().await? {
+            writer.write(bytes).await.map_err(at(&live, "body"))?;
+        }
+        writer.finish().await.map_err(|error| {
+            at(&live, if error.code() == ErrorCode::TooLarge { "body" } else { "path" })(error)
+        })
+    };
+    changing(&caller, &live, growth.max(1), upload).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Remove a file, a link or a folder
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", operation_id = "remove_file", tag = "files", params(Removal),
+    responses((status = 204, description = "It is gone"))
+)]
+pub(super) async fn remove(
+    caller: Caller,
+    Own(live): Own,
+    Query(removal): Query<Removal>,
+) -> Reply<StatusCode> {
+    let call = async {
+        let (sandbox, path) = (&live.sandbox, &removal.path);
+        let removed =
+            if removal.recursive { sandbox.remove_all(path).await } else { sandbox.remove(path).await };
+        removed.map_err(at(&live, "path"))
+    };
+    changing(&caller, &live, 0, call).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// List a folder
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/dir", operation_id = "list_dir", tag = "files", params(Folder), responses(
+    (status = 200, description = "Sorted by name. Links are not followed", body = Listing)
+))]
+pub(super) async fn list(
+    caller: Caller,
+    Own(live): Own,
+    Query(folder): Query<Folder>,
+) -> Reply<Json<Listing>> {
+    let entries =
+        live.sandbox.list_dir(folder.path.as_deref().unwrap_or(".")).await.map_err(at(&live, "path"))?;
+    caller.hold(entries.iter().map(|entry| entry.name.len() as u64 + 100).sum())?;
+    let describe = |entry: stockade::DirEntry| Entry {
+        name: entry.name.to_string_lossy().into(),
+        stat: Stat {
+            kind: entry.kind,
+            size: entry.size,
+            mode: entry.mode,
+            modified: timestamp(entry.modified),
+        },
+    };
+    Ok(Json(Listing { entries: entries.into_iter().map(describe).collect() }))
+}
+
+/// Make a folder and its parents
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/dir", tag = "files", params(Place), responses(
+    (status = 204, description = "It exists")
+))]
+pub(super) async fn make_dir(
+    caller: Caller,
+    Own(live): Own,
+    Query(place): Query<Place>,
+) -> Reply<StatusCode> {
+    let call = async { live.sandbox.make_dir(&place.path).await.map_err(at(&live, "path")) };
+    changing(&caller, &live, 1, call).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Remove a folder, as `DELETE` on `files` does
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/dir", tag = "files", params(Removal), responses(
+    (status = 204, description = "It is gone")
+))]
+pub(super) async fn remove_dir(caller: Caller, own: Own, removal: Query<Removal>) -> Reply<StatusCode> {
+    remove(caller, own, removal).await
+}
+
+/// Describe what is at a path, following links
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/stat", tag = "files", params(Place), responses(
+    (status = 200, description = "What is there", body = Stat)
+))]
+pub(super) async fn stat(Own(live): Own, Query(place): Query<Place>) -> Reply<Json<Stat>> {
+    let found = live.sandbox.stat(&place.path).await.map_err(at(&live, "path"))?;
+    Ok(Json(Stat {
+        kind: found.kind,
+        size: found.size,
+        mode: found.mode,
+        modified: timestamp(found.modified),
+    }))
+}
+
+/// Apply a unified diff, whole or not at all
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/patch", operation_id = "apply_patch", tag = "files",
+    request_body(content = String, content_type = "text/plain", example = "--- /dev/null\n+++ a.txt\n@@ -0,0 +1 @@\n+hi\n"),
+    responses((status = 200, description = "What it changed", body = Changes))
+)]
+pub(super) async fn patch(caller: Caller, Own(live): Own, body: Body) -> Reply<Json<Changes>> {
+    let diff = body::read_all(&caller, body).await?;
+    let call = async { live.sandbox.apply_patch(diff).await.map_err(at(&live, "body")) };
+    let changes = changing(&caller, &live, disk_of(&live) + PATCH_WORKER, call).await?;
+    let text = |path: std::path::PathBuf| path.to_string_lossy().into_owned();
+    let describe = |change: stockade::Change| Change {
+        path: text(change.path),
+        kind: change.kind,
+        from: change.from.map(text),
+    };
+    Ok(Json(Changes { changes: changes.into_iter().map(describe).collect() }))
+}

@@ -1,0 +1,102 @@
+//! The routes for an operator's probes and scrapers, which need no key.
+
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, header};
+use axum::response::IntoResponse;
+use serde::Serialize;
+use stockade::{Command, ErrorCode, Policy, Result, Stockade};
+use utoipa::ToSchema;
+
+use super::{Shared, gate};
+use crate::service::failure::{Failure, Reply};
+use crate::service::{broken, say};
+
+/// Anyone can ask, so one check answers all who ask within this time.
+const FRESH: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Readiness {
+    stockade: Stockade,
+    policies: Vec<Policy>,
+    last: tokio::sync::Mutex<(Instant, bool)>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Health {
+    status: &'static str,
+}
+
+impl Readiness {
+    /// Fails if a policy's sandbox cannot be built on this host.
+    pub async fn new(stockade: &Stockade, policies: impl Iterator<Item = &Policy>) -> Result<Self> {
+        let policies = policies.cloned().collect();
+        let readiness = Self { stockade: stockade.group(), policies, last: (Instant::now(), true).into() };
+        readiness.check().await.map(|()| readiness)
+    }
+
+    /// What the guest then does depends on the policy's limits, and is not the host's fault.
+    async fn check(&self) -> Result<()> {
+        for policy in &self.policies {
+            let run = self.stockade.run(policy, Command::new("/bin/true").cwd("/"));
+            tokio::time::timeout(PATIENCE, run).await.map_err(|cause| broken("build a sandbox", cause))??;
+        }
+        Ok(())
+    }
+
+    async fn holds(&self) -> bool {
+        let mut last = self.last.lock().await;
+        if last.0.elapsed() > FRESH {
+            // Stamped first, so that clients who hang up cannot start a check each.
+            last.0 = Instant::now();
+            let checked = self.check().await.inspect_err(|error| say(format_args!("not ready: {error}")));
+            *last = (Instant::now(), checked.is_ok());
+        }
+        last.1
+    }
+}
+
+/// Whether the process answers
+#[utoipa::path(get, path = "/healthz", tag = "operations", security(), responses(
+    (status = 200, description = "It does", body = Health)
+))]
+pub(super) async fn alive() -> Json<Health> {
+    Json(Health { status: "ok" })
+}
+
+/// Whether a command runs in a real sandbox of each policy, and the service is not draining
+#[utoipa::path(get, path = "/readyz", tag = "operations", security(), responses(
+    (status = 200, description = "It does", body = Health)
+))]
+pub(super) async fn ready(State(service): Shared) -> Reply<Json<Health>> {
+    if service.visits.is_closed() {
+        return Err(Failure::draining());
+    }
+    if !service.readiness.holds().await {
+        return Err(Failure::new(
+            ErrorCode::Unavailable,
+            "a sandbox cannot be built. The service's log has the cause",
+        ));
+    }
+    Ok(alive().await)
+}
+
+/// Prometheus metrics
+///
+/// With no key, the host's totals. A tenant's key adds that tenant's series, and the metrics key adds every tenant's.
+#[utoipa::path(get, path = "/metrics", tag = "operations", security((), ("key" = [])), responses(
+    (status = 200, description = "In the text format", body = String, content_type = "text/plain")
+))]
+pub(super) async fn metrics(State(service): Shared, headers: HeaderMap) -> Reply<impl IntoResponse> {
+    let roll = service.tenants.roll();
+    let shown = match gate::key_in(&headers) {
+        None => Vec::new(),
+        Some(key) if key.is_among(&roll.metrics_keys) => roll.tenants.values().cloned().collect(),
+        Some(key) => vec![roll.owner_of(&key).ok_or_else(gate::unauthorized)?.clone()],
+    };
+    let text = crate::service::metrics::render(&service, &shown)
+        .map_err(|cause| broken("gather the metrics", cause))?;
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}

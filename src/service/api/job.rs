@@ -1,0 +1,238 @@
+//! What a client asks to run.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use stockade::{Command, ErrorCode, Language, Manifest, Program, Stockade};
+use utoipa::ToSchema;
+
+use super::body::Object;
+use super::limits::Narrowing;
+use crate::service::failure::{Failure, Reply};
+
+const MAX_FILES: usize = 1000;
+/// The kernel's limits on one argument or variable, and on all of them.
+const MAX_STRING: usize = 128 << 10;
+const MAX_STRINGS: usize = 1 << 20;
+
+/// One of `language` with `code`, `language` with `files`, and `command`.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(examples(json!({"language": "python", "code": "print(6 * 7)"}), json!({"command": ["uname", "-s"]})))]
+pub(super) struct Job {
+    /// A name or an alias from `/v1/languages`.
+    pub language: Option<String>,
+    /// The program's source.
+    pub code: Option<String>,
+    /// The program's files.
+    #[schema(value_type = Option<Vec<File>>, min_items = 1, max_items = 1000)]
+    pub files: Option<Vec<Object<File>>>,
+    /// The path in `files` that starts the program. Without it, that is the `main.*` or else the first.
+    pub entry: Option<String>,
+    /// A program in the sandbox, and its arguments. No shell reads them.
+    #[schema(min_items = 1)]
+    pub command: Option<Vec<String>>,
+    /// More arguments.
+    pub args: Option<Vec<String>>,
+    /// All of the standard input.
+    pub stdin: Option<String>,
+    /// How `stdin` is spelled.
+    pub stdin_encoding: Option<Encoding>,
+    /// Environment variables.
+    pub env: Option<BTreeMap<String, String>>,
+    /// The working directory. A relative one is beneath `/workspace`.
+    pub cwd: Option<String>,
+    /// The name of one of your policies. Without it, that is the first, or the sandbox's.
+    pub policy: Option<String>,
+    pub limits: Option<Narrowing>,
+    /// How the output is spelled.
+    pub encoding: Option<Encoding>,
+    /// Rows and columns. Only a WebSocket can ask for one.
+    #[serde(skip)]
+    pub terminal: Option<(u16, u16)>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct File {
+    /// Relative, with no `..`.
+    pub path: String,
+    pub content: String,
+    /// How `content` is spelled.
+    pub encoding: Option<Encoding>,
+}
+
+/// In `utf8`, which is the default, output that is not text gets replacement characters.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case", try_from = "String")]
+pub(super) enum Encoding {
+    #[default]
+    Utf8,
+    Base64,
+}
+
+pub(super) enum Work<'a> {
+    Command(Command),
+    Program(Program, &'a Language),
+}
+
+impl TryFrom<String> for Encoding {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        match name.as_str() {
+            "utf8" => Ok(Self::Utf8),
+            "base64" => Ok(Self::Base64),
+            _ => Err("write \"utf8\" or \"base64\""),
+        }
+    }
+}
+
+impl Encoding {
+    pub fn decode(self, text: String, field: &str) -> Reply<Vec<u8>> {
+        match self {
+            Self::Utf8 => Ok(text.into()),
+            Self::Base64 => {
+                let bare = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
+                BASE64_STANDARD
+                    .decode(bare)
+                    .map_err(|cause| Failure::invalid(field, format!("it is not base64: {cause}")))
+            }
+        }
+    }
+}
+
+/// A command and a program have these methods each, and share no trait.
+macro_rules! with_options {
+    ($task:expr, $job:expr) => {{
+        let mut task = $task.args($job.args.iter().flatten());
+        task = $job.env.iter().flatten().fold(task, |task, (name, value)| task.env(name, value));
+        task = $job.cwd.iter().fold(task, |task, cwd| task.cwd(cwd));
+        task = $job.terminal.iter().fold(task, |task, (rows, columns)| task.terminal(*rows, *columns));
+        match $job.stdin.take() {
+            Some(text) => task.stdin($job.stdin_encoding.unwrap_or_default().decode(text, "stdin")?),
+            None => task,
+        }
+    }};
+}
+
+impl Job {
+    /// Takes the source and the input out of the request.
+    pub fn work<'a>(&mut self, stockade: &'a Stockade) -> Reply<Work<'a>> {
+        self.check_strings()?;
+        let Some(command) = self.command.take() else {
+            let (program, language) = self.program(stockade)?;
+            return Ok(Work::Program(with_options!(program, self), language));
+        };
+        let for_programs = [
+            ("language", self.language.is_some()),
+            ("code", self.code.is_some()),
+            ("files", self.files.is_some()),
+            ("entry", self.entry.is_some()),
+        ];
+        if let Some((field, _)) = for_programs.iter().find(|(_, is_given)| *is_given) {
+            return Err(Failure::invalid(field, "it cannot go with command. Leave one out"));
+        }
+        let (program, args) =
+            command.split_first().filter(|(program, _)| !program.is_empty()).ok_or_else(|| {
+                Failure::invalid(
+                    "command",
+                    "it has no program. Write one and its arguments, such as [\"ls\", \"-l\"]",
+                )
+            })?;
+        Ok(Work::Command(with_options!(Command::new(program).args(args), self)))
+    }
+
+    fn program<'a>(&mut self, stockade: &'a Stockade) -> Reply<(Program, &'a Language)> {
+        let name = self.language.as_deref().ok_or_else(|| {
+            Failure::invalid("language", "it is missing. Give language with code or files, or give command")
+        })?;
+        let language = installed(stockade, name)?;
+        let program = match (self.code.take(), self.files.take()) {
+            (Some(_), Some(_)) => {
+                return Err(Failure::invalid("files", "it cannot go with code. Leave one out"));
+            }
+            (Some(_), None) if self.entry.is_some() => {
+                return Err(Failure::invalid("entry", "it goes only with files"));
+            }
+            (Some(code), None) => Program::new(name, code),
+            (None, None) => return Err(Failure::invalid("code", "it is missing. Give code or files")),
+            (None, Some(files)) => self.project(language, files)?,
+        };
+        Ok((program, language))
+    }
+
+    fn project(&self, language: &Language, files: Vec<Object<File>>) -> Reply<Program> {
+        if !(1..=MAX_FILES).contains(&files.len()) {
+            return Err(Failure::invalid("files", format!("give from 1 to {MAX_FILES} of them")));
+        }
+        let paths = || files.iter().map(|file| Path::new(&file.0.path));
+        let is_main = |path: &&Path| {
+            path.with_extension("").as_os_str().eq_ignore_ascii_case("main") && is_source(language, path)
+        };
+        let entry = match &self.entry {
+            Some(entry) => paths().find(|path| *path == Path::new(entry)),
+            None => paths().find(is_main).or(paths().next()),
+        };
+        let entry = entry
+            .ok_or_else(|| Failure::invalid("entry", "it is not the path of one of the files"))?
+            .to_owned();
+        let mut manifest = Manifest::new();
+        for (index, Object(file)) in files.into_iter().enumerate() {
+            let content =
+                file.encoding.unwrap_or_default().decode(file.content, &format!("files[{index}].content"))?;
+            manifest = manifest.file(file.path, content);
+        }
+        Ok(Program::from_files(language.name(), entry, manifest))
+    }
+
+    /// The library checks these too, but cannot say which field is at fault.
+    fn check_strings(&self) -> Reply<()> {
+        let lists = [("command", &self.command), ("args", &self.args)];
+        let words = lists
+            .into_iter()
+            .flat_map(|(field, list)| list.iter().flatten().map(move |word| (field, "", word)));
+        let variables = self.env.iter().flatten().map(|(name, value)| ("env", name.as_str(), value));
+        let mut total = 0;
+        for (field, name, text) in words.chain(variables).chain(self.cwd.iter().map(|cwd| ("cwd", "", cwd))) {
+            // With an equals sign, a terminator and a pointer.
+            let length = name.len() + text.len() + 2;
+            total += length + 8;
+            if length > MAX_STRING || total > MAX_STRINGS {
+                let why =
+                    "each argument and variable is under 128 KiB, and all come to 1 MiB. Use stdin or a file";
+                return Err(Failure::new(ErrorCode::TooLarge, why).at(field));
+            }
+            if name.contains('\0') || text.contains('\0') {
+                return Err(Failure::invalid(
+                    field,
+                    "it holds a NUL byte. Pass binary data on stdin or in a file",
+                ));
+            }
+            if field == "env" && (name.is_empty() || name.contains('=')) {
+                return Err(Failure::invalid(
+                    field,
+                    format!("{name:?} is empty or has a \"=\", so it cannot name a variable"),
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn installed<'a>(stockade: &'a Stockade, name: &str) -> Reply<&'a Language> {
+    let language = stockade.language(name).map_err(|error| Failure::from(error).at("language"))?;
+    // The library's reason names host paths.
+    language.locate().map(|_| language).map_err(|_| {
+        let why =
+            format!("{} is not installed on this host. /v1/languages lists those that are", language.name());
+        Failure::new(ErrorCode::LanguageUnavailable, why).at("language")
+    })
+}
+
+pub(super) fn is_source(language: &Language, path: &Path) -> bool {
+    path.extension()
+        .is_some_and(|found| language.extensions().iter().any(|own| found.eq_ignore_ascii_case(own)))
+}

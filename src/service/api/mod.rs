@@ -1,0 +1,88 @@
+//! The routes. Each is declared once, for the router and for the OpenAPI document.
+
+mod attach;
+mod body;
+mod events;
+mod files;
+mod gate;
+mod health;
+mod job;
+mod limits;
+mod openapi;
+mod piston;
+mod plan;
+mod run;
+mod sandboxes;
+mod snapshots;
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::{Method, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state, map_response};
+use axum::response::Response;
+use axum::{Router, routing};
+pub(super) use health::Readiness;
+use stockade::ErrorCode;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::Service;
+use super::failure::Failure;
+
+type Shared = State<Arc<Service>>;
+
+pub(super) fn router(service: &Arc<Service>) -> Router {
+    let for_tenants = OpenApiRouter::new()
+        .routes(routes!(run::run))
+        .routes(routes!(run::languages))
+        .routes(routes!(sandboxes::create, sandboxes::list))
+        .routes(routes!(sandboxes::show, sandboxes::delete))
+        .routes(routes!(run::exec))
+        .routes(routes!(attach::attach))
+        .routes(routes!(files::read, files::write, files::remove))
+        .routes(routes!(files::list, files::make_dir, files::remove_dir))
+        .routes(routes!(files::stat))
+        .routes(routes!(files::patch))
+        .routes(routes!(snapshots::save))
+        .routes(routes!(snapshots::list))
+        .routes(routes!(snapshots::delete))
+        .route_layer(from_fn_with_state(service.clone(), gate::with_key));
+    let piston = OpenApiRouter::new()
+        .routes(routes!(piston::runtimes))
+        .routes(routes!(piston::execute))
+        .route_layer(from_fn_with_state(service.clone(), gate::with_key_or_keyless))
+        .route_layer(map_response(piston::restate));
+    let (router, document) = OpenApiRouter::with_openapi(openapi::outline())
+        .merge(for_tenants)
+        .merge(piston)
+        .routes(routes!(health::alive))
+        .routes(routes!(health::ready))
+        .routes(routes!(health::metrics))
+        .split_for_parts();
+    let document = Bytes::from(openapi::finish(document));
+    router
+        .route(
+            "/openapi.json",
+            routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)),
+        )
+        .method_not_allowed_fallback(wrong_method)
+        .fallback(async || {
+            Failure::new(ErrorCode::NotFound, "there is no such route. /openapi.json lists them")
+        })
+        .layer(from_fn_with_state(service.clone(), count))
+        .with_state(service.clone())
+}
+
+async fn wrong_method(method: Method) -> Failure {
+    let why = format!("this route has no {method}. The Allow header lists what it has");
+    Failure::new(ErrorCode::InvalidRequest, why).with_status(StatusCode::METHOD_NOT_ALLOWED)
+}
+
+async fn count(State(service): Shared, request: Request, next: Next) -> Response {
+    let route = request.extensions().get::<MatchedPath>().cloned();
+    let response = next.run(request).await;
+    service.metrics.count_response(route.as_ref().map_or("none", MatchedPath::as_str), response.status());
+    response
+}

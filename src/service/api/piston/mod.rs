@@ -1,0 +1,106 @@
+//! Piston's v2 routes, for clients that were written against it.
+
+mod request;
+mod result;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use request::Execute;
+use result::{Execution, Transcript};
+use serde::Serialize;
+use stockade::Language;
+use utoipa::ToSchema;
+
+use super::gate::Caller;
+use super::plan::Plan;
+use super::{Shared, body};
+use crate::service::Service;
+use crate::service::failure::{Failure, Reply};
+
+/// Piston's names for the built-in languages, where they are not Stockade's too. The first is its main one.
+const NAMES: [(&str, &[&str]); 6] = [
+    ("python", &["python", "py3", "python3.10"]),
+    ("javascript", &["javascript", "node-javascript", "node-js"]),
+    ("typescript", &["typescript", "node-ts", "tsc", "typescript5", "ts5"]),
+    ("c", &["c", "gcc"]),
+    ("cpp", &["c++", "g++"]),
+    ("csharp", &["csharp", "mono", "mono-csharp", "mono-c#", "mono-cs", "csharp.net", "c#.net"]),
+];
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = PistonRuntime)]
+pub(super) struct Runtime {
+    language: String,
+    version: String,
+    aliases: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = PistonError)]
+pub(super) struct Complaint {
+    message: String,
+}
+
+fn installed(service: &Service) -> impl Iterator<Item = (&Language, Runtime)> {
+    service.stockade.languages().iter().filter_map(|language| {
+        // Piston's versions have three numbers.
+        let numbers =
+            service.versions.get(language.name())?.split('.').map(|part| part.parse().unwrap_or(0_u64));
+        let version =
+            Vec::from_iter(numbers.chain([0, 0]).take(3).map(|number| number.to_string())).join(".");
+        let theirs = NAMES.iter().filter(|(ours, _)| *ours == language.name()).flat_map(|(_, names)| *names);
+        let mut names =
+            theirs.copied().chain([language.name()]).chain(language.aliases().iter().map(String::as_str));
+        let name = names.next()?;
+        let aliases = names.filter(|alias| *alias != name).map(str::to_owned).collect();
+        Some((language, Runtime { language: name.into(), version, aliases }))
+    })
+}
+
+/// List the languages, as Piston does
+#[utoipa::path(get, path = "/api/v2/runtimes", operation_id = "piston_runtimes", tag = "piston", responses(
+    (status = 200, description = "Those that are installed", body = Vec<Runtime>)
+))]
+pub(super) async fn runtimes(State(service): Shared) -> Json<Vec<Runtime>> {
+    Json(installed(&service).map(|(_, runtime)| runtime).collect())
+}
+
+/// Run a program, as Piston does, under your first policy
+#[utoipa::path(post, path = "/api/v2/execute", operation_id = "piston_execute", tag = "piston", request_body = Execute,
+    responses((status = 200, description = "What it did", body = Execution))
+)]
+pub(super) async fn execute(
+    caller: Caller,
+    headers: HeaderMap,
+    body: axum::body::Body,
+) -> Reply<Json<Execution>> {
+    // A web page can send any other type to a keyless service without asking it first.
+    let kind = headers.get(header::CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
+    if !kind.is_some_and(|kind| kind.starts_with(b"application/json")) {
+        let failure = Failure::invalid("Content-Type", "requests must be of type application/json");
+        return Err(failure.with_status(StatusCode::UNSUPPORTED_MEDIA_TYPE));
+    }
+    let request: Execute = body::parse(&body::read_all(&caller, body).await?)?;
+    let grant = caller.tenant.grant();
+    let (language, runtime) = request.runtime(installed(&caller.service), grant.terms.piston_any_version)?;
+    let mut policy = grant.policy(None)?;
+    policy.policy = request.narrow(policy.policy)?;
+    let mut transcript = Transcript::new(&policy.policy);
+    let work = request.into_job(language)?.work(&caller.service.stockade)?;
+    let mut running = Plan::new(&caller, "piston", None, policy, work)?.spawn().await?;
+    while let Some(event) = running.child.next_event().await {
+        transcript.add(&event);
+    }
+    Ok(Json(Execution::new(runtime, &running.finish().await?, transcript)))
+}
+
+/// Puts an error in Piston's form.
+pub(super) async fn restate(mut response: Response) -> Response {
+    if let Some(failure) = response.extensions_mut().remove::<Failure>() {
+        *response.body_mut() = Json(Complaint { message: failure.message }).into_response().into_body();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
+    response
+}

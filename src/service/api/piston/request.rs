@@ -1,0 +1,138 @@
+//! Piston's request, as one of Stockade's. As in Piston, unknown fields are ignored.
+
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use nodejs_semver::{Range, Version};
+use serde::Deserialize;
+use stockade::{Language, Policy, Stage};
+use utoipa::ToSchema;
+
+use super::Runtime;
+use crate::service::api::body::Object;
+use crate::service::api::job::{self, Encoding, Job};
+use crate::service::api::limits::narrow;
+use crate::service::failure::{Failure, Reply};
+
+const MAX_RANGE: usize = 256;
+
+/// Times are in milliseconds and memory in bytes. Zero or less means the policy's limit.
+#[derive(Deserialize, ToSchema)]
+#[schema(as = PistonExecute, examples(json!({"language": "bash", "version": "*", "files": [{"content": "echo hi"}]})))]
+pub(crate) struct Execute {
+    language: String,
+    /// A semver range, as npm spells them.
+    version: String,
+    /// The first starts the program.
+    #[schema(value_type = Vec<File>, min_items = 1, max_items = 1000)]
+    files: Vec<Object<File>>,
+    stdin: Option<String>,
+    args: Option<Vec<String>>,
+    run_timeout: Option<f64>,
+    run_cpu_time: Option<f64>,
+    run_memory_limit: Option<f64>,
+    compile_timeout: Option<f64>,
+    compile_cpu_time: Option<f64>,
+    compile_memory_limit: Option<f64>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = PistonFile)]
+struct File {
+    name: Option<String>,
+    content: String,
+    /// `utf8`, `base64` or `hex`.
+    encoding: Option<String>,
+}
+
+impl Execute {
+    pub(super) fn runtime<'a>(
+        &self,
+        mut installed: impl Iterator<Item = (&'a Language, Runtime)>,
+        any_version: bool,
+    ) -> Reply<(&'a Language, Runtime)> {
+        let unknown = format!("{}-{} runtime is unknown", self.language, self.version);
+        let is_named = |name: &String| name.eq_ignore_ascii_case(&self.language);
+        let found = installed
+            .find(|(_, runtime)| is_named(&runtime.language) || runtime.aliases.iter().any(is_named));
+        let (language, runtime) = found.ok_or_else(|| Failure::invalid("language", &unknown))?;
+        let range = Some(self.version.trim()).filter(|range| range.len() <= MAX_RANGE);
+        let range = range.and_then(|range| Range::parse(if range.is_empty() { "*" } else { range }).ok());
+        let fits = range
+            .zip(Version::parse(&runtime.version).ok())
+            .is_some_and(|(range, ours)| range.satisfies(&ours));
+        if !fits && !any_version {
+            return Err(Failure::invalid("version", format!("{unknown}. This host has {}", runtime.version)));
+        }
+        Ok((language, runtime))
+    }
+
+    pub(super) fn narrow(&self, policy: Policy) -> Reply<Policy> {
+        let asked = [
+            ("run_timeout", self.run_timeout, Stage::Run, "timeout", "ms"),
+            ("run_cpu_time", self.run_cpu_time, Stage::Run, "cpu_time", "ms"),
+            ("run_memory_limit", self.run_memory_limit, Stage::Run, "memory", "B"),
+            ("compile_timeout", self.compile_timeout, Stage::Compile, "timeout", "ms"),
+            ("compile_cpu_time", self.compile_cpu_time, Stage::Compile, "cpu_time", "ms"),
+            ("compile_memory_limit", self.compile_memory_limit, Stage::Compile, "memory", "B"),
+        ];
+        asked.into_iter().try_fold(policy, |policy, (field, value, stage, key, unit)| match value {
+            Some(value) if value > 0.0 => {
+                narrow(policy, stage, key, &format!("{}{unit}", value.ceil()).into(), field)
+            }
+            _ => Ok(policy),
+        })
+    }
+
+    pub(super) fn into_job(self, language: &Language) -> Reply<Job> {
+        let convert =
+            |(index, Object(file)): (usize, Object<File>)| file.into_ours(index, language).map(Object);
+        let files: Vec<_> = self.files.into_iter().enumerate().map(convert).collect::<Reply<_>>()?;
+        let mut stdin = self.stdin.unwrap_or_default();
+        // Piston ends the last line, and its users' programs count on that.
+        if !stdin.ends_with('\n') {
+            stdin.push('\n');
+        }
+        Ok(Job {
+            language: Some(language.name().into()),
+            entry: files.first().map(|file| file.0.path.clone()),
+            files: Some(files),
+            args: self.args,
+            stdin: Some(stdin),
+            ..Job::default()
+        })
+    }
+}
+
+impl File {
+    fn into_ours(self, index: usize, language: &Language) -> Reply<job::File> {
+        let (content, encoding) = match self.encoding.as_deref() {
+            None | Some("utf8") => (self.content, Encoding::Utf8),
+            Some("base64") => (self.content, Encoding::Base64),
+            Some("hex") => {
+                let wrong = |cause| {
+                    Failure::invalid(&format!("files[{index}].content"), format!("it is not hex: {cause}"))
+                };
+                (BASE64_STANDARD.encode(hex::decode(self.content).map_err(wrong)?), Encoding::Base64)
+            }
+            _ => {
+                return Err(Failure::invalid(
+                    &format!("files[{index}].encoding"),
+                    "write utf8, base64 or hex",
+                ));
+            }
+        };
+        let given = self.name.filter(|name| !name.is_empty());
+        // Compilers go by the extension.
+        let needs_extension = |name: &String| {
+            index == 0 && language.is_compiled() && !job::is_source(language, Path::new(name))
+        };
+        let extension = language.extensions().first().map_or("code", String::as_str);
+        let path = match given {
+            Some(name) if needs_extension(&name) => format!("{name}.{extension}"),
+            Some(name) => name,
+            None => format!("file{index}.{extension}"),
+        };
+        Ok(job::File { path, content, encoding: Some(encoding) })
+    }
+}

@@ -1,0 +1,182 @@
+//! A job from its admission to its audit line. Every route that runs something goes through here.
+
+use std::sync::Arc;
+
+use stockade::{Child, Error, ErrorCode, ExecOutput, Limits, Policy, Sandbox, Stage, Task};
+
+use super::gate::Caller;
+use super::job::Work;
+use crate::service::admission::Need;
+use crate::service::audit::{Outcome, Subject};
+use crate::service::failure::{Failure, Reply};
+use crate::service::keys;
+use crate::service::live::{Claim, Live};
+use crate::service::tenants::NamedPolicy;
+
+/// A job that has been checked, with all of its limits settled.
+pub(super) struct Plan {
+    task: Task,
+    memory: u64,
+    policy: Policy,
+    record: Record,
+}
+
+/// A job that has started. Dropping it kills the job, and records that its client left.
+pub(super) struct Running {
+    pub child: Child,
+    /// A one-shot sandbox ends with this.
+    _sandbox: Sandbox,
+    claim: Claim,
+    record: Record,
+}
+
+struct Record {
+    caller: Caller,
+    live: Option<Arc<Live>>,
+    subject: Subject,
+    /// Admitted, and not yet in the audit log.
+    is_open: bool,
+}
+
+impl Plan {
+    /// `policy` has been narrowed by the request. Without `live`, the job gets a sandbox of its own.
+    pub fn new(
+        caller: &Caller,
+        route: &'static str,
+        live: Option<&Arc<Live>>,
+        policy: NamedPolicy,
+        work: Work<'_>,
+    ) -> Reply<Self> {
+        let [run, compile] = [Stage::Run, Stage::Compile].map(|stage| policy.policy.limits_of(stage));
+        let (mut memory, most) = (run.memory.unwrap_or(0), caller.tenant.account.most_memory());
+        if memory > most {
+            let why = format!(
+                "{} MiB is more than you can ever get here. Ask for at most {} MiB",
+                memory >> 20,
+                most >> 20
+            );
+            return Err(Failure::invalid("limits.memory", why));
+        }
+        let (task, language) = match work {
+            Work::Command(command) => (command.limits(run).into(), None),
+            Work::Program(mut program, language) => {
+                if language.is_compiled() {
+                    // A small cap narrows the compiler's share, and does not rule the language out.
+                    let compiler = compile.memory.unwrap_or(0).min(most);
+                    program = program.compile_limits(compile).compile_limits(Limits::new().memory(compiler));
+                    // What it builds stays in memory while the program runs.
+                    memory = (memory + run.disk.unwrap_or(0).min(compiler)).max(compiler).min(most);
+                }
+                (program.limits(run).into(), Some(language.name().to_owned()))
+            }
+        };
+        let subject = Subject {
+            id: keys::new_id()?,
+            tenant: caller.tenant.name.clone(),
+            route,
+            policy: policy.name,
+            sandbox: live.map(|live| live.id.clone()),
+            language,
+        };
+        let record = Record { caller: caller.clone(), live: live.cloned(), subject, is_open: false };
+        Ok(Self { task, memory, policy: policy.policy, record })
+    }
+
+    /// The id that its audit line has.
+    pub fn id(&self) -> &str {
+        &self.record.subject.id
+    }
+
+    pub async fn run(mut self) -> Reply<ExecOutput> {
+        let claim = self.record.admit(self.memory).await?;
+        let result = match &self.record.live {
+            Some(live) => live.sandbox.exec(self.task).await,
+            None => self.record.caller.tenant.stockade.run(&self.policy, self.task).await,
+        };
+        self.record.close(claim, result).await
+    }
+
+    pub async fn spawn(mut self) -> Reply<Running> {
+        let claim = self.record.admit(self.memory).await?;
+        let start = async {
+            let sandbox = match &self.record.live {
+                Some(live) => live.sandbox.clone(),
+                None => self.record.caller.tenant.stockade.sandbox_for(&self.policy, &self.task).await?,
+            };
+            Ok((sandbox.spawn(self.task).await?, sandbox))
+        };
+        match start.await {
+            Ok((child, sandbox)) => Ok(Running { child, _sandbox: sandbox, claim, record: self.record }),
+            Err(error) => {
+                let failure = self.record.fail(error);
+                claim.release().await;
+                Err(failure)
+            }
+        }
+    }
+}
+
+impl Running {
+    pub async fn finish(self) -> Reply<ExecOutput> {
+        let result = self.child.wait().await;
+        self.record.close(self.claim, result).await
+    }
+}
+
+impl Record {
+    async fn admit(&mut self, memory: u64) -> Reply<Claim> {
+        let permit = self.caller.tenant.account.admit(Need::command(memory)).await?;
+        self.is_open = true;
+        Ok(Claim::new(permit, self.live.as_ref()))
+    }
+
+    async fn close(mut self, claim: Claim, result: Result<ExecOutput, Error>) -> Reply<ExecOutput> {
+        let result = result.map_err(|error| self.fail(error));
+        result.iter().for_each(|out| self.write(&out.into()));
+        claim.release().await;
+        result
+    }
+
+    fn fail(&mut self, error: Error) -> Failure {
+        let failure = match &self.live {
+            Some(live) => live.explain(error, |error| self.blame(error)),
+            None => self.blame(error),
+        };
+        self.write(&Outcome::Failed { error: failure.code });
+        failure
+    }
+
+    /// What is left to go wrong depends on the sandbox's files. Only an unknown sandbox is a 404.
+    fn blame(&self, error: Error) -> Failure {
+        if self.caller.service.visits.is_closed() && error.code() != ErrorCode::InvalidRequest {
+            return Failure::draining();
+        }
+        let field = match &self.subject.language {
+            _ if error.to_string().starts_with("cannot enter the working directory") => "cwd",
+            Some(_) => "files",
+            None => "command",
+        };
+        // The library's hint is for the operator.
+        let error =
+            Error::new(error.code(), error.to_string().replace(", or mount its folder with --ro", ""));
+        match Failure::from(error).at(field) {
+            failure if matches!(failure.status().as_u16(), 403 | 404 | 409) => {
+                failure.with_status(axum::http::StatusCode::BAD_REQUEST)
+            }
+            failure => failure,
+        }
+    }
+
+    fn write(&mut self, outcome: &Outcome<'_>) {
+        if std::mem::take(&mut self.is_open) {
+            self.caller.service.audit.record(&self.subject, outcome);
+            self.caller.service.metrics.count_run(&self.subject.tenant, outcome);
+        }
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        self.write(&Outcome::Disconnected);
+    }
+}

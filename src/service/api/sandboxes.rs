@@ -1,0 +1,105 @@
+//! Making, listing and stopping long-lived sandboxes.
+
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use stockade::{Limits, Stage};
+use utoipa::ToSchema;
+
+use super::body::Json;
+use super::gate::{Caller, Id};
+use super::limits::Narrowing;
+use crate::service::admission::Need;
+use crate::service::audit::timestamp;
+use crate::service::failure::{Failure, Reply};
+use crate::service::live::{Live, Vacancy};
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct NewSandbox {
+    /// The name of one of your policies. Without it, that is the first.
+    policy: Option<String>,
+    limits: Option<Narrowing>,
+    /// The id of a snapshot to fill the workspace from.
+    snapshot: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Sandbox {
+    /// Opaque and unguessable.
+    id: String,
+    policy: String,
+    /// What each of its commands gets.
+    #[schema(value_type = Narrowing)]
+    limits: Limits,
+    #[schema(format = DateTime)]
+    created: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Sandboxes {
+    sandboxes: Vec<Sandbox>,
+}
+
+fn describe(live: &Live) -> Sandbox {
+    Sandbox {
+        id: live.id.clone(),
+        policy: live.policy.name.clone(),
+        limits: live.policy.policy.limits_of(Stage::Run),
+        created: timestamp(live.created),
+    }
+}
+
+/// Make a sandbox that keeps its files between commands
+///
+/// It stops when it is deleted, has been idle too long, or the service stops.
+#[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox", tag = "sandboxes",
+    request_body = Option<NewSandbox>,
+    responses((status = 201, description = "The new sandbox", body = Sandbox))
+)]
+pub(super) async fn create(
+    caller: Caller,
+    Json(new): Json<NewSandbox>,
+) -> Reply<(StatusCode, axum::Json<Sandbox>)> {
+    let tenant = &caller.tenant;
+    let mut policy = tenant.grant().policy(new.policy.as_deref())?;
+    policy.policy = new.limits.unwrap_or_default().apply(policy.policy)?;
+    let vacancy = Vacancy::take(tenant)?;
+    let (sandbox, filling) = match &new.snapshot {
+        None => (tenant.stockade.sandbox(&policy.policy).await?, None),
+        Some(id) => {
+            let disk = policy.policy.limits_of(Stage::Run).disk.unwrap_or(0);
+            let permit = tenant.account.admit(Need::memory(disk.min(tenant.account.most_memory()))).await?;
+            let resumed =
+                caller.service.store.resume(&tenant.name, id, (&tenant.stockade, &policy.policy)).await;
+            (resumed.map_err(|error| Failure::from(error).at("snapshot"))?, Some(permit))
+        }
+    };
+    Ok((StatusCode::CREATED, axum::Json(describe(&*vacancy.fill(sandbox, policy, filling).await?))))
+}
+
+/// List your sandboxes
+#[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", tag = "sandboxes", responses(
+    (status = 200, description = "Oldest first", body = Sandboxes)
+))]
+pub(super) async fn list(caller: Caller) -> axum::Json<Sandboxes> {
+    axum::Json(Sandboxes {
+        sandboxes: caller.tenant.sandboxes.list().iter().map(|live| describe(live)).collect(),
+    })
+}
+
+/// Describe a sandbox, which does not count as using it
+#[utoipa::path(get, path = "/v1/sandboxes/{id}", operation_id = "get_sandbox", tag = "sandboxes", responses(
+    (status = 200, description = "The sandbox", body = Sandbox)
+))]
+pub(super) async fn show(caller: Caller, Id(id): Id) -> Reply<axum::Json<Sandbox>> {
+    Ok(axum::Json(describe(&*caller.tenant.sandboxes.get(&id)?)))
+}
+
+/// Stop a sandbox and all that runs in it
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}", operation_id = "delete_sandbox", tag = "sandboxes", responses(
+    (status = 204, description = "Nothing of it is left")
+))]
+pub(super) async fn delete(caller: Caller, Id(id): Id) -> Reply<StatusCode> {
+    caller.tenant.sandboxes.remove(&id)?.stop().await;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,86 @@
+//! Saving, listing and deleting a tenant's snapshots.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::body;
+use super::gate::{Caller, Id, Own};
+use crate::service::audit::timestamp;
+use crate::service::failure::{Failure, Reply};
+use crate::service::store::Saved;
+
+/// Each snapshot takes an inode and a block, however small it is.
+const MAX_SNAPSHOTS: usize = 10_000;
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct NoFields {}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Snapshot {
+    /// Opaque and unguessable.
+    id: String,
+    /// The bytes that count against your quota.
+    size: u64,
+    #[schema(format = DateTime)]
+    created: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Snapshots {
+    snapshots: Vec<Snapshot>,
+}
+
+fn describe(saved: Saved) -> Snapshot {
+    Snapshot { id: saved.id, size: saved.size, created: timestamp(saved.created) }
+}
+
+/// Save a sandbox's workspace
+///
+/// Once this is answered, the snapshot outlasts a crash of the service or its host.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/snapshots", operation_id = "save_snapshot", tag = "snapshots", responses(
+    (status = 201, description = "The new snapshot", body = Snapshot)
+))]
+pub(super) async fn save(
+    caller: Caller,
+    Own(live): Own,
+    _: body::Json<NoFields>,
+) -> Reply<(StatusCode, Json<Snapshot>)> {
+    let (store, tenant) = (&caller.service.store, &caller.tenant);
+    let _turn = tenant.saving.lock().await;
+    let kept = store.list(&tenant.name).await?;
+    if kept.len() >= MAX_SNAPSHOTS {
+        return Err(Failure::over_quota(format!(
+            "you are at the cap of {MAX_SNAPSHOTS} snapshots. Delete one"
+        )));
+    }
+    let room =
+        tenant.grant().terms.max_snapshot_bytes.0.saturating_sub(kept.iter().map(|saved| saved.size).sum());
+    let saved = store.save(&tenant.name, &live.sandbox, room).await;
+    Ok((StatusCode::CREATED, Json(describe(saved.map_err(|error| live.explain(error, Failure::from))?))))
+}
+
+/// List your snapshots
+#[utoipa::path(get, path = "/v1/snapshots", operation_id = "list_snapshots", tag = "snapshots", responses(
+    (status = 200, description = "Oldest first", body = Snapshots)
+))]
+pub(super) async fn list(caller: Caller) -> Reply<Json<Snapshots>> {
+    let kept = caller.service.store.list(&caller.tenant.name).await?;
+    Ok(Json(Snapshots { snapshots: kept.into_iter().map(describe).collect() }))
+}
+
+/// Delete a snapshot
+#[utoipa::path(delete, path = "/v1/snapshots/{id}", operation_id = "delete_snapshot", tag = "snapshots", responses(
+    (status = 204, description = "It is gone. Sandboxes that were made from it keep their files")
+))]
+pub(super) async fn delete(caller: Caller, Id(id): Id) -> Reply<StatusCode> {
+    caller
+        .service
+        .store
+        .delete(&caller.tenant.name, &id)
+        .await
+        .map_err(|error| Failure::from(error).at("id"))?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,128 @@
+//! One JSON line on stdout for each run. It holds no text that a client or a guest chose.
+
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+use stockade::{Denial, ErrorCode, ExecOutput, Limit, Stage, Status};
+use tokio::sync::{mpsc, oneshot};
+
+/// Lines that may wait for a reader that has stalled. Later ones are dropped, and counted.
+const BACKLOG: usize = 65_536;
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub(super) struct Audit {
+    lines: mpsc::Sender<Entry>,
+    dropped: std::sync::Arc<AtomicU64>,
+}
+
+enum Entry {
+    Line(String),
+    Flush(oneshot::Sender<()>),
+}
+
+/// What is known of a run before it starts.
+#[derive(Serialize)]
+pub(super) struct Subject {
+    pub id: String,
+    pub tenant: String,
+    pub route: &'static str,
+    pub policy: String,
+    pub sandbox: Option<String>,
+    pub language: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "outcome", rename_all = "snake_case")]
+pub(super) enum Outcome<'a> {
+    Finished {
+        status: Status,
+        stage: Stage,
+        exit_code: i32,
+        duration_ms: f64,
+        cpu_ms: Option<f64>,
+        peak_memory_bytes: Option<u64>,
+        stdout_bytes: u64,
+        stderr_bytes: u64,
+        limits_hit: &'a [Limit],
+        denials: &'a [Denial],
+    },
+    Failed {
+        error: ErrorCode,
+    },
+    Disconnected,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    time: String,
+    #[serde(flatten)]
+    subject: &'a Subject,
+    #[serde(flatten)]
+    outcome: &'a Outcome<'a>,
+}
+
+impl<'a> From<&'a ExecOutput> for Outcome<'a> {
+    fn from(out: &'a ExecOutput) -> Self {
+        let milliseconds = |time: Duration| time.as_micros() as f64 / 1000.0;
+        Self::Finished {
+            status: out.status,
+            stage: out.stage,
+            exit_code: out.exit_code,
+            duration_ms: milliseconds(out.duration),
+            cpu_ms: out.usage.cpu.map(milliseconds),
+            peak_memory_bytes: out.usage.peak_memory_bytes,
+            stdout_bytes: out.stdout.written(),
+            stderr_bytes: out.stderr.written(),
+            limits_hit: &out.limits_hit,
+            denials: &out.denials,
+        }
+    }
+}
+
+impl Audit {
+    /// Writes on a thread of its own, so that a full pipe stalls no request.
+    pub fn start() -> io::Result<Self> {
+        let (lines, mut entries) = mpsc::channel(BACKLOG);
+        let audit = Self { lines, dropped: Default::default() };
+        let dropped = audit.dropped.clone();
+        std::thread::Builder::new().name("audit".into()).spawn(move || {
+            while let Some(entry) = entries.blocking_recv() {
+                match entry {
+                    Entry::Line(line) => {
+                        let is_lost = io::stdout().write_all(line.as_bytes()).is_err();
+                        dropped.fetch_add(is_lost.into(), Ordering::Relaxed);
+                    }
+                    Entry::Flush(done) => drop(done),
+                }
+            }
+        })?;
+        Ok(audit)
+    }
+
+    pub fn record(&self, subject: &Subject, outcome: &Outcome<'_>) {
+        let line = Line { time: timestamp(SystemTime::now()), subject, outcome };
+        let sent = serde_json::to_string(&line).map(|line| self.lines.try_send(Entry::Line(line + "\n")));
+        self.dropped.fetch_add((!matches!(sent, Ok(Ok(())))).into(), Ordering::Relaxed);
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Ordering::Relaxed)
+    }
+
+    pub async fn flush(&self) {
+        let (done, is_done) = oneshot::channel();
+        let flushed = async {
+            let _ = self.lines.send(Entry::Flush(done)).await;
+            is_done.await
+        };
+        let _ = tokio::time::timeout(PATIENCE, flushed).await;
+    }
+}
+
+/// RFC 3339, in UTC. A guest can date a file to any year, and the format has room for 1970 to 9999.
+pub(super) fn timestamp(time: SystemTime) -> String {
+    let last = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_millis(time.clamp(SystemTime::UNIX_EPOCH, last)).to_string()
+}

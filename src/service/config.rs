@@ -1,0 +1,308 @@
+//! The operator's TOML file.
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+use stockade::{Limits, Result};
+
+use super::keys::{self, Hash};
+use super::misconfigured;
+use super::source::Source;
+
+const KEY_VARIABLE: &str = "STOCKADE_API_KEY";
+const MAX_TENANTS: usize = 10_000;
+
+#[derive(Default)]
+pub(super) struct Config {
+    pub settings: Settings,
+    pub tenants: BTreeMap<String, Terms>,
+    pub metrics_keys: Vec<Hash>,
+}
+
+/// What holds until a restart.
+#[derive(PartialEq)]
+pub(super) struct Settings {
+    pub listen: String,
+    pub state_dir: Option<PathBuf>,
+    pub user: Option<String>,
+    pub tls: Option<TlsFiles>,
+    pub host: Host,
+    pub http: Http,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Document {
+    listen: Option<String>,
+    state_dir: Option<PathBuf>,
+    user: Option<String>,
+    metrics_key_sha256: Vec<Hash>,
+    tls: Option<TlsFiles>,
+    host: Host,
+    http: Http,
+    tenants: BTreeMap<TenantName, Terms>,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct TlsFiles {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+/// The caps on all tenants together.
+#[derive(PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Host {
+    pub max_concurrent: NonZero<u32>,
+    pub max_memory: Option<Size>,
+    pub max_queued: u32,
+    pub queue_timeout: Time,
+    pub drain_timeout: Time,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Http {
+    pub max_connections: NonZero<usize>,
+    pub max_body: Size,
+    pub max_file: Size,
+    pub client_timeout: Time,
+}
+
+/// What one tenant may do.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Terms {
+    pub key_sha256: Vec<Hash>,
+    /// Built-in names, or absolute paths once the file has been read.
+    pub policies: Vec<PathBuf>,
+    pub max_concurrent: NonZero<u32>,
+    pub max_queued: u32,
+    pub max_sandboxes: u32,
+    pub max_memory: Option<Size>,
+    pub max_snapshot_bytes: Size,
+    pub max_requests_per_second: NonZero<u32>,
+    pub idle_timeout: Time,
+    pub keyless: bool,
+    pub piston_any_version: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub(super) struct Size(pub u64);
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub(super) struct Time(pub Duration);
+
+/// Safe as a folder's name, in a log line and in a metric's label.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+struct TenantName(String);
+
+const fn count(count: u32) -> NonZero<u32> {
+    NonZero::new(count).expect("a default is not zero")
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Document::default().into_config(Path::new("/")).settings
+    }
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        let half_a_minute = Time(Duration::from_secs(30));
+        Self {
+            max_concurrent: count(256),
+            max_memory: None,
+            max_queued: 1024,
+            queue_timeout: half_a_minute,
+            drain_timeout: half_a_minute,
+        }
+    }
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self {
+            max_connections: NonZero::<usize>::MIN.saturating_add(1023),
+            max_body: Size(16 << 20),
+            max_file: Size(4 << 30),
+            client_timeout: Time(Duration::from_secs(30)),
+        }
+    }
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self {
+            key_sha256: Vec::new(),
+            policies: vec!["default".into()],
+            max_concurrent: count(8),
+            max_queued: 0,
+            max_sandboxes: 16,
+            max_memory: None,
+            max_snapshot_bytes: Size(1 << 30),
+            max_requests_per_second: count(1000),
+            idle_timeout: Time(Duration::from_secs(600)),
+            keyless: false,
+            piston_any_version: false,
+        }
+    }
+}
+
+impl Config {
+    pub fn read(source: &Source) -> Result<Self> {
+        let folder = source.path.parent().unwrap_or(&source.path);
+        Self::parse(&source.read()?, folder).map_err(|why| misconfigured(format!("{:?}: {why}", source.path)))
+    }
+
+    fn parse(bytes: &[u8], folder: &Path) -> Result<Self, String> {
+        let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8 text. Save it as that")?;
+        let explain = |place: Option<String>, cause: &toml::de::Error| {
+            let before = cause.span().and_then(|span| bytes.get(..span.start)).unwrap_or_default();
+            let line = before.iter().filter(|byte| **byte == b'\n').count() + 1;
+            let place = place.map(|key| format!(", {key}")).unwrap_or_default();
+            format!("line {line}{place}: {}", without_strings(cause.message().trim()))
+        };
+        let parsed = toml::Deserializer::parse(text).map_err(|cause| explain(None, &cause))?;
+        let document: Document = serde_path_to_error::deserialize(parsed)
+            .map_err(|cause| explain(Some(cause.path().to_string()), cause.inner()))?;
+        let config = document.into_config(folder);
+        config.check().map(|()| config)
+    }
+
+    /// With no tenant in the file, the operator is the only one. Returns its key, if that is new.
+    pub fn ensure_a_tenant(&mut self) -> Result<Option<String>> {
+        if !self.tenants.is_empty() {
+            return Ok(None);
+        }
+        let given = std::env::var_os(KEY_VARIABLE);
+        let made = given.is_none().then(keys::generate).transpose()?;
+        let key = given.or(made.clone().map(Into::into)).unwrap_or_default();
+        if key.is_empty() || !key.as_bytes().iter().all(u8::is_ascii_graphic) {
+            let fix = "Set it to a key from `stockade keygen`, or unset it";
+            return Err(misconfigured(format!(
+                "{KEY_VARIABLE} is empty, or is not plain ASCII without spaces. {fix}"
+            )));
+        }
+        let terms = Terms {
+            key_sha256: vec![Hash::of(key.as_bytes())],
+            policies: ["default", "strict", "agent"].map(Into::into).into(),
+            max_concurrent: self.settings.host.max_concurrent,
+            max_queued: self.settings.host.max_queued,
+            max_sandboxes: 1024,
+            max_snapshot_bytes: Size(16 << 30),
+            max_requests_per_second: NonZero::<u32>::MAX,
+            ..Terms::default()
+        };
+        self.tenants.insert("default".into(), terms);
+        Ok(made)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if self.tenants.len() > MAX_TENANTS {
+            return Err(format!("there are more than {MAX_TENANTS} tenants"));
+        }
+        let mut owners: std::collections::HashMap<_, _> =
+            self.metrics_keys.iter().map(|hash| (hash, "metrics_key_sha256")).collect();
+        let mut keyless = None;
+        for (name, terms) in &self.tenants {
+            let shared = terms
+                .key_sha256
+                .iter()
+                .find_map(|hash| owners.insert(hash, name).filter(|other| other != name));
+            let fault = match (shared, terms.keyless.then(|| keyless.replace(name)).flatten()) {
+                (Some(other), _) => format!("{other} has one of its keys too. Give each a key of its own"),
+                (_, Some(other)) => format!("{other} is keyless too, and only one tenant can be"),
+                _ if terms.policies.is_empty() => {
+                    "policies is empty. Name at least one, such as \"default\"".into()
+                }
+                _ => continue,
+            };
+            return Err(format!("tenants.{name}: {fault}"));
+        }
+        Ok(())
+    }
+}
+
+impl Document {
+    fn into_config(self, folder: &Path) -> Config {
+        let listen = self.listen.unwrap_or_else(|| "127.0.0.1:7878".into());
+        let socket = listen.strip_prefix("unix:").map(|path| format!("unix:{}", folder.join(path).display()));
+        let tls = |files: TlsFiles| TlsFiles {
+            certificate: folder.join(files.certificate),
+            key: folder.join(files.key),
+        };
+        let mut tenants: BTreeMap<_, _> =
+            self.tenants.into_iter().map(|(name, terms)| (name.0, terms)).collect();
+        let policies = tenants.values_mut().flat_map(|terms| &mut terms.policies);
+        // As with `--policy`, a word with no dot and no slash is a built-in name.
+        for file in
+            policies.filter(|policy| policy.as_os_str().as_bytes().iter().any(|byte| b"/.".contains(byte)))
+        {
+            *file = folder.join(&file).components().collect();
+        }
+        let settings = Settings {
+            listen: socket.unwrap_or(listen),
+            state_dir: self.state_dir.map(|path| folder.join(path)),
+            user: self.user,
+            tls: self.tls.map(tls),
+            host: self.host,
+            http: self.http,
+        };
+        Config { settings, tenants, metrics_keys: self.metrics_key_sha256 }
+    }
+}
+
+/// A misplaced string may be a key, and the message goes to a log.
+fn without_strings(message: &str) -> String {
+    let quoted =
+        message.split_once("string \"").and_then(|(start, rest)| Some((start, rest.rsplit_once('"')?.1)));
+    quoted.map_or_else(|| message.into(), |(start, end)| format!("{start}a string{end}"))
+}
+
+/// Reads a value as a policy reads its limit `key`.
+fn as_limit(key: &str, value: toml::Value) -> Result<Limits, String> {
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    Limits::new().set(key, &text).map_err(|error| error.to_string().replacen(&format!("{key}: "), "", 1))
+}
+
+impl TryFrom<toml::Value> for Size {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        if value.as_integer() == Some(0) {
+            return Ok(Self(0));
+        }
+        as_limit("memory", value).map(|limits| Self(limits.memory.unwrap_or_default()))
+    }
+}
+
+impl TryFrom<toml::Value> for Time {
+    type Error = String;
+
+    /// A century stands for "unlimited", so that a deadline can always be worked out.
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let century = Duration::from_secs(100 * 365 * 86_400);
+        as_limit("timeout", value).map(|limits| Self(limits.timeout.unwrap_or_default().min(century)))
+    }
+}
+
+impl TryFrom<String> for TenantName {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        match name.len() {
+            1..=64 if is_plain => Ok(Self(name)),
+            _ => Err("a tenant's name is 1 to 64 ASCII letters, digits, dashes and underscores"),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! An error as a client gets it.
+
+use std::borrow::Cow;
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use stockade::{Error, ErrorCode};
+use utoipa::ToSchema;
+
+/// The most characters of a message or a field, either of which may quote the request.
+const LONGEST: usize = 2000;
+
+pub(super) type Reply<T> = Result<T, Failure>;
+
+/// Why a request failed.
+#[derive(Debug, Clone, Serialize, ToSchema)]
+pub(super) struct Failure {
+    #[serde(skip)]
+    status: StatusCode,
+    /// One of the codes in the manual. The list may grow.
+    #[schema(value_type = String, example = "invalid_request")]
+    pub code: ErrorCode,
+    /// The cause and, where there is one, the fix.
+    pub message: String,
+    /// The field, parameter or header that is at fault, such as `limits.memory`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    field: Option<String>,
+}
+
+/// The body of every error.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Error)]
+pub(super) struct Envelope {
+    pub error: Failure,
+}
+
+impl Failure {
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        use ErrorCode::*;
+        let status = match code {
+            InvalidRequest | LanguageUnavailable | ProgramNotFound | NotExecutable => StatusCode::BAD_REQUEST,
+            Unauthorized => StatusCode::UNAUTHORIZED,
+            PermissionDenied => StatusCode::FORBIDDEN,
+            NotFound => StatusCode::NOT_FOUND,
+            IsAFolder | NotAFolder | AlreadyExists | NotEmpty => StatusCode::CONFLICT,
+            TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            OverQuota => StatusCode::TOO_MANY_REQUESTS,
+            Unavailable | LayerUnavailable | InvalidPolicy => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self { status, code, message: shortened(&message.into()).into(), field: None }
+    }
+
+    pub fn invalid(field: &str, why: impl Into<String>) -> Self {
+        Self::new(ErrorCode::InvalidRequest, why).at(field)
+    }
+
+    pub fn over_quota(why: impl Into<String>) -> Self {
+        Self::new(ErrorCode::OverQuota, why)
+    }
+
+    pub fn draining() -> Self {
+        Self::new(ErrorCode::Unavailable, "the service is shutting down. Try again, or try another host")
+    }
+
+    /// Blames a field, unless one is blamed already or the request is not at fault.
+    pub fn at(mut self, field: &str) -> Self {
+        if self.field.is_none() && self.status.is_client_error() && self.code != ErrorCode::OverQuota {
+            let field = shortened(field);
+            self.message = format!("{field}: {}", self.message);
+            self.field = Some(field.into());
+        }
+        self
+    }
+
+    pub fn with_status(self, status: StatusCode) -> Self {
+        Self { status, ..self }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+}
+
+fn shortened(text: &str) -> Cow<'_, str> {
+    if text.len() <= LONGEST {
+        return text.into();
+    }
+    let (start, end) =
+        (text.floor_char_boundary(LONGEST / 2), text.ceil_char_boundary(text.len() - LONGEST / 2));
+    format!("{}…{}", &text[..start], &text[end..]).into()
+}
+
+impl From<Error> for Failure {
+    /// What is wrong with the host is for the operator, and may name host paths.
+    fn from(error: Error) -> Self {
+        let mut failure = Self::new(error.code(), error.to_string());
+        if failure.status.is_server_error() {
+            super::say(error);
+            failure.message = "the service could not do this. Its log has the cause".into();
+        }
+        failure
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let hint = match self.status {
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some((header::RETRY_AFTER, "1"))
+            }
+            _ => None,
+        };
+        let mut response = (self.status, Json(Envelope { error: self.clone() })).into_response();
+        response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        // For the routes that have another form of error.
+        response.extensions_mut().insert(self);
+        response
+    }
+}

@@ -1,0 +1,100 @@
+//! The TCP or Unix socket that clients connect to.
+
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use stockade::Result;
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+use tokio_util::either::Either;
+
+use super::misconfigured;
+
+const BACKLOG: u32 = 4096;
+
+pub(super) type Stream = Either<TcpStream, UnixStream>;
+
+pub(super) enum Listener {
+    Tcp(TcpListener, SocketAddr),
+    Unix(UnixListener, PathBuf),
+}
+
+impl Listener {
+    pub async fn bind(address: &str) -> Result<Self> {
+        let bound = match address.strip_prefix("unix:") {
+            Some(path) => Self::unix(path.as_ref()).await,
+            None => Self::tcp(address).await,
+        };
+        bound.map_err(|cause| {
+            let fix = "Give a free address as HOST:PORT or unix:PATH, such as --listen 127.0.0.1:7879";
+            misconfigured(format!("cannot listen on {address:?}: {cause}. {fix}"))
+        })
+    }
+
+    async fn tcp(address: &str) -> io::Result<Self> {
+        let found: Vec<_> = tokio::net::lookup_host(address).await?.collect();
+        // Every client that is told "localhost" tries IPv4.
+        let address = *found.iter().min_by_key(|address| address.is_ipv6()).ok_or(ErrorKind::NotFound)?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        // Accepted sockets inherit these. The second finds a client that vanished without a word.
+        socket.set_nodelay(true)?;
+        socket.set_keepalive(true)?;
+        rustix::net::sockopt::set_tcp_keepidle(&socket, std::time::Duration::from_secs(30))?;
+        rustix::net::sockopt::set_tcp_keepintvl(&socket, std::time::Duration::from_secs(5))?;
+        socket.bind(address)?;
+        let address = socket.local_addr()?;
+        Ok(Self::Tcp(socket.listen(BACKLOG)?, address))
+    }
+
+    async fn unix(path: &Path) -> io::Result<Self> {
+        let path = std::path::absolute(path)?;
+        let is_socket = fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket());
+        if is_socket
+            && UnixStream::connect(&path)
+                .await
+                .is_err_and(|cause| cause.kind() == ErrorKind::ConnectionRefused)
+        {
+            fs::remove_file(&path)?;
+        }
+        let listener = UnixListener::bind(&path)?;
+        // As on loopback, any user may connect and needs a key. The socket's folder can narrow that.
+        // The change goes through a descriptor, so that root follows no link that took the socket's place.
+        let flags = rustix::fs::OFlags::PATH | rustix::fs::OFlags::NOFOLLOW | rustix::fs::OFlags::CLOEXEC;
+        let made = fs::File::from(rustix::fs::open(&path, flags, rustix::fs::Mode::empty())?);
+        if made.metadata()?.file_type().is_socket() {
+            let link = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&made));
+            fs::set_permissions(link, Permissions::from_mode(0o666))?;
+        }
+        Ok(Self::Unix(listener, path))
+    }
+
+    pub fn address(&self, has_tls: bool) -> String {
+        match self {
+            Self::Tcp(_, address) => format!("{}://{address}", if has_tls { "https" } else { "http" }),
+            Self::Unix(_, path) => format!("unix:{}", path.display()),
+        }
+    }
+
+    pub fn is_public(&self) -> bool {
+        matches!(self, Self::Tcp(_, address) if !address.ip().is_loopback())
+    }
+
+    pub async fn accept(&self) -> io::Result<Stream> {
+        Ok(match self {
+            Self::Tcp(listener, _) => Either::Left(listener.accept().await?.0),
+            Self::Unix(listener, _) => Either::Right(listener.accept().await?.0),
+        })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Self::Unix(_, path) = self {
+            // Without root this may not be allowed, and then the next start does it.
+            let _ = fs::remove_file(path);
+        }
+    }
+}

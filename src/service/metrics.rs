@@ -1,0 +1,119 @@
+//! Prometheus metrics. Every label comes from the operator or from Stockade, never from a client.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use prometheus::core::Collector;
+use prometheus::{
+    GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
+};
+
+use super::Service;
+use super::admission::Load;
+use super::audit::Outcome;
+use super::tenants::Tenant;
+
+const TENANT: &str = "tenant";
+const SECONDS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0];
+
+pub(super) struct Metrics {
+    registry: Registry,
+    responses: IntCounterVec,
+    reloads: IntCounterVec,
+    runs: IntCounterVec,
+    refusals: IntCounterVec,
+    durations: HistogramVec,
+}
+
+fn add<T: Collector + Clone + 'static>(registry: &Registry, metric: Result<T>) -> Result<T> {
+    let metric = metric?;
+    registry.register(Box::new(metric.clone())).map(|()| metric)
+}
+
+fn new_registry() -> Result<Registry> {
+    Registry::new_custom(Some("stockade".into()), None)
+}
+
+impl Metrics {
+    pub fn new() -> Result<Self> {
+        let registry = new_registry()?;
+        let counter = |name, help, labels| add(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let durations = HistogramOpts::new("tenant_run_seconds", "Wall time of runs").buckets(SECONDS.into());
+        Ok(Self {
+            responses: counter("responses_total", "HTTP responses", &["route", "status"])?,
+            reloads: counter("reloads_total", "Reloads of the config", &["outcome"])?,
+            runs: counter("tenant_runs_total", "Runs, by how they ended", &[TENANT, "status"])?,
+            refusals: counter("tenant_refusals_total", "Requests that got a 429", &[TENANT])?,
+            durations: add(&registry, HistogramVec::new(durations, &[TENANT]))?,
+            registry,
+        })
+    }
+
+    pub fn count_response(&self, route: &str, status: StatusCode) {
+        self.responses.with_label_values(&[route, status.as_str()]).inc();
+    }
+
+    pub fn count_reload(&self, is_done: bool) {
+        self.reloads.with_label_values(&[if is_done { "done" } else { "refused" }]).inc();
+    }
+
+    pub fn count_refusal(&self, tenant: &str) {
+        self.refusals.with_label_values(&[tenant]).inc();
+    }
+
+    pub fn count_run(&self, tenant: &str, outcome: &Outcome<'_>) {
+        let status = match outcome {
+            Outcome::Finished { status, duration_ms, .. } => {
+                self.durations.with_label_values(&[tenant]).observe(duration_ms / 1000.0);
+                serde_json::to_value(status).unwrap_or_default()
+            }
+            Outcome::Failed { .. } => "failed".into(),
+            Outcome::Disconnected => "disconnected".into(),
+        };
+        self.runs.with_label_values(&[tenant, status.as_str().unwrap_or_default()]).inc();
+    }
+}
+
+/// The host's totals, and the series of the tenants in `shown`.
+pub(super) fn render(service: &Service, shown: &[Arc<Tenant>]) -> Result<String> {
+    let now = new_registry()?;
+    let gauge = |name: &str, help, labels| add(&now, GaugeVec::new(Opts::new(name, help), labels));
+    let ((load, caps), roll) = (service.admission.host(), service.tenants.roll());
+    let sandboxes = roll.tenants.values().map(|tenant| tenant.sandboxes.count()).sum();
+    let kinds = [
+        ("commands", "Commands that are running"),
+        ("queued", "Requests that wait for room"),
+        ("memory_reserved_bytes", "Memory that is promised to commands or held by sandboxes"),
+        ("sandboxes", "Long-lived sandboxes"),
+    ];
+    let values = |load: Load, sandboxes: usize| {
+        [f64::from(load.granted.commands), load.queued as f64, load.granted.memory as f64, sandboxes as f64]
+    };
+    let own =
+        Vec::from_iter(shown.iter().map(|tenant| values(tenant.account.load(), tenant.sandboxes.count())));
+    let host = |name, help, value| {
+        gauge(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value))
+    };
+    for (index, ((name, help), total)) in kinds.into_iter().zip(values(load, sandboxes)).enumerate() {
+        host(name, help, total)?;
+        let each = gauge(&format!("tenant_{name}"), help, &[TENANT])?;
+        shown
+            .iter()
+            .zip(&own)
+            .for_each(|(tenant, own)| each.with_label_values(&[&tenant.name]).set(own[index]));
+    }
+    host("memory_capacity_bytes", "Memory that can be promised", caps.memory as f64)?;
+    host("connections", "Open connections", service.connections.count() as f64)?;
+    add(&now, IntCounter::new("audit_dropped_total", "Audit lines that were lost"))?
+        .inc_by(service.audit.dropped());
+
+    let names = std::collections::HashSet::<&str>::from_iter(shown.iter().map(|tenant| tenant.name.as_str()));
+    let mut families = [now.gather(), service.metrics.registry.gather()].concat();
+    for family in &mut families {
+        family.mut_metric().retain(|series| {
+            series.get_label().iter().all(|label| label.name() != TENANT || names.contains(label.value()))
+        });
+    }
+    families.retain(|family| !family.get_metric().is_empty());
+    TextEncoder::new().encode_to_string(&families)
+}

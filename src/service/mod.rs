@@ -1,0 +1,205 @@
+//! `stockade serve`: the HTTP service, a front on the library's public API.
+//!
+//! [`start`] is the whole order of set-up. No connection is accepted before root is given up.
+
+mod admission;
+mod api;
+mod audit;
+mod config;
+mod connections;
+mod failure;
+pub mod keys;
+mod listener;
+mod live;
+mod metrics;
+mod privilege;
+mod rate;
+mod source;
+mod state;
+mod store;
+mod tenants;
+mod tls;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use admission::Admission;
+use audit::Audit;
+use config::{Config, Settings};
+use connections::Connections;
+use listener::Listener;
+use metrics::Metrics;
+use privilege::Identity;
+use sd_notify::NotifyState;
+use source::Source;
+use stockade::{Builder, Error, ErrorCode, Result, Stockade};
+use store::Store;
+use tenants::Tenants;
+use tls::Tls;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::task::TaskTracker;
+
+/// How long the answers to killed commands get to reach their clients.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// What every request shares.
+struct Service {
+    stockade: Stockade,
+    settings: Settings,
+    /// The version of each language that starts in a sandbox.
+    versions: BTreeMap<String, String>,
+    tenants: Tenants,
+    admission: Admission,
+    store: Box<dyn Store>,
+    audit: Audit,
+    metrics: Metrics,
+    connections: Connections,
+    readiness: api::Readiness,
+    /// Tenants' requests that are being served. It is closed when the service drains.
+    visits: TaskTracker,
+    tls: Option<Tls>,
+}
+
+/// Serves until SIGTERM or SIGINT.
+pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<()> {
+    privilege::prepare()?;
+    let runtime = tokio::runtime::Runtime::new().map_err(|cause| broken("start the runtime", cause))?;
+    let outcome = runtime.block_on(run(builder, config, listen));
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<()> {
+    let watch = |kind| signal(kind).map_err(|cause| broken("watch for signals", cause));
+    let (mut hang_up, mut terminate, mut interrupt) =
+        (watch(SignalKind::hangup())?, watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
+    let mut stop = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+
+    let source = config.map(Source::open).transpose()?;
+    let config = source.as_ref().map_or_else(|| Ok(Config::default()), Config::read)?;
+    let listener = Listener::bind(listen.unwrap_or(&config.settings.listen)).await?;
+    let service = Arc::new(start(builder, config).await?);
+    let address = listener.address(service.tls.is_some());
+    if listener.is_public() && service.tls.is_none() {
+        say("keys and code will cross the network in the clear. Set [tls], or put a proxy with TLS in front");
+    }
+    let accepting = tokio::spawn(connections::accept(service.clone(), listener));
+    say(format!("listening on {address}"));
+    tell_systemd(NotifyState::Ready);
+
+    loop {
+        tokio::select! {
+            _ = hang_up.recv() => reload(&service, source.as_ref()),
+            () = stop() => break,
+            () = service.stockade.stopped() => {
+                service.audit.flush().await;
+                return Err(broken("go on", "the launcher died, and only a restart can make another"));
+            }
+        }
+    }
+
+    tell_systemd(NotifyState::Stopping);
+    service.visits.close();
+    say(format!("draining {} requests", service.visits.len()));
+    tokio::select! {
+        _ = tokio::time::timeout(service.settings.host.drain_timeout.0, service.visits.wait()) => {}
+        () = stop() => {}
+    }
+    accepting.abort();
+    service.admission.close();
+    service.stockade.clone().shutdown().await;
+    let farewell = async { tokio::join!(service.visits.wait(), service.connections.close()) };
+    let _ = tokio::time::timeout(FAREWELL, farewell).await;
+    service.audit.flush().await;
+    Ok(())
+}
+
+async fn start(builder: Builder, mut config: Config) -> Result<Service> {
+    let made_key = config.ensure_a_tenant()?;
+    let Config { settings, tenants: terms, metrics_keys } = config;
+    let policies = tenants::load_policies(&terms)?;
+    let identity = Identity::choose(settings.user.as_deref())?;
+    let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
+    let stockade = builder.build().await?;
+    let readiness = api::Readiness::new(&stockade, policies.values()).await?;
+    let versions = versions(&stockade).await;
+    let admission = Admission::new(&settings.host)?;
+    let folder = state::Folder::open(settings.state_dir.as_deref(), &identity)?;
+
+    stockade.restrict_to(&Vec::from_iter(policies.values().cloned())).await?;
+    identity.assume()?;
+
+    let store = Box::new(folder.into_store()?);
+    let tenants = Tenants::new(stockade.clone(), admission.clone(), policies);
+    tenants.update(terms, metrics_keys)?;
+    made_key.iter().for_each(|key| say(format!("the API key is {key}")));
+    Ok(Service {
+        connections: Connections::new(settings.http.max_connections.get()),
+        metrics: Metrics::new().map_err(|cause| broken("set up the metrics", cause))?,
+        audit: Audit::start().map_err(|cause| broken("start the audit log", cause))?,
+        visits: TaskTracker::new(),
+        stockade,
+        settings,
+        versions,
+        tenants,
+        admission,
+        store,
+        readiness,
+        tls,
+    })
+}
+
+/// Before the launcher is restricted, because these run under a policy of their own.
+async fn versions(stockade: &Stockade) -> BTreeMap<String, String> {
+    let installed = stockade.languages().iter().filter(|language| language.locate().is_ok());
+    let asked = installed.map(async |language| {
+        let version = stockade.language_version(language.name()).await.inspect_err(|error| say(error));
+        Some((language.name().to_owned(), version.ok()?))
+    });
+    futures_util::future::join_all(asked).await.into_iter().flatten().collect()
+}
+
+/// A file with any fault in it changes nothing.
+fn reload(service: &Service, source: Option<&Source>) {
+    let Some(source) = source else { return say("there is no config file to reload") };
+    let reloaded = Config::read(source).and_then(|config| {
+        service.tenants.update(config.tenants, config.metrics_keys)?;
+        Ok(config.settings != service.settings)
+    });
+    service.metrics.count_reload(reloaded.is_ok());
+    match reloaded {
+        Ok(false) => say("reloaded the keys and quotas"),
+        Ok(true) => say("reloaded the keys and quotas. The other changes need a restart"),
+        Err(error) => say(format!("nothing was reloaded: {error}")),
+    }
+    if let Some(Err(error)) = service.tls.as_ref().map(Tls::reload) {
+        say(format!("the certificate was not reloaded: {error}"));
+    }
+}
+
+fn tell_systemd(state: NotifyState<'_>) {
+    if let Err(cause) = sd_notify::notify(&[state]) {
+        say(format!("cannot tell systemd: {cause}"));
+    }
+}
+
+/// A line on stderr, which no text of a guest's can break.
+fn say(message: impl std::fmt::Display) {
+    crate::console::say(&message.to_string());
+}
+
+fn broken(what: &str, cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorCode::Internal, format!("cannot {what}: {cause}"))
+}
+
+/// A fault in what the operator gave.
+fn misconfigured(message: impl Into<String>) -> Error {
+    Error::new(ErrorCode::InvalidRequest, message)
+}
+
+/// No panic is expected under these locks, and one tenant's would be no reason to fail the others.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

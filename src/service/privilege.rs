@@ -1,0 +1,82 @@
+//! Who the process that parses HTTP is, and how it becomes that user for good.
+
+use caps::CapSet;
+use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgroups, setresgid, setresuid};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use stockade::Result;
+
+use super::{broken, misconfigured};
+
+const USUAL_NAME: &str = "stockade";
+/// Just below the sandboxes' range. Unlike `nobody`, no other program shares it.
+const SPARE_ID: u32 = 0x7000_ffff;
+
+pub(super) enum Identity {
+    /// The service was started without root.
+    Same,
+    Other {
+        uid: Uid,
+        gid: Gid,
+        groups: Vec<Gid>,
+    },
+}
+
+/// Before there is a second thread, because each inherits the first one's `no_new_privs`.
+pub(super) fn prepare() -> Result<()> {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
+        .map_err(|cause| broken("raise the limit on descriptors", cause))?;
+    nix::sys::prctl::set_no_new_privs().map_err(|cause| broken("set no_new_privs", cause))
+}
+
+impl Identity {
+    pub fn choose(name: Option<&str>) -> Result<Self> {
+        let found =
+            User::from_name(name.unwrap_or(USUAL_NAME)).map_err(|cause| broken("look up the user", cause))?;
+        let refuse =
+            |why: &str| Err(misconfigured(format!("user = {:?}: {why}", name.unwrap_or(USUAL_NAME))));
+        match (found, name) {
+            (None, Some(_)) => refuse("there is no such user. Make one with `useradd --system`"),
+            (Some(user), Some(_)) if !is_root() && user.uid != geteuid() => {
+                refuse("only root can change to another user. Start as root, or remove the key")
+            }
+            _ if !is_root() => Ok(Self::Same),
+            (Some(user), _) if user.uid.is_root() || user.gid.as_raw() == 0 => {
+                refuse("the process that parses HTTP may not have root's uid or gid. Name another user")
+            }
+            (Some(user), _) => {
+                let name = std::ffi::CString::new(user.name).unwrap_or_default();
+                let groups = getgrouplist(&name, user.gid)
+                    .map_err(|cause| broken("look up the user's groups", cause))?;
+                Ok(Self::Other { uid: user.uid, gid: user.gid, groups })
+            }
+            (None, None) => {
+                Ok(Self::Other { uid: SPARE_ID.into(), gid: SPARE_ID.into(), groups: Vec::new() })
+            }
+        }
+    }
+
+    /// libc applies each of these calls to every thread.
+    pub fn assume(&self) -> Result<()> {
+        let Self::Other { uid, gid, groups } = self else { return Ok(()) };
+        setgroups(groups)
+            .and_then(|()| setresgid(*gid, *gid, *gid))
+            .and_then(|()| setresuid(*uid, *uid, *uid))
+            .map_err(|cause| {
+                misconfigured(format!("cannot change to uid {uid}: {cause}. Name another with `user`"))
+            })?;
+        match caps::read(None, CapSet::Permitted) {
+            Ok(kept) if kept.is_empty() => Ok(()),
+            _ => {
+                Err(broken("give up root", "capabilities outlasted the change of user. Clear the securebits"))
+            }
+        }
+    }
+}
+
+/// In a user namespace that maps one id, uid 0 is an ordinary user's name for themselves.
+pub(super) fn is_root() -> bool {
+    let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    geteuid().is_root()
+        && !matches!(Vec::from_iter(map.split_whitespace())[..], [_, outside, "1"] if outside != "0")
+}

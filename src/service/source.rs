@@ -1,0 +1,59 @@
+//! A file of the operator's that is read at the start as root, and again on SIGHUP without it.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use stockade::Result;
+
+use super::misconfigured;
+
+const MAX_SIZE: u64 = 4 << 20;
+
+pub(super) struct Source {
+    pub path: PathBuf,
+    first: File,
+}
+
+impl Source {
+    pub fn open(path: &Path) -> Result<Self> {
+        let failed = |cause| misconfigured(format!("cannot read {path:?}: {cause}"));
+        let path = std::path::absolute(path).map_err(failed)?;
+        let first = open(&path).map_err(failed)?;
+        Ok(Self { path, first })
+    }
+
+    /// A file that only root can open is read through the first descriptor, while that is still the file.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let file = match open(&self.path) {
+            Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => match name_of(&self.first) {
+                Some(name) if name == self.path => self.first.try_clone(),
+                _ => Err(io::Error::other("the service's user may not. Let it, or restart the service")),
+            },
+            opened => opened,
+        };
+        file.and_then(read).map_err(|cause| misconfigured(format!("cannot read {:?}: {cause}", self.path)))
+    }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    // A FIFO would wait for a writer.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+}
+
+fn read(mut file: File) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    if file.take(MAX_SIZE + 1).read_to_end(&mut bytes)? as u64 > MAX_SIZE {
+        return Err(io::Error::other("it is over the limit of 4 MiB"));
+    }
+    Ok(bytes)
+}
+
+/// The kernel's name for an open file changes when the file is renamed or replaced.
+fn name_of(file: &File) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+}

@@ -1,0 +1,98 @@
+//! The state folder: a file named `version`, and `snapshots/TENANT/`.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use stockade::{Error, Result};
+
+use super::misconfigured;
+use super::privilege::{self, Identity};
+use super::store::OnDisk;
+
+const VERSION: &str = "1";
+
+pub(super) struct Folder {
+    path: PathBuf,
+    /// The service's user may have no way to it through the folders above.
+    handle: File,
+}
+
+impl Folder {
+    /// Makes the folder for the service's user. Root touches nothing inside it.
+    pub fn open(path: Option<&Path>, identity: &Identity) -> Result<Self> {
+        let path = path.map(Path::to_owned).or_else(usual_place).ok_or_else(|| {
+            misconfigured(
+                "there is no home folder to keep snapshots in. Set XDG_STATE_HOME, or state_dir in a config",
+            )
+        })?;
+        let handle = make(&path, identity).map_err(|cause| unusable(&path, cause))?;
+        Ok(Self { path, handle })
+    }
+
+    pub fn into_store(self) -> Result<OnDisk> {
+        let inside = PathBuf::from(format!("/proc/self/fd/{}", self.handle.as_raw_fd()));
+        self.settle_version(&inside).map_err(|cause| unusable(&self.path, cause))?;
+        Ok(OnDisk::new(inside.join("snapshots"), self.handle))
+    }
+
+    fn settle_version(&self, inside: &Path) -> io::Result<()> {
+        let mut found = String::new();
+        match File::open(inside.join("version")).and_then(|file| file.take(64).read_to_string(&mut found)) {
+            Ok(_) if found.trim() == VERSION => Ok(()),
+            Ok(_) => Err(io::Error::other(format!(
+                "its format is version {:?}, and this program knows {VERSION}. Run the Stockade that wrote it",
+                found.trim()
+            ))),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                let draft = inside.join(format!(".version-{}", std::process::id()));
+                let mut file = File::create(&draft)?;
+                writeln!(file, "{VERSION}")?;
+                file.sync_all()?;
+                fs::rename(draft, inside.join("version"))?;
+                self.handle.sync_all()
+            }
+            Err(cause) => Err(cause),
+        }
+    }
+}
+
+fn usual_place() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let system = || privilege::is_root().then(|| "/var/lib".into());
+    Some(named.or_else(system).or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("stockade"))
+}
+
+fn make(path: &Path, identity: &Identity) -> io::Result<File> {
+    let open = |flags| File::options().read(true).custom_flags(libc::O_DIRECTORY | flags).open(path);
+    if let (Some(parent), false) = (path.parent(), path.exists()) {
+        fs::create_dir_all(parent)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        File::open(parent)?.sync_all()?;
+    }
+    let mut folder = open(0)?;
+    if let Identity::Other { uid, gid, .. } = identity
+        && folder.metadata()?.uid() != uid.as_raw()
+    {
+        let wrong_owner =
+            || io::Error::other(format!("it is another user's. Run `chown -R {uid}:{gid}` on it"));
+        // Only an empty folder of root's is given away, and never through a link.
+        folder = open(libc::O_NOFOLLOW).map_err(|_| wrong_owner())?;
+        let mut names = rustix::fs::Dir::read_from(&folder)?;
+        if folder.metadata()?.uid() != 0 || names.nth(2).is_some() {
+            return Err(wrong_owner());
+        }
+        rustix::fs::fchmod(&folder, rustix::fs::Mode::RWXU)?;
+        fchown(&folder, Some(uid.as_raw()), Some(gid.as_raw()))?;
+    }
+    if folder.metadata()?.mode() & 0o002 != 0 {
+        return Err(io::Error::other("every user can write to it"));
+    }
+    Ok(folder)
+}
+
+fn unusable(path: &Path, cause: io::Error) -> Error {
+    misconfigured(format!("cannot keep state in {path:?}: {cause}. Or name another folder with state_dir"))
+}

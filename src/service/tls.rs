@@ -1,0 +1,57 @@
+//! The certificate, which SIGHUP can replace.
+
+use std::sync::{Arc, Mutex};
+
+use stockade::Result;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use super::config::TlsFiles;
+use super::source::Source;
+use super::{lock, misconfigured};
+
+pub(super) struct Tls {
+    certificate: Source,
+    key: Source,
+    current: Mutex<TlsAcceptor>,
+}
+
+impl Tls {
+    pub fn load(files: &TlsFiles) -> Result<Self> {
+        let (certificate, key) = (Source::open(&files.certificate)?, Source::open(&files.key)?);
+        Ok(Self { current: Mutex::new(read(&certificate, &key)?), certificate, key })
+    }
+
+    pub fn reload(&self) -> Result<()> {
+        read(&self.certificate, &self.key).map(|fresh| *lock(&self.current) = fresh)
+    }
+
+    pub fn acceptor(&self) -> TlsAcceptor {
+        lock(&self.current).clone()
+    }
+}
+
+fn read(certificate: &Source, key: &Source) -> Result<TlsAcceptor> {
+    let lacks = |source: &Source, what| misconfigured(format!("{:?} has no {what} in PEM form", source.path));
+    let chain = CertificateDer::pem_slice_iter(&certificate.read()?).collect::<Result<Vec<_>, _>>();
+    let chain =
+        chain.ok().filter(|chain| !chain.is_empty()).ok_or_else(|| lacks(certificate, "certificate"))?;
+    let secret =
+        PrivateKeyDer::from_pem_slice(&key.read()?).map_err(|_| lacks(key, "unencrypted private key"))?;
+    #[expect(
+        deprecated,
+        reason = "it lacks post-quantum key exchange, but the other provider is a large C build"
+    )]
+    let builder = ServerConfig::builder_with_provider(ring::default_provider().into())
+        .with_safe_default_protocol_versions();
+    let mut config = builder
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
+        .map_err(|cause| {
+            misconfigured(format!("cannot use {:?} with the key {:?}: {cause}", certificate.path, key.path))
+        })?;
+    config.alpn_protocols = vec![b"http/1.1".into()];
+    Ok(Arc::new(config).into())
+}
