@@ -1,18 +1,19 @@
 //! A request's `limits`, which can only narrow its policy.
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use stockade::{Limits, Policy, Stage};
-use utoipa::openapi::schema::{AdditionalProperties, AnyOfBuilder, ObjectBuilder, Type};
-use utoipa::openapi::{RefOr, Schema};
-use utoipa::{PartialSchema, ToSchema};
+use utoipa::ToSchema;
 
+use super::openapi::pattern::any_of;
 use crate::service::failure::{Failure, Reply};
 
 const STAGES: [(&str, Stage); 2] = [("compile", Stage::Compile), ("install", Stage::Install)];
 
-#[derive(Default, Deserialize)]
+/// [`schema`] describes it.
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(transparent)]
+#[schema(as = Limits, value_type = Object)]
 pub(super) struct Narrowing(Map<String, Value>);
 
 impl Narrowing {
@@ -52,32 +53,45 @@ pub(super) fn narrow(policy: Policy, stage: Stage, key: &str, value: &Value, fie
     }
 }
 
-impl ToSchema for Narrowing {
-    fn name() -> std::borrow::Cow<'static, str> {
-        "Limits".into()
+/// The keys are those that the library's policies have.
+pub(super) fn schema() -> Value {
+    let table = |stage| {
+        let mut keys = json!(Policy::default().limits_of(stage));
+        if let Some(keys) = keys.as_object_mut() {
+            keys.retain(|key, _| key != "disk" || stage == Stage::Run);
+            keys.iter_mut().for_each(|(key, value)| *value = schema_of(key));
+        }
+        json!({"type": "object", "properties": keys, "additionalProperties": false})
+    };
+    let mut run = table(Stage::Run);
+    run["description"] =
+        "As in a policy: seconds or \"1.5s\", bytes or \"64MiB\". Asking for more than the policy's is a 400.".into();
+    for (name, stage) in STAGES {
+        run["properties"][name] = table(stage);
     }
+    run
 }
 
-impl PartialSchema for Narrowing {
-    /// The keys are those that the library's policies have.
-    fn schema() -> RefOr<Schema> {
-        let table = |stage| {
-            let example = serde_json::to_value(Policy::default().limits_of(stage)).unwrap_or_default();
-            let keys = example.as_object().into_iter().flatten();
-            let table =
-                ObjectBuilder::new().additional_properties(Some(AdditionalProperties::FreeForm(false)));
-            keys.fold(table, |table, (key, _)| {
-                let of = |kind| ObjectBuilder::new().schema_type(kind);
-                match key.as_str() {
-                    "on_output_limit" => table.property(key, of(Type::String)),
-                    _ => {
-                        table.property(key, AnyOfBuilder::new().item(of(Type::Number)).item(of(Type::String)))
-                    }
-                }
-            })
-        };
-        let about = "As in a policy: seconds or \"1.5s\", bytes or \"64MiB\". Asking for more than the policy's is a 400.";
-        let run = table(Stage::Run).description(Some(about));
-        STAGES.into_iter().fold(run, |run, (name, stage)| run.property(name, table(stage))).into()
-    }
+fn schema_of(key: &str) -> Value {
+    const NUMBER: &str = r"(_*[0-9][0-9_]*(\.[0-9_]*)?|_*\._*[0-9][0-9_]*)";
+    const TIMES: &str = "ms msec millisecond milliseconds s sec secs second seconds m min mins minute minutes \
+                         h hr hrs hour hours d day days";
+    let unlimited = any_of(["unlimited"]);
+    let (kind, least, text) = match key {
+        "timeout" | "cpu_time" => {
+            let terms = format!(r"({NUMBER}\s*{}\s*)+", any_of(TIMES.split(' ')));
+            ("number", 0.001, format!("{unlimited}|{NUMBER}|{terms}"))
+        }
+        "cpus" => ("number", 0.01, format!("{unlimited}|{NUMBER}")),
+        "processes" => ("integer", 1.0, r"\+?[0-9]+".into()),
+        "on_output_limit" => {
+            return json!({"type": "string", "pattern": format!(r"^\s*{}\s*$", any_of(["truncate", "kill"]))});
+        }
+        _ => (
+            "number",
+            4096.0,
+            format!(r"{NUMBER}\s*([kKmMgGtT][iI]?[bB]?|{})?", any_of(["b", "byte", "bytes"])),
+        ),
+    };
+    json!({"anyOf": [{"type": kind, "minimum": least}, {"type": "string", "pattern": format!(r"^\s*({text})\s*$")}]})
 }

@@ -52,6 +52,9 @@ pub(super) fn router(service: &Arc<Service>) -> Router {
     let piston = OpenApiRouter::new()
         .routes(routes!(piston::runtimes))
         .routes(routes!(piston::execute))
+        // Piston's router takes these too.
+        .route("/api/v2/runtimes/", routing::get(piston::runtimes))
+        .route("/api/v2/execute/", routing::post(piston::execute))
         .route_layer(from_fn_with_state(service.clone(), gate::with_key_or_keyless))
         .route_layer(map_response(piston::restate));
     let (router, document) = OpenApiRouter::with_openapi(openapi::outline())
@@ -61,7 +64,7 @@ pub(super) fn router(service: &Arc<Service>) -> Router {
         .routes(routes!(health::ready))
         .routes(routes!(health::metrics))
         .split_for_parts();
-    let document = Bytes::from(openapi::finish(document));
+    let document = Bytes::from(openapi::finish(&document, service));
     router
         .route(
             "/openapi.json",

@@ -1,12 +1,16 @@
 //! The parts of the OpenAPI document that all routes share.
 
-use utoipa::openapi::path::{ParameterBuilder, ParameterIn};
+pub(super) mod pattern;
+mod rules;
+
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+use utoipa::openapi::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, OpenApi, Ref, Required, ResponseBuilder};
-use utoipa::{PartialSchema, ToSchema};
 
 use super::job::Encoding;
 use super::piston;
+use crate::service::Service;
 use crate::service::failure::Envelope;
 
 #[derive(utoipa::OpenApi)]
@@ -25,33 +29,57 @@ pub(super) fn outline() -> OpenApi {
     document
 }
 
-/// Adds each route's id and its errors, and returns the JSON.
-pub(super) fn finish(mut document: OpenApi) -> String {
-    for (path, item) in &mut document.paths.paths {
-        let form = if path.starts_with("/api/") { piston::Complaint::name() } else { Envelope::name() };
-        let error = |about| {
-            let content = Content::new(Some(Ref::from_schema_name(form.clone())));
-            ResponseBuilder::new().description(about).content("application/json", content).build().into()
-        };
-        for operation in
-            [&mut item.get, &mut item.put, &mut item.post, &mut item.delete].into_iter().flatten()
-        {
-            let responses = &mut operation.responses.responses;
-            responses.insert("4XX".into(), error("The request is at fault. A 429 has `Retry-After`"));
-            responses.insert("503".into(), error("The service is draining, or cannot build a sandbox"));
-            if path.contains("{id}") {
-                let id = ParameterBuilder::new()
-                    .name("id")
-                    .parameter_in(ParameterIn::Path)
-                    .required(Required::True);
-                operation
-                    .parameters
-                    .get_or_insert_default()
-                    .insert(0, id.schema(Some(String::schema())).build().into());
+/// Adds what cannot be derived, and returns the JSON.
+pub(super) fn finish(document: &OpenApi, service: &Service) -> String {
+    let mut document = json!(document);
+    let mut on_sandbox = Map::new();
+    for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
+        for (method, operation) in item.as_object_mut().into_iter().flatten() {
+            complete(path, method, operation);
+            if let Some(name) = operation["operationId"].as_str()
+                && path.starts_with("/v1/sandboxes/{id}")
+            {
+                on_sandbox.insert(name.into(), link(name));
             }
         }
     }
-    document.to_pretty_json().unwrap_or_default()
+    let paths = &mut document["paths"];
+    paths["/v1/sandboxes"]["post"]["responses"]["201"]["links"] = on_sandbox.into();
+    paths["/v1/sandboxes/{id}/snapshots"]["post"]["responses"]["201"]["links"] = json!({
+        "delete_snapshot": link("delete_snapshot"),
+        "resume": {"operationId": "create_sandbox", "requestBody": {"snapshot": NEW_ID}},
+    });
+    rules::tighten(&mut document["components"]["schemas"], service);
+    format!("{document:#}")
+}
+
+const NEW_ID: &str = "$response.body#/id";
+
+fn link(operation: &str) -> Value {
+    json!({"operationId": operation, "parameters": {"id": NEW_ID}})
+}
+
+/// Adds a route's id, the form of its path and its errors.
+fn complete(path: &str, method: &str, operation: &mut Value) {
+    let form = if path.starts_with("/api/") { piston::Complaint::name() } else { Envelope::name() };
+    let content = json!({"application/json": {"schema": {"$ref": format!("#/components/schemas/{form}")}}});
+    let errors = [
+        ("4XX", "The request is at fault, or cannot be done here. A 429 has `Retry-After`"),
+        ("503", "The service is draining, or cannot build a sandbox"),
+    ];
+    for (status, about) in errors {
+        operation["responses"][status] = json!({"description": about, "content": content});
+    }
+    if path.contains("{id}") {
+        let id = json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string"}});
+        let mut parameters = vec![id];
+        parameters.extend(operation["parameters"].as_array().into_iter().flatten().cloned());
+        for parameter in parameters.iter_mut().filter(|parameter| parameter["name"] == "path") {
+            let form = if method == "delete" { pattern::REMOVABLE } else { pattern::NAME };
+            parameter["schema"]["pattern"] = form.into();
+        }
+        operation["parameters"] = parameters.into();
+    }
 }
 
 // The library's types keep utoipa out of its API, so these describe their JSON. A test holds them to it.

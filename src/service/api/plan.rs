@@ -146,7 +146,7 @@ impl Record {
         failure
     }
 
-    /// What is left to go wrong depends on the sandbox's files. Only an unknown sandbox is a 404.
+    /// What is left to go wrong depends on the sandbox's files, and so is a 409. Only an unknown sandbox is a 404.
     fn blame(&self, error: Error) -> Failure {
         if self.caller.service.visits.is_closed() && error.code() != ErrorCode::InvalidRequest {
             return Failure::draining();
@@ -160,8 +160,11 @@ impl Record {
         let error =
             Error::new(error.code(), error.to_string().replace(", or mount its folder with --ro", ""));
         match Failure::from(error).at(field) {
-            failure if matches!(failure.status().as_u16(), 403 | 404 | 409) => {
-                failure.with_status(axum::http::StatusCode::BAD_REQUEST)
+            failure
+                if matches!(failure.status().as_u16(), 403 | 404)
+                    || matches!(failure.code, ErrorCode::ProgramNotFound | ErrorCode::NotExecutable) =>
+            {
+                failure.with_status(axum::http::StatusCode::CONFLICT)
             }
             failure => failure,
         }

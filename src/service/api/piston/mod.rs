@@ -43,7 +43,13 @@ pub(super) struct Complaint {
     message: String,
 }
 
-fn installed(service: &Service) -> impl Iterator<Item = (&Language, Runtime)> {
+impl Runtime {
+    pub fn into_names(self) -> impl Iterator<Item = String> {
+        [self.language].into_iter().chain(self.aliases)
+    }
+}
+
+pub(super) fn installed(service: &Service) -> impl Iterator<Item = (&Language, Runtime)> {
     service.stockade.languages().iter().filter_map(|language| {
         // Piston's versions have three numbers.
         let numbers =
@@ -99,6 +105,9 @@ pub(super) async fn execute(
 /// Puts an error in Piston's form.
 pub(super) async fn restate(mut response: Response) -> Response {
     if let Some(failure) = response.extensions_mut().remove::<Failure>() {
+        if response.status() == StatusCode::CONFLICT {
+            *response.status_mut() = StatusCode::BAD_REQUEST;
+        }
         *response.body_mut() = Json(Complaint { message: failure.message }).into_response().into_body();
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }

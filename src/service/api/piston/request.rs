@@ -5,7 +5,7 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nodejs_semver::{Range, Version};
 use serde::Deserialize;
-use stockade::{Language, Policy, Stage};
+use stockade::{ErrorCode, Language, Policy, Stage};
 use utoipa::ToSchema;
 
 use super::Runtime;
@@ -23,7 +23,7 @@ pub(crate) struct Execute {
     language: String,
     /// A semver range, as npm spells them.
     version: String,
-    /// The first starts the program.
+    /// The first that is not in base64 or hex starts the program, or else the first.
     #[schema(value_type = Vec<File>, min_items = 1, max_items = 1000)]
     files: Vec<Object<File>>,
     stdin: Option<String>,
@@ -41,7 +41,7 @@ pub(crate) struct Execute {
 struct File {
     name: Option<String>,
     content: String,
-    /// `utf8`, `base64` or `hex`.
+    /// `base64` or `hex`. Anything else means UTF-8.
     encoding: Option<String>,
 }
 
@@ -51,18 +51,22 @@ impl Execute {
         mut installed: impl Iterator<Item = (&'a Language, Runtime)>,
         any_version: bool,
     ) -> Reply<(&'a Language, Runtime)> {
+        // Clients look for these words.
         let unknown = format!("{}-{} runtime is unknown", self.language, self.version);
         let is_named = |name: &String| name.eq_ignore_ascii_case(&self.language);
         let found = installed
             .find(|(_, runtime)| is_named(&runtime.language) || runtime.aliases.iter().any(is_named));
-        let (language, runtime) = found.ok_or_else(|| Failure::invalid("language", &unknown))?;
+        let (language, runtime) = found.ok_or_else(|| Failure::new(ErrorCode::InvalidRequest, &unknown))?;
         let range = Some(self.version.trim()).filter(|range| range.len() <= MAX_RANGE);
         let range = range.and_then(|range| Range::parse(if range.is_empty() { "*" } else { range }).ok());
         let fits = range
             .zip(Version::parse(&runtime.version).ok())
             .is_some_and(|(range, ours)| range.satisfies(&ours));
         if !fits && !any_version {
-            return Err(Failure::invalid("version", format!("{unknown}. This host has {}", runtime.version)));
+            return Err(Failure::new(
+                ErrorCode::InvalidRequest,
+                format!("{unknown}. This host has {}", runtime.version),
+            ));
         }
         Ok((language, runtime))
     }
@@ -85,8 +89,11 @@ impl Execute {
     }
 
     pub(super) fn into_job(self, language: &Language) -> Reply<Job> {
-        let convert =
-            |(index, Object(file)): (usize, Object<File>)| file.into_ours(index, language).map(Object);
+        let is_text = |file: &Object<File>| !matches!(file.0.encoding.as_deref(), Some("base64" | "hex"));
+        let entry = self.files.iter().position(is_text).unwrap_or(0);
+        let convert = |(index, Object(file)): (usize, Object<File>)| {
+            file.into_ours(index, index == entry, language).map(Object)
+        };
         let files: Vec<_> = self.files.into_iter().enumerate().map(convert).collect::<Reply<_>>()?;
         let mut stdin = self.stdin.unwrap_or_default();
         // Piston ends the last line, and its users' programs count on that.
@@ -95,7 +102,7 @@ impl Execute {
         }
         Ok(Job {
             language: Some(language.name().into()),
-            entry: files.first().map(|file| file.0.path.clone()),
+            entry: files.get(entry).map(|file| file.0.path.clone()),
             files: Some(files),
             args: self.args,
             stdin: Some(stdin),
@@ -105,9 +112,8 @@ impl Execute {
 }
 
 impl File {
-    fn into_ours(self, index: usize, language: &Language) -> Reply<job::File> {
+    fn into_ours(self, index: usize, is_entry: bool, language: &Language) -> Reply<job::File> {
         let (content, encoding) = match self.encoding.as_deref() {
-            None | Some("utf8") => (self.content, Encoding::Utf8),
             Some("base64") => (self.content, Encoding::Base64),
             Some("hex") => {
                 let wrong = |cause| {
@@ -115,18 +121,12 @@ impl File {
                 };
                 (BASE64_STANDARD.encode(hex::decode(self.content).map_err(wrong)?), Encoding::Base64)
             }
-            _ => {
-                return Err(Failure::invalid(
-                    &format!("files[{index}].encoding"),
-                    "write utf8, base64 or hex",
-                ));
-            }
+            _ => (self.content, Encoding::Utf8),
         };
         let given = self.name.filter(|name| !name.is_empty());
         // Compilers go by the extension.
-        let needs_extension = |name: &String| {
-            index == 0 && language.is_compiled() && !job::is_source(language, Path::new(name))
-        };
+        let needs_extension =
+            |name: &String| is_entry && language.is_compiled() && !job::is_source(language, Path::new(name));
         let extension = language.extensions().first().map_or("code", String::as_str);
         let path = match given {
             Some(name) if needs_extension(&name) => format!("{name}.{extension}"),

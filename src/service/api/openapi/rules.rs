@@ -1,0 +1,79 @@
+//! What the service checks in a request, beyond the types that the schemas are derived from.
+
+use serde_json::{Value, json};
+
+use super::super::{limits, piston};
+use super::pattern::{self, FILE, HEX, NAME, NO_NUL, VARIABLE};
+use crate::service::Service;
+
+/// The fields of which a job needs some and may have no other. Null stands for leaving one out.
+const CHOICES: [&str; 5] = ["language", "code", "files", "entry", "command"];
+
+pub fn tighten(schemas: &mut Value, service: &Service) {
+    let installed = service.stockade.languages().iter().filter(|language| language.locate().is_ok());
+    let ours = installed.flat_map(|language| [&[language.name().to_owned()], language.aliases()].concat());
+    let theirs = piston::installed(service).flat_map(|(_, runtime)| runtime.into_names());
+    let one_of = |names: Vec<String>| format!("^{}$", pattern::any_of(names.iter().map(String::as_str)));
+
+    schemas["Limits"] = limits::schema();
+    schemas["File"]["properties"]["path"]["pattern"] = FILE.into();
+    schemas["File"]["allOf"] = json!([spelled("content", "encoding", "base64", &pattern::base64())]);
+
+    let execute = &mut schemas["PistonExecute"]["properties"];
+    execute["language"]["pattern"] = one_of(theirs.collect()).into();
+    execute["args"]["items"]["pattern"] = NO_NUL.into();
+    schemas["PistonFile"]["properties"]["name"]["pattern"] = format!("^$|{FILE}").into();
+    schemas["PistonFile"]["allOf"] = json!([
+        spelled("content", "encoding", "base64", &pattern::base64()),
+        spelled("content", "encoding", "hex", HEX),
+    ]);
+
+    let mut fields = schemas["Job"]["properties"].take();
+    fields["language"]["pattern"] = one_of(ours.collect()).into();
+    fields["entry"]["pattern"] = NAME.into();
+    fields["cwd"]["pattern"] = NO_NUL.into();
+    fields["command"]["prefixItems"] = json!([{"type": "string", "pattern": NAME}]);
+    fields["command"]["items"]["pattern"] = NO_NUL.into();
+    fields["args"]["items"]["pattern"] = NO_NUL.into();
+    fields["env"]["propertyNames"]["pattern"] = VARIABLE.into();
+    fields["env"]["additionalProperties"]["pattern"] = NO_NUL.into();
+    let forms = [
+        ("CodeJob", &["language", "code"][..], None),
+        ("FilesJob", &["language", "files"], Some("entry")),
+        ("CommandJob", &["command"], None),
+    ];
+    for (name, required, optional) in forms {
+        schemas[name] = form(fields.clone(), required, optional);
+    }
+    schemas["Job"] = json!({
+        "description": schemas["Job"]["description"],
+        "examples": schemas["Job"]["examples"],
+        "oneOf": forms.map(|(name, ..)| json!({"$ref": format!("#/components/schemas/{name}")})),
+    });
+}
+
+fn form(mut fields: Value, required: &[&str], optional: Option<&str>) -> Value {
+    for name in CHOICES {
+        if required.contains(&name) {
+            // The other type is null.
+            fields[name]["type"] = fields[name]["type"][0].take();
+        } else if optional != Some(name) {
+            fields[name] = json!({"type": "null"});
+        }
+    }
+    json!({
+        "type": "object",
+        "required": required,
+        "properties": fields,
+        "additionalProperties": false,
+        "allOf": [spelled("stdin", "stdin_encoding", "base64", &pattern::base64())],
+    })
+}
+
+/// While `selector` is `encoding`, `field` has the pattern.
+fn spelled(field: &str, selector: &str, encoding: &str, pattern: &str) -> Value {
+    json!({
+        "if": {"required": [selector], "properties": {selector: {"const": encoding}}},
+        "then": {"properties": {field: {"pattern": pattern}}},
+    })
+}
