@@ -97,7 +97,10 @@ fn shortened(text: &str) -> Cow<'_, str> {
 impl From<Error> for Failure {
     /// What is wrong with the host is for the operator, and may name host paths.
     fn from(error: Error) -> Self {
-        let mut failure = Self::new(error.code(), error.to_string());
+        // A mount is the policy's, so one that has gone is not the request's fault, whatever its code.
+        let message = error.to_string();
+        let code = if message.starts_with("cannot mount ") { ErrorCode::Unavailable } else { error.code() };
+        let mut failure = Self::new(code, message);
         if failure.status.is_server_error() {
             super::say(error);
             failure.message = "the service could not do this. Its log has the cause".into();

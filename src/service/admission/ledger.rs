@@ -55,6 +55,11 @@ impl Need {
         Self { commands: 0, memory }
     }
 
+    /// What a client can narrow to need less.
+    pub(super) fn limit(self) -> &'static str {
+        if self.commands > 0 { "limits.memory" } else { "the sandbox's limits.disk" }
+    }
+
     fn plus(self, other: Self) -> Self {
         Self { commands: self.commands + other.commands, memory: self.memory.saturating_add(other.memory) }
     }
@@ -198,11 +203,12 @@ impl Book {
                 self.caps.commands
             );
         }
+        let limit = need.limit();
         let [need, claimed, cap] =
             [need.memory, claimed.memory, self.caps.memory].map(|bytes| bytes.div_ceil(1 << 20));
         format!(
             "this needs {need} MiB of memory, and your commands and sandboxes have {claimed} of your {cap} MiB. \
-             Wait, delete a sandbox, or ask for less with limits.memory"
+             Wait, delete a sandbox, or ask for less with {limit}"
         )
     }
 }

@@ -79,8 +79,9 @@ impl Account {
             Ok(Ok(())) => Ok(permit),
             Ok(Err(_)) => Err(Failure::draining()),
             Err(_) => Err(Failure::over_quota(format!(
-                "there was no room for this within {:?}. Try again, or ask for less with limits.memory",
-                self.admission.queue_timeout
+                "there was no room for this within {:?}. Try again, or ask for less with {}",
+                self.admission.queue_timeout,
+                need.limit()
             ))),
         }
     }

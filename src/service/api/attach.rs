@@ -108,7 +108,11 @@ async fn converse(caller: &Caller, live: &Use, socket: WebSocket) -> Option<()> 
             let (plan, encoding) = planned?;
             Ok((plan.id().to_owned(), encoding, plan.spawn().await?))
         };
-        match started.await {
+        let started = tokio::select! {
+            started = started => started,
+            () = until_gone(&mut sink) => return None,
+        };
+        match started {
             Ok((id, encoding, mut running)) => {
                 tell(&mut sink, &Notice::Start { id }).await?;
                 let stdin = running.child.stdin.take();
@@ -129,6 +133,16 @@ async fn converse(caller: &Caller, live: &Use, socket: WebSocket) -> Option<()> 
     sink.send(Message::Close(Some(CloseFrame { code: close_code::NORMAL, reason: "".into() }))).await.ok()?;
     // Closing with input unread would reset the connection, and could lose the result.
     timeout(PING, async { while let Some(Ok(_)) = source.next().await {} }).await.ok()
+}
+
+/// For a job that waits in the queue, where nothing else is written.
+async fn until_gone(sink: &mut SplitSink<WebSocket, Message>) {
+    loop {
+        tokio::time::sleep(PING).await;
+        if sink.send(Message::Ping(Default::default())).await.is_err() {
+            return;
+        }
+    }
 }
 
 type Piece<'a> = (Vec<u8>, SemaphorePermit<'a>);

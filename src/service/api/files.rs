@@ -149,7 +149,9 @@ pub(super) async fn write(
     Query(place): Query<Place>,
     body: Body,
 ) -> Reply<StatusCode> {
-    let mut incoming = Incoming::new(&caller, body, caller.service.settings.http.max_file.0)?;
+    // The file will be in memory, and no more than this can be reserved for it.
+    let most = caller.service.settings.http.max_file.0.min(caller.tenant.account.most_memory());
+    let mut incoming = Incoming::new(&caller, body, most)?;
     let growth = incoming.length().unwrap_or(u64::MAX).min(disk_of(&live));
     let upload = async {
         let mut writer = live.sandbox.create_file(&place.path).await.map_err(at(&live, "path"))?;
