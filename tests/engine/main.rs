@@ -13,6 +13,7 @@ mod mounts;
 mod results;
 mod spawn;
 mod syscalls;
+mod tenants;
 mod terminal;
 
 use stockade::{Command, ExecOutput, Limits, Policy};

@@ -1,0 +1,114 @@
+//! The calls that a service for many tenants is built on.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use stockade::{ErrorCode, Limits, Policy, Program, Snapshots, Stage, Status};
+
+use crate::support::cgroup::OfLauncher;
+use crate::support::process::{launcher, signal};
+use crate::support::{PATIENCE, public_folder, stockade, until};
+use crate::{MIB, assert_prints, policy, sh};
+
+#[tokio::test]
+async fn a_restricted_launcher_refuses_another_mount_filter_or_wider_limit() {
+    let (stockade, shown, other) = (stockade().await, public_folder(), public_folder());
+    let file = other.path().join("policy.toml");
+    std::fs::write(&file, "[syscalls]\nallow = ['ptrace']").unwrap();
+    let allowed = policy().read_at(&shown, "/data");
+    let wider = [
+        policy().read_at(&other, "/data"),
+        policy().write_at(&shown, "/data"),
+        allowed.clone().read_at(&other, "/more"),
+        Policy::load(file).unwrap().read_at(&shown, "/data"),
+        allowed.clone().limits(Limits::new().memory(4096 * MIB)),
+        allowed.clone().limits(Limits::new().disk(1024 * MIB)),
+        allowed.clone().limits(Limits::new().processes(1000)),
+        allowed.clone().limits(Limits::new().timeout(Duration::from_secs(3600))),
+    ];
+    for policy in &wider {
+        assert_prints(&stockade.run(policy, sh("echo before")).await.unwrap(), "before\n");
+    }
+    stockade.restrict_to(std::slice::from_ref(&allowed)).await.unwrap();
+    assert_eq!(stockade.restrict_to(&wider).await.unwrap_err().code(), ErrorCode::InvalidRequest);
+    for policy in &wider {
+        let refusals =
+            [stockade.run(policy, sh("true")).await.err(), stockade.group().sandbox(policy).await.err()];
+        for refusal in refusals.map(Option::unwrap) {
+            assert_eq!(refusal.code(), ErrorCode::PermissionDenied, "{refusal}");
+            assert!(refusal.to_string().starts_with("the launcher builds only"), "{refusal}");
+        }
+    }
+    let narrower = allowed.limits(Limits::new().memory(64 * MIB).disk(MIB));
+    assert_prints(&stockade.run(&narrower, Program::new("python", "print(1)")).await.unwrap(), "1\n");
+}
+
+#[tokio::test]
+async fn a_restricted_launcher_that_dies_is_not_replaced() {
+    let stockade = stockade().await;
+    stockade.restrict_to(&[policy()]).await.unwrap();
+    assert!(tokio::time::timeout(Duration::from_millis(20), stockade.stopped()).await.is_err());
+    signal(launcher(), Signal::KILL);
+    tokio::time::timeout(PATIENCE, stockade.stopped()).await.unwrap();
+    assert!(stockade.run(&policy(), sh("true")).await.is_err());
+}
+
+#[tokio::test]
+async fn a_groups_sandboxes_share_a_cgroup_until_the_last_one_stops() {
+    let stockade = stockade().await;
+    let (cgroups, group, policy) = (OfLauncher::new(launcher()), stockade.group(), policy());
+    let first = group.sandbox(&policy).await.unwrap();
+    let of_one = cgroups.list().len();
+    let second = group.clone().sandbox(&policy).await.unwrap();
+    let apart = stockade.group().sandbox(&policy).await.unwrap();
+    assert!(of_one > 0 && cgroups.list().len() == 2 * of_one, "{:?}", cgroups.list());
+    first.stop().await;
+    assert_prints(&second.exec(sh("echo on")).await.unwrap(), "on\n");
+    drop((second, apart));
+    until("the groups' cgroups are gone", || cgroups.count() == 0).await;
+}
+
+#[tokio::test]
+async fn a_sandbox_tells_what_it_holds_and_whether_it_has_stopped() {
+    let sandbox = stockade().await.sandbox(&policy()).await.unwrap();
+    for (line, range) in [("head -c 32M /dev/zero > /tmp/file", 30..40), ("rm /tmp/file", 0..8)] {
+        assert_prints(&sandbox.exec(sh(line)).await.unwrap(), "");
+        let held = sandbox.memory_held().await.unwrap().unwrap() / MIB;
+        assert!(range.contains(&held), "{held} MiB after {line}");
+    }
+    assert!(!sandbox.is_stopped());
+    sandbox.clone().stop().await;
+    assert!(sandbox.is_stopped());
+    assert_eq!(sandbox.memory_held().await.unwrap_err().code(), ErrorCode::NotFound);
+}
+
+#[tokio::test]
+async fn a_language_is_found_by_any_of_its_names() {
+    let stockade = stockade().await;
+    assert_eq!(["python", "PY"].map(|name| stockade.language(name).unwrap().name()), ["python"; 2]);
+    assert!(stockade.language("pyhton").unwrap_err().to_string().contains("python"));
+}
+
+#[tokio::test]
+async fn compile_limits_narrow_the_compile_stage_and_cannot_widen_it() {
+    let (stockade, policy) = (stockade().await, policy());
+    let run = |limits| stockade.run(&policy, Program::new("c", "int main(void) {}").compile_limits(limits));
+    let out = run(Limits::new().memory(MIB)).await.unwrap();
+    assert_eq!(out.stage, Stage::Compile, "{out:#?}");
+    assert!(out.status == Status::MemoryLimit || out.limits_hit == [stockade::Limit::Memory], "{out:#?}");
+    assert_prints(&run(Limits::new().memory(256 * MIB)).await.unwrap(), "");
+    assert_eq!(run(Limits::new().memory(4096 * MIB)).await.unwrap_err().code(), ErrorCode::InvalidRequest);
+}
+
+#[tokio::test]
+async fn a_save_that_is_over_its_room_keeps_nothing() {
+    let (sandbox, folder) = (stockade().await.sandbox(&policy()).await.unwrap(), public_folder());
+    let snapshots = Snapshots::open(folder.path()).unwrap();
+    assert_prints(&sandbox.exec(sh("head -c 1M /dev/urandom > noise")).await.unwrap(), "");
+    let size = snapshots.save(&sandbox).await.unwrap().size;
+    for room in [0, size - 1] {
+        assert_eq!(snapshots.save_within(&sandbox, room).await.unwrap_err().code(), ErrorCode::OverQuota);
+    }
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 1);
+    assert_eq!(snapshots.save_within(&sandbox, size).await.unwrap().size, size);
+}

@@ -1,0 +1,80 @@
+//! What a client can hold by being slow, idle or large.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+
+use serde_json::json;
+
+use crate::client::{Answer, EVENTS, sh};
+use crate::support::wait_until;
+use crate::{both, start};
+
+#[track_caller]
+fn assert_is_closed(mut stream: TcpStream) {
+    let end = stream.read_to_end(&mut Vec::new()).map_err(|cause| cause.kind());
+    assert!(matches!(end, Ok(_) | Err(ErrorKind::ConnectionReset)), "{end:?}");
+}
+
+#[test]
+fn idle_connections_make_way_and_busy_ones_are_capped() {
+    let server = start(&format!("[http]\nmax_connections = 2\nclient_timeout = '10m'\n{}", both("")));
+    let acme = server.client("acme");
+    let (_first, sleeper) = acme.occupy("/v1/run");
+    let mut idle = Vec::from_iter((0..60).map(|_| server.stranger().connect()));
+    idle.drain(..20).for_each(assert_is_closed);
+    let second = acme.occupy("/v1/run");
+    server.client("bolt").get("/v1/sandboxes").over_quota("too many requests");
+    server.stranger().get("/healthz").is(200);
+    assert_eq!(sleeper.count(), 1);
+    drop(second);
+    wait_until("there is room again", || acme.get("/v1/sandboxes").status == 200);
+}
+
+#[test]
+fn bodies_files_and_headers_have_limits() {
+    let server = start(&format!("[http]\nmax_body = '64KiB'\nmax_file = '128KiB'\n{}", both("")));
+    let acme = server.client("acme");
+    let sandbox = acme.sandbox(json!({}));
+    let (file, job) = (format!("{sandbox}/files?path=file"), sh("true").to_string());
+    let padded = |length: usize| job.clone() + &" ".repeat(length - job.len());
+    acme.send("POST", "/v1/run", padded(64 << 10)).stdout();
+    acme.send("PUT", &file, padded(128 << 10)).is(204);
+    let chunked = acme.header("Transfer-Encoding: chunked");
+    for (method, path, most) in [("POST", "/v1/run", 64 << 10), ("PUT", &file, 128 << 10)] {
+        let chunk = format!("{:x}\r\n{}\r\n0\r\n\r\n", most + 1, padded(most + 1));
+        let announced = Answer::read(acme.begin(method, path, 1 << 40));
+        for answer in [announced, acme.send(method, path, padded(8 << 20)), chunked.send(method, path, chunk)]
+        {
+            assert_eq!(answer.error(413, "too_large")["field"], "body");
+        }
+    }
+    assert_eq!(acme.exec(&sandbox, sh("wc -c < file; echo >> file")).stdout(), "131072\n");
+    acme.get(&file).error(413, "too_large");
+    acme.header(&format!("Long: {}", "a".repeat(40 << 10))).get("/healthz").is(431);
+    acme.header(&["Many: a"; 101].join("\r\n")).get("/healthz").is(431);
+}
+
+#[test]
+fn a_slow_head_body_or_reader_is_cut_off() {
+    let server = start(&format!("[http]\nclient_timeout = '2s'\n{}", both("")));
+    let acme = server.client("acme");
+    let sandbox = acme.sandbox(json!({}));
+    acme.exec(&sandbox, sh("truncate -s 200M large")).stdout();
+    let (silent, mut head) = (acme.connect(), acme.connect());
+    head.write_all(b"GET /healthz HTTP/1.1\r\nSlow: ").unwrap();
+    let bodies = [acme.begin("POST", "/v1/run", 9), acme.begin("PUT", &format!("{sandbox}/files?path=a"), 9)];
+    let mut mute = acme.attach(&sandbox);
+    let download = acme.open("GET", &format!("{sandbox}/files?path=large"), "");
+    // Each of these bytes takes six in JSON, which is more than the sockets' buffers hold.
+    let job = sh("head -c 64M /dev/zero; sleep 200");
+    let _events = acme.header(EVENTS).open("POST", "/v1/run", job.to_string());
+
+    wait_until("a head that drips is cut off", || head.write_all(b"a").is_err());
+    assert_is_closed(silent);
+    bodies.into_iter().for_each(|stream| _ = Answer::read(stream).error(408, "invalid_request"));
+    mute.expect("error");
+    drop(mute);
+    assert_eq!(server.audit(2)[1]["outcome"], "disconnected");
+    server.until_metric("connections", 1);
+    assert!(Answer::try_read(download).is_none());
+}
