@@ -70,6 +70,14 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
     for (status, about) in errors {
         operation["responses"][status] = json!({"description": about, "content": content});
     }
+    // A body that may be left out may not be null.
+    let bodies = operation.pointer_mut("/requestBody/content").and_then(Value::as_object_mut);
+    for body in bodies.into_iter().flat_map(Map::values_mut) {
+        let mut choices = body.pointer("/schema/oneOf").and_then(Value::as_array).into_iter().flatten();
+        if let Some(schema) = choices.find(|choice| choice["type"] != "null").cloned() {
+            body["schema"] = schema;
+        }
+    }
     if path.contains("{id}") {
         let id = json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string"}});
         let mut parameters = vec![id];
