@@ -9,6 +9,8 @@ mod core_dumps;
 mod no_landlock;
 mod no_userns;
 mod systemd;
+#[cfg(feature = "service")]
+mod unit;
 
 use std::fs;
 use std::path::Path;
