@@ -1,0 +1,64 @@
+"""Starts the real `stockade serve` on loopback, with its state in a temporary folder."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+STOCKADE = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/stockade"
+PATIENCE = 120
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_proxy():
+    """A proxy would take the requests off this host."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def keys():
+    """A `key` and its `key_sha256`."""
+    return json.loads(subprocess.check_output([STOCKADE, "keygen", "--json"]))
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    """A function that starts a service and returns its URL."""
+    with contextlib.ExitStack() as running:
+        yield lambda config=None, **variables: running.enter_context(
+            service(tmp_path_factory.mktemp("service"), config, variables)
+        )
+
+
+@contextlib.contextmanager
+def service(folder, config, variables):
+    command = [STOCKADE, "serve", "--listen", "127.0.0.1:0"]
+    if config:
+        (folder / "config.toml").write_text(config)
+        command += ["--config", folder / "config.toml"]
+    if parent := os.environ.get("STOCKADE_TEST_CGROUP"):
+        command += ["--cgroup-parent", parent]
+    log = folder / "log"
+    environment = os.environ | variables | {"XDG_STATE_HOME": str(folder)}
+    with log.open("w") as stderr:
+        process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=stderr)
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while not (found := re.search(r"listening on (http://127\.0\.0\.1:\d+)\n", log.read_text())):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.05)
+        yield found[1]
+        process.terminate()
+        assert process.wait(PATIENCE) == 0 and "panicked" not in log.read_text(), log.read_text()
+    finally:
+        process.kill()
+        process.wait()

@@ -1,0 +1,53 @@
+"""For schemathesis: real ids, and the only reasons for which a request that fits the schema may get a 400."""
+
+import functools
+import os
+import re
+
+import httpx
+import schemathesis
+
+# What a request may ask for depends on its key's policies and on its sandbox, and the document is public.
+POLICY = r"policy: |limits\.[\w.]+: "
+# A schema cannot compare two fields, or count how far a path climbs.
+JOB = rf"{POLICY}|entry: it is not the path of one|files: .* leads out of the workspace"
+REASONS = {
+    "run": JOB,
+    "exec": JOB,
+    "create_sandbox": POLICY,
+    # A diff counts its own lines, so no pattern describes one.
+    "apply_patch": r"body: .*patch failed",
+    # OpenAPI cannot describe a WebSocket.
+    "attach": r"Upgrade: ",
+    # Piston gives a 400 for a version that it lacks, and for a limit over its own.
+    "piston_execute": r"(?s).* runtime is unknown\. This host has|(run|compile)_\w+: |files: ",
+}
+
+
+@schemathesis.check
+def refused_for_a_known_reason(ctx, response, case):
+    if response.status_code == 400 and case.meta and case.meta.generation.mode.is_positive:
+        body = response.json()
+        message = body.get("error", body)["message"]
+        reason = REASONS.get(case.operation.definition.raw["operationId"])
+        assert reason and re.match(reason, message), f"A valid request was refused: {message}"
+
+
+@functools.cache
+def real_id(url, method, path):
+    """Each operation has its own, so that none deletes another's."""
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {os.environ['KEY']}"}) as client:
+        sandbox = client.post("/v1/sandboxes").json()["id"]
+        client.put(f"/v1/sandboxes/{sandbox}/files?path=notes.txt", content="notes").raise_for_status()
+        if path.startswith("/v1/snapshots"):
+            return client.post(f"/v1/sandboxes/{sandbox}/snapshots").json()["id"]
+        return sandbox
+
+
+@schemathesis.hook
+def before_call(ctx, case, kwargs):
+    """The stateful phase gets its ids from the document's links, and an id that is wrong on purpose stays."""
+    if "{id}" in case.path and case.meta and case.meta.phase.name.value != "stateful":
+        path = case.meta.components.get("path")
+        if not path or path.mode.is_positive:
+            case.path_parameters = {"id": real_id(os.environ["URL"], case.method, case.path)}
