@@ -41,19 +41,12 @@ fn bad_jobs() -> Vec<(String, u16, &'static str)> {
         (json!({"command": []}), "command"),
         (json!({"command": [""]}), "command"),
         (json!({"command": ["ls", 1]}), "command[1]"),
-        (json!({"command": ["no-such-program"]}), "command"),
-        (json!({"command": ["/tmp"]}), "command"),
-        (json!({"command": ["/etc/passwd/x"]}), "command"),
-        (json!({"command": ["a".repeat(5000)]}), "command"),
-        (json!({"command": [format!("/{}", "a".repeat(5000))]}), "command"),
         (command(json!({"code": ""})), "code"),
         (command(json!({"timeout": 1})), "timeout"),
         (command(json!({"terminal": [1, 1]})), "terminal"),
         (command(json!({"args": ["a\0"]})), "args"),
         (command(json!({"env": {"A=": ""}})), "env"),
         (command(json!({"env": {"A": 1}})), "env.A"),
-        (command(json!({"cwd": "absent"})), "cwd"),
-        (command(json!({"cwd": "/etc/passwd"})), "cwd"),
         (command(json!({"cwd": "a".repeat(5000)})), "cwd"),
         (command(json!({"stdin": "!", "stdin_encoding": "base64"})), "stdin"),
         (command(json!({"encoding": "hex"})), "encoding"),
@@ -71,12 +64,22 @@ fn bad_jobs() -> Vec<(String, u16, &'static str)> {
         (files(json!([{"path": "a"}])), "files[0].content"),
         (files(json!([["a", "b"]])), "files[0]"),
         (files(json!([file("")])), "files"),
-        (files(json!([file(".")])), "files"),
         (files(json!([file("../up")])), "files"),
         (files(json!([file("/etc/absolute")])), "files"),
         (files(json!([file("a\0")])), "files"),
-        (files(json!([file("a"), file("a/b")])), "files"),
         (with(files(json!([file("a")])), json!({"entry": "b"})), "entry"),
+    ];
+    // Well formed, but the sandbox's files rule them out.
+    let conflicting = [
+        (json!({"command": ["no-such-program"]}), "command"),
+        (json!({"command": ["/tmp"]}), "command"),
+        (json!({"command": ["/etc/passwd/x"]}), "command"),
+        (json!({"command": ["a".repeat(5000)]}), "command"),
+        (json!({"command": [format!("/{}", "a".repeat(5000))]}), "command"),
+        (command(json!({"cwd": "absent"})), "cwd"),
+        (command(json!({"cwd": "/etc/passwd"})), "cwd"),
+        (files(json!([file(".")])), "files"),
+        (files(json!([file("a"), file("a/b")])), "files"),
     ];
     let raw =
         ["{", "code=1", "{} {}", r#"{"command": ["true"],}"#].map(|text| (text.to_owned(), 400, "body"));
@@ -86,7 +89,9 @@ fn bad_jobs() -> Vec<(String, u16, &'static str)> {
         ("[".repeat(100_000), 413, "body"),
         (command(json!({"args": ["a".repeat(200_000)]})).to_string(), 413, "args"),
     ];
-    invalid.into_iter().map(|(job, field)| (job.to_string(), 400, field)).chain(raw).chain(others).collect()
+    let answered = |status| move |(job, field): (Value, _)| (job.to_string(), status, field);
+    let jobs = invalid.into_iter().map(answered(400)).chain(conflicting.map(answered(409)));
+    jobs.chain(raw).chain(others).collect()
 }
 
 #[test]
