@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rustix::process::Signal;
-use stockade::{ErrorCode, Limits, Policy, Program, Snapshots, Stage, Status};
+use stockade::{ErrorCode, Limits, Policy, Program, Snapshots, Stage};
 
 use crate::support::cgroup::OfLauncher;
 use crate::support::process::{launcher, signal};
@@ -92,11 +92,11 @@ async fn a_language_is_found_by_any_of_its_names() {
 #[tokio::test]
 async fn compile_limits_narrow_the_compile_stage_and_cannot_widen_it() {
     let (stockade, policy) = (stockade().await, policy());
-    let run = |limits| stockade.run(&policy, Program::new("c", "int main(void) {}").compile_limits(limits));
-    let out = run(Limits::new().memory(MIB)).await.unwrap();
-    assert_eq!(out.stage, Stage::Compile, "{out:#?}");
-    assert!(out.status == Status::MemoryLimit || out.limits_hit == [stockade::Limit::Memory], "{out:#?}");
-    assert_prints(&run(Limits::new().memory(256 * MIB)).await.unwrap(), "");
+    let run = |limits| stockade.run(&policy, Program::new("c", "int main(").compile_limits(limits));
+    for (limits, is_cut) in [(Limits::new(), false), (Limits::new().output(16), true)] {
+        let out = run(limits).await.unwrap();
+        assert_eq!((out.stage, out.stderr.is_truncated()), (Stage::Compile, is_cut), "{out:#?}");
+    }
     assert_eq!(run(Limits::new().memory(4096 * MIB)).await.unwrap_err().code(), ErrorCode::InvalidRequest);
 }
 

@@ -49,7 +49,7 @@ fn an_audit_line_holds_nothing_that_a_client_or_a_guest_wrote() {
     let files = json!([{"path": "SECRET.sh", "content": "echo SECRET; echo SECRET >&2; exit 3"}]);
     let answer = acme.run(with(options.clone(), json!({"language": "SH", "files": files})));
     let sandbox = acme.sandbox(json!({}));
-    acme.exec(&sandbox, with(options, json!({"command": ["SECRET\n{}"]}))).is(400);
+    acme.exec(&sandbox, with(options, json!({"command": ["SECRET\n{}"]}))).is(409);
     server.with_key("SECRET").run(sh("true")).is(401);
     let lines = server.audit(2);
     let expected = json!({

@@ -9,24 +9,14 @@ use serde_json::json;
 use crate::client::sh;
 use crate::support::caller::{Caller, unprivileged_uid};
 use crate::support::cgroup::Cgroup;
+use crate::support::is_root;
 use crate::support::process::status;
-use crate::support::{is_root, skip};
 use crate::{both, prepared, start, tenant};
-
-fn has_root() -> bool {
-    if !is_root() {
-        skip("only root has privileges to separate");
-    }
-    is_root()
-}
 
 #[test]
 fn only_the_launcher_keeps_root() {
-    if !has_root() {
-        return;
-    }
     let nobody = nix::unistd::User::from_name("nobody").unwrap().unwrap();
-    for user in ["", "user = 'nobody'\n"] {
+    for user in [""].into_iter().chain(is_root().then_some("user = 'nobody'\n")) {
         let server = start(&(user.to_owned() + &both("")));
         let acme = server.client("acme");
         acme.save(&acme.sandbox(json!({}))).id();
@@ -43,19 +33,19 @@ fn only_the_launcher_keeps_root() {
                 assert!(found.split_whitespace().all(|word| word == wanted), "{key} is {found}");
             };
             check("Uid", &state.uid().to_string());
-            ["Gid", "Groups"].into_iter().for_each(|key| check(key, &state.gid().to_string()));
+            // Only root can drop supplementary groups.
+            for key in ["Gid"].into_iter().chain(is_root().then_some("Groups")) {
+                check(key, &state.gid().to_string());
+            }
             ["CapInh", "CapPrm", "CapEff", "CapAmb"].into_iter().for_each(|key| check(key, &"0".repeat(16)));
             check("NoNewPrivs", "1");
         }
-        assert_eq!(status(server.launcher(), "Uid").unwrap(), "0\t0\t0\t0");
+        assert_eq!(status(server.launcher(), "Uid").unwrap(), status(std::process::id(), "Uid").unwrap());
     }
 }
 
 #[test]
 fn what_only_root_can_reach_still_mounts_runs_and_reloads() {
-    if !has_root() {
-        return;
-    }
     let mut server = prepared();
     let languages = fs::read_to_string(server.path("languages.toml")).unwrap()
         + &format!(
