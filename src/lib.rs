@@ -53,7 +53,7 @@ pub use output::{
     CgroupVersion, Denial, DenialKind, Enforced, ExecOutput, Limit, Output, Stage, Status, Usage,
 };
 pub use policy::{Limits, Note, OnOutputLimit, Policy};
-pub use supervisor::{Builder, Child, ChildStdin, Chunk, Event, Sandbox, Stockade};
+pub use supervisor::{Builder, Child, ChildStdin, Chunk, Event, Pool, PoolStats, Sandbox, Stockade};
 pub use task::{Command, Task};
 pub use workspace::{
     Change, ChangeKind, DirEntry, FileKind, FileReader, FileWriter, Manifest, Metadata, Snapshot, Snapshots,

@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::Path;
 
-use stockade::{Policy, Program, Stockade};
+use stockade::{Policy, Pool, Program, Stockade};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads");
 
@@ -13,9 +13,21 @@ async fn passes(name: &str) {
     let folder = Path::new(FOLDER).join(name.replace('_', "-"));
     let program =
         Program::load(&folder).unwrap().stdin(fs::read(folder.join("stdin.txt")).unwrap_or_default());
-    let out = Stockade::new().await.unwrap().run(&Policy::default(), program).await.unwrap();
-    assert_eq!(out.exit_code, 0, "{}\n{out:?}", out.stderr.text());
-    assert_eq!(out.stdout.text(), fs::read_to_string(folder.join("expected.txt")).unwrap());
+    let (policy, stockade) =
+        (Policy::default(), Stockade::builder().pool(Pool::new()).build().await.unwrap());
+    // Cold, and then from the pool.
+    for hits in 0..2 {
+        let out = stockade.run(&policy, program.clone()).await.unwrap();
+        assert_eq!(
+            (out.exit_code, stockade.pool_stats().hits),
+            (0, hits),
+            "{}
+{out:?}",
+            out.stderr.text()
+        );
+        assert_eq!(out.stdout.text(), fs::read_to_string(folder.join("expected.txt")).unwrap());
+        stockade.prepare(&policy, program.clone()).await.unwrap();
+    }
 }
 
 macro_rules! workloads {

@@ -85,8 +85,11 @@ fn the_wire_survives_mutations() {
     let exited = FromInit::Exited { id: 7, exit: Exit::KILLED, cpu: Duration::MAX, disk_full: true };
     let entry =
         files::Entry { path: "a/b".into(), kind: files::Kind::File { size: u64::MAX, executable: true } };
-    let open =
-        wire::Open { role: wire::Role::Guest, limits: Policy::default().limits_of(Stage::Run).bounds() };
+    let open = wire::Open {
+        role: wire::Role::Guest,
+        waits: false,
+        limits: Policy::default().limits_of(Stage::Run).bounds(),
+    };
     let samples = [
         postcard::to_stdvec(&exited),
         postcard::to_stdvec(&FromInit::Built(Err(error()))),

@@ -30,15 +30,18 @@ pub(super) struct Setup<'a> {
     /// The sandbox's own uid on the host. There is none without root.
     pub host_uid: Option<u32>,
     pub cgroup_namespace: Option<BorrowedFd<'a>>,
+    pub is_ahead: bool,
 }
 
-/// Puts up every wall that the whole sandbox shares, and returns its writable tmpfs.
-pub(super) fn build(setup: &Setup<'_>) -> Result<OwnedFd> {
+/// Puts up every wall that the whole sandbox shares, and returns its writable tmpfs. A sandbox that is
+/// built ahead also returns the settings of that, for the launcher.
+pub(super) fn build(setup: &Setup<'_>) -> Result<(OwnedFd, Option<OwnedFd>)> {
     let mut rules = Rules::new(setup.host.landlock_abi)?;
     rlimits::volunteer_for_oom()?;
     namespaces::private_cgroups(setup.cgroup_namespace)?;
     namespaces::private_mounts()?;
     let root = Root::build(setup.plan, setup.host_uid, &mut rules)?;
+    let settings = setup.is_ahead.then(|| root.disk_settings()).transpose()?;
     root.enter()?;
     namespaces::private_ipc_and_names()?;
     rules.grant_message_queues()?;
@@ -50,17 +53,21 @@ pub(super) fn build(setup: &Setup<'_>) -> Result<OwnedFd> {
     namespaces::private_network()?;
     identity::drop_capabilities()?;
     rules.enforce()?;
-    Ok(root.into_scratch())
+    Ok((root.into_scratch(), settings))
 }
 
 pub(super) fn main(setup: &Setup<'_>, launcher: &Channel) -> i32 {
-    let init = Init::new(setup, launcher);
-    let built = init.as_ref().map(drop).map_err(|error| error.clone().shortened());
-    // If the launcher died before the death signal was set, this send is what notices.
-    match (launcher.send(&FromInit::Built(built), &[]), init) {
-        (Ok(()), Ok(mut init)) => i32::from(init.serve().is_err()),
-        _ => 1,
-    }
+    let (mut init, settings) = match Init::new(setup, launcher) {
+        Ok(built) => built,
+        Err(error) => {
+            let _ = launcher.send(&FromInit::Built(Err(error.shortened())), &[]);
+            return 1;
+        }
+    };
+    let told = launcher.send(&FromInit::Built(Ok(())), settings.as_ref().map(AsFd::as_fd).as_slice());
+    drop(settings);
+    // If the launcher died before the death signal was set, that send is what notices.
+    i32::from(told.and_then(|()| init.serve()).is_err())
 }
 
 struct Init<'a> {
@@ -73,11 +80,11 @@ struct Init<'a> {
 }
 
 impl<'a> Init<'a> {
-    fn new(setup: &'a Setup<'a>, launcher: &'a Channel) -> Result<Self> {
+    fn new(setup: &'a Setup<'a>, launcher: &'a Channel) -> Result<(Self, Option<OwnedFd>)> {
         prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
         rustix::process::setsid().doing("start a session")?;
         rustix::process::umask(Mode::empty());
-        let scratch = build(setup)?;
+        let (scratch, settings) = build(setup)?;
         rustix::process::umask(Mode::from_raw_mode(0o022));
         // Changing uid cleared it.
         prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
@@ -86,7 +93,7 @@ impl<'a> Init<'a> {
         mask.thread_set_mask().doing("block SIGCHLD")?;
         let children = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
             .doing("watch for exits")?;
-        Ok(Self { setup, launcher, scratch, children, commands: HashMap::new() })
+        Ok((Self { setup, launcher, scratch, children, commands: HashMap::new() }, settings))
     }
 
     fn serve(&mut self) -> io::Result<()> {

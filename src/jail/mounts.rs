@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use nix::errno::Errno;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
-    fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+    FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
+    fsconfig_reconfigure, fsconfig_set_string, fsmount, fsopen, fspick, move_mount, open_tree,
 };
 
 pub(super) const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
@@ -24,6 +24,17 @@ pub(super) fn new(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -
     }
     fsconfig_create(&context)?;
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags | NO_SETUID)?)
+}
+
+pub(super) fn settings(mount: impl AsFd) -> io::Result<OwnedFd> {
+    Ok(fspick(mount, "", FsPickFlags::FSPICK_CLOEXEC | FsPickFlags::FSPICK_EMPTY_PATH)?)
+}
+
+/// Changes the size of the tmpfs that these are the [`settings`] of.
+pub(super) fn resize(settings: impl AsFd, bytes: u64, inodes: u64) -> io::Result<()> {
+    fsconfig_set_string(&settings, "size", bytes.to_string())?;
+    fsconfig_set_string(&settings, "nr_inodes", inodes.to_string())?;
+    Ok(fsconfig_reconfigure(settings)?)
 }
 
 /// Opens a host path without following any link, so that a swapped one cannot redirect a mount.

@@ -67,6 +67,11 @@ impl Root {
         )
     }
 
+    /// With this, a process that has the launcher's privilege can change the size of the writable tmpfs.
+    pub fn disk_settings(&self) -> Result<OwnedFd> {
+        mounts::settings(&self.scratch).applying(Layer::Root, "open the settings of a tmpfs", CHECK_HOST)
+    }
+
     /// The writable tmpfs, which init checks for space after each command.
     pub fn into_scratch(self) -> OwnedFd {
         self.scratch
@@ -77,7 +82,7 @@ impl Root {
             let mount = mounts::new("tmpfs", options, NO_DEVICES)?;
             io::Result::Ok((fstat(&mount)?.st_dev, mount))
         };
-        let (size, inodes) = (plan.disk.to_string(), plan.inodes.to_string());
+        let (size, inodes) = (plan.terms.disk.to_string(), plan.terms.inodes.to_string());
         let (top_device, top) =
             tmpfs(&[("mode", "755")]).applying(Layer::Root, "make a tmpfs", CHECK_HOST)?;
         let (scratch_device, scratch) = tmpfs(&[("mode", "700"), ("size", &size), ("nr_inodes", &inodes)])

@@ -29,6 +29,10 @@ pub(super) fn install(filter: &[Instruction]) -> io::Result<OwnedFd> {
 pub(crate) struct Listener(OwnedFd);
 
 impl Listener {
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
     /// Refuses one waiting call and returns its number. `None` means that no process is left under
     /// the filter, and `WouldBlock` that no call is waiting.
     pub fn refuse_next(&self) -> io::Result<Option<i32>> {

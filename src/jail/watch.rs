@@ -7,13 +7,14 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::Listener;
-use crate::wire::Channel;
+use crate::wire::{Channel, Leash};
 
 /// A type that is nothing but an [`OwnedFd`].
 pub(crate) trait Owned: AsRawFd {}
 
 impl Owned for OwnedFd {}
 impl Owned for Channel {}
+impl Owned for Leash {}
 impl Owned for Listener {}
 
 pub(crate) fn watch<T: Owned>(fd: T, interest: Interest) -> io::Result<AsyncFd<T>> {

@@ -9,6 +9,7 @@ mod java;
 mod managers;
 mod pattern;
 mod program;
+pub(crate) mod python;
 mod recipe;
 mod template;
 
@@ -37,6 +38,7 @@ const BUILT_IN: &str = include_str!("../../policies/languages.toml");
 pub struct Language {
     name: String,
     definition: Definition,
+    is_built_in: bool,
     found: OnceLock<Result<Found>>,
 }
 
@@ -131,7 +133,9 @@ impl Languages {
 
     pub fn all(&self) -> &[Language] {
         self.all.get_or_init(|| {
-            overlay(self.own.clone(), parse(BUILT_IN).expect("the built-in languages are valid"))
+            let mut built_in = parse(BUILT_IN).expect("the built-in languages are valid");
+            built_in.iter_mut().for_each(|language| language.is_built_in = true);
+            overlay(self.own.clone(), built_in)
         })
     }
 
@@ -185,7 +189,12 @@ pub(crate) fn parse(toml: &str) -> Result<Vec<Language>> {
     let checked = |(name, definition): (Spanned<String>, Definition)| {
         let name = name.into_inner();
         definition.check(&name).map_err(|error| error.within(format_args!("language {name:?}")))?;
-        Ok(Language { name: name.to_ascii_lowercase(), definition, found: OnceLock::new() })
+        Ok(Language {
+            name: name.to_ascii_lowercase(),
+            definition,
+            is_built_in: false,
+            found: OnceLock::new(),
+        })
     };
     let mut all = Vec::from_iter(text::parse::<BTreeMap<Spanned<String>, Definition>>(toml)?);
     all.sort_by_key(|(name, _)| name.span().start);

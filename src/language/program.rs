@@ -121,6 +121,15 @@ impl Source {
         }
     }
 
+    /// The text of a program that is one file, in memory.
+    pub(super) fn text(&self) -> Option<&[u8]> {
+        match &self.body {
+            Body::Snippet(code) => Some(code),
+            Body::Files { manifest, .. } => manifest.lone_file().map(|(_, text)| text),
+            Body::File { .. } | Body::Folder { .. } => None,
+        }
+    }
+
     /// The command on a file's `#!` line.
     pub(super) fn interpreter(&self, file: &Path) -> Option<String> {
         let (text, _) = self.files(file).read(file, MAX_INSPECTED, &Writable::default())?;

@@ -63,7 +63,10 @@ impl Language {
         }
         let others: Vec<_> = names.iter().filter(|name| **name != entry && self.builds(name)).collect();
         let read = |name| given.read(name, MAX_INSPECTED, &place.writable);
-        let mut files = given.beneath(&place.sources).folder(&place.build);
+        let mut files = given.beneath(&place.sources);
+        if !self.is_python() {
+            files = files.folder(&place.build);
+        }
 
         if self.definition.tidy {
             for name in others.iter().copied().chain([&entry]) {
@@ -102,6 +105,20 @@ impl Language {
             env.extend(self.definition.workspace_env.iter().map(|(name, value)| (name.into(), value.into())));
         }
         Ok(Recipe { files, compile, run: Step { argv: values.argv(&choice.run), env } })
+    }
+
+    /// The step that would run `source` from `/workspace`, for an interpreter that can be started ahead.
+    pub(crate) fn step_ahead(&self, source: &Source) -> Option<Step> {
+        let (choice, values) = self.chosen().ok().filter(|_| self.is_python())?;
+        let mut values = values.clone();
+        let entry = self.entry_of(source).ok().filter(|entry| entry.as_os_str().len() < 256)?;
+        values.set("entry", Path::new(crate::wire::WORKSPACE).join(entry));
+        Some(Step { argv: values.argv(&choice.run), env: values.env(&choice.run_env) })
+    }
+
+    /// A definition of the user's own may run anything.
+    fn is_python(&self) -> bool {
+        self.is_built_in && self.name == "python"
     }
 
     fn chosen(&self) -> Result<(&Choice, &Values)> {

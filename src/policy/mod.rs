@@ -26,6 +26,7 @@ pub use limits::{Limits, OnOutputLimit};
 use mount::Mount;
 pub(crate) use mount::resolve;
 pub use notes::Note;
+pub(crate) use plan::Identity;
 use serde::{Serialize, Serializer};
 pub(crate) use system::survey;
 

@@ -1,12 +1,13 @@
 //! Turns a policy into the plan that the launcher applies.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Policy, Time, syscalls};
-use crate::wire::{Access, Bounds, Node, NodeKind, Plan};
+use crate::wire::{Access, Bounds, Node, NodeKind, Plan, Terms};
 use crate::{Error, Result};
 
 /// Memory for Stockade's file workers, and for the kernel's records of each file.
@@ -14,6 +15,9 @@ const HEADROOM: u64 = 64 << 20;
 const BYTES_PER_INODE: u64 = 2048;
 const MAX_MOUNTS: usize = 256;
 const FILE_CALL_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// A file's device, inode, owner and group.
+pub(crate) type Identity = (u64, u64, u32, u32);
 
 /// The memory that a command needs to fill a disk of this size.
 fn memory_for_files(disk: u64) -> u64 {
@@ -57,14 +61,24 @@ impl Policy {
         self.0.mounts == other.0.mounts
     }
 
+    pub(crate) fn has_mounts(&self) -> bool {
+        !self.0.mounts.is_empty()
+    }
+
+    /// What each mount's path leads to now, if this process can tell. A sandbox that was built before that
+    /// changed shows the old one.
+    pub(crate) fn mount_identities(&self) -> Option<Vec<Identity>> {
+        let identify = |found: std::fs::Metadata| (found.dev(), found.ino(), found.uid(), found.gid());
+        self.0.mounts.iter().map(|mount| mount.source.metadata().map(identify).ok()).collect()
+    }
+
     pub(crate) fn plan(&self, nodes: Arc<[Node]>) -> Result<Plan> {
         self.check_values()?;
         let limits = &self.0.limits;
         let disk = limits.run.disk.unwrap_or(1);
         let guest_bounds = limits.run.bounds().or(limits.compile.bounds()).or(limits.install.bounds());
         let memory = memory_for_files(disk);
-        Ok(Plan {
-            nodes,
+        let terms = Terms {
             guest_bounds,
             worker_bounds: Bounds {
                 timeout: FILE_CALL_TIMEOUT,
@@ -78,6 +92,10 @@ impl Policy {
             memory: guest_bounds.memory + memory,
             lifetime: Time::or_unlimited(self.0.lifespan.lifetime),
             idle_timeout: Time::or_unlimited(self.0.lifespan.idle_timeout),
+        };
+        Ok(Plan {
+            nodes,
+            terms,
             guest_filter: self
                 .0
                 .filter

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::Stockade;
+use super::{Pool, Stockade};
 use crate::language::Languages;
 use crate::wire::Options;
 use crate::{Error, Language, Layer, Result};
@@ -21,6 +21,7 @@ pub struct Builder {
     uids: Option<Range<u32>>,
     pub(super) helper: Option<PathBuf>,
     pub(super) languages: Vec<PathBuf>,
+    pub(super) pool: Option<Pool>,
 }
 
 impl Builder {
@@ -61,6 +62,13 @@ impl Builder {
     /// Adds or replaces languages, from a TOML file.
     pub fn languages(mut self, file: impl AsRef<Path>) -> Self {
         self.languages.push(file.as_ref().into());
+        self
+    }
+
+    /// Keeps single-use sandboxes built ahead for [`Stockade::run`] and [`Stockade::sandbox_for`]. It has no
+    /// effect without cgroups.
+    pub fn pool(mut self, pool: Pool) -> Self {
+        self.pool = Some(pool);
         self
     }
 

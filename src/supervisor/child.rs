@@ -87,6 +87,8 @@ pub(super) struct Wires {
     pub started: Option<oneshot::Sender<()>>,
     /// A size that was asked for while a stage with no terminal ran.
     pub resized: Option<TerminalSize>,
+    /// Nobody looks at the sandbox after this job.
+    pub is_last: bool,
 }
 
 impl Child {
@@ -101,7 +103,7 @@ impl Child {
             events: Some(event_sender),
             orders: Some(order_receiver),
             started: Some(started),
-            resized: None,
+            ..Wires::default()
         };
         // A task of its own, so that refused calls are answered while the caller does other things.
         let job = tokio::spawn(async move { job::run(&sandbox, task, wires).await });

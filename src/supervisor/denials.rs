@@ -16,7 +16,7 @@ const BURST: u64 = 16;
 const ALLOWANCE: u64 = 1024;
 
 /// Counts by call number. The filter refers only numbers that it knows, which bounds the map.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(super) struct Denials(BTreeMap<i32, u64>);
 
 impl Denials {

@@ -4,11 +4,13 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use super::child::{Input, Wires};
+use super::environment::Environment;
+use super::standby::Standby;
 use super::{Sandbox, step};
-use crate::language::{Place, Source, Step};
+use crate::language::{Place, Source, Step, python};
 use crate::task::{Options, Subject};
 use crate::wire::{Exec, WORKSPACE};
-use crate::{Command, Error, ExecOutput, Limits, Result, Stage, Task};
+use crate::{Command, Error, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Result<ExecOutput> {
     task.check()?;
@@ -24,7 +26,7 @@ pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Resu
     }
     match subject {
         Subject::Command(program) => {
-            run_step(sandbox, Stage::Run, bare(program), options, &limits, &mut wires).await
+            run_stage(sandbox, bare(program), None, options, &limits, &mut wires).await
         }
         Subject::Program(source) => {
             let programs = sandbox.programs();
@@ -49,9 +51,9 @@ async fn run_program(
     let compile_limits = sandbox.policy().limits_of(Stage::Compile).narrowed(&options.compile_limits)?;
     let language = sandbox.stockade().registry().of(source)?;
     let recipe = language.recipe(source, place, &compile_limits.bounds(), &limits.bounds())?;
-    sandbox.seed(&recipe.files).await?;
     let mut compile = None;
     if let Some(step) = recipe.compile {
+        sandbox.seed(&recipe.files).await?;
         let mut out =
             run_step(sandbox, Stage::Compile, step, Options::default(), &compile_limits, wires).await?;
         if !out.success() {
@@ -63,8 +65,37 @@ async fn run_program(
         }
         compile = Some(Box::new(out));
     }
-    let out = run_step(sandbox, Stage::Run, recipe.run, options, limits, wires).await?;
+    let files = compile.is_none().then_some(&recipe.files);
+    let out = run_stage(sandbox, recipe.run, files, options, limits, wires).await?;
     Ok(ExecOutput { compile, ..out })
+}
+
+/// The run stage, after putting `files` in place. It takes the process that was started ahead, if that will do.
+async fn run_stage(
+    sandbox: &Sandbox,
+    step: Step,
+    files: Option<&Manifest>,
+    options: Options,
+    limits: &Limits,
+    wires: &mut Wires,
+) -> Result<ExecOutput> {
+    let mut exec = exec(sandbox.policy(), sandbox.environment(), step, options, limits);
+    exec.terminal = exec.terminal.map(|size| wires.resized.unwrap_or(size));
+    let standby = match sandbox.take_standby(|_| true) {
+        Some(standby) => standby.fitted(&exec, limits.bounds()).await,
+        None => None,
+    };
+    // An interpreter can write its own script, which saves a worker. But an export would then take that for output.
+    let writes_it = wires.is_last && standby.as_ref().is_some_and(Standby::is_python);
+    let script = files.filter(|_| writes_it).and_then(|files| python::lone_script(files, sandbox.disk()));
+    if let (Some(files), None) = (files, script) {
+        sandbox.seed(files).await?;
+    }
+    let launched = match standby {
+        Some(standby) => standby.begin(sandbox, &exec, script).await?,
+        None => step::launch(sandbox, &exec, limits.bounds(), false).await?,
+    };
+    step::run(sandbox, Stage::Run, launched, limits, wires).await
 }
 
 /// Runs one of Stockade's own commands, which prepares the sandbox, under the install stage's limits.
@@ -78,6 +109,7 @@ fn bare(program: OsString) -> Step {
     Step { argv: vec![program], env: Vec::new() }
 }
 
+/// A stage that comes before the run.
 async fn run_step(
     sandbox: &Sandbox,
     stage: Stage,
@@ -86,15 +118,23 @@ async fn run_step(
     limits: &Limits,
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
-    step::run(sandbox, stage, exec(sandbox, step, options, limits), limits, wires).await
+    let exec = exec(sandbox.policy(), sandbox.environment(), step, options, limits);
+    let launched = step::launch(sandbox, &exec, limits.bounds(), false).await?;
+    step::run(sandbox, stage, launched, limits, wires).await
 }
 
-fn exec(sandbox: &Sandbox, step: Step, options: Options, limits: &Limits) -> Exec {
+pub(super) fn exec(
+    policy: &Policy,
+    environment: &Environment,
+    step: Step,
+    options: Options,
+    limits: &Limits,
+) -> Exec {
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
-    let policy = sandbox.policy().variables().iter().map(|(name, value)| (name.into(), value.into()));
+    let policy = policy.variables().iter().map(|(name, value)| (name.into(), value.into()));
     let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
     let variables = terminal.into_iter().chain(step.env).chain(policy).chain(options.env.iter().cloned());
-    let mut env = sandbox.environment().with(&limits.bounds(), variables);
+    let mut env = environment.with(&limits.bounds(), variables);
     env.retain(|(name, _)| !is_unset(name));
     Exec {
         argv: [step.argv, options.args].concat(),

@@ -23,6 +23,19 @@ pub(super) async fn receive<T: DeserializeOwned>(channel: &Channel) -> io::Resul
     watched.async_io(Interest::READABLE, |_| channel.try_receive()).await
 }
 
+/// Sends a message with a socket for its answer. There is none if the launcher has let go of `channel`.
+pub(super) async fn ask<T: DeserializeOwned>(
+    channel: &Channel,
+    message: &impl Serialize,
+) -> io::Result<Option<T>> {
+    let (ours, theirs) = Channel::pair()?;
+    if send(channel, message, &[theirs.as_fd()]).await.is_err() {
+        return Ok(None);
+    }
+    drop(theirs);
+    Ok(receive(&ours).await?.map(|answer| answer.message))
+}
+
 /// Waits while the launcher is behind with its mail.
 pub(super) async fn send(
     channel: &Channel,

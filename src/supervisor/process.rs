@@ -8,14 +8,14 @@ use tokio::io::unix::AsyncFd;
 
 use super::Sandbox;
 use crate::error::Context;
-use crate::jail::Listener;
-use crate::wire::{Channel, Ending, Received, Report, Steer};
+use crate::jail::{Listener, watch};
+use crate::wire::{Channel, Ending, Leash, Received, Report, Steer};
 use crate::{Error, Result};
 
 pub(super) struct Process {
     sandbox: Sandbox,
     /// To the launcher. Closing it kills the process and its descendants.
-    steer: AsyncFd<Channel>,
+    steer: AsyncFd<Leash>,
     /// From the process itself, until its exec.
     reports: AsyncFd<Channel>,
     pub is_confined: bool,
@@ -23,16 +23,26 @@ pub(super) struct Process {
     pub was_starved: bool,
 }
 
+/// The sockets of a process, which no runtime watches.
+#[derive(Debug)]
+pub(super) struct Lines {
+    pub steer: Leash,
+    pub reports: Channel,
+}
+
 impl Process {
-    pub fn new(sandbox: Sandbox, steer: Channel, reports: Channel) -> io::Result<Self> {
-        let watch = |channel| crate::jail::watch(channel, Interest::READABLE);
+    pub fn new(sandbox: Sandbox, Lines { steer, reports }: Lines) -> io::Result<Self> {
         Ok(Self {
             sandbox,
-            steer: watch(steer)?,
-            reports: watch(reports)?,
+            steer: watch(steer, Interest::READABLE)?,
+            reports: watch(reports, Interest::READABLE)?,
             is_confined: false,
             was_starved: false,
         })
+    }
+
+    pub fn into_lines(self) -> Lines {
+        Lines { steer: self.steer.into_inner(), reports: self.reports.into_inner() }
     }
 
     /// Waits until the filter is on. There is no listener if the process died first.
@@ -40,7 +50,7 @@ impl Process {
         let Some(listener) = self.next_descriptor().await? else { return Ok(None) };
         self.is_confined = true;
         // The launcher keeps a copy, so that the listener outlives the guest even if this future does not.
-        let _ = self.steer.get_ref().send(&Steer::Keep, &[listener.as_fd()]);
+        let _ = self.steer.get_ref().0.send(&Steer::Keep, &[listener.as_fd()]);
         Ok(Some(listener.into()))
     }
 
@@ -57,7 +67,7 @@ impl Process {
     pub async fn ending(&self) -> Result<Ending> {
         match self
             .steer
-            .async_io(Interest::READABLE, Channel::try_receive)
+            .async_io(Interest::READABLE, |steer| steer.0.try_receive())
             .await
             .doing("hear from the launcher")?
         {
@@ -68,8 +78,8 @@ impl Process {
 
     /// Has no effect once the process has ended.
     pub fn steer(&self, order: Steer) {
-        if self.steer.get_ref().send(&order, &[]).is_err() && matches!(order, Steer::Kill) {
-            self.steer.get_ref().hang_up();
+        if self.steer.get_ref().0.send(&order, &[]).is_err() && matches!(order, Steer::Kill) {
+            self.steer.get_ref().0.hang_up();
         }
     }
 
@@ -93,12 +103,6 @@ impl Process {
             (Report::Failed(error), _) => Err(error),
             _ => Err(out_of_turn()),
         }
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.steer.get_ref().hang_up();
     }
 }
 

@@ -1,17 +1,18 @@
 //! A handle on one live sandbox.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, OnceLock};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::child::Wires;
 use super::environment::Environment;
 use super::launcher::Launcher;
-use super::process::Process;
+use super::planner::Design;
+use super::process::{Lines, Process};
 use super::programs::Programs;
+use super::standby::Standby;
 use super::{Child, Stockade, denials, job, mail};
 use crate::error::Context;
-use crate::language::Toolchain;
-use crate::wire::{Channel, Exit, Host, KillReason, Open, Plan, Role, ToSandbox, files};
+use crate::wire::{Channel, Exit, Host, KillReason, Leash, Open, Plan, Role, ToSandbox, files};
 use crate::workspace::Notes;
 use crate::{Error, ErrorCode, ExecOutput, Policy, Result, Task};
 
@@ -23,19 +24,15 @@ pub struct Sandbox(Arc<Shared>);
 struct Shared {
     stockade: Stockade,
     launcher: Arc<Launcher>,
-    channel: Channel,
+    channel: Leash,
     policy: Policy,
-    environment: Environment,
+    environment: Arc<Environment>,
     plan: Arc<Plan>,
     programs: Programs,
     failure: OnceLock<Error>,
     notes: Notes,
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        self.channel.hang_up();
-    }
+    /// The process that was started ahead for its first command.
+    standby: Mutex<Option<Standby>>,
 }
 
 impl Sandbox {
@@ -55,14 +52,14 @@ impl Sandbox {
         if !self.is_stopped() {
             self.0.failure.get_or_init(Error::stopped);
         }
-        self.0.channel.hang_up();
+        self.0.channel.0.hang_up();
         self.stopped().await;
     }
 
     /// Resolves once the sandbox is gone, for any reason, such as the end of its
     /// [`lifetime`](Policy::lifetime). Every later call is then an error.
     pub async fn stopped(&self) {
-        while let Ok(Some(answer)) = mail::receive::<Result<()>>(&self.0.channel).await {
+        while let Ok(Some(answer)) = mail::receive::<Result<()>>(&self.0.channel.0).await {
             if let Err(error) = answer.message {
                 self.0.failure.get_or_init(|| error);
             }
@@ -73,7 +70,7 @@ impl Sandbox {
     /// which are both [`NotFound`](ErrorCode::NotFound).
     pub fn is_stopped(&self) -> bool {
         loop {
-            match self.0.channel.try_receive::<Result<()>>() {
+            match self.0.channel.0.try_receive::<Result<()>>() {
                 Ok(Some(answer)) => drop(answer.message.map_err(|error| self.0.failure.set(error))),
                 Ok(None) => return true,
                 Err(_) => return self.0.failure.get().is_some(),
@@ -84,29 +81,25 @@ impl Sandbox {
     /// The bytes of memory that outlast its commands: its files, shared memory and the kernel's records
     /// of them. Without cgroups, that is not known.
     pub async fn memory_held(&self) -> Result<Option<u64>> {
-        let (ours, theirs) = Channel::pair().doing("make a socket")?;
-        self.ask(&ToSandbox::Measure, &[theirs.as_fd()]).await?;
-        drop(theirs);
-        let answer = mail::receive(&ours).await.doing("hear from the launcher")?;
-        answer.map(|answer| answer.message).ok_or_else(|| self.failure())
+        let answer = mail::ask(&self.0.channel.0, &ToSandbox::Measure).await;
+        answer.doing("hear from the launcher")?.ok_or_else(|| self.failure())
     }
 
     pub(super) fn new(
         stockade: Stockade,
         launcher: Arc<Launcher>,
         channel: Channel,
-        policy: &Policy,
-        plan: Arc<Plan>,
-        toolchains: &[&Toolchain],
-        is_one_shot: bool,
+        design: &Design,
     ) -> Self {
+        let Design { policy, plan, environment, is_one_shot } = design.clone();
         let notes = Notes::new(&plan);
         Self(Arc::new(Shared {
             stockade,
             launcher,
-            channel,
-            policy: policy.clone(),
-            environment: Environment::new(toolchains),
+            channel: Leash(channel),
+            standby: Mutex::default(),
+            policy,
+            environment,
             plan,
             programs: Programs::new(is_one_shot, !notes.is_on_host()),
             failure: OnceLock::new(),
@@ -115,10 +108,29 @@ impl Sandbox {
     }
 
     pub(super) async fn built(self) -> Result<Self> {
-        match mail::receive::<Result<()>>(&self.0.channel).await.doing("hear from the launcher")? {
+        match mail::receive::<Result<()>>(&self.0.channel.0).await.doing("hear from the launcher")? {
             Some(answer) => answer.message.map(|()| self),
             None => Err(Error::internal("build the sandbox", "the launcher died, or is out of descriptors")),
         }
+    }
+
+    /// Gives a sandbox that was built ahead to its one caller, whose plan is the same or narrower.
+    pub(super) async fn claimed(mut self, design: &Design, standby: Standby) -> Option<Self> {
+        let Design { policy, plan, environment, .. } = design.clone();
+        let shared = Arc::get_mut(&mut self.0)?;
+        let (claim, is_smaller) = (ToSandbox::Claim(plan.terms), plan.terms.disk != shared.plan.terms.disk);
+        match is_smaller {
+            true => mail::ask::<Result<()>>(&shared.channel.0, &claim).await.ok()??.ok()?,
+            false => shared.channel.0.send(&claim, &[]).ok()?,
+        }
+        shared.notes = Notes::new(&plan);
+        (shared.policy, shared.plan, shared.environment) = (policy, plan, environment);
+        shared.standby = Some(standby).into();
+        Some(self)
+    }
+
+    pub(super) fn take_standby(&self, is_wanted: impl FnOnce(&mut Standby) -> bool) -> Option<Standby> {
+        self.0.standby.lock().ok()?.take_if(is_wanted)
     }
 
     /// Starts a process whose first message is `job`.
@@ -128,17 +140,22 @@ impl Sandbox {
         job: &impl serde::Serialize,
         fds: &[OwnedFd],
     ) -> Result<Process> {
-        let (steer, their_steer) = Channel::pair().doing("make a socket")?;
-        let (reports, their_reports) = Channel::pair().doing("make a socket")?;
-        let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-        mail::send(&reports, job, &fds).await.doing("send the job")?;
-        self.ask(&ToSandbox::Open(request), &[their_steer.as_fd(), their_reports.as_fd()]).await?;
-        Process::new(self.clone(), steer, reports).doing("watch a command")
+        let (reports, theirs) = Channel::pair().doing("make a socket")?;
+        mail::send(&reports, job, &Vec::from_iter(fds.iter().map(AsFd::as_fd)))
+            .await
+            .doing("send the job")?;
+        self.open_on(request, reports, theirs).await
     }
 
-    async fn ask(&self, request: &ToSandbox, fds: &[BorrowedFd<'_>]) -> Result<()> {
-        match mail::send(&self.0.channel, request, fds).await {
-            Ok(()) => Ok(()),
+    /// Starts a process that reads its job from `theirs`.
+    pub(super) async fn open_on(&self, request: Open, reports: Channel, theirs: Channel) -> Result<Process> {
+        let (steer, their_steer) = Channel::pair().doing("make a socket")?;
+        match mail::send(&self.0.channel.0, &ToSandbox::Open(request), &[their_steer.as_fd(), theirs.as_fd()])
+            .await
+        {
+            Ok(()) => {
+                Process::new(self.clone(), Lines { steer: Leash(steer), reports }).doing("watch a command")
+            }
             Err(cause) if cause.raw_os_error().is_none() => Err(Error::internal("start a command", cause)),
             Err(_) => Err(self.failure()),
         }
@@ -152,8 +169,10 @@ impl Sandbox {
 
     /// Has a worker in the sandbox serve one file call, whose data travels on `data`.
     pub(crate) async fn work(&self, call: &files::Call, data: OwnedFd) -> Result<()> {
-        let limits = self.0.plan.worker_bounds;
-        let mut worker = self.open(Open { role: Role::Worker, limits }, call, &[data]).await?;
+        // An interpreter that has started would not see files that are meant for its start.
+        self.take_standby(|standby| standby.is_python());
+        let limits = self.0.plan.terms.worker_bounds;
+        let mut worker = self.open(Open { role: Role::Worker, limits, waits: false }, call, &[data]).await?;
         let listener = worker.confined().await?;
         let mut refusals = denials::Denials::default();
         let ending = tokio::select! {
@@ -179,7 +198,7 @@ impl Sandbox {
     }
 
     pub(crate) fn disk(&self) -> u64 {
-        self.0.plan.disk
+        self.0.plan.terms.disk
     }
 
     pub(crate) fn notes(&self) -> &Notes {

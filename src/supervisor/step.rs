@@ -14,30 +14,44 @@ use super::process::Process;
 use super::streams::{Ends, Pump};
 use super::verdict::Facts;
 use crate::error::Context;
+use crate::jail::Listener;
 use crate::output::Capture;
-use crate::wire::{Ending, Exec, Open, Role, Steer};
+use crate::wire::{Bounds, Ending, Exec, Open, Role, Steer};
 use crate::{ExecOutput, Limits, OnOutputLimit, Result, Stage};
 
 /// How long a cancelled command has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// A process that has its job, and its walls up unless it died first.
+pub(super) struct Launched {
+    pub process: Process,
+    pub ends: Ends,
+    pub listener: Option<Listener>,
+    pub denials: Denials,
+}
+
+/// The supervisor's ends and the guest's. A command opens its own terminal.
+pub(super) fn streams_for(exec: &Exec) -> Result<(Ends, Vec<OwnedFd>)> {
+    match exec.terminal {
+        Some(_) => Ok(Default::default()),
+        None => Ends::pipes().doing("make the standard streams"),
+    }
+}
+
+pub(super) async fn launch(sandbox: &Sandbox, exec: &Exec, limits: Bounds, waits: bool) -> Result<Launched> {
+    let (ends, guest_ends) = streams_for(exec)?;
+    let mut process = sandbox.open(Open { role: Role::Guest, limits, waits }, exec, &guest_ends).await?;
+    drop(guest_ends);
+    Ok(Launched { listener: process.confined().await?, process, ends, denials: Denials::default() })
+}
+
 pub(super) async fn run(
     sandbox: &Sandbox,
     stage: Stage,
-    mut exec: Exec,
+    Launched { mut process, ends, listener, mut denials }: Launched,
     limits: &Limits,
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
-    exec.terminal = exec.terminal.map(|size| wires.resized.unwrap_or(size));
-    let (ends, guest_ends) = match exec.terminal {
-        Some(_) => Default::default(),
-        None => Ends::pipes().doing("make the standard streams")?,
-    };
-    let mut process =
-        sandbox.open(Open { role: Role::Guest, limits: limits.bounds() }, &exec, &guest_ends).await?;
-    drop(guest_ends);
-    let listener = process.confined().await?;
-    let mut denials = Denials::default();
     let (ending, [stdout, stderr], was_cancelled) = tokio::select! {
         done = attend(&mut process, ends, stage, limits, wires) => done?,
         error = denials.serve(listener) => return Err(error),

@@ -21,14 +21,17 @@ const CHUNK: usize = 64 << 10;
 const MAX_BACKLOG: usize = 16 << 20;
 
 /// The supervisor's ends of the streams.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(super) struct Ends {
     pub stdin: Option<Inlet>,
     pub stdout: Option<OwnedFd>,
     pub stderr: Option<OwnedFd>,
 }
 
+#[derive(Debug)]
 pub(super) struct Inlet {
+    /// Goes ahead of the input.
+    pub preface: Vec<u8>,
     writer: OwnedFd,
     /// A pipe that keeps a reader never raises SIGPIPE, which the caller may not ignore.
     /// A terminal has none.
@@ -45,17 +48,17 @@ impl Ends {
             io::Result::Ok((reader, writer))
         };
         let ((stdin, writer), (out, stdout), (err, stderr)) = (pipe()?, pipe()?, pipe()?);
-        let inlet = Inlet { writer, reader: Some(stdin.try_clone()?) };
+        let inlet = Inlet { preface: Vec::new(), writer, reader: Some(stdin.try_clone()?) };
         Ok((Self { stdin: Some(inlet), stdout: Some(out), stderr: Some(err) }, vec![stdin, stdout, stderr]))
     }
 
     pub fn terminal(master: &OwnedFd) -> io::Result<Self> {
-        let stdin = Some(Inlet { writer: master.try_clone()?, reader: None });
+        let stdin = Some(Inlet { preface: Vec::new(), writer: master.try_clone()?, reader: None });
         Ok(Self { stdin, stdout: Some(master.try_clone()?), stderr: None })
     }
 }
 
-fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+pub(super) fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     rustix::io::ioctl_fionbio(&fd, true)?;
     crate::jail::watch(fd, interest)
 }
@@ -63,10 +66,17 @@ fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
 impl Inlet {
     /// Writes all of `input`, then an end of file.
     pub async fn feed(self, input: Input) -> io::Result<()> {
-        if matches!(input, Input::Empty) && self.reader.is_some() {
+        let mut preface = &self.preface[..];
+        if !preface.is_empty() {
+            // Without a turn of the runtime. The pipe is empty, and so takes this much at once.
+            preface =
+                &preface[rustix::io::write(&self.writer, &preface[..preface.len().min(libc::PIPE_BUF)])?..];
+        }
+        if preface.is_empty() && matches!(input, Input::Empty) && self.reader.is_some() {
             return Ok(());
         }
         let writer = watch(self.writer, Interest::WRITABLE)?;
+        write_all(&writer, preface).await?;
         match input {
             Input::Empty => {}
             Input::Bytes(bytes) => write_all(&writer, &bytes).await?,

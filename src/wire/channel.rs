@@ -10,7 +10,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrAny, SocketFlags, SocketType,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -35,11 +35,25 @@ pub(crate) struct Received<T> {
 #[derive(Debug)]
 pub(crate) struct Channel(OwnedFd);
 
+/// A channel whose end is the order to kill what it stands for.
+#[derive(Debug)]
+pub(crate) struct Leash(pub Channel);
+
 impl Channel {
     pub fn pair() -> io::Result<(Self, Self)> {
         let (a, b) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         Ok((Self(a), Self(b)))
+    }
+
+    /// For a socket from a less trusted process, which must not make its reader write to a stranger.
+    pub fn checked(fd: OwnedFd) -> Option<Self> {
+        let has_no_name = |peer: SocketAddrAny| {
+            peer.address_family() == AddressFamily::UNIX
+                && peer.addr_len() as usize == size_of::<AddressFamily>()
+        };
+        let is_pair = rustix::net::getpeername(&fd).ok().flatten().is_some_and(has_no_name);
+        is_pair.then_some(Self(fd))
     }
 
     /// Never blocks: a peer that does not read must not stall the sender.
@@ -63,13 +77,18 @@ impl Channel {
         Ok(Some(Received { message: inline(&bytes)?, fds }))
     }
 
-    /// Waits for a message of any allowed size from a more trusted process. `None` is the end.
+    /// Waits for a message of any allowed size. `None` is the end.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<Received<T>>> {
         let Some((bytes, mut fds)) = self.receive_packet(RecvFlags::empty())? else { return Ok(None) };
         let message = match decode(&bytes)? {
             Packet::Inline(message) => message,
             Packet::Spilled(length) => {
-                let file = fds.pop().filter(|_| length <= MAX_MESSAGE).ok_or(Errno::BADMSG)?;
+                // Only a file in memory has seals. Reading any other could block.
+                let is_in_memory = |file: &OwnedFd| rustix::fs::fcntl_get_seals(file).is_ok();
+                let file = fds
+                    .pop()
+                    .filter(|file| length <= MAX_MESSAGE && is_in_memory(file))
+                    .ok_or(Errno::BADMSG)?;
                 let mut bytes = vec![0; length];
                 File::from(file).read_exact_at(&mut bytes, 0)?;
                 inline(&bytes)?
@@ -160,5 +179,34 @@ impl AsFd for Channel {
 impl AsRawFd for Channel {
     fn as_raw_fd(&self) -> RawFd {
         self.0.as_raw_fd()
+    }
+}
+
+impl AsRawFd for Leash {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+impl Drop for Leash {
+    fn drop(&mut self) {
+        self.0.hang_up();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::{UnixListener, UnixStream};
+
+    use super::*;
+
+    #[test]
+    fn only_one_end_of_a_pair_passes_for_a_channel() {
+        let folder = tempfile::tempdir().unwrap();
+        let _listener = UnixListener::bind(folder.path().join("socket")).unwrap();
+        let named = UnixStream::connect(folder.path().join("socket")).unwrap();
+        let (end, _other) = Channel::pair().unwrap();
+        let fds: [OwnedFd; 3] = [end.into(), named.into(), File::open(folder.path()).unwrap().into()];
+        assert_eq!(fds.map(|fd| Channel::checked(fd).is_some()), [true, false, false]);
     }
 }

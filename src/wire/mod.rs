@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use channel::{Channel, Received, decode};
+pub(crate) use channel::{Channel, Leash, Received, decode};
 pub(crate) use plan::*;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,14 @@ pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 
 
 /// The most commands and file calls that one sandbox runs at once.
 pub(crate) const MAX_COMMANDS: usize = 64;
+
+/// The longest that a sandbox or a command waits for its caller.
+pub(crate) const MAX_WAIT: Duration = Duration::from_secs(600);
+
+/// A time that means the same in every process.
+pub(crate) fn clock() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
+}
 
 /// Supervisor to launcher, once. The answer is a `Result<Host>`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -51,6 +59,8 @@ pub(crate) enum ToLauncher {
         plan: Arc<Plan>,
         /// The sandboxes of one group share the CPU as one.
         group: Option<u64>,
+        /// It is built ahead of its caller, who will send `Claim`.
+        is_ahead: bool,
     },
     /// Preloads a plan. It has no effect after `Seal`.
     Allow(Arc<Plan>),
@@ -66,12 +76,16 @@ pub(crate) enum ToSandbox {
     Open(Open),
     /// Comes with a socket for the answer: the memory that outlasts commands, as an `Option<u64>`.
     Measure,
+    /// Starts the life of a sandbox that was built ahead. It may come with a socket for a `Result<()>`.
+    Claim(Terms),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Open {
     pub role: Role,
     pub limits: Bounds,
+    /// Its clocks start at `Steer::Begin`. Only a sandbox that is not claimed yet takes such a command.
+    pub waits: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,6 +103,12 @@ pub(crate) enum Steer {
     Kill,
     /// Comes with the seccomp listener, for the launcher to hold until the command is dead.
     Keep,
+    /// A waiting command has come to rest. The CPU time that it has used so far is not its caller's.
+    Ready,
+    /// Narrows a waiting command's limits. It may come with a socket for a `Result<()>`.
+    Narrow(Bounds),
+    /// Starts a waiting command's clocks, from this time of [`clock`].
+    Begin(Duration),
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -147,13 +167,22 @@ pub(crate) enum ToInit {
 /// Init to launcher. Untrusted: init shares a uid with the guest.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum FromInit {
+    /// For a sandbox that is built ahead, it comes with the means to shrink the disk.
     Built(Result<()>),
-    NotStarted { id: u64, error: Error },
-    Exited { id: u64, exit: Exit, cpu: Duration, disk_full: bool },
+    NotStarted {
+        id: u64,
+        error: Error,
+    },
+    Exited {
+        id: u64,
+        exit: Exit,
+        cpu: Duration,
+        disk_full: bool,
+    },
 }
 
 /// Supervisor to a command, on its job socket, with its standard streams unless it has a terminal.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Exec {
     pub argv: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,

@@ -17,43 +17,47 @@ pub(crate) const PROGRAMS: &str = "/run/stockade";
 pub(crate) struct Plan {
     /// The file tree, each folder before what is beneath it.
     pub nodes: Arc<[Node]>,
+    pub guest_filter: Filter,
+    pub worker_filter: Filter,
+    pub terms: Terms,
+}
+
+/// The part of a plan that can still be narrowed once the sandbox is built.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Terms {
     pub disk: u64,
     pub inodes: u64,
     /// The cap on all commands together, with the files that they leave.
     pub memory: u64,
     pub lifetime: Duration,
     pub idle_timeout: Duration,
-    pub guest_filter: Filter,
-    pub worker_filter: Filter,
     /// The most that a command may ask for, in any stage.
     pub guest_bounds: Bounds,
     pub worker_bounds: Bounds,
 }
 
+// The patterns below have no `..`, so that a new field cannot go unchecked.
+
 impl Plan {
-    /// Whether this is `other`, with at most its limits. To tmpfs, a size of zero means no limit.
+    /// Whether this is `other`, with at most its limits.
     pub fn is_within(&self, other: &Self) -> bool {
-        // No `..`, so that a new field cannot go unchecked.
-        let Self {
-            nodes,
-            disk,
-            inodes,
-            memory,
-            lifetime,
-            idle_timeout,
-            guest_filter,
-            worker_filter,
-            guest_bounds,
-            worker_bounds,
-        } = other;
-        (1..=*disk).contains(&self.disk)
-            && (1..=*inodes).contains(&self.inodes)
-            && self.memory <= *memory
-            && self.lifetime <= *lifetime
-            && self.idle_timeout <= *idle_timeout
-            && self.guest_bounds.is_within(guest_bounds)
-            && self.worker_bounds.is_within(worker_bounds)
+        let Self { nodes, guest_filter, worker_filter, terms } = other;
+        self.terms.is_within(terms)
             && (&self.nodes, &self.guest_filter, &self.worker_filter) == (nodes, guest_filter, worker_filter)
+    }
+}
+
+impl Terms {
+    /// To tmpfs, a size of zero means no limit.
+    pub fn is_within(&self, other: &Self) -> bool {
+        let Self { disk, inodes, memory, lifetime, idle_timeout, guest_bounds, worker_bounds } = *other;
+        (1..=disk).contains(&self.disk)
+            && (1..=inodes).contains(&self.inodes)
+            && self.memory <= memory
+            && self.lifetime <= lifetime
+            && self.idle_timeout <= idle_timeout
+            && self.guest_bounds.is_within(&guest_bounds)
+            && self.worker_bounds.is_within(&worker_bounds)
     }
 }
 
@@ -109,6 +113,11 @@ impl Bounds {
             && fits(self.cpus, cpus)
             && self.memory <= memory
             && self.processes <= processes
+    }
+
+    /// Whether one cgroup serves for both. The times are kept by a clock.
+    pub fn has_cgroup_of(&self, other: &Self) -> bool {
+        (self.cpus, self.memory, self.processes) == (other.cpus, other.memory, other.processes)
     }
 
     /// The narrowest bounds that hold both.

@@ -122,6 +122,14 @@ impl Manifest {
         })
     }
 
+    /// The path and the content, if this is one plain file in memory and nothing else.
+    pub(crate) fn lone_file(&self) -> Option<(&Path, &[u8])> {
+        match &self.items[..] {
+            [(path, Source::Bytes { content, executable: false })] => Some((path, content)),
+            _ => None,
+        }
+    }
+
     /// The same items, with relative names starting from `folder`.
     pub(crate) fn beneath(&self, folder: &Path) -> Self {
         let items = self.items.iter().map(|(path, source)| (folder.join(path), source.clone()));

@@ -10,6 +10,8 @@ mod lifecycle;
 mod limits;
 mod long_lived;
 mod mounts;
+mod pool;
+mod python_ahead;
 mod results;
 mod spawn;
 mod syscalls;

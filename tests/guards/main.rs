@@ -41,12 +41,19 @@ fn main() -> ExitCode {
 
 fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
     let runner = Arc::new(Runner::new(snippets));
-    let trial = |snippet: &'static Snippet| {
+    let user = if support::is_root() { "root" } else { "rootless" };
+    let trial = |(snippet, is_pooled): (&'static Snippet, bool)| {
         let runner = runner.clone();
-        Trial::test(&snippet.name, move || Ok(judge::contained(snippet, &runner.run(snippet, ""))?))
-            .with_kind(if support::is_root() { "root" } else { "rootless" })
+        let run = move || if is_pooled { runner.run_pooled(snippet) } else { runner.run(snippet, "") };
+        Trial::test(&snippet.name, move || Ok(judge::contained(snippet, &run())?))
+            .with_kind(format!("{user}{}", if is_pooled { ", pooled" } else { "" }))
     };
-    !libtest_mimic::run(arguments, snippets.iter().map(trial).collect()).has_failed()
+    // Under emulation a second pass is minutes more, and the engine's tests of the pool run there.
+    let pools = !runner::is_emulated();
+    let ways = snippets
+        .iter()
+        .flat_map(|snippet| [(snippet, false)].into_iter().chain(pools.then_some((snippet, true))));
+    !libtest_mimic::run(arguments, ways.map(trial).collect()).has_failed()
 }
 
 #[cfg(feature = "cli")]

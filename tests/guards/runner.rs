@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, OnceLock};
 
-use stockade::{Child, Command, Event, ExecOutput, Layer, Limits, Policy, Sandbox, Status};
+use stockade::{Child, Command, Event, ExecOutput, Layer, Limits, Policy, Pool, Sandbox, Status};
 use tokio::runtime::Runtime;
 
 use crate::oracle::{Breach, Canaries, Engine};
@@ -36,19 +36,21 @@ impl Runner {
         Self { snippets, programs: OnceLock::new(), idle: Mutex::default() }
     }
 
+    /// In a sandbox and a process that were made ahead, and then narrowed to the snippet's limits.
+    pub fn run_pooled(&self, snippet: &Snippet) -> Run {
+        let programs = self.programs.get_or_init(|| Programs::compile(self.snippets));
+        let runtime = new_runtime();
+        patiently(|slack| {
+            let engine = runtime.block_on(Engine::built_by(support::builder().pool(Pool::new())));
+            runtime.block_on(run(&engine, programs, snippet, "", slack, true))
+        })
+    }
+
     /// `off` names layers, joined by `+`.
     pub fn run(&self, snippet: &Snippet, off: &str) -> Run {
         let programs = self.programs.get_or_init(|| Programs::compile(self.snippets));
         let (_, engine, runtime) = self.take(off);
-        let with_slack = |slack| runtime.block_on(run(&engine, programs, snippet, off, slack));
-        let mut run = with_slack(1);
-        // On a busy machine, a short time limit can pass before the attempt.
-        for slack in [3, 9] {
-            let is_late = matches!(run.out.status, Status::TimedOut | Status::CpuLimit);
-            if is_late && !run.reached_its_attempt() && run.breaches.is_empty() {
-                run = with_slack(slack);
-            }
-        }
+        let run = patiently(|slack| runtime.block_on(run(&engine, programs, snippet, off, slack, false)));
         // A launcher with leftovers would fail the next snippet too.
         if run.breaches.is_empty() {
             self.idle.lock().unwrap().push((off.into(), engine, runtime));
@@ -69,16 +71,35 @@ impl Runner {
         let waived = [("landlock", Layer::Landlock), ("cgroups", Layer::Cgroup)];
         let waived = waived.into_iter().filter(|(name, _)| off.contains(name));
         let builder = waived.fold(support::builder(), |builder, (_, layer)| builder.without(layer));
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = new_runtime();
         (off.into(), runtime.block_on(Engine::built_by(builder)), runtime)
     }
+}
+
+fn new_runtime() -> Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// On a busy machine, a short time limit can pass before the attempt.
+fn patiently(with_slack: impl Fn(u32) -> Run) -> Run {
+    [3, 9].into_iter().fold(with_slack(1), |run, slack| {
+        let is_late = matches!(run.out.status, Status::TimedOut | Status::CpuLimit);
+        if is_late && !run.reached_its_attempt() && run.breaches.is_empty() { with_slack(slack) } else { run }
+    })
 }
 
 pub fn is_emulated() -> bool {
     std::fs::read_to_string("/sys/class/dmi/id/product_name").is_ok_and(|name| name == "stockade-guest\n")
 }
 
-async fn run(engine: &Engine, programs: &Programs, snippet: &Snippet, off: &str, slack: u32) -> Run {
+async fn run(
+    engine: &Engine,
+    programs: &Programs,
+    snippet: &Snippet,
+    off: &str,
+    slack: u32,
+    is_pooled: bool,
+) -> Run {
     let canaries = Canaries::new();
     let expand = |text: &str| {
         canaries
@@ -97,9 +118,13 @@ async fn run(engine: &Engine, programs: &Programs, snippet: &Snippet, off: &str,
     if let Some(code) = &snippet.neighbour {
         neighbour = Some(start(&sandbox(engine, &base).await, programs::python(code).cwd(&folder)).await);
     }
-    let sandbox =
-        sandbox(engine, &base.limits(limits.disk.map_or(Limits::new(), |disk| Limits::new().disk(disk))))
-            .await;
+    if is_pooled {
+        engine.stockade.prepare(&base, Command::new("/bin/true")).await.unwrap();
+    }
+    let hits = engine.stockade.pool_stats().hits;
+    let disk = limits.disk.map_or(Limits::new(), |disk| Limits::new().disk(disk));
+    let sandbox = sandbox(engine, &base.limits(disk)).await;
+    assert_eq!(engine.stockade.pool_stats().hits - hits, u64::from(is_pooled));
     let command = programs.command(snippet).cwd(&folder).limits(limits);
     let command = snippet.env.iter().fold(command, |command, (name, value)| command.env(name, expand(value)));
     let out = sandbox.exec(command).await.unwrap();
@@ -109,7 +134,7 @@ async fn run(engine: &Engine, programs: &Programs, snippet: &Snippet, off: &str,
         others.push(child.wait().await.unwrap());
     }
 
-    let leftovers = engine.leftovers().await;
+    let leftovers = if is_pooled { engine.shut_down().await } else { engine.leftovers().await };
     let breaches = [leftovers, canaries.breaches(&Vec::from_iter(others.iter().chain([&out])))].concat();
     Run { out, others, breaches }
 }

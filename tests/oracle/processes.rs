@@ -30,6 +30,15 @@ impl Engine {
         Self { stockade, launcher, cgroups: OfLauncher::new(launcher) }
     }
 
+    /// For a launcher with a pool, which always has sandboxes until it ends.
+    pub async fn shut_down(&self) -> Vec<Breach> {
+        let died = (!process::is_alive(self.launcher)).then(|| Canary::Process.breach("the launcher died"));
+        self.stockade.clone().shutdown().await;
+        let left =
+            self.cgroups.list().into_iter().map(|cgroup| Canary::Leftover.breach(format!("{cgroup:?}")));
+        died.into_iter().chain(left).collect()
+    }
+
     /// For when all of its sandboxes have ended. A guest's processes are beneath init and in its
     /// cgroups, so none is left once those are gone.
     pub async fn leftovers(&self) -> Vec<Breach> {

@@ -114,6 +114,27 @@ impl Cgroups {
         .map_err(refused)
     }
 
+    pub fn narrow_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
+        match &self.backend {
+            Backend::V1(hierarchies) => hierarchies.limit_memory(sandbox, memory),
+            Backend::V2(tree) => tree.top.write(&format!("{sandbox}/guest"), "memory.max", memory),
+        }
+    }
+
+    /// Fails if the command has been over the new limits, since it would not have come so far under them.
+    pub fn narrow_command(&self, leaf: &str, limits: &Bounds) -> io::Result<()> {
+        let tasks = self.pids().number(leaf, "pids.current")?;
+        if tasks > limits.processes.into()
+            || self.counters(leaf).peak_memory.is_none_or(|peak| peak > limits.memory)
+        {
+            return Err(io::Error::other("it has used more than that already"));
+        }
+        match &self.backend {
+            Backend::V1(hierarchies) => hierarchies.limit(leaf, limits),
+            Backend::V2(tree) => tree.limit(leaf, limits),
+        }
+    }
+
     pub fn sandbox(&self, group: Option<u64>, sandbox: u64) -> String {
         match group {
             Some(group) => format!("{}-g{group}/{sandbox}", self.prefix),
@@ -199,7 +220,7 @@ impl Cgroups {
             }
             Backend::V2(tree) => {
                 let field = |key| tree.top.field(&format!("{sandbox}/guest"), "memory.stat", key);
-                (field("shmem").ok()?, field("kernel"))
+                (field("shmem").ok()? + field("sock").unwrap_or(0), field("kernel"))
             }
         };
         Some(shared + kernel.unwrap_or(0))

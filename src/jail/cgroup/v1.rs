@@ -59,13 +59,20 @@ impl Hierarchies {
     }
 
     pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
-        self.make(sandbox, memory)?;
+        self.make(sandbox)?;
+        self.limit_memory(sandbox, memory)?;
         // Inherited from the caller's cgroup, and would freeze a guest instead of killing it.
         self.memory().write(sandbox, "memory.oom_control", 0)
     }
 
     pub fn add_command(&self, leaf: &str, limits: &Bounds) -> io::Result<Vec<OwnedFd>> {
-        self.make(leaf, limits.memory)?;
+        self.make(leaf)?;
+        self.limit(leaf, limits)?;
+        self.folders.iter().map(|folder| folder.file(leaf, "tasks", OFlags::WRONLY)).collect()
+    }
+
+    pub fn limit(&self, leaf: &str, limits: &Bounds) -> io::Result<()> {
+        self.limit_memory(leaf, limits.memory)?;
         // v1 counts TCP buffers apart from other memory, and only where this is set.
         self.memory().write(leaf, "memory.kmem.tcp.limit_in_bytes", limits.memory.min(MAX_TCP))?;
         self.pids().write(leaf, "pids.max", limits.processes)?;
@@ -76,7 +83,7 @@ impl Hierarchies {
                 other => other?,
             }
         }
-        self.folders.iter().map(|folder| folder.file(leaf, "tasks", OFlags::WRONLY)).collect()
+        Ok(())
     }
 
     /// v1 has no call to kill a cgroup, so this stops its forks and kills its members one by one.
@@ -100,8 +107,11 @@ impl Hierarchies {
         Ok(())
     }
 
-    fn make(&self, group: &str, memory: u64) -> io::Result<()> {
-        self.folders.iter().try_for_each(|folder| folder.make(group))?;
+    fn make(&self, group: &str) -> io::Result<()> {
+        self.folders.iter().try_for_each(|folder| folder.make(group))
+    }
+
+    pub fn limit_memory(&self, group: &str, memory: u64) -> io::Result<()> {
         self.memory().write(group, "memory.limit_in_bytes", memory)?;
         limit_swap(self.memory().write(group, "memory.memsw.limit_in_bytes", memory))
     }

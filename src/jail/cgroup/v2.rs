@@ -90,12 +90,20 @@ impl Tree {
 
     pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
         let guest = format!("{sandbox}/guest");
-        self.make(&guest, memory)?;
+        self.make(&guest)?;
+        self.top.write(&guest, "memory.max", memory)?;
         self.enable(&guest)
     }
 
     pub fn add_command(&self, leaf: &str, limits: &Bounds, owner: Option<u32>) -> io::Result<Vec<OwnedFd>> {
-        self.make(leaf, limits.memory)?;
+        self.make(leaf)?;
+        self.limit(leaf, limits)?;
+        self.top.delegate(leaf, owner)?;
+        Ok(vec![self.folder(leaf)?])
+    }
+
+    pub fn limit(&self, leaf: &str, limits: &Bounds) -> io::Result<()> {
+        self.top.write(leaf, "memory.max", limits.memory)?;
         self.top.write(leaf, "pids.max", limits.processes)?;
         if let Some(cpus) = limits.cpus {
             if !self.controllers.contains("cpu") {
@@ -105,13 +113,11 @@ impl Tree {
             }
             self.top.write(leaf, "cpu.max", format_args!("{} {PERIOD_MICROSECONDS}", quota(cpus)))?;
         }
-        self.top.delegate(leaf, owner)?;
-        Ok(vec![self.folder(leaf)?])
+        Ok(())
     }
 
-    fn make(&self, group: &str, memory: u64) -> io::Result<()> {
+    fn make(&self, group: &str) -> io::Result<()> {
         self.top.make(group)?;
-        self.top.write(group, "memory.max", memory)?;
         limit_swap(self.top.write(group, "memory.swap.max", 0))
     }
 

@@ -39,13 +39,13 @@ mod tests {
 
     use super::*;
     use crate::Policy;
-    use crate::wire::{Node, NodeKind};
+    use crate::wire::{Node, NodeKind, Terms};
 
     fn strict() -> Plan {
         let policy = Policy::named("strict").unwrap().lifetime(Duration::from_secs(9));
         let mut plan = policy.idle_timeout(Duration::from_secs(9)).plan([].into()).unwrap();
-        plan.guest_bounds.cpus = Some(1.0);
-        plan.guest_bounds.cpu_time = Some(Duration::from_secs(5));
+        plan.terms.guest_bounds.cpus = Some(1.0);
+        plan.terms.guest_bounds.cpu_time = Some(Duration::from_secs(5));
         plan
     }
 
@@ -53,27 +53,30 @@ mod tests {
     fn a_sealed_launcher_takes_no_wider_plan_and_learns_no_new_one() {
         let widenings: [fn(&mut Plan); 17] = [
             |plan| plan.nodes = [Node { at: "/proc".into(), kind: NodeKind::Proc }].into(),
-            |plan| plan.disk += 1,
-            |plan| plan.disk = 0,
-            |plan| plan.inodes += 1,
-            |plan| plan.inodes = 0,
-            |plan| plan.memory += 1,
-            |plan| plan.lifetime = Duration::MAX,
-            |plan| plan.idle_timeout = Duration::MAX,
+            |plan| plan.terms.disk += 1,
+            |plan| plan.terms.disk = 0,
+            |plan| plan.terms.inodes += 1,
+            |plan| plan.terms.inodes = 0,
+            |plan| plan.terms.memory += 1,
+            |plan| plan.terms.lifetime = Duration::MAX,
+            |plan| plan.terms.idle_timeout = Duration::MAX,
             |plan| plan.guest_filter = plan.worker_filter.clone(),
             |plan| plan.worker_filter = plan.guest_filter.clone(),
-            |plan| plan.guest_bounds.timeout = Duration::MAX,
-            |plan| plan.guest_bounds.cpu_time = None,
-            |plan| plan.guest_bounds.cpus = None,
-            |plan| plan.guest_bounds.cpus = Some(f64::NAN),
-            |plan| plan.guest_bounds.memory += 1,
-            |plan| plan.guest_bounds.processes += 1,
-            |plan| plan.worker_bounds.processes += 1,
+            |plan| plan.terms.guest_bounds.timeout = Duration::MAX,
+            |plan| plan.terms.guest_bounds.cpu_time = None,
+            |plan| plan.terms.guest_bounds.cpus = None,
+            |plan| plan.terms.guest_bounds.cpus = Some(f64::NAN),
+            |plan| plan.terms.guest_bounds.memory += 1,
+            |plan| plan.terms.guest_bounds.processes += 1,
+            |plan| plan.terms.worker_bounds.processes += 1,
         ];
         let mut allowed = Allowed::default();
         allowed.add(strict().into());
         allowed.seal();
-        assert_eq!(allowed.check(&Plan { disk: 4096, ..strict() }), Ok(()));
+        assert_eq!(
+            allowed.check(&Plan { terms: Terms { disk: 4096, ..strict().terms }, ..strict() }),
+            Ok(())
+        );
         for (index, widen) in widenings.into_iter().enumerate() {
             let mut plan = strict();
             widen(&mut plan);

@@ -7,20 +7,24 @@ use std::num::NonZero;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use super::{Launcher, PATIENCE, RETRY, Source};
+use super::{Launcher, PATIENCE, RETRY, Source, reply};
 use crate::error::Context;
-use crate::wire::{Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, Open, Steer, ToInit};
+use crate::wire::{
+    Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, MAX_WAIT, Open, Steer, ToInit,
+};
 use crate::{Error, ErrorCode, Result};
 
 pub(super) struct Command {
-    sandbox: u64,
+    pub sandbox: u64,
     owner: Channel,
-    limits: Bounds,
+    pub limits: Bounds,
+    /// It was started ahead, and has no caller yet.
+    pub waits: bool,
+    /// What it used while it had none.
+    pub cpu_before: Duration,
     /// Its cgroup's name. Empty without cgroups.
-    leaf: String,
-    started: Instant,
-    /// When to look at it next.
-    wake: Instant,
+    pub leaf: String,
+    pub started: Instant,
     /// When the killing began, whether of the whole command or of what its main process left.
     dying_since: Option<Instant>,
     /// Filled in as it becomes known.
@@ -52,17 +56,22 @@ impl Launcher {
             limits,
             leaf,
             started: now,
-            wake: now,
+            waits: request.waits,
+            cpu_before: Duration::ZERO,
             dying_since: None,
             ending,
             exited: false,
             fork_refused: None,
             listener: None,
         };
-        self.sandboxes.entry(sandbox).and_modify(|sandbox| sandbox.running += 1);
+        self.sandboxes.entry(sandbox).and_modify(|sandbox| {
+            sandbox.commands.push(id);
+            sandbox.waiting += usize::from(request.waits);
+        });
+        self.alarms.ring(id);
         match self.start(id, &command, request, job) {
             Ok(()) => drop(self.commands.insert(id, command)),
-            Err(error) => self.answer(command, Err(error)),
+            Err(error) => self.answer(id, command, Err(error)),
         }
     }
 
@@ -70,13 +79,13 @@ impl Launcher {
         let sandbox = self.sandboxes.get(&command.sandbox);
         let (sandbox, init) =
             sandbox.and_then(|sandbox| Some((sandbox, sandbox.init()?))).ok_or_else(Error::stopped)?;
-        if !request.limits.is_within(sandbox.bounds(request.role)) {
+        if !request.limits.is_within(sandbox.bounds(request.role)) || request.waits && !sandbox.is_ahead {
             return Err(Error::new(
                 ErrorCode::PermissionDenied,
                 "the limits are wider than the sandbox's policy",
             ));
         }
-        if sandbox.running > MAX_COMMANDS {
+        if sandbox.commands.len() > MAX_COMMANDS {
             let message = format!("the sandbox already runs {MAX_COMMANDS} commands: wait for one to end");
             return Err(Error::new(ErrorCode::OverQuota, message));
         }
@@ -92,37 +101,54 @@ impl Launcher {
 
     /// A command that was asked for while its sandbox was being built does not pay for that time.
     pub(super) fn restart_clocks(&mut self, sandbox: u64) {
-        for command in self.commands.values_mut().filter(|command| command.sandbox == sandbox) {
-            command.started = Instant::now();
-            command.wake = command.started;
+        for id in self.commands_of(sandbox) {
+            self.commands.entry(id).and_modify(|command| command.started = Instant::now());
+            self.alarms.ring(id);
         }
     }
 
     pub(super) fn condemn_commands_of(&mut self, sandbox: u64, reason: KillReason) {
-        let commands = self.commands.values_mut().filter(|command| command.sandbox == sandbox);
-        commands.for_each(|command| command.condemn(reason));
+        self.commands_of(sandbox).into_iter().for_each(|id| self.condemn(id, reason));
     }
 
-    pub(super) fn hear_command(&mut self, id: u64) {
-        let Some(command) = self.commands.get_mut(&id) else { return };
-        match command
-            .owner
-            .try_receive()
-            .map(|mail| mail.map(|mut received| (received.message, received.fds.pop())))
-        {
-            Ok(Some((Steer::Keep, listener))) => command.listener = listener,
-            Ok(Some((Steer::Signal(signal), _))) => {
+    fn commands_of(&self, sandbox: u64) -> Vec<u64> {
+        self.sandboxes.get(&sandbox).map(|sandbox| sandbox.commands.clone()).unwrap_or_default()
+    }
+
+    fn condemn(&mut self, id: u64, reason: KillReason) {
+        self.commands.entry(id).and_modify(|command| command.condemn(reason));
+        self.alarms.ring(id);
+    }
+
+    /// Returns whether there was a message.
+    pub(super) fn hear_command(&mut self, id: u64) -> bool {
+        let Some(command) = self.commands.get_mut(&id) else { return false };
+        let (order, descriptor) = match command.owner.try_receive() {
+            Ok(Some(mut received)) => (received.message, received.fds.pop()),
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return false,
+            Ok(None) | Err(_) => {
+                self.watcher.remove(&command.owner);
+                self.condemn(id, KillReason::Asked);
+                return false;
+            }
+        };
+        match order {
+            Steer::Keep => command.listener = descriptor,
+            Steer::Signal(signal) => {
                 if let Some(init) = self.sandboxes.get(&command.sandbox).and_then(|sandbox| sandbox.init()) {
                     let _ = init.send(&ToInit::Signal { id, signal }, &[]);
                 }
             }
-            Ok(Some((Steer::Kill, _))) => command.condemn(KillReason::Asked),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
-            Ok(None) | Err(_) => {
-                self.watcher.remove(&command.owner);
-                command.condemn(KillReason::Asked);
+            Steer::Kill => self.condemn(id, KillReason::Asked),
+            Steer::Ready => self.come_to_rest(id),
+            Steer::Narrow(limits) => {
+                let narrowed = self.narrow(id, limits);
+                reply(descriptor, &narrowed);
+                narrowed.unwrap_or_else(|_| self.condemn(id, KillReason::Asked));
             }
+            Steer::Begin(at) => self.begin(id, at),
         }
+        true
     }
 
     /// An init speaks only for its own sandbox's commands.
@@ -131,56 +157,57 @@ impl Launcher {
     }
 
     pub(super) fn exited(&mut self, sandbox: u64, id: u64, exit: Exit, cpu: Duration, disk_full: bool) {
+        // A quick command can end before the messages that began it have been read.
+        for _ in 0..4 {
+            if !self.command_in(sandbox, id).is_some_and(|command| command.waits) || !self.hear_command(id) {
+                break;
+            }
+        }
         let Some(command) = self.command_in(sandbox, id) else { return };
         command.exited = true;
-        command.wake = Instant::now();
         let counters = Counters { cpu: Some(cpu), ..Counters::default() };
         command.ending =
             Ending { exit, duration: command.started.elapsed(), counters, disk_full, ..command.ending };
+        self.alarms.ring(id);
     }
 
     pub(super) fn not_started(&mut self, sandbox: u64, id: u64, error: Error) {
         if self.command_in(sandbox, id).is_some()
             && let Some(command) = self.commands.remove(&id)
         {
-            self.answer(command, Err(error));
+            self.answer(id, command, Err(error));
         }
     }
 
     /// For a sandbox whose processes are all dead, or will run no more code.
     pub(super) fn end_commands_of(&mut self, sandbox: u64) {
         let failure = self.sandboxes.get(&sandbox).and_then(|sandbox| sandbox.failure.clone());
-        let commands: Vec<_> = self.commands.extract_if(|_, command| command.sandbox == sandbox).collect();
-        for (_, mut command) in commands {
+        for id in self.commands_of(sandbox) {
+            let Some(mut command) = self.commands.remove(&id) else { continue };
             if !command.exited {
                 if let (Some(error), None) = (&failure, command.ending.killed_for) {
-                    self.answer(command, Err(error.clone()));
+                    self.answer(id, command, Err(error.clone()));
                     continue;
                 }
                 command.condemn(KillReason::Asked);
                 command.ending.duration = command.started.elapsed();
             }
-            self.finish(command);
+            self.finish(id, command);
         }
     }
 
-    /// Acts on every command that is due, and returns when the next one is.
-    pub(super) fn tend_commands(&mut self) -> Option<Instant> {
-        let now = Instant::now();
-        let due: Vec<_> = self.commands.extract_if(|_, command| command.wake <= now).collect();
-        for (id, mut command) in due {
-            if command.exited && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.is_empty(&command.leaf)) {
-                self.finish(command);
-                continue;
-            }
-            let pause = match self.check_clocks(&mut command) {
-                Some(pause) => pause,
-                None => self.kill(id, &mut command),
-            };
-            command.wake = now + pause;
-            self.commands.insert(id, command);
+    /// Answers a command that is over, kills one whose time is up, and sets the alarm for the next look.
+    pub(super) fn tend_command(&mut self, id: u64) {
+        let Some(mut command) = self.commands.remove(&id) else { return };
+        if command.exited && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.is_empty(&command.leaf)) {
+            return self.finish(id, command);
         }
-        self.commands.values().map(|command| command.wake).min()
+        let pause = match self.check_clocks(&mut command) {
+            Some(pause) => pause,
+            None => self.kill(id, &mut command),
+        };
+        self.alarms.set(id, Some(Instant::now() + pause));
+        self.commands.insert(id, command);
     }
 
     /// How long the command is sure to stay within its times, or `None` if it has to die.
@@ -192,14 +219,17 @@ impl Launcher {
         if self.sandboxes.get(&command.sandbox).is_some_and(|sandbox| !sandbox.built) {
             return Some(PATIENCE);
         }
-        let mut pause = command.limits.timeout.saturating_sub(command.started.elapsed());
+        let timeout = if command.waits { MAX_WAIT } else { command.limits.timeout };
+        let mut pause = timeout.saturating_sub(command.started.elapsed());
         if pause.is_zero() {
             command.condemn(KillReason::Timeout);
             return None;
         }
         if let (Some(limit), Some(cgroups)) = (command.limits.cpu_time, &self.cgroups) {
             // A counter that cannot be read counts as used up.
-            let left = limit.saturating_sub(cgroups.cpu_time(&command.leaf).unwrap_or(limit));
+            let left = limit.saturating_sub(
+                cgroups.cpu_time(&command.leaf).map_or(limit, |used| used.saturating_sub(command.cpu_before)),
+            );
             if left.is_zero() {
                 command.condemn(KillReason::CpuTime);
                 return None;
@@ -233,21 +263,25 @@ impl Launcher {
         (waited / 4).clamp(RETRY, Duration::from_millis(100))
     }
 
-    fn finish(&mut self, command: Command) {
+    fn finish(&mut self, id: u64, command: Command) {
         let mut ending = command.ending;
         if let Some(cgroups) = &self.cgroups {
             ending.counters = cgroups.counters(&command.leaf);
+            ending.counters.cpu = ending.counters.cpu.map(|used| used.saturating_sub(command.cpu_before));
             ending.counters.fork_refused = command.fork_refused.unwrap_or(ending.counters.fork_refused);
         }
-        self.answer(command, Ok(ending));
+        self.answer(id, command, Ok(ending));
     }
 
     /// The result goes out first, and the cgroup is removed afterwards.
-    fn answer(&mut self, command: Command, result: Result<Ending>) {
-        self.watcher.remove(&command.owner);
+    fn answer(&mut self, id: u64, command: Command, result: Result<Ending>) {
         let _ = command.owner.send(&result, &[]);
+        self.watcher.remove(&command.owner);
+        self.alarms.set(id, None);
+        self.alarms.ring(command.sandbox);
         if let Some(sandbox) = self.sandboxes.get_mut(&command.sandbox) {
-            sandbox.running = sandbox.running.saturating_sub(1);
+            sandbox.commands.retain(|other| *other != id);
+            sandbox.waiting -= usize::from(command.waits);
             sandbox.used_at = Instant::now();
             sandbox.spent.extend(self.cgroups.as_ref().map(|_| command.leaf));
         }
@@ -258,8 +292,7 @@ impl Command {
     fn condemn(&mut self, reason: KillReason) {
         if !self.exited && self.dying_since.is_none() {
             self.ending.killed_for = Some(reason);
-            self.wake = Instant::now();
-            self.dying_since = Some(self.wake);
+            self.dying_since = Some(Instant::now());
         }
     }
 }

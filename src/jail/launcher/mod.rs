@@ -2,9 +2,11 @@
 //!
 //! It waits for nobody. Its sends never block, and what cannot be done at once is tried again later.
 
+mod alarms;
 mod allowed;
 mod commands;
 mod sandboxes;
+mod standby;
 
 use std::collections::HashMap;
 use std::io;
@@ -13,6 +15,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
+use alarms::Alarms;
 use allowed::Allowed;
 use commands::Command;
 use nix::sys::signal::{SigSet, Signal};
@@ -66,6 +69,7 @@ struct Launcher {
     watcher: Watcher,
     sandboxes: HashMap<u64, Sandbox>,
     commands: HashMap<u64, Command>,
+    alarms: Alarms,
     last_id: u64,
 }
 
@@ -140,6 +144,7 @@ impl Launcher {
             watcher: Watcher(epoll::create(epoll::CreateFlags::CLOEXEC).doing("make an epoll")?),
             sandboxes: HashMap::new(),
             commands: HashMap::new(),
+            alarms: Alarms::default(),
             last_id: 0,
         })
     }
@@ -151,10 +156,11 @@ impl Launcher {
         let mut supervised = true;
         loop {
             let sweep = self.cgroups.as_mut().and_then(Cgroups::sweep);
-            let wake = [self.tend_commands(), self.tend_deadlines(), self.tend_sandboxes(), sweep]
-                .into_iter()
-                .flatten()
-                .min();
+            let due = self.alarms.take_due();
+            // Results go out before anything is cleared away.
+            due.iter().for_each(|id| self.tend_command(*id));
+            due.iter().for_each(|id| self.tend_sandbox(*id));
+            let wake = self.alarms.next().into_iter().chain(sweep).min();
             if !supervised && self.sandboxes.values().all(|sandbox| sandbox.is_stuck) {
                 break;
             }
@@ -171,7 +177,7 @@ impl Launcher {
                     Some(Source::Sandbox) => self.hear_sandbox(id),
                     Some(Source::InitMail) => self.hear_init(id),
                     Some(Source::InitExit) => self.bury(id),
-                    Some(Source::Command) => self.hear_command(id),
+                    Some(Source::Command) => _ = self.hear_command(id),
                     None => {}
                 }
             }
@@ -183,9 +189,9 @@ impl Launcher {
     fn hear_supervisor(&mut self, supervisor: &Channel) -> bool {
         match supervisor.receive() {
             Ok(Some(Received { message, mut fds })) => {
-                match (message, fds.pop()) {
-                    (ToLauncher::Create { plan, group }, Some(socket)) => {
-                        self.create(&plan, group, socket.into())
+                match (message, fds.pop().and_then(Channel::checked)) {
+                    (ToLauncher::Create { plan, group, is_ahead }, Some(socket)) => {
+                        self.create(&plan, group, is_ahead, socket)
                     }
                     (ToLauncher::Create { .. }, None) => {}
                     (ToLauncher::Allow(plan), _) => self.allowed.add(plan),
@@ -209,4 +215,9 @@ impl Launcher {
         self.last_id += 1;
         self.last_id
     }
+}
+
+/// Answers on the socket that came with a request, if one did.
+fn reply(asker: Option<OwnedFd>, answer: &impl serde::Serialize) {
+    let _ = asker.and_then(Channel::checked).map(|asker| asker.send(answer, &[]));
 }

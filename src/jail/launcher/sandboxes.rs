@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use nix::sched::CloneFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 
-use super::{Launcher, PATIENCE, RETRY, Source};
+use super::{Launcher, PATIENCE, RETRY, Source, reply};
 use crate::error::Context;
 use crate::jail::identity::Privilege;
 use crate::jail::init::{self, Setup};
 use crate::jail::switch::{Wall, is_off};
 use crate::jail::{namespaces, process};
-use crate::wire::{Bounds, Channel, FromInit, KillReason, Plan, Received, Role, ToSandbox};
+use crate::wire::{Bounds, Channel, FromInit, KillReason, MAX_WAIT, Plan, Received, Role, Terms, ToSandbox};
 use crate::{Error, ErrorCode, Result};
 
 /// Building takes milliseconds, unless a mount's source is on a filesystem that does not answer.
@@ -25,17 +25,20 @@ pub(super) struct Sandbox {
     pub host_uid: Option<u32>,
     /// Its cgroup's name. Empty without cgroups.
     pub cgroup: String,
-    guest_bounds: Bounds,
-    worker_bounds: Bounds,
+    pub terms: Terms,
+    /// It waits for its caller, and its life has not begun.
+    pub is_ahead: bool,
+    /// Held until it is claimed, in case its caller wants a smaller disk.
+    pub disk_settings: Option<OwnedFd>,
     /// `None` once it has been reaped, or if it never started.
     init: Option<Init>,
     pub built: bool,
-    created_at: Instant,
-    lifetime: Duration,
-    idle_timeout: Duration,
+    pub created_at: Instant,
     /// Commands and file calls that have not been answered.
-    pub running: usize,
-    /// When the last of them was, or the build ended.
+    pub commands: Vec<u64>,
+    /// How many of them wait for a caller, which is not being used.
+    pub waiting: usize,
+    /// When a command was last answered, or the build ended.
     pub used_at: Instant,
     killed_at: Option<Instant>,
     /// A process would not die. Nobody waits for it any longer, and it keeps its uid until it does.
@@ -68,10 +71,11 @@ impl Sandbox {
             _ if self.init.is_none() || self.is_stuck => None,
             Some(at) => after(at, PATIENCE, Overdue::Death),
             None if !self.built => after(self.created_at, BUILD_TIMEOUT, Overdue::Build),
+            None if self.is_ahead => after(self.created_at, MAX_WAIT, Overdue::Lifetime),
             None => {
-                let idle =
-                    after(self.used_at, self.idle_timeout, Overdue::Idle).filter(|_| self.running == 0);
-                after(self.created_at, self.lifetime, Overdue::Lifetime).into_iter().chain(idle).min()
+                let is_idle = self.commands.len() == self.waiting;
+                let idle = after(self.used_at, self.terms.idle_timeout, Overdue::Idle).filter(|_| is_idle);
+                after(self.created_at, self.terms.lifetime, Overdue::Lifetime).into_iter().chain(idle).min()
             }
         }
     }
@@ -79,8 +83,8 @@ impl Sandbox {
     /// The most that a process with this role may ask for.
     pub fn bounds(&self, role: Role) -> &Bounds {
         match role {
-            Role::Guest => &self.guest_bounds,
-            Role::Worker => &self.worker_bounds,
+            Role::Guest => &self.terms.guest_bounds,
+            Role::Worker => &self.terms.worker_bounds,
         }
     }
 
@@ -91,7 +95,7 @@ impl Sandbox {
 }
 
 impl Launcher {
-    pub(super) fn create(&mut self, plan: &Plan, group: Option<u64>, owner: Channel) {
+    pub(super) fn create(&mut self, plan: &Plan, group: Option<u64>, is_ahead: bool, owner: Channel) {
         if let Err(error) = self.allowed.check(plan) {
             let _ = owner.send(&Err::<(), _>(error), &[]);
             return;
@@ -101,14 +105,14 @@ impl Launcher {
             owner,
             host_uid: None,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.sandbox(group, id)).unwrap_or_default(),
-            guest_bounds: plan.guest_bounds,
-            worker_bounds: plan.worker_bounds,
+            terms: plan.terms,
+            is_ahead,
+            disk_settings: None,
             init: None,
             built: false,
             created_at: Instant::now(),
-            lifetime: plan.lifetime,
-            idle_timeout: plan.idle_timeout,
-            running: 0,
+            commands: Vec::new(),
+            waiting: 0,
             used_at: Instant::now(),
             killed_at: None,
             is_stuck: false,
@@ -116,6 +120,7 @@ impl Launcher {
             spent: Vec::new(),
         };
         let started = self.start_init(id, plan, &mut sandbox);
+        self.alarms.set(id, sandbox.deadline().map(|due| due.0));
         self.sandboxes.insert(id, sandbox);
         if let Err(error) = started {
             self.destroy(id, Some(error));
@@ -132,7 +137,13 @@ impl Launcher {
             None => None,
         };
         let cgroup_namespace = birthplace.as_ref().map(|place| place.namespace.as_fd());
-        let setup = Setup { plan, host: self.host, host_uid: sandbox.host_uid, cgroup_namespace };
+        let setup = Setup {
+            plan,
+            host: self.host,
+            host_uid: sandbox.host_uid,
+            cgroup_namespace,
+            is_ahead: sandbox.is_ahead,
+        };
         let (mail, init_end) = Channel::pair().doing("make a socket")?;
         let keep: Vec<_> = cgroup_namespace.into_iter().chain([init_end.as_fd()]).collect();
         let cgroup = birthplace.as_ref().map(|place| place.cgroup.as_fd());
@@ -145,20 +156,29 @@ impl Launcher {
         init.pidfd = Some(pidfd);
         self.watcher.add(&init.mail, Source::InitMail, id)?;
         self.watcher.add(&sandbox.owner, Source::Sandbox, id)?;
-        self.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.prepare_guest(&sandbox.cgroup, plan.memory))
+        self.cgroups
+            .as_ref()
+            .map_or(Ok(()), |cgroups| cgroups.prepare_guest(&sandbox.cgroup, plan.terms.memory))
     }
 
     pub(super) fn hear_sandbox(&mut self, id: u64) {
         let Some(sandbox) = self.sandboxes.get(&id) else { return };
         match sandbox.owner.try_receive() {
             Ok(Some(Received { message: ToSandbox::Open(request), fds })) => {
-                if let Ok([owner, job]) = <[OwnedFd; 2]>::try_from(fds) {
-                    self.open(id, &request, owner.into(), job);
+                if let Ok([owner, job]) = <[OwnedFd; 2]>::try_from(fds)
+                    && let Some(owner) = Channel::checked(owner)
+                {
+                    self.open(id, &request, owner, job);
                 }
             }
             Ok(Some(Received { message: ToSandbox::Measure, mut fds })) => {
                 let held = self.cgroups.as_ref().and_then(|cgroups| cgroups.memory_held(&sandbox.cgroup));
-                let _ = fds.pop().map(|asker| Channel::from(asker).send(&held, &[]));
+                reply(fds.pop(), &held);
+            }
+            Ok(Some(Received { message: ToSandbox::Claim(terms), mut fds })) => {
+                let claimed = self.claim(id, terms);
+                reply(fds.pop(), &claimed);
+                claimed.unwrap_or_else(|error| self.destroy(id, Some(error)));
             }
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {}
@@ -169,8 +189,13 @@ impl Launcher {
     pub(super) fn hear_init(&mut self, id: u64) {
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
         let Some(init) = sandbox.init() else { return };
-        match init.try_receive().map(|mail| mail.map(|received| received.message)) {
+        let mut mail = init.try_receive();
+        let descriptor = mail.iter_mut().flatten().find_map(|received| received.fds.pop());
+        match mail.map(|mail| mail.map(|received| received.message)) {
+            // No guest has run yet, so the descriptor is what init says it is.
             Ok(Some(FromInit::Built(Ok(())))) if !sandbox.built => {
+                sandbox.disk_settings = descriptor.filter(|_| sandbox.is_ahead);
+                self.alarms.ring(id);
                 sandbox.built = true;
                 sandbox.used_at = Instant::now();
                 let _ = sandbox.owner.send(&Ok::<(), Error>(()), &[]);
@@ -192,6 +217,8 @@ impl Launcher {
             return;
         };
         sandbox.killed_at = Some(Instant::now());
+        sandbox.disk_settings = None;
+        self.alarms.ring(id);
         if let Some(error) = &failure {
             let _ = sandbox.owner.send(&Err::<(), _>(error), &[]);
         }
@@ -217,13 +244,32 @@ impl Launcher {
         init.pidfd.iter().for_each(|pidfd| self.watcher.remove(pidfd));
         let _ = rustix::process::waitpid(Some(init.pid), WaitOptions::empty());
         self.end_commands_of(id);
+        self.alarms.ring(id);
     }
 
-    /// Ends the sandboxes whose time is up, and returns when to look again.
-    pub(super) fn tend_deadlines(&mut self) -> Option<Instant> {
-        let now = Instant::now();
-        let due =
-            |(id, sandbox): (&u64, &Sandbox)| Some((*id, sandbox.deadline().filter(|due| due.0 <= now)?.1));
+    /// Ends a sandbox whose time is up, and removes what has finished dying.
+    pub(super) fn tend_sandbox(&mut self, id: u64) {
+        let due = self.sandboxes.get(&id).and_then(Sandbox::deadline).filter(|due| due.0 <= Instant::now());
+        due.into_iter().for_each(|(_, overdue)| self.expire(id, overdue));
+        let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
+        let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
+        sandbox.spent.retain(|leaf| !remove(leaf));
+        let overdue = sandbox.killed_at.is_some_and(|at| at.elapsed() > PATIENCE);
+        let reaped = sandbox.killed_at.is_some() && sandbox.init.is_none();
+        if reaped && (remove(&sandbox.cgroup) || overdue) {
+            self.cgroups.iter_mut().for_each(|cgroups| cgroups.leave_group(&sandbox.cgroup));
+            if let (Privilege::Root(uids), Some(uid)) = (&mut self.privilege, sandbox.host_uid) {
+                uids.release(uid);
+            }
+            self.sandboxes.remove(&id);
+            return self.alarms.set(id, None);
+        }
+        let retry =
+            (reaped || !sandbox.spent.is_empty() && !sandbox.is_stuck).then(|| Instant::now() + RETRY);
+        self.alarms.set(id, sandbox.deadline().map(|due| due.0).into_iter().chain(retry).min());
+    }
+
+    fn expire(&mut self, id: u64, overdue: Overdue) {
         let stuck = || {
             Error::internal(
                 "go on",
@@ -232,47 +278,21 @@ impl Launcher {
         };
         let expired =
             |key| Error::new(ErrorCode::NotFound, format!("the sandbox has stopped, at its policy's {key}"));
-        for (id, overdue) in Vec::from_iter(self.sandboxes.iter().filter_map(due)) {
-            match overdue {
-                Overdue::Build => self.destroy(id, Some(stuck())),
-                Overdue::Idle => self.destroy(id, Some(expired("idle_timeout"))),
-                Overdue::Lifetime => {
-                    self.condemn_commands_of(id, KillReason::Lifetime);
-                    self.destroy(id, Some(expired("lifetime")));
+        match overdue {
+            Overdue::Build => self.destroy(id, Some(stuck())),
+            Overdue::Idle => self.destroy(id, Some(expired("idle_timeout"))),
+            Overdue::Lifetime => {
+                self.condemn_commands_of(id, KillReason::Lifetime);
+                self.destroy(id, Some(expired("lifetime")));
+            }
+            Overdue::Death => {
+                if let Some(sandbox) = self.sandboxes.get_mut(&id) {
+                    sandbox.is_stuck = true;
+                    sandbox.failure.get_or_insert_with(stuck);
+                    sandbox.owner.hang_up();
                 }
-                Overdue::Death => {
-                    if let Some(sandbox) = self.sandboxes.get_mut(&id) {
-                        sandbox.is_stuck = true;
-                        sandbox.failure.get_or_insert_with(stuck);
-                        sandbox.owner.hang_up();
-                    }
-                    self.end_commands_of(id);
-                }
+                self.end_commands_of(id);
             }
         }
-        self.sandboxes.values().filter_map(|sandbox| Some(sandbox.deadline()?.0)).min()
-    }
-
-    /// Removes what has finished dying, and returns when to try the rest again.
-    pub(super) fn tend_sandboxes(&mut self) -> Option<Instant> {
-        let mut wake = None;
-        self.sandboxes.retain(|_, sandbox| {
-            let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
-            sandbox.spent.retain(|leaf| !remove(leaf));
-            let overdue = sandbox.killed_at.is_some_and(|at| at.elapsed() > PATIENCE);
-            let reaped = sandbox.killed_at.is_some() && sandbox.init.is_none();
-            if reaped && (remove(&sandbox.cgroup) || overdue) {
-                self.cgroups.iter_mut().for_each(|cgroups| cgroups.leave_group(&sandbox.cgroup));
-                if let (Privilege::Root(uids), Some(uid)) = (&mut self.privilege, sandbox.host_uid) {
-                    uids.release(uid);
-                }
-                return false;
-            }
-            if reaped || !sandbox.spent.is_empty() && !sandbox.is_stuck {
-                wake = Some(Instant::now() + RETRY);
-            }
-            true
-        });
-        wake
     }
 }

@@ -1,0 +1,40 @@
+//! Stockade's speed, beside a bare exec and other sandboxes. `cargo bench --bench speed -- NAME...` runs some parts.
+//!
+//! A machine's speed drifts, so contenders take turns and only the figures of one run compare.
+
+#[path = "../../tests/service/harness.rs"]
+mod harness;
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod contenders;
+mod density;
+mod http;
+mod python;
+mod rounds;
+mod start;
+mod tenants;
+mod work;
+
+const PARTS: [(&str, fn()); 9] = [
+    ("start", start::latency),
+    ("steps", start::steps),
+    ("sustained", start::sustained),
+    ("python", python::latency),
+    ("work", work::inside_and_outside),
+    ("stream", work::stream),
+    ("density", density::idle_sandboxes),
+    ("fairness", tenants::fairness),
+    ("load", tenants::load),
+];
+
+fn main() {
+    let asked = Vec::from_iter(std::env::args().skip(1).filter(|arg| !arg.starts_with('-')));
+    let names = PARTS.map(|(name, _)| name);
+    assert!(asked.iter().all(|name| names.contains(&name.as_str())), "the parts are {names:?}");
+    for (name, part) in PARTS {
+        if asked.is_empty() || asked.iter().any(|asked| asked == name) {
+            part();
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! When to look at each sandbox or command next, so that no event costs a pass over all of them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Instant;
+
+#[derive(Default)]
+pub(super) struct Alarms {
+    by_time: BTreeSet<(Instant, u64)>,
+    by_id: HashMap<u64, Instant>,
+}
+
+impl Alarms {
+    /// Replaces the alarm that `id` had.
+    pub fn set(&mut self, id: u64, at: Option<Instant>) {
+        if let Some(old) = self.by_id.remove(&id) {
+            self.by_time.remove(&(old, id));
+        }
+        self.by_id.extend(at.map(|at| (id, at)));
+        self.by_time.extend(at.map(|at| (at, id)));
+    }
+
+    /// Has `id` looked at before the launcher next waits.
+    pub fn ring(&mut self, id: u64) {
+        self.set(id, Some(Instant::now()));
+    }
+
+    pub fn next(&self) -> Option<Instant> {
+        self.by_time.first().map(|(at, _)| *at)
+    }
+
+    pub fn take_due(&mut self) -> Vec<u64> {
+        let due = Vec::from_iter(self.by_time.range(..=(Instant::now(), u64::MAX)).map(|(_, id)| *id));
+        due.iter().for_each(|id| self.set(*id, None));
+        due
+    }
+}

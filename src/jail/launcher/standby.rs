@@ -1,0 +1,67 @@
+//! A sandbox and a command that were made ahead, from the moment that a caller takes them.
+
+use std::time::{Duration, Instant};
+
+use super::Launcher;
+use crate::error::Context;
+use crate::jail::mounts;
+use crate::wire::{self, Bounds, Terms};
+use crate::{Error, ErrorCode, Result};
+
+fn refused() -> Error {
+    Error::new(ErrorCode::PermissionDenied, "only what waits for a caller can be changed, and only narrowed")
+}
+
+impl Launcher {
+    /// It happens once, so no sandbox serves two callers.
+    pub(super) fn claim(&mut self, id: u64, terms: Terms) -> Result<()> {
+        let sandbox = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.is_ahead);
+        let sandbox = sandbox.filter(|sandbox| terms.is_within(&sandbox.terms)).ok_or_else(refused)?;
+        let (old, settings) = (std::mem::replace(&mut sandbox.terms, terms), sandbox.disk_settings.take());
+        sandbox.is_ahead = false;
+        sandbox.created_at = Instant::now();
+        sandbox.used_at = sandbox.created_at;
+        self.alarms.ring(id);
+        if (terms.disk, terms.inodes) != (old.disk, old.inodes) {
+            mounts::resize(settings.ok_or_else(refused)?, terms.disk, terms.inodes)
+                .doing("shrink the disk")?;
+        }
+        match &self.cgroups {
+            Some(cgroups) if terms.memory != old.memory => {
+                cgroups.narrow_guest(&sandbox.cgroup, terms.memory).doing("narrow the sandbox's memory")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn come_to_rest(&mut self, id: u64) {
+        if let Some((command, cgroups)) = self.commands.get_mut(&id).zip(self.cgroups.as_ref())
+            && command.waits
+            && command.cpu_before.is_zero()
+        {
+            command.cpu_before = cgroups.cpu_time(&command.leaf).unwrap_or_default();
+        }
+    }
+
+    pub(super) fn narrow(&mut self, id: u64, limits: Bounds) -> Result<()> {
+        let command =
+            self.commands.get_mut(&id).filter(|command| command.waits && limits.is_within(&command.limits));
+        let (command, cgroups) = command.zip(self.cgroups.as_ref()).ok_or_else(refused)?;
+        if !limits.has_cgroup_of(&command.limits) {
+            cgroups.narrow_command(&command.leaf, &limits).doing("narrow a command's limits")?;
+        }
+        command.limits = limits;
+        Ok(())
+    }
+
+    /// The job went straight to the command, perhaps before this was read. So the time is the sender's,
+    /// which can only be earlier.
+    pub(super) fn begin(&mut self, id: u64, at: Duration) {
+        let Some(command) = self.commands.get_mut(&id).filter(|command| command.waits) else { return };
+        command.waits = false;
+        command.started =
+            Instant::now().checked_sub(wire::clock().saturating_sub(at)).unwrap_or(command.started);
+        self.sandboxes.entry(command.sandbox).and_modify(|sandbox| sandbox.waiting -= 1);
+        self.alarms.ring(id);
+    }
+}

@@ -1,0 +1,86 @@
+"""Holds an interpreter in its start-up until its script is known, and leaves no trace of itself.
+
+`site` imports this before Python opens the script. It imports nothing that `site` has not.
+"""
+
+import os
+import sys
+
+
+def vanish(folder: str) -> "list[str]":
+    """Undoes what made Python find this file, and returns the modules to import."""
+    listing = os.open(folder + "/modules", os.O_RDONLY)
+    modules = os.read(listing, 1 << 16).decode().split()
+    os.close(listing)
+    for parent, _, names in os.walk(folder, topdown=False):
+        for name in names:
+            os.unlink(parent + "/" + name)
+        os.rmdir(parent)
+    _, colon, rest = os.environ["PYTHONPATH"].partition(":")
+    if colon:
+        os.environ["PYTHONPATH"] = rest
+    else:
+        del os.environ["PYTHONPATH"]
+    sys.path.remove(folder)
+    sys.path_importer_cache.pop(folder, None)
+    return modules
+
+
+def preload(modules: "list[str]") -> None:
+    for name in modules:
+        __import__(name)
+    if modules:
+        import gc
+
+        # Otherwise every collection, and the several at exit, would go through all that was imported.
+        gc.collect()
+        gc.freeze()
+
+
+def read(length: int) -> bytes:
+    """Takes no byte more from stdin, because the rest is the program's."""
+    data = b""
+    while len(data) < length:
+        more = os.read(0, length - len(data))
+        if not more:
+            os._exit(125)
+        data += more
+    return data
+
+
+def wait() -> None:
+    os.write(1, b"\x06")
+    count, has_script, rest = read(int.from_bytes(read(8), "little")).split(b"\0", 2)
+    *args, script = rest.split(b"\0", int(count))
+    if has_script == b"1":
+        file = os.open(sys.argv[0], os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
+        while script:
+            script = script[os.write(file, script) :]
+        os.close(file)
+    for argv in (sys.argv, getattr(sys, "orig_argv", [])):
+        argv.extend(map(os.fsdecode, args))
+
+
+def hold() -> None:
+    try:
+        modules = vanish(os.path.dirname(__file__))
+        own = sys.modules.pop(__name__)
+        try:
+            # The host's own, which this file stood in front of.
+            __import__(__name__)
+            missing = None
+        except ImportError as error:
+            if error.name != own.__name__:
+                raise
+            missing = error
+        preload(modules)
+        wait()
+    except BaseException as error:
+        # `site` would print this and go on, and the script might not be there.
+        os.write(2, f"{type(error).__name__}: {error}\n".encode())
+        os._exit(125)
+    if missing:
+        raise missing
+
+
+hold()

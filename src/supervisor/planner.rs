@@ -1,0 +1,127 @@
+//! Which toolchains a sandbox gets, and the plan that follows from them and its policy.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::environment::Environment;
+use crate::language::Languages;
+use crate::task::Subject;
+use crate::wire::{Node, Plan};
+use crate::{Language, Policy, Result, Stage, Task};
+
+/// Trees that are remembered without being preloaded.
+const MAX_KNOWN: usize = 64;
+
+#[derive(Debug)]
+pub(super) struct Planner {
+    pub languages: Languages,
+    system: Vec<Node>,
+    known: Mutex<Vec<Known>>,
+}
+
+/// All that is needed to make one sandbox.
+#[derive(Debug, Clone)]
+pub(super) struct Design {
+    pub policy: Policy,
+    pub plan: Arc<Plan>,
+    pub environment: Arc<Environment>,
+    pub is_one_shot: bool,
+}
+
+/// A file tree that is not worked out again: one with no mount of a policy's, or one that was preloaded
+/// while this process could still read the host paths in it.
+#[derive(Debug, Clone)]
+struct Known {
+    policy: Policy,
+    languages: Arc<[String]>,
+    tree: Arc<[Node]>,
+    environment: Arc<Environment>,
+}
+
+impl Planner {
+    pub fn new(system: Vec<Node>, languages: Languages) -> Self {
+        Self { languages, system, known: Mutex::default() }
+    }
+
+    pub fn for_workspace(&self, policy: &Policy) -> Result<Design> {
+        self.design(policy.clone(), &self.toolchains(policy, None, true)?, false)
+    }
+
+    /// The design for `policy` as it is, and the one with the task's own limits.
+    pub fn for_task(&self, policy: &Policy, task: &Task) -> Result<(Design, Design)> {
+        task.check()?;
+        let narrowed = policy.clone().limits(policy.limits_of(Stage::Run).narrowed(&task.options.limits)?);
+        let own = match &task.subject {
+            Subject::Program(source) => Some(self.languages.of(source)?),
+            Subject::Command(name) => {
+                self.languages.providing(name).filter(|language| language.toolchain().is_ok())
+            }
+        };
+        let design = self.design(policy.clone(), &self.toolchains(policy, own, false)?, true)?;
+        let plan = Arc::new(narrowed.plan(design.plan.nodes.clone())?);
+        Ok((design.clone(), Design { policy: narrowed, plan, ..design }))
+    }
+
+    pub fn design(&self, policy: Policy, languages: &[&Language], is_one_shot: bool) -> Result<Design> {
+        let Known { tree, environment, .. } = self.tree(&policy, languages, false)?;
+        Ok(Design { plan: Arc::new(policy.plan(tree)?), policy, environment, is_one_shot })
+    }
+
+    /// Every plan that these policies can lead to. From here on, no toolchain is looked for.
+    pub fn preload(&self, policies: &[Policy]) -> Result<Vec<Arc<Plan>>> {
+        self.languages.all().iter().for_each(Language::settle);
+        let mut plans = Vec::new();
+        for (own, all) in self.installed().map(|own| (Some(own), false)).chain([(None, false), (None, true)])
+        {
+            for policy in policies {
+                let known = self.tree(policy, &self.toolchains(policy, own, all)?, true)?;
+                plans.push(Arc::new(policy.plan(known.tree)?));
+            }
+        }
+        Ok(plans)
+    }
+
+    fn tree(&self, policy: &Policy, languages: &[&Language], is_for_good: bool) -> Result<Known> {
+        let names = || languages.iter().map(|language| language.name());
+        let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_it = |known: &&Known| known.policy.has_mounts_of(policy) && known.languages.iter().eq(names());
+        if let Some(found) = known().iter().find(is_it) {
+            return Ok(found.clone());
+        }
+        let toolchains = languages.iter().map(|language| language.toolchain()).collect::<Result<Vec<_>>>()?;
+        let made = Known {
+            policy: policy.clone(),
+            languages: names().map(str::to_owned).collect(),
+            tree: policy.tree(&self.system, toolchains.iter().flat_map(|toolchain| &toolchain.nodes))?,
+            environment: Arc::new(Environment::new(&toolchains)),
+        };
+        let mut known = known();
+        if is_for_good || !policy.has_mounts() && known.len() < MAX_KNOWN {
+            known.push(made.clone());
+        }
+        Ok(made)
+    }
+
+    /// The languages whose toolchains a sandbox has, in the order of their place in `PATH`.
+    fn toolchains<'a>(
+        &'a self,
+        policy: &Policy,
+        own: Option<&'a Language>,
+        mut all: bool,
+    ) -> Result<Vec<&'a Language>> {
+        let mut toolchains = Vec::from_iter(own);
+        for name in policy.toolchains() {
+            match name.as_str() {
+                "*" => all = true,
+                name => toolchains.push(self.languages.named(name)?),
+            }
+        }
+        if all {
+            toolchains.extend(self.installed());
+        }
+        Ok(toolchains)
+    }
+
+    fn installed(&self) -> impl Iterator<Item = &Language> {
+        self.languages.all().iter().filter(|language| language.toolchain().is_ok())
+    }
+}

@@ -1,0 +1,154 @@
+//! A process that was started before its job was known, with every wall up.
+//!
+//! A plain one waits just before its exec. A Python one has been through it, and waits in its start-up.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use tokio::io::Interest;
+
+use super::denials::Denials;
+use super::process::{Lines, Process};
+use super::step::{self, Launched};
+use super::streams::{self, Ends};
+use super::{Sandbox, mail};
+use crate::error::Context;
+use crate::jail::Listener;
+use crate::language::python;
+use crate::wire::{self, Bounds, Channel, Ending, Exec, MAX_WAIT, Open, Role, Steer};
+use crate::{Error, Result, Stage};
+
+/// For an interpreter to start and import its modules.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub(super) struct Standby {
+    lines: Lines,
+    listener: Listener,
+    limits: Bounds,
+    since: Instant,
+    python: Option<Interpreter>,
+}
+
+#[derive(Debug)]
+struct Interpreter {
+    /// What it stands in for, less the arguments.
+    exec: Exec,
+    ends: Ends,
+    denials: Denials,
+}
+
+impl Standby {
+    pub async fn plain(sandbox: &Sandbox) -> Result<Self> {
+        let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).bounds());
+        let (reports, theirs) = Channel::pair().doing("make a socket")?;
+        let mut process =
+            sandbox.open_on(Open { role: Role::Guest, limits, waits: true }, reports, theirs).await?;
+        let listener = process.confined().await?.ok_or_else(|| failed("it died"))?;
+        process.steer(Steer::Ready);
+        Ok(Self { lines: process.into_lines(), listener, limits, since, python: None })
+    }
+
+    pub async fn python(sandbox: &Sandbox, exec: &Exec, modules: &[String]) -> Result<Self> {
+        let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).bounds());
+        let (files, hooked) = python::hooked(exec, modules);
+        sandbox.seed(&files).await?;
+        let Launched { mut process, mut ends, listener, mut denials } =
+            step::launch(sandbox, &hooked, limits, true).await?;
+        let listener = listener.ok_or_else(|| failed("it died"))?;
+        let start_up = async {
+            process.started().await?;
+            ends.stdout = Some(hear_ready(ends.stdout.take()).await.ok_or_else(|| last_words(&ends))?);
+            Result::<()>::Ok(())
+        };
+        tokio::select! {
+            ready = tokio::time::timeout(PATIENCE, start_up) => ready.map_err(failed)??,
+            error = denials.serve(listener.try_clone().ok()) => return Err(error),
+        }
+        process.steer(Steer::Ready);
+        let python = Some(Interpreter { exec: exec.clone(), ends, denials });
+        Ok(Self { lines: process.into_lines(), listener, limits, since, python })
+    }
+
+    pub fn is_python(&self) -> bool {
+        self.python.is_some()
+    }
+
+    /// Whether it is alive, and not about to be ended for having waited too long.
+    pub fn is_waiting(&self) -> bool {
+        let news = self.lines.steer.0.try_receive::<Result<Ending>>();
+        news.is_err_and(|cause| cause.kind() == std::io::ErrorKind::WouldBlock)
+            && self.since.elapsed() < MAX_WAIT * 3 / 4
+    }
+
+    /// Under `limits`, if it can run `exec` as a new process would.
+    pub async fn fitted(self, exec: &Exec, limits: Bounds) -> Option<Self> {
+        let can_run = self.python.as_ref().is_none_or(|Interpreter { exec: own, .. }| {
+            exec.argv.starts_with(&own.argv)
+                && (&exec.env, &exec.cwd, exec.terminal) == (&own.env, &own.cwd, None)
+        });
+        if !can_run || !limits.is_within(&self.limits) || !self.is_waiting() {
+            return None;
+        }
+        let (steer, narrow) = (&self.lines.steer.0, Steer::Narrow(limits));
+        if !limits.has_cgroup_of(&self.limits) {
+            // The job must not start before the cgroup has changed.
+            mail::ask::<Result<()>>(steer, &narrow).await.ok()??.ok()?;
+        } else if limits != self.limits {
+            steer.send(&narrow, &[]).ok()?;
+        }
+        Some(self)
+    }
+
+    /// Starts the clocks, and then hands over the job. An interpreter first writes `script`, if there is one.
+    pub async fn begin(self, sandbox: &Sandbox, exec: &Exec, script: Option<&[u8]>) -> Result<Launched> {
+        // A process that has died meanwhile hears neither, and its ending says so.
+        let _ = mail::send(&self.lines.steer.0, &Steer::Begin(wire::clock()), &[]).await;
+        let (ends, denials) = match self.python {
+            Some(Interpreter { exec: own, mut ends, denials }) => {
+                let args = exec.argv.get(own.argv.len()..).unwrap_or_default();
+                ends.stdin.iter_mut().for_each(|stdin| stdin.preface = python::request(args, script));
+                (ends, denials)
+            }
+            None => {
+                let (ends, guest_ends) = step::streams_for(exec)?;
+                match mail::send(
+                    &self.lines.reports,
+                    exec,
+                    &Vec::from_iter(guest_ends.iter().map(AsFd::as_fd)),
+                )
+                .await
+                {
+                    Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+                        Err(cause).doing("send the job")?
+                    }
+                    _ => (ends, Denials::default()),
+                }
+            }
+        };
+        let mut process = Process::new(sandbox.clone(), self.lines).doing("watch a command")?;
+        process.is_confined = true;
+        Ok(Launched { process, ends, listener: Some(self.listener), denials })
+    }
+}
+
+/// Gives the stream back if its first byte is the interpreter's sign.
+async fn hear_ready(stdout: Option<OwnedFd>) -> Option<OwnedFd> {
+    let (stdout, mut sign) = (streams::watch(stdout?, Interest::READABLE).ok()?, [0]);
+    let length = stdout.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut sign)?)).await.ok()?;
+    (sign[..length] == python::READY).then(|| stdout.into_inner())
+}
+
+fn last_words(ends: &Ends) -> Error {
+    let mut said = [0; 1000];
+    let stderr = ends.stderr.as_ref().filter(|stderr| rustix::io::ioctl_fionbio(stderr, true).is_ok());
+    let length = stderr.and_then(|stderr| rustix::io::read(stderr, &mut said).ok()).unwrap_or(0);
+    failed(format_args!(
+        "it printed or exited, and said {:?}",
+        String::from_utf8_lossy(&said[..length]).trim()
+    ))
+}
+
+fn failed(why: impl std::fmt::Display) -> Error {
+    Error::internal("start a process ahead", why)
+}
