@@ -32,6 +32,7 @@ pub(super) struct Settings {
     pub tls: Option<TlsFiles>,
     pub host: Host,
     pub http: Http,
+    pub pool: Pool,
 }
 
 #[derive(Default, Deserialize)]
@@ -44,6 +45,7 @@ struct Document {
     tls: Option<TlsFiles>,
     host: Host,
     http: Http,
+    pool: Pool,
     tenants: BTreeMap<TenantName, Terms>,
 }
 
@@ -74,6 +76,15 @@ pub(super) struct Http {
     pub client_timeout: Time,
 }
 
+/// What is not given is as the library has it.
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Pool {
+    pub size: Option<usize>,
+    pub idle_timeout: Option<Time>,
+    pub preload: Vec<String>,
+}
+
 /// What one tenant may do.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -87,6 +98,7 @@ pub(super) struct Terms {
     pub max_memory: Option<Size>,
     pub max_snapshot_bytes: Size,
     pub max_requests_per_second: NonZero<u32>,
+    pub max_stream_bytes_per_second: Size,
     pub idle_timeout: Time,
     pub keyless: bool,
     pub piston_any_version: bool,
@@ -150,6 +162,7 @@ impl Default for Terms {
             max_memory: None,
             max_snapshot_bytes: Size(1 << 30),
             max_requests_per_second: count(1000),
+            max_stream_bytes_per_second: Size(16 << 20),
             idle_timeout: Time(Duration::from_secs(600)),
             keyless: false,
             piston_any_version: false,
@@ -200,6 +213,7 @@ impl Config {
             max_sandboxes: 1024,
             max_snapshot_bytes: Size(16 << 30),
             max_requests_per_second: NonZero::<u32>::MAX,
+            max_stream_bytes_per_second: Size(u64::MAX),
             ..Terms::default()
         };
         self.tenants.insert("default".into(), terms);
@@ -223,6 +237,9 @@ impl Config {
                 (_, Some(other)) => format!("{other} is keyless too, and only one tenant can be"),
                 _ if terms.policies.is_empty() => {
                     "policies is empty. Name at least one, such as \"default\"".into()
+                }
+                _ if terms.max_stream_bytes_per_second.0 < 64 << 10 => {
+                    "max_stream_bytes_per_second is at least 64KiB".into()
                 }
                 _ => continue,
             };
@@ -256,6 +273,7 @@ impl Document {
             tls: self.tls.map(tls),
             host: self.host,
             http: self.http,
+            pool: self.pool,
         };
         Config { settings, tenants, metrics_keys: self.metrics_key_sha256 }
     }

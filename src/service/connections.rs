@@ -1,7 +1,7 @@
 //! Accepting connections, and what a slow or idle client can hold.
 //!
-//! A connection is busy while it carries a tenant's request, and idle otherwise. When there are too
-//! many, the one that has been idle longest is closed, so a client with no key cannot lock others out.
+//! A connection is busy while it carries a tenant's request, and idle otherwise. When there are too many,
+//! the longest idle is closed. Those that have never shown a key go first, once they are many.
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -42,6 +42,8 @@ struct Roster {
     busy: usize,
     /// By the order in which they fell idle.
     idle: BTreeMap<u64, CancellationToken>,
+    /// Likewise, those that have never been busy.
+    strangers: BTreeMap<u64, CancellationToken>,
     last_place: u64,
 }
 
@@ -57,7 +59,8 @@ pub(super) struct Busy(Arc<Line>);
 
 impl Connections {
     pub fn new(most: usize) -> Self {
-        let roster = Roster { most, busy: 0, idle: BTreeMap::new(), last_place: 0 };
+        let roster =
+            Roster { most, busy: 0, idle: BTreeMap::new(), strangers: BTreeMap::new(), last_place: 0 };
         Self {
             roster: Arc::new(Mutex::new(roster)),
             tasks: TaskTracker::new(),
@@ -66,8 +69,7 @@ impl Connections {
     }
 
     pub fn count(&self) -> usize {
-        let roster = lock(&self.roster);
-        roster.busy + roster.idle.len()
+        lock(&self.roster).count()
     }
 
     /// Waits until each has sent the answer that it was working on.
@@ -81,9 +83,10 @@ impl Connections {
         let line =
             Line { roster: self.roster.clone(), evicted: CancellationToken::new(), place: Mutex::new(0) };
         let mut roster = lock(&self.roster);
-        line.rest(&mut roster);
-        while roster.busy + roster.idle.len() > roster.most.saturating_add(SPARE)
-            && let Some((_, oldest)) = roster.idle.pop_first()
+        let place = line.next_place(&mut roster);
+        roster.strangers.insert(place, line.evicted.clone());
+        while roster.count() > roster.most.saturating_add(SPARE)
+            && let Some(oldest) = roster.evict()
         {
             oldest.cancel();
         }
@@ -91,23 +94,38 @@ impl Connections {
     }
 }
 
+impl Roster {
+    fn count(&self) -> usize {
+        self.busy + self.idle.len() + self.strangers.len()
+    }
+
+    /// A tenant's new connection is a stranger too, so strangers keep some room.
+    fn evict(&mut self) -> Option<CancellationToken> {
+        let are_many = self.strangers.len() > SPARE.max(self.most / 2) || self.idle.is_empty();
+        if are_many { &mut self.strangers } else { &mut self.idle }.pop_first().map(|(_, evicted)| evicted)
+    }
+
+    fn forget(&mut self, place: u64) {
+        self.idle.remove(&place).or_else(|| self.strangers.remove(&place));
+    }
+}
+
 impl Line {
-    /// `None` if too many connections are busy.
-    pub fn occupy(self: &Arc<Self>) -> Option<Busy> {
+    /// `None` if too many connections are busy. A tenant's only request always has room.
+    pub fn occupy(self: &Arc<Self>, is_only: bool) -> Option<Busy> {
         let mut roster = lock(&self.roster);
-        (roster.busy < roster.most).then(|| {
-            roster.idle.remove(&lock(&self.place));
+        (is_only || roster.busy < roster.most).then(|| {
+            roster.forget(*lock(&self.place));
             roster.busy += 1;
             Busy(self.clone())
         })
     }
 
-    fn rest(&self, roster: &mut Roster) {
+    fn next_place(&self, roster: &mut Roster) -> u64 {
         roster.last_place += 1;
-        let mut place = lock(&self.place);
-        roster.idle.remove(&place);
-        *place = roster.last_place;
-        roster.idle.insert(*place, self.evicted.clone());
+        let old = std::mem::replace(&mut *lock(&self.place), roster.last_place);
+        roster.forget(old);
+        roster.last_place
     }
 }
 
@@ -115,13 +133,14 @@ impl Drop for Busy {
     fn drop(&mut self) {
         let mut roster = lock(&self.0.roster);
         roster.busy -= 1;
-        self.0.rest(&mut roster);
+        let place = self.0.next_place(&mut roster);
+        roster.idle.insert(place, self.0.evicted.clone());
     }
 }
 
 impl Drop for Line {
     fn drop(&mut self) {
-        lock(&self.roster).idle.remove(&lock(&self.place));
+        lock(&self.roster).forget(*lock(&self.place));
     }
 }
 

@@ -17,7 +17,9 @@ const TENANT: &str = "tenant";
 const SECONDS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0];
 
 pub(super) struct Metrics {
-    registry: Registry,
+    of_host: Registry,
+    /// Gathered only for a client with a key.
+    of_tenants: Registry,
     responses: IntCounterVec,
     reloads: IntCounterVec,
     runs: IntCounterVec,
@@ -36,16 +38,20 @@ fn new_registry() -> Result<Registry> {
 
 impl Metrics {
     pub fn new() -> Result<Self> {
-        let registry = new_registry()?;
-        let counter = |name, help, labels| add(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let (of_host, of_tenants) = (new_registry()?, new_registry()?);
+        let counter = |name, help, labels: &[&str]| {
+            let registry = if labels.contains(&TENANT) { &of_tenants } else { &of_host };
+            add(registry, IntCounterVec::new(Opts::new(name, help), labels))
+        };
         let durations = HistogramOpts::new("tenant_run_seconds", "Wall time of runs").buckets(SECONDS.into());
         Ok(Self {
             responses: counter("responses_total", "HTTP responses", &["route", "status"])?,
             reloads: counter("reloads_total", "Reloads of the config", &["outcome"])?,
             runs: counter("tenant_runs_total", "Runs, by how they ended", &[TENANT, "status"])?,
             refusals: counter("tenant_refusals_total", "Requests that got a 429", &[TENANT])?,
-            durations: add(&registry, HistogramVec::new(durations, &[TENANT]))?,
-            registry,
+            durations: add(&of_tenants, HistogramVec::new(durations, &[TENANT]))?,
+            of_host,
+            of_tenants,
         })
     }
 
@@ -104,11 +110,20 @@ pub(super) fn render(service: &Service, shown: &[Arc<Tenant>]) -> Result<String>
     }
     host("memory_capacity_bytes", "Memory that can be promised", caps.memory as f64)?;
     host("connections", "Open connections", service.connections.count() as f64)?;
-    add(&now, IntCounter::new("audit_dropped_total", "Audit lines that were lost"))?
-        .inc_by(service.audit.dropped());
+    let pool = service.stockade.pool_stats();
+    host("pool_ready", "Sandboxes that are built ahead", pool.ready as f64)?;
+    let totals = [
+        ("pool_hits_total", "Runs that got a sandbox from the pool", pool.hits),
+        ("pool_misses_total", "Runs that started cold", pool.misses),
+        ("audit_dropped_total", "Audit lines that were lost", service.audit.dropped()),
+    ];
+    for (name, help, total) in totals {
+        add(&now, IntCounter::new(name, help))?.inc_by(total);
+    }
 
     let names = std::collections::HashSet::<&str>::from_iter(shown.iter().map(|tenant| tenant.name.as_str()));
-    let mut families = [now.gather(), service.metrics.registry.gather()].concat();
+    let of_tenants = if shown.is_empty() { Vec::new() } else { service.metrics.of_tenants.gather() };
+    let mut families = [now.gather(), service.metrics.of_host.gather(), of_tenants].concat();
     for family in &mut families {
         family.mut_metric().retain(|series| {
             series.get_label().iter().all(|label| label.name() != TENANT || names.contains(label.value()))

@@ -12,6 +12,7 @@ pub mod keys;
 mod listener;
 mod live;
 mod metrics;
+mod pool;
 mod privilege;
 mod rate;
 mod source;
@@ -85,6 +86,7 @@ async fn run(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> R
     if listener.is_public() && service.tls.is_none() {
         say("keys and code will cross the network in the clear. Set [tls], or put a proxy with TLS in front");
     }
+    tokio::spawn(pool::fill(service.clone()));
     let accepting = tokio::spawn(connections::accept(service.clone(), listener));
     say(format!("listening on {address}"));
     tell_systemd(NotifyState::Ready);
@@ -122,7 +124,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let policies = tenants::load_policies(&terms)?;
     let identity = Identity::choose(settings.user.as_deref())?;
     let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
-    let stockade = builder.build().await?;
+    let stockade = pool::add(builder, &settings.pool).build().await?;
     let readiness = api::Readiness::new(&stockade, policies.values()).await?;
     let versions = versions(&stockade).await;
     let admission = Admission::new(&settings.host)?;

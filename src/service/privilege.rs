@@ -46,8 +46,9 @@ impl Identity {
             }
             (Some(user), _) => {
                 let name = std::ffi::CString::new(user.name).unwrap_or_default();
-                let groups = getgrouplist(&name, user.gid)
+                let mut groups = getgrouplist(&name, user.gid)
                     .map_err(|cause| broken("look up the user's groups", cause))?;
+                groups.retain(|group| group.as_raw() != 0);
                 Ok(Self::Other { uid: user.uid, gid: user.gid, groups })
             }
             (None, None) => {

@@ -1,10 +1,11 @@
-//! A cap on requests a second, which lets a second's worth come at once.
+//! Caps on requests a second and on bytes a second.
 
 use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 const BURST: Duration = Duration::from_secs(1);
 
+/// Lets a second's worth come at once.
 #[derive(Default)]
 pub(super) struct Rate {
     /// When the requests so far would be over, had they come evenly.
@@ -23,6 +24,20 @@ impl Rate {
     }
 }
 
+#[derive(Default)]
+pub(super) struct Pace {
+    paid_until: Option<Instant>,
+}
+
+impl Pace {
+    /// When `bytes` more may go, if not at once. A timer cannot keep a pause under a millisecond or two.
+    pub fn turn(&mut self, bytes: usize, per_second: u64, now: Instant) -> Option<Instant> {
+        let start = self.paid_until.map_or(now, |until| until.max(now));
+        self.paid_until = Some(start + Duration::from_secs_f64(bytes as f64 / per_second.max(1) as f64));
+        start.checked_sub(BURST / 200).filter(|turn| *turn > now)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -35,5 +50,12 @@ mod tests {
             (0..100).filter(|_| rate.allows(NonZero::new(10).unwrap(), now)).count()
         };
         assert_eq!([burst(0), burst(50), burst(300), burst(60_000)], [10, 0, 3, 10]);
+    }
+
+    #[test]
+    fn bytes_wait_for_those_before_them() {
+        let (mut pace, now) = (Pace::default(), Instant::now());
+        let waits = [(); 3].map(|()| pace.turn(500, 1000, now).map(|turn| (turn - now).as_millis()));
+        assert_eq!(waits, [None, Some(495), Some(995)]);
     }
 }

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 use stockade::{Error, Policy, Result, Stage, Stockade};
 
 use super::admission::{Account, Admission, Caps};
-use super::config::Terms;
+use super::config::{Size, Terms};
 use super::failure::{Failure, Reply};
 use super::keys::Hash;
 use super::live::Sandboxes;
-use super::rate::Rate;
+use super::rate::{Pace, Rate};
 use super::{lock, misconfigured};
 
 /// By built-in name or by path.
@@ -41,6 +41,8 @@ pub(super) struct Tenant {
     pub traffic: Mutex<Traffic>,
     /// Saves take turns, so that each knows how much room is left.
     pub saving: tokio::sync::Mutex<()>,
+    /// So do listings, whose size is not known until they are in memory.
+    pub listing: tokio::sync::Mutex<()>,
     grant: Mutex<Arc<Grant>>,
 }
 
@@ -49,7 +51,9 @@ pub(super) struct Tenant {
 pub(super) struct Traffic {
     pub rate: Rate,
     pub requests: u64,
+    /// Of its requests and its responses.
     pub body_bytes: u64,
+    pub stream: Pace,
 }
 
 #[derive(Default)]
@@ -64,6 +68,8 @@ pub(super) struct NamedPolicy {
     pub name: String,
     pub source: PathBuf,
     pub policy: Policy,
+    /// As the operator gave it, before any request narrowed it.
+    pub whole: Policy,
 }
 
 pub(super) fn load_policies(tenants: &BTreeMap<String, Terms>) -> Result<Policies> {
@@ -99,7 +105,8 @@ impl Tenants {
         if tenants.is_empty() {
             return Err(misconfigured("the file has no tenant"));
         }
-        let grant = |(name, terms)| match self.grant(terms) {
+        let half = (tenants.len() > 1).then(|| self.admission.host().1.memory / 2);
+        let grant = |(name, terms)| match self.grant(terms, half) {
             Ok(grant) => Ok((name, Arc::new(grant))),
             Err(why) => Err(misconfigured(format!("tenants.{name}: {why}"))),
         };
@@ -118,7 +125,8 @@ impl Tenants {
         Ok(())
     }
 
-    fn grant(&self, terms: Terms) -> Result<Grant, String> {
+    /// A tenant with no cap of its own gets `usual_memory`, or what one of its sandboxes needs if that is more.
+    fn grant(&self, mut terms: Terms, usual_memory: Option<u64>) -> Result<Grant, String> {
         let mut policies: Vec<NamedPolicy> = Vec::new();
         for source in &terms.policies {
             let policy = self.policies.get(source).ok_or_else(|| {
@@ -133,8 +141,16 @@ impl Tenants {
                     "max_memory is less than one command gets under the policy {name:?}. Raise it"
                 ));
             }
-            policies.push(NamedPolicy { name, source: source.clone(), policy: policy.clone() });
+            policies.push(NamedPolicy {
+                name,
+                source: source.clone(),
+                policy: policy.clone(),
+                whole: policy.clone(),
+            });
         }
+        let needs = policies.iter().map(|named| named.policy.limits_of(Stage::Run));
+        let needs = needs.filter_map(|limits| Some(limits.memory? + limits.disk?));
+        terms.max_memory = terms.max_memory.or(usual_memory.map(|usual| Size(needs.fold(usual, u64::max))));
         Ok(Grant { terms, policies })
     }
 
@@ -146,6 +162,7 @@ impl Tenants {
             sandboxes: Sandboxes::default(),
             traffic: Mutex::default(),
             saving: tokio::sync::Mutex::default(),
+            listing: tokio::sync::Mutex::default(),
             grant: Mutex::default(),
         })
     }
@@ -186,6 +203,10 @@ impl Grant {
             let names = Vec::from_iter(self.policies.iter().map(|policy| &policy.name));
             Failure::invalid("policy", format!("you have no such policy. Name one of {names:?}"))
         })
+    }
+
+    pub fn first_policy(&self) -> Option<&Policy> {
+        self.policies.first().map(|named| &named.policy)
     }
 
     pub fn has(&self, policy: &NamedPolicy) -> bool {

@@ -10,7 +10,9 @@ import schemathesis
 # What a request may ask for depends on its key's policies and on its sandbox, and the document is public.
 POLICY = r"policy: |limits\.[\w.]+: "
 # A schema cannot compare two fields, or count how far a path climbs.
-JOB = rf"{POLICY}|entry: it is not the path of one|files: .* leads out of the workspace"
+SPELLING = r"entry: it is not the path of one|files: .* leads out of the workspace"
+# Nor does it know which programs and folders a sandbox has.
+JOB = rf"{POLICY}|{SPELLING}|command: cannot run|cwd: cannot enter|files: cannot (write|make|create)"
 REASONS = {
     "run": JOB,
     "exec": JOB,

@@ -90,7 +90,7 @@ fn bad_jobs() -> Vec<(String, u16, &'static str)> {
         (command(json!({"args": ["a".repeat(200_000)]})).to_string(), 413, "args"),
     ];
     let answered = |status| move |(job, field): (Value, _)| (job.to_string(), status, field);
-    let jobs = invalid.into_iter().map(answered(400)).chain(conflicting.map(answered(409)));
+    let jobs = invalid.into_iter().map(answered(400)).chain(conflicting.map(answered(400)));
     jobs.chain(raw).chain(others).collect()
 }
 

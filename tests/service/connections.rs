@@ -23,7 +23,9 @@ fn idle_connections_make_way_and_busy_ones_are_capped() {
     let mut idle = Vec::from_iter((0..60).map(|_| server.stranger().connect()));
     idle.drain(..20).for_each(assert_is_closed);
     let second = acme.occupy("/v1/run");
-    server.client("bolt").get("/v1/sandboxes").over_quota("too many requests");
+    acme.get("/v1/sandboxes").over_quota("too many requests");
+    // No tenant can keep another out altogether.
+    server.client("bolt").get("/v1/sandboxes").is(200);
     server.stranger().get("/healthz").is(200);
     assert_eq!(sleeper.count(), 1);
     drop(second);
@@ -77,4 +79,21 @@ fn a_slow_head_body_or_reader_is_cut_off() {
     assert_eq!(server.audit(2)[1]["outcome"], "disconnected");
     server.until_metric("connections", 1);
     assert!(Answer::try_read(download).is_none());
+}
+
+#[test]
+fn a_flood_of_strangers_does_not_close_a_tenants_connection() {
+    let server = start(&format!("[http]\nmax_connections = 8\nclient_timeout = '10m'\n{}", both("")));
+    let mut own = std::io::BufReader::new(server.stranger().connect());
+    let mut ask = || {
+        let key = crate::harness::key_of("acme");
+        write!(own.get_mut(), "HEAD /v1/sandboxes HTTP/1.1\r\nHost: x\r\nAuthorization: {key}\r\n\r\n")
+            .unwrap();
+        let head = std::io::BufRead::lines(&mut own).map(Result::unwrap);
+        assert_eq!(Vec::from_iter(head.take_while(|line| !line.is_empty()))[0], "HTTP/1.1 200 OK");
+    };
+    ask();
+    let mut flood = Vec::from_iter((0..100).map(|_| server.stranger().connect()));
+    flood.drain(..50).for_each(assert_is_closed);
+    ask();
 }

@@ -10,6 +10,7 @@ mod connections;
 mod disconnects;
 mod harness;
 mod operations;
+mod pool;
 mod privilege;
 mod quotas;
 mod routes;

@@ -49,7 +49,7 @@ fn an_audit_line_holds_nothing_that_a_client_or_a_guest_wrote() {
     let files = json!([{"path": "SECRET.sh", "content": "echo SECRET; echo SECRET >&2; exit 3"}]);
     let answer = acme.run(with(options.clone(), json!({"language": "SH", "files": files})));
     let sandbox = acme.sandbox(json!({}));
-    acme.exec(&sandbox, with(options, json!({"command": ["SECRET\n{}"]}))).is(409);
+    acme.exec(&sandbox, with(options, json!({"command": ["SECRET\n{}"]}))).is(400);
     server.with_key("SECRET").run(sh("true")).is(401);
     let lines = server.audit(2);
     let expected = json!({
@@ -66,7 +66,7 @@ fn an_audit_line_holds_nothing_that_a_client_or_a_guest_wrote() {
 
 #[test]
 fn an_idle_sandbox_is_reaped_and_a_busy_one_is_not() {
-    let mut server = start(&both(""));
+    let mut server = start(&format!("[pool]\nidle_timeout = '1s'\n{}", both("")));
     let (acme, cgroups) = (server.client("acme"), OfLauncher::new(server.launcher()));
     let busy = acme.sandbox(json!({}));
     let (stream, sleeper) = acme.occupy(&format!("{busy}/exec"));

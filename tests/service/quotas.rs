@@ -141,7 +141,7 @@ fn a_tenant_over_its_rate_gets_a_429_and_later_gets_in() {
 
 #[test]
 fn each_tenants_commands_share_one_cpu_cgroup_that_goes_with_them() {
-    let server = start(&both(""));
+    let server = start(&format!("[pool]\nsize = 0\n{}", both("")));
     let cgroups = OfLauncher::new(server.launcher());
     let holders = ["acme", "acme", "bolt"].map(|name| server.client(name).occupy("/v1/run"));
     let groups: [PathBuf; 3] = holders.each_ref().map(|(_, sleeper)| {
@@ -155,4 +155,33 @@ fn each_tenants_commands_share_one_cpu_cgroup_that_goes_with_them() {
     );
     drop(holders);
     wait_until("the tenants' cgroups are gone", || cgroups.count() == 0);
+}
+
+#[test]
+fn with_several_tenants_none_gets_more_than_half_of_the_host_unless_it_is_given_more() {
+    let server = start(&format!("[host]\nmax_memory = '1GiB'\n{}", both("")));
+    let (acme, bolt) = (server.client("acme"), server.client("bolt"));
+    let _holders = [(); 4].map(|()| acme.occupy("/v1/run"));
+    acme.run(sh("true")).over_quota("512 MiB");
+    bolt.run(sh("true")).stdout();
+}
+
+#[test]
+fn a_stream_that_outruns_its_tenants_rate_is_held_back() {
+    let server = start(&both("max_stream_bytes_per_second = '64KiB'"));
+    let job = with(sh("head -c 20M /dev/zero | tr '\\0' a"), json!({"limits": {"timeout": "1s"}}));
+    let events = server.client("acme").header(EVENTS).run(job).events();
+    let (name, result) = events.last().unwrap();
+    assert_eq!((name.as_str(), &result["status"]), ("result", &json!("timed_out")));
+    assert!(result["stdout_bytes"].as_u64().unwrap() < 4 << 20);
+}
+
+#[test]
+fn a_listing_that_would_swell_as_json_is_refused() {
+    let server = start(&both(""));
+    let acme = server.client("acme");
+    let sandbox = acme.sandbox(json!({}));
+    let code = "for n in range(12_000): open(f'{n}' + '\\1' * 250, 'w')";
+    acme.exec(&sandbox, json!({"language": "python", "code": code})).stdout();
+    acme.get(&format!("{sandbox}/dir")).error(413, "too_large");
 }

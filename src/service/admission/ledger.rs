@@ -120,7 +120,9 @@ impl Ledger {
             self.exchange(account, Need::default(), need);
             return Ok((self.last_ticket, None));
         }
-        if self.load.queued >= self.caps.queued as usize {
+        // No tenant can keep another out of the queue.
+        let is_first = self.accounts[account].queue.is_empty() && self.caps.queued > 0;
+        if self.load.queued >= self.caps.queued as usize && !is_first {
             return Err("the service is full, and so is its queue. Try again".into());
         }
         let (wake, turn) = oneshot::channel();
@@ -136,7 +138,8 @@ impl Ledger {
     /// False if the ticket is not waiting.
     pub fn withdraw(&mut self, account: usize, ticket: u64) -> bool {
         let place = self.accounts[account].queue.iter().position(|waiter| waiter.ticket == ticket);
-        place.and_then(|place| self.dequeue(account, place)).is_some()
+        // It may have held others back.
+        place.and_then(|place| self.dequeue(account, place)).map(|_| self.serve()).is_some()
     }
 
     /// Replaces one reservation with another, and serves whoever then fits.
@@ -160,7 +163,21 @@ impl Ledger {
 
     fn fits(&self, account: usize, need: Need) -> bool {
         let book = &self.accounts[account];
-        book.granted.has_room(need, book.caps) && self.load.granted.has_room(need, self.caps)
+        book.granted.has_room(need, book.caps)
+            && self.load.granted.has_room(need, self.caps)
+            && (need.memory == 0 || !self.is_someone_poorer(account, book.granted.plus(need).memory))
+    }
+
+    /// Whether another tenant waits for the host's memory, and would still have less than `memory` once
+    /// it got it. Without this, a tenant's small requests could pass another's large one for ever.
+    fn is_someone_poorer(&self, account: usize, memory: u64) -> bool {
+        self.turns.iter().filter(|other| **other != account).map(|other| &self.accounts[*other]).any(|book| {
+            book.queue.front().is_some_and(|Waiter { need, .. }| {
+                book.granted.has_room(*need, book.caps)
+                    && !self.load.granted.has_room(Need::memory(need.memory), self.caps)
+                    && book.granted.plus(*need).memory < memory
+            })
+        })
     }
 
     /// One request from each account in turn. One that does not fit is passed over, because waiting
@@ -266,8 +283,28 @@ mod tests {
         let (ticket, turn) = ledger.ask(1, Need::command(5)).unwrap();
         assert!(turn.is_some());
         assert!(ledger.ask(1, Need::command(5)).unwrap_err().contains("queue"));
-        assert!(ledger.ask(0, Need::command(4)).unwrap().1.is_none());
+        assert!(ledger.ask(1, Need::command(4)).unwrap().1.is_none());
         assert!(ledger.withdraw(1, ticket) && !ledger.withdraw(1, ticket));
         assert_eq!(ledger.host().0, Load { granted: Need { commands: 2, memory: 10 }, queued: 0 });
+    }
+
+    #[test]
+    fn a_full_queue_still_takes_each_tenants_first_request() {
+        let mut ledger = ledger(Caps { commands: 1, queued: 2, ..ROOMY }, [ROOMY; 2]);
+        let answers = [0, 0, 0, 0, 1, 1].map(|tenant| ledger.ask(tenant, Need::command(1)).is_ok());
+        assert_eq!(answers, [true, true, true, false, true, false]);
+    }
+
+    #[test]
+    fn a_tenant_that_has_more_does_not_pass_one_that_waits_for_memory() {
+        let mut ledger = ledger(Caps { memory: 10, ..ROOMY }, [ROOMY; 2]);
+        let small = Need::command(1);
+        (0..8).for_each(|_| drop(ledger.ask(0, small).unwrap()));
+        let mut large = ledger.ask(1, Need::command(4)).unwrap().1.unwrap();
+        for _ in 0..2 {
+            assert!(ledger.ask(0, small).unwrap().1.is_some());
+            ledger.exchange(0, small, Need::default());
+        }
+        assert_eq!((large.try_recv(), ledger.load(0).granted.memory), (Ok(()), 6));
     }
 }

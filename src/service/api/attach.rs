@@ -200,6 +200,7 @@ async fn relay(
             _ = ping.tick() => sink.send(Message::Ping(Default::default())).await.map(|()| None).ok()?,
         };
         if let Some(notice) = notice {
+            running.caller().pace(&notice).await;
             tell(sink, &notice).await?;
         }
     }

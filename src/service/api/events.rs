@@ -63,6 +63,14 @@ impl Notice {
         }
     }
 
+    /// About its length as JSON, with a charge for being an event at all.
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Stdout { data } | Self::Stderr { data } => 1024 + escaped_length(data.as_bytes()),
+            _ => 1024,
+        }
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Start { .. } => "start",
@@ -73,4 +81,19 @@ impl Notice {
             Self::Rejected { .. } => "rejected",
         }
     }
+}
+
+/// The most that text grows to in JSON.
+pub(super) fn escaped_length(text: &[u8]) -> usize {
+    text.iter()
+        .map(|byte| {
+            if matches!(byte, b'\n' | b'"' | b'\\') {
+                2
+            } else if *byte < 0x20 {
+                6
+            } else {
+                1
+            }
+        })
+        .sum()
 }

@@ -9,14 +9,19 @@ use stockade::{ChangeKind, Error, ErrorCode, FileKind, Stage};
 use utoipa::{IntoParams, ToSchema};
 
 use super::body::{self, Incoming, Query};
+use super::events::escaped_length;
 use super::gate::{Caller, Own};
 use crate::service::admission::Need;
 use crate::service::audit::timestamp;
+use crate::service::broken;
 use crate::service::failure::{Failure, Reply};
 use crate::service::live::{Claim, Use};
 
 /// A patch holds the old and the new version of the files that it changes, up to the disk limit.
 const PATCH_WORKER: u64 = 64 << 20;
+
+/// As JSON.
+const MAX_LISTING: usize = 16 << 20;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -187,14 +192,16 @@ pub(super) async fn remove(
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/dir", operation_id = "list_dir", tag = "files", params(Folder), responses(
     (status = 200, description = "Sorted by name. Links are not followed", body = Listing)
 ))]
-pub(super) async fn list(
-    caller: Caller,
-    Own(live): Own,
-    Query(folder): Query<Folder>,
-) -> Reply<Json<Listing>> {
+pub(super) async fn list(caller: Caller, Own(live): Own, Query(folder): Query<Folder>) -> Reply<Response> {
+    let _turn = caller.tenant.listing.lock().await;
     let entries =
         live.sandbox.list_dir(folder.path.as_deref().unwrap_or(".")).await.map_err(at(&live, "path"))?;
-    caller.hold(entries.iter().map(|entry| entry.name.len() as u64 + 100).sum())?;
+    let length = |entry: &stockade::DirEntry| 100 + escaped_length(entry.name.to_string_lossy().as_bytes());
+    if entries.iter().map(length).sum::<usize>() > MAX_LISTING {
+        let why = format!("the listing is over {} MiB. List the folder with a command", MAX_LISTING >> 20);
+        return Err(Failure::new(ErrorCode::TooLarge, why).at("path"));
+    }
+    caller.hold(0)?;
     let describe = |entry: stockade::DirEntry| Entry {
         name: entry.name.to_string_lossy().into(),
         stat: Stat {
@@ -204,7 +211,9 @@ pub(super) async fn list(
             modified: timestamp(entry.modified),
         },
     };
-    Ok(Json(Listing { entries: entries.into_iter().map(describe).collect() }))
+    let answer =
+        move || Json(Listing { entries: entries.into_iter().map(describe).collect() }).into_response();
+    Ok(tokio::task::spawn_blocking(answer).await.map_err(|cause| broken("write a listing", cause))?)
 }
 
 /// Make a folder and its parents

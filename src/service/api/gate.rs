@@ -17,16 +17,17 @@ use stockade::ErrorCode;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Shared;
+use super::events::Notice;
 use crate::service::connections::{Busy, Line};
 use crate::service::failure::{Failure, Reply};
 use crate::service::keys::Hash;
 use crate::service::live::Use;
-use crate::service::tenants::Tenant;
+use crate::service::tenants::{Tenant, Traffic};
 use crate::service::{Service, lock};
 
 /// Requests beside those for commands that a tenant may have in progress.
 const OTHER_REQUESTS: u64 = 64;
-/// A tenant's request bodies in memory come to at most this many of the largest.
+/// Once a tenant's bodies in memory come to this many of the largest request, it gets no more.
 const BODIES: u64 = 8;
 const PIECE: usize = 64 << 10;
 
@@ -84,7 +85,9 @@ async fn pass(
     let response = match Caller::admit(&service, &tenant, request.extensions().get()) {
         Ok(caller) => {
             request.extensions_mut().insert(caller.clone());
-            next.run(request).await.map(|body| Body::new(Paced { body, rest: Bytes::new(), _caller: caller }))
+            let response = next.run(request).await;
+            caller.count(&mut lock(&tenant.traffic), response.body().size_hint().lower());
+            response.map(|body| Body::new(Paced { body, rest: Bytes::new(), _caller: caller }))
         }
         Err(failure) => failure.into_response(),
     };
@@ -114,7 +117,8 @@ impl Caller {
                 "you have {most} requests in progress. Wait for one to end"
             )));
         }
-        let busy = line.and_then(Line::occupy);
+        check_room(service, &traffic, 0)?;
+        let busy = line.and_then(|line| line.occupy(traffic.requests == 0));
         let busy = busy
             .ok_or_else(|| Failure::over_quota("the service has too many requests in progress. Try again"))?;
         traffic.requests += 1;
@@ -131,15 +135,29 @@ impl Caller {
     /// Counts more of this request as held in memory, until it ends.
     pub fn hold(&self, bytes: u64) -> Reply<()> {
         let mut traffic = lock(&self.tenant.traffic);
-        if traffic.body_bytes + bytes > self.service.settings.http.max_body.0 * BODIES {
-            return Err(Failure::over_quota(
-                "you have too many large requests in progress. Wait for one to end",
-            ));
-        }
+        check_room(&self.service, &traffic, bytes).map(|()| self.count(&mut traffic, bytes))
+    }
+
+    fn count(&self, traffic: &mut Traffic, bytes: u64) {
         traffic.body_bytes += bytes;
         self.body_bytes.fetch_add(bytes, Ordering::Relaxed);
-        Ok(())
     }
+
+    /// Waits until the tenant may stream this notice. Encoding it takes the service's CPU time, not the tenant's.
+    pub async fn pace(&self, notice: &Notice) {
+        let rate = self.tenant.grant().terms.max_stream_bytes_per_second.0;
+        let turn = lock(&self.tenant.traffic).stream.turn(notice.weight(), rate, Instant::now());
+        if let Some(turn) = turn {
+            tokio::time::sleep_until(turn.into()).await;
+        }
+    }
+}
+
+fn check_room(service: &Service, traffic: &Traffic, bytes: u64) -> Reply<()> {
+    if traffic.body_bytes + bytes > service.settings.http.max_body.0 * BODIES {
+        return Err(Failure::over_quota("you have too many large requests in progress. Wait for one to end"));
+    }
+    Ok(())
 }
 
 impl std::ops::Deref for Caller {

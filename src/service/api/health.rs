@@ -40,7 +40,9 @@ impl Readiness {
     /// What the guest then does depends on the policy's limits, and is not the host's fault.
     async fn check(&self) -> Result<()> {
         for policy in &self.policies {
-            let run = self.stockade.run(policy, Command::new("/bin/true").cwd("/"));
+            // A workspace never comes from the pool, where one that was built earlier would prove nothing.
+            let run =
+                async { self.stockade.sandbox(policy).await?.exec(Command::new("/bin/true").cwd("/")).await };
             tokio::time::timeout(PATIENCE, run).await.map_err(|cause| broken("build a sandbox", cause))??;
         }
         Ok(())
@@ -49,8 +51,6 @@ impl Readiness {
     async fn holds(&self) -> bool {
         let mut last = self.last.lock().await;
         if last.0.elapsed() > FRESH {
-            // Stamped first, so that clients who hang up cannot start a check each.
-            last.0 = Instant::now();
             let checked = self.check().await.inspect_err(|error| say(format_args!("not ready: {error}")));
             *last = (Instant::now(), checked.is_ok());
         }
@@ -74,7 +74,8 @@ pub(super) async fn ready(State(service): Shared) -> Reply<Json<Health>> {
     if service.visits.is_closed() {
         return Err(Failure::draining());
     }
-    if !service.readiness.holds().await {
+    // On a task of its own, so that a client who hangs up does not cancel the check for the others.
+    if !tokio::spawn(async move { service.readiness.holds().await }).await.unwrap_or(false) {
         return Err(Failure::new(
             ErrorCode::Unavailable,
             "a sandbox cannot be built. The service's log has the cause",

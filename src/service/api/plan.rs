@@ -79,7 +79,8 @@ impl Plan {
             language,
         };
         let record = Record { caller: caller.clone(), live: live.cloned(), subject, is_open: false };
-        Ok(Self { task, memory, policy: policy.policy, record })
+        // The task carries the narrower limits, so that all of a policy's requests share one shelf of the pool.
+        Ok(Self { task, memory, policy: policy.whole, record })
     }
 
     /// The id that its audit line has.
@@ -117,6 +118,10 @@ impl Plan {
 }
 
 impl Running {
+    pub fn caller(&self) -> &Caller {
+        &self.record.caller
+    }
+
     pub async fn finish(self) -> Reply<ExecOutput> {
         let result = self.child.wait().await;
         self.record.close(self.claim, result).await
@@ -146,7 +151,7 @@ impl Record {
         failure
     }
 
-    /// What is left to go wrong depends on the sandbox's files, and so is a 409. Only an unknown sandbox is a 404.
+    /// What is left to go wrong depends on the sandbox's files. Only an unknown sandbox is a 404.
     fn blame(&self, error: Error) -> Failure {
         if self.caller.service.visits.is_closed() && error.code() != ErrorCode::InvalidRequest {
             return Failure::draining();
@@ -160,11 +165,8 @@ impl Record {
         let error =
             Error::new(error.code(), error.to_string().replace(", or mount its folder with --ro", ""));
         match Failure::from(error).at(field) {
-            failure
-                if matches!(failure.status().as_u16(), 403 | 404)
-                    || matches!(failure.code, ErrorCode::ProgramNotFound | ErrorCode::NotExecutable) =>
-            {
-                failure.with_status(axum::http::StatusCode::CONFLICT)
+            failure if matches!(failure.status().as_u16(), 403 | 404 | 409) => {
+                failure.with_status(axum::http::StatusCode::BAD_REQUEST)
             }
             failure => failure,
         }

@@ -125,6 +125,7 @@ fn notices(running: Running, encoding: Encoding) -> impl Stream<Item = Notice> {
         let mut running = running?;
         while let Some(event) = running.child.next_event().await {
             if let Some(notice) = Notice::of(&event, encoding) {
+                running.caller().pace(&notice).await;
                 return Some((notice, Some(running)));
             }
         }
