@@ -10,13 +10,13 @@ use crate::contenders::{Library, command, finish, stockade_exec};
 use crate::rounds::{Contender, Rounds};
 use crate::support::{self, process};
 
-const ROUNDS: Rounds = Rounds { rounds: 15, runs_per_turn: 1, pause: Duration::ZERO };
-const CPU: &str = "print(sum(n * n % 7 for n in range(12_000_000)))";
+const ROUNDS: Rounds = Rounds { rounds: 21, runs_per_turn: 1, pause: Duration::ZERO };
+const CPU: &str = "print(sum(n * n % 7 for n in range(8_000_000)))";
 /// What a build or an unpacking does: many small files, made, listed, read, renamed and removed.
 const FILES: &str = "
 import os, shutil, sys
 os.chdir(sys.argv[1])
-for folder in range(100):
+for folder in range(40):
     os.makedirs(f'tree/{folder}/src')
     for file in range(100):
         with open(f'tree/{folder}/src/{file}', 'wb') as out: out.write(bytes(4096))

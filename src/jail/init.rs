@@ -17,8 +17,9 @@ use rustix::process::{Pid, WaitOptions};
 
 use super::command::Command;
 use super::landlock::Rules;
-use super::root::Root;
-use super::{identity, namespaces, process, rlimits};
+use super::namespaces::FreshNetwork;
+use super::root::{self, Reuse};
+use super::{identity, mounts, namespaces, process, rlimits};
 use crate::error::Context;
 use crate::wire::{Bounds, Channel, Exit, FromInit, Host, Plan, Received, Role, ToInit};
 use crate::{CgroupVersion, Error, Result};
@@ -31,29 +32,30 @@ pub(super) struct Setup<'a> {
     pub host_uid: Option<u32>,
     pub cgroup_namespace: Option<BorrowedFd<'a>>,
     pub is_ahead: bool,
+    pub reuse: Reuse<'a>,
+    /// Init is born in it, as it is in its pid namespace.
+    pub _network: FreshNetwork,
 }
 
 /// Puts up every wall that the whole sandbox shares, and returns its writable tmpfs. A sandbox that is
 /// built ahead also returns the settings of that, for the launcher.
-pub(super) fn build(setup: &Setup<'_>) -> Result<(OwnedFd, Option<OwnedFd>)> {
+pub(super) fn build(setup: &Setup<'_>, launcher: &Channel) -> Result<(OwnedFd, Option<OwnedFd>)> {
     let mut rules = Rules::new(setup.host.landlock_abi)?;
     rlimits::volunteer_for_oom()?;
     namespaces::private_cgroups(setup.cgroup_namespace)?;
-    namespaces::private_mounts()?;
-    let root = Root::build(setup.plan, setup.host_uid, &mut rules)?;
-    let settings = setup.is_ahead.then(|| root.disk_settings()).transpose()?;
-    root.enter()?;
+    let scratch = root::enter(setup.plan, setup.host_uid, (setup.reuse, launcher), &mut rules)?;
+    let settings =
+        setup.is_ahead.then(|| mounts::settings(&scratch)).transpose().doing("open the disk's settings")?;
     namespaces::private_ipc_and_names()?;
     rules.grant_message_queues()?;
-    // The guest's user namespace owns none of the namespaces above.
+    // The guest's user namespace owns none of its other namespaces.
     identity::become_guest(setup.host_uid)?;
     if setup.host_uid.is_none() {
         rlimits::share_inotify()?;
     }
-    namespaces::private_network()?;
     identity::drop_capabilities()?;
     rules.enforce()?;
-    Ok((root.into_scratch(), settings))
+    Ok((scratch, settings))
 }
 
 pub(super) fn main(setup: &Setup<'_>, launcher: &Channel) -> i32 {
@@ -84,8 +86,13 @@ impl<'a> Init<'a> {
         prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
         rustix::process::setsid().doing("start a session")?;
         rustix::process::umask(Mode::empty());
-        let (scratch, settings) = build(setup)?;
+        let (scratch, settings) = build(setup, launcher)?;
         rustix::process::umask(Mode::from_raw_mode(0o022));
+        // A namespace is a way back out, and would keep the template's mounts for as long as the sandbox lives.
+        [setup.cgroup_namespace, setup.reuse.namespace()]
+            .into_iter()
+            .flatten()
+            .for_each(process::close_inherited);
         // Changing uid cleared it.
         prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
         // Pid 1 gets only the signals that it asks for, so this is the one that a guest can send.

@@ -51,7 +51,7 @@ pub(super) fn copy(source: impl AsFd) -> io::Result<OwnedFd> {
     Ok(open_tree(source, "", flags)?)
 }
 
-/// Sets `flags` and nosuid on a mount and on every mount beneath it.
+/// Sets `flags` and nosuid on a mount and on every mount beneath it, and cuts them off from the host's.
 pub(super) fn restrict(mount: impl AsFd, flags: MountAttrFlags) -> io::Result<()> {
     set_attributes(mount.as_fd(), libc::AT_RECURSIVE, flags | NO_SETUID, None)
 }
@@ -80,7 +80,7 @@ fn set_attributes(
     let attributes = libc::mount_attr {
         attr_set: set.bits().into(),
         attr_clr: 0,
-        propagation: 0,
+        propagation: libc::MS_PRIVATE,
         userns_fd: mapping.map_or(0, |fd| fd.as_raw_fd().cast_unsigned().into()),
     };
     let (fd, flags, size) = (mount.as_raw_fd(), libc::AT_EMPTY_PATH | depth, size_of_val(&attributes));

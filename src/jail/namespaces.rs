@@ -17,6 +17,12 @@ pub(super) fn private_mounts() -> Result<()> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).map_err(refused)
 }
 
+/// A copy of `template`, or of the present namespace. Their mounts are private already.
+pub(super) fn copy_mounts(template: Option<BorrowedFd<'_>>) -> Result<()> {
+    template.map_or(Ok(()), |template| setns(template, CloneFlags::CLONE_NEWNS)).map_err(refused)?;
+    unshare(CloneFlags::CLONE_NEWNS).map_err(refused)
+}
+
 /// Enters the namespace that the launcher rooted at the sandbox's cgroup, or else makes one here.
 pub(super) fn private_cgroups(prepared: Option<BorrowedFd<'_>>) -> Result<()> {
     match prepared {
@@ -33,14 +39,40 @@ pub(super) fn private_ipc_and_names() -> Result<()> {
     rustix::system::setdomainname(b"(none)").map_err(refused)
 }
 
-/// A network with nothing in it but loopback.
-pub(super) fn private_network() -> Result<()> {
+/// The launcher's own network, which has nothing in it but loopback. Making one is the slowest step of all, so
+/// the launcher makes it ahead, and the next init is born in it.
+#[derive(Default)]
+pub(super) struct Network {
+    is_unused: bool,
+    has_tried: bool,
+}
+
+impl Network {
+    pub fn is_due(&self) -> bool {
+        !self.has_tried
+    }
+
+    /// A failure shows when a sandbox needs the network.
+    pub fn prepare(&mut self) {
+        *self = Self { is_unused: private_network().is_ok(), has_tried: true };
+    }
+
+    /// The next child of the launcher is then in a network that no sandbox has had.
+    pub fn take(&mut self) -> Result<FreshNetwork> {
+        if std::mem::take(self).is_unused { Ok(()) } else { private_network() }.map(FreshNetwork)
+    }
+}
+
+fn private_network() -> Result<()> {
     if is_off(Wall::Network) {
         return Ok(());
     }
     unshare(CloneFlags::CLONE_NEWNET).map_err(refused)?;
     raise_loopback().map_err(refused)
 }
+
+/// No init can be set up without one.
+pub(super) struct FreshNetwork(());
 
 fn raise_loopback() -> io::Result<()> {
     /// The kernel's `struct ifreq`, with its flags member.

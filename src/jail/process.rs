@@ -84,6 +84,13 @@ pub(super) fn close_all_but(keep: &[BorrowedFd<'_>]) -> io::Result<()> {
     Ok(())
 }
 
+/// Closes a descriptor that [`spawn`] kept, once the child is done with it.
+pub(super) fn close_inherited(fd: BorrowedFd<'_>) {
+    // SAFETY: its owner is in the parent's frames, which this process never returns to, and the one caller
+    // does not use it again.
+    unsafe { libc::close(fd.as_raw_fd()) };
+}
+
 /// Gives every signal its default action. An ignored signal would stay ignored in the guest.
 pub(super) fn reset_signals() -> io::Result<()> {
     // The kernel's `struct sigaction`, all zero: SIG_DFL, no flags, an empty mask.

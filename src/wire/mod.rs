@@ -167,6 +167,10 @@ pub(crate) enum ToInit {
 /// Init to launcher. Untrusted: init shares a uid with the guest.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum FromInit {
+    /// Comes with a mount namespace, and is believed only before `Built`.
+    Template {
+        stamp: u64,
+    },
     /// For a sandbox that is built ahead, it comes with the means to shrink the disk.
     Built(Result<()>),
     NotStarted {

@@ -12,6 +12,7 @@ mod long_lived;
 mod mounts;
 mod pool;
 mod python_ahead;
+mod repeats;
 mod results;
 mod spawn;
 mod syscalls;

@@ -36,7 +36,7 @@ impl Runner {
         Self { snippets, programs: OnceLock::new(), idle: Mutex::default() }
     }
 
-    /// In a sandbox and a process that were made ahead, and then narrowed to the snippet's limits.
+    /// In a sandbox and a process that were made ahead, from a template, and then narrowed to the snippet's limits.
     pub fn run_pooled(&self, snippet: &Snippet) -> Run {
         let programs = self.programs.get_or_init(|| Programs::compile(self.snippets));
         let runtime = new_runtime();
@@ -119,6 +119,10 @@ async fn run(
         neighbour = Some(start(&sandbox(engine, &base).await, programs::python(code).cwd(&folder)).await);
     }
     if is_pooled {
+        // The third sandbox of a tree is the first that is copied from a template.
+        for _ in 0..2 {
+            engine.stockade.group().sandbox_for(&base, &Command::new("/bin/true").into()).await.unwrap();
+        }
         engine.stockade.prepare(&base, Command::new("/bin/true")).await.unwrap();
     }
     let hits = engine.stockade.pool_stats().hits;

@@ -1,5 +1,6 @@
 //! Reading and writing the cgroups beneath one folder.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
@@ -12,6 +13,8 @@ use rustix::io::Errno;
 pub(super) struct Folder {
     fd: OwnedFd,
     pub path: PathBuf,
+    /// A sandbox has no cgroup here, and those of its commands stand in its place.
+    pub is_flat: bool,
 }
 
 impl Folder {
@@ -22,11 +25,11 @@ impl Folder {
         let fd = fd.map_err(failed)?;
         rustix::fs::accessat(&fd, "cgroup.procs", Access::EXISTS, AtFlags::empty()).map_err(failed)?;
         rustix::fs::accessat(&fd, ".", Access::WRITE_OK, AtFlags::EACCESS).map_err(failed)?;
-        Ok(Self { fd, path: path.into() })
+        Ok(Self { fd, path: path.into(), is_flat: false })
     }
 
     pub fn make(&self, group: &str) -> io::Result<()> {
-        rustix::fs::mkdirat(&self.fd, group, Mode::from_raw_mode(0o755))
+        rustix::fs::mkdirat(&self.fd, &*self.name(group), Mode::from_raw_mode(0o755))
             .map_err(|cause| describe(cause, "make", &self.path.join(group)))
     }
 
@@ -38,7 +41,7 @@ impl Folder {
 
     /// Removes `group` and the cgroups beneath it. One that does not exist counts as removed.
     pub fn remove(&self, group: &str) -> io::Result<()> {
-        let remove = || rustix::fs::unlinkat(&self.fd, group, AtFlags::REMOVEDIR);
+        let remove = || rustix::fs::unlinkat(&self.fd, &*self.name(group), AtFlags::REMOVEDIR);
         match remove() {
             Ok(()) | Err(Errno::NOENT) => Ok(()),
             Err(_) => {
@@ -58,7 +61,7 @@ impl Folder {
     }
 
     pub fn file(&self, group: &str, file: &str, flags: OFlags) -> io::Result<OwnedFd> {
-        let name = format!("{group}/{file}");
+        let name = format!("{}/{file}", self.name(group));
         rustix::fs::openat(&self.fd, &name, flags | OFlags::CLOEXEC, Mode::empty())
             .map_err(|cause| describe(cause, "open", &self.path.join(name)))
     }
@@ -81,7 +84,9 @@ impl Folder {
     }
 
     pub fn number(&self, group: &str, file: &str) -> io::Result<u64> {
-        self.read(group, file)?.trim().parse().map_err(io::Error::other)
+        let mut text = [0; 32];
+        let length = rustix::io::read(self.file(group, file, OFlags::RDONLY)?, &mut text)?;
+        String::from_utf8_lossy(&text[..length]).trim().parse().map_err(io::Error::other)
     }
 
     /// The number after `key` in a file of "key value" lines.
@@ -89,6 +94,10 @@ impl Folder {
         let text = self.read(group, file)?;
         let value = text.lines().filter_map(|line| line.split_once(' ')).find(|(name, _)| *name == key);
         value.ok_or(io::ErrorKind::NotFound)?.1.parse().map_err(io::Error::other)
+    }
+
+    fn name<'a>(&self, group: &'a str) -> Cow<'a, str> {
+        if self.is_flat { group.replace("/command-", ".").into() } else { group.into() }
     }
 
     /// Lets `owner` start processes in `group`.

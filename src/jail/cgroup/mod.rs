@@ -1,7 +1,7 @@
 //! Limits and counters, on cgroup v1 or v2. A hybrid host uses whichever has the memory controller.
 //!
 //! ```text
-//! v2: stockade-ID/{init, guest/command-N}        v1: stockade-ID/command-N, in each hierarchy
+//! v2: stockade-ID/{init, guest/command-N}        v1: stockade-ID/command-N for memory, else stockade-ID.N
 //! ```
 //!
 //! The sandboxes of a group are `stockade-GROUP/ID` instead, so that they share the CPU as one.

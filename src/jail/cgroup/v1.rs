@@ -1,4 +1,4 @@
-//! cgroup v1: the same folders in the hierarchy of each controller.
+//! cgroup v1: a folder for each command, in the hierarchy of each controller.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -35,6 +35,8 @@ impl Hierarchies {
                 this.folders.push(Folder::open(&path).map_err(refused)?);
             }
         }
+        // Only memory has a limit for the whole sandbox, and each cgroup costs a tenth of a millisecond.
+        this.folders.iter_mut().skip(1).for_each(|folder| folder.is_flat = true);
         Ok(this)
     }
 
@@ -59,14 +61,14 @@ impl Hierarchies {
     }
 
     pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
-        self.make(sandbox)?;
+        self.memory().make(sandbox)?;
         self.limit_memory(sandbox, memory)?;
         // Inherited from the caller's cgroup, and would freeze a guest instead of killing it.
         self.memory().write(sandbox, "memory.oom_control", 0)
     }
 
     pub fn add_command(&self, leaf: &str, limits: &Bounds) -> io::Result<Vec<OwnedFd>> {
-        self.make(leaf)?;
+        self.folders.iter().try_for_each(|folder| folder.make(leaf))?;
         self.limit(leaf, limits)?;
         self.folders.iter().map(|folder| folder.file(leaf, "tasks", OFlags::WRONLY)).collect()
     }
@@ -105,10 +107,6 @@ impl Hierarchies {
             }
         }
         Ok(())
-    }
-
-    fn make(&self, group: &str) -> io::Result<()> {
-        self.folders.iter().try_for_each(|folder| folder.make(group))
     }
 
     pub fn limit_memory(&self, group: &str, memory: u64) -> io::Result<()> {

@@ -19,6 +19,11 @@ impl Alarms {
         self.by_time.extend(at.map(|at| (at, id)));
     }
 
+    /// Keeps an alarm that is earlier.
+    pub fn set_by(&mut self, id: u64, at: Instant) {
+        self.set(id, Some(self.by_id.get(&id).map_or(at, |old| at.min(*old))));
+    }
+
     /// Has `id` looked at before the launcher next waits.
     pub fn ring(&mut self, id: u64) {
         self.set(id, Some(Instant::now()));

@@ -278,7 +278,8 @@ impl Launcher {
         let _ = command.owner.send(&result, &[]);
         self.watcher.remove(&command.owner);
         self.alarms.set(id, None);
-        self.alarms.ring(command.sandbox);
+        // Not at once: its caller's next request is likely on its way.
+        self.alarms.set_by(command.sandbox, Instant::now() + RETRY);
         if let Some(sandbox) = self.sandboxes.get_mut(&command.sandbox) {
             sandbox.commands.retain(|other| *other != id);
             sandbox.waiting -= usize::from(command.waits);

@@ -7,6 +7,7 @@ mod allowed;
 mod commands;
 mod sandboxes;
 mod standby;
+mod templates;
 
 use std::collections::HashMap;
 use std::io;
@@ -21,9 +22,11 @@ use commands::Command;
 use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{Timespec, epoll};
 use sandboxes::Sandbox;
+use templates::Templates;
 
 use super::cgroup::Cgroups;
 use super::identity::Privilege;
+use super::namespaces::Network;
 use super::{executable, landlock, process, rlimits};
 use crate::error::Context;
 use crate::wire::{Channel, Host, Options, Received, ToLauncher, VERSION};
@@ -70,6 +73,10 @@ struct Launcher {
     sandboxes: HashMap<u64, Sandbox>,
     commands: HashMap<u64, Command>,
     alarms: Alarms,
+    templates: Templates,
+    network: Network,
+    /// Sandboxes that have been asked for.
+    count: u64,
     last_id: u64,
 }
 
@@ -145,6 +152,9 @@ impl Launcher {
             sandboxes: HashMap::new(),
             commands: HashMap::new(),
             alarms: Alarms::default(),
+            templates: Templates::default(),
+            network: Network::default(),
+            count: 0,
             last_id: 0,
         })
     }
@@ -154,22 +164,29 @@ impl Launcher {
         self.watcher.add(supervisor, Source::Supervisor, 0)?;
         let mut events = [MaybeUninit::uninit(); 64];
         let mut supervised = true;
+        self.network.prepare();
         loop {
             let sweep = self.cgroups.as_mut().and_then(Cgroups::sweep);
             let due = self.alarms.take_due();
             // Results go out before anything is cleared away.
             due.iter().for_each(|id| self.tend_command(*id));
             due.iter().for_each(|id| self.tend_sandbox(*id));
-            let wake = self.alarms.next().into_iter().chain(sweep).min();
+            let wake = self.alarms.next().into_iter().chain(sweep).chain(self.templates.expire()).min();
             if !supervised && self.sandboxes.values().all(|sandbox| sandbox.is_stuck) {
                 break;
             }
+            // The command makes one sandbox, and would only wait for a second network.
+            let has_chore = self.count > 1 && supervised && self.network.is_due();
+            let wake = if has_chore { Some(Instant::now()) } else { wake };
             let timeout =
                 wake.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
             let ready = match epoll::wait(&self.watcher.0, &mut events, timeout.as_ref()) {
                 Err(rustix::io::Errno::INTR) => continue,
                 other => other.doing("wait for events")?.0,
             };
+            if has_chore && ready.is_empty() {
+                self.network.prepare();
+            }
             for token in ready.iter().map(|event| event.data.u64()) {
                 let (id, kind) = (token / SOURCES.len() as u64, token % SOURCES.len() as u64);
                 match SOURCES.into_iter().find(|source| *source as u64 == kind) {

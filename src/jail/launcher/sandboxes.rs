@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sched::CloneFlags;
@@ -11,9 +12,12 @@ use super::{Launcher, PATIENCE, RETRY, Source, reply};
 use crate::error::Context;
 use crate::jail::identity::Privilege;
 use crate::jail::init::{self, Setup};
+use crate::jail::root::{Reuse, Template};
 use crate::jail::switch::{Wall, is_off};
 use crate::jail::{namespaces, process};
-use crate::wire::{Bounds, Channel, FromInit, KillReason, MAX_WAIT, Plan, Received, Role, Terms, ToSandbox};
+use crate::wire::{
+    Bounds, Channel, FromInit, KillReason, MAX_WAIT, Node, Plan, Received, Role, Terms, ToSandbox,
+};
 use crate::{Error, ErrorCode, Result};
 
 /// Building takes milliseconds, unless a mount's source is on a filesystem that does not answer.
@@ -26,6 +30,8 @@ pub(super) struct Sandbox {
     /// Its cgroup's name. Empty without cgroups.
     pub cgroup: String,
     pub terms: Terms,
+    /// Until it is built, for the template that its init may offer.
+    nodes: Option<Arc<[Node]>>,
     /// It waits for its caller, and its life has not begun.
     pub is_ahead: bool,
     /// Held until it is claimed, in case its caller wants a smaller disk.
@@ -101,11 +107,13 @@ impl Launcher {
             return;
         }
         let id = self.next_id();
+        self.count += 1;
         let mut sandbox = Sandbox {
             owner,
             host_uid: None,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.sandbox(group, id)).unwrap_or_default(),
             terms: plan.terms,
+            nodes: Some(plan.nodes.clone()),
             is_ahead,
             disk_settings: None,
             init: None,
@@ -137,7 +145,12 @@ impl Launcher {
             None => None,
         };
         let cgroup_namespace = birthplace.as_ref().map(|place| place.namespace.as_fd());
+        // Without root, a new /proc can be mounted only beside an old one, which a template lacks.
+        let may_reuse = sandbox.host_uid.is_some() && !is_off(Wall::Mounts);
+        let reuse = if may_reuse { self.templates.reuse(&plan.nodes) } else { Reuse::Never };
         let setup = Setup {
+            reuse,
+            _network: self.network.take()?,
             plan,
             host: self.host,
             host_uid: sandbox.host_uid,
@@ -145,7 +158,8 @@ impl Launcher {
             is_ahead: sandbox.is_ahead,
         };
         let (mail, init_end) = Channel::pair().doing("make a socket")?;
-        let keep: Vec<_> = cgroup_namespace.into_iter().chain([init_end.as_fd()]).collect();
+        let keep: Vec<_> =
+            cgroup_namespace.into_iter().chain(reuse.namespace()).chain([init_end.as_fd()]).collect();
         let cgroup = birthplace.as_ref().map(|place| place.cgroup.as_fd());
         let pids = if is_off(Wall::Pids) { CloneFlags::empty() } else { CloneFlags::CLONE_NEWPID };
         let pid = process::spawn(pids, cgroup, &keep, || init::main(&setup, &init_end))
@@ -192,11 +206,17 @@ impl Launcher {
         let mut mail = init.try_receive();
         let descriptor = mail.iter_mut().flatten().find_map(|received| received.fds.pop());
         match mail.map(|mail| mail.map(|received| received.message)) {
-            // No guest has run yet, so the descriptor is what init says it is.
+            // Until it is built no guest has run, so a descriptor is what init says it is.
+            Ok(Some(FromInit::Template { stamp })) if !sandbox.built => {
+                if let Some((nodes, namespace)) = sandbox.nodes.take().zip(descriptor) {
+                    self.templates.keep(&nodes, Template { namespace, stamp });
+                }
+            }
             Ok(Some(FromInit::Built(Ok(())))) if !sandbox.built => {
                 sandbox.disk_settings = descriptor.filter(|_| sandbox.is_ahead);
                 self.alarms.ring(id);
                 sandbox.built = true;
+                sandbox.nodes = None;
                 sandbox.used_at = Instant::now();
                 let _ = sandbox.owner.send(&Ok::<(), Error>(()), &[]);
                 self.restart_clocks(id);
@@ -253,10 +273,10 @@ impl Launcher {
         due.into_iter().for_each(|(_, overdue)| self.expire(id, overdue));
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
         let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
-        sandbox.spent.retain(|leaf| !remove(leaf));
         let overdue = sandbox.killed_at.is_some_and(|at| at.elapsed() > PATIENCE);
         let reaped = sandbox.killed_at.is_some() && sandbox.init.is_none();
-        if reaped && (remove(&sandbox.cgroup) || overdue) {
+        sandbox.spent.retain(|leaf| !remove(leaf));
+        if reaped && (sandbox.spent.is_empty() && remove(&sandbox.cgroup) || overdue) {
             self.cgroups.iter_mut().for_each(|cgroups| cgroups.leave_group(&sandbox.cgroup));
             if let (Privilege::Root(uids), Some(uid)) = (&mut self.privilege, sandbox.host_uid) {
                 uids.release(uid);

@@ -122,7 +122,7 @@ fn when_the_launcher_dies_too_the_guest_does_and_the_next_run_sweeps() {
     let mut next = Run::start(&caller, &[], &sleeper);
     next.wait_for_guest();
     slow.wait().unwrap();
-    wait_until("the old sandbox is swept", || !leaf.parent().unwrap().exists());
+    wait_until("the old sandbox is swept", || !leaf.exists());
     next.kill();
     cgroup.assert_left_clean();
 }

@@ -1,0 +1,156 @@
+//! The mounts that are one sandbox's alone: its tmpfs, its /proc, its terminals and the folders of its policy.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags, fstat};
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+
+use super::tree::{Scratch, Tree, is_folder};
+use super::{CHECK_HOST, copy_source, grant_of, misplaced};
+use crate::error::Context;
+use crate::jail::identity;
+use crate::jail::landlock::Rules;
+use crate::jail::mounts::{self, NO_DEVICES, NO_EXEC};
+use crate::wire::{Access, GUEST_ID, Node, NodeKind, Plan};
+use crate::{Error, Layer, Result};
+
+pub(super) struct Own<'a> {
+    /// Each with its mount, once that has been made.
+    nodes: Vec<(&'a Node, Option<OwnedFd>)>,
+    tmpfs: OwnedFd,
+    scratch: Scratch,
+    proc: OwnedFd,
+    is_divided: bool,
+}
+
+impl<'a> Own<'a> {
+    /// Makes the mounts that need the host's tree in view. None is attached yet.
+    pub fn new(plan: &Plan, nodes: Vec<&'a Node>, host_uid: Option<u32>) -> Result<Self> {
+        let (size, inodes) = (plan.terms.disk.to_string(), plan.terms.inodes.to_string());
+        let tmpfs =
+            mounts::new("tmpfs", &[("mode", "700"), ("size", &size), ("nr_inodes", &inodes)], NO_DEVICES);
+        let (device, tmpfs) = tmpfs.and_then(|tmpfs| Ok((fstat(&tmpfs)?.st_dev, tmpfs))).applying(
+            Layer::Root,
+            "make a tmpfs",
+            CHECK_HOST,
+        )?;
+        let proc = mounts::new("proc", &[], NO_DEVICES | NO_EXEC).applying(
+            Layer::Root,
+            "mount a new /proc, which the kernel refuses while parts of this /proc are masked",
+            "unmask /proc (in Docker, --security-opt systempaths=unconfined)",
+        )?;
+        let mount = |node: &'a Node| {
+            let made = match node.kind {
+                NodeKind::Proc => proc.try_clone(),
+                // Terminals come from one pool for the whole host.
+                NodeKind::Terminals => {
+                    mounts::new("devpts", &[("ptmxmode", "666"), ("mode", "620"), ("max", "32")], NO_EXEC)
+                }
+                _ => return Ok((node, bind(node, proc.as_fd(), host_uid)?)),
+            };
+            Ok((node, Some(made.map_err(|cause| misplaced(node, cause))?)))
+        };
+        let nodes = nodes.into_iter().map(mount).collect::<Result<_>>()?;
+        let scratch = Scratch { device, owner: host_uid.unwrap_or(GUEST_ID) };
+        Ok(Self { nodes, tmpfs, scratch, proc, is_divided: false })
+    }
+
+    pub fn proc(&self) -> BorrowedFd<'_> {
+        self.proc.as_fd()
+    }
+
+    /// Init checks it for space after each command.
+    pub fn into_scratch(self) -> OwnedFd {
+        self.tmpfs
+    }
+
+    /// Older kernels mount only from and onto attached mounts. Every host has a /proc to stack them on,
+    /// and it goes away with the old root.
+    pub fn stage_beneath(&mut self, top: &OwnedFd) -> io::Result<()> {
+        mounts::attach(&self.tmpfs, mounts::open_source("/proc".as_ref())?)?;
+        self.divide_tmpfs()?;
+        mounts::attach(top, &self.tmpfs)
+    }
+
+    /// For those that will stand on the shared tree itself, before it becomes read-only.
+    pub fn make_places(&self, tree: &Tree) -> Result<()> {
+        let mut top: Option<&Path> = None;
+        for (node, mount) in &self.nodes {
+            let at = Path::new(&node.at);
+            if let (false, Some(mount)) = (top.is_some_and(|top| at.starts_with(top)), mount) {
+                top = Some(at);
+                let point = is_folder(mount).and_then(|is_folder| tree.point(at, None, is_folder));
+                point.map_err(|cause| misplaced(node, cause.into()))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn place(&mut self, tree: &Tree, rules: &mut Rules) -> Result<()> {
+        if !self.is_divided {
+            self.divide_in_template().applying(Layer::Root, "divide the tmpfs", CHECK_HOST)?;
+        }
+        for (node, mount) in self.nodes.drain(..) {
+            let placed =
+                tree.place(node, mount, Some(self.scratch)).map_err(|cause| misplaced(node, cause))?;
+            placed.map_or(Ok(()), |placed| rules.grant(placed, grant_of(node)))?;
+        }
+        Ok(())
+    }
+
+    /// Before Linux 6.15 the tmpfs has to be attached for a moment. A template's /proc is an empty folder.
+    fn divide_in_template(&mut self) -> io::Result<()> {
+        match self.divide_tmpfs() {
+            Err(cause) if Errno::from_io_error(&cause) == Some(Errno::INVAL) => {
+                mounts::attach(&self.tmpfs, mounts::open_source("/proc".as_ref())?)?;
+                self.divide_tmpfs()?;
+                Ok(rustix::mount::unmount("/proc", UnmountFlags::DETACH)?)
+            }
+            done => done,
+        }
+    }
+
+    /// Gives each scratch node a folder of the tmpfs, as a mount.
+    fn divide_tmpfs(&mut self) -> io::Result<()> {
+        for (index, (node, mount)) in self.nodes.iter_mut().enumerate() {
+            let (NodeKind::Scratch { mode }, name) = (&node.kind, index.to_string()) else { continue };
+            match rustix::fs::mkdirat(&self.tmpfs, &name, Mode::from_raw_mode(*mode)) {
+                Ok(()) | Err(Errno::EXIST) => self.scratch.give_to_guest(&self.tmpfs, name.as_ref())?,
+                Err(cause) => return Err(cause.into()),
+            }
+            let folder =
+                rustix::fs::openat(&self.tmpfs, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            *mount = Some(mounts::copy(folder)?);
+        }
+        self.is_divided = true;
+        Ok(())
+    }
+}
+
+/// A copy of a bind's source, in which the guest stands in for the owner if the plan says so.
+fn bind(node: &Node, proc: BorrowedFd<'_>, host_uid: Option<u32>) -> Result<Option<OwnedFd>> {
+    let copy = copy_source(node)?;
+    if let (NodeKind::Bind { source, access, idmap: true }, Some(mount), Some(host_uid)) =
+        (&node.kind, &copy, host_uid)
+    {
+        let namespace = identity::spare_namespace()?;
+        let map_owner = || {
+            let stat = fstat(mount)?;
+            mounts::idmap(
+                mount,
+                identity::owner_mapping(&namespace, proc, (stat.st_uid, stat.st_gid), host_uid)?.as_fd(),
+            )
+        };
+        // Unmapped, the guest reads what any user may read, which is less and so is safe.
+        if let (Err(cause), Access::Write) = (map_owner(), access) {
+            let cause = format!("cannot map the owner of {source:?} to the guest: {cause}");
+            let fix = "keep the folder on a filesystem with idmapped mounts (ext4, XFS, Btrfs), outside \
+                       any user namespace, or run Stockade as the folder's owner and not as root";
+            return Err(Error::unavailable(Layer::Root, cause, fix));
+        }
+    }
+    Ok(copy)
+}

@@ -1,0 +1,64 @@
+//! A mount namespace that holds the shared part of a tree. No guest is ever in it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::Result;
+use crate::error::Context;
+use crate::wire::{Channel, FromInit, Node, NodeKind};
+
+pub(in crate::jail) struct Template {
+    pub namespace: OwnedFd,
+    /// Of the host's files, when it was made.
+    pub stamp: u64,
+}
+
+/// What the launcher has for a plan's tree.
+#[derive(Clone, Copy)]
+pub(in crate::jail) enum Reuse<'a> {
+    /// It expects no other sandbox of this tree.
+    Never,
+    Wanted,
+    Kept(&'a Template),
+}
+
+impl<'a> Reuse<'a> {
+    pub fn namespace(self) -> Option<BorrowedFd<'a>> {
+        match self {
+            Self::Kept(template) => Some(template.namespace.as_fd()),
+            _ => None,
+        }
+    }
+
+    /// The kept template, unless one of its sources has been replaced.
+    pub(super) fn template(self, stamp: u64) -> Option<&'a Template> {
+        match self {
+            Self::Kept(template) if template.stamp == stamp => Some(template),
+            _ => None,
+        }
+    }
+}
+
+/// Which file each source is now. Init asks, not the launcher, because a filesystem may not answer.
+pub(super) fn stamp(nodes: &[Node]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for node in nodes {
+        if let NodeKind::Bind { source, .. } = &node.kind {
+            rustix::fs::lstat(source.as_os_str())
+                .ok()
+                .map(|found| (found.st_dev, found.st_ino, found.st_mode))
+                .hash(&mut hasher);
+        }
+    }
+    hasher.finish()
+}
+
+/// Hands the present namespace to the launcher. Init must leave it before it adds anything.
+pub(super) fn offer(stamp: u64, proc: BorrowedFd<'_>, launcher: &Channel) -> Result<()> {
+    let namespace = rustix::fs::openat(proc, "self/ns/mnt", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    launcher
+        .send(&FromInit::Template { stamp }, &[namespace.doing("open the mount namespace")?.as_fd()])
+        .doing("reach the launcher")
+}
