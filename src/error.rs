@@ -199,3 +199,10 @@ pub(crate) fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a s
     let likeness = |candidate: &str| strsim::jaro_winkler(&word, candidate);
     candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
+
+/// The start of a text that anyone may have chosen, as printable ASCII.
+pub(crate) fn excerpt(text: &str) -> String {
+    /// Room for the longest host name and its port.
+    const MAX: usize = 260;
+    text.as_bytes().escape_ascii().take(MAX).map(char::from).collect()
+}

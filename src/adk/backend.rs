@@ -67,7 +67,7 @@ impl SandboxBackend for Backend {
             enforced_limits: EnforcedLimits {
                 timeout: true,
                 memory: !self.stockade.waives(Layer::Cgroup),
-                network_isolation: true,
+                network_isolation: !self.policy.has_network(),
                 filesystem_write_isolation: true,
                 filesystem_read_isolation: true,
                 environment_isolation: true,

@@ -26,7 +26,7 @@ fn with_advice(Note { text, key, .. }: Note) -> String {
         Some("processes") => " Run fewer processes and threads at once.",
         Some("disk") => " Delete files that are no longer needed, in /tmp too.",
         Some("output") => " Print less, or write to a file and read parts of it with head, tail or grep.",
-        Some("syscalls") => " Trying again will not help: do the task another way.",
+        Some("syscalls" | "network") => " Trying again will not help: do the task another way.",
         _ => "",
     };
     format!("{text}.{advice}")

@@ -43,6 +43,9 @@ pub struct PolicyOptions {
     /// Like --ro, and the program can change what is there
     #[arg(long, value_name = "PATH[:AT]", value_hint = ValueHint::AnyPath)]
     rw: Vec<OsString>,
+    /// Let the program reach a name, *.suffix or address, on ports 80 and 443 or on PORT
+    #[arg(long, value_name = "HOST[:PORT]", value_hint = ValueHint::Hostname)]
+    allow_host: Vec<String>,
 }
 
 impl PolicyOptions {
@@ -50,6 +53,7 @@ impl PolicyOptions {
         let mut policy = self.policy.as_deref().map_or_else(|| Ok(Policy::default()), find_policy)?;
         policy = self.ro.iter().fold(policy, Policy::read);
         policy = self.rw.iter().fold(policy, Policy::write);
+        policy = self.allow_host.iter().fold(policy, Policy::allow_host);
         Ok(policy.limits(self.limits()?))
     }
 

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr, OsString};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
@@ -25,6 +25,7 @@ pub(super) struct Command<'a> {
     /// On cgroup v1, the command's `tasks` file in each hierarchy. On v2 it was born in its cgroup.
     pub tasks_files: &'a [OwnedFd],
     pub job: &'a Channel,
+    pub proxy: Option<BorrowedFd<'a>>,
 }
 
 impl Command<'_> {
@@ -69,7 +70,7 @@ impl Command<'_> {
             )),
         })?;
         self.job
-            .send(&Report::Confined, &[listener.as_fd()])
+            .send(&Report::Confined, &[self.proxy.as_slice(), &[listener.as_fd()]].concat())
             .map_err(failed("hand over the seccomp listener"))
     }
 

@@ -19,7 +19,7 @@ use super::command::Command;
 use super::landlock::Rules;
 use super::namespaces::FreshNetwork;
 use super::root::{self, Reuse};
-use super::{identity, mounts, namespaces, process, rlimits};
+use super::{identity, mounts, namespaces, process, proxy, rlimits};
 use crate::error::Context;
 use crate::wire::{Bounds, Channel, Exit, FromInit, Host, Plan, Received, Role, ToInit};
 use crate::{CgroupVersion, Error, Result};
@@ -76,6 +76,7 @@ struct Init<'a> {
     setup: &'a Setup<'a>,
     launcher: &'a Channel,
     scratch: OwnedFd,
+    proxy: Option<OwnedFd>,
     children: SignalFd,
     /// The main process of each running command.
     commands: HashMap<Pid, (u64, Role)>,
@@ -87,6 +88,7 @@ impl<'a> Init<'a> {
         rustix::process::setsid().doing("start a session")?;
         rustix::process::umask(Mode::empty());
         let (scratch, settings) = build(setup, launcher)?;
+        let proxy = setup.plan.has_proxy.then(proxy::listen).transpose().doing("listen for the proxy")?;
         rustix::process::umask(Mode::from_raw_mode(0o022));
         // A namespace is a way back out, and would keep the template's mounts for as long as the sandbox lives.
         [setup.cgroup_namespace, setup.reuse.namespace()]
@@ -100,7 +102,7 @@ impl<'a> Init<'a> {
         mask.thread_set_mask().doing("block SIGCHLD")?;
         let children = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
             .doing("watch for exits")?;
-        Ok((Self { setup, launcher, scratch, children, commands: HashMap::new() }, settings))
+        Ok((Self { setup, launcher, scratch, proxy, children, commands: HashMap::new() }, settings))
     }
 
     fn serve(&mut self) -> io::Result<()> {
@@ -136,8 +138,9 @@ impl<'a> Init<'a> {
             }
             _ => (None, &cgroup[..]),
         };
-        let keep: Vec<_> = tasks_files.iter().map(AsFd::as_fd).chain([job.as_fd()]).collect();
-        let command = Command { id, role, limits, setup: self.setup, tasks_files, job: &job };
+        let proxy = self.proxy.as_ref().filter(|_| role == Role::Guest).map(AsFd::as_fd);
+        let keep: Vec<_> = tasks_files.iter().map(AsFd::as_fd).chain([job.as_fd()]).chain(proxy).collect();
+        let command = Command { id, role, limits, setup: self.setup, tasks_files, job: &job, proxy };
         match process::spawn(CloneFlags::empty(), birthplace, &keep, || command.main()) {
             Ok(pid) => {
                 self.commands.insert(pid, (id, role));

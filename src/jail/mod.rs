@@ -22,6 +22,7 @@ mod launcher;
 mod mounts;
 mod namespaces;
 mod process;
+mod proxy;
 mod rlimits;
 mod root;
 mod seccomp;

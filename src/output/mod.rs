@@ -113,10 +113,13 @@ pub enum Limit {
 pub struct Denial {
     /// What sort of thing it was.
     pub kind: DenialKind,
-    /// Its name, such as `mount`.
+    /// Its name, such as `mount` or `example.com:443`. A guest chooses a host's, so that is escaped and
+    /// cut short.
     pub name: String,
     /// How often it was refused.
     pub count: u64,
+    #[serde(skip)]
+    pub(crate) reason: Option<crate::egress::Reason>,
 }
 
 /// The sort of a [`Denial`].
@@ -126,6 +129,8 @@ pub struct Denial {
 pub enum DenialKind {
     /// A system call, which failed with `EPERM`.
     Syscall,
+    /// A connection, which the proxy refused while this command ran.
+    Network,
 }
 
 /// The layers that were applied. A waived one is `None`.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::lifespan::Lifespan;
 use super::limits::StageLimits;
 use super::mount::Mount;
+use super::network::{Pattern, Scope};
 use super::text::{self, Scalar};
 use super::{Policy, syscalls};
 use crate::error::nearest;
@@ -30,6 +31,7 @@ pub(super) struct Document {
     limits: StageLimits,
     sandbox: Lifespan,
     filesystem: Filesystem,
+    network: Network,
     syscalls: Syscalls,
     env: BTreeMap<String, Scalar>,
 }
@@ -40,6 +42,13 @@ struct Filesystem {
     read: Vec<String>,
     write: Vec<String>,
     toolchains: Vec<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Network {
+    allow: Vec<Pattern>,
+    allow_private: Vec<Pattern>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -114,6 +123,8 @@ impl Document {
             rules.lifespan = rules.lifespan.overlaid(self.sandbox);
             rules.mounts.extend(mounts);
             rules.toolchains.extend(self.filesystem.toolchains);
+            rules.network.add(self.network.allow, Scope::Public);
+            rules.network.add(self.network.allow_private, Scope::Private);
             rules.allow.extend(self.syscalls.allow.into_iter().map(|call| call.0));
             rules.deny.extend(self.syscalls.deny.into_iter().map(|call| call.0));
             rules.env.extend(self.env.into_iter().map(|(name, value)| (name, value.0)));
@@ -134,6 +145,10 @@ impl From<&Policy> for Document {
                 read: specs(Access::Read),
                 write: specs(Access::Write),
                 toolchains: rules.toolchains.clone(),
+            },
+            network: Network {
+                allow: rules.network.patterns(Scope::Public).cloned().collect(),
+                allow_private: rules.network.patterns(Scope::Private).cloned().collect(),
             },
             syscalls: Syscalls {
                 allow: rules.allow.iter().cloned().map(Call).collect(),

@@ -4,6 +4,7 @@ mod document;
 mod lifespan;
 mod limits;
 mod mount;
+pub(crate) mod network;
 mod notes;
 mod plan;
 pub(crate) mod syscalls;
@@ -25,6 +26,7 @@ use limits::StageLimits;
 pub use limits::{Limits, OnOutputLimit};
 use mount::Mount;
 pub(crate) use mount::resolve;
+use network::Allowlist;
 pub use notes::Note;
 pub(crate) use plan::Identity;
 use serde::{Serialize, Serializer};
@@ -56,6 +58,7 @@ struct Rules {
     lifespan: Lifespan,
     mounts: Vec<Mount>,
     toolchains: Vec<String>,
+    network: Allowlist,
     allow: Vec<String>,
     deny: Vec<String>,
     env: BTreeMap<String, String>,
@@ -181,6 +184,7 @@ impl Policy {
         let StageLimits { run, compile, install } = &self.0.limits;
         [run, compile, install].into_iter().try_for_each(Limits::check).map_err(Error::policy)?;
         self.0.lifespan.check()?;
+        self.0.network.check()?;
         if compile.disk.or(install.disk).is_some() {
             return Err(Error::policy("disk is one limit for the whole sandbox: set it under [limits]"));
         }

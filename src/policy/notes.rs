@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use super::{Policy, syscalls};
 use crate::{DenialKind, ExecOutput, Limit, Stage, Status};
 
-/// The most refused calls that a note names.
+/// The most refused calls that a note names, and the most refused hosts that get one.
 const MAX_NAMED: usize = 8;
 
 /// One thing that may explain a failure, from [`ExecOutput::notes`].
@@ -16,7 +16,7 @@ const MAX_NAMED: usize = 8;
 pub struct Note {
     /// One line with no full stop at its end, such as `timed out after 30s`.
     pub text: String,
-    /// What governs it in a policy: a limit's key, such as `timeout`, or `syscalls`.
+    /// What governs it in a policy: a limit's key, such as `timeout`, `syscalls` or `network`.
     pub key: Option<&'static str>,
     /// The stage whose limit it is. The disk is the run stage's, whichever stage filled it.
     pub stage: Stage,
@@ -24,7 +24,8 @@ pub struct Note {
 
 impl ExecOutput {
     /// The limits, refusals and signal that may explain a failure, which the streams often do not.
-    /// A success has none, unless some of its output is missing. The figures are `policy`'s.
+    /// A success has none, unless some of its output is missing or a host was refused.
+    /// The figures are `policy`'s.
     pub fn notes(&self, policy: &Policy) -> Vec<Note> {
         let mut notes = Vec::new();
         let mut note = |key, what| notes.push(limit_note(key, what, self.stage, policy));
@@ -39,8 +40,9 @@ impl ExecOutput {
         if hit(Limit::Output) && self.status != Status::OutputLimit {
             note("output", "the output was truncated to");
         }
+        let refusals = self.network_notes();
         if self.success() {
-            return notes;
+            return [notes, refusals].concat();
         }
         if hit(Limit::Memory) && self.status != Status::MemoryLimit {
             note("memory", "a process was killed at the memory limit of");
@@ -52,6 +54,7 @@ impl ExecOutput {
             note("disk", "the sandbox's disk is full, at its limit of");
         }
         notes.extend(self.denial_notes(policy));
+        notes.extend(refusals);
         // No shell of the caller's sees the signal, so none says this.
         if let (Status::Signaled, Some(number)) = (self.status, self.signal) {
             let name = Signal::try_from(number).map(|signal| format!(" ({signal})")).unwrap_or_default();
@@ -62,6 +65,11 @@ impl ExecOutput {
             });
         }
         notes
+    }
+
+    fn network_notes(&self) -> Vec<Note> {
+        let texts = self.denials.iter().filter_map(|denial| Some(denial.reason?.explain(&denial.name)));
+        texts.take(MAX_NAMED).map(|text| Note { text, key: Some("network"), stage: self.stage }).collect()
     }
 
     /// One for each remedy.

@@ -56,9 +56,9 @@ impl Policy {
         Ok(tree.into_iter().map(|(at, kind)| Node { at: at.into(), kind }).collect())
     }
 
-    /// Whether [`Self::tree`] gives the same for both.
+    /// Whether [`Self::tree`] gives the same for both. A network brings the host's certificates.
     pub(crate) fn has_mounts_of(&self, other: &Self) -> bool {
-        self.0.mounts == other.0.mounts
+        self.0.mounts == other.0.mounts && self.has_network() == other.has_network()
     }
 
     pub(crate) fn has_mounts(&self) -> bool {
@@ -95,6 +95,7 @@ impl Policy {
         };
         Ok(Plan {
             nodes,
+            has_proxy: self.has_network(),
             terms,
             guest_filter: self
                 .0

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
-use stockade::{Denial, ErrorCode, ExecOutput, Limit, Stage, Status};
+use stockade::{DenialKind, ErrorCode, ExecOutput, Limit, Stage, Status};
 use tokio::sync::{mpsc, oneshot};
 
 /// Lines that may wait for a reader that has stalled. Later ones are dropped, and counted.
@@ -46,12 +46,20 @@ pub(super) enum Outcome<'a> {
         stdout_bytes: u64,
         stderr_bytes: u64,
         limits_hit: &'a [Limit],
-        denials: &'a [Denial],
+        denials: Vec<Refused<'a>>,
     },
     Failed {
         error: ErrorCode,
     },
     Disconnected,
+}
+
+#[derive(Serialize)]
+pub(super) struct Refused<'a> {
+    kind: DenialKind,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<&'a str>,
+    count: u64,
 }
 
 #[derive(Serialize)]
@@ -76,9 +84,22 @@ impl<'a> From<&'a ExecOutput> for Outcome<'a> {
             stdout_bytes: out.stdout.written(),
             stderr_bytes: out.stderr.written(),
             limits_hit: &out.limits_hit,
-            denials: &out.denials,
+            denials: refused(out),
         }
     }
+}
+
+/// Only a system call's name is Stockade's own text. Other kinds are counted together, with no name.
+fn refused(out: &ExecOutput) -> Vec<Refused<'_>> {
+    let mut list: Vec<Refused<'_>> = Vec::new();
+    for denial in &out.denials {
+        let name = (denial.kind == DenialKind::Syscall).then_some(denial.name.as_str());
+        match list.last_mut().filter(|last| (last.kind, last.name) == (denial.kind, name)) {
+            Some(last) => last.count += denial.count,
+            None => list.push(Refused { kind: denial.kind, name, count: denial.count }),
+        }
+    }
+    list
 }
 
 impl Audit {

@@ -48,8 +48,12 @@ impl Denials {
     }
 
     pub fn into_list(self) -> Vec<Denial> {
-        let denial =
-            |(number, count)| Denial { kind: DenialKind::Syscall, name: syscalls::name(number), count };
+        let denial = |(number, count)| Denial {
+            kind: DenialKind::Syscall,
+            name: syscalls::name(number),
+            count,
+            reason: None,
+        };
         let mut list: Vec<_> = self.0.into_iter().map(denial).collect();
         list.sort_by(|a, b| a.name.cmp(&b.name));
         list

@@ -1,4 +1,4 @@
-//! The variables that a guest starts with. None comes from the caller's environment.
+//! The variables that a guest starts with. Only the places of certificates follow the caller's own.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -33,7 +33,7 @@ const THREAD_COUNTS: [&str; 8] = [
 pub(super) struct Environment(BTreeMap<OsString, OsString>);
 
 impl Environment {
-    pub fn new(toolchains: &[&Toolchain]) -> Self {
+    pub fn new(toolchains: &[&Toolchain], certificates: &[(OsString, OsString)]) -> Self {
         let mut path: Vec<&OsStr> = Vec::new();
         let folders =
             toolchains.iter().flat_map(|toolchain| &toolchain.path).map(|folder| folder.as_os_str());
@@ -45,6 +45,7 @@ impl Environment {
         let mut variables: BTreeMap<_, _> =
             FIXED.iter().map(|(name, value)| (name.into(), value.into())).collect();
         variables.extend(toolchains.iter().rev().flat_map(|toolchain| toolchain.env.iter().cloned()));
+        variables.extend(certificates.iter().cloned());
         variables.insert("PATH".into(), path.join(OsStr::new(":")));
         Self(variables)
     }

@@ -91,11 +91,12 @@ async fn run_stage(
     if let (Some(files), None) = (files, script) {
         sandbox.seed(files).await?;
     }
+    let visit = sandbox.visit();
     let launched = match standby {
         Some(standby) => standby.begin(sandbox, &exec, script).await?,
         None => step::launch(sandbox, &exec, limits.bounds(), false).await?,
     };
-    step::run(sandbox, Stage::Run, launched, limits, wires).await
+    step::run(sandbox, Stage::Run, launched, visit, limits, wires).await
 }
 
 /// Runs one of Stockade's own commands, which prepares the sandbox, under the install stage's limits.
@@ -119,8 +120,9 @@ async fn run_step(
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
     let exec = exec(sandbox.policy(), sandbox.environment(), step, options, limits);
+    let visit = sandbox.visit();
     let launched = step::launch(sandbox, &exec, limits.bounds(), false).await?;
-    step::run(sandbox, stage, launched, limits, wires).await
+    step::run(sandbox, stage, launched, visit, limits, wires).await
 }
 
 pub(super) fn exec(
@@ -131,9 +133,11 @@ pub(super) fn exec(
     limits: &Limits,
 ) -> Exec {
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
+    let proxy = crate::egress::variables(policy);
     let policy = policy.variables().iter().map(|(name, value)| (name.into(), value.into()));
     let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
-    let variables = terminal.into_iter().chain(step.env).chain(policy).chain(options.env.iter().cloned());
+    let variables =
+        terminal.into_iter().chain(proxy).chain(step.env).chain(policy).chain(options.env.iter().cloned());
     let mut env = environment.with(&limits.bounds(), variables);
     env.retain(|(name, _)| !is_unset(name));
     Exec {

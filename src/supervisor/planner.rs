@@ -1,8 +1,9 @@
 //! Which toolchains a sandbox gets, and the plan that follows from them and its policy.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::environment::Environment;
+use crate::egress::{Outside, Proxy};
 use crate::language::Languages;
 use crate::task::Subject;
 use crate::wire::{Node, Plan};
@@ -16,6 +17,7 @@ pub(super) struct Planner {
     pub languages: Languages,
     system: Vec<Node>,
     known: Mutex<Vec<Known>>,
+    outside: OnceLock<Result<Arc<Outside>>>,
 }
 
 /// All that is needed to make one sandbox.
@@ -25,6 +27,13 @@ pub(super) struct Design {
     pub plan: Arc<Plan>,
     pub environment: Arc<Environment>,
     pub is_one_shot: bool,
+    outside: Option<Arc<Outside>>,
+}
+
+impl Design {
+    pub fn proxy(&self) -> Option<Proxy> {
+        self.outside.as_ref().map(|outside| Proxy::new(&self.policy, outside))
+    }
 }
 
 /// A file tree that is not worked out again: one with no mount of a policy's, or one that was preloaded
@@ -39,7 +48,7 @@ struct Known {
 
 impl Planner {
     pub fn new(system: Vec<Node>, languages: Languages) -> Self {
-        Self { languages, system, known: Mutex::default() }
+        Self { languages, system, known: Mutex::default(), outside: OnceLock::new() }
     }
 
     pub fn for_workspace(&self, policy: &Policy) -> Result<Design> {
@@ -63,7 +72,8 @@ impl Planner {
 
     pub fn design(&self, policy: Policy, languages: &[&Language], is_one_shot: bool) -> Result<Design> {
         let Known { tree, environment, .. } = self.tree(&policy, languages, false)?;
-        Ok(Design { plan: Arc::new(policy.plan(tree)?), policy, environment, is_one_shot })
+        let outside = self.outside(&policy)?;
+        Ok(Design { plan: Arc::new(policy.plan(tree)?), policy, environment, is_one_shot, outside })
     }
 
     /// Every plan that these policies can lead to. From here on, no toolchain is looked for.
@@ -88,17 +98,29 @@ impl Planner {
             return Ok(found.clone());
         }
         let toolchains = languages.iter().map(|language| language.toolchain()).collect::<Result<Vec<_>>>()?;
+        let outside = self.outside(policy)?;
+        let (certificates, variables) =
+            outside.as_ref().map(|it| (&it.nodes[..], &it.env[..])).unwrap_or_default();
         let made = Known {
             policy: policy.clone(),
             languages: names().map(str::to_owned).collect(),
-            tree: policy.tree(&self.system, toolchains.iter().flat_map(|toolchain| &toolchain.nodes))?,
-            environment: Arc::new(Environment::new(&toolchains)),
+            tree: policy.tree(
+                &self.system,
+                toolchains.iter().flat_map(|toolchain| &toolchain.nodes).chain(certificates),
+            )?,
+            environment: Arc::new(Environment::new(&toolchains, variables)),
         };
         let mut known = known();
         if is_for_good || !policy.has_mounts() && known.len() < MAX_KNOWN {
             known.push(made.clone());
         }
         Ok(made)
+    }
+
+    /// Looked at once, and only for a policy that has a network.
+    fn outside(&self, policy: &Policy) -> Result<Option<Arc<Outside>>> {
+        let survey = || self.outside.get_or_init(|| Outside::survey(&self.system).map(Arc::new)).clone();
+        policy.has_network().then(survey).transpose()
     }
 
     /// The languages whose toolchains a sandbox has, in the order of their place in `PATH`.

@@ -21,6 +21,8 @@ pub(super) struct Process {
     pub is_confined: bool,
     /// The kernel refused it memory before its exec.
     pub was_starved: bool,
+    /// The sandbox's listening socket for the proxy.
+    pub proxy: Option<OwnedFd>,
 }
 
 /// The sockets of a process, which no runtime watches.
@@ -28,21 +30,23 @@ pub(super) struct Process {
 pub(super) struct Lines {
     pub steer: Leash,
     pub reports: Channel,
+    pub proxy: Option<OwnedFd>,
 }
 
 impl Process {
-    pub fn new(sandbox: Sandbox, Lines { steer, reports }: Lines) -> io::Result<Self> {
+    pub fn new(sandbox: Sandbox, Lines { steer, reports, proxy }: Lines) -> io::Result<Self> {
         Ok(Self {
             sandbox,
             steer: watch(steer, Interest::READABLE)?,
             reports: watch(reports, Interest::READABLE)?,
             is_confined: false,
             was_starved: false,
+            proxy,
         })
     }
 
     pub fn into_lines(self) -> Lines {
-        Lines { steer: self.steer.into_inner(), reports: self.reports.into_inner() }
+        Lines { steer: self.steer.into_inner(), reports: self.reports.into_inner(), proxy: self.proxy }
     }
 
     /// Waits until the filter is on. There is no listener if the process died first.
@@ -94,7 +98,10 @@ impl Process {
             return Ok(None);
         };
         match (message, fds.pop()) {
-            (Report::Confined, Some(fd)) if !self.is_confined => Ok(Some(fd)),
+            (Report::Confined, Some(fd)) if !self.is_confined => {
+                self.proxy = fds.pop();
+                Ok(Some(fd))
+            }
             (Report::Terminal, Some(fd)) if self.is_confined => Ok(Some(fd)),
             (Report::OutOfMemory, _) => {
                 self.was_starved = true;

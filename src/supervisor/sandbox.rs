@@ -11,6 +11,7 @@ use super::process::{Lines, Process};
 use super::programs::Programs;
 use super::standby::Standby;
 use super::{Child, Stockade, denials, job, mail};
+use crate::egress::{Proxy, Visit};
 use crate::error::Context;
 use crate::wire::{Channel, Exit, Host, KillReason, Leash, Open, Plan, Role, ToSandbox, files};
 use crate::workspace::Notes;
@@ -29,6 +30,7 @@ struct Shared {
     environment: Arc<Environment>,
     plan: Arc<Plan>,
     programs: Programs,
+    proxy: Option<Proxy>,
     failure: OnceLock<Error>,
     notes: Notes,
     /// The process that was started ahead for its first command.
@@ -91,13 +93,14 @@ impl Sandbox {
         channel: Channel,
         design: &Design,
     ) -> Self {
-        let Design { policy, plan, environment, is_one_shot } = design.clone();
+        let Design { policy, plan, environment, is_one_shot, .. } = design.clone();
         let notes = Notes::new(&plan);
         Self(Arc::new(Shared {
             stockade,
             launcher,
             channel: Leash(channel),
             standby: Mutex::default(),
+            proxy: design.proxy(),
             policy,
             environment,
             plan,
@@ -124,6 +127,7 @@ impl Sandbox {
             false => shared.channel.0.send(&claim, &[]).ok()?,
         }
         shared.notes = Notes::new(&plan);
+        shared.proxy = design.proxy();
         (shared.policy, shared.plan, shared.environment) = (policy, plan, environment);
         shared.standby = Some(standby).into();
         Some(self)
@@ -153,9 +157,8 @@ impl Sandbox {
         match mail::send(&self.0.channel.0, &ToSandbox::Open(request), &[their_steer.as_fd(), theirs.as_fd()])
             .await
         {
-            Ok(()) => {
-                Process::new(self.clone(), Lines { steer: Leash(steer), reports }).doing("watch a command")
-            }
+            Ok(()) => Process::new(self.clone(), Lines { steer: Leash(steer), reports, proxy: None })
+                .doing("watch a command"),
             Err(cause) if cause.raw_os_error().is_none() => Err(Error::internal("start a command", cause)),
             Err(_) => Err(self.failure()),
         }
@@ -191,6 +194,11 @@ impl Sandbox {
 
     pub(crate) async fn install(&self, command: crate::Command) -> Result<ExecOutput> {
         job::install(self, command).await
+    }
+
+    /// Keeps the proxy, if there is one, for a command that is about to start.
+    pub(super) fn visit(&self) -> Option<Visit<'_>> {
+        self.0.proxy.as_ref().map(Proxy::visit)
     }
 
     pub(super) fn programs(&self) -> &Programs {

@@ -13,6 +13,7 @@ use super::denials::Denials;
 use super::process::Process;
 use super::streams::{Ends, Pump};
 use super::verdict::Facts;
+use crate::egress::Visit;
 use crate::error::Context;
 use crate::jail::Listener;
 use crate::output::Capture;
@@ -49,9 +50,13 @@ pub(super) async fn run(
     sandbox: &Sandbox,
     stage: Stage,
     Launched { mut process, ends, listener, mut denials }: Launched,
+    visit: Option<Visit<'_>>,
     limits: &Limits,
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
+    if let (Some(visit), Some(socket)) = (&visit, process.proxy.take()) {
+        visit.serve(socket)?;
+    }
     let (ending, [stdout, stderr], was_cancelled) = tokio::select! {
         done = attend(&mut process, ends, stage, limits, wires) => done?,
         error = denials.serve(listener) => return Err(error),
@@ -65,7 +70,8 @@ pub(super) async fn run(
         was_starved: process.was_starved,
         was_confined: process.is_confined,
     };
-    Ok(facts.into_output(stdout.finish(), stderr.finish(), denials.into_list()))
+    let denials = [denials.into_list(), visit.map(Visit::into_denials).unwrap_or_default()].concat();
+    Ok(facts.into_output(stdout.finish(), stderr.finish(), denials))
 }
 
 async fn attend(

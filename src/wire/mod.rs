@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::{CgroupVersion, Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 
 /// The most commands and file calls that one sandbox runs at once.
 pub(crate) const MAX_COMMANDS: usize = 64;
@@ -203,7 +203,7 @@ pub(crate) struct TerminalSize {
 /// A command to the supervisor, on its job socket, which closes at the exec. Untrusted.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
-    /// Every layer is on. Comes with the seccomp listener.
+    /// Every layer is on. Comes with the proxy's listening socket, if there is one, and the seccomp listener.
     Confined,
     /// Comes with the terminal's master side.
     Terminal,

@@ -1,6 +1,7 @@
 //! A validated description of one sandbox. The privileged code applies it and decides nothing.
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ pub(crate) const WORKSPACE: &str = "/workspace";
 pub(crate) const HOME: &str = "/home/sandbox";
 /// Holds the sources and build products that do not belong in the workspace.
 pub(crate) const PROGRAMS: &str = "/run/stockade";
+/// On the sandbox's own loopback, above the ports that the kernel hands out.
+pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Plan {
@@ -19,6 +22,8 @@ pub(crate) struct Plan {
     pub nodes: Arc<[Node]>,
     pub guest_filter: Filter,
     pub worker_filter: Filter,
+    /// Init listens at [`PROXY`], for the supervisor to serve.
+    pub has_proxy: bool,
     pub terms: Terms,
 }
 
@@ -41,8 +46,9 @@ pub(crate) struct Terms {
 impl Plan {
     /// Whether this is `other`, with at most its limits.
     pub fn is_within(&self, other: &Self) -> bool {
-        let Self { nodes, guest_filter, worker_filter, terms } = other;
+        let Self { nodes, guest_filter, worker_filter, has_proxy, terms } = other;
         self.terms.is_within(terms)
+            && self.has_proxy == *has_proxy
             && (&self.nodes, &self.guest_filter, &self.worker_filter) == (nodes, guest_filter, worker_filter)
     }
 }

@@ -30,6 +30,7 @@ pub(crate) use host::Writable;
 pub use inspect::{DirEntry, FileKind, Metadata};
 pub use manifest::Manifest;
 pub(crate) use marks::Notes;
+pub(crate) use names::tidy;
 pub use patch::{Change, ChangeKind};
 pub use snapshot::{Snapshot, Snapshots};
 pub use transfer::{FileReader, FileWriter};

@@ -91,7 +91,7 @@ pub(super) fn names_folder(path: &Path) -> bool {
 }
 
 /// The path without `.`, and with `..` only where it climbs above the start.
-pub(super) fn tidy(path: &Path) -> PathBuf {
+pub(crate) fn tidy(path: &Path) -> PathBuf {
     let mut tidy = PathBuf::new();
     for part in path.components() {
         match part {

@@ -13,7 +13,7 @@ pub fn notes(out: &ExecOutput, policy: &Policy, is_all_streamed: bool) -> Vec<St
 
 fn with_remedy(Note { text, key, stage, .. }: Note) -> String {
     match key {
-        None | Some("syscalls") => text,
+        None | Some("syscalls" | "network") => text,
         Some(key) if stage == Stage::Run => format!("{text}. Raise it with {}", option_for(key)),
         Some(key) => {
             let stage = json!(stage);

@@ -51,8 +51,9 @@ mod tests {
 
     #[test]
     fn a_sealed_launcher_takes_no_wider_plan_and_learns_no_new_one() {
-        let widenings: [fn(&mut Plan); 17] = [
+        let widenings: [fn(&mut Plan); 18] = [
             |plan| plan.nodes = [Node { at: "/proc".into(), kind: NodeKind::Proc }].into(),
+            |plan| plan.has_proxy = true,
             |plan| plan.terms.disk += 1,
             |plan| plan.terms.disk = 0,
             |plan| plan.terms.inodes += 1,

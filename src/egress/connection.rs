@@ -1,0 +1,183 @@
+//! One connection from a guest: a single plain request, or a tunnel.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::net::tcp::OwnedWriteHalf;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::hello::{self, Cargo};
+use super::http::{self, Body, Opening, Request};
+use super::route::Router;
+use super::server::Caps;
+use super::stream::{Inbound, Peer};
+use super::upstream::{Hop, Traffic};
+use super::{Fault, Tallies, lock};
+use crate::policy::network::Target;
+
+/// Closing with unread bytes resets the connection, and the guest could lose its answer.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(super) struct Shared {
+    pub router: Arc<Router>,
+    pub caps: Caps,
+    pub tallies: Arc<Mutex<Tallies>>,
+}
+
+struct Connection<'a> {
+    shared: &'a Shared,
+    guest: Peer,
+    pulse: &'a Arc<Notify>,
+    /// The guest no longer expects HTTP.
+    is_opaque: bool,
+}
+
+pub(super) async fn serve(stream: TcpStream, shared: &Shared) {
+    let pulse = &Arc::new(Notify::new());
+    let connection = Connection { shared, guest: Peer::new(stream, pulse), pulse, is_opaque: false };
+    tokio::select! {
+        () = connection.run() => {}
+        () = async { while timeout(shared.caps.idle, pulse.notified()).await.is_ok() {} } => {}
+    }
+}
+
+impl Connection<'_> {
+    async fn run(mut self) {
+        if let Err(fault) = self.carry().await {
+            if let Fault::Refused(name, reason) = &fault {
+                lock(&self.shared.tallies).record(name, *reason);
+            }
+            let Some(response) = fault.response() else { return };
+            let answer = if self.is_opaque { &hello::ALERT } else { response.as_bytes() };
+            let _ = self.guest.to.write_all(answer).await;
+        }
+        let _ = self.guest.to.shutdown().await;
+        let _ = timeout(LINGER, self.guest.from.discard_rest()).await;
+    }
+
+    async fn carry(&mut self) -> Result<(), Fault> {
+        let opening =
+            timeout(self.shared.caps.head, self.guest.from.parse(|bytes| http::opening(bytes, None)));
+        match opening
+            .await
+            .map_err(|_| Fault::Failed(408, "the request took too long to arrive".into()))??
+        {
+            Opening::Plain(request) => {
+                let (stream, hop) = self.shared.router.open(&request.target, Traffic::Plain).await?;
+                self.exchange(&request, Peer::new(stream, self.pulse), hop).await
+            }
+            Opening::Tunnel(target) => {
+                let (stream, hop) = self.shared.router.open(&target, Traffic::Tunnel).await?;
+                let mut server = Peer::new(stream, self.pulse);
+                if let Some(hop) = hop {
+                    extend(&mut server, &target, hop).await?;
+                }
+                self.guest.to.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n").await?;
+                self.tunnel(&target, server).await
+            }
+        }
+    }
+
+    async fn tunnel(&mut self, target: &Target, mut server: Peer) -> Result<(), Fault> {
+        let Peer { from, to } = &mut self.guest;
+        let inspect = |bytes: &[u8]| hello::inspect(bytes, target);
+        self.is_opaque = true;
+        // Some clients tunnel plain HTTP too.
+        if target.port == http::PORT && from.parse(inspect).await? == Cargo::Http {
+            self.is_opaque = false;
+            return match from.parse(|bytes| http::opening(bytes, Some(target))).await? {
+                Opening::Plain(request) => self.exchange(&request, server, None).await,
+                Opening::Tunnel(_) => Err(Fault::Closed),
+            };
+        }
+        // The server may speak first, but hears nothing until the guest's first bytes have passed.
+        let up = async {
+            from.parse(inspect).await?;
+            from.pass_rest(&mut server.to).await
+        };
+        tokio::try_join!(up, server.from.pass_rest(to)).map(drop)
+    }
+
+    /// Nothing after the request's body is sent on, so a second request reaches no one.
+    async fn exchange(
+        &mut self,
+        request: &Request,
+        mut server: Peer,
+        hop: Option<&Hop>,
+    ) -> Result<(), Fault> {
+        let Peer { from, to } = &mut self.guest;
+        let credentials = hop.map(Hop::credentials);
+        server.to.write_all(&request.head(credentials)).await?;
+        let up = async {
+            match send_body(from, &mut server.to, request.body).await {
+                // A server may answer without reading all of it.
+                Ok(()) | Err(Fault::Closed) => from.discard_rest().await,
+                Err(fault) => return Err(fault),
+            }
+            Err(Fault::Closed)
+        };
+        let has_secret = credentials.is_some_and(|lines| !lines.is_empty());
+        tokio::select! {
+            ended = up => ended,
+            ended = send_response(&mut server.from, to, has_secret) => ended,
+        }
+    }
+}
+
+/// Has the host's proxy carry a tunnel.
+async fn extend(proxy: &mut Peer, target: &Target, hop: &Hop) -> Result<(), Fault> {
+    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", hop.credentials());
+    proxy.to.write_all(request.as_bytes()).await?;
+    match hear(&mut proxy.from).await?.status {
+        200..300 => Ok(()),
+        status => Err(Fault::gateway(format_args!("the host's own proxy answered {status} for {target}"))),
+    }
+}
+
+async fn send_body(guest: &mut Inbound, server: &mut OwnedWriteHalf, body: Body) -> Result<(), Fault> {
+    match body {
+        Body::None => Ok(()),
+        Body::Length(length) => guest.pass(server, length).await,
+        Body::Chunked => loop {
+            let size = guest.parse(http::chunk_size).await?;
+            server.write_all(format!("{size:x}\r\n").as_bytes()).await?;
+            if size == 0 {
+                // Trailers are left out.
+                return Ok(server.write_all(b"\r\n").await?);
+            }
+            guest.pass(server, size).await?;
+            guest.parse(http::chunk_end).await?;
+            server.write_all(b"\r\n").await?;
+        },
+    }
+}
+
+async fn send_response(
+    server: &mut Inbound,
+    guest: &mut OwnedWriteHalf,
+    has_secret: bool,
+) -> Result<(), Fault> {
+    loop {
+        let response = hear(server).await?;
+        // A proxy's error page may quote the request, with its credentials.
+        if has_secret && response.status >= 400 {
+            let status = if response.status == 407 { 502 } else { response.status };
+            return Err(Fault::Failed(status, format!("the host's own proxy answered {}", response.status)));
+        }
+        guest.write_all(&response.head).await?;
+        if response.status >= 200 {
+            return server.pass_rest(guest).await;
+        }
+    }
+}
+
+async fn hear(server: &mut Inbound) -> Result<http::Response, Fault> {
+    server.parse(http::response).await.map_err(|fault| match fault {
+        Fault::Closed => Fault::gateway("the server closed the connection without an answer"),
+        Fault::Failed(_, why) => Fault::gateway(why),
+        other => other,
+    })
+}

@@ -1,0 +1,88 @@
+//! Why a connection ends early, and what the guest is told.
+
+use std::fmt::Display;
+use std::io;
+
+use crate::error::excerpt;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// The policy's answer, which is counted as a denial. The name is safe to print.
+    Refused(String, Reason),
+    /// A status and its explanation, which holds nothing that the host's own proxy said.
+    Failed(u16, String),
+    /// A peer has gone.
+    Closed,
+}
+
+/// Why a target was refused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reason {
+    NotListed,
+    NotAHost,
+    Private,
+    Guarded,
+    /// The traffic named this host, on a connection to another.
+    OtherHost,
+    /// The traffic named no host, or hid it.
+    Unnamed,
+    Others,
+}
+
+impl Reason {
+    /// Why `name` was refused, and what would allow it.
+    pub fn explain(self, name: &str) -> String {
+        let why = match self {
+            Self::NotListed => format!("it is not on the allowlist. Allow it with --allow-host {name}"),
+            Self::NotAHost => "that is not a valid host and port".into(),
+            Self::Private => {
+                "it resolves to a private address. List it under [network] allow_private in a policy".into()
+            }
+            Self::Guarded => "it resolves to a loopback, link-local or reserved address. \
+                              Allow that address too, with --allow-host ADDRESS:PORT"
+                .into(),
+            Self::OtherHost => {
+                "a Host header or TLS server name gave it on a connection to another host".into()
+            }
+            Self::Unnamed => "the tunnel did not start with TLS that shows its server name".into(),
+            Self::Others => return "refused more connections than are named here".into(),
+        };
+        format!("refused a connection to {name}: {why}")
+    }
+}
+
+impl Fault {
+    pub(super) fn refused(name: impl Display, reason: Reason) -> Self {
+        Self::Refused(excerpt(&name.to_string()), reason)
+    }
+
+    pub(super) fn bad(why: impl Display) -> Self {
+        Self::Failed(400, format!("cannot read the request: {why}"))
+    }
+
+    pub(super) fn gateway(why: impl Display) -> Self {
+        Self::Failed(502, why.to_string())
+    }
+
+    /// The whole HTTP response.
+    pub(crate) fn response(&self) -> Option<String> {
+        let (status, why) = match self {
+            Self::Refused(name, reason) => (403, reason.explain(name)),
+            Self::Failed(status, why) => (*status, why.clone()),
+            Self::Closed => return None,
+        };
+        // For a tunnel, most clients show only the status line.
+        let body = format!("stockade: {why}\n");
+        Some(format!(
+            "HTTP/1.1 {status} {}\r\nContent-Type: text/plain\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
+            body.trim_end(),
+            body.len()
+        ))
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(_: io::Error) -> Self {
+        Self::Closed
+    }
+}

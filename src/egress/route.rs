@@ -1,0 +1,112 @@
+//! From a target to a socket: check it, resolve it once, check each address, and connect to one of those.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::upstream::{Hop, Traffic, Upstream};
+use super::{Fault, Reason};
+use crate::Policy;
+use crate::policy::network::{Host, Scope, Target, scope};
+
+/// Each blocks a thread, which cannot be stopped.
+pub(super) const MAX_LOOKUPS: usize = 4;
+const MAX_ADDRESSES: usize = 4;
+const PATIENCE: Duration = Duration::from_secs(20);
+/// Behind a proxy, the host may have no name server that answers.
+const SHORT_PATIENCE: Duration = Duration::from_secs(2);
+/// How long one address has before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+pub(super) type Resolver = fn(&str) -> io::Result<Vec<IpAddr>>;
+
+#[derive(Debug)]
+pub(super) struct Router {
+    policy: Policy,
+    upstream: Arc<Upstream>,
+    pub resolver: Resolver,
+    lookups: Arc<Semaphore>,
+}
+
+impl Router {
+    pub fn new(policy: Policy, upstream: Arc<Upstream>) -> Self {
+        let resolver = |name: &str| Ok((name, 0).to_socket_addrs()?.map(|found| found.ip()).collect());
+        Self { policy, upstream, resolver, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
+    }
+
+    /// A socket to `target`, or to the host's proxy if one comes with it.
+    pub async fn open(&self, target: &Target, traffic: Traffic) -> Result<(TcpStream, Option<&Hop>), Fault> {
+        // Before any lookup, which would itself carry a message out.
+        if !self.policy.allowlist().lists(target) {
+            return Err(Fault::refused(target, Reason::NotListed));
+        }
+        let Some(hop) = self.upstream.hop_for(target, traffic) else {
+            let addresses = self.resolve(&target.host, PATIENCE).await;
+            let addresses =
+                addresses.map_err(|why| Fault::gateway(format_args!("cannot resolve {target}: {why}")))?;
+            self.check(target, &addresses)?;
+            let stream = connect(&addresses, target.port).await;
+            return Ok((
+                stream.map_err(|why| Fault::gateway(format_args!("cannot reach {target}: {why}")))?,
+                None,
+            ));
+        };
+        self.check(target, &self.resolve(&target.host, SHORT_PATIENCE).await.unwrap_or_default())?;
+        let stream = async { connect(&self.resolve(&hop.at.host, PATIENCE).await?, hop.at.port).await }.await;
+        Ok((
+            stream.map_err(|why| Fault::gateway(format_args!("cannot reach the host's own proxy: {why}")))?,
+            Some(hop),
+        ))
+    }
+
+    /// One address that is out of bounds refuses them all.
+    fn check(&self, target: &Target, addresses: &[IpAddr]) -> Result<(), Fault> {
+        let refused = addresses.iter().filter(|address| !self.policy.allowlist().admits(target, **address));
+        match refused.map(|address| scope(*address)).max() {
+            None => Ok(()),
+            Some(Scope::Private) => Err(Fault::refused(target, Reason::Private)),
+            Some(_) => Err(Fault::refused(target, Reason::Guarded)),
+        }
+    }
+
+    async fn resolve(&self, host: &Host, patience: Duration) -> io::Result<Vec<IpAddr>> {
+        let (name, resolver) = match host {
+            Host::Address(address) => return Ok(vec![*address]),
+            Host::Name(name) => (name.clone(), self.resolver),
+        };
+        let lookup = async {
+            let place = self.lookups.clone().acquire_owned().await.map_err(io::Error::other)?;
+            tokio::task::spawn_blocking(move || (resolver(&name), place).0).await?
+        };
+        timeout(patience, lookup).await?
+    }
+}
+
+/// The first address to answer. The families take turns, because one of them may lead nowhere.
+async fn connect(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
+    let mut ordered = Vec::from_iter(addresses.iter().enumerate());
+    ordered.sort_by_key(|(index, address)| {
+        addresses.iter().take(*index).filter(|earlier| earlier.is_ipv4() == address.is_ipv4()).count()
+    });
+    let mut waiting = ordered.into_iter().take(MAX_ADDRESSES).map(|(_, address)| address.to_canonical());
+    let (mut attempts, mut failure) = (JoinSet::new(), io::Error::other("it has no address"));
+    loop {
+        if let Some(address) = waiting.next() {
+            attempts.spawn(timeout(PATIENCE, TcpStream::connect(SocketAddr::new(address, port))));
+        }
+        match timeout(HEAD_START, attempts.join_next()).await {
+            Ok(Some(ended)) => match ended?.unwrap_or_else(|late| Err(late.into())) {
+                Ok(stream) => return Ok(stream),
+                Err(cause) => failure = cause,
+            },
+            Ok(None) => return Err(failure),
+            Err(_) => {}
+        }
+    }
+}

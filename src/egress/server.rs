@@ -1,0 +1,103 @@
+//! The thread that takes one sandbox's connections.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, oneshot};
+
+use super::connection::{self, Shared};
+
+/// Connections that are taken at full speed. After these, a flood gets one each millisecond.
+const ALLOWANCE: u64 = 256;
+/// More than the listening socket's backlog.
+const MAX_WAITING: usize = 256;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Caps {
+    /// Further ones wait.
+    pub connections: usize,
+    /// For the head of the first request.
+    pub head: Duration,
+    /// With no byte in either direction.
+    pub idle: Duration,
+}
+
+impl Caps {
+    pub const USUAL: Self =
+        Self { connections: 64, head: Duration::from_secs(30), idle: Duration::from_secs(300) };
+}
+
+/// Dropping it waits until every connection is closed, which nothing can delay.
+#[derive(Debug)]
+pub(super) struct Server(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
+
+impl Server {
+    pub fn start(listener: OwnedFd, shared: Shared) -> io::Result<Self> {
+        let (stop, stopped) = oneshot::channel();
+        let (started, has_started) = std::sync::mpsc::channel();
+        let thread = std::thread::Builder::new().name("stockade-proxy".into()).spawn(move || {
+            let _ = run(listener, shared, stopped, || drop(started.send(Ok(()))))
+                .map_err(|cause| started.send(Err(cause)));
+        })?;
+        let server = Self(Some((stop, thread)));
+        has_started.recv().map_err(io::Error::other)?.map(|()| server)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn run(
+    listener: OwnedFd,
+    shared: Shared,
+    stopped: oneshot::Receiver<()>,
+    ready: impl FnOnce(),
+) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listener = std::net::TcpListener::from(listener);
+    listener.set_nonblocking(true)?;
+    let listener = runtime.block_on(async {
+        let listener = TcpListener::from_std(listener)?;
+        ready();
+        tokio::select! {
+            _ = stopped => {}
+            () = accept(&listener, Arc::new(shared)) => {}
+        }
+        listener.into_std()
+    });
+    // This drops the connections, and does not wait for a lookup.
+    runtime.shutdown_background();
+    // What a command left waiting is not the next one's.
+    listener?.incoming().take(MAX_WAITING).map_while(Result::ok).for_each(drop);
+    Ok(())
+}
+
+async fn accept(listener: &TcpListener, shared: Arc<Shared>) {
+    let places = Arc::new(Semaphore::new(shared.caps.connections));
+    for count in 0.. {
+        let Ok(place) = places.clone().acquire_owned().await else { return };
+        let accepted = listener.accept().await;
+        // An error is a lack of descriptors or memory, which may pass.
+        let must_pause = count >= ALLOWANCE || accepted.is_err();
+        if let Ok((stream, _)) = accepted {
+            let shared = shared.clone();
+            tokio::spawn(async move {
+                connection::serve(stream, &shared).await;
+                drop(place);
+            });
+        }
+        if must_pause {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! One direction of a connection, with the bytes that were read ahead.
+
+use std::sync::Arc;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::Notify;
+
+use super::Fault;
+
+/// The most bytes in the head of a request or a response, or in a TLS hello.
+pub(super) const MAX_HEAD: usize = 32 << 10;
+
+/// A value and the bytes that it took, or `None` until there are more.
+pub(crate) type Parsed<T> = Result<Option<(T, usize)>, Fault>;
+
+pub(super) struct Peer {
+    pub from: Inbound,
+    pub to: OwnedWriteHalf,
+}
+
+pub(super) struct Inbound {
+    half: OwnedReadHalf,
+    ahead: Vec<u8>,
+    /// Told of each read, so that an idle connection can be closed.
+    pulse: Arc<Notify>,
+}
+
+impl Peer {
+    pub fn new(stream: TcpStream, pulse: &Arc<Notify>) -> Self {
+        // Only for speed: what arrives is sent on as it is.
+        let _ = stream.set_nodelay(true);
+        let (half, to) = stream.into_split();
+        Self { from: Inbound { half, ahead: Vec::with_capacity(MAX_HEAD), pulse: pulse.clone() }, to }
+    }
+}
+
+impl Inbound {
+    pub async fn parse<T>(&mut self, parser: impl Fn(&[u8]) -> Parsed<T>) -> Result<T, Fault> {
+        loop {
+            if let Some((value, length)) = parser(&self.ahead)? {
+                self.ahead.drain(..length);
+                return Ok(value);
+            }
+            if self.ahead.len() >= MAX_HEAD {
+                return Err(Fault::Failed(431, format!("the headers are over {} KiB", MAX_HEAD >> 10)));
+            }
+            if !self.fill().await? {
+                return Err(Fault::Closed);
+            }
+        }
+    }
+
+    /// Sends on exactly `count` bytes.
+    pub async fn pass(&mut self, to: &mut OwnedWriteHalf, mut count: u64) -> Result<(), Fault> {
+        while count > 0 {
+            if self.ahead.is_empty() && !self.fill().await? {
+                return Err(Fault::Closed);
+            }
+            let length = self.ahead.len().min(count.try_into().unwrap_or(usize::MAX));
+            to.write_all(&self.ahead[..length]).await?;
+            self.ahead.drain(..length);
+            count -= length as u64;
+        }
+        Ok(())
+    }
+
+    /// Sends on all that is left, and then the end of it.
+    pub async fn pass_rest(&mut self, to: &mut OwnedWriteHalf) -> Result<(), Fault> {
+        while !self.ahead.is_empty() || self.fill().await? {
+            to.write_all(&self.ahead).await?;
+            self.ahead.clear();
+        }
+        Ok(to.shutdown().await?)
+    }
+
+    pub async fn discard_rest(&mut self) {
+        self.ahead.clear();
+        while self.fill().await == Ok(true) {
+            self.ahead.clear();
+        }
+    }
+
+    /// False at the end.
+    async fn fill(&mut self) -> Result<bool, Fault> {
+        let room = MAX_HEAD.saturating_sub(self.ahead.len()) as u64;
+        let count = (&mut self.half).take(room).read_buf(&mut self.ahead).await?;
+        self.pulse.notify_one();
+        Ok(count > 0)
+    }
+}

@@ -1,0 +1,177 @@
+//! The allowlist: which targets a guest may name, and which addresses they may lead to.
+
+mod address;
+mod host;
+
+use std::fmt;
+use std::net::IpAddr;
+
+pub(crate) use address::{Scope, is_within, scope};
+pub(crate) use host::{Flaw, Host, Target};
+use serde::{Deserialize, Serialize};
+
+use super::Policy;
+use crate::error::excerpt;
+use crate::{Error, Result};
+
+const USUAL_PORTS: [u16; 2] = [80, 443];
+const MAX_RULES: usize = 1024;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Allowlist {
+    /// Each with the most guarded scope that a name may resolve to.
+    rules: Vec<(Pattern, Scope)>,
+    /// The first entry that could not be read. Builder methods cannot fail, so a check reports it.
+    flaw: Option<Error>,
+}
+
+/// One entry, checked as it is read so that an error has its line.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(super) struct Pattern {
+    hosts: Hosts,
+    port: Option<u16>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Hosts {
+    One(Host),
+    Beneath(String),
+}
+
+impl Policy {
+    /// Lets guests reach a host through the proxy: a name, `*.suffix` or an address, with `:PORT` or
+    /// else on ports 80 and 443. A name has to resolve to public addresses.
+    #[must_use]
+    pub fn allow_host(self, spec: impl AsRef<str>) -> Self {
+        self.allow_up_to(spec.as_ref(), Scope::Public)
+    }
+
+    /// Like [`allow_host`](Self::allow_host), and the name may resolve to a private address. That is
+    /// still no loopback or link-local one.
+    #[must_use]
+    pub fn allow_private_host(self, spec: impl AsRef<str>) -> Self {
+        self.allow_up_to(spec.as_ref(), Scope::Private)
+    }
+
+    /// Whether guests can reach any host outside their sandbox.
+    pub fn has_network(&self) -> bool {
+        !self.0.network.rules.is_empty()
+    }
+
+    /// For the operator's package index, which may be private or on the host's own loopback.
+    #[allow(dead_code)]
+    pub(crate) fn allow_index_host(self, spec: &str) -> Self {
+        self.allow_up_to(spec, Scope::Loopback)
+    }
+
+    /// The same policy with an empty allowlist.
+    #[allow(dead_code)]
+    pub(crate) fn without_network(self) -> Self {
+        self.change(|rules| rules.network = Allowlist::default())
+    }
+
+    pub(crate) fn allowlist(&self) -> &Allowlist {
+        &self.0.network
+    }
+
+    fn allow_up_to(self, spec: &str, reach: Scope) -> Self {
+        self.change(|rules| match Pattern::try_from(spec.to_owned()) {
+            Ok(pattern) => rules.network.add([pattern], reach),
+            Err(error) => drop(rules.network.flaw.get_or_insert(error)),
+        })
+    }
+}
+
+impl Allowlist {
+    pub fn lists(&self, target: &Target) -> bool {
+        self.reach(target).is_some()
+    }
+
+    /// Whether `target` may lead to `address`: its rule reaches that far, or the address is listed too.
+    pub fn admits(&self, target: &Target, address: IpAddr) -> bool {
+        let literal = Target { host: Host::Address(address.to_canonical()), port: target.port };
+        self.reach(target).is_some_and(|reach| scope(address) <= reach || self.lists(&literal))
+    }
+
+    /// Whether a package index goes by a name that would otherwise mean the sandbox itself.
+    pub fn has_loopback_index(&self) -> bool {
+        self.patterns(Scope::Loopback)
+            .any(|pattern| matches!(&pattern.hosts, Hosts::One(host) if host.is_loopback()))
+    }
+
+    pub(super) fn add(&mut self, patterns: impl IntoIterator<Item = Pattern>, reach: Scope) {
+        self.rules.extend(patterns.into_iter().map(|pattern| (pattern, reach)));
+    }
+
+    pub(super) fn patterns(&self, reach: Scope) -> impl Iterator<Item = &Pattern> {
+        self.rules.iter().filter(move |rule| rule.1 == reach).map(|rule| &rule.0)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        if self.rules.len() > MAX_RULES {
+            return Err(Error::too_large(format!("a policy allows at most {MAX_RULES} hosts: use *.suffix")));
+        }
+        self.flaw.clone().map_or(Ok(()), Err)
+    }
+
+    fn reach(&self, target: &Target) -> Option<Scope> {
+        self.rules.iter().filter(|(pattern, _)| pattern.matches(target)).map(|(_, reach)| *reach).max()
+    }
+}
+
+impl Pattern {
+    fn parse(spec: &str) -> Result<Self, Flaw> {
+        let suffix = spec.strip_prefix("*.");
+        if suffix.unwrap_or(spec).contains('*') {
+            return Err("a * stands only at the start, as in *.example.com");
+        }
+        if spec.contains([',', ' ']) {
+            return Err("give one host at a time");
+        }
+        let (host, port) = Host::with_port(suffix.unwrap_or(spec))?;
+        let hosts = match (host, suffix) {
+            (Host::Name(name), Some(_)) => Hosts::Beneath(name),
+            (Host::Address(_), Some(_)) => return Err("a * goes with a name, not with an address"),
+            (Host::Address(address), None) if scope(address) == Scope::Nowhere => {
+                return Err("that is not the address of one machine");
+            }
+            (host, None) => Hosts::One(host),
+        };
+        Ok(Self { hosts, port })
+    }
+
+    fn matches(&self, target: &Target) -> bool {
+        let has_host = match &self.hosts {
+            Hosts::One(host) => *host == target.host,
+            Hosts::Beneath(suffix) => target.host.is_beneath(suffix),
+        };
+        has_host && self.port.map_or(USUAL_PORTS.contains(&target.port), |port| port == target.port)
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = Error;
+
+    fn try_from(spec: String) -> Result<Self> {
+        // What stands before an @ may be a password.
+        let shown = excerpt(spec.rsplit('@').next().unwrap_or_default());
+        Self::parse(&spec).map_err(|flaw| Error::policy(format!("cannot allow the host \"{shown}\": {flaw}")))
+    }
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> Self {
+        pattern.to_string()
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.hosts {
+            Hosts::One(host) => write!(f, "{host}")?,
+            Hosts::Beneath(suffix) => write!(f, "*.{suffix}")?,
+        }
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
