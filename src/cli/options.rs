@@ -53,7 +53,13 @@ impl PolicyOptions {
         let mut policy = self.policy.as_deref().map_or_else(|| Ok(Policy::default()), find_policy)?;
         policy = self.ro.iter().fold(policy, Policy::read);
         policy = self.rw.iter().fold(policy, Policy::write);
-        policy = self.allow_host.iter().fold(policy, Policy::allow_host);
+        for host in &self.allow_host {
+            Policy::default()
+                .allow_host(host)
+                .check()
+                .map_err(|error| bad_request(format!("--allow-host: {error}")))?;
+            policy = policy.allow_host(host);
+        }
         Ok(policy.limits(self.limits()?))
     }
 

@@ -13,7 +13,7 @@
 //! A restricted launcher needs the derived policy preloaded, with any host: a plan says only whether
 //! there is a list.
 
-mod certificates;
+pub(crate) mod certificates;
 mod connection;
 mod fault;
 pub(crate) mod hello;
@@ -21,6 +21,8 @@ pub(crate) mod http;
 mod route;
 mod server;
 mod stream;
+#[cfg(test)]
+pub(crate) mod tests;
 pub(crate) mod upstream;
 mod variables;
 

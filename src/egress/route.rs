@@ -66,7 +66,7 @@ impl Router {
     }
 
     /// One address that is out of bounds refuses them all.
-    fn check(&self, target: &Target, addresses: &[IpAddr]) -> Result<(), Fault> {
+    pub fn check(&self, target: &Target, addresses: &[IpAddr]) -> Result<(), Fault> {
         let refused = addresses.iter().filter(|address| !self.policy.allowlist().admits(target, **address));
         match refused.map(|address| scope(*address)).max() {
             None => Ok(()),

@@ -1,10 +1,12 @@
 //! What must hold for any bytes that reach a parser. The `cargo fuzz` targets and the seeded tests
 //! share these checks. Each returns whether the bytes were accepted.
 
+mod egress;
 #[cfg(test)]
 mod tests;
 mod workspace;
 
+pub use egress::{hello, host, http, outside};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use workspace::{repository, snapshot};

@@ -57,6 +57,7 @@ fn the_policy_parser_survives_mutations() {
         include_str!("../../policies/strict.toml"),
         include_str!("../../policies/agent.toml"),
         "[filesystem]\nread = ['/usr/share:/data', '/usr']\n[env]\nA = \"b\"\nN = 1\n[syscalls]\nallow = [\"ptrace\"]",
+        "[network]\nallow = ['a.test', '*.b.test:22']\nallow_private = ['[fd00::1]:1']",
         "limits = { timeout = 1.5, cpus = 0.5, memory = 65536, compile.output = '1 kb' }",
     ];
     fuzz(policy, samples.map(Vec::from).into());
@@ -108,6 +109,45 @@ fn the_snapshot_parsers_survive_mutations() {
 
 #[test]
 fn the_repository_parsers_survive_mutations() {
-    let samples = ["file:///srv/a%20b.git", "../project", "main", "gitdir: ../x/.git/worktrees/y\n"];
+    let samples = [
+        "file:///srv/a%20b.git",
+        "https://a.test:8443/b.git",
+        "../project",
+        "main",
+        "gitdir: ../x/.git/worktrees/y\n",
+    ];
     fuzz(repository, samples.map(Vec::from).into());
+}
+
+#[test]
+fn the_host_parser_survives_mutations() {
+    fuzz(
+        host,
+        ["A-b.test.", "*.a.test:8080", "11.0.0.1:1", "[::ffff:7f00:2]:443", "fd00::1"].map(Vec::from).into(),
+    );
+}
+
+#[test]
+fn the_http_parsers_survive_mutations() {
+    let samples = [
+        "CONNECT a.test:443 HTTP/1.1\r\nHost: a.test:443\r\n\r\n",
+        "PUT http://[::1]:81/a?b HTTP/1.1\r\nHost: [::1]:81\r\nContent-Length: 2\r\nA: b\r\n\r\nhi",
+        "POST http://a.test HTTP/1.0\nTransfer-Encoding: chunked\nConnection: keep-alive\n\n2;x\r\nhi\r\n0\r\n\r\n",
+        "HTTP/1.1 200 OK\r\nConnection: keep-alive\r\nContent-Length: 2\r\n\r\nhi",
+    ];
+    fuzz(http, samples.map(Vec::from).into());
+}
+
+#[test]
+fn the_hello_parser_survives_mutations() {
+    use crate::egress::tests::tunnels;
+    let extensions = [vec![0, 43, 0, 3, 2, 3, 4], tunnels::named("a.test")];
+    fuzz(hello, [999, 9, 1].map(|size| tunnels::hello(&extensions, size)).into());
+}
+
+#[test]
+fn the_parsers_of_the_hosts_settings_survive_mutations() {
+    let bundle = "-----BEGIN PRIVATE KEY-----\nAA\n-----END PRIVATE KEY-----\n\
+                  -----BEGIN CERTIFICATE-----\nAA\n-----END CERTIFICATE-----\n";
+    fuzz(outside, ["http://me:p%40ss@proxy.test:3128/", "[::1]:80", bundle].map(Vec::from).into());
 }

@@ -5,7 +5,7 @@ use std::io::{Cursor, Read};
 use std::os::unix::ffi::OsStrExt;
 
 use super::is_printable;
-use crate::workspace::git::{check_revision, local_path, pointer};
+use crate::workspace::git::{Location, check_revision, location, pointer};
 use crate::workspace::snapshot::{Id, Sealer, verify};
 
 /// An archive is accepted only if it is exactly its body, sealed. An id is only ever a plain name.
@@ -22,7 +22,8 @@ pub fn snapshot(bytes: &[u8]) -> bool {
     [is_archive, is_id].map(|outcome| outcome.err().is_none_or(|error| is_printable(&error))).contains(&true)
 }
 
-/// A repository's address, a revision and a work tree's `.git` file. It is accepted if it gives a path.
+/// A repository's address, a revision and a work tree's `.git` file. It is accepted if it gives a path or
+/// a URL.
 pub fn repository(bytes: &[u8]) -> bool {
     let is_path = |path: &OsStr| !path.is_empty() && !path.as_bytes().contains(&0);
     match check_revision(&String::from_utf8_lossy(bytes)) {
@@ -30,8 +31,12 @@ pub fn repository(bytes: &[u8]) -> bool {
         Err(error) => _ = is_printable(&error),
     }
     let is_pointer = pointer(bytes, "gitdir: ").inspect(|path| assert!(is_path(path.as_os_str()))).is_some();
-    match local_path(OsStr::from_bytes(bytes)) {
-        Ok(path) => {
+    match location(OsStr::from_bytes(bytes)) {
+        Ok(Location::Remote(url, _)) => {
+            assert!(url.starts_with("http") && url.bytes().all(|byte| byte.is_ascii_graphic()));
+            true
+        }
+        Ok(Location::Host(path)) => {
             assert!(
                 is_path(path.as_os_str()) && (path.is_absolute() || path.as_os_str().as_bytes() == bytes)
             );

@@ -217,7 +217,7 @@ impl Sandbox {
         &self.0.stockade
     }
 
-    pub(super) fn policy(&self) -> &Policy {
+    pub(crate) fn policy(&self) -> &Policy {
         &self.0.policy
     }
 

@@ -89,9 +89,10 @@ impl Manifest {
         self.with(at.as_ref(), Source::Host(host_path.as_ref().into()))
     }
 
-    /// Adds a clone of a git repository on the host, with its history, branches and tags.
+    /// Adds a clone of a git repository, with its history, branches and tags.
     ///
-    /// `repository` is the path or `file://` URL of a work tree or a bare repository, and `at` is a
+    /// `repository` is the path or `file://` URL of a work tree or a bare repository, or an `https://`
+    /// or `http://` URL on a host that the policy [allows](crate::Policy::allow_host). `at` is a
     /// folder that is new or empty. Git runs only in the sandbox, under the policy's install limits.
     /// The repository's configuration and hooks stay out, and so does all that is not committed.
     #[must_use]

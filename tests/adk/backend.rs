@@ -141,3 +141,9 @@ async fn the_capabilities_are_what_a_guest_meets() {
         assert_eq!(out.stdout, "False False [(1, 'lo')] False\n", "{out:?}");
     }
 }
+
+#[tokio::test]
+async fn a_policy_with_an_allowlist_claims_no_network_isolation() {
+    let backend = Backend::new(support::stockade().await, policy().allow_host("a.test"));
+    assert!(!backend.capabilities().enforced_limits.network_isolation);
+}

@@ -9,6 +9,7 @@ mod client;
 mod connections;
 mod disconnects;
 mod harness;
+mod network;
 mod operations;
 mod pool;
 mod privilege;

@@ -2,6 +2,8 @@
 
 mod address;
 mod host;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::net::IpAddr;

@@ -2,15 +2,18 @@
 //!
 //! A repository's configuration and hooks can run programs and hold credentials. So the host runs no
 //! git: it stages the objects and references in the sandbox, and git clones from them there.
+//! A remote repository is staged by git itself, in the sandbox.
 
+mod remote;
 mod repository;
 mod spelling;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+pub(crate) use spelling::Location;
 #[cfg(any(test, fuzzing))]
-pub(crate) use spelling::{check_revision, local_path, pointer};
+pub(crate) use spelling::{check_revision, location, pointer};
 
 use super::RAISE_DISK;
 use super::manifest::Piece;
@@ -20,7 +23,7 @@ use crate::{Command, Error, ErrorCode, ExecOutput, Limit, Result, Sandbox, Statu
 
 /// A checked request for one clone.
 pub(super) struct Checkout<'a> {
-    source: PathBuf,
+    source: Location,
     at: PathBuf,
     revision: Option<&'a str>,
 }
@@ -28,7 +31,7 @@ pub(super) struct Checkout<'a> {
 impl<'a> Checkout<'a> {
     pub fn new(repository: &OsStr, at: PathBuf, revision: Option<&'a str>) -> Result<Self> {
         revision.into_iter().try_for_each(spelling::check_revision)?;
-        Ok(Self { source: spelling::local_path(repository)?, at, revision })
+        Ok(Self { source: spelling::location(repository)?, at, revision })
     }
 
     pub async fn run(&self, sandbox: &Sandbox) -> Result<()> {
@@ -37,12 +40,25 @@ impl<'a> Checkout<'a> {
         let cloned = self.clone_through(sandbox, &stage.path).await;
         let removed = remove(sandbox, &stage.path).await;
         stage.is_removed = true;
-        cloned.and(removed).map_err(|error| error.within(format_args!("cannot clone {:?}", self.source)))
+        let source = match &self.source {
+            Location::Host(path) => path.as_os_str(),
+            Location::Remote(url, _) => url.as_ref(),
+        };
+        cloned.and(removed).map_err(|error| error.within(format_args!("cannot clone {source:?}")))
     }
 
     async fn clone_through(&self, sandbox: &Sandbox, stage: &Path) -> Result<()> {
-        let piece = Piece::OnHost { source: self.source.clone(), at: stage.into(), send: repository::send };
-        sandbox.put(vec![piece]).await?;
+        let origin = match &self.source {
+            Location::Host(path) => {
+                let piece = Piece::OnHost { source: path.clone(), at: stage.into(), send: repository::send };
+                sandbox.put(vec![piece]).await?;
+                ["--unset", "remote.origin.url"]
+            }
+            Location::Remote(url, target) => {
+                remote::fetch(sandbox, url, target, stage).await?;
+                ["remote.origin.url", url]
+            }
+        };
         // Without --no-local, stashes and other objects that no branch or tag reaches would come too.
         let mut clone = git(stage).args(["clone", "--quiet", "--no-local"]);
         let mut commit = None;
@@ -60,7 +76,7 @@ impl<'a> Checkout<'a> {
             // Git picks a branch if one is at that commit.
             succeed(sandbox, git(&self.at).args(["checkout", "--quiet", "--detach"])).await?;
         }
-        succeed(sandbox, git(&self.at).args(["config", "--unset", "remote.origin.url"])).await
+        succeed(sandbox, git(&self.at).arg("config").args(origin)).await
     }
 }
 
@@ -137,6 +153,9 @@ fn failure(out: &ExecOutput) -> Error {
     if matches!(out.status, Status::TimedOut | Status::CpuLimit | Status::MemoryLimit) {
         let message = "git ran out of time or memory. Raise limits.install in the policy";
         return Error::new(ErrorCode::OverQuota, message);
+    }
+    if let Some((reason, name)) = out.denials.iter().find_map(|denial| Some((denial.reason?, &denial.name))) {
+        return remote::refused(reason, name);
     }
     let said: String = said.trim().chars().take(500).collect();
     Error::request(format!("it ended with status {} and said {said:?}", out.exit_code))

@@ -4,13 +4,42 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use crate::policy::network::Target;
 use crate::workspace::names;
 use crate::{Error, Result};
 
 const MAX_REVISION: usize = 255;
+const MAX_URL: usize = 2048;
 
-/// The path for a path or a `file://` URL. No error repeats a URL, which may hold a password.
-pub(crate) fn local_path(repository: &OsStr) -> Result<PathBuf> {
+pub(crate) enum Location {
+    Host(PathBuf),
+    /// An HTTP or HTTPS URL with no secret in it, and its server.
+    Remote(String, Target),
+}
+
+/// No error repeats a URL, which may hold a password.
+pub(crate) fn location(repository: &OsStr) -> Result<Location> {
+    let url = repository.to_str().unwrap_or_default();
+    let (rest, port) = match url.split_once("://") {
+        Some(("http", rest)) => (rest, 80),
+        Some(("https", rest)) => (rest, 443),
+        _ => return local_path(repository).map(Location::Host),
+    };
+    let refuse = |why| Error::request(format!("cannot use the remote repository's URL: {why}"));
+    let server = rest.split('/').next().unwrap_or_default();
+    if server.contains('@') || rest.contains(['?', '#']) {
+        return Err(refuse(
+            "a guest could read its credentials or its query. Clone it on the host, and give its path",
+        ));
+    }
+    if url.len() > MAX_URL || !url.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(refuse("it has at most 2048 characters of ASCII, and no space. Use percent-encoding"));
+    }
+    Ok(Location::Remote(url.into(), Target::parse(server, Some(port)).map_err(refuse)?))
+}
+
+/// The path for a path or a `file://` URL.
+fn local_path(repository: &OsStr) -> Result<PathBuf> {
     let text = repository.as_bytes();
     let url = text.strip_prefix(b"file://").map(|rest| rest.strip_prefix(b"localhost").unwrap_or(rest));
     // As for git, a colon before the first slash makes it a URL or a host's name.
@@ -21,7 +50,7 @@ pub(crate) fn local_path(repository: &OsStr) -> Result<PathBuf> {
         }
         _ if is_remote => {
             return Err(Error::request(
-                "cannot clone a remote repository. Clone it on the host, and give its path or its file:// URL",
+                "a remote repository needs an https:// or http:// URL. Or clone it on the host, and give its path",
             ));
         }
         _ => repository.into(),

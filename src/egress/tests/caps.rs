@@ -1,0 +1,74 @@
+//! What one sandbox can hold, and for how long.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::*;
+
+const LISTED: [&str; 2] = ["a.test:PORT", "127.0.0.2:PORT"];
+const MOMENT: Duration = Duration::from_millis(100);
+
+#[test]
+fn a_connection_over_the_cap_waits_for_a_place() {
+    let rig = Rig::with(&LISTED, |_, caps| caps.connections = 2);
+    let _visit = rig.visit();
+    let (first, _second) = (rig.tunnel("a.test:PORT"), rig.tunnel("a.test:PORT"));
+    let mut third = rig.send("CONNECT a.test:PORT HTTP/1.1\n\n");
+    std::thread::sleep(MOMENT);
+    assert!(rig.server.accept().is_err());
+    drop(first);
+    assert!(head(&mut third).contains(" 200 "));
+}
+
+#[test]
+fn a_slow_head_and_an_idle_tunnel_are_closed() {
+    let rig = Rig::with(&LISTED, |_, caps| caps.head = MOMENT);
+    let _visit = rig.visit();
+    assert!(rest(rig.send("GET ")).starts_with("HTTP/1.1 408 "));
+    let rig = Rig::with(&LISTED, |_, caps| caps.idle = MOMENT * 10);
+    let _visit = rig.visit();
+    let (guest, server) = rig.tunnel("a.test:PORT");
+    assert_eq!([rest(guest), rest(server)], ["", ""]);
+}
+
+#[test]
+fn lookups_that_hang_are_capped_and_hold_up_no_end() {
+    static STARTED: AtomicUsize = AtomicUsize::new(0);
+    static GATE: Mutex<()> = Mutex::new(());
+    let _closed = lock(&GATE);
+    let rig = Rig::with(&LISTED, |router, _| {
+        router.resolver = |_| {
+            STARTED.fetch_add(1, Ordering::SeqCst);
+            drop(lock(&GATE));
+            Ok(Vec::new())
+        };
+    });
+    for _command in 0..2 {
+        let _visit = rig.visit();
+        let _guests = [(); 10].map(|()| rig.send("CONNECT a.test:PORT HTTP/1.1\n\n"));
+        rig.tunnel("127.0.0.2:PORT");
+        std::thread::sleep(MOMENT);
+    }
+    assert!((1..=route::MAX_LOOKUPS).contains(&STARTED.load(Ordering::SeqCst)));
+}
+
+#[test]
+fn refusals_are_all_counted_and_only_some_are_named() {
+    let rig = Rig::new();
+    let visit = rig.visit();
+    (0..50).for_each(|index| drop(rig.refusal(&format!("CONNECT x{index}.test:PORT HTTP/1.1\n\n"))));
+    let denials = visit.into_denials();
+    assert_eq!((denials.len(), denials.iter().map(|denial| denial.count).sum()), (MAX_DENIALS + 1, 50_u64));
+    assert_eq!(reasons(rig.visit()), []);
+}
+
+#[test]
+fn connections_end_with_the_last_command_and_not_before() {
+    let rig = Rig::new();
+    let (first, second) = (rig.visit(), rig.visit());
+    let (mut guest, mut server) = rig.tunnel("a.test:PORT");
+    drop(first);
+    guest.write_all(b"x").unwrap();
+    assert_eq!(take(&mut server, 1), b"x");
+    drop(second);
+    assert_eq!(rest(server), "");
+}
