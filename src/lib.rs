@@ -42,6 +42,7 @@ pub mod fuzzing;
 mod jail;
 mod language;
 mod output;
+mod packages;
 mod policy;
 mod supervisor;
 mod task;

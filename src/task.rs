@@ -22,6 +22,7 @@ pub(crate) struct Options {
     pub unset: Vec<OsString>,
     pub cwd: Option<PathBuf>,
     pub stdin: Option<Arc<Vec<u8>>>,
+    pub packages: Vec<String>,
     pub limits: Limits,
     pub compile_limits: Limits,
     pub terminal: Option<TerminalSize>,
@@ -77,6 +78,16 @@ macro_rules! option_methods {
         #[must_use]
         pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
             self.options.stdin = Some(std::sync::Arc::new(bytes.into()));
+            self
+        }
+
+        /// Adds packages for its language, such as `numpy==2.*` or `lodash@4`: at most 64, of 200 bytes each.
+        ///
+        /// They are installed in a sandbox of their own, or taken from the cache. If that fails, the result
+        /// has [`Stage::Install`](crate::Stage::Install). A command must be a language's, such as `python3`.
+        #[must_use]
+        pub fn packages(mut self, specs: impl IntoIterator<Item = impl Into<String>>) -> Self {
+            self.options.packages.extend(specs.into_iter().map(Into::into));
             self
         }
 

@@ -19,6 +19,8 @@ pub(crate) enum Fault {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reason {
     NotListed,
+    /// The same, in the sandbox that installs packages.
+    NotForDownloads,
     NotAHost,
     Private,
     Guarded,
@@ -34,6 +36,9 @@ impl Reason {
     pub fn explain(self, name: &str) -> String {
         let why = match self {
             Self::NotListed => format!("it is not on the allowlist. Allow it with --allow-host {name}"),
+            Self::NotForDownloads => {
+                "it is not the index. List it under [packages] download_hosts in a policy".into()
+            }
             Self::NotAHost => "that is not a valid host and port".into(),
             Self::Private => {
                 "it resolves to a private address. List it under [network] allow_private in a policy".into()

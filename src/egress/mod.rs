@@ -31,6 +31,7 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub(crate) use certificates::only_certificates;
 pub(crate) use fault::{Fault, Reason};
 use route::Router;
 use server::{Caps, Server};

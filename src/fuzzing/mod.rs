@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use workspace::{repository, snapshot};
 
+use crate::packages::{Manager, spec};
 use crate::wire::{self, Ending, FromInit, Report, Steer, ToLauncher, ToSandbox, files};
 use crate::workspace::patch::hunk::{Line, Sign};
 use crate::workspace::patch::{merge, parse};
@@ -34,6 +35,30 @@ pub fn policy(bytes: &[u8]) -> bool {
 /// A file of language definitions.
 pub fn languages(bytes: &[u8]) -> bool {
     language::parse(&String::from_utf8_lossy(bytes)).err().is_none_or(|error| is_printable(&error))
+}
+
+/// A package's spec that is accepted is no option, path or address, and needs no quoting in XML or a shell's word.
+pub fn package(bytes: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(bytes).into_owned();
+    let accepted = [Manager::Pip, Manager::Npm, Manager::Nuget].map(|manager| {
+        if let Err(error) = spec::checked(manager, std::slice::from_ref(&text)) {
+            return is_printable(&error);
+        }
+        let is_scoped = manager == Manager::Npm && text.starts_with('@');
+        assert!(is_scoped || text.starts_with(|c: char| c.is_ascii_alphanumeric()), "{text:?}");
+        assert_eq!(text.matches('/').count(), usize::from(is_scoped), "{text:?}");
+        assert!(
+            text.bytes().all(|byte| byte.is_ascii_graphic() && !b":;\\\"'`$%&#(){}|".contains(&byte)),
+            "{text:?}"
+        );
+        assert!(
+            !text.contains("@.")
+                && !text.contains("/.")
+                && (manager != Manager::Nuget || !text.contains('<'))
+        );
+        true
+    });
+    accepted.contains(&true)
 }
 
 /// A patch that is accepted has no ".." and no setuid bit. A lone hunk turns its old lines into its

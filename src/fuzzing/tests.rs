@@ -81,6 +81,11 @@ fn the_patch_parser_survives_mutations() {
 }
 
 #[test]
+fn the_package_grammars_survive_mutations() {
+    fuzz(package, ["name[extra]>=1.0,<2", "@scope/name@^1.2.3", "Some.Name@1.*"].map(Vec::from).into());
+}
+
+#[test]
 fn the_wire_survives_mutations() {
     let error = || Error::request("no");
     let exited = FromInit::Exited { id: 7, exit: Exit::KILLED, cpu: Duration::MAX, disk_full: true };

@@ -14,6 +14,7 @@ pub(super) struct Definition {
     pub extensions: Vec<String>,
     pub commands: Vec<String>,
     pub install: Option<String>,
+    pub packages: Option<crate::packages::Manager>,
     pub search: Option<Vec<String>>,
     pub ignore: Vec<String>,
     pub tidy: bool,
@@ -51,8 +52,8 @@ pub(super) struct AtLeast {
 
 /// What is known once the programs are found, and what only a program to run adds.
 const OF_TOOLCHAIN: [&str; 2] = ["program", "bin"];
-const OF_RECIPE: [&str; 8] =
-    ["entry", "sources", "class", "folder", "build", "heap_mb", "young_mb", "threads"];
+const OF_RECIPE: [&str; 9] =
+    ["entry", "sources", "class", "folder", "build", "packages", "heap_mb", "young_mb", "threads"];
 
 impl Definition {
     pub fn check(&self, name: &str) -> Result<()> {

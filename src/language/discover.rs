@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::definition::{AtLeast, Choice, Definition};
@@ -30,6 +31,8 @@ pub(super) struct Found {
     pub choice: usize,
     pub program: PathBuf,
     pub values: Values,
+    /// Changes when the toolchain does.
+    pub fingerprint: String,
     pub toolchain: Toolchain,
 }
 
@@ -70,11 +73,13 @@ fn attempt(index: usize, choice: &Choice, folders: &[PathBuf]) -> Result<Attempt
     if let Some(floor) = choice.at_least.as_ref().filter(|floor| !reaches(floor, &values)) {
         return Ok(Err(format!("{program:?} is older than version {}", floor.version)));
     }
+    let mut parts = programs.clone();
     for (name, template) in &choice.newest {
         let wanted = values.text(template);
         let Some(path) = pattern::newest(wanted.as_ref()) else {
             return Ok(Err(format!("found no {wanted:?}")));
         };
+        parts.push(path.clone());
         values.set(name, path);
     }
     for (name, template) in &choice.every {
@@ -83,7 +88,17 @@ fn attempt(index: usize, choice: &Choice, folders: &[PathBuf]) -> Result<Attempt
     values.argv(&choice.mount).iter().try_for_each(|path| exposure.path(path.as_ref()))?;
     let toolchain =
         Toolchain { nodes: exposure.into_nodes(), path: path_of(&programs), env: values.env(&choice.env) };
-    Ok(Ok(Found { choice: index, program, values, toolchain }))
+    Ok(Ok(Found {
+        choice: index,
+        program,
+        values,
+        fingerprint: parts.iter().map(stamp).collect(),
+        toolchain,
+    }))
+}
+
+fn stamp(path: &PathBuf) -> String {
+    format!("{path:?} {:?}\n", path.metadata().ok().map(|found| (found.len(), found.mtime())))
 }
 
 /// The first folder that has any of the names wins, as a venv's `python` does over the system's `python3`.

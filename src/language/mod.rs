@@ -28,6 +28,7 @@ pub(crate) use program::Source;
 pub(crate) use recipe::{Place, Step};
 
 use crate::error::nearest;
+use crate::packages::{Manager, spec};
 use crate::policy::text;
 use crate::{Error, ErrorCode, Result};
 
@@ -70,6 +71,24 @@ impl Language {
     /// [`ErrorCode::LanguageUnavailable`], saying what to install, if there is none.
     pub fn locate(&self) -> Result<&Path> {
         Ok(&self.found()?.program)
+    }
+
+    /// Checks specs for [`Program::packages`], and installs nothing.
+    ///
+    /// # Errors
+    /// If the language has no package manager, or a spec is more than a name and versions.
+    pub fn check_packages(&self, specs: &[String]) -> Result<()> {
+        spec::checked(self.manager()?, specs).map(drop)
+    }
+
+    pub(crate) fn manager(&self) -> Result<Manager> {
+        self.definition.packages.ok_or_else(|| {
+            Error::request(format!("{} has no packages. Python, JavaScript, TypeScript and C# do", self.name))
+        })
+    }
+
+    pub(crate) fn fingerprint(&self) -> Result<&str> {
+        Ok(&self.found()?.fingerprint)
     }
 
     pub(crate) fn toolchain(&self) -> Result<&Toolchain> {

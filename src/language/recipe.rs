@@ -9,6 +9,7 @@ use super::definition::Choice;
 use super::java::Outline;
 use super::program::{BOM, Body, MAX_INSPECTED, Source};
 use super::template::Values;
+use crate::packages::Manager;
 use crate::supervisor::thread_count;
 use crate::wire::Bounds;
 use crate::workspace::Writable;
@@ -21,6 +22,8 @@ pub(crate) struct Place {
     pub build: PathBuf,
     /// The host folders in which no link is followed to a source file.
     pub writable: Writable,
+    /// Whose packages the sandbox has.
+    pub packages: Option<Manager>,
 }
 
 #[derive(Debug, Clone)]
@@ -93,6 +96,8 @@ impl Language {
         values.set("entry", entry_at);
         values.set("folder", &place.sources);
         values.set("build", &place.build);
+        let packages = place.packages.filter(|manager| self.definition.packages == Some(*manager));
+        values.set_list("packages", packages.map(|_| crate::wire::PACKAGES));
 
         size_runtime(&mut values, compile);
         let compile = choice.compile.as_ref().map(|argv| Step { argv: values.argv(argv), env: Vec::new() });

@@ -32,6 +32,7 @@ pub(super) struct Document {
     sandbox: Lifespan,
     filesystem: Filesystem,
     network: Network,
+    packages: super::packages::Table,
     syscalls: Syscalls,
     env: BTreeMap<String, Scalar>,
 }
@@ -122,6 +123,7 @@ impl Document {
             rules.limits.install = rules.limits.install.overlaid(&self.limits.install);
             rules.lifespan = rules.lifespan.overlaid(self.sandbox);
             rules.mounts.extend(mounts);
+            rules.packages.apply(self.packages, folder);
             rules.toolchains.extend(self.filesystem.toolchains);
             rules.network.add(self.network.allow, Scope::Public);
             rules.network.add(self.network.allow_private, Scope::Private);
@@ -150,6 +152,7 @@ impl From<&Policy> for Document {
                 allow: rules.network.patterns(Scope::Public).cloned().collect(),
                 allow_private: rules.network.patterns(Scope::Private).cloned().collect(),
             },
+            packages: rules.packages.table(),
             syscalls: Syscalls {
                 allow: rules.allow.iter().cloned().map(Call).collect(),
                 deny: rules.deny.iter().cloned().map(Call).collect(),

@@ -6,6 +6,7 @@ mod limits;
 mod mount;
 pub(crate) mod network;
 mod notes;
+mod packages;
 mod plan;
 pub(crate) mod syscalls;
 mod system;
@@ -62,6 +63,7 @@ struct Rules {
     allow: Vec<String>,
     deny: Vec<String>,
     env: BTreeMap<String, String>,
+    packages: packages::Packages,
     filter: OnceLock<Result<Filter>>,
 }
 
@@ -110,7 +112,8 @@ impl Policy {
         })
     }
 
-    /// The limits of one stage. Only the run stage has `disk`, which is for the whole sandbox.
+    /// The limits of one stage. The run stage's `disk` is for the whole sandbox, and the install stage's for
+    /// the one that installs packages.
     pub fn limits_of(&self, stage: Stage) -> Limits {
         match stage {
             Stage::Run => self.0.limits.run,
@@ -185,7 +188,8 @@ impl Policy {
         [run, compile, install].into_iter().try_for_each(Limits::check).map_err(Error::policy)?;
         self.0.lifespan.check()?;
         self.0.network.check()?;
-        if compile.disk.or(install.disk).is_some() {
+        self.0.packages.check()?;
+        if compile.disk.is_some() {
             return Err(Error::policy("disk is one limit for the whole sandbox: set it under [limits]"));
         }
         let check = |(name, value): (&String, &String)| check_variable(name.as_ref(), value.as_ref());

@@ -18,7 +18,7 @@ pub struct Note {
     pub text: String,
     /// What governs it in a policy: a limit's key, such as `timeout`, `syscalls` or `network`.
     pub key: Option<&'static str>,
-    /// The stage whose limit it is. The disk is the run stage's, whichever stage filled it.
+    /// The stage whose limit it is. The disk is the run stage's, also if the compiler filled it.
     pub stage: Stage,
 }
 
@@ -93,7 +93,7 @@ impl ExecOutput {
 }
 
 fn limit_note(key: &'static str, what: &str, stage: Stage, policy: &Policy) -> Note {
-    let stage = if key == "disk" { Stage::Run } else { stage };
+    let stage = if key == "disk" && stage == Stage::Compile { Stage::Run } else { stage };
     let value = policy.limits_of(stage).shown().find(|(own, _)| *own == key).and_then(|(_, value)| value);
     let limit = value.map(|value| value.as_str().map_or_else(|| value.to_string(), String::from));
     let place = match stage {

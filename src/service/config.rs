@@ -100,6 +100,7 @@ pub(super) struct Terms {
     pub max_requests_per_second: NonZero<u32>,
     pub max_stream_bytes_per_second: Size,
     pub idle_timeout: Time,
+    pub packages: bool,
     pub keyless: bool,
     pub piston_any_version: bool,
 }
@@ -164,6 +165,7 @@ impl Default for Terms {
             max_requests_per_second: count(1000),
             max_stream_bytes_per_second: Size(16 << 20),
             idle_timeout: Time(Duration::from_secs(600)),
+            packages: false,
             keyless: false,
             piston_any_version: false,
         }
@@ -211,6 +213,7 @@ impl Config {
             max_concurrent: self.settings.host.max_concurrent,
             max_queued: self.settings.host.max_queued,
             max_sandboxes: 1024,
+            packages: true,
             max_snapshot_bytes: Size(16 << 30),
             max_requests_per_second: NonZero::<u32>::MAX,
             max_stream_bytes_per_second: Size(u64::MAX),

@@ -124,11 +124,12 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let policies = tenants::load_policies(&terms)?;
     let identity = Identity::choose(settings.user.as_deref())?;
     let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
-    let stockade = pool::add(builder, &settings.pool).build().await?;
+    let place = state::place(settings.state_dir.as_deref())?;
+    let stockade = pool::add(builder, &settings.pool).package_cache(&place).build().await?;
     let readiness = api::Readiness::new(&stockade, policies.values()).await?;
     let versions = versions(&stockade).await;
     let admission = Admission::new(&settings.host)?;
-    let folder = state::Folder::open(settings.state_dir.as_deref(), &identity)?;
+    let folder = state::Folder::open(place, &identity)?;
 
     stockade.restrict_to(&Vec::from_iter(policies.values().cloned())).await?;
     identity.assume()?;

@@ -1,4 +1,4 @@
-//! The state folder: a file named `version`, and `snapshots/TENANT/`.
+//! The state folder: a file named `version`, `snapshots/TENANT/`, and the library's cache of packages.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -22,12 +22,7 @@ pub(super) struct Folder {
 
 impl Folder {
     /// Makes the folder for the service's user. Root touches nothing inside it.
-    pub fn open(path: Option<&Path>, identity: &Identity) -> Result<Self> {
-        let path = path.map(Path::to_owned).or_else(usual_place).ok_or_else(|| {
-            misconfigured(
-                "there is no home folder to keep snapshots in. Set XDG_STATE_HOME, or state_dir in a config",
-            )
-        })?;
+    pub fn open(path: PathBuf, identity: &Identity) -> Result<Self> {
         let handle = make(&path, identity).map_err(|cause| unusable(&path, cause))?;
         Ok(Self { path, handle })
     }
@@ -57,6 +52,14 @@ impl Folder {
             Err(cause) => Err(cause),
         }
     }
+}
+
+pub(super) fn place(named: Option<&Path>) -> Result<PathBuf> {
+    named.map(Path::to_owned).or_else(usual_place).ok_or_else(|| {
+        misconfigured(
+            "there is no home folder to keep snapshots in. Set XDG_STATE_HOME, or state_dir in a config",
+        )
+    })
 }
 
 fn usual_place() -> Option<PathBuf> {

@@ -34,7 +34,7 @@ pub(super) struct Roll {
 
 pub(super) struct Tenant {
     pub name: String,
-    /// Its own share of the CPU.
+    /// Its own share of the CPU, and its own packages.
     pub stockade: Stockade,
     pub account: Account,
     pub sandboxes: Sandboxes,
@@ -112,8 +112,11 @@ impl Tenants {
         };
         let grants: Vec<(String, _)> = tenants.into_iter().map(grant).collect::<Result<_>>()?;
         let (old, mut roll) = (self.roll(), Roll { metrics_keys, ..Roll::default() });
-        for (name, grant) in grants {
-            let tenant = old.tenants.get(&name).cloned().unwrap_or_else(|| self.enrol(&name));
+        let enrolled = grants
+            .iter()
+            .map(|(name, _)| old.tenants.get(name).cloned().map_or_else(|| self.enrol(name), Ok));
+        let enrolled: Vec<_> = enrolled.collect::<Result<_>>()?;
+        for ((name, grant), tenant) in grants.into_iter().zip(enrolled) {
             roll.keys.push((grant.terms.key_sha256.clone(), tenant.clone()));
             roll.keyless = roll.keyless.or(grant.terms.keyless.then(|| tenant.clone()));
             tenant.regrant(grant);
@@ -154,17 +157,17 @@ impl Tenants {
         Ok(Grant { terms, policies })
     }
 
-    fn enrol(&self, name: &str) -> Arc<Tenant> {
-        Arc::new(Tenant {
+    fn enrol(&self, name: &str) -> Result<Arc<Tenant>> {
+        Ok(Arc::new(Tenant {
             name: name.into(),
-            stockade: self.stockade.group(),
+            stockade: self.stockade.tenant(name)?,
             account: self.admission.open_account(),
             sandboxes: Sandboxes::default(),
             traffic: Mutex::default(),
             saving: tokio::sync::Mutex::default(),
             listing: tokio::sync::Mutex::default(),
             grant: Mutex::default(),
-        })
+        }))
     }
 }
 

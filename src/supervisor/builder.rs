@@ -21,6 +21,7 @@ pub struct Builder {
     uids: Option<Range<u32>>,
     pub(super) helper: Option<PathBuf>,
     pub(super) languages: Vec<PathBuf>,
+    pub(super) package_cache: Option<PathBuf>,
     pub(super) pool: Option<Pool>,
 }
 
@@ -62,6 +63,13 @@ impl Builder {
     /// Adds or replaces languages, from a TOML file.
     pub fn languages(mut self, file: impl AsRef<Path>) -> Self {
         self.languages.push(file.as_ref().into());
+        self
+    }
+
+    /// Keeps installed packages beneath this folder, and not beneath `stockade` in `$XDG_CACHE_HOME` or
+    /// `~/.cache`. A launcher that is [restricted](Stockade::restrict_to) has no packages without this.
+    pub fn package_cache(mut self, folder: impl AsRef<Path>) -> Self {
+        self.package_cache = Some(folder.as_ref().into());
         self
     }
 

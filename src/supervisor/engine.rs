@@ -13,23 +13,26 @@ use super::pool::{Keeper, Loan};
 use super::{Builder, Pool, PoolStats, Sandbox, job};
 use crate::error::Context;
 use crate::language::Languages;
+use crate::packages::{Installer, Owner};
 use crate::wire::ToLauncher;
 use crate::{Command, Error, ErrorCode, ExecOutput, Language, Layer, Policy, Result, Task, policy};
 
 /// Makes sandboxes. Keep one for the life of the program; cloning is cheap.
 #[derive(Debug, Clone)]
 pub struct Stockade {
-    engine: Arc<Engine>,
+    pub(super) engine: Arc<Engine>,
     group: Option<u64>,
+    pub(super) owner: Owner,
     /// The pool holds sandboxes and they hold the engine, so only the caller's handles hold the pool.
     pool: Option<Arc<Keeper>>,
 }
 
 #[derive(Debug)]
-struct Engine {
+pub(super) struct Engine {
     builder: Builder,
     launcher: Mutex<Arc<Launcher>>,
-    planner: Planner,
+    pub planner: Planner,
+    pub installer: Installer,
     groups: AtomicU64,
     /// The launcher accepts only the plans that it was given, and is not replaced.
     is_restricted: AtomicBool,
@@ -58,13 +61,14 @@ impl Stockade {
         let launcher = Launcher::start(builder.helper.as_deref(), &builder.options()?, prepare).await?;
         let pool = builder.pool.clone().filter(|_| launcher.host.cgroup.is_some());
         let engine = Engine {
+            installer: Installer::new(builder.package_cache.clone()),
             builder,
             launcher: Mutex::new(Arc::new(launcher)),
             planner: Planner::new(system?, languages),
             groups: AtomicU64::new(0),
             is_restricted: AtomicBool::new(false),
         };
-        let bare = Self { engine: Arc::new(engine), group: None, pool: None };
+        let bare = Self { engine: Arc::new(engine), group: None, owner: Owner::default(), pool: None };
         Ok(Self {
             pool: pool.map(|pool| Keeper::start(pool, bare.clone()).map(Arc::new)).transpose()?,
             ..bare
@@ -102,6 +106,11 @@ impl Stockade {
             .as_ref()
             .ok_or_else(|| Error::request("there is no pool. Add one with Builder::pool"))?;
         let task = task.into();
+        if policy.installed().is_some() || !task.options.packages.is_empty() {
+            return Err(Error::request(
+                "the pool has no sandboxes with packages. Stockade::install fills their cache",
+            ));
+        }
         let (design, _) = self.engine.planner.for_task(policy, &task)?;
         pool.prepare(pool.demand(self.group, design, &task, self.registry())).await
     }
@@ -112,10 +121,12 @@ impl Stockade {
     }
 
     /// A handle for one tenant of a service. The sandboxes that are made through it and its clones get
-    /// one share of the CPU between them, however many processes they run.
+    /// one share of the CPU between them, however many processes they run. It shares installed packages
+    /// with no other handle, and forgets them when it is dropped: see [`tenant`](Self::tenant).
     #[must_use]
     pub fn group(&self) -> Self {
-        self.in_group(Some(self.engine.groups.fetch_add(1, Ordering::Relaxed)))
+        let group = self.engine.groups.fetch_add(1, Ordering::Relaxed);
+        Self { owner: Owner::nameless(), ..self.in_group(Some(group)) }
     }
 
     /// Has the launcher refuse, for good, every sandbox that is not of one of these policies, with the
@@ -129,10 +140,11 @@ impl Stockade {
         if self.engine.is_restricted.load(Ordering::Relaxed) {
             return Err(Error::request("the launcher is restricted already, and that cannot be changed"));
         }
-        let plans = self.engine.planner.preload(policies)?;
+        let mut plans = self.engine.planner.preload(policies)?;
+        let packages = self.preload_packages(policies, &mut plans)?;
         // First, so that no unrestricted launcher can follow one that dies half way.
         self.engine.is_restricted.store(true, Ordering::Relaxed);
-        for message in plans.into_iter().map(ToLauncher::Allow).chain([ToLauncher::Seal]) {
+        for message in plans.into_iter().map(ToLauncher::Allow).chain([ToLauncher::Seal { packages }]) {
             launcher.tell(&message).await?;
         }
         Ok(())
@@ -199,7 +211,13 @@ impl Stockade {
     /// A sandbox from the pool comes with a loan. A cold one may not be built yet.
     async fn create_for(&self, policy: &Policy, task: &Task) -> Result<(Sandbox, Option<Loan>)> {
         let (design, narrowed) = self.engine.planner.for_task(policy, task)?;
+        if !task.options.packages.is_empty() {
+            // Boxed, so that the future of a run with no packages stays small.
+            let policy = Box::pin(self.install_for(policy, task)).await?;
+            return Ok((self.create(&self.engine.planner.for_task(&policy, task)?.1).await?, None));
+        }
         if let Some(pool) = &self.pool
+            && policy.installed().is_none()
             && let Some((ready, loan)) = pool.take(pool.demand(self.group, design, task, self.registry()))
             && let Some(sandbox) = ready.claim(&narrowed).await
         {
@@ -209,7 +227,7 @@ impl Stockade {
     }
 
     /// Asks a new launcher if the last one has died.
-    async fn create(&self, design: &Design) -> Result<Sandbox> {
+    pub(super) async fn create(&self, design: &Design) -> Result<Sandbox> {
         let mut launcher = self.engine.launcher.lock().await;
         let created = match self.ask(&launcher, design, false).await {
             Err(cause)

@@ -8,6 +8,7 @@ use super::environment::Environment;
 use super::standby::Standby;
 use super::{Sandbox, step};
 use crate::language::{Place, Source, Step, python};
+use crate::packages::Installed;
 use crate::task::{Options, Subject};
 use crate::wire::{Exec, WORKSPACE};
 use crate::{Command, Error, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
@@ -15,6 +16,17 @@ use crate::{Command, Error, ExecOutput, Limits, Manifest, Policy, Result, Stage,
 pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Result<ExecOutput> {
     task.check()?;
     let Task { subject, mut options } = task;
+    match sandbox.policy().installed() {
+        Some(Installed::Failed(out)) => {
+            wires.started.take().map(|started| started.send(()));
+            return Ok(ExecOutput::clone(out));
+        }
+        Some(Installed::Ready(set)) if options.packages.iter().all(|spec| set.specs.contains(spec)) => {}
+        None if options.packages.is_empty() => {}
+        _ => {
+            return Err(Error::request("a sandbox gets its packages when it is made: see Stockade::install"));
+        }
+    }
     let limits = sandbox.policy().limits_of(Stage::Run).narrowed(&options.limits)?;
     if limits.disk != Some(sandbox.disk()) {
         return Err(Error::request(
@@ -134,11 +146,13 @@ pub(super) fn exec(
 ) -> Exec {
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
     let proxy = crate::egress::variables(policy);
+    let set = policy.set();
     let policy = policy.variables().iter().map(|(name, value)| (name.into(), value.into()));
     let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
     let variables =
         terminal.into_iter().chain(proxy).chain(step.env).chain(policy).chain(options.env.iter().cloned());
     let mut env = environment.with(&limits.bounds(), variables);
+    set.inspect(|set| set.extend(&mut env));
     env.retain(|(name, _)| !is_unset(name));
     Exec {
         argv: [step.argv, options.args].concat(),

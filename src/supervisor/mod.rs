@@ -11,6 +11,7 @@ mod environment;
 mod job;
 mod launcher;
 mod mail;
+mod packages;
 mod planner;
 mod pool;
 mod process;

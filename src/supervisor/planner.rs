@@ -59,19 +59,34 @@ impl Planner {
     pub fn for_task(&self, policy: &Policy, task: &Task) -> Result<(Design, Design)> {
         task.check()?;
         let narrowed = policy.clone().limits(policy.limits_of(Stage::Run).narrowed(&task.options.limits)?);
-        let own = match &task.subject {
-            Subject::Program(source) => Some(self.languages.of(source)?),
-            Subject::Command(name) => {
-                self.languages.providing(name).filter(|language| language.toolchain().is_ok())
-            }
-        };
+        let own = self.language_of(task)?;
         let design = self.design(policy.clone(), &self.toolchains(policy, own, false)?, true)?;
         let plan = Arc::new(narrowed.plan(design.plan.nodes.clone())?);
         Ok((design.clone(), Design { policy: narrowed, plan, ..design }))
     }
 
+    pub fn language_of(&self, task: &Task) -> Result<Option<&Language>> {
+        Ok(match &task.subject {
+            Subject::Program(source) => Some(self.languages.of(source)?),
+            Subject::Command(name) => {
+                self.languages.providing(name).filter(|language| language.toolchain().is_ok())
+            }
+        })
+    }
+
+    /// Python is there for the relay that holds credentials, and for npm's native builds.
+    pub fn for_installing(&self, policy: Policy, language: &Language, is_for_good: bool) -> Result<Design> {
+        let python = self.installed().filter(|other| other.name() == "python" && language.name() != "python");
+        let languages = Vec::from_iter([language].into_iter().chain(python));
+        if is_for_good {
+            self.tree(&policy, &languages, true)?;
+        }
+        self.design(policy, &languages, true)
+    }
+
     pub fn design(&self, policy: Policy, languages: &[&Language], is_one_shot: bool) -> Result<Design> {
         let Known { tree, environment, .. } = self.tree(&policy, languages, false)?;
+        let tree = policy.set().map_or(Ok(tree.clone()), |set| set.added_to(&tree))?;
         let outside = self.outside(&policy)?;
         Ok(Design { plan: Arc::new(policy.plan(tree)?), policy, environment, is_one_shot, outside })
     }
@@ -102,7 +117,8 @@ impl Planner {
         let (certificates, variables) =
             outside.as_ref().map(|it| (&it.nodes[..], &it.env[..])).unwrap_or_default();
         let made = Known {
-            policy: policy.clone(),
+            // A set that was remembered could never leave the cache.
+            policy: policy.without_installed(),
             languages: names().map(str::to_owned).collect(),
             tree: policy.tree(
                 &self.system,

@@ -35,8 +35,9 @@ impl Programs {
         // A user's own folder gets no file that they did not ask for.
         let sources =
             if self.is_one_shot && self.has_own_workspace { WORKSPACE.into() } else { folder.join("src") };
-        let place =
-            Place { sources, build: folder.join("build"), writable: sandbox.notes().writable.clone() };
+        let (writable, packages) =
+            (sandbox.notes().writable.clone(), sandbox.policy().set().map(|set| set.manager));
+        let place = Place { sources, build: folder.join("build"), writable, packages };
         (Lease { programs: self, folder: Some(folder) }, place)
     }
 

@@ -64,8 +64,9 @@ pub(crate) enum ToLauncher {
     },
     /// Preloads a plan. It has no effect after `Seal`.
     Allow(Arc<Plan>),
-    /// From here on, only a preloaded plan or a narrower one is built.
-    Seal,
+    /// From here on, only a preloaded plan or a narrower one is built. It may also mount one set of
+    /// packages from this folder.
+    Seal { packages: Option<OsString> },
 }
 
 /// On a sandbox's socket.

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) const GUEST_ID: u32 = 1000;
 pub(crate) const WORKSPACE: &str = "/workspace";
 pub(crate) const HOME: &str = "/home/sandbox";
+/// Where a set of installed packages is mounted.
+pub(crate) const PACKAGES: &str = "/packages";
 /// Holds the sources and build products that do not belong in the workspace.
 pub(crate) const PROGRAMS: &str = "/run/stockade";
 /// On the sandbox's own loopback, above the ports that the kernel hands out.

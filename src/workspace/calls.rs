@@ -105,10 +105,25 @@ impl Sandbox {
     pub async fn export(&self, host_dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let (destination, limit) = (host_dir.as_ref().to_owned(), self.disk());
         let writable = self.notes().writable.clone();
-        let receive = move |stream: &BlockingStream| {
-            export::receive(&mut io::BufReader::with_capacity(BUFFER, stream), &destination, limit, &writable)
-        };
-        let call = self.notes().export_call(limit);
+        self.export_with(move |stream| export::receive(stream, &destination, limit, &writable)).await
+    }
+
+    /// As [`export`](Self::export), into a folder that is open, which errors call `name`.
+    pub(crate) async fn export_into(
+        &self,
+        folder: std::fs::File,
+        name: &'static Path,
+    ) -> Result<Vec<PathBuf>> {
+        let limit = self.disk();
+        self.export_with(move |stream| export::receive_into(stream, &folder, name, limit)).await
+    }
+
+    async fn export_with(
+        &self,
+        receive: impl FnOnce(&mut io::BufReader<&BlockingStream>) -> Result<Vec<PathBuf>, Fault> + Send + 'static,
+    ) -> Result<Vec<PathBuf>> {
+        let receive = |stream: &BlockingStream| receive(&mut io::BufReader::with_capacity(BUFFER, stream));
+        let call = self.notes().export_call(self.disk());
         Ok(self.exchange(&call, |stream| on_thread(stream, receive)).await?.0)
     }
 

@@ -36,7 +36,16 @@ pub(super) fn receive(
     limit: u64,
     writable: &Writable,
 ) -> Result<Vec<PathBuf>, Fault> {
-    let root = open(destination, writable)?;
+    receive_into(stream, &open(destination, writable)?, destination, limit)
+}
+
+/// As [`receive`], into a folder that is open. `destination` is its name in errors.
+pub(super) fn receive_into(
+    stream: &mut impl BufRead,
+    root: &File,
+    destination: &Path,
+    limit: u64,
+) -> Result<Vec<PathBuf>, Fault> {
     let mut name_room = MAX_NAME_BYTES;
     let (mut written, mut folders, mut room) = (Vec::new(), 0, limit);
     while let Some(Entry { path, kind }) = read_frame(stream)? {
@@ -54,7 +63,7 @@ pub(super) fn receive(
         })?;
         let failed = |cause| Error::file("write", destination.join(&path), cause);
         let (parent, name) = names::split(&path)?;
-        let folder = Origin::beneath(&root).make_folders(parent, &mut folders).map_err(failed)?;
+        let folder = Origin::beneath(root).make_folders(parent, &mut folders).map_err(failed)?;
         let old_mode = check_replaceable(&folder, name).map_err(failed)?;
         let mut draft = Draft::new(&folder, executable).map_err(failed)?;
         old_mode.map_or(Ok(()), |mode| keep_private(&draft.file, mode)).map_err(failed)?;

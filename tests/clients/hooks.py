@@ -11,12 +11,14 @@ import schemathesis
 POLICY = r"policy: |limits\.[\w.]+: "
 # A schema cannot compare two fields, or count how far a path climbs.
 SPELLING = r"entry: it is not the path of one|files: .* leads out of the workspace"
+# Packages go with a language and with a new sandbox.
+PACKAGES = r"packages: a sandbox gets them|language: it is missing"
 # Nor does it know which programs and folders a sandbox has.
 JOB = rf"{POLICY}|{SPELLING}|command: cannot run|cwd: cannot enter|files: cannot (write|make|create)"
 REASONS = {
     "run": JOB,
-    "exec": JOB,
-    "create_sandbox": POLICY,
+    "exec": rf"{JOB}|{PACKAGES}",
+    "create_sandbox": rf"{POLICY}|{PACKAGES}",
     # A diff counts its own lines, so no pattern describes one.
     "apply_patch": r"body: .*patch failed",
     # OpenAPI cannot describe a WebSocket.

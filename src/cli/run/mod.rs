@@ -4,6 +4,7 @@ mod explain;
 mod files;
 mod input;
 mod printer;
+mod progress;
 mod relay;
 mod session;
 mod signals;
@@ -68,6 +69,9 @@ pub struct Options {
     /// Copy a file or a folder into /workspace
     #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
     file: Vec<PathBuf>,
+    /// Install a package from pip, npm or NuGet first, such as numpy==2.* or lodash@4
+    #[arg(long, value_name = "SPEC", allow_hyphen_values = true)]
+    package: Vec<String>,
     /// Afterwards, copy the files that the run made in /workspace to this folder
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     out: Option<PathBuf>,
@@ -89,7 +93,7 @@ pub struct Options {
 /// A `Command` and a `Program` have the same methods, but no trait for them.
 macro_rules! task {
     ($subject:expr, $args:expr, $options:expr) => {{
-        let mut subject = $subject.args($args);
+        let mut subject = $subject.args($args).packages(&$options.package);
         for variable in &$options.env {
             let (name, value) = split_variable(variable)?;
             subject = subject.env(name, value);

@@ -7,7 +7,7 @@ use super::printer::{Piece, Printer};
 use super::relay::{self, Shown};
 use super::signals::Signals;
 use super::terminal::Raw;
-use super::{Options, explain, input};
+use super::{Options, explain, input, progress};
 use crate::console::{self, FAILED, Stream};
 
 struct Started {
@@ -69,7 +69,7 @@ fn shown(options: &Options, policy: &Policy) -> Shown {
 
 async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &Options) -> Result<Started> {
     let manifest = files::manifest(&options.file)?;
-    let sandbox = stockade.sandbox_for(policy, &task).await?;
+    let sandbox = progress::during(&options.package, stockade.sandbox_for(policy, &task)).await?;
     sandbox.seed(&manifest).await?;
     // Last, so that a request that is refused leaves no folder behind.
     options.out.iter().try_for_each(|folder| sandbox.prepare_export(folder)).map_err(files::about_out)?;

@@ -1,13 +1,17 @@
 //! The plans that the launcher builds once it no longer trusts the supervisor.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use crate::wire::Plan;
+use crate::wire::{Access, Node, NodeKind, PACKAGES, Plan};
 use crate::{Error, ErrorCode, Result};
 
 #[derive(Default)]
 pub(super) struct Allowed {
     plans: Vec<Arc<Plan>>,
+    /// The folder that holds the sets of packages.
+    packages: Option<OsString>,
     is_sealed: bool,
 }
 
@@ -18,18 +22,37 @@ impl Allowed {
         }
     }
 
-    pub fn seal(&mut self) {
-        self.is_sealed = true;
+    pub fn seal(&mut self, packages: Option<OsString>) {
+        if !self.is_sealed {
+            (self.packages, self.is_sealed) = (packages, true);
+        }
     }
 
     pub fn check(&self, plan: &Plan) -> Result<()> {
-        if self.is_sealed && !self.plans.iter().any(|allowed| plan.is_within(allowed)) {
+        let bare = match plan.nodes.split_last() {
+            Some((last, rest)) if self.is_set(last) => &Plan { nodes: rest.into(), ..plan.clone() },
+            _ => plan,
+        };
+        if self.is_sealed && !self.plans.iter().any(|allowed| bare.is_within(allowed)) {
             return Err(Error::new(
                 ErrorCode::PermissionDenied,
                 "the launcher builds only the policies that it was restricted to, or narrower ones",
             ));
         }
         Ok(())
+    }
+
+    /// The supervisor owns that folder. But a mount follows no link, and with no idmap it shows only what
+    /// any user may read.
+    fn is_set(&self, node: &Node) -> bool {
+        let (Some(folder), NodeKind::Bind { source, access: Access::Read, idmap: false }) =
+            (&self.packages, &node.kind)
+        else {
+            return false;
+        };
+        let name = source.as_bytes().strip_prefix(folder.as_bytes()).and_then(|rest| rest.strip_prefix(b"/"));
+        node.at == PACKAGES
+            && name.is_some_and(|name| !matches!(name, [] | [b'.', ..]) && !name.contains(&b'/'))
     }
 }
 
@@ -39,7 +62,7 @@ mod tests {
 
     use super::*;
     use crate::Policy;
-    use crate::wire::{Node, NodeKind, Terms};
+    use crate::wire::Terms;
 
     fn strict() -> Plan {
         let policy = Policy::named("strict").unwrap().lifetime(Duration::from_secs(9));
@@ -47,6 +70,47 @@ mod tests {
         plan.terms.guest_bounds.cpus = Some(1.0);
         plan.terms.guest_bounds.cpu_time = Some(Duration::from_secs(5));
         plan
+    }
+
+    #[test]
+    fn a_sealed_launcher_mounts_one_set_of_packages_and_no_other_path() {
+        let bind = |at: &str, source: &str, access, idmap| Node {
+            at: at.into(),
+            kind: NodeKind::Bind { source: source.into(), access, idmap },
+        };
+        let set = |source| bind(PACKAGES, source, Access::Read, false);
+        let accepts = |folder: Option<&str>, plan: &Plan| {
+            let mut allowed = Allowed::default();
+            allowed.add(strict().into());
+            allowed.seal(folder.map(Into::into));
+            allowed.seal(Some("/etc".into()));
+            allowed.check(plan).is_ok()
+        };
+        let with = |nodes: &[Node]| Plan { nodes: nodes.into(), ..strict() };
+        let good = with(&[set("/cache/a.1")]);
+        assert!(accepts(Some("/cache"), &good) && !accepts(None, &good));
+        let sources = [
+            "/cache",
+            "/cache/",
+            "/cache/.",
+            "/cache/..",
+            "/cache/a/../..",
+            "/cache/a/b",
+            "/cache2/a",
+            "/cachea",
+            "/etc/a",
+        ];
+        let others = [
+            with(&[bind(PACKAGES, "/cache/a", Access::Write, false)]),
+            with(&[bind(PACKAGES, "/cache/a", Access::Device, false)]),
+            with(&[bind(PACKAGES, "/cache/a", Access::Read, true)]),
+            with(&[bind("/usr", "/cache/a", Access::Read, false)]),
+            with(&[set("/cache/a"), set("/cache/b")]),
+            Plan { terms: Terms { disk: 0, ..good.terms }, ..good.clone() },
+        ];
+        for plan in sources.map(|source| with(&[set(source)])).iter().chain(&others) {
+            assert!(!accepts(Some("/cache"), plan), "{:?} was accepted", plan.nodes);
+        }
     }
 
     #[test]
@@ -73,7 +137,7 @@ mod tests {
         ];
         let mut allowed = Allowed::default();
         allowed.add(strict().into());
-        allowed.seal();
+        allowed.seal(None);
         assert_eq!(
             allowed.check(&Plan { terms: Terms { disk: 4096, ..strict().terms }, ..strict() }),
             Ok(())

@@ -212,7 +212,7 @@ impl Launcher {
                     }
                     (ToLauncher::Create { .. }, None) => {}
                     (ToLauncher::Allow(plan), _) => self.allowed.add(plan),
-                    (ToLauncher::Seal, _) => self.allowed.seal(),
+                    (ToLauncher::Seal { packages }, _) => self.allowed.seal(packages),
                 }
                 true
             }

@@ -62,7 +62,6 @@ impl Policy {
     }
 
     /// For the operator's package index, which may be private or on the host's own loopback.
-    #[allow(dead_code)]
     pub(crate) fn allow_index_host(self, spec: &str) -> Self {
         self.allow_up_to(spec, Scope::Loopback)
     }

@@ -34,6 +34,9 @@ pub(super) struct Job {
     /// A program in the sandbox, and its arguments. No shell reads them.
     #[schema(min_items = 1)]
     pub command: Option<Vec<String>>,
+    /// Packages to install for `language`, such as `numpy==2.*`. Only `/v1/run` takes them.
+    #[schema(max_items = 64)]
+    pub packages: Option<Vec<String>>,
     /// More arguments.
     pub args: Option<Vec<String>>,
     /// All of the standard input.
@@ -124,13 +127,17 @@ impl Job {
         self.check_strings()?;
         let Some(command) = self.command.take() else {
             let (program, language) = self.program(stockade)?;
-            return Ok(Work::Program(with_options!(program, self), language));
+            return Ok(Work::Program(
+                with_options!(program, self).packages(self.packages.iter().flatten()),
+                language,
+            ));
         };
         let for_programs = [
             ("language", self.language.is_some()),
             ("code", self.code.is_some()),
             ("files", self.files.is_some()),
             ("entry", self.entry.is_some()),
+            ("packages", self.packages.is_some()),
         ];
         if let Some((field, _)) = for_programs.iter().find(|(_, is_given)| *is_given) {
             return Err(Failure::invalid(field, "it cannot go with command. Leave one out"));

@@ -9,6 +9,7 @@ mod health;
 mod job;
 mod limits;
 mod openapi;
+mod packages;
 mod piston;
 mod plan;
 mod run;

@@ -17,6 +17,8 @@ use crate::service::tenants::NamedPolicy;
 pub(super) struct Plan {
     task: Task,
     memory: u64,
+    /// What it needs while its packages are installed.
+    install_memory: Option<u64>,
     policy: Policy,
     record: Record,
 }
@@ -80,7 +82,17 @@ impl Plan {
         };
         let record = Record { caller: caller.clone(), live: live.cloned(), subject, is_open: false };
         // The task carries the narrower limits, so that all of a policy's requests share one shelf of the pool.
-        Ok(Self { task, memory, policy: policy.whole, record })
+        Ok(Self { task, memory, install_memory: None, policy: policy.whole, record })
+    }
+
+    /// For a job with packages, which are installed under these limits.
+    pub fn installing(self, limits: Option<Limits>) -> Self {
+        let Some(limits) = limits else { return self };
+        Self {
+            install_memory: limits.memory,
+            policy: self.policy.stage_limits(Stage::Install, limits),
+            ..self
+        }
     }
 
     /// The id that its audit line has.
@@ -89,19 +101,19 @@ impl Plan {
     }
 
     pub async fn run(mut self) -> Reply<ExecOutput> {
-        let claim = self.record.admit(self.memory).await?;
-        let result = match &self.record.live {
-            Some(live) => live.sandbox.exec(self.task).await,
+        let (claim, sandbox) = self.admit().await?;
+        let result = match sandbox {
+            Some(sandbox) => sandbox.exec(self.task).await,
             None => self.record.caller.tenant.stockade.run(&self.policy, self.task).await,
         };
         self.record.close(claim, result).await
     }
 
     pub async fn spawn(mut self) -> Reply<Running> {
-        let claim = self.record.admit(self.memory).await?;
+        let (claim, sandbox) = self.admit().await?;
         let start = async {
-            let sandbox = match &self.record.live {
-                Some(live) => live.sandbox.clone(),
+            let sandbox = match sandbox {
+                Some(sandbox) => sandbox,
                 None => self.record.caller.tenant.stockade.sandbox_for(&self.policy, &self.task).await?,
             };
             Ok((sandbox.spawn(self.task).await?, sandbox))
@@ -114,6 +126,21 @@ impl Plan {
                 Err(failure)
             }
         }
+    }
+
+    /// With the long-lived sandbox, or the one that has the job's packages.
+    async fn admit(&mut self) -> Reply<(Claim, Option<Sandbox>)> {
+        let tenant = self.record.caller.tenant.clone();
+        let need = Need::command(self.memory.max(self.install_memory.unwrap_or(0)));
+        let mut permit = tenant.account.admit(need).await?;
+        self.record.is_open = true;
+        let mut sandbox = self.record.live.as_ref().map(|live| live.sandbox.clone());
+        if self.install_memory.is_some() {
+            let made = tenant.stockade.sandbox_for(&self.policy, &self.task).await;
+            sandbox = Some(made.map_err(|error| self.record.fail(error))?);
+            permit.resize(self.memory);
+        }
+        Ok((Claim::new(permit, self.record.live.as_ref()), sandbox))
     }
 }
 
@@ -129,12 +156,6 @@ impl Running {
 }
 
 impl Record {
-    async fn admit(&mut self, memory: u64) -> Reply<Claim> {
-        let permit = self.caller.tenant.account.admit(Need::command(memory)).await?;
-        self.is_open = true;
-        Ok(Claim::new(permit, self.live.as_ref()))
-    }
-
     async fn close(mut self, claim: Claim, result: Result<ExecOutput, Error>) -> Reply<ExecOutput> {
         let result = result.map_err(|error| self.fail(error));
         result.iter().for_each(|out| self.write(&out.into()));

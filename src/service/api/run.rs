@@ -15,8 +15,9 @@ use super::Shared;
 use super::body::Json;
 use super::events::{Notice, Spelled};
 use super::gate::{Caller, Own};
-use super::job::{Encoding, Job};
+use super::job::{Encoding, Job, Work};
 use super::openapi::ExecOutput;
+use super::packages;
 use super::plan::{Plan, Running};
 use crate::service::failure::{Failure, Reply};
 use crate::service::live::Live;
@@ -102,7 +103,16 @@ pub(super) fn plan(
         ));
     }
     let work = job.work(&caller.service.stockade)?;
-    Ok((Plan::new(caller, route, live, policy, work)?, job.encoding.unwrap_or_default()))
+    let install = match (job.packages.as_deref().unwrap_or_default(), &work) {
+        ([_, ..], _) if live.is_some() => {
+            return Err(Failure::invalid("packages", "a sandbox gets them when it is made. Name them there"));
+        }
+        (specs @ [_, ..], Work::Program(_, language)) => {
+            Some(packages::check(caller, &policy.policy, language, specs)?)
+        }
+        _ => None,
+    };
+    Ok((Plan::new(caller, route, live, policy, work)?.installing(install), job.encoding.unwrap_or_default()))
 }
 
 async fn answer(headers: &HeaderMap, (plan, encoding): (Plan, Encoding)) -> Reply<Response> {

@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use super::body::Json;
 use super::gate::{Caller, Id};
 use super::limits::Narrowing;
+use super::packages;
 use crate::service::admission::Need;
 use crate::service::audit::timestamp;
 use crate::service::failure::{Failure, Reply};
@@ -21,6 +22,11 @@ pub(super) struct NewSandbox {
     limits: Option<Narrowing>,
     /// The id of a snapshot to fill the workspace from.
     snapshot: Option<String>,
+    /// Packages for all of its commands, such as `numpy==2.*`. A failed install is a 400.
+    #[schema(max_items = 64)]
+    packages: Option<Vec<String>>,
+    /// The language that `packages` are for.
+    language: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -64,13 +70,15 @@ pub(super) async fn create(
     let mut policy = tenant.grant().policy(new.policy.as_deref())?;
     policy.policy = new.limits.unwrap_or_default().apply(policy.policy)?;
     let vacancy = Vacancy::take(tenant)?;
+    let whole =
+        packages::for_sandbox(&caller, &policy.policy, new.language.as_deref(), new.packages.as_deref())
+            .await?;
     let (sandbox, filling) = match &new.snapshot {
-        None => (tenant.stockade.sandbox(&policy.policy).await?, None),
+        None => (tenant.stockade.sandbox(&whole).await?, None),
         Some(id) => {
             let disk = policy.policy.limits_of(Stage::Run).disk.unwrap_or(0);
             let permit = tenant.account.admit(Need::memory(disk.min(tenant.account.most_memory()))).await?;
-            let resumed =
-                caller.service.store.resume(&tenant.name, id, (&tenant.stockade, &policy.policy)).await;
+            let resumed = caller.service.store.resume(&tenant.name, id, (&tenant.stockade, &whole)).await;
             (resumed.map_err(|error| Failure::from(error).at("snapshot"))?, Some(permit))
         }
     };

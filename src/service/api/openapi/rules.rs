@@ -7,7 +7,10 @@ use super::pattern::{self, FILE, HEX, NAME, NO_NUL, VARIABLE};
 use crate::service::Service;
 
 /// The fields of which a job needs some and may have no other. Null stands for leaving one out.
-const CHOICES: [&str; 5] = ["language", "code", "files", "entry", "command"];
+const CHOICES: [&str; 6] = ["language", "code", "files", "entry", "packages", "command"];
+
+/// What the specs of all package managers have in common.
+const SPEC: &str = r"^[A-Za-z0-9@][A-Za-z0-9@/._*+!~^<>=,\[\]-]{0,199}$";
 
 pub fn tighten(schemas: &mut Value, service: &Service) {
     let installed = service.stockade.languages().iter().filter(|language| language.locate().is_ok());
@@ -30,6 +33,9 @@ pub fn tighten(schemas: &mut Value, service: &Service) {
 
     let mut fields = schemas["Job"]["properties"].take();
     fields["language"]["pattern"] = one_of(ours.collect()).into();
+    fields["packages"]["items"]["pattern"] = SPEC.into();
+    schemas["NewSandbox"]["properties"]["packages"] = fields["packages"].clone();
+    schemas["NewSandbox"]["properties"]["language"]["pattern"] = fields["language"]["pattern"].clone();
     fields["entry"]["pattern"] = NAME.into();
     fields["cwd"]["pattern"] = NO_NUL.into();
     fields["command"]["prefixItems"] = json!([{"type": "string", "pattern": NAME}]);
@@ -38,9 +44,9 @@ pub fn tighten(schemas: &mut Value, service: &Service) {
     fields["env"]["propertyNames"]["pattern"] = VARIABLE.into();
     fields["env"]["additionalProperties"]["pattern"] = NO_NUL.into();
     let forms = [
-        ("CodeJob", &["language", "code"][..], None),
-        ("FilesJob", &["language", "files"], Some("entry")),
-        ("CommandJob", &["command"], None),
+        ("CodeJob", &["language", "code"][..], &["packages"][..]),
+        ("FilesJob", &["language", "files"], &["entry", "packages"]),
+        ("CommandJob", &["command"], &[]),
     ];
     for (name, required, optional) in forms {
         schemas[name] = form(fields.clone(), required, optional);
@@ -52,12 +58,12 @@ pub fn tighten(schemas: &mut Value, service: &Service) {
     });
 }
 
-fn form(mut fields: Value, required: &[&str], optional: Option<&str>) -> Value {
+fn form(mut fields: Value, required: &[&str], optional: &[&str]) -> Value {
     for name in CHOICES {
         if required.contains(&name) {
             // The other type is null.
             fields[name]["type"] = fields[name]["type"][0].take();
-        } else if optional != Some(name) {
+        } else if !optional.contains(&name) {
             fields[name] = json!({"type": "null"});
         }
     }

@@ -1,0 +1,84 @@
+"""Holds the indexes' credentials, so that no package manager and no install script ever has them.
+
+It is a command of its own in the install sandbox. Each line of its input is an index's origin and the
+value of its Authorization header. It answers with one line: the local origins that stand for them.
+"""
+
+import contextlib
+import http.server
+import re
+import shutil
+import sys
+import threading
+import urllib.error
+import urllib.request
+
+ADDRESS = "127.0.1.1"
+PR_SET_DUMPABLE = 4
+
+
+def serve(origin: str, authorization: str) -> str:
+    scheme, host = origin.split("://")
+    usual_port = "(?::443)?" if scheme == "https" else "(?::80)?"
+    # An index may repeat the credentials in its links.
+    spelled = re.compile(rf"{scheme}://(?:[^/@\s\"]*@)?{re.escape(host)}{usual_port}(?=/)".encode())
+    # With no handler for redirects, the client follows them, and another host gets no credentials.
+    opener = urllib.request.OpenerDirector()
+    for kind in (urllib.request.ProxyHandler, urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+        opener.add_handler(kind())
+
+    def local(text: bytes) -> bytes:
+        return spelled.sub(own.encode(), text).replace(authorization.split()[-1].encode(), b"***")
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def log_message(self, format: str, *args: object) -> None:
+            """Nobody reads it, and a full pipe would stop the relay."""
+
+        def do_GET(self) -> None:
+            headers = {"Authorization": authorization, "Accept": self.headers.get("Accept", "*/*")}
+            try:
+                # The slash keeps a path from changing the host.
+                request = urllib.request.Request(f"{origin}/{self.path.lstrip('/')}", headers=headers)
+                answer = opener.open(request, timeout=60)
+            except urllib.error.URLError as error:
+                self.send_error(502, ascii(f"{host}: {error.reason}"))
+                return
+            with answer:
+                kind = answer.headers.get("Content-Type", "")
+                is_page = re.search("json|html|xml", kind)
+                self.send_response(answer.status)
+                self.send_header("Content-Type", kind)
+                if "Location" in answer.headers:
+                    self.send_header("Location", local(answer.headers["Location"].encode()).decode())
+                if answer.status == 200 and not is_page and "Content-Length" in answer.headers:
+                    self.send_header("Content-Length", answer.headers["Content-Length"])
+                self.end_headers()
+                # An error's page may quote the request.
+                if answer.status == 200 and is_page:
+                    self.wfile.write(local(answer.read()))
+                elif answer.status == 200:
+                    shutil.copyfileobj(answer, self.wfile)
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 128
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            """The client sees its connection close."""
+
+    server = Server((ADDRESS, 0), Handler)
+    own = f"http://{ADDRESS}:{server.server_port}"
+    threading.Thread(target=server.serve_forever).start()
+    return own
+
+
+# Landlock keeps the other commands out of this one's memory. This does too, where that is waived.
+with contextlib.suppress(ImportError):
+    import ctypes
+
+    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+origins = [serve(*line.rstrip("\n").split(" ", 1)) for line in sys.stdin]
+sys.stdout.write(" ".join(origins) + "\n")
+sys.stdout.flush()
+# Python starts no thread once the main one has ended.
+threading.Event().wait()

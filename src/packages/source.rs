@@ -1,0 +1,123 @@
+//! Where packages come from: indexes, with their credentials kept apart, and local folders.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::percent_decode_str;
+
+/// All that one manager installs from.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Sources {
+    /// Each with its role: an option of pip's, a key of npm's, or a NuGet source's name.
+    pub list: Vec<(String, Source)>,
+    /// Whether the manager's own index is wanted as well.
+    pub with_default: bool,
+    /// PEM, for the indexes' TLS.
+    pub certificates: String,
+    /// NuGet's `packageSourceMapping` element.
+    pub mapping: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Source {
+    Index(Index),
+    Folder(PathBuf),
+}
+
+/// It displays without its credentials.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Index {
+    pub is_tls: bool,
+    /// The host, with the port if one was given.
+    pub authority: String,
+    pub path: String,
+    /// The value of an `Authorization` header.
+    pub authorization: Option<String>,
+}
+
+impl Source {
+    /// A URL, or a folder, which starts from `base` if it is relative. The error never quotes `text`.
+    pub fn parse(text: &str, base: Option<&Path>) -> Result<Self, &'static str> {
+        let folder = match text.strip_prefix("file://") {
+            Some(path) => decoded(path).into(),
+            None if text.contains("://") => return Index::parse(text).map(Self::Index),
+            None => PathBuf::from(text),
+        };
+        let folder = base.map_or(folder.clone(), |base| base.join(&folder));
+        match std::path::absolute(&folder) {
+            Ok(whole) if !text.is_empty() && (base.is_some() || folder.is_absolute()) => {
+                Ok(Self::Folder(whole))
+            }
+            _ => Err("write an http or https URL, or a folder's absolute path"),
+        }
+    }
+}
+
+impl Index {
+    pub fn parse(url: &str) -> Result<Self, &'static str> {
+        let (is_tls, rest) = match url.split_once("://") {
+            Some(("https", rest)) => (true, rest),
+            Some(("http", rest)) => (false, rest),
+            _ => return Err("an index's URL starts with https:// or http://"),
+        };
+        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let (user, authority) = authority.rsplit_once('@').map_or((None, authority), |(a, b)| (Some(a), b));
+        let is_plain =
+            |text: &str, marks: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c));
+        let port = port_of(authority).map(str::parse::<u16>);
+        if url.len() > 8192
+            || authority.is_empty()
+            || port.is_some_and(|port| port.is_err())
+            || !is_plain(authority, ".-_:[]")
+            || !is_plain(path, "/.-_~%+@:=,")
+        {
+            return Err("an index's URL has a host, a plain path, no query and at most 8192 bytes. \
+                        Percent-encode its other characters");
+        }
+        let authorization = user.map(|user| match user.split_once(':').unwrap_or((user, "")) {
+            ("", token) => format!("Bearer {}", decoded(token)),
+            (name, password) => basic(&decoded(name), &decoded(password)),
+        });
+        Ok(Self { is_tls, authority: authority.to_ascii_lowercase(), path: path.into(), authorization })
+    }
+
+    pub fn origin(&self) -> String {
+        format!("{}://{}", if self.is_tls { "https" } else { "http" }, self.authority)
+    }
+
+    /// `HOST:PORT`, as an allowlist takes it.
+    pub fn endpoint(&self) -> String {
+        match port_of(&self.authority) {
+            Some(_) => self.authority.clone(),
+            None => format!("{}:{}", self.authority, if self.is_tls { 443 } else { 80 }),
+        }
+    }
+}
+
+pub(super) fn basic(name: &str, password: &str) -> String {
+    format!("Basic {}", BASE64_STANDARD.encode(format!("{name}:{password}")))
+}
+
+fn port_of(authority: &str) -> Option<&str> {
+    authority.rsplit_once(':').map(|(_, port)| port).filter(|port| !port.ends_with(']'))
+}
+
+fn decoded(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into()
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Index(index) => write!(f, "{}{}", index.origin(), index.path),
+            Self::Folder(folder) => folder.display().fmt(f),
+        }
+    }
+}
+
+impl fmt::Debug for Index {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.origin(), self.path)
+    }
+}

@@ -1,0 +1,99 @@
+//! What an install script, and the program after it, cannot get at.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+use stockade::{Program, Stage, Status};
+
+use crate::command::{Launch, Scene, assert_has};
+use crate::index::{ENCODED, Index, PASSWORD};
+use crate::support;
+
+#[test]
+fn an_install_script_gets_nothing_of_the_callers_and_no_credentials() {
+    let (scene, canaries, listener) = (Scene::new(), support::public_folder(), Index::empty(false));
+    std::fs::write(canaries.path().join("canary"), "of the host").unwrap();
+    let index = Index::aimed_at(true, canaries.path(), listener.port);
+    // The run stage has all that the script tries.
+    let policy = format!(
+        "env.CANARY = 'x'\nfilesystem.write = [{:?}]\nnetwork.allow = ['127.0.0.1:{}']\npackages.pip = '{}'",
+        canaries.path(),
+        listener.port,
+        index.with_password("/simple")
+    );
+    let npmrc = format!("registry={}\n//127.0.0.1:{}/:_authToken={PASSWORD}", index.url("/npm/"), index.port);
+    scene.write("own.toml", policy).write(".npmrc", npmrc);
+    scene.write("a.py", "print(open('/packages/python/report.json').read())");
+    scene.write("a.js", "console.log(JSON.stringify(require('nosy/report.json')))");
+    for (file, manager) in [("a.py", "pip"), ("a.js", "npm")] {
+        let ended = scene.at_home(&format!("run --policy own.toml --package nosy {file}")).finish();
+        let report: Value = serde_json::from_str(ended.ok()).unwrap();
+        assert_eq!((&report["worked"], &report["relays"]), (&json!(["scratch"]), &json!(["shut"])), "{file}");
+        let loot = report["loot"].to_string();
+        assert_has(&loot, &[manager, "http://127.0.1.1:"]);
+        assert!(!loot.contains(PASSWORD) && !loot.contains(ENCODED), "{file} got the credentials");
+    }
+    assert_eq!((listener.asked(), std::fs::read_dir(canaries.path()).unwrap().count()), (vec![], 1));
+    let mut search = Command::new("grep");
+    search.args(["-R", "-l", "-e", PASSWORD, "-e", ENCODED]).arg(scene.path(".cache"));
+    assert_eq!(search.output().unwrap().status.code(), Some(1));
+    for set in scene.sets() {
+        assert!(scene.path(format!(".cache/stockade/packages-1/{set}/link")).symlink_metadata().is_err());
+    }
+}
+
+#[test]
+fn credentials_are_in_no_failure_and_no_printed_policy() {
+    let (scene, index) = (Scene::new(), Index::empty(true));
+    scene.write("own.toml", format!("packages.npm = '{}'", index.with_password("/npm/")));
+    for (words, part) in [
+        ("run --policy own.toml --package absent -l js -c 1", "404"),
+        ("policy show --policy own.toml", "/npm/"),
+    ] {
+        let ended = scene.at_home(words).finish();
+        let said = format!("{}{}", ended.stdout(), ended.stderr);
+        assert!(said.contains(part) && !said.contains(PASSWORD) && !said.contains(ENCODED), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn the_run_stage_has_no_index_no_credentials_and_cannot_change_the_set() {
+    let (scene, index) = (Scene::new(), Index::new(true));
+    let policy = format!("packages.pip = '{}'", index.with_password("/simple")).parse().unwrap();
+    let stockade = scene.stockade().await;
+    let policy = stockade.install(&policy, "python", ["words"]).await.unwrap();
+    index.asked();
+    let code = "
+import os, sys, urllib.request, words
+os.environ['no_proxy'] = ''
+for attempt in (lambda: urllib.request.urlopen(sys.argv[1]), lambda: open(words.__file__, 'a'), lambda: os.mkdir('/packages/x')):
+    try: attempt()
+    except OSError as error: print(os.strerror(getattr(error, 'reason', error).errno))
+print(os.environ, file=sys.stderr)";
+    let out =
+        stockade.run(&policy, Program::new("python", code).arg(index.url("/simple/words/"))).await.unwrap();
+    assert_eq!(out.stdout.text(), "Connection refused\nRead-only file system\nRead-only file system\n");
+    assert!(out.stderr.text().contains("/packages/python") && !out.stderr.text().contains(PASSWORD));
+    assert_eq!(index.asked(), [""; 0]);
+}
+
+#[tokio::test]
+async fn an_install_script_is_held_to_the_install_limits() {
+    let (scene, index) = (Scene::new(), Index::new(false));
+    let policy = index.policy("[limits.install]\ntimeout = '2s'");
+    let out =
+        scene.stockade().await.run(&policy, Program::new("python", "").packages(["sleeper"])).await.unwrap();
+    assert_eq!((out.stage, out.status, scene.sets().len()), (Stage::Install, Status::TimedOut, 0));
+}
+
+#[test]
+fn a_download_host_is_reached_only_when_the_policy_lists_it() {
+    let (scene, files, index) = (Scene::new(), Index::new(false), Index::empty(false));
+    std::fs::rename(files.path("simple"), index.path("simple")).unwrap();
+    let run = || scene.at_home("run --policy own.toml --package words -l python -c 1").finish();
+    scene.write("own.toml", index.table());
+    assert_has(&run().stderr, &[&format!("127.0.0.1:{}", files.port), "download_hosts"]);
+    assert_eq!(files.asked(), [""; 0]);
+    scene.write("own.toml", format!("{}download_hosts = ['127.0.0.1:{}']", index.table(), files.port));
+    run().ok();
+}
