@@ -24,6 +24,8 @@ pub(crate) enum Reason {
     NotAHost,
     Private,
     Guarded,
+    /// Either of the last two, in the sandbox that installs packages.
+    NotPublicForDownloads,
     /// The traffic named this host, on a connection to another.
     OtherHost,
     /// The traffic named no host, or hid it.
@@ -32,6 +34,15 @@ pub(crate) enum Reason {
 }
 
 impl Reason {
+    /// The same for an install, which `[network]` does not govern.
+    pub fn for_downloads(self) -> Self {
+        match self {
+            Self::NotListed => Self::NotForDownloads,
+            Self::Private | Self::Guarded => Self::NotPublicForDownloads,
+            other => other,
+        }
+    }
+
     /// Why `name` was refused, and what would allow it.
     pub fn explain(self, name: &str) -> String {
         let why = match self {
@@ -45,6 +56,9 @@ impl Reason {
             }
             Self::Guarded => "it resolves to a loopback, link-local or reserved address. \
                               Allow that address too, with --allow-host ADDRESS:PORT"
+                .into(),
+            Self::NotPublicForDownloads => "it resolves to an address that is not public. \
+                                            List that address too under [packages] download_hosts in a policy"
                 .into(),
             Self::OtherHost => {
                 "a Host header or TLS server name gave it on a connection to another host".into()

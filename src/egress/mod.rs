@@ -6,12 +6,6 @@
 //!
 //! A sandbox whose policy lists a host has a [`Proxy`]. That is a thread while any of its commands runs,
 //! and nothing in between, so it depends on no caller's runtime and no connection outlives the commands.
-//!
-//! To give one sandbox other hosts, derive its policy. `Policy::without_network` empties the list.
-//! `Policy::allow_index_host("host:port")` adds a host that may be private or on the host's loopback, and
-//! if it is spelled `localhost` or as a loopback address, nothing in that sandbox bypasses the proxy.
-//! A restricted launcher needs the derived policy preloaded, with any host: a plan says only whether
-//! there is a list.
 
 pub(crate) mod certificates;
 mod connection;
@@ -33,7 +27,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub(crate) use certificates::only_certificates;
 pub(crate) use fault::{Fault, Reason};
-use route::Router;
+use route::{Lookups, Router};
 use server::{Caps, Server};
 use upstream::Upstream;
 pub(crate) use variables::variables;
@@ -49,6 +43,7 @@ const MAX_DENIALS: usize = 32;
 #[derive(Debug)]
 pub(crate) struct Outside {
     upstream: Arc<Upstream>,
+    lookups: Lookups,
     /// The certificates that a sandbox would otherwise lack, and the variables that name them.
     pub nodes: Vec<Node>,
     pub env: Vec<(OsString, OsString)>,
@@ -59,7 +54,7 @@ impl Outside {
     pub fn survey(system: &[Node]) -> Result<Self> {
         let upstream = Arc::new(Upstream::new(|name| std::env::var(name).ok())?);
         let (nodes, env) = certificates::survey(system, |name| std::env::var_os(name))?;
-        Ok(Self { upstream, nodes, env })
+        Ok(Self { upstream, lookups: Lookups::default(), nodes, env })
     }
 }
 
@@ -85,8 +80,11 @@ pub(crate) struct Visit<'a> {
 }
 
 impl Proxy {
-    pub fn new(policy: &Policy, outside: &Outside) -> Self {
-        Self::with(Router::new(policy.clone(), outside.upstream.clone()), Caps::USUAL)
+    pub fn new(policy: &Policy, outside: &Outside, group: Option<u64>) -> Self {
+        Self::with(
+            Router::new(policy.clone(), outside.upstream.clone(), outside.lookups.of(group)),
+            Caps::USUAL,
+        )
     }
 
     fn with(router: Router, caps: Caps) -> Self {

@@ -1,8 +1,9 @@
 //! From a target to a socket: check it, resolve it once, check each address, and connect to one of those.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
@@ -11,12 +12,14 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::upstream::{Hop, Traffic, Upstream};
-use super::{Fault, Reason};
+use super::{Fault, Reason, lock};
 use crate::Policy;
 use crate::policy::network::{Host, Scope, Target, scope};
 
 /// Each blocks a thread, which cannot be stopped.
 pub(super) const MAX_LOOKUPS: usize = 4;
+/// A lookup outlasts its sandbox, so a tenant's short runs could otherwise pile up any number.
+pub(super) const MAX_GROUP_LOOKUPS: usize = 64;
 const MAX_ADDRESSES: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(20);
 /// Behind a proxy, the host may have no name server that answers.
@@ -31,13 +34,30 @@ pub(super) struct Router {
     policy: Policy,
     upstream: Arc<Upstream>,
     pub resolver: Resolver,
-    lookups: Arc<Semaphore>,
+    /// The sandbox's places, and its group's.
+    lookups: [Arc<Semaphore>; 2],
+}
+
+/// Each group's places for lookups, for as long as a sandbox or a lookup uses them.
+#[derive(Debug, Default)]
+pub(super) struct Lookups(Mutex<HashMap<Option<u64>, Weak<Semaphore>>>);
+
+impl Lookups {
+    pub fn of(&self, group: Option<u64>) -> Arc<Semaphore> {
+        let mut groups = lock(&self.0);
+        groups.get(&group).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let places = Arc::new(Semaphore::new(MAX_GROUP_LOOKUPS));
+            groups.retain(|_, places| places.strong_count() > 0);
+            groups.insert(group, Arc::downgrade(&places));
+            places
+        })
+    }
 }
 
 impl Router {
-    pub fn new(policy: Policy, upstream: Arc<Upstream>) -> Self {
+    pub fn new(policy: Policy, upstream: Arc<Upstream>, group_lookups: Arc<Semaphore>) -> Self {
         let resolver = |name: &str| Ok((name, 0).to_socket_addrs()?.map(|found| found.ip()).collect());
-        Self { policy, upstream, resolver, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
+        Self { policy, upstream, resolver, lookups: [Arc::new(Semaphore::new(MAX_LOOKUPS)), group_lookups] }
     }
 
     /// A socket to `target`, or to the host's proxy if one comes with it.
@@ -81,8 +101,11 @@ impl Router {
             Host::Name(name) => (name.clone(), self.resolver),
         };
         let lookup = async {
-            let place = self.lookups.clone().acquire_owned().await.map_err(io::Error::other)?;
-            tokio::task::spawn_blocking(move || (resolver(&name), place).0).await?
+            let mut places = Vec::new();
+            for lookups in self.lookups.clone() {
+                places.push(lookups.acquire_owned().await.map_err(io::Error::other)?);
+            }
+            tokio::task::spawn_blocking(move || (resolver(&name), places).0).await?
         };
         timeout(patience, lookup).await?
     }

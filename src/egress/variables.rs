@@ -10,10 +10,7 @@ pub(crate) fn variables(policy: &Policy) -> Vec<(OsString, OsString)> {
     if !policy.has_network() {
         return Vec::new();
     }
-    let (bypass, java_bypass) = match policy.allowlist().has_loopback_index() {
-        true => ("", ""),
-        false => ("localhost,127.0.0.1,::1", "localhost|127.0.0.1|[::1]"),
-    };
+    let (bypass, java_bypass) = ("localhost,127.0.0.1,::1", "localhost|127.0.0.1|[::1]");
     let url = format!("http://{PROXY}");
     let java = ["http", "https"]
         .map(|scheme| format!("-D{scheme}.proxyHost={} -D{scheme}.proxyPort={}", PROXY.ip(), PROXY.port()));

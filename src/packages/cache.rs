@@ -3,14 +3,20 @@
 //! A set is the folder `packages-1/TENANT.KEY`, which is written as `TENANT.KEY.draft` and renamed. Beside
 //! it, `TENANT.KEY.lock` holds its size, and its time is that of the last use. Users hold that file's
 //! shared lock, and whoever makes or removes the set holds it alone. No guest sees that file.
+//!
+//! A policy may have let a guest write here all the same, so no file is opened through a link.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+
+use rustix::fs::OFlags;
+
+use crate::workspace::{Origin, own_link};
 
 /// The number is the format's version. Another version has another folder.
 const FOLDER: &str = "packages-1";
@@ -51,7 +57,7 @@ impl Cache {
             || folder.uid() != rustix::process::geteuid().as_raw()
             || folder.mode() & 0o022 != 0
         {
-            return Err(io::Error::other("it is a link, or another user can write to it"));
+            return Err(io::Error::other("it is a link, or another user owns it or can write to it"));
         }
         let is_there = || self.path(name).is_dir();
         let was_there = is_there();
@@ -67,27 +73,27 @@ impl Cache {
 
     /// An empty folder for a missing set's files.
     pub fn draft(&self, name: &str) -> io::Result<File> {
-        let draft = self.clear_draft(name)?;
-        fs::create_dir(&draft)?;
-        File::open(draft)
+        fs::create_dir(self.clear_draft(name)?)?;
+        self.open_draft(name)
     }
 
     /// Puts the draft in place, and shares the lease. `files` are the regular files that were written to it.
     pub fn publish(&self, name: &str, lease: &Lease, files: &[PathBuf]) -> io::Result<()> {
-        let draft = self.path(&format!("{name}.draft"));
+        let draft = self.open_draft(name)?;
         let paths: BTreeSet<_> =
             files.iter().flat_map(|file| file.ancestors()).chain([Path::new("")]).collect();
         let mut size = 0;
-        for path in paths.into_iter().map(|path| draft.join(path)) {
+        for path in paths {
+            let file = Origin::beneath(&draft).handle(&Path::new(".").join(path), OFlags::empty())?;
             // Whatever the umask, a guest with any uid must read it. The folder above keeps host users out.
-            let found = fs::symlink_metadata(&path)?;
+            let found = file.metadata()?;
             let mode = if found.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
-            fs::set_permissions(path, Permissions::from_mode(mode))?;
+            fs::set_permissions(own_link(&file), Permissions::from_mode(mode))?;
             size += found.len().max(1).next_multiple_of(BLOCK);
         }
         lease.0.write_all_at(format!("{size:020}\n").as_bytes(), 0)?;
         rustix::fs::syncfs(&lease.0)?;
-        fs::rename(draft, self.path(name))?;
+        fs::rename(self.path(&format!("{name}.draft")), self.path(name))?;
         lease.0.lock_shared()
     }
 
@@ -99,12 +105,9 @@ impl Cache {
             let file = entry?.file_name().to_string_lossy().into_owned();
             let name = file.strip_suffix(".lock").filter(|name| name.split('.').next() == Some(tenant));
             let Some(name) = name else { continue };
-            let Ok(used) = fs::metadata(self.path(&file)).and_then(|found| found.modified()) else {
-                continue;
-            };
-            let size =
-                fs::read_to_string(self.path(&file)).ok().and_then(|text| text.trim().parse::<u64>().ok());
-            sets.push((used, name.to_owned(), size.unwrap_or(0)));
+            let Ok((lock, found)) = self.open_lock(name, OFlags::RDONLY) else { continue };
+            let size = io::read_to_string(lock.take(BLOCK)).ok().and_then(|text| text.trim().parse().ok());
+            sets.push((found.modified()?, name.to_owned(), size.unwrap_or(0)));
         }
         sets.sort();
         let mut total = sets.iter().fold(0, |total: u64, (.., size)| total.saturating_add(*size));
@@ -125,14 +128,21 @@ impl Cache {
     }
 
     fn lock(&self, name: &str, how: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<Lease>> {
-        let path = self.path(&format!("{name}.lock"));
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        let (file, _) = self.open_lock(name, OFlags::RDWR | OFlags::CREATE)?;
         match how(&file) {
             // A file that was removed meanwhile guards nothing.
             Ok(()) => Ok((file.metadata()?.nlink() > 0).then_some(Lease(file))),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(cause)) => Err(cause),
         }
+    }
+
+    fn open_lock(&self, name: &str, flags: OFlags) -> io::Result<(File, fs::Metadata)> {
+        Origin::beneath(&self.above).regular(format!("{FOLDER}/{name}.lock").as_ref(), flags)
+    }
+
+    fn open_draft(&self, name: &str) -> io::Result<File> {
+        Origin::beneath(&self.above).listing(format!("{FOLDER}/{name}.draft").as_ref())
     }
 
     fn clear_draft(&self, name: &str) -> io::Result<PathBuf> {
@@ -190,6 +200,37 @@ mod tests {
         drop(held);
         cache.evict("a", 0).unwrap();
         assert_eq!(names(&cache), "ab.other ab.other.lock");
+    }
+
+    #[test]
+    fn no_link_in_the_cache_is_followed_and_no_fifo_waited_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, canary) = (Cache::open(folder.path()).unwrap(), folder.path().join("canary"));
+        fs::write(&canary, "whole").and(fs::set_permissions(&canary, Permissions::from_mode(0o600))).unwrap();
+        let Claim::Missing(lease) = cache.claim("a.swapped").unwrap() else { panic!("it is not missing") };
+        cache.draft("a.swapped").unwrap();
+        for link in ["a.linked.lock", "a.swapped.draft/file"] {
+            std::os::unix::fs::symlink(&canary, cache.real.join(link)).unwrap();
+        }
+        assert!(cache.claim("a.linked").is_err());
+        assert!(cache.publish("a.swapped", &lease, &["file".into()]).is_err());
+        assert_eq!(canary.metadata().unwrap().mode() & 0o777, 0o600);
+        rustix::fs::mkfifoat(rustix::fs::CWD, cache.real.join("a.fifo.lock"), rustix::fs::Mode::RWXU)
+            .unwrap();
+        cache.evict("a", 0).unwrap();
+    }
+
+    #[test]
+    fn the_longest_path_fits_beneath_the_longest_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, name) = (Cache::open(folder.path()).unwrap(), format!("{0}.{0}", "a".repeat(64)));
+        let Claim::Missing(lease) = cache.claim(&name).unwrap() else { panic!("it is not missing") };
+        let (draft, path) = (cache.draft(&name).unwrap(), PathBuf::from_iter(vec!["b".repeat(249); 16]));
+        Origin::beneath(&draft).make_folders(&path, &mut 0).unwrap();
+        cache.publish(&name, &lease, &[path]).unwrap();
+        drop(lease);
+        cache.evict("a".repeat(64).as_str(), 0).unwrap();
+        assert_eq!(names(&cache), "");
     }
 
     #[test]

@@ -86,9 +86,7 @@ impl Install<'_> {
         let _relay = self.relay(&sandbox, &mut sources, networked).await?;
         let command = networked(self.script("install")?).args(self.arguments(&sources)).args(specs);
         let mut out = sandbox.install(command).await?;
-        for denial in out.denials.iter_mut().filter(|denial| denial.reason == Some(Reason::NotListed)) {
-            denial.reason = Some(Reason::NotForDownloads);
-        }
+        out.denials.iter_mut().for_each(|denial| denial.reason = denial.reason.map(Reason::for_downloads));
         Ok(if out.success() { Ok(sandbox) } else { Err(out.into()) })
     }
 

@@ -99,11 +99,13 @@ impl Installer {
         let specs = spec::checked(manager, specs)?;
         let (cache, sources) = (self.cache()?, self.sources(policy, manager)?);
         let places = Vec::from_iter(sources.list.iter().map(|(role, source)| format!("{role} {source}")));
+        // With no credentials in it: a guest can read the name of its set's folder.
         let key = (
             owner.salt,
             manager.to_string(),
             language.fingerprint()?,
             places,
+            policy.packages().download_hosts(),
             sources.with_default,
             &sources.mapping,
             &specs,
@@ -129,21 +131,27 @@ impl Installer {
             }
         };
 
+        let evict = || {
+            let (owner, limit) = (owner.clone(), policy.packages().cache);
+            on_thread(&cache, move |cache| cache.evict(owner.prefix(), limit))
+        };
+        // Before as well, or a caller who always leaves early would fill the disk.
+        evict().await?;
         let made = async {
             let sandbox = match (Install { stockade, policy, language, manager }).run(sources, &specs).await?
             {
                 Ok(sandbox) => sandbox,
                 Err(out) => return Ok(Installed::Failed(out)),
             };
-            let files = sandbox.export_into(cache.draft(&name).map_err(unusable)?, PACKAGES.as_ref()).await?;
+            let files = sandbox.export_into(cache.draft(&name).map_err(unusable)?, PACKAGES.as_ref()).await;
+            let files = files.map_err(|error| error.within("cannot keep the installed packages"))?;
             drop(sandbox);
             let name = name.clone();
             let lease = on_thread(&cache, move |cache| cache.publish(&name, &lease, &files).map(|()| lease));
             Ok(ready(specs, lease.await?))
         };
         let made = made.await;
-        let (owner, limit) = (owner.clone(), policy.packages().cache);
-        on_thread(&cache, move |cache| cache.evict(owner.prefix(), limit)).await.and(made)
+        evict().await.and(made)
     }
 
     fn cache(&self) -> Result<Arc<Cache>> {

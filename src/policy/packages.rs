@@ -63,6 +63,10 @@ impl Packages {
         Ok(())
     }
 
+    pub fn download_hosts(&self) -> Vec<String> {
+        self.download_hosts.iter().map(Pattern::to_string).collect()
+    }
+
     /// Without credentials.
     pub(super) fn table(&self) -> Table {
         let shown = |manager| self.indexes.get(&manager).map(|source| Spelled(source.to_string()));

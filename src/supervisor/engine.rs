@@ -21,7 +21,7 @@ use crate::{Command, Error, ErrorCode, ExecOutput, Language, Layer, Policy, Resu
 #[derive(Debug, Clone)]
 pub struct Stockade {
     pub(super) engine: Arc<Engine>,
-    group: Option<u64>,
+    pub(super) group: Option<u64>,
     pub(super) owner: Owner,
     /// The pool holds sandboxes and they hold the engine, so only the caller's handles hold the pool.
     pool: Option<Arc<Keeper>>,
@@ -133,7 +133,8 @@ impl Stockade {
     /// same limits or narrower ones.
     ///
     /// This process can then give up root. Whoever takes it over gets no mount, system call or limit
-    /// that these policies lack. Toolchains are not looked for again, and a launcher that dies is not
+    /// that these policies lack, beyond those of the sandboxes that install their packages if there is a
+    /// [cache](Builder::package_cache). Toolchains are not looked for again, and a launcher that dies is not
     /// replaced: see [`stopped`](Self::stopped).
     pub async fn restrict_to(&self, policies: &[Policy]) -> Result<()> {
         let launcher = self.engine.launcher.lock().await;

@@ -31,8 +31,8 @@ pub(super) struct Design {
 }
 
 impl Design {
-    pub fn proxy(&self) -> Option<Proxy> {
-        self.outside.as_ref().map(|outside| Proxy::new(&self.policy, outside))
+    pub fn proxy(&self, group: Option<u64>) -> Option<Proxy> {
+        self.outside.as_ref().map(|outside| Proxy::new(&self.policy, outside, group))
     }
 }
 

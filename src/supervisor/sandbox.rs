@@ -96,11 +96,11 @@ impl Sandbox {
         let Design { policy, plan, environment, is_one_shot, .. } = design.clone();
         let notes = Notes::new(&plan);
         Self(Arc::new(Shared {
+            proxy: design.proxy(stockade.group),
             stockade,
             launcher,
             channel: Leash(channel),
             standby: Mutex::default(),
-            proxy: design.proxy(),
             policy,
             environment,
             plan,
@@ -127,7 +127,7 @@ impl Sandbox {
             false => shared.channel.0.send(&claim, &[]).ok()?,
         }
         shared.notes = Notes::new(&plan);
-        shared.proxy = design.proxy();
+        shared.proxy = design.proxy(shared.stockade.group);
         (shared.policy, shared.plan, shared.environment) = (policy, plan, environment);
         shared.standby = Some(standby).into();
         Some(self)

@@ -31,6 +31,7 @@ pub use inspect::{DirEntry, FileKind, Metadata};
 pub use manifest::Manifest;
 pub(crate) use marks::Notes;
 pub(crate) use names::tidy;
+pub(crate) use open::{Origin, own_link};
 pub use patch::{Change, ChangeKind};
 pub use snapshot::{Snapshot, Snapshots};
 pub use transfer::{FileReader, FileWriter};

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 /// Where paths start, and which links they may follow from there.
 #[derive(Clone, Copy)]
-pub(super) struct Origin<'a> {
+pub(crate) struct Origin<'a> {
     folder: BorrowedFd<'a>,
     resolve: ResolveFlags,
 }
@@ -129,7 +129,7 @@ pub(super) fn check_regular(metadata: &Metadata) -> io::Result<()> {
 }
 
 /// A path to exactly this open file, for the system calls that take no descriptor.
-pub(super) fn own_link(file: &File) -> PathBuf {
+pub(crate) fn own_link(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
-use stockade::{Program, Stage, Status};
+use stockade::{Pool, Program, Stage, Status};
 
 use crate::command::{Launch, Scene, assert_has};
 use crate::index::{ENCODED, Index, PASSWORD};
@@ -66,7 +66,7 @@ async fn the_run_stage_has_no_index_no_credentials_and_cannot_change_the_set() {
     let code = "
 import os, sys, urllib.request, words
 os.environ['no_proxy'] = ''
-for attempt in (lambda: urllib.request.urlopen(sys.argv[1]), lambda: open(words.__file__, 'a'), lambda: os.mkdir('/packages/x')):
+for attempt in (lambda: urllib.request.urlopen(sys.argv[1]), lambda: os.remove(words.__file__), lambda: os.mkdir('/packages/x')):
     try: attempt()
     except OSError as error: print(os.strerror(getattr(error, 'reason', error).errno))
 print(os.environ, file=sys.stderr)";
@@ -91,9 +91,57 @@ fn a_download_host_is_reached_only_when_the_policy_lists_it() {
     let (scene, files, index) = (Scene::new(), Index::new(false), Index::empty(false));
     std::fs::rename(files.path("simple"), index.path("simple")).unwrap();
     let run = || scene.at_home("run --policy own.toml --package words -l python -c 1").finish();
-    scene.write("own.toml", index.table());
-    assert_has(&run().stderr, &[&format!("127.0.0.1:{}", files.port), "download_hosts"]);
-    assert_eq!(files.asked(), [""; 0]);
-    scene.write("own.toml", format!("{}download_hosts = ['127.0.0.1:{}']", index.table(), files.port));
+    let (address, name) = (format!("127.0.0.1:{}", files.port), format!("localhost:{}", files.port));
+    scene.write("own.toml", format!("{}download_hosts = ['{address}']", index.table()));
     run().ok();
+    files.asked();
+
+    // Nor does the cache give this policy what came from there.
+    scene.write("own.toml", index.table());
+    assert_has(&run().stderr, &[&format!("{address}: it is not the index"), "download_hosts"]);
+
+    let page = index.path("simple/words/index.html");
+    std::fs::write(&page, std::fs::read_to_string(&page).unwrap().replace(&address, &name)).unwrap();
+    scene.write("own.toml", format!("{}download_hosts = ['{name}']", index.table()));
+    assert_has(&run().stderr, &[&format!("{name}: it resolves"), "that address too under [packages]"]);
+    assert_eq!(files.asked(), [""; 0]);
+}
+
+#[tokio::test]
+async fn installs_that_are_abandoned_do_not_pile_up_in_the_cache() {
+    let (scene, index) = (Scene::new(), Index::new(false));
+    let (stockade, policy) = (scene.stockade().await, index.policy(""));
+    let cache = scene.path(".cache/stockade/packages-1");
+    let names = || Vec::from_iter(cache.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()));
+    let mut left = Vec::new();
+    for spec in ["sleeper", "sleeper==1.0"] {
+        tokio::select! {
+            ended = stockade.install(&policy, "python", [spec]) => panic!("it ended: {ended:?}"),
+            () = support::until("only its own lock is there", || names().len() == 1 && names() != left) => {}
+        }
+        // As if it had got as far as its files.
+        left = names();
+        std::fs::create_dir_all(left[0].with_extension("draft").join("python")).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn neither_the_pool_nor_a_template_passes_a_set_on() {
+    let (scene, index) = (Scene::new(), Index::new(false));
+    let builder = support::builder().package_cache(scene.path("cache")).pool(Pool::new());
+    let (stockade, policy) = (builder.build().await.unwrap(), index.policy(""));
+    let (acme, bolt) = (stockade.tenant("acme").unwrap(), stockade.tenant("bolt").unwrap());
+    let look = || Program::new("python", "import glob; print(*sorted(glob.glob('/packages/python/*-info')))");
+    let (words, greeter) = ("/packages/python/words-1.0.dist-info", "/packages/python/greeter-1.0.dist-info");
+    // The second sandbox of a tree makes a template, and the third takes it.
+    for _ in 0..3 {
+        for (tenant, spec, has) in
+            [(&acme, "greeter", &*format!("{greeter} {words}")), (&bolt, "words", words)]
+        {
+            tenant.prepare(&policy, look()).await.unwrap();
+            assert_eq!(tenant.run(&policy, look().packages([spec])).await.unwrap().stdout.text().trim(), has);
+            assert_eq!(tenant.run(&policy, look()).await.unwrap().stdout.text(), "\n");
+        }
+    }
+    assert_eq!(stockade.pool_stats().hits, 6);
 }

@@ -1,5 +1,6 @@
 //! Each package manager, as a user would try it.
 
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use stockade::{Command, ErrorCode, Program, Stage};
 
 use crate::GREET;
@@ -76,6 +77,26 @@ fn a_failed_install_is_a_result_and_leaves_nothing() {
     assert_eq!((ended.code, out["stage"].as_str()), (1, Some("install")));
     assert_has(out["stderr"].as_str().unwrap(), &["No matching distribution found for absent"]);
     assert_eq!(scene.sets(), [""; 0]);
+}
+
+#[test]
+fn a_terminal_shows_the_progress_of_an_install_and_is_left_clean() {
+    let (scene, index) = (Scene::new(), Index::new(false));
+    scene.write("own.toml", index.table() + "[limits.install]\ntimeout = '1s'");
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = openpt(flags).unwrap();
+    unlockpt(&master).unwrap();
+    let mut run = scene.at_home("run --policy own.toml --package sleeper -l python -c 1");
+    assert_eq!(run.stderr(ioctl_tiocgptpeer(&master, flags).unwrap()).finish().code, 124);
+    let mut shown = String::new();
+    while !shown.contains("[limits.install]") {
+        let mut bytes = [0; 4096];
+        let count = rustix::io::read(&master, &mut bytes).unwrap();
+        shown += &String::from_utf8_lossy(&bytes[..count]);
+        // With no writer left, a read fails and does not wait.
+        run.stderr(std::process::Stdio::null());
+    }
+    assert_has(&shown, &["\rstockade: [", "s] installing sleeper\x1b[K\r\x1b[K"]);
 }
 
 #[test]

@@ -52,6 +52,35 @@ fn lookups_that_hang_are_capped_and_hold_up_no_end() {
 }
 
 #[test]
+fn lookups_that_outlast_their_sandboxes_are_capped_for_each_group() {
+    static STARTED: AtomicUsize = AtomicUsize::new(0);
+    static GATE: Mutex<()> = Mutex::new(());
+    let (_closed, lookups) = (lock(&GATE), Lookups::default());
+    let sandbox_of = |group, expected| {
+        let rig = Rig::with(&[], |router, _| {
+            *router = Router::new(Policy::default().allow_host("a.test"), Arc::default(), lookups.of(group));
+            router.resolver = |_| {
+                STARTED.fetch_add(1, Ordering::SeqCst);
+                drop(lock(&GATE));
+                Ok(Vec::new())
+            };
+        });
+        let (_visit, start) = (rig.visit(), std::time::Instant::now());
+        let _guests = [(); route::MAX_LOOKUPS].map(|()| rig.send("CONNECT a.test:443 HTTP/1.1\n\n"));
+        // The answer comes after those requests have been taken.
+        rig.refusal("CONNECT b.test:443 HTTP/1.1\n\n");
+        while STARTED.load(Ordering::SeqCst) < expected && start.elapsed() < PATIENCE {
+            std::thread::yield_now();
+        }
+    };
+    let most = route::MAX_GROUP_LOOKUPS;
+    (1..most).for_each(|count| sandbox_of(Some(1), most.min(count * route::MAX_LOOKUPS)));
+    sandbox_of(Some(2), most + route::MAX_LOOKUPS);
+    std::thread::sleep(MOMENT);
+    assert_eq!(STARTED.load(Ordering::SeqCst), most + route::MAX_LOOKUPS);
+}
+
+#[test]
 fn refusals_are_all_counted_and_only_some_are_named() {
     let rig = Rig::new();
     let visit = rig.visit();

@@ -44,7 +44,8 @@ impl Rig {
         let fill = |text: &&str| text.replace("PORT", &port.to_string());
         let policy = hosts.iter().map(fill).fold(Policy::default(), Policy::allow_host);
         let upstream = Upstream::new(|name| upstream.as_ref().filter(|_| name == "all_proxy").map(fill));
-        let (mut router, mut caps) = (Router::new(policy, upstream.unwrap().into()), Caps::USUAL);
+        let (mut router, mut caps) =
+            (Router::new(policy, upstream.unwrap().into(), Lookups::default().of(None)), Caps::USUAL);
         router.resolver = |_| Ok(vec![SERVER.into()]);
         adjust(&mut router, &mut caps);
         Self {

@@ -65,10 +65,9 @@ fn a_link_that_leaves_the_shown_folders_finds_a_copy_without_the_key() {
 }
 
 #[test]
-fn only_an_index_on_loopback_empties_the_bypass_list() {
+fn only_the_sandboxs_own_loopback_bypasses_the_proxy() {
     let bypass =
         |policy| variables(&policy).into_iter().find(|(name, _)| name == "no_proxy").map(|pair| pair.1);
     assert_eq!(bypass(Policy::default()), None);
     assert_eq!(bypass(Policy::default().allow_host("localhost")).unwrap(), "localhost,127.0.0.1,::1");
-    assert_eq!(bypass(Policy::default().allow_index_host("localhost:1")).unwrap(), "");
 }

@@ -39,7 +39,8 @@ fn a_listed_name_does_not_lead_to_an_unlisted_loopback_address() {
 
 #[test]
 fn one_private_address_among_public_ones_refuses_the_name() {
-    let router = Router::new(Policy::default().allow_host("a.test"), Arc::default());
+    let router =
+        Router::new(Policy::default().allow_host("a.test"), Arc::default(), Lookups::default().of(None));
     let target = crate::policy::network::Target::parse("a.test:80", None).unwrap();
     let [public, private] = [[11, 0, 0, 0], [10, 0, 0, 1]].map(IpAddr::from);
     assert_eq!(router.check(&target, &[public]), Ok(()));

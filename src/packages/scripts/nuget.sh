@@ -4,6 +4,9 @@ set -eu
 
 export DOTNET_GENERATE_ASPNET_CERTIFICATE=false DOTNET_CLI_WORKLOAD_UPDATE_NOTIFY_DISABLE=1
 export DOTNET_SKIP_WORKLOAD_INTEGRITY_CHECK=1 NUGET_CERT_REVOCATION_MODE=offline MSBUILDDISABLENODEREUSE=1
+# There is nothing to migrate, and NuGet would take a file lock for that, which a policy may deny.
+mkdir -p "$HOME/.local/share/NuGet/Migrations"
+: >"$HOME/.local/share/NuGet/Migrations/1"
 if [ "$1" = default ]; then
     sources=$("$TOOLCHAIN" nuget list source --format short)
     echo "$sources" | sed -n 's/^E[A-Z]* //p'

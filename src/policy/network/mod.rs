@@ -10,7 +10,7 @@ use std::net::IpAddr;
 
 pub(crate) use address::{Scope, is_within, scope};
 pub(crate) use host::{Flaw, Host, Target};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::Policy;
 use crate::error::excerpt;
@@ -28,8 +28,8 @@ pub(crate) struct Allowlist {
 }
 
 /// One entry, checked as it is read so that an error has its line.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(into = "String")]
 pub(super) struct Pattern {
     hosts: Hosts,
     port: Option<u16>,
@@ -66,12 +66,6 @@ impl Policy {
         self.allow_up_to(spec, Scope::Loopback)
     }
 
-    /// The same policy with an empty allowlist.
-    #[allow(dead_code)]
-    pub(crate) fn without_network(self) -> Self {
-        self.change(|rules| rules.network = Allowlist::default())
-    }
-
     pub(crate) fn allowlist(&self) -> &Allowlist {
         &self.0.network
     }
@@ -93,12 +87,6 @@ impl Allowlist {
     pub fn admits(&self, target: &Target, address: IpAddr) -> bool {
         let literal = Target { host: Host::Address(address.to_canonical()), port: target.port };
         self.reach(target).is_some_and(|reach| scope(address) <= reach || self.lists(&literal))
-    }
-
-    /// Whether a package index goes by a name that would otherwise mean the sandbox itself.
-    pub fn has_loopback_index(&self) -> bool {
-        self.patterns(Scope::Loopback)
-            .any(|pattern| matches!(&pattern.hosts, Hosts::One(host) if host.is_loopback()))
     }
 
     pub(super) fn add(&mut self, patterns: impl IntoIterator<Item = Pattern>, reach: Scope) {
@@ -158,6 +146,27 @@ impl TryFrom<String> for Pattern {
         // What stands before an @ may be a password.
         let shown = excerpt(spec.rsplit('@').next().unwrap_or_default());
         Self::parse(&spec).map_err(|flaw| Error::policy(format!("cannot allow the host \"{shown}\": {flaw}")))
+    }
+}
+
+/// An error that `try_from` gave after the visit would have the line of the whole list.
+impl<'de> Deserialize<'de> for Pattern {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Entry;
+
+        impl de::Visitor<'_> for Entry {
+            type Value = Pattern;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a host, such as \"example.com:443\"")
+            }
+
+            fn visit_str<E: de::Error>(self, spec: &str) -> Result<Pattern, E> {
+                Pattern::try_from(spec.to_owned()).map_err(E::custom)
+            }
+        }
+
+        deserializer.deserialize_str(Entry)
     }
 }
 

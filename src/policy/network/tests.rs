@@ -65,7 +65,7 @@ fn an_entry_matches_whole_labels_and_its_own_ports() {
     for text in ["a.test:80", "xa.test:80", "x.a.test.x:80", "x.a.test:22", "b.test:443", "x.b.test:22"] {
         assert!(!lists(text), "{text}");
     }
-    assert!(!policy.clone().without_network().allowlist().lists(&target("b.test:22")));
+    assert!(!Policy::default().allowlist().lists(&target("b.test:80")));
 }
 
 #[test]
