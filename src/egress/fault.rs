@@ -35,7 +35,7 @@ pub(crate) enum Reason {
 
 impl Reason {
     /// The same for an install, which `[network]` does not govern.
-    pub fn for_downloads(self) -> Self {
+    pub(super) fn for_downloads(self) -> Self {
         match self {
             Self::NotListed => Self::NotForDownloads,
             Self::Private | Self::Guarded => Self::NotPublicForDownloads,

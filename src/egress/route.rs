@@ -64,7 +64,7 @@ impl Router {
     pub async fn open(&self, target: &Target, traffic: Traffic) -> Result<(TcpStream, Option<&Hop>), Fault> {
         // Before any lookup, which would itself carry a message out.
         if !self.policy.allowlist().lists(target) {
-            return Err(Fault::refused(target, Reason::NotListed));
+            return Err(self.refuse(target, Reason::NotListed));
         }
         let Some(hop) = self.upstream.hop_for(target, traffic) else {
             let addresses = self.resolve(&target.host, PATIENCE).await;
@@ -90,9 +90,16 @@ impl Router {
         let refused = addresses.iter().filter(|address| !self.policy.allowlist().admits(target, **address));
         match refused.map(|address| scope(*address)).max() {
             None => Ok(()),
-            Some(Scope::Private) => Err(Fault::refused(target, Reason::Private)),
-            Some(_) => Err(Fault::refused(target, Reason::Guarded)),
+            Some(Scope::Private) => Err(self.refuse(target, Reason::Private)),
+            Some(_) => Err(self.refuse(target, Reason::Guarded)),
         }
+    }
+
+    fn refuse(&self, target: &Target, reason: Reason) -> Fault {
+        Fault::refused(
+            target,
+            if self.policy.allowlist().is_for_downloads { reason.for_downloads() } else { reason },
+        )
     }
 
     async fn resolve(&self, host: &Host, patience: Duration) -> io::Result<Vec<IpAddr>> {

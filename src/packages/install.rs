@@ -3,7 +3,6 @@
 
 use super::Manager;
 use super::source::{Index, Source, Sources};
-use crate::egress::Reason;
 use crate::{
     Child, Command, Error, ErrorCode, Event, ExecOutput, Language, Policy, Result, Sandbox, Stockade,
 };
@@ -85,8 +84,7 @@ impl Install<'_> {
         };
         let _relay = self.relay(&sandbox, &mut sources, networked).await?;
         let command = networked(self.script("install")?).args(self.arguments(&sources)).args(specs);
-        let mut out = sandbox.install(command).await?;
-        out.denials.iter_mut().for_each(|denial| denial.reason = denial.reason.map(Reason::for_downloads));
+        let out = sandbox.install(command).await?;
         Ok(if out.success() { Ok(sandbox) } else { Err(out.into()) })
     }
 

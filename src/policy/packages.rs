@@ -106,7 +106,10 @@ impl Policy {
 
     /// With the download hosts that `other` lists.
     pub(crate) fn allow_downloads_of(self, other: &Self) -> Self {
-        self.change(|rules| rules.network.add(other.0.packages.download_hosts.iter().cloned(), Scope::Public))
+        self.change(|rules| {
+            rules.network.add(other.0.packages.download_hosts.iter().cloned(), Scope::Public);
+            rules.network.is_for_downloads = true;
+        })
     }
 
     /// The install stage's limits and the calls that are denied, and nothing that this policy grants.

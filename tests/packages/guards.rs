@@ -98,7 +98,9 @@ fn a_download_host_is_reached_only_when_the_policy_lists_it() {
 
     // Nor does the cache give this policy what came from there.
     scene.write("own.toml", index.table());
-    assert_has(&run().stderr, &[&format!("{address}: it is not the index"), "download_hosts"]);
+    let said = run().stderr;
+    assert_has(&said, &[&format!("{address}: it is not the index"), "download_hosts"]);
+    assert!(!said.contains("--allow-host"), "{said}");
 
     let page = index.path("simple/words/index.html");
     std::fs::write(&page, std::fs::read_to_string(&page).unwrap().replace(&address, &name)).unwrap();

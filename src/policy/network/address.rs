@@ -25,16 +25,17 @@ const V4: [([u8; 4], u32, Scope); 18] = [
     ([100, 100, 100, 200], 32, Scope::Special),
     ([168, 63, 129, 16], 32, Scope::Special),
     ([192, 0, 0, 0], 24, Scope::Special),
-    ([192, 0, 2, 0], 24, Scope::Special),
     ([192, 88, 99, 0], 24, Scope::Special),
-    ([198, 51, 100, 0], 24, Scope::Special),
-    ([203, 0, 113, 0], 24, Scope::Special),
     ([240, 0, 0, 0], 4, Scope::Special),
     ([10, 0, 0, 0], 8, Scope::Private),
     ([100, 64, 0, 0], 10, Scope::Private),
     ([172, 16, 0, 0], 12, Scope::Private),
     ([192, 168, 0, 0], 16, Scope::Private),
+    // For benchmarks and documentation. The internet routes none of them, so sites use them as their own.
     ([198, 18, 0, 0], 15, Scope::Private),
+    ([192, 0, 2, 0], 24, Scope::Private),
+    ([198, 51, 100, 0], 24, Scope::Private),
+    ([203, 0, 113, 0], 24, Scope::Private),
 ];
 
 pub(crate) fn scope(address: IpAddr) -> Scope {
@@ -61,7 +62,7 @@ fn scope_v6(address: Ipv6Addr) -> Scope {
         // ISATAP, Teredo with the other protocol assignments, and 6to4 carry an IPv4 address.
         [_, _, _, _, 0 | 0x200, 0x5efe, ..] | [0x2001, 0..0x200, ..] | [0x2002, ..] => Scope::Special,
         // For documentation.
-        [0x2001, 0xdb8, ..] | [0x3fff, 0..0x1000, ..] => Scope::Special,
+        [0x2001, 0xdb8, ..] | [0x3fff, 0..0x1000, ..] => Scope::Private,
         [0xfc00..=0xfdff, ..] => Scope::Private,
         [0x2000..=0x3fff, ..] => Scope::Public,
         _ => Scope::Special,

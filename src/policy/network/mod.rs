@@ -25,6 +25,8 @@ pub(crate) struct Allowlist {
     rules: Vec<(Pattern, Scope)>,
     /// The first entry that could not be read. Builder methods cannot fail, so a check reports it.
     flaw: Option<Error>,
+    /// It comes from `[packages]`, so a refusal has another remedy.
+    pub is_for_downloads: bool,
 }
 
 /// One entry, checked as it is read so that an error has its line.
