@@ -52,10 +52,13 @@ mod workspace;
 pub use error::{Error, ErrorCode, Layer, Result};
 pub use language::{Language, Program};
 pub use output::{
-    CgroupVersion, Denial, DenialKind, Enforced, ExecOutput, Limit, Output, Stage, Status, Usage,
+    CellOutput, CellStatus, CgroupVersion, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame, Limit,
+    Output, Rich, Stage, Status, Usage,
 };
 pub use policy::{Limits, Note, OnOutputLimit, Policy};
-pub use supervisor::{Builder, Child, ChildStdin, Chunk, Event, Pool, PoolStats, Sandbox, Stockade};
+pub use supervisor::{
+    Builder, Cell, Child, ChildStdin, Chunk, Event, Interpreter, Pool, PoolStats, Sandbox, Stockade,
+};
 pub use task::{Command, Task};
 pub use workspace::{
     Change, ChangeKind, DirEntry, FileKind, FileReader, FileWriter, Manifest, Metadata, Snapshot, Snapshots,
@@ -64,4 +67,5 @@ pub use workspace::{
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/agents.md")]
+#[doc = include_str!("../docs/interpreter.md")]
 struct Manual;

@@ -16,11 +16,12 @@ mod start;
 mod tenants;
 mod work;
 
-const PARTS: [(&str, fn()); 9] = [
+const PARTS: [(&str, fn()); 10] = [
     ("start", start::latency),
     ("steps", start::steps),
     ("sustained", start::sustained),
     ("python", python::latency),
+    ("cells", python::cells),
     ("work", work::inside_and_outside),
     ("stream", work::stream),
     ("density", density::idle_sandboxes),

@@ -1,4 +1,4 @@
-//! Python over HTTP, beside the same interpreter with no sandbox.
+//! Python over HTTP, beside the same interpreter with no sandbox, and the stateful interpreter.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -27,6 +27,17 @@ pub fn latency() {
             compare(&rounds, &python, "[pool]\npreload = ['pandas']", PANDAS);
         }
         None => println!("\npandas is left out. First: eval \"$(scripts/install-toolchains)\""),
+    }
+}
+
+/// A warm cell through the library.
+pub fn cells() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let start = async { crate::support::stockade().await.sandbox(&stockade::Policy::default()).await };
+    let python = runtime.block_on(start).unwrap().interpreter();
+    let cell = || assert_eq!(runtime.block_on(python.run("1 + 1")).unwrap().value.unwrap().text, "2");
+    for (title, runs_per_turn, pause) in [("back to back", 250, Duration::ZERO), ("spaced", 25, REST)] {
+        Rounds { rounds: 8, runs_per_turn, pause }.compare(title, 0, &mut [("a warm cell", Box::new(cell))]);
     }
 }
 

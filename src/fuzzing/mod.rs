@@ -86,6 +86,19 @@ pub fn patch(bytes: &[u8]) -> bool {
     })
 }
 
+/// An interpreter's reply, less its head. One that is accepted is bounded, and names no file outside the workspace.
+pub fn cell(bytes: &[u8]) -> bool {
+    use crate::language::cells::{Heard, hear};
+    hear(0, bytes);
+    let length = u32::try_from(bytes.len()).unwrap_or(0).to_le_bytes();
+    let Heard::Whole(reply) = hear(0, &[&[0; 4], &length, bytes].concat()) else { return false };
+    let mut parts = reply.files.iter().flat_map(|file| std::path::Path::new(file).components());
+    assert!(parts.all(|part| matches!(part, std::path::Component::Normal(_))), "{:?}", reply.files);
+    assert!(reply.displays.len() <= 100 && reply.files.len() <= 1000);
+    assert!(reply.error.is_none_or(|error| error.frames.len() <= 100));
+    true
+}
+
 /// Every message that a process takes from one that it does not trust.
 pub fn wire(bytes: &[u8]) -> bool {
     let accepted = [

@@ -86,6 +86,19 @@ fn the_package_grammars_survive_mutations() {
 }
 
 #[test]
+fn the_parser_of_cells_survives_mutations() {
+    let record = |text: &str| {
+        let (tag, data) = text.as_bytes().split_at(1);
+        [tag, &u32::try_from(data.len()).unwrap().to_le_bytes(), data].concat()
+    };
+    let samples = [
+        ["Vtext", "h<b>bold</b>", "Dfigure", "pimage", "Nabc/def/ghi"],
+        ["EValueError", "Mmessage", "Ttraceback", "F<cell 1>\x001\0<module>\0code", "X"],
+    ];
+    fuzz(cell, samples.map(|records| records.map(record).concat()).into());
+}
+
+#[test]
 fn the_wire_survives_mutations() {
     let error = || Error::request("no");
     let exited = FromInit::Exited { id: 7, exit: Exit::KILLED, cpu: Duration::MAX, disk_full: true };
@@ -93,7 +106,7 @@ fn the_wire_survives_mutations() {
         files::Entry { path: "a/b".into(), kind: files::Kind::File { size: u64::MAX, executable: true } };
     let open = wire::Open {
         role: wire::Role::Guest,
-        waits: false,
+        pace: wire::Pace::Once,
         limits: Policy::default().limits_of(Stage::Run).bounds(),
     };
     let samples = [

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr, OsString};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
@@ -76,12 +76,12 @@ impl Command<'_> {
 
     fn exec(&self) -> Result<Infallible, Report> {
         let received = self.job.receive().and_then(|job| job.ok_or(io::ErrorKind::UnexpectedEof.into()));
-        let Received::<Exec> { message: job, fds } = received.map_err(failed("read the job"))?;
+        let Received::<Exec> { message: mut job, fds } = received.map_err(failed("read the job"))?;
         let streams = match job.terminal {
             Some(size) => self.open_terminal(size).map_err(failed("open a terminal"))?,
             None => fds,
         };
-        connect(&streams).map_err(failed("connect the standard streams"))?;
+        connect(&streams, &mut job.argv).map_err(failed("connect the standard streams"))?;
         rustix::process::chdir(&*job.cwd)
             .map_err(|cause| Report::Failed(Error::file("enter the working directory", &job.cwd, cause)))?;
         Err(search_and_exec(job))
@@ -100,9 +100,14 @@ impl Command<'_> {
     }
 }
 
-/// Every other descriptor is close-on-exec, so these three are all that the guest inherits.
-fn connect(streams: &[OwnedFd]) -> io::Result<()> {
-    let [stdin, stdout, stderr] = streams else { return Err(io::ErrorKind::InvalidData.into()) };
+/// Every other descriptor is close-on-exec, so these are all that the guest inherits. An interpreter has a
+/// fourth, whose number is its last argument.
+fn connect(streams: &[OwnedFd], argv: &mut Vec<OsString>) -> io::Result<()> {
+    let [stdin, stdout, stderr, more @ ..] = streams else { return Err(io::ErrorKind::InvalidData.into()) };
+    if let [replies] = more {
+        rustix::io::fcntl_setfd(replies, rustix::io::FdFlags::empty())?;
+        argv.push(replies.as_raw_fd().to_string().into());
+    }
     rustix::stdio::dup2_stdin(stdin)?;
     rustix::stdio::dup2_stdout(stdout)?;
     Ok(rustix::stdio::dup2_stderr(stderr)?)

@@ -2,6 +2,7 @@
 //!
 //! Nothing here executes anything on the host. Toolchains are found by reading folders and links.
 
+pub(crate) mod cells;
 mod definition;
 mod discover;
 mod exposure;

@@ -121,6 +121,13 @@ impl Language {
         Some(Step { argv: values.argv(&choice.run), env: values.env(&choice.run_env) })
     }
 
+    /// The command that starts the stateful interpreter.
+    pub(crate) fn interpreter_step(&self) -> Result<Step> {
+        let (choice, values) = self.chosen()?;
+        let argv = ["{program}", "-c", super::cells::BOOT].map(str::to_owned);
+        Ok(Step { argv: values.argv(&argv), env: values.env(&choice.run_env) })
+    }
+
     /// A definition of the user's own may run anything.
     fn is_python(&self) -> bool {
         self.is_built_in && self.name == "python"

@@ -1,10 +1,12 @@
 //! What a run did.
 
+mod cell;
 mod json;
 mod stream;
 
 use std::time::Duration;
 
+pub use cell::{CellOutput, CellStatus, Exception, Frame, Rich};
 use serde::{Deserialize, Serialize};
 pub use stream::Output;
 pub(crate) use stream::{Capture, unfinished_character};

@@ -93,6 +93,10 @@ impl Capture {
         self.tail.extend(rest);
     }
 
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.cap as u64))
+    }
+
     pub fn is_over(&self) -> bool {
         self.written > self.cap as u64
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use nix::sys::signal::Signal;
 
 use super::{Policy, syscalls};
-use crate::{DenialKind, ExecOutput, Limit, Stage, Status};
+use crate::{CellOutput, CellStatus, Denial, DenialKind, ExecOutput, Limit, Stage, Status};
 
 /// The most refused calls that a note names, and the most refused hosts that get one.
 const MAX_NAMED: usize = 8;
@@ -22,11 +22,62 @@ pub struct Note {
     pub stage: Stage,
 }
 
+impl Note {
+    /// As sentences for a model, which cannot change the policy and is told how to do with what there is.
+    pub fn with_advice(&self) -> String {
+        let advice = match self.key {
+            Some("timeout") => " Split the work into shorter commands, and run nothing that waits forever.",
+            Some("cpu_time") => " Do less work in one command.",
+            Some("memory") => " Hold less data at once, or run fewer jobs in parallel.",
+            Some("processes") => " Run fewer processes and threads at once.",
+            Some("disk") => " Delete files that are no longer needed, in /tmp too.",
+            Some("output") => " Print less, or write to a file and read parts of it with head, tail or grep.",
+            Some("syscalls" | "network") => " Trying again will not help: do the task another way.",
+            _ => "",
+        };
+        format!("{}.{advice}", self.text)
+    }
+}
+
+/// What the notes of a run and of a cell are both made from.
+struct Clues<'a> {
+    status: Status,
+    stage: Stage,
+    is_success: bool,
+    signal: Option<i32>,
+    limits_hit: &'a [Limit],
+    denials: &'a [Denial],
+}
+
 impl ExecOutput {
     /// The limits, refusals and signal that may explain a failure, which the streams often do not.
     /// A success has none, unless some of its output is missing or a host was refused.
     /// The figures are `policy`'s.
     pub fn notes(&self, policy: &Policy) -> Vec<Note> {
+        let Self { status, stage, signal, ref limits_hit, ref denials, .. } = *self;
+        Clues { status, stage, is_success: self.success(), signal, limits_hit, denials }.notes(policy)
+    }
+}
+
+impl CellOutput {
+    /// As [`ExecOutput::notes`].
+    pub fn notes(&self, policy: &Policy) -> Vec<Note> {
+        let status = match self.status {
+            CellStatus::TimedOut => Status::TimedOut,
+            CellStatus::CpuLimit => Status::CpuLimit,
+            CellStatus::MemoryLimit => Status::MemoryLimit,
+            CellStatus::OutputLimit => Status::OutputLimit,
+            CellStatus::Ok | CellStatus::Error | CellStatus::Died => Status::Exited,
+        };
+        let Self { limits_hit, denials, .. } = self;
+        // A cell often goes on after a child of its own was killed or refused.
+        let is_success = self.success() && limits_hit.is_empty();
+        Clues { status, stage: Stage::Run, is_success, signal: None, limits_hit, denials }.notes(policy)
+    }
+}
+
+impl Clues<'_> {
+    fn notes(&self, policy: &Policy) -> Vec<Note> {
         let mut notes = Vec::new();
         let mut note = |key, what| notes.push(limit_note(key, what, self.stage, policy));
         let hit = |limit| self.limits_hit.contains(&limit);
@@ -41,7 +92,7 @@ impl ExecOutput {
             note("output", "the output was truncated to");
         }
         let refusals = self.network_notes();
-        if self.success() {
+        if self.is_success {
             return [notes, refusals].concat();
         }
         if hit(Limit::Memory) && self.status != Status::MemoryLimit {

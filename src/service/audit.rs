@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
-use stockade::{DenialKind, ErrorCode, ExecOutput, Limit, Stage, Status};
+use stockade::{CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Limit, Stage, Status};
 use tokio::sync::{mpsc, oneshot};
 
 /// Lines that may wait for a reader that has stalled. Later ones are dropped, and counted.
@@ -48,6 +48,16 @@ pub(super) enum Outcome<'a> {
         limits_hit: &'a [Limit],
         denials: Vec<Refused<'a>>,
     },
+    #[serde(rename = "finished")]
+    Cell {
+        status: CellStatus,
+        state_lost: bool,
+        duration_ms: f64,
+        stdout_bytes: u64,
+        stderr_bytes: u64,
+        limits_hit: &'a [Limit],
+        denials: Vec<Refused<'a>>,
+    },
     Failed {
         error: ErrorCode,
     },
@@ -73,7 +83,6 @@ struct Line<'a> {
 
 impl<'a> From<&'a ExecOutput> for Outcome<'a> {
     fn from(out: &'a ExecOutput) -> Self {
-        let milliseconds = |time: Duration| time.as_micros() as f64 / 1000.0;
         Self::Finished {
             status: out.status,
             stage: out.stage,
@@ -84,15 +93,33 @@ impl<'a> From<&'a ExecOutput> for Outcome<'a> {
             stdout_bytes: out.stdout.written(),
             stderr_bytes: out.stderr.written(),
             limits_hit: &out.limits_hit,
-            denials: refused(out),
+            denials: refused(&out.denials),
         }
     }
 }
 
+impl<'a> From<&'a CellOutput> for Outcome<'a> {
+    fn from(out: &'a CellOutput) -> Self {
+        Self::Cell {
+            status: out.status,
+            state_lost: out.state_lost,
+            duration_ms: milliseconds(out.duration),
+            stdout_bytes: out.stdout.written(),
+            stderr_bytes: out.stderr.written(),
+            limits_hit: &out.limits_hit,
+            denials: refused(&out.denials),
+        }
+    }
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1000.0
+}
+
 /// Only a system call's name is Stockade's own text. Other kinds are counted together, with no name.
-fn refused(out: &ExecOutput) -> Vec<Refused<'_>> {
+fn refused(denials: &[Denial]) -> Vec<Refused<'_>> {
     let mut list: Vec<Refused<'_>> = Vec::new();
-    for denial in &out.denials {
+    for denial in denials {
         let name = (denial.kind == DenialKind::Syscall).then_some(denial.name.as_str());
         match list.last_mut().filter(|last| (last.kind, last.name) == (denial.kind, name)) {
             Some(last) => last.count += denial.count,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use stockade::{Error, ErrorCode, Sandbox};
+use stockade::{Error, ErrorCode, Interpreter, Sandbox};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
@@ -31,6 +31,9 @@ pub(super) struct Live {
     /// With the limits that the request narrowed.
     pub policy: NamedPolicy,
     pub sandbox: Sandbox,
+    pub interpreter: Interpreter,
+    /// The interpreter's whole memory limit, which it may come to use between cells too.
+    pub interpreter_memory: tokio::sync::Mutex<Option<Permit>>,
     held: tokio::sync::Mutex<Permit>,
     /// The requests that use it now, and when the last one ended.
     activity: Mutex<(usize, Instant)>,
@@ -102,6 +105,8 @@ impl Vacancy {
             id: keys::new_id()?,
             created: SystemTime::now(),
             policy,
+            interpreter: sandbox.interpreter(),
+            interpreter_memory: Default::default(),
             sandbox,
             held: tokio::sync::Mutex::new(self.0.account.holding()),
             activity: Mutex::new((0, Instant::now())),
@@ -155,6 +160,7 @@ impl Live {
     pub async fn stop(&self) {
         self.sandbox.stop().await;
         self.held.lock().await.resize(0);
+        self.interpreter_memory.lock().await.take();
     }
 
     /// Tells a sandbox that stopped under a call from a fault in the call.

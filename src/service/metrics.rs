@@ -68,14 +68,13 @@ impl Metrics {
     }
 
     pub fn count_run(&self, tenant: &str, outcome: &Outcome<'_>) {
-        let status = match outcome {
-            Outcome::Finished { status, duration_ms, .. } => {
-                self.durations.with_label_values(&[tenant]).observe(duration_ms / 1000.0);
-                serde_json::to_value(status).unwrap_or_default()
-            }
-            Outcome::Failed { .. } => "failed".into(),
-            Outcome::Disconnected => "disconnected".into(),
+        let (status, duration_ms) = match outcome {
+            Outcome::Finished { status, duration_ms, .. } => (serde_json::json!(status), Some(duration_ms)),
+            Outcome::Cell { status, duration_ms, .. } => (serde_json::json!(status), Some(duration_ms)),
+            Outcome::Failed { .. } => ("failed".into(), None),
+            Outcome::Disconnected => ("disconnected".into(), None),
         };
+        duration_ms.inspect(|time| self.durations.with_label_values(&[tenant]).observe(*time / 1000.0));
         self.runs.with_label_values(&[tenant, status.as_str().unwrap_or_default()]).inc();
     }
 }

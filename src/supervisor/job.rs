@@ -10,7 +10,7 @@ use super::{Sandbox, step};
 use crate::language::{Place, Source, Step, python};
 use crate::packages::Installed;
 use crate::task::{Options, Subject};
-use crate::wire::{Exec, WORKSPACE};
+use crate::wire::{Exec, Pace, WORKSPACE};
 use crate::{Command, Error, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Result<ExecOutput> {
@@ -106,7 +106,7 @@ async fn run_stage(
     let visit = sandbox.visit();
     let launched = match standby {
         Some(standby) => standby.begin(sandbox, &exec, script).await?,
-        None => step::launch(sandbox, &exec, limits.bounds(), false).await?,
+        None => step::launch(sandbox, &exec, limits.bounds(), Pace::Once).await?,
     };
     step::run(sandbox, Stage::Run, launched, visit, limits, wires).await
 }
@@ -133,7 +133,7 @@ async fn run_step(
 ) -> Result<ExecOutput> {
     let exec = exec(sandbox.policy(), sandbox.environment(), step, options, limits);
     let visit = sandbox.visit();
-    let launched = step::launch(sandbox, &exec, limits.bounds(), false).await?;
+    let launched = step::launch(sandbox, &exec, limits.bounds(), Pace::Once).await?;
     step::run(sandbox, stage, launched, visit, limits, wires).await
 }
 

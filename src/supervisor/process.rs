@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::Sandbox;
+use super::{Sandbox, mail};
 use crate::error::Context;
 use crate::jail::{Listener, watch};
-use crate::wire::{Channel, Ending, Leash, Received, Report, Steer};
+use crate::wire::{Channel, Counters, Ending, Leash, Received, Report, Steer};
 use crate::{Error, Result};
 
 pub(super) struct Process {
@@ -85,6 +85,15 @@ impl Process {
         if self.steer.get_ref().0.send(&order, &[]).is_err() && matches!(order, Steer::Kill) {
             self.steer.get_ref().0.hang_up();
         }
+    }
+
+    /// Ends its turn, and returns what that used. `None` means that it is dying.
+    pub async fn rest(&self) -> Option<Counters> {
+        let used = mail::ask(&self.steer.get_ref().0, &Steer::Rest).await.ok().flatten().flatten();
+        if used.is_none() {
+            self.steer(Steer::Kill);
+        }
+        used
     }
 
     async fn next_descriptor(&mut self) -> Result<Option<OwnedFd>> {

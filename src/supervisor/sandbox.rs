@@ -13,7 +13,7 @@ use super::standby::Standby;
 use super::{Child, Stockade, denials, job, mail};
 use crate::egress::{Proxy, Visit};
 use crate::error::Context;
-use crate::wire::{Channel, Exit, Host, KillReason, Leash, Open, Plan, Role, ToSandbox, files};
+use crate::wire::{Channel, Exit, Host, KillReason, Leash, Open, Pace, Plan, Role, ToSandbox, files};
 use crate::workspace::Notes;
 use crate::{Error, ErrorCode, ExecOutput, Policy, Result, Task};
 
@@ -175,7 +175,8 @@ impl Sandbox {
         // An interpreter that has started would not see files that are meant for its start.
         self.take_standby(|standby| standby.is_python());
         let limits = self.0.plan.terms.worker_bounds;
-        let mut worker = self.open(Open { role: Role::Worker, limits, waits: false }, call, &[data]).await?;
+        let mut worker =
+            self.open(Open { role: Role::Worker, limits, pace: Pace::Once }, call, &[data]).await?;
         let listener = worker.confined().await?;
         let mut refusals = denials::Denials::default();
         let ending = tokio::select! {
@@ -186,7 +187,7 @@ impl Sandbox {
             (Exit::Code(0), _) => return Ok(()),
             (_, Some(KillReason::Asked | KillReason::Lifetime)) => return Err(self.failure()),
             (_, Some(_)) => "it took more than 10 minutes",
-            _ if ending.counters.oom_killed => "the sandbox ran out of memory",
+            _ if ending.counters.oom_kills > 0 => "the sandbox ran out of memory",
             _ => "a command in the sandbox killed it",
         };
         Err(Error::new(ErrorCode::OverQuota, format!("the file call did not finish: {why}")))

@@ -15,7 +15,7 @@ use super::{Sandbox, mail};
 use crate::error::Context;
 use crate::jail::Listener;
 use crate::language::python;
-use crate::wire::{self, Bounds, Channel, Ending, Exec, MAX_WAIT, Open, Role, Steer};
+use crate::wire::{self, Bounds, Channel, Ending, Exec, MAX_WAIT, Open, Pace, Role, Steer};
 use crate::{Error, Result, Stage};
 
 /// For an interpreter to start and import its modules.
@@ -43,7 +43,7 @@ impl Standby {
         let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).bounds());
         let (reports, theirs) = Channel::pair().doing("make a socket")?;
         let mut process =
-            sandbox.open_on(Open { role: Role::Guest, limits, waits: true }, reports, theirs).await?;
+            sandbox.open_on(Open { role: Role::Guest, limits, pace: Pace::Ahead }, reports, theirs).await?;
         let listener = process.confined().await?.ok_or_else(|| failed("it died"))?;
         process.steer(Steer::Ready);
         Ok(Self { lines: process.into_lines(), listener, limits, since, python: None })
@@ -54,7 +54,7 @@ impl Standby {
         let (files, hooked) = python::hooked(exec, modules);
         sandbox.seed(&files).await?;
         let Launched { mut process, mut ends, listener, mut denials } =
-            step::launch(sandbox, &hooked, limits, true).await?;
+            step::launch(sandbox, &hooked, limits, Pace::Ahead).await?;
         let listener = listener.ok_or_else(|| failed("it died"))?;
         let start_up = async {
             process.started().await?;

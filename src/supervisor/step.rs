@@ -2,7 +2,6 @@
 
 use std::future::pending;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
 
 use rustix::termios::Winsize;
 use tokio::time::{Instant, sleep_until};
@@ -17,11 +16,8 @@ use crate::egress::Visit;
 use crate::error::Context;
 use crate::jail::Listener;
 use crate::output::Capture;
-use crate::wire::{Bounds, Ending, Exec, Open, Role, Steer};
+use crate::wire::{Bounds, Ending, Exec, GRACE, Open, Pace, Role, Steer};
 use crate::{ExecOutput, Limits, OnOutputLimit, Result, Stage};
-
-/// How long a cancelled command has between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(2);
 
 /// A process that has its job, and its walls up unless it died first.
 pub(super) struct Launched {
@@ -39,9 +35,9 @@ pub(super) fn streams_for(exec: &Exec) -> Result<(Ends, Vec<OwnedFd>)> {
     }
 }
 
-pub(super) async fn launch(sandbox: &Sandbox, exec: &Exec, limits: Bounds, waits: bool) -> Result<Launched> {
+pub(super) async fn launch(sandbox: &Sandbox, exec: &Exec, limits: Bounds, pace: Pace) -> Result<Launched> {
     let (ends, guest_ends) = streams_for(exec)?;
-    let mut process = sandbox.open(Open { role: Role::Guest, limits, waits }, exec, &guest_ends).await?;
+    let mut process = sandbox.open(Open { role: Role::Guest, limits, pace }, exec, &guest_ends).await?;
     drop(guest_ends);
     Ok(Launched { listener: process.confined().await?, process, ends, denials: Denials::default() })
 }

@@ -38,6 +38,12 @@ pub(super) struct Inlet {
     reader: Option<OwnedFd>,
 }
 
+/// An [`Inlet`] for many writes.
+pub(super) struct OpenInlet {
+    writer: AsyncFd<OwnedFd>,
+    _reader: Option<OwnedFd>,
+}
+
 impl Ends {
     /// Also returns the guest's three ends.
     pub fn pipes() -> io::Result<(Self, Vec<OwnedFd>)> {
@@ -63,7 +69,17 @@ pub(super) fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Owned
     crate::jail::watch(fd, interest)
 }
 
+impl OpenInlet {
+    pub async fn write(&self, bytes: &[u8]) -> io::Result<()> {
+        write_all(&self.writer, bytes).await
+    }
+}
+
 impl Inlet {
+    pub fn open(self) -> io::Result<OpenInlet> {
+        Ok(OpenInlet { writer: watch(self.writer, Interest::WRITABLE)?, _reader: self.reader })
+    }
+
     /// Writes all of `input`, then an end of file.
     pub async fn feed(self, input: Input) -> io::Result<()> {
         let mut preface = &self.preface[..];
@@ -193,6 +209,22 @@ impl Pump {
 
     pub fn is_over(&self) -> bool {
         self.outlets.iter().any(|outlet| outlet.capture.is_over())
+    }
+
+    /// Captures what has been written so far, and sends no events.
+    pub fn catch_up(&mut self) {
+        for outlet in &mut self.outlets {
+            let waiting = outlet.reader.as_ref().and_then(|reader| rustix::io::ioctl_fionread(reader).ok());
+            let mut left = waiting.unwrap_or(0);
+            while left > 0 && outlet.reader.is_some() {
+                left = left.saturating_sub(outlet.read(&mut self.buffer, true) as u64);
+            }
+        }
+    }
+
+    /// What has been captured, with room for as much again.
+    pub fn take(&mut self) -> [Capture; 2] {
+        self.outlets.each_mut().map(|outlet| outlet.capture.take())
     }
 
     /// Takes what is left in the streams, now that their writers are dead.

@@ -1,6 +1,6 @@
 //! Decides why a command ended, from what the kernel and the launcher recorded.
 
-use crate::wire::{Ending, Exit, Host, KillReason};
+use crate::wire::{Counters, Ending, Exit, Host, KillReason};
 use crate::{Denial, Enforced, ExecOutput, Limit, Limits, OnOutputLimit, Output, Stage, Status, Usage};
 
 /// Init fails rather than go on without any of these.
@@ -27,12 +27,7 @@ impl Facts<'_> {
             Exit::Code(code) => (code.into(), None),
             Exit::Signal(signal) => (128 + i32::from(signal), Some(signal.into())),
         };
-        let hits = [
-            (Limit::Memory, counters.oom_killed || status == Status::MemoryLimit),
-            (Limit::Processes, counters.fork_refused),
-            (Limit::Disk, disk_full),
-            (Limit::Output, is_cut),
-        ];
+        let oom_kills = counters.oom_kills.max((status == Status::MemoryLimit).into());
         ExecOutput {
             status,
             stage: self.stage,
@@ -47,7 +42,7 @@ impl Facts<'_> {
             stderr,
             duration,
             usage: Usage { cpu: counters.cpu, peak_memory_bytes: counters.peak_memory },
-            limits_hit: hits.into_iter().filter_map(|(limit, is_hit)| is_hit.then_some(limit)).collect(),
+            limits_hit: limits_hit(&Counters { oom_kills, ..counters }, disk_full, is_cut),
             denials,
             enforced: Enforced {
                 namespaces: &NAMESPACES,
@@ -70,9 +65,19 @@ impl Facts<'_> {
             _ if is_cut && self.limits.on_output_limit == Some(OnOutputLimit::Kill) => Status::OutputLimit,
             _ if counters.cpu > self.limits.cpu_time => Status::CpuLimit,
             Some(_) => Status::Cancelled,
-            None if self.was_starved || counters.oom_killed && exit == Exit::KILLED => Status::MemoryLimit,
+            None if self.was_starved || counters.oom_kills > 0 && exit == Exit::KILLED => Status::MemoryLimit,
             None if matches!(exit, Exit::Signal(_)) => Status::Signaled,
             None => Status::Exited,
         }
     }
+}
+
+pub(super) fn limits_hit(counters: &Counters, is_disk_full: bool, is_cut: bool) -> Vec<Limit> {
+    let hits = [
+        (Limit::Memory, counters.oom_kills > 0),
+        (Limit::Processes, counters.forks_refused > 0),
+        (Limit::Disk, is_disk_full),
+        (Limit::Output, is_cut),
+    ];
+    hits.into_iter().filter_map(|(limit, is_hit)| is_hit.then_some(limit)).collect()
 }

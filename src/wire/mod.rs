@@ -20,13 +20,16 @@ use serde::{Deserialize, Serialize};
 use crate::{CgroupVersion, Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 4)");
 
 /// The most commands and file calls that one sandbox runs at once.
 pub(crate) const MAX_COMMANDS: usize = 64;
 
 /// The longest that a sandbox or a command waits for its caller.
 pub(crate) const MAX_WAIT: Duration = Duration::from_secs(600);
+
+/// How long a command that has been asked to stop has, before it is killed.
+pub(crate) const GRACE: Duration = Duration::from_secs(2);
 
 /// A time that means the same in every process.
 pub(crate) fn clock() -> Duration {
@@ -85,8 +88,18 @@ pub(crate) enum ToSandbox {
 pub(crate) struct Open {
     pub role: Role,
     pub limits: Bounds,
-    /// Its clocks start at `Steer::Begin`. Only a sandbox that is not claimed yet takes such a command.
-    pub waits: bool,
+    pub pace: Pace,
+}
+
+/// When a command's clocks run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Pace {
+    /// From its start to its end.
+    Once,
+    /// From `Steer::Begin`. Only a sandbox that is not claimed yet takes such a command.
+    Ahead,
+    /// From its start, and anew from each `Steer::Turn`, until a `Steer::Rest`.
+    Turns,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +123,10 @@ pub(crate) enum Steer {
     Narrow(Bounds),
     /// Starts a waiting command's clocks, from this time of [`clock`].
     Begin(Duration),
+    /// Starts a turn with this timeout, after which the command has [`GRACE`] to come to rest.
+    Turn(Duration),
+    /// Ends a turn. Comes with a socket for what it used, as an `Option<Counters>`.
+    Rest,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -146,8 +163,19 @@ pub(crate) enum KillReason {
 pub(crate) struct Counters {
     pub cpu: Option<Duration>,
     pub peak_memory: Option<u64>,
-    pub oom_killed: bool,
-    pub fork_refused: bool,
+    pub oom_kills: u64,
+    pub forks_refused: u64,
+}
+
+impl Counters {
+    pub fn since(&self, before: &Self) -> Self {
+        Self {
+            cpu: self.cpu.map(|used| used.saturating_sub(before.cpu.unwrap_or_default())),
+            peak_memory: self.peak_memory,
+            oom_kills: self.oom_kills.saturating_sub(before.oom_kills),
+            forks_refused: self.forks_refused.saturating_sub(before.forks_refused),
+        }
+    }
 }
 
 /// Launcher to init.
@@ -187,6 +215,7 @@ pub(crate) enum FromInit {
 }
 
 /// Supervisor to a command, on its job socket, with its standard streams unless it has a terminal.
+/// An interpreter's come with a pipe for its replies.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Exec {
     pub argv: Vec<OsString>,

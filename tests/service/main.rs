@@ -5,6 +5,7 @@ mod support;
 
 mod attach;
 mod bad_input;
+mod cells;
 mod client;
 mod connections;
 mod disconnects;

@@ -26,6 +26,7 @@ fn attempt(client: &Client, method: &str, path: &str, id: &str) -> Answer {
     let (client, query, body) = match (method, path.rsplit('/').next().unwrap()) {
         (_, "attach") => (client.header(upgrade), "", String::new()),
         (_, "exec") => (client.clone(), "", sh("echo changed > file").to_string()),
+        ("POST", "python") => (client.clone(), "", json!({"code": "open('file', 'w')"}).to_string()),
         (_, "patch") => (client.clone(), "", "--- /dev/null\n+++ added\n@@ -0,0 +1 @@\n+hi\n".into()),
         (_, "files" | "stat") => (client.clone(), "?path=file", String::new()),
         (_, "dir") => (client.clone(), "?path=folder", String::new()),

@@ -202,9 +202,9 @@ impl Cgroups {
         Counters {
             cpu: self.cpu_time(leaf),
             peak_memory: memory.number(leaf, peak).ok(),
-            oom_killed: memory.field(leaf, events, "oom_kill").is_ok_and(|kills| kills > 0),
+            oom_kills: memory.field(leaf, events, "oom_kill").unwrap_or(0),
             // Kernels differ on whether the leaf or the limiting cgroup counts. Here they are one.
-            fork_refused: self.pids().field(leaf, "pids.events", "max").is_ok_and(|refusals| refusals > 0),
+            forks_refused: self.pids().field(leaf, "pids.events", "max").unwrap_or(0),
         }
     }
 

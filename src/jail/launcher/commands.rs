@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::{Launcher, PATIENCE, RETRY, Source, reply};
 use crate::error::Context;
 use crate::wire::{
-    Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, MAX_WAIT, Open, Steer, ToInit,
+    Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, Open, Pace, Steer, ToInit,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -18,10 +18,11 @@ pub(super) struct Command {
     pub sandbox: u64,
     owner: Channel,
     pub limits: Bounds,
-    /// It was started ahead, and has no caller yet.
-    pub waits: bool,
-    /// What it used while it had none.
-    pub cpu_before: Duration,
+    pub pace: Pace,
+    /// The timeout of the turn that it is taking.
+    pub turn: Option<Duration>,
+    /// What it used before it had a caller, or before this turn.
+    pub before: Counters,
     /// Its cgroup's name. Empty without cgroups.
     pub leaf: String,
     pub started: Instant,
@@ -31,7 +32,7 @@ pub(super) struct Command {
     ending: Ending,
     exited: bool,
     /// Read before the killing, which on v1 forbids forks: those refusals are not a limit being hit.
-    fork_refused: Option<bool>,
+    forks_refused: Option<u64>,
     /// Only held: while a filter has a listener, the kernel refuses its processes another.
     listener: Option<OwnedFd>,
 }
@@ -56,17 +57,18 @@ impl Launcher {
             limits,
             leaf,
             started: now,
-            waits: request.waits,
-            cpu_before: Duration::ZERO,
+            pace: request.pace,
+            turn: (request.pace == Pace::Turns).then_some(limits.timeout),
+            before: counters,
             dying_since: None,
             ending,
             exited: false,
-            fork_refused: None,
+            forks_refused: None,
             listener: None,
         };
         self.sandboxes.entry(sandbox).and_modify(|sandbox| {
             sandbox.commands.push(id);
-            sandbox.waiting += usize::from(request.waits);
+            sandbox.waiting += usize::from(command.is_waiting());
         });
         self.alarms.ring(id);
         match self.start(id, &command, request, job) {
@@ -79,7 +81,9 @@ impl Launcher {
         let sandbox = self.sandboxes.get(&command.sandbox);
         let (sandbox, init) =
             sandbox.and_then(|sandbox| Some((sandbox, sandbox.init()?))).ok_or_else(Error::stopped)?;
-        if !request.limits.is_within(sandbox.bounds(request.role)) || request.waits && !sandbox.is_ahead {
+        if !request.limits.is_within(sandbox.bounds(request.role))
+            || request.pace == Pace::Ahead && !sandbox.is_ahead
+        {
             return Err(Error::new(
                 ErrorCode::PermissionDenied,
                 "the limits are wider than the sandbox's policy",
@@ -147,6 +151,8 @@ impl Launcher {
                 narrowed.unwrap_or_else(|_| self.condemn(id, KillReason::Asked));
             }
             Steer::Begin(at) => self.begin(id, at),
+            Steer::Turn(timeout) => self.begin_turn(id, timeout),
+            Steer::Rest => reply(descriptor, &self.end_turn(id)),
         }
         true
     }
@@ -159,7 +165,9 @@ impl Launcher {
     pub(super) fn exited(&mut self, sandbox: u64, id: u64, exit: Exit, cpu: Duration, disk_full: bool) {
         // A quick command can end before the messages that began it have been read.
         for _ in 0..4 {
-            if !self.command_in(sandbox, id).is_some_and(|command| command.waits) || !self.hear_command(id) {
+            if !self.command_in(sandbox, id).is_some_and(|command| command.pace == Pace::Ahead)
+                || !self.hear_command(id)
+            {
                 break;
             }
         }
@@ -212,23 +220,25 @@ impl Launcher {
 
     /// How long the command is sure to stay within its times, or `None` if it has to die.
     fn check_clocks(&self, command: &mut Command) -> Option<Duration> {
-        if command.exited || command.dying_since.is_some() {
+        if !command.is_alive() {
             return None;
         }
         // Building has a deadline of its own, and its end wakes the command.
         if self.sandboxes.get(&command.sandbox).is_some_and(|sandbox| !sandbox.built) {
             return Some(PATIENCE);
         }
-        let timeout = if command.waits { MAX_WAIT } else { command.limits.timeout };
+        let (timeout, cpu_time) = command.allowance();
         let mut pause = timeout.saturating_sub(command.started.elapsed());
         if pause.is_zero() {
             command.condemn(KillReason::Timeout);
             return None;
         }
-        if let (Some(limit), Some(cgroups)) = (command.limits.cpu_time, &self.cgroups) {
+        if let (Some(limit), Some(cgroups)) = (cpu_time, &self.cgroups) {
             // A counter that cannot be read counts as used up.
             let left = limit.saturating_sub(
-                cgroups.cpu_time(&command.leaf).map_or(limit, |used| used.saturating_sub(command.cpu_before)),
+                cgroups
+                    .cpu_time(&command.leaf)
+                    .map_or(limit, |used| used.saturating_sub(command.before.cpu.unwrap_or_default())),
             );
             if left.is_zero() {
                 command.condemn(KillReason::CpuTime);
@@ -244,7 +254,7 @@ impl Launcher {
         let waited = command.dying_since.get_or_insert_with(Instant::now).elapsed();
         match &self.cgroups {
             Some(cgroups) => {
-                command.fork_refused.get_or_insert_with(|| cgroups.counters(&command.leaf).fork_refused);
+                command.forks_refused.get_or_insert_with(|| cgroups.counters(&command.leaf).forks_refused);
                 let _ = cgroups.kill(&command.leaf);
             }
             None => {
@@ -266,9 +276,9 @@ impl Launcher {
     fn finish(&mut self, id: u64, command: Command) {
         let mut ending = command.ending;
         if let Some(cgroups) = &self.cgroups {
-            ending.counters = cgroups.counters(&command.leaf);
-            ending.counters.cpu = ending.counters.cpu.map(|used| used.saturating_sub(command.cpu_before));
-            ending.counters.fork_refused = command.fork_refused.unwrap_or(ending.counters.fork_refused);
+            let now = cgroups.counters(&command.leaf);
+            let forks_refused = command.forks_refused.unwrap_or(now.forks_refused);
+            ending.counters = Counters { forks_refused, ..now }.since(&command.before);
         }
         self.answer(id, command, Ok(ending));
     }
@@ -282,7 +292,7 @@ impl Launcher {
         self.alarms.set_by(command.sandbox, Instant::now() + RETRY);
         if let Some(sandbox) = self.sandboxes.get_mut(&command.sandbox) {
             sandbox.commands.retain(|other| *other != id);
-            sandbox.waiting -= usize::from(command.waits);
+            sandbox.waiting -= usize::from(command.is_waiting());
             sandbox.used_at = Instant::now();
             sandbox.spent.extend(self.cgroups.as_ref().map(|_| command.leaf));
         }
@@ -290,8 +300,12 @@ impl Launcher {
 }
 
 impl Command {
+    pub fn is_alive(&self) -> bool {
+        !self.exited && self.dying_since.is_none()
+    }
+
     fn condemn(&mut self, reason: KillReason) {
-        if !self.exited && self.dying_since.is_none() {
+        if self.is_alive() {
             self.ending.killed_for = Some(reason);
             self.dying_since = Some(Instant::now());
         }

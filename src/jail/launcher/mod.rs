@@ -8,6 +8,7 @@ mod commands;
 mod sandboxes;
 mod standby;
 mod templates;
+mod turns;
 
 use std::collections::HashMap;
 use std::io;

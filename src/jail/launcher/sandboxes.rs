@@ -42,7 +42,7 @@ pub(super) struct Sandbox {
     pub created_at: Instant,
     /// Commands and file calls that have not been answered.
     pub commands: Vec<u64>,
-    /// How many of them wait for a caller, which is not being used.
+    /// How many of them wait for a caller or a turn, which is not being used.
     pub waiting: usize,
     /// When a command was last answered, or the build ended.
     pub used_at: Instant,

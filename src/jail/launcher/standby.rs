@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::Launcher;
 use crate::error::Context;
 use crate::jail::mounts;
-use crate::wire::{self, Bounds, Terms};
+use crate::wire::{self, Bounds, Pace, Terms};
 use crate::{Error, ErrorCode, Result};
 
 fn refused() -> Error {
@@ -36,16 +36,18 @@ impl Launcher {
 
     pub(super) fn come_to_rest(&mut self, id: u64) {
         if let Some((command, cgroups)) = self.commands.get_mut(&id).zip(self.cgroups.as_ref())
-            && command.waits
-            && command.cpu_before.is_zero()
+            && command.pace == Pace::Ahead
+            && command.before.cpu.is_none()
         {
-            command.cpu_before = cgroups.cpu_time(&command.leaf).unwrap_or_default();
+            command.before.cpu = cgroups.cpu_time(&command.leaf);
         }
     }
 
     pub(super) fn narrow(&mut self, id: u64, limits: Bounds) -> Result<()> {
-        let command =
-            self.commands.get_mut(&id).filter(|command| command.waits && limits.is_within(&command.limits));
+        let command = self
+            .commands
+            .get_mut(&id)
+            .filter(|command| command.pace == Pace::Ahead && limits.is_within(&command.limits));
         let (command, cgroups) = command.zip(self.cgroups.as_ref()).ok_or_else(refused)?;
         if !limits.has_cgroup_of(&command.limits) {
             cgroups.narrow_command(&command.leaf, &limits).doing("narrow a command's limits")?;
@@ -57,8 +59,10 @@ impl Launcher {
     /// The job went straight to the command, perhaps before this was read. So the time is the sender's,
     /// which can only be earlier.
     pub(super) fn begin(&mut self, id: u64, at: Duration) {
-        let Some(command) = self.commands.get_mut(&id).filter(|command| command.waits) else { return };
-        command.waits = false;
+        let Some(command) = self.commands.get_mut(&id).filter(|command| command.pace == Pace::Ahead) else {
+            return;
+        };
+        command.pace = Pace::Once;
         command.started =
             Instant::now().checked_sub(wire::clock().saturating_sub(at)).unwrap_or(command.started);
         self.sandboxes.entry(command.sandbox).and_modify(|sandbox| sandbox.waiting -= 1);

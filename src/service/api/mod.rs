@@ -2,6 +2,7 @@
 
 mod attach;
 mod body;
+mod cells;
 mod events;
 mod files;
 mod gate;
@@ -41,6 +42,7 @@ pub(super) fn router(service: &Arc<Service>) -> Router {
         .routes(routes!(sandboxes::create, sandboxes::list))
         .routes(routes!(sandboxes::show, sandboxes::delete))
         .routes(routes!(run::exec))
+        .routes(routes!(cells::run, cells::restart))
         .routes(routes!(attach::attach))
         .routes(routes!(files::read, files::write, files::remove))
         .routes(routes!(files::list, files::make_dir, files::remove_dir))

@@ -1,6 +1,7 @@
 //! The parts of the OpenAPI document that all routes share.
 
 pub(super) mod pattern;
+pub(super) mod results;
 mod rules;
 
 use serde_json::{Map, Value, json};
@@ -8,7 +9,6 @@ use utoipa::ToSchema;
 use utoipa::openapi::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
-use super::job::Encoding;
 use super::piston;
 use crate::service::Service;
 use crate::service::failure::Envelope;
@@ -88,70 +88,4 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
         }
         operation["parameters"] = parameters.into();
     }
-}
-
-// The library's types keep utoipa out of its API, so these describe their JSON. A test holds them to it.
-
-/// What a job did.
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
-pub(super) struct ExecOutput {
-    /// `exited`, `signaled`, `timed_out`, `cpu_limit`, `memory_limit`, `output_limit` or `cancelled`.
-    status: String,
-    /// The step that ended the job: `install`, `compile` or `run`.
-    stage: String,
-    /// The guest's own, 128+N for signal N, 137 for a limit, or 124 for a timeout.
-    exit_code: i32,
-    #[schema(required)]
-    signal: Option<i32>,
-    timed_out: bool,
-    /// Past the `output` limit, the first and the last half.
-    stdout: String,
-    stderr: String,
-    encoding: Encoding,
-    /// All that was written, kept or not.
-    stdout_bytes: u64,
-    stderr_bytes: u64,
-    stdout_truncated: bool,
-    stderr_truncated: bool,
-    duration_ms: f64,
-    usage: Usage,
-    /// Any of `memory`, `processes`, `disk` and `output`, fatal or not.
-    limits_hit: Vec<String>,
-    denials: Vec<Denial>,
-    enforced: Enforced,
-    /// The compile stage's own result, after it succeeded.
-    #[schema(no_recursion, nullable = false)]
-    compile: Option<Box<ExecOutput>>,
-}
-
-/// A figure that cannot be measured is null.
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
-struct Usage {
-    #[schema(required)]
-    cpu_ms: Option<f64>,
-    #[schema(required)]
-    peak_memory_bytes: Option<u64>,
-}
-
-/// Something that the guest tried and was refused.
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
-struct Denial {
-    kind: String,
-    name: String,
-    count: u64,
-}
-
-/// The layers that were applied. A waived one is null.
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
-struct Enforced {
-    namespaces: Vec<String>,
-    #[schema(required)]
-    landlock_abi: Option<u32>,
-    seccomp: bool,
-    #[schema(required)]
-    cgroup: Option<String>,
 }

@@ -32,7 +32,7 @@ pub(super) struct Running {
     record: Record,
 }
 
-struct Record {
+pub(super) struct Record {
     caller: Caller,
     live: Option<Arc<Live>>,
     subject: Subject,
@@ -50,15 +50,7 @@ impl Plan {
         work: Work<'_>,
     ) -> Reply<Self> {
         let [run, compile] = [Stage::Run, Stage::Compile].map(|stage| policy.policy.limits_of(stage));
-        let (mut memory, most) = (run.memory.unwrap_or(0), caller.tenant.account.most_memory());
-        if memory > most {
-            let why = format!(
-                "{} MiB is more than you can ever get here. Ask for at most {} MiB",
-                memory >> 20,
-                most >> 20
-            );
-            return Err(Failure::invalid("limits.memory", why));
-        }
+        let (mut memory, most) = (memory_for(caller, &run)?, caller.tenant.account.most_memory());
         let (task, language) = match work {
             Work::Command(command) => (command.limits(run).into(), None),
             Work::Program(mut program, language) => {
@@ -72,15 +64,7 @@ impl Plan {
                 (program.limits(run).into(), Some(language.name().to_owned()))
             }
         };
-        let subject = Subject {
-            id: keys::new_id()?,
-            tenant: caller.tenant.name.clone(),
-            route,
-            policy: policy.name,
-            sandbox: live.map(|live| live.id.clone()),
-            language,
-        };
-        let record = Record { caller: caller.clone(), live: live.cloned(), subject, is_open: false };
+        let record = Record::new(caller, route, live, policy.name, language)?;
         // The task carries the narrower limits, so that all of a policy's requests share one shelf of the pool.
         Ok(Self { task, memory, install_memory: None, policy: policy.whole, record })
     }
@@ -133,7 +117,7 @@ impl Plan {
         let tenant = self.record.caller.tenant.clone();
         let need = Need::command(self.memory.max(self.install_memory.unwrap_or(0)));
         let mut permit = tenant.account.admit(need).await?;
-        self.record.is_open = true;
+        self.record.open();
         let mut sandbox = self.record.live.as_ref().map(|live| live.sandbox.clone());
         if self.install_memory.is_some() {
             let made = tenant.stockade.sandbox_for(&self.policy, &self.task).await;
@@ -142,6 +126,20 @@ impl Plan {
         }
         Ok((Claim::new(permit, self.record.live.as_ref()), sandbox))
     }
+}
+
+/// What a command with these limits has to reserve.
+pub(super) fn memory_for(caller: &Caller, limits: &Limits) -> Reply<u64> {
+    let (memory, most) = (limits.memory.unwrap_or(0), caller.tenant.account.most_memory());
+    if memory > most {
+        let why = format!(
+            "{} MiB is more than you can ever get here. Ask for at most {} MiB",
+            memory >> 20,
+            most >> 20
+        );
+        return Err(Failure::invalid("limits.memory", why));
+    }
+    Ok(memory)
 }
 
 impl Running {
@@ -156,7 +154,27 @@ impl Running {
 }
 
 impl Record {
-    async fn close(mut self, claim: Claim, result: Result<ExecOutput, Error>) -> Reply<ExecOutput> {
+    pub fn new(
+        caller: &Caller,
+        route: &'static str,
+        live: Option<&Arc<Live>>,
+        policy: String,
+        language: Option<String>,
+    ) -> Reply<Self> {
+        let (tenant, sandbox) = (caller.tenant.name.clone(), live.map(|live| live.id.clone()));
+        let subject = Subject { id: keys::new_id()?, tenant, route, policy, sandbox, language };
+        Ok(Self { caller: caller.clone(), live: live.cloned(), subject, is_open: false })
+    }
+
+    /// From here on it gets an audit line, whatever happens.
+    pub fn open(&mut self) {
+        self.is_open = true;
+    }
+
+    pub async fn close<T>(mut self, claim: Claim, result: Result<T, Error>) -> Reply<T>
+    where
+        for<'a> &'a T: Into<Outcome<'a>>,
+    {
         let result = result.map_err(|error| self.fail(error));
         result.iter().for_each(|out| self.write(&out.into()));
         claim.release().await;
@@ -179,6 +197,7 @@ impl Record {
         }
         let field = match &self.subject.language {
             _ if error.to_string().starts_with("cannot enter the working directory") => "cwd",
+            _ if self.subject.route == "python" => "code",
             Some(_) => "files",
             None => "command",
         };

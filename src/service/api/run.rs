@@ -16,7 +16,7 @@ use super::body::Json;
 use super::events::{Notice, Spelled};
 use super::gate::{Caller, Own};
 use super::job::{Encoding, Job, Work};
-use super::openapi::ExecOutput;
+use super::openapi::results::ExecOutput;
 use super::packages;
 use super::plan::{Plan, Running};
 use crate::service::failure::{Failure, Reply};

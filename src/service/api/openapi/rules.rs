@@ -19,6 +19,8 @@ pub fn tighten(schemas: &mut Value, service: &Service) {
     let one_of = |names: Vec<String>| format!("^{}$", pattern::any_of(names.iter().map(String::as_str)));
 
     schemas["Limits"] = limits::schema();
+    schemas["Cell"]["properties"]["timeout"] =
+        json!({"anyOf": [schemas["Limits"]["properties"]["timeout"], {"type": "null"}]});
     schemas["File"]["properties"]["path"]["pattern"] = FILE.into();
     schemas["File"]["allOf"] = json!([spelled("content", "encoding", "base64", &pattern::base64())]);
 

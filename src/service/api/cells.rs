@@ -1,0 +1,74 @@
+//! The Python interpreter of a long-lived sandbox.
+
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::Value;
+use stockade::Stage;
+use utoipa::ToSchema;
+
+use super::body::Json;
+use super::gate::{Caller, Own};
+use super::limits::narrow;
+use super::openapi::results::CellOutput;
+use super::plan::{Record, memory_for};
+use crate::service::admission::Need;
+use crate::service::failure::Reply;
+use crate::service::live::Claim;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Cell {
+    /// At most 4 MiB.
+    code: String,
+    timeout: Option<Value>,
+}
+
+/// Run a cell in the sandbox's Python interpreter
+///
+/// Variables last between cells, which run one at a time. Whatever the guest does is a 200. A timeout, or a
+/// client that disconnects, interrupts the cell.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/python", operation_id = "run_cell", tag = "runs", request_body = Cell,
+    responses((status = 200, description = "What it did", body = CellOutput))
+)]
+pub(super) async fn run(
+    caller: Caller,
+    Own(live): Own,
+    Json(Cell { code, timeout }): Json<Cell>,
+) -> Reply<axum::Json<stockade::CellOutput>> {
+    let mut policy = live.policy.policy.clone();
+    if let Some(timeout) = timeout {
+        policy = narrow(policy, Stage::Run, "timeout", &timeout, "timeout")?;
+    }
+    let limits = policy.limits_of(Stage::Run);
+    let cell = limits.timeout.into_iter().fold(stockade::Cell::new(code), stockade::Cell::timeout);
+    let memory = memory_for(&caller, &limits)?;
+    let mut record =
+        Record::new(&caller, "python", Some(&live), live.policy.name.clone(), Some("python".into()))?;
+    // The place comes first, so that the cells that wait for their turn are under the tenant's cap.
+    let account = &caller.tenant.account;
+    let claim = Claim::new(account.admit(Need::command(0)).await?, Some(&live));
+    let mut reserved = live.interpreter_memory.lock().await;
+    if reserved.is_none() {
+        *reserved = Some(account.admit(Need::memory(memory)).await?);
+    }
+    record.open();
+    let result = live.interpreter.run(cell).await;
+    if result.as_ref().is_ok_and(|out| out.exit_code.is_some()) || live.sandbox.is_stopped() {
+        *reserved = None;
+    }
+    drop(reserved);
+    record.close(claim, result).await.map(axum::Json)
+}
+
+/// End the sandbox's Python interpreter
+///
+/// It waits for a cell that is running. The next cell has no variables.
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/python", operation_id = "restart_python", tag = "runs",
+    responses((status = 204, description = "Its memory is free"))
+)]
+pub(super) async fn restart(Own(live): Own) -> StatusCode {
+    let mut reserved = live.interpreter_memory.lock().await;
+    live.interpreter.restart().await;
+    *reserved = None;
+    StatusCode::NO_CONTENT
+}

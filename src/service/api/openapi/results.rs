@@ -1,0 +1,129 @@
+//! The library's types keep utoipa out of its API, so these describe their JSON. A test holds them to it.
+
+#![expect(dead_code, reason = "only their schemas are used")]
+
+use utoipa::ToSchema;
+
+use crate::service::api::job::Encoding;
+
+/// What a job did.
+#[derive(ToSchema)]
+pub(crate) struct ExecOutput {
+    /// `exited`, `signaled`, `timed_out`, `cpu_limit`, `memory_limit`, `output_limit` or `cancelled`.
+    status: String,
+    /// The step that ended the job: `install`, `compile` or `run`.
+    stage: String,
+    /// The guest's own, 128+N for signal N, 137 for a limit, or 124 for a timeout.
+    exit_code: i32,
+    #[schema(required)]
+    signal: Option<i32>,
+    timed_out: bool,
+    /// Past the `output` limit, the first and the last half.
+    stdout: String,
+    stderr: String,
+    encoding: Encoding,
+    /// All that was written, kept or not.
+    stdout_bytes: u64,
+    stderr_bytes: u64,
+    stdout_truncated: bool,
+    stderr_truncated: bool,
+    duration_ms: f64,
+    usage: Usage,
+    /// Any of `memory`, `processes`, `disk` and `output`, fatal or not.
+    limits_hit: Vec<String>,
+    denials: Vec<Denial>,
+    enforced: Enforced,
+    /// The compile stage's own result, after it succeeded.
+    #[schema(no_recursion, nullable = false)]
+    compile: Option<Box<ExecOutput>>,
+}
+
+/// A figure that cannot be measured is null.
+#[derive(ToSchema)]
+struct Usage {
+    #[schema(required)]
+    cpu_ms: Option<f64>,
+    #[schema(required)]
+    peak_memory_bytes: Option<u64>,
+}
+
+/// Something that the guest tried and was refused.
+#[derive(ToSchema)]
+struct Denial {
+    kind: String,
+    name: String,
+    count: u64,
+}
+
+/// The layers that were applied. A waived one is null.
+#[derive(ToSchema)]
+struct Enforced {
+    namespaces: Vec<String>,
+    #[schema(required)]
+    landlock_abi: Option<u32>,
+    seccomp: bool,
+    #[schema(required)]
+    cgroup: Option<String>,
+}
+
+/// What a cell did. The guest chooses `value`, `displays`, `error` and `files`, as it does its streams.
+#[derive(ToSchema)]
+pub(crate) struct CellOutput {
+    /// `ok`, `error`, `timed_out`, `cpu_limit`, `memory_limit`, `output_limit` or `died`.
+    status: String,
+    stdout: String,
+    stderr: String,
+    /// The last expression.
+    #[schema(required)]
+    value: Option<Rich>,
+    /// Figures, and what was passed to `display()`.
+    displays: Vec<Rich>,
+    #[schema(required)]
+    error: Option<Exception>,
+    /// Those that it made or changed, relative to the workspace.
+    files: Vec<String>,
+    /// Whether anything was cut short or left out to fit a limit.
+    truncated: bool,
+    /// The interpreter ended during this cell or since the one before, so earlier variables are gone.
+    state_lost: bool,
+    /// The interpreter's, if it ended during this cell.
+    #[schema(required)]
+    exit_code: Option<i32>,
+    duration_ms: f64,
+    limits_hit: Vec<String>,
+    denials: Vec<Denial>,
+}
+
+/// A value in each form that it offers.
+#[derive(ToSchema)]
+struct Rich {
+    text: String,
+    html: Option<String>,
+    markdown: Option<String>,
+    latex: Option<String>,
+    svg: Option<String>,
+    /// As text.
+    json: Option<String>,
+    /// In base64.
+    png: Option<String>,
+    /// In base64.
+    jpeg: Option<String>,
+}
+
+#[derive(ToSchema)]
+struct Exception {
+    name: String,
+    message: String,
+    /// As Python prints it.
+    traceback: String,
+    /// Outermost first.
+    frames: Vec<Frame>,
+}
+
+#[derive(ToSchema)]
+struct Frame {
+    file: String,
+    line: u32,
+    function: String,
+    code: String,
+}

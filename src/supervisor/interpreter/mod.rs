@@ -1,0 +1,171 @@
+//! A Python interpreter that keeps its variables between cells.
+
+mod line;
+mod session;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::task::JoinHandle;
+
+use super::Sandbox;
+use crate::language::cells::MAX_CODE;
+use crate::{CellOutput, Error, Limits, Result, Stage};
+
+/// Runs cells of Python, one at a time, in a process that lasts between them.
+///
+/// The process starts with the first cell, and again after it has ended. Clones share it, and it is killed
+/// with the last of them. It lives on the runtime of the call that started it.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> stockade::Result<()> {
+/// # use stockade::{Policy, Stockade};
+/// let python = Stockade::new().await?.sandbox(&Policy::default()).await?.interpreter();
+/// python.run("x = 6").await?;
+/// assert_eq!(python.run("x * 7").await?.value.unwrap().text, "42");
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Interpreter {
+    sandbox: Sandbox,
+    state: Arc<Mutex<State>>,
+}
+
+/// Code for an [`Interpreter`], of at most 4 MiB.
+#[derive(Debug, Clone)]
+pub struct Cell {
+    code: String,
+    timeout: Option<Duration>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    session: Option<Handle>,
+    /// A process has ended, and no result has said so.
+    is_lost: bool,
+}
+
+#[derive(Debug)]
+struct Handle {
+    turns: mpsc::Sender<Turn>,
+    task: JoinHandle<()>,
+}
+
+/// A cell on its way to the session. Dropping the other end of `answer` interrupts it.
+#[derive(Debug)]
+struct Turn {
+    code: String,
+    timeout: Duration,
+    answer: oneshot::Sender<Answer>,
+}
+
+#[derive(Debug)]
+enum Answer {
+    Ran(Box<Result<CellOutput>>),
+    /// The process had ended before this code reached it.
+    Returned(String),
+}
+
+impl Sandbox {
+    /// A new interpreter in this sandbox, which shares its files and nothing else with any other.
+    pub fn interpreter(&self) -> Interpreter {
+        Interpreter { sandbox: self.clone(), state: Arc::default() }
+    }
+}
+
+impl Interpreter {
+    /// Runs a cell, after any that came before it. Dropping the future interrupts the cell as a timeout does.
+    pub async fn run(&self, cell: impl Into<Cell>) -> Result<CellOutput> {
+        let Cell { mut code, timeout } = cell.into();
+        if code.len() > MAX_CODE {
+            return Err(Error::too_large("the cell exceeds 4 MiB: put its data in a file"));
+        }
+        let asked = Limits { timeout, ..Limits::new() };
+        asked.check().map_err(Error::request)?;
+        let timeout = self.sandbox.policy().limits_of(Stage::Run).narrowed(&asked)?.bounds().timeout;
+        let mut state = self.state.lock().await;
+        // The process may have ended since the last cell. A new one never gives a cell back.
+        for _ in 0..2 {
+            let turns = state.session_in(&self.sandbox);
+            let (answer, answered) = oneshot::channel();
+            let answer = match turns.send(Turn { code, timeout, answer }).await {
+                Ok(()) => answered.await,
+                Err(unsent) => Ok(Answer::Returned(unsent.0.code)),
+            };
+            match answer {
+                Ok(Answer::Ran(result)) => return state.settle(*result),
+                Ok(Answer::Returned(returned)) => {
+                    (code, state.session, state.is_lost) = (returned, None, true)
+                }
+                Err(_) => break,
+            }
+        }
+        state.is_lost = true;
+        state.settle(Err(Error::internal("run the cell", "the interpreter's runtime has stopped")))
+    }
+
+    /// Kills the process, once any cell that is running has ended. The next cell has no variables.
+    pub async fn restart(&self) {
+        let session = std::mem::take(&mut *self.state.lock().await).session;
+        if let Some(mut session) = session {
+            // The session kills its process, and waits for it, when no more cells can come.
+            session.turns = mpsc::channel(1).0;
+            let _ = (&mut session.task).await;
+        }
+    }
+}
+
+impl State {
+    fn session_in(&mut self, sandbox: &Sandbox) -> &mpsc::Sender<Turn> {
+        let start = || {
+            let (turns, receiver) = mpsc::channel(1);
+            // A task of its own, so that refused calls are answered and output is taken between cells too.
+            Handle { turns, task: tokio::spawn(session::serve(sandbox.clone(), receiver)) }
+        };
+        &self.session.get_or_insert_with(start).turns
+    }
+
+    fn settle(&mut self, mut result: Result<CellOutput>) -> Result<CellOutput> {
+        if result.as_ref().ok().is_none_or(|out| out.state_lost) {
+            self.session = None;
+        }
+        if let Ok(out) = &mut result {
+            out.state_lost |= std::mem::take(&mut self.is_lost);
+        }
+        result
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl Cell {
+    /// A cell with the policy's timeout.
+    pub fn new(code: impl Into<String>) -> Self {
+        Self { code: code.into(), timeout: None }
+    }
+
+    /// Narrows the policy's timeout. A wider one is an error.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+impl From<&str> for Cell {
+    fn from(code: &str) -> Self {
+        Self::new(code)
+    }
+}
+
+impl From<String> for Cell {
+    fn from(code: String) -> Self {
+        Self::new(code)
+    }
+}

@@ -1,0 +1,296 @@
+//! One interpreter's process, from its start to its end.
+//!
+//! The launcher has the last word on its time, as for any command. This side only interrupts it first.
+
+use std::future::pending;
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+
+use super::line::{Line, Silence};
+use super::{Answer, Turn};
+use crate::egress::Visit;
+use crate::error::Context;
+use crate::jail::Listener;
+use crate::language::cells::{self, Reply};
+use crate::output::Capture;
+use crate::packages::Installed;
+use crate::supervisor::denials::Denials;
+use crate::supervisor::process::Process;
+use crate::supervisor::streams::{Ends, Pump};
+use crate::supervisor::verdict::{self, Facts};
+use crate::supervisor::{Sandbox, job};
+use crate::task::Options;
+use crate::wire::{Counters, Ending, GRACE, Open, Pace, Role, Steer};
+use crate::{CellOutput, CellStatus, Denial, Error, ErrorCode, Limits, OnOutputLimit, Result, Stage, Status};
+
+/// An interrupt is sent again this often, because the first may come early or be swallowed.
+const AGAIN: Duration = Duration::from_millis(500);
+/// For an interrupt that came too late to arrive before the next cell does.
+const SETTLE: Duration = Duration::from_millis(100);
+
+struct Session<'a> {
+    sandbox: &'a Sandbox,
+    limits: Limits,
+    process: Process,
+    listener: Option<Listener>,
+    denials: Denials,
+    visit: Option<Visit<'a>>,
+    pump: Pump,
+    /// The cells so far.
+    count: u32,
+}
+
+pub(super) async fn serve(sandbox: Sandbox, mut turns: mpsc::Receiver<Turn>) {
+    let Some(first) = turns.recv().await else { return };
+    match Session::start(&sandbox).await {
+        Ok((session, line)) => session.take_turns(&line, first, &mut turns).await,
+        Err(error) => drop(first.answer.send(Answer::Ran(Box::new(Err(error))))),
+    }
+    turns.close();
+    while let Some(Turn { code, answer, .. }) = turns.recv().await {
+        let _ = answer.send(Answer::Returned(code));
+    }
+}
+
+impl<'a> Session<'a> {
+    async fn start(sandbox: &'a Sandbox) -> Result<(Self, Line)> {
+        if let Some(Installed::Failed(out)) = sandbox.policy().installed() {
+            return Err(did_not_start("the sandbox's packages could not be installed", &out.stderr.text()));
+        }
+        let limits = sandbox.policy().limits_of(Stage::Run);
+        let step = sandbox.stockade().language("python")?.interpreter_step()?;
+        let exec = job::exec(sandbox.policy(), sandbox.environment(), step, Options::default(), &limits);
+        let (ends, mut guest_ends) = Ends::pipes().doing("make the standard streams")?;
+        let (replies, theirs) =
+            rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).doing("make a pipe")?;
+        guest_ends.push(theirs);
+        let visit = sandbox.visit();
+        let open = Open { role: Role::Guest, limits: limits.bounds(), pace: Pace::Turns };
+        let mut process = sandbox.open(open, &exec, &guest_ends).await?;
+        drop(guest_ends);
+        let listener = process.confined().await?;
+        if let (Some(visit), Some(socket)) = (&visit, process.proxy.take()) {
+            visit.serve(socket)?;
+        }
+        process.started().await?;
+        let stdin = ends.stdin.ok_or_else(|| Error::internal("start Python", "it has no input"))?;
+        let line = Line::new(stdin, replies).doing("reach the interpreter")?;
+        let pump = Pump::new([ends.stdout, ends.stderr], limits.output.unwrap_or(0), None)
+            .doing("relay the output")?;
+        let mut session =
+            Self { sandbox, limits, process, listener, denials: Denials::default(), visit, pump, count: 0 };
+        let greeting = cells::greeting();
+        let ending = match session.attend(|_| line.ask(0, &greeting)).await? {
+            Ok(Ok(_)) => return Ok((session, line)),
+            Ok(Err(silence)) => session.end(silence).await?,
+            Err(ending) => ending,
+        };
+        let out = session.last_output(ending, Instant::now());
+        let why = out.notes(sandbox.policy()).into_iter().next().map(|note| note.text);
+        Err(did_not_start(
+            why.as_deref().unwrap_or("it exited. It has to be 3.8 or later"),
+            &out.stderr.text(),
+        ))
+    }
+
+    async fn take_turns(mut self, line: &Line, mut turn: Turn, turns: &mut mpsc::Receiver<Turn>) {
+        loop {
+            if !turn.answer.is_closed() {
+                let result = self.run(line, &mut turn).await;
+                let is_alive = result.as_ref().is_ok_and(|out| !out.state_lost);
+                let _ = turn.answer.send(Answer::Ran(Box::new(result)));
+                if !is_alive {
+                    return;
+                }
+            }
+            match self.attend(|_| turns.recv()).await {
+                Ok(Ok(Some(next))) => turn = next,
+                Ok(Ok(None)) => return drop(self.kill().await),
+                _ => return,
+            }
+        }
+    }
+
+    async fn run(&mut self, line: &Line, turn: &mut Turn) -> Result<CellOutput> {
+        let start = Instant::now();
+        self.count = self.count.wrapping_add(1);
+        let (number, timeout) = (self.count, turn.timeout);
+        let request = cells::request(number, self.limits.output.unwrap_or(0), &turn.code);
+        self.process.steer(Steer::Turn(timeout));
+        let mut was_interrupted = false;
+        let (answer, flag) = (&mut turn.answer, &mut was_interrupted);
+        let work = |process| async move {
+            let overdue = async {
+                tokio::select! {
+                    () = sleep(timeout) => {}
+                    () = answer.closed() => {}
+                }
+                *flag = true;
+                interrupt(process).await
+            };
+            tokio::select! {
+                biased;
+                reply = line.ask(number, &request) => reply,
+                never = overdue => never,
+            }
+        };
+        let ending = match self.attend(work).await? {
+            Ok(Ok(reply)) => match self.process.rest().await {
+                Some(counters) => return self.rest(*reply, counters, start, was_interrupted).await,
+                None => self.process.ending().await?,
+            },
+            Ok(Err(silence)) => self.end(silence).await?,
+            Err(ending) => ending,
+        };
+        let mut out = self.last_output(ending, start);
+        if was_interrupted && out.status == CellStatus::Died {
+            out.status = CellStatus::TimedOut;
+        }
+        Ok(out)
+    }
+
+    /// Serves the process until `work` is done, or else until its own end.
+    async fn attend<'s, F: Future>(
+        &'s mut self,
+        work: impl FnOnce(&'s Process) -> F,
+    ) -> Result<Result<F::Output, Ending>> {
+        let Self { process, pump, denials, listener, limits, .. } = self;
+        let listener =
+            listener.as_ref().map(Listener::try_clone).transpose().doing("watch the interpreter")?;
+        let relay = async {
+            while !(pump.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
+                pump.turn().await;
+            }
+            process.steer(Steer::Kill);
+            pending().await
+        };
+        tokio::select! {
+            biased;
+            ending = process.ending() => ending.map(Err),
+            done = work(process) => Ok(Ok(done)),
+            error = denials.serve(listener) => Err(error),
+            never = relay => never,
+        }
+    }
+
+    /// A closed pipe is usually a process that is exiting, and its own ending says more than a kill's.
+    async fn end(&mut self, silence: Silence) -> Result<Ending> {
+        if matches!(silence, Silence::Closed)
+            && let Err(ending) = self.attend(|_| sleep(GRACE)).await?
+        {
+            return Ok(ending);
+        }
+        self.kill().await
+    }
+
+    async fn kill(&self) -> Result<Ending> {
+        self.process.steer(Steer::Kill);
+        self.process.ending().await
+    }
+
+    /// The result of a cell that the interpreter answered.
+    async fn rest(
+        &mut self,
+        reply: Reply,
+        used: Counters,
+        start: Instant,
+        is_late: bool,
+    ) -> Result<CellOutput> {
+        self.pump.catch_up();
+        let is_over = self.pump.is_over();
+        let is_fatal = is_over && self.limits.on_output_limit == Some(OnOutputLimit::Kill);
+        if is_fatal || used.cpu > self.limits.cpu_time {
+            let ending = self.kill().await?;
+            let status = if is_fatal { CellStatus::OutputLimit } else { CellStatus::CpuLimit };
+            return Ok(CellOutput { status, ..self.last_output(ending, start) });
+        }
+        let [stdout, stderr] = self.pump.take().map(Capture::finish);
+        let out = CellOutput {
+            status: match reply.error {
+                _ if is_late => CellStatus::TimedOut,
+                Some(_) => CellStatus::Error,
+                None => CellStatus::Ok,
+            },
+            stdout,
+            stderr,
+            value: reply.value,
+            displays: reply.displays,
+            error: reply.error,
+            files: reply.files,
+            truncated: reply.is_cut || is_over,
+            state_lost: false,
+            exit_code: None,
+            duration: start.elapsed(),
+            limits_hit: verdict::limits_hit(&used, reply.is_disk_full, is_over),
+            denials: self.take_denials(),
+        };
+        if is_late && out.error.as_ref().is_none_or(|error| error.name != "KeyboardInterrupt") {
+            sleep(SETTLE).await;
+        }
+        Ok(out)
+    }
+
+    /// The result of a cell that the interpreter did not outlive.
+    fn last_output(&mut self, ending: Ending, start: Instant) -> CellOutput {
+        self.pump.catch_up();
+        let [stdout, stderr] = self.pump.take().map(Capture::finish);
+        let denials = self.take_denials();
+        let facts = Facts {
+            stage: Stage::Run,
+            limits: &self.limits,
+            host: self.sandbox.host(),
+            ending,
+            was_cancelled: false,
+            was_starved: self.process.was_starved,
+            was_confined: self.process.is_confined,
+        };
+        let out = facts.into_output(stdout, stderr, denials);
+        CellOutput {
+            status: match out.status {
+                Status::TimedOut => CellStatus::TimedOut,
+                Status::CpuLimit => CellStatus::CpuLimit,
+                Status::MemoryLimit => CellStatus::MemoryLimit,
+                Status::OutputLimit => CellStatus::OutputLimit,
+                Status::Exited | Status::Signaled | Status::Cancelled => CellStatus::Died,
+            },
+            truncated: out.stdout.is_truncated() || out.stderr.is_truncated(),
+            stdout: out.stdout,
+            stderr: out.stderr,
+            value: None,
+            displays: Vec::new(),
+            error: None,
+            files: Vec::new(),
+            state_lost: true,
+            exit_code: Some(out.exit_code),
+            duration: start.elapsed(),
+            limits_hit: out.limits_hit,
+            denials: out.denials,
+        }
+    }
+
+    fn take_denials(&mut self) -> Vec<Denial> {
+        // The next visit begins before this one ends, so connections stay open.
+        let visit = std::mem::replace(&mut self.visit, self.sandbox.visit());
+        [std::mem::take(&mut self.denials).into_list(), visit.map(Visit::into_denials).unwrap_or_default()]
+            .concat()
+    }
+}
+
+/// It never returns.
+async fn interrupt<T>(process: &Process) -> T {
+    let start = Instant::now();
+    while start.elapsed() < GRACE {
+        process.steer(Steer::Signal(libc::SIGINT));
+        sleep(AGAIN).await;
+    }
+    process.steer(Steer::Kill);
+    pending().await
+}
+
+fn did_not_start(why: &str, stderr: &str) -> Error {
+    let last = stderr.lines().last().map(|line| String::from_iter(line.chars().take(300)));
+    let said = last.map(|line| format!(". It said {line:?}")).unwrap_or_default();
+    Error::new(ErrorCode::LanguageUnavailable, format!("Python did not start: {why}{said}"))
+}

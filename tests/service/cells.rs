@@ -1,0 +1,76 @@
+//! The interpreter of a long-lived sandbox.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::client::sh;
+use crate::support::process::Sleeper;
+use crate::support::wait_until;
+use crate::{both, start};
+
+#[test]
+fn cells_keep_their_variables_until_a_restart() {
+    let server = start(&both(""));
+    let acme = server.client("acme");
+    let python = acme.sandbox(json!({})) + "/python";
+    let cell = |code: &str| acme.post(&python, json!({"code": code})).json(200);
+    assert_eq!(cell("secret = 6")["status"], "ok");
+    let late = acme.post(&python, json!({"code": "while True: pass", "timeout": "200ms"})).json(200);
+    assert_eq!((&late["status"], &late["state_lost"]), (&json!("timed_out"), &json!(false)));
+    assert_eq!(cell("secret * 7")["value"], json!({"text": "42"}));
+    let wrong =
+        [(json!({"code": "1", "timeout": "9d"}), "timeout"), (json!({"code": "#".repeat(5 << 20)}), "code")];
+    for (body, field) in wrong {
+        let answer = acme.post(&python, body);
+        assert!(answer.text().contains(&format!("\"field\":\"{field}\"")), "{}", answer.text());
+    }
+
+    acme.delete(&python).is(204);
+    let failed = cell("secret");
+    assert_eq!((&failed["error"]["name"], &failed["state_lost"]), (&json!("NameError"), &json!(false)));
+    let schemas = &server.stranger().get("/openapi.json").json(200)["components"]["schemas"];
+    let keys = |object: &Value| BTreeSet::from_iter(object.as_object().unwrap().keys().cloned());
+    let parts =
+        [("CellOutput", &failed), ("Exception", &failed["error"]), ("Frame", &failed["error"]["frames"][0])];
+    for (name, part) in parts {
+        assert_eq!(keys(part), keys(&schemas[name]["properties"]));
+    }
+    let audit = server.audit(5);
+    assert_eq!((&audit[1]["route"], &audit[1]["status"]), (&json!("python"), &json!("timed_out")));
+    assert!(!json!(audit).to_string().contains("secret"));
+}
+
+#[test]
+fn an_interpreter_keeps_its_memory_reserved_between_cells() {
+    let server = start(&both("max_memory = '150MiB'\nmax_queued = 0"));
+    let acme = server.client("acme");
+    let limits = json!({"limits": {"memory": "100MiB"}});
+    let (first, second) = (acme.sandbox(limits.clone()), acme.sandbox(limits));
+    let cell = |sandbox: &str, code: &str| acme.post(&format!("{sandbox}/python"), json!({"code": code}));
+    cell(&first, "1").is(200);
+    cell(&second, "1").is(429);
+    acme.exec(&second, sh("true")).is(429);
+    assert_eq!(cell(&first, "import os; os._exit(1)").json(200)["state_lost"], true);
+    cell(&second, "1").is(200);
+    acme.delete(&format!("{second}/python")).is(204);
+    cell(&first, "1").is(200);
+    acme.delete(&first).is(204);
+    cell(&second, "1").is(200);
+}
+
+#[test]
+fn a_client_that_disconnects_interrupts_its_cell() {
+    let server = start(&both(""));
+    let (acme, sleeper) = (server.client("acme"), Sleeper::new());
+    let python = acme.sandbox(json!({})) + "/python";
+    let stream = acme.open(
+        "POST",
+        &python,
+        json!({"code": format!("import os; x = 1; os.system('{sleeper}')")}).to_string(),
+    );
+    wait_until("it sleeps", || sleeper.count() == 1);
+    drop(stream);
+    wait_until("it is interrupted", || sleeper.count() == 0);
+    assert_eq!(acme.post(&python, json!({"code": "x"})).json(200)["value"]["text"], "1");
+}
