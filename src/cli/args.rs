@@ -37,6 +37,9 @@ pub enum Action {
     /// Make an API key, and the hash that the service's config takes
     #[cfg(feature = "service")]
     Keygen(crate::serve::Keygen),
+    /// Give a Model Context Protocol client a sandbox, on stdin and stdout
+    #[cfg(feature = "mcp")]
+    Mcp(crate::mcp::Mcp),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script

@@ -4,6 +4,11 @@ mod args;
 mod console;
 mod doctor;
 mod languages;
+#[cfg(feature = "mcp")]
+mod mcp;
+#[cfg(feature = "mcp")]
+#[path = "../mcp/mod.rs"]
+mod mcp_server;
 mod options;
 mod policy;
 mod run;
@@ -40,6 +45,8 @@ fn perform(action: Action) -> Result<u8> {
         Action::Serve(serve) => serve.perform(),
         #[cfg(feature = "service")]
         Action::Keygen(keygen) => keygen.perform(),
+        #[cfg(feature = "mcp")]
+        Action::Mcp(mcp) => block_on(mcp.perform()),
         Action::Completions { shell } => console::finish(Stream::Stdout, args::completions(shell), 0),
     }
 }

@@ -1,0 +1,115 @@
+//! The tools for files.
+
+use std::num::NonZero;
+
+use rmcp::schemars::{self, JsonSchema};
+use serde::Deserialize;
+use serde_json::json;
+use stockade::{DirEntry, Error, ErrorCode, FileKind, Result, Sandbox};
+
+use super::Answer;
+use super::answer::{MAX_TEXT, image_kind};
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ReadFile {
+    path: String,
+    /// The first line to return, from 1. A long file comes in parts.
+    line: Option<NonZero<usize>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct WriteFile {
+    path: String,
+    content: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ListDir {
+    /// Without it, /workspace.
+    path: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ApplyPatch {
+    /// As `diff -u` or `git diff` writes it, with paths relative to /workspace.
+    patch: String,
+}
+
+impl ReadFile {
+    pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
+        let bytes = sandbox.read_file(&self.path).await?;
+        let refuse = |why: String| Err(Error::new(ErrorCode::InvalidRequest, why));
+        if image_kind(&bytes).is_some() {
+            answer.image(&bytes);
+            return Ok(());
+        }
+        if bytes.contains(&0) {
+            return refuse(format!(
+                "this is {} bytes of binary data. Look at it with run_python",
+                bytes.len()
+            ));
+        }
+        let text = String::from_utf8_lossy(&bytes);
+        let (first, count) = (self.line.map_or(1, NonZero::get), text.lines().count());
+        if first > count.max(1) {
+            return refuse(format!("line: the file has only {count} lines"));
+        }
+        let (mut part, mut next) = (String::new(), first);
+        for line in text.split_inclusive('\n').skip(first - 1) {
+            if next > first && part.len() + line.len() > MAX_TEXT {
+                break;
+            }
+            part.push_str(line);
+            next += 1;
+        }
+        answer.say(if bytes.is_empty() { "(the file is empty)" } else { &part });
+        if next <= count {
+            answer.note(&format!("the file has {count} lines. For the next part, give line {next}."));
+        }
+        Ok(())
+    }
+}
+
+impl WriteFile {
+    pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
+        sandbox.write_file(&self.path, &self.content).await?;
+        answer.say(&format!("Wrote {} bytes to {}", self.content.len(), self.path));
+        Ok(())
+    }
+}
+
+impl ListDir {
+    pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
+        let entries =
+            sandbox.list_dir(self.path.as_deref().filter(|path| !path.is_empty()).unwrap_or(".")).await?;
+        let lines = Vec::from_iter(entries.iter().map(describe)).join("\n");
+        answer.say(if entries.is_empty() { "(the folder is empty)" } else { &lines });
+        Ok(())
+    }
+}
+
+fn describe(entry: &DirEntry) -> String {
+    let name = entry.name.to_string_lossy();
+    let name = if name.contains(char::is_control) { format!("{name:?}") } else { name.into() };
+    match entry.kind {
+        FileKind::File => format!("{name} ({} bytes)", entry.size),
+        FileKind::Folder => format!("{name}/"),
+        FileKind::Link => format!("{name} (link)"),
+        _ => format!("{name} (special)"),
+    }
+}
+
+impl ApplyPatch {
+    pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
+        let changes = sandbox.apply_patch(self.patch).await?;
+        let lines = changes.iter().map(|change| {
+            format!("{} {}", json!(change.kind).as_str().unwrap_or_default(), change.path.display())
+        });
+        answer.say(&Vec::from_iter(lines).join("\n"));
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+"""The official MCP client against `stockade mcp`."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import CHECKOUT, PATIENCE, STOCKADE
+from mcp import ClientSession, StdioServerParameters
+from mcp.client.stdio import stdio_client
+
+CGROUP = ["--cgroup-parent", parent] if (parent := os.environ.get("STOCKADE_TEST_CGROUP")) else []
+
+
+class Tools:
+    def __init__(self, session, greeting):
+        self.session, self.greeting, self.called = session, greeting, set()
+
+    async def call(self, name, **arguments):
+        self.called.add(name)
+        return (await self.session.call_tool(name, arguments)).model_dump(by_alias=True)
+
+    async def text(self, name, fails=False, **arguments):
+        result = await self.call(name, **arguments)
+        assert bool(result["isError"]) == fails, result
+        return result["content"][0]["text"]
+
+
+@contextlib.asynccontextmanager
+async def connect(*args, **variables):
+    server = StdioServerParameters(command=str(STOCKADE), args=[*args, *CGROUP], env=os.environ | variables)
+    async with stdio_client(server) as streams, ClientSession(*streams) as session:
+        yield Tools(session, await session.initialize())
+
+
+def run(test):
+    asyncio.run(asyncio.wait_for(test, 2 * PATIENCE))
+
+
+def test_every_tool_is_listed_and_works_with_the_manuals_settings():
+    manual = (CHECKOUT / "docs/mcp.md").read_text()
+    settings = json.loads(re.search(r"```json\n(.*?)```", manual, re.S)[1])["mcpServers"]["stockade"]
+    science = str(Path(os.environ["STOCKADE_TOOLCHAINS"]) / "science")
+
+    async def test():
+        async with connect(*settings["args"], VIRTUAL_ENV=science) as tools:
+            assert "no network" in tools.greeting.instructions and "1GiB" in tools.greeting.instructions
+            assert "Wrote 6 bytes" in await tools.text("write_file", path="data/n.csv", content="n\n1\n2\n")
+            patch = "--- a/data/n.csv\n+++ b/data/n.csv\n@@ -2,2 +2,2 @@\n 1\n-2\n+41\n"
+            assert await tools.text("apply_patch", patch=patch) == "modified data/n.csv"
+            assert await tools.text("read_file", path="data/n.csv", line=2) == "1\n41\n"
+            assert await tools.text("list_dir") == "data/"
+            assert await tools.text("list_dir", path="data") == "n.csv (7 bytes)"
+            assert await tools.text("exec", command="cat - data/* | wc -l", stdin="x\n") == "4\n"
+            program = '#include <stdio.h>\nint main(void) { puts("from C"); }'
+            assert await tools.text("run_code", language="c", code=program) == "from C\n"
+
+            await tools.text("run_python", code="import pandas; table = pandas.read_csv('data/n.csv')")
+            code = "table.plot().figure.savefig('n.png')\nint(table.n.sum())"
+            text, image = (await tools.call("run_python", code=code))["content"]
+            assert text["text"] == "42\n[files written]\nn.png"
+            assert image["mimeType"] == "image/png" and base64.b64decode(image["data"]).startswith(b"\x89PNG")
+            assert (await tools.call("read_file", path="n.png"))["content"][0]["type"] == "image"
+
+            listed = [tool.model_dump(by_alias=True) for tool in (await tools.session.list_tools()).tools]
+            assert {tool["name"] for tool in listed} == tools.called and len(listed) == 7
+            for tool in listed:
+                names = [tool["name"], *tool["inputSchema"]["properties"]]
+                row = re.search(rf"^\| `{tool['name']}` \|.*?\|", manual, re.M)[0]
+                assert sorted(re.findall(r"`(\w+)`", row)) == sorted(names)
+
+    run(test())
+
+
+def test_limits_refusals_and_mistakes_are_explained():
+    failures = [
+        ("run_python", {"code": "1 / 0"}, "ZeroDivisionError"),
+        (
+            "run_python",
+            {"code": "while True: pass", "timeout": 0.2},
+            "timed out after 200ms.*Variables are kept",
+        ),
+        ("run_python", {"code": "b'x' * (256 << 20)"}, "limit of 64MiB. Hold less.*earlier calls are gone"),
+        ("run_python", {"code": "import os; os._exit(3)"}, "exited with code 3"),
+        ("run_python", {"code": "import os; os.chroot('')"}, "refused the system call chroot.*another way"),
+        ("run_python", {"source": "1"}, "unknown field `source`, expected `code`"),
+        ("run_python", {"code": "1", "timeout": -1}, "timeout: give at least"),
+        ("exec", {"command": "echo oops >&2; exit 3"}, r"\[stderr\]\noops\n\[exit code 3\]"),
+        ("exec", {"command": ["ls"]}, "command: invalid type"),
+        ("run_code", {"language": "c", "code": "int main("}, r"\[compiler\].*error"),
+        ("run_code", {"language": "pyhton", "code": ""}, "python"),
+        ("read_file", {"path": "nothing"}, "nothing"),
+        ("read_file", {"path": "/bin/sh"}, "binary data"),
+        ("read_file", {"path": "/etc/passwd", "line": 999}, "has only"),
+        ("write_file", {"path": "/usr/x", "content": ""}, "/usr/x"),
+        ("apply_patch", {"patch": "words"}, "patch"),
+    ]
+
+    async def test():
+        async with connect("mcp", "--memory", "64MiB") as tools:
+            for name, arguments, words in failures:
+                assert re.search(words, said := await tools.text(name, fails=True, **arguments), re.S), said
+            with pytest.raises(Exception, match="no such tool"):
+                await tools.call("nothing")
+            long = await tools.text("exec", command="seq 100000 | tee long", timeout=1e30)
+            assert long.startswith("1\n") and long.endswith("100000\n") and len(long) < 25_000
+            first = await tools.text("read_file", path="long")
+            line = int(re.search(r"give line (\d+)", first)[1])
+            assert f"\n{line - 1}\nstockade:" in first
+            assert (await tools.text("read_file", path="long", line=line)).startswith(f"{line}\n")
+
+    run(test())
+
+
+def test_a_cancelled_cell_keeps_its_variables_and_an_idle_sandbox_is_replaced(tmp_path):
+    (tmp_path / "policy.toml").write_text("[limits]\ntimeout = '1h'\n[sandbox]\nidle_timeout = '2s'")
+
+    async def test():
+        async with connect("mcp", "--policy", str(tmp_path / "policy.toml")) as tools:
+            code = "import time; x = 1; open('begun', 'w'); time.sleep(1000)"
+            call = asyncio.ensure_future(tools.call("run_python", code=code))
+            while "begun" not in await tools.text("list_dir"):
+                await asyncio.sleep(0.05)
+            call.cancel()
+            assert await tools.text("run_python", code="x") == "1"
+            await asyncio.sleep(3)
+            assert re.search("this is a new one.*empty", await tools.text("list_dir"), re.S)
+
+    run(test())
+
+
+def test_it_ends_with_its_input_and_refuses_a_bad_policy_at_once():
+    def ended(*args):
+        command = [STOCKADE, "mcp", *CGROUP, *args]
+        done = subprocess.run(command, input="", capture_output=True, text=True, timeout=PATIENCE)
+        return done.returncode, done.stdout, "/nowhere" in done.stderr
+
+    assert ended() == (0, "", False)
+    assert ended("--ro", "/nowhere") == (125, "", True)
