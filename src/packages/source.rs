@@ -42,6 +42,10 @@ impl Source {
         let folder = match text.strip_prefix("file://") {
             Some(path) => decoded(path).into(),
             None if text.contains("://") => return Index::parse(text).map(Self::Index),
+            // As a folder's name, its credentials would be shown.
+            None if text.split('/').next().is_some_and(|first| first.contains('@')) => {
+                return Err("start a URL with https://, or a folder with ./");
+            }
             None => PathBuf::from(text),
         };
         let folder = base.map_or(folder.clone(), |base| base.join(&folder));
@@ -74,6 +78,13 @@ impl Index {
         {
             return Err("an index's URL has a host, a plain path, no query and at most 8192 bytes. \
                         Percent-encode its other characters");
+        }
+        // What looks like a host there follows a password that had a slash in it.
+        let mut parts = path.split('/').filter_map(|part| part.get(1..)?.split_once('@'));
+        if parts.any(|(_, host)| host.contains(['.', ':'])) {
+            return Err(
+                "in an index's URL, write a / in the credentials as %2F, and an @ in the path as %40",
+            );
         }
         let authorization = user.map(|user| match user.split_once(':').unwrap_or((user, "")) {
             ("", token) => format!("Bearer {}", decoded(token)),
@@ -119,5 +130,23 @@ impl fmt::Display for Source {
 impl fmt::Debug for Index {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.origin(), self.path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn misspelled_credentials_are_refused_and_not_taken_for_a_path() {
+        let parse = |text| Source::parse(text, Some("/".as_ref()));
+        for text in ["me:secret@a.test/x", "https://me:1/secret@a.test/x", "https://to/k/en@a.test"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+        for text in
+            ["./a@b.c", "https://a.test/feed@Release/x", "https://a.test/@s.t/", "http://a:b%2F@a.test"]
+        {
+            assert!(parse(text).is_ok(), "{text}");
+        }
     }
 }
