@@ -50,12 +50,18 @@ def described(name, needs=""):
 
 def for_pip(file, content):
     put(f"files/{file}", content)
-    put(f"simple/{file.split('-')[0]}/index.html", f'<!DOCTYPE html><a href="{sys.argv[2]}/files/{file}">{file}</a>')
+    put(
+        f"simple/{file.split('-')[0]}/index.html",
+        f'<!DOCTYPE html><a href="{sys.argv[2]}/files/{file}">{file}</a>',
+    )
 
 
 def from_source(name, setup):
     build = '[build-system]\nrequires = []\nbuild-backend = "setup"\nbackend-path = ["."]\n'
-    for_pip(f"{name}-1.0.tar.gz", tarred(f"{name}-1.0", {"pyproject.toml": build, "setup.py": setup, "probe.py": probe}))
+    for_pip(
+        f"{name}-1.0.tar.gz",
+        tarred(f"{name}-1.0", {"pyproject.toml": build, "setup.py": setup, "probe.py": probe}),
+    )
 
 
 def for_npm(name, files, **fields):
@@ -77,7 +83,9 @@ def for_nuget(name, code, needs=None):
     options = ["-target:library", f"-out:{top / name}.dll", *(f"-reference:{file}" for file in references)]
     subprocess.run([*compiler, *options, top / "source.cs"], check=True)
     needed = f'<dependencies><dependency id="{needs}" version="1.0.0"/></dependencies>' if needs else ""
-    about = f"<id>{name}</id><version>1.0.0</version><authors>tests</authors><description>.</description>{needed}"
+    about = (
+        f"<id>{name}</id><version>1.0.0</version><authors>tests</authors><description>.</description>{needed}"
+    )
     files = {
         f"{name}.nuspec": f"<package><metadata>{about}</metadata></package>",
         f"lib/net6.0/{name}.dll": (top / f"{name}.dll").read_bytes(),

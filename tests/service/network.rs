@@ -20,7 +20,7 @@ fn a_tenant_reaches_its_hosts_and_the_audit_line_names_no_refused_one() {
     let mut server = prepared();
     server.write("patient.toml", format!("{POLICY}[network]\nallow = ['{host}']"));
     let server = server.started(&tenant("acme", ""));
-    let out = server.client("acme").run(sh(&format!("curl -fs {refused}; curl -s {host}"))).json(200);
+    let out = server.client("acme").run(sh(format!("curl -fs {refused}; curl -s {host}"))).json(200);
     assert_eq!([&out["stdout"], &out["denials"][0]["name"]], ["hello", &refused]);
     assert_eq!(server.audit(1)[0]["denials"], json!([{"kind": "network", "count": 1}]));
 }
