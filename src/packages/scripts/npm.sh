@@ -21,6 +21,7 @@ npm install --no-audit --no-fund --no-package-lock --fetch-retries=1 --fetch-ret
 rm -f package.json node_modules/.package-lock.json
 
 # No link leaves a sandbox. A copy of a command would look for its modules in the wrong folder.
+# shellcheck disable=SC2016 # It is JavaScript.
 find . -type l -path '*/.bin/*' -exec node -e '
 for (const link of process.argv.slice(1).filter(fs.existsSync)) {
     const target = path.join("/packages", path.relative(".", fs.realpathSync(link)));
