@@ -15,6 +15,7 @@ import io
 import json
 import linecache
 import os
+import re
 import signal
 import struct
 import sys
@@ -37,7 +38,7 @@ MAX_DISPLAYS = 100
 MAX_FRAMES = 100
 MAX_FILES = 1000
 MAX_SCANNED = 10_000
-UNSCANNED = {"__pycache__", "node_modules"}
+UNSCANNED = re.compile(r"\.|__pycache__$|node_modules$")
 CLOCK_REALTIME_COARSE = 5
 CO_COROUTINE = 0x80
 FORMS = [
@@ -127,10 +128,9 @@ def ask(value: object, method: str, **options: None) -> Any:
     """Looks at the type, because some objects answer to any name. A form that fails is left out."""
     if not hasattr(type(value), method):
         return None
-    try:
+    answer = None
+    with contextlib.suppress(Exception):
         answer = getattr(value, method)(**options)
-    except Exception:
-        return None
     return answer[0] if isinstance(answer, tuple) and answer else answer
 
 
@@ -179,9 +179,8 @@ def scan() -> dict[str, tuple[int, int, int]]:
                     with contextlib.suppress(OSError):
                         facts = entry.stat()
                         files[entry.path] = (facts.st_ctime_ns, facts.st_size, facts.st_ino)
-                elif entry.is_dir(follow_symlinks=False):
-                    if not entry.name.startswith(".") and entry.name not in UNSCANNED:
-                        folders.append(entry.path)
+                elif entry.is_dir(follow_symlinks=False) and not UNSCANNED.match(entry.name):
+                    folders.append(entry.path)
     return files
 
 
@@ -194,9 +193,9 @@ def let_clock_pass(files: dict[str, tuple[int, int, int]]) -> None:
 
 class Interpreter:
     def __init__(self) -> None:
-        self.replies = open(int(sys.argv.pop()), "wb")
+        self.replies = os.fdopen(int(sys.argv.pop()), "wb")
         os.set_inheritable(self.replies.fileno(), False)
-        self.requests = open(os.dup(0), "rb")
+        self.requests = os.fdopen(os.dup(0), "rb")
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
         self.pid = os.getpid()
@@ -272,7 +271,7 @@ class Interpreter:
                 action(*args)
             finally:
                 self.is_in_cell = False
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 - it becomes the result
             return error
         return None
 
@@ -280,7 +279,7 @@ class Interpreter:
         start = len(self.reply.body)
         try:
             self.reply.error(error)
-        except BaseException:
+        except BaseException:  # noqa: BLE001 - its own methods can raise anything
             del self.reply.body[start:]
             self.reply.add(b"E", encoded(type(error).__name__[:200]))
 

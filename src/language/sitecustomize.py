@@ -75,7 +75,7 @@ def hold() -> None:
             missing = error
         preload(modules)
         wait()
-    except BaseException as error:
+    except BaseException as error:  # noqa: BLE001
         # `site` would print this and go on, and the script might not be there.
         os.write(2, f"{type(error).__name__}: {error}\n".encode())
         os._exit(125)

@@ -44,7 +44,7 @@ def run(test):
 
 def test_every_tool_is_listed_and_works_with_the_manuals_settings():
     manual = (CHECKOUT / "docs/mcp.md").read_text()
-    settings = json.loads(re.search(r"```json\n(.*?)```", manual, re.S)[1])["mcpServers"]["stockade"]
+    settings = json.loads(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])["mcpServers"]["stockade"]
     science = str(Path(os.environ["STOCKADE_TOOLCHAINS"]) / "science")
 
     async def test():
@@ -71,7 +71,7 @@ def test_every_tool_is_listed_and_works_with_the_manuals_settings():
             assert {tool["name"] for tool in listed} == tools.called and len(listed) == 7
             for tool in listed:
                 names = [tool["name"], *tool["inputSchema"]["properties"]]
-                row = re.search(rf"^\| `{tool['name']}` \|.*?\|", manual, re.M)[0]
+                row = re.search(rf"^\| `{tool['name']}` \|.*?\|", manual, re.MULTILINE)[0]
                 assert sorted(re.findall(r"`(\w+)`", row)) == sorted(names)
 
     run(test())
@@ -104,7 +104,9 @@ def test_limits_refusals_and_mistakes_are_explained():
     async def test():
         async with connect("mcp", "--memory", "64MiB") as tools:
             for name, arguments, words in failures:
-                assert re.search(words, said := await tools.text(name, fails=True, **arguments), re.S), said
+                assert re.search(words, said := await tools.text(name, fails=True, **arguments), re.DOTALL), (
+                    said
+                )
             with pytest.raises(Exception, match="no such tool"):
                 await tools.call("nothing")
             long = await tools.text("exec", command="seq 100000 | tee long", timeout=1e30)
@@ -129,7 +131,7 @@ def test_a_cancelled_cell_keeps_its_variables_and_an_idle_sandbox_is_replaced(tm
             call.cancel()
             assert await tools.text("run_python", code="x") == "1"
             await asyncio.sleep(3)
-            assert re.search("this is a new one.*empty", await tools.text("list_dir"), re.S)
+            assert re.search("this is a new one.*empty", await tools.text("list_dir"), re.DOTALL)
 
     run(test())
 
@@ -137,7 +139,9 @@ def test_a_cancelled_cell_keeps_its_variables_and_an_idle_sandbox_is_replaced(tm
 def test_it_ends_with_its_input_and_refuses_a_bad_policy_at_once():
     def ended(*args):
         command = [STOCKADE, "mcp", *CGROUP, *args]
-        done = subprocess.run(command, input="", capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(
+            command, input="", check=False, capture_output=True, text=True, timeout=PATIENCE
+        )
         return done.returncode, done.stdout, "/nowhere" in done.stderr
 
     assert ended() == (0, "", False)
