@@ -68,4 +68,5 @@ pub use workspace::{
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/agents.md")]
 #[doc = include_str!("../docs/interpreter.md")]
+#[doc = include_str!("../docs/pool.md")]
 struct Manual;
