@@ -34,6 +34,10 @@ pub enum Action {
     /// Serve many tenants over HTTP
     #[cfg(feature = "service")]
     Serve(crate::serve::Serve),
+    /// Serve the parent process alone. It is for the Python package of the same version
+    #[cfg(feature = "service")]
+    #[command(hide = true)]
+    Engine(crate::serve::Engine),
     /// Make an API key, and the hash that the service's config takes
     #[cfg(feature = "service")]
     Keygen(crate::serve::Keygen),
@@ -55,6 +59,8 @@ impl Action {
             Self::Doctor(doctor) => doctor.json,
             Self::Languages(languages) => languages.json,
             Self::Policy(action) => action.wants_json(),
+            #[cfg(feature = "service")]
+            Self::Engine(engine) => engine.json,
             #[cfg(feature = "service")]
             Self::Keygen(keygen) => keygen.json,
             _ => false,

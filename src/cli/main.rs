@@ -44,6 +44,8 @@ fn perform(action: Action) -> Result<u8> {
         #[cfg(feature = "service")]
         Action::Serve(serve) => serve.perform(),
         #[cfg(feature = "service")]
+        Action::Engine(engine) => engine.perform(),
+        #[cfg(feature = "service")]
         Action::Keygen(keygen) => keygen.perform(),
         #[cfg(feature = "mcp")]
         Action::Mcp(mcp) => block_on(mcp.perform()),

@@ -1,13 +1,13 @@
-//! `stockade serve` and `stockade keygen`.
+//! `stockade serve`, `stockade engine` and `stockade keygen`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
 use stockade::Result;
 
 use crate::console::{self, Stream};
-use crate::options::HostOptions;
-use crate::service::{self, keys};
+use crate::options::{HostOptions, PolicyOptions};
+use crate::service::{self, keys, private};
 
 #[derive(Args)]
 pub struct Serve {
@@ -17,6 +17,23 @@ pub struct Serve {
     /// Where to listen [default: 127.0.0.1:7878]
     #[arg(long, value_name = "ADDR|unix:PATH")]
     listen: Option<String>,
+    #[command(flatten)]
+    host: HostOptions,
+}
+
+#[derive(Args)]
+pub struct Engine {
+    /// The parent's pid
+    #[arg(long, value_name = "PID")]
+    parent: i32,
+    /// Keep snapshots here, and not in a temporary folder
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Print an error as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    policy: PolicyOptions,
     #[command(flatten)]
     host: HostOptions,
 }
@@ -32,6 +49,15 @@ impl Serve {
     pub fn perform(self) -> Result<u8> {
         let builder = self.host.builder_beneath(own_unit());
         service::serve(builder, self.config.as_deref(), self.listen.as_deref()).map(|()| 0)
+    }
+}
+
+impl Engine {
+    pub fn perform(self) -> Result<u8> {
+        let policy =
+            (self.policy.policy.as_deref().map_or(Path::new("default"), Path::new), self.policy.load()?);
+        let order = private::Order { parent: self.parent, policy, state_dir: self.state_dir.as_deref() };
+        private::serve(self.host.builder(), order).map(|()| 0)
     }
 }
 

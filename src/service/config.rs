@@ -15,6 +15,8 @@ use super::source::Source;
 
 const KEY_VARIABLE: &str = "STOCKADE_API_KEY";
 const MAX_TENANTS: usize = 10_000;
+/// It stands for "unlimited", so that a deadline can always be worked out.
+pub(super) const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 #[derive(Default)]
 pub(super) struct Config {
@@ -309,10 +311,8 @@ impl TryFrom<toml::Value> for Size {
 impl TryFrom<toml::Value> for Time {
     type Error = String;
 
-    /// A century stands for "unlimited", so that a deadline can always be worked out.
     fn try_from(value: toml::Value) -> Result<Self, String> {
-        let century = Duration::from_secs(100 * 365 * 86_400);
-        as_limit("timeout", value).map(|limits| Self(limits.timeout.unwrap_or_default().min(century)))
+        as_limit("timeout", value).map(|limits| Self(limits.timeout.unwrap_or_default().min(CENTURY)))
     }
 }
 

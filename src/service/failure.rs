@@ -101,7 +101,7 @@ impl From<Error> for Failure {
         let message = error.to_string();
         let code = if message.starts_with("cannot mount ") { ErrorCode::Unavailable } else { error.code() };
         let mut failure = Self::new(code, message);
-        if failure.status.is_server_error() {
+        if failure.status.is_server_error() && !super::private::is_on() {
             super::say(error);
             failure.message = "the service could not do this. Its log has the cause".into();
         }

@@ -13,6 +13,7 @@ mod listener;
 mod live;
 mod metrics;
 mod pool;
+pub mod private;
 mod privilege;
 mod rate;
 mod source;
@@ -110,12 +111,17 @@ async fn run(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> R
         () = stop() => {}
     }
     accepting.abort();
+    wind_down(&service).await;
+    Ok(())
+}
+
+/// Kills all sandboxes, and lets their clients hear of it.
+async fn wind_down(service: &Service) {
     service.admission.close();
     service.stockade.clone().shutdown().await;
     let farewell = async { tokio::join!(service.visits.wait(), service.connections.close()) };
     let _ = tokio::time::timeout(FAREWELL, farewell).await;
     service.audit.flush().await;
-    Ok(())
 }
 
 async fn start(builder: Builder, mut config: Config) -> Result<Service> {

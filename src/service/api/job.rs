@@ -11,11 +11,12 @@ use utoipa::ToSchema;
 use super::body::Object;
 use super::limits::Narrowing;
 use crate::service::failure::{Failure, Reply};
+use crate::service::private;
 
 const MAX_FILES: usize = 1000;
 /// The kernel's limits on one argument or variable, and on all of them.
 const MAX_STRING: usize = 128 << 10;
-const MAX_STRINGS: usize = 1 << 20;
+const MAX_STRINGS: usize = 2 << 20;
 
 /// One of `language` with `code`, `language` with `files`, and `command`.
 #[derive(Default, Deserialize, ToSchema)]
@@ -209,7 +210,7 @@ impl Job {
             total += length + 8;
             if length > MAX_STRING || total > MAX_STRINGS {
                 let why =
-                    "each argument and variable is under 128 KiB, and all come to 1 MiB. Use stdin or a file";
+                    "each argument and variable is under 128 KiB, and all come to 2 MiB. Use stdin or a file";
                 return Err(Failure::new(ErrorCode::TooLarge, why).at(field));
             }
             if name.contains('\0') || text.contains('\0') {
@@ -232,7 +233,10 @@ impl Job {
 pub(super) fn installed<'a>(stockade: &'a Stockade, name: &str) -> Reply<&'a Language> {
     let language = stockade.language(name).map_err(|error| Failure::from(error).at("language"))?;
     // The library's reason names host paths.
-    language.locate().map(|_| language).map_err(|_| {
+    language.locate().map(|_| language).map_err(|error| {
+        if private::is_on() {
+            return Failure::from(error).at("language");
+        }
         let why =
             format!("{} is not installed on this host. /v1/languages lists those that are", language.name());
         Failure::new(ErrorCode::LanguageUnavailable, why).at("language")

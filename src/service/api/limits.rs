@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 
 use super::openapi::pattern::any_of;
 use crate::service::failure::{Failure, Reply};
+use crate::service::private;
 
 const STAGES: [(&str, Stage); 2] = [("compile", Stage::Compile), ("install", Stage::Install)];
 
@@ -47,7 +48,8 @@ pub(super) fn narrow(policy: Policy, stage: Stage, key: &str, value: &Value, fie
     match Limits::new().set(key, &text).and_then(|asked| policy.limits_of(stage).narrowed(&asked)) {
         Ok(limits) => Ok(policy.stage_limits(stage, limits)),
         Err(error) => {
-            let why = error.to_string().replace("Change the policy", "Ask the operator");
+            let fix = if private::is_on() { "Raise it in the client's limits" } else { "Ask the operator" };
+            let why = error.to_string().replace("Change the policy", fix);
             Err(Failure::invalid(field, why.strip_prefix(&format!("{key}: ")).unwrap_or(&why)))
         }
     }

@@ -1,0 +1,369 @@
+"""The client for asyncio. `_sync` has the same names, and `_calls` what they share."""
+
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack
+
+import anyio
+import anyio.to_thread
+import httpx
+from websockets.asyncio import client as websockets
+from websockets.exceptions import ConnectionClosed
+
+from . import _events
+from ._calls import MAX_READ, Call, ClientCalls, InterpreterCalls, SandboxCalls, SnapshotCalls, check_size
+from ._errors import StockadeError, refusal
+from ._link import Link
+from ._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
+from ._results import Chunk, Result
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Held = TypeVar("Held", bound=AbstractAsyncContextManager[Any])
+
+_CLEANUP_TIMEOUT = 30
+
+
+class _Linked(Protocol):
+    _link: Link[httpx.AsyncClient]
+
+
+async def _http(link: Link[httpx.AsyncClient]) -> httpx.AsyncClient:
+    if link.engine and not link.engine.is_ready:
+        await anyio.to_thread.run_sync(link.settle)
+    return link.http
+
+
+async def _off_loop(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    while (piece := await anyio.to_thread.run_sync(next, pieces, None)) is not None:
+        yield piece
+
+
+async def _send(link: Link[httpx.AsyncClient], call: Call[T]) -> T:
+    body = _off_loop(call.body) if isinstance(call.body, Iterator) else call.body
+    with link.reaching():
+        return call.read(await (await _http(link)).request(**call.request(), content=body))
+
+
+async def _discard(link: Link[httpx.AsyncClient], call: Call[None]) -> None:
+    """Also in a task that is being cancelled. What is gone, or went with its engine, needs no deleting."""
+    try:
+        with anyio.move_on_after(_CLEANUP_TIMEOUT, shield=True):
+            await _send(link, call)
+    except StockadeError as error:
+        if error.code not in ("not_found", "unavailable"):
+            raise
+
+
+@asynccontextmanager
+async def _open(
+    link: Link[httpx.AsyncClient], call: Call[None]
+) -> AsyncIterator[tuple[httpx.Response, AsyncIterator[bytes]]]:
+    async def body() -> Any:
+        with link.reaching(httpx.StreamError):
+            async for piece in response.aiter_bytes():
+                yield piece
+
+    http = await _http(link)
+    with link.reaching():
+        response = await http.send(http.build_request(**call.request(), content=call.body), stream=True)
+    async with aclosing(response), aclosing(body()) as pieces:
+        if not response.is_success:
+            raise refusal(response.status_code, b"".join([piece async for piece in pieces]))
+        yield response, pieces
+
+
+def _method(
+    build: Callable[Concatenate[Any, P], Call[T]],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    @functools.wraps(build, assigned=["__doc__"])
+    async def method(self: _Linked, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await _send(self._link, build(self, *args, **kwargs))
+
+    return method
+
+
+class Opening(Generic[Held]):
+    """Await it, or use it in `async with` to close what it makes at the end."""
+
+    def __init__(self, make: Callable[[], Coroutine[Any, Any, Held]]) -> None:
+        self._make = make
+
+    def __await__(self) -> Generator[Any, None, Held]:
+        return self._make().__await__()
+
+    async def __aenter__(self) -> Held:
+        self._held = await self._make()
+        return self._held
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._held.__aexit__(None, None, None)
+
+
+class AsyncStream:
+    """As `Stream`, with `async for`."""
+
+    def __init__(self, events: _events.Events, hear: Callable[[], Awaitable[None]]) -> None:
+        self._events, self._hear = events, hear
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        while self._events.wants_more:
+            await self._hear()
+        if chunk := self._events.next():
+            return chunk
+        raise StopAsyncIteration
+
+    async def wait(self) -> Result:
+        """Skips the output that is left, and returns the result, which holds it too."""
+        async for _ in self:
+            pass
+        assert self._events.result
+        return self._events.result
+
+
+class AsyncProcess(AsyncStream):
+    """As `Process`."""
+
+    def __init__(self, link: Link[httpx.AsyncClient], socket: websockets.ClientConnection) -> None:
+        super().__init__(_events.Events(), self._receive)
+        self._link, self._socket = link, socket
+
+    async def write(self, data: str | bytes) -> None:
+        """Sends input. As with a pipe, this waits while the job is not reading."""
+        for piece in _events.inputs(data):
+            await self._tell(piece)
+
+    async def close_stdin(self) -> None:
+        """Ends the input."""
+        await self._tell(_events.message("eof"))
+
+    async def resize(self, rows: int, columns: int) -> None:
+        """Changes the size of its terminal."""
+        await self._tell(_events.message("resize", rows=rows, columns=columns))
+
+    async def signal(self, number: int) -> None:
+        """Sends a signal, such as `signal.SIGINT`."""
+        await self._tell(_events.message("signal", signal=number))
+
+    async def cancel(self) -> None:
+        """Ends it, with the status `cancelled`."""
+        await self._tell(_events.message("cancel"))
+
+    async def _tell(self, message: str | bytes) -> None:
+        with suppress(ConnectionClosed):
+            await self._socket.send(message)
+
+    async def _receive(self) -> None:
+        with self._link.reaching():
+            self._events.feed_message(await self._socket.recv())
+
+
+@asynccontextmanager
+async def _stream(link: Link[httpx.AsyncClient], call: Call[None]) -> AsyncIterator[AsyncStream]:
+    async def hear() -> None:
+        events.feed_stream(await anext(body, b""))
+
+    events = _events.Events()
+    async with _open(link, call) as (_, body):
+        try:
+            yield AsyncStream(events, hear)
+        finally:
+            events.cut_short(_events.LEFT)
+
+
+class AsyncInterpreter(InterpreterCalls):
+    """As `Interpreter`."""
+
+    def __init__(self, sandbox: "AsyncSandbox") -> None:
+        super().__init__(sandbox)
+        self._link = sandbox._link
+
+    run = _method(InterpreterCalls._run)
+    reset = _method(InterpreterCalls._reset)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await _discard(self._link, self._reset())
+
+
+class AsyncSnapshot(SnapshotCalls):
+    """As `Snapshot`."""
+
+    def __init__(self, link: Link[httpx.AsyncClient], data: Any) -> None:
+        super().__init__(data)
+        self._link = link
+
+    delete = _method(SnapshotCalls._delete)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await _discard(self._link, self._delete())
+
+
+class AsyncSandbox(SandboxCalls):
+    """As `Sandbox`."""
+
+    def __init__(self, link: Link[httpx.AsyncClient], id: str) -> None:
+        super().__init__(id)
+        self._link = link
+
+    run = _method(SandboxCalls._run)
+    exec = _method(SandboxCalls._exec)
+    write_file = _method(SandboxCalls._write_file)
+    list_dir = _method(SandboxCalls._list_dir)
+    stat = _method(SandboxCalls._stat)
+    make_dir = _method(SandboxCalls._make_dir)
+    remove = _method(SandboxCalls._remove)
+    apply_patch = _method(SandboxCalls._apply_patch)
+
+    async def read_file(self, path: StrPath, *, limit: int | None = MAX_READ) -> bytes:
+        """Reads a whole file. One of more than `limit` bytes is `too_large`."""
+        content = bytearray()
+        async with _open(self._link, self._download(path)) as (response, body):
+            async for piece in body:
+                content += piece
+                check_size(response, len(content), limit, path)
+        return bytes(content)
+
+    @asynccontextmanager
+    async def open_file(self, path: StrPath) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Gives a file in pieces. A guest can make one of any length, so count them as you store them."""
+        async with _open(self._link, self._download(path)) as (_, body):
+            yield body
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        command: Command | None = None,
+        *,
+        code: Code | None = None,
+        language: str = "python",
+        **options: Unpack[JobOptions],
+    ) -> AsyncIterator[AsyncStream]:
+        """Starts a command or code, and gives its output as it comes. Leaving the block kills it."""
+        async with _stream(self._link, self._stream(self._job(command, code, language, options))) as stream:
+            yield stream
+
+    @asynccontextmanager
+    async def spawn(
+        self,
+        command: Command | None = None,
+        *,
+        code: Code | None = None,
+        language: str = "python",
+        terminal: tuple[int, int] | None = None,
+        **options: Unpack[JobOptions],
+    ) -> AsyncIterator[AsyncProcess]:
+        """As `stream`, with input, signals, and optionally a terminal of so many rows and columns."""
+        start = _events.start(self._job(command, code, language, options), terminal)
+        with self._link.reaching(OSError):
+            socket = await self._link.websocket(websockets, f"{self._route}/attach")
+        process = AsyncProcess(self._link, socket)
+        try:
+            await process._tell(start)
+            await process._receive()
+            process._events.check()
+            yield process
+        finally:
+            process._events.cut_short(_events.LEFT)
+            # With no handshake, which a cancelled task could not wait for.
+            socket.transport.abort()
+
+    def interpreter(self) -> AsyncInterpreter:
+        """The sandbox's one Python interpreter, which starts with its first cell."""
+        return AsyncInterpreter(self)
+
+    def snapshot(self) -> Opening[AsyncSnapshot]:
+        """Saves the files in `/workspace`."""
+
+        async def save() -> AsyncSnapshot:
+            return AsyncSnapshot(self._link, await _send(self._link, self._save()))
+
+        return Opening(save)
+
+    async def close(self) -> None:
+        """Stops it, with all that runs in it."""
+        await _discard(self._link, self._delete())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class AsyncClient(ClientCalls):
+    """As `Client`, for one event loop. Cancelling a call kills its job.
+
+    If a local engine cannot start, that is raised by `async with` or by the first call.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        key: str | None = None,
+        policy: StrPath | None = None,
+        limits: Limits | None = None,
+        **local: Unpack[LocalOptions],
+    ) -> None:
+        self._link = Link((httpx.AsyncClient, httpx.AsyncHTTPTransport), url, key, policy, limits, local)
+        self._defaults = self._link.defaults
+
+    run = _method(ClientCalls._run)
+    exec = _method(ClientCalls._exec)
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        command: Command | None = None,
+        *,
+        code: Code | None = None,
+        language: str = "python",
+        **options: Unpack[JobOptions],
+    ) -> AsyncIterator[AsyncStream]:
+        """As `AsyncSandbox.stream`, in a sandbox of its own."""
+        async with _stream(self._link, self._stream(self._job(command, code, language, options))) as stream:
+            yield stream
+
+    def sandbox(
+        self, *, snapshot: AsyncSnapshot | str | None = None, **options: Unpack[SandboxOptions]
+    ) -> Opening[AsyncSandbox]:
+        """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`."""
+
+        async def create() -> AsyncSandbox:
+            return AsyncSandbox(self._link, await _send(self._link, self._create(snapshot, options)))
+
+        return Opening(create)
+
+    async def sandboxes(self) -> list[AsyncSandbox]:
+        """Your live sandboxes, oldest first."""
+        return [AsyncSandbox(self._link, id) for id in await _send(self._link, self._sandboxes())]
+
+    async def snapshots(self) -> list[AsyncSnapshot]:
+        """Your snapshots, oldest first."""
+        return [AsyncSnapshot(self._link, data) for data in await _send(self._link, self._snapshots())]
+
+    async def close(self) -> None:
+        """Closes the connections, and stops a local engine with all of its sandboxes."""
+        pool = self._link.release()
+        with anyio.CancelScope(shield=True):
+            if self._link.engine:
+                await anyio.to_thread.run_sync(self._link.engine.stop)
+            if pool:
+                await pool.aclose()
+
+    async def __aenter__(self) -> Self:
+        await _http(self._link)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

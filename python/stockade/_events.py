@@ -1,0 +1,103 @@
+"""A running job's messages in both directions, with no I/O."""
+
+import base64
+import codecs
+import json
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from . import _results
+from ._calls import PIECE, encode
+from ._errors import StockadeError, invalid, reported
+from ._options import utf8
+from ._results import Chunk, Result
+
+LEFT = "the job was killed when its block ended. Wait for it inside the block"
+_MAX_MESSAGE = 1 << 20
+
+
+class Events:
+    """Takes what the service sends, and gives the output and then the result."""
+
+    def __init__(self) -> None:
+        self.result: Result | None = None
+        self._failure: StockadeError | None = None
+        self._waiting: deque[Chunk | StockadeError] = deque()
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
+        self._line, self._name = bytearray(), ""
+
+    @property
+    def wants_more(self) -> bool:
+        return not (self._waiting or self.result or self._failure)
+
+    def next(self) -> Chunk | None:
+        """`None` after the last."""
+        item = self._waiting.popleft() if self._waiting else self._failure
+        if isinstance(item, StockadeError):
+            raise item
+        return item
+
+    def feed_stream(self, data: bytes) -> None:
+        """Takes a piece of a server-sent event stream, or nothing at its end."""
+        if not data:
+            self.cut_short("the connection ended before the result")
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            kind, _, value = bytes(self._line + end).partition(b":")
+            self._line.clear()
+            if kind == b"event":
+                self._name = value.strip().decode()
+            elif kind == b"data":
+                self._take(self._name, json.loads(value))
+        self._line += rest
+
+    def feed_message(self, message: str | bytes) -> None:
+        data = json.loads(message)
+        self._take(data["type"], data)
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def cut_short(self, why: str) -> None:
+        if not (self.result or self._failure):
+            self._failure = StockadeError("unavailable", why)
+
+    def _take(self, name: Any, data: Any) -> None:
+        if name in self._decoders:
+            piece = base64.b64decode(data["data"])
+            self._waiting.append(Chunk(stream=name, data=piece, text=self._decoders[name].decode(piece)))
+        elif name == "result":
+            self.result = _results.result(data)
+        elif name == "error":
+            self._failure = reported(data)
+        elif name == "rejected":
+            self._waiting.append(reported(data))
+
+
+def message(type: str, **fields: Any) -> str:
+    return encode({"type": type, **fields}).decode()
+
+
+def start(job: Any, terminal: tuple[int, int] | None) -> str:
+    if terminal is not None:
+        if not isinstance(terminal, tuple | list) or len(terminal) != 2:
+            raise invalid("terminal", "give its rows and columns, such as (24, 80)")
+        job["terminal"] = {"rows": terminal[0], "columns": terminal[1]}
+    first = message("start", **job)
+    # The service would hang up before this had all been sent.
+    if len(first.encode()) > _MAX_MESSAGE:
+        why = "a spawned job has at most 1 MiB. Send its input with write, and its code with write_file"
+        raise StockadeError("too_large", why, "stdin" if "stdin" in job else None)
+    return first
+
+
+def inputs(data: str | bytes) -> Iterator[bytes]:
+    """In pieces that each fit a message."""
+    if isinstance(data, str):
+        data = utf8("data", data)
+    if not isinstance(data, bytes | bytearray):
+        raise invalid("data", f"give a string or bytes, not {type(data).__name__}")
+    return (data[start : start + PIECE] for start in range(0, len(data), PIECE))

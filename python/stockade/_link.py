@@ -1,0 +1,136 @@
+"""Where a client's requests go, and the settings of its HTTP and WebSocket connections."""
+
+import os
+import socket
+import ssl
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Generic, TypeVar
+
+import httpx
+
+from ._engine import Engine
+from ._errors import StockadeError, invalid, reaching
+from ._options import LocalOptions, given, limits_in, text
+
+Pool = TypeVar("Pool", httpx.Client, httpx.AsyncClient)
+
+_CONNECT_TIMEOUT = 10
+# The policy bounds a job's time, so a read has no timeout. This finds a host that has vanished.
+_KEEPALIVE = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
+]
+
+
+class Link(Generic[Pool]):
+    def __init__(
+        self,
+        kinds: tuple[Callable[..., Pool], Callable[..., object]],
+        url: str | None,
+        key: str | None,
+        policy: object,
+        limits: object,
+        local: Mapping[str, Any],
+    ) -> None:
+        self._kinds: tuple[Callable[..., Pool], Callable[..., object]] = kinds
+        self._pools: dict[int, Pool] = {}
+        self._is_closed = False
+        self.engine: Engine | None = None
+        self.defaults: dict[str, Any] = {}
+        """The `policy` and `limits` of new sandboxes. A local engine has them built in."""
+        self._base, self._socket, self._key = "http://localhost", "", ""
+        self._proxy: str | None = None
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        local = given(local, LocalOptions)
+        if url is None:
+            if key is not None:
+                raise invalid("key", "it goes with a url. Give both for a service, or neither")
+            self.engine = Engine(local if policy is None else local | {"policy": policy}, limits_in(limits))
+            self._place = "the local engine, which may have been killed"
+            return
+        for name in local:
+            raise invalid(name, "it is for a local engine. A service's operator sets it")
+        self._locate(text("url", url))
+        self._key = text("key", os.environ.get("STOCKADE_API_KEY", "") if key is None else key).strip()
+        if not (self._key and self._key.isascii() and self._key.isprintable()):
+            raise StockadeError("unauthorized", "give the service's key, or set STOCKADE_API_KEY", "key")
+        self.defaults = {"limits": limits_in(limits)}
+        if policy is not None:
+            self.defaults["policy"] = text("policy", policy)
+
+    def _locate(self, url: str) -> None:
+        self._place = url
+        if url.startswith("unix:") and url != "unix:":
+            self._socket = url.removeprefix("unix:")
+            return
+        try:
+            parts = urllib.parse.urlsplit(url)
+            is_sound = parts.scheme in ("http", "https") and parts.port != 0 and bool(httpx.URL(url).host)
+        except (ValueError, httpx.InvalidURL):
+            is_sound = False
+        if not is_sound or parts.query or parts.fragment or "@" in parts.netloc:
+            raise invalid("url", "write http://HOST:PORT, https://HOST or unix:PATH")
+        self._base = parts.geturl().rstrip("/")
+        if parts.scheme == "https":
+            self._tls.load_default_certs()
+        if not urllib.request.proxy_bypass(parts.netloc):
+            self._proxy = urllib.request.getproxies().get(parts.scheme)
+
+    def reaching(self, *others: type[Exception]) -> AbstractContextManager[None]:
+        return reaching(self._place, *others)
+
+    def settle(self) -> None:
+        """Waits for a local engine that is starting."""
+        if self._is_closed:
+            raise StockadeError("unavailable", "the client is closed. Make another")
+        if self.engine:
+            self._socket, self._key = self.engine.address()
+
+    @property
+    def http(self) -> Pool:
+        """A fork gets connections of its own, or it would read its parent's answers."""
+        self.settle()
+        if (pid := os.getpid()) not in self._pools:
+            client, transport = self._kinds
+            route = {"uds": self._socket} if self._socket else {"socket_options": _KEEPALIVE}
+            # Well under the usual limit on descriptors. More requests than this wait their turn.
+            limits = httpx.Limits(max_connections=512, max_keepalive_connections=16)
+            pool = client(
+                base_url=self._base,
+                headers=self._headers(),
+                timeout=httpx.Timeout(None, connect=None if self._socket else _CONNECT_TIMEOUT),
+                transport=transport(verify=self._tls, proxy=self._proxy, limits=limits, **route),
+                trust_env=False,
+            )
+            self._pools.setdefault(pid, pool)
+        return self._pools[pid]
+
+    def websocket(self, library: Any, route: str) -> Any:
+        """Connects with `library`, which is the sync or the asyncio client module of `websockets`."""
+        self.settle()
+        uri = "ws" + self._base.removeprefix("http") + route
+        options = {
+            "additional_headers": self._headers(),
+            "compression": None,
+            # The result holds the output, which the policy bounds.
+            "max_size": None,
+            # The service reads nothing while a command's input is backed up.
+            "ping_interval": None,
+            "close_timeout": 1,
+        }
+        if self._socket:
+            return library.unix_connect(self._socket, uri, **options)
+        tls = self._tls if uri.startswith("wss:") else None
+        return library.connect(uri, ssl=tls, proxy=self._proxy, **options)
+
+    def release(self) -> Pool | None:
+        """Refuses further requests, and returns this process's connections for closing."""
+        self._is_closed = True
+        return self._pools.pop(os.getpid(), None)
+
+    def _headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._key}"}

@@ -1,0 +1,90 @@
+"""The keyword arguments that several calls share, and their checks."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from ._errors import invalid
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Command: TypeAlias = str | Sequence[StrPath]
+"""A line for Bash, or a program and its arguments."""
+Code: TypeAlias = str | Mapping[str, str | bytes]
+"""A source text, or files by their paths. The `main.*` starts the program, or else the first."""
+
+
+class Limits(TypedDict, total=False):
+    """Spelled as in a policy: seconds or `"1.5s"`, bytes or `"64MiB"`."""
+
+    timeout: float | str
+    cpu_time: float | str
+    cpus: float | str
+    memory: int | str
+    disk: int | str
+    processes: int
+    output: int | str
+
+
+class LocalOptions(TypedDict, total=False):
+    read: Sequence[StrPath]
+    write: Sequence[StrPath]
+    allow_hosts: Sequence[str]
+    venv: StrPath | None
+    state_dir: StrPath | None
+    without: Sequence[Literal["cgroup", "landlock"]]
+    cgroup_parent: StrPath | None
+
+
+class SandboxOptions(TypedDict, total=False):
+    policy: str | None
+    limits: Limits | None
+    packages: Sequence[str] | None
+    language: str
+
+
+class JobOptions(TypedDict, total=False):
+    args: Sequence[StrPath] | None
+    stdin: str | bytes | None
+    env: Mapping[str, str] | None
+    cwd: StrPath | None
+    timeout: float | str | None
+    limits: Limits | None
+    policy: str | None
+    packages: Sequence[str] | None
+
+
+def given(options: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    """Those of `options` that are not `None`. A name that the TypedDict `kind` lacks is an error."""
+    for name in options.keys() - kind.__annotations__.keys():
+        raise invalid(name, f"there is no such option. These exist: {', '.join(kind.__annotations__)}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def limits_in(limits: object) -> dict[str, Any]:
+    if limits is not None and not isinstance(limits, Mapping):
+        raise invalid("limits", 'give a dict, such as {"memory": "1GiB"}')
+    return dict(limits or {})
+
+
+def text(field: str, value: object) -> str:
+    """A string or a path, as one that can be sent."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str):
+        raise invalid(field, f"give a string, not {type(value).__name__}")
+    utf8(field, value)
+    return value
+
+
+def utf8(field: str, value: str) -> bytes:
+    try:
+        return value.encode()
+    except UnicodeEncodeError:
+        raise invalid(field, "it holds a lone surrogate, which UTF-8 cannot spell") from None
+
+
+def texts(field: str, values: object) -> list[str]:
+    # A string would pass for a list of its letters.
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise invalid(field, f"give a list, not {type(values).__name__}")
+    return [text(field, value) for value in values]

@@ -1,0 +1,204 @@
+"""What calls return, and how each is read from the API's JSON."""
+
+import base64
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Denial:
+    """A system call or a connection that was refused."""
+
+    kind: str
+    name: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a command or a program did."""
+
+    status: str
+    """`exited`, `signaled`, `timed_out`, `cpu_limit`, `memory_limit`, `output_limit` or `cancelled`."""
+    stage: str
+    """`install`, `compile` or `run`: the step that ended the job."""
+    exit_code: int
+    signal: int | None
+    stdout: str
+    """With replacement characters for what is not UTF-8, and a line where the output limit cut."""
+    stderr: str
+    raw_stdout: bytes = field(repr=False)
+    """The bytes that were kept."""
+    raw_stderr: bytes = field(repr=False)
+    stdout_truncated: bool
+    stderr_truncated: bool
+    duration_ms: float
+    cpu_ms: float | None
+    peak_memory_bytes: int | None
+    limits_hit: tuple[str, ...]
+    denials: tuple[Denial, ...]
+    enforced: Mapping[str, Any] = field(repr=False)
+    """The layers that were applied. A waived one is `None`."""
+    compile: "Result | None" = field(repr=False)
+    """After a successful compile, its own result."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether it exited with 0."""
+        return self.status == "exited" and self.exit_code == 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """A piece of output, as it came."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+    text: str
+    """A character that is split between two pieces is in the second."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """What is at a path."""
+
+    name: str
+    kind: str
+    """`file`, `folder`, `link` or `other`."""
+    size: int
+    mode: int
+    modified: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """What a patch did to one file."""
+
+    path: str
+    kind: str
+    """`created`, `modified`, `deleted` or `renamed`."""
+    source: str | None
+    """The file that it was renamed or copied from."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rich:
+    """A value in each form that it has. The guest wrote them all, so do not trust its HTML or SVG."""
+
+    text: str
+    html: str | None = field(default=None, repr=False)
+    markdown: str | None = field(default=None, repr=False)
+    latex: str | None = field(default=None, repr=False)
+    svg: str | None = field(default=None, repr=False)
+    json: str | None = field(default=None, repr=False)
+    png: bytes | None = field(default=None, repr=False)
+    jpeg: bytes | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """One step of a traceback."""
+
+    file: str
+    line: int
+    function: str
+    code: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellError:
+    """The exception that ended a cell."""
+
+    name: str
+    message: str
+    traceback: str = field(repr=False)
+    frames: tuple[Frame, ...] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """What a cell of the interpreter did."""
+
+    status: str
+    """`ok`, `error`, `timed_out`, `cpu_limit`, `memory_limit`, `output_limit` or `died`."""
+    stdout: str
+    stderr: str
+    value: Rich | None
+    """The last expression, unless that is `None`."""
+    displays: tuple[Rich, ...]
+    """Figures, and whatever went to `display()`."""
+    error: CellError | None
+    files: tuple[str, ...]
+    """The files in the workspace that it made or changed."""
+    truncated: bool
+    state_lost: bool
+    """The interpreter ended, and the next cell gets a new one."""
+    duration_ms: float
+    limits_hit: tuple[str, ...]
+    denials: tuple[Denial, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether it ran to its end."""
+        return self.status == "ok"
+
+
+def _make(kind: type[T], data: Any, **converted: Any) -> T:
+    """Leaves out the fields that a newer service has added."""
+    names = {one.name for one in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in (data | converted).items() if name in names})
+
+
+def _verdicts(data: Any) -> dict[str, Any]:
+    denials = tuple(_make(Denial, denial) for denial in data["denials"])
+    return {"denials": denials, "limits_hit": tuple(data["limits_hit"])}
+
+
+def _marked(kept: bytes, written: int) -> str:
+    """The service keeps the first and last halves of an output that is over its limit."""
+    if written > len(kept):
+        gap = (len(kept) + 1) // 2
+        head, tail = kept[:gap], kept[gap:]
+        line = f"[... {written - len(kept)} bytes truncated ...]\n".encode()
+        kept = head + (b"" if head.endswith(b"\n") else b"\n") + line + tail
+    return kept.decode(errors="replace")
+
+
+def result(data: Any) -> Result:
+    streams: dict[str, Any] = {}
+    for name in ("stdout", "stderr"):
+        kept = base64.b64decode(data[name])
+        streams |= {name: _marked(kept, data[f"{name}_bytes"]), f"raw_{name}": kept}
+    compiled = data.get("compile") and result(data["compile"])
+    return _make(Result, data | data["usage"], compile=compiled, **streams, **_verdicts(data))
+
+
+def entry(data: Any) -> Entry:
+    return _make(Entry, data, modified=datetime.fromisoformat(data["modified"]))
+
+
+def change(data: Any) -> Change:
+    return _make(Change, data, source=data.get("from"))
+
+
+def _rich(data: Any) -> Rich:
+    images = {form: base64.b64decode(data[form]) for form in ("png", "jpeg") if data.get(form)}
+    return _make(Rich, data, **images)
+
+
+def cell(data: Any) -> Cell:
+    value, error = data["value"], data["error"]
+    return _make(
+        Cell,
+        data,
+        value=value and _rich(value),
+        displays=tuple(map(_rich, data["displays"])),
+        error=error and _make(CellError, error, frames=tuple(_make(Frame, one) for one in error["frames"])),
+        files=tuple(data["files"]),
+        **_verdicts(data),
+    )

@@ -1,0 +1,322 @@
+"""The blocking client. `_async` has the same names, and `_calls` what they share."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, Unpack
+
+import httpx
+from websockets.exceptions import ConnectionClosed
+from websockets.sync import client as websockets
+
+from . import _events
+from ._calls import MAX_READ, Call, ClientCalls, InterpreterCalls, SandboxCalls, SnapshotCalls, check_size
+from ._errors import StockadeError, refusal
+from ._link import Link
+from ._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
+from ._results import Chunk, Result
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Linked(Protocol):
+    _link: Link[httpx.Client]
+
+
+def _send(link: Link[httpx.Client], call: Call[T]) -> T:
+    with link.reaching():
+        return call.read(link.http.request(**call.request(), content=call.body))
+
+
+def _discard(link: Link[httpx.Client], call: Call[None]) -> None:
+    """What is gone, or went with its engine, needs no deleting."""
+    try:
+        _send(link, call)
+    except StockadeError as error:
+        if error.code not in ("not_found", "unavailable"):
+            raise
+
+
+@contextmanager
+def _open(link: Link[httpx.Client], call: Call[None]) -> Iterator[httpx.Response]:
+    with link.reaching():
+        response = link.http.send(link.http.build_request(**call.request(), content=call.body), stream=True)
+    with closing(response):
+        if not response.is_success:
+            raise refusal(response.status_code, b"".join(_body(link, response)))
+        yield response
+
+
+def _body(link: Link[httpx.Client], response: httpx.Response) -> Iterator[bytes]:
+    with link.reaching(httpx.StreamError):
+        yield from response.iter_bytes()
+
+
+def _method(build: Callable[Concatenate[Any, P], Call[T]]) -> Callable[Concatenate[Any, P], T]:
+    @functools.wraps(build, assigned=["__doc__"])
+    def method(self: _Linked, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _send(self._link, build(self, *args, **kwargs))
+
+    return method
+
+
+class Stream:
+    """A running job. Iterate over it for its output as that comes."""
+
+    def __init__(self, events: _events.Events, hear: Callable[[], None]) -> None:
+        self._events, self._hear = events, hear
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        while self._events.wants_more:
+            self._hear()
+        if chunk := self._events.next():
+            return chunk
+        raise StopIteration
+
+    def wait(self) -> Result:
+        """Skips the output that is left, and returns the result, which holds it too."""
+        for _ in self:
+            pass
+        assert self._events.result
+        return self._events.result
+
+
+class Process(Stream):
+    """A running job that takes input and signals. After its end, they do nothing."""
+
+    def __init__(self, link: Link[httpx.Client], socket: websockets.ClientConnection) -> None:
+        super().__init__(_events.Events(), self._receive)
+        self._link, self._socket = link, socket
+
+    def write(self, data: str | bytes) -> None:
+        """Sends input. As with a pipe, this waits while the job is not reading."""
+        for piece in _events.inputs(data):
+            self._tell(piece)
+
+    def close_stdin(self) -> None:
+        """Ends the input."""
+        self._tell(_events.message("eof"))
+
+    def resize(self, rows: int, columns: int) -> None:
+        """Changes the size of its terminal."""
+        self._tell(_events.message("resize", rows=rows, columns=columns))
+
+    def signal(self, number: int) -> None:
+        """Sends a signal, such as `signal.SIGINT`."""
+        self._tell(_events.message("signal", signal=number))
+
+    def cancel(self) -> None:
+        """Ends it, with the status `cancelled`."""
+        self._tell(_events.message("cancel"))
+
+    def _tell(self, message: str | bytes) -> None:
+        with suppress(ConnectionClosed):
+            self._socket.send(message)
+
+    def _receive(self) -> None:
+        with self._link.reaching():
+            self._events.feed_message(self._socket.recv())
+
+
+@contextmanager
+def _stream(link: Link[httpx.Client], call: Call[None]) -> Iterator[Stream]:
+    with _open(link, call) as response:
+        events, body = _events.Events(), _body(link, response)
+        try:
+            yield Stream(events, lambda: events.feed_stream(next(body, b"")))
+        finally:
+            events.cut_short(_events.LEFT)
+
+
+class Interpreter(InterpreterCalls):
+    """A sandbox's Python, whose variables last between cells. Leaving its block forgets them."""
+
+    def __init__(self, sandbox: "Sandbox") -> None:
+        super().__init__(sandbox)
+        self._link = sandbox._link
+
+    run = _method(InterpreterCalls._run)
+    reset = _method(InterpreterCalls._reset)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _discard(self._link, self._reset())
+
+
+class Snapshot(SnapshotCalls):
+    """A saved workspace. Used as a context manager, it is deleted at the end of the block."""
+
+    def __init__(self, link: Link[httpx.Client], data: Any) -> None:
+        super().__init__(data)
+        self._link = link
+
+    delete = _method(SnapshotCalls._delete)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _discard(self._link, self._delete())
+
+
+class Sandbox(SandboxCalls):
+    """A sandbox that keeps its files between commands. A path is relative to `/workspace`, or absolute."""
+
+    def __init__(self, link: Link[httpx.Client], id: str) -> None:
+        super().__init__(id)
+        self._link = link
+
+    run = _method(SandboxCalls._run)
+    exec = _method(SandboxCalls._exec)
+    write_file = _method(SandboxCalls._write_file)
+    list_dir = _method(SandboxCalls._list_dir)
+    stat = _method(SandboxCalls._stat)
+    make_dir = _method(SandboxCalls._make_dir)
+    remove = _method(SandboxCalls._remove)
+    apply_patch = _method(SandboxCalls._apply_patch)
+
+    def read_file(self, path: StrPath, *, limit: int | None = MAX_READ) -> bytes:
+        """Reads a whole file. One of more than `limit` bytes is `too_large`."""
+        content = bytearray()
+        with _open(self._link, self._download(path)) as response:
+            for piece in _body(self._link, response):
+                content += piece
+                check_size(response, len(content), limit, path)
+        return bytes(content)
+
+    @contextmanager
+    def open_file(self, path: StrPath) -> Iterator[Iterator[bytes]]:
+        """Gives a file in pieces. A guest can make one of any length, so count them as you store them."""
+        with _open(self._link, self._download(path)) as response:
+            yield _body(self._link, response)
+
+    @contextmanager
+    def stream(
+        self,
+        command: Command | None = None,
+        *,
+        code: Code | None = None,
+        language: str = "python",
+        **options: Unpack[JobOptions],
+    ) -> Iterator[Stream]:
+        """Starts a command or code, and gives its output as it comes. Leaving the block kills it."""
+        with _stream(self._link, self._stream(self._job(command, code, language, options))) as stream:
+            yield stream
+
+    @contextmanager
+    def spawn(
+        self,
+        command: Command | None = None,
+        *,
+        code: Code | None = None,
+        language: str = "python",
+        terminal: tuple[int, int] | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Iterator[Process]:
+        """As `stream`, with input, signals, and optionally a terminal of so many rows and columns."""
+        start = _events.start(self._job(command, code, language, options), terminal)
+        with self._link.reaching(OSError):
+            socket = self._link.websocket(websockets, f"{self._route}/attach")
+        with closing(socket):
+            process = Process(self._link, socket)
+            process._tell(start)
+            process._receive()
+            process._events.check()
+            try:
+                yield process
+            finally:
+                process._events.cut_short(_events.LEFT)
+
+    def interpreter(self) -> Interpreter:
+        """The sandbox's one Python interpreter, which starts with its first cell."""
+        return Interpreter(self)
+
+    def snapshot(self) -> Snapshot:
+        """Saves the files in `/workspace`."""
+        return Snapshot(self._link, _send(self._link, self._save()))
+
+    def close(self) -> None:
+        """Stops it, with all that runs in it."""
+        _discard(self._link, self._delete())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Client(ClientCalls):
+    """With no `url`, starts a private engine on this host. Threads can share a client.
+
+    Args:
+        url: A service, as `http://HOST:PORT`, `https://HOST` or `unix:PATH`.
+        key: The service's key, by default `STOCKADE_API_KEY`.
+        policy: Locally a built-in name or a file. On a service, the name of one of your policies.
+        limits: Locally they replace the policy's. On a service they can only narrow them.
+        local: For a local engine: `read` and `write` (host paths, as `PATH` or `PATH:AT`), `allow_hosts`,
+            `venv` (the guest's Python, by default this one), `state_dir`, `without` and `cgroup_parent`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        key: str | None = None,
+        policy: StrPath | None = None,
+        limits: Limits | None = None,
+        **local: Unpack[LocalOptions],
+    ) -> None:
+        self._link = Link((httpx.Client, httpx.HTTPTransport), url, key, policy, limits, local)
+        self._defaults = self._link.defaults
+        self._link.settle()
+
+    run = _method(ClientCalls._run)
+    exec = _method(ClientCalls._exec)
+
+    @contextmanager
+    def stream(
+        self,
+        command: Command | None = None,
+        *,
+        code: Code | None = None,
+        language: str = "python",
+        **options: Unpack[JobOptions],
+    ) -> Iterator[Stream]:
+        """As `Sandbox.stream`, in a sandbox of its own."""
+        with _stream(self._link, self._stream(self._job(command, code, language, options))) as stream:
+            yield stream
+
+    def sandbox(
+        self, *, snapshot: Snapshot | str | None = None, **options: Unpack[SandboxOptions]
+    ) -> Sandbox:
+        """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`."""
+        return Sandbox(self._link, _send(self._link, self._create(snapshot, options)))
+
+    def sandboxes(self) -> list[Sandbox]:
+        """Your live sandboxes, oldest first."""
+        return [Sandbox(self._link, id) for id in _send(self._link, self._sandboxes())]
+
+    def snapshots(self) -> list[Snapshot]:
+        """Your snapshots, oldest first."""
+        return [Snapshot(self._link, data) for data in _send(self._link, self._snapshots())]
+
+    def close(self) -> None:
+        """Closes the connections, and stops a local engine with all of its sandboxes."""
+        pool = self._link.release()
+        if self._link.engine:
+            self._link.engine.stop()
+        if pool:
+            pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

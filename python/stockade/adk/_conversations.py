@@ -1,0 +1,112 @@
+"""A sandbox for each conversation, kept until it has been idle too long or must make room."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import Client, Sandbox, StockadeError
+
+
+@dataclass
+class Conversation:
+    sandbox: Sandbox | None = None
+    inputs: dict[str, bytes] = field(default_factory=dict)
+    """The hash of each input file that the sandbox was given."""
+    turn: threading.Lock = field(default_factory=threading.Lock)
+    users: int = 0
+    expires: float = 0
+
+    def end(self) -> None:
+        sandbox, self.sandbox, self.inputs = self.sandbox, None, {}
+        if sandbox:
+            # A service that refuses this stops the sandbox itself, once it is idle.
+            with suppress(StockadeError):
+                sandbox.close()
+
+
+class Conversations:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_id: dict[str, Conversation] = {}
+        self._timer: threading.Timer | None = None
+        self._own_client: Client | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of an agent starts with none."""
+        return type(self), ()
+
+    def own_client(self, make: Callable[[], Client]) -> Client:
+        with self._lock:
+            engine = self._own_client and self._own_client._link.engine
+            if not (self._own_client and engine and engine.is_running):
+                self._own_client = make()
+            return self._own_client
+
+    @contextmanager
+    def hold(self, id: str | None, idle_timeout: float, most: int) -> Iterator[Conversation]:
+        """One thread at a time has a conversation. One with no id lasts only for the block."""
+        if id is None:
+            single = Conversation()
+            try:
+                yield single
+            finally:
+                single.end()
+            return
+        with self._lock:
+            conversation = self._by_id.setdefault(id, Conversation())
+            conversation.users += 1
+            spare = self._take(self._idle()[: max(0, len(self._by_id) - most)])
+        try:
+            for other in spare:
+                other.end()
+            with conversation.turn:
+                yield conversation
+        finally:
+            with self._lock:
+                conversation.users -= 1
+                conversation.expires = time.monotonic() + idle_timeout
+                self._schedule()
+
+    def close(self) -> None:
+        with self._lock:
+            ended = self._take(list(self._by_id))
+            client, self._own_client = self._own_client, None
+            self._schedule()
+        for conversation in ended:
+            conversation.end()
+        if client:
+            client.close()
+
+    def expire(self) -> None:
+        with self._lock:
+            ended = self._take([id for id in self._idle() if self._by_id[id].expires <= time.monotonic()])
+            self._schedule()
+        for conversation in ended:
+            conversation.end()
+
+    def _idle(self) -> list[str]:
+        """The first to expire comes first."""
+        idle = (id for id, conversation in self._by_id.items() if not conversation.users)
+        return sorted(idle, key=lambda id: self._by_id[id].expires)
+
+    def _take(self, ids: list[str]) -> list[Conversation]:
+        return [self._by_id.pop(id) for id in ids]
+
+    def _schedule(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for id in self._idle()[:1]:
+            wait = min(self._by_id[id].expires - time.monotonic(), threading.TIMEOUT_MAX)
+            # Weakly, so that the timer keeps no engine alive for an executor that was dropped.
+            self._timer = threading.Timer(wait, _expire, [weakref.ref(self)])
+            self._timer.daemon = True
+            self._timer.start()
+
+
+def _expire(reference: "weakref.ref[Conversations]") -> None:
+    if conversations := reference():
+        conversations.expire()

@@ -1,0 +1,94 @@
+"""A cell as ADK takes it: text for the model, and files for the artifact service."""
+
+import hashlib
+import mimetypes
+
+from google.adk.code_executors.code_execution_utils import CodeExecutionResult, File
+
+from .. import Cell, Sandbox, StockadeError
+from .._explain import reasons
+
+MAX_ARTIFACTS = 32
+MAX_ARTIFACT_BYTES = 32 << 20
+_MAX_NOTES = 12
+
+_ENDINGS = {
+    "timed_out": "the code timed out and was stopped. Do less in one step",
+    "memory_limit": "the code ran out of memory",
+    "output_limit": "the code was killed at the output limit. Print less",
+    "died": "the Python process ended",
+}
+
+
+def artifacts(cell: Cell, sandbox: Sandbox, notes: list[str]) -> list[File]:
+    """The cell's images and files. `notes` gets a line for each that is left out."""
+    found = _images(cell)
+    room = MAX_ARTIFACT_BYTES - sum(len(image.content) for image in found)
+    for name in cell.files:
+        if len(found) >= MAX_ARTIFACTS:
+            notes.append(f"only {MAX_ARTIFACTS} figures and files were saved as artifacts")
+            break
+        if not _can_name_an_artifact(name):
+            notes.append(f"{name[:200]!r} cannot name an artifact, so it was not saved. Give it another name")
+            continue
+        try:
+            content = sandbox.read_file(name, limit=max(room, 0))
+        except StockadeError as error:
+            why = (
+                f"one step saves at most {MAX_ARTIFACT_BYTES >> 20} MiB" if error.field == "limit" else error
+            )
+            notes.append(f"{name[:200]!r} was not saved as an artifact: {why}")
+            continue
+        room -= len(content)
+        # The first guess for a.csv.gz is that of what it unpacks to.
+        kind, packing = mimetypes.guess_type(name)
+        found.append(File(name, content, kind if kind and not packing else "application/octet-stream"))
+    return found
+
+
+def _images(cell: Cell) -> list[File]:
+    """Named by their content, so that none becomes a version of an earlier one."""
+    images = {}
+    for rich in (*cell.displays, *([cell.value] if cell.value else [])):
+        if content := rich.png or rich.jpeg:
+            form = "png" if rich.png else "jpeg"
+            name = f"figure-{hashlib.sha256(content).hexdigest()[:8]}.{form}"
+            images[name] = File(name, content, f"image/{form}")
+    return list(images.values())[:MAX_ARTIFACTS]
+
+
+def _can_name_an_artifact(name: str) -> bool:
+    """`user:` would reach the user's other sessions, and ADK's stores raise on the rest."""
+    parts = name.lower().split("/")
+    is_plain = name.isprintable() and not set(name) & set(":\\") and len(name.encode()) <= 255
+    are_free = all(part == part.strip() and part not in ("", ".", "..", "versions") for part in parts)
+    return is_plain and are_free and parts[-1] != "metadata.json"
+
+
+def result(cell: Cell, files: list[File], notes: list[str], most: int) -> CodeExecutionResult:
+    """ADK takes any stderr for a failure and then hides stdout, so all text goes to one of them."""
+    shown = [*cell.displays, *([cell.value] if cell.value else [])]
+    pieces = [cell.stdout, *(rich.text for rich in shown if not (rich.png or rich.jpeg)), cell.stderr]
+    verdict = []
+    if not cell.ok:
+        pieces.append(cell.error.traceback if cell.error else "")
+        verdict = [_ENDINGS[cell.status]] if cell.status in _ENDINGS else []
+        verdict += reasons(cell)
+        if files:
+            verdict.append(f"saved as artifacts: {', '.join(file.name for file in files)}")
+    if cell.truncated:
+        verdict.append("some output was too large and was cut")
+    lines = "".join(f"Note: {note}.\n" for note in [*notes[:_MAX_NOTES], *verdict])
+    text = _shortened(
+        "".join(piece if piece.endswith("\n") else piece + "\n" for piece in pieces if piece), most
+    )
+    if cell.ok:
+        return CodeExecutionResult(stdout=text + lines, output_files=files, exit_code=0)
+    return CodeExecutionResult(stderr=text + lines or "The code failed.", output_files=files, exit_code=1)
+
+
+def _shortened(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]}\n[... {len(text) - 2 * half} characters truncated ...]\n{text[-half:]}"

@@ -1,0 +1,216 @@
+"""Stockade as a sandbox of Inspect AI, which finds it under the name `stockade`."""
+
+import errno
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, Literal, overload
+
+from inspect_ai import util
+from pydantic import BaseModel
+
+from . import AsyncClient, AsyncSandbox, Result, StockadeError
+from ._explain import reasons
+
+__all__ = ["StockadeConfig", "StockadeEnvironment"]
+
+_USERS = (None, "sandbox", "1000")
+_COMMAND_FIELDS = ("command", "cwd", "env", "body")
+# With no policy, Inspect's own limits are the ones that count.
+_ROOMY = {"timeout": "unlimited", "output": "1GiB"}
+_ERRNOS = {
+    "not_found": errno.ENOENT,
+    "permission_denied": errno.EACCES,
+    "not_executable": errno.EACCES,
+    "is_a_folder": errno.EISDIR,
+    "not_a_folder": errno.ENOTDIR,
+    "already_exists": errno.EEXIST,
+    "too_large": errno.EFBIG,
+    "invalid_request": errno.EINVAL,
+}
+
+# Inspect gives each configuration's samples the context that its `task_init` left.
+_shared: ContextVar[AsyncClient | None] = ContextVar("stockade_client", default=None)
+
+
+class StockadeConfig(BaseModel, frozen=True, extra="forbid"):
+    """The arguments of `stockade.Client`, and the packages of each sample's sandbox.
+
+    Inspect writes it to its logs, so a service's key comes from `STOCKADE_API_KEY`.
+    """
+
+    url: str | None = None
+    policy: str | None = None
+    packages: tuple[str, ...] = ()
+    read: tuple[str, ...] = ()
+    allow_hosts: tuple[str, ...] = ()
+    venv: str | None = None
+    without: tuple[Literal["cgroup", "landlock"], ...] = ()
+    cgroup_parent: str | None = None
+
+
+def _settings(config: util.SandboxEnvironmentConfigType | None) -> StockadeConfig:
+    if isinstance(config, str):
+        is_url = config.startswith(("http://", "https://", "unix:"))
+        return StockadeConfig(url=config) if is_url else StockadeConfig(policy=config)
+    if config is None or isinstance(config, StockadeConfig):
+        return config or StockadeConfig()
+    raise StockadeError("invalid_request", "the config is a policy, a URL or a StockadeConfig")
+
+
+def _connect(settings: StockadeConfig) -> AsyncClient:
+    options = settings.model_dump(exclude={"packages"}, exclude_defaults=True)
+    if settings.url is None and settings.policy is None:
+        options |= {"policy": "agent", "limits": _ROOMY}
+    return AsyncClient(**options)
+
+
+def _check_user(user: str | None) -> None:
+    if user not in _USERS:
+        raise util.SandboxUserUnsupportedError(
+            f"a Stockade sandbox has only the user 'sandbox', not {user!r}"
+        )
+
+
+@contextmanager
+def _as_inspect_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except StockadeError as error:
+        if error.field == "limit":
+            raise util.OutputLimitExceededError(
+                util.SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None
+            ) from None
+        if error.field == "id" or error.code not in _ERRNOS:
+            raise util.SandboxUnavailableError(str(error)) from error
+        # OSError picks the subclass, such as FileNotFoundError.
+        number = _ERRNOS[error.code]
+        raise OSError(number, f"{os.strerror(number)} ({error})", name) from None
+
+
+@util.sandboxenv(name="stockade")
+class StockadeEnvironment(util.SandboxEnvironment):
+    """One sandbox for one sample."""
+
+    def __init__(self, sandbox: AsyncSandbox, own_client: AsyncClient | None = None) -> None:
+        super().__init__()
+        self._sandbox, self._own_client = sandbox, own_client
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        return StockadeConfig(**config)
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: util.SandboxEnvironmentConfigType | None) -> None:
+        settings = _settings(config)
+        client = _connect(settings)
+        try:
+            # A wrong key or package fails here, once, and the packages are cached for the samples.
+            await (await client.sandbox(packages=settings.packages)).close()
+        except BaseException:
+            await client.close()
+            raise
+        _shared.set(client)
+
+    @classmethod
+    async def task_cleanup(
+        cls, task_name: str, config: util.SandboxEnvironmentConfigType | None, cleanup: bool
+    ) -> None:
+        if client := _shared.get():
+            _shared.set(None)
+            await client.close()
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: util.SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, util.SandboxEnvironment]:
+        settings, shared = _settings(config), _shared.get()
+        client = shared or _connect(settings)
+        return {"default": cls(await client.sandbox(packages=settings.packages), None if shared else client)}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: util.SandboxEnvironmentConfigType | None,
+        environments: dict[str, util.SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            own = environment.as_type(cls)
+            await own._sandbox.close()
+            if own._own_client:
+                await own._own_client.close()
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> util.ExecResult[str]:
+        _check_user(user)
+        limits = {"output": util.SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE}
+        limits |= {"timeout": timeout} if timeout else {}
+        is_throttled = concurrency and self._sandbox._link.engine
+        async with util.concurrency("stockade", _most_commands()) if is_throttled else nullcontext():
+            with _as_inspect_errors(cmd[0] if cmd else ""):
+                try:
+                    result = await self._within_policy(cmd, limits, {"stdin": input, "cwd": cwd, "env": env})
+                except StockadeError as error:
+                    if error.code == "not_executable" or error.field not in _COMMAND_FIELDS:
+                        raise
+                    # As a shell would report it, so that the model can correct itself.
+                    return util.ExecResult(
+                        False, 127 if error.code == "program_not_found" else 126, "", str(error)
+                    )
+        return _outcome(result)
+
+    async def _within_policy(self, cmd: list[str], limits: Any, options: Mapping[str, Any]) -> Result:
+        """Inspect's own commands have long timeouts. Where the policy allows less, it decides."""
+        while True:
+            try:
+                return await self._sandbox.exec(cmd, limits=limits, **options)
+            except StockadeError as error:
+                if limits.pop((error.field or "").removeprefix("limits."), None) is None:
+                    raise
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        _check_user(user)
+        with _as_inspect_errors(file):
+            await self._sandbox.write_file(file, contents)
+
+    @overload
+    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+
+    @overload
+    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        _check_user(user)
+        with _as_inspect_errors(file):
+            content = await self._sandbox.read_file(
+                file, limit=util.SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+            )
+        return content.decode() if text else content
+
+
+def _most_commands() -> int:
+    return max(8, 2 * len(os.sched_getaffinity(0)))
+
+
+def _outcome(result: Result) -> util.ExecResult[str]:
+    if result.status == "timed_out":
+        why = f"the command timed out after {result.duration_ms / 1000:.0f} s"
+        raise util.SandboxTimeoutError(why, result.stdout + result.stderr, reason="command")
+    if result.stdout_truncated or result.stderr_truncated:
+        kept = result.raw_stdout if result.stdout_truncated else result.raw_stderr
+        raise util.OutputLimitExceededError(f"{len(kept)} bytes", result.stdout + result.stderr)
+    notes = [] if result.ok else reasons(result)
+    stderr = result.stderr + "".join(f"\nstockade: {note}" for note in notes)
+    return util.ExecResult(result.ok, result.exit_code, result.stdout, stderr)

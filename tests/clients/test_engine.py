@@ -1,0 +1,254 @@
+"""The private local engine: its options, and that it ends with its parent and leaves nothing."""
+
+import http.server
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+import zipfile
+from pathlib import Path
+
+import pytest
+import stockade
+from stockade import StockadeError
+from support import HOST, descendants, is_running, wait_until
+
+PARENT = f"""
+import os, sys, threading, stockade
+
+made = []
+starter = threading.Thread(target=lambda: made.append(stockade.Client(**{HOST})))
+starter.start()
+starter.join()
+client = made.pop()
+sandbox = client.sandbox()
+sandbox.snapshot()
+job = sandbox.spawn(["sleep", "600"])
+job.__enter__()
+print(client._link.engine._process.pid, flush=True)
+exec(input())
+"""
+
+
+@pytest.fixture
+def temp(monkeypatch):
+    """The engines' temporary folder. pytest's own has too long a name for a socket."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield Path(folder)
+
+
+def cgroup_of(pid):
+    """The name of a guest's sandbox among the cgroups, on v1 or v2."""
+    groups = dict(line.split(":", 2)[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
+    return next(part for part in groups.get("memory", groups.get("")).split("/")[::-1] if "stockade-" in part)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "os.kill(os.getpid(), 9)",
+        # The fork holds every descriptor of its parent until the test closes its stdin.
+        "os.kill(os.getpid(), 9) if os.fork() else sys.stdin.read()",
+        "(client.close(), sys.stdin.read()) if os.fork() else sys.stdin.read()",
+        "os.execv('/bin/cat', ['cat'])",
+        "sys.exit()",
+    ],
+)
+def test_the_engine_ends_with_its_parent_and_leaves_nothing(ending, temp):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", PARENT], **pipes) as parent:
+        engine = int(parent.stdout.readline())
+        family = [engine, *descendants(engine)]
+        [guest] = [pid for pid in family if Path(f"/proc/{pid}/comm").read_text() == "sleep\n"]
+        cgroup = cgroup_of(guest)
+        [folder] = temp.iterdir()
+        assert folder.stat().st_mode & 0o777 == 0o700
+        assert b"stk_" not in Path(f"/proc/{engine}/cmdline").read_bytes()
+        find = ["find", "/sys/fs/cgroup", "-name", cgroup]
+        assert subprocess.run(find, capture_output=True, check=False).stdout
+        print(ending, file=parent.stdin, flush=True)
+        # Before the guest's timeout could do the work.
+        wait_until(lambda: not any(map(is_running, family)), patience=20)
+        assert list(temp.iterdir()) == []
+        assert not subprocess.run(find, capture_output=True, check=False).stdout
+
+
+def test_forks_share_a_client_and_their_exit_leaves_it_running():
+    code = f"""
+        import os, signal, sys, stockade
+
+        client = stockade.Client(**{HOST})
+        client.exec("true")
+        child = os.fork()
+        for _ in range(20):
+            assert client.exec(["echo", str(child)]).stdout == f"{{child}}\\n"
+        if not child:
+            sys.exit()
+        assert os.wait()[1] == 0
+        signal.signal(signal.SIGINT, lambda *_: None)
+        os.killpg(os.getpid(), signal.SIGINT)
+        assert client.exec("sleep 0.1").ok
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True, start_new_session=True)
+
+
+def test_a_dropped_client_stops_once_its_sandboxes_are_dropped(temp):
+    sandbox = stockade.Client(**HOST).sandbox()
+    assert sandbox.exec("true").ok and list(temp.iterdir())
+    del sandbox
+    assert list(temp.iterdir()) == []
+
+
+def test_a_killed_engine_is_reported_and_cleared_away(temp):
+    with (
+        stockade.Client(**HOST) as client,
+        client.sandbox() as sandbox,
+        sandbox.stream(["sleep", "600"]) as job,
+    ):
+        os.kill(client._link.engine._process.pid, signal.SIGKILL)
+        for call in (job.wait, lambda: client.exec("true")):
+            with pytest.raises(StockadeError, match="local engine") as caught:
+                call()
+            assert caught.value.code == "unavailable"
+    assert list(temp.iterdir()) == []
+
+
+def test_only_the_key_opens_the_socket(temp):
+    with stockade.Client(**HOST), pytest.raises(StockadeError) as caught:
+        stockade.Client(f"unix:{next(temp.iterdir())}/socket", key="guess").exec("true")
+    assert caught.value.code == "unauthorized"
+
+
+def test_a_long_temporary_folder_will_do(tmp_path, monkeypatch):
+    (long := tmp_path / ("x" * 120)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(long))
+    with stockade.Client(**HOST) as client:
+        assert client.exec("true").ok
+
+
+def test_a_policy_mounts_and_wider_limits(tmp_path):
+    for name in ("in", "out"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "in/a").write_text("data")
+    (policy := tmp_path / "agent.toml").write_text("env.A = 'set'\nfilesystem.read = ['in:/in']")
+    limits = {"timeout": "2h", "memory": "1TiB"}
+    with stockade.Client(policy=policy, write=[f"{tmp_path}/out:/out"], limits=limits, **HOST) as client:
+        assert client.exec("cp /in/a /out/$A", timeout="1h").ok
+        assert client.exec("echo $A", policy="strict").stdout == "\n"
+        with pytest.raises(StockadeError, match="the client's limits"):
+            client.exec("true", timeout="3h")
+        # The caller is the operator, so it is told what a tenant is not.
+        shutil.rmtree(tmp_path / "in")
+        with pytest.raises(StockadeError, match=str(tmp_path)):
+            client.exec("true")
+    assert (tmp_path / "out/set").read_text() == "data"
+
+
+def test_allowed_hosts(tmp_path):
+    handler = lambda *args: http.server.SimpleHTTPRequestHandler(*args, directory=tmp_path)
+    (tmp_path / "page").write_text("reached")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        address = f"127.0.0.1:{server.server_port}"
+        for hosts, said in (([address], "reached"), ([], "")):
+            with stockade.Client(allow_hosts=hosts, **HOST) as client:
+                assert client.exec(["curl", "-s", "--noproxy", "", f"http://{address}/page"]).stdout == said
+        server.shutdown()
+
+
+def test_packages(tmp_path, monkeypatch):
+    (tmp_path / "feed").mkdir()
+    with zipfile.ZipFile(tmp_path / "feed/answer-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("answer.py", "VALUE = 42")
+        wheel.writestr("answer-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: answer\nVersion: 1\n")
+        wheel.writestr("answer-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("answer-1.dist-info/RECORD", "")
+    (policy := tmp_path / "policy.toml").write_text("packages.pip = './feed'")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    code = "import answer; print(answer.VALUE)"
+    with stockade.Client(policy=policy, **HOST) as client, client.sandbox(packages=["answer"]) as sandbox:
+        assert sandbox.run(code).stdout == client.run(code, packages=["answer"]).stdout == "42\n"
+        assert sandbox.interpreter().run(code).stdout == "42\n"
+
+
+def test_snapshots_last_in_a_state_folder(tmp_path):
+    with stockade.Client(state_dir=tmp_path / "state", **HOST) as client, client.sandbox() as sandbox:
+        sandbox.write_file("a", "kept")
+        saved = sandbox.snapshot().id
+    with stockade.Client(state_dir=tmp_path / "state", **HOST) as client:
+        assert client.sandbox(snapshot=saved).read_file("a") == b"kept"
+
+
+def test_the_guests_python_is_the_callers_unless_one_is_named():
+    for venv, prefix in ((None, sys.prefix), ("/usr", "/usr")):
+        with stockade.Client(venv=venv, **HOST) as client:
+            assert client.run("import sys; print(sys.prefix)").stdout == f"{prefix}\n"
+
+
+def test_one_user_meets_no_quota():
+    with stockade.Client(policy="agent", **HOST) as client:
+        jobs = [client.sandbox().spawn(["cat"]) for _ in range(20)]
+        processes = [job.__enter__() for job in jobs]
+        assert client.exec(["wc", "-c"], stdin="x" * (17 << 20)).stdout == f"{17 << 20}\n"
+        for job, process in zip(jobs, processes, strict=True):
+            process.close_stdin()
+            assert process.wait().ok
+            job.__exit__(None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"policy": "agnet"}, 'did you mean "agent"'),
+        ({"policy": "none.toml"}, "none.toml"),
+        ({"policy": "a\0"}, "null byte"),
+        ({"limits": {"memory": "lots"}}, "limits.memory"),
+        ({"limits": {"memry": "1G"}}, "memry: there is no such option"),
+        ({"read": "/srv"}, "read: give a list"),
+        ({"read": ["/no/such"]}, "/no/such"),
+        ({"allow_hosts": ["http://a/"]}, "allow_hosts"),
+        ({"without": ["seccomp"]}, "cgroup, landlock"),
+        ({"venv": "/no/such"}, "bin/python3"),
+        ({"state_dir": "/dev/null"}, "state_dir"),
+        ({"polcy": "agent"}, "polcy: there is no such option"),
+    ],
+)
+def test_a_wrong_option_is_explained(options, said, temp):
+    with pytest.raises(StockadeError, match=said):
+        stockade.Client(**HOST | options)
+    assert list(temp.iterdir()) == []
+
+
+def test_an_ordinary_user_with_no_cgroup_is_told_the_fix_and_it_works(temp):
+    """The venv may be in a folder that only root can enter, so this is laid out as by `pip install --target`."""
+    (site := temp / "site").mkdir()
+    for name in ("stockade", "anyio", "certifi", "h11", "httpcore", "httpx", "idna", "websockets"):
+        shutil.copytree(Path(importlib.util.find_spec(name).origin).parent, site / name)
+    subprocess.run(["install", "-D", Path(sys.prefix, "bin/stockade"), site / "bin/stockade"], check=True)
+    (own := temp / "own").mkdir()
+    user = {"user": 0x6FFF0001, "group": 0x6FFF0001, "extra_groups": []} if os.geteuid() == 0 else {}
+    subprocess.run(["chmod", "-R", "a+rX", temp], check=True)
+    own.chmod(0o777)
+    code = """
+        import stockade
+
+        try:
+            stockade.Client(cgroup_parent="/")
+        except stockade.StockadeError as error:
+            print(error.code, error)
+        with stockade.Client(without=["cgroup"]) as client, client.sandbox() as sandbox:
+            sandbox.snapshot()
+            result = sandbox.run("print(6 * 7)")
+            print(result.stdout.strip(), result.enforced["cgroup"])
+    """
+    variables = {"PYTHONPATH": site, "TMPDIR": own, "HOME": own}
+    command = ["/usr/bin/python3", "-c", textwrap.dedent(code)]
+    refusal, result = subprocess.check_output(command, env=variables, cwd=own, text=True, **user).splitlines()
+    assert refusal.startswith("layer_unavailable the cgroup layer") and 'without=["cgroup"]' in refusal
+    assert result == "42 None" and list(own.iterdir()) == []
