@@ -137,7 +137,9 @@ class Cell:
     """The files in the workspace that it made or changed."""
     truncated: bool
     state_lost: bool
-    """The interpreter ended, and the next cell gets a new one."""
+    """The interpreter ended, in this cell or since the one before. Its variables are gone."""
+    exit_code: int | None
+    """The interpreter's, if it ended in this cell."""
     duration_ms: float
     limits_hit: tuple[str, ...]
     denials: tuple[Denial, ...]

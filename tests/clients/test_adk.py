@@ -125,6 +125,14 @@ def test_the_model_is_told_of_lost_state(client, code, said):
     assert after[0] == OK and "False" in after[1]
 
 
+def test_the_model_is_told_of_state_that_was_lost_between_steps(client):
+    chat = Chat(StockadeCodeExecutor(client=client, stateful=True))
+    chat.say("import os\nopen('/tmp/pid', 'w').write(str(os.getpid()))")
+    assert client.sandboxes()[0].exec("p=$(cat /tmp/pid); kill -9 $p; while [ -e /proc/$p ]; do :; done").ok
+    [(outcome, heard)] = chat.say("print('os' in dir())")
+    assert outcome == OK and "False" in heard and "had ended before this step" in heard
+
+
 def test_stateless_steps_share_nothing(client):
     executor = StockadeCodeExecutor(client=client)
     assert not step(executor, "x = 1; open('/tmp/a', 'w'); open('b', 'w')", "same").stderr
@@ -182,7 +190,7 @@ def test_input_files(client):
 def test_the_code_cannot_misuse_or_break_the_artifact_service(client, tmp_path):
     chat = Chat(StockadeCodeExecutor(client=client))
     chat.runner.artifact_service = FileArtifactService(tmp_path)
-    names = ["user:a", " user:b", "..\\c", "metadata.json", "versions", "new\nline", "good.csv", "empty"]
+    names = ["user:a", " user:b", "..\\c", "metadata.json", "Versions.", "new\nline", "good.csv", "empty"]
     code = f"for name in {names}: open(name, 'w').write(name * (name != 'empty'))\n"
     [(outcome, heard)] = chat.say(code + "_ = open('sparse', 'w').truncate(1 << 40)")
     assert outcome == OK and heard.count("cannot name an artifact") == 6 and "at most 32 MiB" in heard

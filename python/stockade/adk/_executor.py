@@ -17,6 +17,7 @@ from ._conversations import Conversation, Conversations
 
 _EXPIRED = "this is a new Python session. The variables, imports and files of earlier steps are gone"
 _RESTARTED = "Python restarts for the next step. All variables and imports are gone, and files are kept"
+_HAD_ENDED = "Python had ended before this step. Earlier variables and imports are gone, and files are kept"
 # What a model's code or a user's file can cause, and so what the model is told.
 _FAULTY_FIELDS = ("code", "body", "path", "input_files")
 
@@ -67,7 +68,7 @@ class StockadeCodeExecutor(BaseCodeExecutor):
                     raise
                 return CodeExecutionResult(stderr=". ".join([f"The code did not run: {error}", *notes]))
             if id is not None and cell.state_lost:
-                notes.append(_RESTARTED)
+                notes.append(_HAD_ENDED if cell.exit_code is None else _RESTARTED)
             elif id is not None and cell.status == "timed_out":
                 notes.append("the variables are kept")
             files = []

@@ -40,10 +40,15 @@ def artifacts(cell: Cell, sandbox: Sandbox, notes: list[str]) -> list[File]:
             notes.append(f"{name[:200]!r} was not saved as an artifact: {why}")
             continue
         room -= len(content)
-        # The first guess for a.csv.gz is that of what it unpacks to.
-        kind, packing = mimetypes.guess_type(name)
-        found.append(File(name, content, kind if kind and not packing else "application/octet-stream"))
+        found.append(File(name, content, _mime_type(name, content)))
     return found
+
+
+def _mime_type(name: str, content: bytes) -> str:
+    # The first guess for a.csv.gz is that of what it unpacks to.
+    kind, packing = mimetypes.guess_type(name)
+    # ADK takes an empty octet stream for the mark of a removed artifact.
+    return "text/plain" if not content else kind if kind and not packing else "application/octet-stream"
 
 
 def _images(cell: Cell) -> list[File]:
@@ -59,9 +64,9 @@ def _images(cell: Cell) -> list[File]:
 
 def _can_name_an_artifact(name: str) -> bool:
     """`user:` would reach the user's other sessions, and ADK's stores raise on the rest."""
-    parts = name.lower().split("/")
+    parts = [part.rstrip(" .") for part in name.casefold().split("/")]
     is_plain = name.isprintable() and not set(name) & set(":\\") and len(name.encode()) <= 255
-    are_free = all(part == part.strip() and part not in ("", ".", "..", "versions") for part in parts)
+    are_free = name == name.strip() and not {"", "versions"} & set(parts)
     return is_plain and are_free and parts[-1] != "metadata.json"
 
 
