@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import stockade
 from google.adk.agents import LlmAgent
 from google.adk.artifacts import FileArtifactService
 from google.adk.code_executors.code_execution_utils import CodeExecutionInput, File
@@ -17,8 +16,10 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_response import LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.genai import types
-from stockade.adk import StockadeCodeExecutor
 from support import HOST, snippets, wait_until
+
+import stockade
+from stockade.adk import StockadeCodeExecutor
 
 CSV = b"city,sales\nOslo,40\nLima,2\n"
 OK, FAILED = types.Outcome.OUTCOME_OK, types.Outcome.OUTCOME_FAILED

@@ -14,9 +14,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from support import HOST, descendants, is_running, wait_until
+
 import stockade
 from stockade import StockadeError
-from support import HOST, descendants, is_running, wait_until
 
 PARENT = f"""
 import os, sys, threading, stockade

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import stockade
 from anyio.from_thread import start_blocking_portal
-from stockade import StockadeError
 from support import HOST, Blocking, snippets, wait_until
+
+import stockade
+from stockade import StockadeError
 
 FOREVER = "echo started; exec sleep 600"
 
