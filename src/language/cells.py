@@ -41,6 +41,7 @@ MAX_SCANNED = 10_000
 UNSCANNED = re.compile(r"\.|__pycache__$|node_modules$")
 CLOCK_REALTIME_COARSE = 5
 CO_COROUTINE = 0x80
+CO_FUTURE_ANNOTATIONS = 0x1000000
 FORMS = [
     (b"h", "text/html", "_repr_html_"),
     (b"m", "text/markdown", "_repr_markdown_"),
@@ -99,7 +100,6 @@ class Reply:
         frames = [(frame.filename, frame.lineno, frame.name, frame.line) for frame in stack]
         if isinstance(error, SyntaxError) and isinstance(error.lineno, int):
             frames.append((str(error.filename), error.lineno, "<module>", str(error.text or "").strip()))
-        self.add(b"E", encoded(type(error).__name__[:200]))
         self.add(b"M", self.text(str(report)))
         self.add(b"T", self.text("".join(report.format())))
         for frame in frames[-MAX_FRAMES:]:
@@ -191,6 +191,12 @@ def let_clock_pass(files: dict[str, tuple[int, int, int]]) -> None:
         time.sleep(0.0005)
 
 
+def is_silenced(last: ast.stmt, lines: list[str]) -> bool:
+    """Whether a semicolon follows. Columns count bytes."""
+    line = lines[(last.end_lineno or 1) - 1].encode()
+    return line[last.end_col_offset :].lstrip().startswith(b";")
+
+
 class Interpreter:
     def __init__(self) -> None:
         self.replies = os.fdopen(int(sys.argv.pop()), "wb")
@@ -201,6 +207,7 @@ class Interpreter:
         self.pid = os.getpid()
         self.reply = Reply(0)
         self.is_in_cell = False
+        self.flags: int = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self.loop: asyncio.AbstractEventLoop | None = None
         # A real module, so that what cells define can be pickled.
         main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -214,11 +221,18 @@ class Interpreter:
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self.interrupt)
         self.send(0)
-        while head := self.requests.read(12):
+        while head := self.wait():
             number, text_limit, length = struct.unpack("<III", head)
             self.reply = Reply(text_limit)
             self.run(f"<cell {number}>", self.requests.read(length).decode())
             self.send(number)
+
+    def wait(self) -> bytes:
+        # A cell's alarm may go off after it, with a handler that raises.
+        for _ in range(1000):
+            with contextlib.suppress(Exception):
+                return self.requests.read(12)
+        return b""
 
     def send(self, number: int) -> None:
         body = self.reply.body + (struct.pack("<cI", b"X", 0) if self.reply.is_cut else b"")
@@ -260,7 +274,8 @@ class Interpreter:
         if isinstance(error, SystemExit) and error.code in (None, 0):
             error = None
         failed_figure = self.attempt(self.show_figures)
-        if error := failed_figure if error is None else error:
+        error = failed_figure if error is None else error
+        if error is not None:
             self.report(error)
         self.list_files(before)
 
@@ -276,24 +291,26 @@ class Interpreter:
         return None
 
     def report(self, error: BaseException) -> None:
-        start = len(self.reply.body)
-        try:
+        # First, so that no cut can make a failure look like a success.
+        name = encoded(type(error).__name__[:200])
+        self.reply.body[:0] = struct.pack("<cI", b"E", len(name)) + name
+        with contextlib.suppress(BaseException):
             self.reply.error(error)
-        except BaseException:  # noqa: BLE001 - its own methods can raise anything
-            del self.reply.body[start:]
-            self.reply.add(b"E", encoded(type(error).__name__[:200]))
 
     def evaluate(self, name: str, code: str) -> None:
-        linecache.cache[name] = (len(code), None, io.StringIO(code, newline=None).readlines(), name)
-        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        tree = compile(code, name, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+        lines = io.StringIO(code, newline=None).readlines()
+        linecache.cache[name] = (len(code), None, lines, name)
+        tree = compile(code, name, "exec", self.flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
-        last = tree.body[-1] if tree.body and not code.rstrip().endswith(";") else None
-        expression = None
-        if isinstance(last, ast.Expr):
+        last = tree.body[-1] if tree.body else None
+        shown = None
+        if isinstance(last, ast.Expr) and not is_silenced(last, lines):
             tree.body.pop()
-            expression = compile(ast.Expression(last.value), name, "eval", flags, dont_inherit=True)
-        self.finish(compile(tree, name, "exec", flags, dont_inherit=True))
+            shown = ast.Expression(last.value)
+        statements = compile(tree, name, "exec", self.flags, dont_inherit=True)
+        self.flags |= statements.co_flags & CO_FUTURE_ANNOTATIONS
+        expression = compile(shown, name, "eval", self.flags, dont_inherit=True) if shown else None
+        self.finish(statements)
         if expression and (value := self.finish(expression)) is not None and os.getpid() == self.pid:
             vars(builtins)["_"] = value
             self.reply.rich(b"V", value)

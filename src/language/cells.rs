@@ -68,11 +68,16 @@ fn word(bytes: &[u8]) -> Option<(usize, &[u8])> {
 
 fn parse(mut bytes: &[u8]) -> Option<Reply> {
     let mut reply = Reply::default();
-    let mut is_in_value = false;
+    let (mut is_in_value, mut room) = (false, MAX_REPLY);
     while let Some((tag, rest)) = bytes.split_first() {
         let (length, rest) = word(rest)?;
         let data;
         (data, bytes) = rest.split_at_checked(length)?;
+        let Some(left) = room.checked_sub(if b"pg".contains(tag) { data.len() } else { weight(data) }) else {
+            reply.is_cut = true;
+            break;
+        };
+        room = left;
         let text = || String::from_utf8_lossy(data).into_owned();
         match tag {
             b'V' => (reply.value, is_in_value) = (Some(Rich { text: text(), ..Rich::default() }), true),
@@ -111,6 +116,19 @@ fn parse(mut bytes: &[u8]) -> Option<Reply> {
         }
     }
     Some(reply)
+}
+
+/// The bytes of this text as a JSON string, which is what a service has to hold.
+fn weight(text: &[u8]) -> usize {
+    let of_byte = |byte: u8| match byte {
+        b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
+        _ if byte < b' ' => 6,
+        _ => 1,
+    };
+    let of_chunk = |chunk: std::str::Utf8Chunk<'_>| {
+        chunk.valid().bytes().map(of_byte).sum::<usize>() + 3 * chunk.invalid().len()
+    };
+    text.utf8_chunks().map(of_chunk).sum()
 }
 
 fn frame(text: &str) -> Option<Frame> {

@@ -10,7 +10,7 @@ use super::{Denial, Limit, Output, json};
 /// The result of a [`Cell`](crate::Cell), whatever it did. It serializes to the documented JSON form.
 ///
 /// The guest chooses [`value`](Self::value), [`displays`](Self::displays), [`error`](Self::error) and
-/// [`files`](Self::files), as it does its streams. Together they come to at most 16 MiB as it sent them.
+/// [`files`](Self::files), as it does its streams. Together they come to at most 16 MiB.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct CellOutput {

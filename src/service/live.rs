@@ -77,7 +77,7 @@ impl Sandboxes {
 }
 
 /// The same for an id that never was, one that has stopped, and another tenant's.
-fn gone() -> Failure {
+pub(super) fn gone() -> Failure {
     let why = "there is no such sandbox. It may have been deleted, or stopped after being idle";
     Failure::new(ErrorCode::NotFound, why).at("id")
 }
@@ -166,6 +166,12 @@ impl Live {
     /// Tells a sandbox that stopped under a call from a fault in the call.
     pub fn explain(&self, error: Error, otherwise: impl FnOnce(Error) -> Failure) -> Failure {
         if self.sandbox.is_stopped() { gone() } else { otherwise(error) }
+    }
+
+    /// Gives back an interpreter's memory, less what it has left in the sandbox.
+    pub async fn release(&self, reserved: &mut Option<Permit>) {
+        self.measure().await;
+        *reserved = None;
     }
 
     /// Brings the tenant's account up to date with what the sandbox holds.

@@ -75,6 +75,14 @@ pub(crate) struct Node {
     pub kind: NodeKind,
 }
 
+/// Whether a mount's place is inside a host folder. The kernel detaches it when the host replaces that name,
+/// which uncovers what it hid. So such a tree is never made ahead.
+pub(crate) fn has_mount_on_host<'a>(nodes: impl Iterator<Item = &'a Node> + Clone) -> bool {
+    nodes.clone().zip(nodes.skip(1)).any(|(outer, next)| {
+        matches!(outer.kind, NodeKind::Bind { .. }) && std::path::Path::new(&next.at).starts_with(&outer.at)
+    })
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum NodeKind {
     /// A host path with no link in it. With `idmap`, the guest stands in for the path's owner.

@@ -117,6 +117,22 @@ async fn a_mount_that_was_replaced_is_not_shown_stale() {
 }
 
 #[tokio::test]
+async fn a_mask_holds_after_the_host_has_replaced_the_file_beneath_it() {
+    // Under root, only a folder that keeps its owner is in a template.
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let (stockade, path) = (pooled(Pool::new()).await, |name| folder.path().join(name));
+    std::fs::write(path("mask"), "masked").unwrap();
+    let policy = policy().read_at(&folder, "/project").read_at(path("mask"), "/project/secret");
+    for _ in 0..5 {
+        std::fs::write(path("new"), "secret").unwrap();
+        std::fs::rename(path("new"), path("secret")).unwrap();
+        assert_prints(&stockade.run(&policy, sh("cat /project/secret")).await.unwrap(), "masked");
+        assert!(stockade.prepare(&policy, sh("")).await.unwrap_err().to_string().contains("inside another"));
+    }
+}
+
+#[tokio::test]
 async fn the_time_in_the_pool_is_not_on_any_clock() {
     let (stockade, second) = (pooled(Pool::new()).await, Duration::from_secs(1));
     let brief =
@@ -204,7 +220,12 @@ async fn a_launcher_that_died_is_replaced_and_the_pool_fills_again() {
 
 #[tokio::test]
 async fn bad_options_are_refused() {
-    for pool in [Pool::new().size(0), Pool::new().preload(["os; import sys"]), Pool::new().preload([""])] {
+    for pool in [
+        Pool::new().size(0),
+        Pool::new().idle_timeout(Duration::ZERO),
+        Pool::new().preload(["os; import sys"]),
+        Pool::new().preload([""]),
+    ] {
         assert_eq!(
             support::builder().pool(pool).build().await.unwrap_err().code(),
             ErrorCode::InvalidRequest

@@ -81,6 +81,13 @@ async fn a_program_ends_in_the_same_way() {
 }
 
 #[tokio::test]
+async fn no_interpreter_starts_ahead_where_a_guest_can_leave_it_code() {
+    let (stockade, home) = (pooled(Pool::new()).await, support::public_folder());
+    let policy = policy().write_at(&home, "/home/sandbox");
+    assert_prints(&from_pool(&stockade, &policy, program(""), program(WAS_AHEAD)).await, "False\n");
+}
+
+#[tokio::test]
 async fn what_an_interpreter_reads_at_its_start_makes_it_a_new_one() {
     let stockade = pooled(Pool::new()).await;
     let probe = || program(format!("import os, sys; print(sys.flags.optimize, os.getcwd()); {WAS_AHEAD}"));

@@ -13,10 +13,15 @@ async fn a_cell_returns_its_streams_and_its_last_expression() {
     assert_eq!((&*out.stdout.text(), &*out.value.unwrap().text), ("a\nb\n", "'éé'"));
     assert!(out.stderr.text().starts_with("<cell 2>:4: UserWarning: hm"), "{:?}", out.stderr);
     assert_eq!(value(&python, "_, kept, __name__").await, "('éé', 42, '__main__')");
-    for silent in ["", "# nothing", "None", "kept;", "x = 1", "exit(0)"] {
+    for silent in ["", "# nothing", "None", "kept;", "'é' ; # note", "x = 1", "exit(0)"] {
         let out = ok(&python, silent).await;
         assert_eq!((out.value, out.stdout.written(), out.stderr.written()), (None, 0, 0), "{silent}");
     }
+    assert_eq!(value(&python, "kept # note;").await, "42");
+    ok(&python, "from __future__ import annotations").await;
+    ok(&python, "def later(n: Unknown): pass").await;
+    ok(&python, "import signal; signal.signal(signal.SIGALRM, lambda *_: 1 / 0); signal.alarm(1)").await;
+    tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
     assert_eq!(ok(&python, "print('x' * 300_000)").await.stdout.written(), 300_001);
 }
 
@@ -44,6 +49,7 @@ async fn an_exception_has_the_frames_of_the_cells_and_no_other() {
         ("raise ValueError('\\ud800\\0')", "ValueError"),
         ("class A:\n    def __repr__(self): raise KeyError\nA()", "KeyError"),
         (unprintable, "Odd"),
+        ("class Empty(Exception):\n    __len__ = lambda self: 0\nraise Empty", "Empty"),
     ];
     for (code, name) in failures {
         let error = python.run(code).await.unwrap().error.unwrap();

@@ -54,6 +54,14 @@ async fn an_honest_reply_is_cut_to_fit() {
     assert_eq!((out.displays.len(), out.files.len(), out.truncated), (100, 1000, true));
     assert_eq!(out.displays.iter().filter(|shown| shown.png.is_some()).count(), 2);
     assert_eq!(out.error.unwrap().name, "ZeroDivisionError");
+
+    let code = "class Nul:\n    _repr_html_ = lambda self: '\\0' * (1 << 20)\ndisplay(*[Nul()] * 10)\n1 / 0";
+    let out = python.run(code).await.unwrap();
+    assert!(
+        out.truncated
+            && out.status == CellStatus::Error
+            && serde_json::to_vec(&out).unwrap().len() < 16 << 20
+    );
 }
 
 #[tokio::test]

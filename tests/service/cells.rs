@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use crate::client::sh;
-use crate::support::process::Sleeper;
+use crate::support::process::{Sleeper, signal};
 use crate::support::wait_until;
 use crate::{both, start};
 
@@ -73,4 +73,26 @@ fn a_client_that_disconnects_interrupts_its_cell() {
     drop(stream);
     wait_until("it is interrupted", || sleeper.count() == 0);
     assert_eq!(acme.post(&python, json!({"code": "x"})).json(200)["value"]["text"], "1");
+}
+
+#[test]
+fn what_an_interpreter_leaves_between_cells_still_counts_after_its_end() {
+    let server = start(&both("max_memory = '150MiB'"));
+    let (acme, sleeper) = (server.client("acme"), Sleeper::new());
+    let sandbox = acme.sandbox(json!({}));
+    let python = format!("{sandbox}/python");
+    let code = format!("import os; os.system('({sleeper}; head -c 40M /dev/zero > big; mkdir done) &')");
+    acme.post(&python, json!({"code": code})).is(200);
+    wait_until("it sleeps", || sleeper.count() == 1);
+    signal(sleeper.pids()[0], rustix::process::Signal::KILL);
+    wait_until("it has written", || {
+        acme.get(&format!("{sandbox}/stat?path=done")).text().contains("\"folder\"")
+    });
+    acme.delete(&python).is(204);
+    acme.run(sh("true")).is(429);
+
+    let small = acme.sandbox(json!({"limits": {"memory": "2MiB"}})) + "/python";
+    acme.delete(&sandbox).is(204);
+    assert!(acme.post(&small, json!({"code": "1"})).text().contains("did not start"));
+    server.until_metric("memory_reserved_bytes", 0);
 }

@@ -22,7 +22,7 @@ use super::mounts::{self, NO_DEVICES, NO_EXEC, READ_ONLY};
 use super::namespaces;
 use super::switch::{Wall, is_off};
 use crate::error::Context;
-use crate::wire::{Access, Channel, Node, NodeKind, Plan};
+use crate::wire::{Access, Channel, Node, NodeKind, Plan, has_mount_on_host};
 use crate::{Error, Layer, Result};
 
 const CHECK_HOST: &str = "let this process make mounts (see docs/host-setup.md)";
@@ -36,7 +36,8 @@ pub(super) fn enter(
     rules: &mut Rules,
 ) -> Result<OwnedFd> {
     let (shared, own) = divide(&plan.nodes);
-    let stamp = (!matches!(reuse, Reuse::Never)).then(|| template::stamp(&plan.nodes));
+    let may_reuse = !matches!(reuse, Reuse::Never) && !has_mount_on_host(shared.iter().copied());
+    let stamp = may_reuse.then(|| template::stamp(&plan.nodes));
     let template = stamp.and_then(|stamp| reuse.template(stamp));
     if template.is_none() {
         namespaces::private_mounts()?;

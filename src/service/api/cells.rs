@@ -13,7 +13,7 @@ use super::openapi::results::CellOutput;
 use super::plan::{Record, memory_for};
 use crate::service::admission::Need;
 use crate::service::failure::Reply;
-use crate::service::live::Claim;
+use crate::service::live::{Claim, gone};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -44,17 +44,25 @@ pub(super) async fn run(
     let memory = memory_for(&caller, &limits)?;
     let mut record =
         Record::new(&caller, "python", Some(&live), live.policy.name.clone(), Some("python".into()))?;
-    // The place comes first, so that the cells that wait for their turn are under the tenant's cap.
+    // A cell that waits for its turn or for memory holds no place.
     let account = &caller.tenant.account;
-    let claim = Claim::new(account.admit(Need::command(0)).await?, Some(&live));
     let mut reserved = live.interpreter_memory.lock().await;
-    if reserved.is_none() {
-        *reserved = Some(account.admit(Need::memory(memory)).await?);
-    }
+    let is_first = reserved.is_none();
+    let admit = async {
+        let fresh = if is_first { Some(account.admit(Need::memory(memory)).await?) } else { None };
+        Reply::Ok((fresh, account.admit(Need::command(0)).await?))
+    };
+    let (fresh, place) = tokio::select! {
+        biased;
+        admitted = admit => admitted?,
+        () = live.sandbox.stopped() => return Err(gone()),
+    };
+    *reserved = reserved.take().or(fresh);
+    let claim = Claim::new(place, Some(&live));
     record.open();
     let result = live.interpreter.run(cell).await;
-    if result.as_ref().is_ok_and(|out| out.exit_code.is_some()) || live.sandbox.is_stopped() {
-        *reserved = None;
+    if result.as_ref().map_or_else(|_| is_first || live.sandbox.is_stopped(), |out| out.exit_code.is_some()) {
+        live.release(&mut reserved).await;
     }
     drop(reserved);
     record.close(claim, result).await.map(axum::Json)
@@ -69,6 +77,6 @@ pub(super) async fn run(
 pub(super) async fn restart(Own(live): Own) -> StatusCode {
     let mut reserved = live.interpreter_memory.lock().await;
     live.interpreter.restart().await;
-    *reserved = None;
+    live.release(&mut reserved).await;
     StatusCode::NO_CONTENT
 }

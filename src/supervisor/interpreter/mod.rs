@@ -87,6 +87,7 @@ impl Interpreter {
         asked.check().map_err(Error::request)?;
         let timeout = self.sandbox.policy().limits_of(Stage::Run).narrowed(&asked)?.bounds().timeout;
         let mut state = self.state.lock().await;
+        let had_state = state.session.is_some();
         // The process may have ended since the last cell. A new one never gives a cell back.
         for _ in 0..2 {
             let turns = state.session_in(&self.sandbox);
@@ -96,15 +97,14 @@ impl Interpreter {
                 Err(unsent) => Ok(Answer::Returned(unsent.0.code)),
             };
             match answer {
-                Ok(Answer::Ran(result)) => return state.settle(*result),
+                Ok(Answer::Ran(result)) => return state.settle(*result, had_state),
                 Ok(Answer::Returned(returned)) => {
                     (code, state.session, state.is_lost) = (returned, None, true)
                 }
                 Err(_) => break,
             }
         }
-        state.is_lost = true;
-        state.settle(Err(Error::internal("run the cell", "the interpreter's runtime has stopped")))
+        state.settle(Err(Error::internal("run the cell", "the interpreter's runtime has stopped")), had_state)
     }
 
     /// Kills the process, once any cell that is running has ended. The next cell has no variables.
@@ -128,12 +128,13 @@ impl State {
         &self.session.get_or_insert_with(start).turns
     }
 
-    fn settle(&mut self, mut result: Result<CellOutput>) -> Result<CellOutput> {
+    fn settle(&mut self, mut result: Result<CellOutput>, had_state: bool) -> Result<CellOutput> {
         if result.as_ref().ok().is_none_or(|out| out.state_lost) {
             self.session = None;
         }
-        if let Ok(out) = &mut result {
-            out.state_lost |= std::mem::take(&mut self.is_lost);
+        match &mut result {
+            Ok(out) => out.state_lost |= std::mem::take(&mut self.is_lost),
+            Err(_) => self.is_lost |= had_state,
         }
         result
     }

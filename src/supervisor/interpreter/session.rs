@@ -83,7 +83,10 @@ impl<'a> Session<'a> {
             Self { sandbox, limits, process, listener, denials: Denials::default(), visit, pump, count: 0 };
         let greeting = cells::greeting();
         let ending = match session.attend(|_| line.ask(0, &greeting)).await? {
-            Ok(Ok(_)) => return Ok((session, line)),
+            Ok(Ok(_)) => match session.process.rest().await {
+                Some(_) => return Ok((session, line)),
+                None => session.process.ending().await?,
+            },
             Ok(Err(silence)) => session.end(silence).await?,
             Err(ending) => ending,
         };

@@ -20,7 +20,7 @@ use crate::error::Context;
 use crate::language::{Languages, python};
 use crate::policy::Identity;
 use crate::task::{Options, Subject};
-use crate::wire::{Bounds, Exec};
+use crate::wire::{Access, Bounds, Exec, NodeKind, has_mount_on_host};
 use crate::workspace::Notes;
 use crate::{Error, Result, Stage, Task};
 
@@ -83,6 +83,11 @@ impl Order {
     }
 
     fn mounts(&self) -> Result<Vec<Identity>> {
+        if has_mount_on_host(self.design.plan.nodes.iter()) {
+            return Err(Error::request(
+                "one of the policy's mounts is inside another, and the host could undo it",
+            ));
+        }
         self.design.policy.mount_identities().ok_or_else(|| {
             Error::request("this process cannot reach one of the policy's mounts, and so could not tell if it were replaced")
         })
@@ -109,6 +114,8 @@ impl Keeper {
         let is_usual = env.is_empty() && unset.is_empty() && cwd.is_none() && terminal.is_none();
         if let (Subject::Program(source), true) = (&task.subject, is_usual)
             && let Some(step) = languages.of(source).ok().and_then(|language| language.step_ahead(source))
+            // A guest could leave a module there, which would then run with no caller and no deadline.
+            && !design.plan.nodes.iter().any(|node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. }))
             && !Notes::new(&design.plan).is_on_host()
         {
             let limits = design.policy.limits_of(Stage::Run).overlaid(limits);
@@ -129,7 +136,7 @@ impl Keeper {
     }
 
     pub fn take(&self, Demand(orders): Demand) -> Option<(Ready, Loan)> {
-        let mounts = orders.first()?.design.policy.mount_identities();
+        let mounts = orders.first()?.mounts().ok();
         let orders = if mounts.is_some() { orders } else { Vec::new() };
         let (ready, is_low) = self.0.shelves().take(orders, &mounts.unwrap_or_default());
         if is_low {

@@ -79,6 +79,9 @@ impl Pool {
         if !(1..=MAX_SIZE).contains(&self.size) {
             return Err(Error::request(format!("the pool's size must be from 1 to {MAX_SIZE}")));
         }
+        if self.idle_timeout < Duration::from_secs(1) {
+            return Err(Error::request("the pool's idle_timeout must be at least 1s"));
+        }
         if self.preload.len() > MAX_MODULES {
             return Err(Error::too_large(format!("the pool preloads at most {MAX_MODULES} modules")));
         }

@@ -105,7 +105,7 @@ impl Shelves {
     /// Drops what is old or over its share. Returns the orders to build, and when to look again.
     pub fn review(&mut self) -> (Vec<Arc<Order>>, Option<Instant>) {
         let (now, idle, quiet) = (Instant::now(), self.idle_timeout, self.idle_timeout / 60);
-        self.shelves.retain(|shelf| now - shelf.used < idle);
+        self.shelves.retain(|shelf| shelf.is_building || now - shelf.used < idle);
         for shelf in &mut self.shelves {
             shelf.ready.retain(|ready| now - ready.since < MAX_AGE);
             shelf.wanted = shelf.wanted.min(if now - shelf.used < quiet { MAX_PER_SHELF } else { 1 });
