@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 
 import anyio
 import anyio.to_thread
-import httpx
+import httpx2
 from websockets.asyncio import client as websockets
 from websockets.exceptions import ConnectionClosed
 
@@ -26,10 +26,10 @@ _CLEANUP_TIMEOUT = 30
 
 
 class _Linked(Protocol):
-    _link: Link[httpx.AsyncClient]
+    _link: Link[httpx2.AsyncClient]
 
 
-async def _http(link: Link[httpx.AsyncClient]) -> httpx.AsyncClient:
+async def _http(link: Link[httpx2.AsyncClient]) -> httpx2.AsyncClient:
     if link.engine and not link.engine.is_ready:
         await anyio.to_thread.run_sync(link.settle)
     return link.http
@@ -40,13 +40,13 @@ async def _off_loop(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
         yield piece
 
 
-async def _send(link: Link[httpx.AsyncClient], call: Call[T]) -> T:
+async def _send(link: Link[httpx2.AsyncClient], call: Call[T]) -> T:
     body = _off_loop(call.body) if isinstance(call.body, Iterator) else call.body
     with link.reaching():
         return call.read(await (await _http(link)).request(**call.request(), content=body))
 
 
-async def _discard(link: Link[httpx.AsyncClient], call: Call[None]) -> None:
+async def _discard(link: Link[httpx2.AsyncClient], call: Call[None]) -> None:
     """Also in a task that is being cancelled. What is gone, or went with its engine, needs no deleting."""
     try:
         with anyio.move_on_after(_CLEANUP_TIMEOUT, shield=True):
@@ -58,10 +58,10 @@ async def _discard(link: Link[httpx.AsyncClient], call: Call[None]) -> None:
 
 @asynccontextmanager
 async def _open(
-    link: Link[httpx.AsyncClient], call: Call[None]
-) -> AsyncIterator[tuple[httpx.Response, AsyncIterator[bytes]]]:
+    link: Link[httpx2.AsyncClient], call: Call[None]
+) -> AsyncIterator[tuple[httpx2.Response, AsyncIterator[bytes]]]:
     async def body() -> Any:
-        with link.reaching(httpx.StreamError):
+        with link.reaching(httpx2.StreamError):
             async for piece in response.aiter_bytes():
                 yield piece
 
@@ -128,7 +128,7 @@ class AsyncStream:
 class AsyncProcess(AsyncStream):
     """As `Process`."""
 
-    def __init__(self, link: Link[httpx.AsyncClient], socket: websockets.ClientConnection) -> None:
+    def __init__(self, link: Link[httpx2.AsyncClient], socket: websockets.ClientConnection) -> None:
         super().__init__(_events.Events(), self._receive)
         self._link, self._socket = link, socket
 
@@ -163,7 +163,7 @@ class AsyncProcess(AsyncStream):
 
 
 @asynccontextmanager
-async def _stream(link: Link[httpx.AsyncClient], call: Call[None]) -> AsyncIterator[AsyncStream]:
+async def _stream(link: Link[httpx2.AsyncClient], call: Call[None]) -> AsyncIterator[AsyncStream]:
     async def hear() -> None:
         events.feed_stream(await anext(body, b""))
 
@@ -195,7 +195,7 @@ class AsyncInterpreter(InterpreterCalls):
 class AsyncSnapshot(SnapshotCalls):
     """As `Snapshot`."""
 
-    def __init__(self, link: Link[httpx.AsyncClient], data: Any) -> None:
+    def __init__(self, link: Link[httpx2.AsyncClient], data: Any) -> None:
         super().__init__(data)
         self._link = link
 
@@ -211,7 +211,7 @@ class AsyncSnapshot(SnapshotCalls):
 class AsyncSandbox(SandboxCalls):
     """As `Sandbox`."""
 
-    def __init__(self, link: Link[httpx.AsyncClient], id: str) -> None:
+    def __init__(self, link: Link[httpx2.AsyncClient], id: str) -> None:
         super().__init__(id)
         self._link = link
 
@@ -315,7 +315,7 @@ class AsyncClient(ClientCalls):
         limits: Limits | None = None,
         **local: Unpack[LocalOptions],
     ) -> None:
-        self._link = Link((httpx.AsyncClient, httpx.AsyncHTTPTransport), url, key, policy, limits, local)
+        self._link = Link((httpx2.AsyncClient, httpx2.AsyncHTTPTransport), url, key, policy, limits, local)
         self._defaults = self._link.defaults
 
     run = _method(ClientCalls._run)

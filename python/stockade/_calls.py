@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import IO, Any, Generic, Protocol, TypeAlias, TypeVar, Unpack
 from urllib.parse import quote
 
-import httpx
+import httpx2
 
 from . import _results
 from ._errors import StockadeError, foreign, invalid, refusal
@@ -37,7 +37,7 @@ class Call(Generic[T]):
         headers = {"Accept": self.accept}
         return {"method": self.method, "url": self.route, "params": self.query, "headers": headers}
 
-    def read(self, response: httpx.Response) -> T:
+    def read(self, response: httpx2.Response) -> T:
         if not response.is_success:
             raise refusal(response.status_code, response.content)
         try:
@@ -254,7 +254,7 @@ class SnapshotCalls:
         return Call("DELETE", f"/v1/snapshots/{quote(self.id, safe='')}", _nothing)
 
 
-def check_size(response: httpx.Response, size: int, limit: int | None, path: StrPath) -> None:
+def check_size(response: httpx2.Response, size: int, limit: int | None, path: StrPath) -> None:
     """A sparse file can be far longer than the sandbox's disk."""
     if limit is not None and max(size, int(response.headers.get("content-length", 0))) > limit:
         why = f"{os.fspath(path)!r} is over the limit of {limit} bytes. Raise limit, or use open_file"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import httpx
+import httpx2
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 
@@ -50,12 +50,12 @@ def foreign(answer: str) -> StockadeError:
 @contextmanager
 def reaching(place: str, *others: type[Exception]) -> Iterator[None]:
     """Turns the failures of a connection, and `others`, into `StockadeError`."""
-    broken: tuple[type[Exception], ...] = (httpx.RequestError, WebSocketException, *others)
+    broken: tuple[type[Exception], ...] = (httpx2.RequestError, WebSocketException, *others)
     try:
         yield
     except InvalidStatus as error:
         raise refusal(error.response.status_code, bytes(error.response.body or b"")) from None
-    except httpx.InvalidURL as error:
+    except httpx2.InvalidURL as error:
         raise StockadeError("too_large", f"path: it is too long ({error})", "path") from None
     except broken as error:
         why = str(error) or type(error).__name__

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
-import httpx
+import httpx2
 
 from ._engine import Engine
 from ._errors import StockadeError, invalid, reaching
 from ._options import LocalOptions, given, limits_in, text
 
-Pool = TypeVar("Pool", httpx.Client, httpx.AsyncClient)
+Pool = TypeVar("Pool", httpx2.Client, httpx2.AsyncClient)
 
 _CONNECT_TIMEOUT = 10
 # The policy bounds a job's time, so a read has no timeout. This finds a host that has vanished.
@@ -69,8 +69,8 @@ class Link(Generic[Pool]):
             return
         try:
             parts = urllib.parse.urlsplit(url)
-            is_sound = parts.scheme in ("http", "https") and parts.port != 0 and bool(httpx.URL(url).host)
-        except (ValueError, httpx.InvalidURL):
+            is_sound = parts.scheme in ("http", "https") and parts.port != 0 and bool(httpx2.URL(url).host)
+        except (ValueError, httpx2.InvalidURL):
             is_sound = False
         if not is_sound or parts.query or parts.fragment or "@" in parts.netloc:
             raise invalid("url", "write http://HOST:PORT, https://HOST or unix:PATH")
@@ -98,11 +98,11 @@ class Link(Generic[Pool]):
             client, transport = self._kinds
             route = {"uds": self._socket} if self._socket else {"socket_options": _KEEPALIVE}
             # Well under the usual limit on descriptors. More requests than this wait their turn.
-            limits = httpx.Limits(max_connections=512, max_keepalive_connections=16)
+            limits = httpx2.Limits(max_connections=512, max_keepalive_connections=16)
             pool = client(
                 base_url=self._base,
                 headers=self._headers(),
-                timeout=httpx.Timeout(None, connect=None if self._socket else _CONNECT_TIMEOUT),
+                timeout=httpx2.Timeout(None, connect=None if self._socket else _CONNECT_TIMEOUT),
                 transport=transport(verify=self._tls, proxy=self._proxy, limits=limits, **route),
                 trust_env=False,
             )

@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from socket import SHUT_RDWR
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, Unpack
 
-import httpx
+import httpx2
 from websockets.exceptions import ConnectionClosed
 from websockets.sync import client as websockets
 
@@ -21,15 +22,15 @@ T = TypeVar("T")
 
 
 class _Linked(Protocol):
-    _link: Link[httpx.Client]
+    _link: Link[httpx2.Client]
 
 
-def _send(link: Link[httpx.Client], call: Call[T]) -> T:
+def _send(link: Link[httpx2.Client], call: Call[T]) -> T:
     with link.reaching():
         return call.read(link.http.request(**call.request(), content=call.body))
 
 
-def _discard(link: Link[httpx.Client], call: Call[None]) -> None:
+def _discard(link: Link[httpx2.Client], call: Call[None]) -> None:
     """What is gone, or went with its engine, needs no deleting."""
     try:
         _send(link, call)
@@ -39,7 +40,7 @@ def _discard(link: Link[httpx.Client], call: Call[None]) -> None:
 
 
 @contextmanager
-def _open(link: Link[httpx.Client], call: Call[None]) -> Iterator[httpx.Response]:
+def _open(link: Link[httpx2.Client], call: Call[None]) -> Iterator[httpx2.Response]:
     with link.reaching():
         response = link.http.send(link.http.build_request(**call.request(), content=call.body), stream=True)
     with closing(response):
@@ -48,8 +49,8 @@ def _open(link: Link[httpx.Client], call: Call[None]) -> Iterator[httpx.Response
         yield response
 
 
-def _body(link: Link[httpx.Client], response: httpx.Response) -> Iterator[bytes]:
-    with link.reaching(httpx.StreamError):
+def _body(link: Link[httpx2.Client], response: httpx2.Response) -> Iterator[bytes]:
+    with link.reaching(httpx2.StreamError):
         yield from response.iter_bytes()
 
 
@@ -88,7 +89,7 @@ class Stream:
 class Process(Stream):
     """A running job that takes input and signals. After its end, they do nothing."""
 
-    def __init__(self, link: Link[httpx.Client], socket: websockets.ClientConnection) -> None:
+    def __init__(self, link: Link[httpx2.Client], socket: websockets.ClientConnection) -> None:
         super().__init__(_events.Events(), self._receive)
         self._link, self._socket = link, socket
 
@@ -123,7 +124,7 @@ class Process(Stream):
 
 
 @contextmanager
-def _stream(link: Link[httpx.Client], call: Call[None]) -> Iterator[Stream]:
+def _stream(link: Link[httpx2.Client], call: Call[None]) -> Iterator[Stream]:
     with _open(link, call) as response:
         events, body = _events.Events(), _body(link, response)
         try:
@@ -152,7 +153,7 @@ class Interpreter(InterpreterCalls):
 class Snapshot(SnapshotCalls):
     """A saved workspace. Used as a context manager, it is deleted at the end of the block."""
 
-    def __init__(self, link: Link[httpx.Client], data: Any) -> None:
+    def __init__(self, link: Link[httpx2.Client], data: Any) -> None:
         super().__init__(data)
         self._link = link
 
@@ -168,7 +169,7 @@ class Snapshot(SnapshotCalls):
 class Sandbox(SandboxCalls):
     """A sandbox that keeps its files between commands. A path is relative to `/workspace`, or absolute."""
 
-    def __init__(self, link: Link[httpx.Client], id: str) -> None:
+    def __init__(self, link: Link[httpx2.Client], id: str) -> None:
         super().__init__(id)
         self._link = link
 
@@ -223,15 +224,18 @@ class Sandbox(SandboxCalls):
         start = _events.start(self._job(command, code, language, options), terminal)
         with self._link.reaching(OSError):
             socket = self._link.websocket(websockets, f"{self._route}/attach")
-        with closing(socket):
-            process = Process(self._link, socket)
+        process = Process(self._link, socket)
+        try:
             process._tell(start)
             process._receive()
             process._events.check()
-            try:
-                yield process
-            finally:
-                process._events.cut_short(_events.LEFT)
+            yield process
+        finally:
+            process._events.cut_short(_events.LEFT)
+            # With no handshake, whose answer would wait behind unread output.
+            with suppress(OSError):
+                socket.socket.shutdown(SHUT_RDWR)
+            socket.close()
 
     def interpreter(self) -> Interpreter:
         """The sandbox's one Python interpreter, which starts with its first cell."""
@@ -273,7 +277,7 @@ class Client(ClientCalls):
         limits: Limits | None = None,
         **local: Unpack[LocalOptions],
     ) -> None:
-        self._link = Link((httpx.Client, httpx.HTTPTransport), url, key, policy, limits, local)
+        self._link = Link((httpx2.Client, httpx2.HTTPTransport), url, key, policy, limits, local)
         self._defaults = self._link.defaults
         self._link.settle()
 

@@ -229,8 +229,12 @@ def test_a_wrong_option_is_explained(options, said, temp):
 def test_an_ordinary_user_with_no_cgroup_is_told_the_fix_and_it_works(temp):
     """The venv may be in a folder that only root can enter, so this is laid out as by `pip install --target`."""
     (site := temp / "site").mkdir()
-    for name in ("stockade", "anyio", "certifi", "h11", "httpcore", "httpx", "idna", "websockets"):
+    for name in ("stockade", "anyio", "h11", "httpcore2", "httpx2", "idna", "truststore", "websockets"):
         shutil.copytree(Path(importlib.util.find_spec(name).origin).parent, site / name)
+    installed = Path(importlib.util.find_spec("httpx2").origin).parents[1]
+    shutil.copy(installed / "typing_extensions.py", site)
+    for metadata in installed.glob("http*2-*.dist-info"):
+        shutil.copytree(metadata, site / metadata.name)
     subprocess.run(["install", "-D", Path(sys.prefix, "bin/stockade"), site / "bin/stockade"], check=True)
     (own := temp / "own").mkdir()
     user = {"user": 0x6FFF0001, "group": 0x6FFF0001, "extra_groups": []} if os.geteuid() == 0 else {}
