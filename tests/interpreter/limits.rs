@@ -67,12 +67,15 @@ async fn running_out_of_memory_loses_the_state_unless_a_child_does_it() {
 
 #[tokio::test]
 async fn each_cell_has_the_whole_cpu_time() {
-    let python = start(Limits::new().cpu_time(Duration::from_secs(1))).await;
+    // Starting Python has to fit too.
+    let limit = if std::env::var_os("STOCKADE_EMULATED").is_some() { 5 } else { 1 };
+    let python = start(Limits::new().cpu_time(Duration::from_secs(limit))).await;
     ok(&python, "import time\ndef burn(s):\n    end = time.process_time() + s\n    while time.process_time() < end: pass").await;
     for _ in 0..3 {
-        ok(&python, "burn(0.4)").await;
+        ok(&python, &format!("burn(0.4 * {limit})")).await;
     }
-    assert_lost(&python, &python.run("burn(5)").await.unwrap(), CellStatus::CpuLimit).await;
+    assert_lost(&python, &python.run(format!("burn(5 * {limit})")).await.unwrap(), CellStatus::CpuLimit)
+        .await;
 }
 
 #[tokio::test]
