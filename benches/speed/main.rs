@@ -16,10 +16,11 @@ mod start;
 mod tenants;
 mod work;
 
-const PARTS: [(&str, fn()); 10] = [
+const PARTS: [(&str, fn()); 11] = [
     ("start", start::latency),
     ("steps", start::steps),
     ("sustained", start::sustained),
+    ("cpu", start::cpu),
     ("python", python::latency),
     ("cells", python::cells),
     ("work", work::inside_and_outside),

@@ -96,3 +96,30 @@ fn rate<F: FnMut() + Send>(at_once: usize, worker: impl Fn() -> F) -> f64 {
     });
     runs as f64 / start.elapsed().as_secs_f64()
 }
+
+/// The whole host's CPU time for each run, with the kernel's deferred clean-up. Each contender has a stretch to
+/// itself, for a profiler.
+pub fn cpu() {
+    const RUNS: u32 = 1000;
+    let (library, policy) = (Library::new(|builder| builder), Policy::default());
+    let contenders: [Contender<'_>; 3] = [
+        ("bubblewrap", Box::new(|| finish(&mut command(&bubblewrap())))),
+        ("library, cold", Box::new(|| drop(library.run(&policy, Command::new(TRUE))))),
+        ("stockade exec", Box::new(|| finish(stockade_exec().args(["--", TRUE])))),
+    ];
+    println!("\nCPU ms for each run");
+    for (name, mut run) in contenders {
+        let before = busy_ms();
+        (0..RUNS).for_each(|_| run());
+        std::thread::sleep(Duration::from_secs(1));
+        println!("{name:<34} {:>9.2}", (busy_ms() - before) / f64::from(RUNS));
+    }
+}
+
+/// Idle time is measured exactly, where busy time is only sampled.
+fn busy_ms() -> f64 {
+    let uptime = std::fs::read_to_string("/proc/uptime").unwrap();
+    let (up, idle) = uptime.trim().split_once(' ').unwrap();
+    let cores = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).unwrap().unwrap() as f64;
+    (up.parse::<f64>().unwrap() * cores - idle.parse::<f64>().unwrap()) * 1000.0
+}

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::contenders::TRUE;
 use crate::harness::{Server, key_of, tenant};
 use crate::http::Client;
-use crate::rounds::Times;
+use crate::rounds::{REST, Times};
 use crate::support::cgroup::OfLauncher;
 use crate::support::{process, wait_until};
 
@@ -28,15 +28,15 @@ pub fn fairness() {
     let (mut client, mut times) =
         (Client::new(&server, key_of("quiet")), [(); 2].map(|()| [Times::default(), Times::default()]));
     let mut measure = |times: &mut [Times; 2]| {
-        for _ in 0..75 {
+        for _ in 0..100 {
             for ((_, job, expected), times) in jobs.iter().zip(&mut *times) {
-                std::thread::sleep(Duration::from_millis(25));
+                std::thread::sleep(REST);
                 times.time(|| client.run("/v1/run", job, expected));
             }
         }
     };
     let runs = AtomicUsize::new(0);
-    for _ in 0..4 {
+    for _ in 0..10 {
         measure(&mut times[0]);
         let is_over = AtomicBool::new(false);
         std::thread::scope(|scope| {
