@@ -222,7 +222,8 @@ fn obey(running: &Running, order: Order) -> Reply<()> {
 }
 
 async fn tell(sink: &mut SplitSink<WebSocket, Message>, notice: &Notice) -> Option<()> {
-    let text = serde_json::to_string(&Tagged { r#type: notice.name(), notice }).ok()?;
+    let tagged = Tagged { r#type: notice.name(), notice };
+    let text = super::heavy::aside(notice.size(), || serde_json::to_string(&tagged)).ok()?;
     sink.send(Message::text(text)).await.ok()
 }
 

@@ -91,6 +91,10 @@ pub(super) async fn read_all(caller: &Caller, body: Body) -> Reply<Vec<u8>> {
 }
 
 pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
+    super::heavy::aside(bytes.len(), || parse_here(bytes))
+}
+
+fn parse_here<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
     if separators(bytes) > MAX_VALUES {
         return Err(
             Failure::new(ErrorCode::TooLarge, format!("it has more than {MAX_VALUES} values")).at("body")

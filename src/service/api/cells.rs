@@ -1,6 +1,7 @@
 //! The Python interpreter of a long-lived sandbox.
 
 use axum::http::StatusCode;
+use axum::response::Response;
 use serde::Deserialize;
 use serde_json::Value;
 use stockade::Stage;
@@ -8,6 +9,7 @@ use utoipa::ToSchema;
 
 use super::body::Json;
 use super::gate::{Caller, Own};
+use super::heavy;
 use super::limits::narrow;
 use super::openapi::results::CellOutput;
 use super::plan::{Record, memory_for};
@@ -34,7 +36,7 @@ pub(super) async fn run(
     caller: Caller,
     Own(live): Own,
     Json(Cell { code, timeout }): Json<Cell>,
-) -> Reply<axum::Json<stockade::CellOutput>> {
+) -> Reply<Response> {
     let mut policy = live.policy.policy.clone();
     if let Some(timeout) = timeout {
         policy = narrow(policy, Stage::Run, "timeout", &timeout, "timeout")?;
@@ -65,7 +67,22 @@ pub(super) async fn run(
         live.release(&mut reserved).await;
     }
     drop(reserved);
-    record.close(claim, result).await.map(axum::Json)
+    record.close(claim, result).await.map(|out| heavy::json(size_of(&out), out))
+}
+
+fn size_of(out: &stockade::CellOutput) -> usize {
+    let of_rich = |rich: &stockade::Rich| {
+        let texts = [&rich.html, &rich.markdown, &rich.latex, &rich.svg, &rich.json].into_iter().flatten();
+        let images = rich.png.iter().chain(&rich.jpeg).map(Vec::len);
+        texts.chain([&rich.text]).map(String::len).chain(images).sum::<usize>()
+    };
+    let of_error = |error: &stockade::Exception| {
+        let frames = error.frames.iter().flat_map(|frame| [&frame.file, &frame.function, &frame.code]);
+        frames.chain([&error.name, &error.message, &error.traceback]).map(String::len).sum::<usize>()
+    };
+    let streams = [out.stdout.bytes().len(), out.stderr.bytes().len()];
+    let shown = out.value.iter().chain(&out.displays).map(of_rich);
+    shown.chain(out.error.iter().map(of_error)).chain(out.files.iter().map(String::len)).chain(streams).sum()
 }
 
 /// End the sandbox's Python interpreter

@@ -71,6 +71,15 @@ impl Notice {
         }
     }
 
+    /// The bytes that it carries.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Stdout { data } | Self::Stderr { data } => data.len(),
+            Self::Result(result) => super::heavy::size_of(&result.0),
+            _ => 0,
+        }
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Start { .. } => "start",

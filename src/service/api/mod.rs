@@ -7,6 +7,7 @@ mod events;
 mod files;
 mod gate;
 mod health;
+mod heavy;
 mod job;
 mod limits;
 mod openapi;

@@ -17,8 +17,8 @@ use super::events::{Notice, Spelled};
 use super::gate::{Caller, Own};
 use super::job::{Encoding, Job, Work};
 use super::openapi::results::ExecOutput;
-use super::packages;
 use super::plan::{Plan, Running};
+use super::{heavy, packages};
 use crate::service::failure::{Failure, Reply};
 use crate::service::live::Live;
 
@@ -120,12 +120,17 @@ async fn answer(headers: &HeaderMap, (plan, encoding): (Plan, Encoding)) -> Repl
     let named = [("stockade-run-id", id.clone())];
     let mut accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
     if !accepted.any(|kinds| kinds.to_ascii_lowercase().contains(EVENTS)) {
-        return Ok((named, axum::Json(Spelled(plan.run().await?, encoding))).into_response());
+        let out = plan.run().await?;
+        return Ok((named, heavy::json(heavy::size_of(&out), Spelled(out, encoding))).into_response());
     }
     let mut running = plan.spawn().await?;
     running.child.stdin = None;
     let notices = stream::iter([Notice::Start { id }]).chain(notices(running, encoding));
-    let events = notices.map(|notice| sse::Event::default().event(notice.name()).json_data(notice));
+    let events = notices.map(|notice| {
+        // Not `json_data`, which is many times slower on text that is mostly escapes.
+        let event = |json| sse::Event::default().event(notice.name()).data(json);
+        heavy::aside(notice.size(), || serde_json::to_string(&notice).map(event))
+    });
     // nginx would hold the events back until its buffer is full.
     Ok((named, [("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new())).into_response())
 }

@@ -14,6 +14,7 @@ use stockade::Language;
 use utoipa::ToSchema;
 
 use super::gate::Caller;
+use super::heavy;
 use super::plan::Plan;
 use super::{Shared, body};
 use crate::service::Service;
@@ -77,11 +78,7 @@ pub(super) async fn runtimes(State(service): Shared) -> Json<Vec<Runtime>> {
 #[utoipa::path(post, path = "/api/v2/execute", operation_id = "piston_execute", tag = "piston", request_body = Execute,
     responses((status = 200, description = "What it did", body = Execution))
 )]
-pub(super) async fn execute(
-    caller: Caller,
-    headers: HeaderMap,
-    body: axum::body::Body,
-) -> Reply<Json<Execution>> {
+pub(super) async fn execute(caller: Caller, headers: HeaderMap, body: axum::body::Body) -> Reply<Response> {
     // A web page can send any other type to a keyless service without asking it first.
     let kind = headers.get(header::CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
     if !kind.is_some_and(|kind| kind.starts_with(b"application/json")) {
@@ -99,7 +96,8 @@ pub(super) async fn execute(
     while let Some(event) = running.child.next_event().await {
         transcript.add(&event);
     }
-    Ok(Json(Execution::new(runtime, &running.finish().await?, transcript)))
+    let out = running.finish().await?;
+    Ok(heavy::aside(heavy::size_of(&out), || Json(Execution::new(runtime, &out, transcript)).into_response()))
 }
 
 /// Puts an error in Piston's form.
