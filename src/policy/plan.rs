@@ -37,9 +37,11 @@ impl Policy {
             system.iter().map(|node| (PathBuf::from(&node.at), node.kind.clone())).collect();
         let mut toolchains: Vec<_> = toolchains.collect();
         toolchains.sort_by_key(|node| Path::new(&node.at));
-        for node in toolchains {
-            if !is_provided(&tree, node.at.as_ref()) {
-                tree.insert(PathBuf::from(&node.at), node.kind.clone());
+        let places =
+            Vec::from_iter(toolchains.iter().map(|node| beyond_links(&tree, PathBuf::from(&node.at))));
+        for (node, at) in toolchains.into_iter().zip(places) {
+            if !is_provided(&tree, &at) {
+                tree.insert(at, node.kind.clone());
             }
         }
         let mut mounts = self.mount_nodes()?;

@@ -74,6 +74,16 @@ fn a_venv_shows_itself_and_its_base_and_no_more_of_the_home_folder() {
     }
 }
 
+#[test]
+fn a_venv_works_beneath_a_folder_that_is_a_link_in_the_sandbox() {
+    let (home, venv) = (Tree::new(&[]), tempfile::tempdir_in("/var/tmp").unwrap());
+    let mut make = std::process::Command::new("python3");
+    assert!(make.args(["-m", "venv", "--without-pip"]).arg(venv.path()).status().unwrap().success());
+    let prefix =
+        home.stockade().env("VIRTUAL_ENV", venv.path()).snippet("python", "import sys; print(sys.prefix)");
+    assert_eq!(prefix.trim_end(), venv.path().to_str().unwrap());
+}
+
 /// A venv in a project that is mounted writable is the guest's to rearrange before the next run.
 #[test]
 fn a_venv_leads_to_nothing_but_a_python() {
