@@ -18,6 +18,7 @@ JOB = rf"{POLICY}|{SPELLING}|command: cannot run|cwd: cannot enter|files: cannot
 REASONS = {
     "run": JOB,
     "exec": rf"{JOB}|{PACKAGES}",
+    "run_cell": r"timeout: ",
     "create_sandbox": rf"{POLICY}|{PACKAGES}",
     # A diff counts its own lines, so no pattern describes one.
     "apply_patch": r"body: .*patch failed",
