@@ -8,6 +8,7 @@
 //! Init stays outside the guest's limits: in a leaf of its own on v2, in the launcher's cgroups on v1.
 
 mod folder;
+mod held;
 mod locate;
 mod residents;
 mod v1;
@@ -210,20 +211,10 @@ impl Cgroups {
 
     /// The memory of a sandbox that is neither a process's own nor cache.
     pub fn memory_held(&self, sandbox: &str) -> Option<u64> {
-        let (shared, kernel) = match &self.backend {
-            Backend::V1(hierarchies) => {
-                let memory = hierarchies.memory();
-                // Files that were swapped out come back when they are read.
-                let swapped = memory.field(sandbox, "memory.stat", "total_swap").unwrap_or(0);
-                let shared = memory.field(sandbox, "memory.stat", "total_shmem").ok()?;
-                (shared + swapped, memory.number(sandbox, "memory.kmem.usage_in_bytes"))
-            }
-            Backend::V2(tree) => {
-                let field = |key| tree.top.field(&format!("{sandbox}/guest"), "memory.stat", key);
-                (field("shmem").ok()? + field("sock").unwrap_or(0), field("kernel"))
-            }
-        };
-        Some(shared + kernel.unwrap_or(0))
+        match &self.backend {
+            Backend::V1(hierarchies) => held::on_v1(hierarchies.memory(), sandbox),
+            Backend::V2(tree) => held::on_v2(&tree.top, &format!("{sandbox}/guest")),
+        }
     }
 
     /// Removes a cgroup and those beneath it. False while any of them still has a process.

@@ -313,7 +313,7 @@ impl Command {
 }
 
 /// The most CPU time that can pass in a second. A guest may widen its affinity to every core.
-fn cores() -> u32 {
+pub(in crate::jail) fn cores() -> u32 {
     let configured = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF).ok().flatten();
     configured.and_then(|count| NonZero::new(u32::try_from(count).ok()?)).map_or(1024, NonZero::get)
 }

@@ -1,0 +1,50 @@
+//! The memory of a sandbox that is neither a process's own nor cache.
+//!
+//! `memory.stat` can lag by two seconds, and so miss what a command has just written or removed. The total
+//! never lags, so it bounds the answer.
+
+use super::Folder;
+use crate::jail::launcher::cores;
+
+/// What each core may have charged ahead of its use.
+const CHARGED_AHEAD: u64 = 512 << 10;
+
+pub(super) fn on_v1(memory: &Folder, group: &str) -> Option<u64> {
+    let stat = memory.read(group, "memory.stat").ok()?;
+    let (shared, kernel) = (field(&stat, "total_shmem")?, memory.number(group, "memory.kmem.usage_in_bytes"));
+    let passing = field(&stat, "total_rss")? + field(&stat, "total_cache")?.saturating_sub(shared);
+    let total = memory.number(group, "memory.usage_in_bytes").ok()?;
+    // Files that were swapped out come back when they are read.
+    let swapped = field(&stat, "total_swap").unwrap_or(0);
+    Some(bounded(shared + kernel.unwrap_or(0), passing, total, cores()) + swapped)
+}
+
+pub(super) fn on_v2(tree: &Folder, group: &str) -> Option<u64> {
+    let stat = tree.read(group, "memory.stat").ok()?;
+    let shared = field(&stat, "shmem")?;
+    let kernel = field(&stat, "sock").unwrap_or(0) + field(&stat, "kernel").unwrap_or(0);
+    let passing = field(&stat, "anon")? + field(&stat, "file")?.saturating_sub(shared);
+    Some(bounded(shared + kernel, passing, tree.number(group, "memory.current").ok()?, cores()))
+}
+
+fn field(stat: &str, key: &str) -> Option<u64> {
+    stat.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+/// `passing` is the processes' own memory and the cache.
+fn bounded(held: u64, passing: u64, total: u64, cores: u32) -> u64 {
+    held.clamp(total.saturating_sub(passing + CHARGED_AHEAD * u64::from(cores)), total)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::bounded;
+
+    #[test]
+    fn figures_that_lag_are_corrected_by_the_total() {
+        const MIB: u64 = 1 << 20;
+        assert_eq!(bounded(32 * MIB, 5 * MIB, 38 * MIB, 2), 32 * MIB);
+        assert_eq!(bounded(21 * MIB, 5 * MIB, 38 * MIB, 2), 32 * MIB);
+        assert_eq!(bounded(32 * MIB, 5 * MIB, MIB, 2), MIB);
+    }
+}
