@@ -63,10 +63,10 @@ fn reserved_mib(key: &str) -> u64 {
 }
 
 /// A request whose guest has started, and sleeps until it is killed.
-fn sleeping(key: &str) -> (Child, Sleeper) {
+fn sleeping(key: &str, route: &str) -> (Child, Sleeper) {
     let sleeper = Sleeper::new();
     let job = json!({"command": ["sh", "-c", format!("{sleeper}; echo woke")]}).to_string();
-    let client = curl(key, "/v1/run").args(["-d", &job]).stdout(Stdio::piped()).spawn().unwrap();
+    let client = curl(key, route).args(["-d", &job]).stdout(Stdio::piped()).spawn().unwrap();
     support::wait_until("the guest sleeps", || sleeper.count() == 1);
     (client, sleeper)
 }
@@ -100,22 +100,22 @@ fn the_unit_serves_reloads_restarts_and_drains() {
     assert!((20..24).contains(&held), "{held} MiB");
     let snapshot = post(&key, &format!("{first}/snapshots"), json!({}))["id"].take();
 
-    let (mut client, sleeper) = sleeping(&key);
+    let (mut client, sleeper) = sleeping(&key, "/v1/run");
     let guest = cgroup_of(sleeper.pids()[0]);
     let group = Path::new(CGROUP).join(guest.strip_prefix(CGROUP).unwrap().iter().next().unwrap());
     assert!(group.join("cpu.weight").exists());
-    let members = fs::read_dir(&group).unwrap().filter(|entry| entry.as_ref().unwrap().path().is_dir());
-    assert_eq!(members.count(), 2, "the tenant's two sandboxes share {group:?}");
+    let (mut other_client, other) = sleeping(&key, &format!("{first}/exec"));
+    assert!(cgroup_of(other.pids()[0]).starts_with(&group), "the tenant's two sandboxes share {group:?}");
 
     process::signal(process::children(front)[0], Signal::KILL);
-    client.wait().unwrap();
+    client.wait().and(other_client.wait()).unwrap();
     support::wait_until("systemd has restarted it", || {
         property("NRestarts") == "1" && property("ActiveState") == "active"
     });
     assert!(sleeper.count() == 0 && !group.exists());
     assert_eq!(exec(&sandbox(json!({"snapshot": snapshot})), "wc -c < held"), "20971520\n");
 
-    let (client, sleeper) = sleeping(&key);
+    let (client, sleeper) = sleeping(&key, "/v1/run");
     shell("systemctl stop --no-block stockade");
     support::wait_until("it drains", || json(&mut curl(&key, "/readyz")).1["error"]["code"] == "unavailable");
     process::signal(sleeper.pids()[0], Signal::KILL);
