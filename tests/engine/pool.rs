@@ -118,9 +118,7 @@ async fn a_mount_that_was_replaced_is_not_shown_stale() {
 
 #[tokio::test]
 async fn a_mask_holds_after_the_host_has_replaced_the_file_beneath_it() {
-    // Under root, only a folder that keeps its owner is in a template.
-    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
-    std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let folder = crate::repeats::templated_folder();
     let (stockade, path) = (pooled(Pool::new()).await, |name| folder.path().join(name));
     std::fs::write(path("mask"), "masked").unwrap();
     let policy = policy().read_at(&folder, "/project").read_at(path("mask"), "/project/secret");

@@ -7,6 +7,13 @@ use crate::{MIB, assert_prints, policy, python, sh, support};
 /// The first is built whole, the second leaves a template, and the others are copies of that.
 const ROUNDS: usize = 4;
 
+/// Only what keeps its owner is in a template: a system folder, but not `/dev/shm`. Without root there are none.
+pub fn templated_folder() -> tempfile::TempDir {
+    let folder = if support::is_root() { tempfile::tempdir_in("/run") } else { tempfile::tempdir() }.unwrap();
+    std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    folder
+}
+
 #[tokio::test]
 async fn a_sandbox_from_a_template_has_the_mounts_of_one_that_was_built_whole() {
     let (stockade, folder) = (support::stockade().await, support::public_folder());
@@ -25,10 +32,7 @@ async fn a_sandbox_from_a_template_has_the_mounts_of_one_that_was_built_whole() 
 
 #[tokio::test]
 async fn a_template_is_not_used_once_a_source_has_been_replaced() {
-    // A file in a system folder keeps its owner, and so is in the template.
-    let Ok(folder) = tempfile::tempdir_in("/dev/shm") else {
-        return support::skip("/dev/shm is not writable");
-    };
+    let folder = templated_folder();
     let (stockade, file) = (support::stockade().await, folder.path().join("file"));
     for round in 0..2 * ROUNDS {
         if round % ROUNDS == 0 {
