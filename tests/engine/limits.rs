@@ -250,8 +250,8 @@ async fn a_long_stream_keeps_its_first_and_last_halves() {
 #[tokio::test]
 async fn a_long_stream_can_kill() {
     let limits = Limits::new().output(100).on_output_limit(OnOutputLimit::Kill);
-    // The second may be over before it can be killed.
-    for line in ["yes", "printf %0101d 0", "printf %0101d 0 >&2; sleep 300"] {
+    // The second may be over before it can be killed. A shell that outlived its child would print "Killed".
+    for line in ["exec yes", "printf %0101d 0", "printf %0101d 0 >&2; exec sleep 300"] {
         let out = run(sh(line).limits(limits)).await;
         assert_verdict(&out, Status::OutputLimit, 137, &[Limit::Output]);
         assert_eq!(out.stdout.bytes().len() + out.stderr.bytes().len(), 100);
