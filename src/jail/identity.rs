@@ -44,7 +44,16 @@ impl Privilege {
     fn root(uids: Range<u32>) -> Result<Self> {
         use Capability::*;
         let held = caps::read(None, CapSet::Effective).doing("read the capabilities")?;
-        let needed = [CAP_SYS_ADMIN, CAP_SETUID, CAP_SETGID, CAP_CHOWN, CAP_KILL, CAP_DAC_OVERRIDE];
+        let needed = [
+            CAP_SYS_ADMIN,
+            CAP_NET_ADMIN,
+            CAP_SYS_CHROOT,
+            CAP_SETUID,
+            CAP_SETGID,
+            CAP_CHOWN,
+            CAP_KILL,
+            CAP_DAC_OVERRIDE,
+        ];
         if let Some(missing) = needed.iter().find(|capability| !held.contains(capability)) {
             return Err(Error::unavailable(Layer::Namespaces, format!("root lacks {missing}"), NEEDS_ROOT));
         }

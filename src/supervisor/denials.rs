@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::io::Interest;
 
+use crate::egress::Visit;
 use crate::jail::Listener;
 use crate::policy::syscalls;
 use crate::{Denial, DenialKind, Error};
@@ -47,7 +48,8 @@ impl Denials {
         Ok(())
     }
 
-    pub fn into_list(self) -> Vec<Denial> {
+    /// The refused calls by name, then what the proxy refused.
+    pub fn and_those_of(self, visit: Option<Visit<'_>>) -> Vec<Denial> {
         let denial = |(number, count)| Denial {
             kind: DenialKind::Syscall,
             name: syscalls::name(number),
@@ -56,6 +58,7 @@ impl Denials {
         };
         let mut list: Vec<_> = self.0.into_iter().map(denial).collect();
         list.sort_by(|a, b| a.name.cmp(&b.name));
+        list.extend(visit.into_iter().flat_map(Visit::into_denials));
         list
     }
 }

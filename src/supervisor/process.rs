@@ -7,6 +7,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::{Sandbox, mail};
+use crate::egress::Visit;
 use crate::error::Context;
 use crate::jail::{Listener, watch};
 use crate::wire::{Channel, Counters, Ending, Leash, Received, Report, Steer};
@@ -22,7 +23,7 @@ pub(super) struct Process {
     /// The kernel refused it memory before its exec.
     pub was_starved: bool,
     /// The sandbox's listening socket for the proxy.
-    pub proxy: Option<OwnedFd>,
+    proxy: Option<OwnedFd>,
 }
 
 /// The sockets of a process, which no runtime watches.
@@ -56,6 +57,11 @@ impl Process {
         // The launcher keeps a copy, so that the listener outlives the guest even if this future does not.
         let _ = self.steer.get_ref().0.send(&Steer::Keep, &[listener.as_fd()]);
         Ok(Some(listener.into()))
+    }
+
+    /// Has the proxy serve the sandbox, if it has a network.
+    pub fn connect(&mut self, visit: Option<&Visit<'_>>) -> Result<()> {
+        visit.zip(self.proxy.take()).map_or(Ok(()), |(visit, socket)| visit.serve(socket))
     }
 
     /// Waits for the exec, or for a worker's end. Returns the terminal, if one was opened.

@@ -36,7 +36,16 @@ pub(super) fn streams_for(exec: &Exec) -> Result<(Ends, Vec<OwnedFd>)> {
 }
 
 pub(super) async fn launch(sandbox: &Sandbox, exec: &Exec, limits: Bounds, pace: Pace) -> Result<Launched> {
-    let (ends, guest_ends) = streams_for(exec)?;
+    launch_on(sandbox, exec, streams_for(exec)?, limits, pace).await
+}
+
+pub(super) async fn launch_on(
+    sandbox: &Sandbox,
+    exec: &Exec,
+    (ends, guest_ends): (Ends, Vec<OwnedFd>),
+    limits: Bounds,
+    pace: Pace,
+) -> Result<Launched> {
     let mut process = sandbox.open(Open { role: Role::Guest, limits, pace }, exec, &guest_ends).await?;
     drop(guest_ends);
     Ok(Launched { listener: process.confined().await?, process, ends, denials: Denials::default() })
@@ -50,9 +59,7 @@ pub(super) async fn run(
     limits: &Limits,
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
-    if let (Some(visit), Some(socket)) = (&visit, process.proxy.take()) {
-        visit.serve(socket)?;
-    }
+    process.connect(visit.as_ref())?;
     let (ending, [stdout, stderr], was_cancelled) = tokio::select! {
         done = attend(&mut process, ends, stage, limits, wires) => done?,
         error = denials.serve(listener) => return Err(error),
@@ -66,8 +73,7 @@ pub(super) async fn run(
         was_starved: process.was_starved,
         was_confined: process.is_confined,
     };
-    let denials = [denials.into_list(), visit.map(Visit::into_denials).unwrap_or_default()].concat();
-    Ok(facts.into_output(stdout.finish(), stderr.finish(), denials))
+    Ok(facts.into_output(stdout.finish(), stderr.finish(), denials.and_those_of(visit)))
 }
 
 async fn attend(
@@ -95,21 +101,23 @@ async fn attend(
         }
         pending().await
     };
-    let relay = async {
-        while !(pump.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
-            pump.turn().await;
-        }
-        process.steer(Steer::Kill);
-        pending().await
-    };
     let mut was_cancelled = false;
     let ending = tokio::select! {
         ending = process.ending() => ending,
         never = feed => never,
-        never = relay => never,
+        never = relay(process, &mut pump, limits) => never,
         never = obey(process, terminal.as_ref(), wires, &mut was_cancelled) => never,
     };
     Ok((ending?, pump.finish().await, was_cancelled))
+}
+
+/// Moves the output, and kills at an output limit that says so. It never returns.
+pub(super) async fn relay<T>(process: &Process, pump: &mut Pump, limits: &Limits) -> T {
+    while !(pump.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
+        pump.turn().await;
+    }
+    process.steer(Steer::Kill);
+    pending().await
 }
 
 /// Carries out the caller's orders. It never returns.

@@ -89,11 +89,8 @@ impl Folder {
         String::from_utf8_lossy(&text[..length]).trim().parse().map_err(io::Error::other)
     }
 
-    /// The number after `key` in a file of "key value" lines.
     pub fn field(&self, group: &str, file: &str, key: &str) -> io::Result<u64> {
-        let text = self.read(group, file)?;
-        let value = text.lines().filter_map(|line| line.split_once(' ')).find(|(name, _)| *name == key);
-        value.ok_or(io::ErrorKind::NotFound)?.1.parse().map_err(io::Error::other)
+        Ok(field(&self.read(group, file)?, key).ok_or(io::ErrorKind::NotFound)?)
     }
 
     fn name<'a>(&self, group: &'a str) -> Cow<'a, str> {
@@ -106,6 +103,11 @@ impl Folder {
         let procs = format!("{group}/cgroup.procs");
         Ok(rustix::fs::chownat(&self.fd, procs, Some(Uid::from_raw(owner)), None, AtFlags::empty())?)
     }
+}
+
+/// The number after `key` in "key value" lines.
+pub(super) fn field(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }
 
 fn describe(cause: Errno, verb: &str, path: &Path) -> io::Error {

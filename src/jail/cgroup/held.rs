@@ -3,8 +3,8 @@
 //! `memory.stat` can lag by two seconds, and so miss what a command has just written or removed. The total
 //! never lags, so it bounds the answer.
 
-use super::Folder;
-use crate::jail::launcher::cores;
+use super::cores;
+use super::folder::{Folder, field};
 
 /// What each core may have charged ahead of its use.
 const CHARGED_AHEAD: u64 = 512 << 10;
@@ -25,10 +25,6 @@ pub(super) fn on_v2(tree: &Folder, group: &str) -> Option<u64> {
     let kernel = field(&stat, "sock").unwrap_or(0) + field(&stat, "kernel").unwrap_or(0);
     let passing = field(&stat, "anon")? + field(&stat, "file")?.saturating_sub(shared);
     Some(bounded(shared + kernel, passing, tree.number(group, "memory.current").ok()?, cores()))
-}
-
-fn field(stat: &str, key: &str) -> Option<u64> {
-    stat.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }
 
 /// `passing` is the processes' own memory and the cache.

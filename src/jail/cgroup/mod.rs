@@ -17,6 +17,7 @@ mod v2;
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::io;
+use std::num::NonZero;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
@@ -267,6 +268,12 @@ fn is_gone(launcher: Pid) -> bool {
             Ok(pidfd) => poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1),
             Err(cause) => cause == rustix::io::Errno::SRCH,
         }
+}
+
+/// All that the host can have, since a guest may widen its affinity to every one.
+pub(super) fn cores() -> u32 {
+    let configured = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF).ok().flatten();
+    configured.and_then(|count| NonZero::new(u32::try_from(count).ok()?)).map_or(1024, NonZero::get)
 }
 
 /// The CPU time that a command may use in each period.

@@ -3,12 +3,12 @@
 //! The clocks are here, not in the supervisor, so that they run while the caller is blocked or stopped.
 
 use std::io;
-use std::num::NonZero;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use super::{Launcher, PATIENCE, RETRY, Source, reply};
 use crate::error::Context;
+use crate::jail::cgroup::cores;
 use crate::wire::{
     Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, Open, Pace, Steer, ToInit,
 };
@@ -310,10 +310,4 @@ impl Command {
             self.dying_since = Some(Instant::now());
         }
     }
-}
-
-/// The most CPU time that can pass in a second. A guest may widen its affinity to every core.
-pub(in crate::jail) fn cores() -> u32 {
-    let configured = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF).ok().flatten();
-    configured.and_then(|count| NonZero::new(u32::try_from(count).ok()?)).map_or(1024, NonZero::get)
 }

@@ -20,7 +20,6 @@ use std::time::{Duration, Instant};
 use alarms::Alarms;
 use allowed::Allowed;
 use commands::Command;
-pub(super) use commands::cores;
 use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{Timespec, epoll};
 use sandboxes::Sandbox;

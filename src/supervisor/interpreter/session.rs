@@ -18,11 +18,12 @@ use crate::output::Capture;
 use crate::packages::Installed;
 use crate::supervisor::denials::Denials;
 use crate::supervisor::process::Process;
+use crate::supervisor::step::{self, Launched};
 use crate::supervisor::streams::{Ends, Pump};
 use crate::supervisor::verdict::{self, Facts};
 use crate::supervisor::{Sandbox, job};
 use crate::task::Options;
-use crate::wire::{Counters, Ending, GRACE, Open, Pace, Role, Steer};
+use crate::wire::{Counters, Ending, GRACE, Pace, Steer};
 use crate::{CellOutput, CellStatus, Denial, Error, ErrorCode, Limits, OnOutputLimit, Result, Stage, Status};
 
 /// An interrupt is sent again this often, because the first may come early or be swallowed.
@@ -67,20 +68,15 @@ impl<'a> Session<'a> {
             rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).doing("make a pipe")?;
         guest_ends.push(theirs);
         let visit = sandbox.visit();
-        let open = Open { role: Role::Guest, limits: limits.bounds(), pace: Pace::Turns };
-        let mut process = sandbox.open(open, &exec, &guest_ends).await?;
-        drop(guest_ends);
-        let listener = process.confined().await?;
-        if let (Some(visit), Some(socket)) = (&visit, process.proxy.take()) {
-            visit.serve(socket)?;
-        }
+        let Launched { mut process, ends, listener, denials } =
+            step::launch_on(sandbox, &exec, (ends, guest_ends), limits.bounds(), Pace::Turns).await?;
+        process.connect(visit.as_ref())?;
         process.started().await?;
         let stdin = ends.stdin.ok_or_else(|| Error::internal("start Python", "it has no input"))?;
         let line = Line::new(stdin, replies).doing("reach the interpreter")?;
         let pump = Pump::new([ends.stdout, ends.stderr], limits.output.unwrap_or(0), None)
             .doing("relay the output")?;
-        let mut session =
-            Self { sandbox, limits, process, listener, denials: Denials::default(), visit, pump, count: 0 };
+        let mut session = Self { sandbox, limits, process, listener, denials, visit, pump, count: 0 };
         let greeting = cells::greeting();
         let ending = match session.attend(|_| line.ask(0, &greeting)).await? {
             Ok(Ok(_)) => match session.process.rest().await {
@@ -162,19 +158,12 @@ impl<'a> Session<'a> {
         let Self { process, pump, denials, listener, limits, .. } = self;
         let listener =
             listener.as_ref().map(Listener::try_clone).transpose().doing("watch the interpreter")?;
-        let relay = async {
-            while !(pump.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
-                pump.turn().await;
-            }
-            process.steer(Steer::Kill);
-            pending().await
-        };
         tokio::select! {
             biased;
             ending = process.ending() => ending.map(Err),
             done = work(process) => Ok(Ok(done)),
             error = denials.serve(listener) => Err(error),
-            never = relay => never,
+            never = step::relay(process, pump, limits) => never,
         }
     }
 
@@ -276,8 +265,7 @@ impl<'a> Session<'a> {
     fn take_denials(&mut self) -> Vec<Denial> {
         // The next visit begins before this one ends, so connections stay open.
         let visit = std::mem::replace(&mut self.visit, self.sandbox.visit());
-        [std::mem::take(&mut self.denials).into_list(), visit.map(Visit::into_denials).unwrap_or_default()]
-            .concat()
+        std::mem::take(&mut self.denials).and_those_of(visit)
     }
 }
 

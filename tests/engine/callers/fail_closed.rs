@@ -92,7 +92,11 @@ fn while_a_privilege_cannot_be_shed_nothing_runs() {
     }
     wrapper.assert_refused(libc::SYS_close_range, ENOSYS, "identity", "close_range");
     if support::is_root() {
-        let docker = Caller::inside(&wrapper.cgroup).under(["setpriv", "--bounding-set=-sys_admin"]);
-        assert_refused(&docker, "namespaces", "--privileged");
+        // A root that lacked the last would run a tree once, and fail when it has a template.
+        for capability in ["sys_admin", "net_admin", "sys_chroot"] {
+            let lack = format!("--bounding-set=-{capability}");
+            let docker = Caller::inside(&wrapper.cgroup).under(["setpriv", &lack]);
+            assert_refused(&docker, "namespaces", "--privileged");
+        }
     }
 }
