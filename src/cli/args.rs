@@ -109,6 +109,9 @@ fn missing_run() -> Option<String> {
 pub fn completions(shell: Shell) -> Vec<u8> {
     // Not straight to stdout, because the generator panics on a failed write.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Action::command(), "stockade", &mut script);
+    // The generator would also offer a hidden subcommand.
+    let shown = Vec::from_iter(Action::command().get_subcommands().filter(|it| !it.is_hide_set()).cloned());
+    let mut command = clap::Command::new("stockade").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    clap_complete::generate(shell, &mut command, "stockade", &mut script);
     script
 }

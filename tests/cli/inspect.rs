@@ -123,9 +123,8 @@ fn a_policy_from_windows_works_like_a_clean_one() {
 #[test]
 fn completions_cover_the_subcommands_options() {
     for shell in ["bash", "zsh", "fish"] {
-        assert_has(
-            stockade(&format!("completions {shell}")).ok(),
-            &["doctor", "output-limit", "cgroup-parent"],
-        );
+        let ended = stockade(&format!("completions {shell}"));
+        assert_has(ended.ok(), &["doctor", "output-limit", "cgroup-parent", "version"]);
+        assert!(!ended.ok().contains("engine"), "{shell} offers the hidden subcommand");
     }
 }
