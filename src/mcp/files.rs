@@ -1,6 +1,7 @@
 //! The tools for files.
 
 use std::num::NonZero;
+use std::path::PathBuf;
 
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
@@ -39,9 +40,21 @@ pub(super) struct ApplyPatch {
     patch: String,
 }
 
+/// Models write `~` as a shell takes it, and a folder of that name invites `rm -r ~`.
+fn expanded(path: &str) -> PathBuf {
+    match path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+        Some(rest) => format!("/home/sandbox{rest}").into(),
+        None => path.into(),
+    }
+}
+
 impl ReadFile {
     pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
-        let bytes = sandbox.read_file(&self.path).await?;
+        let bytes = sandbox.read_file(expanded(&self.path)).await.map_err(|error| {
+            // The library's hint names a call that a model does not have.
+            let why = error.to_string().replace("Stream it with open_file", "Read a part of it with exec");
+            Error::new(error.code(), why)
+        })?;
         let refuse = |why: String| Err(Error::new(ErrorCode::InvalidRequest, why));
         if image_kind(&bytes).is_some() {
             answer.image(&bytes);
@@ -66,7 +79,14 @@ impl ReadFile {
             part.push_str(line);
             next += 1;
         }
-        answer.say(if bytes.is_empty() { "(the file is empty)" } else { &part });
+        let shown = &part[..part.floor_char_boundary(MAX_TEXT)];
+        answer.say(if bytes.is_empty() { "(the file is empty)" } else { shown });
+        if shown.len() < part.len() {
+            let length = part.len();
+            answer.note(&format!(
+                "line {first} has {length} bytes, and this is its start. Read the rest with exec."
+            ));
+        }
         if next <= count {
             answer.note(&format!("the file has {count} lines. For the next part, give line {next}."));
         }
@@ -76,7 +96,7 @@ impl ReadFile {
 
 impl WriteFile {
     pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
-        sandbox.write_file(&self.path, &self.content).await?;
+        sandbox.write_file(expanded(&self.path), &self.content).await?;
         answer.say(&format!("Wrote {} bytes to {}", self.content.len(), self.path));
         Ok(())
     }
@@ -84,8 +104,8 @@ impl WriteFile {
 
 impl ListDir {
     pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
-        let entries =
-            sandbox.list_dir(self.path.as_deref().filter(|path| !path.is_empty()).unwrap_or(".")).await?;
+        let path = self.path.as_deref().filter(|path| !path.is_empty()).unwrap_or(".");
+        let entries = sandbox.list_dir(expanded(path)).await?;
         let lines = Vec::from_iter(entries.iter().map(describe)).join("\n");
         answer.say(if entries.is_empty() { "(the folder is empty)" } else { &lines });
         Ok(())

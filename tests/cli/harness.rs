@@ -62,7 +62,8 @@ impl Scene {
 /// The words, with the tests' own cgroup after a subcommand that makes sandboxes.
 pub fn arguments(words: &str) -> Vec<OsString> {
     let mut arguments: Vec<OsString> = words.split_whitespace().map(Into::into).collect();
-    let makes_sandboxes = ["run", "exec", "doctor", "languages"].iter().any(|name| words.starts_with(name));
+    let makes_sandboxes =
+        ["run", "exec", "doctor", "languages", "mcp"].iter().any(|name| words.starts_with(name));
     if let Some(parent) = cgroup::named_parent().filter(|_| makes_sandboxes) {
         arguments.splice(1..1, ["--cgroup-parent".into(), parent.into()]);
     }

@@ -4,6 +4,8 @@ mod bad_input;
 mod files;
 mod harness;
 mod inspect;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod running;
 mod signals;
 mod streams;
