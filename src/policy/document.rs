@@ -9,9 +9,8 @@ use super::lifespan::Lifespan;
 use super::limits::StageLimits;
 use super::mount::Mount;
 use super::network::{Pattern, Scope};
-use super::text::{self, Scalar};
-use super::{Policy, syscalls};
-use crate::error::nearest;
+use super::written::{did_you_mean, locate, table};
+use super::{Policy, syscalls, text};
 use crate::wire::Access;
 use crate::{Error, Result};
 
@@ -29,12 +28,17 @@ pub(super) struct Document {
     #[serde(skip_serializing)]
     extends: Option<String>,
     limits: StageLimits,
+    #[serde(deserialize_with = "table")]
     sandbox: Lifespan,
+    #[serde(deserialize_with = "table")]
     filesystem: Filesystem,
+    #[serde(deserialize_with = "table")]
     network: Network,
+    #[serde(deserialize_with = "table")]
     packages: super::packages::Table,
+    #[serde(deserialize_with = "table")]
     syscalls: Syscalls,
-    env: BTreeMap<String, Scalar>,
+    env: BTreeMap<String, Variable>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -72,12 +76,29 @@ impl<const ALLOW: bool> TryFrom<String> for Call<ALLOW> {
     }
 }
 
+/// A variable's value. As a number, the version 3.10 would become 3.1.
+#[derive(Serialize, Deserialize)]
+#[serde(try_from = "toml::Value")]
+struct Variable(String);
+
+impl TryFrom<toml::Value> for Variable {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        match value {
+            toml::Value::String(text) => Ok(Self(text)),
+            toml::Value::Integer(_) | toml::Value::Boolean(_) => Ok(Self(value.to_string())),
+            _ => Err("put the variable's value in quotes"),
+        }
+    }
+}
+
 pub(super) fn built_in(name: &str) -> Result<Policy> {
     let names = BUILT_IN.map(|(name, _)| name);
     let (_, text) = BUILT_IN.iter().find(|(known, _)| *known == name).ok_or_else(|| {
-        let (guess, names) = (nearest(name, names).unwrap_or_default(), names.join(", "));
+        let (guess, names) = (did_you_mean(name, &names), names.join(", "));
         Error::policy(format!(
-            "no policy is named {name:?}: did you mean {guess:?}? Give a file, or one of {names}"
+            "no policy is named {name:?}{guess} Give one of {names}, or a file such as \"own.toml\""
         ))
     })?;
     let base = if name == "default" { Policy::blank() } else { Policy::default() };
@@ -103,7 +124,7 @@ pub(super) fn parse(text: &str, folder: &Path, depth: usize) -> Result<Policy> {
                 "extends goes more than {MAX_DEPTH} files deep: is there a loop?"
             )));
         }
-        Some(file) => load(&folder.join(file), depth + 1)?,
+        Some(file) => load(&locate(folder, file), depth + 1)?,
     };
     let policy = document.apply(base, folder);
     policy.check_values().map(|()| policy)
@@ -157,7 +178,7 @@ impl From<&Policy> for Document {
                 allow: rules.allow.iter().cloned().map(Call).collect(),
                 deny: rules.deny.iter().cloned().map(Call).collect(),
             },
-            env: rules.env.iter().map(|(name, value)| (name.clone(), Scalar(value.clone()))).collect(),
+            env: rules.env.iter().map(|(name, value)| (name.clone(), Variable(value.clone()))).collect(),
         }
     }
 }

@@ -12,6 +12,7 @@ pub(crate) mod syscalls;
 mod system;
 pub(crate) mod text;
 pub(crate) mod units;
+pub(crate) mod written;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -170,7 +171,8 @@ impl Policy {
 
     /// Finds what would keep this policy from being used, such as a mount whose source is missing.
     pub fn check(&self) -> Result<()> {
-        self.plan(self.tree(&[], std::iter::empty())?).map(drop)
+        self.plan(self.tree(&[], std::iter::empty())?)?;
+        self.0.packages.check_folders()
     }
 
     pub(crate) fn variables(&self) -> &BTreeMap<String, String> {

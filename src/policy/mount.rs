@@ -37,10 +37,7 @@ impl Mount {
     /// Makes the source absolute now, so that a later change of directory does not move it.
     pub fn starting_from(mut self, folder: &Path) -> Self {
         if !self.source.as_os_str().is_empty() {
-            let source = match (self.source.strip_prefix("~"), std::env::home_dir()) {
-                (Ok(rest), Some(home)) => home.join(rest),
-                _ => folder.join(&self.source),
-            };
+            let source = super::written::locate(folder, &self.source);
             self.source = std::path::absolute(&source).unwrap_or(source).components().collect();
         }
         self

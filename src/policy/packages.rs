@@ -63,6 +63,16 @@ impl Packages {
         Ok(())
     }
 
+    /// A URL that lacks its scheme was taken for a folder too.
+    pub(super) fn check_folders(&self) -> Result<()> {
+        self.indexes.iter().try_for_each(|(manager, source)| match source {
+            Source::Folder(folder) if !folder.is_dir() => Err(Error::policy(format!(
+                "packages.{manager}: there is no folder {folder:?}. Make it, or start a URL with https://"
+            ))),
+            _ => Ok(()),
+        })
+    }
+
     pub fn download_hosts(&self) -> Vec<String> {
         self.download_hosts.iter().map(Pattern::to_string).collect()
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::de::{DeserializeOwned, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::error::nearest;
+use super::written::{explain, line_at};
 use crate::{Error, Result};
 
 const MAX_BYTES: usize = 256 << 10;
@@ -44,47 +44,10 @@ fn decode(bytes: Vec<u8>) -> Result<String> {
 pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     check_size(text.as_bytes())?;
     let text = text.trim_start_matches('\u{feff}');
-    toml::from_str(text).map_err(|error| {
-        let message = unknown_key(error.message()).unwrap_or_else(|| error.message().into());
-        let mut safe = String::new();
-        for character in message.chars().take(1000) {
-            if character.is_control() { safe.extend(character.escape_debug()) } else { safe.push(character) }
-        }
-        match error.span() {
-            Some(span) => {
-                let line = line_at(text.as_bytes(), span.start);
-                let hint = text.split('\n').nth(line - 1).and_then(lookalike).unwrap_or_default();
-                Error::policy(format!("line {line}: {safe}{hint}"))
-            }
-            None => Error::policy(safe),
-        }
+    toml::from_str(text).map_err(|error| match explain(text, &error) {
+        (Some(line), why) => Error::policy(format!("line {line}: {why}")),
+        (None, why) => Error::policy(why),
     })
-}
-
-/// Names what an editor or a web page put in a line that looks right and is not.
-fn lookalike(line: &str) -> Option<String> {
-    line.trim_end_matches('\r').chars().find_map(|found| {
-        let (what, fix) = match found {
-            '\r' => return Some(". Save the file with LF or CRLF line ends".into()),
-            '\u{2018}'..='\u{201f}' => ("a curly quote", "type a straight one"),
-            '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}' => ("an invisible character", "remove it"),
-            _ if found.is_whitespace() && !found.is_ascii() => ("a special space", "type a plain one"),
-            _ => return None,
-        };
-        Some(format!(". The line has {what} (U+{:04X}): {fix}", u32::from(found)))
-    })
-}
-
-fn line_at(text: &[u8], offset: usize) -> usize {
-    text.iter().take(offset).filter(|byte| **byte == b'\n').count() + 1
-}
-
-/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to suggest one key.
-fn unknown_key(message: &str) -> Option<String> {
-    let (key, expected) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected ")?;
-    let known: Vec<_> = expected.split('`').skip(1).step_by(2).collect();
-    let guess = nearest(key, known.iter().copied())?;
-    Some(format!("unknown key {key:?}: did you mean {guess:?}? The keys here are {}", known.join(", ")))
 }
 
 /// A string, or a number or boolean that was written without quotes.

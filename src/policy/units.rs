@@ -30,7 +30,7 @@ pub(super) fn size(text: &str) -> Result<u64, String> {
     let bad = || not_a("a size", text, "512MiB, 1.5G or 64K");
     let (number, unit) = split(text).ok_or_else(bad)?;
     let scale = match unit.as_str() {
-        "" if number < 4096 * BILLION => {
+        "" if (1..4096 * BILLION).contains(&number) => {
             let number = text.trim();
             return Err(format!(
                 "{number} would be bytes: add a unit, as in {number}MiB, or write {number}B"
@@ -120,7 +120,7 @@ mod tests {
         for text in ["512M", "512 mb", "512MiB", " 512Mi ", "0.5G", ".5g", "524_288k", "536870912"] {
             assert_eq!(size(text), Ok(512 << 20), "{text}");
         }
-        assert_eq!(size("100B"), Ok(100));
+        assert_eq!((size("100B"), size("0")), (Ok(100), Ok(0)));
         assert!(size("512").unwrap_err().contains("512MiB"));
         for text in ["", "M", "-1M", "1.2.3M", "5 parsecs", "1e9", "99999999999T", "1,5G"] {
             assert!(size(text).unwrap_err().contains("not a size"), "{text}");

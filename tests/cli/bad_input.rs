@@ -66,6 +66,37 @@ fn bad_policies() {
 }
 
 #[test]
+fn a_slip_in_a_policy_is_never_read_as_something_else() {
+    for (text, words) in [
+        ("packages = ['numpy']", "line 1: this takes a table"),
+        ("sandbox = ['1s']", "this takes a table"),
+        ("network = [['a.test']]", "this takes a table"),
+        ("packages = 'https://me:SECRET@a.test'", "this takes a table"),
+        ("[network]\nallow = 'a.test'", "line 2: this takes a list"),
+        ("[network]\ndeny = []", "\"deny\". The keys here are allow,"),
+        ("[env]\nA = 1\nVERSION = 3.10", "line 3: put the variable's value in quotes"),
+        ("[packages]\npip = 'a.test/simple'", "packages.pip: there is no folder"),
+        ("network.allow = ['']", "it is empty"),
+        ("network.allow = ['.a.test']", "write *.example.com"),
+        ("network.allow = ['a.test:*']", "each port"),
+        ("network.allow = ['a.test:80/x']", "no scheme or path"),
+        ("network.allow = ['10.0.0.0/8']", "no range"),
+    ] {
+        let ended = Scene::new().write("own.toml", text).command("policy check own.toml").finish();
+        ended.assert_refused(&[words]);
+        assert!(!ended.stderr.contains("SECRET"), "{}", ended.stderr);
+    }
+}
+
+#[test]
+fn a_tilde_is_the_home_folder_in_each_path_of_a_policy() {
+    let scene = Scene::new();
+    scene.write("home/base.toml", "packages.pip = '~/wheels'\nfilesystem.read = ['~/wheels:/wheels']");
+    scene.write("home/wheels/keep", "").write("own.toml", "extends = '~/base.toml'");
+    scene.command("policy check own.toml").env("HOME", scene.path("home")).finish().ok();
+}
+
+#[test]
 fn bad_paths() {
     let scene = Scene::new();
     scene.write("a/x", "1").write("b/x", "2").write("big", vec![1; 2 << 20]);

@@ -113,12 +113,27 @@ impl Allowlist {
 
 impl Pattern {
     fn parse(spec: &str) -> Result<Self, Flaw> {
+        if spec.is_empty() {
+            return Err("it is empty");
+        }
+        if spec.starts_with('.') {
+            return Err("for the names beneath a domain, write *.example.com");
+        }
+        if spec.ends_with(":*") {
+            return Err("give each port an entry of its own");
+        }
+        if let Some((start, _)) = spec.split_once('/') {
+            return Err(match start.parse::<IpAddr>() {
+                Ok(_) => "give one address, with no range or path",
+                Err(_) => "give the host alone, with no scheme or path",
+            });
+        }
         let suffix = spec.strip_prefix("*.");
         if suffix.unwrap_or(spec).contains('*') {
             return Err("a * stands only at the start, as in *.example.com");
         }
         if spec.contains([',', ' ']) {
-            return Err("give one host at a time");
+            return Err("give one host at a time, with no space");
         }
         let (host, port) = Host::with_port(suffix.unwrap_or(spec))?;
         let hosts = match (host, suffix) {
