@@ -12,6 +12,7 @@ use stockade::{Limits, Result};
 use super::keys::{self, Hash};
 use super::misconfigured;
 use super::source::Source;
+use super::written::{self, Table, locate, table};
 
 const KEY_VARIABLE: &str = "STOCKADE_API_KEY";
 const MAX_TENANTS: usize = 10_000;
@@ -44,11 +45,14 @@ struct Document {
     state_dir: Option<PathBuf>,
     user: Option<String>,
     metrics_key_sha256: Vec<Hash>,
-    tls: Option<TlsFiles>,
+    tls: Option<Table<TlsFiles>>,
+    #[serde(deserialize_with = "table")]
     host: Host,
+    #[serde(deserialize_with = "table")]
     http: Http,
+    #[serde(deserialize_with = "table")]
     pool: Pool,
-    tenants: BTreeMap<TenantName, Terms>,
+    tenants: BTreeMap<TenantName, Table<Terms>>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -181,12 +185,17 @@ impl Config {
     }
 
     fn parse(bytes: &[u8], folder: &Path) -> Result<Self, String> {
-        let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8 text. Save it as that")?;
+        let text = str::from_utf8(bytes).map_err(|cause| {
+            format!(
+                "line {} is not UTF-8: save the file as UTF-8",
+                written::line_at(bytes, cause.valid_up_to())
+            )
+        })?;
+        let text = text.trim_start_matches('\u{feff}');
         let explain = |place: Option<String>, cause: &toml::de::Error| {
-            let before = cause.span().and_then(|span| bytes.get(..span.start)).unwrap_or_default();
-            let line = before.iter().filter(|byte| **byte == b'\n').count() + 1;
+            let (line, why) = written::explain(text, cause);
             let place = place.map(|key| format!(", {key}")).unwrap_or_default();
-            format!("line {line}{place}: {}", without_strings(cause.message().trim()))
+            format!("line {}{place}: {why}", line.unwrap_or(1))
         };
         let parsed = toml::Deserializer::parse(text).map_err(|cause| explain(None, &cause))?;
         let document: Document = serde_path_to_error::deserialize(parsed)
@@ -225,7 +234,23 @@ impl Config {
         Ok(made)
     }
 
+    /// What is allowed, but is more often a slip.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let closed = self.tenants.iter().filter(|(_, terms)| terms.key_sha256.is_empty() && !terms.keyless);
+        closed
+            .map(|(name, _)| format!("tenants.{name} lets nobody in. Add key_sha256 from `stockade keygen`"))
+    }
+
     fn check(&self) -> Result<(), String> {
+        let Settings { host, http, .. } = &self.settings;
+        let sizes = [
+            ("host.max_memory", host.max_memory),
+            ("http.max_body", Some(http.max_body)),
+            ("http.max_file", Some(http.max_file)),
+        ];
+        if let Some((key, _)) = sizes.iter().find(|(_, size)| *size == Some(Size(0))) {
+            return Err(format!("{key}: 0 would allow nothing. Write a size, or leave the key out"));
+        }
         if self.tenants.len() > MAX_TENANTS {
             return Err(format!("there are more than {MAX_TENANTS} tenants"));
         }
@@ -257,23 +282,24 @@ impl Config {
 impl Document {
     fn into_config(self, folder: &Path) -> Config {
         let listen = self.listen.unwrap_or_else(|| "127.0.0.1:7878".into());
-        let socket = listen.strip_prefix("unix:").map(|path| format!("unix:{}", folder.join(path).display()));
-        let tls = |files: TlsFiles| TlsFiles {
-            certificate: folder.join(files.certificate),
-            key: folder.join(files.key),
+        let socket =
+            listen.strip_prefix("unix:").map(|path| format!("unix:{}", locate(folder, path).display()));
+        let tls = |Table(files): Table<TlsFiles>| TlsFiles {
+            certificate: locate(folder, files.certificate),
+            key: locate(folder, files.key),
         };
         let mut tenants: BTreeMap<_, _> =
-            self.tenants.into_iter().map(|(name, terms)| (name.0, terms)).collect();
+            self.tenants.into_iter().map(|(name, terms)| (name.0, terms.0)).collect();
         let policies = tenants.values_mut().flat_map(|terms| &mut terms.policies);
         // As with `--policy`, a word with no dot and no slash is a built-in name.
         for file in
             policies.filter(|policy| policy.as_os_str().as_bytes().iter().any(|byte| b"/.".contains(byte)))
         {
-            *file = folder.join(&file).components().collect();
+            *file = locate(folder, &file).components().collect();
         }
         let settings = Settings {
             listen: socket.unwrap_or(listen),
-            state_dir: self.state_dir.map(|path| folder.join(path)),
+            state_dir: self.state_dir.map(|path| locate(folder, path)),
             user: self.user,
             tls: self.tls.map(tls),
             host: self.host,
@@ -282,13 +308,6 @@ impl Document {
         };
         Config { settings, tenants, metrics_keys: self.metrics_key_sha256 }
     }
-}
-
-/// A misplaced string may be a key, and the message goes to a log.
-fn without_strings(message: &str) -> String {
-    let quoted =
-        message.split_once("string \"").and_then(|(start, rest)| Some((start, rest.rsplit_once('"')?.1)));
-    quoted.map_or_else(|| message.into(), |(start, end)| format!("{start}a string{end}"))
 }
 
 /// Reads a value as a policy reads its limit `key`.
@@ -301,7 +320,8 @@ impl TryFrom<toml::Value> for Size {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
-        if value.as_integer() == Some(0) {
+        // Of a policy's sizes, only this one can be zero.
+        if as_limit("output", value.clone()).is_ok_and(|limits| limits.output == Some(0)) {
             return Ok(Self(0));
         }
         as_limit("memory", value).map(|limits| Self(limits.memory.unwrap_or_default()))

@@ -21,6 +21,8 @@ mod state;
 mod store;
 mod tenants;
 mod tls;
+#[path = "../policy/written.rs"]
+mod written;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -105,7 +107,7 @@ async fn run(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> R
 
     tell_systemd(NotifyState::Stopping);
     service.visits.close();
-    say(format!("draining {} requests", service.visits.len()));
+    say(format!("draining. Requests in progress: {}", service.visits.len()));
     tokio::select! {
         _ = tokio::time::timeout(service.settings.host.drain_timeout.0, service.visits.wait()) => {}
         () = stop() => {}
@@ -126,6 +128,7 @@ async fn wind_down(service: &Service) {
 
 async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let made_key = config.ensure_a_tenant()?;
+    config.warnings().for_each(say);
     let Config { settings, tenants: terms, metrics_keys } = config;
     let policies = tenants::load_policies(&terms)?;
     let identity = Identity::choose(settings.user.as_deref())?;
@@ -170,21 +173,30 @@ async fn versions(stockade: &Stockade) -> BTreeMap<String, String> {
     futures_util::future::join_all(asked).await.into_iter().flatten().collect()
 }
 
-/// A file with any fault in it changes nothing.
+/// A file with any fault in it changes nothing. The certificate is apart, so that it cannot hold up a revoked key.
 fn reload(service: &Service, source: Option<&Source>) {
     let Some(source) = source else { return say("there is no config file to reload") };
+    let certificate = service.tls.as_ref().map_or(Ok(()), Tls::reload);
     let reloaded = Config::read(source).and_then(|config| {
+        let has_files =
+            config.tenants.values().flat_map(|terms| &terms.policies).any(|one| one.is_absolute());
+        let warnings = Vec::from_iter(config.warnings());
         service.tenants.update(config.tenants, config.metrics_keys)?;
-        Ok(config.settings != service.settings)
+        warnings.iter().for_each(say);
+        Ok(match (config.settings != service.settings, has_files) {
+            (true, _) => ". The other changes need a restart",
+            // Or whoever took a host off an allowlist would think that it is closed.
+            (false, true) => ". An edit to a policy file needs a restart",
+            (false, false) => "",
+        })
     });
-    service.metrics.count_reload(reloaded.is_ok());
-    match reloaded {
-        Ok(false) => say("reloaded the keys and quotas"),
-        Ok(true) => say("reloaded the keys and quotas. The other changes need a restart"),
-        Err(error) => say(format!("nothing was reloaded: {error}")),
+    service.metrics.count_reload(reloaded.is_ok() && certificate.is_ok());
+    if let Err(error) = certificate {
+        say(format!("the old certificate stays: {error}"));
     }
-    if let Some(Err(error)) = service.tls.as_ref().map(Tls::reload) {
-        say(format!("the certificate was not reloaded: {error}"));
+    match reloaded {
+        Ok(rest) => say(format!("reloaded the keys and quotas{rest}")),
+        Err(error) => say(format!("nothing was reloaded: {error}")),
     }
 }
 

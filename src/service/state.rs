@@ -79,8 +79,11 @@ fn make(path: &Path, identity: &Identity) -> io::Result<File> {
     if let Identity::Other { uid, gid, .. } = identity
         && folder.metadata()?.uid() != uid.as_raw()
     {
-        let wrong_owner =
-            || io::Error::other(format!("it is another user's. Run `chown -R {uid}:{gid}` on it"));
+        // An operator who named /var/lib must not be told to give all of that away.
+        let wrong_owner = || match path.join("version").exists() {
+            true => io::Error::other(format!("it is another user's. Run `chown -R {uid}:{gid}` on it")),
+            false => io::Error::other("it is another user's. Use a new folder inside it"),
+        };
         // Only an empty folder of root's is given away, and never through a link.
         folder = open(libc::O_NOFOLLOW).map_err(|_| wrong_owner())?;
         let mut names = rustix::fs::Dir::read_from(&folder)?;

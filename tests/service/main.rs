@@ -16,6 +16,7 @@ mod pool;
 mod privilege;
 mod quotas;
 mod routes;
+mod slips;
 mod starting;
 mod state;
 mod tenancy;

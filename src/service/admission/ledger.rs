@@ -224,8 +224,8 @@ impl Book {
         let [need, claimed, cap] =
             [need.memory, claimed.memory, self.caps.memory].map(|bytes| bytes.div_ceil(1 << 20));
         format!(
-            "this needs {need} MiB of memory, and your commands and sandboxes have {claimed} of your {cap} MiB. \
-             Wait, delete a sandbox, or ask for less with {limit}"
+            "this needs {need} MiB of memory, and your commands, sandboxes and interpreters have {claimed} of your \
+             {cap} MiB. Wait, delete a sandbox, end an interpreter, or ask for less with {limit}"
         )
     }
 }

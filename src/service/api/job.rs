@@ -30,7 +30,8 @@ pub(super) struct Job {
     /// The program's files.
     #[schema(value_type = Option<Vec<File>>, min_items = 1, max_items = 1000)]
     pub files: Option<Vec<Object<File>>>,
-    /// The path in `files` that starts the program. Without it, that is the `main.*` or else the first.
+    /// The path in `files` that starts the program. Without it, that is the `main.*`, or else the first
+    /// with an extension of the language, or else the first.
     pub entry: Option<String>,
     /// A program in the sandbox, and its arguments. No shell reads them.
     #[schema(min_items = 1)]
@@ -176,13 +177,15 @@ impl Job {
         if !(1..=MAX_FILES).contains(&files.len()) {
             return Err(Failure::invalid("files", format!("give from 1 to {MAX_FILES} of them")));
         }
-        let paths = || files.iter().map(|file| Path::new(&file.0.path));
+        let paths = || files.iter().map(|file| bare(&file.0.path));
         let is_main = |path: &&Path| {
             path.with_extension("").as_os_str().eq_ignore_ascii_case("main") && is_source(language, path)
         };
         let entry = match &self.entry {
-            Some(entry) => paths().find(|path| *path == Path::new(entry)),
-            None => paths().find(is_main).or(paths().next()),
+            Some(entry) => paths().find(|path| *path == bare(entry)),
+            None => {
+                paths().find(is_main).or(paths().find(|path| is_source(language, path))).or(paths().next())
+            }
         };
         let entry = entry
             .ok_or_else(|| Failure::invalid("entry", "it is not the path of one of the files"))?
@@ -241,6 +244,11 @@ pub(super) fn installed<'a>(stockade: &'a Stockade, name: &str) -> Reply<&'a Lan
             format!("{} is not installed on this host. /v1/languages lists those that are", language.name());
         Failure::new(ErrorCode::LanguageUnavailable, why).at("language")
     })
+}
+
+/// Without a leading `./`.
+fn bare(path: &str) -> &Path {
+    Path::new(path).strip_prefix(".").unwrap_or(Path::new(path))
 }
 
 pub(super) fn is_source(language: &Language, path: &Path) -> bool {

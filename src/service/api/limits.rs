@@ -42,7 +42,7 @@ pub(super) fn narrow(policy: Policy, stage: Stage, key: &str, value: &Value, fie
         Value::Number(number) => number.to_string(),
         _ => return Err(Failure::invalid(field, "write a number, or a string such as \"5s\" or \"64MiB\"")),
     };
-    if key == "disk" && stage != Stage::Run {
+    if key == "disk" && stage == Stage::Compile {
         return Err(Failure::invalid(field, "disk is one limit for the whole sandbox. Set limits.disk"));
     }
     match Limits::new().set(key, &text).and_then(|asked| policy.limits_of(stage).narrowed(&asked)) {
@@ -60,7 +60,7 @@ pub(super) fn schema() -> Value {
     let table = |stage| {
         let mut keys = json!(Policy::default().limits_of(stage));
         if let Some(keys) = keys.as_object_mut() {
-            keys.retain(|key, _| key != "disk" || stage == Stage::Run);
+            keys.retain(|key, _| key != "disk" || stage != Stage::Compile);
             keys.iter_mut().for_each(|(key, value)| *value = schema_of(key));
         }
         json!({"type": "object", "properties": keys, "additionalProperties": false})

@@ -65,7 +65,7 @@ impl Execute {
         if !fits && !any_version {
             return Err(Failure::new(
                 ErrorCode::InvalidRequest,
-                format!("{unknown}. This host has {}", runtime.version),
+                format!("{unknown}. This host has {}. Ask for that, or for *", runtime.version),
             ));
         }
         Ok((language, runtime))
