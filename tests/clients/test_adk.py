@@ -211,6 +211,20 @@ def test_output_and_artifacts_are_bounded(client):
     assert result.stdout.startswith("0 x") and "truncated" in result.stdout and "only 32" in result.stdout
 
 
+def test_file_names_cannot_flood_the_model(client):
+    executor = StockadeCodeExecutor(client=client, max_output_chars=100)
+    refused = step(executor, "for n in range(20): open(str(n) + '\\1' * 250, 'w')").stdout
+    assert len(refused) < 4500 and "cannot name an artifact" in refused and "more files" in refused
+    saved = step(executor, "for n in range(30): open(str(n) + 'x' * 250, 'w')\n1 / 0").stderr
+    assert len(saved) < 1000 and "saved as artifacts" in saved
+
+
+def test_code_that_locks_its_folder_does_not_end_the_agent(client):
+    executor = StockadeCodeExecutor(client=client, stateful=True)
+    step(executor, "import os; os.chmod('.', 0); os._exit(0)", "id")
+    assert "Permission denied" in step(executor, "1", "id").stderr
+
+
 def test_the_manual_and_an_engine_that_is_killed():
     [snippet], names = snippets("docs/google-adk.md"), {}
     exec(snippet, names)  # noqa: S102

@@ -19,7 +19,7 @@ _EXPIRED = "this is a new Python session. The variables, imports and files of ea
 _RESTARTED = "Python restarts for the next step. All variables and imports are gone, and files are kept"
 _HAD_ENDED = "Python had ended before this step. Earlier variables and imports are gone, and files are kept"
 # What a model's code or a user's file can cause, and so what the model is told.
-_FAULTY_FIELDS = ("code", "body", "path", "input_files")
+_FAULTY_FIELDS = ("code", "body", "path", "cwd", "input_files")
 
 
 class StockadeCodeExecutor(BaseCodeExecutor):

@@ -11,6 +11,7 @@ from .._explain import reasons
 MAX_ARTIFACTS = 32
 MAX_ARTIFACT_BYTES = 32 << 20
 _MAX_NOTES = 12
+_MAX_NOTE_CHARS = 300
 
 _ENDINGS = {
     "timed_out": "the code timed out and was stopped. Do less in one step",
@@ -29,7 +30,7 @@ def artifacts(cell: Cell, sandbox: Sandbox, notes: list[str]) -> list[File]:
             notes.append(f"only {MAX_ARTIFACTS} figures and files were saved as artifacts")
             break
         if not _can_name_an_artifact(name):
-            notes.append(f"{name[:200]!r} cannot name an artifact, so it was not saved. Give it another name")
+            notes.append(f"{name!r} cannot name an artifact, so it was not saved. Give it another name")
             continue
         try:
             content = sandbox.read_file(name, limit=max(room, 0))
@@ -37,7 +38,7 @@ def artifacts(cell: Cell, sandbox: Sandbox, notes: list[str]) -> list[File]:
             why = (
                 f"one step saves at most {MAX_ARTIFACT_BYTES >> 20} MiB" if error.field == "limit" else error
             )
-            notes.append(f"{name[:200]!r} was not saved as an artifact: {why}")
+            notes.append(f"{name!r} was not saved as an artifact: {why}")
             continue
         room -= len(content)
         found.append(File(name, content, _mime_type(name, content)))
@@ -83,7 +84,10 @@ def result(cell: Cell, files: list[File], notes: list[str], most: int) -> CodeEx
             verdict.append(f"saved as artifacts: {', '.join(file.name for file in files)}")
     if cell.truncated:
         verdict.append("some output was too large and was cut")
-    lines = "".join(f"Note: {note}.\n" for note in [*notes[:_MAX_NOTES], *verdict])
+    if len(notes) > _MAX_NOTES:
+        notes = [*notes[: _MAX_NOTES - 1], "more files were not saved as artifacts"]
+    # The code chooses the names of files and hosts in these.
+    lines = "".join(f"Note: {_shortened(note, _MAX_NOTE_CHARS)}.\n" for note in [*notes, *verdict])
     text = _shortened(
         "".join(piece if piece.endswith("\n") else piece + "\n" for piece in pieces if piece), most
     )
