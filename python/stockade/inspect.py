@@ -1,9 +1,10 @@
 """Stockade as a sandbox of Inspect AI, which finds it under the name `stockade`."""
 
+import asyncio
 import errno
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Literal, overload
 
@@ -19,6 +20,8 @@ _USERS = (None, "sandbox", "1000")
 _COMMAND_FIELDS = ("command", "cwd", "env", "body")
 # With no policy, Inspect's own limits are the ones that count.
 _ROOMY = {"timeout": "unlimited", "output": "1GiB"}
+# It prints only if its arguments succeed.
+_AND_STAY = '"$@" </dev/null >/dev/null 2>&1 && echo && exec sleep infinity'
 _ERRNOS = {
     "not_found": errno.ENOENT,
     "permission_denied": errno.EACCES,
@@ -31,7 +34,7 @@ _ERRNOS = {
 }
 
 # Inspect gives each configuration's samples the context that its `task_init` left.
-_shared: ContextVar[AsyncClient | None] = ContextVar("stockade_client", default=None)
+_shared: ContextVar["tuple[StockadeConfig, AsyncClient] | None"] = ContextVar("stockade_client", default=None)
 
 
 class StockadeConfig(BaseModel, frozen=True, extra="forbid"):
@@ -66,6 +69,12 @@ def _connect(settings: StockadeConfig) -> AsyncClient:
     return AsyncClient(**options)
 
 
+def _client_for(settings: StockadeConfig) -> AsyncClient | None:
+    """A context can be inherited from another configuration, whose client has another policy."""
+    shared = _shared.get()
+    return shared[1] if shared and shared[0] == settings else None
+
+
 def _check_user(user: str | None) -> None:
     if user not in _USERS:
         raise util.SandboxUserUnsupportedError(
@@ -93,9 +102,9 @@ def _as_inspect_errors(name: str) -> Iterator[None]:
 class StockadeEnvironment(util.SandboxEnvironment):
     """One sandbox for one sample."""
 
-    def __init__(self, sandbox: AsyncSandbox, own_client: AsyncClient | None = None) -> None:
+    def __init__(self, sandbox: AsyncSandbox, held: AsyncExitStack) -> None:
         super().__init__()
-        self._sandbox, self._own_client = sandbox, own_client
+        self._sandbox, self._held = sandbox, held
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
@@ -111,13 +120,13 @@ class StockadeEnvironment(util.SandboxEnvironment):
         except BaseException:
             await client.close()
             raise
-        _shared.set(client)
+        _shared.set((settings, client))
 
     @classmethod
     async def task_cleanup(
         cls, task_name: str, config: util.SandboxEnvironmentConfigType | None, cleanup: bool
     ) -> None:
-        if client := _shared.get():
+        if client := _client_for(_settings(config)):
             _shared.set(None)
             await client.close()
 
@@ -125,9 +134,11 @@ class StockadeEnvironment(util.SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: util.SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, util.SandboxEnvironment]:
-        settings, shared = _settings(config), _shared.get()
-        client = shared or _connect(settings)
-        return {"default": cls(await client.sandbox(packages=settings.packages), None if shared else client)}
+        settings = _settings(config)
+        async with AsyncExitStack() as held:
+            client = _client_for(settings) or await held.enter_async_context(_connect(settings))
+            sandbox = await held.enter_async_context(client.sandbox(packages=settings.packages))
+            return {"default": cls(sandbox, held.pop_all())}
 
     @classmethod
     async def sample_cleanup(
@@ -138,10 +149,7 @@ class StockadeEnvironment(util.SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            own = environment.as_type(cls)
-            await own._sandbox.close()
-            if own._own_client:
-                await own._own_client.close()
+            await environment.as_type(cls)._held.aclose()
 
     async def exec(
         self,
@@ -155,6 +163,8 @@ class StockadeEnvironment(util.SandboxEnvironment):
         concurrency: bool = True,
     ) -> util.ExecResult[str]:
         _check_user(user)
+        if self._starts_daemon(cmd) and await self._hold_daemon(cmd):
+            return util.ExecResult(True, 0, "", "")
         limits = {"output": util.SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE}
         limits |= {"timeout": timeout} if timeout else {}
         is_throttled = concurrency and self._sandbox._link.engine
@@ -170,6 +180,17 @@ class StockadeEnvironment(util.SandboxEnvironment):
                         False, 127 if error.code == "program_not_found" else 126, "", str(error)
                     )
         return _outcome(result)
+
+    def _starts_daemon(self, cmd: list[str]) -> bool:
+        """On a service, each sample's daemon would take one of the tenant's places for commands."""
+        is_start = len(cmd) == 2 and cmd[0].endswith("/inspect-sandbox-tools") and cmd[1] == "start-server"
+        return is_start and bool(self._sandbox._link.engine) and _is_asyncio()
+
+    async def _hold_daemon(self, cmd: list[str]) -> bool:
+        """Background processes end with their command, so this one lasts as long as the sample."""
+        with _as_inspect_errors(cmd[0]):
+            job = await self._held.enter_async_context(self._sandbox.spawn(_AND_STAY, args=cmd))
+            return await anext(job, None) is not None
 
     async def _within_policy(self, cmd: list[str], limits: Any, options: Mapping[str, Any]) -> Result:
         """Inspect's own commands have long timeouts. Where the policy allows less, it decides."""
@@ -198,6 +219,15 @@ class StockadeEnvironment(util.SandboxEnvironment):
                 file, limit=util.SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
             )
         return content.decode() if text else content
+
+
+def _is_asyncio() -> bool:
+    """Inspect can also run on trio, where there is no `spawn`."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _most_commands() -> int:

@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import re
 
 import inspect_ai
 import pytest
 from inspect_ai import util
 from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
+from inspect_ai.solver import solver
+from inspect_ai.tool import bash_session
 from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
-from support import HOST, snippets
+from support import HOST, PATIENCE, snippets
 
 NEED_A_SECOND_USER = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
 
@@ -96,6 +99,43 @@ def test_failures_are_what_inspect_expects(tmp_path):
                 await other.exec(["true"])
 
     asyncio.run(main())
+
+
+def test_a_sample_never_gets_the_policy_of_another_configuration(tmp_path):
+    kind, other = registry_find_sandboxenv("stockade"), config()
+
+    async def main():
+        async with task(config(read=(f"{tmp_path}:/data",))) as sample, sample() as box:
+            environments = await kind.sample_init("other", other, {})
+            assert not (await environments["default"].exec(["test", "-d", "/data"])).success
+            await kind.sample_cleanup("other", other, environments, False)
+            await kind.task_cleanup("other", other, True)
+            assert (await box.exec(["test", "-d", "/data"])).success
+
+    asyncio.run(main())
+
+
+def test_a_bash_session_keeps_its_shell(tmp_path, monkeypatch):
+    @solver
+    def type_twice():
+        async def solve(state, generate):
+            shell = bash_session()
+            await shell(action="type_submit", input="x=6")
+            state.output.completion = await shell(action="type_submit", input="echo is$((x * 7))")
+            while not re.search(r"is\d+\s", state.output.completion):
+                state.output.completion += await shell(action="read")
+            return state
+
+        return solve
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    # Each call would wait out seconds of silence.
+    monkeypatch.setattr("inspect_ai.tool._tools._bash_session.DEFAULT_IDLE_TIME", 0.05)
+    typing = inspect_ai.Task(solver=type_twice(), sandbox=util.SandboxEnvironmentSpec("stockade", config()))
+    [log] = inspect_ai.eval(typing, model="mockllm/model", display="none", time_limit=PATIENCE)
+    assert log.status == "success", log.error
+    assert "is42" in log.samples[0].output.completion
 
 
 @pytest.mark.parametrize("place", ["as written", "configured", "service"])
