@@ -17,6 +17,8 @@ from ._errors import StockadeError, refusal
 from ._link import Link
 from ._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
 from ._results import Chunk, Result
+from ._sockets import async_trace
+from ._websocket import AsyncConnection
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,7 +45,7 @@ async def _off_loop(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
 async def _send(link: Link[httpx2.AsyncClient], call: Call[T]) -> T:
     body = _off_loop(call.body) if isinstance(call.body, Iterator) else call.body
     with link.reaching():
-        return call.read(await (await _http(link)).request(**call.request(), content=body))
+        return call.read(await (await _http(link)).request(**call.request(async_trace), content=body))
 
 
 async def _discard(link: Link[httpx2.AsyncClient], call: Call[None]) -> None:
@@ -67,7 +69,9 @@ async def _open(
 
     http = await _http(link)
     with link.reaching():
-        response = await http.send(http.build_request(**call.request(), content=call.body), stream=True)
+        response = await http.send(
+            http.build_request(**call.request(async_trace), content=call.body), stream=True
+        )
     async with aclosing(response), aclosing(body()) as pieces:
         if not response.is_success:
             raise refusal(response.status_code, b"".join([piece async for piece in pieces]))
@@ -265,7 +269,7 @@ class AsyncSandbox(SandboxCalls):
         """As `stream`, with input, signals, and optionally a terminal of so many rows and columns."""
         start = _events.start(self._job(command, code, language, options), terminal)
         with self._link.reaching(OSError):
-            socket = await self._link.websocket(websockets, f"{self._route}/attach")
+            socket = await self._link.websocket(websockets, AsyncConnection, f"{self._route}/attach")
         process = AsyncProcess(self._link, socket)
         try:
             await process._tell(start)

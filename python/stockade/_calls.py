@@ -33,9 +33,9 @@ class Call(Generic[T]):
     query: Mapping[str, str] = field(default_factory=dict)
     accept: str = "application/json"
 
-    def request(self) -> dict[str, Any]:
-        headers = {"Accept": self.accept}
-        return {"method": self.method, "url": self.route, "params": self.query, "headers": headers}
+    def request(self, trace: Callable[[str, Any], object]) -> dict[str, Any]:
+        extras = {"headers": {"Accept": self.accept}, "extensions": {"trace": trace}}
+        return {"method": self.method, "url": self.route, "params": self.query, **extras}
 
     def read(self, response: httpx2.Response) -> T:
         if not response.is_success:

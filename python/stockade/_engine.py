@@ -47,11 +47,12 @@ class Engine:
             raise StockadeError(code, f"cannot start {command[0]}: {error}") from error
         self._lock = threading.Lock()
         self._greeting: dict[str, Any] = {}
+        self._socket = ""
         self.stop = weakref.finalize(self, _stop, self._process, os.getpid(), self._greeting, self._log)
 
     @property
     def is_ready(self) -> bool:
-        return "socket" in self._greeting
+        return bool(self._socket)
 
     @property
     def is_running(self) -> bool:
@@ -63,10 +64,24 @@ class Engine:
             with self._lock:
                 if not self._greeting:
                     self._greeting.update(self._hear())
+                if "socket" in self._greeting and not self.is_ready:
+                    self._socket = self._pin(Path(self._greeting["socket"]))
         if not self.is_ready:
             self.stop()
             raise _in_python(reported(self._greeting))
-        return self._greeting["socket"], self._greeting["key"]
+        return self._socket, self._greeting["key"]
+
+    def _pin(self, socket: Path) -> str:
+        """Once the engine has ended, any user can make a folder of that name, and answer in its place."""
+        try:
+            folder = os.open(socket.parent, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+            weakref.finalize(self, os.close, folder).atexit = False
+            # A client that was left waiting may come here long after the greeting.
+            if os.fstat(folder).st_uid != os.geteuid():
+                raise PermissionError("its folder is another user's")
+        except OSError as error:
+            raise StockadeError("unavailable", f"cannot talk to the local engine: {error}") from error
+        return f"/proc/self/fd/{folder}/{socket.name}"
 
     def _hear(self) -> Any:
         assert self._process.stdout

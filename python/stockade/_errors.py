@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import httpx2
-from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.exceptions import WebSocketException
 
 
 class StockadeError(Exception):
@@ -53,8 +53,6 @@ def reaching(place: str, *others: type[Exception]) -> Iterator[None]:
     broken: tuple[type[Exception], ...] = (httpx2.RequestError, WebSocketException, *others)
     try:
         yield
-    except InvalidStatus as error:
-        raise refusal(error.response.status_code, bytes(error.response.body or b"")) from None
     except httpx2.InvalidURL as error:
         raise StockadeError("too_large", f"path: it is too long ({error})", "path") from None
     except broken as error:

@@ -1,12 +1,13 @@
 """Where a client's requests go, and the settings of its HTTP and WebSocket connections."""
 
+import ipaddress
+import logging
 import os
-import socket
 import ssl
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Generic, TypeVar
 
 import httpx2
@@ -14,16 +15,11 @@ import httpx2
 from ._engine import Engine
 from ._errors import StockadeError, invalid, reaching
 from ._options import LocalOptions, given, limits_in, text
+from ._websocket import Quiet
 
 Pool = TypeVar("Pool", httpx2.Client, httpx2.AsyncClient)
 
 _CONNECT_TIMEOUT = 10
-# The policy bounds a job's time, so a read has no timeout. This finds a host that has vanished.
-_KEEPALIVE = [
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
-]
 
 
 class Link(Generic[Pool]):
@@ -77,8 +73,8 @@ class Link(Generic[Pool]):
         self._base = parts.geturl().rstrip("/")
         if parts.scheme == "https":
             self._tls.load_default_certs()
-        if not urllib.request.proxy_bypass(parts.netloc):
-            self._proxy = urllib.request.getproxies().get(parts.scheme)
+            # Only TLS keeps the key from a proxy, so plain HTTP never uses one.
+            self._proxy = _proxy_for(parts)
 
     def reaching(self, *others: type[Exception]) -> AbstractContextManager[None]:
         return reaching(self._place, *others)
@@ -96,25 +92,28 @@ class Link(Generic[Pool]):
         self.settle()
         if (pid := os.getpid()) not in self._pools:
             client, transport = self._kinds
-            route = {"uds": self._socket} if self._socket else {"socket_options": _KEEPALIVE}
             # Well under the usual limit on descriptors. More requests than this wait their turn.
             limits = httpx2.Limits(max_connections=512, max_keepalive_connections=16)
             pool = client(
                 base_url=self._base,
                 headers=self._headers(),
                 timeout=httpx2.Timeout(None, connect=None if self._socket else _CONNECT_TIMEOUT),
-                transport=transport(verify=self._tls, proxy=self._proxy, limits=limits, **route),
+                transport=transport(
+                    verify=self._tls, proxy=self._proxy, limits=limits, uds=self._socket or None
+                ),
                 trust_env=False,
             )
             self._pools.setdefault(pid, pool)
         return self._pools[pid]
 
-    def websocket(self, library: Any, route: str) -> Any:
+    def websocket(self, library: Any, kind: type, route: str) -> Any:
         """Connects with `library`, which is the sync or the asyncio client module of `websockets`."""
         self.settle()
         uri = "ws" + self._base.removeprefix("http") + route
         options = {
             "additional_headers": self._headers(),
+            "create_connection": kind,
+            "logger": Quiet(logging.getLogger("websockets.client")),
             "compression": None,
             # The result holds the output, which the policy bounds.
             "max_size": None,
@@ -134,3 +133,30 @@ class Link(Generic[Pool]):
 
     def _headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self._key}"}
+
+
+def _proxy_for(service: urllib.parse.SplitResult) -> str | None:
+    named = urllib.request.getproxies().get("https")
+    if not named or _is_loopback(service.hostname or "") or urllib.request.proxy_bypass(service.netloc):
+        return None
+    url = named if "://" in named else f"http://{named}"
+    with suppress(ValueError, httpx2.InvalidURL):
+        proxy = urllib.parse.urlsplit(url)
+        has_both_or_neither = (proxy.username is None) == (proxy.password is None)
+        if (
+            proxy.scheme in ("http", "https")
+            and proxy.port != 0
+            and httpx2.URL(url).host
+            and has_both_or_neither
+        ):
+            return f"{proxy.scheme}://{proxy.netloc}"
+    # The libraries' own messages would quote its password.
+    why = "https_proxy is not http://[USER:PASSWORD@]HOST:PORT. Mend it, or add the service to no_proxy"
+    raise StockadeError("unavailable", why)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from socket import SHUT_RDWR
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, Unpack
 
@@ -16,6 +16,8 @@ from ._errors import StockadeError, refusal
 from ._link import Link
 from ._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
 from ._results import Chunk, Result
+from ._sockets import trace
+from ._websocket import Connection
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,7 +29,7 @@ class _Linked(Protocol):
 
 def _send(link: Link[httpx2.Client], call: Call[T]) -> T:
     with link.reaching():
-        return call.read(link.http.request(**call.request(), content=call.body))
+        return call.read(link.http.request(**call.request(trace), content=call.body))
 
 
 def _discard(link: Link[httpx2.Client], call: Call[None]) -> None:
@@ -42,7 +44,9 @@ def _discard(link: Link[httpx2.Client], call: Call[None]) -> None:
 @contextmanager
 def _open(link: Link[httpx2.Client], call: Call[None]) -> Iterator[httpx2.Response]:
     with link.reaching():
-        response = link.http.send(link.http.build_request(**call.request(), content=call.body), stream=True)
+        response = link.http.send(
+            link.http.build_request(**call.request(trace), content=call.body), stream=True
+        )
     with closing(response):
         if not response.is_success:
             raise refusal(response.status_code, b"".join(_body(link, response)))
@@ -222,20 +226,23 @@ class Sandbox(SandboxCalls):
     ) -> Iterator[Process]:
         """As `stream`, with input, signals, and optionally a terminal of so many rows and columns."""
         start = _events.start(self._job(command, code, language, options), terminal)
-        with self._link.reaching(OSError):
-            socket = self._link.websocket(websockets, f"{self._route}/attach")
-        process = Process(self._link, socket)
-        try:
-            process._tell(start)
-            process._receive()
-            process._events.check()
-            yield process
-        finally:
-            process._events.cut_short(_events.LEFT)
-            # With no handshake, whose answer would wait behind unread output.
-            with suppress(OSError):
-                socket.socket.shutdown(SHUT_RDWR)
-            socket.close()
+        with ExitStack() as held:
+            with self._link.reaching(OSError):
+                socket = held.enter_context(
+                    self._link.websocket(websockets, Connection, f"{self._route}/attach")
+                )
+            process = Process(self._link, socket)
+            try:
+                process._tell(start)
+                process._receive()
+                process._events.check()
+                yield process
+            finally:
+                process._events.cut_short(_events.LEFT)
+                # With no handshake, whose answer would wait behind unread output.
+                with suppress(OSError):
+                    socket.socket.shutdown(SHUT_RDWR)
+                socket.close_timeout = 0
 
     def interpreter(self) -> Interpreter:
         """The sandbox's one Python interpreter, which starts with its first cell."""

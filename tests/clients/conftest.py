@@ -53,7 +53,7 @@ def service(folder, config, variables):
         process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=stderr)
     try:
         deadline = time.monotonic() + PATIENCE
-        while not (found := re.search(r"listening on (http://127\.0\.0\.1:\d+)\n", log.read_text())):
+        while not (found := re.search(r"listening on (https?://127\.0\.0\.1:\d+)\n", log.read_text())):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.05)
         yield found[1]

@@ -1,10 +1,12 @@
 """The private local engine: its options, and that it ends with its parent and leaves nothing."""
 
+import contextlib
 import http.server
 import importlib.util
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -118,6 +120,28 @@ def test_a_killed_engine_is_reported_and_cleared_away(temp):
                 call()
             assert caught.value.code == "unavailable"
     assert list(temp.iterdir()) == []
+
+
+def test_nobody_can_take_the_place_of_an_engine_that_has_ended(temp):
+    with stockade.Client(**HOST) as client, socket.socket(socket.AF_UNIX) as impostor:
+        [folder] = temp.iterdir()
+        client._link.engine._process.terminate()
+        client._link.engine._process.wait()
+        folder.mkdir()
+        impostor.bind(str(folder / "socket"))
+        impostor.listen()
+        callers = []
+
+        def answer():
+            with contextlib.suppress(OSError), impostor.accept()[0] as caller:
+                callers.append(caller)
+
+        (answering := threading.Thread(target=answer)).start()
+        with pytest.raises(StockadeError, match="local engine"):
+            client.exec("true")
+        impostor.shutdown(socket.SHUT_RDWR)
+        answering.join()
+        assert callers == []
 
 
 def test_only_the_key_opens_the_socket(temp):

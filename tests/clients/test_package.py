@@ -1,8 +1,12 @@
 """The package's calls: sync and async, on a local engine and on a service."""
 
 import asyncio
+import contextlib
 import io
+import logging
+import multiprocessing
 import pickle
+import select
 import signal
 import socket
 import subprocess
@@ -12,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from anyio.from_thread import start_blocking_portal
-from support import HOST, Blocking, snippets, wait_until
+from support import HOST, PATIENCE, Blocking, snippets, wait_until
 
 import stockade
 from stockade import StockadeError
@@ -119,6 +123,26 @@ def test_leaving_the_block_kills_the_job(client, how):
         assert "inside the block" in str(refused(job.wait))
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.parametrize("how", ["stream", "spawn"])
+def test_a_fork_does_not_keep_a_job_alive(sandbox, how):
+    worker = multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True)
+    try:
+        with getattr(sandbox, how)(FOREVER):
+            wait_until(lambda: is_sleeping(sandbox))
+            worker.start()
+        wait_until(lambda: not is_sleeping(sandbox), patience=15)
+    finally:
+        worker.kill()
+        worker.join()
+
+
+def test_the_debug_log_does_not_hold_the_key(sandbox, caplog):
+    with caplog.at_level(logging.DEBUG), sandbox.spawn("true") as process:
+        assert process.wait().ok and sandbox.exec("true").ok
+    assert caplog.records and "stk_" not in caplog.text
+
+
 def test_a_process_takes_input_and_signals(sandbox):
     with sandbox.spawn(["wc", "-c"]) as process:
         process.write(bytes(3 << 20))
@@ -212,6 +236,28 @@ def test_threads_share_a_client(client):
     with ThreadPoolExecutor(16) as threads:
         said = list(threads.map(lambda n: client.exec(["echo", str(n)]).stdout, range(48)))
     assert said == [f"{n}\n" for n in range(48)]
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_a_late_reader_gets_all_output_and_the_result(kind, serve, keys):
+    url = serve("http.client_timeout = 2", STOCKADE_API_KEY=keys["key"])
+    with contextlib.ExitStack() as held:
+        if kind == "sync":
+            client = stockade.Client(url, key=keys["key"])
+        else:
+            portal = held.enter_context(start_blocking_portal())
+            client = Blocking(portal, stockade.AsyncClient(url, key=keys["key"]))
+        sandbox = held.enter_context(held.enter_context(client).sandbox())
+        process = held.enter_context(sandbox.spawn("for n in {1..40}; do echo $n; sleep 0.005; done"))
+        watch, inner = select.poll(), process._socket
+        watch.register(
+            inner.socket if kind == "sync" else inner.transport.get_extra_info("socket"), select.POLLRDHUP
+        )
+        assert watch.poll(PATIENCE * 1000)
+        for _ in range(3):
+            process.write("too late")
+        assert "".join(chunk.text for chunk in process).split() == [str(n + 1) for n in range(40)]
+        assert process.wait().ok
 
 
 def test_cancelling_a_call_kills_its_job():
