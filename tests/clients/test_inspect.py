@@ -130,8 +130,6 @@ def test_a_bash_session_keeps_its_shell(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    # Each call would wait out seconds of silence.
-    monkeypatch.setattr("inspect_ai.tool._tools._bash_session.DEFAULT_IDLE_TIME", 0.05)
     typing = inspect_ai.Task(solver=type_twice(), sandbox=util.SandboxEnvironmentSpec("stockade", config()))
     [log] = inspect_ai.eval(typing, model="mockllm/model", display="none", time_limit=PATIENCE)
     assert log.status == "success", log.error
