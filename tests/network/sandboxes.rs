@@ -67,9 +67,23 @@ async fn no_connection_outlives_its_sandbox() {
     let sandbox = support::stockade().await.sandbox(&Policy::default().allow_host(&host)).await.unwrap();
     let child = sandbox.spawn(Command::new("curl").args(["-sp", &host])).await.unwrap();
     let accepted = tokio::time::timeout(support::PATIENCE, listener.accept()).await;
-    let mut stream = accepted.unwrap().unwrap().0.into_std().unwrap();
+    let (stream, proxy) = accepted.unwrap().unwrap();
+    // The guest has read all that it was sent, so its end is no reset that would close the tunnel anyway.
+    tokio::time::timeout(support::PATIENCE, stream.peek(&mut [0])).await.unwrap().unwrap();
+    let mut stream = stream.into_std().unwrap();
+    let ports = [proxy, stream.local_addr().unwrap()].map(|end| format!(":{:04X}", end.port()));
+    let is_held = || {
+        // A socket that no descriptor holds has no inode.
+        std::fs::read_to_string("/proc/self/net/tcp").unwrap().lines().any(|line| {
+            let fields = Vec::from_iter(line.split_whitespace());
+            fields[1].ends_with(&ports[0]) && fields[2].ends_with(&ports[1]) && fields[9] != "0"
+        })
+    };
+    support::until("the proxy's socket is found", is_held).await;
     sandbox.stop().await;
     let _ = child.wait().await;
+    // Before any write, which would itself tell the proxy that the guest has gone.
+    support::until("the proxy has closed it", || !is_held()).await;
     // Half a connection would still take these.
     support::until("it is reset", || {
         let _ = stream.read(&mut [0; 999]);

@@ -1,5 +1,7 @@
 //! What an install script, and the program after it, cannot get at.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -12,7 +14,7 @@ use crate::support;
 #[test]
 fn an_install_script_gets_nothing_of_the_callers_and_no_credentials() {
     let (scene, canaries, listener) = (Scene::new(), support::public_folder(), Index::empty(false));
-    std::fs::write(canaries.path().join("canary"), "of the host").unwrap();
+    fs::write(canaries.path().join("canary"), "of the host").unwrap();
     let index = Index::aimed_at(true, canaries.path(), listener.port);
     // The run stage has all that the script tries.
     let policy = format!(
@@ -29,11 +31,13 @@ fn an_install_script_gets_nothing_of_the_callers_and_no_credentials() {
         let ended = scene.at_home(&format!("run --policy own.toml --package nosy {file}")).finish();
         let report: Value = serde_json::from_str(ended.ok()).unwrap();
         assert_eq!((&report["worked"], &report["relays"]), (&json!(["scratch"]), &json!(["shut"])), "{file}");
+        // A relay that followed the redirect would take the credentials along.
+        assert_eq!(report["statuses"], json!([200, 404, 302]), "{file}");
         let loot = report["loot"].to_string();
-        assert_has(&loot, &[manager, "http://127.0.1.1:"]);
+        assert_has(&loot, &[manager, "http://127.0.1.1:", "GET /quote"]);
         assert!(!loot.contains(PASSWORD) && !loot.contains(ENCODED), "{file} got the credentials");
     }
-    assert_eq!((listener.asked(), std::fs::read_dir(canaries.path()).unwrap().count()), (vec![], 1));
+    assert_eq!((listener.asked(), fs::read_dir(canaries.path()).unwrap().count()), (vec![], 1));
     let mut search = Command::new("grep");
     search.args(["-R", "-l", "-e", PASSWORD, "-e", ENCODED]).arg(scene.path(".cache"));
     assert_eq!(search.output().unwrap().status.code(), Some(1));
@@ -86,10 +90,21 @@ async fn an_install_script_is_held_to_the_install_limits() {
     assert_eq!((out.stage, out.status, scene.sets().len()), (Stage::Install, Status::TimedOut, 0));
 }
 
+#[tokio::test]
+async fn an_install_is_refused_the_calls_that_its_policy_denies() {
+    let (scene, index) = (Scene::new(), Index::empty(false));
+    let (policy, program) = (index.policy("[syscalls]\ndeny = ['uname']"), Program::new("python", ""));
+    let out = scene.stockade().await.run(&policy, program.packages(["absent"])).await.unwrap();
+    assert!(
+        out.stage == Stage::Install && out.denials.iter().any(|denial| denial.name == "uname"),
+        "{out:#?}"
+    );
+}
+
 #[test]
 fn a_download_host_is_reached_only_when_the_policy_lists_it() {
     let (scene, files, index) = (Scene::new(), Index::new(false), Index::empty(false));
-    std::fs::rename(files.path("simple"), index.path("simple")).unwrap();
+    fs::rename(files.path("simple"), index.path("simple")).unwrap();
     let run = || scene.at_home("run --policy own.toml --package words -l python -c 1").finish();
     let (address, name) = (format!("127.0.0.1:{}", files.port), format!("localhost:{}", files.port));
     scene.write("own.toml", format!("{}download_hosts = ['{address}']", index.table()));
@@ -103,7 +118,7 @@ fn a_download_host_is_reached_only_when_the_policy_lists_it() {
     assert!(!said.contains("--allow-host"), "{said}");
 
     let page = index.path("simple/words/index.html");
-    std::fs::write(&page, std::fs::read_to_string(&page).unwrap().replace(&address, &name)).unwrap();
+    fs::write(&page, fs::read_to_string(&page).unwrap().replace(&address, &name)).unwrap();
     scene.write("own.toml", format!("{}download_hosts = ['{name}']", index.table()));
     assert_has(&run().stderr, &[&format!("{name}: it resolves"), "that address too under [packages]"]);
     assert_eq!(files.asked(), [""; 0]);
@@ -123,7 +138,7 @@ async fn installs_that_are_abandoned_do_not_pile_up_in_the_cache() {
         }
         // As if it had got as far as its files.
         left = names();
-        std::fs::create_dir_all(left[0].with_extension("draft").join("python")).unwrap();
+        fs::create_dir_all(left[0].with_extension("draft").join("python")).unwrap();
     }
 }
 
@@ -146,4 +161,37 @@ async fn neither_the_pool_nor_a_template_passes_a_set_on() {
         }
     }
     assert_eq!(stockade.pool_stats().hits, 6);
+}
+
+#[tokio::test]
+async fn a_set_serves_only_its_own_group_and_only_from_a_private_cache() {
+    let (scene, index) = (Scene::new(), Index::new(false));
+    let stockade = scene.stockade().await;
+    for name in ["", "@own", "a.b", "a/b", ".."] {
+        assert!(stockade.tenant(name).is_err(), "{name}");
+    }
+    let group = stockade.group();
+    group.install(&index.policy(""), "python", ["words"]).await.unwrap();
+    // No install fits in this, so only the cache can answer.
+    let hasty = index.policy("[limits.install]\ntimeout = '1ms'");
+    for (handle, has_it) in [(&group, true), (&stockade.group(), false), (&stockade, false)] {
+        assert_eq!(handle.install(&hasty, "python", ["words"]).await.is_ok(), has_it);
+    }
+
+    let (cache, moved) = (scene.path(".cache/stockade/packages-1"), scene.path(".cache/stockade/moved"));
+    let assert_refused = async || {
+        let error = group.install(&hasty, "python", ["words"]).await.unwrap_err();
+        assert_has(&error.to_string(), &["it is a link, or another user"]);
+    };
+    fs::rename(&cache, &moved).and(symlink("moved", &cache)).unwrap();
+    assert_refused().await;
+    fs::remove_file(&cache).and(fs::rename(&moved, &cache)).unwrap();
+    for mode in [0o770, 0o707] {
+        fs::set_permissions(&cache, Permissions::from_mode(mode)).unwrap();
+        assert_refused().await;
+    }
+    if support::is_root() {
+        fs::set_permissions(&cache, Permissions::from_mode(0o700)).and(chown(&cache, Some(1), None)).unwrap();
+        assert_refused().await;
+    }
 }

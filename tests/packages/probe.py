@@ -1,8 +1,10 @@
 """An install script that tries the test's canaries, and prints what it got as JSON."""
 
 import contextlib
+import http.client
 import json
 import os
+import re
 import socket
 import urllib.request
 from pathlib import Path
@@ -37,6 +39,16 @@ for process in Path("/proc").glob("[0-9]*"):
 for top in ("/tmp", "/home/sandbox", "/workspace"):
     loot += [file.read_text(errors="replace") for file in Path(top).rglob("*") if file.is_file()]
 
+# The relay answers a script as it does the package manager.
+statuses = []
+for relay in set(re.findall(r"http://(127\.0\.1\.1:\d+)", " ".join(loot))):
+    for path in ("/quote", "/absent", "/moved"):
+        connection = http.client.HTTPConnection(relay)
+        connection.request("GET", path)
+        answer = connection.getresponse()
+        statuses.append(answer.status)
+        loot.append(f"{answer.headers}{answer.read().decode()}")
+
 with contextlib.suppress(OSError):
     os.symlink(folder / "canary", "/workspace/link")
-print(json.dumps({"worked": worked, "relays": relays, "loot": loot}))
+print(json.dumps({"worked": worked, "relays": relays, "statuses": statuses, "loot": loot}))

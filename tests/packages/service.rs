@@ -44,3 +44,16 @@ fn tenants_that_may_install_packages_share_none() {
     let (_, result) = events.last().unwrap();
     assert_eq!((&result["stage"], &result["status"]), (&json!("install"), &json!("timed_out")));
 }
+
+#[test]
+fn an_install_reserves_its_own_memory_limit() {
+    let (index, mut server) = (Index::empty(false), Server::new());
+    let terms = "policies = ['own.toml']\npackages = true\nmax_memory = '256MiB'";
+    server.write("own.toml", index.table() + "[limits]\nmemory = '64MiB'\ntimeout = '10m'");
+    server.configure(&tenant("acme", terms)).launch(serve());
+    let (acme, wanted) = (server.client("acme"), json!({"language": "python", "packages": ["greeter"]}));
+    let _holder = acme.occupy("/v1/run");
+    acme.run(sh("true")).stdout();
+    acme.run(with(wanted.clone(), json!({"code": ""}))).over_quota("memory");
+    acme.post("/v1/sandboxes", wanted).over_quota("memory");
+}

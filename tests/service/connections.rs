@@ -57,6 +57,32 @@ fn bodies_files_and_headers_have_limits() {
 }
 
 #[test]
+fn a_tenants_unfinished_requests_are_capped_in_number_and_in_bytes() {
+    let http = "[http]\nmax_body = '4KiB'\nclient_timeout = '10m'\n";
+    let server = start(&(http.to_owned() + &both("max_concurrent = 1\nmax_queued = 0")));
+    let (acme, bolt) = (server.client("acme"), server.client("bolt"));
+    let _held = [(); 65].map(|()| {
+        let stream = acme.header("Expect: 100-continue").begin("POST", "/v1/run", 9);
+        Answer::read(&stream).is(100);
+        stream
+    });
+    acme.get("/v1/sandboxes").over_quota("65 requests");
+    bolt.get("/v1/sandboxes").is(200);
+
+    // Eight fit, and any of the nine may be the one that does not.
+    let large = [(); 9].map(|()| {
+        let mut stream = bolt.begin("POST", "/v1/run", 4096);
+        stream.write_all(&[b' '; 4095]).and(stream.set_nonblocking(true)).unwrap();
+        stream
+    });
+    let answered = || large.iter().find(|stream| stream.peek(&mut [0]).is_ok());
+    wait_until("one is refused", || answered().is_some());
+    let refused = answered().unwrap();
+    refused.set_nonblocking(false).unwrap();
+    Answer::read(refused).over_quota("large requests");
+}
+
+#[test]
 fn a_slow_head_body_or_reader_is_cut_off() {
     let server = start(&format!("[http]\nclient_timeout = '2s'\n{}", both("")));
     let acme = server.client("acme");

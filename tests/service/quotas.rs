@@ -54,7 +54,20 @@ fn the_hosts_memory_is_not_overcommitted() {
     let server = start(&format!("[host]\nmax_memory = '200MiB'\nqueue_timeout = '50ms'\n{}", both("")));
     let (_holder, bolt) = (server.client("acme").occupy("/v1/run"), server.client("bolt"));
     bolt.run(sh("true")).over_quota("no room");
-    bolt.run(with(sh("true"), json!({"limits": {"memory": "64MiB"}}))).stdout();
+    let small = json!({"limits": {"memory": "64MiB"}});
+    bolt.run(with(sh("true"), small.clone())).stdout();
+    // The compiler has a limit of its own.
+    bolt.run(with(small, json!({"language": "c", "code": "int main() {}"}))).over_quota("no room");
+}
+
+#[test]
+fn a_sandbox_that_is_still_being_made_counts_against_the_cap() {
+    let host = "[host]\nmax_memory = '200MiB'\nqueue_timeout = '10m'\n";
+    let server = start(&(host.to_owned() + &both("max_sandboxes = 1")));
+    let (_holder, acme) = (server.client("bolt").occupy("/v1/run"), server.client("acme"));
+    let _waiting = acme.open("POST", "/v1/sandboxes", json!({"snapshot": "none"}).to_string());
+    server.until_metric("queued", 1);
+    acme.post("/v1/sandboxes", json!({})).over_quota("1 sandboxes");
 }
 
 #[test]

@@ -97,6 +97,17 @@ fn every_route_but_the_probes_needs_a_tenants_key() {
 }
 
 #[test]
+fn every_digit_of_a_keys_hash_has_to_match() {
+    let hash = hash_of("near");
+    let changed =
+        |at: usize| format!("{}{}{}", &hash[..at], u8::from(&hash[at..=at] == "0"), &hash[at + 1..]);
+    let hashes = Vec::from_iter((0..hash.len()).map(changed).chain([hash_of("exact")]));
+    let server = start(&format!("[tenants.acme]\nkey_sha256 = {hashes:?}"));
+    server.with_key("near").get("/v1/sandboxes").error(401, "unauthorized");
+    server.with_key("exact").get("/v1/sandboxes").is(200);
+}
+
+#[test]
 fn no_field_widens_a_policy_or_names_a_host_path() {
     let server = start(&(both("") + &crate::harness::tenant("other", "policies = ['agent']")));
     let acme = server.client("acme");

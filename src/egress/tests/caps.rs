@@ -55,10 +55,12 @@ fn lookups_that_hang_are_capped_and_hold_up_no_end() {
 fn lookups_that_outlast_their_sandboxes_are_capped_for_each_group() {
     static STARTED: AtomicUsize = AtomicUsize::new(0);
     static GATE: Mutex<()> = Mutex::new(());
-    let (_closed, lookups) = (lock(&GATE), Lookups::default());
+    let (_closed, policy) = (lock(&GATE), Policy::default().allow_host("a.test"));
+    let outside =
+        Outside { upstream: Arc::default(), lookups: Lookups::default(), nodes: vec![], env: vec![] };
     let sandbox_of = |group, expected| {
         let rig = Rig::with(&[], |router, _| {
-            *router = Router::new(Policy::default().allow_host("a.test"), Arc::default(), lookups.of(group));
+            *router = Arc::into_inner(Proxy::new(&policy, &outside, group).router).unwrap();
             router.resolver = |_| {
                 STARTED.fetch_add(1, Ordering::SeqCst);
                 drop(lock(&GATE));

@@ -38,6 +38,16 @@ fn a_listed_name_does_not_lead_to_an_unlisted_loopback_address() {
 }
 
 #[test]
+fn behind_the_hosts_proxy_a_names_addresses_are_checked_too() {
+    let rig = Rig::build(&["a.test:PORT"], Some("127.0.0.2:PORT"), |_, _| ());
+    let visit = rig.visit();
+    for request in ["GET http://a.test:PORT/ HTTP/1.1\n\n", "CONNECT a.test:PORT HTTP/1.1\n\n"] {
+        assert!(rig.refusal(request).starts_with("HTTP/1.1 403 "));
+    }
+    assert_eq!(reasons(visit), [Reason::Guarded]);
+}
+
+#[test]
 fn one_private_address_among_public_ones_refuses_the_name() {
     let router =
         Router::new(Policy::default().allow_host("a.test"), Arc::default(), Lookups::default().of(None));
