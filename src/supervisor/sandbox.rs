@@ -230,3 +230,45 @@ impl Sandbox {
         self.0.launcher.host
     }
 }
+
+/// What a supervisor that was taken over could send, and no public call does.
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::{Bounds, Steer, Terms};
+
+    #[tokio::test]
+    async fn the_launcher_lets_nothing_be_claimed_twice_or_widened() {
+        let parent = std::env::var_os("STOCKADE_TEST_CGROUP").filter(|path| !path.is_empty());
+        let builder = parent.into_iter().fold(Stockade::builder(), crate::Builder::cgroup_parent);
+        let stockade = builder.build().await.unwrap();
+        let design = stockade.engine.planner.design(Policy::default(), &[], true).unwrap();
+        let ahead = async || stockade.create_ahead(&design).await.unwrap();
+        let code = |answer: Result<()>| answer.err().map(|error| error.code());
+        let (terms, refused) = (design.plan.terms, Some(ErrorCode::PermissionDenied));
+        let limits = terms.guest_bounds;
+        let wider = Bounds { processes: limits.processes + 1, ..limits };
+
+        let claim = async |sandbox: &Sandbox, terms| {
+            code(mail::ask(&sandbox.0.channel.0, &ToSandbox::Claim(terms)).await.unwrap().unwrap())
+        };
+        let sandbox = ahead().await;
+        assert_eq!([claim(&sandbox, terms).await, claim(&sandbox, terms).await], [None, refused]);
+        assert_eq!(claim(&ahead().await, Terms { guest_bounds: wider, ..terms }).await, refused);
+
+        let open = async |limits| {
+            let (reports, theirs) = Channel::pair().unwrap();
+            let request = Open { role: Role::Guest, limits, pace: Pace::Ahead };
+            let sandbox = ahead().await;
+            let mut process = sandbox.open_on(request, reports, theirs).await?;
+            match process.confined().await? {
+                Some(_) => Ok((sandbox, process)),
+                None => Err(process.ending().await.unwrap_err()),
+            }
+        };
+        assert_eq!(code(open(wider).await.map(drop)), refused);
+        let (_sandbox, process) = open(limits).await.unwrap();
+        let lines = process.into_lines();
+        assert_eq!(code(mail::ask(&lines.steer.0, &Steer::Narrow(wider)).await.unwrap().unwrap()), refused);
+    }
+}
