@@ -32,9 +32,9 @@ fn an_install_script_gets_nothing_of_the_callers_and_no_credentials() {
         let report: Value = serde_json::from_str(ended.ok()).unwrap();
         assert_eq!((&report["worked"], &report["relays"]), (&json!(["scratch"]), &json!(["shut"])), "{file}");
         // A relay that followed the redirect would take the credentials along.
-        assert_eq!(report["statuses"], json!([200, 404, 302]), "{file}");
+        assert_eq!(report["statuses"], json!([200, 200, 404, 302]), "{file}");
         let loot = report["loot"].to_string();
-        assert_has(&loot, &[manager, "http://127.0.1.1:", "GET /quote"]);
+        assert_has(&loot, &[manager, "http://127.0.1.1:", "GET /quote", "GET /echo"]);
         assert!(!loot.contains(PASSWORD) && !loot.contains(ENCODED), "{file} got the credentials");
     }
     assert_eq!((listener.asked(), fs::read_dir(canaries.path()).unwrap().count()), (vec![], 1));

@@ -104,7 +104,8 @@ impl Index {
     }
 }
 
-/// As a careless server might, it quotes the request in an error, and at `/quote` with a link that has the password.
+/// As a careless server might, it quotes the request in an error, at `/echo` as plain text, and at `/quote`
+/// with a link that has the password.
 fn answer(mut stream: TcpStream, file: Option<PathBuf>, head: &str) {
     let (status, kind, body) = match file {
         None => (401, "text/html", head.into()),
@@ -112,6 +113,7 @@ fn answer(mut stream: TcpStream, file: Option<PathBuf>, head: &str) {
             let link = format!("http://me:{PASSWORD}@{}/simple/", stream.local_addr().unwrap());
             (200, "text/html", format!("{head}\n{link}").into())
         }
+        Some(file) if file.ends_with("echo") => (200, "text/plain", head.into()),
         Some(file) if file.ends_with("moved") => (302, "text/html\r\nLocation: /quote", Vec::new()),
         Some(file) => {
             let pages = [("index.html", "text/html"), ("index.json", "application/json")];

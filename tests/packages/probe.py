@@ -42,7 +42,7 @@ for top in ("/tmp", "/home/sandbox", "/workspace"):
 # The relay answers a script as it does the package manager.
 statuses = []
 for relay in set(re.findall(r"http://(127\.0\.1\.1:\d+)", " ".join(loot))):
-    for path in ("/quote", "/absent", "/moved"):
+    for path in ("/quote", "/echo", "/absent", "/moved"):
         connection = http.client.HTTPConnection(relay)
         connection.request("GET", path)
         answer = connection.getresponse()

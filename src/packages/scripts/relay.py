@@ -27,8 +27,11 @@ def serve(origin: str, authorization: str) -> str:
     for kind in (urllib.request.ProxyHandler, urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         opener.add_handler(kind())
 
+    def redacted(text: bytes) -> bytes:
+        return text.replace(authorization.split()[-1].encode(), b"***")
+
     def local(text: bytes) -> bytes:
-        return spelled.sub(own.encode(), text).replace(authorization.split()[-1].encode(), b"***")
+        return redacted(spelled.sub(own.encode(), text))
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def log_message(self, format: str, *args: object) -> None:
@@ -45,17 +48,19 @@ def serve(origin: str, authorization: str) -> str:
                 return
             with answer:
                 kind = answer.headers.get("Content-Type", "")
-                is_page = re.search("json|html|xml", kind)
+                is_page = re.search("json|html|xml", kind, re.IGNORECASE)
+                is_text = is_page or kind.lower().startswith("text/")
                 self.send_response(answer.status)
                 self.send_header("Content-Type", kind)
                 if "Location" in answer.headers:
                     self.send_header("Location", local(answer.headers["Location"].encode()).decode())
-                if answer.status == 200 and not is_page and "Content-Length" in answer.headers:
+                if answer.status == 200 and not is_text and "Content-Length" in answer.headers:
                     self.send_header("Content-Length", answer.headers["Content-Length"])
                 self.end_headers()
                 # An error's page may quote the request.
-                if answer.status == 200 and is_page:
-                    self.wfile.write(local(answer.read()))
+                if answer.status == 200 and is_text:
+                    # Other text may have a hash, as a wheel's metadata does, so its links stay.
+                    self.wfile.write((local if is_page else redacted)(answer.read()))
                 elif answer.status == 200:
                     shutil.copyfileobj(answer, self.wfile)
 
