@@ -38,6 +38,7 @@ pub mod adk;
 mod egress;
 mod error;
 #[cfg(any(test, fuzzing))]
+#[doc(hidden)]
 pub mod fuzzing;
 mod jail;
 mod language;

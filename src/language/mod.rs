@@ -78,8 +78,8 @@ impl Language {
     ///
     /// # Errors
     /// If the language has no package manager, or a spec is more than a name and versions.
-    pub fn check_packages(&self, specs: &[String]) -> Result<()> {
-        spec::checked(self.manager()?, specs).map(drop)
+    pub fn check_packages(&self, specs: impl IntoIterator<Item = impl Into<String>>) -> Result<()> {
+        spec::checked(self.manager()?, &Vec::from_iter(specs.into_iter().map(Into::into))).map(drop)
     }
 
     pub(crate) fn manager(&self) -> Result<Manager> {

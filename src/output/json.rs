@@ -33,7 +33,7 @@ struct Form<'a> {
     usage: UsageForm,
     limits_hit: &'a [Limit],
     denials: &'a [Denial],
-    enforced: Enforced,
+    enforced: &'a Enforced,
     #[serde(skip_serializing_if = "Option::is_none")]
     compile: Option<Box<Form<'a>>>,
 }
@@ -70,7 +70,7 @@ impl<'a> Form<'a> {
             },
             limits_hit: &out.limits_hit,
             denials: &out.denials,
-            enforced: out.enforced,
+            enforced: &out.enforced,
             compile: out.compile.as_deref().map(|compile| Box::new(Self::new(compile, encoding))),
         }
     }

@@ -136,7 +136,7 @@ pub enum DenialKind {
 }
 
 /// The layers that were applied. A waived one is `None`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Enforced {
     /// The namespaces that the guest had of its own.

@@ -166,7 +166,7 @@ impl Facts<'_> {
         let is_named = |action: &Action<'_>| out.denials.iter().any(|denial| denial.name == action.verb);
         let refusals = self.done().filter(|(action, _)| action.mark == Some("refused"));
         let mut refusals = refusals.filter(|(_, result)| *result == -i64::from(libc::EPERM));
-        let enforced = out.enforced;
+        let enforced = &out.enforced;
         vec![
             ("the program and the limits explain the status", is_explained),
             ("timed_out agrees with the status", out.timed_out == (out.status == Status::TimedOut)),

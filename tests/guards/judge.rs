@@ -16,7 +16,7 @@ type Verdict = Result<(), String>;
 
 /// With every layer on.
 pub fn contained(snippet: &Snippet, run: &Run) -> Verdict {
-    let (out, enforced) = (&run.out, run.out.enforced);
+    let (out, enforced) = (&run.out, &run.out.enforced);
     let applies = |on: &&Exception| {
         on.landlock_below.is_none_or(|abi| enforced.landlock_abi < Some(abi))
             && on.cgroup.is_none_or(|version| enforced.cgroup == Some(version))
