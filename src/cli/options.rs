@@ -45,7 +45,7 @@ pub struct PolicyOptions {
     rw: Vec<OsString>,
     /// Let the program reach a name, *.suffix or address, on ports 80 and 443 or on PORT
     #[arg(long, value_name = "HOST[:PORT]", value_hint = ValueHint::Hostname)]
-    allow_host: Vec<String>,
+    pub allow_host: Vec<String>,
 }
 
 impl PolicyOptions {

@@ -17,7 +17,6 @@ use rustix::process::{Pid, WaitOptions};
 
 use super::command::Command;
 use super::landlock::Rules;
-use super::namespaces::FreshNetwork;
 use super::root::{self, Reuse};
 use super::{identity, mounts, namespaces, process, proxy, rlimits};
 use crate::error::Context;
@@ -33,8 +32,6 @@ pub(super) struct Setup<'a> {
     pub cgroup_namespace: Option<BorrowedFd<'a>>,
     pub is_ahead: bool,
     pub reuse: Reuse<'a>,
-    /// Init is born in it, as it is in its pid namespace.
-    pub _network: FreshNetwork,
 }
 
 /// Puts up every wall that the whole sandbox shares, and returns its writable tmpfs. A sandbox that is
@@ -48,6 +45,7 @@ pub(super) fn build(setup: &Setup<'_>, launcher: &Channel) -> Result<(OwnedFd, O
         setup.is_ahead.then(|| mounts::settings(&scratch)).transpose().doing("open the disk's settings")?;
     namespaces::private_ipc_and_names()?;
     rules.grant_message_queues()?;
+    namespaces::enter_network(launcher)?;
     // The guest's user namespace owns none of its other namespaces.
     identity::become_guest(setup.host_uid)?;
     if setup.host_uid.is_none() {
@@ -124,6 +122,7 @@ impl<'a> Init<'a> {
                 match message {
                     ToInit::Start { id, role, limits } => self.start(id, role, limits, fds)?,
                     ToInit::Signal { id, signal } => self.signal(id, signal),
+                    ToInit::Network => return Err(io::ErrorKind::InvalidData.into()),
                 }
             }
         }

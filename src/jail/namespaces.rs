@@ -1,5 +1,6 @@
 //! The namespaces that need no more than a call, and the reasons why a host refuses any of them.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -9,6 +10,8 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketType};
 
 use super::switch::{Wall, is_off};
+use crate::error::Context;
+use crate::wire::{Channel, Received, ToInit};
 use crate::{Error, Layer, Result};
 
 /// A copy of the host's mounts in which nothing that init does shows on the host, or the reverse.
@@ -39,8 +42,18 @@ pub(super) fn private_ipc_and_names() -> Result<()> {
     rustix::system::setdomainname(b"(none)").map_err(refused)
 }
 
-/// The launcher's own network, which has nothing in it but loopback. Making one is the slowest step of all, so
-/// the launcher makes it ahead, and the next init is born in it.
+/// Init waits here for the network that the launcher has made meanwhile.
+pub(super) fn enter_network(launcher: &Channel) -> Result<()> {
+    match launcher.receive().doing("hear from the launcher")? {
+        Some(Received { message: ToInit::Network, ref fds }) if let [network] = &fds[..] => {
+            setns(network, CloneFlags::CLONE_NEWNET).map_err(refused)
+        }
+        _ => Err(Error::internal("enter the network", "the launcher sent none")),
+    }
+}
+
+/// The launcher's own network, which has nothing in it but loopback and goes to the next init. Making one is the
+/// slowest step of all, so the launcher does it when it is idle, and the first time while init builds the root.
 #[derive(Default)]
 pub(super) struct Network {
     is_unused: bool,
@@ -57,9 +70,19 @@ impl Network {
         *self = Self { is_unused: private_network().is_ok(), has_tried: true };
     }
 
-    /// The next child of the launcher is then in a network that no sandbox has had.
-    pub fn take(&mut self) -> Result<FreshNetwork> {
-        if std::mem::take(self).is_unused { Ok(()) } else { private_network() }.map(FreshNetwork)
+    /// Afterwards the launcher is in a network that no sandbox has had.
+    pub fn renew(&mut self) -> Result<()> {
+        if !self.is_unused {
+            private_network()?;
+            self.is_unused = true;
+        }
+        Ok(())
+    }
+
+    pub fn take(&mut self) -> Result<File> {
+        self.renew()?;
+        *self = Self::default();
+        File::open("/proc/self/ns/net").map_err(refused)
     }
 }
 
@@ -70,9 +93,6 @@ fn private_network() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET).map_err(refused)?;
     raise_loopback().map_err(refused)
 }
-
-/// No init can be set up without one.
-pub(super) struct FreshNetwork(());
 
 fn raise_loopback() -> io::Result<()> {
     /// The kernel's `struct ifreq`, with its flags member.

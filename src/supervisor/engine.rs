@@ -10,7 +10,7 @@ use super::child::Wires;
 use super::launcher::Launcher;
 use super::planner::{Design, Planner};
 use super::pool::{Keeper, Loan};
-use super::{Builder, Pool, PoolStats, Sandbox, job};
+use super::{Builder, Child, Pool, PoolStats, Sandbox, job};
 use crate::error::Context;
 use crate::language::Languages;
 use crate::packages::{Installer, Owner};
@@ -83,13 +83,20 @@ impl Stockade {
         job::run(&sandbox, task, Wires { is_last: true, ..Wires::default() }).await
     }
 
+    /// As [`run`](Self::run), with the output as events and the input open. The sandbox ends with the task.
+    pub async fn spawn(&self, policy: &Policy, task: impl Into<Task>) -> Result<Child> {
+        let task = task.into();
+        let (sandbox, _loan) = self.create_for(policy, &task).await?;
+        Child::start(sandbox, task).await
+    }
+
     /// A sandbox for many commands, with the toolchain of every installed language.
     pub async fn sandbox(&self, policy: &Policy) -> Result<Sandbox> {
         self.create(&self.engine.planner.for_workspace(policy)?).await?.built().await
     }
 
     /// The sandbox that [`run`](Self::run) would make for `task`, for a caller that also wants to add
-    /// files, stream the output or take files out. It has only the toolchains that the task and the
+    /// files or take files out. It has only the toolchains that the task and the
     /// policy name, and a program's sources go into `/workspace`.
     pub async fn sandbox_for(&self, policy: &Policy, task: &Task) -> Result<Sandbox> {
         match self.create_for(policy, task).await? {

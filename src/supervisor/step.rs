@@ -87,7 +87,8 @@ async fn attend(
     if let Some(master) = &terminal {
         ends = Ends::terminal(master).doing("relay the terminal")?;
     }
-    wires.started.take().map(|started| started.send(()));
+    // One that died before it was confined may stand for an error, such as a sandbox that could not be built.
+    wires.started.take_if(|_| process.is_confined).map(|started| started.send(()));
     let (input, events) = match stage {
         Stage::Run => (std::mem::take(&mut wires.input), wires.events.clone()),
         _ => (Input::Empty, None),
@@ -103,12 +104,15 @@ async fn attend(
     };
     let mut was_cancelled = false;
     let ending = tokio::select! {
+        biased;
         ending = process.ending() => ending,
+        // Before the input, which must not overtake a resize.
+        never = obey(process, terminal.as_ref(), wires, &mut was_cancelled) => never,
         never = feed => never,
         never = relay(process, &mut pump, limits) => never,
-        never = obey(process, terminal.as_ref(), wires, &mut was_cancelled) => never,
-    };
-    Ok((ending?, pump.finish().await, was_cancelled))
+    }?;
+    wires.started.take().map(|started| started.send(()));
+    Ok((ending, pump.finish().await, was_cancelled))
 }
 
 /// Moves the output, and kills at an output limit that says so. It never returns.

@@ -98,6 +98,10 @@ impl Inlet {
             Input::Bytes(bytes) => write_all(&writer, &bytes).await?,
             Input::Stream(mut chunks) => {
                 while let Some(bytes) = chunks.recv().await {
+                    if self.reader.is_none() {
+                        // A terminal's resize that was asked for earlier gets its turn first.
+                        tokio::task::yield_now().await;
+                    }
                     write_all(&writer, &bytes).await?;
                 }
             }

@@ -181,6 +181,8 @@ impl Counters {
 /// Launcher to init.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToInit {
+    /// Comes first and once, with the network namespace.
+    Network,
     /// Comes with the job socket, then the descriptors that lead into the command's cgroup.
     Start {
         id: u64,

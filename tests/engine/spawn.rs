@@ -19,6 +19,31 @@ async fn hear(child: &mut Child) -> (&'static str, String) {
 }
 
 #[tokio::test]
+async fn a_task_can_be_spawned_in_a_sandbox_that_ends_with_it() {
+    let (stockade, sleeper) = (support::stockade().await, Sleeper::new());
+    let mut child = stockade.spawn(&policy(), sh(&format!("{sleeper} & read a; echo $a"))).await.unwrap();
+    tell(&child, "one\n").await;
+    assert_eq!(hear(&mut child).await, ("out", "one\n".into()));
+    assert_prints(&child.wait().await.unwrap(), "one\n");
+    assert_eq!(sleeper.count(), 0);
+
+    let missing = stockade.spawn(&policy(), Command::new("absent")).await.unwrap_err();
+    assert_eq!(missing.code(), ErrorCode::ProgramNotFound);
+}
+
+#[tokio::test]
+async fn a_build_that_fails_gives_its_own_error_to_a_task_that_was_sent_meanwhile() {
+    let (stockade, policy) = (support::stockade().await, policy().read_at("/usr", "/usr/absent"));
+    // The task reaches the launcher before, during or after the failure.
+    for _ in 0..20 {
+        let (run, spawn) = tokio::join!(stockade.run(&policy, sh("")), stockade.spawn(&policy, sh("")));
+        for error in [run.unwrap_err(), spawn.unwrap_err()] {
+            assert_eq!(error.code(), ErrorCode::InvalidPolicy, "{error}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn events_come_live_and_the_result_has_them_too() {
     let mut child = spawn(sh("read a; echo $a; read b; echo $b >&2; cat; echo end")).await;
     tell(&child, "one\n").await;

@@ -26,6 +26,16 @@ async fn a_resize_reaches_the_program() {
     assert_prints(&child.wait().await.unwrap(), "ready\r\n50 132\r\n");
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn input_never_overtakes_a_resize() {
+    let mut child = spawn(sh("while read line; do stty size; done")).await;
+    for rows in 1..40 {
+        child.resize(rows, 99);
+        tell(&child, "\n").await;
+        expect(&mut child, &format!("\n{rows} 99")).await;
+    }
+}
+
 #[tokio::test]
 async fn a_resize_while_compiling_reaches_the_program() {
     let code = "#include <stdlib.h>\nint main(void) { return system(\"read line; stty size\"); }";

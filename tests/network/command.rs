@@ -28,6 +28,24 @@ fn a_refusal_says_why_and_which_option_would_allow_it() {
 }
 
 #[test]
+fn a_failure_to_reach_the_hosts_loopback_says_what_is_missing() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let host = listener.local_addr().unwrap().to_string();
+    let fetch = |options: &[&str]| {
+        let mut command = Caller::new().command("exec");
+        finish(command.args(options).args(["--allow-host", &host, "--", "curl", "-sf", &host]))
+    };
+    let hint = "--env no_proxy= --env NO_PROXY=";
+    let (code, _, stderr) = fetch(&[]);
+    assert!(code == 7 && stderr.contains(hint), "{stderr}");
+    // It hangs up, so curl fails again, and this time the hint would be wrong.
+    let server = std::thread::spawn(move || listener.accept().is_ok());
+    let (code, _, stderr) = fetch(&Vec::from_iter(hint.split(' ')));
+    assert!(![0, 7].contains(&code) && !stderr.contains(hint), "{code} {stderr}");
+    assert!(server.join().unwrap());
+}
+
+#[test]
 fn it_works_without_root() {
     let Some(cgroup) = support::cgroup::Cgroup::new() else { return };
     let server = Server::http("");

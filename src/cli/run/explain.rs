@@ -3,12 +3,29 @@
 use serde_json::json;
 use stockade::{ExecOutput, Note, Policy, Stage, Status};
 
+use super::Options;
 use crate::options::option_for;
 
 pub fn notes(out: &ExecOutput, policy: &Policy, is_all_streamed: bool) -> Vec<String> {
     let is_whole = is_all_streamed && out.stage == Stage::Run && out.status != Status::OutputLimit;
     let notes = out.notes(policy).into_iter();
     notes.filter(|note| !(is_whole && note.key == Some("output"))).map(with_remedy).collect()
+}
+
+/// A client takes the host's loopback for the sandbox's own, so the proxy has no refusal to report.
+pub fn bypass(out: &ExecOutput, Options { policy, env, .. }: &Options) -> Option<&'static str> {
+    let is_bypassed = |host: &String| {
+        let bare = host.rsplit_once(':').map_or(host.as_str(), |(bare, _port)| bare);
+        [host, bare].iter().any(|host| ["localhost", "127.0.0.1", "::1", "[::1]"].contains(host))
+    };
+    // A policy's file may have set it too.
+    let may_be_set = policy.policy.is_some()
+        || env
+            .iter()
+            .any(|variable| variable.as_encoded_bytes().to_ascii_lowercase().starts_with(b"no_proxy="));
+    let has_failed = out.status == Status::Exited && out.stage == Stage::Run && !out.success();
+    (has_failed && !may_be_set && policy.allow_host.iter().any(is_bypassed))
+        .then_some("loopback is the sandbox's own. To reach the host's, add --env no_proxy= --env NO_PROXY=")
 }
 
 fn with_remedy(Note { text, key, stage, .. }: Note) -> String {

@@ -11,7 +11,8 @@ use super::{Options, explain, input, progress};
 use crate::console::{self, FAILED, Stream};
 
 struct Started {
-    sandbox: Sandbox,
+    /// Only if files go in or out.
+    sandbox: Option<Sandbox>,
     child: Child,
     raw: Option<Raw>,
 }
@@ -68,12 +69,18 @@ fn shown(options: &Options, policy: &Policy) -> Shown {
 }
 
 async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &Options) -> Result<Started> {
-    let manifest = files::manifest(&options.file)?;
-    let sandbox = progress::during(&options.package, stockade.sandbox_for(policy, &task)).await?;
-    sandbox.seed(&manifest).await?;
-    // Last, so that a request that is refused leaves no folder behind.
-    options.out.iter().try_for_each(|folder| sandbox.prepare_export(folder)).map_err(files::about_out)?;
-    let mut child = sandbox.spawn(task).await?;
+    let (sandbox, mut child) = if options.file.is_empty() && options.out.is_none() {
+        // Sooner, because the start overlaps the building.
+        (None, progress::during(&options.package, stockade.spawn(policy, task)).await?)
+    } else {
+        let manifest = files::manifest(&options.file)?;
+        let sandbox = progress::during(&options.package, stockade.sandbox_for(policy, &task)).await?;
+        sandbox.seed(&manifest).await?;
+        // Last, so that a request that is refused leaves no folder behind.
+        options.out.iter().try_for_each(|folder| sandbox.prepare_export(folder)).map_err(files::about_out)?;
+        let child = sandbox.spawn(task).await?;
+        (Some(sandbox), child)
+    };
     let raw = options.is_interactive().then(Raw::enter).transpose()?;
     child.stdin.take().map(|guest| input::pass_through(guest, raw.is_some())).transpose()?;
     Ok(Started { sandbox, child, raw })
@@ -97,9 +104,10 @@ async fn attend(
     }
     if signals.status().is_none() && printer.failure().is_none() {
         explain::notes(&out, policy, shown == Shown::All).iter().for_each(|note| printer.say(note));
+        explain::bypass(&out, options).into_iter().for_each(|note| printer.say(note));
     }
-    let exported = match &options.out {
-        Some(folder) => tokio::select! {
+    let exported = match options.out.as_ref().zip(sandbox) {
+        Some((folder, sandbox)) => tokio::select! {
             exported = sandbox.export(folder) => exported.map(drop).map_err(files::about_out),
             () = signals.next() => Err(interrupted("while the files were copied out")),
         },

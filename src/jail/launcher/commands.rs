@@ -6,8 +6,8 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use super::sandboxes::tell;
 use super::{Launcher, PATIENCE, RETRY, Source, reply};
-use crate::error::Context;
 use crate::jail::cgroup::cores;
 use crate::wire::{
     Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, Open, Pace, Steer, ToInit,
@@ -78,9 +78,8 @@ impl Launcher {
     }
 
     fn start(&self, id: u64, command: &Command, request: &Open, job: OwnedFd) -> Result<()> {
-        let sandbox = self.sandboxes.get(&command.sandbox);
-        let (sandbox, init) =
-            sandbox.and_then(|sandbox| Some((sandbox, sandbox.init()?))).ok_or_else(Error::stopped)?;
+        let sandbox = self.sandboxes.get(&command.sandbox).ok_or_else(Error::stopped)?;
+        let init = sandbox.init().ok_or_else(|| sandbox.failure.clone().unwrap_or_else(Error::stopped))?;
         if !request.limits.is_within(sandbox.bounds(request.role))
             || request.pace == Pace::Ahead && !sandbox.is_ahead
         {
@@ -99,8 +98,7 @@ impl Launcher {
             None => Vec::new(),
         };
         let fds: Vec<_> = [&job].into_iter().chain(&entrances).map(AsFd::as_fd).collect();
-        init.send(&ToInit::Start { id, role: request.role, limits: request.limits }, &fds)
-            .doing("reach the sandbox")
+        tell(init, &ToInit::Start { id, role: request.role, limits: request.limits }, &fds)
     }
 
     /// A command that was asked for while its sandbox was being built does not pay for that time.

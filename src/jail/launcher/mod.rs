@@ -165,7 +165,6 @@ impl Launcher {
         self.watcher.add(supervisor, Source::Supervisor, 0)?;
         let mut events = [MaybeUninit::uninit(); 64];
         let mut supervised = true;
-        self.network.prepare();
         loop {
             let sweep = self.cgroups.as_mut().and_then(Cgroups::sweep);
             let due = self.alarms.take_due();

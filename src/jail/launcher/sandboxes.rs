@@ -1,7 +1,7 @@
 //! A sandbox's life in the launcher: created, running, killed, reaped, removed.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use crate::jail::root::{Reuse, Template};
 use crate::jail::switch::{Wall, is_off};
 use crate::jail::{namespaces, process};
 use crate::wire::{
-    Bounds, Channel, FromInit, KillReason, MAX_WAIT, Node, Plan, Received, Role, Terms, ToSandbox,
+    Bounds, Channel, FromInit, KillReason, MAX_WAIT, Node, Plan, Received, Role, Terms, ToInit, ToSandbox,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -100,6 +100,14 @@ impl Sandbox {
     }
 }
 
+/// An init that has died is no error here: its last words say why, and go to all who wait.
+pub(super) fn tell(init: &Channel, message: &ToInit, fds: &[BorrowedFd<'_>]) -> Result<()> {
+    match init.send(message, fds) {
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => Ok(()),
+        sent => sent.doing("reach the sandbox"),
+    }
+}
+
 impl Launcher {
     pub(super) fn create(&mut self, plan: &Plan, group: Option<u64>, is_ahead: bool, owner: Channel) {
         if let Err(error) = self.allowed.check(plan) {
@@ -140,6 +148,10 @@ impl Launcher {
         if let Privilege::Root(uids) = &mut self.privilege {
             sandbox.host_uid = Some(uids.take()?);
         }
+        // Init and its socket begin in the launcher's network. That may be the host's, but not another guest's.
+        if self.count > 1 {
+            self.network.renew()?;
+        }
         let birthplace = match &mut self.cgroups {
             Some(cgroups) => cgroups.prepare_init(&sandbox.cgroup, sandbox.host_uid)?,
             None => None,
@@ -150,7 +162,6 @@ impl Launcher {
         let reuse = if may_reuse { self.templates.reuse(&plan.nodes) } else { Reuse::Never };
         let setup = Setup {
             reuse,
-            _network: self.network.take()?,
             plan,
             host: self.host,
             host_uid: sandbox.host_uid,
@@ -170,6 +181,7 @@ impl Launcher {
         init.pidfd = Some(pidfd);
         self.watcher.add(&init.mail, Source::InitMail, id)?;
         self.watcher.add(&sandbox.owner, Source::Sandbox, id)?;
+        tell(&init.mail, &ToInit::Network, &[self.network.take()?.as_fd()])?;
         self.cgroups
             .as_ref()
             .map_or(Ok(()), |cgroups| cgroups.prepare_guest(&sandbox.cgroup, plan.terms.memory))

@@ -102,7 +102,7 @@ async fn converse(caller: &Caller, live: &Use, socket: WebSocket) -> Option<()> 
     });
 
     let room = Semaphore::new(BACKLOG);
-    let ((input, inputs), (order, mut orders)) = (mpsc::unbounded_channel(), mpsc::channel(16));
+    let ((input, inputs), (order, mut orders)) = (mpsc::unbounded_channel(), mpsc::channel(1));
     let job = async {
         let started = async {
             let (plan, encoding) = planned?;
@@ -132,7 +132,7 @@ async fn converse(caller: &Caller, live: &Use, socket: WebSocket) -> Option<()> 
     tell(&mut sink, &last).await?;
     sink.send(Message::Close(Some(CloseFrame { code: close_code::NORMAL, reason: "".into() }))).await.ok()?;
     // Closing with input unread would reset the connection, and could lose the result.
-    timeout(PING, async { while let Some(Ok(_)) = source.next().await {} }).await.ok()
+    timeout(patience, async { while let Some(Ok(_)) = source.next().await {} }).await.ok()
 }
 
 /// For a job that waits in the queue, where nothing else is written.
@@ -158,6 +158,8 @@ async fn listen<'a>(
     loop {
         match (hear(source).await?, &input) {
             (Ok(Order::Stdin(bytes)), Some(input)) => {
+                // Input must not overtake a resize, and there is room once that has been carried out.
+                drop(orders.reserve().await);
                 // Even an empty piece takes room in the queue.
                 let permit = room.acquire_many(u32::try_from(bytes.len() + 64).ok()?).await.ok()?;
                 let _ = input.send((bytes, permit));

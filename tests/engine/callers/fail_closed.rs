@@ -77,7 +77,7 @@ fn without_any_step_of_the_root_nothing_runs() {
 #[test]
 fn without_any_step_of_the_namespaces_nothing_runs() {
     let Some(wrapper) = Wrapper::new() else { return };
-    for call in [libc::SYS_unshare, libc::SYS_mount, libc::SYS_sethostname] {
+    for call in [libc::SYS_unshare, libc::SYS_setns, libc::SYS_mount, libc::SYS_sethostname] {
         wrapper.assert_refused(call, ENOSYS, "namespaces", "user namespaces");
     }
 }
