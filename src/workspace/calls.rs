@@ -15,8 +15,8 @@ use super::manifest::{Manifest, Piece, Step};
 use super::stream::{BUFFER, Fault};
 use super::{MAX_ENTRIES, MAX_READ, export, names};
 use crate::error::Context;
-use crate::wire::decode;
 use crate::wire::files::{Call, Facts, Mark, frame};
+use crate::wire::{GRACE, decode};
 use crate::{Result, Sandbox};
 
 /// File calls run inside the sandbox with the guest's permissions. A path is relative to
@@ -150,7 +150,18 @@ impl Sandbox {
         F: Future<Output = Result<T, Fault>>,
     {
         let (ours, theirs) = socket_pair()?;
-        match tokio::join!(self.work(call, theirs), talk(ours)) {
+        let failed = tokio::sync::Notify::new();
+        let work = async { self.work(call, theirs).await.inspect_err(|_| failed.notify_one()) };
+        let talk = async {
+            tokio::select! {
+                talked = talk(ours) => talked,
+                // A process that is stuck in the kernel never closes the other end.
+                () = async { failed.notified().await; tokio::time::sleep(GRACE).await } => {
+                    Err(Fault::Stream(io::ErrorKind::TimedOut.into()))
+                }
+            }
+        };
+        match tokio::join!(work, talk) {
             // The end that failed first closed the stream, which is all that the other end saw.
             (_, Err(Fault::Here(error))) | (Err(error), _) => Err(error),
             (Ok(()), talked) => Ok(talked?),

@@ -31,6 +31,19 @@ fn a_websocket_carries_input_a_terminal_and_signals() {
 }
 
 #[test]
+fn a_client_that_is_behind_with_the_output_can_still_resize_and_type() {
+    let server = start(&both(""));
+    let acme = server.client("acme");
+    let sandbox = acme.sandbox(json!({}));
+    let job = sh("head -c 64M /dev/zero & sleep 1; echo yes > full; read line; stty size > heard; wait");
+    let mut shell = acme.attach(&sandbox).start(with(job, json!({"terminal": {"rows": 10, "columns": 20}})));
+    let until = |file| acme.exec(&sandbox, sh(&format!("until grep -s . {file}; do sleep 0.02; done")));
+    until("full").stdout();
+    shell.say("resize", json!({"rows": 30, "columns": 40})).say("stdin", json!({"data": "\n"}));
+    assert_eq!(until("heard").stdout(), "30 40\n");
+}
+
+#[test]
 fn a_bad_message_is_rejected_by_name_and_the_command_goes_on() {
     let server = start(&both(""));
     let acme = server.client("acme");

@@ -269,7 +269,8 @@ impl Launcher {
 
     /// Reaps an init that has exited. By then no process of the sandbox is left.
     pub(super) fn bury(&mut self, id: u64) {
-        // Its last words may explain its death.
+        // Its last words may explain its death, and the offer of a template may stand before them.
+        self.hear_init(id);
         self.hear_init(id);
         self.destroy(id, Some(Error::internal("go on", "the sandbox's init process died")));
         let Some(init) = self.sandboxes.get_mut(&id).and_then(|sandbox| sandbox.init.take()) else { return };

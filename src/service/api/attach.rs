@@ -1,6 +1,7 @@
 //! A command over a WebSocket, with its input, its terminal and its signals.
 
 use std::future::pending;
+use std::pin::pin;
 use std::time::Duration;
 
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
@@ -190,22 +191,51 @@ async fn relay(
     encoding: Encoding,
 ) -> Option<()> {
     let mut ping = tokio::time::interval_at(tokio::time::Instant::now() + PING, PING);
+    let mut rejected = None;
     loop {
-        let notice = tokio::select! {
-            event = running.child.next_event() => match event {
-                Some(event) => Notice::of(&event, encoding),
-                None => return Some(()),
+        // With no notice, a ping is due.
+        let notice = match rejected.take() {
+            Some(error) => Some(Notice::Rejected { error }),
+            None => tokio::select! {
+                event = running.child.next_event() => {
+                    let Some(event) = event else { return Some(()) };
+                    let Some(notice) = Notice::of(&event, encoding) else { continue };
+                    Some(notice)
+                }
+                Some(order) = orders.recv() => {
+                    rejected = order.and_then(|order| obey(running, order)).err();
+                    continue;
+                }
+                _ = ping.tick() => None,
             },
-            Some(order) = orders.recv() => {
-                order.and_then(|order| obey(running, order)).err().map(|error| Notice::Rejected { error })
-            }
-            _ = ping.tick() => sink.send(Message::Ping(Default::default())).await.map(|()| None).ok()?,
         };
-        if let Some(notice) = notice {
-            running.caller().pace(&notice).await;
-            tell(sink, &notice).await?;
+        let mut sending = pin!(async {
+            let Some(notice) = &notice else {
+                return sink.send(Message::Ping(Default::default())).await.ok();
+            };
+            running.caller().pace(notice).await;
+            tell(sink, notice).await
+        });
+        // A client that is behind with the output can still give orders, and the input after them.
+        tokio::select! {
+            biased;
+            sent = &mut sending => sent?,
+            error = obey_all(running, orders) => {
+                rejected = Some(error);
+                sending.await?;
+            }
         }
     }
+}
+
+/// Returns at the first that is rejected.
+async fn obey_all(running: &Running, orders: &mut mpsc::Receiver<Reply<Order>>) -> Failure {
+    while let Some(order) = orders.recv().await {
+        if let Err(error) = order.and_then(|order| obey(running, order)) {
+            return error;
+        }
+    }
+    pending().await
 }
 
 fn obey(running: &Running, order: Order) -> Reply<()> {
