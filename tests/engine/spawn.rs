@@ -21,7 +21,7 @@ async fn hear(child: &mut Child) -> (&'static str, String) {
 #[tokio::test]
 async fn a_task_can_be_spawned_in_a_sandbox_that_ends_with_it() {
     let (stockade, sleeper) = (support::stockade().await, Sleeper::new());
-    let mut child = stockade.spawn(&policy(), sh(&format!("{sleeper} & read a; echo $a"))).await.unwrap();
+    let mut child = stockade.spawn(&policy(), sh(format!("{sleeper} & read a; echo $a"))).await.unwrap();
     tell(&child, "one\n").await;
     assert_eq!(hear(&mut child).await, ("out", "one\n".into()));
     assert_prints(&child.wait().await.unwrap(), "one\n");

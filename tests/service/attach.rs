@@ -37,7 +37,7 @@ fn a_client_that_is_behind_with_the_output_can_still_resize_and_type() {
     let sandbox = acme.sandbox(json!({}));
     let job = sh("head -c 64M /dev/zero & sleep 1; echo yes > full; read line; stty size > heard; wait");
     let mut shell = acme.attach(&sandbox).start(with(job, json!({"terminal": {"rows": 10, "columns": 20}})));
-    let until = |file| acme.exec(&sandbox, sh(&format!("until grep -s . {file}; do sleep 0.02; done")));
+    let until = |file| acme.exec(&sandbox, sh(format!("until grep -s . {file}; do sleep 0.02; done")));
     until("full").stdout();
     shell.say("resize", json!({"rows": 30, "columns": 40})).say("stdin", json!({"data": "\n"}));
     assert_eq!(until("heard").stdout(), "30 40\n");
