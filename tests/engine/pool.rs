@@ -211,6 +211,13 @@ async fn a_launcher_that_died_is_replaced_and_the_pool_fills_again() {
     stockade.prepare(&policy(), sh("")).await.unwrap();
     process::signal(process::launcher(), rustix::process::Signal::KILL);
     stockade.stopped().await;
+    // The pool meets the dead launcher before a request has replaced it.
+    while stockade.prepare(&policy(), sh("")).await.is_ok() {}
+    assert_prints(&stockade.sandbox(&policy()).await.unwrap().exec(sh("echo new")).await.unwrap(), "new\n");
+    until("the pool has tried again", || stockade.pool_stats().ready > 0).await;
+
+    process::signal(process::launcher(), rustix::process::Signal::KILL);
+    stockade.stopped().await;
     assert_prints(&stockade.run(&policy(), sh("echo cold")).await.unwrap(), "cold\n");
     until("the pool has refilled", || stockade.pool_stats().ready > 0).await;
     assert_prints(&from_pool(&stockade, &policy(), sh(""), sh("echo warm")).await, "warm\n");

@@ -95,14 +95,13 @@ async fn input_that_is_never_read_holds_nothing_up() {
 
 #[tokio::test]
 async fn a_signal_can_be_handled_or_fatal() {
-    let mut child = spawn(sh("trap 'echo caught' USR1; echo ready; while :; do read line; done")).await;
+    // It spins, because a shell that gets the signal just before a read runs the trap only after it.
+    let mut child = spawn(sh("trap 'echo caught' USR1; echo ready; while :; do :; done")).await;
     assert_eq!(hear(&mut child).await.1, "ready\n");
     for wrong in [0, -1, 65] {
         assert_eq!(child.signal(wrong).unwrap_err().code(), ErrorCode::InvalidRequest);
     }
     child.signal(libc::SIGUSR1).unwrap();
-    // A shell that was not yet reading runs the trap only after its read.
-    tell(&child, "\n").await;
     assert_eq!(hear(&mut child).await.1, "caught\n");
     child.signal(libc::SIGHUP).unwrap();
     let out = child.wait().await.unwrap();

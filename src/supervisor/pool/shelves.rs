@@ -13,6 +13,8 @@ use crate::{Error, Result};
 const MAX_AGE: Duration = Duration::from_secs(MAX_WAIT.as_secs() / 2);
 /// How long a kind whose build failed is left alone.
 const REST: Duration = Duration::from_secs(60);
+/// The same if the launcher had died, which a request may be replacing just then.
+const SHORT_REST: Duration = Duration::from_secs(1);
 const MAX_PER_SHELF: usize = 8;
 const MAX_SHELVES_PER_GROUP: usize = 16;
 
@@ -36,6 +38,13 @@ struct Shelf {
     wanted: usize,
     used: Instant,
     failure: Option<(Instant, Error)>,
+}
+
+impl Shelf {
+    /// A launcher that died is no fault of the order's, so that build is tried again unasked.
+    fn retry_at(&self) -> Option<Instant> {
+        self.failure.as_ref().filter(|(_, error)| *error == Error::stopped()).map(|(at, _)| *at + SHORT_REST)
+    }
 }
 
 impl Shelves {
@@ -68,11 +77,7 @@ impl Shelves {
     pub fn take(&mut self, orders: Vec<Order>, mounts: &[Identity]) -> (Option<Ready>, bool) {
         for order in orders {
             let shelf = self.shelf_for(&order);
-            // A launcher that died is no fault of the order's, and this request will replace it.
-            if shelf
-                .failure
-                .as_ref()
-                .is_some_and(|(at, error)| at.elapsed() < REST && *error != Error::stopped())
+            if shelf.retry_at().is_none() && shelf.failure.as_ref().is_some_and(|(at, _)| at.elapsed() < REST)
             {
                 continue;
             }
@@ -108,6 +113,9 @@ impl Shelves {
         self.shelves.retain(|shelf| shelf.is_building || now - shelf.used < idle);
         for shelf in &mut self.shelves {
             shelf.ready.retain(|ready| now - ready.since < MAX_AGE);
+            if shelf.retry_at().is_some_and(|at| at <= now) {
+                shelf.failure = None;
+            }
             shelf.wanted = shelf.wanted.min(if now - shelf.used < quiet { MAX_PER_SHELF } else { 1 });
         }
         let shares = self.shares();
@@ -125,7 +133,7 @@ impl Shelves {
         self.building += orders.len();
         let times = self.shelves.iter().flat_map(|shelf| {
             let oldest = shelf.ready.front().map(|ready| ready.since + MAX_AGE);
-            [shelf.used.checked_add(quiet), shelf.used.checked_add(idle), oldest]
+            [shelf.used.checked_add(quiet), shelf.used.checked_add(idle), oldest, shelf.retry_at()]
         });
         (orders, times.flatten().filter(|at| *at > now).min())
     }
