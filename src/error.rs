@@ -193,13 +193,6 @@ impl<T, E: fmt::Display> Context<T> for Result<T, E> {
     }
 }
 
-/// The candidate that is closest to a misspelled word.
-pub(crate) fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.chars().take(64).collect::<String>().to_lowercase();
-    let likeness = |candidate: &str| strsim::jaro_winkler(&word, candidate);
-    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
-}
-
 /// The start of a text that anyone may have chosen, as printable ASCII.
 pub(crate) fn excerpt(text: &str) -> String {
     /// Room for the longest host name and its port.

@@ -28,9 +28,9 @@ pub use program::Program;
 pub(crate) use program::Source;
 pub(crate) use recipe::{Place, Step};
 
-use crate::error::nearest;
 use crate::packages::{Manager, spec};
 use crate::policy::text;
+use crate::policy::written::{likeness, nearest};
 use crate::{Error, ErrorCode, Result};
 
 const BUILT_IN: &str = include_str!("../../policies/languages.toml");
@@ -167,7 +167,7 @@ impl Languages {
             let shown: String = name.chars().take(64).collect();
             let guess = nearest(name, all().map(Language::name));
             // Most unknown names are other languages, not slips.
-            let guess = guess.filter(|guess| strsim::jaro_winkler(&shown.to_lowercase(), guess) > 0.8);
+            let guess = guess.filter(|guess| likeness(name, guess) > 0.8);
             let hint = guess.map(|guess| format!(" Did you mean {guess:?}?")).unwrap_or_default();
             unavailable(format!("there is no language {shown:?}.{hint} {}", self.listing()))
         })

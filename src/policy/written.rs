@@ -63,10 +63,18 @@ pub(crate) fn line_at(text: &[u8], offset: usize) -> usize {
 
 /// The end of a sentence, with no guess if nothing is alike: `deny` is no slip for `allow_private`.
 pub(crate) fn did_you_mean(word: &str, known: &[&str]) -> String {
-    let word = String::from_iter(word.chars().take(64)).to_lowercase();
-    let scored = known.iter().map(|name| (strsim::jaro_winkler(&word, name), name));
-    let best = scored.filter(|(likeness, _)| *likeness >= 0.7).max_by(|a, b| a.0.total_cmp(&b.0));
-    best.map_or_else(|| ".".into(), |(_, name)| format!(": did you mean {name:?}?"))
+    let guess = nearest(word, known.iter().copied()).filter(|name| likeness(word, name) >= 0.7);
+    guess.map_or_else(|| ".".into(), |name| format!(": did you mean {name:?}?"))
+}
+
+/// The candidate that is most like `word`, however little.
+pub(crate) fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    candidates.into_iter().max_by(|a, b| likeness(word, a).total_cmp(&likeness(word, b)))
+}
+
+/// From 0 to 1. Only the start of `word` counts, since anyone may have chosen its length.
+pub(crate) fn likeness(word: &str, name: &str) -> f64 {
+    strsim::jaro_winkler(&String::from_iter(word.chars().take(64)).to_lowercase(), name)
 }
 
 /// Rewrites serde's "unknown field `a`, expected one of `b`, `c`".

@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use arch::Arch;
 use table::Table;
 
-use crate::error::nearest;
+use crate::policy::written::nearest;
 use crate::wire::Filter;
 use crate::{Error, Result};
 
