@@ -27,7 +27,7 @@ async fn a_resize_reaches_the_program() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn input_never_overtakes_a_resize() {
+async fn each_of_many_resizes_reaches_the_program() {
     let mut child = spawn(sh("while read line; do stty size; done")).await;
     for rows in 1..40 {
         child.resize(rows, 99);
