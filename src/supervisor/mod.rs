@@ -22,6 +22,7 @@ mod standby;
 mod step;
 mod streams;
 mod verdict;
+mod worker;
 
 pub use builder::Builder;
 pub use child::{Child, ChildStdin, Chunk, Event};

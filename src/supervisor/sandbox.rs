@@ -10,12 +10,12 @@ use super::planner::Design;
 use super::process::{Lines, Process};
 use super::programs::Programs;
 use super::standby::Standby;
-use super::{Child, Stockade, denials, job, mail};
+use super::{Child, Stockade, job, mail};
 use crate::egress::{Proxy, Visit};
 use crate::error::Context;
-use crate::wire::{Channel, Exit, Host, KillReason, Leash, Open, Pace, Plan, Role, ToSandbox, files};
+use crate::wire::{Bounds, Channel, Host, Leash, Open, Plan, ToSandbox};
 use crate::workspace::Notes;
-use crate::{Error, ErrorCode, ExecOutput, Policy, Result, Task};
+use crate::{Error, ExecOutput, Policy, Result, Task};
 
 /// A sandbox that keeps its files between commands. Cloning is cheap, and it stops with its last clone.
 #[derive(Debug, Clone)]
@@ -170,29 +170,6 @@ impl Sandbox {
         known.flatten().unwrap_or_else(Error::stopped)
     }
 
-    /// Has a worker in the sandbox serve one file call, whose data travels on `data`.
-    pub(crate) async fn work(&self, call: &files::Call, data: OwnedFd) -> Result<()> {
-        // An interpreter that has started would not see files that are meant for its start.
-        self.take_standby(|standby| standby.is_python());
-        let limits = self.0.plan.terms.worker_bounds;
-        let mut worker =
-            self.open(Open { role: Role::Worker, limits, pace: Pace::Once }, call, &[data]).await?;
-        let listener = worker.confined().await?;
-        let mut refusals = denials::Denials::default();
-        let ending = tokio::select! {
-            ending = async { worker.started().await.and(worker.ending().await) } => ending?,
-            error = refusals.serve(listener) => return Err(error),
-        };
-        let why = match (ending.exit, ending.killed_for) {
-            (Exit::Code(0), _) => return Ok(()),
-            (_, Some(KillReason::Asked | KillReason::Lifetime)) => return Err(self.failure()),
-            (_, Some(_)) => "it took more than 10 minutes",
-            _ if ending.counters.oom_kills > 0 => "the sandbox ran out of memory",
-            _ => "a command in the sandbox killed it",
-        };
-        Err(Error::new(ErrorCode::OverQuota, format!("the file call did not finish: {why}")))
-    }
-
     pub(crate) async fn install(&self, command: crate::Command) -> Result<ExecOutput> {
         job::install(self, command).await
     }
@@ -208,6 +185,10 @@ impl Sandbox {
 
     pub(crate) fn disk(&self) -> u64 {
         self.0.plan.terms.disk
+    }
+
+    pub(super) fn worker_bounds(&self) -> Bounds {
+        self.0.plan.terms.worker_bounds
     }
 
     pub(crate) fn notes(&self) -> &Notes {
@@ -235,7 +216,8 @@ impl Sandbox {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::{Bounds, Steer, Terms};
+    use crate::ErrorCode;
+    use crate::wire::{Pace, Role, Steer, Terms};
 
     #[tokio::test]
     async fn the_launcher_lets_nothing_be_claimed_twice_or_widened() {
