@@ -6,6 +6,7 @@ use std::process::Command;
 use crate::case::Case;
 use crate::generate::{GRAMMAR, case};
 use crate::guest::{load, saved_cases};
+use crate::oracle::memory::unreclaimable;
 use crate::shrink::shrink;
 use crate::tally::Tally;
 
@@ -85,6 +86,13 @@ async fn shrinking_keeps_only_what_the_failure_needs() {
 #[test]
 fn a_run_that_did_nothing_falls_short() {
     assert!(Tally::default().shortfall().is_some());
+}
+
+#[test]
+fn memory_is_unreclaimable_unless_it_is_free_or_a_cache() {
+    let meminfo = "MemTotal: 1000 kB\nMemFree: 500 kB\nCached: 300 kB\nSwapCached: 4 kB\nActive(file): 100 kB\n\
+        Inactive(file): 50 kB\nSwapTotal: 80 kB\nSwapFree: 70 kB\nShmem: 150 kB\nKReclaimable: 20 kB\n";
+    assert_eq!(unreclaimable(meminfo), 336 << 10);
 }
 
 #[test]

@@ -16,6 +16,7 @@
 
 mod files;
 mod inheritance;
+pub mod memory;
 mod processes;
 mod sockets;
 
