@@ -52,11 +52,16 @@ make_initramfs() {
 #
 # The settings were chosen by timing. Nehalem is the oldest CPU that numpy accepts, and clears memory
 # three times as fast as "max". Without random addresses, QEMU reuses its translation of a program.
+#
+# With a thread for each CPU, QEMU 7.2 can keep its translation of a breakpoint that the kernel has
+# already removed while patching a static key, and the kernel panics. `flip-static-key` shows it.
 start_machine() {
     local index=0 port here=${work//,/,,}
     local arguments=(
         console=ttyS0 loglevel=3 panic=-1 oops=panic no_timer_check tsc=reliable cryptomgr.notests
-        mitigations=off norandmaps init_on_alloc=0 "${boot[@]}"
+        mitigations=off norandmaps init_on_alloc=0
+        # Keeps the per-CPU free lists to a megabyte or so, because /proc/meminfo counts them as used.
+        sysctl.vm.percpu_pagelist_high_fraction=10000 "${boot[@]}"
     )
     local devices=(-device virtio-serial-pci)
     for port in stdout stderr status; do
@@ -68,7 +73,7 @@ start_machine() {
     # Mapped, so that a link, a device or a setuid file of the guest's is a plain file on the host.
     [[ -z $out ]] || devices+=(-virtfs "local,path=${out//,/,,},mount_tag=out,security_model=mapped-xattr,fmode=0644,dmode=0755")
     timeout --foreground --kill-after 5 "$timeout" setpriv --pdeathsig KILL qemu-system-x86_64 \
-        -accel tcg -cpu Nehalem -smp "$cpus" -m "$memory" -nic none -nodefaults -display none -no-reboot \
+        -accel tcg,thread=single -cpu Nehalem -smp "$cpus" -m "$memory" -nic none -nodefaults -display none -no-reboot \
         -smbios type=1,product=stockade-guest -serial "file:$work/console" \
         -kernel "$kernel/vmlinux" -initrd "$work/initramfs.cpio" -append "${arguments[*]}" \
         -drive "file=$here/disk,format=raw,if=virtio,cache=unsafe" \
