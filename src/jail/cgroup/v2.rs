@@ -36,6 +36,11 @@ impl Tree {
             path.pop();
         }
         let top = Folder::open(&path).map_err(refused)?;
+        if super::locate::is_undelegated_service(&path) {
+            // systemd would stop the service at a guest's first out-of-memory kill.
+            let cause = format!("{} belongs to a systemd service without Delegate=", path.display());
+            return Err(unavailable(cause, "set Delegate=yes in its unit"));
+        }
         let available = top.read(".", "cgroup.controllers").map_err(refused)?;
         let has = |controller| available.split_whitespace().any(|name| name == controller);
         if !has("memory") || !has("pids") {
