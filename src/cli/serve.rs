@@ -66,7 +66,8 @@ impl Engine {
 fn own_unit() -> Option<PathBuf> {
     std::env::var("SYSTEMD_EXEC_PID").ok().filter(|pid| *pid == std::process::id().to_string())?;
     let membership = std::fs::read_to_string("/proc/self/cgroup").ok()?;
-    Some(membership.trim_end().strip_prefix("0::")?.into())
+    // Any v1 hierarchy has a line before it.
+    membership.lines().find_map(|line| line.strip_prefix("0::")).map(PathBuf::from)
 }
 
 impl Keygen {

@@ -102,6 +102,42 @@ mod root {
     }
 
     #[test]
+    fn serve_refuses_a_unit_that_is_not_delegated() {
+        // The time limit ends a service that starts after all.
+        let service = "systemd-run --quiet --pipe --wait --collect --property=RuntimeMaxSec=60";
+        let out =
+            command(&Vec::from_iter(service.split(' ')), "serve --listen 127.0.0.1:0").output().unwrap();
+        let said = String::from_utf8_lossy(&out.stderr);
+        assert!(!out.status.success() && said.contains("set Delegate=yes"), "{out:?}");
+    }
+
+    #[test]
+    fn serve_stays_in_its_unit_beside_a_stray_v1_hierarchy() {
+        require_guest();
+        let stray = support::public_folder();
+        let mut mount = Command::new("mount");
+        assert!(
+            mount
+                .args(["-t", "cgroup", "-o", "none,name=stray", "none"])
+                .arg(stray.path())
+                .status()
+                .unwrap()
+                .success()
+        );
+        assert!(!read("/proc/self/cgroup").starts_with("0::"));
+
+        let service =
+            "systemd-run --quiet --collect --unit=stray --property=Type=notify --property=Delegate=yes";
+        let started =
+            command(&Vec::from_iter(service.split(' ')), "serve --listen 127.0.0.1:0").status().unwrap();
+        assert!(Command::new("umount").arg(stray.path()).status().unwrap().success() && started.success());
+        let front = systemctl(&["show", "--value", "--property=MainPID", "stray"]).parse().unwrap();
+        let launcher = cgroup_of(support::process::children(front)[0]);
+        systemctl(&["stop", "stray"]);
+        assert!(launcher.starts_with("/sys/fs/cgroup/system.slice/stray.service"), "{launcher:?}");
+    }
+
+    #[test]
     fn a_user_who_has_not_logged_in_is_told_how_to_get_a_manager() {
         let su = ["-i", "setpriv", "--reuid=tester", "--regid=tester", "--clear-groups"];
         assert_fails_closed(&su, "", "cgroup", &["systemd", "enable-linger"]);
