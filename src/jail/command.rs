@@ -147,8 +147,19 @@ fn not_run(program: &OsStr, cause: Errno) -> Report {
     let (code, why) = match cause {
         Errno::ENOMEM => return Report::OutOfMemory,
         Errno::ENOENT if program.as_bytes().contains(&b'/') && Path::new(program).exists() => {
-            (ErrorCode::NotExecutable, "its interpreter is not in the sandbox. Check its #! line")
+            let mut magic = [0; 4];
+            let read =
+                std::fs::File::open(program).and_then(|mut file| io::Read::read_exact(&mut file, &mut magic));
+            let why = match (read, &magic) {
+                (Ok(()), b"\x7fELF") => {
+                    "its ELF loader is not in the sandbox, as when it was built for another C library. \
+                     Mount the loader that `readelf -l` names with --ro, or link it statically"
+                }
+                _ => "its interpreter is not in the sandbox. Check its #! line",
+            };
+            (ErrorCode::NotExecutable, why)
         }
+        Errno::EMFILE | Errno::ENFILE => (ErrorCode::Internal, cause.desc()),
         Errno::ENOENT => (
             ErrorCode::ProgramNotFound,
             "not found in the sandbox. Check the name, or mount its folder with --ro",

@@ -160,3 +160,18 @@ libc.mq_send(queue, b'hi', 2, 0)
 print(libc.mq_receive(queue, text, 8192, None), text.value, libc.mq_unlink(b'/queue'))";
     crate::assert_prints(&crate::run(crate::python(code)).await, "2 b'hi' 0\n");
 }
+
+#[tokio::test]
+async fn a_missing_elf_loader_is_told_from_a_missing_interpreter() {
+    let sandbox = crate::support::stockade().await.sandbox(&crate::policy()).await.unwrap();
+    let build = "echo 'int main(void) {}' | cc -x c -o binary -Wl,--dynamic-linker=/lib/absent.so - &&
+        echo '#!/absent' > script && chmod +x script";
+    assert_prints(&sandbox.exec(sh(build)).await.unwrap(), "");
+    for (program, cause) in [("./binary", "ELF loader"), ("./script", "#! line")] {
+        let error = sandbox.exec(stockade::Command::new(program)).await.unwrap_err();
+        assert!(
+            error.code() == stockade::ErrorCode::NotExecutable && error.to_string().contains(cause),
+            "{error}"
+        );
+    }
+}
