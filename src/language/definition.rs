@@ -38,6 +38,7 @@ pub(super) struct Choice {
     pub version: Option<Vec<String>>,
     pub compile: Option<Vec<String>>,
     pub run: Vec<String>,
+    pub run_inline: Option<Vec<String>>,
     pub run_env: BTreeMap<String, String>,
 }
 
@@ -86,8 +87,12 @@ impl Choice {
         )?;
         demand(!self.run.is_empty(), "`run` needs a command, as in [\"{program}\", \"{entry}\"]")?;
         demand(
-            self.compile.iter().chain(&self.version).all(|command| !command.is_empty()),
-            "`compile` and `version` need a command, or can be left out",
+            self.compile
+                .iter()
+                .chain(&self.version)
+                .chain(&self.run_inline)
+                .all(|command| !command.is_empty()),
+            "`compile`, `version` and `run_inline` need a command, or can be left out",
         )?;
 
         // Each group of keys may use what the groups before it define.
@@ -103,7 +108,9 @@ impl Choice {
         )?;
         known.extend(OF_RECIPE);
         let steps = self.compile.iter().flatten().chain(&self.run);
-        template::check(steps.chain(self.run_env.values()).chain(files.values()), &known)
+        template::check(steps.chain(self.run_env.values()).chain(files.values()), &known)?;
+        known.push("code");
+        template::check(self.run_inline.iter().flatten(), &known)
     }
 }
 

@@ -15,6 +15,9 @@ use crate::wire::Bounds;
 use crate::workspace::Writable;
 use crate::{Error, Manifest, Result};
 
+/// The most code that goes in an argument. The kernel takes 128 KiB in one.
+const MAX_INLINE: usize = 100 << 10;
+
 /// Absolute guest folders for a program's own files and for what is built from them.
 #[derive(Debug, Clone)]
 pub(crate) struct Place {
@@ -32,6 +35,8 @@ pub(crate) struct Recipe {
     pub files: Manifest,
     pub compile: Option<Step>,
     pub run: Step,
+    /// A command line for `run` that holds the code itself, for a disk with no room for `files`.
+    pub inline: Option<Vec<OsString>>,
 }
 
 #[derive(Debug, Clone)]
@@ -109,7 +114,18 @@ impl Language {
         if place.sources != Path::new(crate::wire::WORKSPACE) {
             env.extend(self.definition.workspace_env.iter().map(|(name, value)| (name.into(), value.into())));
         }
-        Ok(Recipe { files, compile, run: Step { argv: values.argv(&choice.run), env } })
+        let run = Step { argv: values.argv(&choice.run), env };
+        let code = source.text().filter(|code| code.len() <= MAX_INLINE && !code.contains(&0));
+        let inline = choice.run_inline.as_ref().zip(code).map(|(argv, code)| {
+            let code = if self.definition.tidy {
+                tidied(code)
+            } else {
+                code.strip_prefix(BOM).unwrap_or(code).into()
+            };
+            values.set("code", OsString::from_vec(code));
+            values.argv(argv)
+        });
+        Ok(Recipe { files, compile, run, inline })
     }
 
     /// The step that would run `source` from `/workspace`, for an interpreter that can be started ahead.

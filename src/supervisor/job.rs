@@ -11,7 +11,7 @@ use crate::language::{Place, Source, Step, python};
 use crate::packages::Installed;
 use crate::task::{Options, Subject};
 use crate::wire::{Exec, Pace, WORKSPACE};
-use crate::{Command, Error, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
+use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Result<ExecOutput> {
     task.check()?;
@@ -77,31 +77,48 @@ async fn run_program(
         }
         compile = Some(Box::new(out));
     }
-    let files = compile.is_none().then_some(&recipe.files);
+    // Code that even an empty disk could not hold is over its limit.
+    let fits = |argv: &Vec<OsString>| argv.iter().all(|arg| arg.len() as u64 <= sandbox.disk());
+    let files =
+        compile.is_none().then(|| Files { manifest: recipe.files, inline: recipe.inline.filter(fits) });
     let out = run_stage(sandbox, recipe.run, files, options, limits, wires).await?;
     Ok(ExecOutput { compile, ..out })
+}
+
+/// What a program that is not compiled needs in place.
+struct Files {
+    manifest: Manifest,
+    /// The command line that does without them.
+    inline: Option<Vec<OsString>>,
 }
 
 /// The run stage, after putting `files` in place. It takes the process that was started ahead, if that will do.
 async fn run_stage(
     sandbox: &Sandbox,
     step: Step,
-    files: Option<&Manifest>,
+    files: Option<Files>,
     options: Options,
     limits: &Limits,
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
+    let own_args = ..step.argv.len();
     let mut exec = exec(sandbox.policy(), sandbox.environment(), step, options, limits);
     exec.terminal = exec.terminal.map(|size| wires.resized.unwrap_or(size));
-    let standby = match sandbox.take_standby(|_| true) {
+    let mut standby = match sandbox.take_standby(|_| true) {
         Some(standby) => standby.fitted(&exec, limits.bounds()).await,
         None => None,
     };
     // An interpreter can write its own script, which saves a worker. But an export would then take that for output.
     let writes_it = wires.is_last && standby.as_ref().is_some_and(Standby::is_python);
-    let script = files.filter(|_| writes_it).and_then(|files| python::lone_script(files, sandbox.disk()));
-    if let (Some(files), None) = (files, script) {
-        sandbox.seed(files).await?;
+    let script = files.as_ref().filter(|_| writes_it);
+    let script = script.and_then(|files| python::lone_script(&files.manifest, sandbox.disk()));
+    if let (Some(files), None) = (&files, script)
+        && let Err(error) = sandbox.seed(&files.manifest).await
+    {
+        // The code may be what frees a full disk.
+        let inline = files.inline.clone().filter(|_| error.code() == ErrorCode::TooLarge).ok_or(error)?;
+        exec.argv.splice(own_args, inline);
+        standby = None;
     }
     let visit = sandbox.visit();
     let launched = match standby {

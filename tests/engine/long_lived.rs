@@ -121,6 +121,29 @@ async fn a_programs_folder_that_cannot_be_removed_at_once_goes_later() {
 }
 
 #[tokio::test]
+async fn a_snippet_runs_on_a_full_disk_and_can_free_it() {
+    let sandbox = sandbox(policy().limits(Limits::new().disk(MIB))).await;
+    for fill in ["mkdir x; head -c 2M /dev/zero > x/big", "mkdir x; cd x; touch $(seq 2000)"] {
+        for (language, code) in [
+            ("bash", "\u{feff}rm -r x\r\necho $1\r\n"),
+            ("python", "\u{feff}import shutil, sys; shutil.rmtree('x'); print(sys.argv[1])"),
+            ("javascript", "require('fs').rmSync('x', {recursive: true}); console.log(process.argv[2])"),
+        ] {
+            assert_eq!(sandbox.exec(sh(fill)).await.unwrap().limits_hit, [Limit::Disk]);
+            // The way round gives no more room.
+            let out = sandbox.exec(Program::new("bash", "echo more > /run/stockade/$$.more")).await.unwrap();
+            assert!(out.stderr.text().contains("No space left"), "{out:#?}");
+            let long = Program::new("bash", "#".repeat(200 << 10));
+            assert_eq!(sandbox.exec(long).await.unwrap_err().code(), ErrorCode::TooLarge);
+
+            let out = sandbox.exec(Program::new(language, code).arg("--freed")).await.unwrap();
+            assert_prints(&out, "--freed\n");
+            assert_eq!(out.limits_hit, []);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_variable_can_be_left_out() {
     let command = sh("echo ${HOME-none} ${A-none} $LANG").env("A", "1").env_remove("A").env_remove("HOME");
     assert_prints(&crate::run(command.env_remove("LANG").env("LANG", "C")).await, "none none C\n");
