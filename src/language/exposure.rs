@@ -9,15 +9,30 @@ use rustix::io::Errno;
 
 use super::managers::{folder_in, setting, settings};
 use super::{pattern, unavailable};
-use crate::wire::{Access, Node, NodeKind};
+use crate::wire::{Access, HOME, Node, NodeKind, WORKSPACE};
 use crate::{Error, Result};
 
-/// What `policies/root.toml` gives every sandbox.
-const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives"];
+/// What `policies/root.toml` gives every sandbox whole. Of `/usr` it gives parts, and the plan adds no path twice.
+const SYSTEM: [&str; 6] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives"];
 
 /// Folders that may hold a `bin` and a `lib`, and much else besides.
-const SHARED: [&str; 7] = ["/", "/opt", "/root", "/srv", "/tmp", "/var", "/var/tmp"];
+const SHARED: [&str; 11] = [
+    "/",
+    "/opt",
+    "/root",
+    "/srv",
+    "/tmp",
+    "/usr",
+    "/usr/local",
+    "/usr/local/src",
+    "/usr/src",
+    "/var",
+    "/var/tmp",
+];
 const SHARED_NAMES: [&str; 3] = [".local", ".cargo", ".config"];
+
+/// Folders that the sandbox makes for itself, so that a host's link cannot take their place.
+const OWN: [&str; 8] = ["/etc", "/home", HOME, "/run", "/tmp", "/var", "/var/tmp", WORKSPACE];
 
 /// A venv can be made in a project's own folder, so only its parts are shown.
 const VENV_PARTS: [&str; 6] = ["pyvenv.cfg", "bin", "include", "lib", "lib64", "share"];
@@ -113,12 +128,26 @@ impl Exposure {
                 if followed > MAX_LINKS {
                     return Err(Error::file("resolve", path, Errno::LOOP));
                 }
+                self.note_link(real.clone(), target.clone(), &next);
                 next = target.join(next);
-                self.links.insert(real.clone(), target);
                 real.pop();
             }
             rest = next;
         }
+    }
+
+    /// Where `/home` is a link to `/var/home`, the sandbox gets `/home/ann` as a link to `/var/home/ann`. `rest` is
+    /// the part of the path that follows the link.
+    fn note_link(&mut self, mut at: PathBuf, mut target: PathBuf, rest: &Path) {
+        let mut names = rest.iter();
+        while OWN.iter().any(|own| at == Path::new(own)) {
+            let (Some(parent), Some(name)) = (at.parent(), names.next().filter(|name| *name != "..")) else {
+                return;
+            };
+            target = parent.join(target).join(name);
+            at.push(name);
+        }
+        self.links.insert(at, target);
     }
 }
 
@@ -147,6 +176,8 @@ fn is_shared(folder: &Path) -> bool {
     let home = folder_in("HOME").and_then(|home| fs::canonicalize(home).ok());
     home.is_some_and(|home| home.starts_with(folder))
         || folder.ancestors().take(2).any(|folder| folder.ends_with("home"))
+        || fs::canonicalize("/home")
+            .is_ok_and(|homes| folder.ancestors().take(2).any(|folder| folder == homes))
         || SHARED.iter().any(|shared| folder == Path::new(shared))
         || SHARED_NAMES.iter().any(|name| folder.ends_with(name))
 }

@@ -13,6 +13,7 @@ use crate::wire::{Access, HOME, Node, NodeKind, PROGRAMS, WORKSPACE};
 #[serde(deny_unknown_fields)]
 struct Data {
     read: Vec<String>,
+    hidden: Vec<PathBuf>,
     devices: Vec<String>,
     masked: Vec<String>,
     links: BTreeMap<String, String>,
@@ -32,7 +33,8 @@ pub(crate) fn survey() -> Result<Vec<Node>> {
     {
         nodes.push(node(at, NodeKind::Scratch { mode }));
     }
-    nodes.extend(data.read.iter().flat_map(|pattern| matches(pattern)).filter_map(read_only));
+    let read = data.read.iter().flat_map(|pattern| matches(pattern));
+    nodes.extend(read.flat_map(|path| without(path, &data.hidden)).filter_map(read_only));
     nodes.extend(data.devices.iter().filter(exists).map(|path| node(path, device(path))));
     nodes.extend(data.masked.iter().filter(exists).map(|path| node(path, device("/dev/null"))));
     nodes.extend(data.links.into_iter().map(|(at, target)| node(&at, NodeKind::Link(target.into()))));
@@ -49,6 +51,19 @@ fn matches(pattern: &str) -> Vec<PathBuf> {
         .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()))
         .map(|entry| entry.path())
         .collect()
+}
+
+/// `path`, or its entries one by one if something hidden is beneath it. A mask would take fewer mounts, but
+/// the kernel drops one when the host replaces the folder under it, and Landlock could not repeat it.
+fn without(path: PathBuf, hidden: &[PathBuf]) -> Vec<PathBuf> {
+    if hidden.contains(&path) {
+        return Vec::new();
+    }
+    if !hidden.iter().any(|folder| folder.starts_with(&path)) || path.is_symlink() {
+        return vec![path];
+    }
+    let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
+    entries.flat_map(|entry| without(entry.path(), hidden)).collect()
 }
 
 fn read_only(path: PathBuf) -> Option<Node> {

@@ -1,6 +1,7 @@
 //! `stockade doctor`: sets a sandbox up for real, then looks at each layer from inside it.
 
 mod probes;
+mod warnings;
 
 use clap::Args;
 use serde::Serialize;
@@ -25,6 +26,8 @@ pub struct Doctor {
 struct Report {
     ok: bool,
     layers: Vec<Finding>,
+    /// What this host does that no layer can prevent.
+    warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -86,6 +89,13 @@ async fn try_layers(builder: Builder, findings: &mut Vec<Finding>) -> Result<()>
 
 async fn probe_rest(stockade: &Stockade, findings: &mut Vec<Finding>) -> Result<()> {
     let sandbox = stockade.sandbox_for(&Policy::default(), &probes::shell("").into()).await?;
+    // A workspace has every toolchain, and the sandbox above has none.
+    if let Err(error) = stockade.sandbox(&Policy::default()).await {
+        let cause = format!("no sandbox with the installed toolchains can be built: {error}");
+        let fix =
+            "`stockade languages` shows which toolchain is at fault. Move it, or correct its definition";
+        findings.push(Finding::failed(Layer::Root, &cause, fix));
+    }
     for layer in LAYERS {
         if !is_known(findings, layer) {
             findings.push(match probes::probe(layer, &sandbox).await? {
@@ -118,7 +128,7 @@ impl Report {
             Some(index) => findings.swap_remove(index),
             None => Finding::new(layer, Health::Untried, "no sandbox could be made to try it in"),
         };
-        Self { ok, layers: LAYERS.map(take).into() }
+        Self { ok, layers: LAYERS.map(take).into(), warnings: warnings::all() }
     }
 
     fn text(&self) -> String {
@@ -134,6 +144,8 @@ impl Report {
         };
         let verdict =
             if self.ok { "This host can run sandboxes." } else { "Fix what failed, then try again." };
-        format!("{}\n{verdict}\n", self.layers.iter().map(lines).collect::<String>())
+        let warning = |text: &String| format!("\nWarning: {}\n", console::escape(text));
+        let warnings: String = self.warnings.iter().map(warning).collect();
+        format!("{}{warnings}\n{verdict}\n", self.layers.iter().map(lines).collect::<String>())
     }
 }

@@ -1,6 +1,7 @@
 //! Shows each layer in force from inside a sandbox. Every probe is harmless even if its layer is not.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
 use stockade::{CgroupVersion, Command, ExecOutput, Layer, Limit, Limits, Result, Sandbox, Status};
@@ -80,12 +81,13 @@ fn root(out: &ExecOutput) -> Verdict {
     let ours = std::fs::metadata("/").map_err(|cause| format!("cannot inspect the host's root: {cause}"))?;
     let is_ours = text.lines().next() == Some(&format!("{}:{}", ours.dev(), ours.ino()));
     require(!is_ours, "the guest has the host's root")?;
-    for place in ["/", "/usr"] {
-        let mut mounts = text.lines().map(|line| line.split(' ').collect::<Vec<_>>());
-        let options =
-            mounts.rfind(|fields| fields.get(1) == Some(&place)).and_then(|top| top.get(3).copied());
-        let is_read_only = options.is_some_and(|options| options.split(',').any(|option| option == "ro"));
-        require(is_read_only, format!("{place} is not read-only"))?;
+    let mounts = Vec::from_iter(text.lines().filter_map(|line| match Vec::from_iter(line.split(' '))[..] {
+        [_, place, _, options, ..] => Some((place, options.split(',').any(|option| option == "ro"))),
+        _ => None,
+    }));
+    require(mounts.iter().rfind(|(place, _)| *place == "/").is_some_and(|top| top.1), "/ is not read-only")?;
+    for (place, is_read_only) in mounts.iter().filter(|(place, _)| Path::new(place).starts_with("/usr")) {
+        require(*is_read_only, format!("{place} is not read-only"))?;
     }
     Ok("a root of its own, with / and /usr read-only".into())
 }
