@@ -153,15 +153,27 @@ pub(super) fn spare_namespace() -> Result<Holder> {
     Holder::new(CloneFlags::CLONE_NEWUSER, None).map_err(namespaces::refused)
 }
 
-/// A user namespace that maps a folder's owner to the sandbox's host uid, for an idmapped mount.
+/// A user namespace that maps a folder's owner and group to the sandbox's host uid, for an idmapped mount.
+///
+/// The kernel lets nobody write or remove a file whose group is unmapped, so the other groups map to themselves.
+/// The guest is in none of them and its own namespace has no name for them: it gains no access, and cannot
+/// give a file to one.
 pub(super) fn owner_mapping(
     holder: &Holder,
     proc: BorrowedFd<'_>,
-    owner: (u32, u32),
+    (owner, group): (u32, u32),
     host_uid: u32,
 ) -> io::Result<OwnedFd> {
-    for (map, id) in [("uid_map", owner.0), ("gid_map", owner.1)] {
-        rustix::io::write(holder.open(proc, map, OFlags::WRONLY)?, format!("{id} {host_uid} 1").as_bytes())?;
+    let known = read_map("gid_map").map_err(io::Error::other)?;
+    let mut others = Vec::from_iter(known.into_iter().map(|[first, _, count]| first..first + count));
+    for taken in [group, host_uid].map(u64::from) {
+        let split = |ids: Range<u64>| [ids.start..ids.end.min(taken), ids.start.max(taken + 1)..ids.end];
+        others = others.into_iter().flat_map(split).filter(|ids| !ids.is_empty()).collect();
+    }
+    let others = others.iter().map(|ids| format!("{0} {0} {1}\n", ids.start, ids.end - ids.start));
+    let groups: String = others.chain([format!("{group} {host_uid} 1")]).collect();
+    for (map, text) in [("uid_map", format!("{owner} {host_uid} 1")), ("gid_map", groups)] {
+        rustix::io::write(holder.open(proc, map, OFlags::WRONLY)?, text.as_bytes())?;
     }
     holder.open(proc, "ns/user", OFlags::RDONLY)
 }

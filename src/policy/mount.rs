@@ -9,7 +9,7 @@ use crate::{Error, Result};
 
 /// The most links followed in one path, as in the kernel.
 const MAX_LINKS: usize = 40;
-/// Their files keep their real owners, so the guest reads no more there than any user can.
+/// Mounted read-only, their files keep their real owners, so the guest reads no more there than any user can.
 const SYSTEM: [&str; 11] =
     ["/bin", "/boot", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/run", "/sbin", "/sys", "/usr"];
 
@@ -89,8 +89,13 @@ impl Mount {
         {
             return refuse("the kernel's own files are never writable");
         }
-        let is_system = SYSTEM.iter().any(|folder| source.starts_with(folder)) || source == Path::new("/var");
-        let idmap = !is_system || is_shared_memory;
+        let is_whole = SYSTEM.iter().chain(&["/var"]).any(|folder| source == Path::new(folder));
+        if self.access == Access::Write && is_whole {
+            return refuse("the guest would write a whole system folder as root. Name a folder beneath it");
+        }
+        let is_system = is_whole || SYSTEM.iter().any(|folder| source.starts_with(folder));
+        // Unmapped, a guest's files would be left to the next sandbox that has its uid.
+        let idmap = self.access == Access::Write || !is_system || is_shared_memory;
         Ok(Node { at: at.into(), kind: NodeKind::Bind { source: source.into(), access: self.access, idmap } })
     }
 }

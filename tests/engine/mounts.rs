@@ -26,7 +26,7 @@ fn read(folder: &TempDir, name: &str) -> String {
     fs::read_to_string(folder.path().join(name)).unwrap()
 }
 
-fn owner(path: impl AsRef<Path>) -> (u32, u32) {
+pub fn owner(path: impl AsRef<Path>) -> (u32, u32) {
     fs::metadata(path).map(|found| (found.uid(), found.gid())).unwrap()
 }
 
@@ -67,6 +67,35 @@ async fn what_the_guest_writes_belongs_to_the_folder_s_owner() {
         for name in ["", "file", &format!("{uid}/file")] {
             assert_eq!(owner(folder.path().join(name)), (uid, gid), "{name}");
         }
+    }
+}
+
+#[tokio::test]
+async fn the_owners_files_can_be_changed_whatever_their_group_and_no_group_gives_access() {
+    let folder = private_folder();
+    let (uid, gid) = owner(&folder);
+    // A plain user can give a file only to a group of their own.
+    let own =
+        rustix::process::getgroups().unwrap().into_iter().map(|group| group.as_raw()).find(|own| *own != gid);
+    let other = if support::is_root() { 0x6fff_0003 } else { own.unwrap_or(gid) };
+    for name in ["file", "inner", "inner/file"] {
+        std::os::unix::fs::chown(folder.path().join(name), None, Some(other)).unwrap();
+    }
+    let policy = policy().write_at(&folder, "/workspace");
+    let line = format!(
+        "echo new > file && touch inner/made && rm -r inner && touch made &&
+        for group in 0 65534 {}; do ! chgrp $group made || echo $group; done",
+        0x6fff_0003
+    );
+    assert_prints(&run_under(&policy, sh(line)).await, "");
+    assert_eq!((read(&folder, "file"), folder.path().join("inner").exists()), ("new\n".into(), false));
+    assert_eq!(["file", "made"].map(|name| owner(folder.path().join(name))), [(uid, other), (uid, gid)]);
+
+    if support::is_root() {
+        let file = folder.path().join("file");
+        std::os::unix::fs::chown(&file, Some(0x6fff_0002), None).unwrap();
+        fs::set_permissions(&file, Permissions::from_mode(0o660)).unwrap();
+        assert_prints(&run_under(&policy, sh("! cat file && ! (echo guest > file)")).await, "");
     }
 }
 
