@@ -26,6 +26,7 @@ mod proxy;
 mod rlimits;
 mod root;
 mod seccomp;
+mod shortage;
 mod switch;
 mod uids;
 mod watch;

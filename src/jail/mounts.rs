@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, openat2};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
     fsconfig_reconfigure, fsconfig_set_string, fsmount, fsopen, fspick, move_mount, open_tree,
@@ -24,6 +24,22 @@ pub(super) fn new(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -
     }
     fsconfig_create(&context)?;
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags | NO_SETUID)?)
+}
+
+/// How the mount at `path` keeps access times, as the flags for a new one.
+pub(super) fn atime_flags(path: &str) -> io::Result<MountAttrFlags> {
+    // rustix gives this name the value of MS_RELATIME, and libc lacks it on musl.
+    const ST_RELATIME: StatVfsMountFlags = StatVfsMountFlags::from_bits_retain(0x1000);
+    let found = rustix::fs::statvfs(path)?.f_flag;
+    let mut flags = if found.contains(StatVfsMountFlags::NOATIME) {
+        MountAttrFlags::MOUNT_ATTR_NOATIME
+    } else if found.contains(ST_RELATIME) {
+        MountAttrFlags::MOUNT_ATTR_RELATIME
+    } else {
+        MountAttrFlags::MOUNT_ATTR_STRICTATIME
+    };
+    flags.set(MountAttrFlags::MOUNT_ATTR_NODIRATIME, found.contains(StatVfsMountFlags::NODIRATIME));
+    Ok(flags)
 }
 
 pub(super) fn settings(mount: impl AsFd) -> io::Result<OwnedFd> {

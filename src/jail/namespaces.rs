@@ -6,9 +6,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketType};
 
+use super::shortage;
 use super::switch::{Wall, is_off};
 use crate::error::Context;
 use crate::wire::{Channel, Received, ToInit};
@@ -117,11 +119,18 @@ fn raise_loopback() -> io::Result<()> {
 /// Explains a refused namespace by the setting that most likely did it.
 pub(super) fn refused(cause: impl Into<io::Error>) -> Error {
     let cause = cause.into();
+    if let Some(error) = shortage::error("make a namespace", &cause) {
+        return error;
+    }
     let setting = |name: &str| std::fs::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default();
     let (why, fix) = match Errno::from_raw(cause.raw_os_error().unwrap_or(0)) {
         Errno::ENOSPC => (
             "the limit on user namespaces or another kind is reached",
             "raise user.max_user_namespaces and the other user.max_*_namespaces sysctls",
+        ),
+        Errno::EPERM | Errno::EINVAL if is_chroot() => (
+            "this process is in a chroot, where the kernel refuses user namespaces",
+            "run outside the chroot, or enter its folder with pivot_root, as systemd-nspawn and bubblewrap do",
         ),
         Errno::EINVAL => {
             ("the kernel lacks a namespace", "use a kernel with CONFIG_USER_NS and the other six")
@@ -139,13 +148,17 @@ pub(super) fn refused(cause: impl Into<io::Error>) -> Error {
             "set the kernel.unprivileged_userns_clone sysctl to 1, or run as root",
         ),
         Errno::EPERM | Errno::EACCES | Errno::ENOSYS => (
-            "a container or a security module refuses namespaces",
-            "let this process make user namespaces and mounts (for Docker, see docs/host-setup.md)",
+            "a container, a chroot or a security module refuses namespaces",
+            "let this process make user namespaces and mounts (for Docker, see docs/host-setup.md), outside any chroot",
         ),
-        _ => (
-            "a namespace could not be made",
-            "check that the host has memory, processes and descriptors to spare",
-        ),
+        _ => ("a namespace could not be made", "check that the host has processes to spare"),
     };
     Error::unavailable(Layer::Namespaces, format!("{why}: {cause}"), fix)
+}
+
+/// Whether the root is a plain folder. A chroot into a mount point cannot be told from inside.
+fn is_chroot() -> bool {
+    rustix::fs::statx(CWD, "/", AtFlags::empty(), StatxFlags::empty()).is_ok_and(|root| {
+        (root.stx_attributes_mask - root.stx_attributes).contains(StatxAttributes::MOUNT_ROOT)
+    })
 }

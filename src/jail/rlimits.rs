@@ -3,6 +3,7 @@
 
 use std::io;
 
+use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustix::process::Pid;
 
@@ -16,7 +17,12 @@ pub(super) fn raise_descriptors() -> Result<()> {
 }
 
 /// A host that pipes core dumps to a program ignores every limit but 1. Children inherit this.
+///
+/// One that sends them to a socket (Linux 6.16) ignores that too. It spares only a process that is not dumpable,
+/// which an exec undoes. There the most that can be done is to leave the memory out, and `doctor` warns.
 pub(super) fn forbid_core_dumps() -> Result<()> {
+    // A kernel without core dumps has no such file. A guest can change the filter back, so nothing rests on it.
+    let _ = std::fs::write("/proc/self/coredump_filter", "0");
     if setrlimit(Resource::RLIMIT_CORE, 1, 1).is_ok() {
         return Ok(());
     }
@@ -33,12 +39,15 @@ pub(super) fn forbid_core_dumps() -> Result<()> {
 
 /// A real-time or favoured caller must not pass that on to guests.
 pub(super) fn drop_priority() -> io::Result<()> {
-    // SAFETY: sched_getscheduler takes no pointer, and sched_setscheduler only reads one C struct
-    // of integers, for which all zeroes is the valid priority of the ordinary class.
-    unsafe {
-        if [libc::SCHED_FIFO, libc::SCHED_RR].contains(&libc::sched_getscheduler(0)) {
-            nix::errno::Errno::result(libc::sched_setscheduler(0, libc::SCHED_OTHER, &std::mem::zeroed()))?;
-        }
+    // The calls are raw because musl's wrappers only return ENOSYS.
+    // SAFETY: sched_getscheduler takes no pointer.
+    let class = unsafe { libc::syscall(libc::SYS_sched_getscheduler, 0) };
+    if [libc::SCHED_FIFO, libc::SCHED_RR].map(libc::c_long::from).contains(&class) {
+        let priority: libc::c_int = 0;
+        // SAFETY: the kernel only reads its `struct sched_param`, which is this one integer.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_OTHER, &raw const priority)
+        })?;
     }
     if rustix::process::getpriority_process(None)? < 0 {
         rustix::process::setpriority_process(None, 0)?;
@@ -47,6 +56,9 @@ pub(super) fn drop_priority() -> io::Result<()> {
 }
 
 /// A host that is short of memory kills guests first, even if their caller is exempt.
+///
+/// The kernel makes the score a floor only if its writer has CAP_SYS_RESOURCE on the host. Otherwise a guest can
+/// lower its own as far as its caller could, which is usually to 0.
 pub(super) fn volunteer_for_oom() -> Result<()> {
     std::fs::write("/proc/self/oom_score_adj", "1000").doing("set the out-of-memory score")
 }

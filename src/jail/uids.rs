@@ -1,4 +1,4 @@
-//! Host uids for sandboxes, each held by one sandbox among all Stockade processes.
+//! Host uids for sandboxes, each held by one sandbox among all Stockade processes that share `/run`.
 //!
 //! Holding uid N is holding a lock on byte N of one file. The kernel drops a process's locks when it
 //! dies and does not pass them to its children, so nothing is ever left to clean up.
@@ -34,8 +34,9 @@ impl Uids {
                 File::options().append(true).create(true).mode(0o600).open(format!("{FOLDER}/uids"))
             })
             .applying(Layer::Identity, "open /run/stockade/uids", "make /run/stockade writable by root")?;
-        // Launchers start apart, so that they seldom try each other's uids.
-        let offset = std::process::id().wrapping_mul(7919).checked_rem(range.end.saturating_sub(range.start));
+        // Launchers in two containers share no lock file and can have the same pid, so only chance parts them.
+        let random = getrandom::u32().doing("choose the first uid")?;
+        let offset = random.checked_rem(range.end.saturating_sub(range.start));
         Ok(Self { locks, next: range.start + offset.unwrap_or(0), range, held: Default::default() })
     }
 

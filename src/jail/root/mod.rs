@@ -20,6 +20,7 @@ use tree::Tree;
 use super::landlock::{Grant, Rules};
 use super::mounts::{self, NO_DEVICES, NO_EXEC, READ_ONLY};
 use super::namespaces;
+use super::shortage::{self, SettingUp};
 use super::switch::{Wall, is_off};
 use crate::error::Context;
 use crate::wire::{Access, Channel, Node, NodeKind, Plan, has_mount_on_host};
@@ -84,15 +85,15 @@ fn divide(nodes: &[Node]) -> (Vec<&Node>, Vec<&Node>) {
 fn build_shared(nodes: &[&Node], own: &mut Own<'_>, rules: &mut Rules) -> Result<Tree> {
     let sources = nodes.iter().map(|node| copy_source(node)).collect::<Result<Vec<_>>>()?;
     let tree = mounts::new("tmpfs", &[("mode", "755")], NO_DEVICES).and_then(Tree::new);
-    let tree = tree.applying(Layer::Root, "make a tmpfs", CHECK_HOST)?;
-    own.stage_beneath(&tree.top).applying(Layer::Root, "attach the new root", CHECK_HOST)?;
+    let tree = tree.setting_up(Layer::Root, "make a tmpfs", CHECK_HOST)?;
+    own.stage_beneath(&tree.top).setting_up(Layer::Root, "attach the new root", CHECK_HOST)?;
     rules.grant(&tree.top, Grant::List)?;
     for (node, source) in nodes.iter().zip(sources) {
         let placed = tree.place(node, source, None).map_err(|cause| misplaced(node, cause))?;
         placed.map_or(Ok(()), |placed| rules.grant(placed, grant_of(node)))?;
     }
     own.make_places(&tree)?;
-    mounts::freeze(&tree.top).applying(Layer::Root, "make the root read-only", CHECK_HOST)?;
+    mounts::freeze(&tree.top).setting_up(Layer::Root, "make the root read-only", CHECK_HOST)?;
     Ok(tree)
 }
 
@@ -119,7 +120,7 @@ fn swap_root(tree: &Tree) -> Result<()> {
         // ".." steps onto anything still stacked there.
         if rustix::fs::stat("/..")?.st_dev == tree.device { Ok(()) } else { Err(Errno::BUSY.into()) }
     };
-    pivot().applying(
+    pivot().setting_up(
         Layer::Root,
         "enter the new root",
         "run from a mounted root, not a chroot or an initramfs",
@@ -129,7 +130,10 @@ fn swap_root(tree: &Tree) -> Result<()> {
 /// A detached, locked-down copy of a bind's source.
 fn copy_source(node: &Node) -> Result<Option<OwnedFd>> {
     let NodeKind::Bind { source, access, .. } = &node.kind else { return Ok(None) };
-    let opened = mounts::open_source(source).map_err(|cause| Error::file("mount", source, cause))?;
+    let opened = mounts::open_source(source).map_err(|cause| {
+        shortage::error("open a mount's source", &cause)
+            .unwrap_or_else(|| Error::file("mount", source, cause))
+    })?;
     let flags = match access {
         Access::Read => READ_ONLY | NO_DEVICES,
         Access::Write => NO_DEVICES,
@@ -137,7 +141,7 @@ fn copy_source(node: &Node) -> Result<Option<OwnedFd>> {
     };
     let mount = mounts::copy(opened).and_then(|mount| mounts::restrict(&mount, flags).map(|()| Some(mount)));
     mount.map_err(|cause| {
-        Error::unavailable(Layer::Root, format!("cannot bind {source:?}: {cause}"), CHECK_HOST)
+        shortage::or_unavailable(Layer::Root, &format!("bind {source:?}"), &cause, CHECK_HOST)
     })
 }
 
@@ -159,7 +163,7 @@ fn misplaced(node: &Node, cause: io::Error) -> Error {
         Some(Errno::NOTDIR | Errno::ISDIR | Errno::INVAL) => {
             "a file mounts only on a file, and a folder on a folder"
         }
-        _ => return Error::unavailable(Layer::Root, format!("cannot set up {at:?}: {cause}"), CHECK_HOST),
+        _ => return shortage::or_unavailable(Layer::Root, &format!("set up {at:?}"), &cause, CHECK_HOST),
     };
     Error::policy(format!("cannot mount at {at:?}: {why}"))
 }

@@ -10,12 +10,12 @@ use rustix::mount::UnmountFlags;
 
 use super::tree::{Scratch, Tree, is_folder};
 use super::{CHECK_HOST, copy_source, grant_of, misplaced};
-use crate::error::Context;
 use crate::jail::identity;
 use crate::jail::landlock::Rules;
 use crate::jail::mounts::{self, NO_DEVICES, NO_EXEC};
+use crate::jail::shortage::{self, SettingUp};
 use crate::wire::{Access, GUEST_ID, Node, NodeKind, Plan};
-use crate::{Error, Layer, Result};
+use crate::{Layer, Result};
 
 pub(super) struct Own<'a> {
     /// Each with its mount, once that has been made.
@@ -32,12 +32,15 @@ impl<'a> Own<'a> {
         let (size, inodes) = (plan.terms.disk.to_string(), plan.terms.inodes.to_string());
         let tmpfs =
             mounts::new("tmpfs", &[("mode", "700"), ("size", &size), ("nr_inodes", &inodes)], NO_DEVICES);
-        let (device, tmpfs) = tmpfs.and_then(|tmpfs| Ok((fstat(&tmpfs)?.st_dev, tmpfs))).applying(
+        let (device, tmpfs) = tmpfs.and_then(|tmpfs| Ok((fstat(&tmpfs)?.st_dev, tmpfs))).setting_up(
             Layer::Root,
             "make a tmpfs",
             CHECK_HOST,
         )?;
-        let proc = mounts::new("proc", &[], NO_DEVICES | NO_EXEC).applying(
+        // Without root, the kernel refuses a /proc whose access times are kept in another way than the host's.
+        let proc = mounts::atime_flags("/proc")
+            .and_then(|atime| mounts::new("proc", &[], NO_DEVICES | NO_EXEC | atime));
+        let proc = proc.setting_up(
             Layer::Root,
             "mount a new /proc, which the kernel refuses while parts of this /proc are masked",
             "unmask /proc (in Docker, --security-opt systempaths=unconfined)",
@@ -91,7 +94,7 @@ impl<'a> Own<'a> {
 
     pub fn place(&mut self, tree: &Tree, rules: &mut Rules) -> Result<()> {
         if !self.is_divided {
-            self.divide_in_template().applying(Layer::Root, "divide the tmpfs", CHECK_HOST)?;
+            self.divide_in_template().setting_up(Layer::Root, "divide the tmpfs", CHECK_HOST)?;
         }
         for (node, mount) in self.nodes.drain(..) {
             let placed =
@@ -146,10 +149,10 @@ fn bind(node: &Node, proc: BorrowedFd<'_>, host_uid: Option<u32>) -> Result<Opti
         };
         // Unmapped, the guest reads what any user may read, which is less and so is safe.
         if let (Err(cause), Access::Write) = (map_owner(), access) {
-            let cause = format!("cannot map the owner of {source:?} to the guest: {cause}");
+            let what = format!("map the owner of {source:?} to the guest");
             let fix = "keep the folder on a filesystem with idmapped mounts (ext4, XFS, Btrfs), outside \
                        any user namespace, or run Stockade as the folder's owner and not as root";
-            return Err(Error::unavailable(Layer::Root, cause, fix));
+            return Err(shortage::or_unavailable(Layer::Root, &what, &cause, fix));
         }
     }
     Ok(copy)

@@ -2,6 +2,7 @@
 
 mod fail_closed;
 mod killed;
+mod layouts;
 mod namespaces;
 mod rootless;
 

@@ -91,3 +91,18 @@ os.write(write, b'.'); os.wait(); os.execvp(sys.argv[1], sys.argv[1:])";
         "{json}"
     );
 }
+
+#[test]
+fn a_low_limit_on_descriptors_is_never_blamed_on_a_layer() {
+    let (data, mut advised) = (Data::new(), 0);
+    for limit in 20..200 {
+        let caller = Caller::new().under(["prlimit", &format!("--nofile={limit}")]);
+        let (status, json) = super::try_exec(&caller, &[&data.option()], "true");
+        if status == 0 {
+            return assert!(advised > 0, "no limit was low enough");
+        }
+        assert_eq!(json["error"]["code"], "internal", "under {limit}: {json}");
+        advised += usize::from(json["error"]["message"].to_string().contains("ulimit -Hn"));
+    }
+    panic!("no limit was high enough");
+}

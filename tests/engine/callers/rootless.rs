@@ -133,3 +133,13 @@ fn a_guest_inherits_neither_the_callers_oom_score_nor_its_soft_limits() {
     let json = exec(&caller, &[], "cat /proc/self/oom_score_adj; ulimit -f; ulimit -v");
     assert_eq!(json["stdout"], "1000\nunlimited\nunlimited\n");
 }
+
+#[test]
+fn a_guest_can_lower_its_oom_score_only_if_its_caller_lacks_cap_sys_resource() {
+    let lowered = |caller: Caller| {
+        exec(&caller, &[WAIVER], "echo 999 > /proc/$$/oom_score_adj; cat /proc/$$/oom_score_adj")["stdout"]
+            == "999\n"
+    };
+    let is_held = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_RESOURCE).unwrap();
+    assert_eq!([Caller::new(), Caller::undelegated()].map(lowered), [!is_held, true]);
+}
