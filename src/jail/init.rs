@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sched::CloneFlags;
 use nix::sys::prctl;
@@ -11,13 +11,14 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::time::TimeValLike;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::process::{Pid, WaitOptions};
 
 use super::command::Command;
 use super::landlock::Rules;
 use super::root::{self, Reuse};
+use super::stop::{Stopper, numbered};
 use super::{identity, mounts, namespaces, process, proxy, rlimits};
 use crate::error::Context;
 use crate::wire::{Bounds, Channel, Exit, FromInit, Host, Plan, Received, Role, ToInit};
@@ -78,6 +79,15 @@ struct Init<'a> {
     children: SignalFd,
     /// The main process of each running command.
     commands: HashMap<Pid, (u64, Role)>,
+    stopper: Stopper,
+    pause: Option<Pause>,
+}
+
+/// The launcher's request to stop the guest.
+struct Pause {
+    id: u64,
+    since: Instant,
+    is_complete: bool,
 }
 
 impl<'a> Init<'a> {
@@ -100,14 +110,16 @@ impl<'a> Init<'a> {
         mask.thread_set_mask().doing("block SIGCHLD")?;
         let children = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
             .doing("watch for exits")?;
-        Ok((Self { setup, launcher, scratch, proxy, children, commands: HashMap::new() }, settings))
+        let (commands, stopper) = Default::default();
+        Ok((Self { setup, launcher, scratch, proxy, children, commands, stopper, pause: None }, settings))
     }
 
     fn serve(&mut self) -> io::Result<()> {
         loop {
+            let timeout = self.advance_pause()?.and_then(|time| Timespec::try_from(time).ok());
             let mut fds =
                 [PollFd::new(self.launcher, PollFlags::IN), PollFd::new(&self.children, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+            rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
             let [has_mail, has_exits] = fds.map(|fd| !fd.revents().is_empty());
             if has_exits {
                 let is_sent = self.children.read_signal()?.is_some_and(|signal| signal.ssi_code <= 0);
@@ -122,10 +134,32 @@ impl<'a> Init<'a> {
                 match message {
                     ToInit::Start { id, role, limits } => self.start(id, role, limits, fds)?,
                     ToInit::Signal { id, signal } => self.signal(id, signal),
+                    ToInit::Pause(id) => {
+                        self.pause = id.map(|id| Pause { id, since: Instant::now(), is_complete: false });
+                    }
                     ToInit::Network => return Err(io::ErrorKind::InvalidData.into()),
                 }
             }
         }
+    }
+
+    /// Returns when to go on with it.
+    fn advance_pause(&mut self) -> io::Result<Option<Duration>> {
+        let Some(pause) = &mut self.pause else {
+            self.stopper.release();
+            return Ok(None);
+        };
+        if pause.is_complete {
+            return Ok(None);
+        }
+        let workers = self.commands.iter().filter(|(_, (_, role))| *role == Role::Worker);
+        if !self.stopper.advance(&Vec::from_iter(workers.map(|(pid, _)| pid.as_raw_nonzero().get())))? {
+            return Ok(Some(
+                (pause.since.elapsed() / 8).clamp(Duration::from_micros(100), Duration::from_millis(20)),
+            ));
+        }
+        pause.is_complete = true;
+        self.launcher.send(&FromInit::Paused(pause.id), &[]).map(|()| None)
     }
 
     fn start(&mut self, id: u64, role: Role, limits: Bounds, mut fds: Vec<OwnedFd>) -> io::Result<()> {
@@ -204,9 +238,7 @@ impl<'a> Init<'a> {
         // Bounded: what outruns this dies with the sandbox's last command.
         for _ in 0..100 {
             let known = killed.len();
-            for entry in std::fs::read_dir("/proc")? {
-                let pid =
-                    entry?.file_name().to_str().and_then(|name| name.parse().ok()).and_then(Pid::from_raw);
+            for pid in numbered("/proc".as_ref())?.map(Pid::from_raw) {
                 let Some(pid) = pid.filter(|pid| !pid.is_init() && !self.commands.contains_key(pid)) else {
                     continue;
                 };

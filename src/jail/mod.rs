@@ -27,6 +27,7 @@ mod rlimits;
 mod root;
 mod seccomp;
 mod shortage;
+mod stop;
 mod switch;
 mod uids;
 mod watch;

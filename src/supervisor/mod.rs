@@ -13,6 +13,7 @@ mod job;
 mod launcher;
 mod mail;
 mod packages;
+mod pause;
 mod planner;
 mod pool;
 mod process;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -84,6 +85,11 @@ impl Process {
             Some(answer) => answer.message,
             None => Err(self.sandbox.failure()),
         }
+    }
+
+    /// Sleeps for `time` of the process's own, which stands still during a pause.
+    pub async fn sleep(&self, time: Duration) {
+        self.sandbox.pause_clock().sleep(time).await;
     }
 
     /// Has no effect once the process has ended.

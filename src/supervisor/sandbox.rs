@@ -1,11 +1,12 @@
 //! A handle on one live sandbox.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::child::Wires;
 use super::environment::Environment;
 use super::launcher::Launcher;
+use super::pause::PauseClock;
 use super::planner::Design;
 use super::process::{Lines, Process};
 use super::programs::Programs;
@@ -13,7 +14,7 @@ use super::standby::Standby;
 use super::{Child, Stockade, job, mail};
 use crate::egress::{Proxy, Visit};
 use crate::error::Context;
-use crate::wire::{Bounds, Channel, Host, Leash, Open, Plan, ToSandbox};
+use crate::wire::{Bounds, Channel, Host, Leash, Open, Plan, Role, ToSandbox};
 use crate::workspace::Notes;
 use crate::{Error, ExecOutput, Policy, Result, Task};
 
@@ -33,6 +34,7 @@ struct Shared {
     proxy: Option<Proxy>,
     failure: OnceLock<Error>,
     notes: Notes,
+    pause_clock: PauseClock,
     /// The process that was started ahead for its first command.
     standby: Mutex<Option<Standby>>,
 }
@@ -107,6 +109,7 @@ impl Sandbox {
             programs: Programs::new(is_one_shot, !notes.is_on_host()),
             failure: OnceLock::new(),
             notes,
+            pause_clock: PauseClock::default(),
         }))
     }
 
@@ -154,14 +157,22 @@ impl Sandbox {
     /// Starts a process that reads its job from `theirs`.
     pub(super) async fn open_on(&self, request: Open, reports: Channel, theirs: Channel) -> Result<Process> {
         let (steer, their_steer) = Channel::pair().doing("make a socket")?;
-        match mail::send(&self.0.channel.0, &ToSandbox::Open(request), &[their_steer.as_fd(), theirs.as_fd()])
-            .await
-        {
-            Ok(()) => Process::new(self.clone(), Lines { steer: Leash(steer), reports, proxy: None })
-                .doing("watch a command"),
-            Err(cause) if cause.raw_os_error().is_none() => Err(Error::internal("start a command", cause)),
-            Err(_) => Err(self.failure()),
-        }
+        let _running =
+            if request.role == Role::Guest { Some(self.0.pause_clock.running().await) } else { None };
+        self.send(&ToSandbox::Open(request), &[their_steer.as_fd(), theirs.as_fd()]).await?;
+        Process::new(self.clone(), Lines { steer: Leash(steer), reports, proxy: None })
+            .doing("watch a command")
+    }
+
+    pub(super) async fn send(&self, message: &ToSandbox, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        mail::send(&self.0.channel.0, message, fds).await.map_err(|cause| match cause.raw_os_error() {
+            Some(_) => self.failure(),
+            None => Error::internal("start a command", cause),
+        })
+    }
+
+    pub(super) fn pause_clock(&self) -> &PauseClock {
+        &self.0.pause_clock
     }
 
     /// Why the launcher let go of this sandbox, or of a request to it.
@@ -217,7 +228,7 @@ impl Sandbox {
 mod tests {
     use super::*;
     use crate::ErrorCode;
-    use crate::wire::{Pace, Role, Steer, Terms};
+    use crate::wire::{Pace, Steer, Terms};
 
     #[tokio::test]
     async fn the_launcher_lets_nothing_be_claimed_twice_or_widened() {

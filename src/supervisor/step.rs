@@ -4,7 +4,6 @@ use std::future::pending;
 use std::os::fd::OwnedFd;
 
 use rustix::termios::Winsize;
-use tokio::time::{Instant, sleep_until};
 
 use super::Sandbox;
 use super::child::{Input, Order, Wires};
@@ -132,26 +131,21 @@ async fn obey<T>(
     was_cancelled: &mut bool,
 ) -> T {
     let Some(orders) = &mut wires.orders else { return pending().await };
-    let mut kill_at = None;
+    // It begins when it is first polled.
+    let mut grace = std::pin::pin!(process.sleep(GRACE));
     loop {
-        let grace = async move {
-            match kill_at {
-                Some(deadline) => sleep_until(deadline).await,
-                None => pending().await,
-            }
-        };
         let order = tokio::select! {
             Some(order) = orders.recv() => order,
-            () = grace => {
+            () = &mut grace, if *was_cancelled => {
                 process.steer(Steer::Kill);
                 return pending().await;
             }
+            else => return pending().await,
         };
         match (order, terminal) {
             (Order::Signal(signal), _) => process.steer(Steer::Signal(signal)),
             (Order::Cancel, _) if !*was_cancelled => {
                 *was_cancelled = true;
-                kill_at = Some(Instant::now() + GRACE);
                 process.steer(Steer::Signal(libc::SIGTERM));
             }
             (Order::Resize(size), Some(terminal)) => {

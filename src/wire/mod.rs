@@ -20,9 +20,9 @@ use serde::{Deserialize, Serialize};
 use crate::{CgroupVersion, Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 4)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 5)");
 
-/// The most commands and file calls that one sandbox runs at once.
+/// The most commands that one sandbox runs at once, and the most file calls.
 pub(crate) const MAX_COMMANDS: usize = 64;
 
 /// The longest that a sandbox or a command waits for its caller.
@@ -82,6 +82,9 @@ pub(crate) enum ToSandbox {
     Measure,
     /// Starts the life of a sandbox that was built ahead. It may come with a socket for a `Result<()>`.
     Claim(Terms),
+    /// Comes with a socket, which gets a `Result<()>` once every guest command has stopped. They continue when it
+    /// closes, or when another is opened.
+    Pause,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -193,6 +196,8 @@ pub(crate) enum ToInit {
         id: u64,
         signal: i32,
     },
+    /// Stops every process but the workers for the pause with this id. With none, they continue.
+    Pause(Option<u64>),
 }
 
 /// Init to launcher. Untrusted: init shares a uid with the guest.
@@ -214,6 +219,7 @@ pub(crate) enum FromInit {
         cpu: Duration,
         disk_full: bool,
     },
+    Paused(u64),
 }
 
 /// Supervisor to a command, on its job socket, with its standard streams unless it has a terminal.

@@ -179,6 +179,15 @@ impl Cgroups {
         }
     }
 
+    /// Only on v2, as is [`Self::is_frozen`].
+    pub fn freeze(&self, leaf: &str, is_frozen: bool) -> io::Result<()> {
+        self.pids().write(leaf, "cgroup.freeze", u8::from(is_frozen))
+    }
+
+    pub fn is_frozen(&self, leaf: &str) -> bool {
+        self.pids().field(leaf, "cgroup.events", "frozen").is_ok_and(|frozen| frozen == 1)
+    }
+
     pub fn is_empty(&self, leaf: &str) -> bool {
         self.pids().number(leaf, "pids.current").is_ok_and(|tasks| tasks == 0)
     }

@@ -10,13 +10,14 @@ use super::sandboxes::tell;
 use super::{Launcher, PATIENCE, RETRY, Source, reply};
 use crate::jail::cgroup::cores;
 use crate::wire::{
-    Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, Open, Pace, Steer, ToInit,
+    Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, Open, Pace, Role, Steer, ToInit,
 };
 use crate::{Error, ErrorCode, Result};
 
 pub(super) struct Command {
     pub sandbox: u64,
     owner: Channel,
+    pub role: Role,
     pub limits: Bounds,
     pub pace: Pace,
     /// The timeout of the turn that it is taking.
@@ -39,6 +40,10 @@ pub(super) struct Command {
 
 impl Launcher {
     pub(super) fn open(&mut self, sandbox: u64, request: &Open, owner: Channel, job: OwnedFd) {
+        if request.role == Role::Guest {
+            // The supervisor opens none during a pause, so the end of that is only not yet read.
+            self.resume(sandbox);
+        }
         let (id, now) = (self.next_id(), Instant::now());
         let place = self.cgroups.as_ref().zip(self.sandboxes.get(&sandbox));
         let leaf = place.map(|(cgroups, sandbox)| cgroups.leaf(&sandbox.cgroup, id)).unwrap_or_default();
@@ -54,6 +59,7 @@ impl Launcher {
         let command = Command {
             sandbox,
             owner,
+            role: request.role,
             limits,
             leaf,
             started: now,
@@ -88,8 +94,10 @@ impl Launcher {
                 "the limits are wider than the sandbox's policy",
             ));
         }
-        if sandbox.commands.len() > MAX_COMMANDS {
-            let message = format!("the sandbox already runs {MAX_COMMANDS} commands: wait for one to end");
+        let running = sandbox.commands.iter().filter_map(|id| self.commands.get(id));
+        if running.filter(|other| other.role == request.role).count() >= MAX_COMMANDS {
+            let what = if request.role == Role::Guest { "commands" } else { "file calls" };
+            let message = format!("the sandbox already runs {MAX_COMMANDS} {what}: wait for one to end");
             return Err(Error::new(ErrorCode::OverQuota, message));
         }
         self.watcher.add(&command.owner, Source::Command, id)?;
@@ -113,7 +121,12 @@ impl Launcher {
         self.commands_of(sandbox).into_iter().for_each(|id| self.condemn(id, reason));
     }
 
-    fn commands_of(&self, sandbox: u64) -> Vec<u64> {
+    pub(super) fn guests_of(&self, sandbox: u64) -> impl Iterator<Item = &Command> {
+        let ids = self.sandboxes.get(&sandbox).into_iter().flat_map(|sandbox| &sandbox.commands);
+        ids.filter_map(|id| self.commands.get(id)).filter(|command| command.role == Role::Guest)
+    }
+
+    pub(super) fn commands_of(&self, sandbox: u64) -> Vec<u64> {
         self.sandboxes.get(&sandbox).map(|sandbox| sandbox.commands.clone()).unwrap_or_default()
     }
 
@@ -222,11 +235,15 @@ impl Launcher {
             return None;
         }
         // Building has a deadline of its own, and its end wakes the command.
-        if self.sandboxes.get(&command.sandbox).is_some_and(|sandbox| !sandbox.built) {
+        let sandbox = self.sandboxes.get(&command.sandbox);
+        if sandbox.is_some_and(|sandbox| !sandbox.built) {
             return Some(PATIENCE);
         }
         let (timeout, cpu_time) = command.allowance();
-        let mut pause = timeout.saturating_sub(command.started.elapsed());
+        // The end of a pause wakes the command too.
+        let is_paused = command.role == Role::Guest && sandbox.is_some_and(|sandbox| sandbox.pause.is_some());
+        let mut pause =
+            if is_paused { Duration::MAX } else { timeout.saturating_sub(command.started.elapsed()) };
         if pause.is_zero() {
             command.condemn(KillReason::Timeout);
             return None;

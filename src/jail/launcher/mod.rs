@@ -5,6 +5,7 @@
 mod alarms;
 mod allowed;
 mod commands;
+mod pause;
 mod sandboxes;
 mod standby;
 mod templates;
@@ -46,10 +47,11 @@ enum Source {
     InitMail,
     InitExit,
     Command,
+    Pause,
 }
 
-const SOURCES: [Source; 5] =
-    [Source::Supervisor, Source::Sandbox, Source::InitMail, Source::InitExit, Source::Command];
+const SOURCES: [Source; 6] =
+    [Source::Supervisor, Source::Sandbox, Source::InitMail, Source::InitExit, Source::Command, Source::Pause];
 
 struct Watcher(OwnedFd);
 
@@ -195,6 +197,7 @@ impl Launcher {
                     Some(Source::InitMail) => self.hear_init(id),
                     Some(Source::InitExit) => self.bury(id),
                     Some(Source::Command) => _ = self.hear_command(id),
+                    Some(Source::Pause) => self.handle_pause_event(id),
                     None => {}
                 }
             }

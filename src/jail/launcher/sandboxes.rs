@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use nix::sched::CloneFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 
+use super::pause::Pause;
 use super::{Launcher, PATIENCE, RETRY, Source, reply};
 use crate::error::Context;
 use crate::jail::identity::Privilege;
@@ -53,6 +54,7 @@ pub(super) struct Sandbox {
     pub failure: Option<Error>,
     /// Cgroups of finished commands, still to be removed.
     pub spent: Vec<String>,
+    pub pause: Option<Pause>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -134,6 +136,7 @@ impl Launcher {
             is_stuck: false,
             failure: None,
             spent: Vec::new(),
+            pause: None,
         };
         let started = self.start_init(id, plan, &mut sandbox);
         self.alarms.set(id, sandbox.deadline().map(|due| due.0));
@@ -201,6 +204,9 @@ impl Launcher {
                 let held = self.cgroups.as_ref().and_then(|cgroups| cgroups.memory_held(&sandbox.cgroup));
                 reply(fds.pop(), &held);
             }
+            Ok(Some(Received { message: ToSandbox::Pause, mut fds })) => {
+                fds.pop().and_then(Channel::checked).into_iter().for_each(|owner| self.pause(id, owner));
+            }
             Ok(Some(Received { message: ToSandbox::Claim(terms), mut fds })) => {
                 let claimed = self.claim(id, terms);
                 reply(fds.pop(), &claimed);
@@ -238,6 +244,7 @@ impl Launcher {
             Ok(Some(FromInit::Exited { id: command, exit, cpu, disk_full })) => {
                 self.exited(id, command, exit, cpu, disk_full);
             }
+            Ok(Some(FromInit::Paused(pause))) => self.paused(id, pause),
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             _ => self.destroy(id, Some(Error::internal("go on", "the sandbox's init process died"))),
         }
@@ -265,6 +272,7 @@ impl Launcher {
                 self.bury(id);
             }
         }
+        self.resume(id);
     }
 
     /// Reaps an init that has exited. By then no process of the sandbox is left.
@@ -284,6 +292,7 @@ impl Launcher {
     pub(super) fn tend_sandbox(&mut self, id: u64) {
         let due = self.sandboxes.get(&id).and_then(Sandbox::deadline).filter(|due| due.0 <= Instant::now());
         due.into_iter().for_each(|(_, overdue)| self.expire(id, overdue));
+        let pause = self.check_pause(id);
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
         let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
         let overdue = sandbox.killed_at.is_some_and(|at| at.elapsed() > PATIENCE);
@@ -299,7 +308,7 @@ impl Launcher {
         }
         let retry =
             (reaped || !sandbox.spent.is_empty() && !sandbox.is_stuck).then(|| Instant::now() + RETRY);
-        self.alarms.set(id, sandbox.deadline().map(|due| due.0).into_iter().chain(retry).min());
+        self.alarms.set(id, sandbox.deadline().map(|due| due.0).into_iter().chain(retry).chain(pause).min());
     }
 
     fn expire(&mut self, id: u64, overdue: Overdue) {

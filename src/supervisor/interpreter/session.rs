@@ -123,7 +123,7 @@ impl<'a> Session<'a> {
         let work = |process| async move {
             let overdue = async {
                 tokio::select! {
-                    () = sleep(timeout) => {}
+                    () = Process::sleep(process, timeout) => {}
                     () = answer.closed() => {}
                 }
                 *flag = true;
@@ -271,10 +271,9 @@ impl<'a> Session<'a> {
 
 /// It never returns.
 async fn interrupt<T>(process: &Process) -> T {
-    let start = Instant::now();
-    while start.elapsed() < GRACE {
+    for _ in 0..GRACE.as_millis() / AGAIN.as_millis() {
         process.steer(Steer::Signal(libc::SIGINT));
-        sleep(AGAIN).await;
+        process.sleep(AGAIN).await;
     }
     process.steer(Steer::Kill);
     pending().await

@@ -1,0 +1,76 @@
+//! Init stops the guest's processes with SIGSTOP, and lets them continue.
+//!
+//! A parent is stopped before its children and continues after them, so that a shell never sees a job stop.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use super::process;
+
+#[derive(Default)]
+pub(super) struct Stopper {
+    /// Those that were sent SIGSTOP, in order. One that the guest had stopped itself is not among them.
+    stopped: Vec<i32>,
+    known: HashSet<i32>,
+}
+
+struct Process {
+    parent: i32,
+    is_running: bool,
+}
+
+impl Stopper {
+    /// Stops the next generation of processes, all but `spared`. Call it until it says that none is running.
+    pub fn advance(&mut self, spared: &[i32]) -> io::Result<bool> {
+        // Anywhere else, /proc would list the host's processes.
+        if !rustix::process::getpid().is_init() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let pids = numbered(Path::new("/proc"))?.filter(|pid| *pid != 1 && !spared.contains(pid));
+        let processes: HashMap<_, _> = pids.filter_map(|pid| Some((pid, inspect(pid)?))).collect();
+        let mut is_done = true;
+        for (&pid, process) in processes.iter().filter(|(_, process)| process.is_running) {
+            is_done = false;
+            if processes.get(&process.parent).is_none_or(|parent| !parent.is_running) {
+                let _ = process::kill(pid, libc::SIGSTOP);
+                if self.known.insert(pid) {
+                    self.stopped.push(pid);
+                }
+            }
+        }
+        // A process that ended after the listing may have left a child that is not in it.
+        let is_listed = |pid: i32| pid == 1 || spared.contains(&pid) || processes.contains_key(&pid);
+        Ok(is_done && numbered(Path::new("/proc"))?.all(is_listed))
+    }
+
+    pub fn release(&mut self) {
+        for pid in std::mem::take(self).stopped.into_iter().rev() {
+            let _ = process::kill(pid, libc::SIGCONT);
+        }
+    }
+}
+
+/// `None` if it has gone. It is running while any of its threads is.
+fn inspect(pid: i32) -> Option<Process> {
+    let tasks = format!("/proc/{pid}/task");
+    let mut found = None;
+    for thread in numbered(tasks.as_ref()).ok()? {
+        let Ok(stat) = fs::read(format!("{tasks}/{thread}/stat")) else { continue };
+        // The name before these fields may hold anything, a bracket too.
+        let fields = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next()?);
+        let mut fields = fields.split_whitespace();
+        let is_running = !matches!(fields.next()?, "T" | "t" | "Z" | "X");
+        found = Some(Process { parent: fields.next()?.parse().ok()?, is_running });
+        if is_running {
+            break;
+        }
+    }
+    found
+}
+
+/// The pids or thread ids in a folder of /proc.
+pub(super) fn numbered(folder: &Path) -> io::Result<impl Iterator<Item = i32> + use<>> {
+    Ok(fs::read_dir(folder)?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
+}
