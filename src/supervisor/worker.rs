@@ -2,23 +2,32 @@
 
 use std::os::fd::OwnedFd;
 
+use super::process::Process;
 use super::{Sandbox, denials};
-use crate::wire::{Exit, KillReason, Open, Pace, Role, files};
+use crate::wire::{Ending, Exit, KillReason, Open, Pace, Role, Steer, files};
 use crate::{Error, ErrorCode, Result};
 
 impl Sandbox {
-    /// Has a worker in the sandbox serve one file call, whose data travels on `data`.
-    pub(crate) async fn work(&self, call: &files::Call, data: OwnedFd) -> Result<()> {
+    /// Has a worker in the sandbox serve one file call, whose data travels on `data`. It is killed if
+    /// `overdue` resolves first.
+    pub(crate) async fn work(
+        &self,
+        call: &files::Call,
+        data: OwnedFd,
+        overdue: impl Future<Output = ()>,
+    ) -> Result<()> {
         // An interpreter that has started would not see files that are meant for its start.
         self.take_standby(|standby| standby.is_python());
         let limits = self.worker_bounds();
         let mut worker =
             self.open(Open { role: Role::Worker, limits, pace: Pace::Once }, call, &[data]).await?;
-        let listener = worker.confined().await?;
-        let mut refusals = denials::Denials::default();
         let ending = tokio::select! {
-            ending = async { worker.started().await.and(worker.ending().await) } => ending?,
-            error = refusals.serve(listener) => return Err(error),
+            ending = watch(&mut worker) => ending?,
+            () = overdue => {
+                worker.steer(Steer::Kill);
+                worker.ending().await?;
+                return Err(Error::internal("finish a file call", "its worker did not end in time"));
+            }
         };
         let why = match (ending.exit, ending.killed_for) {
             (Exit::Code(0), _) => return Ok(()),
@@ -28,5 +37,14 @@ impl Sandbox {
             _ => "a command in the sandbox killed it",
         };
         Err(Error::new(ErrorCode::OverQuota, format!("the file call did not finish: {why}")))
+    }
+}
+
+async fn watch(worker: &mut Process) -> Result<Ending> {
+    let listener = worker.confined().await?;
+    let mut refusals = denials::Denials::default();
+    tokio::select! {
+        ending = async { worker.started().await.and(worker.ending().await) } => ending,
+        error = refusals.serve(listener) => Err(error),
     }
 }

@@ -17,10 +17,13 @@ const MAX_FRAME: usize = 9 << 10;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Call {
     /// Entries come in. Once all are in place, a `Vec<Mark>` for the files goes out.
-    Seed,
+    Seed {
+        /// Files that are being streamed out, whose content must stay as it is.
+        protected: Vec<Inode>,
+    },
     /// The bytes of one file go out.
     Read { path: OsString },
-    /// The length of one file goes out in 8 bytes, and then that much of it.
+    /// The length and the `Inode` of one file go out as three numbers of 8 bytes, and then that much of it.
     Open { path: OsString },
     /// One byte goes out when the file can be written. Chunks come in, each after its length in 8
     /// bytes. An empty one puts the file in place, and its `Mark` goes out.
@@ -45,10 +48,23 @@ pub(crate) enum Call {
         since: Option<i128>,
         limit: u64,
     },
-    /// The workspace goes out as an archive. With `may_unlock`, unreadable files are in it too.
-    Pack { limit: u64, may_unlock: bool },
+    /// The workspace goes out as an archive, if it fits. `is_on_host` says that it is a host folder.
+    Pack { capacity: Capacity, is_on_host: bool },
     /// An archive comes in, and fills the workspace with up to `limit` bytes.
     Unpack { limit: u64 },
+}
+
+/// A file's device and its number there.
+pub(crate) type Inode = (u64, u64);
+
+/// What a resume under a sandbox's own policy has room for.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Capacity {
+    pub disk: u64,
+    pub names: u64,
+    pub memory: u64,
+    /// The places of the mounts in the workspace, relative to it.
+    pub mounts: Vec<OsString>,
 }
 
 /// What `stat` says of a file.

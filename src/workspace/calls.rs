@@ -1,56 +1,61 @@
 //! The host's end of each file call.
 
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream as BlockingStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::net::UnixStream;
 
+use super::exchange::{Mode, on_thread};
 use super::host::Writable;
 use super::inspect::{DirEntry, MAX_LISTED, Metadata};
 use super::manifest::{Manifest, Piece, Step};
 use super::stream::{BUFFER, Fault};
-use super::{MAX_ENTRIES, MAX_READ, export, names};
+use super::{MAX_ENTRIES, MAX_READ, Notes, export, names};
 use crate::error::Context;
+use crate::wire::decode;
 use crate::wire::files::{Call, Facts, Mark, frame};
-use crate::wire::{GRACE, decode};
 use crate::{Result, Sandbox};
 
 /// File calls run inside the sandbox with the guest's permissions. A path is relative to
 /// `/workspace`, or absolute as the guest sees it, and has the limits given at [`Manifest`]. Only
 /// regular files are read or written, and none in `/proc`.
+///
+/// Calls that are made at once wait their turn, and each sees the others whole or not at all.
 impl Sandbox {
     /// Writes a file, making its parent folders. A file that exists keeps its mode.
     ///
     /// Content that does not fit on the disk is [`TooLarge`](crate::ErrorCode::TooLarge), and the
     /// file stays as it was. A call that is dropped can leave it partly written, unlike
-    /// [`create_file`](Self::create_file).
+    /// [`create_file`](Self::create_file). A file that a [`FileReader`](crate::FileReader) is still
+    /// reading is replaced as by that call, or refused if it has other hard links.
     pub async fn write_file(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
-        let piece = Piece::file(path.as_ref(), content.as_ref(), false)?;
+        let piece = Piece::file(path.as_ref(), Arc::new(content.as_ref().to_vec()), false)?;
         self.put(vec![piece]).await
     }
 
     /// Reads a whole file. One over 64 MiB is [`TooLarge`](crate::ErrorCode::TooLarge).
     pub async fn read_file(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
         let call = Call::Read { path: names::locate_file(path.as_ref())?.into() };
-        self.exchange(&call, |stream| async { Ok(read_all(stream, MAX_READ).await?) }).await
+        self.exchange(Mode::Read, |_| call, |stream| async { Ok(read_all(stream, MAX_READ).await?) }).await
     }
 
     /// Describes what is at a path, following links.
     pub async fn stat(&self, path: impl AsRef<Path>) -> Result<Metadata> {
         let call = Call::Stat { path: names::locate(path.as_ref())?.into() };
         let reply = |stream| async { Ok(decode(&read_all(stream, Facts::SIZE as u64).await?)?) };
-        self.exchange(&call, reply).await.map(Metadata::new)
+        self.exchange(Mode::Read, |_| call, reply).await.map(Metadata::new)
     }
 
     /// A folder's entries, sorted by the bytes of their names. More than 100,000 are
     /// [`TooLarge`](crate::ErrorCode::TooLarge).
     pub async fn list_dir(&self, path: impl AsRef<Path>) -> Result<Vec<DirEntry>> {
         let call = Call::List { path: names::locate(path.as_ref())?.into() };
-        let listed = self.exchange(&call, |stream| read_replies(stream, MAX_LISTED, Facts::SIZE)).await?;
+        let replies = |stream| read_replies(stream, MAX_LISTED, Facts::SIZE);
+        let listed = self.exchange(Mode::Read, |_| call, replies).await?;
         let entries: Option<Vec<_>> = listed.into_iter().map(DirEntry::new).collect();
         let mut entries =
             entries.ok_or("the sandbox sent a name that is not allowed").doing("list a folder")?;
@@ -62,12 +67,12 @@ impl Sandbox {
 
     /// Makes a folder and its parents. A folder that exists is no error.
     pub async fn make_dir(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.order(&Call::MakeFolder { path: names::locate(path.as_ref())?.into() }).await
+        self.order(Call::MakeFolder { path: names::locate(path.as_ref())?.into() }).await
     }
 
     /// Removes a file, a link or an empty folder. A link's target stays.
     pub async fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.order(&Call::Remove { path: names::locate_name(path.as_ref())?.into() }).await
+        self.order(Call::Remove { path: names::locate_name(path.as_ref())?.into() }).await
     }
 
     /// As [`remove`](Self::remove), with all that a folder holds, at any depth.
@@ -76,7 +81,7 @@ impl Sandbox {
     /// made them unreadable or read-only. If something cannot be removed, the rest is, and the error
     /// names it.
     pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.order(&Call::RemoveAll { path: names::locate_name(path.as_ref())?.into() }).await
+        self.order(Call::RemoveAll { path: names::locate_name(path.as_ref())?.into() }).await
     }
 
     /// Puts all of a manifest in the sandbox, in order.
@@ -94,7 +99,7 @@ impl Sandbox {
     }
 
     /// Copies the files in `/workspace` that commands made or changed to a host folder, which is
-    /// made if need be. Returns their paths relative to that folder.
+    /// made if need be. Returns their paths relative to that folder. Commands are paused meanwhile.
     ///
     /// Only regular files and the folders that hold them are written, never through a link. Links,
     /// special files and mounts in the workspace are left out. The limits are 200,000 files and
@@ -123,8 +128,9 @@ impl Sandbox {
         receive: impl FnOnce(&mut io::BufReader<&BlockingStream>) -> Result<Vec<PathBuf>, Fault> + Send + 'static,
     ) -> Result<Vec<PathBuf>> {
         let receive = |stream: &BlockingStream| receive(&mut io::BufReader::with_capacity(BUFFER, stream));
-        let call = self.notes().export_call(self.disk());
-        Ok(self.exchange(&call, |stream| on_thread(stream, receive)).await?.0)
+        let limit = self.disk();
+        let call = move |notes: &Notes| notes.export_call(limit);
+        Ok(self.exchange(Mode::ReadPaused, call, |stream| on_thread(stream, receive)).await?.0)
     }
 
     /// Makes the host folder for a later [`export`](Self::export), and checks that it can be written.
@@ -132,56 +138,28 @@ impl Sandbox {
         export::prepare(host_dir.as_ref(), &self.notes().writable)
     }
 
-    pub(super) async fn put(&self, pieces: Vec<Piece<'_>>) -> Result<()> {
-        let marks = self.exchange(&Call::Seed, |stream| send(stream, pieces, &self.notes().writable)).await?;
-        self.notes().record(marks);
-        Ok(())
+    pub(super) async fn put(&self, pieces: Vec<Piece>) -> Result<()> {
+        let sandbox = self.clone();
+        let talk = |stream| async move {
+            sandbox.notes().record(send(stream, pieces, &sandbox.notes().writable).await?);
+            Ok(())
+        };
+        self.exchange(Mode::Write, |notes| Call::Seed { protected: notes.queue.protected() }, talk).await
     }
 
     /// A call that moves no data.
-    async fn order(&self, call: &Call) -> Result<()> {
-        self.exchange(call, |_| async { Ok(()) }).await
-    }
-
-    /// Runs a worker while `talk` serves the other end of its stream. That is a socket and not a
-    /// pipe, because std writes to a socket without raising SIGPIPE.
-    pub(super) async fn exchange<T, F>(&self, call: &Call, talk: impl FnOnce(UnixStream) -> F) -> Result<T>
-    where
-        F: Future<Output = Result<T, Fault>>,
-    {
-        let (ours, theirs) = socket_pair()?;
-        let failed = tokio::sync::Notify::new();
-        let work = async { self.work(call, theirs).await.inspect_err(|_| failed.notify_one()) };
-        let talk = async {
-            tokio::select! {
-                talked = talk(ours) => talked,
-                // A process that is stuck in the kernel never closes the other end.
-                () = async { failed.notified().await; tokio::time::sleep(GRACE).await } => {
-                    Err(Fault::Stream(io::ErrorKind::TimedOut.into()))
-                }
-            }
-        };
-        match tokio::join!(work, talk) {
-            // The end that failed first closed the stream, which is all that the other end saw.
-            (_, Err(Fault::Here(error))) | (Err(error), _) => Err(error),
-            (Ok(()), talked) => Ok(talked?),
-        }
+    async fn order(&self, call: Call) -> Result<()> {
+        self.exchange(Mode::Write, |_| call, |_| async { Ok(()) }).await
     }
 }
 
-/// The host's end and the worker's.
-pub(super) fn socket_pair() -> Result<(UnixStream, OwnedFd)> {
-    let (ours, theirs) = BlockingStream::pair().doing("make a socket for a file call")?;
-    Ok((unblock(ours).doing("watch the socket of a file call")?, theirs.into()))
-}
-
-async fn send(stream: UnixStream, pieces: Vec<Piece<'_>>, writable: &Writable) -> Result<Vec<Mark>, Fault> {
+async fn send(stream: UnixStream, pieces: Vec<Piece>, writable: &Writable) -> Result<Vec<Mark>, Fault> {
     let mut stream = BufWriter::new(stream);
     for piece in pieces {
         match piece {
             Piece::InMemory(entry, content) => {
                 stream.write_all(&frame(Some(&entry))?).await?;
-                stream.write_all(content).await?;
+                stream.write_all(&content).await?;
             }
             Piece::OnHost { source, at, send } => {
                 stream.flush().await?;
@@ -224,21 +202,4 @@ pub(super) async fn read_all(stream: impl AsyncRead + Unpin, limit: u64) -> io::
         return Err(io::ErrorKind::FileTooLarge.into());
     }
     Ok(bytes)
-}
-
-/// Lends the stream to blocking work. If the call is dropped, the worker's death ends that work.
-pub(super) async fn on_thread<T: Send + 'static>(
-    stream: UnixStream,
-    work: impl FnOnce(&BlockingStream) -> Result<T, Fault> + Send + 'static,
-) -> Result<(T, UnixStream), Fault> {
-    let stream = stream.into_std()?;
-    stream.set_nonblocking(false)?;
-    let task = tokio::task::spawn_blocking(move || work(&stream).map(|value| (value, stream)));
-    let (value, stream) = task.await.doing("copy files")??;
-    Ok((value, unblock(stream)?))
-}
-
-fn unblock(stream: BlockingStream) -> io::Result<UnixStream> {
-    stream.set_nonblocking(true)?;
-    UnixStream::from_std(stream)
 }

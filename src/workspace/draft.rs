@@ -2,11 +2,11 @@
 //! exists, which may have other names.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, OFlags, linkat, renameat, unlinkat};
+use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags, linkat, renameat, renameat_with, statat, unlinkat};
+use rustix::io::Errno;
 
 use super::open::{Origin, own_link};
 
@@ -19,7 +19,7 @@ pub(super) struct Draft {
 impl Draft {
     /// A draft under a hidden name in `folder`.
     pub fn new(folder: &File, executable: bool) -> io::Result<Self> {
-        let (folder, name) = (folder.try_clone()?, hidden_name());
+        let (folder, name) = (folder.try_clone()?, hidden_name()?);
         let file = Origin::beneath(&folder).create(&name, executable)?;
         Ok(Self { file, folder, name: Some(name) })
     }
@@ -42,11 +42,20 @@ impl Draft {
 
     /// Replaces whatever has the name, in one step.
     pub fn publish(&mut self, folder: &File, name: &Path) -> io::Result<()> {
-        let hidden = self.name.clone().unwrap_or_else(hidden_name);
-        if self.name.is_none() {
-            self.link(&self.folder, &hidden)?;
-            self.name = Some(hidden.clone());
-        }
+        let hidden = match self.name.clone() {
+            Some(hidden) => hidden,
+            None => {
+                match self.link(folder, name) {
+                    Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+                    linked => return linked,
+                }
+                // Only a rename replaces, and it needs a name. The draft's first folder may be gone.
+                let hidden = hidden_name()?;
+                self.folder = folder.try_clone()?;
+                self.link(folder, &hidden)?;
+                self.name.insert(hidden).clone()
+            }
+        };
         renameat(&self.folder, hidden, folder, name)?;
         self.name = None;
         Ok(())
@@ -70,8 +79,21 @@ impl Drop for Draft {
     }
 }
 
-pub(super) fn hidden_name() -> PathBuf {
-    format!(".stockade-{:016x}", RandomState::new().hash_one(())).into()
+/// The kernel is asked each time, because every worker inherits the same state from its init.
+pub(super) fn hidden_name() -> io::Result<PathBuf> {
+    Ok(format!(".stockade-{:016x}", getrandom::u64().map_err(io::Error::other)?).into())
+}
+
+/// A rename that replaces nothing.
+pub(super) fn rename_to_new(from_folder: &File, from: &Path, folder: &File, name: &Path) -> io::Result<()> {
+    Ok(match renameat_with(from_folder, from, folder, name, RenameFlags::NOREPLACE) {
+        // Some file systems, such as NFS, lack the flag.
+        Err(Errno::INVAL) => match statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(Errno::NOENT) => renameat(from_folder, from, folder, name),
+            found => found.and(Err(Errno::EXIST)),
+        },
+        renamed => renamed,
+    }?)
 }
 
 /// Whether the failure shows that nothing is at the path.

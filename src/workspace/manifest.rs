@@ -47,7 +47,7 @@ enum Source {
 
 /// What is done in one go.
 pub(super) enum Step<'a> {
-    Put(Vec<Piece<'a>>),
+    Put(Vec<Piece>),
     Clone(Checkout<'a>),
 }
 
@@ -55,8 +55,8 @@ pub(super) enum Step<'a> {
 type Sender = fn(&mut dyn Write, &Path, &Path, &Writable) -> Result<(), Fault>;
 
 /// One checked item, with its absolute path in the sandbox.
-pub(super) enum Piece<'a> {
-    InMemory(Entry, &'a [u8]),
+pub(super) enum Piece {
+    InMemory(Entry, Arc<Vec<u8>>),
     OnHost { source: PathBuf, at: PathBuf, send: Sender },
 }
 
@@ -200,9 +200,10 @@ impl Manifest {
         let mut steps = Vec::new();
         for (path, source) in self.items.iter() {
             let piece = match source {
-                Source::Bytes { content, executable } => Piece::file(path, content, *executable)?,
+                Source::Bytes { content, executable } => Piece::file(path, Arc::clone(content), *executable)?,
                 Source::Folder => {
-                    Piece::InMemory(Entry { path: names::locate(path)?.into(), kind: Kind::Folder }, &[])
+                    let entry = Entry { path: names::locate(path)?.into(), kind: Kind::Folder };
+                    Piece::InMemory(entry, Arc::default())
                 }
                 Source::Host(source) => {
                     Piece::OnHost { source: source.clone(), at: names::locate(path)?, send: send_copy }
@@ -230,8 +231,8 @@ impl Manifest {
     }
 }
 
-impl<'a> Piece<'a> {
-    pub fn file(path: &Path, content: &'a [u8], executable: bool) -> Result<Self> {
+impl Piece {
+    pub fn file(path: &Path, content: Arc<Vec<u8>>, executable: bool) -> Result<Self> {
         let kind = Kind::File { size: content.len() as u64, executable };
         Ok(Self::InMemory(Entry { path: names::locate_file(path)?.into(), kind }, content))
     }

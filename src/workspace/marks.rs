@@ -5,12 +5,13 @@ use std::fs::Metadata;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::host::Writable;
-use super::{MAX_ENTRIES, names};
-use crate::wire::files::{Call, Mark};
+use super::queue::Queue;
+use super::{MAX_ENTRIES, names, snapshot};
+use crate::wire::files::{Call, Capacity, Mark};
 use crate::wire::{Node, NodeKind, Plan, WORKSPACE};
 
 /// The kernel stamps files from a clock that can be one tick behind.
@@ -23,8 +24,8 @@ pub(crate) struct Notes {
     since: Option<i128>,
     seeded: Mutex<HashMap<u64, u64>>,
     pub writable: Writable,
-    /// Saves and patches take turns, or one would see a name or a mode that another has changed for a moment.
-    pub(super) turn: tokio::sync::Mutex<()>,
+    pub(super) queue: Arc<Queue>,
+    pub(super) capacity: Capacity,
 }
 
 impl Notes {
@@ -36,7 +37,8 @@ impl Notes {
             since: plan.nodes.iter().any(is_mounted).then_some(since),
             seeded: Mutex::default(),
             writable: Writable::of(plan),
-            turn: tokio::sync::Mutex::default(),
+            queue: Arc::new(Queue::new()),
+            capacity: snapshot::capacity(plan),
         }
     }
 

@@ -3,11 +3,12 @@
 //! Each call is served by a worker inside the sandbox, with the guest's identity and view, so no
 //! host code walks a tree that the guest has written. The host trusts nothing that a worker sends.
 //!
-//! `calls`, `transfer`, `manifest`, `export` and `host` run on the host; `worker`, `place`, `upload`
-//! and `remove` run in the sandbox. The rest serves both.
+//! `calls`, `exchange`, `queue`, `transfer`, `manifest`, `export` and `host` run on the host; `worker`,
+//! `place`, `upload` and `remove` run in the sandbox. The rest serves both.
 
 mod calls;
 mod draft;
+mod exchange;
 mod export;
 pub(crate) mod git;
 mod host;
@@ -18,6 +19,7 @@ mod names;
 mod open;
 pub(crate) mod patch;
 mod place;
+mod queue;
 mod remove;
 pub(crate) mod snapshot;
 mod stream;

@@ -12,7 +12,9 @@ use rustix::io::Errno;
 
 use super::open::{Origin, is_executable};
 use super::stream::{Fault, receive_bytes};
+use super::upload::Upload;
 use super::{RAISE_DISK, names};
+use crate::wire::files::Inode;
 use crate::{Error, ErrorCode, Result};
 
 pub(super) fn folder(path: &Path) -> Result<File> {
@@ -42,12 +44,14 @@ pub(super) fn link(path: &Path, target: &OsStr) -> Result<()> {
     made.map_err(io::Error::from).map_err(failed("make the link", path))
 }
 
-/// Writes `size` bytes of `content` to a file. One that exists keeps its mode and its other names.
+/// Writes `size` bytes of `content` to a file. One that exists keeps its mode and its other names. It is
+/// written in place, unless it is `protected`.
 pub(super) fn file(
     path: &Path,
     size: u64,
     executable: bool,
     content: &mut impl BufRead,
+    protected: &[Inode],
 ) -> Result<Metadata, Fault> {
     let failed = failed("write", path);
     let (parent, name) = names::split(path)?;
@@ -63,7 +67,19 @@ pub(super) fn file(
             file
         }
         Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
-            let file = reopen(origin, name, size, executable).map_err(&failed)?;
+            let (file, old) = origin.regular(name, OFlags::WRONLY | OFlags::CREATE).map_err(&failed)?;
+            let is_protected = protected.contains(&(old.dev(), old.ino()));
+            if is_protected && old.nlink() > 1 {
+                let why = "it has other hard links, and is being streamed. Finish or drop its reader first";
+                return Err(Error::request(format!("cannot write {path:?}: {why}")).into());
+            }
+            if is_protected {
+                let upload = Upload::begin(path)?;
+                receive_bytes(content, upload.file(), size, &failed)?;
+                set_executable(&file, &old, executable).map_err(&failed)?;
+                return Ok(upload.publish()?.1);
+            }
+            reserve(&file, size).and_then(|()| set_executable(&file, &old, executable)).map_err(&failed)?;
             receive_bytes(content, &file, size, &failed)?;
             // Emptying it first would give up the room, and the host may be reading this very file.
             file.set_len(size).map_err(&failed)?;
@@ -77,14 +93,11 @@ pub(super) fn file(
     Ok(file.metadata().map_err(failed)?)
 }
 
-/// Opens a file that exists, and makes sure that its new content fits.
-fn reopen(origin: Origin<'_>, name: &Path, size: u64, executable: bool) -> io::Result<File> {
-    let (file, metadata) = origin.regular(name, OFlags::WRONLY | OFlags::CREATE)?;
-    reserve(&file, size)?;
-    if executable && !is_executable(&metadata) {
+fn set_executable(file: &File, metadata: &Metadata, executable: bool) -> io::Result<()> {
+    if executable && !is_executable(metadata) {
         file.set_permissions(Permissions::from_mode(metadata.mode() & 0o777 | 0o111))?;
     }
-    Ok(file)
+    Ok(())
 }
 
 /// Fails only for lack of room: not every file system can reserve it.

@@ -7,10 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Dir, OFlags, renameat, unlinkat};
+use rustix::fs::{AtFlags, Dir, OFlags, unlinkat};
 use rustix::io::Errno;
 
-use super::draft::hidden_name;
+use super::draft::{hidden_name, rename_to_new};
 use super::names;
 use super::open::{Origin, denied, own_link};
 use crate::{Error, Result};
@@ -81,8 +81,8 @@ impl Sweep<'_> {
             self.empty(&folder, path, level + 1)?;
             return unlink(parent, name);
         }
-        let moved = hidden_name();
-        renameat(parent, name, self.top, &moved)?;
+        let moved = hidden_name()?;
+        rename_to_new(parent, name, self.top, &moved)?;
         self.moved.push(moved);
         Ok(())
     }

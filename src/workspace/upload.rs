@@ -1,7 +1,7 @@
-//! The worker's end of `create_file`.
+//! Replacing a file in one step, inside the sandbox: the worker's end of `create_file`.
 
 use std::ffi::OsStr;
-use std::fs::Permissions;
+use std::fs::{File, Metadata, Permissions};
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -17,20 +17,59 @@ use super::marks::mark;
 use super::open::Origin;
 use super::stream::{BUFFER, Fault, receive_bytes, send_reply};
 use super::{names, place};
+use crate::Result;
 
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;
 
-pub(super) fn receive(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
-    let failed = place::failed("write", path);
-    let mode = mode_to_keep(path).map_err(&failed)?;
-    let target = follow(path).map_err(&failed)?;
-    names::check_file(&target)?;
-    let (parent, name) = names::split(&target)?;
-    let mut draft = Draft::near(&target).map_err(&failed)?;
-    if let Some(mode) = mode {
-        draft.file.set_permissions(mode).map_err(&failed)?;
+/// A new version of the file at a path. Much can happen there before it is whole, so the path is looked
+/// up again then.
+pub(super) struct Upload<'a> {
+    path: &'a Path,
+    draft: Draft,
+    /// The mode of a file that replaces none.
+    new_mode: u32,
+}
+
+impl<'a> Upload<'a> {
+    pub fn begin(path: &'a Path) -> Result<Self> {
+        let failed = place::failed("write", path);
+        let (target, old_mode) = look_up(path)?;
+        let draft = Draft::near(&target).map_err(&failed)?;
+        let new_mode = draft.file.metadata().map_err(&failed)?.mode() & 0o777;
+        let upload = Self { path, draft, new_mode };
+        // Already, since a draft may have a name.
+        upload.set_mode(old_mode).map_err(failed)?;
+        Ok(upload)
     }
+
+    pub fn file(&self) -> &File {
+        &self.draft.file
+    }
+
+    /// Returns where the file went, and its state there.
+    pub fn publish(mut self) -> Result<(PathBuf, Metadata)> {
+        let failed = place::failed("write", self.path);
+        let (target, old_mode) = look_up(self.path)?;
+        let (parent, name) = names::split(&target)?;
+        self.set_mode(old_mode).map_err(&failed)?;
+        // A finer stamp than the kernel's own, so that the mark shows a change made right after this.
+        let _ = self.file().set_modified(SystemTime::now());
+        self.draft.publish(&place::folder(parent)?, name).map_err(&failed)?;
+        Ok((target, self.file().metadata().map_err(failed)?))
+    }
+
+    fn set_mode(&self, old_mode: Option<u32>) -> io::Result<()> {
+        let mode = old_mode.unwrap_or(self.new_mode);
+        if self.file().metadata()?.mode() & 0o777 == mode {
+            return Ok(());
+        }
+        self.file().set_permissions(Permissions::from_mode(mode))
+    }
+}
+
+pub(super) fn receive(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
+    let (upload, failed) = (Upload::begin(path)?, place::failed("write", path));
     stream.write_all(&[0])?;
 
     let mut chunks = BufReader::with_capacity(BUFFER, stream);
@@ -39,20 +78,27 @@ pub(super) fn receive(mut stream: &UnixStream, path: &Path) -> Result<(), Fault>
         chunks.read_exact(&mut length)?;
         match u64::from_le_bytes(length) {
             0 => break,
-            length => receive_bytes(&mut chunks, &draft.file, length, &failed)?,
+            length => receive_bytes(&mut chunks, upload.file(), length, &failed)?,
         }
     }
-    // A finer stamp than the kernel's own, so that the mark shows a change made right after this.
-    let _ = draft.file.set_modified(SystemTime::now());
-    draft.publish(&place::folder(parent)?, name).map_err(&failed)?;
-    send_reply(&mut stream, &mark(&target, &draft.file.metadata().map_err(&failed)?))
+    let (target, file) = upload.publish()?;
+    send_reply(&mut stream, &mark(&target, &file))
+}
+
+/// Where a path leads, and the mode of the file that is there.
+fn look_up(path: &Path) -> Result<(PathBuf, Option<u32>)> {
+    let failed = place::failed("write", path);
+    let mode = mode_to_keep(path).map_err(&failed)?;
+    let target = follow(path).map_err(failed)?;
+    names::check_file(&target)?;
+    Ok((target, mode))
 }
 
 /// Fails unless the guest could write the file that is there, if any.
-fn mode_to_keep(path: &Path) -> io::Result<Option<Permissions>> {
+fn mode_to_keep(path: &Path) -> io::Result<Option<u32>> {
     match Origin::GUEST.regular(path, OFlags::WRONLY) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-        opened => Ok(Some(Permissions::from_mode(opened?.1.mode() & 0o777))),
+        opened => Ok(Some(opened?.1.mode() & 0o777)),
     }
 }
 

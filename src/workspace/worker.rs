@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs::Metadata;
 use std::io::{self, BufReader, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
@@ -15,7 +16,7 @@ use super::stream::{BUFFER, Fault, send_bytes, send_exactly, send_file, send_rep
 use super::walk::{Mounts, Walk};
 use super::{MAX_ENTRIES, MAX_READ, RAISE_DISK, inspect, patch, place, remove, too_many, upload};
 use crate::error::Context;
-use crate::wire::files::{Call, Kind, Mark, frame, read_frame};
+use crate::wire::files::{Call, Inode, Kind, Mark, frame, read_frame};
 use crate::wire::{Channel, Received, WORKSPACE};
 use crate::{Error, Result};
 
@@ -28,7 +29,7 @@ pub(crate) fn serve(job: &Channel) -> Result<()> {
     };
     let stream = UnixStream::from(stream);
     let outcome = match call {
-        Call::Seed => seed(&stream),
+        Call::Seed { protected } => seed(&stream, &protected),
         Call::Read { path } => read(&stream, Path::new(&path)),
         Call::Open { path } => open(&stream, Path::new(&path)),
         Call::Create { path } => upload::receive(&stream, Path::new(&path)),
@@ -39,13 +40,13 @@ pub(crate) fn serve(job: &Channel) -> Result<()> {
         Call::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),
         Call::Patch { length } => patch::serve(&stream, length),
         Call::Export { seeded, since, limit } => export(&stream, seeded.into_iter().collect(), since, limit),
-        Call::Pack { limit, may_unlock } => pack(&stream, limit, may_unlock),
+        Call::Pack { capacity, is_on_host } => pack(&stream, &capacity, is_on_host),
         Call::Unpack { limit } => unpack(&stream, limit),
     };
     Ok(outcome?)
 }
 
-fn seed(mut stream: &UnixStream) -> Result<(), Fault> {
+fn seed(mut stream: &UnixStream, protected: &[Inode]) -> Result<(), Fault> {
     let mut entries = BufReader::with_capacity(BUFFER, stream);
     let (mut marks, mut count) = (Vec::new(), 0);
     while let Some(entry) = read_frame(&mut entries)? {
@@ -56,7 +57,7 @@ fn seed(mut stream: &UnixStream) -> Result<(), Fault> {
         let path = Path::new(&entry.path);
         match entry.kind {
             Kind::File { size, executable } => {
-                marks.push(mark(path, &place::file(path, size, executable, &mut entries)?));
+                marks.push(mark(path, &place::file(path, size, executable, &mut entries, protected)?));
             }
             Kind::Folder => drop(place::folder(path)?),
             Kind::Link(target) => place::link(path, &target)?,
@@ -80,7 +81,8 @@ fn read(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
 fn open(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
     let opened = Origin::GUEST.regular(path, OFlags::RDONLY);
     let (file, metadata) = opened.map_err(|cause| Error::file("read", path, cause))?;
-    stream.write_all(&metadata.len().to_le_bytes())?;
+    stream
+        .write_all([metadata.len(), metadata.dev(), metadata.ino()].map(u64::to_le_bytes).as_flattened())?;
     send_exactly(&mut stream, path, file, metadata.len())
 }
 

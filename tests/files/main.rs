@@ -3,6 +3,8 @@
 mod export;
 mod folders;
 mod guards;
+mod linearizable;
+mod parallel;
 mod patch_forms;
 mod patch_tools;
 mod patches;

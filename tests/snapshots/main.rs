@@ -1,6 +1,7 @@
 //! Snapshots and git manifests, in real sandboxes.
 
 mod crafted;
+mod fitting;
 mod git;
 mod git_guards;
 mod round_trip;

@@ -1,6 +1,7 @@
 //! Saves that meet a hostile guest, fail, are dropped or are killed.
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 use std::time::Instant;
 
@@ -72,7 +73,12 @@ async fn a_dropped_save_leaves_nothing_and_puts_modes_back() {
     let rig = Rig::new().await;
     let sandbox = rig.sandbox().await;
     sh(&sandbox, "mkdir locked; head -c 32M /dev/urandom > locked/noise; chmod 0 locked").await;
-    let watcher = sh(&sandbox, "until [ -r locked ]; do :; done");
+    // Commands are paused during a save, so the host looks in through one.
+    let sleeper = support::process::Sleeper::new();
+    let _child = sandbox.spawn(Command::shell(format!("exec {sleeper}"))).await.unwrap();
+    sleeper.until_there_are(1).await;
+    let locked = format!("/proc/{}/root/workspace/locked", sleeper.pids()[0]);
+    let watcher = support::until("it is unlocked", || fs::metadata(&locked).unwrap().mode() & 0o777 != 0);
     tokio::pin!(watcher);
     // A save that wins the race is tried again.
     while let Some(saved) = tokio::select! {
@@ -81,8 +87,8 @@ async fn a_dropped_save_leaves_nothing_and_puts_modes_back() {
     } {
         rig.snapshots.delete(&saved.unwrap().id).unwrap();
     }
-    sh(&sandbox, "until [ $(stat -c %a locked) = 0 ]; do sleep 0.01; done").await;
-    // This save waits for the dropped one to end.
+    // This waits for the dropped save to end.
+    assert_eq!(sandbox.stat("locked").await.unwrap().mode, 0);
     sh(&sandbox, "chmod 700 locked; rm -r locked").await;
     let kept = [format!("{}.tar.zst", rig.save(&sandbox).await)];
     support::until("only the last save is there", || names_in(&rig.folder) == kept).await;

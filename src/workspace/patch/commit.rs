@@ -6,13 +6,13 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, renameat, unlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, unlinkat};
 use rustix::io::Errno;
 
 use super::plan::{Files, Slot, changed, inspect};
 use crate::Result;
 use crate::wire::WORKSPACE;
-use crate::workspace::draft::{hidden_name, is_absent};
+use crate::workspace::draft::{hidden_name, is_absent, rename_to_new};
 use crate::workspace::open::Origin;
 use crate::workspace::place::failed;
 use crate::workspace::remove;
@@ -29,11 +29,11 @@ pub(super) fn all(files: &Files) -> Result<()> {
     if let Err(error) = deleted.iter().chain(&kept).try_for_each(|(path, slot)| put(path, slot, &mut steps)) {
         let failures: Vec<_> = steps.iter().rev().filter_map(|step| undo(step).err()).collect();
         return Err(match failures.first() {
-            Some(failure) => error.adding(format_args!("A command got in the way of undoing it: {failure}")),
+            Some(failure) => error.adding(format_args!("Something got in the way of undoing it: {failure}")),
             None => error,
         });
     }
-    // The patch has applied. Only a command that moves things meanwhile can make the rest fail.
+    // The patch has applied. Only a host process that moves things meanwhile can make the rest fail.
     for step in &steps {
         if let Step::SetAside { path, hidden } = step {
             let _ = remove::all(&path.with_file_name(hidden));
@@ -46,8 +46,8 @@ pub(super) fn all(files: &Files) -> Result<()> {
 fn put<'a>(path: &'a Path, slot: &Slot, steps: &mut Vec<Step<'a>>) -> Result<()> {
     let failed = failed("write", path);
     if let Some(before) = &slot.before {
-        let hidden = hidden_name();
-        match at(path, |folder, name| Ok(renameat(folder, name, folder, &hidden)?)) {
+        let hidden = hidden_name().map_err(&failed)?;
+        match at(path, |folder, name| rename_to_new(folder, name, folder, &hidden)) {
             Err(cause) if is_absent(&cause) => return Err(changed(path)),
             renamed => renamed.map_err(&failed)?,
         }
@@ -78,7 +78,7 @@ fn undo(step: &Step<'_>) -> Result<()> {
     match step {
         Step::Made(path) => remove::one(path),
         Step::SetAside { path, hidden } => {
-            at(path, |folder, name| Ok(renameat(folder, hidden, folder, name)?))
+            at(path, |folder, name| rename_to_new(folder, hidden, folder, name))
                 .map_err(failed("restore", path))
         }
     }

@@ -21,8 +21,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 
 use super::calls::read_replies;
+use super::exchange::Mode;
 use super::stream::{Fault, send_reply};
-use crate::error::Context;
 use crate::wire::files::Call;
 use crate::{Error, Result, Sandbox};
 
@@ -65,9 +65,9 @@ pub enum ChangeKind {
 impl Sandbox {
     /// Applies a plain or git-style unified diff, and returns its changes in its own order.
     ///
-    /// The patch applies whole or not at all, even if this future is dropped. A failure's message
-    /// starts with "patch failed" and names the file and the hunk. A patch that is malformed or does
-    /// not match is [`InvalidRequest`](crate::ErrorCode::InvalidRequest).
+    /// The patch applies whole or not at all, even if this future is dropped, and commands are paused
+    /// meanwhile. A failure's message starts with "patch failed" and names the file and the hunk. A patch
+    /// that is malformed or does not match is [`InvalidRequest`](crate::ErrorCode::InvalidRequest).
     ///
     /// A patch has at most 8 MiB, 500,000 lines and 1,000 files. A file that it changes or renames has
     /// at most 16 MiB and 1,000,000 lines.
@@ -76,18 +76,13 @@ impl Sandbox {
         if text.as_ref().len() > MAX_PATCH {
             return Err(failed(Error::too_large("it is over 8 MiB. Split it")));
         }
-        let (sandbox, text) = (self.clone(), text.as_ref().to_vec());
-        // In a task of its own, since dropping the call would kill the worker between two files.
-        let task = tokio::spawn(async move {
-            let _turn = sandbox.notes().turn.lock().await;
-            let call = Call::Patch { length: text.len() };
-            let talk = |mut stream: tokio::net::UnixStream| async move {
-                stream.write_all(&text).await?;
-                read_replies::<Reply>(stream, MAX_FILES, REPLY_SIZE).await
-            };
-            sandbox.exchange(&call, talk).await
-        });
-        let replies = task.await.doing("finish a file call").flatten().map_err(failed)?;
+        let text = text.as_ref().to_vec();
+        let call = Call::Patch { length: text.len() };
+        let talk = |mut stream: tokio::net::UnixStream| async move {
+            stream.write_all(&text).await?;
+            read_replies::<Reply>(stream, MAX_FILES, REPLY_SIZE).await
+        };
+        let replies = self.exchange(Mode::Transaction, |_| call, talk).await.map_err(failed)?;
         let change =
             |(path, kind, from): Reply| Change { path: path.into(), kind, from: from.map(Into::into) };
         Ok(replies.into_iter().map(change).collect())

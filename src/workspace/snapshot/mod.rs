@@ -1,9 +1,11 @@
 //! Saving a workspace, and starting a sandbox from one. `docs/snapshots.md` gives the format.
 //!
 //! The host never looks inside an archive: `transfer` moves its bytes, `seal` checks them and `store`
-//! keeps them. `pack`, `unpack`, `member` and `budget` run in the sandbox's worker.
+//! keeps them. The rest runs in the sandbox's worker.
 
 mod budget;
+mod folders;
+mod footprint;
 mod id;
 mod member;
 mod pack;
@@ -16,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+pub(super) use footprint::capacity;
 pub(crate) use id::Id;
 pub(super) use pack::pack;
 #[cfg(any(test, fuzzing))]
@@ -67,12 +70,13 @@ impl Snapshots {
         Store::new(folder.as_ref()).map(|store| Self(Arc::new(store)))
     }
 
-    /// Saves the files in `/workspace`, without sockets and mounts. The sandbox goes on running, and
-    /// each file is saved as it is when its turn comes.
+    /// Saves the files in `/workspace`, without sockets and mounts. They are those of one moment:
+    /// file calls wait meanwhile, and commands are paused with their clocks.
     ///
     /// When this returns, the snapshot is on the disk. If it fails or is dropped, nothing is left.
     /// The limits are the sandbox's disk limit, 1,000,000 names, and those on paths at
-    /// [`Manifest`](crate::Manifest).
+    /// [`Manifest`](crate::Manifest). Files that a resume under the same limits would have no room for are
+    /// [`TooLarge`](crate::ErrorCode::TooLarge).
     pub async fn save(&self, sandbox: &Sandbox) -> Result<Snapshot> {
         self.save_within(sandbox, u64::MAX).await
     }

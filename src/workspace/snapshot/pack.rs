@@ -1,4 +1,5 @@
-//! Writing the workspace as a compressed archive, while commands may be changing it.
+//! Writing the workspace as a compressed archive. Commands are paused, but the host may be changing a
+//! folder of its own.
 //!
 //! Each name is looked up once, without following a link. All else is done through that handle.
 
@@ -15,8 +16,10 @@ use rustix::fs::{OFlags, SeekFrom, readlinkat, seek};
 use rustix::io::Errno;
 
 use super::budget::Budget;
+use super::footprint::Footprint;
 use super::member::{BLOCK, Kind, Member, SECOND, padding, stored};
 use crate::wire::WORKSPACE;
+use crate::wire::files::Capacity;
 use crate::workspace::names;
 use crate::workspace::open::{Origin, own_link};
 use crate::workspace::stream::{BUFFER, Fault};
@@ -24,33 +27,46 @@ use crate::{Error, Result};
 
 const LEVEL: i32 = 3;
 
-pub(in crate::workspace) fn pack(stream: impl Write, limit: u64, may_unlock: bool) -> Result<(), Fault> {
+pub(in crate::workspace) fn pack(
+    stream: impl Write,
+    capacity: &Capacity,
+    is_on_host: bool,
+) -> Result<(), Fault> {
     let mut encoder = zstd::Encoder::new(stream, LEVEL)?;
     encoder.include_checksum(true)?;
     let mut packer = Packer {
         archive: tar::Builder::new(encoder),
-        budget: Budget::new(limit),
-        may_unlock,
+        budget: Budget::new(capacity.disk),
+        footprint: Footprint::new(capacity),
+        unmet_mounts: capacity.mounts.iter().map(Path::new).collect(),
+        may_unlock: !is_on_host,
         first_names: HashMap::new(),
         buffer: vec![0; BUFFER],
     };
     let top = Path::new("");
     let root = Origin::GUEST.handle(WORKSPACE.as_ref(), OFlags::DIRECTORY).map_err(unreadable(top))?;
     packer.add_contents(top, &root, &root.metadata().map_err(unreadable(top))?)?;
+    // A resume makes the folders that lead to each mount, also to one that has been moved.
+    if is_on_host || !packer.unmet_mounts.is_empty() {
+        packer.footprint.check_names()?;
+    }
     packer.archive.into_inner()?.finish()?;
     Ok(())
 }
 
-struct Packer<W: Write> {
+struct Packer<'a, W: Write> {
     archive: tar::Builder<W>,
     budget: Budget,
+    footprint: Footprint<'a>,
+    /// The mounts that have not been found in their places.
+    unmet_mounts: Vec<&'a Path>,
     may_unlock: bool,
     /// For files with several names, by device and inode.
     first_names: HashMap<(u64, u64), PathBuf>,
     buffer: Vec<u8>,
 }
 
-impl<W: Write> Packer<W> {
+impl<W: Write> Packer<'_, W> {
     /// The limit on a path's depth bounds this recursion.
     fn add_contents(&mut self, path: &Path, folder: &File, metadata: &Metadata) -> Result<(), Fault> {
         let _unlocked = self.unlock(folder, metadata, 0o500).map_err(unreadable(path))?;
@@ -65,7 +81,10 @@ impl<W: Write> Packer<W> {
         for name in listed {
             let path = path.join(&name);
             match Origin::beneath(folder).on_one_mount().handle(name.as_ref(), OFlags::NOFOLLOW) {
-                Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::CrossesDevices) => {}
+                Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+                Err(cause) if cause.kind() == ErrorKind::CrossesDevices => {
+                    self.unmet_mounts.retain(|at| !at.starts_with(&path));
+                }
                 handle => self.add(&path, &handle.map_err(unreadable(&path))?)?,
             }
         }
@@ -79,7 +98,7 @@ impl<W: Write> Packer<W> {
         let member = |kind| Member { path: path.into(), mode: metadata.mode(), modified, kind };
         let kind = metadata.file_type();
         if kind.is_dir() {
-            member(Kind::Folder).write(&mut self.archive)?;
+            self.write(&member(Kind::Folder))?;
             return self.add_contents(path, handle, &metadata);
         }
         if !(kind.is_file() || kind.is_symlink() || kind.is_fifo()) {
@@ -89,23 +108,29 @@ impl<W: Write> Packer<W> {
             let first =
                 self.first_names.entry((metadata.dev(), metadata.ino())).or_insert_with(|| path.into());
             if first != path {
-                return Ok(member(Kind::HardLink(first.clone())).write(&mut self.archive)?);
+                let link = member(Kind::HardLink(first.clone()));
+                return self.write(&link);
             }
         }
         if kind.is_fifo() {
-            return Ok(member(Kind::Fifo).write(&mut self.archive)?);
+            return self.write(&member(Kind::Fifo));
         }
         if kind.is_symlink() {
             let target =
                 readlinkat(handle, "", Vec::new()).map_err(io::Error::from).map_err(unreadable(path))?;
             let target = OsStr::from_bytes(target.as_bytes()).into();
-            return Ok(member(Kind::Symlink(target)).write(&mut self.archive)?);
+            return self.write(&member(Kind::Symlink(target)));
         }
         let opened = self.unlock(handle, &metadata, 0o400).and_then(|_unlocked| File::open(own_link(handle)));
         let file = opened.map_err(unreadable(path))?;
         let extents = self.extents(path, &file, &metadata)?;
-        member(Kind::File { size: metadata.len(), extents: extents.clone() }).write(&mut self.archive)?;
+        self.write(&member(Kind::File { size: metadata.len(), extents: extents.clone() }))?;
         self.add_content(path, &file, &extents)
+    }
+
+    fn write(&mut self, member: &Member) -> Result<(), Fault> {
+        self.footprint.add(member)?;
+        Ok(member.write(&mut self.archive)?)
     }
 
     /// The parts of a file that are not holes. All but the last are whole blocks, as tar expects.
@@ -164,7 +189,7 @@ impl<W: Write> Packer<W> {
     }
 }
 
-/// Puts a mode back, unless a command has set another meanwhile.
+/// Puts a mode back, unless another has been set meanwhile.
 struct Unlocked<'a> {
     handle: &'a File,
     before: u32,

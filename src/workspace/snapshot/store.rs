@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, linkat, openat, renameat, unlinkat};
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, linkat, openat, unlinkat};
 use rustix::io::Errno;
 
 use super::Snapshot;
 use super::id::{Id, not_found};
+use crate::workspace::draft::rename_to_new;
 use crate::workspace::open::{Origin, own_link};
 use crate::{Error, ErrorCode, Result};
 
@@ -159,7 +160,7 @@ impl Draft {
         self.file.sync_all()?;
         let (folder, name) = (&self.store.folder, name_of(self.id));
         match &self.name {
-            Some(draft) => renameat(folder, draft, folder, &name)?,
+            Some(draft) => rename_to_new(folder, draft.as_ref(), folder, name.as_ref())?,
             None => linkat(CWD, own_link(&self.file), folder, &name, AtFlags::SYMLINK_FOLLOW)?,
         }
         self.name = Some(name);

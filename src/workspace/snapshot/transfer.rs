@@ -4,54 +4,29 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
-
-use tokio::sync::watch;
 
 use super::seal::{self, Sealer};
 use super::store::Draft;
 use crate::error::Context;
 use crate::wire::files::Call;
-use crate::workspace::RAISE_DISK;
-use crate::workspace::calls::on_thread;
+use crate::workspace::exchange::{Mode, on_thread};
 use crate::workspace::stream::{BUFFER, Fault};
+use crate::workspace::{Notes, RAISE_DISK};
 use crate::{Error, ErrorCode, Result, Sandbox};
 
-/// How long the worker of a dropped save has to put back the modes that it changed.
-const GRACE: Duration = Duration::from_secs(5);
 const WRITE: &str = "write the snapshot";
 
-/// Runs on a task of its own, so that a drop first closes the worker's stream and only later kills it.
 pub(super) async fn save(sandbox: &Sandbox, draft: Draft, room: u64) -> Result<Draft> {
-    let (sandbox, disk) = (sandbox.clone(), sandbox.disk());
-    let (_caller, mut watcher) = watch::channel(());
-    let caller = watcher.clone();
-    let pack = async move {
-        let _turn = sandbox.notes().turn.lock().await;
-        let call = Call::Pack { limit: disk, may_unlock: !sandbox.notes().is_on_host() };
-        let receive = move |stream: &UnixStream| receive(stream, draft, disk, room, &caller);
-        Ok(sandbox.exchange(&call, |stream| on_thread(stream, receive)).await?.0)
-    };
-    let overdue = async move {
-        let _ = watcher.changed().await;
-        tokio::time::sleep(GRACE).await;
-    };
-    let task = tokio::spawn(async {
-        tokio::select! {
-            packed = pack => packed,
-            () = overdue => Err(dropped()),
-        }
-    });
-    task.await.doing(WRITE)?.map_err(|error| error.within("cannot save a snapshot"))
+    let disk = sandbox.disk();
+    let call =
+        |notes: &Notes| Call::Pack { capacity: notes.capacity.clone(), is_on_host: notes.is_on_host() };
+    let receive = move |stream: &UnixStream| receive(stream, draft, disk, room);
+    // Packing changes the modes of locked files for a moment, which no other call may see.
+    let packed = sandbox.exchange(Mode::WritePaused, call, |stream| on_thread(stream, receive)).await;
+    Ok(packed.map_err(|error| error.within("cannot save a snapshot"))?.0)
 }
 
-fn receive(
-    mut stream: &UnixStream,
-    draft: Draft,
-    disk: u64,
-    room: u64,
-    caller: &watch::Receiver<()>,
-) -> Result<Draft, Fault> {
+fn receive(mut stream: &UnixStream, draft: Draft, disk: u64, room: u64) -> Result<Draft, Fault> {
     let (mut sealer, mut buffer, mut length) = (Sealer::new(draft), vec![0; BUFFER], seal::LENGTH);
     loop {
         let count = match stream.read(&mut buffer) {
@@ -59,7 +34,6 @@ fn receive(
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
             count => count?,
         };
-        caller.has_changed().map_err(|_| dropped())?;
         length += count as u64;
         check_length(length, disk)?;
         if length > room {
@@ -80,7 +54,8 @@ pub(super) async fn restore(sandbox: &Sandbox, archive: File) -> Result<()> {
     }
     let disk = sandbox.disk();
     let send = move |stream: &UnixStream| send(stream, archive, disk);
-    sandbox.exchange(&Call::Unpack { limit: disk }, |stream| on_thread(stream, send)).await.map(drop)
+    let call = Call::Unpack { limit: disk };
+    sandbox.exchange(Mode::Write, |_| call, |stream| on_thread(stream, send)).await.map(drop)
 }
 
 /// The worker gets no byte until the whole archive has been checked.
@@ -103,8 +78,4 @@ fn check_length(length: u64, disk: u64) -> Result<()> {
         )));
     }
     Ok(())
-}
-
-fn dropped() -> Error {
-    Error::internal(WRITE, "the caller has gone")
 }

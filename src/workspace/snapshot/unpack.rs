@@ -16,6 +16,7 @@ use rustix::io::Errno;
 
 use super::budget::Budget;
 use super::damaged;
+use super::folders::Folders;
 use super::member::{Kind, Member, SECOND, skip_padding, stored};
 use crate::error::Context;
 use crate::wire::WORKSPACE;
@@ -35,12 +36,12 @@ pub(in crate::workspace) fn unpack(stream: impl Read, limit: u64) -> Result<(), 
     let mut archive = BufReader::with_capacity(BUFFER, decoder);
     let root = Origin::GUEST.handle(WORKSPACE.as_ref(), OFlags::DIRECTORY).doing("open the workspace")?;
     let root = Origin::beneath(&root).on_one_mount();
-    let (mut budget, mut folders) = (Budget::new(limit), Vec::new());
+    let (mut budget, mut folders) = (Budget::new(limit), Folders::default());
     while let Some(member) = Member::read(&mut archive, &mut budget)? {
         let (folder, name) = place_of(root, &member.path)?;
         create(root, &folder, &name, &member, &mut archive)?;
         match member.kind {
-            Kind::Folder => folders.push(member),
+            Kind::Folder => folders.push(&member),
             _ => finish(&folder, &name, &member).map_err(failed(&member.path))?,
         }
     }
@@ -49,9 +50,9 @@ pub(in crate::workspace) fn unpack(stream: impl Read, limit: u64) -> Result<(), 
         return Err(damaged("it goes on after its last member").into());
     }
     // Folders come last and from the inside out, as filling one needs its rights and changes its time.
-    for member in folders.iter().rev() {
+    while let Some(member) = folders.pop() {
         let (folder, name) = place_of(root, &member.path)?;
-        finish(&folder, &name, member).map_err(failed(&member.path))?;
+        finish(&folder, &name, &member).map_err(failed(&member.path))?;
     }
     Ok(())
 }
