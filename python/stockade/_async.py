@@ -12,8 +12,20 @@ from websockets.asyncio import client as websockets
 from websockets.exceptions import ConnectionClosed
 
 from . import _events
-from ._calls import MAX_READ, Call, ClientCalls, InterpreterCalls, SandboxCalls, SnapshotCalls, check_size
-from ._errors import StockadeError, refusal
+from ._calls import (
+    MAX_READ,
+    Call,
+    ClientCalls,
+    InterpreterCalls,
+    SandboxCalls,
+    SnapshotCalls,
+    check_size,
+    delete_sandbox,
+    delete_snapshot,
+)
+from ._cancellation import perform
+from ._errors import refusal
+from ._lifecycle import DELETE_TIMEOUT, Creation, Deletion, Shutdown
 from ._link import Link
 from ._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
 from ._results import Chunk, Result
@@ -23,8 +35,6 @@ from ._websocket import AsyncConnection
 P = ParamSpec("P")
 T = TypeVar("T")
 Held = TypeVar("Held", bound=AbstractAsyncContextManager[Any])
-
-_CLEANUP_TIMEOUT = 30
 
 
 class _Linked(Protocol):
@@ -49,13 +59,9 @@ async def _send(link: Link[httpx2.AsyncClient], call: Call[T]) -> T:
 
 
 async def _discard(link: Link[httpx2.AsyncClient], call: Call[None]) -> None:
-    """Also in a task that is being cancelled. What is gone, or went with its engine, needs no deleting."""
-    try:
-        with anyio.move_on_after(_CLEANUP_TIMEOUT, shield=True):
-            await _send(link, call)
-    except StockadeError as error:
-        if error.code not in ("not_found", "unavailable"):
-            raise
+    """Also in a task that is being cancelled."""
+    with anyio.move_on_after(DELETE_TIMEOUT, shield=True):
+        await perform(Deletion(link, call))
 
 
 @asynccontextmanager
@@ -289,7 +295,8 @@ class AsyncSandbox(SandboxCalls):
         """Saves the files in `/workspace`."""
 
         async def save() -> AsyncSnapshot:
-            return AsyncSnapshot(self._link, await _send(self._link, self._save()))
+            creation = Creation(self._link, self._save(), delete_snapshot)
+            return AsyncSnapshot(self._link, await perform(creation))
 
         return Opening(save)
 
@@ -344,7 +351,8 @@ class AsyncClient(ClientCalls):
         """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`."""
 
         async def create() -> AsyncSandbox:
-            return AsyncSandbox(self._link, await _send(self._link, self._create(snapshot, options)))
+            creation = Creation(self._link, self._create(snapshot, options), delete_sandbox)
+            return AsyncSandbox(self._link, await perform(creation))
 
         return Opening(create)
 
@@ -360,13 +368,18 @@ class AsyncClient(ClientCalls):
         """Closes the connections, and stops a local engine with all of its sandboxes."""
         pool = self._link.release()
         with anyio.CancelScope(shield=True):
-            if self._link.engine:
-                await anyio.to_thread.run_sync(self._link.engine.stop)
-            if pool:
-                await pool.aclose()
+            try:
+                await perform(Shutdown(self._link))
+            finally:
+                if pool:
+                    await pool.aclose()
 
     async def __aenter__(self) -> Self:
-        await _http(self._link)
+        try:
+            await _http(self._link)
+        except BaseException:
+            await self.close()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -254,6 +254,14 @@ class SnapshotCalls:
         return Call("DELETE", f"/v1/snapshots/{quote(self.id, safe='')}", _nothing)
 
 
+def delete_sandbox(id: str) -> Call[None]:
+    return SandboxCalls(id)._delete()
+
+
+def delete_snapshot(data: Any) -> Call[None]:
+    return SnapshotCalls(data)._delete()
+
+
 def check_size(response: httpx2.Response, size: int, limit: int | None, path: StrPath) -> None:
     """A sparse file can be far longer than the sandbox's disk."""
     if limit is not None and max(size, int(response.headers.get("content-length", 0))) > limit:

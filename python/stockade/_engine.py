@@ -85,11 +85,15 @@ class Engine:
 
     def _hear(self) -> Any:
         assert self._process.stdout
-        if line := self._process.stdout.readline():
-            return json.loads(line)
-        status = self._process.wait()
-        self._log.seek(0)
-        said = self._log.read(2000).decode(errors="replace").strip()
+        try:
+            if line := self._process.stdout.readline():
+                return json.loads(line)
+            status = self._process.wait()
+            self._log.seek(0)
+            said = self._log.read(2000).decode(errors="replace").strip()
+        except ValueError as error:
+            # Closing the client from another thread closes these files.
+            return {"error": {"code": "unavailable", "message": f"the engine did not start: {error}"}}
         return {"error": {"code": "unavailable", "message": f"the engine ended with {status}: {said}"}}
 
 

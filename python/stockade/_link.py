@@ -4,10 +4,12 @@ import ipaddress
 import logging
 import os
 import ssl
+import threading
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import httpx2
@@ -16,10 +18,28 @@ from ._engine import Engine
 from ._errors import StockadeError, invalid, reaching
 from ._options import LocalOptions, given, limits_in, text
 from ._websocket import Quiet
+from ._workers import Workers
 
 Pool = TypeVar("Pool", httpx2.Client, httpx2.AsyncClient)
 
 _CONNECT_TIMEOUT = 10
+_MAX_SOCKET_PATH = 107
+
+
+@dataclass
+class _Background:
+    """One process's threads for making and deleting, and their connections."""
+
+    workers: dict[str, Workers] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    http: httpx2.Client | None = None
+    users: int = 0
+
+    def close_if_unused(self) -> None:
+        with self.lock:
+            if self.http and not self.users:
+                self.http.close()
+                self.http = None
 
 
 class Link(Generic[Pool]):
@@ -34,6 +54,7 @@ class Link(Generic[Pool]):
     ) -> None:
         self._kinds: tuple[Callable[..., Pool], Callable[..., object]] = kinds
         self._pools: dict[int, Pool] = {}
+        self._backgrounds: dict[int, _Background] = {}
         self._is_closed = False
         self.engine: Engine | None = None
         self.defaults: dict[str, Any] = {}
@@ -42,6 +63,8 @@ class Link(Generic[Pool]):
         self._proxy: str | None = None
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         local = given(local, LocalOptions)
+        self.is_lasting = url is not None or "state_dir" in local
+        """Whether what the client makes can outlast it."""
         if url is None:
             if key is not None:
                 raise invalid("key", "it goes with a url. Give both for a service, or neither")
@@ -61,7 +84,7 @@ class Link(Generic[Pool]):
     def _locate(self, url: str) -> None:
         self._place = url
         if url.startswith("unix:") and url != "unix:":
-            self._socket = url.removeprefix("unix:")
+            self._socket = _anchored(url.removeprefix("unix:"))
             return
         try:
             parts = urllib.parse.urlsplit(url)
@@ -91,20 +114,42 @@ class Link(Generic[Pool]):
         """A fork gets connections of its own, or it would read its parent's answers."""
         self.settle()
         if (pid := os.getpid()) not in self._pools:
-            client, transport = self._kinds
-            # Well under the usual limit on descriptors. More requests than this wait their turn.
-            limits = httpx2.Limits(max_connections=512, max_keepalive_connections=16)
-            pool = client(
-                base_url=self._base,
-                headers=self._headers(),
-                timeout=httpx2.Timeout(None, connect=None if self._socket else _CONNECT_TIMEOUT),
-                transport=transport(
-                    verify=self._tls, proxy=self._proxy, limits=limits, uds=self._socket or None
-                ),
-                trust_env=False,
-            )
-            self._pools.setdefault(pid, pool)
+            self._pools.setdefault(pid, self._connect(*self._kinds))
         return self._pools[pid]
+
+    def workers(self, kind: str) -> Workers:
+        """Each kind of work has its own, so that slow creations hold up no deletion."""
+        return self._background.workers.setdefault(kind, Workers())
+
+    @contextmanager
+    def blocking_http(self) -> Iterator[httpx2.Client]:
+        """For the workers. With a pool of their own, a deletion does not wait behind the jobs that it ends."""
+        background = self._background
+        with background.lock:
+            http = background.http = background.http or self._connect(httpx2.Client, httpx2.HTTPTransport)
+            background.users += 1
+        try:
+            yield http
+        finally:
+            with background.lock:
+                background.users -= 1
+            if self._is_closed:
+                background.close_if_unused()
+
+    @property
+    def _background(self) -> _Background:
+        return self._backgrounds.setdefault(os.getpid(), _Background())
+
+    def _connect(self, client: Callable[..., Any], transport: Callable[..., object]) -> Any:
+        # Well under the usual limit on descriptors. More requests than this wait their turn.
+        limits = httpx2.Limits(max_connections=512, max_keepalive_connections=16)
+        return client(
+            base_url=self._base,
+            headers=self._headers(),
+            timeout=httpx2.Timeout(None, connect=None if self._socket else _CONNECT_TIMEOUT),
+            transport=transport(verify=self._tls, proxy=self._proxy, limits=limits, uds=self._socket or None),
+            trust_env=False,
+        )
 
     def websocket(self, library: Any, kind: type, route: str) -> Any:
         """Connects with `library`, which is the sync or the asyncio client module of `websockets`."""
@@ -129,10 +174,20 @@ class Link(Generic[Pool]):
     def release(self) -> Pool | None:
         """Refuses further requests, and returns this process's connections for closing."""
         self._is_closed = True
+        self._background.close_if_unused()
         return self._pools.pop(os.getpid(), None)
 
     def _headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self._key}"}
+
+
+def _anchored(socket: str) -> str:
+    """So that a later chdir does not send the key to another socket. A path too long for that stays."""
+    with suppress(OSError):
+        whole = os.path.join(os.getcwd(), socket)
+        if len(os.fsencode(whole)) <= _MAX_SOCKET_PATH and not socket.startswith("\0"):
+            return whole
+    return socket
 
 
 def _proxy_for(service: urllib.parse.SplitResult) -> str | None:

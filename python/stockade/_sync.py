@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from socket import SHUT_RDWR
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, Unpack
@@ -11,8 +12,19 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync import client as websockets
 
 from . import _events
-from ._calls import MAX_READ, Call, ClientCalls, InterpreterCalls, SandboxCalls, SnapshotCalls, check_size
-from ._errors import StockadeError, refusal
+from ._calls import (
+    MAX_READ,
+    Call,
+    ClientCalls,
+    InterpreterCalls,
+    SandboxCalls,
+    SnapshotCalls,
+    check_size,
+    delete_sandbox,
+    delete_snapshot,
+)
+from ._errors import refusal
+from ._lifecycle import CANCEL_GRACE, Creation, Deletion, Operation, Shutdown
 from ._link import Link
 from ._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
 from ._results import Chunk, Result
@@ -32,13 +44,19 @@ def _send(link: Link[httpx2.Client], call: Call[T]) -> T:
         return call.read(link.http.request(**call.request(trace), content=call.body))
 
 
-def _discard(link: Link[httpx2.Client], call: Call[None]) -> None:
-    """What is gone, or went with its engine, needs no deleting."""
+def _perform(operation: Operation[T]) -> T:
     try:
-        _send(link, call)
-    except StockadeError as error:
-        if error.code not in ("not_found", "unavailable"):
-            raise
+        operation.start()
+        return operation.outcome.result()
+    except BaseException:
+        # Also a KeyboardInterrupt, or whatever a signal's handler raises.
+        operation.abandon()
+        wait([operation.settled], CANCEL_GRACE)
+        raise
+
+
+def _discard(link: Link[httpx2.Client], call: Call[None]) -> None:
+    _perform(Deletion(link, call))
 
 
 @contextmanager
@@ -250,7 +268,7 @@ class Sandbox(SandboxCalls):
 
     def snapshot(self) -> Snapshot:
         """Saves the files in `/workspace`."""
-        return Snapshot(self._link, _send(self._link, self._save()))
+        return Snapshot(self._link, _perform(Creation(self._link, self._save(), delete_snapshot)))
 
     def close(self) -> None:
         """Stops it, with all that runs in it."""
@@ -286,7 +304,11 @@ class Client(ClientCalls):
     ) -> None:
         self._link = Link((httpx2.Client, httpx2.HTTPTransport), url, key, policy, limits, local)
         self._defaults = self._link.defaults
-        self._link.settle()
+        try:
+            self._link.settle()
+        except BaseException:
+            self.close()
+            raise
 
     run = _method(ClientCalls._run)
     exec = _method(ClientCalls._exec)
@@ -308,7 +330,8 @@ class Client(ClientCalls):
         self, *, snapshot: Snapshot | str | None = None, **options: Unpack[SandboxOptions]
     ) -> Sandbox:
         """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`."""
-        return Sandbox(self._link, _send(self._link, self._create(snapshot, options)))
+        creation = Creation(self._link, self._create(snapshot, options), delete_sandbox)
+        return Sandbox(self._link, _perform(creation))
 
     def sandboxes(self) -> list[Sandbox]:
         """Your live sandboxes, oldest first."""
@@ -321,10 +344,11 @@ class Client(ClientCalls):
     def close(self) -> None:
         """Closes the connections, and stops a local engine with all of its sandboxes."""
         pool = self._link.release()
-        if self._link.engine:
-            self._link.engine.stop()
-        if pool:
-            pool.close()
+        try:
+            _perform(Shutdown(self._link))
+        finally:
+            if pool:
+                pool.close()
 
     def __enter__(self) -> Self:
         return self

@@ -3,8 +3,8 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,32 +61,35 @@ class Conversations:
             conversation.users += 1
             spare = self._take(self._idle()[: max(0, len(self._by_id) - most)])
         try:
-            for other in spare:
-                other.end()
+            _end_all(spare)
             with conversation.turn:
                 yield conversation
         finally:
             with self._lock:
                 conversation.users -= 1
                 conversation.expires = time.monotonic() + idle_timeout
+                # `close` took it meanwhile, perhaps before it had its sandbox.
+                is_closed = self._by_id.get(id) is not conversation and not conversation.users
                 self._schedule()
+            if is_closed:
+                conversation.end()
 
     def close(self) -> None:
         with self._lock:
             ended = self._take(list(self._by_id))
             client, self._own_client = self._own_client, None
             self._schedule()
-        for conversation in ended:
-            conversation.end()
-        if client:
-            client.close()
+        try:
+            _end_all(ended)
+        finally:
+            if client:
+                client.close()
 
     def expire(self) -> None:
         with self._lock:
             ended = self._take([id for id in self._idle() if self._by_id[id].expires <= time.monotonic()])
             self._schedule()
-        for conversation in ended:
-            conversation.end()
+        _end_all(ended)
 
     def _idle(self) -> list[str]:
         """The first to expire comes first."""
@@ -105,6 +108,13 @@ class Conversations:
             self._timer = threading.Timer(wait, _expire, [weakref.ref(self)])
             self._timer.daemon = True
             self._timer.start()
+
+
+def _end_all(conversations: Iterable[Conversation]) -> None:
+    """Nothing else holds them any more, so an interrupt in one must not skip the rest."""
+    with ExitStack() as ending:
+        for conversation in conversations:
+            ending.callback(conversation.end)
 
 
 def _expire(reference: "weakref.ref[Conversations]") -> None:

@@ -1,0 +1,147 @@
+"""Requests that make or delete something on the other side, and so must not be cut off halfway.
+
+A client that hangs up on one cannot know whether it took effect. So they run on threads, which neither a
+cancellation nor a KeyboardInterrupt reaches, and what nobody is left to take is deleted again.
+"""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, Generic, TypeVar
+
+from ._calls import Call
+from ._errors import StockadeError
+from ._link import Link
+from ._sockets import trace
+
+T = TypeVar("T")
+
+CANCEL_GRACE = 2
+"""How long a cancelled or interrupted call waits for its request, which then goes on without it."""
+DELETE_TIMEOUT = 30
+_ABANDON_TIMEOUT = 10
+
+# What closing a client or exiting waits for, with its client and the time when they give up.
+_pending: dict[Future[None], tuple[Link[Any], float]] = {}
+
+
+class Operation(Generic[T]):
+    """Call `start` inside a `try` whose handler calls `abandon`, so that no interrupt falls between them."""
+
+    def __init__(self, link: Link[Any]) -> None:
+        self._link = link
+        self.outcome: Future[T] = Future()
+        self.settled: Future[None] = Future()
+        """After `abandon`, it is done when nothing more will be sent."""
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        raise NotImplementedError
+
+    def _send(self, call: Call[Any]) -> Any:
+        with self._link.reaching(), self._link.blocking_http() as http:
+            return call.read(http.request(**call.request(trace), content=call.body))
+
+    def _track(self, timeout: float) -> None:
+        if self._link.is_lasting:
+            _pending[self.settled] = self._link, time.monotonic() + timeout
+            self.settled.add_done_callback(lambda settled: _pending.pop(settled, None))
+
+
+class Creation(Operation[T]):
+    def __init__(self, link: Link[Any], call: Call[T], undo: Callable[[T], Call[None]]) -> None:
+        super().__init__(link)
+        self._call, self._undo = call, undo
+
+    def start(self) -> None:
+        self._link.workers("create").submit(self._run)
+
+    def abandon(self) -> None:
+        self._track(_ABANDON_TIMEOUT)
+        # One that is still in the queue is never sent.
+        self.outcome.cancel()
+        self.outcome.add_done_callback(self._take_back)
+
+    def _run(self) -> None:
+        if self.outcome.set_running_or_notify_cancel():
+            try:
+                self._link.settle()
+                self.outcome.set_result(self._send(self._call))
+            except Exception as error:  # noqa: BLE001
+                self.outcome.set_exception(error)
+
+    def _take_back(self, outcome: Future[T]) -> None:
+        if outcome.cancelled() or outcome.exception():
+            self.settled.set_result(None)
+            return
+        deletion = Deletion(self._link, self._undo(outcome.result()))
+        deletion.settled.add_done_callback(lambda _: self.settled.set_result(None))
+        deletion.start()
+
+
+class Deletion(Operation[None]):
+    """It works on a closed client too: the tasks or threads that use one may be slower to end than it is."""
+
+    def __init__(self, link: Link[Any], call: Call[None]) -> None:
+        super().__init__(link)
+        self._call = call
+        self._is_taken = threading.Lock()
+        self._is_queued = False
+
+    def start(self) -> None:
+        self._track(DELETE_TIMEOUT)
+        self._link.workers("delete").submit(self._run)
+        self._is_queued = True
+
+    def abandon(self) -> None:
+        if not self._is_queued:
+            self.start()
+
+    def _run(self) -> None:
+        # An interrupted `start` may have queued it twice.
+        if not self._is_taken.acquire(blocking=False):
+            return
+        try:
+            self.outcome.set_result(self._send(self._call))
+        except Exception as error:  # noqa: BLE001
+            # What is gone, or went with its engine, needs no deleting.
+            if isinstance(error, StockadeError) and error.code in ("not_found", "unavailable"):
+                self.outcome.set_result(None)
+            else:
+                self.outcome.set_exception(error)
+        self.settled.set_result(None)
+
+
+class Shutdown(Operation[None]):
+    """Lets a client's deletions finish, and then stops its engine."""
+
+    def start(self) -> None:
+        self._link.workers("shutdown").submit(self._run)
+
+    def abandon(self) -> None:
+        """The caller has waited enough. The rest goes on, and an exit waits for the deletions."""
+        self.settled.set_result(None)
+
+    def _run(self) -> None:
+        try:
+            _wait_for_pending(self._link)
+            if self._link.engine:
+                self._link.engine.stop()
+            self.outcome.set_result(None)
+        except Exception as error:  # noqa: BLE001
+            self.outcome.set_exception(error)
+
+
+def _wait_for_pending(only: Link[Any] | None = None) -> None:
+    for settled, (link, deadline) in _pending.copy().items():
+        if only in (None, link):
+            wait([settled], max(0, deadline - time.monotonic()))
+
+
+atexit.register(_wait_for_pending)
+os.register_at_fork(after_in_child=_pending.clear)
