@@ -100,7 +100,11 @@ async fn start(builder: Builder, order: Order<'_>, folder: &Folder, key: &str) -
         }
     }
     let store = match order.state_dir {
-        Some(path) => state::Folder::open(path.into(), &Identity::Same)?.into_store()?,
+        Some(path) => {
+            let path =
+                std::path::absolute(path).map_err(|cause| misconfigured(format!("state_dir: {cause}")))?;
+            state::Folder::open(path, &Identity::Same)?.into_store()?
+        }
         None => folder.store().map_err(|cause| broken("keep snapshots", cause))?,
     };
     let settings = settings();

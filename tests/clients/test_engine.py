@@ -210,6 +210,54 @@ def test_snapshots_last_in_a_state_folder(tmp_path):
         assert client.sandbox(snapshot=saved).read_file("a") == b"kept"
 
 
+def test_relative_paths_start_from_the_folder_where_the_client_was_made(temp, monkeypatch):
+    for name in ("in", "out", "elsewhere"):
+        (temp / name).mkdir()
+    (temp / "in/a").write_text("data")
+    (temp / "own.toml").write_text("env.A = 'set'")
+    (temp / "venv").symlink_to("/usr")
+    monkeypatch.chdir(temp)
+    paths = {"policy": "own.toml", "read": ["in:/in"], "write": ["out:/out"], "venv": "venv"}
+    with stockade.Client(state_dir="state", **paths, **HOST) as client:
+        [socket] = Path().glob("stockade-*/socket")
+        with stockade.Client(f"unix:{socket}", key=client._link._key) as second:
+            monkeypatch.chdir("elsewhere")
+            assert second.run("import os; os.system('cp /in/a /out/$A')").ok
+        client.sandbox().snapshot()
+    assert (temp / "out/set").read_text() == "data" and list((temp / "state/snapshots/local").iterdir())
+
+
+@pytest.mark.parametrize("kind", ["tasks", "threads"])
+def test_hundreds_of_file_calls_at_once_wait_their_turn(kind):
+    code = f"""
+        import asyncio, resource, stockade
+        from concurrent.futures import ThreadPoolExecutor
+        from threading import Barrier
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 4096))
+        names = [f"{{n:03}}" for n in range(500)]
+
+        async def tasks():
+            async with stockade.AsyncClient(**{HOST}) as client, client.sandbox() as sandbox:
+                await asyncio.gather(*(sandbox.write_file(name, name) for name in names))
+                return await sandbox.exec("grep . *")
+
+        def threads():
+            def write(name, start=Barrier(len(names))):
+                start.wait()
+                sandbox.write_file(name, name)
+
+            with stockade.Client(**{HOST}) as client, client.sandbox() as sandbox:
+                with ThreadPoolExecutor(len(names)) as pool:
+                    list(pool.map(write, names))
+                return sandbox.exec("grep . *")
+
+        found = asyncio.run(tasks()) if {kind!r} == "tasks" else threads()
+        assert found.stdout.split() == [f"{{name}}:{{name}}" for name in names], found
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)
+
+
 def test_the_guests_python_is_the_callers_unless_one_is_named():
     for venv, prefix in ((None, sys.prefix), ("/usr", "/usr")):
         with stockade.Client(venv=venv, **HOST) as client:
