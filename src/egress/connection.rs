@@ -1,12 +1,13 @@
 //! One connection from a guest: a single plain request, or a tunnel.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedWriteHalf;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
 use super::hello::{self, Cargo};
@@ -33,14 +34,31 @@ struct Connection<'a> {
     pulse: &'a Arc<Notify>,
     /// The guest no longer expects HTTP.
     is_opaque: bool,
+    /// The guest has sent its request and closed its side. It may be waiting, or may have gone.
+    is_half_closed: &'a AtomicBool,
 }
 
-pub(super) async fn serve(stream: TcpStream, shared: &Shared) {
-    let pulse = &Arc::new(Notify::new());
-    let connection = Connection { shared, guest: Peer::new(stream, pulse), pulse, is_opaque: false };
+/// `places` are those that the sandbox has left for connections.
+pub(super) async fn serve(stream: TcpStream, shared: &Shared, places: &Semaphore) {
+    let (pulse, is_half_closed) = (&Arc::new(Notify::new()), &AtomicBool::new(false));
+    let guest = Peer::new(stream, pulse);
+    let connection = Connection { shared, guest, pulse, is_opaque: false, is_half_closed };
+    // Or requests that the guest gave up on would keep it off the network until they fell idle.
+    let must_yield = || is_half_closed.load(Ordering::Relaxed) && places.available_permits() == 0;
     tokio::select! {
         () = connection.run() => {}
-        () = async { while timeout(shared.caps.idle, pulse.notified()).await.is_ok() {} } => {}
+        () = fall_idle(pulse, shared.caps, must_yield) => {}
+    }
+}
+
+async fn fall_idle(pulse: &Notify, caps: Caps, must_yield: impl Fn() -> bool) {
+    let mut since = Instant::now();
+    loop {
+        if timeout(caps.idle.min(caps.half_closed), pulse.notified()).await.is_ok() {
+            since = Instant::now();
+        } else if since.elapsed() >= caps.idle || must_yield() {
+            return;
+        }
     }
 }
 
@@ -95,8 +113,12 @@ impl Connection<'_> {
         }
         // The server may speak first, but hears nothing until the guest's first bytes have passed.
         let up = async {
-            from.parse(inspect).await?;
-            from.pass_rest(&mut server.to).await
+            match from.parse(inspect).await {
+                Ok(_) => from.pass_rest(&mut server.to).await,
+                // It has only come to listen. What little it sent was not inspected, and stays here.
+                Err(Fault::Closed) => Ok(server.to.shutdown().await?),
+                Err(fault) => Err(fault),
+            }
         };
         tokio::try_join!(up, server.from.pass_rest(to)).map(drop)
     }
@@ -113,11 +135,15 @@ impl Connection<'_> {
         server.to.write_all(&request.head(credentials)).await?;
         let up = async {
             match send_body(from, &mut server.to, request.body).await {
-                // A server may answer without reading all of it.
-                Ok(()) | Err(Fault::Closed) => from.discard_rest().await,
+                Ok(()) => {}
+                // The server has stopped reading, or must learn that the body ends short. It may answer.
+                Err(Fault::Closed) => drop(server.to.shutdown().await),
                 Err(fault) => return Err(fault),
             }
-            Err(Fault::Closed)
+            from.discard_rest().await?;
+            // RFC 9112, section 9.6. It is not passed on, because many servers would drop the request.
+            self.is_half_closed.store(true, Ordering::Relaxed);
+            std::future::pending().await
         };
         let has_secret = credentials.is_some_and(|lines| !lines.is_empty());
         tokio::select! {

@@ -3,6 +3,8 @@
 //! The host and the body's length that a server reads are never the guest's own bytes, so a server
 //! cannot understand them differently.
 
+use std::collections::BTreeSet;
+
 use httparse::{EMPTY_HEADER, Header, Status};
 
 use super::stream::Parsed;
@@ -116,9 +118,13 @@ fn values(headers: &[Header<'_>], name: &str) -> Vec<String> {
     named.map(|header| String::from_utf8_lossy(header.value).into()).collect()
 }
 
+/// The end-to-end headers: RFC 9110, section 7.6.1.
 fn lines(headers: &[Header<'_>], without: &[&str]) -> Vec<u8> {
-    let is_kept =
-        |header: &&Header<'_>| !HOP.iter().chain(without).any(|name| header.name.eq_ignore_ascii_case(name));
+    let options = values(headers, "connection").join(",").to_ascii_lowercase();
+    // A response's body is passed on as it is, so the headers that frame it stay whoever names them.
+    let named = options.split(',').map(str::trim).filter(|name| !REWRITTEN.contains(name));
+    let dropped = BTreeSet::from_iter(named.chain(HOP).chain(without.iter().copied()));
+    let is_kept = |header: &&Header<'_>| !dropped.contains(header.name.to_ascii_lowercase().as_str());
     let line = |header: &Header<'_>| [header.name.as_bytes(), b": ", header.value, b"\r\n"].concat();
     headers.iter().filter(is_kept).flat_map(line).collect()
 }

@@ -24,11 +24,17 @@ pub(super) struct Caps {
     pub head: Duration,
     /// With no byte in either direction.
     pub idle: Duration,
+    /// The same for a request whose guest has stopped sending, while every place is taken.
+    pub half_closed: Duration,
 }
 
 impl Caps {
-    pub const USUAL: Self =
-        Self { connections: 64, head: Duration::from_secs(30), idle: Duration::from_secs(300) };
+    pub const USUAL: Self = Self {
+        connections: 64,
+        head: Duration::from_secs(30),
+        idle: Duration::from_secs(300),
+        half_closed: Duration::from_secs(5),
+    };
 }
 
 /// Dropping it waits until every connection is closed, which nothing can delay.
@@ -90,9 +96,9 @@ async fn accept(listener: &TcpListener, shared: Arc<Shared>) {
         // An error is a lack of descriptors or memory, which may pass.
         let must_pause = count >= ALLOWANCE || accepted.is_err();
         if let Ok((stream, _)) = accepted {
-            let shared = shared.clone();
+            let (shared, places) = (shared.clone(), places.clone());
             tokio::spawn(async move {
-                connection::serve(stream, &shared).await;
+                connection::serve(stream, &shared, &places).await;
                 drop(place);
             });
         }

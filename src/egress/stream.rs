@@ -75,11 +75,13 @@ impl Inbound {
         Ok(to.shutdown().await?)
     }
 
-    pub async fn discard_rest(&mut self) {
+    /// An error is a reset. Success is the end of what the peer sends, and it may still be reading.
+    pub async fn discard_rest(&mut self) -> Result<(), Fault> {
         self.ahead.clear();
-        while self.fill().await == Ok(true) {
+        while self.fill().await? {
             self.ahead.clear();
         }
+        Ok(())
     }
 
     /// False at the end.

@@ -20,6 +20,19 @@ fn a_connection_over_the_cap_waits_for_a_place() {
 }
 
 #[test]
+fn a_request_that_the_guest_gave_up_on_yields_its_place() {
+    let rig = Rig::with(&LISTED, |_, caps| (caps.connections, caps.half_closed) = (2, MOMENT));
+    let _visit = rig.visit();
+    let request = || (rig.send("GET http://a.test:PORT/ HTTP/1.1\n\n"), rig.accept());
+    let ((waiting, mut slow), (abandoned, _silent)) = (request(), request());
+    drop(abandoned);
+    let _third = rig.tunnel("a.test:PORT");
+    head(&mut slow);
+    slow.write_all(b"HTTP/1.1 204 \r\n\r\n").and(slow.shutdown(Shutdown::Write)).unwrap();
+    assert!(rest(waiting).starts_with("HTTP/1.1 204 "));
+}
+
+#[test]
 fn a_slow_head_and_an_idle_tunnel_are_closed() {
     let rig = Rig::with(&LISTED, |_, caps| caps.head = MOMENT);
     let _visit = rig.visit();

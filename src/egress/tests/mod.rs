@@ -87,7 +87,7 @@ impl Rig {
     #[track_caller]
     fn refusal(&self, text: &str) -> String {
         let guest = self.send(text);
-        // A proxy that wrongly sent it on then lets go, and does not wait for an answer.
+        // So that the proxy does not linger.
         guest.shutdown(Shutdown::Write).unwrap();
         let answer = rest(guest);
         assert!(self.server.accept().is_err(), "{text:?} reached the server");

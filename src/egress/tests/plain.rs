@@ -97,6 +97,55 @@ fn nothing_after_the_first_request_is_sent_on() {
 }
 
 #[test]
+fn a_guest_that_half_closes_gets_its_reply() {
+    let rig =
+        Rig::with(&["a.test:PORT", "127.0.0.2:PORT"], |_, caps| caps.half_closed = Duration::from_millis(1));
+    let _visit = rig.visit();
+    for (framing, body, is_whole) in [
+        ("", "", true),
+        ("Content-Length: 2\n", "hi", true),
+        ("Transfer-Encoding: chunked\n", "2\nhi\n0\n\n", true),
+        ("Content-Length: 3\n", "hi", false),
+    ] {
+        let guest = rig.send(&format!("PUT http://a.test:PORT/ HTTP/1.1\n{framing}\n{body}"));
+        guest.shutdown(Shutdown::Write).unwrap();
+        let (mut server, body) = (rig.accept(), rig.fill(body));
+        head(&mut server);
+        assert_eq!(take(&mut server, body.len()), body.as_bytes());
+        // Only a body that ends short is followed by the end of the stream.
+        server.set_read_timeout(Some(if is_whole { Duration::from_millis(50) } else { PATIENCE })).unwrap();
+        assert_eq!(server.read(&mut [0]).ok(), (!is_whole).then_some(0), "{framing}");
+        let answer = rig.fill("HTTP/1.1 200 OK\nConnection: close\n\nyes");
+        server.write_all(answer.as_bytes()).and(server.shutdown(Shutdown::Write)).unwrap();
+        assert_eq!(rest(guest), answer);
+    }
+}
+
+#[test]
+fn headers_that_connection_names_are_dropped_but_never_the_host_or_the_framing() {
+    let rig = Rig::new();
+    let _visit = rig.visit();
+    let named =
+        "Connection: A,, content-length\t, Host\na: 1\nB: 2\nconnection: Transfer-Encoding,b\nAb: 3\n";
+    let inner = "GET / HTTP/1.1\n\n";
+    for (framing, body) in
+        [("Content-Length: 18", inner.into()), ("Transfer-Encoding: chunked", format!("12\n{inner}\n0\n\n"))]
+    {
+        let guest = rig.send(&format!("PUT http://a.test:PORT/ HTTP/1.1\n{named}{framing}\n\n{body}"));
+        let mut server = rig.accept();
+        let sent = format!("PUT / HTTP/1.1\nHost: a.test:PORT\nConnection: close\n{framing}\nAb: 3\n\n");
+        assert_eq!(head(&mut server), rig.fill(&sent));
+        assert_eq!(take(&mut server, rig.fill(&body).len()), rig.fill(&body).as_bytes());
+        let answer = rig.fill(&format!("HTTP/1.1 200 OK\n{named}{framing}\n\n{body}"));
+        server.write_all(answer.as_bytes()).and(server.shutdown(Shutdown::Write)).unwrap();
+        assert_eq!(
+            rest(guest),
+            rig.fill(&format!("HTTP/1.1 200 OK\nConnection: close\nAb: 3\n{framing}\n\n{body}"))
+        );
+    }
+}
+
+#[test]
 fn a_request_that_could_be_read_in_two_ways_goes_nowhere() {
     let rig = Rig::new();
     let visit = rig.visit();

@@ -75,6 +75,19 @@ fn on_a_named_port_either_side_may_speak_first_or_finish_first() {
 }
 
 #[test]
+fn a_guest_that_half_closes_a_tunnel_at_once_still_hears_the_server() {
+    let rig = Rig::new();
+    let _visit = rig.visit();
+    for uninspected in [&b""[..], b"\x16\x03"] {
+        let (mut guest, mut server) = rig.tunnel("a.test:PORT");
+        guest.write_all(uninspected).and(guest.shutdown(Shutdown::Write)).unwrap();
+        assert_eq!(rest(server.try_clone().unwrap()), "");
+        server.write_all(b"220").and(server.shutdown(Shutdown::Write)).unwrap();
+        assert_eq!(rest(guest), "220");
+    }
+}
+
+#[test]
 fn http_in_a_tunnel_to_port_80_has_its_host_checked() {
     let rig = Rig::behind("127.0.0.2:PORT");
     let _visit = rig.visit();
@@ -83,6 +96,7 @@ fn http_in_a_tunnel_to_port_80_has_its_host_checked() {
         let mut server = rig.accept();
         head(&mut server);
         server.write_all(b"HTTP/1.1 200 OK\r\n\r\n").and(guest.shutdown(Shutdown::Write)).unwrap();
+        server.shutdown(Shutdown::Write).unwrap();
         assert_eq!(rest(server), rig.fill(sent));
         assert_eq!(rest(guest).contains(" 403 "), sent.is_empty());
     }
