@@ -64,8 +64,21 @@ fn csharp_gets_a_package_with_its_dependency_from_a_local_feed_or_an_index() {
            </own></packageSourceCredentials></configuration>"#,
         index.url("/index.json")
     );
-    scene.write(".nuget/NuGet/NuGet.Config", settings);
+    // With the first file there, NuGet's own source is not used even if the second is missed.
+    scene
+        .write(".nuget/NuGet/NuGet.Config", "<configuration/>")
+        .write(".config/NuGet/NuGet.Config", settings);
     assert_eq!(scene.at_home("run --package Greeter@1.0.0 main.cs").finish().ok(), "hello\n");
+}
+
+#[test]
+fn npms_global_file_is_found_beside_its_node() {
+    let scene = Scene::new();
+    scene.write("node/etc/npmrc", "registry is misspelt").write("node/bin/node", "").write("a.js", "");
+    std::fs::copy("/bin/true", scene.path("node/bin/node")).unwrap();
+    let mut run = scene.at_home("run --package greeter a.js");
+    let ended = run.env_remove("npm_config_globalconfig").env("PATH", scene.path("node/bin")).finish();
+    assert!(ended.code == 125 && ended.stderr.contains("node/etc/npmrc\": line 1"), "{}", ended.stderr);
 }
 
 #[test]
