@@ -4,23 +4,19 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rmcp::model::{CallToolResult, ContentBlock};
 use stockade::{Note, Result};
 
+use super::image;
+
 /// The bytes of one part, such as a stream. A policy's `output` limit would fill a model's context.
 pub(super) const MAX_TEXT: usize = 24 << 10;
 const MAX_IMAGES: usize = 16;
-/// In base64, this is the 5 MiB that model providers commonly accept.
-pub(super) const MAX_IMAGE: usize = 15 << 18;
 
 #[derive(Default)]
 pub(super) struct Answer {
     text: String,
     images: Vec<ContentBlock>,
+    /// With those that were left out, since each costs a decoding.
+    images_seen: usize,
     pub is_failure: bool,
-}
-
-/// By its first bytes, since a guest can call anything an image.
-pub(super) fn image_kind(bytes: &[u8]) -> Option<&'static str> {
-    let kinds = [(&b"\x89PNG\r\n\x1a\n"[..], "image/png"), (b"\xff\xd8\xff", "image/jpeg")];
-    kinds.into_iter().find(|(start, _)| bytes.starts_with(start)).map(|(_, kind)| kind)
 }
 
 impl Answer {
@@ -53,17 +49,20 @@ impl Answer {
         notes.iter().for_each(|note| self.note(&note.with_advice()));
     }
 
-    pub fn image(&mut self, bytes: &[u8]) {
-        match image_kind(bytes) {
-            None => self.note("an image was left out, because it is neither PNG nor JPEG."),
-            Some(_) if bytes.len() > MAX_IMAGE => {
-                self.note("an image over 3.75 MiB was left out. Make it smaller.")
+    /// Adds an image, or else says why not and returns false.
+    pub async fn image(&mut self, bytes: &[u8]) -> bool {
+        self.images_seen += 1;
+        let checked = match self.images_seen {
+            ..=MAX_IMAGES => image::check(bytes).await,
+            _ => Err(format!("there are too many. Show {MAX_IMAGES} at a time.")),
+        };
+        match &checked {
+            Ok(format) => {
+                self.images.push(ContentBlock::image(BASE64_STANDARD.encode(bytes), format.media_type()))
             }
-            Some(_) if self.images.len() >= MAX_IMAGES => {
-                self.note("an image was left out. Show 16 at a time.")
-            }
-            Some(kind) => self.images.push(ContentBlock::image(BASE64_STANDARD.encode(bytes), kind)),
+            Err(why) => self.note(&format!("an image was left out, because {why}")),
         }
+        checked.is_ok()
     }
 
     pub fn finish(mut self, done: Result<()>) -> CallToolResult {

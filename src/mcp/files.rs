@@ -9,7 +9,8 @@ use serde_json::json;
 use stockade::{DirEntry, Error, ErrorCode, FileKind, Result, Sandbox};
 
 use super::Answer;
-use super::answer::{MAX_TEXT, image_kind};
+use super::answer::MAX_TEXT;
+use super::image::Format;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -56,8 +57,8 @@ impl ReadFile {
             Error::new(error.code(), why)
         })?;
         let refuse = |why: String| Err(Error::new(ErrorCode::InvalidRequest, why));
-        if image_kind(&bytes).is_some() {
-            answer.image(&bytes);
+        if Format::of(&bytes).is_some() {
+            answer.is_failure = !answer.image(&bytes).await;
             return Ok(());
         }
         if bytes.contains(&0) {

@@ -2,6 +2,7 @@
 
 mod answer;
 mod files;
+mod image;
 mod runs;
 mod tools;
 

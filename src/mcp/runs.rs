@@ -50,8 +50,8 @@ impl RunPython {
         let mut shown = Vec::new();
         for rich in out.displays.iter().chain(&out.value) {
             match rich.png.as_ref().or(rich.jpeg.as_ref()) {
-                Some(image) => answer.image(image),
-                None => shown.push(rich.markdown.as_deref().unwrap_or(&rich.text)),
+                Some(image) if answer.image(image).await => {}
+                _ => shown.push(rich.markdown.as_deref().unwrap_or(&rich.text)),
             }
         }
         answer.say(&shown.join("\n"));

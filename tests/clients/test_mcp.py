@@ -119,6 +119,72 @@ def test_limits_refusals_and_mistakes_are_explained():
     run(test())
 
 
+IMAGES = """
+import io, random, struct, zlib
+from PIL import Image
+
+def saved(mode, format, size=(64, 48), **options):
+    image = Image.frombytes("RGB", (64, 48), random.Random(1).randbytes(64 * 48 * 3)).resize(size).convert(mode)
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+def png(width, height, rows, colour=0):
+    def chunk(name, data):
+        return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, colour, 0, 0, 0))
+    return b"\\x89PNG\\r\\n\\x1a\\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+def resized(jpeg, side):
+    at = jpeg.index(b"\\xff\\xc0") + 5
+    return jpeg[:at] + struct.pack(">HH", side, side) + jpeg[at + 4 :]
+
+good = [saved(mode, "PNG") for mode in ("1", "L", "P", "RGB", "RGBA")] + [png(1, 1, bytes(2))]
+good += [saved("RGB", "PNG", save_all=True, append_images=[Image.new("RGB", (64, 48))])]
+good += [saved(mode, "JPEG", progressive=way) for mode in ("L", "RGB", "CMYK") for way in (False, True)]
+good += [saved("RGB", "JPEG", (1, 1)), saved("RGB", "JPEG", (33, 17), subsampling=1) + b"trailer"]
+whole = [saved("RGB", "PNG"), saved("RGB", "JPEG"), saved("RGB", "JPEG", progressive=True)]
+damaged = [one[:end] for one in whole for end in (10, len(one) // 2, -20)]
+damaged += [whole[0][:99] + b"flip" + whole[0][103:], png(9, 9, bytes(2)), png(1, 1, bytes(2), colour=3)]
+damaged += [png(0, 0, b""), resized(whole[1], 0), resized(whole[1], 640)]
+huge = [png(8001, 1, bytes(8002)), png(2**31 - 1, 2**31 - 1, b""), resized(whole[1], 8000), resized(whole[1], 65535)]
+for name in ("good", "damaged", "huge"):
+    for number, content in enumerate(globals()[name]):
+        with open(f"{name}-{number}", "wb") as file:
+            file.write(content)
+
+class Figure:
+    def __init__(self, content):
+        self.content = content
+    def _repr_png_(self):
+        return self.content
+    def __repr__(self):
+        return "a figure"
+"""
+
+
+def test_only_an_image_that_decodes_is_returned_as_one():
+    async def test():
+        async with connect("mcp", VIRTUAL_ENV=f"{os.environ['STOCKADE_TOOLCHAINS']}/science") as tools:
+            await tools.text("run_python", code=IMAGES)
+            names = re.findall(r"^\S+", await tools.text("list_dir"), re.MULTILINE)
+            wrong = {}
+            for name in names:
+                result = await tools.call("read_file", path=name)
+                [block], kind = result["content"], name.partition("-")[0]
+                words = {"good": "image/", "damaged": "damaged", "huge": "Scale it down"}[kind]
+                said = block.get("text") or block["mimeType"]
+                if words not in said or result["isError"] == (kind == "good"):
+                    wrong[name] = said
+            assert len(names) == 34 and wrong == {}
+            code = "display(Figure(damaged[0])); Figure(good[0])"
+            text, image = (await tools.call("run_python", code=code))["content"]
+            assert (
+                re.search("left out.*damaged.*a figure", text["text"], re.DOTALL) and image["type"] == "image"
+            )
+
+    run(test())
+
+
 def test_a_cancelled_cell_keeps_its_variables_and_an_idle_sandbox_is_replaced(tmp_path):
     (tmp_path / "policy.toml").write_text("[limits]\ntimeout = '1h'\n[sandbox]\nidle_timeout = '2s'")
 
