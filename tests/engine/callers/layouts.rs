@@ -54,9 +54,12 @@ fn a_writable_folder_beneath_a_system_folder_is_its_owners_and_a_whole_one_is_re
     // The folder is the test's own, and only appears in these places.
     let folder = support::public_folder();
     let source = folder.path().display();
-    for place in ["/usr/src", "/etc/default", "/run/lock"] {
+    for parent in ["/usr/local", "/etc", "/run"] {
+        let place = format!("{parent}/app");
         let user = ["--user", "--map-root-user"].into_iter().filter(|_| !support::is_root());
-        let line = format!(r#"mount --bind '{source}' {place} && exec "$@""#);
+        let line = format!(
+            r#"mount -t tmpfs none {parent} && mkdir {place} && mount --bind '{source}' {place} && exec "$@""#
+        );
         let caller = Caller::new().under(["unshare"]).under(user).under(["--mount", "sh", "-c", &line, "sh"]);
         let json = exec(&caller, &[&format!("--rw={place}:/data")], "echo made > /data/file");
         assert_eq!(json["exit_code"], 0, "{json}");

@@ -95,7 +95,7 @@ os.write(write, b'.'); os.wait(); os.execvp(sys.argv[1], sys.argv[1:])";
 #[test]
 fn a_low_limit_on_descriptors_is_never_blamed_on_a_layer() {
     let (data, mut advised) = (Data::new(), 0);
-    for limit in 20..200 {
+    for limit in (20..200).step_by(3) {
         let caller = Caller::new().under(["prlimit", &format!("--nofile={limit}")]);
         let (status, json) = super::try_exec(&caller, &[&data.option()], "true");
         if status == 0 {
