@@ -19,13 +19,14 @@ impl Generator {
     /// Commands act on the top files, each in one system call. They can see the steps of a `write_file`
     /// and be seen by those of a listing, so a round with commands keeps these two to the folders.
     pub fn round(&mut self) -> Vec<Operation> {
-        let has_commands = self.random.bool();
-        (0..ROUND).map(|_| self.operation(has_commands)).collect()
+        let (has_commands, hot) = (self.random.bool(), self.random.usize(..FILES.len()));
+        (0..ROUND).map(|_| self.operation(has_commands, hot)).collect()
     }
 
-    fn operation(&mut self, has_commands: bool) -> Operation {
-        let (file, top) = (self.random.usize(..FILES.len()), self.random.usize(..TOP));
-        let folder = self.random.usize(..FOLDERS.len());
+    /// About half of a round's file calls are for its `hot` file.
+    fn operation(&mut self, has_commands: bool, hot: usize) -> Operation {
+        let file = if self.random.bool() { hot } else { self.random.usize(..FILES.len()) };
+        let (top, folder) = (self.random.usize(..TOP), self.random.usize(..FOLDERS.len()));
         match self.random.u8(..if has_commands { 40 } else { 29 }) {
             0..6 => Operation::Upload(file, self.content(file)),
             6..9 => {
@@ -53,7 +54,7 @@ impl Generator {
             let other = (file + self.random.usize(1..FILES.len())) % FILES.len();
             sections.push(self.section(other));
         }
-        if self.random.u8(..6) == 0 {
+        if self.random.u8(..3) == 0 {
             sections.push(Section::Impossible);
         }
         Operation::Patch(sections)

@@ -95,7 +95,10 @@ fn text(section: &Section) -> String {
         }
         Section::Edit { file, old, new } => edit(FILES[file], &old.to_string(), &new.to_string()),
         Section::Delete(file) => delete(FILES[file]),
-        Section::Impossible => create(&format!("{FIXED}/x"), "x"),
+        Section::Impossible => {
+            let paths = (0..50).map(|n| format!("y{n}")).chain([format!("{FIXED}/x")]);
+            paths.map(|path| create(&path, "x")).collect()
+        }
     }
 }
 

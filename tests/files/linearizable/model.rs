@@ -63,7 +63,8 @@ pub enum Section {
         new: u32,
     },
     Delete(usize),
-    /// Makes a file beneath [`FIXED`], which fails only once the other files are in place.
+    /// Makes many files and then one beneath [`FIXED`], which fails only once all others are in place. So
+    /// the patch is half done for long.
     Impossible,
 }
 
