@@ -1,5 +1,10 @@
 //! Commands with a terminal of their own.
 
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Wake, Waker};
+use std::time::Duration;
+
 use stockade::{Child, Command, Status};
 
 use crate::support::conversation::{expect, tell};
@@ -34,6 +39,56 @@ async fn each_of_many_resizes_reaches_the_program() {
         tell(&child, "\n").await;
         expect(&mut child, &format!("\n{rows} 99")).await;
     }
+}
+
+/// Polls a future as soon as it is woken, and so inside the turn of the task that woke it. Another
+/// thread can run at that moment too, but seldom does.
+struct Inline(Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>);
+
+impl Wake for Inline {
+    fn wake(self: Arc<Self>) {
+        // The supervisor stands still, and the guest answers the input that it has.
+        std::thread::sleep(Duration::from_millis(30));
+        let waker = Waker::from(self.clone());
+        self.0
+            .lock()
+            .unwrap()
+            .take_if(|future| future.as_mut().poll(&mut Context::from_waker(&waker)).is_ready());
+    }
+}
+
+/// Types ten lines, each after `burst` resizes that add a row each.
+async fn assert_no_line_overtakes(burst: u16) {
+    let mut child =
+        spawn(sh("stty -echo; echo ready; for i in $(seq 10); do read line; stty size; done")).await;
+    expect(&mut child, "ready").await;
+    let (done, typed) = tokio::sync::oneshot::channel();
+    let typist = async move {
+        for line in 0..10 {
+            (1..=burst).for_each(|step| child.resize(100 + line * burst + step, 80));
+            tell(&child, "\n").await;
+        }
+        done.send(child).unwrap();
+    };
+    Arc::new(Inline(Mutex::new(Some(Box::pin(typist))))).wake();
+    let out = typed.await.unwrap().wait().await.unwrap();
+    let text = out.stdout.text();
+    let rows = Vec::from_iter(text.lines().filter_map(|line| line.strip_suffix(" 80")?.parse::<u16>().ok()));
+    assert!(
+        rows.len() == 10 && rows.iter().zip(1..).all(|(rows, line)| *rows >= 100 + line * burst),
+        "{rows:?}"
+    );
+}
+
+#[tokio::test]
+async fn input_cannot_overtake_a_resize() {
+    assert_no_line_overtakes(1).await;
+}
+
+/// More than the runtime lets a task receive in one turn.
+#[tokio::test]
+async fn input_cannot_overtake_a_burst_of_resizes() {
+    assert_no_line_overtakes(500).await;
 }
 
 #[tokio::test]
