@@ -135,6 +135,10 @@ impl Error {
             Kind::NotADirectory => ErrorCode::NotAFolder,
             Kind::AlreadyExists => ErrorCode::AlreadyExists,
             Kind::DirectoryNotEmpty => ErrorCode::NotEmpty,
+            // No other path or request would fare better.
+            _ if matches!(cause.raw_os_error(), Some(libc::EIO | libc::EMFILE | libc::ENFILE)) => {
+                ErrorCode::Internal
+            }
             _ => ErrorCode::InvalidRequest,
         };
         Self::new(code, format!("cannot {verb} {path:?}: {cause}"))

@@ -1,25 +1,33 @@
 //! One JSON line on stdout for each run. It holds no text that a client or a guest chose.
 
-use std::io::{self, Write};
+use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use serde::Serialize;
 use stockade::{CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Limit, Stage, Status};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
+
+use crate::console::Stream;
 
 /// Lines that may wait for a reader that has stalled. Later ones are dropped, and counted.
 const BACKLOG: usize = 65_536;
-const PATIENCE: Duration = Duration::from_secs(2);
+/// A flush gives up on a reader that takes no line for this long.
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// And after this long on one that is only slow.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Audit {
-    lines: mpsc::Sender<Entry>,
-    dropped: std::sync::Arc<AtomicU64>,
+    lines: mpsc::Sender<String>,
+    counts: Arc<Counts>,
 }
 
-enum Entry {
-    Line(String),
-    Flush(oneshot::Sender<()>),
+#[derive(Default)]
+struct Counts {
+    /// Recorded, and neither written nor dropped yet.
+    waiting: AtomicU64,
+    dropped: AtomicU64,
 }
 
 /// What is known of a run before it starts.
@@ -129,21 +137,22 @@ fn refused(denials: &[Denial]) -> Vec<Refused<'_>> {
     list
 }
 
+impl Counts {
+    fn settle(&self, is_written: bool) {
+        self.dropped.fetch_add((!is_written).into(), Ordering::SeqCst);
+        self.waiting.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
 impl Audit {
     /// Writes on a thread of its own, so that a full pipe stalls no request.
     pub fn start() -> io::Result<Self> {
-        let (lines, mut entries) = mpsc::channel(BACKLOG);
-        let audit = Self { lines, dropped: Default::default() };
-        let dropped = audit.dropped.clone();
+        let (lines, mut waiting) = mpsc::channel::<String>(BACKLOG);
+        let audit = Self { lines, counts: Arc::default() };
+        let counts = audit.counts.clone();
         std::thread::Builder::new().name("audit".into()).spawn(move || {
-            while let Some(entry) = entries.blocking_recv() {
-                match entry {
-                    Entry::Line(line) => {
-                        let is_lost = io::stdout().write_all(line.as_bytes()).is_err();
-                        dropped.fetch_add(is_lost.into(), Ordering::Relaxed);
-                    }
-                    Entry::Flush(done) => drop(done),
-                }
+            while let Some(line) = waiting.blocking_recv() {
+                counts.settle(Stream::Stdout.write(line.as_bytes()).is_ok());
             }
         })?;
         Ok(audit)
@@ -151,21 +160,27 @@ impl Audit {
 
     pub fn record(&self, subject: &Subject, outcome: &Outcome<'_>) {
         let line = Line { time: timestamp(SystemTime::now()), subject, outcome };
-        let sent = serde_json::to_string(&line).map(|line| self.lines.try_send(Entry::Line(line + "\n")));
-        self.dropped.fetch_add((!matches!(sent, Ok(Ok(())))).into(), Ordering::Relaxed);
+        self.counts.waiting.fetch_add(1, Ordering::SeqCst);
+        if !serde_json::to_string(&line).is_ok_and(|line| self.lines.try_send(line + "\n").is_ok()) {
+            self.counts.settle(false);
+        }
     }
 
     pub fn dropped(&self) -> u64 {
-        self.dropped.load(Ordering::Relaxed)
+        self.counts.dropped.load(Ordering::SeqCst)
     }
 
-    pub async fn flush(&self) {
-        let (done, is_done) = oneshot::channel();
-        let flushed = async {
-            let _ = self.lines.send(Entry::Flush(done)).await;
-            is_done.await
-        };
-        let _ = tokio::time::timeout(PATIENCE, flushed).await;
+    /// Blocks while the reader takes lines. Returns how many it has not got, since the start.
+    pub fn flush(&self) -> u64 {
+        let (start, waiting) = (Instant::now(), || self.counts.waiting.load(Ordering::SeqCst));
+        let (mut left, mut progress) = (waiting(), start);
+        while left > 0 && progress.elapsed() < STALL_TIMEOUT && start.elapsed() < FLUSH_TIMEOUT {
+            std::thread::sleep(Duration::from_millis(1));
+            if std::mem::replace(&mut left, waiting()) > left {
+                progress = Instant::now();
+            }
+        }
+        left + self.dropped()
     }
 }
 

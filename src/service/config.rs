@@ -83,7 +83,7 @@ pub(super) struct Http {
 }
 
 /// What is not given is as the library has it.
-#[derive(Default, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Pool {
     pub size: Option<usize>,

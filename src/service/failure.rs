@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 
 /// The most characters of a message or a field, either of which may quote the request.
 const LONGEST: usize = 2000;
+const STOPPED: &str = "the sandbox has stopped";
 
 pub(super) type Reply<T> = Result<T, Failure>;
 
@@ -51,7 +52,7 @@ impl Failure {
             Unavailable | LayerUnavailable | InvalidPolicy => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self { status, code, message: shortened(&message.into()).into(), field: None }
+        Self { status, code, message: printable(&message.into()), field: None }
     }
 
     pub fn invalid(field: &str, why: impl Into<String>) -> Self {
@@ -69,9 +70,9 @@ impl Failure {
     /// Blames a field, unless one is blamed already or the request is not at fault.
     pub fn at(mut self, field: &str) -> Self {
         if self.field.is_none() && self.status.is_client_error() && self.code != ErrorCode::OverQuota {
-            let field = shortened(field);
+            let field = printable(field);
             self.message = format!("{field}: {}", self.message);
-            self.field = Some(field.into());
+            self.field = Some(field);
         }
         self
     }
@@ -85,6 +86,11 @@ impl Failure {
     }
 }
 
+/// A client may print the text, and someone else may have chosen what it quotes.
+fn printable(text: &str) -> String {
+    shortened(&crate::console::escape(&shortened(text))).into()
+}
+
 fn shortened(text: &str) -> Cow<'_, str> {
     if text.len() <= LONGEST {
         return text.into();
@@ -94,12 +100,20 @@ fn shortened(text: &str) -> Cow<'_, str> {
     format!("{}…{}", &text[..start], &text[end..]).into()
 }
 
+/// The code for an error that is the host's fault under the service, though a library's caller could cause it.
+fn host_fault(code: ErrorCode, message: &str) -> Option<ErrorCode> {
+    // Mounts are the policy's. And a sandbox that neither the service nor its policy stopped has lost its launcher.
+    if message.starts_with("cannot mount ") || code == ErrorCode::NotFound && message.ends_with(STOPPED) {
+        return Some(ErrorCode::Unavailable);
+    }
+    message.starts_with("cannot keep the installed packages: cannot write ").then_some(ErrorCode::Internal)
+}
+
 impl From<Error> for Failure {
     /// What is wrong with the host is for the operator, and may name host paths.
     fn from(error: Error) -> Self {
-        // A mount is the policy's, so one that has gone is not the request's fault, whatever its code.
         let message = error.to_string();
-        let code = if message.starts_with("cannot mount ") { ErrorCode::Unavailable } else { error.code() };
+        let code = host_fault(error.code(), &message).unwrap_or(error.code());
         let mut failure = Self::new(code, message);
         if failure.status.is_server_error() && !super::private::is_on() {
             super::say(error);

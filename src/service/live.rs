@@ -1,11 +1,12 @@
 //! One tenant's long-lived sandboxes: their number, their memory and their idle time.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use stockade::{Error, ErrorCode, Interpreter, Sandbox};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OwnedSemaphorePermit};
 use tokio::time::{Instant, sleep_until};
 
 use super::admission::Permit;
@@ -38,10 +39,14 @@ pub(super) struct Live {
     /// The requests that use it now, and when the last one ended.
     activity: Mutex<(usize, Instant)>,
     review: Notify,
+    /// Its place under the host's cap, until it has stopped.
+    slot: Mutex<Option<OwnedSemaphorePermit>>,
+    /// It was deleted, was idle, or lost its policy.
+    is_removed: AtomicBool,
 }
 
-/// A place under the tenant's cap, for a sandbox that is being made.
-pub(super) struct Vacancy(Arc<Tenant>);
+/// A place under the tenant's cap and the host's, for a sandbox that is being made.
+pub(super) struct Vacancy(Arc<Tenant>, Option<OwnedSemaphorePermit>);
 
 /// Keeps a sandbox from counting as idle.
 pub(super) struct Use(Arc<Live>);
@@ -89,14 +94,15 @@ impl Vacancy {
         if table.by_id.len() + table.being_made >= most as usize {
             return Err(Failure::over_quota(format!("you are at your cap of {most} sandboxes. Delete one")));
         }
+        let slot = tenant.account.admit_sandbox()?;
         table.being_made += 1;
-        Ok(Self(tenant.clone()))
+        Ok(Self(tenant.clone(), Some(slot)))
     }
 
     /// `filling` is the permit under which the sandbox got files. It is listed only when nothing more
     /// can be waited for, so a request that is dropped leaves none behind.
     pub async fn fill(
-        self,
+        mut self,
         sandbox: Sandbox,
         policy: NamedPolicy,
         filling: Option<Permit>,
@@ -111,6 +117,8 @@ impl Vacancy {
             held: tokio::sync::Mutex::new(self.0.account.holding()),
             activity: Mutex::new((0, Instant::now())),
             review: Notify::new(),
+            slot: Mutex::new(self.1.take()),
+            is_removed: AtomicBool::new(false),
         });
         if filling.is_some() {
             live.measure().await;
@@ -144,7 +152,7 @@ async fn watch(tenant: Arc<Tenant>, live: Arc<Live>) {
         }
     };
     tokio::select! {
-        () = is_due => {}
+        () = is_due => live.is_removed.store(true, Ordering::Relaxed),
         () = live.sandbox.stopped() => {}
     }
     let _ = tenant.sandboxes.remove(&live.id);
@@ -157,15 +165,25 @@ impl Live {
         Use(self.clone())
     }
 
-    pub async fn stop(&self) {
+    pub async fn delete(&self) {
+        self.is_removed.store(true, Ordering::Relaxed);
+        self.stop().await;
+    }
+
+    async fn stop(&self) {
         self.sandbox.stop().await;
         self.held.lock().await.resize(0);
         self.interpreter_memory.lock().await.take();
+        lock(&self.slot).take();
     }
 
-    /// Tells a sandbox that stopped under a call from a fault in the call.
+    /// Tells a sandbox that stopped under a call from a fault in the call, and from a fault of the host.
     pub fn explain(&self, error: Error, otherwise: impl FnOnce(Error) -> Failure) -> Failure {
-        if self.sandbox.is_stopped() { gone() } else { otherwise(error) }
+        if self.is_removed.load(Ordering::Relaxed) {
+            return gone();
+        }
+        let failure = otherwise(error);
+        if failure.status().is_client_error() && self.sandbox.is_stopped() { gone() } else { failure }
     }
 
     /// Gives back an interpreter's memory, less what it has left in the sandbox.

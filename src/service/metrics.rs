@@ -22,6 +22,7 @@ pub(super) struct Metrics {
     of_tenants: Registry,
     responses: IntCounterVec,
     reloads: IntCounterVec,
+    evictions: IntCounter,
     runs: IntCounterVec,
     refusals: IntCounterVec,
     durations: HistogramVec,
@@ -47,6 +48,7 @@ impl Metrics {
         Ok(Self {
             responses: counter("responses_total", "HTTP responses", &["route", "status"])?,
             reloads: counter("reloads_total", "Reloads of the config", &["outcome"])?,
+            evictions: add(&of_host, IntCounter::new("evictions_total", "Connections closed to make room"))?,
             runs: counter("tenant_runs_total", "Runs, by how they ended", &[TENANT, "status"])?,
             refusals: counter("tenant_refusals_total", "Requests that got a 429", &[TENANT])?,
             durations: add(&of_tenants, HistogramVec::new(durations, &[TENANT]))?,
@@ -61,6 +63,10 @@ impl Metrics {
 
     pub fn count_reload(&self, is_done: bool) {
         self.reloads.with_label_values(&[if is_done { "done" } else { "refused" }]).inc();
+    }
+
+    pub fn count_eviction(&self) {
+        self.evictions.inc();
     }
 
     pub fn count_refusal(&self, tenant: &str) {

@@ -7,6 +7,7 @@ mod api;
 mod audit;
 mod config;
 mod connections;
+mod descriptors;
 mod failure;
 pub mod keys;
 mod listener;
@@ -33,6 +34,7 @@ use admission::Admission;
 use audit::Audit;
 use config::{Config, Settings};
 use connections::Connections;
+use descriptors::Budget;
 use listener::Listener;
 use metrics::Metrics;
 use privilege::Identity;
@@ -70,12 +72,28 @@ struct Service {
 pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<()> {
     privilege::prepare()?;
     let runtime = tokio::runtime::Runtime::new().map_err(|cause| broken("start the runtime", cause))?;
-    let outcome = runtime.block_on(run(builder, config, listen));
-    runtime.shutdown_background();
-    outcome
+    let ended = runtime.block_on(run(builder, config, listen));
+    // This drops the requests that are left, which records their runs.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    let (service, outcome) = ended?;
+    match service.audit.flush() {
+        0 => outcome,
+        lost => {
+            outcome.unwrap_or_else(say);
+            Err(broken(
+                "write the audit log",
+                format_args!("{lost} lines were lost, as stdout failed or was not read"),
+            ))
+        }
+    }
 }
 
-async fn run(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<()> {
+/// Once it has started, returns the service and how it ended.
+async fn run(
+    builder: Builder,
+    config: Option<&Path>,
+    listen: Option<&str>,
+) -> Result<(Arc<Service>, Result<()>)> {
     let watch = |kind| signal(kind).map_err(|cause| broken("watch for signals", cause));
     let (mut hang_up, mut terminate, mut interrupt) =
         (watch(SignalKind::hangup())?, watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
@@ -94,27 +112,28 @@ async fn run(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> R
     say(format!("listening on {address}"));
     tell_systemd(NotifyState::Ready);
 
-    loop {
+    let outcome = loop {
         tokio::select! {
             _ = hang_up.recv() => reload(&service, source.as_ref()),
-            () = stop() => break,
+            () = stop() => break Ok(()),
             () = service.stockade.stopped() => {
-                service.audit.flush().await;
-                return Err(broken("go on", "the launcher died, and only a restart can make another"));
+                break Err(broken("go on", "the launcher died, and only a restart can make another"));
             }
         }
-    }
+    };
 
     tell_systemd(NotifyState::Stopping);
     service.visits.close();
-    say(format!("draining. Requests in progress: {}", service.visits.len()));
-    tokio::select! {
-        _ = tokio::time::timeout(service.settings.host.drain_timeout.0, service.visits.wait()) => {}
-        () = stop() => {}
+    if outcome.is_ok() {
+        say(format!("draining. Requests in progress: {}", service.visits.len()));
+        tokio::select! {
+            _ = tokio::time::timeout(service.settings.host.drain_timeout.0, service.visits.wait()) => {}
+            () = stop() => {}
+        }
     }
     accepting.abort();
     wind_down(&service).await;
-    Ok(())
+    Ok((service, outcome))
 }
 
 /// Kills all sandboxes, and lets their clients hear of it.
@@ -123,21 +142,21 @@ async fn wind_down(service: &Service) {
     service.stockade.clone().shutdown().await;
     let farewell = async { tokio::join!(service.visits.wait(), service.connections.close()) };
     let _ = tokio::time::timeout(FAREWELL, farewell).await;
-    service.audit.flush().await;
 }
 
 async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let made_key = config.ensure_a_tenant()?;
-    config.warnings().for_each(say);
+    let budget = Budget::new(&config.settings)?;
+    config.warnings().chain(budget.shortfall(&config)).for_each(say);
     let Config { settings, tenants: terms, metrics_keys } = config;
     let policies = tenants::load_policies(&terms)?;
     let identity = Identity::choose(settings.user.as_deref())?;
     let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
     let place = state::place(settings.state_dir.as_deref())?;
-    let stockade = pool::add(builder, &settings.pool).package_cache(&place).build().await?;
+    let stockade = pool::add(builder, &budget.pool).package_cache(&place).build().await?;
     let readiness = api::Readiness::new(&stockade, policies.values()).await?;
     let versions = versions(&stockade).await;
-    let admission = Admission::new(&settings.host)?;
+    let admission = Admission::new(&settings.host)?.within(&budget);
     let folder = state::Folder::open(place, &identity)?;
 
     stockade.restrict_to(&Vec::from_iter(policies.values().cloned())).await?;
@@ -148,7 +167,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     tenants.update(terms, metrics_keys)?;
     made_key.iter().for_each(|key| say(format!("the API key is {key}")));
     Ok(Service {
-        connections: Connections::new(settings.http.max_connections.get()),
+        connections: Connections::new(budget.connections),
         metrics: Metrics::new().map_err(|cause| broken("set up the metrics", cause))?,
         audit: Audit::start().map_err(|cause| broken("start the audit log", cause))?,
         visits: TaskTracker::new(),

@@ -59,6 +59,7 @@ pub(super) struct Traffic {
 #[derive(Default)]
 pub(super) struct Grant {
     pub terms: Terms,
+    descriptors: u64,
     /// The first is the tenant's default.
     policies: Vec<NamedPolicy>,
 }
@@ -105,8 +106,8 @@ impl Tenants {
         if tenants.is_empty() {
             return Err(misconfigured("the file has no tenant"));
         }
-        let half = (tenants.len() > 1).then(|| self.admission.host().1.memory / 2);
-        let grant = |(name, terms)| match self.grant(terms, half) {
+        let count = tenants.len();
+        let grant = |(name, terms)| match self.grant(terms, count) {
             Ok(grant) => Ok((name, Arc::new(grant))),
             Err(why) => Err(misconfigured(format!("tenants.{name}: {why}"))),
         };
@@ -128,8 +129,11 @@ impl Tenants {
         Ok(())
     }
 
-    /// A tenant with no cap of its own gets `usual_memory`, or what one of its sandboxes needs if that is more.
-    fn grant(&self, mut terms: Terms, usual_memory: Option<u64>) -> Result<Grant, String> {
+    /// For one of `count` tenants. With no cap of its own on memory it gets its share, or what one of its
+    /// sandboxes needs if that is more.
+    fn grant(&self, mut terms: Terms, count: usize) -> Result<Grant, String> {
+        let host = self.admission.host().1;
+        let usual_memory = (count > 1).then(|| share_of(host.memory, count));
         let mut policies: Vec<NamedPolicy> = Vec::new();
         for source in &terms.policies {
             let policy = self.policies.get(source).ok_or_else(|| {
@@ -154,7 +158,9 @@ impl Tenants {
         let needs = policies.iter().map(|named| named.policy.limits_of(Stage::Run));
         let needs = needs.filter_map(|limits| Some(limits.memory? + limits.disk?));
         terms.max_memory = terms.max_memory.or(usual_memory.map(|usual| Size(needs.fold(usual, u64::max))));
-        Ok(Grant { terms, policies })
+        let sandboxes = share_of(self.admission.max_sandboxes.into(), count);
+        terms.max_sandboxes = terms.max_sandboxes.min(sandboxes.try_into().unwrap_or(u32::MAX));
+        Ok(Grant { terms, descriptors: share_of(host.descriptors, count), policies })
     }
 
     fn enrol(&self, name: &str) -> Result<Arc<Tenant>> {
@@ -169,6 +175,11 @@ impl Tenants {
             grant: Mutex::default(),
         }))
     }
+}
+
+/// The most of the host's `total` that one of `tenants` gets, so that it cannot shut out the others.
+pub(super) fn share_of(total: u64, tenants: usize) -> u64 {
+    if tenants > 1 { total / 2 } else { total }
 }
 
 fn name_of(source: &Path) -> String {
@@ -192,7 +203,12 @@ impl Tenant {
     fn regrant(&self, grant: Arc<Grant>) {
         let Terms { max_concurrent, max_memory, max_queued, .. } = grant.terms;
         let memory = max_memory.map_or(u64::MAX, |size| size.0);
-        self.account.set_caps(Caps { commands: max_concurrent.get(), memory, queued: max_queued });
+        self.account.set_caps(Caps {
+            commands: max_concurrent.get(),
+            memory,
+            descriptors: grant.descriptors,
+            queued: max_queued,
+        });
         *lock(&self.grant) = grant;
         self.sandboxes.review();
     }

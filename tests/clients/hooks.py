@@ -10,7 +10,7 @@ import schemathesis
 # What a request may ask for depends on its key's policies and on its sandbox, and the document is public.
 POLICY = r"policy: |limits\.[\w.]+: "
 # A schema cannot compare two fields, or count how far a path climbs.
-SPELLING = r"entry: it is not the path of one|files: .* leads out of the workspace"
+SPELLING = r"entry: it is not the path of one|files: .* leads out of the workspace|files: .* have one path"
 # Packages go with a language and with a new sandbox.
 PACKAGES = r"packages: a sandbox gets them|language: it is missing"
 # Nor does it know which programs and folders a sandbox has.

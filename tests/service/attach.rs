@@ -85,3 +85,16 @@ fn a_bad_message_is_rejected_by_name_and_the_command_goes_on() {
     assert_eq!(flooded.expect("error")["error"]["code"], "too_large");
     assert_eq!(acme.exec(&sandbox, sh("echo alive")).stdout(), "alive\n");
 }
+
+#[test]
+fn input_waits_for_a_resize_that_is_held_up() {
+    let server = start(&both("max_stream_bytes_per_second = '64KiB'"));
+    let acme = server.client("acme");
+    let sandbox = acme.sandbox(json!({}));
+    let job = sh("cat /dev/zero & read line; stty size > heard; wait");
+    let mut shell = acme.attach(&sandbox).start(with(job, json!({"terminal": {"rows": 10, "columns": 20}})));
+    // The next piece of output now waits for its turn. A rejection waits behind that, and later orders too.
+    shell.until_it_prints(&"\0".repeat(4000)).say("shout", json!({}));
+    shell.say("resize", json!({"rows": 30, "columns": 40})).say("stdin", json!({"data": "\n"}));
+    assert_eq!(acme.exec(&sandbox, sh("until grep -s . heard; do sleep 0.02; done")).stdout(), "30 40\n");
+}

@@ -67,6 +67,8 @@ fn bad_jobs() -> Vec<(String, u16, &'static str)> {
         (files(json!([file("../up")])), "files"),
         (files(json!([file("/etc/absolute")])), "files"),
         (files(json!([file("a\0")])), "files"),
+        (files(json!([file("a"), file("a")])), "files"),
+        (files(json!([file("d/a"), file("b"), file("./d//e/../a")])), "files"),
         (with(files(json!([file("a")])), json!({"entry": "b"})), "entry"),
     ];
     // Well formed, but the sandbox's files rule them out.
@@ -111,7 +113,8 @@ fn bad_input_is_a_4xx_that_names_the_field_and_the_sandbox_lives_on() {
         ("GET", "files?path=", "", 400, "path"),
         ("GET", "files?path=file&mode=1", "", 400, "mode"),
         ("GET", "files?path=a&path=b", "", 400, "path"),
-        ("GET", "files?path=%FF", "", 400, "query"),
+        ("GET", "files?path=file&%FF", "", 400, "query"),
+        ("GET", "files?path=%FF", "", 404, "path"),
         ("GET", "files?path=a%00", "", 400, "path"),
         ("GET", "files?path=absent", "", 404, "path"),
         ("GET", "files?path=.", "", 409, "path"),
@@ -162,4 +165,35 @@ fn the_smallest_limits_are_never_the_services_fault() {
     }
     assert!(faults.is_empty(), "{faults:#?}");
     acme.exec(&sandbox, sh("true")).stdout();
+}
+
+#[test]
+fn no_error_echoes_a_control_character() {
+    const TEXT: &str = "\x1b[2J\n\u{9b}\u{202e}";
+    const IN_URL: &str = "%1B%5B2J%0A%C2%9B%E2%80%AE";
+    let server = start(&both("packages = true"));
+    let acme = server.client("acme").header("Content-Type: application/json");
+    let sandbox = acme.sandbox(json!({}));
+    let fields = [
+        json!({TEXT: 1}),
+        json!({"env": {TEXT: 1}}),
+        json!({"limits": {TEXT: 1}}),
+        json!({"limits": {"compile": {"memory": TEXT}}}),
+        json!({"command": [TEXT]}),
+        json!({"command": null, "language": TEXT, "code": ""}),
+        json!({"command": null, "language": "python", "code": "", "packages": [TEXT]}),
+        json!({"cwd": TEXT}),
+    ];
+    let mut errors = Vec::from(fields.map(|more| acme.run(with(sh("true"), more)).json(400)["error"].take()));
+    errors.push(acme.get(&format!("{sandbox}/files?{IN_URL}=1")).error(400, "invalid_request"));
+    errors.push(acme.get(&format!("{sandbox}/files?path={IN_URL}")).error(404, "not_found"));
+    errors.push(acme.attach(&sandbox).say("eof", json!({TEXT: 1})).expect("error")["error"].take());
+    errors.push(
+        acme.post("/api/v2/execute", json!({"language": TEXT, "version": TEXT, "files": []})).json(400),
+    );
+    for error in errors {
+        let text =
+            String::from_iter([&error["message"], &error["field"]].into_iter().filter_map(Value::as_str));
+        assert!(text.contains("[2J") && !text.contains(['\x1b', '\n', '\u{9b}', '\u{202e}']), "{error}");
+    }
 }

@@ -123,3 +123,38 @@ fn a_flood_of_strangers_does_not_close_a_tenants_connection() {
     flood.drain(..50).for_each(assert_is_closed);
     ask();
 }
+
+#[test]
+fn in_a_crowd_every_request_gets_a_200_or_a_429() {
+    let server = start(&format!("[http]\nmax_connections = 100\n{}", both("")));
+    let (acme, start) = (server.client("acme"), std::sync::Barrier::new(600));
+    let request =
+        format!("GET /v1/sandboxes HTTP/1.1\r\nAuthorization: {}\r\n\r\n", crate::harness::key_of("acme"));
+    let client = || {
+        // All connect before any sends, and each keeps its connection if it may.
+        let mut stream = acme.connect();
+        start.wait();
+        for _ in 0..3 {
+            stream.write_all(request.as_bytes()).unwrap();
+            let answer = Answer::read(&stream);
+            assert!(matches!(answer.status, 200 | 429), "{answer:?}");
+            if answer.header("connection") == Some("close") {
+                drop(stream);
+                stream = acme.connect();
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..600).for_each(|_| _ = scope.spawn(client)));
+}
+
+#[test]
+fn a_connection_that_is_evicted_before_its_request_gets_a_429_and_is_counted() {
+    let server = start(&format!("[http]\nmax_connections = 1\nclient_timeout = '10m'\n{}", both("")));
+    let silent = [(); 33].map(|()| server.stranger().connect());
+    let metrics = server.stranger().get("/metrics").text();
+    assert!(
+        metrics.contains("\nstockade_evictions_total ") && !metrics.contains("evictions_total 0"),
+        "{metrics}"
+    );
+    Answer::read(&silent[0]).over_quota("too many connections");
+}

@@ -1,9 +1,13 @@
 //! A client that goes away takes its command, or its place in the queue, with it.
 
+use std::io::{Read, Write};
+use std::net::Shutdown;
 use std::time::Duration;
 
 use serde_json::json;
 use tungstenite::Message;
+use tungstenite::protocol::CloseFrame;
+use tungstenite::protocol::frame::coding::CloseCode;
 
 use crate::client::{Answer, EVENTS, Socket, sh};
 use crate::support::process::Sleeper;
@@ -66,10 +70,75 @@ fn an_upload_that_is_cut_short_leaves_the_old_file() {
     let file = acme.sandbox(json!({})) + "/files?path=kept";
     acme.send("PUT", &file, "old").is(204);
     let mut upload = acme.begin("PUT", &file, 4 << 20);
-    std::io::Write::write_all(&mut upload, b"new").unwrap();
+    upload.write_all(b"new").unwrap();
     server.until_metric("memory_reserved_bytes", 4 << 20);
-    upload.shutdown(std::net::Shutdown::Write).unwrap();
+    upload.shutdown(Shutdown::Write).unwrap();
     assert!(Answer::try_read(upload).is_none_or(|answer| answer.status == 400));
     wait_until("its memory is given back", || !acme.get("/metrics").text().contains("4194304"));
     assert_eq!(acme.get(&file).text(), "old");
+}
+
+#[test]
+fn a_client_that_half_closes_after_its_request_gets_its_answer() {
+    let server = start(&both(""));
+    let acme = server.client("acme");
+    let ask = |client: &crate::client::Client, method, path: &str, body: &str| {
+        let stream = client.open(method, path, body);
+        stream.shutdown(Shutdown::Write).unwrap();
+        let mut whole = Vec::new();
+        (&stream).read_to_end(&mut whole).unwrap();
+        assert!(whole.starts_with(b"HTTP/1.1 "), "{:?}", String::from_utf8_lossy(&whole));
+        Answer::read(&whole[..])
+    };
+    let job = sh("sleep 0.1; echo hi").to_string();
+    assert_eq!(ask(&acme, "POST", "/v1/run", &job).stdout(), "hi\n");
+    assert_eq!(
+        ask(&acme.header(EVENTS), "POST", "/v1/run", &job).events().pop().unwrap().1["stdout"],
+        "hi\n"
+    );
+    let file = acme.sandbox(json!({})) + "/files?path=a";
+    ask(&acme, "PUT", &file, "kept").is(204);
+    assert_eq!(ask(&acme, "GET", &file, "").text(), "kept");
+    ask(&server.stranger(), "GET", "/healthz", "").is(200);
+}
+
+#[test]
+fn a_stream_is_probed_at_its_half_close_and_cancelled_at_its_close() {
+    let server = start(&both(""));
+    let (mut stream, sleeper) = server.client("acme").header(EVENTS).occupy("/v1/run");
+    let mut seen = Vec::new();
+    while !seen.ends_with(b"\n\n\r\n") {
+        let mut byte = [0];
+        stream.read_exact(&mut byte).unwrap();
+        seen.extend(byte);
+    }
+    stream.shutdown(Shutdown::Write).unwrap();
+    // Under the 15 seconds after which a comment comes anyway.
+    stream.set_read_timeout(Some(Duration::from_secs(12))).unwrap();
+    assert_eq!((stream.peek(&mut [0]).unwrap(), sleeper.count()), (1, 1));
+    drop(stream);
+    wait_until("the command is gone", || sleeper.count() == 0);
+}
+
+#[test]
+fn a_websocket_close_gets_its_reply_and_cancels_the_command() {
+    let server = start(&both(""));
+    let acme = server.client("acme");
+    let (sandbox, sleeper) = (acme.sandbox(json!({})), Sleeper::new());
+    let reply = |socket: &mut Socket| loop {
+        if let Message::Close(frame) = socket.0.read().unwrap() {
+            return frame.unwrap().code;
+        }
+    };
+    let sockets = [acme.attach(&sandbox), acme.attach(&sandbox).start(sh(&sleeper))];
+    wait_until("the command runs", || sleeper.count() == 1);
+    for mut socket in sockets {
+        socket.0.close(Some(CloseFrame { code: CloseCode::Away, reason: "".into() })).unwrap();
+        assert_eq!(reply(&mut socket), CloseCode::Away);
+    }
+    wait_until("the command is gone", || sleeper.count() == 0);
+
+    let (mut socket, unmasked_frame) = (acme.attach(&sandbox), [0x81, 0]);
+    socket.0.get_mut().write_all(&unmasked_frame).unwrap();
+    assert_eq!(reply(&mut socket), CloseCode::Protocol);
 }

@@ -48,6 +48,8 @@ pub struct Server {
     child: Option<Child>,
     /// As the service printed it, such as `http://127.0.0.1:4000`.
     pub url: String,
+    /// For the next launch, in place of the file that [`Self::audit`] reads.
+    pub stdout: Option<Stdio>,
     folder: TempDir,
 }
 
@@ -61,7 +63,7 @@ impl Server {
     /// Only its folder, which no other user may enter.
     pub fn new() -> Self {
         let folder = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir().unwrap();
-        Self { child: None, url: String::new(), folder }
+        Self { child: None, url: String::new(), stdout: None, folder }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -100,6 +102,7 @@ impl Server {
         }
         let [audit, log] = ["audit", "log"].map(|name| File::create(self.path(name)).unwrap());
         serve.env("XDG_STATE_HOME", self.folder.path()).env("XDG_CONFIG_HOME", self.folder.path());
+        let audit = self.stdout.take().unwrap_or(audit.into());
         self.child = Some(serve.stdin(Stdio::null()).stdout(audit).stderr(log).spawn().unwrap());
         self.url = poll("the service listens", || match self.said("listening on ") {
             Some(url) => Some(Ok(url)),

@@ -158,7 +158,45 @@ fn pistons_routes_take_a_bare_key_and_no_key_only_for_the_keyless_tenant() {
     assert!(runtimes.as_array().unwrap().iter().any(|runtime| runtime["language"] == "python"));
     assert_eq!(execute(&stranger).json(200)["run"]["code"], 0);
     execute(&stranger.header("Authorization: wrong")).is(401);
-    execute(&server.stranger().header("Content-Type: text/plain")).is(415);
+    // As npm's piston-client sends it, and as a web page could.
+    for client in [server.stranger(), server.stranger().header("Content-Type: text/plain;charset=UTF-8")] {
+        assert_eq!(execute(&client).json(200)["run"]["stdout"], "hi\n");
+        execute(&client.header("Origin: null")).is(415);
+    }
     stranger.run(sh("true")).error(401, "unauthorized");
-    assert_eq!(Vec::from_iter(server.audit(2).iter().map(|line| &line["tenant"])), ["acme", "bolt"]);
+    assert_eq!(
+        Vec::from_iter(server.audit(4).iter().map(|line| &line["tenant"])),
+        ["acme", "bolt", "bolt", "bolt"]
+    );
+}
+
+#[test]
+fn a_name_that_is_not_utf8_is_listed_in_a_form_that_reaches_it() {
+    let server = start(&both(""));
+    let acme = server.client("acme");
+    let sandbox = acme.sandbox(json!({}));
+    acme.exec(&sandbox, sh(r#"echo raw > "$(printf 'a\377 +&%%41')"; echo text > 'b %FF+'"#)).stdout();
+    let entries = acme.get(&format!("{sandbox}/dir")).json(200)["entries"].take();
+    assert_eq!((&entries[0]["name"], entries[1].get("escaped_name")), (&json!("a\u{fffd} +&%41"), None));
+    let name = entries[0]["escaped_name"].as_str().unwrap();
+    let file = format!("{sandbox}/files?path={name}");
+    assert_eq!(acme.get(&file).text(), "raw\n");
+    assert_eq!(acme.get(&format!("{sandbox}/files?p%61th=b+%25FF%2B")).text(), "text\n");
+    acme.delete(&file).is(204);
+    acme.send("PUT", &format!("{file}/{name}"), "inner").is(204);
+    assert_eq!(acme.get(&format!("{sandbox}/dir?path={name}")).json(200)["entries"][0]["escaped_name"], name);
+    assert_eq!(acme.get(&format!("{sandbox}/stat?path={name}/{name}")).json(200)["size"], 5);
+}
+
+#[test]
+fn every_body_in_the_openapi_document_has_one_type_and_a_schema() {
+    let document = start(&both("")).stranger().get("/openapi.json").json(200);
+    let values = |object: &serde_json::Value| object.as_object().cloned().unwrap_or_default().into_values();
+    let operations = values(&document["paths"]).flat_map(|item| values(&item));
+    for response in operations.flat_map(|operation| values(&operation["responses"])) {
+        let bodies = Vec::from_iter(values(&response["content"]));
+        assert!(bodies.len() <= 1 && bodies.iter().all(|body| body["schema"].is_object()), "{response}");
+    }
+    let result = &document["paths"]["/v1/run"]["post"]["responses"]["200"]["content"]["application/json"];
+    assert_eq!(result["schema"]["$ref"], "#/components/schemas/ExecOutput");
 }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::client::{Answer, sh};
 use crate::harness::{self, BINARY, Server, hash_of, key_of};
+use crate::support::process::Sleeper;
 use crate::support::wait_until;
 use crate::{both, prepared, start, tenant};
 
@@ -72,31 +73,66 @@ fn a_unix_socket_serves_and_is_taken_over_only_when_it_is_stale() {
     }
 }
 
+const TLS: &str = "[tls]\ncertificate = 'chain.pem'\nkey = 'key.pem'\n";
+
+fn certify(server: &Server) {
+    let words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test \
+                 -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out chain.pem";
+    let made = Command::new("openssl").args(words.split(' ')).current_dir(server.path("")).output().unwrap();
+    assert!(made.status.success(), "{made:?}");
+}
+
+/// curl, to run `job` for a tenant, trusting only the certificate in the file `trusted`.
+fn curl(server: &Server, tenant: &str, trusted: &str, job: Value) -> Command {
+    let mut curl = Command::new("curl");
+    curl.args(["-q", "-s", "--noproxy", "*", "--oauth2-bearer", &key_of(tenant), "--cacert"]);
+    curl.arg(server.path(trusted)).args(["-d", &job.to_string()]).arg(format!("{}/v1/run", server.url));
+    curl
+}
+
+fn serves(server: &Server, tenant: &str, trusted: &str) -> bool {
+    let out = curl(server, tenant, trusted, sh("echo hi")).output().unwrap();
+    serde_json::from_slice::<Value>(&out.stdout).is_ok_and(|result| result["stdout"] == "hi\n")
+}
+
 #[test]
 fn tls_serves_and_sighup_replaces_the_certificate() {
-    let certify = |server: &Server| {
-        let words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test \
-                     -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out chain.pem";
-        let made =
-            Command::new("openssl").args(words.split(' ')).current_dir(server.path("")).output().unwrap();
-        assert!(made.status.success(), "{made:?}");
-    };
     let server = prepared();
     certify(&server);
-    let server = server.started(&format!("[tls]\ncertificate = 'chain.pem'\nkey = 'key.pem'\n{}", both("")));
-    let works = || {
-        let mut curl = Command::new("curl");
-        curl.args(["-q", "--noproxy", "*", "--oauth2-bearer", &key_of("acme"), "--cacert"]);
-        curl.arg(server.path("chain.pem")).args(["-d", &sh("echo hi").to_string()]);
-        let out = curl.arg(format!("{}/v1/run", server.url)).output().unwrap();
-        serde_json::from_slice::<Value>(&out.stdout).is_ok_and(|result| result["stdout"] == "hi\n")
-    };
+    let server = server.started(&(TLS.to_owned() + &both("")));
+    let works = || serves(&server, "acme", "chain.pem");
     assert!(server.url.starts_with("https://") && works());
     assert!(Answer::try_read(server.stranger().open("GET", "/healthz", "")).is_none());
     certify(&server);
     assert!(!works());
     server.signal(Signal::HUP);
     wait_until("the new certificate is served", works);
+
+    let sleeper = Sleeper::new();
+    let mut client = curl(&server, "acme", "chain.pem", sh(&sleeper)).spawn().unwrap();
+    wait_until("the command runs", || sleeper.count() == 1);
+    client.kill().and(client.wait()).unwrap();
+    wait_until("the disconnect cancels it", || sleeper.count() == 0);
+}
+
+#[test]
+fn a_bad_certificate_on_reload_leaves_the_old_one_and_holds_up_no_key() {
+    let mut server = prepared();
+    let read =
+        |server: &Server| ["chain.pem", "key.pem"].map(|name| std::fs::read(server.path(name)).unwrap());
+    certify(&server);
+    let [_, other_key] = read(&server);
+    certify(&server);
+    let [chain, key] = read(&server);
+    server.write("old.pem", &chain);
+    let mut server = server.started(&(TLS.to_owned() + &tenant("acme", "")));
+    let faults = [("bolt", &chain[..100], &key[..]), ("core", &chain, &[]), ("dune", &chain, &other_key)];
+    for (name, chain, key) in faults {
+        server.write("chain.pem", chain).write("key.pem", key);
+        let said = server.reload(&(TLS.to_owned() + &tenant(name, "")));
+        assert!(said.contains("the old certificate stays") && said.contains("reloaded the keys"), "{said}");
+        assert!(serves(&server, name, "old.pem") && !serves(&server, "acme", "old.pem"));
+    }
 }
 
 #[test]

@@ -9,12 +9,14 @@ pub(crate) struct Need {
     /// 1 for a command, and 0 for a file call.
     pub commands: u32,
     pub memory: u64,
+    pub descriptors: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Caps {
     pub commands: u32,
     pub memory: u64,
+    pub descriptors: u64,
     pub queued: u32,
 }
 
@@ -48,11 +50,20 @@ struct Waiter {
 
 impl Need {
     pub fn command(memory: u64) -> Self {
-        Self { commands: 1, memory }
+        Self { commands: 1, memory, descriptors: 0 }
     }
 
     pub fn memory(memory: u64) -> Self {
-        Self { commands: 0, memory }
+        Self { commands: 0, memory, descriptors: 0 }
+    }
+
+    /// One that can add `growth` bytes to what its sandbox holds.
+    pub fn file_call(growth: u64) -> Self {
+        Self::memory(growth).with_descriptors(crate::service::descriptors::FILE_CALL)
+    }
+
+    pub fn with_descriptors(self, descriptors: u64) -> Self {
+        Self { descriptors, ..self }
     }
 
     /// What a client can narrow to need less.
@@ -61,11 +72,19 @@ impl Need {
     }
 
     fn plus(self, other: Self) -> Self {
-        Self { commands: self.commands + other.commands, memory: self.memory.saturating_add(other.memory) }
+        Self {
+            commands: self.commands + other.commands,
+            memory: self.memory.saturating_add(other.memory),
+            descriptors: self.descriptors + other.descriptors,
+        }
     }
 
     fn minus(self, other: Self) -> Self {
-        Self { commands: self.commands - other.commands, memory: self.memory.saturating_sub(other.memory) }
+        Self {
+            commands: self.commands - other.commands,
+            memory: self.memory.saturating_sub(other.memory),
+            descriptors: self.descriptors - other.descriptors,
+        }
     }
 
     /// Whether `more` fits on top of this. What it does not ask for cannot stand in its way.
@@ -73,6 +92,7 @@ impl Need {
         let total = self.plus(more);
         (more.commands == 0 || total.commands <= caps.commands)
             && (more.memory == 0 || total.memory <= caps.memory)
+            && (more.descriptors == 0 || total.descriptors <= caps.descriptors)
     }
 }
 
@@ -102,6 +122,10 @@ impl Ledger {
 
     pub fn most_memory(&self, account: usize) -> u64 {
         self.accounts[account].caps.memory.min(self.caps.memory)
+    }
+
+    pub fn most_descriptors(&self, account: usize) -> u64 {
+        self.accounts[account].caps.descriptors
     }
 
     /// Returns a ticket and, if it has to wait, what wakes it. The error says which cap is in the way.
@@ -145,7 +169,7 @@ impl Ledger {
     /// Replaces one reservation with another, and serves whoever then fits.
     pub fn exchange(&mut self, account: usize, old: Need, new: Need) {
         self.book(account, old, new);
-        if old.commands > new.commands || old.memory > new.memory {
+        if old.commands > new.commands || old.memory > new.memory || old.descriptors > new.descriptors {
             self.serve();
         }
     }
@@ -220,6 +244,10 @@ impl Book {
                 self.caps.commands
             );
         }
+        if !claimed.has_room(Need::default().with_descriptors(need.descriptors), self.caps) {
+            return "your commands, interpreters and file calls have your share of the service's open files. \
+                    Wait for one to end".into();
+        }
         let limit = need.limit();
         let [need, claimed, cap] =
             [need.memory, claimed.memory, self.caps.memory].map(|bytes| bytes.div_ceil(1 << 20));
@@ -234,7 +262,7 @@ impl Book {
 mod tests {
     use super::*;
 
-    const ROOMY: Caps = Caps { commands: 100, memory: 100, queued: 100 };
+    const ROOMY: Caps = Caps { commands: 100, memory: 100, descriptors: 100, queued: 100 };
 
     fn ledger(host: Caps, tenants: [Caps; 2]) -> Ledger {
         let mut ledger = Ledger::new(host);
@@ -266,7 +294,10 @@ mod tests {
     fn a_tenant_waits_past_its_own_caps_only_as_far_as_its_queue_goes() {
         let mut ledger = ledger(
             ROOMY,
-            [Caps { commands: 1, memory: 10, queued: 0 }, Caps { commands: 1, memory: 10, queued: 1 }],
+            [
+                Caps { commands: 1, memory: 10, queued: 0, ..ROOMY },
+                Caps { commands: 1, memory: 10, queued: 1, ..ROOMY },
+            ],
         );
         assert!(ledger.ask(0, Need::command(6)).unwrap().1.is_none());
         assert!(ledger.ask(0, Need::command(1)).unwrap_err().contains("1 commands"));
@@ -285,7 +316,10 @@ mod tests {
         assert!(ledger.ask(1, Need::command(5)).unwrap_err().contains("queue"));
         assert!(ledger.ask(1, Need::command(4)).unwrap().1.is_none());
         assert!(ledger.withdraw(1, ticket) && !ledger.withdraw(1, ticket));
-        assert_eq!(ledger.host().0, Load { granted: Need { commands: 2, memory: 10 }, queued: 0 });
+        assert_eq!(
+            ledger.host().0,
+            Load { granted: Need { commands: 2, memory: 10, descriptors: 0 }, queued: 0 }
+        );
     }
 
     #[test]

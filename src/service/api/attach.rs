@@ -88,14 +88,36 @@ pub(super) async fn attach(
         .map_err(|cause| Failure::invalid("Upgrade", format!("this route is a WebSocket: {cause}")))?;
     let upgrade =
         upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE).read_buffer_size(16 << 10);
-    Ok(upgrade.on_upgrade(async move |socket| _ = converse(&caller, &live, socket).await))
+    Ok(upgrade.on_upgrade(async move |socket| serve(&caller, &live, socket).await))
 }
 
-/// `None` means that the client has gone.
-async fn converse(caller: &Caller, live: &Use, socket: WebSocket) -> Option<()> {
+async fn serve(caller: &Caller, live: &Use, socket: WebSocket) {
     let (mut sink, mut source) = socket.split();
+    if converse(caller, live, &mut sink, &mut source).await.is_none()
+        && let Ok(mut socket) = sink.reunite(source)
+    {
+        let close = async {
+            // After the client's own Close this is refused, and the flush sends the reply that is queued.
+            let _ = socket.send(closing(close_code::PROTOCOL)).await;
+            socket.flush().await
+        };
+        let _ = timeout(caller.service.settings.http.client_timeout.0, close).await;
+    }
+}
+
+fn closing(code: u16) -> Message {
+    Message::Close(Some(CloseFrame { code, reason: "".into() }))
+}
+
+/// `None` means that the client has closed, has broken the protocol or has gone.
+async fn converse(
+    caller: &Caller,
+    live: &Use,
+    sink: &mut SplitSink<WebSocket, Message>,
+    source: &mut SplitStream<WebSocket>,
+) -> Option<()> {
     let patience = caller.service.settings.http.client_timeout.0;
-    let first = timeout(patience, hear(&mut source)).await;
+    let first = timeout(patience, hear(source)).await;
     let planned = first.unwrap_or(Some(Err(Failure::invalid("type", "no start message came in time"))))?;
     let planned = planned.and_then(|order| match order {
         Order::Start(job) => run::plan(caller, "attach", Some(live), *job),
@@ -111,14 +133,14 @@ async fn converse(caller: &Caller, live: &Use, socket: WebSocket) -> Option<()> 
         };
         let started = tokio::select! {
             started = started => started,
-            () = until_gone(&mut sink) => return None,
+            () = until_gone(sink) => return None,
         };
         match started {
             Ok((id, encoding, mut running)) => {
-                tell(&mut sink, &Notice::Start { id }).await?;
+                tell(sink, &Notice::Start { id }).await?;
                 let stdin = running.child.stdin.take();
                 tokio::select! {
-                    relayed = relay(&mut running, &mut sink, &mut orders, encoding) => relayed?,
+                    relayed = relay(&mut running, sink, &mut orders, encoding) => relayed?,
                     never = feed(stdin, inputs) => never,
                 }
                 Some(Notice::last(running.finish().await, encoding))
@@ -128,10 +150,10 @@ async fn converse(caller: &Caller, live: &Use, socket: WebSocket) -> Option<()> 
     };
     let last = tokio::select! {
         last = job => last?,
-        failure = listen(&mut source, &room, input, order) => Notice::Error { error: failure? },
+        failure = listen(source, &room, input, order) => Notice::Error { error: failure? },
     };
-    tell(&mut sink, &last).await?;
-    sink.send(Message::Close(Some(CloseFrame { code: close_code::NORMAL, reason: "".into() }))).await.ok()?;
+    tell(sink, &last).await?;
+    sink.send(closing(close_code::NORMAL)).await.ok()?;
     // Closing with input unread would reset the connection, and could lose the result.
     timeout(patience, async { while let Some(Ok(_)) = source.next().await {} }).await.ok()
 }

@@ -1,6 +1,9 @@
 //! Reading a request's body and query within their limits, with errors that name the field.
 
+use std::ffi::OsString;
 use std::marker::PhantomData;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::RequestExt;
@@ -9,6 +12,7 @@ use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use http_body_util::BodyExt;
+use percent_encoding::percent_decode_str;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -27,6 +31,11 @@ const PACE: Duration = Duration::from_nanos(15_259);
 pub(super) struct Json<T>(pub T);
 
 pub(super) struct Query<T>(pub T);
+
+/// The `path` of a [`Query`], whose bytes need not be UTF-8.
+#[derive(Deserialize)]
+#[serde(from = "String")]
+pub(super) struct GuestPath(pub PathBuf);
 
 /// Serde would also take an array for a struct.
 pub(super) struct Object<T>(pub T);
@@ -146,12 +155,24 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Reply<Self> {
-        let query = parts.uri.query().unwrap_or_default();
-        // The form parser would put in replacement characters, and so name another file.
-        if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
+        // The form parser would put in replacement characters, so a path passes through it still encoded.
+        let protect = |pair: &str| match pair.split_once('=') {
+            Some((key, value)) if percent_decode_str(key).eq(*b"path") => {
+                format!("path={}", value.replace('%', "%25"))
+            }
+            _ => pair.into(),
+        };
+        let query = Vec::from_iter(parts.uri.query().unwrap_or_default().split('&').map(protect)).join("&");
+        if percent_decode_str(&query).decode_utf8().is_err() {
             return Err(Failure::invalid("query", "it is not UTF-8"));
         }
         read(serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes())), "query").map(Self)
+    }
+}
+
+impl From<String> for GuestPath {
+    fn from(encoded: String) -> Self {
+        Self(OsString::from_vec(percent_decode_str(&encoded).collect()).into())
     }
 }
 

@@ -14,6 +14,7 @@ use super::limits::narrow;
 use super::openapi::results::CellOutput;
 use super::plan::{Record, memory_for};
 use crate::service::admission::Need;
+use crate::service::descriptors;
 use crate::service::failure::Reply;
 use crate::service::live::{Claim, gone};
 
@@ -51,7 +52,8 @@ pub(super) async fn run(
     let mut reserved = live.interpreter_memory.lock().await;
     let is_first = reserved.is_none();
     let admit = async {
-        let fresh = if is_first { Some(account.admit(Need::memory(memory)).await?) } else { None };
+        let need = Need::memory(memory).with_descriptors(descriptors::of_command(&policy));
+        let fresh = if is_first { Some(account.admit(need).await?) } else { None };
         Reply::Ok((fresh, account.admit(Need::command(0)).await?))
     };
     let (fresh, place) = tokio::select! {

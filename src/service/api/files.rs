@@ -1,14 +1,17 @@
 //! A long-lived sandbox's files. Every path is the guest's, and is opened inside the sandbox.
 
+use std::os::unix::ffi::OsStrExt;
+
 use axum::Json;
 use axum::body::Body;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde::{Deserialize, Serialize};
 use stockade::{ChangeKind, Error, ErrorCode, FileKind, Stage};
 use utoipa::{IntoParams, ToSchema};
 
-use super::body::{self, Incoming, Query};
+use super::body::{self, GuestPath, Incoming, Query};
 use super::events::escaped_length;
 use super::gate::{Caller, Own};
 use crate::service::admission::Need;
@@ -23,13 +26,16 @@ const PATCH_WORKER: u64 = 64 << 20;
 /// As JSON.
 const MAX_LISTING: usize = 16 << 20;
 
+/// All but the unreserved characters of RFC 3986.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Place {
     /// Relative to `/workspace`, or absolute as the guest sees it.
-    #[param(min_length = 1, example = "notes.txt")]
-    path: String,
+    #[param(min_length = 1, example = "notes.txt", value_type = String)]
+    path: GuestPath,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -37,8 +43,8 @@ pub(super) struct Place {
 #[into_params(parameter_in = Query)]
 pub(super) struct Folder {
     /// Without it, `/workspace`.
-    #[param(min_length = 1, example = ".", nullable = false)]
-    path: Option<String>,
+    #[param(min_length = 1, example = ".", nullable = false, value_type = Option<String>)]
+    path: Option<GuestPath>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -46,8 +52,8 @@ pub(super) struct Folder {
 #[into_params(parameter_in = Query)]
 pub(super) struct Removal {
     /// Relative to `/workspace`, or absolute as the guest sees it.
-    #[param(min_length = 1, example = "notes.txt")]
-    path: String,
+    #[param(min_length = 1, example = "notes.txt", value_type = String)]
+    path: GuestPath,
     /// Also remove all that a folder holds.
     #[serde(default)]
     #[param(required = false)]
@@ -70,6 +76,10 @@ pub(super) struct Stat {
 struct Entry {
     /// With replacement characters if it is not UTF-8.
     name: String,
+    /// Only for a name that is not UTF-8: its bytes, percent-encoded, to go into a query's `path` as they are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    escaped_name: Option<String>,
     #[serde(flatten)]
     stat: Stat,
 }
@@ -103,6 +113,10 @@ fn at<'a>(live: &'a Use, field: &'a str) -> impl Fn(Error) -> Failure + 'a {
     move |error| live.explain(error, |error| Failure::from(error).at(field))
 }
 
+fn escaped_name(entry: &stockade::DirEntry) -> Option<String> {
+    entry.name.to_str().is_none().then(|| percent_encode(entry.name.as_bytes(), RESERVED).to_string())
+}
+
 fn disk_of(live: &Use) -> u64 {
     live.policy.policy.limits_of(Stage::Run).disk.unwrap_or(0)
 }
@@ -115,7 +129,8 @@ async fn changing<T>(
     call: impl Future<Output = Reply<T>>,
 ) -> Reply<T> {
     let account = &caller.tenant.account;
-    let claim = Claim::new(account.admit(Need::memory(growth.min(account.most_memory()))).await?, Some(live));
+    let claim =
+        Claim::new(account.admit(Need::file_call(growth.min(account.most_memory()))).await?, Some(live));
     let result = call.await;
     claim.release().await;
     result
@@ -126,14 +141,15 @@ async fn changing<T>(
     (status = 200, description = "Its bytes", body = Content, content_type = "application/octet-stream")
 ))]
 pub(super) async fn read(caller: Caller, Own(live): Own, Query(place): Query<Place>) -> Reply<Response> {
-    let reader = live.sandbox.open_file(&place.path).await.map_err(at(&live, "path"))?;
+    let permit = caller.admit_file_call().await?;
+    let reader = live.sandbox.open_file(&place.path.0).await.map_err(at(&live, "path"))?;
     let (size, most) = (reader.size(), caller.service.settings.http.max_file.0);
     if size > most {
         let why = format!("the file has {size} bytes, and the limit for one transfer is {most}. Split it");
         return Err(Failure::new(ErrorCode::TooLarge, why).at("path"));
     }
-    let chunks = futures_util::stream::try_unfold((reader, live), async |(mut reader, live)| {
-        Ok::<_, Error>(reader.next_chunk().await?.map(|chunk| (chunk, (reader, live))))
+    let chunks = futures_util::stream::try_unfold((reader, (live, permit)), async |(mut reader, held)| {
+        Ok::<_, Error>(reader.next_chunk().await?.map(|chunk| (chunk, (reader, held))))
     });
     // A guest chose the bytes, so no browser may take them for a page.
     let kind =
@@ -159,7 +175,7 @@ pub(super) async fn write(
     let mut incoming = Incoming::new(&caller, body, most)?;
     let growth = incoming.length().unwrap_or(u64::MAX).min(disk_of(&live));
     let upload = async {
-        let mut writer = live.sandbox.create_file(&place.path).await.map_err(at(&live, "path"))?;
+        let mut writer = live.sandbox.create_file(&place.path.0).await.map_err(at(&live, "path"))?;
         while let Some(bytes) = incoming.next().await? {
             writer.write(bytes).await.map_err(at(&live, "body"))?;
         }
@@ -180,7 +196,7 @@ pub(super) async fn remove(
     Query(removal): Query<Removal>,
 ) -> Reply<StatusCode> {
     let call = async {
-        let (sandbox, path) = (&live.sandbox, &removal.path);
+        let (sandbox, path) = (&live.sandbox, &removal.path.0);
         let removed =
             if removal.recursive { sandbox.remove_all(path).await } else { sandbox.remove(path).await };
         removed.map_err(at(&live, "path"))
@@ -194,9 +210,16 @@ pub(super) async fn remove(
 ))]
 pub(super) async fn list(caller: Caller, Own(live): Own, Query(folder): Query<Folder>) -> Reply<Response> {
     let _turn = caller.tenant.listing.lock().await;
-    let entries =
-        live.sandbox.list_dir(folder.path.as_deref().unwrap_or(".")).await.map_err(at(&live, "path"))?;
-    let length = |entry: &stockade::DirEntry| 100 + escaped_length(entry.name.to_string_lossy().as_bytes());
+    let _permit = caller.admit_file_call().await?;
+    let entries = live
+        .sandbox
+        .list_dir(folder.path.map_or(".".into(), |path| path.0))
+        .await
+        .map_err(at(&live, "path"))?;
+    let length = |entry: &stockade::DirEntry| {
+        100 + escaped_length(entry.name.to_string_lossy().as_bytes())
+            + escaped_name(entry).map_or(0, |name| 20 + name.len())
+    };
     if entries.iter().map(length).sum::<usize>() > MAX_LISTING {
         let why = format!("the listing is over {} MiB. List the folder with a command", MAX_LISTING >> 20);
         return Err(Failure::new(ErrorCode::TooLarge, why).at("path"));
@@ -204,6 +227,7 @@ pub(super) async fn list(caller: Caller, Own(live): Own, Query(folder): Query<Fo
     caller.hold(0)?;
     let describe = |entry: stockade::DirEntry| Entry {
         name: entry.name.to_string_lossy().into(),
+        escaped_name: escaped_name(&entry),
         stat: Stat {
             kind: entry.kind,
             size: entry.size,
@@ -225,7 +249,7 @@ pub(super) async fn make_dir(
     Own(live): Own,
     Query(place): Query<Place>,
 ) -> Reply<StatusCode> {
-    let call = async { live.sandbox.make_dir(&place.path).await.map_err(at(&live, "path")) };
+    let call = async { live.sandbox.make_dir(&place.path.0).await.map_err(at(&live, "path")) };
     changing(&caller, &live, 1, call).await.map(|()| StatusCode::NO_CONTENT)
 }
 
@@ -241,8 +265,9 @@ pub(super) async fn remove_dir(caller: Caller, own: Own, removal: Query<Removal>
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/stat", tag = "files", params(Place), responses(
     (status = 200, description = "What is there", body = Stat)
 ))]
-pub(super) async fn stat(Own(live): Own, Query(place): Query<Place>) -> Reply<Json<Stat>> {
-    let found = live.sandbox.stat(&place.path).await.map_err(at(&live, "path"))?;
+pub(super) async fn stat(caller: Caller, Own(live): Own, Query(place): Query<Place>) -> Reply<Json<Stat>> {
+    let _permit = caller.admit_file_call().await?;
+    let found = live.sandbox.stat(&place.path.0).await.map_err(at(&live, "path"))?;
     Ok(Json(Stat {
         kind: found.kind,
         size: found.size,

@@ -18,6 +18,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Shared;
 use super::events::Notice;
+use crate::service::admission::{Need, Permit};
 use crate::service::connections::{Busy, Line};
 use crate::service::failure::{Failure, Reply};
 use crate::service::keys::Hash;
@@ -39,7 +40,7 @@ pub(super) struct Visit {
     pub service: Arc<Service>,
     pub tenant: Arc<Tenant>,
     body_bytes: AtomicU64,
-    _busy: Busy,
+    busy: Busy,
     _drain: TaskTrackerToken,
 }
 
@@ -123,13 +124,17 @@ impl Caller {
             .ok_or_else(|| Failure::over_quota("the service has too many requests in progress. Try again"))?;
         traffic.requests += 1;
         let (service, tenant) = (service.clone(), tenant.clone());
-        Ok(Self(Arc::new(Visit {
-            service,
-            tenant,
-            body_bytes: AtomicU64::new(0),
-            _busy: busy,
-            _drain: drain,
-        })))
+        Ok(Self(Arc::new(Visit { service, tenant, body_bytes: AtomicU64::new(0), busy, _drain: drain })))
+    }
+
+    /// For a call that adds nothing to a sandbox.
+    pub async fn admit_file_call(&self) -> Reply<Permit> {
+        self.tenant.account.admit(Need::file_call(0)).await
+    }
+
+    /// Resolves once the client has stopped sending on this connection. It may or may not have gone.
+    pub async fn half_closed(&self) {
+        self.busy.0.half_closed.cancelled().await;
     }
 
     /// Counts more of this request as held in memory, until it ends.

@@ -1,7 +1,7 @@
 //! What a client asks to run.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Component, Path};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,8 @@ use crate::service::failure::{Failure, Reply};
 use crate::service::private;
 
 const MAX_FILES: usize = 1000;
+/// More than the library lets a path have.
+const MAX_COMPONENTS: usize = 256;
 /// The kernel's limits on one argument or variable, and on all of them.
 const MAX_STRING: usize = 128 << 10;
 const MAX_STRINGS: usize = 2 << 20;
@@ -177,6 +179,7 @@ impl Job {
         if !(1..=MAX_FILES).contains(&files.len()) {
             return Err(Failure::invalid("files", format!("give from 1 to {MAX_FILES} of them")));
         }
+        check_distinct(&files)?;
         let paths = || files.iter().map(|file| bare(&file.0.path));
         let is_main = |path: &&Path| {
             path.with_extension("").as_os_str().eq_ignore_ascii_case("main") && is_source(language, path)
@@ -244,6 +247,28 @@ pub(super) fn installed<'a>(stockade: &'a Stockade, name: &str) -> Reply<&'a Lan
             format!("{} is not installed on this host. /v1/languages lists those that are", language.name());
         Failure::new(ErrorCode::LanguageUnavailable, why).at("language")
     })
+}
+
+/// The library would let the last of two files with one path win.
+fn check_distinct(files: &[Object<File>]) -> Reply<()> {
+    let mut seen = HashMap::new();
+    for (index, Object(file)) in files.iter().enumerate() {
+        let mut names = Vec::new();
+        // A deeper path is refused later, and would only take memory here.
+        for part in Path::new(&file.path).components().take(MAX_COMPONENTS) {
+            match (part, names.last()) {
+                (Component::CurDir, _) => {}
+                (Component::ParentDir, Some(Component::Normal(_))) => drop(names.pop()),
+                _ => names.push(part),
+            }
+        }
+        if let Some(first) = seen.insert(names, index) {
+            let why =
+                format!("files[{first}] and files[{index}] have one path, {:?}. Leave one out", file.path);
+            return Err(Failure::invalid("files", why));
+        }
+    }
+    Ok(())
 }
 
 /// Without a leading `./`.

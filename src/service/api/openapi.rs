@@ -65,6 +65,7 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
     let content = json!({"application/json": {"schema": {"$ref": format!("#/components/schemas/{form}")}}});
     let errors = [
         ("4XX", "The request is at fault, or cannot be done here. A 429 has `Retry-After`"),
+        ("500", "A fault in the service or its host"),
         ("503", "The service is draining, or cannot build a sandbox"),
     ];
     for (status, about) in errors {

@@ -5,6 +5,7 @@ use stockade::{ErrorCode, Language, Limits, Policy, Stage};
 use super::gate::Caller;
 use super::job::installed;
 use crate::service::admission::Need;
+use crate::service::descriptors;
 use crate::service::failure::{Failure, Reply};
 
 /// The limits to install under. A small cap on the tenant narrows them, and does not rule packages out.
@@ -35,7 +36,8 @@ pub(super) async fn for_sandbox(
     let language = language
         .ok_or_else(|| Failure::invalid("language", "it is missing. Say which one the packages are for"))?;
     let limits = check(caller, policy, language, specs)?;
-    let _permit = caller.tenant.account.admit(Need::command(limits.memory.unwrap_or(0))).await?;
+    let need = Need::command(limits.memory.unwrap_or(0)).with_descriptors(descriptors::INSTALL);
+    let _permit = caller.tenant.account.admit(need).await?;
     let policy = policy.clone().stage_limits(Stage::Install, limits);
     let with_them = caller.tenant.stockade.install(&policy, language.name(), specs).await;
     with_them.map_err(|error| Failure::from(error).at("packages"))

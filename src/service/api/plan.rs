@@ -9,9 +9,9 @@ use super::job::Work;
 use crate::service::admission::Need;
 use crate::service::audit::{Outcome, Subject};
 use crate::service::failure::{Failure, Reply};
-use crate::service::keys;
 use crate::service::live::{Claim, Live};
 use crate::service::tenants::NamedPolicy;
+use crate::service::{descriptors, keys};
 
 /// A job that has been checked, with all of its limits settled.
 pub(super) struct Plan {
@@ -116,7 +116,9 @@ impl Plan {
     async fn admit(&mut self) -> Reply<(Claim, Option<Sandbox>)> {
         let tenant = self.record.caller.tenant.clone();
         let need = Need::command(self.memory.max(self.install_memory.unwrap_or(0)));
-        let mut permit = tenant.account.admit(need).await?;
+        let descriptors =
+            self.install_memory.map_or(descriptors::of_command(&self.policy), |_| descriptors::INSTALL);
+        let mut permit = tenant.account.admit(need.with_descriptors(descriptors)).await?;
         self.record.open();
         let mut sandbox = self.record.live.as_ref().map(|live| live.sandbox.clone());
         if self.install_memory.is_some() {

@@ -22,6 +22,7 @@ use super::{heavy, packages};
 use crate::service::failure::{Failure, Reply};
 use crate::service::live::Live;
 
+/// The OpenAPI document leaves this type out, or a generated client would not know a result from a string.
 const EVENTS: &str = "text/event-stream";
 
 #[derive(Serialize, ToSchema)]
@@ -43,7 +44,7 @@ struct Language {
 /// Whatever the guest does is a 200. With `Accept: text/event-stream` the answer is the events `start`,
 /// `stdout` and `stderr`, then `result` or `error`. A client that disconnects cancels the job.
 #[utoipa::path(post, path = "/v1/run", tag = "runs", request_body = Job, responses(
-    (status = 200, description = "What it did", content((ExecOutput = "application/json"), ("text/event-stream")))
+    (status = 200, description = "What it did", body = ExecOutput)
 ))]
 pub(super) async fn run(caller: Caller, headers: HeaderMap, Json(job): Json<Job>) -> Reply<Response> {
     answer(&headers, plan(&caller, "run", None, job)?).await
@@ -53,7 +54,7 @@ pub(super) async fn run(caller: Caller, headers: HeaderMap, Json(job): Json<Job>
 ///
 /// As `/v1/run`. The sandbox keeps its files, and the command's background processes end with it.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", tag = "runs", request_body = Job, responses(
-    (status = 200, description = "What it did", content((ExecOutput = "application/json"), ("text/event-stream")))
+    (status = 200, description = "What it did", body = ExecOutput)
 ))]
 pub(super) async fn exec(
     caller: Caller,
@@ -125,8 +126,9 @@ async fn answer(headers: &HeaderMap, (plan, encoding): (Plan, Encoding)) -> Repl
     }
     let mut running = plan.spawn().await?;
     running.child.stdin = None;
-    let notices = stream::iter([Notice::Start { id }]).chain(notices(running, encoding));
+    let notices = stream::iter([Some(Notice::Start { id })]).chain(notices(running, encoding));
     let events = notices.map(|notice| {
+        let Some(notice) = notice else { return Ok(sse::Event::default().comment("")) };
         // Not `json_data`, which is many times slower on text that is mostly escapes.
         let event = |json| sse::Event::default().event(notice.name()).data(json);
         heavy::aside(notice.size(), || serde_json::to_string(&notice).map(event))
@@ -135,15 +137,22 @@ async fn answer(headers: &HeaderMap, (plan, encoding): (Plan, Encoding)) -> Repl
     Ok((named, [("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new())).into_response())
 }
 
-fn notices(running: Running, encoding: Encoding) -> impl Stream<Item = Notice> {
-    stream::unfold(Some(running), move |running| async move {
-        let mut running = running?;
-        while let Some(event) = running.child.next_event().await {
+/// `None` stands for a comment, whose write shows whether a client that has stopped sending is gone.
+fn notices(running: Running, encoding: Encoding) -> impl Stream<Item = Option<Notice>> {
+    stream::unfold(Some((running, false)), move |state| async move {
+        let (mut running, has_probed) = state?;
+        let caller = running.caller().clone();
+        loop {
+            let event = tokio::select! {
+                event = running.child.next_event() => event,
+                () = caller.half_closed(), if !has_probed => return Some((None, Some((running, true)))),
+            };
+            let Some(event) = event else { break };
             if let Some(notice) = Notice::of(&event, encoding) {
-                running.caller().pace(&notice).await;
-                return Some((notice, Some(running)));
+                caller.pace(&notice).await;
+                return Some((Some(notice), Some((running, has_probed))));
             }
         }
-        Some((Notice::last(running.finish().await, encoding), None))
+        Some((Some(Notice::last(running.finish().await, encoding)), None))
     })
 }

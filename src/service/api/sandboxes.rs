@@ -77,7 +77,8 @@ pub(super) async fn create(
         None => (tenant.stockade.sandbox(&whole).await?, None),
         Some(id) => {
             let disk = policy.policy.limits_of(Stage::Run).disk.unwrap_or(0);
-            let permit = tenant.account.admit(Need::memory(disk.min(tenant.account.most_memory()))).await?;
+            let permit =
+                tenant.account.admit(Need::file_call(disk.min(tenant.account.most_memory()))).await?;
             let resumed = caller.service.store.resume(&tenant.name, id, (&tenant.stockade, &whole)).await;
             (resumed.map_err(|error| Failure::from(error).at("snapshot"))?, Some(permit))
         }
@@ -108,6 +109,6 @@ pub(super) async fn show(caller: Caller, Id(id): Id) -> Reply<axum::Json<Sandbox
     (status = 204, description = "Nothing of it is left")
 ))]
 pub(super) async fn delete(caller: Caller, Id(id): Id) -> Reply<StatusCode> {
-    caller.tenant.sandboxes.remove(&id)?.stop().await;
+    caller.tenant.sandboxes.remove(&id)?.delete().await;
     Ok(StatusCode::NO_CONTENT)
 }

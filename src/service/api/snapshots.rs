@@ -50,6 +50,7 @@ pub(super) async fn save(
 ) -> Reply<(StatusCode, Json<Snapshot>)> {
     let (store, tenant) = (&caller.service.store, &caller.tenant);
     let _turn = tenant.saving.lock().await;
+    let _permit = caller.admit_file_call().await?;
     let kept = store.list(&tenant.name).await?;
     if kept.len() >= MAX_SNAPSHOTS {
         return Err(Failure::over_quota(format!(
@@ -67,6 +68,7 @@ pub(super) async fn save(
     (status = 200, description = "Oldest first", body = Snapshots)
 ))]
 pub(super) async fn list(caller: Caller) -> Reply<Json<Snapshots>> {
+    let _permit = caller.admit_file_call().await?;
     let kept = caller.service.store.list(&caller.tenant.name).await?;
     Ok(Json(Snapshots { snapshots: kept.into_iter().map(describe).collect() }))
 }
@@ -76,6 +78,7 @@ pub(super) async fn list(caller: Caller) -> Reply<Json<Snapshots>> {
     (status = 204, description = "It is gone. Sandboxes that were made from it keep their files")
 ))]
 pub(super) async fn delete(caller: Caller, Id(id): Id) -> Reply<StatusCode> {
+    let _permit = caller.admit_file_call().await?;
     caller
         .service
         .store

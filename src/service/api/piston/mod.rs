@@ -79,9 +79,11 @@ pub(super) async fn runtimes(State(service): Shared) -> Json<Vec<Runtime>> {
     responses((status = 200, description = "What it did", body = Execution))
 )]
 pub(super) async fn execute(caller: Caller, headers: HeaderMap, body: axum::body::Body) -> Reply<Response> {
-    // A web page can send any other type to a keyless service without asking it first.
+    // A web page can send any other type to a keyless service without asking it first. Its browser adds
+    // `Origin` to every POST, and some of Piston's clients send neither that nor a type.
     let kind = headers.get(header::CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
-    if !kind.is_some_and(|kind| kind.starts_with(b"application/json")) {
+    if headers.contains_key(header::ORIGIN) && !kind.is_some_and(|kind| kind.starts_with(b"application/json"))
+    {
         let failure = Failure::invalid("Content-Type", "requests must be of type application/json");
         return Err(failure.with_status(StatusCode::UNSUPPORTED_MEDIA_TYPE));
     }

@@ -1,0 +1,175 @@
+//! A connection's bytes, and telling a client that has half-closed from one that has gone.
+//!
+//! Over TCP both send a FIN, and only a write tells them apart: a closed socket answers it with a reset.
+//! Every response starts with the same byte, so that byte can be the write, ahead of the rest.
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, BufReader, ReadBuf};
+use tokio::time::{sleep, timeout};
+use tokio_io_timeout::TimeoutWriter;
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
+use tokio_util::sync::CancellationToken;
+
+use crate::service::listener::Stream;
+use crate::service::lock;
+use crate::service::tls::Tls;
+
+/// Of "HTTP/1.1".
+const FIRST_BYTE: &[u8] = b"H";
+/// Only for looking ahead. Larger reads bypass it.
+const LOOKAHEAD: usize = 256;
+/// The longest pause between two looks at a half-closed socket.
+const MAX_PAUSE: Duration = Duration::from_millis(250);
+
+type Socket = Pin<Box<TimeoutWriter<Stream>>>;
+
+/// Its clones are for one task.
+#[derive(Clone)]
+pub(super) struct Transport(Arc<Mutex<State>>);
+
+struct State {
+    stream: BufReader<Either<Box<TlsStream<Socket>>, Socket>>,
+    /// A request has been read, and its response has not begun.
+    expects_response: bool,
+    has_written: bool,
+    /// hyper flushes the stream only once its own buffer is empty.
+    is_flushed: bool,
+    /// [`FIRST_BYTE`] has been sent, and is left out of the next write.
+    is_ahead: bool,
+}
+
+impl Transport {
+    /// `patience` is for the TLS handshake, and for each blocked write.
+    pub async fn open(stream: Stream, tls: Option<&Tls>, patience: Duration) -> Option<Self> {
+        let mut socket = TimeoutWriter::new(stream);
+        socket.set_timeout(Some(patience));
+        let socket = Box::pin(socket);
+        let stream = match tls {
+            Some(tls) => {
+                Either::Left(timeout(patience, tls.acceptor().accept(socket)).await.ok()?.ok()?.into())
+            }
+            None => Either::Right(socket),
+        };
+        Some(Self(Arc::new(Mutex::new(State {
+            stream: BufReader::with_capacity(LOOKAHEAD, stream),
+            expects_response: false,
+            has_written: false,
+            is_flushed: true,
+            is_ahead: false,
+        }))))
+    }
+
+    pub fn expect_response(&self, expects_response: bool) {
+        lock(&self.0).expects_response = expects_response;
+    }
+
+    /// Sends a short message without waiting, unless a response has been sent before.
+    pub fn try_send_first(mut self, message: &[u8]) {
+        if !lock(&self.0).has_written {
+            let _ = Pin::new(&mut self).poll_write(&mut Context::from_waker(Waker::noop()), message);
+        }
+    }
+
+    /// Resolves when the client has gone. Poll it after the connection, which reads what this finds.
+    pub async fn disconnected(&self, half_closed: &CancellationToken) {
+        if poll_fn(|context| lock(&self.0).poll_end_of_input(context)).await.is_err() {
+            return;
+        }
+        // A response that has begun has to make the write itself.
+        half_closed.cancel();
+        let mut pause = Duration::from_millis(1);
+        // The socket stays readable and writable, so the runtime has no event for the reset.
+        while poll_fn(|context| Poll::Ready(lock(&self.0).probe(context))).await {
+            sleep(pause).await;
+            pause = MAX_PAUSE.min(pause * 2);
+        }
+    }
+}
+
+impl State {
+    fn poll_end_of_input(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match ready!(Pin::new(&mut self.stream).poll_fill_buf(context)) {
+            Ok([_, ..]) => Poll::Pending,
+            // This one is a FIN with no close_notify of TLS before it.
+            Err(cause) if cause.kind() != ErrorKind::UnexpectedEof => Poll::Ready(Err(cause)),
+            _ => Poll::Ready(Ok(())),
+        }
+    }
+
+    /// Whether the client may still be there.
+    fn probe(&mut self, context: &mut Context<'_>) -> bool {
+        if self.expects_response && self.is_flushed && !self.is_ahead {
+            let written = Pin::new(&mut self.stream).poll_write(context, FIRST_BYTE);
+            self.is_ahead = matches!(written, Poll::Ready(Ok(1)));
+        }
+        let socket = match self.stream.get_ref() {
+            Either::Left(tls) => tls.get_ref().0,
+            Either::Right(socket) => socket,
+        };
+        let fd = match TimeoutWriter::get_ref(socket) {
+            Either::Left(tcp) => tcp.as_fd(),
+            Either::Right(unix) => unix.as_fd(),
+        };
+        // A hang-up and an error are reported without being asked for.
+        poll(&mut [PollFd::new(&fd, PollFlags::empty())], Some(&Timespec::default())) != Ok(1)
+    }
+}
+
+impl AsyncRead for Transport {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let stream = &mut lock(&self.0).stream;
+        let has_lookahead = !stream.buffer().is_empty();
+        ready!(Pin::new(&mut *stream).poll_read(context, buffer))?;
+        // Or an upload would arrive in pieces of the lookahead's size.
+        if has_lookahead && buffer.remaining() > 0 {
+            let _ = Pin::new(stream).poll_read(context, buffer)?;
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Transport {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let mut state = lock(&self.0);
+        (state.has_written, state.is_flushed) = (true, false);
+        if pieces.iter().any(|piece| !piece.is_empty()) && std::mem::take(&mut state.is_ahead) {
+            return Poll::Ready(Ok(FIRST_BYTE.len()));
+        }
+        Pin::new(&mut state.stream).poll_write_vectored(context, pieces)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        lock(&self.0).stream.is_write_vectored()
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut state = lock(&self.0);
+        state.is_flushed = true;
+        Pin::new(&mut state.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut lock(&self.0).stream).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,87 @@
+//! Dividing the limit on open files, so that neither the front nor the launcher runs out of descriptors.
+//!
+//! Each process has the whole limit to itself, so a cost here is the larger of what the two hold.
+
+use rustix::process::{Resource, getrlimit};
+use stockade::{Policy, Result};
+
+use super::config::{self, Config};
+use super::connections::SPARE;
+use super::misconfigured;
+
+/// The front holds its streams, its sockets, its filter's listener and a one-shot sandbox, and more as it starts.
+const COMMAND: u64 = 16;
+/// The proxy's runtime, and both ends of its 64 connections.
+const PROXY: u64 = 136;
+/// The install, the relay for an index's credentials, their proxy, and the copy to the cache.
+pub(super) const INSTALL: u64 = 2 * COMMAND + PROXY + FILE_CALL;
+/// The worker's sockets and listener, its stream, and a snapshot's folder and file.
+pub(super) const FILE_CALL: u64 = 10;
+/// A long-lived sandbox in which nothing runs.
+const SANDBOX: u64 = 3;
+/// One that waits in the pool, with an interpreter started.
+const POOLED: u64 = 10;
+/// The runtimes, the operator's files, the cgroups, the templates and a readiness check.
+const BASE: u64 = 64;
+const MIN_LIMIT: u64 = 256;
+/// As the library has it.
+const DEFAULT_POOL: usize = 32;
+const FIX: &str = "Raise it with `ulimit -n`, or with LimitNOFILE= in the unit";
+
+/// What the limit has room for.
+pub(super) struct Budget {
+    limit: u64,
+    pub connections: usize,
+    pub pool: config::Pool,
+    pub sandboxes: u32,
+    /// The descriptors that commands, interpreters and file calls reserve from.
+    pub work: u64,
+}
+
+/// What a command or an interpreter reserves.
+pub(super) fn of_command(policy: &Policy) -> u64 {
+    COMMAND + if policy.has_network() { PROXY } else { 0 }
+}
+
+impl Budget {
+    /// Connections get at most a quarter and the pool an eighth. Sandboxes and work halve the rest.
+    pub fn new(settings: &config::Settings) -> Result<Self> {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        if limit < MIN_LIMIT {
+            return Err(misconfigured(format!(
+                "the limit of {limit} open files is under the {MIN_LIMIT} that the service needs. {FIX}"
+            )));
+        }
+        let room = limit - BASE;
+        let count = |count: u64| usize::try_from(count).unwrap_or(usize::MAX);
+        let connections = settings.http.max_connections.get().min(count(room / 4) - SPARE);
+        let pool = settings.pool.size.unwrap_or(DEFAULT_POOL).min(count(room / 8 / POOLED));
+        let half = (room - (connections + SPARE) as u64 - pool as u64 * POOLED) / 2;
+        Ok(Self {
+            limit,
+            connections,
+            pool: config::Pool { size: Some(pool), ..settings.pool.clone() },
+            sandboxes: u32::try_from(half / SANDBOX).unwrap_or(u32::MAX),
+            work: half,
+        })
+    }
+
+    /// A line for the log, if the config asks for more than there is room for.
+    pub fn shortfall(&self, Config { settings, tenants, .. }: &Config) -> Option<String> {
+        let Self { limit, connections, sandboxes, .. } = *self;
+        let (pool, commands) = (self.pool.size.unwrap_or_default(), self.work / COMMAND);
+        let share = super::tenants::share_of(sandboxes.into(), tenants.len());
+        let wanted = || tenants.values().map(|terms| u64::from(terms.max_sandboxes));
+        let is_short = connections < settings.http.max_connections.get()
+            || pool < settings.pool.size.unwrap_or(DEFAULT_POOL)
+            || commands < settings.host.max_concurrent.get().into()
+            || wanted().sum::<u64>() > sandboxes.into()
+            || wanted().any(|wanted| wanted > share);
+        is_short.then(|| {
+            format!(
+                "the limit of {limit} open files lowers the caps to {connections} connections, a pool of {pool}, \
+                 {sandboxes} sandboxes and {commands} commands at once. {FIX}"
+            )
+        })
+    }
+}
