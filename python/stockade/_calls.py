@@ -4,11 +4,12 @@ import base64
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import PurePosixPath
 from typing import IO, Any, Generic, Protocol, TypeAlias, TypeVar, Unpack
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import httpx2
 
@@ -30,12 +31,13 @@ class Call(Generic[T]):
     route: str
     parse: Callable[[Any], T]
     body: bytes | Iterator[bytes] | None = None
-    query: Mapping[str, str] = field(default_factory=dict)
+    query: Mapping[str, str | bytes] = field(default_factory=dict)
     accept: str = "application/json"
 
     def request(self, trace: Callable[[str, Any], object]) -> dict[str, Any]:
         extras = {"headers": {"Accept": self.accept}, "extensions": {"trace": trace}}
-        return {"method": self.method, "url": self.route, "params": self.query, **extras}
+        url = f"{self.route}?{urlencode(self.query)}" if self.query else self.route
+        return {"method": self.method, "url": url, **extras}
 
     def read(self, response: httpx2.Response) -> T:
         if not response.is_success:
@@ -85,6 +87,15 @@ def _pieces(content: Any) -> Iterator[bytes]:
                 "content", f"give pieces of bytes, not {type(piece).__name__}. Open a file with 'rb'"
             )
         yield piece
+
+
+def _path(path: object) -> bytes:
+    """As in `os`, a lone surrogate stands for a byte that is not UTF-8."""
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    with suppress(UnicodeEncodeError):
+        if isinstance(name, str):
+            return name.encode(errors="surrogateescape")
+    return text("path", name).encode()
 
 
 def _code(code: object) -> str:
@@ -175,7 +186,7 @@ class SandboxCalls(Jobs):
     def _at(
         self, method: str, tail: str, path: StrPath, parse: Callable[[Any], T], body: Any = None
     ) -> Call[T]:
-        return Call(method, f"{self._route}/{tail}", parse, body, {"path": text("path", path)})
+        return Call(method, f"{self._route}/{tail}", parse, body, {"path": _path(path)})
 
     def _download(self, path: StrPath) -> Call[None]:
         return self._at("GET", "files", path, _nothing)
@@ -206,7 +217,7 @@ class SandboxCalls(Jobs):
 
     def _remove(self, path: StrPath, *, recursive: bool = False) -> Call[None]:
         """Removes a file, a link or an empty folder, or with `recursive` a whole tree."""
-        query = {"path": text("path", path), "recursive": "true" if recursive else "false"}
+        query: dict[str, str | bytes] = {"path": _path(path), "recursive": "true" if recursive else "false"}
         return Call("DELETE", f"{self._route}/files", _nothing, query=query)
 
     def _apply_patch(self, diff: str | bytes) -> Call[list[Change]]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, TypeVar
+from urllib.parse import unquote
 
 T = TypeVar("T")
 
@@ -68,6 +69,7 @@ class Entry:
     """What is at a path."""
 
     name: str
+    """As from `os.listdir`, a byte that is not UTF-8 is a lone surrogate, which the file calls take back."""
     kind: str
     """`file`, `folder`, `link` or `other`."""
     size: int
@@ -181,6 +183,8 @@ def result(data: Any) -> Result:
 
 
 def entry(data: Any) -> Entry:
+    if escaped := data.get("escaped_name"):
+        data = data | {"name": unquote(escaped, errors="surrogateescape")}
     return _make(Entry, data, modified=datetime.fromisoformat(data["modified"]))
 
 

@@ -103,6 +103,15 @@ def test_files(sandbox):
     assert refused(lambda: sandbox.read_file("sparse")).code == "too_large"
 
 
+def test_a_name_that_is_not_utf8_can_be_read_and_removed(sandbox):
+    sandbox.exec(r"printf data > $'caf\351 %41'")
+    [entry] = sandbox.list_dir()
+    assert entry.name == "caf\udce9 %41" and sandbox.stat(entry.name) == entry
+    assert sandbox.read_file(entry.name) == b"data"
+    sandbox.remove(entry.name)
+    assert sandbox.list_dir() == [] and refused(lambda: sandbox.stat("\ud800")).field == "path"
+
+
 def test_a_stream_gives_whole_characters_and_then_the_result(client):
     with client.stream(r"printf '\303'; sleep 0.1; printf '\251'; echo no >&2; exit 3") as stream:
         chunks = list(stream)
