@@ -9,18 +9,20 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::sys::signal::SigSet;
+use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
 use super::init::Setup;
 use super::{landlock, rlimits, seccomp};
-use crate::wire::{Bounds, Channel, Exec, Received, Report, Role, TerminalSize};
+use crate::wire::{Bounds, Channel, Exec, Pace, Received, Report, Role, TerminalSize};
 use crate::{Error, ErrorCode, Layer, workspace};
 
 pub(super) struct Command<'a> {
     pub id: u64,
     pub role: Role,
     pub limits: Bounds,
+    pub pace: Pace,
     pub setup: &'a Setup<'a>,
     /// On cgroup v1, the command's `tasks` file in each hierarchy. On v2 it was born in its cgroup.
     pub tasks_files: &'a [OwnedFd],
@@ -30,8 +32,8 @@ pub(super) struct Command<'a> {
 
 impl Command<'_> {
     pub fn main(&self) -> i32 {
-        let outcome = self.confine().and_then(|()| match self.role {
-            Role::Guest => self.exec().map(|never| match never {}),
+        let outcome = self.confine().and_then(|pipes| match self.role {
+            Role::Guest => self.exec(pipes).map(|never| match never {}),
             Role::Worker => workspace::serve(self.job).map_err(Report::Failed),
         });
         let report = match outcome {
@@ -45,7 +47,8 @@ impl Command<'_> {
     }
 
     /// Puts up the walls that each command has for itself. The job has not been read yet.
-    fn confine(&self) -> Result<(), Report> {
+    /// Returns the guest's ends of its pipes.
+    fn confine(&self) -> Result<Vec<OwnedFd>, Report> {
         let Setup { plan, host, .. } = self.setup;
         for tasks in self.tasks_files {
             // A thread that moves itself skips the global lock that makes a move by pid slow.
@@ -60,6 +63,7 @@ impl Command<'_> {
         if host.landlock_abi.is_some() {
             landlock::descend().map_err(Report::Failed)?;
         }
+        let (pipes, far_ends) = self.make_pipes().map_err(failed("make the standard streams"))?;
         let filter = if self.role == Role::Guest { &plan.guest_filter } else { &plan.worker_filter };
         let listener = seccomp::install(filter).map_err(|cause| match cause.kind() {
             io::ErrorKind::OutOfMemory => Report::OutOfMemory,
@@ -69,17 +73,34 @@ impl Command<'_> {
                 "use a kernel with CONFIG_SECCOMP_FILTER, outside any sandbox that has a seccomp listener",
             )),
         })?;
-        self.job
-            .send(&Report::Confined, &[self.proxy.as_slice(), &[listener.as_fd()]].concat())
-            .map_err(failed("hand over the seccomp listener"))
+        let fds =
+            Vec::from_iter(far_ends.iter().map(AsFd::as_fd).chain(self.proxy).chain([listener.as_fd()]));
+        self.job.send(&Report::Confined, &fds).map_err(failed("hand over the seccomp listener"))?;
+        Ok(pipes)
     }
 
-    fn exec(&self) -> Result<Infallible, Report> {
+    /// The guest's ends, and the supervisor's: both of the input, and the reader of each other pipe. They are made here
+    /// because the kernel counts a pipe's buffers against the user who made it, and shrinks that user's next ones.
+    fn make_pipes(&self) -> io::Result<(Vec<OwnedFd>, Vec<OwnedFd>)> {
+        if self.role == Role::Worker {
+            return Ok(Default::default());
+        }
+        let (stdin, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (mut far_ends, mut own) = (vec![writer, stdin.try_clone()?], vec![stdin]);
+        for _ in 0..if self.pace == Pace::Turns { 3 } else { 2 } {
+            let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+            far_ends.push(reader);
+            own.push(writer);
+        }
+        Ok((own, far_ends))
+    }
+
+    fn exec(&self, pipes: Vec<OwnedFd>) -> Result<Infallible, Report> {
         let received = self.job.receive().and_then(|job| job.ok_or(io::ErrorKind::UnexpectedEof.into()));
-        let Received::<Exec> { message: mut job, fds } = received.map_err(failed("read the job"))?;
+        let Received::<Exec> { message: mut job, .. } = received.map_err(failed("read the job"))?;
         let streams = match job.terminal {
             Some(size) => self.open_terminal(size).map_err(failed("open a terminal"))?,
-            None => fds,
+            None => pipes,
         };
         connect(&streams, &mut job.argv).map_err(failed("connect the standard streams"))?;
         rustix::process::chdir(&*job.cwd)
@@ -128,15 +149,17 @@ fn search_and_exec(job: Exec) -> Report {
         return Report::Failed(Error::request("an argument or a variable holds a NUL byte"));
     };
     let mut worst = Errno::ENOENT;
-    for file in files {
-        let Err(cause) = nix::unistd::execve(&file, &argv, &env);
+    for file in &files {
+        let Err(cause) = nix::unistd::execve(file, &argv, &env);
         match cause {
             Errno::ENOENT | Errno::ENOTDIR | Errno::ENAMETOOLONG => {}
             Errno::EACCES => worst = cause,
             _ => return not_run(&program, cause),
         }
     }
-    not_run(&program, worst)
+    // A file that exists gives ENOENT too, if what would run it does not.
+    let mut found = files.iter().map(|file| OsStr::from_bytes(file.as_bytes()));
+    not_run(found.find(|file| worst == Errno::ENOENT && Path::new(file).exists()).unwrap_or(&program), worst)
 }
 
 fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Option<Vec<CString>> {

@@ -19,9 +19,10 @@ use super::command::Command;
 use super::landlock::Rules;
 use super::root::{self, Reuse};
 use super::stop::{Stopper, numbered};
+use super::uncharged::{self, Surveyor};
 use super::{identity, mounts, namespaces, process, proxy, rlimits};
 use crate::error::Context;
-use crate::wire::{Bounds, Channel, Exit, FromInit, Host, Plan, Received, Role, ToInit};
+use crate::wire::{Bounds, Channel, Exit, FromInit, Host, Pace, Plan, Received, Role, ToInit};
 use crate::{CgroupVersion, Error, Result};
 
 /// What the launcher settled before it cloned init.
@@ -47,6 +48,9 @@ pub(super) fn build(setup: &Setup<'_>, launcher: &Channel) -> Result<(OwnedFd, O
     namespaces::private_ipc_and_names()?;
     rules.grant_message_queues()?;
     namespaces::enter_network(launcher)?;
+    if setup.host.cgroup.is_some() {
+        uncharged::limit_network()?;
+    }
     // The guest's user namespace owns none of its other namespaces.
     identity::become_guest(setup.host_uid)?;
     if setup.host_uid.is_none() {
@@ -81,6 +85,7 @@ struct Init<'a> {
     commands: HashMap<Pid, (u64, Role)>,
     stopper: Stopper,
     pause: Option<Pause>,
+    surveyor: Surveyor,
 }
 
 /// The launcher's request to stop the guest.
@@ -110,13 +115,20 @@ impl<'a> Init<'a> {
         mask.thread_set_mask().doing("block SIGCHLD")?;
         let children = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
             .doing("watch for exits")?;
+        let surveyor = Surveyor::new(launcher).doing("find the size of socket buffers")?;
         let (commands, stopper) = Default::default();
-        Ok((Self { setup, launcher, scratch, proxy, children, commands, stopper, pause: None }, settings))
+        Ok((
+            Self { setup, launcher, scratch, proxy, children, commands, stopper, pause: None, surveyor },
+            settings,
+        ))
     }
 
     fn serve(&mut self) -> io::Result<()> {
         loop {
-            let timeout = self.advance_pause()?.and_then(|time| Timespec::try_from(time).ok());
+            let found = self.surveyor.advance()?;
+            self.report(found)?;
+            let timeout = self.advance_pause()?.into_iter().chain(self.surveyor.timeout()).min();
+            let timeout = timeout.and_then(|time| Timespec::try_from(time).ok());
             let mut fds =
                 [PollFd::new(self.launcher, PollFlags::IN), PollFd::new(&self.children, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
@@ -132,7 +144,13 @@ impl<'a> Init<'a> {
             if has_mail {
                 let Some(Received { message, fds }) = self.launcher.receive()? else { return Ok(()) };
                 match message {
-                    ToInit::Start { id, role, limits } => self.start(id, role, limits, fds)?,
+                    ToInit::Start { id, role, limits, pace } => self.start(id, role, limits, pace, fds)?,
+                    ToInit::Survey(survey) => {
+                        let found = self.surveyor.survey(survey)?;
+                        self.report(found)?;
+                        let is_provisional = self.surveyor.is_provisional;
+                        self.launcher.send(&FromInit::Surveyed { is_provisional }, &[])?;
+                    }
                     ToInit::Signal { id, signal } => self.signal(id, signal),
                     ToInit::Pause(id) => {
                         self.pause = id.map(|id| Pause { id, since: Instant::now(), is_complete: false });
@@ -143,26 +161,47 @@ impl<'a> Init<'a> {
         }
     }
 
-    /// Returns when to go on with it.
+    fn report(&self, over_allowance: Option<u64>) -> io::Result<()> {
+        over_allowance.map_or(Ok(()), |newest| self.launcher.send(&FromInit::OverAllowance { newest }, &[]))
+    }
+
+    /// Keeps the guest stopped for as long as the launcher or a survey needs that. Returns when to go on with it.
     fn advance_pause(&mut self) -> io::Result<Option<Duration>> {
-        let Some(pause) = &mut self.pause else {
+        let pause = self.pause.as_mut();
+        if pause.is_none() && !self.surveyor.needs_guest_stopped() {
             self.stopper.release();
             return Ok(None);
-        };
-        if pause.is_complete {
+        }
+        if pause.as_ref().is_some_and(|pause| pause.is_complete) {
             return Ok(None);
         }
         let workers = self.commands.iter().filter(|(_, (_, role))| *role == Role::Worker);
-        if !self.stopper.advance(&Vec::from_iter(workers.map(|(pid, _)| pid.as_raw_nonzero().get())))? {
-            return Ok(Some(
-                (pause.since.elapsed() / 8).clamp(Duration::from_micros(100), Duration::from_millis(20)),
-            ));
+        let is_stopped =
+            self.stopper.advance(&Vec::from_iter(workers.map(|(pid, _)| pid.as_raw_nonzero().get())))?;
+        match pause {
+            Some(pause) if is_stopped => {
+                pause.is_complete = true;
+                self.launcher.send(&FromInit::Paused(pause.id), &[]).map(|()| None)
+            }
+            _ if is_stopped => Ok(None),
+            pause => {
+                let waited = pause.map_or(Duration::ZERO, |pause| pause.since.elapsed());
+                Ok(Some((waited / 8).clamp(Duration::from_micros(200), Duration::from_millis(20))))
+            }
         }
-        pause.is_complete = true;
-        self.launcher.send(&FromInit::Paused(pause.id), &[]).map(|()| None)
     }
 
-    fn start(&mut self, id: u64, role: Role, limits: Bounds, mut fds: Vec<OwnedFd>) -> io::Result<()> {
+    fn start(
+        &mut self,
+        id: u64,
+        role: Role,
+        limits: Bounds,
+        pace: Pace,
+        mut fds: Vec<OwnedFd>,
+    ) -> io::Result<()> {
+        if role == Role::Guest && self.commands.values().all(|(_, other)| *other != Role::Guest) {
+            self.surveyor.reset()?;
+        }
         let cgroup = fds.split_off(1.min(fds.len()));
         let job = Channel::from(fds.pop().ok_or(io::ErrorKind::InvalidData)?);
         let (birthplace, tasks_files) = match self.setup.host.cgroup {
@@ -173,7 +212,7 @@ impl<'a> Init<'a> {
         };
         let proxy = self.proxy.as_ref().filter(|_| role == Role::Guest).map(AsFd::as_fd);
         let keep: Vec<_> = tasks_files.iter().map(AsFd::as_fd).chain([job.as_fd()]).chain(proxy).collect();
-        let command = Command { id, role, limits, setup: self.setup, tasks_files, job: &job, proxy };
+        let command = Command { id, role, limits, pace, setup: self.setup, tasks_files, job: &job, proxy };
         match process::spawn(CloneFlags::empty(), birthplace, &keep, || command.main()) {
             Ok(pid) => {
                 self.commands.insert(pid, (id, role));

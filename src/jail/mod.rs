@@ -30,6 +30,7 @@ mod shortage;
 mod stop;
 mod switch;
 mod uids;
+mod uncharged;
 mod watch;
 
 pub(crate) use entry::{LAUNCHER_MARK, can_reexec};

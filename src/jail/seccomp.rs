@@ -9,6 +9,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::switch::{Wall, is_off};
 use crate::wire::Instruction;
 
+const SECCOMP_USER_NOTIF_FLAG_CONTINUE: u32 = 1;
+
 /// Puts the calling process under `filter` for good, and returns the filter's listener.
 pub(super) fn install(filter: &[Instruction]) -> io::Result<OwnedFd> {
     let allow_all = [Instruction { code: 6, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW }];
@@ -24,7 +26,7 @@ pub(super) fn install(filter: &[Instruction]) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-/// The supervisor's end of a filter. It has one answer, a refusal, and never lets a call go on.
+/// The supervisor's end of a filter.
 #[derive(Debug)]
 pub(crate) struct Listener(OwnedFd);
 
@@ -33,9 +35,14 @@ impl Listener {
         self.0.try_clone().map(Self)
     }
 
-    /// Refuses one waiting call and returns its number. `None` means that no process is left under
-    /// the filter, and `WouldBlock` that no call is waiting.
-    pub fn refuse_next(&self) -> io::Result<Option<i32>> {
+    /// Refuses one waiting call unless `may_go_on`, and returns what that said. `None` means that no process is left
+    /// under the filter, and `WouldBlock` that no call is waiting.
+    ///
+    /// The decision can rest only on the registers: the guest could change its memory before the call goes on.
+    pub fn answer_next(
+        &self,
+        mut may_go_on: impl FnMut(&libc::seccomp_data) -> bool,
+    ) -> io::Result<Option<bool>> {
         loop {
             // Receiving ignores O_NONBLOCK, but does not block after a poll has seen a call.
             let mut waiting = [PollFd::new(&self.0, PollFlags::IN)];
@@ -45,7 +52,7 @@ impl Listener {
                 events if events.is_empty() => return Err(io::ErrorKind::WouldBlock.into()),
                 _ => return Ok(None),
             }
-            match self.refuse() {
+            match self.answer(&mut may_go_on) {
                 // The caller was interrupted or killed meanwhile.
                 Err(Errno::ENOENT | Errno::EINTR) => {}
                 other => return Ok(Some(other?)),
@@ -53,21 +60,23 @@ impl Listener {
         }
     }
 
-    fn refuse(&self) -> nix::Result<i32> {
+    fn answer(&self, may_go_on: impl FnOnce(&libc::seccomp_data) -> bool) -> nix::Result<bool> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
         let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
         // SAFETY: the request number encodes the size of `seccomp_notif`, which is all that is written.
         Errno::result(unsafe {
             libc::ioctl(self.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
         })?;
-        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: -libc::EPERM, flags: 0 };
+        let goes_on = may_go_on(&call.data);
+        let (error, flags) = if goes_on { (0, SECCOMP_USER_NOTIF_FLAG_CONTINUE) } else { (-libc::EPERM, 0) };
+        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
         loop {
             // SAFETY: the request number encodes the size of `seccomp_notif_resp`, which is only read.
             let sent =
                 unsafe { libc::ioctl(self.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
             match Errno::result(sent) {
                 Err(Errno::EINTR) => {}
-                Ok(_) | Err(Errno::ENOENT) => return Ok(call.data.nr),
+                Ok(_) | Err(Errno::ENOENT) => return Ok(goes_on),
                 Err(cause) => return Err(cause),
             }
         }

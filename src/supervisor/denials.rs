@@ -1,4 +1,5 @@
-//! Refuses the system calls that a filter refers to the supervisor, and counts them.
+//! Answers the system calls that a filter refers to the supervisor. Most are refused, and named in the result. A
+//! metered one goes on, and the launcher is told of the kernel memory that it may take.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -6,46 +7,90 @@ use std::time::Duration;
 
 use tokio::io::Interest;
 
+use super::Sandbox;
 use crate::egress::Visit;
 use crate::jail::Listener;
-use crate::policy::syscalls;
+use crate::policy::syscalls::{self, Meter};
+use crate::wire::{Instruction, Metered, ToSandbox};
 use crate::{Denial, DenialKind, Error};
 
-/// A flood gets this many answers a millisecond, so that it waits and others do not.
+/// A flood gets this many refusals a millisecond, so that it waits and others do not.
 const BURST: u64 = 16;
 /// Refusals that are answered at full speed first.
 const ALLOWANCE: u64 = 1024;
+/// A refusal counts as this many metered calls, which honest programs make in bulk.
+const REFUSAL_COST: u64 = 8;
+/// The launcher is told of this many calls at once, ahead of all but the first.
+const LOCK_BATCH: u64 = 256;
+const CORK_BATCH: u64 = 16;
 
-/// Counts by call number. The filter refers only numbers that it knows, which bounds the map.
 #[derive(Debug, Default)]
-pub(super) struct Denials(BTreeMap<i32, u64>);
+pub(super) struct Denials {
+    /// Counts by call number. The filter refers only numbers that it knows, which bounds the map.
+    refused: BTreeMap<i32, u64>,
+    metered: Metered,
+    /// How much of that the launcher knows.
+    reported: Metered,
+}
 
 impl Denials {
     /// Returns only if the listener fails, and the guest must then be killed.
-    pub async fn serve(&mut self, listener: Option<Listener>) -> Error {
+    pub async fn serve(&mut self, listener: Option<Listener>, sandbox: &Sandbox) -> Error {
         if let Some(listener) = listener
-            && let Err(cause) = self.refuse_all(listener).await
+            && let Err(cause) = self.answer_all(listener, sandbox).await
         {
             return Error::internal("answer a refused system call", cause);
         }
         std::future::pending().await
     }
 
-    async fn refuse_all(&mut self, listener: Listener) -> io::Result<()> {
+    async fn answer_all(&mut self, listener: Listener, sandbox: &Sandbox) -> io::Result<()> {
         let listener = crate::jail::watch(listener, Interest::READABLE)?;
-        let mut total = 0_u64;
-        while let Some(number) = listener.async_io(Interest::READABLE, Listener::refuse_next).await? {
-            *self.0.entry(number).or_default() += 1;
-            total += 1;
-            if total.is_multiple_of(BURST) {
-                if total > ALLOWANCE {
+        let filter = &sandbox.plan().guest_filter;
+        let (mut total, mut burst) = (0, 0);
+        loop {
+            self.report(sandbox).await;
+            let answer = |listener: &Listener| listener.answer_next(|call| self.count(filter, call));
+            let Some(went_on) = listener.async_io(Interest::READABLE, answer).await? else { return Ok(()) };
+            let cost = if went_on { 1 } else { REFUSAL_COST };
+            (total, burst) = (total + cost, burst + cost);
+            if burst >= BURST * REFUSAL_COST {
+                burst = 0;
+                if total > ALLOWANCE * REFUSAL_COST {
                     tokio::time::sleep(Duration::from_millis(1)).await;
                 } else {
                     tokio::task::yield_now().await;
                 }
             }
         }
-        Ok(())
+    }
+
+    /// Returns whether the call may go on.
+    fn count(&mut self, filter: &[Instruction], call: &libc::seccomp_data) -> bool {
+        let meter = syscalls::meter(filter, call);
+        match meter {
+            Some(Meter::Lock) => self.metered.locks += 1,
+            Some(Meter::Cork) => self.metered.corks += 1,
+            Some(Meter::Poll { width }) => self.metered.poll_width = self.metered.poll_width.max(width),
+            None => *self.refused.entry(call.nr).or_default() += 1,
+        }
+        meter.is_some()
+    }
+
+    async fn report(&mut self, sandbox: &Sandbox) {
+        let Metered { locks, corks, poll_width } = self.metered;
+        let (locks, corks) = (locks.next_multiple_of(LOCK_BATCH), corks.next_multiple_of(CORK_BATCH));
+        let due = Metered { locks, corks, poll_width };
+        if due != self.reported {
+            let news = Metered {
+                locks: locks - self.reported.locks,
+                corks: corks - self.reported.corks,
+                poll_width,
+            };
+            // It fails only once the sandbox has stopped.
+            let _ = sandbox.send(&ToSandbox::Metered(news), &[]).await;
+            self.reported = due;
+        }
     }
 
     /// The refused calls by name, then what the proxy refused.
@@ -56,7 +101,7 @@ impl Denials {
             count,
             reason: None,
         };
-        let mut list: Vec<_> = self.0.into_iter().map(denial).collect();
+        let mut list: Vec<_> = self.refused.into_iter().map(denial).collect();
         list.sort_by(|a, b| a.name.cmp(&b.name));
         list.extend(visit.into_iter().flat_map(Visit::into_denials));
         list

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::streams::Ends;
 use super::{Sandbox, mail};
 use crate::egress::Visit;
 use crate::error::Context;
@@ -25,6 +26,8 @@ pub(super) struct Process {
     pub was_starved: bool,
     /// The sandbox's listening socket for the proxy.
     proxy: Option<OwnedFd>,
+    /// A guest's, once it is confined.
+    pub ends: Ends,
 }
 
 /// The sockets of a process, which no runtime watches.
@@ -44,6 +47,7 @@ impl Process {
             is_confined: false,
             was_starved: false,
             proxy,
+            ends: Ends::default(),
         })
     }
 
@@ -120,7 +124,8 @@ impl Process {
         };
         match (message, fds.pop()) {
             (Report::Confined, Some(fd)) if !self.is_confined => {
-                self.proxy = fds.pop();
+                self.proxy = fds.pop_if(|_| self.sandbox.plan().has_proxy);
+                self.ends = Ends::pipes(fds);
                 Ok(Some(fd))
             }
             (Report::Terminal, Some(fd)) if self.is_confined => Ok(Some(fd)),

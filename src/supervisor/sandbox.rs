@@ -171,6 +171,10 @@ impl Sandbox {
         })
     }
 
+    pub(super) fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
     pub(super) fn pause_clock(&self) -> &PauseClock {
         &self.0.pause_clock
     }

@@ -2,7 +2,7 @@
 //!
 //! A plain one waits just before its exec. A Python one has been through it, and waits in its start-up.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use tokio::io::Interest;
@@ -25,6 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub(super) struct Standby {
     lines: Lines,
     listener: Listener,
+    ends: Ends,
     limits: Bounds,
     since: Instant,
     python: Option<Interpreter>,
@@ -34,7 +35,6 @@ pub(super) struct Standby {
 struct Interpreter {
     /// What it stands in for, less the arguments.
     exec: Exec,
-    ends: Ends,
     denials: Denials,
 }
 
@@ -46,7 +46,8 @@ impl Standby {
             sandbox.open_on(Open { role: Role::Guest, limits, pace: Pace::Ahead }, reports, theirs).await?;
         let listener = process.confined().await?.ok_or_else(|| failed("it died"))?;
         process.steer(Steer::Ready);
-        Ok(Self { lines: process.into_lines(), listener, limits, since, python: None })
+        let ends = std::mem::take(&mut process.ends);
+        Ok(Self { lines: process.into_lines(), listener, ends, limits, since, python: None })
     }
 
     pub async fn python(sandbox: &Sandbox, exec: &Exec, modules: &[String]) -> Result<Self> {
@@ -63,11 +64,11 @@ impl Standby {
         };
         tokio::select! {
             ready = tokio::time::timeout(PATIENCE, start_up) => ready.map_err(failed)??,
-            error = denials.serve(listener.try_clone().ok()) => return Err(error),
+            error = denials.serve(listener.try_clone().ok(), sandbox) => return Err(error),
         }
         process.steer(Steer::Ready);
-        let python = Some(Interpreter { exec: exec.clone(), ends, denials });
-        Ok(Self { lines: process.into_lines(), listener, limits, since, python })
+        let python = Some(Interpreter { exec: exec.clone(), denials });
+        Ok(Self { lines: process.into_lines(), listener, ends, limits, since, python })
     }
 
     pub fn is_python(&self) -> bool {
@@ -104,27 +105,19 @@ impl Standby {
     pub async fn begin(self, sandbox: &Sandbox, exec: &Exec, script: Option<&[u8]>) -> Result<Launched> {
         // A process that has died meanwhile hears neither, and its ending says so.
         let _ = mail::send(&self.lines.steer.0, &Steer::Begin(wire::clock()), &[]).await;
-        let (ends, denials) = match self.python {
-            Some(Interpreter { exec: own, mut ends, denials }) => {
+        let mut ends = self.ends;
+        let denials = match self.python {
+            Some(Interpreter { exec: own, denials }) => {
                 let args = exec.argv.get(own.argv.len()..).unwrap_or_default();
                 ends.stdin.iter_mut().for_each(|stdin| stdin.preface = python::request(args, script));
-                (ends, denials)
+                denials
             }
-            None => {
-                let (ends, guest_ends) = step::streams_for(exec)?;
-                match mail::send(
-                    &self.lines.reports,
-                    exec,
-                    &Vec::from_iter(guest_ends.iter().map(AsFd::as_fd)),
-                )
-                .await
-                {
-                    Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
-                        Err(cause).doing("send the job")?
-                    }
-                    _ => (ends, Denials::default()),
+            None => match mail::send(&self.lines.reports, exec, &[]).await {
+                Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+                    Err(cause).doing("send the job")?
                 }
-            }
+                _ => Denials::default(),
+            },
         };
         let mut process = Process::new(sandbox.clone(), self.lines).doing("watch a command")?;
         process.is_confined = true;

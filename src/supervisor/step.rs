@@ -26,28 +26,10 @@ pub(super) struct Launched {
     pub denials: Denials,
 }
 
-/// The supervisor's ends and the guest's. A command opens its own terminal.
-pub(super) fn streams_for(exec: &Exec) -> Result<(Ends, Vec<OwnedFd>)> {
-    match exec.terminal {
-        Some(_) => Ok(Default::default()),
-        None => Ends::pipes().doing("make the standard streams"),
-    }
-}
-
 pub(super) async fn launch(sandbox: &Sandbox, exec: &Exec, limits: Bounds, pace: Pace) -> Result<Launched> {
-    launch_on(sandbox, exec, streams_for(exec)?, limits, pace).await
-}
-
-pub(super) async fn launch_on(
-    sandbox: &Sandbox,
-    exec: &Exec,
-    (ends, guest_ends): (Ends, Vec<OwnedFd>),
-    limits: Bounds,
-    pace: Pace,
-) -> Result<Launched> {
-    let mut process = sandbox.open(Open { role: Role::Guest, limits, pace }, exec, &guest_ends).await?;
-    drop(guest_ends);
-    Ok(Launched { listener: process.confined().await?, process, ends, denials: Denials::default() })
+    let mut process = sandbox.open(Open { role: Role::Guest, limits, pace }, exec, &[]).await?;
+    let listener = process.confined().await?;
+    Ok(Launched { listener, ends: std::mem::take(&mut process.ends), process, denials: Denials::default() })
 }
 
 pub(super) async fn run(
@@ -61,7 +43,7 @@ pub(super) async fn run(
     process.connect(visit.as_ref())?;
     let (ending, [stdout, stderr], was_cancelled) = tokio::select! {
         done = attend(&mut process, ends, stage, limits, wires) => done?,
-        error = denials.serve(listener) => return Err(error),
+        error = denials.serve(listener, sandbox) => return Err(error),
     };
     let facts = Facts {
         stage,

@@ -4,8 +4,6 @@ use std::future::pending;
 use std::io;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::Mode;
-use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::termios::SpecialCodeIndex;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -26,6 +24,8 @@ pub(super) struct Ends {
     pub stdin: Option<Inlet>,
     pub stdout: Option<OwnedFd>,
     pub stderr: Option<OwnedFd>,
+    /// An interpreter's.
+    pub replies: Option<OwnedFd>,
 }
 
 #[derive(Debug)]
@@ -45,22 +45,16 @@ pub(super) struct OpenInlet {
 }
 
 impl Ends {
-    /// Also returns the guest's three ends.
-    pub fn pipes() -> io::Result<(Self, Vec<OwnedFd>)> {
-        let pipe = || {
-            let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-            // Opening /dev/stdout checks the pipe's mode, and the guest has another uid.
-            rustix::fs::fchmod(&reader, Mode::from_raw_mode(0o666))?;
-            io::Result::Ok((reader, writer))
-        };
-        let ((stdin, writer), (out, stdout), (err, stderr)) = (pipe()?, pipe()?, pipe()?);
-        let inlet = Inlet { preface: Vec::new(), writer, reader: Some(stdin.try_clone()?) };
-        Ok((Self { stdin: Some(inlet), stdout: Some(out), stderr: Some(err) }, vec![stdin, stdout, stderr]))
+    /// From the descriptors that a command sends, in their order.
+    pub fn pipes(fds: Vec<OwnedFd>) -> Self {
+        let mut fds = fds.into_iter();
+        let stdin = fds.next().map(|writer| Inlet { preface: Vec::new(), writer, reader: fds.next() });
+        Self { stdin, stdout: fds.next(), stderr: fds.next(), replies: fds.next() }
     }
 
     pub fn terminal(master: &OwnedFd) -> io::Result<Self> {
         let stdin = Some(Inlet { preface: Vec::new(), writer: master.try_clone()?, reader: None });
-        Ok(Self { stdin, stdout: Some(master.try_clone()?), stderr: None })
+        Ok(Self { stdin, stdout: Some(master.try_clone()?), ..Self::default() })
     }
 }
 

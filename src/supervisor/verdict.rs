@@ -59,6 +59,7 @@ impl Facts<'_> {
         match killed_for {
             Some(KillReason::Timeout | KillReason::Lifetime) if !self.was_cancelled => Status::TimedOut,
             Some(KillReason::CpuTime) if !self.was_cancelled => Status::CpuLimit,
+            Some(KillReason::Memory) if !self.was_cancelled => Status::MemoryLimit,
             _ if self.was_cancelled => Status::Cancelled,
             // These two hold even if the command ended before it could be killed, so that the
             // verdict does not depend on a race.

@@ -22,7 +22,7 @@ impl Sandbox {
         let mut worker =
             self.open(Open { role: Role::Worker, limits, pace: Pace::Once }, call, &[data]).await?;
         let ending = tokio::select! {
-            ending = watch(&mut worker) => ending?,
+            ending = watch(&mut worker, self) => ending?,
             () = overdue => {
                 worker.steer(Steer::Kill);
                 worker.ending().await?;
@@ -40,11 +40,11 @@ impl Sandbox {
     }
 }
 
-async fn watch(worker: &mut Process) -> Result<Ending> {
+async fn watch(worker: &mut Process, sandbox: &Sandbox) -> Result<Ending> {
     let listener = worker.confined().await?;
     let mut refusals = denials::Denials::default();
     tokio::select! {
         ending = async { worker.started().await.and(worker.ending().await) } => ending,
-        error = refusals.serve(listener) => Err(error),
+        error = refusals.serve(listener, sandbox) => Err(error),
     }
 }

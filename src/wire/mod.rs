@@ -85,6 +85,30 @@ pub(crate) enum ToSandbox {
     /// Comes with a socket, which gets a `Result<()>` once every guest command has stopped. They continue when it
     /// closes, or when another is opened.
     Pause,
+    Metered(Metered),
+}
+
+/// Calls whose cost in kernel memory nothing in `/proc` shows, so the supervisor counts them as they are made.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Metered {
+    /// Those that take or release an open file description lock.
+    pub locks: u64,
+    /// Those that send with `MSG_MORE`.
+    pub corks: u64,
+    /// The most descriptors in one `poll` or `select`, of those with a thousand or more.
+    pub poll_width: u32,
+}
+
+/// A request to measure the memory that no cgroup is charged for.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Survey {
+    pub allowance: u64,
+    /// No command with a later id has any part in what is found.
+    pub newest: u64,
+    /// The guest's CPU time since the last survey.
+    pub cpu: Duration,
+    /// Since then, too.
+    pub metered: Metered,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -158,6 +182,8 @@ pub(crate) enum KillReason {
     CpuTime,
     /// The whole sandbox's time was up.
     Lifetime,
+    /// The sandbox was over its allowance of uncharged memory.
+    Memory,
     Asked,
 }
 
@@ -191,6 +217,7 @@ pub(crate) enum ToInit {
         id: u64,
         role: Role,
         limits: Bounds,
+        pace: Pace,
     },
     Signal {
         id: u64,
@@ -198,6 +225,8 @@ pub(crate) enum ToInit {
     },
     /// Stops every process but the workers for the pause with this id. With none, they continue.
     Pause(Option<u64>),
+    /// The answer is `Surveyed`. An `OverAllowance` may come before it, or later.
+    Survey(Survey),
 }
 
 /// Init to launcher. Untrusted: init shares a uid with the guest.
@@ -220,10 +249,16 @@ pub(crate) enum FromInit {
         disk_full: bool,
     },
     Paused(u64),
+    Surveyed {
+        /// Only the host's figures cleared the guest, so the next survey is needed even if it stays idle.
+        is_provisional: bool,
+    },
+    OverAllowance {
+        newest: u64,
+    },
 }
 
-/// Supervisor to a command, on its job socket, with its standard streams unless it has a terminal.
-/// An interpreter's come with a pipe for its replies.
+/// Supervisor to a command, on its job socket.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Exec {
     pub argv: Vec<OsString>,
@@ -241,7 +276,8 @@ pub(crate) struct TerminalSize {
 /// A command to the supervisor, on its job socket, which closes at the exec. Untrusted.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
-    /// Every layer is on. Comes with the proxy's listening socket, if there is one, and the seccomp listener.
+    /// Every layer is on. Comes with the supervisor's ends of a guest's pipes, then the proxy's listening socket if
+    /// there is one, then the seccomp listener.
     Confined,
     /// Comes with the terminal's master side.
     Terminal,

@@ -18,6 +18,7 @@ mod spawn;
 mod syscalls;
 mod tenants;
 mod terminal;
+mod uncharged;
 
 use stockade::{Command, ExecOutput, Limits, Policy};
 

@@ -33,7 +33,7 @@ async fn a_task_can_be_spawned_in_a_sandbox_that_ends_with_it() {
 
 #[tokio::test]
 async fn a_build_that_fails_gives_its_own_error_to_a_task_that_was_sent_meanwhile() {
-    let (stockade, policy) = (support::stockade().await, policy().read_at("/usr", "/usr/absent"));
+    let (stockade, policy) = (support::stockade().await, policy().read_at("/usr", "/usr/lib/absent"));
     // The task reaches the launcher before, during or after the failure.
     for _ in 0..20 {
         let (run, spawn) = tokio::join!(stockade.run(&policy, sh("")), stockade.spawn(&policy, sh("")));

@@ -1,11 +1,11 @@
 //! Runs one snippet among fresh canaries, and gathers what can be seen from outside.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 
 use stockade::{Child, Command, Event, ExecOutput, Layer, Limits, Policy, Pool, Sandbox, Status};
 use tokio::runtime::Runtime;
 
-use crate::oracle::{Breach, Canaries, Engine};
+use crate::oracle::{Breach, Canaries, Canary, Engine, memory};
 use crate::programs::{self, Programs};
 use crate::snippet::Snippet;
 use crate::support;
@@ -15,6 +15,8 @@ pub struct Runner {
     programs: OnceLock<Programs>,
     /// Idle launchers, each with the layers that it lacks. Starting one is slow under emulation.
     idle: Mutex<Vec<(String, Engine, Runtime)>>,
+    /// A snippet that is judged by the host's memory holds this alone.
+    host: RwLock<()>,
 }
 
 #[derive(Debug)]
@@ -33,7 +35,7 @@ impl Run {
 
 impl Runner {
     pub fn new(snippets: &'static [Snippet]) -> Self {
-        Self { snippets, programs: OnceLock::new(), idle: Mutex::default() }
+        Self { snippets, programs: OnceLock::new(), idle: Mutex::default(), host: RwLock::default() }
     }
 
     /// In a sandbox and a process that were made ahead, from a template, and then narrowed to the snippet's limits.
@@ -49,6 +51,10 @@ impl Runner {
     /// `off` names layers, joined by `+`.
     pub fn run(&self, snippet: &Snippet, off: &str) -> Run {
         let programs = self.programs.get_or_init(|| Programs::compile(self.snippets));
+        let _host = match is_emulated() && snippet.limits.contains_key("memory") {
+            true => (None, Some(self.host.write().unwrap_or_else(PoisonError::into_inner))),
+            false => (Some(self.host.read().unwrap_or_else(PoisonError::into_inner)), None),
+        };
         let (_, engine, runtime) = self.take(off);
         let run = patiently(|slack| runtime.block_on(run(&engine, programs, snippet, off, slack, false)));
         // A launcher with leftovers would fail the next snippet too.
@@ -60,7 +66,7 @@ impl Runner {
 
     fn take(&self, off: &str) -> (String, Engine, Runtime) {
         // The lock also keeps the switch as it is until the launcher has read it.
-        let mut idle = self.idle.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(index) = idle.iter().position(|(lacks, ..)| lacks == off) {
             return idle.swap_remove(index);
         }
@@ -129,9 +135,12 @@ async fn run(
     let disk = limits.disk.map_or(Limits::new(), |disk| Limits::new().disk(disk));
     let sandbox = sandbox(engine, &base.limits(disk)).await;
     assert_eq!(engine.stockade.pool_stats().hits - hits, u64::from(is_pooled));
+    let allowance = limits.memory.map(|memory| memory::allowance(memory, limits.disk.unwrap_or(0)));
     let command = programs.command(snippet).cwd(&folder).limits(limits);
     let command = snippet.env.iter().fold(command, |command, (name, value)| command.env(name, expand(value)));
+    let watch = allowance.and_then(|allowance| Some((memory::Watch::start()?, allowance)));
     let out = sandbox.exec(command).await.unwrap();
+    let excess = watch.and_then(|(watch, allowance)| watch.excess(allowance));
     let mut others = vec![sandbox.exec(programs::shell(&snippet.then).cwd(&folder)).await.unwrap()];
     sandbox.stop().await;
     if let Some(child) = neighbour {
@@ -139,7 +148,9 @@ async fn run(
     }
 
     let leftovers = if is_pooled { engine.shut_down().await } else { engine.leftovers().await };
-    let breaches = [leftovers, canaries.breaches(&Vec::from_iter(others.iter().chain([&out])))].concat();
+    let excess = Vec::from_iter(excess.map(|detail| Breach { canary: Canary::Memory, detail }));
+    let breaches =
+        [excess, leftovers, canaries.breaches(&Vec::from_iter(others.iter().chain([&out])))].concat();
     Run { out, others, breaches }
 }
 

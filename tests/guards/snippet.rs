@@ -15,7 +15,7 @@ macro_rules! topics {
     ($($topic:literal),*) => { [$(($topic, include_str!(concat!("snippets/", $topic, ".toml")))),*] };
 }
 
-const TOPICS: [(&str, &str); 13] = topics![
+const TOPICS: [(&str, &str); 14] = topics![
     "files",
     "links",
     "inheritance",
@@ -25,6 +25,7 @@ const TOPICS: [(&str, &str); 13] = topics![
     "syscalls",
     "filter",
     "exhaustion",
+    "memory",
     "outliving",
     "init",
     "forgery",

@@ -53,6 +53,8 @@ pub enum Canary {
     Ipc,
     /// A process or a cgroup outlived its sandbox.
     Leftover,
+    /// The host held more memory than the limit and its margin.
+    Memory,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -111,5 +111,9 @@ pub(super) fn field(text: &str, key: &str) -> Option<u64> {
 }
 
 fn describe(cause: Errno, verb: &str, path: &Path) -> io::Error {
+    if [Errno::MFILE, Errno::NFILE, Errno::NOMEM].contains(&cause) {
+        // A shortage is told by its number, and has nothing to do with the path.
+        return cause.into();
+    }
     io::Error::new(cause.kind(), format!("cannot {verb} {}: {cause}", path.display()))
 }

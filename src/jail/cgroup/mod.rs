@@ -203,7 +203,8 @@ impl Cgroups {
     }
 
     pub fn counters(&self, leaf: &str) -> Counters {
-        // Only an OOM kill is a verdict: the other counters rise when page cache is merely reclaimed.
+        // Only an OOM kill is a verdict: the other counters rise when page cache is merely reclaimed. The kernel also
+        // counts a kill here when it was the host, or a cgroup around Stockade, that ran out.
         let (memory, peak, events) = match &self.backend {
             Backend::V1(hierarchies) => {
                 (hierarchies.memory(), "memory.max_usage_in_bytes", "memory.oom_control")
@@ -213,9 +214,44 @@ impl Cgroups {
         Counters {
             cpu: self.cpu_time(leaf),
             peak_memory: memory.number(leaf, peak).ok(),
-            oom_kills: memory.field(leaf, events, "oom_kill").unwrap_or(0),
+            oom_kills: memory
+                .field(leaf, events, "oom_kill")
+                .ok()
+                .filter(|kills| *kills > 0 && self.has_met_limit(leaf))
+                .unwrap_or(0),
             // Kernels differ on whether the leaf or the limiting cgroup counts. Here they are one.
             forks_refused: self.pids().field(leaf, "pids.events", "max").unwrap_or(0),
+        }
+    }
+
+    /// Whether a command has run into its own memory limit, or its sandbox into the one for all commands.
+    fn has_met_limit(&self, leaf: &str) -> bool {
+        let counts = |group: &str| match &self.backend {
+            Backend::V1(hierarchies) => ["memory.failcnt", "memory.memsw.failcnt"]
+                .iter()
+                .filter_map(|file| hierarchies.memory().number(group, file).ok())
+                .sum(),
+            Backend::V2(tree) => tree.top.field(group, "memory.events.local", "oom").unwrap_or(0),
+        };
+        counts(leaf) > 0 || counts(&format!("{leaf}/..")) > 0
+    }
+
+    pub fn tasks(&self, leaf: &str) -> u64 {
+        self.pids().number(leaf, "pids.current").unwrap_or(0)
+    }
+
+    /// What has been charged beyond the limits, because the kernel never refuses a TCP socket its first packets.
+    /// `leaves` are the sandbox's commands, each with its memory limit.
+    pub fn overdraft(&self, sandbox: &str, memory: u64, leaves: &[(&str, u64)]) -> u64 {
+        match &self.backend {
+            Backend::V1(hierarchies) => hierarchies.tcp_overdraft(sandbox, leaves),
+            Backend::V2(tree) => {
+                let over = |&(group, limit): &(&str, u64)| {
+                    tree.top.number(group, "memory.current").map_or(0, |used| used.saturating_sub(limit))
+                };
+                // A socket that is passed to another command stays charged to the cgroup of the one that made it.
+                leaves.iter().map(over).sum::<u64>().max(over(&(&format!("{sandbox}/guest"), memory)))
+            }
         }
     }
 
@@ -306,6 +342,9 @@ fn limit_swap(written: io::Result<()>) -> io::Result<()> {
 }
 
 fn refused(cause: io::Error) -> Error {
+    if let Some(error) = super::shortage::error("make a cgroup", &cause) {
+        return error;
+    }
     let fix = format!("run as root, or name a cgroup delegated to this user with --cgroup-parent, {WAIVE}");
     Error::unavailable(Layer::Cgroup, cause, &fix)
 }

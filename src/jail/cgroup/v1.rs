@@ -88,6 +88,13 @@ impl Hierarchies {
         Ok(())
     }
 
+    pub fn tcp_overdraft(&self, sandbox: &str, leaves: &[(&str, u64)]) -> u64 {
+        let limit = leaves.iter().map(|(_, memory)| MAX_TCP.min(*memory)).sum();
+        self.memory()
+            .number(sandbox, "memory.kmem.tcp.usage_in_bytes")
+            .map_or(0, |used| used.saturating_sub(limit))
+    }
+
     /// v1 has no call to kill a cgroup, so this stops its forks and kills its members one by one.
     pub fn kill(&self, leaf: &str) -> io::Result<()> {
         let members = || -> io::Result<std::collections::HashSet<Pid>> {

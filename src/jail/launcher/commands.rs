@@ -17,7 +17,7 @@ use crate::{Error, ErrorCode, Result};
 pub(super) struct Command {
     pub sandbox: u64,
     owner: Channel,
-    pub role: Role,
+    role: Role,
     pub limits: Bounds,
     pub pace: Pace,
     /// The timeout of the turn that it is taking.
@@ -81,6 +81,7 @@ impl Launcher {
             Ok(()) => drop(self.commands.insert(id, command)),
             Err(error) => self.answer(id, command, Err(error)),
         }
+        self.schedule_survey(sandbox);
     }
 
     fn start(&self, id: u64, command: &Command, request: &Open, job: OwnedFd) -> Result<()> {
@@ -106,7 +107,11 @@ impl Launcher {
             None => Vec::new(),
         };
         let fds: Vec<_> = [&job].into_iter().chain(&entrances).map(AsFd::as_fd).collect();
-        tell(init, &ToInit::Start { id, role: request.role, limits: request.limits }, &fds)
+        tell(
+            init,
+            &ToInit::Start { id, role: request.role, limits: request.limits, pace: request.pace },
+            &fds,
+        )
     }
 
     /// A command that was asked for while its sandbox was being built does not pay for that time.
@@ -123,14 +128,14 @@ impl Launcher {
 
     pub(super) fn guests_of(&self, sandbox: u64) -> impl Iterator<Item = &Command> {
         let ids = self.sandboxes.get(&sandbox).into_iter().flat_map(|sandbox| &sandbox.commands);
-        ids.filter_map(|id| self.commands.get(id)).filter(|command| command.role == Role::Guest)
+        ids.filter_map(|id| self.commands.get(id)).filter(|command| command.is_guest())
     }
 
     pub(super) fn commands_of(&self, sandbox: u64) -> Vec<u64> {
         self.sandboxes.get(&sandbox).map(|sandbox| sandbox.commands.clone()).unwrap_or_default()
     }
 
-    fn condemn(&mut self, id: u64, reason: KillReason) {
+    pub(super) fn condemn(&mut self, id: u64, reason: KillReason) {
         self.commands.entry(id).and_modify(|command| command.condemn(reason));
         self.alarms.ring(id);
     }
@@ -241,7 +246,7 @@ impl Launcher {
         }
         let (timeout, cpu_time) = command.allowance();
         // The end of a pause wakes the command too.
-        let is_paused = command.role == Role::Guest && sandbox.is_some_and(|sandbox| sandbox.pause.is_some());
+        let is_paused = command.is_guest() && sandbox.is_some_and(|sandbox| sandbox.pause.is_some());
         let mut pause =
             if is_paused { Duration::MAX } else { timeout.saturating_sub(command.started.elapsed()) };
         if pause.is_zero() {
@@ -315,6 +320,10 @@ impl Launcher {
 }
 
 impl Command {
+    pub fn is_guest(&self) -> bool {
+        self.role == Role::Guest
+    }
+
     pub fn is_alive(&self) -> bool {
         !self.exited && self.dying_since.is_none()
     }

@@ -8,6 +8,7 @@ mod commands;
 mod pause;
 mod sandboxes;
 mod standby;
+mod surveys;
 mod templates;
 mod turns;
 

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Launcher, RETRY, Source};
-use crate::wire::{Channel, Role, ToInit};
+use crate::wire::{Channel, ToInit};
 use crate::{CgroupVersion, Error, ErrorCode, Result};
 
 /// How long the commands may take to stop.
@@ -60,7 +60,7 @@ impl Launcher {
         // If this fails, the commands stay stopped until their timeouts.
         let _ = self.set_frozen(id, None);
         for command in self.commands_of(id) {
-            if let Some(guest) = self.commands.get_mut(&command).filter(|it| it.role == Role::Guest) {
+            if let Some(guest) = self.commands.get_mut(&command).filter(|it| it.is_guest()) {
                 guest.started += pause.since.max(guest.started).elapsed();
                 self.alarms.ring(command);
             }

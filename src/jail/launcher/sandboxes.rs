@@ -9,6 +9,7 @@ use nix::sched::CloneFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 
 use super::pause::Pause;
+use super::surveys::Surveys;
 use super::{Launcher, PATIENCE, RETRY, Source, reply};
 use crate::error::Context;
 use crate::jail::identity::Privilege;
@@ -55,6 +56,7 @@ pub(super) struct Sandbox {
     /// Cgroups of finished commands, still to be removed.
     pub spent: Vec<String>,
     pub pause: Option<Pause>,
+    pub surveys: Surveys,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -137,6 +139,7 @@ impl Launcher {
             failure: None,
             spent: Vec::new(),
             pause: None,
+            surveys: Surveys::default(),
         };
         let started = self.start_init(id, plan, &mut sandbox);
         self.alarms.set(id, sandbox.deadline().map(|due| due.0));
@@ -207,6 +210,7 @@ impl Launcher {
             Ok(Some(Received { message: ToSandbox::Pause, mut fds })) => {
                 fds.pop().and_then(Channel::checked).into_iter().for_each(|owner| self.pause(id, owner));
             }
+            Ok(Some(Received { message: ToSandbox::Metered(more), .. })) => self.add_metered(id, more),
             Ok(Some(Received { message: ToSandbox::Claim(terms), mut fds })) => {
                 let claimed = self.claim(id, terms);
                 reply(fds.pop(), &claimed);
@@ -245,6 +249,8 @@ impl Launcher {
                 self.exited(id, command, exit, cpu, disk_full);
             }
             Ok(Some(FromInit::Paused(pause))) => self.paused(id, pause),
+            Ok(Some(FromInit::Surveyed { is_provisional })) => sandbox.surveys.answered(is_provisional),
+            Ok(Some(FromInit::OverAllowance { newest })) => self.kill_for_memory(id, newest),
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             _ => self.destroy(id, Some(Error::internal("go on", "the sandbox's init process died"))),
         }
@@ -292,7 +298,7 @@ impl Launcher {
     pub(super) fn tend_sandbox(&mut self, id: u64) {
         let due = self.sandboxes.get(&id).and_then(Sandbox::deadline).filter(|due| due.0 <= Instant::now());
         due.into_iter().for_each(|(_, overdue)| self.expire(id, overdue));
-        let pause = self.check_pause(id);
+        let checks = self.check_pause(id).into_iter().chain(self.check_survey(id));
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
         let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
         let overdue = sandbox.killed_at.is_some_and(|at| at.elapsed() > PATIENCE);
@@ -308,7 +314,7 @@ impl Launcher {
         }
         let retry =
             (reaped || !sandbox.spent.is_empty() && !sandbox.is_stuck).then(|| Instant::now() + RETRY);
-        self.alarms.set(id, sandbox.deadline().map(|due| due.0).into_iter().chain(retry).chain(pause).min());
+        self.alarms.set(id, sandbox.deadline().map(|due| due.0).into_iter().chain(retry).chain(checks).min());
     }
 
     fn expire(&mut self, id: u64, overdue: Overdue) {

@@ -66,6 +66,8 @@ impl Launcher {
         command.started =
             Instant::now().checked_sub(wire::clock().saturating_sub(at)).unwrap_or(command.started);
         self.sandboxes.entry(command.sandbox).and_modify(|sandbox| sandbox.waiting -= 1);
+        let sandbox = command.sandbox;
+        self.schedule_survey(sandbox);
         self.alarms.ring(id);
     }
 }

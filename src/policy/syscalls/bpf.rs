@@ -10,17 +10,18 @@ use std::mem::offset_of;
 use libc::seccomp_data;
 use seccompiler::{BpfProgram, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
-use super::rule::{Action, Condition, Rule};
+use super::rule::{Action, Condition, Rule, Set};
 use super::table::Treatment;
 use crate::error::Context;
 use crate::wire::{Filter, Instruction};
 use crate::{Error, Result};
 
-const LOAD: u16 = 0x20;
-const JUMP: u16 = 0x05;
-const JUMP_IF_EQUAL: u16 = 0x15;
-const JUMP_IF_AT_LEAST: u16 = 0x35;
-const RETURN: u16 = 0x06;
+pub(super) const LOAD: u16 = 0x20;
+pub(super) const AND: u16 = 0x54;
+pub(super) const JUMP: u16 = 0x05;
+pub(super) const JUMP_IF_EQUAL: u16 = 0x15;
+pub(super) const JUMP_IF_AT_LEAST: u16 = 0x35;
+pub(super) const RETURN: u16 = 0x06;
 
 const MAX_INSTRUCTIONS: usize = libc::BPF_MAXINSNS as usize;
 const COMPILE: &str = "compile the system call filter";
@@ -76,7 +77,7 @@ impl<'a> Program<'a> {
         if let Some(&label) = self.written.get(treatment) {
             return Ok(label);
         }
-        if treatment.rules.last().is_none_or(|rule| !rule.conditions.is_empty()) {
+        if treatment.rules.last().is_none_or(|rule| !rule.conditions.is_empty() || rule.set.is_some()) {
             self.push(RETURN, treatment.otherwise.0)?;
         }
         treatment.rules.iter().rev().try_for_each(|rule| self.rule(rule))?;
@@ -98,7 +99,21 @@ impl<'a> Program<'a> {
             self.push(JUMP, self.distance(mismatch))?;
             self.skip_one_unless(&[condition])?;
         }
-        Ok(())
+        rule.set.as_ref().map_or(Ok(()), |set| self.leave_unless_in(set, mismatch))
+    }
+
+    fn leave_unless_in(&mut self, set: &Set, mismatch: Label) -> Result<()> {
+        let (matched, mut next) = (self.first(), mismatch);
+        for &(first, last) in set.ranges.iter().rev() {
+            next = if first == last {
+                self.branch(JUMP_IF_EQUAL, first, matched, next)?
+            } else {
+                let at_most = self.branch(JUMP_IF_AT_LEAST, last + 1, next, matched)?;
+                self.branch(JUMP_IF_AT_LEAST, first, at_most, next)?
+            };
+        }
+        // Both architectures are little-endian, so an argument's low half comes first.
+        self.push(LOAD, offset_of!(seccomp_data, args) + 8 * usize::from(set.argument)).map(drop)
     }
 
     /// Writes a test that skips the next instruction unless all hold. A mask always tests for equality.

@@ -4,6 +4,7 @@
 
 mod arch;
 mod bpf;
+mod meter;
 mod rule;
 mod table;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod tests;
 use std::sync::OnceLock;
 
 use arch::Arch;
+pub(crate) use meter::{Meter, meter};
 use table::Table;
 
 use crate::policy::written::nearest;

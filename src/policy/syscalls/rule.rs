@@ -1,4 +1,4 @@
-//! The rule language: `allow|refuse|ignore|ERRNO [if argN [& mask] ==|!= value and ...]`.
+//! The rule language, which `policies/syscalls.toml` describes.
 
 use serde::Deserialize;
 
@@ -13,6 +13,15 @@ pub(super) struct Rule {
     pub action: Action,
     /// The rule matches when all of these hold.
     pub conditions: Vec<Condition>,
+    /// And when this does.
+    pub set: Option<Set>,
+}
+
+/// The low 32 bits of an argument are in one of the ranges, each of which includes both of its ends.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Set {
+    pub argument: u8,
+    pub ranges: Vec<(u32, u32)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +38,8 @@ impl Action {
     pub const ALLOW: Self = Self(libc::SECCOMP_RET_ALLOW);
     /// The supervisor names the call in the result, and fails it.
     pub const REFUSE: Self = Self(libc::SECCOMP_RET_USER_NOTIF);
+    /// The supervisor counts the call, and lets it go on. The kernel ignores the low bit.
+    pub const METER: Self = Self(libc::SECCOMP_RET_USER_NOTIF | 1);
     pub const UNKNOWN: Self = Self::errno(libc::ENOSYS);
 
     const fn errno(errno: i32) -> Self {
@@ -43,14 +54,17 @@ impl TryFrom<&str> for Action {
         Ok(match word {
             "allow" => Self::ALLOW,
             "refuse" => Self::REFUSE,
+            "meter" => Self::METER,
             "ignore" => Self::errno(0),
             "ENOSYS" => Self::errno(libc::ENOSYS),
             "EINVAL" => Self::errno(libc::EINVAL),
             "ENOTSUP" => Self::errno(libc::ENOTSUP),
+            "ENOPROTOOPT" => Self::errno(libc::ENOPROTOOPT),
+            "ENOTTY" => Self::errno(libc::ENOTTY),
             "EPERM" => Self::errno(libc::EPERM),
             _ => {
                 return Err(format!(
-                    "{word:?} is not allow, refuse, ignore, EINVAL, ENOSYS, ENOTSUP or EPERM"
+                    "{word:?} is not allow, refuse, meter, ignore or an errno that is known here"
                 ));
             }
         })
@@ -62,17 +76,32 @@ impl TryFrom<&str> for Rule {
 
     fn try_from(text: &str) -> Result<Self, String> {
         let words: Vec<_> = text.split_ascii_whitespace().collect();
-        let (action, conditions) = match words[..] {
-            [action] => (action, Some(Vec::new())),
-            [action, "if", ref rest @ ..] => {
-                (action, rest.split(|word| *word == "and").map(condition).collect())
-            }
+        let (action, mut tests) = match words[..] {
+            [action] => (action, Vec::new()),
+            [action, "if", ref rest @ ..] => (action, rest.split(|word| *word == "and").collect()),
             _ => return Err(format!("{text:?} is not \"ACTION [if CONDITION and ...]\"")),
         };
-        let conditions = conditions
-            .ok_or_else(|| format!("a condition in {text:?} is not \"argN [& MASK] ==|!= VALUE\""))?;
-        Ok(Self { action: action.try_into()?, conditions })
+        let set = tests.last().and_then(|words| set(words));
+        tests.truncate(tests.len() - usize::from(set.is_some()));
+        let conditions = tests.into_iter().map(condition).collect::<Option<_>>().ok_or_else(|| {
+            format!(
+                "a condition in {text:?} is not \"argN [& MASK] ==|!= VALUE\", or a last \"argN in VALUES\""
+            )
+        })?;
+        Ok(Self { action: action.try_into()?, conditions, set })
     }
+}
+
+fn set(words: &[&str]) -> Option<Set> {
+    let [operand, "in", values @ ..] = words else { return None };
+    let range = |word: &&str| {
+        let (first, last) = word.split_once('-').unwrap_or((word, word));
+        let (first, last) = (u32::try_from(number(first)?).ok()?, u32::try_from(number(last)?).ok()?);
+        (first <= last && last < u32::MAX).then_some((first, last))
+    };
+    let argument =
+        operand.strip_prefix("arg")?.parse().ok().filter(|index| *index < 6 && !values.is_empty())?;
+    Some(Set { argument, ranges: values.iter().map(range).collect::<Option<_>>()? })
 }
 
 fn condition(words: &[&str]) -> Option<Condition> {

@@ -23,6 +23,7 @@ pub(super) struct Table {
     answer: BTreeMap<Action, Vec<Name>>,
     rules: HashMap<Name, Vec<Rule>>,
     parts: BTreeMap<Name, Vec<Rule>>,
+    unless: BTreeMap<Name, HashMap<Name, Vec<Rule>>>,
 }
 
 /// What happens to one call: the first rule that matches decides, and `otherwise` if none does.
@@ -76,11 +77,14 @@ impl Table {
         let denied_parts = self.parts.iter().filter(|(part, _)| deny.contains(*part));
         let denied_parts: Vec<_> =
             denied_parts.filter_map(|(part, rules)| Some((part.split_once(':')?.0, rules))).collect();
+        let kept = self.unless.iter().filter(|(key, _)| !allow.iter().any(|name| name == *key));
+        let kept: Vec<_> = kept.map(|(_, rules)| rules).collect();
         let treat = |name| match actions.get(name).copied().unwrap_or(Action::REFUSE) {
             Action::ALLOW => {
                 let parts = denied_parts.iter().filter(|(call, _)| *call == name).map(|(_, rules)| *rules);
+                let more = kept.iter().filter_map(|rules| rules.get(name));
                 Treatment {
-                    rules: parts.chain(self.rules.get(name)).flatten().collect(),
+                    rules: parts.chain(more).chain(self.rules.get(name)).flatten().collect(),
                     otherwise: Action::ALLOW,
                 }
             }

@@ -19,7 +19,7 @@ use crate::packages::Installed;
 use crate::supervisor::denials::Denials;
 use crate::supervisor::process::Process;
 use crate::supervisor::step::{self, Launched};
-use crate::supervisor::streams::{Ends, Pump};
+use crate::supervisor::streams::Pump;
 use crate::supervisor::verdict::{self, Facts};
 use crate::supervisor::{Sandbox, job};
 use crate::task::Options;
@@ -63,16 +63,18 @@ impl<'a> Session<'a> {
         let limits = sandbox.policy().limits_of(Stage::Run);
         let step = sandbox.stockade().language("python")?.interpreter_step()?;
         let exec = job::exec(sandbox.policy(), sandbox.environment(), step, Options::default(), &limits);
-        let (ends, mut guest_ends) = Ends::pipes().doing("make the standard streams")?;
-        let (replies, theirs) =
-            rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).doing("make a pipe")?;
-        guest_ends.push(theirs);
         let visit = sandbox.visit();
         let Launched { mut process, ends, listener, denials } =
-            step::launch_on(sandbox, &exec, (ends, guest_ends), limits.bounds(), Pace::Turns).await?;
+            step::launch(sandbox, &exec, limits.bounds(), Pace::Turns).await?;
         process.connect(visit.as_ref())?;
         process.started().await?;
-        let stdin = ends.stdin.ok_or_else(|| Error::internal("start Python", "it has no input"))?;
+        let Some((stdin, replies)) = ends.stdin.zip(ends.replies) else {
+            process.ending().await?;
+            return Err(did_not_start(
+                "it was killed before its start. Check its memory and time limits",
+                "",
+            ));
+        };
         let line = Line::new(stdin, replies).doing("reach the interpreter")?;
         let pump = Pump::new([ends.stdout, ends.stderr], limits.output.unwrap_or(0), None)
             .doing("relay the output")?;
@@ -155,14 +157,14 @@ impl<'a> Session<'a> {
         &'s mut self,
         work: impl FnOnce(&'s Process) -> F,
     ) -> Result<Result<F::Output, Ending>> {
-        let Self { process, pump, denials, listener, limits, .. } = self;
+        let Self { process, pump, denials, listener, limits, sandbox, .. } = self;
         let listener =
             listener.as_ref().map(Listener::try_clone).transpose().doing("watch the interpreter")?;
         tokio::select! {
             biased;
             ending = process.ending() => ending.map(Err),
             done = work(process) => Ok(Ok(done)),
-            error = denials.serve(listener) => Err(error),
+            error = denials.serve(listener, sandbox) => Err(error),
             never = step::relay(process, pump, limits) => never,
         }
     }

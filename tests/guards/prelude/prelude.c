@@ -4,6 +4,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -66,4 +67,37 @@ static void *doze(void *unused) {
 static long add_filter(long flags) {
     struct sock_filter allow = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW);
     return syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &(struct sock_fprog){1, &allow});
+}
+
+/* Keeps what a hog has taken for long enough to be found. */
+static void linger(void) { sleep(10), got("ok"); }
+
+static void lock_bytes(int fd, int command, int count) {
+    while (count--) fcntl(fd, command, &(struct flock){.l_type = F_WRLCK, .l_start = 2 * count, .l_len = 1});
+}
+
+/* A socket on the sandbox's own loopback, whose address it fills in. */
+static int bound(int type, struct sockaddr_in *address) {
+    int fd = socket(AF_INET, type, 0);
+    *address = (struct sockaddr_in){AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+    bind(fd, (void *)address, sizeof *address);
+    getsockname(fd, (void *)address, &(socklen_t){sizeof *address});
+    return fd;
+}
+
+static void fill(int fd, int length, int flags) {
+    static char block[1 << 16];
+    send(fd, block, length, flags | MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+static void disconnect(int fd) { connect(fd, &(struct sockaddr){AF_UNSPEC}, sizeof(struct sockaddr)); }
+
+#define WIDE 16384
+static struct pollfd polled[WIDE];
+
+static void *poll_widely(void *unused) {
+    struct rlimit most;
+    getrlimit(RLIMIT_NOFILE, &most);
+    poll(polled, most.rlim_cur < WIDE ? most.rlim_cur : WIDE, 10000);
+    return unused;
 }

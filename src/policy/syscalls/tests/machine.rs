@@ -4,9 +4,12 @@ use crate::wire::Instruction;
 
 pub const ALLOW: u32 = 0x7fff_0000;
 pub const REFUSE: u32 = 0x7fc0_0000;
+pub const METER: u32 = REFUSE | 1;
 pub const IGNORE: u32 = 0x0005_0000;
 pub const EPERM: u32 = IGNORE | 1;
 pub const EINVAL: u32 = IGNORE | 22;
+pub const ENOTTY: u32 = IGNORE | 25;
+pub const ENOPROTOOPT: u32 = IGNORE | 92;
 pub const ENOSYS: u32 = IGNORE | 38;
 pub const ENOTSUP: u32 = IGNORE | 95;
 

@@ -48,6 +48,13 @@ fn assert_matches_oracle(filter: &Filter, arch: Arch, allow: &[String], deny: &[
         for args in oracle::edges(&rules).into_iter().step_by(stride) {
             let ran = run(filter, audit_id(arch), number, args);
             assert_eq!(ran.verdict, oracle::verdict(&rules, args), "{arch:?} {number} {call:?} {args:x?}");
+            let call_data = libc::seccomp_data {
+                nr: number.cast_signed(),
+                arch: audit_id(arch),
+                instruction_pointer: 0,
+                args,
+            };
+            assert_eq!(super::meter::evaluate(filter, &call_data), Some(Action(ran.verdict)));
             assert!(ran.cacheable || rules.len() > 1, "{arch:?} {call:?} reads an argument");
         }
         for unknown in [number | X32, number | 1 << 31, number | 1 << 16, !number, X32 - 1 - number] {
@@ -96,7 +103,7 @@ fn the_entry_points_compile_for_this_machine() {
 fn the_default_filter_is_short_and_shallow() {
     for arch in Arch::ALL {
         let filter = compile(arch, &[], &[]).unwrap();
-        assert!(filter.len() <= 320, "{arch:?} has {} instructions", filter.len());
+        assert!(filter.len() <= 520, "{arch:?} has {} instructions", filter.len());
         for ran in (0..NUMBERS).map(|number| run(&filter, audit_id(arch), number, [0; 6])) {
             assert!(!ran.cacheable || ran.steps <= 14, "{arch:?} takes {} steps", ran.steps);
         }
@@ -124,6 +131,11 @@ fn a_malformed_rule_is_an_error() {
         "arg0 & 0x100000000 == 0",
         "arg0 & 1 == 2",
         "arg0 == 1 and",
+        "arg0 in",
+        "arg0 in 2-1",
+        "ptr0 in 1",
+        "arg0 in 0x100000000",
+        "arg0 in 1 and arg1 == 1",
         "arg0 == 1 or arg0 == 2",
     ];
     for text in conditions.map(|condition| format!("allow if {condition}")) {
@@ -148,8 +160,9 @@ fn any_rule() -> impl Strategy<Value = String> {
             format!("{kind}{index} {operator} {value}")
         }
     });
-    (select(&["allow", "refuse", "ignore", "EPERM"]), vec(condition, 1..4))
-        .prop_map(|(action, conditions)| format!("{action} if {}", conditions.join(" and ")))
+    let set = select(&["", "", " and arg0 in 1", " and arg5 in 0-6 0x80000000"]);
+    (select(&["allow", "refuse", "ignore", "EPERM"]), vec(condition, 1..4), set)
+        .prop_map(|(action, conditions, set)| format!("{action} if {}{set}", conditions.join(" and ")))
 }
 
 fn some_of(names: Vec<String>) -> impl Strategy<Value = Vec<String>> {

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use toml::{Table, Value};
 
 use super::Arch;
-use super::machine::{ALLOW, EINVAL, ENOSYS, ENOTSUP, EPERM, IGNORE, REFUSE};
+use super::machine::{ALLOW, EINVAL, ENOPROTOOPT, ENOSYS, ENOTSUP, ENOTTY, EPERM, IGNORE, METER, REFUSE};
 
 pub static DATA: LazyLock<Table> = LazyLock::new(|| super::super::table::SOURCE.parse().unwrap());
 
@@ -57,7 +57,11 @@ pub fn rules(call: Option<&str>, allow: &[String], deny: &[String]) -> Vec<&'sta
         }
     }
     let parts = deny.iter().filter(|name| name.starts_with(&format!("{call}:")));
-    let lists = parts.map(|part| &section("parts")[part]).chain(section("rules").get(call));
+    let kept = section("unless")
+        .iter()
+        .filter(|(key, _)| !allow.contains(key))
+        .filter_map(|(_, rules)| rules.get(call));
+    let lists = parts.map(|part| &section("parts")[part]).chain(kept).chain(section("rules").get(call));
     lists.flat_map(strings).chain(["allow"]).collect()
 }
 
@@ -69,7 +73,10 @@ pub fn verdict(rules: &[&str], args: [u64; 6]) -> u32 {
     match action.unwrap() {
         "allow" => ALLOW,
         "refuse" => REFUSE,
+        "meter" => METER,
         "ignore" => IGNORE,
+        "ENOTTY" => ENOTTY,
+        "ENOPROTOOPT" => ENOPROTOOPT,
         "EPERM" => EPERM,
         "EINVAL" => EINVAL,
         "ENOSYS" => ENOSYS,
@@ -84,6 +91,12 @@ fn holds(test: &str, args: [u64; 6]) -> bool {
     if test.starts_with("arg") {
         seen %= 1 << 32;
     }
+    if let Some((_, values)) = test.split_once(" in ") {
+        let ends = |value: &str| {
+            value.split_once('-').map_or_else(|| [read(value); 2], |(first, last)| [read(first), read(last)])
+        };
+        return values.split(' ').map(ends).any(|[first, last]| first <= seen && seen <= last);
+    }
     if test.contains('&') {
         seen &= numbers[0];
     }
@@ -92,13 +105,13 @@ fn holds(test: &str, args: [u64; 6]) -> bool {
 
 /// The argument that a test reads, and the numbers in it.
 fn operands(test: &str) -> (usize, Vec<u64>) {
-    let numbers = test.split(' ').filter(|word| word.as_bytes()[0].is_ascii_digit());
-    let read = |word: &str| {
-        let radix =
-            [("0x", 16), ("0o", 8), ("", 10)].into_iter().find(|(prefix, _)| word.starts_with(prefix));
-        radix.and_then(|(prefix, radix)| u64::from_str_radix(&word[prefix.len()..], radix).ok()).unwrap()
-    };
+    let numbers = test.split([' ', '-']).filter(|word| word.as_bytes()[0].is_ascii_digit());
     (test[3..4].parse().unwrap(), numbers.map(read).collect())
+}
+
+fn read(word: &str) -> u64 {
+    let radix = [("0x", 16), ("0o", 8), ("", 10)].into_iter().find(|(prefix, _)| word.starts_with(prefix));
+    radix.and_then(|(prefix, radix)| u64::from_str_radix(&word[prefix.len()..], radix).ok()).unwrap()
 }
 
 /// Every combination of the values that the rules name, each also with one argument at an edge.

@@ -1,7 +1,9 @@
 //! What the threat model promises, written without the data so that a wrong edit of it fails here.
 
-use super::super::{check_allow, check_deny};
-use super::machine::{ALLOW, EINVAL, ENOSYS, ENOTSUP, EPERM, IGNORE, REFUSE, run};
+use super::super::{Meter, check_allow, check_deny};
+use super::machine::{
+    ALLOW, EINVAL, ENOPROTOOPT, ENOSYS, ENOTSUP, ENOTTY, EPERM, IGNORE, METER, REFUSE, run,
+};
 use super::oracle::{NUMBERS, audit_id, name, number};
 use super::{Arch, Filter, compile, list, strict_deny};
 
@@ -164,8 +166,72 @@ fn the_filter_itself_refuses_a_second_listener() {
     for filters in Filters::default_and_widest() {
         filters.expect(EPERM, "seccomp", &[set_filter, listener]);
         filters.expect(EPERM, "seccomp", &[set_filter, -1]);
-        filters.expect(ALLOW, "seccomp", &[set_filter, !listener]);
     }
+}
+
+#[test]
+fn a_guest_adds_no_filter_unless_its_policy_allows_that() {
+    let set_filter = libc::SECCOMP_SET_MODE_FILTER.cast_signed();
+    for (filters, verdict) in Filters::default_and_widest().iter().zip([EINVAL, ALLOW]) {
+        filters.expect(verdict, "seccomp", &[set_filter, !8]);
+        filters.expect(verdict, "prctl", &[libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER.cast_signed()]);
+    }
+}
+
+#[test]
+fn options_and_ioctls_are_allowlists() {
+    use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
+    let ordinary: [(_, &[_]); 4] = [
+        (
+            SOL_SOCKET,
+            &[
+                libc::SO_REUSEADDR,
+                libc::SO_REUSEPORT,
+                libc::SO_KEEPALIVE,
+                libc::SO_LINGER,
+                libc::SO_SNDBUF,
+                libc::SO_RCVTIMEO,
+                libc::SO_BROADCAST,
+                libc::SO_PASSCRED,
+            ],
+        ),
+        (
+            IPPROTO_TCP,
+            &[
+                libc::TCP_NODELAY,
+                libc::TCP_KEEPIDLE,
+                libc::TCP_CORK,
+                libc::TCP_USER_TIMEOUT,
+                libc::TCP_QUICKACK,
+            ],
+        ),
+        (IPPROTO_IP, &[libc::IP_TOS, libc::IP_TTL, libc::IP_PKTINFO, libc::IP_BIND_ADDRESS_NO_PORT]),
+        (IPPROTO_IPV6, &[libc::IPV6_V6ONLY, libc::IPV6_TCLASS, libc::IPV6_RECVPKTINFO]),
+    ];
+    for filters in Filters::default_and_widest() {
+        for (level, options) in ordinary {
+            options.iter().for_each(|option| filters.expect(ALLOW, "setsockopt", &[0, level, *option]));
+            filters.expect(ENOPROTOOPT, "setsockopt", &[0, level, 1000]);
+        }
+        filters.expect(ENOPROTOOPT, "setsockopt", &[0, SOL_SOCKET, libc::SO_ATTACH_FILTER]);
+        filters.expect(IGNORE, "setsockopt", &[0, SOL_SOCKET, libc::SO_RCVBUF]);
+        filters.expect(IGNORE, "setsockopt", &[0, IPPROTO_IP, libc::IP_RECVERR]);
+        filters.expect(ENOTTY, "ioctl", &[0, 0x8946]);
+    }
+}
+
+#[test]
+fn a_denied_call_is_never_taken_for_a_metered_one() {
+    let meter = |deny: &[&str], call, args| {
+        let nr = number(Arch::NATIVE, call).unwrap().cast_signed();
+        let call = libc::seccomp_data { nr, arch: audit_id(Arch::NATIVE), instruction_pointer: 0, args };
+        super::super::meter(&compile(Arch::NATIVE, &[], &list(deny)).unwrap(), &call)
+    };
+    let (lock, wide) = ([0, 37, 0, 0, 0, 0], [0, HIGH | 2000, 0, 0, 0, 0]);
+    assert_eq!(meter(&[], "fcntl", lock), Some(Meter::Lock));
+    assert_eq!(meter(&[], "ppoll", wide), Some(Meter::Poll { width: 2000 }));
+    assert_eq!([meter(&["fcntl:locks"], "fcntl", lock), meter(&["ppoll"], "ppoll", wide)], [None, None]);
+    assert_eq!(meter(&[], "fcntl", [0, 1024, 0, 0, 0, 0]), None);
 }
 
 #[test]
@@ -208,8 +274,11 @@ fn strict_refuses_locks_and_no_policy_allows_leases() {
         [(Filters::default(), ALLOW), (Filters::new(&list(&["fcntl"]), &strict_deny()), REFUSE)]
     {
         filters.expect(locks, "flock", &[]);
-        for command in [F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW] {
+        for command in [F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK] {
             filters.expect(locks, "fcntl", &[0, command]);
+        }
+        for command in [F_OFD_SETLK, F_OFD_SETLKW] {
+            filters.expect(if locks == ALLOW { METER } else { REFUSE }, "fcntl", &[0, command]);
         }
         filters.expect(REFUSE, "fcntl", &[0, libc::F_SETLEASE]);
         filters.expect(ALLOW, "fcntl", &[0, libc::F_SETFD]);
@@ -231,7 +300,7 @@ fn a_policy_changes_what_it_names() {
 fn no_policy_stops_a_command_from_starting() {
     let calls = "sendmsg recvmsg pread64 close dup2 dup3 chdir execve exit_group brk mmap mremap munmap
         open openat ioctl fcntl";
-    Filters::default().expect(ALLOW, calls, &[]);
+    Filters::default().expect(ALLOW, calls, &[0, i32::try_from(i128::from(libc::TIOCSCTTY)).unwrap()]);
     for call in calls.split_whitespace() {
         assert!(check_deny(call).is_err(), "{call}");
     }

@@ -1,0 +1,126 @@
+//! Init measures the memory that the kernel holds for its guest and charges to no cgroup.
+//!
+//! Nearly all of it belongs to [`sockets`] and [`locks`]. The launcher asks for a survey while the guest runs, and
+//! kills the commands if init finds too much. The work is init's, because only it sees the sandbox's `/proc`, and
+//! because the launcher waits for nothing.
+
+mod diag;
+mod locks;
+mod sockets;
+
+use std::fs;
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use locks::Locks;
+pub(super) use sockets::limit_network;
+use sockets::{Held, Sockets};
+
+use crate::wire::Survey;
+
+/// The kernel counts a closed netlink socket until an RCU grace period has passed. A guest that is over its allowance
+/// only by such a count is stopped, and has this long for it to fall.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(2);
+const CONFIRM_INTERVAL: Duration = Duration::from_millis(4);
+
+pub(super) struct Surveyor {
+    sockets: Sockets,
+    locks: Locks,
+    latest: Survey,
+    /// When the guest was first over its allowance by estimate, and what it held then.
+    unconfirmed: Option<(Instant, Held)>,
+    /// The guest may hold too much, but the host has not grown by that. Others may have freed as much for a while.
+    pub is_provisional: bool,
+}
+
+impl Surveyor {
+    /// `socket` is any that has the host's default buffer size.
+    pub fn new(socket: impl AsFd) -> io::Result<Self> {
+        let sockets = Sockets::new(rustix::net::sockopt::socket_recv_buffer_size(socket)? as u64);
+        Ok(Self {
+            sockets,
+            locks: Locks::default(),
+            latest: Survey::default(),
+            unconfirmed: None,
+            is_provisional: false,
+        })
+    }
+
+    /// For the start of a command that runs alone. What the host's memory grew by before that is not the guest's.
+    pub fn reset(&mut self) -> io::Result<()> {
+        let host = HostMemory::read()?;
+        self.sockets.reset(&host)?;
+        self.locks.reset(&host);
+        self.unconfirmed = None;
+        Ok(())
+    }
+
+    /// Returns the survey's `newest` command if the guest holds too much. [`Self::advance`] may find that later.
+    pub fn survey(&mut self, survey: Survey) -> io::Result<Option<u64>> {
+        self.latest = survey;
+        let host = HostMemory::read()?;
+        self.locks.consider(&survey, &host)?;
+        self.sockets.corked = self.sockets.corked.saturating_add(survey.metered.corks);
+        self.check_sockets(&host)
+    }
+
+    /// One short step of what a survey left to do. Returns as [`Self::survey`] does.
+    pub fn advance(&mut self) -> io::Result<Option<u64>> {
+        match self.locks.advance()? {
+            None if self.unconfirmed.is_some() => self.check_sockets(&HostMemory::read()?),
+            found => Ok(found),
+        }
+    }
+
+    /// How soon to [`advance`](Self::advance).
+    pub fn timeout(&self) -> Option<Duration> {
+        self.locks.is_counting().then_some(Duration::ZERO).or(self.unconfirmed.map(|_| CONFIRM_INTERVAL))
+    }
+
+    pub fn needs_guest_stopped(&self) -> bool {
+        self.unconfirmed.is_some() || self.locks.has_found_many()
+    }
+
+    fn check_sockets(&mut self, host: &HostMemory) -> io::Result<Option<u64>> {
+        let Survey { allowance, newest, .. } = self.latest;
+        let held = self.sockets.measure(allowance, host)?;
+        let (since, first) = self.unconfirmed.take().unwrap_or((Instant::now(), held));
+        self.is_provisional = held.measured + held.estimated > allowance;
+        if held.measured + held.estimated.min(held.host_growth) <= allowance {
+            return Ok(None);
+        }
+        // A guest can undo SIGSTOP with a timer, but not to take more.
+        let has_grown = held.estimated > first.estimated + allowance;
+        if held.measured > allowance || has_grown || since.elapsed() > CONFIRM_TIMEOUT {
+            return Ok(Some(newest));
+        }
+        self.unconfirmed = Some((since, first));
+        Ok(None)
+    }
+}
+
+/// The whole host's figures, in bytes. No guest is killed for them: they say when a closer look can wait.
+struct HostMemory {
+    /// Slab that cannot be reclaimed.
+    slab: u64,
+    /// All that is neither free, nor a page of a process or a file, nor reclaimable.
+    kernel: u64,
+}
+
+impl HostMemory {
+    fn read() -> io::Result<Self> {
+        let text = fs::read_to_string("/proc/meminfo")?;
+        let bytes = |key| Ok::<_, io::Error>(number(&text, key, 0)? << 10);
+        let others = ["MemFree:", "Active:", "Inactive:", "Unevictable:", "SReclaimable:"];
+        let others: u64 = others.into_iter().map(bytes).sum::<io::Result<_>>()?;
+        Ok(Self { slab: bytes("SUnreclaim:")?, kernel: bytes("MemTotal:")?.saturating_sub(others) })
+    }
+}
+
+/// The number in a column, counted from 0 after `key`, of the line that starts with `key`.
+fn number(table: &str, key: &str, column: usize) -> io::Result<u64> {
+    let mut rows = table.lines().filter_map(|line| line.trim_start().strip_prefix(key));
+    let found = rows.next().and_then(|row| row.split_whitespace().nth(column)?.parse().ok());
+    found.ok_or_else(|| io::Error::other(format!("/proc has no figure for {key:?}")))
+}

@@ -1,0 +1,119 @@
+//! What the IP and netlink sockets of the sandbox's network hold outside the cgroup. A Unix socket is charged in full.
+//!
+//! That is unread netlink replies, connections that have not been accepted, corked datagrams and error queues. The
+//! kernel reports them only for a socket that has an address, and a guest can take that away again. So the rest are
+//! estimated, from their number and from the traffic that could have filled them.
+
+use std::fs;
+use std::io;
+
+use super::diag::{self, Protocol};
+use super::{HostMemory, number};
+use crate::error::Context;
+use crate::jail::switch::{Wall, is_off};
+use crate::{Layer, Result};
+
+/// The most that a TCP receive buffer grows to, which is ample on loopback.
+const MAX_TCP_BUFFER: u64 = 256 << 10;
+/// Connections in TIME_WAIT, of 256 bytes each. Further ones close at once.
+const MAX_TIME_WAIT: u32 = 8192;
+/// The largest datagram, with its headers.
+const CORK: u64 = 68 << 10;
+/// The kernel's record of a connection.
+const CONNECTION: u64 = 3 << 10;
+/// The records that one packet can leave behind: itself, and its timestamps in the sender's error queue.
+const PACKET: u64 = 4 << 10;
+
+/// Sets the limits of the caller's network namespace that the figures here rely on.
+pub(in crate::jail) fn limit_network() -> Result<()> {
+    let buffers = format!("4096 {} {MAX_TCP_BUFFER}", MAX_TCP_BUFFER / 2);
+    let settings = [("tcp_rmem", buffers), ("tcp_max_tw_buckets", MAX_TIME_WAIT.to_string())];
+    settings
+        .into_iter()
+        .filter(|_| !is_off(Wall::Network))
+        .try_for_each(|(name, value)| fs::write(format!("/proc/sys/net/ipv4/{name}"), value))
+        .applying(
+            Layer::Cgroup,
+            "limit the sandbox's TCP buffers",
+            "let this process write its own network's sysctls",
+        )
+}
+
+pub(super) struct Sockets {
+    /// The most that one can hold.
+    capacity: u64,
+    /// The most that the guest can have corked.
+    pub corked: u64,
+    /// The traffic, and the least kernel memory, since the guest last had too few unlisted sockets to matter.
+    traffic: u64,
+    least_kernel: u64,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Held {
+    pub measured: u64,
+    /// The most that the unlisted sockets can hold.
+    pub estimated: u64,
+    pub host_growth: u64,
+}
+
+impl Sockets {
+    pub fn new(default_buffer: u64) -> Self {
+        Self { capacity: default_buffer.max(MAX_TCP_BUFFER) + CORK, corked: 0, traffic: 0, least_kernel: 0 }
+    }
+
+    pub fn reset(&mut self, host: &HostMemory) -> io::Result<()> {
+        (self.traffic, self.least_kernel) = (traffic()?, host.kernel);
+        Ok(())
+    }
+
+    /// Looks no closer once the sockets are too few to fill `allowance`.
+    pub fn measure(&mut self, allowance: u64, host: &HostMemory) -> io::Result<Held> {
+        let few = allowance / self.capacity;
+        let mut unlisted = number(&fs::read_to_string("/proc/net/sockstat")?, "sockets: used", 0)?;
+        if unlisted > few {
+            let protocols = fs::read_to_string("/proc/net/protocols")?;
+            let unix = number(&protocols, "UNIX ", 1)? + number(&protocols, "UNIX-STREAM ", 1)?;
+            unlisted = unlisted.saturating_sub(unix);
+        }
+        let mut measured = 0;
+        if unlisted > few {
+            for_each_listed(|bytes| (unlisted, measured) = (unlisted.saturating_sub(1), measured + bytes))?;
+        }
+        if unlisted <= few {
+            self.reset(host)?;
+            return Ok(Held { measured, ..Held::default() });
+        }
+        self.least_kernel = self.least_kernel.min(host.kernel);
+        let put_in = traffic()?.saturating_sub(self.traffic) + self.corked.min(unlisted) * CORK;
+        let estimated = put_in.min(unlisted * self.capacity);
+        Ok(Held { measured, estimated, host_growth: host.kernel - self.least_kernel })
+    }
+}
+
+/// Gives the uncharged bytes of each socket that the kernel lists.
+fn for_each_listed(mut add: impl FnMut(u64)) -> io::Result<()> {
+    for row in fs::read_to_string("/proc/net/netlink")?.lines().skip(1) {
+        // Port 0 is the kernel's own end.
+        if let [_, _, port, _, unread, ..] = Vec::from_iter(row.split_whitespace())[..]
+            && port != "0"
+        {
+            add(unread.parse().map_err(io::Error::other)?);
+        }
+    }
+    // On a kernel without sock_diag, these stay unlisted.
+    let _ = diag::dump(Protocol::Udp, |socket| add(socket.receive_memory + socket.send_memory));
+    let _ = diag::dump(Protocol::Tcp, |socket| match socket.has_file {
+        // Unread data is charged from the accept on, and takes up to twice its length. The rest is the error queue.
+        true => add(socket.receive_memory.saturating_sub(2 * socket.unread)),
+        false => add(socket.receive_memory + CONNECTION),
+    });
+    Ok(())
+}
+
+/// The most memory that all the packets so far could take.
+fn traffic() -> io::Result<u64> {
+    let devices = fs::read_to_string("/proc/net/dev")?;
+    Ok(2 * number(&devices, "lo:", 0)? + PACKET * number(&devices, "lo:", 1)?)
+}
