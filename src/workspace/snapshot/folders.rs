@@ -44,3 +44,23 @@ impl Folders {
         Some(Member { path, mode, modified, kind: Kind::Folder })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::PathBuf;
+
+    use super::*;
+
+    #[test]
+    fn folders_come_back_in_reverse_and_cost_only_their_names() {
+        let deep = PathBuf::from("d".repeat(255));
+        let paths = Vec::from_iter((0..100).map(|n| deep.join(n.to_string())).chain(["e".into()]));
+        let mut folders = Folders::default();
+        for (mode, path) in (0..).zip(&paths) {
+            folders.push(&Member { path: path.clone(), mode, modified: 0, kind: Kind::Folder });
+        }
+        assert!(folders.entries.iter().map(|entry| entry.rest.len()).sum::<usize>() < 500);
+        let popped = std::iter::from_fn(|| folders.pop()).map(|member| (member.mode, member.path));
+        assert!(popped.eq((0..101).zip(paths).rev()));
+    }
+}
