@@ -234,8 +234,9 @@ impl<'a> Init<'a> {
         }
     }
 
+    /// A guest can keep orphans exiting, so this does only so much before the launcher is heard again.
     fn reap(&mut self) -> io::Result<()> {
-        loop {
+        for _ in 0..256 {
             let before = children_cpu()?;
             let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
             else {
@@ -260,6 +261,7 @@ impl<'a> Init<'a> {
                 self.launcher.send(&FromInit::Exited { id, exit, cpu, disk_full }, &[])?;
             }
         }
+        Ok(process::kill(rustix::process::getpid().as_raw_nonzero().get(), libc::SIGCHLD)?)
     }
 
     /// Without cgroups: kills every process that no running command has marked as its own.

@@ -107,7 +107,7 @@ pub(super) fn reset_signals() -> io::Result<()> {
 
 /// Sends any signal, the real-time ones too, to a process or (negated) a group.
 pub(super) fn kill(target: i32, signal: i32) -> nix::Result<()> {
-    // SAFETY: kill takes no pointer, and the targets are never this process.
+    // SAFETY: kill takes no pointer, and this process sends itself only SIGCHLD, which it has blocked.
     Errno::result(unsafe { libc::kill(target, signal) }).map(drop)
 }
 

@@ -41,7 +41,7 @@ impl Listener {
     /// The decision can rest only on the registers: the guest could change its memory before the call goes on.
     pub fn answer_next(
         &self,
-        mut may_go_on: impl FnMut(&libc::seccomp_data) -> bool,
+        mut may_go_on: impl FnMut(&libc::seccomp_notif) -> bool,
     ) -> io::Result<Option<bool>> {
         loop {
             // Receiving ignores O_NONBLOCK, but does not block after a poll has seen a call.
@@ -60,14 +60,14 @@ impl Listener {
         }
     }
 
-    fn answer(&self, may_go_on: impl FnOnce(&libc::seccomp_data) -> bool) -> nix::Result<bool> {
+    fn answer(&self, may_go_on: impl FnOnce(&libc::seccomp_notif) -> bool) -> nix::Result<bool> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
         let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
         // SAFETY: the request number encodes the size of `seccomp_notif`, which is all that is written.
         Errno::result(unsafe {
             libc::ioctl(self.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
         })?;
-        let goes_on = may_go_on(&call.data);
+        let goes_on = may_go_on(&call);
         let (error, flags) = if goes_on { (0, SECCOMP_USER_NOTIF_FLAG_CONTINUE) } else { (-libc::EPERM, 0) };
         let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
         loop {

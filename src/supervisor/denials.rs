@@ -1,7 +1,7 @@
 //! Answers the system calls that a filter refers to the supervisor. Most are refused, and named in the result. A
 //! metered one goes on, and the launcher is told of the kernel memory that it may take.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::time::Duration;
 
@@ -23,12 +23,15 @@ const REFUSAL_COST: u64 = 8;
 /// The launcher is told of this many calls at once, ahead of all but the first.
 const LOCK_BATCH: u64 = 256;
 const CORK_BATCH: u64 = 16;
+/// Once this many thread ids are remembered, each wide poll counts as another thread's.
+const MAX_POLLERS: usize = 4096;
 
 #[derive(Debug, Default)]
 pub(super) struct Denials {
     /// Counts by call number. The filter refers only numbers that it knows, which bounds the map.
     refused: BTreeMap<i32, u64>,
     metered: Metered,
+    pollers: HashSet<u32>,
     /// How much of that the launcher knows.
     reported: Metered,
 }
@@ -66,25 +69,30 @@ impl Denials {
     }
 
     /// Returns whether the call may go on.
-    fn count(&mut self, filter: &[Instruction], call: &libc::seccomp_data) -> bool {
-        let meter = syscalls::meter(filter, call);
+    fn count(&mut self, filter: &[Instruction], call: &libc::seccomp_notif) -> bool {
+        let meter = syscalls::meter(filter, &call.data);
         match meter {
             Some(Meter::Lock) => self.metered.locks += 1,
             Some(Meter::Cork) => self.metered.corks += 1,
-            Some(Meter::Poll { width }) => self.metered.poll_width = self.metered.poll_width.max(width),
-            None => *self.refused.entry(call.nr).or_default() += 1,
+            Some(Meter::Poll { width }) => {
+                self.metered.poll_width = self.metered.poll_width.max(width);
+                self.metered.pollers +=
+                    u64::from(self.pollers.len() == MAX_POLLERS || self.pollers.insert(call.pid));
+            }
+            None => *self.refused.entry(call.data.nr).or_default() += 1,
         }
         meter.is_some()
     }
 
     async fn report(&mut self, sandbox: &Sandbox) {
-        let Metered { locks, corks, poll_width } = self.metered;
+        let Metered { locks, corks, pollers, poll_width } = self.metered;
         let (locks, corks) = (locks.next_multiple_of(LOCK_BATCH), corks.next_multiple_of(CORK_BATCH));
-        let due = Metered { locks, corks, poll_width };
+        let due = Metered { locks, corks, pollers, poll_width };
         if due != self.reported {
             let news = Metered {
                 locks: locks - self.reported.locks,
                 corks: corks - self.reported.corks,
+                pollers: pollers - self.reported.pollers,
                 poll_width,
             };
             // It fails only once the sandbox has stopped.

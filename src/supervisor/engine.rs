@@ -139,10 +139,10 @@ impl Stockade {
     /// Has the launcher refuse, for good, every sandbox that is not of one of these policies, with the
     /// same limits or narrower ones.
     ///
-    /// This process can then give up root. Whoever takes it over gets no mount, system call, memory or tasks
+    /// This process can then give up root. Whoever takes it over gets no mount and no cgroup limit
     /// that these policies lack, beyond those of the sandboxes that install their packages if there is a
-    /// [cache](Builder::package_cache). They could outstay a time limit. Toolchains are not looked for again,
-    /// and a launcher that dies is not replaced: see [`stopped`](Self::stopped).
+    /// [cache](Builder::package_cache). They could outstay a time limit, and let a refused system call go on.
+    /// Toolchains are not looked for again, and a launcher that dies is not replaced: see [`stopped`](Self::stopped).
     pub async fn restrict_to(&self, policies: &[Policy]) -> Result<()> {
         let launcher = self.engine.launcher.lock().await;
         if self.engine.is_restricted.load(Ordering::Relaxed) {

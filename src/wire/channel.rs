@@ -103,6 +103,14 @@ impl Channel {
         let _ = rustix::net::shutdown(&self.0, Shutdown::Write);
     }
 
+    /// Ends both directions, and drops what was not read. So the peer's later sends fail, and the sockets
+    /// that came with its earlier ones close.
+    pub fn abandon(&self) {
+        // Fails only when the peer is gone already.
+        let _ = rustix::net::shutdown(&self.0, Shutdown::Both);
+        while let Ok(Some(_)) = self.receive_packet(RecvFlags::DONTWAIT) {}
+    }
+
     fn send_packet(&self, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = SendAncillaryBuffer::new(&mut space);

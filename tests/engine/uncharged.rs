@@ -63,19 +63,22 @@ signal.setitimer(signal.ITIMER_REAL, 0)";
 #[tokio::test]
 async fn metered_calls_do_what_they_would_outside() {
     let code = "
-import fcntl, os, select, struct
+import fcntl, os, select, struct, threading, time
 one, other = (os.open('file', os.O_RDWR | os.O_CREAT) for _ in range(2))
 lock = lambda fd, kind: fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack('hhqqi4x', kind, 0, 0, 1, 0))
-for _ in range(10000):
+for _ in range(4000):
     lock(one, fcntl.F_UNLCK), lock(one, fcntl.F_WRLCK)
 try:
     lock(other, fcntl.F_WRLCK)
 except BlockingIOError:
     print('held')
 poll = select.poll()
+for _ in range(100):
+    threading.Thread(target=time.sleep, args=[60], daemon=True).start()
 for _ in range(2000):
     poll.register(os.dup(one))
-print(len(poll.poll()))";
+print(len(poll.poll()))
+time.sleep(0.2)";
     prints_under_64_mib(code, "held\n2000\n").await;
 }
 

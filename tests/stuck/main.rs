@@ -72,20 +72,22 @@ async fn no_call_waits_for_ever_on_a_process_that_will_not_die() {
     }
     let stockade = support::stockade().await;
     let (launcher, mut all, mut tracers) = (launcher(), Vec::new(), Vec::new());
-    for _ in 0..8 {
+    for _ in 0..9 {
         all.push(another(&stockade, launcher).await);
     }
-    let [read, export, open, create, chunk, write, finish, command] = &all[..] else { unreachable!() };
+    let [read, export, open, create, chunk, write, finish, command, late] = &all[..] else { unreachable!() };
     assert!(chunk.0.exec(Command::shell("truncate -s 32M big")).await.unwrap().success());
     let mut reader = chunk.0.open_file("big").await.unwrap();
     let mut writer = write.0.create_file("new").await.unwrap();
     let unfinished = finish.0.create_file("new").await.unwrap();
+    let _open = late.0.create_file("new").await.unwrap();
     let (sleeper, out) = (Sleeper::new(), tempfile::tempdir().unwrap());
     let child = command.0.spawn(Command::shell(format!("exec {sleeper}"))).await.unwrap();
     sleeper.until_there_are(1).await;
     tracers.extend([read, export, open, create].map(|(_, init)| Tracer::start("child", *init)));
-    tracers
-        .extend([chunk, write, finish, command].map(|(_, init)| Tracer::start("self", children(*init)[0])));
+    tracers.extend(
+        [chunk, write, finish, command, late].map(|(_, init)| Tracer::start("self", children(*init)[0])),
+    );
 
     // The worker has been killed when these begin, so they cannot succeed.
     let killed = async |init: u32| {
@@ -112,6 +114,14 @@ async fn no_call_waits_for_ever_on_a_process_that_will_not_die() {
             unfinished.finish().await
         }),
         support::until("a command that will not die ends its sandbox", || command.0.is_stopped()),
+        async {
+            support::process::signal(late.1, rustix::process::Signal::KILL);
+            support::until("the sandbox stops", || late.0.is_stopped()).await;
+            // One call comes before the launcher gives the sandbox up, and one after.
+            for _ in 0..2 {
+                assert_fails("a late call", in_time("a late call", late.0.stat(".")).await, "died");
+            }
+        },
     );
 }
 

@@ -337,7 +337,7 @@ impl Launcher {
                 if let Some(sandbox) = self.sandboxes.get_mut(&id) {
                     sandbox.is_stuck = true;
                     sandbox.failure.get_or_insert_with(stuck);
-                    sandbox.owner.hang_up();
+                    sandbox.owner.abandon();
                 }
                 self.end_commands_of(id);
             }

@@ -45,6 +45,7 @@ impl Launcher {
         {
             metered.locks = metered.locks.saturating_add(more.locks);
             metered.corks = metered.corks.saturating_add(more.corks);
+            metered.pollers = metered.pollers.saturating_add(more.pollers);
             metered.poll_width = metered.poll_width.max(more.poll_width);
         }
     }
@@ -60,9 +61,11 @@ impl Launcher {
     pub(super) fn check_survey(&mut self, id: u64) -> Option<Instant> {
         let guests = self.guests_of(id).filter(|guest| guest.pace != Pace::Ahead && guest.is_alive());
         let memory = guests.fold(0, |sum: u64, guest| sum.saturating_add(guest.limits.memory));
-        let surveys = &mut self.sandboxes.get_mut(&id).filter(|_| self.cgroups.is_some())?.surveys;
+        let sandbox = self.sandboxes.get_mut(&id).filter(|_| self.cgroups.is_some())?;
+        let (memory, surveys) = (memory.min(sandbox.terms.memory), &mut sandbox.surveys);
         if memory == 0 {
-            (surveys.due, surveys.cpu, surveys.metered.poll_width) = (None, Duration::ZERO, 0);
+            (surveys.due, surveys.cpu) = (None, Duration::ZERO);
+            surveys.metered = Metered { pollers: 0, poll_width: 0, ..surveys.metered };
             return None;
         }
         // In this time the commands can take about their limit once more.
@@ -87,8 +90,11 @@ impl Launcher {
         }
         let leaves =
             Vec::from_iter(self.guests_of(id).map(|guest| (guest.leaf.as_str(), guest.limits.memory)));
-        let pollers = leaves.iter().filter(|_| metered.poll_width > 0).map(|(leaf, _)| cgroups.tasks(leaf));
-        let polls = pollers.sum::<u64>().saturating_mul(u64::from(metered.poll_width) * POLL_ENTRY);
+        let tasks = leaves.iter().filter(|_| metered.pollers > 0).map(|(leaf, _)| cgroups.tasks(leaf));
+        let polls = tasks
+            .sum::<u64>()
+            .min(metered.pollers)
+            .saturating_mul(u64::from(metered.poll_width) * POLL_ENTRY);
         let known = polls.saturating_add(cgroups.overdraft(&sandbox.cgroup, sandbox.terms.memory, &leaves));
         let newest = self.last_id;
         let Some(allowance) = allowance.checked_sub(known) else {
@@ -101,7 +107,7 @@ impl Launcher {
         let used_at = Some(sandbox.used_at);
         let surveys = &mut self.sandboxes.get_mut(&id)?.surveys;
         (surveys.cpu, surveys.used_at, surveys.is_pending) = (cpu, used_at, true);
-        surveys.metered = Metered { poll_width: metered.poll_width, ..Metered::default() };
+        surveys.metered = Metered { locks: 0, corks: 0, ..metered };
         Some(())
     }
 

@@ -1,11 +1,11 @@
 //! Counts the guest's file locks. Each takes about 200 bytes, and nothing in the kernel limits them.
 //!
 //! Reading `/proc/locks` holds up every lock call on the host, and takes time in the square of its length. So it is
-//! read only once the host's slab has grown or the guest has been busy for long, and the cap is a fixed number.
+//! read only when the guest may have taken many, and the cap is a fixed number.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Lines};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::HostMemory;
 use crate::wire::Survey;
@@ -13,7 +13,7 @@ use crate::wire::Survey;
 const MAX_LOCKS: u64 = 16_384;
 /// A guest with this many is stopped for the rest of the count, which it would otherwise outrun.
 const MANY_LOCKS: u64 = 2048;
-/// The growth of slab that prompts a count, unless half the allowance is less.
+/// The growth of the host's slab that prompts a count, unless half the allowance is less.
 const MAX_GROWTH: u64 = 16 << 20;
 /// What others free can hide that growth. So a count also follows a microsecond of CPU time for this many bytes of
 /// the allowance, in which the guest can take four times the allowance at the most.
@@ -23,24 +23,26 @@ const LINES_AT_ONCE: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Locks {
-    /// The least slab that the host has had since the last count.
+    /// Since the last count began: the least slab that the host has had, the guest's CPU time, and its metered calls.
     least_slab: u64,
-    /// The guest's CPU time since then.
     cpu: Duration,
-    /// The most open file description locks that the guest can have. The list shows those of the whole host with
-    /// no owner, so the calls that take them are metered.
+    calls: u64,
+    /// The list shows the open file description locks of the whole host, with no owner. This many may be the guest's:
+    /// one for each metered call, and no more than the last count found. A call that splits a lock adds two, so the
+    /// guest can have twice the cap.
     most_ownerless: u64,
+    /// How long the last count took.
+    cost: Duration,
     count: Option<Count>,
 }
 
 struct Count {
     lines: Lines<BufReader<File>>,
+    since: Instant,
     /// Of the survey that began it.
     newest: u64,
     owned: u64,
     ownerless: u64,
-    /// The most of those that the guest has taken since it began.
-    added: u64,
 }
 
 impl Locks {
@@ -50,19 +52,19 @@ impl Locks {
 
     /// Begins a count, if the guest could be near the cap.
     pub fn consider(&mut self, survey: &Survey, host: &HostMemory) -> io::Result<()> {
-        // A lock in the middle of another makes three of one.
-        let added = survey.metered.locks.saturating_mul(2);
-        self.most_ownerless = self.most_ownerless.saturating_add(added);
-        self.least_slab = self.least_slab.min(host.slab);
-        let has_grown = host.slab - self.least_slab > (survey.allowance / 2).min(MAX_GROWTH);
+        self.calls = self.calls.saturating_add(survey.metered.locks);
+        self.most_ownerless = self.most_ownerless.saturating_add(survey.metered.locks);
         self.cpu = self.cpu.saturating_add(survey.cpu);
+        self.least_slab = self.least_slab.min(host.slab);
+        // Init's time is charged to nobody, so an idle guest must not keep it counting.
+        let has_grown =
+            host.slab - self.least_slab > (survey.allowance / 2).min(MAX_GROWTH) && self.cpu > self.cost / 4;
         let was_busy = self.cpu > Duration::from_micros(survey.allowance / BYTES_PER_MICROSECOND);
-        if let Some(count) = &mut self.count {
-            count.added = count.added.saturating_add(added);
-        } else if has_grown || was_busy || self.most_ownerless > MAX_LOCKS / 2 {
+        if self.count.is_none() && (has_grown || was_busy || self.calls > MAX_LOCKS / 4) {
             self.reset(host);
-            let lines = BufReader::new(File::open("/proc/locks")?).lines();
-            self.count = Some(Count { lines, newest: survey.newest, owned: 0, ownerless: 0, added: 0 });
+            self.calls = 0;
+            let (lines, since) = (BufReader::new(File::open("/proc/locks")?).lines(), Instant::now());
+            self.count = Some(Count { lines, since, newest: survey.newest, owned: 0, ownerless: 0 });
         }
         Ok(())
     }
@@ -71,12 +73,9 @@ impl Locks {
         self.count.is_some()
     }
 
+    /// Metered calls are too slow to outrun a count, so ownerless locks stop nobody.
     pub fn has_found_many(&self) -> bool {
-        self.count.as_ref().is_some_and(|count| self.found(count) > MANY_LOCKS)
-    }
-
-    fn found(&self, count: &Count) -> u64 {
-        count.owned + count.ownerless.min(self.most_ownerless)
+        self.count.as_ref().is_some_and(|count| count.owned > MANY_LOCKS)
     }
 
     /// Returns the count's `newest` command once it is over the cap.
@@ -84,7 +83,8 @@ impl Locks {
         let Some(mut count) = self.count.take() else { return Ok(None) };
         for _ in 0..LINES_AT_ONCE {
             let Some(line) = count.lines.next().transpose()? else {
-                self.most_ownerless = self.most_ownerless.min(count.ownerless.saturating_add(count.added));
+                self.most_ownerless = self.most_ownerless.min(count.ownerless.saturating_add(self.calls));
+                self.cost = count.since.elapsed();
                 return Ok(None);
             };
             // The kernel leaves out the locks of processes that are outside the pid namespace. A negative
@@ -95,7 +95,7 @@ impl Locks {
                 _ => {}
             }
         }
-        if self.found(&count) > MAX_LOCKS {
+        if count.owned + count.ownerless.min(self.most_ownerless) > MAX_LOCKS {
             return Ok(Some(count.newest));
         }
         self.count = Some(count);

@@ -40,7 +40,7 @@ pub(in crate::jail) fn limit_network() -> Result<()> {
 }
 
 pub(super) struct Sockets {
-    /// The most that one can hold.
+    /// The most that an IP socket can hold.
     capacity: u64,
     /// The most that the guest can have corked.
     pub corked: u64,
@@ -68,18 +68,20 @@ impl Sockets {
         Ok(())
     }
 
-    /// Looks no closer once the sockets are too few to fill `allowance`.
+    /// Looks no closer once the IP sockets are too few to fill `allowance`.
     pub fn measure(&mut self, allowance: u64, host: &HostMemory) -> io::Result<Held> {
         let few = allowance / self.capacity;
         let mut unlisted = number(&fs::read_to_string("/proc/net/sockstat")?, "sockets: used", 0)?;
-        if unlisted > few {
+        if unlisted > 0 {
             let protocols = fs::read_to_string("/proc/net/protocols")?;
             let unix = number(&protocols, "UNIX ", 1)? + number(&protocols, "UNIX-STREAM ", 1)?;
             unlisted = unlisted.saturating_sub(unix);
         }
-        let mut measured = 0;
+        // A netlink socket has no fixed capacity, since one message can be as large as its send buffer.
+        let (netlinks, mut measured) = if unlisted > 0 { netlink()? } else { (0, 0) };
+        unlisted = unlisted.saturating_sub(netlinks);
         if unlisted > few {
-            for_each_listed(|bytes| (unlisted, measured) = (unlisted.saturating_sub(1), measured + bytes))?;
+            for_each_listed(|bytes| (unlisted, measured) = (unlisted.saturating_sub(1), measured + bytes));
         }
         if unlisted <= few {
             self.reset(host)?;
@@ -92,16 +94,21 @@ impl Sockets {
     }
 }
 
-/// Gives the uncharged bytes of each socket that the kernel lists.
-fn for_each_listed(mut add: impl FnMut(u64)) -> io::Result<()> {
+/// How many netlink sockets the guest has bound, and the bytes of their replies and unfinished requests.
+fn netlink() -> io::Result<(u64, u64)> {
+    let (mut count, mut bytes) = (0, 0);
     for row in fs::read_to_string("/proc/net/netlink")?.lines().skip(1) {
-        // Port 0 is the kernel's own end.
-        if let [_, _, port, _, unread, ..] = Vec::from_iter(row.split_whitespace())[..]
-            && port != "0"
-        {
-            add(unread.parse().map_err(io::Error::other)?);
+        if let [_, _, port, _, queued, ..] = Vec::from_iter(row.split_whitespace())[..] {
+            // Port 0 is the kernel's own end, which keeps the request of a dump until that has been read.
+            count += u64::from(port != "0");
+            bytes += u64::from(queued.parse::<i32>().map_err(io::Error::other)?.cast_unsigned());
         }
     }
+    Ok((count, bytes))
+}
+
+/// Gives the uncharged bytes of each IP socket that the kernel lists.
+fn for_each_listed(mut add: impl FnMut(u64)) {
     // On a kernel without sock_diag, these stay unlisted.
     let _ = diag::dump(Protocol::Udp, |socket| add(socket.receive_memory + socket.send_memory));
     let _ = diag::dump(Protocol::Tcp, |socket| match socket.has_file {
@@ -109,7 +116,6 @@ fn for_each_listed(mut add: impl FnMut(u64)) -> io::Result<()> {
         true => add(socket.receive_memory.saturating_sub(2 * socket.unread)),
         false => add(socket.receive_memory + CONNECTION),
     });
-    Ok(())
 }
 
 /// The most memory that all the packets so far could take.

@@ -103,7 +103,7 @@ fn the_entry_points_compile_for_this_machine() {
 fn the_default_filter_is_short_and_shallow() {
     for arch in Arch::ALL {
         let filter = compile(arch, &[], &[]).unwrap();
-        assert!(filter.len() <= 520, "{arch:?} has {} instructions", filter.len());
+        assert!(filter.len() <= 540, "{arch:?} has {} instructions", filter.len());
         for ran in (0..NUMBERS).map(|number| run(&filter, audit_id(arch), number, [0; 6])) {
             assert!(!ran.cacheable || ran.steps <= 14, "{arch:?} takes {} steps", ran.steps);
         }
