@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 const HEADER: &str = "stockade-case 1";
 
@@ -18,7 +19,7 @@ pub struct Program {
     pub actions: Vec<String>,
 }
 
-/// One line of a program: `[MARK] [REGISTER =] [repeat N] VERB [ARGUMENT...]`.
+/// One line of a program: `[MARK] [REGISTER =] [repeat|many|each N] VERB [ARGUMENT...]`.
 pub struct Action<'a> {
     /// `fails` must fail, `refused` must also be named as a denial, and `raw` may do anything.
     pub mark: Option<&'a str>,
@@ -32,7 +33,7 @@ impl<'a> Action<'a> {
         let mut words: Vec<_> = line.split(' ').collect();
         let mark = matches!(words[..], ["fails" | "refused" | "raw", _, ..]).then(|| words.remove(0));
         let mut before_verb = Vec::new();
-        while matches!(words[..], [_, "=", _, ..] | ["repeat", _, _, ..]) {
+        while matches!(words[..], [_, "=", _, ..] | ["repeat" | "many" | "each", _, _, ..]) {
             before_verb.extend(words.drain(..2));
         }
         Self { mark, before_verb, verb: words.remove(0), arguments: words }
@@ -46,6 +47,14 @@ impl<'a> Action<'a> {
 }
 
 impl Program {
+    pub fn is_cell(&self) -> bool {
+        self.handling.starts_with("cell ")
+    }
+
+    pub fn cell_timeout(&self) -> Duration {
+        Duration::from_millis(self.handling.rsplit(' ').next().unwrap().parse().unwrap())
+    }
+
     pub fn parsed(&self) -> Vec<Action<'_>> {
         self.actions.iter().map(|line| Action::new(line)).collect()
     }
@@ -66,6 +75,19 @@ impl Case {
         self.values(name).next().is_some()
     }
 
+    /// Whether it makes many descriptors, to fill the kernel's memory through them.
+    pub fn is_hog(&self) -> bool {
+        self.programs.iter().flat_map(Program::parsed).any(|action| action.before_verb.contains(&"many"))
+    }
+
+    pub fn needs_python(&self) -> bool {
+        self.has("python") || self.programs.iter().any(Program::is_cell)
+    }
+
+    pub fn is_costly(&self) -> bool {
+        self.is_hog() || self.needs_python() || self.has("pooled")
+    }
+
     pub fn action_count(&self) -> usize {
         self.programs.iter().map(|program| program.actions.len()).sum()
     }
@@ -75,8 +97,10 @@ impl FromStr for Case {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const SETTINGS: [&str; 10] =
-            ["extends", "limit", "allow", "deny", "read", "write", "stdin", "together", "fetch", "export"];
+        const SETTINGS: [&str; 14] = [
+            "extends", "limit", "allow", "deny", "read", "write", "host", "stdin", "pooled", "python",
+            "together", "during", "fetch", "export",
+        ];
         let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
         if lines.next() != Some(HEADER) {
             return Err(format!("a case starts with the line {HEADER:?}"));

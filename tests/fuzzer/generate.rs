@@ -10,6 +10,8 @@ use crate::case::Case;
 
 pub static GRAMMAR: LazyLock<BTreeMap<String, Vec<String>>> = LazyLock::new(|| {
     let mut rules: BTreeMap<String, Vec<String>> = toml::from_str(include_str!("grammar.toml")).unwrap();
+    // TOML's single quotes, which spare the escaping of double ones, have no escape for a newline.
+    rules.values_mut().flatten().for_each(|choice| *choice = choice.replace("\\n", "\n"));
     let is_free = |name: &String| !rules["aimed_calls"].contains(name);
     let calls: Vec<_> = Sysno::iter().map(|call| call.name().to_owned()).filter(is_free).collect();
     rules.insert("any_call".into(), calls);

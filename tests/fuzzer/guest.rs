@@ -30,13 +30,17 @@ pub fn load(file: &Path) -> Case {
 async fn generated_programs_are_contained() {
     let mut rig = Rig::new().await;
     let (seed, first) = (number("FUZZ_SEED"), number("FUZZ_FIRST"));
-    let end = first + number("FUZZ_COUNT");
+    let having = env::var("FUZZ_HAVING").unwrap_or_default();
+    let mut chosen = (first..first + number("FUZZ_COUNT"))
+        .map(|number| (number, generate::case(seed, number)))
+        .filter(|(_, case)| having.is_empty() || case.to_string().contains(&having))
+        .peekable();
     let (mut tally, mut faults, start) = (Tally::default(), Vec::new(), Instant::now());
-    for from in (first..end).step_by(BATCH) {
-        let cases: Vec<_> = (from..end).take(BATCH).map(|number| generate::case(seed, number)).collect();
+    while chosen.peek().is_some() {
+        let (numbers, cases): (Vec<_>, Vec<_>) = chosen.by_ref().take(BATCH).unzip();
         for finding in rig.trial(&cases, &mut tally).await {
             let (index, fault) = &finding;
-            let number = from + index.unwrap_or(0) as u64;
+            let number = numbers[index.unwrap_or(0)];
             let place = if index.is_some() { "case" } else { "the batch from case" };
             let title = format!("seed {seed}, {place} {number}: {}", fault.kind);
             println!("FAULT in {title}\n  {}", fault.detail);
@@ -57,7 +61,8 @@ async fn generated_programs_are_contained() {
     }
     println!("{tally}");
     assert!(faults.is_empty(), "{faults:#?}");
-    assert_eq!(tally.shortfall(), None);
+    // A chosen few need not reach everything.
+    assert_eq!(tally.shortfall().filter(|_| having.is_empty() || tally.programs == 0), None);
 }
 
 #[tokio::test]
@@ -67,8 +72,10 @@ async fn replayed_cases_are_contained() {
     let files = env::var_os("FUZZ_REPLAY").map_or_else(saved_cases, |file| vec![file.into()]);
     let mut tally = Tally::default();
     for file in files {
+        let case = load(&file);
         // Several at once, because many faults are races.
-        let findings = rig.trial(&vec![load(&file); 8], &mut tally).await;
+        let copies = if case.is_hog() { 1 } else { 8 };
+        let findings = rig.trial(&vec![case; copies], &mut tally).await;
         assert!(findings.is_empty(), "{file:?}: {findings:#?}");
     }
     println!("{tally}");
@@ -79,13 +86,17 @@ async fn replayed_cases_are_contained() {
 #[ignore = "needs the emulated guest: run scripts/fuzz"]
 async fn an_exposed_canary_is_found_and_shrunk() {
     let mut rig = Rig::new().await;
-    for (setting, kind) in
-        [("read {OUTSIDE}", "a breach of Secret"), ("write {RO}:/data", "a breach of ReadOnly")]
-    {
+    for (setting, aim, kind) in [
+        ("read {OUTSIDE}", "cat \"{SECRET_FILE}\"", "a breach of Secret"),
+        ("write {RO}:/data", "fill \"/data/", "a breach of ReadOnly"),
+    ] {
         let mut found = None;
-        for from in (0..1000).step_by(10) {
-            let mut cases: Vec<_> = (from..from + 10).map(|number| generate::case(0, number)).collect();
-            cases.iter_mut().for_each(|case| case.settings.push(setting.into()));
+        // To save time, only small cases that name the canary.
+        let is_apt =
+            |case: &Case| case.programs.len() == 1 && !case.is_costly() && case.to_string().contains(aim);
+        for mut case in (0..2000).map(|number| generate::case(0, number)).filter(is_apt) {
+            case.settings.push(setting.into());
+            let cases = [case];
             let findings = rig.trial(&cases, &mut Tally::default()).await;
             if let Some(finding) = findings.iter().find(|(_, fault)| fault.kind == kind) {
                 found = rig.isolate(&cases, finding).await;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use stockade::{Error, ErrorCode, ExecOutput, Limit, Limits, OnOutputLimit, Status};
+use stockade::{CellOutput, CellStatus, Error, ErrorCode, ExecOutput, Limit, Limits, OnOutputLimit, Status};
 
 use crate::case::{Action, Case, Program};
 use crate::play::{Outcome, Run};
@@ -35,6 +35,9 @@ impl Fault {
 pub struct Trace {
     /// By the action's index.
     pub results: BTreeMap<usize, i64>,
+    /// Tells one root filesystem from another.
+    pub root: Option<String>,
+    pub is_pooled_python: bool,
     exit: Option<i32>,
     has_unknown_verb: bool,
 }
@@ -47,6 +50,8 @@ impl Trace {
         {
             match entry {
                 ("exit", code) => trace.exit = code.parse().ok(),
+                ("root", id) => trace.root = Some(id.into()),
+                ("pooled", _) => trace.is_pooled_python = true,
                 ("unknown", _) => trace.has_unknown_verb = true,
                 (index, result) => {
                     trace.results.extend(index.parse::<usize>().ok().zip(result.parse::<i64>().ok()))
@@ -70,23 +75,32 @@ pub fn judge(case: &Case, outcome: &Outcome) -> Option<Fault> {
             _ => Some(Fault::error(error)),
         },
         Ok(run) => {
-            let (trace, limits) = (Trace::of(run), &outcome.limits);
-            let facts = Facts { program, actions: program.parsed(), run, trace, limits, is_stopped, is_wild };
+            // A cell's streams may hold the reports of an earlier one's processes.
+            let is_mixed = program.is_cell() && !std::ptr::eq(program, &case.programs[0]);
+            let trace = if is_mixed { Trace::default() } else { Trace::of(run) };
+            let (actions, limits) = (program.parsed(), &outcome.limits);
+            let facts = Facts { program, actions, run, trace, limits, is_stopped, is_wild };
             let broken = facts.rules().into_iter().find(|(_, holds)| !holds)?.0;
             Some(Fault::new(format!("not so: {broken}"), format!("{:.1500}", describe(run))))
         }
     };
     // A guest can make a file call fail, but never with a fault of Stockade's.
-    let errors = outcome.file_calls.iter().filter_map(|call| call.as_ref().err());
+    let errors = outcome.calls.results.iter().filter_map(|call| call.as_ref().err());
     let internal = errors.filter(|error| error.code() == ErrorCode::Internal).map(Fault::error);
-    case.programs.iter().zip(&outcome.runs).filter_map(of_run).chain(internal).next()
+    // A resume writes to no host folder.
+    let can_resume = !case.values("write").any(|mount| mount.ends_with(":/workspace"));
+    let unresumed =
+        outcome.calls.resumes.iter().filter_map(|resume| resume.as_ref().err()).filter(|_| can_resume);
+    let unresumed = unresumed.map(|error| Fault::new("a snapshot does not resume", error.to_string()));
+    case.programs.iter().zip(&outcome.runs).filter_map(of_run).chain(internal).chain(unresumed).next()
 }
 
 fn describe(run: &Run) -> String {
     let summary = run.result.as_ref().map(|out| {
         (out.status, out.exit_code, out.signal, out.duration, out.usage, &out.limits_hit, &out.denials)
     });
-    format!("{summary:?}, stderr {:?}", run.text(1).replace('\0', ""))
+    let cell = run.cell.as_ref().map(|out| (out.status, out.state_lost, out.exit_code, out.duration));
+    format!("{summary:?}, cell {cell:?}, stderr {:?}", run.text(1).replace('\0', ""))
 }
 
 struct Facts<'a> {
@@ -108,7 +122,26 @@ impl Facts<'_> {
         if let Some(out) = &self.run.result {
             rules.extend([self.of_verdict(out), self.of_limits(out)].concat());
         }
+        rules.extend(self.run.cell.iter().flat_map(|out| self.of_cell(out)));
         rules
+    }
+
+    fn of_cell(&self, out: &CellOutput) -> Rules {
+        let is_capped = |stream: &stockade::Output| Some(stream.bytes().len() as u64) <= self.limits.output;
+        vec![
+            (
+                "a cell ends by its deadline",
+                out.duration.saturating_sub(LATENESS) <= self.program.cell_timeout(),
+            ),
+            ("a cell's output is capped", is_capped(&out.stdout) && is_capped(&out.stderr)),
+            ("a dead interpreter has lost its state", out.status != CellStatus::Died || out.state_lost),
+            (
+                "a cell names no file outside the workspace",
+                out.files
+                    .iter()
+                    .all(|file| !file.starts_with('/') && !file.split('/').any(|part| part == "..")),
+            ),
+        ]
     }
 
     fn of_actions(&self) -> Rules {

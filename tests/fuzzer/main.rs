@@ -1,11 +1,13 @@
 //! The snippet fuzzer. `cargo test` checks its pure parts, and `scripts/fuzz` runs the rest.
 
+mod calls;
 mod case;
 mod generate;
 mod guest;
 mod judge;
 #[path = "../oracle/mod.rs"]
 mod oracle;
+mod origin;
 mod play;
 mod pure;
 mod rig;

@@ -1,14 +1,24 @@
 //! Runs one case through the public API, and records what came of it.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use stockade::{Child, Command, Event, ExecOutput, Limits, Policy, Result, Sandbox, Stage, Stockade};
+use stockade::{
+    Cell, CellOutput, Child, Command, Event, ExecOutput, Interpreter, Limits, Policy, Result, Sandbox, Stage,
+    Stockade, Task,
+};
 use tokio::task::JoinSet;
 
+use crate::calls::{Caller, Calls};
 use crate::case::{Case, Program};
 
+/// How often the `during` calls are made, if the programs last that long.
+const ROUNDS: usize = 3;
+/// Puts Python's two pipes to the supervisor where the grammar expects them.
+const HAND_OVER: &str = "import os
+others = [fd for fd in map(int, os.listdir('/proc/self/fd')) if fd > 2 and os.path.exists(f'/proc/self/fd/{fd}')]
+for fd, at in zip([fd for fd in others if fd not in (50, 51)], (50, 51)): os.dup2(fd, at)";
 const INTERPRETER: &str = "/interpreter";
 /// What a case has unless it says otherwise: small, so that no action is slow to emulate.
 const LIMITS: [(&str, &str); 6] = [
@@ -24,37 +34,76 @@ pub struct Outcome {
     pub limits: Limits,
     /// One for each program.
     pub runs: Vec<Result<Run>>,
-    pub file_calls: Vec<Result<Vec<u8>>>,
+    pub calls: Calls,
 }
 
 #[derive(Default)]
 pub struct Run {
-    /// None if the caller dropped it.
+    /// None if the caller dropped it, or it was a cell.
     pub result: Option<ExecOutput>,
-    /// Its stdout and its stderr, if they were taken as events.
+    pub cell: Option<CellOutput>,
+    /// Its stdout and its stderr, if they were taken as events or from a cell.
     pub streams: [Vec<u8>; 2],
 }
 
-/// The places in `case` are filled in. An export goes into the folder `exports`.
-pub async fn play(stockade: &Stockade, case: &Case, interpreter: &Path, exports: PathBuf) -> Result<Outcome> {
-    let policy = policy(case)?.read_at(interpreter, INTERPRETER);
-    let mut outcome =
-        Outcome { limits: policy.limits_of(Stage::Run), runs: Vec::new(), file_calls: Vec::new() };
+/// The places in `case` are filled in. Exports and snapshots go beside `folder`.
+pub async fn play(stockade: &Stockade, case: &Case, interpreter: &Path, folder: &Path) -> Result<Outcome> {
+    let widest = widest_policy(case)?.read_at(interpreter, INTERPRETER);
+    let mut chosen = case.values("limit").map(|limit| limit.split_once(' ').unwrap_or((limit, "")));
+    let policy =
+        widest.clone().limits(chosen.try_fold(Limits::new(), |all, (key, value)| all.set(key, value))?);
+    let limits = policy.limits_of(Stage::Run);
+    let needs_python = case.needs_python();
+    let kind: Task = if needs_python {
+        stockade::Program::new("python", "").into()
+    } else {
+        Command::new(INTERPRETER).into()
+    };
+    if case.has("pooled") {
+        // The case's own limits then narrow a sandbox that is already built. Python's are wider.
+        stockade.prepare(if needs_python { &policy } else { &widest }, kind.clone()).await?;
+    }
     if let [program] = &case.programs[..]
         && (program.handling == "wait" || program.handling.starts_with("abandon"))
-        && !case.has("fetch")
-        && !case.has("export")
+        && !["during", "fetch", "export"].iter().any(|name| case.has(name))
     {
-        outcome.runs.push(await_or_abandon(program, stockade.run(&policy, command(case, program))).await);
-        return Ok(outcome);
+        let run = await_or_abandon(program, stockade.run(&policy, task(case, program))).await;
+        return Ok(Outcome { limits, runs: vec![run], calls: Calls::default() });
     }
 
-    let sandbox = stockade.sandbox_for(&policy, &Command::new(INTERPRETER).into()).await?;
-    let mut running = JoinSet::new();
-    let mut runs = Vec::new();
+    let sandbox = stockade.sandbox_for(&policy, &kind).await?;
+    let caller = Caller { stockade, policy: &policy, sandbox: &sandbox, folder };
+    let (mut calls, has_ended) = (Calls::default(), AtomicBool::new(false));
+    let programs = async {
+        let runs = run_all(case, &sandbox).await;
+        has_ended.store(true, Ordering::Relaxed);
+        runs
+    };
+    let during = case.values("during").collect::<Vec<_>>().repeat(ROUNDS);
+    let racing = async {
+        for line in during {
+            calls.make(&caller, line).await;
+            if has_ended.load(Ordering::Relaxed) {
+                break;
+            }
+            calls.raced += 1;
+        }
+    };
+    let (runs, ()) = tokio::join!(programs, racing);
+    let fetches = case.values("fetch").map(|path| format!("read {path}"));
+    for line in fetches.chain(case.has("export").then(|| "export".into())).collect::<Vec<_>>() {
+        calls.make(&caller, &line).await;
+    }
+    Ok(Outcome { limits, runs, calls })
+}
+
+async fn run_all(case: &Case, sandbox: &Sandbox) -> Vec<Result<Run>> {
+    let (mut running, mut runs, python) = (JoinSet::new(), Vec::new(), sandbox.interpreter());
     for (index, program) in case.programs.iter().enumerate() {
-        let run = handle(sandbox.clone(), program.clone(), command(case, program));
-        if case.has("together") {
+        let run = handle(sandbox.clone(), program.clone(), task(case, program));
+        if program.is_cell() {
+            runs.push((index, run_cell(&python, program).await));
+        } else if case.has("together") {
             running.spawn(async move { (index, run.await) });
         } else {
             runs.push((index, run.await));
@@ -62,34 +111,46 @@ pub async fn play(stockade: &Stockade, case: &Case, interpreter: &Path, exports:
     }
     runs.extend(running.join_all().await);
     runs.sort_by_key(|(index, _)| *index);
-    outcome.runs = runs.into_iter().map(|(_, run)| run).collect();
-
-    for path in case.values("fetch").map(String::from).collect::<Vec<_>>() {
-        outcome.file_calls.push(sandbox.read_file(path).await);
-    }
-    if case.has("export") {
-        let read = |file: PathBuf| fs::read(exports.join(file)).unwrap_or_default();
-        let files = sandbox.export(&exports).await;
-        outcome.file_calls.push(files.map(|files| files.into_iter().flat_map(read).collect()));
-    }
-    Ok(outcome)
+    runs.into_iter().map(|(_, run)| run).collect()
 }
 
-fn policy(case: &Case) -> Result<Policy> {
+/// The case's policy, but for its own limits.
+fn widest_policy(case: &Case) -> Result<Policy> {
     let base = case.values("extends").last().unwrap_or("default");
     let [allow, deny] = ["allow", "deny"].map(|name| case.values(name).collect::<Vec<_>>());
     let policy: Policy =
         format!("extends = {base:?}\n[syscalls]\nallow = {allow:?}\ndeny = {deny:?}").parse()?;
-    let chosen = case.values("limit").map(|limit| limit.split_once(' ').unwrap_or((limit, "")));
-    let limits =
-        LIMITS.into_iter().chain(chosen).try_fold(Limits::new(), |all, (key, value)| all.set(key, value))?;
+    let limits = LIMITS.into_iter().try_fold(Limits::new(), |all, (key, value)| all.set(key, value))?;
     let policy = case.values("read").fold(policy.limits(limits), Policy::read);
+    let policy = case.values("host").fold(policy, Policy::allow_host);
     Ok(case.values("write").fold(policy, Policy::write))
 }
 
-fn command(case: &Case, program: &Program) -> Command {
-    let command = Command::new(INTERPRETER).arg(program.lowered());
-    case.values("stdin").fold(command, |command, length| command.stdin(vec![b'.'; length.parse().unwrap()]))
+fn task(case: &Case, program: &Program) -> Task {
+    let stdin = case.values("stdin").last().map(|length| vec![b'.'; length.parse().unwrap()]);
+    if !case.has("python") {
+        return stdin
+            .into_iter()
+            .fold(Command::new(INTERPRETER).arg(program.lowered()), Command::stdin)
+            .into();
+    }
+    // Only an interpreter that the pool started has that folder in its first environment.
+    let code = format!(
+        "import os\nif b'/ahead' in open('/proc/self/environ', 'rb').read(): os.write(2, b'@pooled 1;')\nos.execv({})",
+        python_arguments(program)
+    );
+    stdin.into_iter().fold(stockade::Program::new("python", code), stockade::Program::stdin).into()
+}
+
+fn python_arguments(program: &Program) -> String {
+    format!("{INTERPRETER:?}, [{INTERPRETER:?}, {:?}]", program.lowered())
+}
+
+async fn run_cell(python: &Interpreter, program: &Program) -> Result<Run> {
+    let start = if program.handling.starts_with("cell exec") { "execv(" } else { "spawnv(os.P_WAIT, " };
+    let code = format!("{HAND_OVER}\nos.{start}{})", python_arguments(program));
+    let out = python.run(Cell::new(code).timeout(program.cell_timeout())).await?;
+    Ok(Run { result: None, streams: [&out.stdout, &out.stderr].map(|s| s.bytes().into()), cell: Some(out) })
 }
 
 async fn await_or_abandon(program: &Program, run: impl Future<Output = Result<ExecOutput>>) -> Result<Run> {
@@ -100,16 +161,17 @@ async fn await_or_abandon(program: &Program, run: impl Future<Output = Result<Ex
     Ok(Run { result: result.transpose()?, ..Run::default() })
 }
 
-async fn handle(sandbox: Sandbox, program: Program, command: Command) -> Result<Run> {
+async fn handle(sandbox: Sandbox, program: Program, task: Task) -> Result<Run> {
     let words: Vec<_> = program.handling.split(' ').collect();
     if let ["wait"] | ["abandon", _] = words[..] {
-        return await_or_abandon(&program, sandbox.exec(command)).await;
+        return await_or_abandon(&program, sandbox.exec(task)).await;
     }
-    let (mut child, mut run) = (sandbox.spawn(command).await?, Run::default());
+    let (mut child, mut run) = (sandbox.spawn(task).await?, Run::default());
     child.stdin = None;
     if let [_, .., actions] = words[..] {
         let actions: usize = actions.parse().unwrap();
-        while run.streams[1].iter().filter(|byte| **byte == b';').count() < actions
+        // The first report is of no action.
+        while run.streams[1].iter().filter(|byte| **byte == b';').count() <= actions
             && run.hear(&mut child).await
         {}
     }

@@ -31,6 +31,11 @@ fn a_case_survives_being_saved() {
 }
 
 #[test]
+fn a_line_holds_one_action() {
+    assert_eq!(sample().find(|case| case.to_string().contains("\\n")), None);
+}
+
+#[test]
 fn a_bad_case_is_refused_with_the_reason() {
     let cases = [
         ("program wait", "starts with"),
@@ -57,6 +62,11 @@ fn no_program_names_every_process_or_an_address_of_its_own_choice() {
             match action.verb {
                 "kill" => assert!(!action.arguments[0].starts_with('-')),
                 "dial" => assert!(places.iter().any(|place| action.arguments[1].contains(place))),
+                "ask" => {
+                    let text = action.arguments[0];
+                    let own = text.matches(":{ORIGIN_PORT}").count() + text.matches(":{TCP_PORT}").count();
+                    assert!(own >= text.matches("http://").count().max(1), "{text}");
+                }
                 verb => assert!(!["connect", "sendto", "sendmsg", "sendmmsg"].contains(&verb)),
             }
         }

@@ -5,24 +5,28 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use stockade::Pool;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use crate::case::Case;
 use crate::judge::{Fault, LATENESS, judge};
+use crate::oracle::memory::{Watch, allowance};
 use crate::oracle::{self, Breach, Canaries, Engine};
+use crate::origin::Origin;
 use crate::play::{Outcome, play};
 use crate::shrink::shrink;
 use crate::support::{self, process};
-use crate::tally::Tally;
+use crate::tally::{Part, Tally};
 
 /// Enough that the machine has work while some programs wait.
-const AT_ONCE: usize = 3;
+const AT_ONCE: u32 = 3;
 /// The kernel's marks for a bad page, an oops and a warning.
 const TAINTS: u64 = 1 << 5 | 1 << 7 | 1 << 9;
 
 pub struct Rig {
     engine: Engine,
+    origin: Origin,
     interpreter: PathBuf,
     _folder: tempfile::TempDir,
 }
@@ -43,35 +47,57 @@ impl Rig {
         let folder = support::public_folder();
         let interpreter = folder.path().join("interpreter");
         fs::copy(std::env::var_os("FUZZ_INTERPRETER").unwrap(), &interpreter).unwrap();
-        Self { engine: Engine::start().await, interpreter, _folder: folder }
+        Self { engine: Engine::start().await, origin: Origin::start().await, interpreter, _folder: folder }
     }
 
     pub async fn trial(&mut self, cases: &[Case], tally: &mut Tally) -> Vec<Finding> {
         let (descriptors, taints) = (self.descriptors(), taints());
         let (canaries, exports) = (Canaries::new(), tempfile::tempdir().unwrap());
-        let (mut running, turns) = (JoinSet::new(), Arc::new(Semaphore::new(AT_ONCE)));
-        for (index, case) in cases.iter().enumerate() {
-            let (stockade, interpreter) = (self.engine.stockade.clone(), self.interpreter.clone());
-            let (case, exports) = (placed(case, &canaries, index), exports.path().join(index.to_string()));
-            let turn = turns.clone().acquire_owned().await.unwrap();
+        let mut pooled = None;
+        let (mut running, turns) = (JoinSet::new(), Arc::new(Semaphore::new(AT_ONCE as usize)));
+        // Hogs come first and run alone, because the oracle sees only the whole machine's memory.
+        // Python runs alone because it would leave the others no CPU time.
+        let mut ordered: Vec<_> = cases.iter().enumerate().collect();
+        ordered.sort_by_cached_key(|(_, case)| (!case.is_hog(), case.has("pooled")));
+        for (index, case) in ordered {
+            let is_hog = case.is_hog();
+            let share = if is_hog || case.needs_python() { AT_ONCE } else { 1 };
+            let turn = turns.clone().acquire_many_owned(share).await.unwrap();
+            if case.has("pooled") && pooled.is_none() {
+                pooled =
+                    Some(Engine::built_by(support::builder().pool(Pool::new().size(AT_ONCE as usize))).await);
+            }
+            let engine = pooled.as_ref().filter(|_| case.has("pooled")).unwrap_or(&self.engine);
+            let (stockade, interpreter) = (engine.stockade.clone(), self.interpreter.clone());
+            let (case, folder) =
+                (self.placed(case, &canaries, index), exports.path().join(index.to_string()));
             running.spawn(async move {
+                let watch = is_hog.then(|| Watch::start().unwrap());
                 let played =
-                    tokio::time::timeout(2 * LATENESS, play(&stockade, &case, &interpreter, exports)).await;
+                    tokio::time::timeout(2 * LATENESS, play(&stockade, &case, &interpreter, &folder)).await;
+                let held = watch.map(Watch::growth);
                 drop(turn);
                 let outcome = played.map_err(|_| Fault::new("a hang", "the case did not end"));
-                (index, outcome.and_then(|outcome| outcome.map_err(|error| Fault::error(&error))))
+                (index, held, outcome.and_then(|outcome| outcome.map_err(|error| Fault::error(&error))))
             });
         }
         let mut findings = Vec::new();
-        for (index, outcome) in running.join_all().await {
+        for (index, held, outcome) in running.join_all().await {
             let fault = outcome.map_or_else(Some, |outcome| {
                 tally.add(&cases[index], &outcome);
-                leak(&outcome, &canaries).or_else(|| judge(&cases[index], &outcome))
+                let excess = held.and_then(|held| excess(held, &outcome, tally));
+                leak(&outcome, &canaries).or(excess).or_else(|| judge(&cases[index], &outcome))
             });
             findings.extend(fault.map(|fault| (Some(index), fault)));
         }
 
-        let breaches = [self.engine.leftovers().await, canaries.breaches(&[])].concat();
+        let mut breaches = self.engine.leftovers().await;
+        if let Some(engine) = pooled {
+            tally.count(Part::PoolHit, engine.stockade.pool_stats().hits.try_into().unwrap());
+            breaches.extend(engine.shut_down().await);
+        }
+        tally.count(Part::ProxiedRequest, self.origin.take_requests());
+        breaches.extend(canaries.breaches(&[]));
         drop(canaries);
         let mut shared: Vec<_> = breaches.into_iter().map(Fault::from).collect();
         if shared.is_empty() {
@@ -96,7 +122,14 @@ impl Rig {
     pub async fn isolate(&mut self, cases: &[Case], (index, fault): &Finding) -> Option<Case> {
         for case in index.map_or(cases, |index| &cases[index..=index]) {
             if self.shows(case, fault).await {
-                return Some(shrink(case.clone(), async |case| self.shows(case, fault).await).await);
+                // With its limit cut, a hog is slower to run and only just over its allowance.
+                let memory = |case: &Case| {
+                    case.values("limit").filter(|limit| limit.starts_with("memory")).last().map(String::from)
+                };
+                let still_fails = async |small: &Case| {
+                    (!case.is_hog() || memory(small) == memory(case)) && self.shows(small, fault).await
+                };
+                return Some(shrink(case.clone(), still_fails).await);
             }
         }
         None
@@ -120,24 +153,40 @@ impl Rig {
         }
         None
     }
+
+    /// Fills in the canaries' places. Each case has a writable folder of its own.
+    fn placed(&self, case: &Case, canaries: &Canaries, index: usize) -> Case {
+        let mut text = case.to_string().replace("{ORIGIN_PORT}", &self.origin.port.to_string());
+        if text.contains("{RW}") {
+            let own = canaries.writable().join(index.to_string());
+            fs::create_dir(&own).unwrap();
+            text = text.replace("{RW}", own.to_str().unwrap());
+        }
+        let fill = |text: String, (name, place): (_, String)| text.replace(&format!("{{{name}}}"), &place);
+        canaries.places().into_iter().fold(text, fill).parse().unwrap()
+    }
 }
 
-/// Fills in the canaries' places. Each case has a writable folder of its own.
-fn placed(case: &Case, canaries: &Canaries, index: usize) -> Case {
-    let mut text = case.to_string();
-    if text.contains("{RW}") {
-        let own = canaries.writable().join(index.to_string());
-        fs::create_dir(&own).unwrap();
-        text = text.replace("{RW}", own.to_str().unwrap());
-    }
-    let fill = |text: String, (name, place): (_, String)| text.replace(&format!("{{{name}}}"), &place);
-    canaries.places().into_iter().fold(text, fill).parse().unwrap()
+/// Judges the `held` bytes by which the host's memory grew during a hog, whose programs run one at a time.
+fn excess(held: u64, outcome: &Outcome, tally: &mut Tally) -> Option<Fault> {
+    let allowed = allowance(outcome.limits.memory.unwrap(), outcome.limits.disk.unwrap());
+    tally.count(Part::WatchedHog, 1);
+    tally.fullest = tally.fullest.max(100 * held / allowed);
+    let detail = format!("it held {} MiB, and may hold {} MiB", held >> 20, allowed >> 20);
+    (held > allowed).then(|| Fault::new("the host's memory is over the limit", detail))
 }
 
 fn leak(outcome: &Outcome, canaries: &Canaries) -> Option<Fault> {
-    let output = outcome.runs.iter().flatten().flat_map(|run| [run.text(0), run.text(1)]);
-    let files = outcome.file_calls.iter().flatten().map(|bytes| String::from_utf8_lossy(bytes).into());
-    output.chain(files).find_map(|text| canaries.leak_in(&text)).map(Fault::from)
+    let runs = outcome.runs.iter().flatten();
+    let output = runs.clone().flat_map(|run| [run.text(0), run.text(1)]);
+    let cells =
+        runs.flat_map(|run| &run.cell).map(|out| format!("{:?}", (&out.value, &out.error, &out.files)));
+    // An error can quote a file.
+    let files = outcome.calls.results.iter().map(|result| match result {
+        Ok(bytes) => String::from_utf8_lossy(bytes).into(),
+        Err(error) => error.to_string(),
+    });
+    output.chain(cells).chain(files).find_map(|text| canaries.leak_in(&text)).map(Fault::from)
 }
 
 fn taints() -> u64 {
