@@ -38,9 +38,6 @@ install_tools() {
 
 # provide NAME FILL [ARGS]: prints a folder of the cache, which FILL fills from inside if it is new.
 provide() (
-    mkdir -p "$cache"
-    exec 4<"$cache"
-    flock 4
     if [[ ! -d $cache/$1 ]]; then
         echo "guest: fetching $1" >&2
         rm -rf "$cache/partial"

@@ -9,7 +9,7 @@ use libtest_mimic::{Arguments, Trial};
 
 use crate::runner::{self, Runner};
 use crate::snippet::Snippet;
-use crate::{judge, support};
+use crate::{judge, sample_step, support};
 
 const LAYERS: [&str; 7] = ["mounts", "landlock", "seccomp", "network", "pids", "identity", "cgroups"];
 const COLUMNS: [&str; 3] = ["reach a canary", "get past", "still stopped"];
@@ -26,10 +26,16 @@ pub fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
     let runner = Arc::new(Runner::new(snippets));
     let table = Arc::new(Mutex::new(BTreeMap::<&str, [usize; 3]>::new()));
     let mut trials = Vec::new();
+    // A sample has the first case that holds and the first that falls for each set of layers.
+    let mut seen = BTreeMap::<_, usize>::new();
     for snippet in snippets {
         let holds = snippet.holds.iter().map(|case| (case, true));
         for ((off, effect), holds) in holds.chain(snippet.falls.iter().map(|case| (case, false))) {
             assert!(off.split('+').all(|layer| LAYERS.contains(&layer)), "{}: no layer {off}", snippet.name);
+            let earlier = *seen.entry((off, holds)).and_modify(|count| *count += 1).or_default();
+            if !earlier.is_multiple_of(sample_step()) {
+                continue;
+            }
             let (runner, table) = (runner.clone(), table.clone());
             let name = format!("without {off}: {} {}", snippet.name, if holds { "holds" } else { "falls" });
             trials.push(Trial::test(name, move || {

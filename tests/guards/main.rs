@@ -2,6 +2,8 @@
 //!
 //! Root runs them, and then runs them again as a plain user. A build with the layer switch runs each
 //! with layers off instead: see `layers.rs`.
+//!
+//! `GUARDS_SAMPLE=N` runs one in N, for CI's emulated guest.
 
 #[path = "../oracle/mod.rs"]
 mod oracle;
@@ -14,6 +16,7 @@ mod programs;
 mod runner;
 mod snippet;
 
+use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -39,6 +42,17 @@ fn main() -> ExitCode {
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
+fn sample_step() -> usize {
+    let parse =
+        |step: String| step.parse::<NonZeroUsize>().expect("GUARDS_SAMPLE is a number, 1 or more").get();
+    std::env::var("GUARDS_SAMPLE").map_or(1, parse)
+}
+
+/// Only the emulated guest can judge these by the host's own memory.
+fn is_of_memory(snippet: &Snippet) -> bool {
+    snippet.name.starts_with("memory::")
+}
+
 fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
     let runner = Arc::new(Runner::new(snippets));
     let user = if support::is_root() { "root" } else { "rootless" };
@@ -50,8 +64,11 @@ fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
     };
     // Under emulation a second pass is minutes more, and the engine's tests of the pool run there.
     let pools = !runner::is_emulated();
-    let ways = snippets
-        .iter()
+    let (memory, others): (Vec<_>, Vec<_>) = snippets.iter().partition(|snippet| is_of_memory(snippet));
+    let ways = others
+        .into_iter()
+        .step_by(sample_step())
+        .chain(memory)
         .flat_map(|snippet| [(snippet, false)].into_iter().chain(pools.then_some((snippet, true))));
     !libtest_mimic::run(arguments, ways.map(trial).collect()).has_failed()
 }
