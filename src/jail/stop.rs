@@ -1,6 +1,7 @@
 //! Init stops the guest's processes with SIGSTOP, and lets them continue.
 //!
-//! A parent is stopped before its children and continues after them, so that a shell never sees a job stop.
+//! A parent is stopped before its children and continues after them, so that a shell never sees a job stop. A parent
+//! that reads the details of SIGCHLD still does, so this is used only where the freezer cannot be.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;

@@ -74,6 +74,7 @@ impl Denials {
         match meter {
             Some(Meter::Lock) => self.metered.locks += 1,
             Some(Meter::Cork) => self.metered.corks += 1,
+            Some(Meter::Buffer) => self.metered.has_set_buffer = true,
             Some(Meter::Poll { width }) => {
                 self.metered.poll_width = self.metered.poll_width.max(width);
                 self.metered.pollers +=
@@ -85,15 +86,15 @@ impl Denials {
     }
 
     async fn report(&mut self, sandbox: &Sandbox) {
-        let Metered { locks, corks, pollers, poll_width } = self.metered;
+        let Metered { locks, corks, pollers, .. } = self.metered;
         let (locks, corks) = (locks.next_multiple_of(LOCK_BATCH), corks.next_multiple_of(CORK_BATCH));
-        let due = Metered { locks, corks, pollers, poll_width };
+        let due = Metered { locks, corks, ..self.metered };
         if due != self.reported {
             let news = Metered {
                 locks: locks - self.reported.locks,
                 corks: corks - self.reported.corks,
                 pollers: pollers - self.reported.pollers,
-                poll_width,
+                ..due
             };
             // It fails only once the sandbox has stopped.
             let _ = sandbox.send(&ToSandbox::Metered(news), &[]).await;

@@ -68,8 +68,17 @@ mod tests {
     use super::*;
     use crate::{Builder, Command, Event, Limits, Policy, Stockade};
 
+    fn builder() -> Builder {
+        let parent = std::env::var_os("STOCKADE_TEST_CGROUP").filter(|path| !path.is_empty());
+        parent.into_iter().fold(Stockade::builder(), Builder::cgroup_parent)
+    }
+
     #[tokio::test]
     async fn a_pause_stops_every_process_and_its_timeout_and_no_parent_notices() {
+        tokio::join!(pause_a_writer(builder()), pause_a_writer(builder().without(crate::Layer::Cgroup)));
+    }
+
+    async fn pause_a_writer(builder: Builder) {
         const SCRIPT: &str = "
 import os, signal
 if not (idle := os.fork()):
@@ -83,9 +92,7 @@ if not (writer := os.fork()):
     os._exit(0)
 print('', os.waitpid(writer, os.WUNTRACED)[1], open(f'/proc/{idle}/stat').read().split()[2])";
         let timeout = Duration::from_secs(4);
-        let parent = std::env::var_os("STOCKADE_TEST_CGROUP").filter(|path| !path.is_empty());
-        let stockade = parent.into_iter().fold(Stockade::builder(), Builder::cgroup_parent).build().await;
-        let sandbox = stockade.unwrap().sandbox(&Policy::default()).await.unwrap();
+        let sandbox = builder.build().await.unwrap().sandbox(&Policy::default()).await.unwrap();
         let command = Command::new("/usr/bin/python3").args(["-c", SCRIPT]);
         let mut child = sandbox.spawn(command.limits(Limits::new().timeout(timeout))).await.unwrap();
         assert!(matches!(child.next_event().await, Some(Event::Stdout(_))));
@@ -100,5 +107,14 @@ print('', os.waitpid(writer, os.WUNTRACED)[1], open(f'/proc/{idle}/stat').read()
 
         let out = child.wait().await.unwrap();
         assert_eq!((out.success(), &*out.stdout.text()), (true, "ready 0 T\n"), "{out:?}");
+    }
+
+    #[tokio::test]
+    async fn a_paused_sandbox_can_be_stopped() {
+        let sandbox = builder().build().await.unwrap().sandbox(&Policy::default()).await.unwrap();
+        let kept = sandbox.spawn(Command::new("sleep").arg("300")).await.unwrap();
+        let _pause = sandbox.pause().await.unwrap();
+        sandbox.stop().await;
+        assert_eq!(kept.wait().await.unwrap().status, crate::Status::Cancelled);
     }
 }

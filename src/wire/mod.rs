@@ -95,6 +95,8 @@ pub(crate) struct Metered {
     pub locks: u64,
     /// Those that send with `MSG_MORE`.
     pub corks: u64,
+    /// Whether one has set `SO_RCVBUF`.
+    pub has_set_buffer: bool,
     /// The threads that have called `poll` or `select` on over a thousand descriptors, and the most in one call.
     pub pollers: u64,
     pub poll_width: u32,

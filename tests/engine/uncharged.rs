@@ -63,7 +63,10 @@ signal.setitimer(signal.ITIMER_REAL, 0)";
 #[tokio::test]
 async fn metered_calls_do_what_they_would_outside() {
     let code = "
-import fcntl, os, select, struct, threading, time
+import fcntl, os, select, socket, struct, threading, time
+udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+udp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 150000)
+assert udp.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) == 300000
 one, other = (os.open('file', os.O_RDWR | os.O_CREAT) for _ in range(2))
 lock = lambda fd, kind: fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack('hhqqi4x', kind, 0, 0, 1, 0))
 for _ in range(4000):

@@ -160,3 +160,22 @@ async fn a_save_waits_for_a_patch_whose_call_was_dropped() {
     let resumed = rig.resume(&rig.save(&sandbox).await).await.unwrap();
     assert_eq!(sh(&resumed, "ls -A | wc -l; cat * | sort -u").await, "1000\nnew");
 }
+
+#[tokio::test]
+async fn no_parent_hears_that_a_save_paused_its_child() {
+    let code = "
+import os, signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGCONT])
+if not os.fork():
+    time.sleep(300)
+print('ready', flush=True)
+input()
+print(len(signal.sigpending()))";
+    let folder = tempfile::tempdir().unwrap();
+    let sandbox = crate::support::stockade().await.sandbox(&stockade::Policy::default()).await.unwrap();
+    let mut child = sandbox.spawn(stockade::Command::new("python3").args(["-c", code])).await.unwrap();
+    child.next_event().await.unwrap();
+    stockade::Snapshots::open(&folder).unwrap().save(&sandbox).await.unwrap();
+    child.stdin.as_ref().unwrap().write("\n").await.unwrap();
+    assert_eq!(child.wait().await.unwrap().stdout.text(), "ready\n0\n");
+}

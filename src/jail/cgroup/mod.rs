@@ -78,6 +78,7 @@ impl Cgroups {
             next_sweep: now,
         };
         cgroups.leftovers = cgroups.find_leftovers(&family);
+        cgroups.thaw_leftovers();
         cgroups.sweep();
         Ok(cgroups)
     }
@@ -179,13 +180,29 @@ impl Cgroups {
         }
     }
 
-    /// Only on v2, as is [`Self::is_frozen`].
+    pub fn has_freezer(&self) -> bool {
+        !matches!(&self.backend, Backend::V1(hierarchies) if hierarchies.freezer().is_none())
+    }
+
     pub fn freeze(&self, leaf: &str, is_frozen: bool) -> io::Result<()> {
-        self.pids().write(leaf, "cgroup.freeze", u8::from(is_frozen))
+        match &self.backend {
+            Backend::V1(hierarchies) => {
+                let freezer = hierarchies.freezer().ok_or(io::ErrorKind::Unsupported)?;
+                freezer.write(leaf, "freezer.state", if is_frozen { "FROZEN" } else { "THAWED" })
+            }
+            Backend::V2(tree) => tree.top.write(leaf, "cgroup.freeze", u8::from(is_frozen)),
+        }
     }
 
     pub fn is_frozen(&self, leaf: &str) -> bool {
-        self.pids().field(leaf, "cgroup.events", "frozen").is_ok_and(|frozen| frozen == 1)
+        match &self.backend {
+            Backend::V1(hierarchies) => hierarchies.freezer().is_some_and(|freezer| {
+                freezer.read(leaf, "freezer.state").is_ok_and(|state| state == "FROZEN\n")
+            }),
+            Backend::V2(tree) => {
+                tree.top.field(leaf, "cgroup.events", "frozen").is_ok_and(|frozen| frozen == 1)
+            }
+        }
     }
 
     pub fn is_empty(&self, leaf: &str) -> bool {
@@ -290,6 +307,17 @@ impl Cgroups {
         match &self.backend {
             Backend::V1(hierarchies) => hierarchies.all(),
             Backend::V2(tree) => std::slice::from_ref(&tree.top),
+        }
+    }
+
+    /// On v1, the guests of a launcher that was killed during a pause have not been able to die.
+    fn thaw_leftovers(&self) {
+        let Backend::V1(hierarchies) = &self.backend else { return };
+        for name in &self.leftovers {
+            let members =
+                hierarchies.freezer().and_then(|freezer| freezer.children(name).ok()).unwrap_or_default();
+            hierarchies.thaw(name);
+            members.iter().for_each(|member| hierarchies.thaw(&format!("{name}/{member}")));
         }
     }
 

@@ -20,11 +20,13 @@ pub(super) struct Hierarchies {
     folders: Vec<Folder>,
     /// The folder of each of `CONTROLLERS`. Controllers that are mounted together share one.
     index: [usize; 4],
+    /// Only a pause needs it, so it may be missing or not delegated.
+    freezer: Option<usize>,
 }
 
 impl Hierarchies {
     pub fn open(mounted: &Mounted, parent: Option<&Path>) -> Result<Self> {
-        let mut this = Self { folders: Vec::new(), index: [0; 4] };
+        let mut this = Self { folders: Vec::new(), index: [0; 4], freezer: None };
         for (slot, controller) in this.index.iter_mut().zip(CONTROLLERS) {
             let path = mounted.find(Some(controller), parent).ok_or_else(|| {
                 let cause = format!("the {controller} controller is not mounted");
@@ -34,6 +36,12 @@ impl Hierarchies {
             if *slot == this.folders.len() {
                 this.folders.push(Folder::open(&path).map_err(refused)?);
             }
+        }
+        if let Some(path) = mounted.find(Some("freezer"), parent) {
+            this.freezer = this.folders.iter().position(|folder| folder.path == path).or_else(|| {
+                this.folders.push(Folder::open(&path).ok()?);
+                Some(this.folders.len() - 1)
+            });
         }
         // Only memory has a limit for the whole sandbox, and each cgroup costs a tenth of a millisecond.
         this.folders.iter_mut().skip(1).for_each(|folder| folder.is_flat = true);
@@ -58,6 +66,16 @@ impl Hierarchies {
 
     pub fn cpuacct(&self) -> &Folder {
         &self.folders[self.index[3]]
+    }
+
+    pub fn freezer(&self) -> Option<&Folder> {
+        self.folders.get(self.freezer?)
+    }
+
+    /// A frozen process does not die of SIGKILL until this.
+    pub fn thaw(&self, group: &str) {
+        let Some(freezer) = self.freezer() else { return };
+        let _ = freezer.write(group, "freezer.state", "THAWED");
     }
 
     pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
@@ -113,6 +131,7 @@ impl Hierarchies {
                 let _ = pidfd_send_signal(pidfd, Signal::KILL);
             }
         }
+        self.thaw(leaf);
         Ok(())
     }
 

@@ -1,13 +1,12 @@
 //! Pausing a sandbox's guest commands, with their timeouts, while a worker needs the files to stay as they are.
 //!
-//! cgroup v2 has a freezer. Elsewhere init uses SIGSTOP: v1's freezer is seldom delegated, and what it has
-//! frozen would outlive a killed launcher.
+//! The cgroup freezer does that. Where there is none to use, init sends SIGSTOP, which a guest can notice.
 
 use std::time::{Duration, Instant};
 
 use super::{Launcher, RETRY, Source};
 use crate::wire::{Channel, ToInit};
-use crate::{CgroupVersion, Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, Result};
 
 /// How long the commands may take to stop.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -26,7 +25,9 @@ impl Launcher {
         self.resume(id);
         let pause = Pause { id: self.next_id(), owner, since: Instant::now(), is_complete: false };
         let is_idle = self.guests_of(id).next().is_none();
-        let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
+        let Some(sandbox) = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.init().is_some()) else {
+            return;
+        };
         let (pause_id, watched) = (pause.id, self.watcher.add(&pause.owner, Source::Pause, id));
         sandbox.pause = Some(pause);
         match watched.and_then(|()| self.set_frozen(id, Some(pause_id))) {
@@ -80,7 +81,7 @@ impl Launcher {
             return None;
         }
         match &self.cgroups {
-            Some(cgroups) if !is_complete && cgroups.version() == CgroupVersion::V2 => {
+            Some(cgroups) if !is_complete && cgroups.has_freezer() => {
                 if self.guests_of(id).all(|guest| cgroups.is_frozen(&guest.leaf)) {
                     self.paused(id, pause_id);
                 }
@@ -98,13 +99,13 @@ impl Launcher {
     }
 
     fn set_frozen(&self, id: u64, pause: Option<u64>) -> Result<()> {
-        let init = self.sandboxes.get(&id).and_then(|sandbox| sandbox.init()).ok_or_else(Error::stopped)?;
+        let init = self.sandboxes.get(&id).and_then(|sandbox| sandbox.init());
         let done = match &self.cgroups {
-            Some(cgroups) if cgroups.version() == CgroupVersion::V2 => self
+            Some(cgroups) if cgroups.has_freezer() => self
                 .guests_of(id)
                 .map(|guest| cgroups.freeze(&guest.leaf, pause.is_some()))
                 .fold(Ok(()), Result::and),
-            _ => init.send(&ToInit::Pause(pause), &[]),
+            _ => init.ok_or_else(Error::stopped)?.send(&ToInit::Pause(pause), &[]),
         };
         done.map_err(|cause| Error::internal("pause the sandbox", cause))
     }

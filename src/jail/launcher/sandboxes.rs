@@ -278,6 +278,7 @@ impl Launcher {
                 self.bury(id);
             }
         }
+        // What cgroup v1 has frozen cannot die.
         self.resume(id);
     }
 

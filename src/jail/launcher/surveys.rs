@@ -45,6 +45,7 @@ impl Launcher {
         {
             metered.locks = metered.locks.saturating_add(more.locks);
             metered.corks = metered.corks.saturating_add(more.corks);
+            metered.has_set_buffer |= more.has_set_buffer;
             metered.pollers = metered.pollers.saturating_add(more.pollers);
             metered.poll_width = metered.poll_width.max(more.poll_width);
         }

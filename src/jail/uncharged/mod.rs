@@ -62,6 +62,9 @@ impl Surveyor {
         let host = HostMemory::read()?;
         self.locks.consider(&survey, &host)?;
         self.sockets.corked = self.sockets.corked.saturating_add(survey.metered.corks);
+        if survey.metered.has_set_buffer {
+            self.sockets.allow_for_largest_buffer()?;
+        }
         self.check_sockets(&host)
     }
 

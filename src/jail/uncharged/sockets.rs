@@ -6,6 +6,9 @@
 
 use std::fs;
 use std::io;
+use std::os::unix::net::UnixDatagram;
+
+use rustix::net::sockopt;
 
 use super::diag::{self, Protocol};
 use super::{HostMemory, number};
@@ -61,6 +64,14 @@ pub(super) struct Held {
 impl Sockets {
     pub fn new(default_buffer: u64) -> Self {
         Self { capacity: default_buffer.max(MAX_TCP_BUFFER) + CORK, corked: 0, traffic: 0, least_kernel: 0 }
+    }
+
+    /// For a guest that has set SO_RCVBUF, to a size that only the kernel knows.
+    pub fn allow_for_largest_buffer(&mut self) -> io::Result<()> {
+        let probe = UnixDatagram::unbound()?;
+        sockopt::set_socket_recv_buffer_size(&probe, 1 << 30)?;
+        self.capacity = self.capacity.max(sockopt::socket_recv_buffer_size(&probe)? as u64 + CORK);
+        Ok(())
     }
 
     pub fn reset(&mut self, host: &HostMemory) -> io::Result<()> {

@@ -14,6 +14,7 @@ const MAX_POLL_WIDTH: u32 = 65_536;
 pub(crate) enum Meter {
     Lock,
     Cork,
+    Buffer,
     Poll { width: u32 },
 }
 
@@ -27,6 +28,7 @@ pub(crate) fn meter(filter: &[Instruction], call: &seccomp_data) -> Option<Meter
     match Arch::NATIVE.name(call.nr.try_into().ok()?)? {
         "fcntl" => Some(Meter::Lock),
         "sendto" | "sendmsg" | "sendmmsg" => Some(Meter::Cork),
+        "setsockopt" => Some(Meter::Buffer),
         "poll" | "ppoll" => poll(1),
         "select" | "pselect6" => poll(0),
         _ => None,

@@ -75,6 +75,8 @@ pub(super) fn remedy(name: &str, deny: &[String]) -> &'static str {
         "No policy allows that"
     } else if deny.iter().any(|entry| entry.split(':').next() == Some(name)) {
         "The policy lists that under [syscalls] deny"
+    } else if name == "clone" {
+        "No policy allows a new namespace. A sanitizer's leak check needs ptrace under [syscalls] allow"
     } else if table.is_some_and(|table| table.has_rules(name)) {
         "No policy allows the arguments that were used"
     } else {

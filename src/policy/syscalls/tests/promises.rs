@@ -214,7 +214,7 @@ fn options_and_ioctls_are_allowlists() {
             filters.expect(ENOPROTOOPT, "setsockopt", &[0, level, 1000]);
         }
         filters.expect(ENOPROTOOPT, "setsockopt", &[0, SOL_SOCKET, libc::SO_ATTACH_FILTER]);
-        filters.expect(IGNORE, "setsockopt", &[0, SOL_SOCKET, libc::SO_RCVBUF]);
+        filters.expect(METER, "setsockopt", &[0, SOL_SOCKET, libc::SO_RCVBUF]);
         filters.expect(IGNORE, "setsockopt", &[0, IPPROTO_IP, libc::IP_RECVERR]);
         filters.expect(ENOTSUP, "ioctl", &[0, 0x8946]);
         filters.expect(ENOTTY, "ioctl", &[0, 0x8947]);
