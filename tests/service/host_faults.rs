@@ -71,7 +71,7 @@ fn a_snapshot_that_is_unreadable_or_damaged_is_a_500() {
 }
 
 #[test]
-fn a_state_disk_that_is_full_or_read_only_is_a_500() {
+fn needs_root_a_state_disk_that_is_full_or_read_only_is_a_500() {
     if !is_root() {
         return skip("only root can mount a small disk for the service");
     }

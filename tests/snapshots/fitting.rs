@@ -83,7 +83,7 @@ async fn files_that_a_resume_has_no_memory_for_are_not_saved() {
 
 #[tokio::test]
 #[ignore = "it packs and unpacks 120 MB of paths"]
-async fn folders_whose_paths_add_up_to_more_than_the_memory_resume() {
+async fn release_tier_folders_whose_paths_add_up_to_more_than_the_memory_resume() {
     let fill = "import os\nfor _ in range(15): os.mkdir('n' * 255); os.chdir('n' * 255)\n\
                 for n in range(32_000): os.mkdir(str(n))";
     let (rig, policy) = (Rig::new().await, policy().limits(Limits::new().disk(64 << 20)));
