@@ -71,7 +71,7 @@ impl Sandbox {
     }
 
     /// Whether it has stopped or is stopping. That tells a sandbox that is gone from a missing file,
-    /// which are both [`NotFound`](ErrorCode::NotFound).
+    /// which are both [`NotFound`](crate::ErrorCode::NotFound).
     pub fn is_stopped(&self) -> bool {
         loop {
             match self.0.channel.0.try_receive::<Result<()>>() {
