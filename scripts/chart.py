@@ -1,9 +1,9 @@
-"""Draws docs/start.svg from the first table in docs/performance.md: `python3 scripts/chart.py`."""
+"""Draws start.svg from the first table in docs/reference/performance.md: `python3 scripts/chart.py`."""
 
 import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs/reference"
 WIDTH, LABELS, ROW = 720, 230, 28
 ROWS = re.compile(r"^\| ([^|]+) \| [\d.]+, [\d.]+ \| [\d.]+ \| ([\d.]+), [\d.]+ \|", re.MULTILINE)
 

@@ -67,7 +67,7 @@ pub use workspace::{
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/agents.md")]
-#[doc = include_str!("../docs/interpreter.md")]
-#[doc = include_str!("../docs/pool.md")]
+#[doc = include_str!("../docs/guides/rust.md")]
+#[doc = include_str!("../docs/guides/interpreter.md")]
+#[doc = include_str!("../docs/guides/pool.md")]
 struct Manual;

@@ -18,7 +18,7 @@ fn every_promise_names_tests_that_exist() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut code = String::new();
     ["src", "tests"].iter().for_each(|folder| gather(&root.join(folder), &mut code));
-    let model = fs::read_to_string(root.join("docs/threat-model.md")).unwrap();
+    let model = fs::read_to_string(root.join("docs/reference/threat-model.md")).unwrap();
     let promises = model.split_once("## Promises").unwrap().1.split_once("## Out of scope").unwrap().0;
     let is_row = |line: &&str| line.starts_with("| ") && !line.ends_with("| Tests |");
     let rows: Vec<_> = promises.lines().filter(is_row).collect();

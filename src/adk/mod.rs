@@ -1,7 +1,7 @@
 //! Stockade behind the traits of adk-rust's `adk-sandbox` crate. Needs the feature `adk`.
 //!
 //! [`Client`] gives an agent a workspace, and [`Backend`] runs one snippet at a time.
-//! `docs/adk.md` says how they behave.
+//! `docs/guides/adk-rust.md` says how they behave.
 
 mod backend;
 mod client;

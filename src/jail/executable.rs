@@ -48,7 +48,7 @@ pub(super) fn check(was_exposed: io::Result<bool>) -> Result<()> {
     Err(Error::unavailable(
         Layer::Root,
         cause,
-        "let this process make mounts (see docs/host-setup.md), or install it as root's file",
+        "let this process make mounts (see docs/getting-started/host-setup.md), or install it as root's file",
     ))
 }
 

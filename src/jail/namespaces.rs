@@ -140,7 +140,7 @@ pub(super) fn refused(cause: impl Into<io::Error>) -> Error {
         {
             (
                 "AppArmor restricts user namespaces",
-                "give this program an AppArmor profile with the `userns,` rule (see docs/host-setup.md), or run as root",
+                "give this program an AppArmor profile with the `userns,` rule (see docs/getting-started/host-setup.md), or run as root",
             )
         }
         Errno::EPERM if setting("kernel/unprivileged_userns_clone").trim() == "0" => (
@@ -149,7 +149,7 @@ pub(super) fn refused(cause: impl Into<io::Error>) -> Error {
         ),
         Errno::EPERM | Errno::EACCES | Errno::ENOSYS => (
             "a container, a chroot or a security module refuses namespaces",
-            "let this process make user namespaces and mounts (for Docker, see docs/host-setup.md), outside any chroot",
+            "let this process make user namespaces and mounts (for Docker, see docs/getting-started/host-setup.md), outside any chroot",
         ),
         _ => ("a namespace could not be made", "check that the host has processes to spare"),
     };

@@ -1,4 +1,4 @@
-//! One language as its TOML gives it. `docs/languages.md` describes each key.
+//! One language as its TOML gives it. `docs/reference/languages.md` describes each key.
 
 use std::collections::BTreeMap;
 

@@ -18,5 +18,5 @@ mod runner;
 mod session;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/adk.md")]
+#[doc = include_str!("../../docs/guides/adk-rust.md")]
 struct Manual;

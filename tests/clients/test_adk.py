@@ -226,7 +226,7 @@ def test_code_that_locks_its_folder_does_not_end_the_agent(client):
 
 
 def test_the_manual_and_an_engine_that_is_killed():
-    [snippet], names = snippets("docs/google-adk.md"), {}
+    [snippet], names = snippets("docs/guides/google-adk.md"), {}
     exec(snippet, names)  # noqa: S102
     chat, executor = Chat(agent=names["root_agent"]), names["root_agent"].code_executor
     assert "42" in chat.say("x = 6", "x * 7")[1][1]

@@ -152,7 +152,7 @@ def test_the_manual_in_an_evaluation(place, serve, keys, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.setenv("STOCKADE_API_KEY", keys["key"])
     monkeypatch.chdir(tmp_path)
-    [snippet] = snippets("docs/inspect.md")
+    [snippet] = snippets("docs/guides/inspect.md")
     (tmp_path / "counting.py").write_text(snippet)
     sandbox = None
     if place == "configured":

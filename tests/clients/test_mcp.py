@@ -43,7 +43,7 @@ def run(test):
 
 
 def test_every_tool_is_listed_and_works_with_the_manuals_settings():
-    manual = (CHECKOUT / "docs/mcp.md").read_text()
+    manual = (CHECKOUT / "docs/guides/mcp.md").read_text()
     settings = json.loads(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])["mcpServers"]["stockade"]
     science = str(Path(os.environ["STOCKADE_TOOLCHAINS"]) / "science")
 

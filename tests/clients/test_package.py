@@ -308,5 +308,7 @@ def test_a_wrong_address_or_key_is_explained(service, monkeypatch, tmp_path):
 @pytest.mark.parametrize("index", range(2))
 def test_the_manual(index, tmp_path):
     subprocess.run(
-        [sys.executable, "-W", "error", "-c", snippets("docs/python.md")[index]], check=True, cwd=tmp_path
+        [sys.executable, "-W", "error", "-c", snippets("docs/guides/python.md")[index]],
+        check=True,
+        cwd=tmp_path,
     )

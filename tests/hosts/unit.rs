@@ -26,7 +26,7 @@ fn install() {
         "mount -t tmpfs -o mode=755 bin /usr/local/bin
          install {STOCKADE} /usr/local/bin/"
     ));
-    let manual = include_str!("../../docs/service.md");
+    let manual = include_str!("../../docs/guides/service.md");
     let steps = manual.split("```").find(|block| block.contains("systemd-sysusers")).unwrap();
     shell(steps.strip_prefix("sh\n").unwrap());
 }

@@ -10,7 +10,7 @@ fn core_dump_socket() -> Option<String> {
     pattern.starts_with('@').then(|| {
         format!(
             "kernel.core_pattern is {:?}, a socket, so a guest's crash reaches the host's core dump handler. \
-             Set it to a file or a pipe (see docs/host-setup.md)",
+             Set it to a file or a pipe (see docs/getting-started/host-setup.md)",
             pattern.trim_end()
         )
     })

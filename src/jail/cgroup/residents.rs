@@ -72,7 +72,7 @@ impl Residents {
             Layer::Cgroup,
             format!("{} holds {holds}, so it cannot be divided", top.path.display()),
             &format!(
-                "{fix}name an empty delegated cgroup with --cgroup-parent (see docs/host-setup.md), {WAIVE}"
+                "{fix}name an empty delegated cgroup with --cgroup-parent (see docs/getting-started/host-setup.md), {WAIVE}"
             ),
         )
     }

@@ -26,7 +26,7 @@ use crate::error::Context;
 use crate::wire::{Access, Channel, Node, NodeKind, Plan, has_mount_on_host};
 use crate::{Error, Layer, Result};
 
-const CHECK_HOST: &str = "let this process make mounts (see docs/host-setup.md)";
+const CHECK_HOST: &str = "let this process make mounts (see docs/getting-started/host-setup.md)";
 
 /// Enters a new mount namespace whose root is the plan's tree, and grants each node in `rules`. Returns the
 /// writable tmpfs.

@@ -1,4 +1,4 @@
-//! Saving a workspace, and starting a sandbox from one. `docs/snapshots.md` gives the format.
+//! Saving a workspace, and starting a sandbox from one. `docs/guides/snapshots.md` gives the format.
 //!
 //! The host never looks inside an archive: `transfer` moves its bytes, `seal` checks them and `store`
 //! keeps them. The rest runs in the sandbox's worker.
