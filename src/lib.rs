@@ -47,6 +47,7 @@ mod packages;
 mod policy;
 mod supervisor;
 mod task;
+mod toml_errors;
 mod wire;
 mod workspace;
 

@@ -4,8 +4,8 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
+use crate::cli::{doctor, languages, policy, run};
 use crate::console::{self, Stream};
-use crate::{doctor, languages, policy, run};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,17 +33,17 @@ pub enum Action {
     Policy(policy::Action),
     /// Serve many tenants over HTTP
     #[cfg(feature = "service")]
-    Serve(crate::serve::Serve),
+    Serve(crate::cli::serve::Serve),
     /// Serve the parent process alone. It is for the Python package of the same version
     #[cfg(feature = "service")]
     #[command(hide = true)]
-    Engine(crate::serve::Engine),
+    Engine(crate::cli::serve::Engine),
     /// Make an API key, and the hash that the service's config takes
     #[cfg(feature = "service")]
-    Keygen(crate::serve::Keygen),
+    Keygen(crate::cli::serve::Keygen),
     /// Give a Model Context Protocol client a sandbox, on stdin and stdout
     #[cfg(feature = "mcp")]
-    Mcp(crate::mcp::Mcp),
+    Mcp(crate::cli::mcp::Mcp),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script

@@ -5,8 +5,8 @@ use serde::Serialize;
 use stockade::{ErrorCode, Language, Result, Stockade};
 use tokio::task::JoinSet;
 
+use crate::cli::options::HostOptions;
 use crate::console::{self, Stream};
-use crate::options::HostOptions;
 
 /// How many toolchains are asked for their versions at once.
 const AT_ONCE: usize = 16;

@@ -3,7 +3,7 @@
 use clap::Args;
 use stockade::Result;
 
-use crate::options::{HostOptions, PolicyOptions};
+use crate::cli::options::{HostOptions, PolicyOptions};
 
 #[derive(Args)]
 pub struct Mcp {
@@ -25,7 +25,7 @@ impl Mcp {
                 true => policy,
                 false => stockade.install(&policy, "python", self.package).await?,
             };
-            crate::mcp_server::serve(stockade.clone(), policy).await
+            crate::mcp::serve(stockade.clone(), policy).await
         };
         let served = served.await;
         stockade.shutdown().await;

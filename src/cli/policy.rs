@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use clap::{Args, Subcommand, ValueHint};
 use stockade::{Error, ErrorCode, Language, Policy, Result};
 
+use crate::cli::options::{LanguageOptions, PolicyOptions};
 use crate::console::{self, Stream};
-use crate::options::{LanguageOptions, PolicyOptions};
 
 #[derive(Subcommand)]
 pub enum Action {

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueHint};
 use stockade::Result;
 
+use crate::cli::options::{HostOptions, PolicyOptions};
 use crate::console::{self, Stream};
-use crate::options::{HostOptions, PolicyOptions};
 use crate::service::{self, keys, private};
 
 #[derive(Args)]

@@ -30,7 +30,7 @@ pub(crate) use recipe::{Place, Step};
 
 use crate::packages::{Manager, spec};
 use crate::policy::text;
-use crate::policy::written::{likeness, nearest};
+use crate::toml_errors::{likeness, nearest};
 use crate::{Error, ErrorCode, Result};
 
 const BUILT_IN: &str = include_str!("../../policies/languages.toml");

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use crate::policy::written::nearest;
+use crate::toml_errors::nearest;
 use crate::{Error, Result};
 
 /// What each placeholder stands for: one value, or a list.

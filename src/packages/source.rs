@@ -48,7 +48,7 @@ impl Source {
             }
             None => PathBuf::from(text),
         };
-        let folder = base.map_or(folder.clone(), |base| crate::policy::written::locate(base, &folder));
+        let folder = base.map_or(folder.clone(), |base| crate::toml_errors::locate(base, &folder));
         match std::path::absolute(&folder) {
             Ok(whole) if !text.is_empty() && (base.is_some() || folder.is_absolute()) => {
                 Ok(Self::Folder(whole))

@@ -9,8 +9,8 @@ use super::lifespan::Lifespan;
 use super::limits::StageLimits;
 use super::mount::Mount;
 use super::network::{Pattern, Scope};
-use super::written::{did_you_mean, locate, table};
 use super::{Policy, syscalls, text};
+use crate::toml_errors::{did_you_mean, locate, table};
 use crate::wire::Access;
 use crate::{Error, Result};
 

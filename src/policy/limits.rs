@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::text::Scalar;
 use super::units::{self, UNLIMITED, show_size, show_time};
-use crate::policy::written::nearest;
+use crate::toml_errors::nearest;
 use crate::wire::Bounds;
 use crate::{Error, Result};
 

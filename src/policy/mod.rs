@@ -12,7 +12,6 @@ pub(crate) mod syscalls;
 mod system;
 pub(crate) mod text;
 pub(crate) mod units;
-pub(crate) mod written;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;

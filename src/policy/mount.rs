@@ -37,7 +37,7 @@ impl Mount {
     /// Makes the source absolute now, so that a later change of directory does not move it.
     pub fn starting_from(mut self, folder: &Path) -> Self {
         if !self.source.as_os_str().is_empty() {
-            let source = super::written::locate(folder, &self.source);
+            let source = crate::toml_errors::locate(folder, &self.source);
             self.source = std::path::absolute(&source).unwrap_or(source).components().collect();
         }
         self

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::de::{DeserializeOwned, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::written::{explain, line_at};
+use crate::toml_errors::{explain, line_at};
 use crate::{Error, Result};
 
 const MAX_BYTES: usize = 256 << 10;

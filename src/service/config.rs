@@ -12,7 +12,7 @@ use stockade::{Limits, Result};
 use super::keys::{self, Hash};
 use super::misconfigured;
 use super::source::Source;
-use super::written::{self, Table, locate, table};
+use crate::toml_errors::{self, Table, locate, table};
 
 const KEY_VARIABLE: &str = "STOCKADE_API_KEY";
 const MAX_TENANTS: usize = 10_000;
@@ -188,12 +188,12 @@ impl Config {
         let text = str::from_utf8(bytes).map_err(|cause| {
             format!(
                 "line {} is not UTF-8: save the file as UTF-8",
-                written::line_at(bytes, cause.valid_up_to())
+                toml_errors::line_at(bytes, cause.valid_up_to())
             )
         })?;
         let text = text.trim_start_matches('\u{feff}');
         let explain = |place: Option<String>, cause: &toml::de::Error| {
-            let (line, why) = written::explain(text, cause);
+            let (line, why) = toml_errors::explain(text, cause);
             let place = place.map(|key| format!(", {key}")).unwrap_or_default();
             format!("line {}{place}: {why}", line.unwrap_or(1))
         };

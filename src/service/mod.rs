@@ -22,8 +22,6 @@ mod state;
 mod store;
 mod tenants;
 mod tls;
-#[path = "../policy/written.rs"]
-mod written;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -7,8 +7,8 @@ use clap::Args;
 use serde::Serialize;
 use stockade::{Builder, Layer, Policy, Result, Stockade};
 
+use crate::cli::options::HostOptions;
 use crate::console::{self, Stream};
-use crate::options::HostOptions;
 
 const LAYERS: [Layer; 6] =
     [Layer::Namespaces, Layer::Identity, Layer::Root, Layer::Landlock, Layer::Seccomp, Layer::Cgroup];

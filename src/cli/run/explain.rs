@@ -4,7 +4,7 @@ use serde_json::json;
 use stockade::{ExecOutput, Note, Policy, Stage, Status};
 
 use super::Options;
-use crate::options::option_for;
+use crate::cli::options::option_for;
 
 pub fn notes(out: &ExecOutput, policy: &Policy, is_all_streamed: bool) -> Vec<String> {
     let is_whole = is_all_streamed && out.stage == Stage::Run && out.status != Status::OutputLimit;

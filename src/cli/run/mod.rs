@@ -17,8 +17,8 @@ use std::path::PathBuf;
 use clap::{Args, ValueHint};
 use stockade::{Command, Program, Result, Task};
 
+use crate::cli::options::{HostOptions, PolicyOptions};
 use crate::console::bad_request;
-use crate::options::{HostOptions, PolicyOptions};
 
 const EXIT_STATUS: &str = "\
 The exit status is the program's own, 128+N for signal N, 137 for the memory, CPU and output limits,

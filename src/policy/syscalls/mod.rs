@@ -16,7 +16,7 @@ use arch::Arch;
 pub(crate) use meter::{Meter, meter};
 use table::Table;
 
-use crate::policy::written::nearest;
+use crate::toml_errors::nearest;
 use crate::wire::Filter;
 use crate::{Error, Result};
 

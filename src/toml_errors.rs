@@ -1,5 +1,5 @@
-//! What is common to the TOML files that users write. The service compiles this file too, for its
-//! config, so it uses nothing of the library's.
+//! What is common to the TOML files that users write. Both `lib.rs` and `main.rs` declare this
+//! module, for policies and for the service's config, so it must import nothing from either crate.
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -1,30 +1,24 @@
-//! The `stockade` command: a front on the library's public API, with a module for each subcommand.
+//! The command line, with a module for each subcommand.
 
 mod args;
-mod console;
 mod doctor;
 mod languages;
 #[cfg(feature = "mcp")]
 mod mcp;
-#[cfg(feature = "mcp")]
-#[path = "../mcp/mod.rs"]
-mod mcp_server;
 mod options;
 mod policy;
 mod run;
 #[cfg(feature = "service")]
 mod serve;
-#[cfg(feature = "service")]
-#[path = "../service/mod.rs"]
-mod service;
 
 use std::process::ExitCode;
 
 use args::Action;
-use console::Stream;
 use stockade::{Error, ErrorCode, Result};
 
-fn main() -> ExitCode {
+use crate::console::{self, Stream};
+
+pub fn main() -> ExitCode {
     let action = match args::parse() {
         Ok(action) => action,
         Err(status) => return status.into(),

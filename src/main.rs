@@ -1,0 +1,14 @@
+//! The `stockade` command. It is a crate apart from the library, so its fronts can use only the public API.
+
+mod cli;
+mod console;
+#[cfg(feature = "mcp")]
+mod mcp;
+#[cfg(feature = "service")]
+mod service;
+#[cfg(feature = "service")]
+mod toml_errors;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}
