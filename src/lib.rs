@@ -37,9 +37,11 @@ compile_error!("Stockade runs only on Linux, on x86_64 and aarch64");
 pub mod adk;
 mod egress;
 mod error;
+mod fs;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod host;
 mod jail;
 mod language;
 mod output;
@@ -49,22 +51,22 @@ mod supervisor;
 mod task;
 mod toml_errors;
 mod wire;
-mod workspace;
+mod worker;
 
 pub use error::{Error, ErrorCode, Layer, Result};
-pub use language::{Language, Program};
+pub use language::Language;
 pub use output::{
-    CellOutput, CellStatus, CgroupVersion, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame, Limit,
-    Output, Rich, Stage, Status, Usage,
+    CellOutput, CellStatus, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame, Limit, Output, Rich,
+    Stage, Status, Usage,
 };
 pub use policy::{Limits, Note, OnOutputLimit, Policy};
+pub use supervisor::files::{DirEntry, FileReader, FileWriter, Metadata, Snapshot, Snapshots};
 pub use supervisor::{
     Builder, Cell, Child, ChildStdin, Chunk, Event, Interpreter, Pool, PoolStats, Sandbox, Stockade,
 };
-pub use task::{Command, Task};
-pub use workspace::{
-    Change, ChangeKind, DirEntry, FileKind, FileReader, FileWriter, Manifest, Metadata, Snapshot, Snapshots,
-};
+pub use task::{Command, Manifest, Program, Task};
+pub use wire::CgroupVersion;
+pub use wire::files::{Change, ChangeKind, FileKind};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

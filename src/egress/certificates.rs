@@ -8,8 +8,8 @@ use std::ffi::OsString;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::fs::names::tidy;
 use crate::wire::{Node, NodeKind};
-use crate::workspace::tidy;
 use crate::{Error, Result};
 
 /// Each names a bundle, or folders of them.

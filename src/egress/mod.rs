@@ -26,13 +26,14 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub(crate) use certificates::only_certificates;
-pub(crate) use fault::{Fault, Reason};
+pub(crate) use fault::Fault;
 use route::{Lookups, Router};
 use server::{Caps, Server};
 use upstream::Upstream;
 pub(crate) use variables::variables;
 
 use crate::error::Context;
+use crate::output::Reason;
 use crate::wire::Node;
 use crate::{Denial, DenialKind, Policy, Result};
 

@@ -11,10 +11,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use workspace::{repository, snapshot};
 
-use crate::packages::{Manager, spec};
+use crate::policy::packages::{Manager, spec};
 use crate::wire::{self, Ending, FromInit, Report, Steer, ToLauncher, ToSandbox, files};
-use crate::workspace::patch::hunk::{Line, Sign};
-use crate::workspace::patch::{merge, parse};
+use crate::worker::patch::hunk::{Line, Sign};
+use crate::worker::patch::{merge, parse};
 use crate::{Error, Policy, Result, Stage, language};
 
 /// A policy that is accepted prints as itself, and sets every limit of the run stage.

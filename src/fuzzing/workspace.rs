@@ -5,8 +5,8 @@ use std::io::{Cursor, Read};
 use std::os::unix::ffi::OsStrExt;
 
 use super::is_printable;
-use crate::workspace::git::{Location, check_revision, location, pointer};
-use crate::workspace::snapshot::{Id, Sealer, verify};
+use crate::supervisor::files::git::{Location, check_revision, location, pointer};
+use crate::supervisor::files::snapshot::{Id, Sealer, verify};
 
 /// An archive is accepted only if it is exactly its body, sealed. An id is only ever a plain name.
 pub fn snapshot(bytes: &[u8]) -> bool {

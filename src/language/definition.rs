@@ -14,7 +14,7 @@ pub(super) struct Definition {
     pub extensions: Vec<String>,
     pub commands: Vec<String>,
     pub install: Option<String>,
-    pub packages: Option<crate::packages::Manager>,
+    pub packages: Option<crate::policy::packages::Manager>,
     pub search: Option<Vec<String>>,
     pub ignore: Vec<String>,
     pub tidy: bool,

@@ -9,7 +9,6 @@ mod exposure;
 mod java;
 mod managers;
 mod pattern;
-mod program;
 pub(crate) mod python;
 mod recipe;
 mod template;
@@ -24,12 +23,11 @@ use toml::Spanned;
 use definition::Definition;
 use discover::Found;
 pub(crate) use discover::Toolchain;
-pub use program::Program;
-pub(crate) use program::Source;
 pub(crate) use recipe::{Place, Step};
 
-use crate::packages::{Manager, spec};
+use crate::policy::packages::{Manager, spec};
 use crate::policy::text;
+use crate::task::Source;
 use crate::toml_errors::{likeness, nearest};
 use crate::{Error, ErrorCode, Result};
 
@@ -145,7 +143,8 @@ impl Languages {
     pub fn new(user_files: &[PathBuf]) -> Result<Self> {
         let mut own = Vec::new();
         for file in user_files {
-            let added = parse(&text::read(file)?).map_err(|error| error.within(format_args!("{file:?}")))?;
+            let added = parse(&crate::host::read_text(file)?)
+                .map_err(|error| error.within(format_args!("{file:?}")))?;
             own = overlay(added, own);
         }
         Ok(Self { own, all: OnceLock::new() })

@@ -7,8 +7,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::Source;
 use crate::Manifest;
+use crate::task::Source;
 use crate::wire::{Exec, PROGRAMS, WORKSPACE};
 
 const HOOK: &str = include_str!("sitecustomize.py");

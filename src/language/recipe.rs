@@ -7,12 +7,11 @@ use std::path::{Component, Path, PathBuf};
 use super::Language;
 use super::definition::Choice;
 use super::java::Outline;
-use super::program::{BOM, Body, MAX_INSPECTED, Source};
 use super::template::Values;
-use crate::packages::Manager;
-use crate::supervisor::thread_count;
+use crate::fs::host::Writable;
+use crate::policy::packages::Manager;
+use crate::task::program::{BOM, Body, MAX_INSPECTED, Source};
 use crate::wire::Bounds;
-use crate::workspace::Writable;
 use crate::{Error, Manifest, Result};
 
 /// The most code that goes in an argument. The kernel takes 128 KiB in one.
@@ -188,7 +187,7 @@ fn size_runtime(values: &mut Values, bounds: &Bounds) {
     let limit = (bounds.memory >> 20).min(1 << 20);
     values.set("heap_mb", (limit * 2).max(64).to_string());
     values.set("young_mb", (limit / 8).clamp(8, 256).to_string());
-    values.set("threads", thread_count(bounds).to_string());
+    values.set("threads", bounds.thread_count().to_string());
 }
 
 /// Only a first line that ends in CRLF marks a Windows file: a later one may be a script's data.

@@ -2,14 +2,18 @@
 
 mod cell;
 mod json;
+mod reason;
 mod stream;
 
 use std::time::Duration;
 
 pub use cell::{CellOutput, CellStatus, Exception, Frame, Rich};
+pub(crate) use reason::Reason;
 use serde::{Deserialize, Serialize};
 pub use stream::Output;
 pub(crate) use stream::{Capture, unfinished_character};
+
+use crate::wire::CgroupVersion;
 
 /// The result of a command or a program, whatever it did. It serializes to the documented JSON form.
 #[derive(Debug, Clone, PartialEq)]
@@ -121,7 +125,7 @@ pub struct Denial {
     /// How often it was refused.
     pub count: u64,
     #[serde(skip)]
-    pub(crate) reason: Option<crate::egress::Reason>,
+    pub(crate) reason: Option<Reason>,
 }
 
 /// The sort of a [`Denial`].
@@ -148,15 +152,4 @@ pub struct Enforced {
     pub seccomp: bool,
     /// The kind of cgroup that held the limits.
     pub cgroup: Option<CgroupVersion>,
-}
-
-/// The two generations of the kernel's cgroups.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum CgroupVersion {
-    /// A hierarchy for each controller.
-    V1,
-    /// The unified hierarchy.
-    V2,
 }

@@ -16,14 +16,14 @@ use std::time::SystemTime;
 
 use rustix::fs::OFlags;
 
-use crate::workspace::{Origin, own_link};
+use crate::fs::open::{Origin, own_link};
 
 /// The number is the format's version. Another version has another folder.
 const FOLDER: &str = "packages-1";
 const BLOCK: u64 = 4096;
 
 #[derive(Debug)]
-pub(super) struct Cache {
+pub(crate) struct Cache {
     /// The folder of the sets, as the launcher finds it. It follows no link there.
     pub real: PathBuf,
     /// The folder above. A process that has given up root may have no other way to it.
@@ -32,9 +32,9 @@ pub(super) struct Cache {
 
 /// A set's lock, held.
 #[derive(Debug)]
-pub(super) struct Lease(File);
+pub(crate) struct Lease(File);
 
-pub(super) enum Claim {
+pub(crate) enum Claim {
     Ready(Lease),
     /// It is missing, and the holder is the one to make it.
     Missing(Lease),

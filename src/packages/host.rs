@@ -15,9 +15,9 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use super::Manager;
-use super::source::{Source, Sources};
+use super::Sources;
 use crate::egress::only_certificates;
+use crate::policy::packages::{Manager, Source};
 use crate::{Error, Result};
 
 const MAX_FILE: usize = 2 << 20;
@@ -25,7 +25,7 @@ const MAX_SOURCES: usize = 32;
 
 type Settings = BTreeMap<String, String>;
 
-pub(super) struct Host {
+pub(crate) struct Host {
     /// The caller's environment.
     variables: BTreeMap<String, OsString>,
     /// What `/etc` and `/usr` are beneath.

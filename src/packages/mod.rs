@@ -1,33 +1,30 @@
-//! Packages from pip, npm and NuGet: installed in a sandbox of their own, cached, and mounted read-only.
+//! Packages from pip, npm and NuGet: the host's settings for each, the cache, and an installed set.
 //!
-//! `spec`, `source` and `host` say what to install and from where, `install` does it, and `cache` keeps it.
-//! An installed set then travels in the policy, whose sandboxes get it at [`PACKAGES`].
+//! `policy/packages/` has what a user asks for, and `supervisor/install/` runs the install in a sandbox of
+//! its own. A sandbox gets its set read-only at [`PACKAGES`].
 
-mod cache;
-mod host;
-mod install;
-mod installer;
-mod source;
-pub(crate) mod spec;
+pub(crate) mod cache;
+pub(crate) mod host;
 
 use std::ffi::OsString;
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub(crate) use installer::{Installer, Owner};
-use serde::Deserialize;
-pub(crate) use source::Source;
-
+use crate::policy::packages::{Manager, Source};
 use crate::wire::{Access, Node, NodeKind, PACKAGES};
 use crate::{Error, ExecOutput, Result};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Manager {
-    Pip,
-    Npm,
-    Nuget,
+/// All that one manager installs from.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Sources {
+    /// Each with its role: an option of pip's, a key of npm's, or a NuGet source's name.
+    pub list: Vec<(String, Source)>,
+    /// Whether the manager's own index is wanted as well.
+    pub with_default: bool,
+    /// PEM, for the indexes' TLS.
+    pub certificates: String,
+    /// NuGet's `packageSourceMapping` element.
+    pub mapping: String,
 }
 
 /// How an install ended.
@@ -43,13 +40,13 @@ pub(crate) enum Installed {
 pub(crate) struct Set {
     pub manager: Manager,
     pub specs: Vec<String>,
-    folder: PathBuf,
-    _lease: cache::Lease,
+    pub folder: PathBuf,
+    pub _lease: cache::Lease,
 }
 
 impl Manager {
     /// What an operator's one source is to this manager.
-    fn role(self, source: &Source) -> &'static str {
+    pub fn role(self, source: &Source) -> &'static str {
         match (self, source) {
             (Self::Pip, Source::Index(_)) => "index-url",
             (Self::Pip, Source::Folder(_)) => "find-links",
@@ -65,13 +62,12 @@ impl Manager {
     }
 }
 
-impl fmt::Display for Manager {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Pip => "pip",
-            Self::Npm => "npm",
-            Self::Nuget => "nuget",
-        })
+impl Installed {
+    pub fn set(&self) -> Option<&Set> {
+        match self {
+            Self::Ready(set) => Some(set),
+            Self::Failed(_) => None,
+        }
     }
 }
 

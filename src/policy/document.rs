@@ -1,7 +1,7 @@
 //! A policy as it is written, and how one extends another.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,17 +10,34 @@ use super::limits::StageLimits;
 use super::mount::Mount;
 use super::network::{Pattern, Scope};
 use super::{Policy, syscalls, text};
-use crate::toml_errors::{did_you_mean, locate, table};
+use crate::toml_errors::{did_you_mean, table};
 use crate::wire::Access;
 use crate::{Error, Result};
-
-pub(super) const MAX_DEPTH: usize = 8;
 
 pub(super) const BUILT_IN: [(&str, &str); 3] = [
     ("default", include_str!("../../policies/default.toml")),
     ("strict", include_str!("../../policies/strict.toml")),
     ("agent", include_str!("../../policies/agent.toml")),
 ];
+
+/// Where a policy's text came from, which is what gives its paths their meaning.
+pub(crate) trait Location {
+    fn absolute(&self, path: &Path) -> PathBuf;
+    /// The policy in a file that `extends` names.
+    fn load(&self, file: &Path) -> Result<Policy>;
+}
+
+struct BuiltIn;
+
+impl Location for BuiltIn {
+    fn absolute(&self, path: &Path) -> PathBuf {
+        Path::new("/").join(path)
+    }
+
+    fn load(&self, file: &Path) -> Result<Policy> {
+        Err(Error::policy(format!("a built-in policy cannot extend the file {file:?}")))
+    }
+}
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -102,41 +119,29 @@ pub(super) fn built_in(name: &str) -> Result<Policy> {
         ))
     })?;
     let base = if name == "default" { Policy::blank() } else { Policy::default() };
-    Ok(text::parse::<Document>(text)?.apply(base, Path::new("/")))
+    Ok(text::parse::<Document>(text)?.apply(base, &BuiltIn))
 }
 
-pub(super) fn load(path: &Path, depth: usize) -> Result<Policy> {
-    let text = text::read(path)?;
-    parse(&text, path.parent().unwrap_or(Path::new("")), depth)
-        .map_err(|error| error.within(format_args!("{path:?}")))
-}
-
-/// Relative paths in `text` start from `folder`.
-pub(super) fn parse(text: &str, folder: &Path, depth: usize) -> Result<Policy> {
+pub(crate) fn parse(text: &str, location: &dyn Location) -> Result<Policy> {
     let document: Document = text::parse(text)?;
     let base = match document.extends.as_deref() {
         None => Policy::default(),
         Some(name) if !name.contains(['/', '.']) => {
             built_in(name).map_err(|error| error.within("extends"))?
         }
-        Some(_) if depth >= MAX_DEPTH => {
-            return Err(Error::policy(format!(
-                "extends goes more than {MAX_DEPTH} files deep: is there a loop?"
-            )));
-        }
-        Some(file) => load(&locate(folder, file), depth + 1)?,
+        Some(file) => location.load(file.as_ref())?,
     };
-    let policy = document.apply(base, folder);
+    let policy = document.apply(base, location);
     policy.check_values().map(|()| policy)
 }
 
 impl Document {
     /// Values replace, and lists append.
-    fn apply(self, base: Policy, folder: &Path) -> Policy {
+    fn apply(self, base: Policy, location: &dyn Location) -> Policy {
         let mut mounts = Vec::new();
         for (access, specs) in [(Access::Read, self.filesystem.read), (Access::Write, self.filesystem.write)]
         {
-            mounts.extend(specs.iter().map(|spec| Mount::parse(spec.as_ref(), access).starting_from(folder)));
+            mounts.extend(specs.iter().map(|spec| Mount::parse(spec.as_ref(), access).located(location)));
         }
         base.change(|rules| {
             rules.limits.run = rules.limits.run.overlaid(&self.limits.run);
@@ -144,7 +149,7 @@ impl Document {
             rules.limits.install = rules.limits.install.overlaid(&self.limits.install);
             rules.lifespan = rules.lifespan.overlaid(self.sandbox);
             rules.mounts.extend(mounts);
-            rules.packages.apply(self.packages, folder);
+            rules.packages.apply(self.packages, location);
             rules.toolchains.extend(self.filesystem.toolchains);
             rules.network.add(self.network.allow, Scope::Public);
             rules.network.add(self.network.allow_private, Scope::Private);
@@ -159,7 +164,7 @@ impl From<&Policy> for Document {
     fn from(policy: &Policy) -> Self {
         let rules = &policy.0;
         let specs =
-            |access| rules.live_mounts().filter(|mount| mount.access == access).map(Mount::spec).collect();
+            |access| policy.live_mounts().filter(|mount| mount.access == access).map(Mount::spec).collect();
         Self {
             extends: None,
             limits: rules.limits,

@@ -1,4 +1,6 @@
-//! Policies: parsed, merged, checked and turned into plans. Nothing here has any privilege.
+//! Policies: parsed, merged, checked and turned into plans.
+//!
+//! A policy is plain data, and nothing here reads the host. `host/` loads policy files and resolves mounts.
 
 mod document;
 mod lifespan;
@@ -6,35 +8,30 @@ mod limits;
 mod mount;
 pub(crate) mod network;
 mod notes;
-mod packages;
+pub(crate) mod packages;
 mod plan;
+pub(crate) mod strings;
 pub(crate) mod syscalls;
-mod system;
 pub(crate) mod text;
 pub(crate) mod units;
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::fmt;
-use std::path::Path;
-use std::str::FromStr;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use document::Document;
+pub(crate) use document::{Location, parse};
 use lifespan::{Lifespan, Time};
 use limits::StageLimits;
 pub use limits::{Limits, OnOutputLimit};
-use mount::Mount;
-pub(crate) use mount::resolve;
+pub(crate) use mount::Mount;
 use network::Allowlist;
 pub use notes::Note;
-pub(crate) use plan::Identity;
 use serde::{Serialize, Serializer};
-pub(crate) use system::survey;
+use strings::check_variable;
 
-use crate::task::check_variable;
-use crate::wire::{Access, Filter};
+use crate::wire::Filter;
 use crate::{Error, Result, Stage};
 
 /// What a sandbox may see and use. Cloning is cheap.
@@ -67,14 +64,6 @@ struct Rules {
     filter: OnceLock<Result<Filter>>,
 }
 
-impl Rules {
-    /// Of two mounts at one place, the later counts.
-    fn live_mounts(&self) -> impl Iterator<Item = &Mount> {
-        let last: BTreeMap<_, _> = self.mounts.iter().map(|mount| (mount.place(), mount)).collect();
-        last.into_values()
-    }
-}
-
 impl Default for Policy {
     /// The built-in `default` policy.
     fn default() -> Self {
@@ -88,11 +77,6 @@ impl Policy {
     /// A built-in policy: `default`, `strict` (for judges) or `agent` (for builds and tools).
     pub fn named(name: &str) -> Result<Self> {
         document::built_in(name)
-    }
-
-    /// Reads a TOML file of at most 256 KiB. Relative paths in it start from its folder.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        document::load(path.as_ref(), 0)
     }
 
     /// Changes the limits of the run stage.
@@ -134,44 +118,24 @@ impl Policy {
         self.change(|rules| rules.lifespan.idle_timeout = Some(Time(time)))
     }
 
-    /// Shows a host path read-only: `PATH` at the same path, or `PATH:AT` at an absolute one.
-    #[must_use]
-    pub fn read(self, spec: impl AsRef<OsStr>) -> Self {
-        self.mount(Mount::parse(spec.as_ref(), Access::Read))
-    }
-
-    /// Like [`read`](Self::read), and the guest can change what is there.
-    #[must_use]
-    pub fn write(self, spec: impl AsRef<OsStr>) -> Self {
-        self.mount(Mount::parse(spec.as_ref(), Access::Write))
-    }
-
-    /// Shows the host's `path` read-only at the absolute path `at`.
-    #[must_use]
-    pub fn read_at(self, path: impl AsRef<Path>, at: impl AsRef<Path>) -> Self {
-        self.mount(Mount { source: path.as_ref().into(), at: Some(at.as_ref().into()), access: Access::Read })
-    }
-
-    /// Like [`read_at`](Self::read_at), and the guest can change what is there.
-    #[must_use]
-    pub fn write_at(self, path: impl AsRef<Path>, at: impl AsRef<Path>) -> Self {
-        self.mount(Mount {
-            source: path.as_ref().into(),
-            at: Some(at.as_ref().into()),
-            access: Access::Write,
-        })
-    }
-
     /// Sets a variable for every command.
     #[must_use]
     pub fn env(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.change(|rules| drop(rules.env.insert(name.into(), value.into())))
     }
 
-    /// Finds what would keep this policy from being used, such as a mount whose source is missing.
-    pub fn check(&self) -> Result<()> {
-        self.plan(self.tree(&[], std::iter::empty())?)?;
-        self.0.packages.check_folders()
+    pub(crate) fn mounts(&self) -> &[Mount] {
+        &self.0.mounts
+    }
+
+    /// Of two mounts at one place, the later counts.
+    pub(crate) fn live_mounts(&self) -> impl Iterator<Item = &Mount> {
+        let last: BTreeMap<_, _> = self.0.mounts.iter().map(|mount| (mount.place(), mount)).collect();
+        last.into_values()
+    }
+
+    pub(crate) fn with_mount(self, mount: Mount) -> Self {
+        self.change(|rules| rules.mounts.push(mount))
     }
 
     pub(crate) fn variables(&self) -> &BTreeMap<String, String> {
@@ -183,7 +147,6 @@ impl Policy {
         &self.0.toolchains
     }
 
-    /// The checks that do not look at the host.
     fn check_values(&self) -> Result<()> {
         let StageLimits { run, compile, install } = &self.0.limits;
         [run, compile, install].into_iter().try_for_each(Limits::check).map_err(Error::policy)?;
@@ -197,18 +160,8 @@ impl Policy {
         self.0.env.iter().try_for_each(check).map_err(|error| Error::policy(format!("env: {error}")))
     }
 
-    /// Reads text that may extend no file.
-    #[cfg(any(test, fuzzing))]
-    pub(crate) fn parse_alone(text: &str) -> Result<Self> {
-        document::parse(text, Path::new("/"), document::MAX_DEPTH)
-    }
-
     fn blank() -> Self {
         Self(Arc::default())
-    }
-
-    fn mount(self, mount: Mount) -> Self {
-        self.change(|rules| rules.mounts.push(mount.starting_from(Path::new(""))))
     }
 
     fn change(mut self, change: impl FnOnce(&mut Rules)) -> Self {
@@ -219,15 +172,6 @@ impl Policy {
             rules.filter.take();
         }
         self
-    }
-}
-
-impl FromStr for Policy {
-    type Err = Error;
-
-    /// Reads TOML text. Relative paths in it start from the current directory.
-    fn from_str(text: &str) -> Result<Self> {
-        document::parse(text, Path::new(""), 0)
     }
 }
 

@@ -1,8 +1,6 @@
-//! Reads the TOML files that users write, with errors that give the line and the fix.
+//! Parses the TOML files that users write, with errors that give the line and the fix.
 
 use std::fmt;
-use std::io::Read;
-use std::path::Path;
 
 use serde::de::{DeserializeOwned, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -10,16 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::toml_errors::{explain, line_at};
 use crate::{Error, Result};
 
-const MAX_BYTES: usize = 256 << 10;
-
-pub(crate) fn read(path: impl AsRef<Path>) -> Result<String> {
-    let path = path.as_ref();
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|cause| Error::policy(Error::file("read", path, cause).to_string()))?;
-    check_size(&bytes).and_then(|()| decode(bytes)).map_err(|error| error.within(format_args!("{path:?}")))
-}
+pub(crate) const MAX_BYTES: usize = 256 << 10;
 
 fn check_size(bytes: &[u8]) -> Result<()> {
     if bytes.len() > MAX_BYTES {
@@ -29,7 +18,8 @@ fn check_size(bytes: &[u8]) -> Result<()> {
     }
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String> {
+pub(crate) fn decode(bytes: Vec<u8>) -> Result<String> {
+    check_size(&bytes)?;
     let is_utf16 = bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0);
     match String::from_utf8(bytes) {
         _ if is_utf16 => Err(Error::policy("the file is UTF-16 or not text: save it as UTF-8")),

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use super::{Sandbox, job};
+use super::Sandbox;
+use super::job::{self, Job};
 use crate::error::Context;
 use crate::output::unfinished_character;
 use crate::wire::TerminalSize;
-use crate::{Error, ErrorCode, ExecOutput, Result, Task};
+use crate::{Error, ErrorCode, ExecOutput, Result};
 
 /// Chunks that may wait for the caller before the guest has to.
 const BACKLOG: usize = 4;
@@ -92,12 +93,12 @@ pub(super) struct Wires {
 }
 
 impl Child {
-    pub(super) async fn start(sandbox: Sandbox, task: Task) -> Result<Self> {
+    pub(super) async fn start(sandbox: Sandbox, job: Job) -> Result<Self> {
         let (stdin, input) = mpsc::channel(1);
         let (event_sender, events) = mpsc::channel(BACKLOG);
         let (orders, order_receiver) = mpsc::unbounded_channel();
         let (started, has_started) = oneshot::channel();
-        let stdin = task.options.stdin.is_none().then_some(ChildStdin(stdin));
+        let stdin = job.task.options.stdin.is_none().then_some(ChildStdin(stdin));
         let wires = Wires {
             input: Input::Stream(input),
             events: Some(event_sender),
@@ -106,7 +107,7 @@ impl Child {
             ..Wires::default()
         };
         // A task of its own, so that refused calls are answered while the caller does other things.
-        let job = tokio::spawn(async move { job::run(&sandbox, task, wires).await });
+        let job = tokio::spawn(async move { job::run(&sandbox, job, wires).await });
         let child = Self { stdin, events, orders, job };
         match has_started.await {
             Ok(()) => Ok(child),

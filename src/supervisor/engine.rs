@@ -7,15 +7,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use tokio::sync::Mutex;
 
 use super::child::Wires;
+use super::install::{Installer, Owner};
+use super::job::Job;
 use super::launcher::Launcher;
 use super::planner::{Design, Planner};
 use super::pool::{Keeper, Loan};
 use super::{Builder, Child, Pool, PoolStats, Sandbox, job};
 use crate::error::Context;
 use crate::language::Languages;
-use crate::packages::{Installer, Owner};
 use crate::wire::ToLauncher;
-use crate::{Command, Error, ErrorCode, ExecOutput, Language, Layer, Policy, Result, Task, policy};
+use crate::{Command, Error, ErrorCode, ExecOutput, Language, Layer, Policy, Result, Task, host};
 
 /// Makes sandboxes. Keep one for the life of the program; cloning is cheap.
 #[derive(Debug, Clone)]
@@ -54,7 +55,7 @@ impl Stockade {
         let languages = Languages::new(&builder.languages)?;
         let mut system = Ok(Vec::new());
         let prepare = || {
-            system = policy::survey();
+            system = host::survey();
             // Only fills the caches: an error shows when a policy is used.
             let _ = (Policy::default().check(), languages.all());
         };
@@ -77,29 +78,30 @@ impl Stockade {
 
     /// Runs one [`Command`] or [`Program`](crate::Program) in a new sandbox, which ends with it.
     pub async fn run(&self, policy: &Policy, task: impl Into<Task>) -> Result<ExecOutput> {
-        let task = task.into();
+        let job = Job::new(policy, task.into())?;
         // The job is sent while the sandbox is still being built.
-        let (sandbox, _loan) = self.create_for(policy, &task).await?;
-        job::run(&sandbox, task, Wires { is_last: true, ..Wires::default() }).await
+        let (sandbox, _loan) = self.create_for(policy, &job).await?;
+        job::run(&sandbox, job, Wires { is_last: true, ..Wires::default() }).await
     }
 
     /// As [`run`](Self::run), with the output as events and the input open. The sandbox ends with the task.
     pub async fn spawn(&self, policy: &Policy, task: impl Into<Task>) -> Result<Child> {
-        let task = task.into();
-        let (sandbox, _loan) = self.create_for(policy, &task).await?;
-        Child::start(sandbox, task).await
+        let job = Job::new(policy, task.into())?;
+        let (sandbox, _loan) = self.create_for(policy, &job).await?;
+        Child::start(sandbox, job).await
     }
 
     /// A sandbox for many commands, with the toolchain of every installed language.
     pub async fn sandbox(&self, policy: &Policy) -> Result<Sandbox> {
-        self.create(&self.engine.planner.for_workspace(policy)?).await?.built().await
+        let design = self.engine.planner.for_workspace(policy)?;
+        self.create(&design.with_packages(self.packages_of(policy).await?)?).await?.built().await
     }
 
     /// The sandbox that [`run`](Self::run) would make for `task`, for a caller that also wants to add
     /// files or take files out. It has only the toolchains that the task and the
     /// policy name, and a program's sources go into `/workspace`.
     pub async fn sandbox_for(&self, policy: &Policy, task: &Task) -> Result<Sandbox> {
-        match self.create_for(policy, task).await? {
+        match self.create_for(policy, &Job::new(policy, task.clone())?).await? {
             (pooled, Some(_)) => Ok(pooled),
             (cold, None) => cold.built().await,
         }
@@ -112,14 +114,14 @@ impl Stockade {
             .pool
             .as_ref()
             .ok_or_else(|| Error::request("there is no pool. Add one with Builder::pool"))?;
-        let task = task.into();
-        if policy.installed().is_some() || !task.options.packages.is_empty() {
+        let job = Job::new(policy, task.into())?;
+        if policy.packages().required.is_some() || !job.task.options.packages.is_empty() {
             return Err(Error::request(
                 "the pool has no sandboxes with packages. Stockade::install fills their cache",
             ));
         }
-        let (design, _) = self.engine.planner.for_task(policy, &task)?;
-        pool.prepare(pool.demand(self.group, design, &task, self.registry())).await
+        let (design, _) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
+        pool.prepare(pool.demand(self.group, design, &job, self.registry())).await
     }
 
     /// What the [pool](Builder::pool) has and has done, for all groups together.
@@ -217,16 +219,12 @@ impl Stockade {
     }
 
     /// A sandbox from the pool comes with a loan. A cold one may not be built yet.
-    async fn create_for(&self, policy: &Policy, task: &Task) -> Result<(Sandbox, Option<Loan>)> {
-        let (design, narrowed) = self.engine.planner.for_task(policy, task)?;
-        if !task.options.packages.is_empty() {
-            // Boxed, so that the future of a run with no packages stays small.
-            let policy = Box::pin(self.install_for(policy, task)).await?;
-            return Ok((self.create(&self.engine.planner.for_task(&policy, task)?.1).await?, None));
-        }
+    async fn create_for(&self, policy: &Policy, job: &Job) -> Result<(Sandbox, Option<Loan>)> {
+        let (design, narrowed) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
+        let narrowed = narrowed.with_packages(self.packages_for(policy, &job.task).await?)?;
         if let Some(pool) = &self.pool
-            && policy.installed().is_none()
-            && let Some((ready, loan)) = pool.take(pool.demand(self.group, design, task, self.registry()))
+            && narrowed.packages.is_none()
+            && let Some((ready, loan)) = pool.take(pool.demand(self.group, design, job, self.registry()))
             && let Some(sandbox) = ready.claim(&narrowed).await
         {
             return Ok((sandbox, Some(loan)));

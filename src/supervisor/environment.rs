@@ -56,40 +56,10 @@ impl Environment {
         limits: &Bounds,
         extra: impl Iterator<Item = (OsString, OsString)>,
     ) -> Vec<(OsString, OsString)> {
-        let threads = OsString::from(thread_count(limits).to_string());
+        let threads = OsString::from(limits.thread_count().to_string());
         let mut variables = self.0.clone();
         variables.extend(THREAD_COUNTS.map(|name| (name.into(), threads.clone())));
         variables.extend(extra);
         variables.into_iter().collect()
-    }
-}
-
-/// How many threads a pool should have under these limits, on this host.
-pub(crate) fn thread_count(limits: &Bounds) -> u32 {
-    threads(limits, cores())
-}
-
-fn cores() -> u32 {
-    rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count())
-}
-
-/// A program may load several such libraries, in several processes, so each gets a small share.
-fn threads(limits: &Bounds, cores: u32) -> u32 {
-    let most = cores.min(limits.processes / 16).max(1);
-    (1..most).find(|count| limits.cpus.is_some_and(|cpus| f64::from(*count) >= cpus)).unwrap_or(most)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{Policy, Stage};
-
-    #[test]
-    fn thread_counts_follow_the_limits_on_a_large_host() {
-        let default = Policy::default().limits_of(Stage::Run).bounds();
-        assert_eq!(threads(&default, 4), 4);
-        assert_eq!(threads(&default, 256), 8);
-        assert_eq!(threads(&Bounds { processes: 2, ..default }, 256), 1);
-        assert_eq!(threads(&Bounds { cpus: Some(1.5), ..default }, 256), 2);
     }
 }

@@ -7,16 +7,31 @@ use super::child::{Input, Wires};
 use super::environment::Environment;
 use super::standby::Standby;
 use super::{Sandbox, step};
-use crate::language::{Place, Source, Step, python};
-use crate::packages::Installed;
-use crate::task::{Options, Subject};
+use crate::language::{Place, Step, python};
+use crate::packages::{Installed, Set};
+use crate::task::{Options, Source, Subject};
 use crate::wire::{Exec, Pace, WORKSPACE};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
-pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Result<ExecOutput> {
-    task.check()?;
-    let Task { subject, mut options } = task;
-    match sandbox.policy().installed() {
+/// A task that has been checked, with its limits under a policy.
+pub(super) struct Job {
+    pub task: Task,
+    pub limits: Limits,
+    compile_limits: Limits,
+}
+
+impl Job {
+    pub fn new(policy: &Policy, task: Task) -> Result<Self> {
+        task.check()?;
+        let limits = policy.limits_of(Stage::Run).narrowed(&task.options.limits)?;
+        let compile_limits = policy.limits_of(Stage::Compile).narrowed(&task.options.compile_limits)?;
+        Ok(Self { task, limits, compile_limits })
+    }
+}
+
+pub(super) async fn run(sandbox: &Sandbox, job: Job, mut wires: Wires) -> Result<ExecOutput> {
+    let Job { task: Task { subject, mut options }, limits, compile_limits } = job;
+    match sandbox.packages() {
         Some(Installed::Failed(out)) => {
             wires.started.take().map(|started| started.send(()));
             return Ok(ExecOutput::clone(out));
@@ -27,7 +42,6 @@ pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Resu
             return Err(Error::request("a sandbox gets its packages when it is made: see Stockade::install"));
         }
     }
-    let limits = sandbox.policy().limits_of(Stage::Run).narrowed(&options.limits)?;
     if limits.disk != Some(sandbox.disk()) {
         return Err(Error::request(
             "disk is one limit for the whole sandbox: set it in the sandbox's policy",
@@ -44,7 +58,8 @@ pub(super) async fn run(sandbox: &Sandbox, task: Task, mut wires: Wires) -> Resu
             let programs = sandbox.programs();
             programs.clear(sandbox).await;
             let (lease, place) = programs.lease(sandbox);
-            let out = run_program(sandbox, &source, &place, options, &limits, &mut wires).await;
+            let out =
+                run_program(sandbox, &source, &place, options, &limits, &compile_limits, &mut wires).await;
             drop(lease);
             programs.clear(sandbox).await;
             out
@@ -58,16 +73,16 @@ async fn run_program(
     place: &Place,
     options: Options,
     limits: &Limits,
+    compile_limits: &Limits,
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
-    let compile_limits = sandbox.policy().limits_of(Stage::Compile).narrowed(&options.compile_limits)?;
     let language = sandbox.stockade().registry().of(source)?;
     let recipe = language.recipe(source, place, &compile_limits.bounds(), &limits.bounds())?;
     let mut compile = None;
     if let Some(step) = recipe.compile {
         sandbox.seed(&recipe.files).await?;
         let mut out =
-            run_step(sandbox, Stage::Compile, step, Options::default(), &compile_limits, wires).await?;
+            run_step(sandbox, Stage::Compile, step, Options::default(), compile_limits, wires).await?;
         if !out.success() {
             // Some compilers write their diagnostics to stdout.
             if out.stderr.written() == 0 {
@@ -102,7 +117,7 @@ async fn run_stage(
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
     let own_args = ..step.argv.len();
-    let mut exec = exec(sandbox.policy(), sandbox.environment(), step, options, limits);
+    let mut exec = exec_in(sandbox, step, options, limits);
     exec.terminal = exec.terminal.map(|size| wires.resized.unwrap_or(size));
     let mut standby = match sandbox.take_standby(|_| true) {
         Some(standby) => standby.fitted(&exec, limits.bounds()).await,
@@ -148,22 +163,27 @@ async fn run_step(
     limits: &Limits,
     wires: &mut Wires,
 ) -> Result<ExecOutput> {
-    let exec = exec(sandbox.policy(), sandbox.environment(), step, options, limits);
+    let exec = exec_in(sandbox, step, options, limits);
     let visit = sandbox.visit();
     let launched = step::launch(sandbox, &exec, limits.bounds(), Pace::Once).await?;
     step::run(sandbox, stage, launched, visit, limits, wires).await
 }
 
+pub(super) fn exec_in(sandbox: &Sandbox, step: Step, options: Options, limits: &Limits) -> Exec {
+    let set = sandbox.packages().and_then(Installed::set);
+    exec(sandbox.policy(), sandbox.environment(), set, step, options, limits)
+}
+
 pub(super) fn exec(
     policy: &Policy,
     environment: &Environment,
+    set: Option<&Set>,
     step: Step,
     options: Options,
     limits: &Limits,
 ) -> Exec {
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
     let proxy = crate::egress::variables(policy);
-    let set = policy.set();
     let policy = policy.variables().iter().map(|(name, value)| (name.into(), value.into()));
     let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
     let variables =

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use super::environment::Environment;
 use crate::egress::{Outside, Proxy};
 use crate::language::Languages;
+use crate::packages::Installed;
 use crate::task::Subject;
 use crate::wire::{Node, Plan};
-use crate::{Language, Policy, Result, Stage, Task};
+use crate::{Language, Limits, Policy, Result, Task};
 
 /// Trees that are remembered without being preloaded.
 const MAX_KNOWN: usize = 64;
@@ -27,10 +28,18 @@ pub(super) struct Design {
     pub plan: Arc<Plan>,
     pub environment: Arc<Environment>,
     pub is_one_shot: bool,
+    pub packages: Option<Arc<Installed>>,
     outside: Option<Arc<Outside>>,
 }
 
 impl Design {
+    pub fn with_packages(mut self, packages: Option<Arc<Installed>>) -> Result<Self> {
+        if let Some(set) = packages.as_deref().and_then(Installed::set) {
+            self.plan = Arc::new(Plan { nodes: set.added_to(&self.plan.nodes)?, ..Plan::clone(&self.plan) });
+        }
+        Ok(Self { packages, ..self })
+    }
+
     pub fn proxy(&self, group: Option<u64>) -> Option<Proxy> {
         self.outside.as_ref().map(|outside| Proxy::new(&self.policy, outside, group))
     }
@@ -56,9 +65,8 @@ impl Planner {
     }
 
     /// The design for `policy` as it is, and the one with the task's own limits.
-    pub fn for_task(&self, policy: &Policy, task: &Task) -> Result<(Design, Design)> {
-        task.check()?;
-        let narrowed = policy.clone().limits(policy.limits_of(Stage::Run).narrowed(&task.options.limits)?);
+    pub fn for_task(&self, policy: &Policy, task: &Task, limits: &Limits) -> Result<(Design, Design)> {
+        let narrowed = policy.clone().limits(*limits);
         let own = self.language_of(task)?;
         let design = self.design(policy.clone(), &self.toolchains(policy, own, false)?, true)?;
         let plan = Arc::new(narrowed.plan(design.plan.nodes.clone())?);
@@ -86,9 +94,15 @@ impl Planner {
 
     pub fn design(&self, policy: Policy, languages: &[&Language], is_one_shot: bool) -> Result<Design> {
         let Known { tree, environment, .. } = self.tree(&policy, languages, false)?;
-        let tree = policy.set().map_or(Ok(tree.clone()), |set| set.added_to(&tree))?;
         let outside = self.outside(&policy)?;
-        Ok(Design { plan: Arc::new(policy.plan(tree)?), policy, environment, is_one_shot, outside })
+        Ok(Design {
+            plan: Arc::new(policy.plan(tree)?),
+            policy,
+            environment,
+            is_one_shot,
+            packages: None,
+            outside,
+        })
     }
 
     /// Every plan that these policies can lead to. From here on, no toolchain is looked for.
@@ -118,7 +132,7 @@ impl Planner {
             outside.as_ref().map(|it| (&it.nodes[..], &it.env[..])).unwrap_or_default();
         let made = Known {
             // A set that was remembered could never leave the cache.
-            policy: policy.without_installed(),
+            policy: policy.clone().requiring(None),
             languages: names().map(str::to_owned).collect(),
             tree: policy.tree(
                 &self.system,

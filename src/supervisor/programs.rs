@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::Sandbox;
 use crate::ErrorCode;
 use crate::language::Place;
+use crate::packages::Installed;
 use crate::wire::{PROGRAMS, WORKSPACE};
 
 #[derive(Debug, Default)]
@@ -35,8 +36,10 @@ impl Programs {
         // A user's own folder gets no file that they did not ask for.
         let sources =
             if self.is_one_shot && self.has_own_workspace { WORKSPACE.into() } else { folder.join("src") };
-        let (writable, packages) =
-            (sandbox.notes().writable.clone(), sandbox.policy().set().map(|set| set.manager));
+        let (writable, packages) = (
+            sandbox.notes().writable.clone(),
+            sandbox.packages().and_then(Installed::set).map(|set| set.manager),
+        );
         let place = Place { sources, build: folder.join("build"), writable, packages };
         (Lease { programs: self, folder: Some(folder) }, place)
     }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::child::Wires;
 use super::environment::Environment;
+use super::job::Job;
 use super::launcher::Launcher;
 use super::pause::PauseClock;
 use super::planner::Design;
@@ -14,8 +15,9 @@ use super::standby::Standby;
 use super::{Child, Stockade, job, mail};
 use crate::egress::{Proxy, Visit};
 use crate::error::Context;
+use crate::packages::Installed;
+use crate::supervisor::files::Notes;
 use crate::wire::{Bounds, Channel, Host, Leash, Open, Plan, Role, ToSandbox};
-use crate::workspace::Notes;
 use crate::{Error, ExecOutput, Policy, Result, Task};
 
 /// A sandbox that keeps its files between commands. Cloning is cheap, and it stops with its last clone.
@@ -30,6 +32,7 @@ struct Shared {
     policy: Policy,
     environment: Arc<Environment>,
     plan: Arc<Plan>,
+    packages: Option<Arc<Installed>>,
     programs: Programs,
     proxy: Option<Proxy>,
     failure: OnceLock<Error>,
@@ -43,12 +46,12 @@ impl Sandbox {
     /// Runs a [`Command`](crate::Command) or a [`Program`](crate::Program) to its end. Its background
     /// processes end with it, and dropping the future kills them all.
     pub async fn exec(&self, task: impl Into<Task>) -> Result<ExecOutput> {
-        job::run(self, task.into(), Wires::default()).await
+        job::run(self, Job::new(self.policy(), task.into())?, Wires::default()).await
     }
 
     /// Starts a command or a program, with its output as events and its input open.
     pub async fn spawn(&self, task: impl Into<Task>) -> Result<Child> {
-        Child::start(self.clone(), task.into()).await
+        Child::start(self.clone(), Job::new(self.policy(), task.into())?).await
     }
 
     /// Kills everything in the sandbox, for all of its clones, and waits until nothing of it is left.
@@ -95,7 +98,7 @@ impl Sandbox {
         channel: Channel,
         design: &Design,
     ) -> Self {
-        let Design { policy, plan, environment, is_one_shot, .. } = design.clone();
+        let Design { policy, plan, environment, is_one_shot, packages, .. } = design.clone();
         let notes = Notes::new(&plan);
         Self(Arc::new(Shared {
             proxy: design.proxy(stockade.group),
@@ -106,6 +109,7 @@ impl Sandbox {
             policy,
             environment,
             plan,
+            packages,
             programs: Programs::new(is_one_shot, !notes.is_on_host()),
             failure: OnceLock::new(),
             notes,
@@ -192,6 +196,10 @@ impl Sandbox {
     /// Keeps the proxy, if there is one, for a command that is about to start.
     pub(super) fn visit(&self) -> Option<Visit<'_>> {
         self.0.proxy.as_ref().map(Proxy::visit)
+    }
+
+    pub(super) fn packages(&self) -> Option<&Installed> {
+        self.0.packages.as_deref()
     }
 
     pub(super) fn programs(&self) -> &Programs {

@@ -5,6 +5,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,10 @@ use super::decode;
 
 /// Room for a path and a link's target.
 const MAX_FRAME: usize = 9 << 10;
+/// The most entries that one listing holds.
+pub(crate) const MAX_LISTED: usize = 100_000;
+/// The most files in one patch. The worker holds two descriptors for each.
+pub(crate) const MAX_PATCHED_FILES: usize = 1000;
 
 /// Supervisor to a worker, with one end of a stream socket.
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,6 +59,36 @@ pub(crate) enum Call {
     Unpack { limit: u64 },
 }
 
+/// A [`Change`] on the wire, where a path need not be UTF-8.
+pub(crate) type ChangeReply = (OsString, ChangeKind, Option<OsString>);
+
+/// What a patch did to one file.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Change {
+    /// The file, as the patch names it but without its prefix.
+    pub path: PathBuf,
+    /// What happened to it.
+    pub kind: ChangeKind,
+    /// The file that it was renamed or copied from.
+    pub from: Option<PathBuf>,
+}
+
+/// The kind of a [`Change`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ChangeKind {
+    /// The file is new, or is a copy.
+    Created,
+    /// Its content or its mode changed.
+    Modified,
+    /// It is gone.
+    Deleted,
+    /// It has a new name, and may have changed too.
+    Renamed,
+}
+
 /// A file's device and its number there.
 pub(crate) type Inode = (u64, u64);
 
@@ -67,10 +102,25 @@ pub(crate) struct Capacity {
     pub mounts: Vec<OsString>,
 }
 
+/// What a name in a sandbox stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FileKind {
+    /// A regular file.
+    File,
+    /// A folder.
+    Folder,
+    /// A symbolic link.
+    Link,
+    /// A FIFO, a socket or a device.
+    Other,
+}
+
 /// What `stat` says of a file.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Facts {
-    pub kind: crate::FileKind,
+    pub kind: FileKind,
     pub size: u64,
     pub mode: u32,
     pub seconds: i64,

@@ -17,7 +17,7 @@ pub(crate) use channel::{Channel, Leash, Received, decode};
 pub(crate) use plan::*;
 use serde::{Deserialize, Serialize};
 
-use crate::{CgroupVersion, Error, Result};
+use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
 pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 5)");
@@ -287,4 +287,15 @@ pub(crate) enum Report {
     /// The kernel refused memory to a step before the exec.
     OutOfMemory,
     Failed(Error),
+}
+
+/// The two generations of the kernel's cgroups.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CgroupVersion {
+    /// A hierarchy for each controller.
+    V1,
+    /// The unified hierarchy.
+    V2,
 }

@@ -119,6 +119,17 @@ pub(crate) struct Bounds {
 }
 
 impl Bounds {
+    /// How many threads a runtime's thread pool should have under these limits, on this host.
+    pub fn thread_count(&self) -> u32 {
+        self.thread_count_on(rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count()))
+    }
+
+    /// A program may load several libraries with a pool each, in several processes, so each gets a small share.
+    fn thread_count_on(&self, cores: u32) -> u32 {
+        let most = cores.min(self.processes / 16).max(1);
+        (1..most).find(|count| self.cpus.is_some_and(|cpus| f64::from(*count) >= cpus)).unwrap_or(most)
+    }
+
     pub fn is_within(&self, other: &Self) -> bool {
         fn fits<T: PartialOrd>(limit: Option<T>, most: Option<T>) -> bool {
             most.is_none_or(|most| limit.is_some_and(|limit| limit <= most))
@@ -158,4 +169,19 @@ pub(crate) struct Instruction {
     pub jt: u8,
     pub jf: u8,
     pub k: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Policy, Stage};
+
+    #[test]
+    fn thread_counts_follow_the_limits_on_a_large_host() {
+        let default = Policy::default().limits_of(Stage::Run).bounds();
+        assert_eq!(default.thread_count_on(4), 4);
+        assert_eq!(default.thread_count_on(256), 8);
+        assert_eq!(Bounds { processes: 2, ..default }.thread_count_on(256), 1);
+        assert_eq!(Bounds { cpus: Some(1.5), ..default }.thread_count_on(256), 2);
+    }
 }

@@ -7,7 +7,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::{Host, Settings, named_file, read, unusable};
 use crate::language::Languages;
-use crate::packages::source::{Index, Source, Sources, basic};
+use crate::packages::Sources;
+use crate::policy::packages::{Index, Source, basic};
 
 /// Where distributions keep the global file, whatever the prefix.
 const SYSTEM_FILES: [&str; 3] = ["etc/npmrc", "usr/etc/npmrc", "usr/local/etc/npmrc"];

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use roxmltree::{Document, Node};
 
 use super::{Host, Settings, is_there, read, unusable};
-use crate::packages::source::{Source, Sources, basic};
+use crate::host::Folder;
+use crate::packages::Sources;
+use crate::policy::packages::{Source, basic};
 
 /// The sections that matter, each by its items' keys.
 #[derive(Default)]
@@ -39,7 +41,8 @@ pub(super) fn sources(host: &Host) -> Result<Sources, String> {
         if merged.disabled.get(&name).is_some_and(|value| value.eq_ignore_ascii_case("true")) {
             continue;
         }
-        let mut source = Source::parse(&value, Some(&folder)).map_err(|why| format!("{name:?}: {why}"))?;
+        let source = Source::parse(&value).map_err(|why| format!("{name:?}: {why}"))?;
+        let mut source = source.located(&Folder::new(&folder));
         let own = merged.credentials.get(&name.replace(' ', "_x0020_"));
         if let (Source::Index(index), Some((user, password))) =
             (&mut source, own.and_then(|own| own.get("Username").zip(own.get("ClearTextPassword"))))

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::{Host, Settings, is_there, named_file, read, unusable};
-use crate::packages::source::{Source, Sources};
+use crate::packages::Sources;
+use crate::policy::packages::Source;
 
 /// An INI file's sections, each with its keys and values.
 type Sections = Vec<(String, Vec<(String, String)>)>;
@@ -17,7 +18,7 @@ pub(super) fn sources(host: &Host) -> Result<Sources, String> {
     for key in ["index-url", "extra-index-url", "find-links"] {
         let values = settings.get(key).filter(|_| has_index || key == "find-links");
         for value in values.into_iter().flat_map(|values| values.split_whitespace()) {
-            match Source::parse(value, None) {
+            match Source::parse_absolute(value) {
                 Ok(Source::Folder(folder)) if !folder.exists() && key == "find-links" => {}
                 Err(_) if !value.contains("://") && key == "find-links" => {}
                 source => sources.list.push((key.into(), source.map_err(|why| format!("{key}: {why}"))?)),

@@ -1,7 +1,7 @@
 use std::os::unix::fs::symlink;
 
 use super::*;
-use crate::packages::source::Index;
+use crate::policy::packages::Index;
 
 /// A folder that stands for `/`, with the home folder `home` and Node.js beneath `node`.
 struct Machine(tempfile::TempDir);

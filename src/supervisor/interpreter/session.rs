@@ -57,12 +57,12 @@ pub(super) async fn serve(sandbox: Sandbox, mut turns: mpsc::Receiver<Turn>) {
 
 impl<'a> Session<'a> {
     async fn start(sandbox: &'a Sandbox) -> Result<(Self, Line)> {
-        if let Some(Installed::Failed(out)) = sandbox.policy().installed() {
+        if let Some(Installed::Failed(out)) = sandbox.packages() {
             return Err(did_not_start("the sandbox's packages could not be installed", &out.stderr.text()));
         }
         let limits = sandbox.policy().limits_of(Stage::Run);
         let step = sandbox.stockade().language("python")?.interpreter_step()?;
-        let exec = job::exec(sandbox.policy(), sandbox.environment(), step, Options::default(), &limits);
+        let exec = job::exec_in(sandbox, step, Options::default(), &limits);
         let visit = sandbox.visit();
         let Launched { mut process, ends, listener, denials } =
             step::launch(sandbox, &exec, limits.bounds(), Pace::Turns).await?;

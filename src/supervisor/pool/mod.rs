@@ -13,16 +13,17 @@ pub use options::{Pool, PoolStats};
 use shelves::Shelves;
 use tokio::sync::Notify;
 
+use super::job::Job;
 use super::planner::Design;
 use super::standby::Standby;
 use super::{Sandbox, Stockade, job};
 use crate::error::Context;
+use crate::host::Identity;
 use crate::language::{Languages, python};
-use crate::policy::Identity;
+use crate::supervisor::files::Notes;
 use crate::task::{Options, Subject};
 use crate::wire::{Access, Bounds, Exec, NodeKind, has_mount_on_host};
-use crate::workspace::Notes;
-use crate::{Error, Result, Stage, Task};
+use crate::{Error, Result, Stage};
 
 /// The caller's end of the pool. Dropping it empties the pool and ends its thread.
 #[derive(Debug)]
@@ -107,20 +108,25 @@ impl Keeper {
         Ok(Self(shared))
     }
 
-    pub fn demand(&self, group: Option<u64>, design: Design, task: &Task, languages: &Languages) -> Demand {
+    pub fn demand(&self, group: Option<u64>, design: Design, job: &Job, languages: &Languages) -> Demand {
         let mut kinds = Vec::new();
-        let Options { env, unset, cwd, terminal, limits, .. } = &task.options;
+        let Options { env, unset, cwd, terminal, .. } = &job.task.options;
         // An interpreter has read these by the time that it waits.
         let is_usual = env.is_empty() && unset.is_empty() && cwd.is_none() && terminal.is_none();
-        if let (Subject::Program(source), true) = (&task.subject, is_usual)
+        if let (Subject::Program(source), true) = (&job.task.subject, is_usual)
             && let Some(step) = languages.of(source).ok().and_then(|language| language.step_ahead(source))
             // A guest could leave a module there, which would then run with no caller and no deadline.
             && !design.plan.nodes.iter().any(|node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. }))
             && !Notes::new(&design.plan).is_on_host()
         {
-            let limits = design.policy.limits_of(Stage::Run).overlaid(limits);
-            let exec =
-                Arc::new(job::exec(&design.policy, &design.environment, step, Options::default(), &limits));
+            let exec = Arc::new(job::exec(
+                &design.policy,
+                &design.environment,
+                None,
+                step,
+                Options::default(),
+                &job.limits,
+            ));
             let choices = python::imports_any(source, &self.0.options.preload)
                 .then_some(true)
                 .into_iter()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Order, Pool, PoolStats, Ready};
-use crate::policy::Identity;
+use crate::host::Identity;
 use crate::wire::MAX_WAIT;
 use crate::{Error, Result};
 

@@ -1,0 +1,102 @@
+//! A new file that takes its real name only when whole. So nothing is written into a file that
+//! exists, which may have other names.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags, linkat, renameat, renameat_with, statat, unlinkat};
+use rustix::io::Errno;
+
+use super::open::{Origin, own_link};
+
+pub(crate) struct Draft {
+    pub file: File,
+    folder: File,
+    name: Option<PathBuf>,
+}
+
+impl Draft {
+    /// A draft under a hidden name in `folder`.
+    pub fn new(folder: &File, executable: bool) -> io::Result<Self> {
+        let (folder, name) = (folder.try_clone()?, hidden_name()?);
+        let file = Origin::beneath(&folder).create(&name, executable)?;
+        Ok(Self { file, folder, name: Some(name) })
+    }
+
+    /// A draft for a path in the sandbox, in the nearest of its folders that exists. Where the file
+    /// system allows, it has no name, so that even a killed worker leaves nothing.
+    pub fn near(path: &Path) -> io::Result<Self> {
+        for folder in path.ancestors().skip(1) {
+            let folder = match Origin::GUEST.handle(folder, OFlags::DIRECTORY) {
+                Err(cause) if is_absent(&cause) => continue,
+                folder => folder?,
+            };
+            return match Origin::beneath(&folder).create_unnamed() {
+                Err(cause) if cause.kind() == ErrorKind::Unsupported => Self::new(&folder, false),
+                file => Ok(Self { file: file?, folder, name: None }),
+            };
+        }
+        Err(ErrorKind::NotFound.into())
+    }
+
+    /// Replaces whatever has the name, in one step.
+    pub fn publish(&mut self, folder: &File, name: &Path) -> io::Result<()> {
+        let hidden = match self.name.clone() {
+            Some(hidden) => hidden,
+            None => {
+                match self.link(folder, name) {
+                    Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+                    linked => return linked,
+                }
+                // Only a rename replaces, and it needs a name. The draft's first folder may be gone.
+                let hidden = hidden_name()?;
+                self.folder = folder.try_clone()?;
+                self.link(folder, &hidden)?;
+                self.name.insert(hidden).clone()
+            }
+        };
+        renameat(&self.folder, hidden, folder, name)?;
+        self.name = None;
+        Ok(())
+    }
+
+    /// Gives the file a name that nothing else has.
+    pub fn link(&self, folder: &File, name: &Path) -> io::Result<()> {
+        Ok(match &self.name {
+            Some(hidden) => linkat(&self.folder, hidden, folder, name, AtFlags::empty()),
+            None => linkat(CWD, own_link(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW),
+        }?)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if let Some(name) = &self.name {
+            // Either an error is on its way to the caller already, or the file has its real name too.
+            let _ = unlinkat(&self.folder, name, AtFlags::empty());
+        }
+    }
+}
+
+/// The kernel is asked each time, because every worker inherits the same state from its init.
+pub(crate) fn hidden_name() -> io::Result<PathBuf> {
+    Ok(format!(".stockade-{:016x}", getrandom::u64().map_err(io::Error::other)?).into())
+}
+
+/// A rename that replaces nothing.
+pub(crate) fn rename_to_new(from_folder: &File, from: &Path, folder: &File, name: &Path) -> io::Result<()> {
+    Ok(match renameat_with(from_folder, from, folder, name, RenameFlags::NOREPLACE) {
+        // Some file systems, such as NFS, lack the flag.
+        Err(Errno::INVAL) => match statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(Errno::NOENT) => renameat(from_folder, from, folder, name),
+            found => found.and(Err(Errno::EXIST)),
+        },
+        renamed => renamed,
+    }?)
+}
+
+/// Whether the failure shows that nothing is at the path.
+pub(crate) fn is_absent(cause: &io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}

@@ -1,0 +1,31 @@
+//! File operations that are safe in a tree that someone else is changing, and the limits on file calls.
+//!
+//! Both ends of a file call use them: `worker/` in the sandbox, and `supervisor/files/` on the host.
+
+pub(crate) mod draft;
+pub(crate) mod host;
+pub(crate) mod names;
+pub(crate) mod open;
+pub(crate) mod stream;
+pub(crate) mod walk;
+
+use crate::Error;
+
+/// The most files, folders and links that one call moves.
+pub(crate) const MAX_ENTRIES: usize = 200_000;
+
+/// The largest file that is read into memory whole.
+pub(crate) const MAX_READ: u64 = 64 << 20;
+
+pub(crate) const RAISE_DISK: &str = "Raise the limit with --disk, or limits.disk in the policy";
+
+pub(crate) fn too_many() -> Error {
+    Error::too_large(format!(
+        "there are more than {MAX_ENTRIES} files and folders to copy. Mount the folder instead, with --ro or --rw"
+    ))
+}
+
+/// For a snapshot that fails its checksum on the host, or cannot be unpacked in the sandbox.
+pub(crate) fn damaged(why: impl std::fmt::Display) -> Error {
+    Error::request(format!("it is damaged: {why}. Use another snapshot, or a good copy of this one"))
+}

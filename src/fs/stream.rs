@@ -1,0 +1,114 @@
+//! Moving a file's bytes over the stream, and telling the stream's failures from the file's.
+
+use std::fs::{File, Metadata};
+use std::io::{self, BufRead, Read, Write};
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::open::is_executable;
+use crate::Error;
+use crate::wire::files::{Entry, Kind, frame};
+
+pub(crate) const BUFFER: usize = 64 << 10;
+
+#[derive(Debug)]
+pub(crate) enum Fault {
+    /// This end failed, and knows why.
+    Here(Error),
+    /// The stream broke. The other end most likely knows why.
+    Stream(io::Error),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Here(error)
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(cause: io::Error) -> Self {
+        Self::Stream(cause)
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Here(error) => error,
+            Fault::Stream(cause) => Self::internal("move files to or from the sandbox", cause),
+        }
+    }
+}
+
+pub(crate) fn send_entry(stream: &mut impl Write, path: &Path, kind: Kind) -> io::Result<()> {
+    stream.write_all(&frame(Some(&Entry { path: path.into(), kind }))?)
+}
+
+pub(crate) fn send_reply(stream: &mut impl Write, reply: &impl Serialize) -> Result<(), Fault> {
+    Ok(stream.write_all(&postcard::to_stdvec(reply).map_err(io::Error::other)?)?)
+}
+
+/// Sends the file that was opened at `source` as an entry named `path`.
+pub(crate) fn send_file(
+    stream: &mut impl Write,
+    path: &Path,
+    source: &Path,
+    (file, metadata): (File, Metadata),
+) -> Result<(), Fault> {
+    let size = metadata.len();
+    send_entry(stream, path, Kind::File { size, executable: is_executable(&metadata) })?;
+    send_exactly(stream, source, file, size)
+}
+
+pub(crate) fn send_exactly(
+    stream: &mut impl Write,
+    source: &Path,
+    file: File,
+    size: u64,
+) -> Result<(), Fault> {
+    if send_bytes(stream, source, file, size)? < size {
+        return Err(Error::request(format!("{source:?} shrank while it was being copied. Try again")).into());
+    }
+    Ok(())
+}
+
+/// Sends up to `limit` bytes of a file, and says how many there were.
+pub(crate) fn send_bytes(
+    stream: &mut impl Write,
+    source: &Path,
+    file: File,
+    limit: u64,
+) -> Result<u64, Fault> {
+    let mut file = io::BufReader::with_capacity(BUFFER, file.take(limit));
+    loop {
+        let chunk = file.fill_buf().map_err(|cause| Error::file("read", source, cause))?;
+        let length = chunk.len();
+        if length == 0 {
+            return Ok(limit - file.get_ref().limit());
+        }
+        stream.write_all(chunk)?;
+        file.consume(length);
+    }
+}
+
+/// Moves exactly `size` bytes from the stream into a file.
+pub(crate) fn receive_bytes(
+    stream: &mut impl BufRead,
+    mut file: &File,
+    size: u64,
+    failed: impl Fn(io::Error) -> Error,
+) -> Result<(), Fault> {
+    let mut stream = stream.take(size);
+    while stream.limit() > 0 {
+        let chunk = match stream.fill_buf() {
+            Ok([]) => return Err(Fault::Stream(io::ErrorKind::UnexpectedEof.into())),
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+            chunk => chunk?,
+        };
+        let length = chunk.len();
+        file.write_all(chunk).map_err(&failed)?;
+        stream.consume(length);
+    }
+    Ok(())
+}

@@ -1,0 +1,29 @@
+//! What a policy means on this host: its files, its mounts and the system's own files.
+//!
+//! This only reads, and needs no privilege. `policy/` has the parts that do not look at the host.
+
+mod files;
+mod mounts;
+mod system;
+mod tree;
+
+pub(crate) use files::{Folder, read_text};
+pub(crate) use mounts::Identity;
+pub(crate) use system::survey;
+
+use crate::policy::packages::Source;
+use crate::{Error, Policy, Result};
+
+impl Policy {
+    /// Finds what would keep this policy from being used, such as a mount whose source is missing.
+    pub fn check(&self) -> Result<()> {
+        self.plan(self.tree(&[], std::iter::empty())?)?;
+        // A URL that lacks its scheme was taken for a folder too.
+        self.packages().indexes.iter().try_for_each(|(manager, source)| match source {
+            Source::Folder(folder) if !folder.is_dir() => Err(Error::policy(format!(
+                "packages.{manager}: there is no folder {folder:?}. Make it, or start a URL with https://"
+            ))),
+            _ => Ok(()),
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! The files that every sandbox has: `policies/root.toml`, matched against this host.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::Result;
+use crate::policy::text;
+use crate::wire::{Access, HOME, Node, NodeKind, PROGRAMS, WORKSPACE};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Data {
+    read: Vec<String>,
+    hidden: Vec<PathBuf>,
+    devices: Vec<String>,
+    masked: Vec<String>,
+    links: BTreeMap<String, String>,
+    files: BTreeMap<String, String>,
+}
+
+pub(crate) fn survey() -> Result<Vec<Node>> {
+    let data: Data = text::parse(include_str!("../../policies/root.toml"))?;
+    let node = |at: &str, kind| Node { at: at.into(), kind };
+    let device =
+        |source: &str| NodeKind::Bind { source: source.into(), access: Access::Device, idmap: false };
+    let exists = |path: &&String| Path::new(path).exists();
+
+    let mut nodes = vec![node("/proc", NodeKind::Proc), node("/dev/pts", NodeKind::Terminals)];
+    for (at, mode) in
+        [(WORKSPACE, 0o755), (HOME, 0o700), (PROGRAMS, 0o700), ("/tmp", 0o1777), ("/dev/shm", 0o1777)]
+    {
+        nodes.push(node(at, NodeKind::Scratch { mode }));
+    }
+    let read = data.read.iter().flat_map(|pattern| matches(pattern));
+    nodes.extend(read.flat_map(|path| without(path, &data.hidden)).filter_map(read_only));
+    nodes.extend(data.devices.iter().filter(exists).map(|path| node(path, device(path))));
+    nodes.extend(data.masked.iter().filter(exists).map(|path| node(path, device("/dev/null"))));
+    nodes.extend(data.links.into_iter().map(|(at, target)| node(&at, NodeKind::Link(target.into()))));
+    nodes.extend(data.files.into_iter().map(|(at, text)| node(&at, NodeKind::File(text))));
+    Ok(nodes)
+}
+
+fn matches(pattern: &str) -> Vec<PathBuf> {
+    let Some((folder, start)) = pattern.strip_suffix('*').and_then(|rest| rest.rsplit_once('/')) else {
+        return vec![pattern.into()];
+    };
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()))
+        .map(|entry| entry.path())
+        .collect()
+}
+
+/// `path`, or its entries one by one if something hidden is beneath it. A mask would take fewer mounts, but
+/// the kernel drops one when the host replaces the folder under it, and Landlock could not repeat it.
+fn without(path: PathBuf, hidden: &[PathBuf]) -> Vec<PathBuf> {
+    if hidden.contains(&path) {
+        return Vec::new();
+    }
+    if !hidden.iter().any(|folder| folder.starts_with(&path)) || path.is_symlink() {
+        return vec![path];
+    }
+    let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
+    entries.flat_map(|entry| without(entry.path(), hidden)).collect()
+}
+
+fn read_only(path: PathBuf) -> Option<Node> {
+    let kind = match std::fs::read_link(&path) {
+        Ok(target) => NodeKind::Link(target.into()),
+        Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
+            NodeKind::Bind { source: path.canonicalize().ok()?.into(), access: Access::Read, idmap: false }
+        }
+        Err(_) => return None,
+    };
+    Some(Node { at: path.into(), kind })
+}

@@ -1,0 +1,56 @@
+//! Why the proxy refused a connection, and what would allow it.
+
+/// Why a target was refused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reason {
+    NotListed,
+    /// The same, in the sandbox that installs packages.
+    NotForDownloads,
+    NotAHost,
+    Private,
+    Guarded,
+    /// Either of the last two, in the sandbox that installs packages.
+    NotPublicForDownloads,
+    /// The traffic named this host, on a connection to another.
+    OtherHost,
+    /// The traffic named no host, or hid it.
+    Unnamed,
+    Others,
+}
+
+impl Reason {
+    /// The same for an install, which `[network]` does not govern.
+    pub fn for_downloads(self) -> Self {
+        match self {
+            Self::NotListed => Self::NotForDownloads,
+            Self::Private | Self::Guarded => Self::NotPublicForDownloads,
+            other => other,
+        }
+    }
+
+    /// Why `name` was refused, and what would allow it.
+    pub fn explain(self, name: &str) -> String {
+        let why = match self {
+            Self::NotListed => format!("it is not on the allowlist. Allow it with --allow-host {name}"),
+            Self::NotForDownloads => {
+                "it is not the index. List it under [packages] download_hosts in a policy".into()
+            }
+            Self::NotAHost => "that is not a valid host and port".into(),
+            Self::Private => {
+                "it resolves to a private address. List it under [network] allow_private in a policy".into()
+            }
+            Self::Guarded => "it resolves to a loopback, link-local or reserved address. \
+                              Allow that address too, with --allow-host ADDRESS:PORT"
+                .into(),
+            Self::NotPublicForDownloads => "it resolves to an address that is not public. \
+                                            List that address too under [packages] download_hosts in a policy"
+                .into(),
+            Self::OtherHost => {
+                "a Host header or TLS server name gave it on a connection to another host".into()
+            }
+            Self::Unnamed => "the tunnel did not start with TLS that shows its server name".into(),
+            Self::Others => return "refused more connections than are named here".into(),
+        };
+        format!("refused a connection to {name}: {why}")
+    }
+}

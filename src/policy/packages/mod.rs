@@ -1,0 +1,157 @@
+//! A policy's `[packages]` table, and the policy of the sandbox that installs them.
+
+mod source;
+pub(crate) mod spec;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+pub(crate) use source::{Index, Source, basic};
+
+use super::limits::StageLimits;
+use super::network::{Pattern, Scope};
+use super::text::Scalar;
+use super::{Location, Policy, units};
+use crate::{Error, Limits, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Manager {
+    Pip,
+    Npm,
+    Nuget,
+}
+
+impl fmt::Display for Manager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Pip => "pip",
+            Self::Npm => "npm",
+            Self::Nuget => "nuget",
+        })
+    }
+}
+
+/// The packages that `Stockade::install` adds to a policy.
+#[derive(Debug)]
+pub(crate) struct Requirements {
+    pub language: String,
+    pub specs: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Packages {
+    pub indexes: BTreeMap<Manager, Source>,
+    download_hosts: Vec<Pattern>,
+    /// The bytes of installed sets that are kept.
+    pub cache: u64,
+    /// What a sandbox of this policy is given. No file can set it.
+    pub required: Option<Arc<Requirements>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Table {
+    pip: Option<Spelled>,
+    npm: Option<Spelled>,
+    nuget: Option<Spelled>,
+    download_hosts: Vec<Pattern>,
+    cache: Option<Size>,
+}
+
+/// A source, checked as it is read so that an error has its line.
+#[derive(Serialize, Deserialize)]
+#[serde(try_from = "String")]
+struct Spelled(String);
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(try_from = "Scalar", into = "String")]
+struct Size(u64);
+
+impl Packages {
+    pub(super) fn apply(&mut self, table: Table, location: &dyn Location) {
+        let given = [(Manager::Pip, table.pip), (Manager::Npm, table.npm), (Manager::Nuget, table.nuget)];
+        let parsed = |(manager, text): (_, Option<Spelled>)| {
+            Some((manager, Source::parse(&text?.0).ok()?.located(location)))
+        };
+        self.indexes.extend(given.into_iter().filter_map(parsed));
+        self.download_hosts.extend(table.download_hosts);
+        self.cache = table.cache.map_or(self.cache, |size| size.0);
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        if matches!(self.indexes.get(&Manager::Npm), Some(Source::Folder(_))) {
+            return Err(Error::policy(
+                "packages.npm: npm cannot install from a folder. Write a registry's URL",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn download_hosts(&self) -> Vec<String> {
+        self.download_hosts.iter().map(Pattern::to_string).collect()
+    }
+
+    /// Without credentials.
+    pub(super) fn table(&self) -> Table {
+        let shown = |manager| self.indexes.get(&manager).map(|source| Spelled(source.to_string()));
+        Table {
+            pip: shown(Manager::Pip),
+            npm: shown(Manager::Npm),
+            nuget: shown(Manager::Nuget),
+            download_hosts: self.download_hosts.clone(),
+            cache: Some(Size(self.cache)),
+        }
+    }
+}
+
+impl Policy {
+    pub(crate) fn packages(&self) -> &Packages {
+        &self.0.packages
+    }
+
+    pub(crate) fn requiring(self, required: Option<Arc<Requirements>>) -> Self {
+        self.change(|rules| rules.packages.required = required)
+    }
+
+    /// With the download hosts that `other` lists.
+    pub(crate) fn allow_downloads_of(self, other: &Self) -> Self {
+        self.change(|rules| {
+            rules.network.add(other.0.packages.download_hosts.iter().cloned(), Scope::Public);
+            rules.network.is_for_downloads = true;
+        })
+    }
+
+    /// The install stage's limits and the calls that are denied, and nothing that this policy grants.
+    pub(crate) fn for_installing(&self) -> Self {
+        let install = self.0.limits.install;
+        Self::default().change(|rules| {
+            rules.limits = StageLimits { run: install, compile: Limits { disk: None, ..install }, install };
+            rules.deny.clone_from(&self.0.deny);
+        })
+    }
+}
+
+impl TryFrom<String> for Spelled {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Source::parse(&text).map(|_| Self(text))
+    }
+}
+
+impl TryFrom<Scalar> for Size {
+    type Error = String;
+
+    fn try_from(text: Scalar) -> Result<Self, String> {
+        units::size(&text.0).map(Self)
+    }
+}
+
+impl From<Size> for String {
+    fn from(size: Size) -> Self {
+        units::show_size(size.0)
+    }
+}

@@ -1,0 +1,156 @@
+//! The host's end of each file call.
+
+use std::io;
+use std::os::unix::net::UnixStream as BlockingStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::net::UnixStream;
+
+use super::exchange::{Mode, on_thread};
+use super::metadata::{DirEntry, Metadata};
+use super::seed::Piece;
+use super::{Notes, export};
+use crate::error::Context;
+use crate::fs::stream::{BUFFER, Fault};
+use crate::fs::{MAX_READ, names};
+use crate::wire::decode;
+use crate::wire::files::{Call, Facts, MAX_LISTED};
+use crate::{Result, Sandbox};
+
+/// File calls run inside the sandbox with the guest's permissions. A path is relative to
+/// `/workspace`, or absolute as the guest sees it, and has the limits given at [`Manifest`](crate::Manifest). Only
+/// regular files are read or written, and none in `/proc`.
+///
+/// Calls that are made at once wait their turn, and each sees the others whole or not at all.
+impl Sandbox {
+    /// Writes a file, making its parent folders. A file that exists keeps its mode.
+    ///
+    /// Content that does not fit on the disk is [`TooLarge`](crate::ErrorCode::TooLarge), and the
+    /// file stays as it was. A call that is dropped can leave it partly written, unlike
+    /// [`create_file`](Self::create_file). A file that a [`FileReader`](crate::FileReader) is still
+    /// reading is replaced as by that call, or refused if it has other hard links.
+    pub async fn write_file(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+        let piece = Piece::file(path.as_ref(), Arc::new(content.as_ref().to_vec()), false)?;
+        self.put(vec![piece]).await
+    }
+
+    /// Reads a whole file. One over 64 MiB is [`TooLarge`](crate::ErrorCode::TooLarge).
+    pub async fn read_file(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        let call = Call::Read { path: names::locate_file(path.as_ref())?.into() };
+        self.exchange(Mode::Read, |_| call, |stream| async { Ok(read_all(stream, MAX_READ).await?) }).await
+    }
+
+    /// Describes what is at a path, following links.
+    pub async fn stat(&self, path: impl AsRef<Path>) -> Result<Metadata> {
+        let call = Call::Stat { path: names::locate(path.as_ref())?.into() };
+        let reply = |stream| async { Ok(decode(&read_all(stream, Facts::SIZE as u64).await?)?) };
+        self.exchange(Mode::Read, |_| call, reply).await.map(Metadata::new)
+    }
+
+    /// A folder's entries, sorted by the bytes of their names. More than 100,000 are
+    /// [`TooLarge`](crate::ErrorCode::TooLarge).
+    pub async fn list_dir(&self, path: impl AsRef<Path>) -> Result<Vec<DirEntry>> {
+        let call = Call::List { path: names::locate(path.as_ref())?.into() };
+        let replies = |stream| read_replies(stream, MAX_LISTED, Facts::SIZE);
+        let listed = self.exchange(Mode::Read, |_| call, replies).await?;
+        let entries: Option<Vec<_>> = listed.into_iter().map(DirEntry::new).collect();
+        let mut entries =
+            entries.ok_or("the sandbox sent a name that is not allowed").doing("list a folder")?;
+        entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        // A name that is replaced meanwhile can be listed twice.
+        entries.dedup_by(|a, b| a.name == b.name);
+        Ok(entries)
+    }
+
+    /// Makes a folder and its parents. A folder that exists is no error.
+    pub async fn make_dir(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.order(Call::MakeFolder { path: names::locate(path.as_ref())?.into() }).await
+    }
+
+    /// Removes a file, a link or an empty folder. A link's target stays.
+    pub async fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.order(Call::Remove { path: names::locate_name(path.as_ref())?.into() }).await
+    }
+
+    /// As [`remove`](Self::remove), with all that a folder holds, at any depth.
+    ///
+    /// It follows no link in the tree and enters no mount. The guest's own folders go even if it has
+    /// made them unreadable or read-only. If something cannot be removed, the rest is, and the error
+    /// names it.
+    pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.order(Call::RemoveAll { path: names::locate_name(path.as_ref())?.into() }).await
+    }
+
+    /// Copies the files in `/workspace` that commands made or changed to a host folder, which is
+    /// made if need be. Returns their paths relative to that folder. Commands are paused meanwhile.
+    ///
+    /// Only regular files and the folders that hold them are written, never through a link. Links,
+    /// special files and mounts in the workspace are left out. The limits are 200,000 files and
+    /// folders, and the sandbox's disk limit on the sum of the files' lengths. If a file is
+    /// unreadable or too large, the rest are copied and the error names it.
+    ///
+    /// `host_dir` itself may lead through a link, unless that is in a folder that the sandbox can write.
+    pub async fn export(&self, host_dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let (destination, limit) = (host_dir.as_ref().to_owned(), self.disk());
+        let writable = self.notes().writable.clone();
+        self.export_with(move |stream| export::receive(stream, &destination, limit, &writable)).await
+    }
+
+    /// As [`export`](Self::export), into a folder that is open, which errors call `name`.
+    pub(crate) async fn export_into(
+        &self,
+        folder: std::fs::File,
+        name: &'static Path,
+    ) -> Result<Vec<PathBuf>> {
+        let limit = self.disk();
+        self.export_with(move |stream| export::receive_into(stream, &folder, name, limit)).await
+    }
+
+    async fn export_with(
+        &self,
+        receive: impl FnOnce(&mut io::BufReader<&BlockingStream>) -> Result<Vec<PathBuf>, Fault> + Send + 'static,
+    ) -> Result<Vec<PathBuf>> {
+        let receive = |stream: &BlockingStream| receive(&mut io::BufReader::with_capacity(BUFFER, stream));
+        let limit = self.disk();
+        let call = move |notes: &Notes| notes.export_call(limit);
+        Ok(self.exchange(Mode::ReadPaused, call, |stream| on_thread(stream, receive)).await?.0)
+    }
+
+    /// Makes the host folder for a later [`export`](Self::export), and checks that it can be written.
+    pub fn prepare_export(&self, host_dir: impl AsRef<Path>) -> Result<()> {
+        export::prepare(host_dir.as_ref(), &self.notes().writable)
+    }
+
+    /// A call that moves no data.
+    async fn order(&self, call: Call) -> Result<()> {
+        self.exchange(Mode::Write, |_| call, |_| async { Ok(()) }).await
+    }
+}
+
+/// Reads up to `most` messages of up to `size` bytes each. The worker's exit shows that none is missing.
+pub(super) async fn read_replies<T: DeserializeOwned>(
+    stream: UnixStream,
+    most: usize,
+    size: usize,
+) -> Result<Vec<T>, Fault> {
+    let bytes = read_all(stream, (most * size) as u64).await?;
+    let (mut replies, mut rest) = (Vec::new(), bytes.as_slice());
+    while !rest.is_empty() {
+        let next = postcard::take_from_bytes(rest).ok().filter(|_| replies.len() < most);
+        let (reply, after) = next.ok_or(Fault::Stream(io::ErrorKind::InvalidData.into()))?;
+        replies.push(reply);
+        rest = after;
+    }
+    Ok(replies)
+}
+
+pub(super) async fn read_all(stream: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if stream.take(limit + 1).read_to_end(&mut bytes).await? as u64 > limit {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,208 @@
+//! One file call on the host, from its wait for the sandbox's lock to its worker's death.
+//!
+//! Whatever holds the lock runs on a task of its own. So a future that is not polled holds up no other
+//! call, and one that is dropped keeps the lock until its worker can change nothing more.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream as BlockingStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::UnixStream;
+use tokio::sync::{Notify, watch};
+
+use super::Notes;
+use crate::error::Context;
+use crate::fs::stream::Fault;
+use crate::wire::GRACE;
+use crate::wire::files::Call;
+use crate::{Error, Result, Sandbox};
+
+/// How long the worker of a dropped call has to tidy up, before it is killed.
+const TIDY_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a call needs of the sandbox while it runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mode {
+    /// No call changes anything meanwhile.
+    Read,
+    /// No other call runs.
+    Write,
+    /// As `Read`, with the commands paused.
+    ReadPaused,
+    /// As `Write`, with the commands paused.
+    WritePaused,
+    /// As `WritePaused`, and it runs to its end even if it is dropped.
+    Transaction,
+}
+
+/// Tells a task when the future that waits for it has been dropped.
+#[derive(Clone)]
+pub(super) struct Caller(watch::Receiver<()>);
+
+impl Caller {
+    /// The caller is there until the first of these is dropped.
+    pub fn pair() -> (watch::Sender<()>, Self) {
+        let (presence, watcher) = watch::channel(());
+        (presence, Self(watcher))
+    }
+
+    pub async fn gone(&self) {
+        // Nothing is ever sent.
+        let _ = self.0.clone().changed().await;
+    }
+
+    pub async fn unless_gone<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.gone() => Err(Error::internal("finish a file call", "the caller has gone")),
+            done = work => Ok(done),
+        }
+    }
+}
+
+/// Runs `work` on a task of its own.
+pub(super) async fn detach<T: Send + 'static, F>(work: impl FnOnce(Caller) -> F) -> Result<T>
+where
+    F: Future<Output = Result<T>> + Send + 'static,
+{
+    let (_presence, caller) = Caller::pair();
+    tokio::spawn(work(caller)).await.doing("finish a file call")?
+}
+
+/// What a worker is started with: its end of a stream, and a copy of the host's end to shut it down by.
+pub(super) struct Ends {
+    theirs: OwnedFd,
+    ours: Arc<BlockingStream>,
+}
+
+impl Ends {
+    /// The stream is a socket and not a pipe, because std writes to a socket without raising SIGPIPE.
+    pub fn new() -> Result<(UnixStream, Self)> {
+        const MAKE: &str = "make a socket for a file call";
+        let (ours, theirs) = BlockingStream::pair().doing(MAKE)?;
+        Ok((
+            ours.try_clone().and_then(unblock).doing(MAKE)?,
+            Self { theirs: theirs.into(), ours: ours.into() },
+        ))
+    }
+
+    pub fn hang_up(&self) -> ShutdownOnDrop {
+        ShutdownOnDrop(Arc::clone(&self.ours))
+    }
+}
+
+/// Closing is not enough: a fork of the caller may hold a copy of either end, and a worker that is stuck
+/// in the kernel never closes its own. What was sent can still be read.
+#[derive(Debug)]
+pub(super) struct ShutdownOnDrop(Arc<BlockingStream>);
+
+impl Drop for ShutdownOnDrop {
+    fn drop(&mut self) {
+        // Fails only when the other end is gone already.
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+impl Sandbox {
+    /// Runs a worker while `talk` serves the other end of its stream. `call` is asked once the lock is held.
+    pub(super) async fn exchange<T: Send + 'static, F>(
+        &self,
+        mode: Mode,
+        call: impl FnOnce(&Notes) -> Call + Send + 'static,
+        talk: impl FnOnce(UnixStream) -> F + Send + 'static,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T, Fault>> + Send + 'static,
+    {
+        let sandbox = self.clone();
+        detach(|caller| async move {
+            let (_presence, lasting) = Caller::pair();
+            let caller = if mode == Mode::Transaction { lasting } else { caller };
+            let queue = &sandbox.notes().queue;
+            let _lock = match mode {
+                Mode::Read | Mode::ReadPaused => (Some(caller.unless_gone(queue.lock.read()).await?), None),
+                _ => (None, Some(caller.unless_gone(queue.lock.write()).await?)),
+            };
+            let _worker = caller.unless_gone(queue.workers.acquire()).await?;
+            let _pause = match mode {
+                Mode::Read | Mode::Write => None,
+                _ => Some(caller.unless_gone(sandbox.pause()).await??),
+            };
+            let (call, (stream, ends)) = (call(sandbox.notes()), Ends::new()?);
+            let hang_up = ends.hang_up();
+            let talk = async move {
+                let talked = talk(stream).await;
+                drop(hang_up);
+                talked
+            };
+            side_by_side(sandbox.supervise(&call, ends, &caller), talk, &caller).await
+        })
+        .await
+    }
+
+    /// Runs a worker until it is dead or given up. The stream then ends.
+    pub(super) async fn supervise(&self, call: &Call, ends: Ends, caller: &Caller) -> Result<()> {
+        let _hang_up = ends.hang_up();
+        let overdue = async {
+            caller.gone().await;
+            tokio::time::sleep(TIDY_TIMEOUT).await;
+        };
+        self.work(call, ends.theirs, overdue).await
+    }
+}
+
+/// The outcome of both ends of a call.
+async fn side_by_side<T>(
+    work: impl Future<Output = Result<()>>,
+    talk: impl Future<Output = Result<T, Fault>>,
+    caller: &Caller,
+) -> Result<T> {
+    let failed = Notify::new();
+    let work = async { work.await.inspect_err(|_| failed.notify_one()) };
+    let talk = async {
+        tokio::select! {
+            talked = caller.unless_gone(talk) => talked?,
+            // The host's end may be stuck too, on the same file system.
+            () = async { failed.notified().await; tokio::time::sleep(GRACE).await } => {
+                Err(Fault::Stream(io::ErrorKind::TimedOut.into()))
+            }
+        }
+    };
+    match tokio::join!(work, talk) {
+        // The end that failed first closed the stream, which is all that the other end saw.
+        (_, Err(Fault::Here(error))) | (Err(error), _) => Err(error),
+        (Ok(()), talked) => Ok(talked?),
+    }
+}
+
+/// Lends the stream to blocking work, which the end of the stream ends.
+pub(super) async fn on_thread<T: Send + 'static>(
+    stream: UnixStream,
+    work: impl FnOnce(&BlockingStream) -> Result<T, Fault> + Send + 'static,
+) -> Result<(T, UnixStream), Fault> {
+    let stream = stream.into_std()?;
+    stream.set_nonblocking(false)?;
+    let task = tokio::task::spawn_blocking(move || work(&stream).map(|value| (value, stream)));
+    let (value, stream) = task.await.doing("copy files")??;
+    Ok((value, unblock(stream)?))
+}
+
+fn unblock(stream: BlockingStream) -> io::Result<UnixStream> {
+    stream.set_nonblocking(true)?;
+    UnixStream::from_std(stream)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failed_worker_ends_a_call_whose_other_end_is_stuck() {
+        let (_presence, caller) = Caller::pair();
+        let call = side_by_side::<()>(async { Err(Error::stopped()) }, std::future::pending(), &caller);
+        assert_eq!(tokio::time::timeout(GRACE * 30, call).await, Ok(Err(Error::stopped())));
+    }
+}

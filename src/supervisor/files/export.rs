@@ -1,0 +1,99 @@
+//! Writing exported files on the host. Both the stream and the destination may be hostile.
+
+use std::fs::{File, Permissions};
+use std::io::{self, BufRead};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+
+use crate::fs::draft::Draft;
+use crate::fs::host::Writable;
+use crate::fs::open::{Origin, check_regular};
+use crate::fs::stream::{Fault, receive_bytes};
+use crate::fs::{MAX_ENTRIES, names, too_many};
+use crate::wire::files::{Entry, Kind, read_frame};
+use crate::{Error, Result};
+
+/// The caller gets every name back, so their sum is what an export costs in memory.
+const MAX_NAME_BYTES: usize = 32 << 20;
+
+fn open(destination: &Path, writable: &Writable) -> Result<File> {
+    let root = writable.real_path(destination).and_then(|real| Origin::REAL.make_folders(&real, &mut 0));
+    root.map_err(|cause| Error::file("export to", destination, cause))
+}
+
+/// Only a real write tells: root passes every check of permissions.
+pub(super) fn prepare(destination: &Path, writable: &Writable) -> Result<()> {
+    let root = open(destination, writable)?;
+    Draft::new(&root, false).map(drop).map_err(|cause| Error::file("export to", destination, cause))
+}
+
+/// Writes the stream's files beneath `destination`, and returns their names relative to it.
+pub(super) fn receive(
+    stream: &mut impl BufRead,
+    destination: &Path,
+    limit: u64,
+    writable: &Writable,
+) -> Result<Vec<PathBuf>, Fault> {
+    receive_into(stream, &open(destination, writable)?, destination, limit)
+}
+
+/// As [`receive`], into a folder that is open. `destination` is its name in errors.
+pub(super) fn receive_into(
+    stream: &mut impl BufRead,
+    root: &File,
+    destination: &Path,
+    limit: u64,
+) -> Result<Vec<PathBuf>, Fault> {
+    let mut name_room = MAX_NAME_BYTES;
+    let (mut written, mut folders, mut room) = (Vec::new(), 0, limit);
+    while let Some(Entry { path, kind }) = read_frame(stream)? {
+        let path = PathBuf::from(path);
+        let Kind::File { size, executable } = kind else { return Err(rogue("something that is not a file")) };
+        if !names::is_plain(&path) {
+            return Err(rogue("a name that is not allowed"));
+        }
+        room = room.checked_sub(size).ok_or_else(|| rogue("more than the disk limit"))?;
+        if written.len() + folders >= MAX_ENTRIES {
+            return Err(too_many().into());
+        }
+        name_room = name_room.checked_sub(path.as_os_str().len()).ok_or_else(|| {
+            Error::too_large("the names of the files to export exceed 32 MiB. Pack the files into an archive")
+        })?;
+        let failed = |cause| Error::file("write", destination.join(&path), cause);
+        let (parent, name) = names::split(&path)?;
+        let folder = Origin::beneath(root).make_folders(parent, &mut folders).map_err(failed)?;
+        let old_mode = check_replaceable(&folder, name).map_err(failed)?;
+        let mut draft = Draft::new(&folder, executable).map_err(failed)?;
+        old_mode.map_or(Ok(()), |mode| keep_private(&draft.file, mode)).map_err(failed)?;
+        receive_bytes(stream, &draft.file, size, failed)?;
+        draft.publish(&folder, name).map_err(failed)?;
+        written.push(path);
+    }
+    Ok(written)
+}
+
+/// Keeps a link or a device of the user's from being replaced. The rename is safe without this.
+/// Returns the mode of the file that is there.
+fn check_replaceable(folder: &File, name: &Path) -> io::Result<Option<u32>> {
+    let existing = match Origin::beneath(folder).handle(name, OFlags::empty()) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+        existing => existing?.metadata()?,
+    };
+    check_regular(&existing).map(|()| Some(existing.mode()))
+}
+
+/// Shuts out the group and others if they could not read the file that this one replaces.
+fn keep_private(file: &File, old_mode: u32) -> io::Result<()> {
+    let shut: u32 = [0o070, 0o007].into_iter().filter(|class| old_mode & class & 0o444 == 0).sum();
+    let mode = file.metadata()?.mode() & 0o777;
+    if mode & shut == 0 { Ok(()) } else { file.set_permissions(Permissions::from_mode(mode & !shut)) }
+}
+
+fn rogue(what: &str) -> Fault {
+    Error::internal("export the workspace", format_args!("the sandbox sent {what}")).into()
+}
+
+#[cfg(test)]
+mod tests;

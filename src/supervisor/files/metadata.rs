@@ -1,0 +1,54 @@
+//! What `stat` and `list_dir` return.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::wire::files::{Facts, FileKind};
+
+/// What [`Sandbox::stat`](crate::Sandbox::stat) finds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Metadata {
+    /// What it is.
+    pub kind: FileKind,
+    /// Its length in bytes, holes included.
+    pub size: u64,
+    /// Its permission bits, such as `0o644`.
+    pub mode: u32,
+    /// When its content last changed. A guest can set this to any time.
+    pub modified: SystemTime,
+}
+
+/// One name in a folder. A link is described itself, and not followed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DirEntry {
+    /// The name, without its folder. A guest chose it, so escape it before showing it.
+    pub name: OsString,
+    /// What it is.
+    pub kind: FileKind,
+    /// Its length in bytes, holes included.
+    pub size: u64,
+    /// Its permission bits, such as `0o644`.
+    pub mode: u32,
+    /// When its content last changed. A guest can set this to any time.
+    pub modified: SystemTime,
+}
+
+impl Metadata {
+    pub(super) fn new(Facts { kind, size, mode, seconds, nanoseconds }: Facts) -> Self {
+        let whole = Duration::from_secs(seconds.unsigned_abs());
+        let second = if seconds < 0 { UNIX_EPOCH.checked_sub(whole) } else { UNIX_EPOCH.checked_add(whole) };
+        let modified = second.and_then(|time| time.checked_add(Duration::from_nanos(nanoseconds.into())));
+        Self { kind, size, mode: mode & 0o7777, modified: modified.unwrap_or(UNIX_EPOCH) }
+    }
+}
+
+impl DirEntry {
+    /// `None` if no folder could hold the name, which a caller may well join to a path.
+    pub(super) fn new((name, facts): (OsString, Facts)) -> Option<Self> {
+        let Metadata { kind, size, mode, modified } = Metadata::new(facts);
+        (Path::new(&name).file_name() == Some(&name)).then_some(Self { name, kind, size, mode, modified })
+    }
+}

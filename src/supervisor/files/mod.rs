@@ -1,0 +1,22 @@
+//! The host's end of file calls, snapshots and clones.
+//!
+//! A worker in the sandbox serves each call: see `worker/`. A guest may have taken that worker over, so
+//! all that it sends is bounded and checked here.
+
+mod calls;
+mod exchange;
+mod export;
+pub(crate) mod git;
+mod metadata;
+mod patch;
+mod queue;
+mod seed;
+pub(crate) mod snapshot;
+mod state;
+mod transfer;
+mod worker;
+
+pub use metadata::{DirEntry, Metadata};
+pub use snapshot::{Snapshot, Snapshots};
+pub(crate) use state::Notes;
+pub use transfer::{FileReader, FileWriter};

@@ -1,0 +1,128 @@
+//! Saving a workspace, and starting a sandbox from one. `docs/guides/snapshots.md` gives the format.
+//!
+//! The host never looks inside an archive: `transfer` moves its bytes, `seal` checks them and `store`
+//! keeps them. `worker/snapshot/` packs and unpacks it.
+
+mod id;
+mod seal;
+mod store;
+mod transfer;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+pub(crate) use id::Id;
+#[cfg(any(test, fuzzing))]
+pub(crate) use seal::{Sealer, verify};
+use store::Store;
+
+use crate::error::Context;
+use crate::{Error, Policy, Result, Sandbox, Stockade};
+
+/// A host folder of saved workspaces. Cloning is cheap, and several processes may share the folder.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> stockade::Result<()> {
+/// # use stockade::{Policy, Snapshots, Stockade};
+/// # let folder = tempfile::tempdir().unwrap();
+/// let (stockade, policy) = (Stockade::new().await?, Policy::default());
+/// let snapshots = Snapshots::open(&folder)?;
+///
+/// let sandbox = stockade.sandbox(&policy).await?;
+/// sandbox.write_file("notes.txt", "so far").await?;
+/// let snapshot = snapshots.save(&sandbox).await?;
+///
+/// let resumed = snapshots.resume(&stockade, &policy, &snapshot.id).await?;
+/// assert_eq!(resumed.read_file("notes.txt").await?, b"so far");
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Snapshots(Arc<Store>);
+
+/// One saved workspace.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Opaque and unguessable.
+    pub id: String,
+    /// The length of the archive in bytes.
+    pub size: u64,
+    /// When it was saved.
+    pub created: SystemTime,
+}
+
+impl Snapshots {
+    /// Opens a folder, which is made for the caller alone if need be. One that every user can write
+    /// is refused.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        Store::new(folder.as_ref()).map(|store| Self(Arc::new(store)))
+    }
+
+    /// Saves the files in `/workspace`, without sockets and mounts. They are those of one moment:
+    /// file calls wait meanwhile, and commands are paused with their clocks.
+    ///
+    /// When this returns, the snapshot is on the disk. If it fails or is dropped, nothing is left.
+    /// The limits are the sandbox's disk limit, 1,000,000 names, and those on paths at
+    /// [`Manifest`](crate::Manifest). Files that a resume under the same limits would have no room for are
+    /// [`TooLarge`](crate::ErrorCode::TooLarge).
+    pub async fn save(&self, sandbox: &Sandbox) -> Result<Snapshot> {
+        self.save_within(sandbox, u64::MAX).await
+    }
+
+    /// As [`save`](Self::save), for a caller with a quota. It stops with
+    /// [`OverQuota`](crate::ErrorCode::OverQuota) once the archive would be over `room` bytes.
+    pub async fn save_within(&self, sandbox: &Sandbox, room: u64) -> Result<Snapshot> {
+        let draft = self.blocking(|store| store.create()).await?;
+        let draft = transfer::save(sandbox, draft, room).await?;
+        Ok(self.blocking(|_| draft.commit()).await?.keep())
+    }
+
+    /// A new sandbox, as from [`Stockade::sandbox`], whose workspace holds the snapshot's files.
+    ///
+    /// An unknown id is [`NotFound`](crate::ErrorCode::NotFound), and files that do not fit the
+    /// policy's disk are [`TooLarge`](crate::ErrorCode::TooLarge). A damaged archive, a newer format,
+    /// and a policy that mounts a host folder where files would go are
+    /// [`InvalidRequest`](crate::ErrorCode::InvalidRequest). No failure leaves a sandbox.
+    pub async fn resume(&self, stockade: &Stockade, policy: &Policy, id: &str) -> Result<Sandbox> {
+        let id = Id::parse(id)?;
+        let named = |error: Error| error.within(format_args!("cannot resume the snapshot {id}"));
+        let archive = self.blocking(move |store| store.open(id)).await?;
+        let sandbox = stockade.sandbox(policy).await?;
+        match transfer::restore(&sandbox, archive).await {
+            Ok(()) => Ok(sandbox),
+            Err(error) => {
+                sandbox.stop().await;
+                Err(named(error))
+            }
+        }
+    }
+
+    /// Every snapshot in the folder, oldest first. This reads no archive, so it lists damaged ones too.
+    pub fn list(&self) -> Result<Vec<Snapshot>> {
+        let mut all = self.0.list()?;
+        all.sort_unstable_by(|a, b| (a.created, &a.id).cmp(&(b.created, &b.id)));
+        Ok(all)
+    }
+
+    /// Deletes a snapshot. Sandboxes that were resumed from it keep their files.
+    pub fn delete(&self, id: &str) -> Result<()> {
+        self.0.delete(Id::parse(id)?)
+    }
+
+    /// The snapshot's file, which `tar --zstd -xf` opens.
+    pub fn path(&self, id: &str) -> Result<PathBuf> {
+        let id = Id::parse(id)?;
+        self.0.open(id).map(|_| self.0.path(id))
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Arc<Store>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = Arc::clone(&self.0);
+        tokio::task::spawn_blocking(move || work(&store)).await.doing("use the snapshot folder")?
+    }
+}

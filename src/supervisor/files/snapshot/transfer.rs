@@ -1,0 +1,82 @@
+//! The host's end of a save and of a resume. To it an archive is a bounded run of bytes.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+
+use super::seal::{self, Sealer};
+use super::store::Draft;
+use crate::error::Context;
+use crate::fs::RAISE_DISK;
+use crate::fs::stream::{BUFFER, Fault};
+use crate::supervisor::files::Notes;
+use crate::supervisor::files::exchange::{Mode, on_thread};
+use crate::wire::files::Call;
+use crate::{Error, ErrorCode, Result, Sandbox};
+
+const WRITE: &str = "write the snapshot";
+
+pub(super) async fn save(sandbox: &Sandbox, draft: Draft, room: u64) -> Result<Draft> {
+    let disk = sandbox.disk();
+    let call =
+        |notes: &Notes| Call::Pack { capacity: notes.capacity.clone(), is_on_host: notes.is_on_host() };
+    let receive = move |stream: &UnixStream| receive(stream, draft, disk, room);
+    // Packing changes the modes of locked files for a moment, which no other call may see.
+    let packed = sandbox.exchange(Mode::WritePaused, call, |stream| on_thread(stream, receive)).await;
+    Ok(packed.map_err(|error| error.within("cannot save a snapshot"))?.0)
+}
+
+fn receive(mut stream: &UnixStream, draft: Draft, disk: u64, room: u64) -> Result<Draft, Fault> {
+    let (mut sealer, mut buffer, mut length) = (Sealer::new(draft), vec![0; BUFFER], seal::LENGTH);
+    loop {
+        let count = match stream.read(&mut buffer) {
+            Ok(0) => return Ok(sealer.finish().doing(WRITE)?),
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+            count => count?,
+        };
+        length += count as u64;
+        check_length(length, disk)?;
+        if length > room {
+            let message =
+                format!("it is over the {room} bytes that are left. Delete a snapshot, or some files");
+            return Err(Error::new(ErrorCode::OverQuota, message).into());
+        }
+        sealer.add(&buffer[..count]).doing(WRITE)?;
+    }
+}
+
+pub(super) async fn restore(sandbox: &Sandbox, archive: File) -> Result<()> {
+    if sandbox.notes().is_on_host() {
+        return Err(Error::request(
+            "the policy mounts a host folder at /workspace, and a resume writes to no host folder. \
+             Mount it elsewhere, or unpack the archive there with tar",
+        ));
+    }
+    let disk = sandbox.disk();
+    let send = move |stream: &UnixStream| send(stream, archive, disk);
+    let call = Call::Unpack { limit: disk };
+    sandbox.exchange(Mode::Write, |_| call, |stream| on_thread(stream, send)).await.map(drop)
+}
+
+/// The worker gets no byte until the whole archive has been checked.
+fn send(mut stream: &UnixStream, archive: File, disk: u64) -> Result<(), Fault> {
+    const READ: &str = "read the archive";
+    check_length(archive.metadata().doing(READ)?.len(), disk)?;
+    let (mut body, mut buffer) = (seal::verify(archive)?, vec![0; BUFFER]);
+    while let count @ 1.. = body.read(&mut buffer).doing(READ)? {
+        stream.write_all(&buffer[..count])?;
+    }
+    Ok(stream.shutdown(Shutdown::Write)?)
+}
+
+/// Leaves room for a disk full of bytes that do not compress, and for the names.
+fn check_length(length: u64, disk: u64) -> Result<()> {
+    let most = disk.saturating_add(disk / 2).saturating_add(1 << 20);
+    if length > most {
+        return Err(Error::too_large(format!(
+            "the archive is over {most} bytes, the most for a disk limit of {disk}. {RAISE_DISK}"
+        )));
+    }
+    Ok(())
+}

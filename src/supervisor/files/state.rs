@@ -1,0 +1,79 @@
+//! What the file calls remember about one sandbox.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::queue::Queue;
+use crate::fs::MAX_ENTRIES;
+use crate::fs::host::Writable;
+use crate::wire::files::{Call, Capacity, Mark};
+use crate::wire::{Node, NodeKind, Plan, WORKSPACE};
+
+/// The kernel stamps files from a clock that can be one tick behind.
+const LONGEST_TICK: Duration = Duration::from_millis(10);
+
+/// What the file calls remember about one sandbox. It is made before any command runs.
+#[derive(Debug)]
+pub(crate) struct Notes {
+    /// When the sandbox was made, if its workspace is a host folder and so has older files.
+    since: Option<i128>,
+    seeded: Mutex<HashMap<u64, u64>>,
+    pub writable: Writable,
+    pub(super) queue: Arc<Queue>,
+    pub(super) capacity: Capacity,
+}
+
+impl Notes {
+    pub fn new(plan: &Plan) -> Self {
+        let is_mounted = |node: &Node| node.at == WORKSPACE && matches!(node.kind, NodeKind::Bind { .. });
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let since = now.saturating_sub(LONGEST_TICK).as_nanos().cast_signed();
+        Self {
+            since: plan.nodes.iter().any(is_mounted).then_some(since),
+            seeded: Mutex::default(),
+            writable: Writable::of(plan),
+            queue: Arc::new(Queue::new()),
+            capacity: capacity(plan),
+        }
+    }
+
+    /// Whether the workspace is a host folder.
+    pub fn is_on_host(&self) -> bool {
+        self.since.is_some()
+    }
+
+    /// Past the limit a file goes unrecorded, so it is exported needlessly but never lost.
+    pub(super) fn record(&self, marks: Vec<Mark>) {
+        let mut seeded = self.seeded.lock().unwrap_or_else(PoisonError::into_inner);
+        for Mark { name, state } in marks {
+            if seeded.len() < MAX_ENTRIES || seeded.contains_key(&name) {
+                seeded.insert(name, state);
+            }
+        }
+    }
+
+    pub(super) fn export_call(&self, limit: u64) -> Call {
+        let seeded = self.seeded.lock().unwrap_or_else(PoisonError::into_inner);
+        let seeded = seeded.iter().map(|(&name, &state)| Mark { name, state }).collect();
+        Call::Export { seeded, since: self.since, limit }
+    }
+}
+
+/// What a new sandbox of this plan has room for.
+fn capacity(plan: &Plan) -> Capacity {
+    let places = || plan.nodes.iter().map(|node| Path::new(&node.at));
+    let own = plan.nodes.iter().filter(|node| matches!(node.kind, NodeKind::Scratch { .. }));
+    let own: Vec<_> = own.map(|node| Path::new(&node.at)).chain([WORKSPACE.as_ref()]).collect();
+    // At most: the disk starts with its own folders, and with those that lead to the mounts in them.
+    let on_disk = places().filter(|at| own.iter().any(|folder| at.starts_with(folder)));
+    let taken: usize = on_disk.map(|at| at.iter().count()).sum();
+    let mounts = places().filter_map(|at| at.strip_prefix(WORKSPACE).ok()).filter(|at| at.parent().is_some());
+    Capacity {
+        disk: plan.terms.disk,
+        names: plan.terms.inodes.saturating_sub(taken as u64),
+        memory: plan.terms.worker_bounds.memory,
+        mounts: mounts.map(Into::into).collect(),
+    }
+}

@@ -1,0 +1,129 @@
+//! The calls that install packages, and the plans that a restricted launcher needs for them.
+
+mod installer;
+mod run;
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+pub(super) use installer::{Installer, Owner};
+
+use super::{Sandbox, Stockade};
+use crate::packages::Installed;
+use crate::policy::packages::{Manager, Requirements};
+use crate::wire::Plan;
+use crate::{Error, Language, Policy, Result, Task};
+
+/// The most characters of a package manager's output that an error quotes.
+const QUOTED: usize = 800;
+
+impl Stockade {
+    /// Installs packages for a language, or finds them in the cache, and returns `policy` with them in place
+    /// of any that it had. Every sandbox of that policy has them, read-only, and they stay in the cache while
+    /// it lives.
+    ///
+    /// ```no_run
+    /// # async fn example(stockade: stockade::Stockade) -> stockade::Result<()> {
+    /// let policy = stockade.install(&stockade::Policy::default(), "python", ["numpy==2.*"]).await?;
+    /// let sandbox = stockade.sandbox(&policy).await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// An install that fails is [`InvalidRequest`](crate::ErrorCode::InvalidRequest), with the end of its
+    /// output. [`Program::packages`](crate::Program::packages) gives all of it, as a result.
+    pub async fn install(
+        &self,
+        policy: &Policy,
+        language: &str,
+        specs: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Policy> {
+        let (language, specs) = (self.language(language)?, Vec::from_iter(specs.into_iter().map(Into::into)));
+        let required = Requirements { language: language.name().into(), specs };
+        let policy = policy.clone().requiring((!required.specs.is_empty()).then(|| required.into()));
+        self.packages_of(&policy).await?;
+        Ok(policy)
+    }
+
+    /// A [`group`](Self::group) whose installed packages are kept under a name, so that they outlast it.
+    /// The name is 1 to 64 ASCII letters, digits, dashes and underscores.
+    pub fn tenant(&self, name: &str) -> Result<Self> {
+        let mut group = self.group();
+        group.owner = Owner::named(name)?;
+        Ok(group)
+    }
+
+    /// The packages that `policy` requires. They are installed anew only if it came from another `Stockade`,
+    /// and the cache lacks them.
+    pub(super) async fn packages_of(&self, policy: &Policy) -> Result<Option<Arc<Installed>>> {
+        let (Some(required), installer) = (&policy.packages().required, &self.engine.installer) else {
+            return Ok(None);
+        };
+        if let Some(set) = installer.pinned(required) {
+            return Ok(Some(set));
+        }
+        let language = self.language(&required.language)?;
+        let installed = self.provide(policy, language, &required.specs).await?;
+        let Installed::Failed(out) = &*installed else {
+            installer.pin(required, installed.clone());
+            return Ok(Some(installed));
+        };
+        let said = if out.stderr.written() == 0 { out.stdout.text() } else { out.stderr.text() };
+        let end = said[said.ceil_char_boundary(said.len().saturating_sub(QUOTED))..].trim();
+        let notes = String::from_iter(out.notes(policy).iter().map(|note| format!("{}. ", note.text)));
+        Err(Error::request(format!("the install failed: {notes}{} said {end:?}", language.manager()?)))
+    }
+
+    /// The task's own packages or the result of their failed install, or else the policy's.
+    pub(super) async fn packages_for(&self, policy: &Policy, task: &Task) -> Result<Option<Arc<Installed>>> {
+        if task.options.packages.is_empty() {
+            return self.packages_of(policy).await;
+        }
+        let language = self.engine.planner.language_of(task)?.ok_or_else(|| {
+            Error::request(
+                "cannot tell whose packages these are. Start the command with python3, node or dotnet",
+            )
+        })?;
+        self.provide(policy, language, &task.options.packages).await.map(Some)
+    }
+
+    async fn provide(
+        &self,
+        policy: &Policy,
+        language: &Language,
+        specs: &[String],
+    ) -> Result<Arc<Installed>> {
+        // Boxed, so that the future of a run with no packages stays small.
+        Box::pin(self.engine.installer.provide(self, &self.owner, policy, language, specs))
+            .await
+            .map(Arc::new)
+    }
+
+    async fn sandbox_to_install(&self, policy: Policy, language: &Language) -> Result<Sandbox> {
+        self.create(&self.engine.planner.for_installing(policy, language, false)?).await?.built().await
+    }
+
+    /// Adds the plans that packages need, and returns the folder of their sets, if there is a cache.
+    pub(super) fn preload_packages(
+        &self,
+        policies: &[Policy],
+        plans: &mut Vec<Arc<Plan>>,
+    ) -> Result<Option<OsString>> {
+        let Some(folder) = self.engine.installer.settle(policies)? else { return Ok(None) };
+        let linked = |plan: &Arc<Plan>| {
+            let nodes = plan.nodes.iter().cloned().chain(Manager::Npm.link()).collect();
+            Arc::new(Plan { nodes, ..Plan::clone(plan) })
+        };
+        plans.extend(Vec::from_iter(plans.iter().map(linked)));
+        for language in self.languages() {
+            let Ok(manager) = language.manager() else { continue };
+            let all = policies.iter().flat_map(|policy| self.engine.installer.policies(policy, manager));
+            // A missing toolchain or feed is an error for those who ask for it, and for nobody else.
+            let designs =
+                all.filter_map(|policy| self.engine.planner.for_installing(policy, language, true).ok());
+            plans.extend(designs.map(|design| design.plan));
+        }
+        Ok(Some(folder.into()))
+    }
+}

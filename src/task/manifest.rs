@@ -1,0 +1,213 @@
+//! A list of files to put in a sandbox, and the reading of those that are on the host.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+
+use crate::fs::host::Writable;
+use crate::fs::open::{Origin, check_regular, is_executable};
+use crate::fs::walk::{Mounts, Walk};
+use crate::fs::{MAX_ENTRIES, names, too_many};
+use crate::{Error, Result};
+
+/// Files, folders and git repositories to put in a sandbox with [`Sandbox::seed`](crate::Sandbox::seed).
+///
+/// Paths are relative to `/workspace`, or absolute as the guest sees them. Parent folders are made
+/// as needed, and a later file replaces an earlier one of the same name. Cloning is cheap.
+///
+/// A manifest holds up to 200,000 files, folders and links. A path has up to 4,000 bytes and 128
+/// names, each of up to 255 bytes.
+///
+/// ```
+/// let manifest = stockade::Manifest::new()
+///     .file("main.py", "print(open('data/input.csv').read())")
+///     .copy("measurements.csv", "data/input.csv")
+///     .git("../library", "library")
+///     .folder("results");
+/// ```
+#[derive(Debug, Clone, Default)]
+pub struct Manifest {
+    items: Arc<Vec<(PathBuf, Source)>>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Source {
+    Bytes { content: Arc<Vec<u8>>, executable: bool },
+    Folder,
+    Host(PathBuf),
+    Git { repository: OsString, revision: Option<String> },
+}
+
+impl Manifest {
+    /// An empty manifest.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a file with this content.
+    #[must_use]
+    pub fn file(self, path: impl AsRef<Path>, content: impl Into<Vec<u8>>) -> Self {
+        self.file_with_mode(path.as_ref(), content.into(), false)
+    }
+
+    /// Adds a folder.
+    #[must_use]
+    pub fn folder(self, path: impl AsRef<Path>) -> Self {
+        self.with(path.as_ref(), Source::Folder)
+    }
+
+    /// Adds a copy of a host file or of a whole host folder, which is read at seeding.
+    ///
+    /// `at` is the path of the copy, so `"."` puts a folder's contents straight in the workspace. A
+    /// file keeps its own name if `at` is `"."` or ends in `/`. The executable bit is kept. A link
+    /// inside the folder is copied as a link and never followed. A FIFO, socket or device is an
+    /// error, and so is a `host_path` that leads through a link in a folder that the sandbox can write.
+    #[must_use]
+    pub fn copy(self, host_path: impl AsRef<Path>, at: impl AsRef<Path>) -> Self {
+        self.with(at.as_ref(), Source::Host(host_path.as_ref().into()))
+    }
+
+    /// Adds a clone of a git repository, with its history, branches and tags.
+    ///
+    /// `repository` is the path or `file://` URL of a work tree or a bare repository, or an `https://`
+    /// or `http://` URL on a host that the policy [allows](crate::Policy::allow_host). `at` is a
+    /// folder that is new or empty. Git runs only in the sandbox, under the policy's install limits.
+    /// The repository's configuration and hooks stay out, and so does all that is not committed.
+    #[must_use]
+    pub fn git(self, repository: impl AsRef<OsStr>, at: impl AsRef<Path>) -> Self {
+        self.with(at.as_ref(), Source::Git { repository: repository.as_ref().into(), revision: None })
+    }
+
+    /// As [`git`](Self::git), with a branch, a tag or a commit checked out. One that the repository
+    /// lacks is [`NotFound`](crate::ErrorCode::NotFound). It has up to 255 bytes.
+    #[must_use]
+    pub fn git_revision(
+        self,
+        repository: impl AsRef<OsStr>,
+        at: impl AsRef<Path>,
+        revision: impl Into<String>,
+    ) -> Self {
+        self.with(
+            at.as_ref(),
+            Source::Git { repository: repository.as_ref().into(), revision: Some(revision.into()) },
+        )
+    }
+
+    /// Refuses every name that does not stay beneath the folder that it starts from.
+    pub(crate) fn check_relative(&self) -> Result<()> {
+        self.items.iter().try_for_each(|(path, source)| {
+            names::check_relative(path)?;
+            if matches!(source, Source::Bytes { .. }) { names::check_file(path) } else { Ok(()) }
+        })
+    }
+
+    /// The path and the content, if this is one plain file in memory and nothing else.
+    pub(crate) fn lone_file(&self) -> Option<(&Path, &[u8])> {
+        match &self.items[..] {
+            [(path, Source::Bytes { content, executable: false })] => Some((path, content)),
+            _ => None,
+        }
+    }
+
+    /// The same items, with relative names starting from `folder`.
+    pub(crate) fn beneath(&self, folder: &Path) -> Self {
+        let items = self.items.iter().map(|(path, source)| (folder.join(path), source.clone()));
+        Self { items: Arc::new(items.collect()) }
+    }
+
+    /// The paths of the regular files, sorted and each once. This blocks while it walks the copies.
+    pub(crate) fn file_names(&self) -> Result<Vec<PathBuf>> {
+        let mut files = Vec::new();
+        for (at, source) in self.items.iter() {
+            match source {
+                Source::Bytes { .. } => files.push(names::tidy(at)),
+                Source::Folder | Source::Git { .. } => {}
+                Source::Host(source) if is_folder(source)? => {
+                    for found in Walk::new(Origin::HOST, source, Mounts::Enter)? {
+                        let found = found?;
+                        if found.metadata.is_file() {
+                            files.push(names::tidy(&at.join(found.path)));
+                        }
+                    }
+                }
+                Source::Host(source) => files.push(names::tidy(&name_of_copy(source, at))),
+            }
+            if files.len() > MAX_ENTRIES {
+                return Err(too_many());
+            }
+        }
+        files.sort_unstable();
+        files.dedup();
+        Ok(files)
+    }
+
+    pub(crate) fn file_with_mode(self, path: &Path, content: Vec<u8>, executable: bool) -> Self {
+        self.with(path, Source::Bytes { content: Arc::new(content), executable })
+    }
+
+    /// The content of one of [`Self::file_names`], unless it is over `limit` or cannot be read, and
+    /// whether it is executable. This blocks.
+    pub(crate) fn read(&self, name: &Path, limit: u64, writable: &Writable) -> Option<(Vec<u8>, bool)> {
+        let open = |path: PathBuf| {
+            let (file, found) = Origin::REAL.regular(&path, OFlags::RDONLY).ok()?;
+            let mut content = Vec::new();
+            file.take(limit.saturating_add(1)).read_to_end(&mut content).ok()?;
+            Some((content, is_executable(&found)))
+        };
+        let found = self.items.iter().rev().find_map(|(at, source)| match source {
+            Source::Bytes { content, executable } => {
+                (names::tidy(at) == name).then(|| (content.to_vec(), *executable))
+            }
+            Source::Folder | Source::Git { .. } => None,
+            Source::Host(source) if source.is_dir() => {
+                let inside = name.strip_prefix(names::tidy(at)).ok()?;
+                open(writable.real_path(source).ok()?.join(inside))
+            }
+            Source::Host(source) if names::tidy(&name_of_copy(source, at)) == name => {
+                open(writable.real_path(source).ok()?)
+            }
+            Source::Host(_) => None,
+        });
+        found.filter(|(content, _)| content.len() as u64 <= limit)
+    }
+
+    pub(crate) fn items(&self) -> &[(PathBuf, Source)] {
+        &self.items
+    }
+
+    fn with(mut self, path: &Path, source: Source) -> Self {
+        Arc::make_mut(&mut self.items).push((path.into(), source));
+        self
+    }
+}
+
+/// Leaves content out, which may be large or secret.
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bytes { content, .. } => write!(f, "{} bytes", content.len()),
+            Self::Folder => f.write_str("a folder"),
+            Self::Host(source) => write!(f, "a copy of {source:?}"),
+            Self::Git { .. } => f.write_str("a git repository"),
+        }
+    }
+}
+
+/// Whether the caller named a folder or a regular file. Anything else is an error.
+pub(crate) fn is_folder(source: &Path) -> Result<bool> {
+    let check = |found: std::fs::Metadata| {
+        if found.is_dir() { Ok(true) } else { check_regular(&found).map(|()| false) }
+    };
+    std::fs::metadata(source).and_then(check).map_err(|cause| Error::file("copy", source, cause))
+}
+
+pub(crate) fn name_of_copy(file: &Path, at: &Path) -> PathBuf {
+    match file.file_name() {
+        Some(name) if names::names_folder(at) => at.join(name),
+        _ => at.into(),
+    }
+}

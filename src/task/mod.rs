@@ -1,0 +1,197 @@
+//! What to run: a [`Command`] or a [`Program`], with the options that they share.
+
+pub(crate) mod manifest;
+pub(crate) mod program;
+
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use manifest::Manifest;
+pub use program::Program;
+pub(crate) use program::Source;
+
+use crate::policy::strings::{check_string, check_variable};
+use crate::wire::TerminalSize;
+use crate::{Error, Limits, Result};
+
+/// The kernel's limit on all arguments and variables, under the guest's 8 MiB stack.
+const MAX_STRINGS: usize = 2 << 20;
+const MAX_STDIN: usize = 1 << 30;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Options {
+    pub args: Vec<OsString>,
+    pub env: Vec<(OsString, OsString)>,
+    pub unset: Vec<OsString>,
+    pub cwd: Option<PathBuf>,
+    pub stdin: Option<Arc<Vec<u8>>>,
+    pub packages: Vec<String>,
+    pub limits: Limits,
+    pub compile_limits: Limits,
+    pub terminal: Option<TerminalSize>,
+}
+
+/// The builder methods of a type that has an `options` field.
+macro_rules! option_methods {
+    () => {
+        /// Adds an argument, of less than 128 KiB. Arguments and variables come to at most 2 MiB.
+        #[must_use]
+        pub fn arg(self, arg: impl AsRef<std::ffi::OsStr>) -> Self {
+            self.args([arg])
+        }
+
+        /// Adds arguments.
+        #[must_use]
+        pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<std::ffi::OsStr>>) -> Self {
+            self.options.args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+            self
+        }
+
+        /// Sets a variable. The guest inherits none from the caller.
+        #[must_use]
+        pub fn env(mut self, name: impl AsRef<std::ffi::OsStr>, value: impl AsRef<std::ffi::OsStr>) -> Self {
+            self.options.env.push((name.as_ref().to_owned(), value.as_ref().to_owned()));
+            self
+        }
+
+        /// Leaves out a variable that the sandbox or the policy would set.
+        #[must_use]
+        pub fn env_remove(mut self, name: impl AsRef<std::ffi::OsStr>) -> Self {
+            self.options.env.retain(|(set, _)| set != name.as_ref());
+            self.options.unset.push(name.as_ref().to_owned());
+            self
+        }
+
+        /// Gives it a private terminal of this size in place of pipes. All output is then stdout,
+        /// input is echoed, and the end of the input is Ctrl-D.
+        #[must_use]
+        pub fn terminal(mut self, rows: u16, columns: u16) -> Self {
+            self.options.terminal = Some($crate::wire::TerminalSize { rows, columns });
+            self
+        }
+
+        /// Sets the working directory in the sandbox. A relative one is beneath `/workspace`.
+        #[must_use]
+        pub fn cwd(mut self, folder: impl AsRef<std::path::Path>) -> Self {
+            self.options.cwd = Some(folder.as_ref().to_owned());
+            self
+        }
+
+        /// Gives all of its standard input, at most 1 GiB.
+        #[must_use]
+        pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+            self.options.stdin = Some(std::sync::Arc::new(bytes.into()));
+            self
+        }
+
+        /// Adds packages for its language, such as `numpy==2.*` or `lodash@4`: at most 64, of 200 bytes each.
+        ///
+        /// They are installed in a sandbox of their own, or taken from the cache. If that fails, the result
+        /// has [`Stage::Install`](crate::Stage::Install). A command must be a language's, such as `python3`.
+        #[must_use]
+        pub fn packages(mut self, specs: impl IntoIterator<Item = impl Into<String>>) -> Self {
+            self.options.packages.extend(specs.into_iter().map(Into::into));
+            self
+        }
+
+        /// Narrows the policy's limits for the run stage. A wider one is an error.
+        #[must_use]
+        pub fn limits(mut self, limits: $crate::Limits) -> Self {
+            self.options.limits = self.options.limits.overlaid(&limits);
+            self
+        }
+    };
+}
+pub(crate) use option_methods;
+
+/// A program that is in the sandbox, with its arguments.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> stockade::Result<()> {
+/// # use stockade::{Command, Policy, Stockade};
+/// let sort = Command::new("sort").arg("-r").stdin("a\nb\n");
+/// let out = Stockade::new().await?.run(&Policy::default(), sort).await?;
+/// assert_eq!(out.stdout.text(), "b\na\n");
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Command {
+    program: OsString,
+    options: Options,
+}
+
+impl Command {
+    /// A path in the sandbox, or a name to look up in the guest's `PATH`.
+    pub fn new(program: impl AsRef<OsStr>) -> Self {
+        Self { program: program.as_ref().to_owned(), options: Options::default() }
+    }
+
+    /// A command line for Bash, or for `sh` on a host that has no Bash.
+    pub fn shell(line: impl AsRef<OsStr>) -> Self {
+        let has_bash = std::path::Path::new("/bin/bash").exists();
+        Self::new(if has_bash { "/bin/bash" } else { "/bin/sh" }).args(["-c", "--"]).arg(line)
+    }
+
+    pub(crate) fn into_parts(self) -> (OsString, Options) {
+        (self.program, self.options)
+    }
+
+    option_methods!();
+}
+
+/// A [`Command`] or a [`Program`]. Every call that runs one takes either.
+#[derive(Debug, Clone)]
+pub struct Task {
+    pub(crate) subject: Subject,
+    pub(crate) options: Options,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Subject {
+    Command(OsString),
+    Program(Source),
+}
+
+impl From<Command> for Task {
+    fn from(command: Command) -> Self {
+        Self { subject: Subject::Command(command.program), options: command.options }
+    }
+}
+
+impl From<Program> for Task {
+    fn from(program: Program) -> Self {
+        Self { subject: Subject::Program(program.source), options: program.options }
+    }
+}
+
+impl Task {
+    /// Refuses what no sandbox could run.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Options { args, env, cwd, stdin, limits, compile_limits, .. } = &self.options;
+        limits.check().and(compile_limits.check()).map_err(Error::request)?;
+        if let Subject::Command(program) = &self.subject {
+            if program.is_empty() {
+                return Err(Error::request("the program's name is empty"));
+            }
+            check_string("the program's name", program, 0)?;
+        }
+        args.iter().try_for_each(|arg| check_string("an argument", arg, 0))?;
+        env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
+        cwd.iter().try_for_each(|cwd| check_string("the working directory", cwd.as_os_str(), 0))?;
+        let strings =
+            args.iter().map(|arg| arg.len()).chain(env.iter().map(|(name, value)| name.len() + value.len()));
+        // Each also costs a pointer and a terminator.
+        if strings.map(|length| length + 9).sum::<usize>() > MAX_STRINGS {
+            return Err(Error::too_large(
+                "the arguments and variables exceed 2 MiB: pass the data on stdin or in a file",
+            ));
+        }
+        if stdin.as_ref().is_some_and(|bytes| bytes.len() > MAX_STDIN) {
+            return Err(Error::too_large("the standard input exceeds 1 GiB: stream it to a spawned command"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,24 @@
+//! Telling the files that the caller put in a sandbox from those that commands made or changed.
+
+use std::fs::Metadata;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use crate::fs::names;
+use crate::wire::files::Mark;
+
+/// The mark of the file at an absolute path. A guest that forges one only hides its own file.
+pub(super) fn mark(path: &Path, file: &Metadata) -> Mark {
+    let state = (file.ino(), file.len(), file.mode(), file.mtime(), file.mtime_nsec(), changed_at(file));
+    Mark { name: digest(names::tidy(path)), state: digest(state) }
+}
+
+/// In nanoseconds of Unix time. No program can set this time back.
+pub(super) fn changed_at(file: &Metadata) -> i128 {
+    i128::from(file.ctime()) * 1_000_000_000 + i128::from(file.ctime_nsec())
+}
+
+fn digest(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}

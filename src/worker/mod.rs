@@ -1,0 +1,140 @@
+//! The worker: all of Stockade's code that runs inside a sandbox, behind every layer.
+//!
+//! One worker serves one file call, with the guest's identity and view. So no host code walks or
+//! unpacks a tree that a guest has written. `supervisor/files/` is the other end, and trusts nothing
+//! that a worker sends.
+
+mod inspect;
+mod marks;
+pub(crate) mod patch;
+mod place;
+mod remove;
+mod snapshot;
+mod upload;
+
+use std::collections::HashSet;
+use std::fs::Metadata;
+use std::io::{self, BufReader, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use rustix::fs::OFlags;
+
+use self::marks::{changed_at, mark};
+use self::snapshot::{pack, unpack};
+use crate::error::Context;
+use crate::fs::open::Origin;
+use crate::fs::stream::{BUFFER, Fault, send_bytes, send_exactly, send_file, send_reply};
+use crate::fs::walk::{Mounts, Walk};
+use crate::fs::{MAX_ENTRIES, MAX_READ, RAISE_DISK, too_many};
+use crate::wire::files::{Call, Inode, Kind, Mark, frame, read_frame};
+use crate::wire::{Channel, Received, WORKSPACE};
+use crate::{Error, Result};
+
+/// Serves one call. This runs in a child of init, behind every layer.
+pub(crate) fn serve(job: &Channel) -> Result<()> {
+    let received = job.receive().doing("read the file call")?;
+    let Some((call, Some(stream))) = received.map(|Received { message, mut fds }| (message, fds.pop()))
+    else {
+        return Err(Error::internal("read the file call", "it is incomplete"));
+    };
+    let stream = UnixStream::from(stream);
+    let outcome = match call {
+        Call::Seed { protected } => seed(&stream, &protected),
+        Call::Read { path } => read(&stream, Path::new(&path)),
+        Call::Open { path } => open(&stream, Path::new(&path)),
+        Call::Create { path } => upload::receive(&stream, Path::new(&path)),
+        Call::Stat { path } => inspect::stat(&stream, Path::new(&path)),
+        Call::List { path } => inspect::list(BufWriter::new(&stream), Path::new(&path)),
+        Call::MakeFolder { path } => Ok(place::new_folder(Path::new(&path))?),
+        Call::Remove { path } => Ok(remove::one(Path::new(&path))?),
+        Call::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),
+        Call::Patch { length } => patch::serve(&stream, length),
+        Call::Export { seeded, since, limit } => export(&stream, seeded.into_iter().collect(), since, limit),
+        Call::Pack { capacity, is_on_host } => pack(&stream, &capacity, is_on_host),
+        Call::Unpack { limit } => unpack(&stream, limit),
+    };
+    Ok(outcome?)
+}
+
+fn seed(mut stream: &UnixStream, protected: &[Inode]) -> Result<(), Fault> {
+    let mut entries = BufReader::with_capacity(BUFFER, stream);
+    let (mut marks, mut count) = (Vec::new(), 0);
+    while let Some(entry) = read_frame(&mut entries)? {
+        count += 1;
+        if count > MAX_ENTRIES {
+            return Err(too_many().into());
+        }
+        let path = Path::new(&entry.path);
+        match entry.kind {
+            Kind::File { size, executable } => {
+                marks.push(mark(path, &place::file(path, size, executable, &mut entries, protected)?));
+            }
+            Kind::Folder => drop(place::folder(path)?),
+            Kind::Link(target) => place::link(path, &target)?,
+        }
+    }
+    send_reply(&mut stream, &marks)
+}
+
+fn read(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
+    let opened = Origin::GUEST.regular(path, OFlags::RDONLY);
+    let (file, metadata) = opened.map_err(|cause| Error::file("read", path, cause))?;
+    // The second test is for a file that grows meanwhile.
+    if metadata.len() > MAX_READ || send_bytes(&mut stream, path, file, MAX_READ + 1)? > MAX_READ {
+        let limit = MAX_READ >> 20;
+        let message = format!("cannot read {path:?}: it is over {limit} MiB. Stream it with open_file");
+        return Err(Error::too_large(message).into());
+    }
+    Ok(())
+}
+
+fn open(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
+    let opened = Origin::GUEST.regular(path, OFlags::RDONLY);
+    let (file, metadata) = opened.map_err(|cause| Error::file("read", path, cause))?;
+    stream
+        .write_all([metadata.len(), metadata.dev(), metadata.ino()].map(u64::to_le_bytes).as_flattened())?;
+    send_exactly(&mut stream, path, file, metadata.len())
+}
+
+/// Sends all that it can before it reports a failure, so that one bad file does not cost the rest.
+fn export(stream: &UnixStream, seeded: HashSet<Mark>, since: Option<i128>, limit: u64) -> Result<(), Fault> {
+    let root = Path::new(WORKSPACE);
+    let is_new = |path: &Path, file: &Metadata| {
+        file.is_file()
+            && since.is_none_or(|since| changed_at(file) >= since)
+            && !seeded.contains(&mark(path, file))
+    };
+    let mut stream = BufWriter::with_capacity(BUFFER, stream);
+    let (mut room, mut outcome) = (limit, Ok(()));
+    for found in Walk::new(Origin::GUEST, root, Mounts::Skip)? {
+        let opened = found.and_then(|found| {
+            let source = root.join(&found.path);
+            if !is_new(&source, &found.metadata) {
+                return Ok(None);
+            }
+            let (file, metadata) = match found.open() {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+                opened => opened.map_err(|cause| Error::file("export", &source, cause))?,
+            };
+            room = room.checked_sub(metadata.len()).ok_or_else(|| over_limit(&source, limit))?;
+            Ok(Some((found.path, source, (file, metadata))))
+        });
+        match opened {
+            Ok(Some((path, source, file))) => send_file(&mut stream, &path, &source, file)?,
+            Ok(None) => {}
+            Err(error) => outcome = outcome.and(Err(error)),
+        }
+    }
+    stream.write_all(&frame(None)?)?;
+    stream.flush()?;
+    Ok(outcome?)
+}
+
+fn over_limit(path: &Path, limit: u64) -> Error {
+    Error::too_large(format!(
+        "cannot export {path:?}: with it the files exceed the disk limit of {limit} bytes, \
+         as holes and hard links count in full. {RAISE_DISK}"
+    ))
+}

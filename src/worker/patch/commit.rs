@@ -1,0 +1,100 @@
+//! Putting a patch's drafts in place. Until the last one is, every step can be undone without room
+//! on the disk.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, unlinkat};
+use rustix::io::Errno;
+
+use super::plan::{Files, Slot, changed, inspect};
+use crate::Result;
+use crate::fs::draft::{hidden_name, is_absent, rename_to_new};
+use crate::fs::open::Origin;
+use crate::wire::WORKSPACE;
+use crate::worker::place::failed;
+use crate::worker::remove;
+
+enum Step<'a> {
+    SetAside { path: &'a Path, hidden: PathBuf },
+    Made(&'a Path),
+}
+
+pub(super) fn all(files: &Files) -> Result<()> {
+    let mut steps = Vec::new();
+    // Deletions come first, since they may free a name for a folder, or empty one.
+    let (kept, deleted): (Vec<_>, Vec<_>) = files.iter().partition(|(_, slot)| slot.after.is_some());
+    if let Err(error) = deleted.iter().chain(&kept).try_for_each(|(path, slot)| put(path, slot, &mut steps)) {
+        let failures: Vec<_> = steps.iter().rev().filter_map(|step| undo(step).err()).collect();
+        return Err(match failures.first() {
+            Some(failure) => error.adding(format_args!("Something got in the way of undoing it: {failure}")),
+            None => error,
+        });
+    }
+    // The patch has applied. Only a host process that moves things meanwhile can make the rest fail.
+    for step in &steps {
+        if let Step::SetAside { path, hidden } = step {
+            let _ = remove::all(&path.with_file_name(hidden));
+        }
+    }
+    deleted.iter().filter(|(_, slot)| slot.before.is_some()).for_each(|(path, _)| prune(path));
+    Ok(())
+}
+
+fn put<'a>(path: &'a Path, slot: &Slot, steps: &mut Vec<Step<'a>>) -> Result<()> {
+    let failed = failed("write", path);
+    if let Some(before) = &slot.before {
+        let hidden = hidden_name().map_err(&failed)?;
+        match at(path, |folder, name| rename_to_new(folder, name, folder, &hidden)) {
+            Err(cause) if is_absent(&cause) => return Err(changed(path)),
+            renamed => renamed.map_err(&failed)?,
+        }
+        let found = inspect(&path.with_file_name(&hidden));
+        steps.push(Step::SetAside { path, hidden });
+        if !found.map_err(&failed)?.is_some_and(|found| is_same(&found, before)) {
+            return Err(changed(path));
+        }
+    }
+    let Some(draft) = &slot.after else { return Ok(()) };
+    let is_missing = |folder: &&Path| matches!(inspect(folder), Ok(None));
+    let missing: Vec<_> = path.ancestors().skip(1).take_while(is_missing).collect();
+    for folder in missing.into_iter().rev() {
+        at(folder, |parent, name| Ok(mkdirat(parent, name, Mode::from_raw_mode(0o777))?)).map_err(&failed)?;
+        steps.push(Step::Made(folder));
+    }
+    at(path, |folder, name| draft.link(folder, name)).map_err(failed)?;
+    steps.push(Step::Made(path));
+    Ok(())
+}
+
+fn is_same(found: &Metadata, before: &Metadata) -> bool {
+    let state = |file: &Metadata| (file.len(), file.mtime(), file.mtime_nsec());
+    found.ino() == before.ino() && (before.is_dir() || state(found) == state(before))
+}
+
+fn undo(step: &Step<'_>) -> Result<()> {
+    match step {
+        Step::Made(path) => remove::one(path),
+        Step::SetAside { path, hidden } => {
+            at(path, |folder, name| rename_to_new(folder, hidden, folder, name))
+                .map_err(failed("restore", path))
+        }
+    }
+}
+
+/// Removes the workspace's folders that a deletion left empty, as git and patch do.
+fn prune(path: &Path) {
+    for folder in path.ancestors().skip(1).take_while(|it| it.starts_with(WORKSPACE) && *it != WORKSPACE) {
+        if at(folder, |parent, name| Ok(unlinkat(parent, name, AtFlags::REMOVEDIR)?)).is_err() {
+            return;
+        }
+    }
+}
+
+/// Acts on the last name of a path, in its folder.
+fn at(path: &Path, act: impl FnOnce(&File, &Path) -> io::Result<()>) -> io::Result<()> {
+    let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+    act(&Origin::GUEST.handle(folder, OFlags::DIRECTORY)?, Path::new(name))
+}

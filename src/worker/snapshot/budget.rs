@@ -1,0 +1,42 @@
+//! The limits on what an archive holds. Both directions use them, so a save passes what a resume does.
+
+use super::footprint::page_size;
+use crate::fs::RAISE_DISK;
+use crate::{Error, Result};
+
+const MAX_NAMES: usize = 1_000_000;
+
+pub(super) struct Budget {
+    limit: u64,
+    /// A tmpfs rounds its size up to whole pages.
+    most: u64,
+    bytes: u64,
+    names: usize,
+}
+
+impl Budget {
+    pub fn new(limit: u64) -> Self {
+        Self { limit, most: limit.checked_next_multiple_of(page_size()).unwrap_or(limit), bytes: 0, names: 0 }
+    }
+
+    pub fn spend_bytes(&mut self, count: u64) -> Result<()> {
+        self.bytes = self.bytes.saturating_add(count);
+        if self.bytes > self.most {
+            let limit = self.limit;
+            return Err(Error::too_large(format!(
+                "the files exceed the disk limit of {limit} bytes. {RAISE_DISK}"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn spend_name(&mut self) -> Result<()> {
+        self.names += 1;
+        if self.names > MAX_NAMES {
+            return Err(Error::too_large(format!(
+                "there are more than {MAX_NAMES} files and folders. Remove some, or pack them into one"
+            )));
+        }
+        Ok(())
+    }
+}

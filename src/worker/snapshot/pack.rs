@@ -1,0 +1,214 @@
+//! Writing the workspace as a compressed archive. Commands are paused, but the host may be changing a
+//! folder of its own.
+//!
+//! Each name is looked up once, without following a link. All else is done through that handle.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{OFlags, SeekFrom, readlinkat, seek};
+use rustix::io::Errno;
+
+use super::budget::Budget;
+use super::footprint::Footprint;
+use super::member::{BLOCK, Kind, Member, SECOND, padding, stored};
+use crate::fs::names;
+use crate::fs::open::{Origin, own_link};
+use crate::fs::stream::{BUFFER, Fault};
+use crate::wire::WORKSPACE;
+use crate::wire::files::Capacity;
+use crate::{Error, Result};
+
+const LEVEL: i32 = 3;
+
+pub(in crate::worker) fn pack(
+    stream: impl Write,
+    capacity: &Capacity,
+    is_on_host: bool,
+) -> Result<(), Fault> {
+    let mut encoder = zstd::Encoder::new(stream, LEVEL)?;
+    encoder.include_checksum(true)?;
+    let mut packer = Packer {
+        archive: tar::Builder::new(encoder),
+        budget: Budget::new(capacity.disk),
+        footprint: Footprint::new(capacity),
+        unmet_mounts: capacity.mounts.iter().map(Path::new).collect(),
+        may_unlock: !is_on_host,
+        first_names: HashMap::new(),
+        buffer: vec![0; BUFFER],
+    };
+    let top = Path::new("");
+    let root = Origin::GUEST.handle(WORKSPACE.as_ref(), OFlags::DIRECTORY).map_err(unreadable(top))?;
+    packer.add_contents(top, &root, &root.metadata().map_err(unreadable(top))?)?;
+    // A resume makes the folders that lead to each mount, also to one that has been moved.
+    if is_on_host || !packer.unmet_mounts.is_empty() {
+        packer.footprint.check_names()?;
+    }
+    packer.archive.into_inner()?.finish()?;
+    Ok(())
+}
+
+struct Packer<'a, W: Write> {
+    archive: tar::Builder<W>,
+    budget: Budget,
+    footprint: Footprint<'a>,
+    /// The mounts that have not been found in their places.
+    unmet_mounts: Vec<&'a Path>,
+    may_unlock: bool,
+    /// For files with several names, by device and inode.
+    first_names: HashMap<(u64, u64), PathBuf>,
+    buffer: Vec<u8>,
+}
+
+impl<W: Write> Packer<'_, W> {
+    /// The limit on a path's depth bounds this recursion.
+    fn add_contents(&mut self, path: &Path, folder: &File, metadata: &Metadata) -> Result<(), Fault> {
+        let _unlocked = self.unlock(folder, metadata, 0o500).map_err(unreadable(path))?;
+        let mut listed = Vec::new();
+        for entry in fs::read_dir(own_link(folder)).map_err(unreadable(path))? {
+            self.budget.spend_name()?;
+            listed.push(entry.map_err(unreadable(path))?.file_name());
+        }
+        listed.sort_unstable();
+        // A name that is removed and made again can be listed twice.
+        listed.dedup();
+        for name in listed {
+            let path = path.join(&name);
+            match Origin::beneath(folder).on_one_mount().handle(name.as_ref(), OFlags::NOFOLLOW) {
+                Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+                Err(cause) if cause.kind() == ErrorKind::CrossesDevices => {
+                    self.unmet_mounts.retain(|at| !at.starts_with(&path));
+                }
+                handle => self.add(&path, &handle.map_err(unreadable(&path))?)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, path: &Path, handle: &File) -> Result<(), Fault> {
+        names::check_form(path)?;
+        let metadata = handle.metadata().map_err(unreadable(path))?;
+        let modified = i128::from(metadata.mtime()) * SECOND + i128::from(metadata.mtime_nsec());
+        let member = |kind| Member { path: path.into(), mode: metadata.mode(), modified, kind };
+        let kind = metadata.file_type();
+        if kind.is_dir() {
+            self.write(&member(Kind::Folder))?;
+            return self.add_contents(path, handle, &metadata);
+        }
+        if !(kind.is_file() || kind.is_symlink() || kind.is_fifo()) {
+            return Ok(());
+        }
+        if metadata.nlink() > 1 {
+            let first =
+                self.first_names.entry((metadata.dev(), metadata.ino())).or_insert_with(|| path.into());
+            if first != path {
+                let link = member(Kind::HardLink(first.clone()));
+                return self.write(&link);
+            }
+        }
+        if kind.is_fifo() {
+            return self.write(&member(Kind::Fifo));
+        }
+        if kind.is_symlink() {
+            let target =
+                readlinkat(handle, "", Vec::new()).map_err(io::Error::from).map_err(unreadable(path))?;
+            let target = OsStr::from_bytes(target.as_bytes()).into();
+            return self.write(&member(Kind::Symlink(target)));
+        }
+        let opened = self.unlock(handle, &metadata, 0o400).and_then(|_unlocked| File::open(own_link(handle)));
+        let file = opened.map_err(unreadable(path))?;
+        let extents = self.extents(path, &file, &metadata)?;
+        self.write(&member(Kind::File { size: metadata.len(), extents: extents.clone() }))?;
+        self.add_content(path, &file, &extents)
+    }
+
+    fn write(&mut self, member: &Member) -> Result<(), Fault> {
+        self.footprint.add(member)?;
+        Ok(member.write(&mut self.archive)?)
+    }
+
+    /// The parts of a file that are not holes. All but the last are whole blocks, as tar expects.
+    fn extents(&mut self, path: &Path, file: &File, metadata: &Metadata) -> Result<Vec<Range<u64>>> {
+        let size = metadata.len();
+        let is_dense = metadata.blocks().saturating_mul(BLOCK) >= size;
+        let next_data = |from| {
+            let start = seek(file, SeekFrom::Data(from))?;
+            Ok(start..seek(file, SeekFrom::Hole(start))?)
+        };
+        let (mut extents, mut reached) = (Vec::new(), 0);
+        while reached < size {
+            let data = match if is_dense { Ok(0..size) } else { next_data(reached) } {
+                Ok(data) if data.start < size => data,
+                Ok(_) | Err(Errno::NXIO) => break,
+                Err(cause) => return Err(unreadable(path)(cause.into())),
+            };
+            let start = reached.max(data.start - data.start % BLOCK);
+            reached = data.end.clamp(start + 1, size).next_multiple_of(BLOCK).min(size);
+            self.budget.spend_bytes(reached - start)?;
+            extents.push(start..reached);
+        }
+        Ok(extents)
+    }
+
+    fn add_content(&mut self, path: &Path, file: &File, extents: &[Range<u64>]) -> Result<(), Fault> {
+        for &Range { mut start, end } in extents {
+            while start < end {
+                let chunk = &mut self.buffer[..usize::try_from(end - start).unwrap_or(BUFFER).min(BUFFER)];
+                let mut count = file.read_at(chunk, start).map_err(unreadable(path))?;
+                if count == 0 {
+                    // The file has shrunk, and the header has promised its old length.
+                    chunk.fill(0);
+                    count = chunk.len();
+                }
+                self.archive.get_mut().write_all(&chunk[..count])?;
+                start += count as u64;
+            }
+        }
+        Ok(self.archive.get_mut().write_all(&padding(stored(extents)))?)
+    }
+
+    /// The worker has only the guest's rights, so it reads a locked file as the guest would have to.
+    fn unlock<'a>(
+        &self,
+        handle: &'a File,
+        metadata: &Metadata,
+        rights: u32,
+    ) -> io::Result<Option<Unlocked<'a>>> {
+        let (before, during) = (metadata.mode(), metadata.mode() | rights);
+        if before == during || !self.may_unlock {
+            return Ok(None);
+        }
+        set_mode(handle, during)?;
+        Ok(Some(Unlocked { handle, before, during }))
+    }
+}
+
+/// Puts a mode back, unless another has been set meanwhile.
+struct Unlocked<'a> {
+    handle: &'a File,
+    before: u32,
+    during: u32,
+}
+
+impl Drop for Unlocked<'_> {
+    fn drop(&mut self) {
+        if self.handle.metadata().is_ok_and(|now| now.mode() == self.during) {
+            // The same call has just succeeded on this file.
+            let _ = set_mode(self.handle, self.before);
+        }
+    }
+}
+
+fn set_mode(handle: &File, mode: u32) -> io::Result<()> {
+    fs::set_permissions(own_link(handle), Permissions::from_mode(mode & 0o7777))
+}
+
+fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::file("read", Path::new(WORKSPACE).join(path), cause)
+}

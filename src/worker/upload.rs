@@ -1,0 +1,121 @@
+//! Replacing a file in one step, inside the sandbox: the worker's end of `create_file`.
+
+use std::ffi::OsStr;
+use std::fs::{File, Metadata, Permissions};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use rustix::fs::{OFlags, readlinkat};
+use rustix::io::Errno;
+
+use super::marks::mark;
+use super::place;
+use crate::Result;
+use crate::fs::draft::Draft;
+use crate::fs::names;
+use crate::fs::open::Origin;
+use crate::fs::stream::{BUFFER, Fault, receive_bytes, send_reply};
+
+/// As many as the kernel follows.
+const MAX_LINKS: usize = 40;
+
+/// A new version of the file at a path. Much can happen there before it is whole, so the path is looked
+/// up again then.
+pub(super) struct Upload<'a> {
+    path: &'a Path,
+    draft: Draft,
+    /// The mode of a file that replaces none.
+    new_mode: u32,
+}
+
+impl<'a> Upload<'a> {
+    pub fn begin(path: &'a Path) -> Result<Self> {
+        let failed = place::failed("write", path);
+        let (target, old_mode) = look_up(path)?;
+        let draft = Draft::near(&target).map_err(&failed)?;
+        let new_mode = draft.file.metadata().map_err(&failed)?.mode() & 0o777;
+        let upload = Self { path, draft, new_mode };
+        // Already, since a draft may have a name.
+        upload.set_mode(old_mode).map_err(failed)?;
+        Ok(upload)
+    }
+
+    pub fn file(&self) -> &File {
+        &self.draft.file
+    }
+
+    /// Returns where the file went, and its state there.
+    pub fn publish(mut self) -> Result<(PathBuf, Metadata)> {
+        let failed = place::failed("write", self.path);
+        let (target, old_mode) = look_up(self.path)?;
+        let (parent, name) = names::split(&target)?;
+        self.set_mode(old_mode).map_err(&failed)?;
+        // A finer stamp than the kernel's own, so that the mark shows a change made right after this.
+        let _ = self.file().set_modified(SystemTime::now());
+        self.draft.publish(&place::folder(parent)?, name).map_err(&failed)?;
+        Ok((target, self.file().metadata().map_err(failed)?))
+    }
+
+    fn set_mode(&self, old_mode: Option<u32>) -> io::Result<()> {
+        let mode = old_mode.unwrap_or(self.new_mode);
+        if self.file().metadata()?.mode() & 0o777 == mode {
+            return Ok(());
+        }
+        self.file().set_permissions(Permissions::from_mode(mode))
+    }
+}
+
+pub(super) fn receive(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
+    let (upload, failed) = (Upload::begin(path)?, place::failed("write", path));
+    stream.write_all(&[0])?;
+
+    let mut chunks = BufReader::with_capacity(BUFFER, stream);
+    loop {
+        let mut length = [0; 8];
+        chunks.read_exact(&mut length)?;
+        match u64::from_le_bytes(length) {
+            0 => break,
+            length => receive_bytes(&mut chunks, upload.file(), length, &failed)?,
+        }
+    }
+    let (target, file) = upload.publish()?;
+    send_reply(&mut stream, &mark(&target, &file))
+}
+
+/// Where a path leads, and the mode of the file that is there.
+fn look_up(path: &Path) -> Result<(PathBuf, Option<u32>)> {
+    let failed = place::failed("write", path);
+    let mode = mode_to_keep(path).map_err(&failed)?;
+    let target = follow(path).map_err(failed)?;
+    names::check_file(&target)?;
+    Ok((target, mode))
+}
+
+/// Fails unless the guest could write the file that is there, if any.
+fn mode_to_keep(path: &Path) -> io::Result<Option<u32>> {
+    match Origin::GUEST.regular(path, OFlags::WRONLY) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        opened => Ok(Some(opened?.1.mode() & 0o777)),
+    }
+}
+
+/// Where the links in the last name lead, which a rename would replace instead.
+fn follow(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..=MAX_LINKS {
+        let link = match Origin::GUEST.handle(&path, OFlags::NOFOLLOW) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(path),
+            handle => handle?,
+        };
+        if !link.metadata()?.is_symlink() {
+            return Ok(path);
+        }
+        path.pop();
+        path.push(OsStr::from_bytes(readlinkat(&link, "", Vec::new())?.as_bytes()));
+    }
+    Err(Errno::LOOP.into())
+}
