@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::fs::names::tidy;
+use crate::fs::paths::normalize;
 use crate::wire::{Node, NodeKind};
 use crate::{Error, Result};
 
@@ -36,25 +36,25 @@ const MAX_LINKS: usize = 16;
 
 type Variables = Vec<(OsString, OsString)>;
 
-pub(super) fn survey(
+pub(super) fn detect(
     system: &[Node],
     variable: impl Fn(&str) -> Option<OsString>,
 ) -> Result<(Vec<Node>, Variables)> {
-    let mut survey = Survey { system, copies: BTreeMap::new(), places: BTreeMap::new(), bytes: 0 };
-    STORES.iter().try_for_each(|store| survey.mend(store.as_ref()))?;
+    let mut collector = Collector { system, copies: BTreeMap::new(), places: BTreeMap::new(), bytes: 0 };
+    STORES.iter().try_for_each(|store| collector.add_store(store.as_ref()))?;
     let mut env = Vec::new();
     for name in VARIABLES {
         let paths = variable(name).unwrap_or_default();
         let real = std::env::split_paths(&paths).filter_map(|path| path.canonicalize().ok());
-        let places = real.map(|path| survey.place(path)).collect::<Result<Vec<_>>>()?;
+        let places = real.map(|path| collector.place(path)).collect::<Result<Vec<_>>>()?;
         let value = std::env::join_paths(places).ok().filter(|value| !value.is_empty());
         env.extend(value.map(|value| (name.into(), value)));
     }
     let node = |(at, text): (PathBuf, String)| Node { at: at.into(), kind: NodeKind::File(text) };
-    Ok((survey.copies.into_iter().map(node).collect(), env))
+    Ok((collector.copies.into_iter().map(node).collect(), env))
 }
 
-struct Survey<'a> {
+struct Collector<'a> {
     system: &'a [Node],
     copies: BTreeMap<PathBuf, String>,
     /// Where the guest finds each real path that a variable names.
@@ -62,14 +62,14 @@ struct Survey<'a> {
     bytes: usize,
 }
 
-impl Survey<'_> {
+impl Collector<'_> {
     fn place(&mut self, real: PathBuf) -> Result<PathBuf> {
         if let Some(place) = self.places.get(&real) {
             return Ok(place.clone());
         }
         let mut place = real.clone();
         if self.dead_end(&real).is_none() {
-            self.mend(&real)?;
+            self.add_store(&real)?;
         } else {
             place = Path::new(COPIES).join(self.places.len().to_string());
             for file in files(&real) {
@@ -82,7 +82,7 @@ impl Survey<'_> {
     }
 
     /// Puts a copy wherever a link in `store` would lead a guest to nothing.
-    fn mend(&mut self, store: &Path) -> Result<()> {
+    fn add_store(&mut self, store: &Path) -> Result<()> {
         for file in files(store) {
             if let Some(end) = self.dead_end(&file).filter(|end| !self.copies.contains_key(end)) {
                 self.copy(&file, end)?;
@@ -102,7 +102,7 @@ impl Survey<'_> {
             };
             let shown = path.ancestors().take_while(|part| part.starts_with(&top.at));
             let (link, target) = shown.filter_map(|part| Some((part, part.read_link().ok()?))).last()?;
-            path = tidy(&link.parent()?.join(target).join(path.strip_prefix(link).ok()?));
+            path = normalize(&link.parent()?.join(target).join(path.strip_prefix(link).ok()?));
         }
         None
     }

@@ -8,13 +8,13 @@ use std::collections::BTreeSet;
 use httparse::{EMPTY_HEADER, Header, Status};
 
 use super::stream::Parsed;
-use super::{Fault, Reason};
+use super::{ProxyError, RefusalReason};
 use crate::policy::network::Target;
 
 pub(super) const PORT: u16 = 80;
 const MAX_HEADERS: usize = 128;
 /// These are about one connection, and go no further.
-const HOP: [&str; 8] = [
+const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "keep-alive",
     "proxy-authenticate",
@@ -59,21 +59,23 @@ pub(crate) struct Response {
 pub(crate) fn opening(bytes: &[u8], inside: Option<&Target>) -> Parsed<Opening> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut head = httparse::Request::new(&mut headers);
-    let Status::Complete(length) = head.parse(bytes).map_err(Fault::bad)? else { return Ok(None) };
+    let Status::Complete(length) = head.parse(bytes).map_err(ProxyError::bad)? else { return Ok(None) };
     let (method, url) = (head.method.unwrap_or_default(), head.path.unwrap_or_default());
     let (target, path) = match inside {
         // Whoever answers it repeats the request, with the credentials for the host's proxy.
-        _ if method.eq_ignore_ascii_case("TRACE") => return Err(Fault::bad("TRACE is not carried")),
+        _ if method.eq_ignore_ascii_case("TRACE") => return Err(ProxyError::bad("TRACE is not carried")),
         None if method == "CONNECT" => return Ok(Some((Opening::Tunnel(target(url, None)?), length))),
-        _ if method.eq_ignore_ascii_case("CONNECT") => return Err(Fault::bad("CONNECT is out of place")),
+        _ if method.eq_ignore_ascii_case("CONNECT") => {
+            return Err(ProxyError::bad("CONNECT is out of place"));
+        }
         None => split(url)?,
         Some(target) if url.starts_with('/') => (target.clone(), url.into()),
-        Some(_) => return Err(Fault::bad("in a tunnel, a request's path starts with /")),
+        Some(_) => return Err(ProxyError::bad("in a tunnel, a request's path starts with /")),
     };
     for value in values(head.headers, "host") {
         let named = self::target(&value, Some(target.port))?;
         if named != target {
-            return Err(Fault::refused(named, Reason::OtherHost));
+            return Err(ProxyError::refused(named, RefusalReason::OtherHost));
         }
     }
     let request = Request {
@@ -87,29 +89,29 @@ pub(crate) fn opening(bytes: &[u8], inside: Option<&Target>) -> Parsed<Opening> 
     Ok(Some((Opening::Plain(request), length)))
 }
 
-fn target(text: &str, usual_port: Option<u16>) -> Result<Target, Fault> {
+fn target(text: &str, usual_port: Option<u16>) -> Result<Target, ProxyError> {
     // What stands before an @ may be a password.
     let shown = text.rfind('@').map_or(text, |at| &text[at..]);
-    Target::parse(text, usual_port).map_err(|_| Fault::refused(shown, Reason::NotAHost))
+    Target::parse(text, usual_port).map_err(|_| ProxyError::refused(shown, RefusalReason::NotAHost))
 }
 
-fn split(url: &str) -> Result<(Target, String), Fault> {
-    let (_, rest) = url
-        .split_once("://")
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("http"))
-        .ok_or_else(|| Fault::bad("this is a proxy, which takes an http:// URL, or CONNECT for all else"))?;
+fn split(url: &str) -> Result<(Target, String), ProxyError> {
+    let (_, rest) =
+        url.split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("http")).ok_or_else(|| {
+            ProxyError::bad("this is a proxy, which takes an http:// URL, or CONNECT for all else")
+        })?;
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     let slash = if path.starts_with('/') { "" } else { "/" };
     Ok((target(authority, Some(PORT))?, format!("{slash}{path}")))
 }
 
-fn body(headers: &[Header<'_>]) -> Result<Body, Fault> {
+fn body(headers: &[Header<'_>]) -> Result<Body, ProxyError> {
     let is_plain = |length: &str| !length.starts_with('+');
     match (&values(headers, "content-length")[..], &values(headers, "transfer-encoding")[..]) {
         ([], []) => Ok(Body::None),
-        ([length], []) if is_plain(length) => length.parse().map(Body::Length).map_err(Fault::bad),
+        ([length], []) if is_plain(length) => length.parse().map(Body::Length).map_err(ProxyError::bad),
         ([], [coding]) if coding.eq_ignore_ascii_case("chunked") => Ok(Body::Chunked),
-        _ => Err(Fault::bad("give one Content-Length, or else Transfer-Encoding: chunked")),
+        _ => Err(ProxyError::bad("give one Content-Length, or else Transfer-Encoding: chunked")),
     }
 }
 
@@ -123,7 +125,7 @@ fn lines(headers: &[Header<'_>], without: &[&str]) -> Vec<u8> {
     let options = values(headers, "connection").join(",").to_ascii_lowercase();
     // A response's body is passed on as it is, so the headers that frame it stay whoever names them.
     let named = options.split(',').map(str::trim).filter(|name| !REWRITTEN.contains(name));
-    let dropped = BTreeSet::from_iter(named.chain(HOP).chain(without.iter().copied()));
+    let dropped = BTreeSet::from_iter(named.chain(HOP_BY_HOP).chain(without.iter().copied()));
     let is_kept = |header: &&Header<'_>| !dropped.contains(header.name.to_ascii_lowercase().as_str());
     let line = |header: &Header<'_>| [header.name.as_bytes(), b": ", header.value, b"\r\n"].concat();
     headers.iter().filter(is_kept).flat_map(line).collect()
@@ -152,7 +154,7 @@ impl Request {
 
 /// The line that starts a chunk of a body.
 pub(crate) fn chunk_size(bytes: &[u8]) -> Parsed<u64> {
-    match httparse::parse_chunk_size(bytes).map_err(Fault::bad)? {
+    match httparse::parse_chunk_size(bytes).map_err(ProxyError::bad)? {
         Status::Complete((length, size)) => Ok(Some((size, length))),
         Status::Partial => Ok(None),
     }
@@ -162,15 +164,16 @@ pub(super) fn chunk_end(bytes: &[u8]) -> Parsed<()> {
     match bytes {
         [] | [b'\r'] => Ok(None),
         [b'\r', b'\n', ..] => Ok(Some(((), 2))),
-        _ => Err(Fault::bad("a chunk is longer than it says")),
+        _ => Err(ProxyError::bad("a chunk is longer than it says")),
     }
 }
 
 pub(crate) fn response(bytes: &[u8]) -> Parsed<Response> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut head = httparse::Response::new(&mut headers);
-    let parsed =
-        head.parse(bytes).map_err(|why| Fault::gateway(format_args!("cannot read the answer: {why}")))?;
+    let parsed = head
+        .parse(bytes)
+        .map_err(|why| ProxyError::gateway(format_args!("cannot read the answer: {why}")))?;
     let Status::Complete(length) = parsed else { return Ok(None) };
     let status = head.code.unwrap_or_default();
     let close = if status < 200 { "" } else { "Connection: close\r\n" };

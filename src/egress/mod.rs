@@ -9,11 +9,11 @@
 
 pub(crate) mod certificates;
 mod connection;
-mod fault;
-pub(crate) mod hello;
+mod error;
 pub(crate) mod http;
 mod route;
 mod server;
+pub(crate) mod sni;
 mod stream;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -26,14 +26,14 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub(crate) use certificates::only_certificates;
-pub(crate) use fault::Fault;
+pub(crate) use error::ProxyError;
 use route::{Lookups, Router};
-use server::{Caps, Server};
+use server::{ProxyLimits, Server};
 use upstream::Upstream;
 pub(crate) use variables::variables;
 
 use crate::error::Context;
-use crate::output::Reason;
+use crate::output::RefusalReason;
 use crate::wire::Node;
 use crate::{Denial, DenialKind, Policy, Result};
 
@@ -42,7 +42,7 @@ const MAX_DENIALS: usize = 32;
 
 /// How the host itself reaches the network.
 #[derive(Debug)]
-pub(crate) struct Outside {
+pub(crate) struct HostNetwork {
     upstream: Arc<Upstream>,
     lookups: Lookups,
     /// The certificates that a sandbox would otherwise lack, and the variables that name them.
@@ -50,11 +50,11 @@ pub(crate) struct Outside {
     pub env: Vec<(OsString, OsString)>,
 }
 
-impl Outside {
+impl HostNetwork {
     /// `system` is what every sandbox has.
-    pub fn survey(system: &[Node]) -> Result<Self> {
+    pub fn detect(system: &[Node]) -> Result<Self> {
         let upstream = Arc::new(Upstream::new(|name| std::env::var(name).ok())?);
-        let (nodes, env) = certificates::survey(system, |name| std::env::var_os(name))?;
+        let (nodes, env) = certificates::detect(system, |name| std::env::var_os(name))?;
         Ok(Self { upstream, lookups: Lookups::default(), nodes, env })
     }
 }
@@ -62,87 +62,91 @@ impl Outside {
 #[derive(Debug)]
 pub(crate) struct Proxy {
     router: Arc<Router>,
-    caps: Caps,
-    tallies: Arc<Mutex<Tallies>>,
+    limits: ProxyLimits,
+    denial_counts: Arc<Mutex<DenialCounts>>,
     server: Mutex<Option<Server>>,
 }
 
 /// The refusals of each running command. A connection does not say whose it is, so all of them get each.
 #[derive(Debug, Default)]
-struct Tallies {
+struct DenialCounts {
     next: u64,
-    open: BTreeMap<u64, BTreeMap<(String, Reason), u64>>,
+    open: BTreeMap<u64, BTreeMap<(String, RefusalReason), u64>>,
 }
 
 /// One command's use of the proxy. The last to be dropped closes every connection.
-pub(crate) struct Visit<'a> {
+pub(crate) struct ProxyGuard<'a> {
     proxy: &'a Proxy,
     id: u64,
 }
 
 impl Proxy {
-    pub fn new(policy: &Policy, outside: &Outside, group: Option<u64>) -> Self {
+    pub fn new(policy: &Policy, host_network: &HostNetwork, group: Option<u64>) -> Self {
         Self::with(
-            Router::new(policy.clone(), outside.upstream.clone(), outside.lookups.of(group)),
-            Caps::USUAL,
+            Router::new(policy.clone(), host_network.upstream.clone(), host_network.lookups.of(group)),
+            ProxyLimits::DEFAULT,
         )
     }
 
-    fn with(router: Router, caps: Caps) -> Self {
-        Self { router: Arc::new(router), caps, tallies: Arc::default(), server: Mutex::default() }
+    fn with(router: Router, limits: ProxyLimits) -> Self {
+        Self { router: Arc::new(router), limits, denial_counts: Arc::default(), server: Mutex::default() }
     }
 
     /// Comes before the command can connect, so that another's end does not cut it off.
-    pub fn visit(&self) -> Visit<'_> {
+    pub fn guard(&self) -> ProxyGuard<'_> {
         let _server = lock(&self.server);
-        let mut tallies = lock(&self.tallies);
-        let id = tallies.next;
-        tallies.next += 1;
-        tallies.open.insert(id, BTreeMap::new());
-        Visit { proxy: self, id }
+        let mut denial_counts = lock(&self.denial_counts);
+        let id = denial_counts.next;
+        denial_counts.next += 1;
+        denial_counts.open.insert(id, BTreeMap::new());
+        ProxyGuard { proxy: self, id }
     }
 }
 
-impl Tallies {
-    fn record(&mut self, name: &str, reason: Reason) {
-        for tally in self.open.values_mut() {
+impl DenialCounts {
+    fn record(&mut self, name: &str, reason: RefusalReason) {
+        for counts in self.open.values_mut() {
             let mut key = (name.to_owned(), reason);
-            if tally.len() >= MAX_DENIALS && !tally.contains_key(&key) {
-                key = ("(others)".into(), Reason::Others);
+            if counts.len() >= MAX_DENIALS && !counts.contains_key(&key) {
+                key = ("(others)".into(), RefusalReason::Others);
             }
-            *tally.entry(key).or_default() += 1;
+            *counts.entry(key).or_default() += 1;
         }
     }
 }
 
-impl Visit<'_> {
+impl ProxyGuard<'_> {
     /// Serves the sandbox's listening socket, unless that is being done.
     pub fn serve(&self, listener: OwnedFd) -> Result<()> {
-        let Proxy { router, caps, tallies, server } = self.proxy;
+        let Proxy { router, limits, denial_counts, server } = self.proxy;
         let mut server = lock(server);
         if server.is_none() {
-            let shared = connection::Shared { router: router.clone(), caps: *caps, tallies: tallies.clone() };
+            let shared = connection::Shared {
+                router: router.clone(),
+                limits: *limits,
+                denial_counts: denial_counts.clone(),
+            };
             *server = Some(Server::start(listener, shared).doing("start the network proxy")?);
         }
         Ok(())
     }
 
     pub fn into_denials(self) -> Vec<Denial> {
-        let tally = lock(&self.proxy.tallies).open.get_mut(&self.id).map(std::mem::take);
+        let counts = lock(&self.proxy.denial_counts).open.get_mut(&self.id).map(std::mem::take);
         let denial =
             |((name, reason), count)| Denial { kind: DenialKind::Network, name, count, reason: Some(reason) };
-        tally.into_iter().flatten().map(denial).collect()
+        counts.into_iter().flatten().map(denial).collect()
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for ProxyGuard<'_> {
     fn drop(&mut self) {
         let mut server = lock(&self.proxy.server);
-        let mut tallies = lock(&self.proxy.tallies);
-        tallies.open.remove(&self.id);
-        let is_last = tallies.open.is_empty();
+        let mut denial_counts = lock(&self.proxy.denial_counts);
+        denial_counts.open.remove(&self.id);
+        let is_last = denial_counts.open.is_empty();
         // The server's thread may be waiting for this lock, and is about to be waited for.
-        drop(tallies);
+        drop(denial_counts);
         server.take_if(|_| is_last);
     }
 }

@@ -11,8 +11,8 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::upstream::{Hop, Traffic, Upstream};
-use super::{Fault, Reason, lock};
+use super::upstream::{Traffic, Upstream, UpstreamProxy};
+use super::{ProxyError, RefusalReason, lock};
 use crate::Policy;
 use crate::policy::network::{Host, Scope, Target, scope};
 
@@ -21,11 +21,11 @@ pub(super) const MAX_LOOKUPS: usize = 4;
 /// A lookup outlasts its sandbox, so a tenant's short runs could otherwise pile up any number.
 pub(super) const MAX_GROUP_LOOKUPS: usize = 64;
 const MAX_ADDRESSES: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// Behind a proxy, the host may have no name server that answers.
-const SHORT_PATIENCE: Duration = Duration::from_secs(2);
+const PROXIED_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long one address has before the next is tried beside it.
-const HEAD_START: Duration = Duration::from_millis(250);
+const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 pub(super) type Resolver = fn(&str) -> io::Result<Vec<IpAddr>>;
 
@@ -46,10 +46,10 @@ impl Lookups {
     pub fn of(&self, group: Option<u64>) -> Arc<Semaphore> {
         let mut groups = lock(&self.0);
         groups.get(&group).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let places = Arc::new(Semaphore::new(MAX_GROUP_LOOKUPS));
-            groups.retain(|_, places| places.strong_count() > 0);
-            groups.insert(group, Arc::downgrade(&places));
-            places
+            let slots = Arc::new(Semaphore::new(MAX_GROUP_LOOKUPS));
+            groups.retain(|_, slots| slots.strong_count() > 0);
+            groups.insert(group, Arc::downgrade(&slots));
+            slots
         })
     }
 }
@@ -61,60 +61,69 @@ impl Router {
     }
 
     /// A socket to `target`, or to the host's proxy if one comes with it.
-    pub async fn open(&self, target: &Target, traffic: Traffic) -> Result<(TcpStream, Option<&Hop>), Fault> {
+    pub async fn open(
+        &self,
+        target: &Target,
+        traffic: Traffic,
+    ) -> Result<(TcpStream, Option<&UpstreamProxy>), ProxyError> {
         // Before any lookup, which would itself carry a message out.
         if !self.policy.allowlist().lists(target) {
-            return Err(self.refuse(target, Reason::NotListed));
+            return Err(self.refuse(target, RefusalReason::NotListed));
         }
-        let Some(hop) = self.upstream.hop_for(target, traffic) else {
-            let addresses = self.resolve(&target.host, PATIENCE).await;
-            let addresses =
-                addresses.map_err(|why| Fault::gateway(format_args!("cannot resolve {target}: {why}")))?;
+        let Some(upstream_proxy) = self.upstream.proxy_for(target, traffic) else {
+            let addresses = self.resolve(&target.host, TIMEOUT).await;
+            let addresses = addresses
+                .map_err(|why| ProxyError::gateway(format_args!("cannot resolve {target}: {why}")))?;
             self.check(target, &addresses)?;
             let stream = connect(&addresses, target.port).await;
             return Ok((
-                stream.map_err(|why| Fault::gateway(format_args!("cannot reach {target}: {why}")))?,
+                stream.map_err(|why| ProxyError::gateway(format_args!("cannot reach {target}: {why}")))?,
                 None,
             ));
         };
-        self.check(target, &self.resolve(&target.host, SHORT_PATIENCE).await.unwrap_or_default())?;
-        let stream = async { connect(&self.resolve(&hop.at.host, PATIENCE).await?, hop.at.port).await }.await;
+        self.check(target, &self.resolve(&target.host, PROXIED_LOOKUP_TIMEOUT).await.unwrap_or_default())?;
+        let stream = async {
+            connect(&self.resolve(&upstream_proxy.at.host, TIMEOUT).await?, upstream_proxy.at.port).await
+        }
+        .await;
         Ok((
-            stream.map_err(|why| Fault::gateway(format_args!("cannot reach the host's own proxy: {why}")))?,
-            Some(hop),
+            stream.map_err(|why| {
+                ProxyError::gateway(format_args!("cannot reach the host's own proxy: {why}"))
+            })?,
+            Some(upstream_proxy),
         ))
     }
 
     /// One address that is out of bounds refuses them all.
-    pub fn check(&self, target: &Target, addresses: &[IpAddr]) -> Result<(), Fault> {
+    pub fn check(&self, target: &Target, addresses: &[IpAddr]) -> Result<(), ProxyError> {
         let refused = addresses.iter().filter(|address| !self.policy.allowlist().admits(target, **address));
         match refused.map(|address| scope(*address)).max() {
             None => Ok(()),
-            Some(Scope::Private) => Err(self.refuse(target, Reason::Private)),
-            Some(_) => Err(self.refuse(target, Reason::Guarded)),
+            Some(Scope::Private) => Err(self.refuse(target, RefusalReason::Private)),
+            Some(_) => Err(self.refuse(target, RefusalReason::Guarded)),
         }
     }
 
-    fn refuse(&self, target: &Target, reason: Reason) -> Fault {
-        Fault::refused(
+    fn refuse(&self, target: &Target, reason: RefusalReason) -> ProxyError {
+        ProxyError::refused(
             target,
             if self.policy.allowlist().is_for_downloads { reason.for_downloads() } else { reason },
         )
     }
 
-    async fn resolve(&self, host: &Host, patience: Duration) -> io::Result<Vec<IpAddr>> {
+    async fn resolve(&self, host: &Host, time_limit: Duration) -> io::Result<Vec<IpAddr>> {
         let (name, resolver) = match host {
             Host::Address(address) => return Ok(vec![*address]),
             Host::Name(name) => (name.clone(), self.resolver),
         };
         let lookup = async {
-            let mut places = Vec::new();
+            let mut slots = Vec::new();
             for lookups in self.lookups.clone() {
-                places.push(lookups.acquire_owned().await.map_err(io::Error::other)?);
+                slots.push(lookups.acquire_owned().await.map_err(io::Error::other)?);
             }
-            tokio::task::spawn_blocking(move || (resolver(&name), places).0).await?
+            tokio::task::spawn_blocking(move || (resolver(&name), slots).0).await?
         };
-        timeout(patience, lookup).await?
+        timeout(time_limit, lookup).await?
     }
 }
 
@@ -128,9 +137,9 @@ async fn connect(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
     let (mut attempts, mut failure) = (JoinSet::new(), io::Error::other("it has no address"));
     loop {
         if let Some(address) = waiting.next() {
-            attempts.spawn(timeout(PATIENCE, TcpStream::connect(SocketAddr::new(address, port))));
+            attempts.spawn(timeout(TIMEOUT, TcpStream::connect(SocketAddr::new(address, port))));
         }
-        match timeout(HEAD_START, attempts.join_next()).await {
+        match timeout(CONNECTION_ATTEMPT_DELAY, attempts.join_next()).await {
             Ok(Some(ended)) => match ended?.unwrap_or_else(|late| Err(late.into())) {
                 Ok(stream) => return Ok(stream),
                 Err(cause) => failure = cause,

@@ -12,12 +12,12 @@ use tokio::sync::{Semaphore, oneshot};
 use super::connection::{self, Shared};
 
 /// Connections that are taken at full speed. After these, a flood gets one each millisecond.
-const ALLOWANCE: u64 = 256;
+const UNTHROTTLED_CONNECTIONS: u64 = 256;
 /// More than the listening socket's backlog.
 const MAX_WAITING: usize = 256;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Caps {
+pub(super) struct ProxyLimits {
     /// Further ones wait.
     pub connections: usize,
     /// For the head of the first request.
@@ -28,8 +28,8 @@ pub(super) struct Caps {
     pub half_closed: Duration,
 }
 
-impl Caps {
-    pub const USUAL: Self = Self {
+impl ProxyLimits {
+    pub const DEFAULT: Self = Self {
         connections: 64,
         head: Duration::from_secs(30),
         idle: Duration::from_secs(300),
@@ -89,17 +89,17 @@ fn run(
 }
 
 async fn accept(listener: &TcpListener, shared: Arc<Shared>) {
-    let places = Arc::new(Semaphore::new(shared.caps.connections));
+    let slots = Arc::new(Semaphore::new(shared.limits.connections));
     for count in 0.. {
-        let Ok(place) = places.clone().acquire_owned().await else { return };
+        let Ok(slot) = slots.clone().acquire_owned().await else { return };
         let accepted = listener.accept().await;
         // An error is a lack of descriptors or memory, which may pass.
-        let must_pause = count >= ALLOWANCE || accepted.is_err();
+        let must_pause = count >= UNTHROTTLED_CONNECTIONS || accepted.is_err();
         if let Ok((stream, _)) = accepted {
-            let (shared, places) = (shared.clone(), places.clone());
+            let (shared, slots) = (shared.clone(), slots.clone());
             tokio::spawn(async move {
-                connection::serve(stream, &shared, &places).await;
-                drop(place);
+                connection::serve(stream, &shared, &slots).await;
+                drop(slot);
             });
         }
         if must_pause {

@@ -7,13 +7,13 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::Notify;
 
-use super::Fault;
+use super::ProxyError;
 
 /// The most bytes in the head of a request or a response, or in a TLS hello.
 pub(super) const MAX_HEAD: usize = 32 << 10;
 
 /// A value and the bytes that it took, or `None` until there are more.
-pub(crate) type Parsed<T> = Result<Option<(T, usize)>, Fault>;
+pub(crate) type Parsed<T> = Result<Option<(T, usize)>, ProxyError>;
 
 pub(super) struct Peer {
     pub from: Inbound,
@@ -37,26 +37,26 @@ impl Peer {
 }
 
 impl Inbound {
-    pub async fn parse<T>(&mut self, parser: impl Fn(&[u8]) -> Parsed<T>) -> Result<T, Fault> {
+    pub async fn parse<T>(&mut self, parser: impl Fn(&[u8]) -> Parsed<T>) -> Result<T, ProxyError> {
         loop {
             if let Some((value, length)) = parser(&self.ahead)? {
                 self.ahead.drain(..length);
                 return Ok(value);
             }
             if self.ahead.len() >= MAX_HEAD {
-                return Err(Fault::Failed(431, format!("the headers are over {} KiB", MAX_HEAD >> 10)));
+                return Err(ProxyError::Failed(431, format!("the headers are over {} KiB", MAX_HEAD >> 10)));
             }
             if !self.fill().await? {
-                return Err(Fault::Closed);
+                return Err(ProxyError::Closed);
             }
         }
     }
 
     /// Sends on exactly `count` bytes.
-    pub async fn pass(&mut self, to: &mut OwnedWriteHalf, mut count: u64) -> Result<(), Fault> {
+    pub async fn pass(&mut self, to: &mut OwnedWriteHalf, mut count: u64) -> Result<(), ProxyError> {
         while count > 0 {
             if self.ahead.is_empty() && !self.fill().await? {
-                return Err(Fault::Closed);
+                return Err(ProxyError::Closed);
             }
             let length = self.ahead.len().min(count.try_into().unwrap_or(usize::MAX));
             to.write_all(&self.ahead[..length]).await?;
@@ -67,7 +67,7 @@ impl Inbound {
     }
 
     /// Sends on all that is left, and then the end of it.
-    pub async fn pass_rest(&mut self, to: &mut OwnedWriteHalf) -> Result<(), Fault> {
+    pub async fn pass_rest(&mut self, to: &mut OwnedWriteHalf) -> Result<(), ProxyError> {
         while !self.ahead.is_empty() || self.fill().await? {
             to.write_all(&self.ahead).await?;
             self.ahead.clear();
@@ -76,7 +76,7 @@ impl Inbound {
     }
 
     /// An error is a reset. Success is the end of what the peer sends, and it may still be reading.
-    pub async fn discard_rest(&mut self) -> Result<(), Fault> {
+    pub async fn discard_rest(&mut self) -> Result<(), ProxyError> {
         self.ahead.clear();
         while self.fill().await? {
             self.ahead.clear();
@@ -85,7 +85,7 @@ impl Inbound {
     }
 
     /// False at the end.
-    async fn fill(&mut self) -> Result<bool, Fault> {
+    async fn fill(&mut self) -> Result<bool, ProxyError> {
         let room = MAX_HEAD.saturating_sub(self.ahead.len()) as u64;
         let count = (&mut self.half).take(room).read_buf(&mut self.ahead).await?;
         self.pulse.notify_one();

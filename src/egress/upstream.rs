@@ -5,14 +5,14 @@ use std::fmt;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use crate::policy::network::{Flaw, Host, Target, is_within};
+use crate::policy::network::{Host, ParseError, Target, is_within};
 use crate::{Error, Result};
 
 #[derive(Debug, Default)]
 pub(crate) struct Upstream {
-    plain: Option<Hop>,
-    tunnel: Option<Hop>,
-    exceptions: Vec<Exception>,
+    plain: Option<UpstreamProxy>,
+    tunnel: Option<UpstreamProxy>,
+    no_proxy: Vec<NoProxyEntry>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -21,14 +21,14 @@ pub(crate) enum Traffic {
     Tunnel,
 }
 
-pub(crate) struct Hop {
+pub(crate) struct UpstreamProxy {
     pub at: Target,
     credentials: String,
 }
 
 /// An entry of `no_proxy`.
 #[derive(Debug)]
-enum Exception {
+enum NoProxyEntry {
     All,
     Host(Host, Option<u16>),
     Network(std::net::IpAddr, u32),
@@ -41,36 +41,36 @@ impl Upstream {
                 .iter()
                 .find_map(|name| Some((*name, variable(name).filter(|value| !value.trim().is_empty())?)))
         };
-        let hop = |names| {
+        let upstream_proxy = |names| {
             let read = |(name, url): (&str, String)| {
                 // The value may hold a password, so no error repeats it.
-                Hop::parse(url.trim()).map_err(|flaw| {
-                    Error::policy(format!("cannot use the host's {name} for the network allowlist: {flaw}"))
+                UpstreamProxy::parse(url.trim()).map_err(|why| {
+                    Error::policy(format!("cannot use the host's {name} for the network allowlist: {why}"))
                 })
             };
             first(names).map(read).transpose()
         };
-        let (_, exceptions) = first(&["no_proxy", "NO_PROXY"]).unwrap_or_default();
+        let (_, no_proxy) = first(&["no_proxy", "NO_PROXY"]).unwrap_or_default();
         Ok(Self {
-            plain: hop(&["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"])?,
-            tunnel: hop(&["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"])?,
-            exceptions: exceptions.split([',', ' ']).filter_map(Exception::parse).collect(),
+            plain: upstream_proxy(&["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"])?,
+            tunnel: upstream_proxy(&["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"])?,
+            no_proxy: no_proxy.split([',', ' ']).filter_map(NoProxyEntry::parse).collect(),
         })
     }
 
-    pub fn hop_for(&self, target: &Target, traffic: Traffic) -> Option<&Hop> {
-        let hop = match traffic {
+    pub fn proxy_for(&self, target: &Target, traffic: Traffic) -> Option<&UpstreamProxy> {
+        let upstream_proxy = match traffic {
             Traffic::Plain => &self.plain,
             Traffic::Tunnel => &self.tunnel,
         };
         // To the proxy, loopback would be its own machine.
-        let is_direct = target.host.is_loopback() || self.exceptions.iter().any(|entry| entry.covers(target));
-        hop.as_ref().filter(|_| !is_direct)
+        let is_direct = target.host.is_loopback() || self.no_proxy.iter().any(|entry| entry.covers(target));
+        upstream_proxy.as_ref().filter(|_| !is_direct)
     }
 }
 
-impl Hop {
-    fn parse(url: &str) -> Result<Self, Flaw> {
+impl UpstreamProxy {
+    fn parse(url: &str) -> Result<Self, ParseError> {
         let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
         if !scheme.eq_ignore_ascii_case("http") {
             return Err("only an http:// proxy will do. Name one, or unset the variable");
@@ -91,13 +91,13 @@ impl Hop {
     }
 }
 
-impl fmt::Debug for Hop {
+impl fmt::Debug for UpstreamProxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Hop").field("at", &self.at).finish_non_exhaustive()
     }
 }
 
-impl Exception {
+impl NoProxyEntry {
     /// Other programs skip an entry that they cannot read, too.
     fn parse(entry: &str) -> Option<Self> {
         match entry.split_once('/') {

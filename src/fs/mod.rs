@@ -2,11 +2,11 @@
 //!
 //! Both ends of a file call use them: `worker/` in the sandbox, and `supervisor/files/` on the host.
 
-pub(crate) mod draft;
-pub(crate) mod host;
-pub(crate) mod names;
+pub(crate) mod host_paths;
 pub(crate) mod open;
+pub(crate) mod paths;
 pub(crate) mod stream;
+pub(crate) mod temp_file;
 pub(crate) mod walk;
 
 use crate::Error;

@@ -11,12 +11,12 @@ use rustix::io::Errno;
 
 /// Where paths start, and which links they may follow from there.
 #[derive(Clone, Copy)]
-pub(crate) struct Origin<'a> {
+pub(crate) struct PathResolver<'a> {
     folder: BorrowedFd<'a>,
     resolve: ResolveFlags,
 }
 
-impl<'a> Origin<'a> {
+impl<'a> PathResolver<'a> {
     /// Follows every link, so it is only for listing names on the host.
     pub const HOST: Self = Self { folder: CWD, resolve: ResolveFlags::empty() };
 
@@ -37,8 +37,8 @@ impl<'a> Origin<'a> {
     }
 
     /// The same rules from another folder.
-    pub fn at(self, folder: &File) -> Origin<'_> {
-        Origin { folder: folder.as_fd(), resolve: self.resolve }
+    pub fn at(self, folder: &File) -> PathResolver<'_> {
+        PathResolver { folder: folder.as_fd(), resolve: self.resolve }
     }
 
     /// A handle that can be inspected but not read, so taking it wakes no FIFO or device.
@@ -129,7 +129,7 @@ pub(crate) fn check_regular(metadata: &Metadata) -> io::Result<()> {
 }
 
 /// A path to exactly this open file, for the system calls that take no descriptor.
-pub(crate) fn own_link(file: &File) -> PathBuf {
+pub(crate) fn proc_fd_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 

@@ -8,44 +8,44 @@ use serde::Serialize;
 
 use super::open::is_executable;
 use crate::Error;
-use crate::wire::files::{Entry, Kind, frame};
+use crate::wire::files::{Entry, EntryKind, frame};
 
 pub(crate) const BUFFER: usize = 64 << 10;
 
 #[derive(Debug)]
-pub(crate) enum Fault {
+pub(crate) enum TransferError {
     /// This end failed, and knows why.
-    Here(Error),
+    Local(Error),
     /// The stream broke. The other end most likely knows why.
     Stream(io::Error),
 }
 
-impl From<Error> for Fault {
+impl From<Error> for TransferError {
     fn from(error: Error) -> Self {
-        Self::Here(error)
+        Self::Local(error)
     }
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for TransferError {
     fn from(cause: io::Error) -> Self {
         Self::Stream(cause)
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
+impl From<TransferError> for Error {
+    fn from(fault: TransferError) -> Self {
         match fault {
-            Fault::Here(error) => error,
-            Fault::Stream(cause) => Self::internal("move files to or from the sandbox", cause),
+            TransferError::Local(error) => error,
+            TransferError::Stream(cause) => Self::internal("move files to or from the sandbox", cause),
         }
     }
 }
 
-pub(crate) fn send_entry(stream: &mut impl Write, path: &Path, kind: Kind) -> io::Result<()> {
+pub(crate) fn send_entry(stream: &mut impl Write, path: &Path, kind: EntryKind) -> io::Result<()> {
     stream.write_all(&frame(Some(&Entry { path: path.into(), kind }))?)
 }
 
-pub(crate) fn send_reply(stream: &mut impl Write, reply: &impl Serialize) -> Result<(), Fault> {
+pub(crate) fn send_reply(stream: &mut impl Write, reply: &impl Serialize) -> Result<(), TransferError> {
     Ok(stream.write_all(&postcard::to_stdvec(reply).map_err(io::Error::other)?)?)
 }
 
@@ -55,9 +55,9 @@ pub(crate) fn send_file(
     path: &Path,
     source: &Path,
     (file, metadata): (File, Metadata),
-) -> Result<(), Fault> {
+) -> Result<(), TransferError> {
     let size = metadata.len();
-    send_entry(stream, path, Kind::File { size, executable: is_executable(&metadata) })?;
+    send_entry(stream, path, EntryKind::File { size, executable: is_executable(&metadata) })?;
     send_exactly(stream, source, file, size)
 }
 
@@ -66,7 +66,7 @@ pub(crate) fn send_exactly(
     source: &Path,
     file: File,
     size: u64,
-) -> Result<(), Fault> {
+) -> Result<(), TransferError> {
     if send_bytes(stream, source, file, size)? < size {
         return Err(Error::request(format!("{source:?} shrank while it was being copied. Try again")).into());
     }
@@ -79,7 +79,7 @@ pub(crate) fn send_bytes(
     source: &Path,
     file: File,
     limit: u64,
-) -> Result<u64, Fault> {
+) -> Result<u64, TransferError> {
     let mut file = io::BufReader::with_capacity(BUFFER, file.take(limit));
     loop {
         let chunk = file.fill_buf().map_err(|cause| Error::file("read", source, cause))?;
@@ -98,11 +98,11 @@ pub(crate) fn receive_bytes(
     mut file: &File,
     size: u64,
     failed: impl Fn(io::Error) -> Error,
-) -> Result<(), Fault> {
+) -> Result<(), TransferError> {
     let mut stream = stream.take(size);
     while stream.limit() > 0 {
         let chunk = match stream.fill_buf() {
-            Ok([]) => return Err(Fault::Stream(io::ErrorKind::UnexpectedEof.into())),
+            Ok([]) => return Err(TransferError::Stream(io::ErrorKind::UnexpectedEof.into())),
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
             chunk => chunk?,
         };

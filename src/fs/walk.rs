@@ -9,8 +9,8 @@ use std::rc::Rc;
 
 use rustix::fs::{Dir, OFlags, readlinkat};
 
-use super::open::Origin;
-use super::{MAX_ENTRIES, names, too_many};
+use super::open::PathResolver;
+use super::{MAX_ENTRIES, paths, too_many};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,7 +34,7 @@ struct Level {
     names: std::vec::IntoIter<OsString>,
 }
 
-pub(crate) struct Found {
+pub(crate) struct WalkEntry {
     /// Relative to the root of the walk.
     pub path: PathBuf,
     pub metadata: Metadata,
@@ -42,9 +42,9 @@ pub(crate) struct Found {
     name: PathBuf,
 }
 
-impl Found {
+impl WalkEntry {
     pub fn open(&self) -> io::Result<(File, Metadata)> {
-        Origin::beneath(&self.folder).regular(&self.name, OFlags::RDONLY)
+        PathResolver::beneath(&self.folder).regular(&self.name, OFlags::RDONLY)
     }
 
     pub fn target(&self) -> io::Result<OsString> {
@@ -53,7 +53,7 @@ impl Found {
 }
 
 impl Walk {
-    pub fn new(origin: Origin<'_>, root: &Path, mounts: Mounts) -> Result<Self> {
+    pub fn new(origin: PathResolver<'_>, root: &Path, mounts: Mounts) -> Result<Self> {
         let mut walk = Self { root: root.into(), mounts, levels: Vec::new(), listed: 0 };
         walk.enter(origin.listing(root), Path::new(""))?;
         Ok(walk)
@@ -82,11 +82,11 @@ impl Walk {
     }
 
     /// `None` for an entry that has gone since it was listed, or is a mount to skip.
-    fn visit(&mut self, folder: Rc<File>, name: PathBuf, path: PathBuf) -> Result<Option<Found>> {
-        names::check_form(&path)?;
+    fn visit(&mut self, folder: Rc<File>, name: PathBuf, path: PathBuf) -> Result<Option<WalkEntry>> {
+        paths::check_limits(&path)?;
         let origin = match self.mounts {
-            Mounts::Enter => Origin::beneath(&folder),
-            Mounts::Skip => Origin::beneath(&folder).on_one_mount(),
+            Mounts::Enter => PathResolver::beneath(&folder),
+            Mounts::Skip => PathResolver::beneath(&folder).on_one_mount(),
         };
         let inspect = |handle: File| Ok((handle.metadata()?, handle));
         let (metadata, handle) = match origin.handle(&name, OFlags::NOFOLLOW).and_then(inspect) {
@@ -99,12 +99,12 @@ impl Walk {
         if metadata.is_dir() {
             self.enter(origin.at(&handle).listing(Path::new(".")), &path)?;
         }
-        Ok(Some(Found { path, metadata, folder, name }))
+        Ok(Some(WalkEntry { path, metadata, folder, name }))
     }
 }
 
 impl Iterator for Walk {
-    type Item = Result<Found>;
+    type Item = Result<WalkEntry>;
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {

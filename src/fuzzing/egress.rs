@@ -7,7 +7,7 @@ use crate::Policy;
 use crate::egress::certificates::only_certificates;
 use crate::egress::http::{self, Opening};
 use crate::egress::upstream::{Traffic, Upstream};
-use crate::egress::{Fault, hello};
+use crate::egress::{ProxyError, sni};
 use crate::policy::network::{Host, Target};
 
 /// A host has one spelling, and a name is never one that a resolver would read as an address.
@@ -64,7 +64,7 @@ pub fn http(bytes: &[u8]) -> bool {
 
 /// A hello passes for at most one name, and more bytes never change an answer.
 pub fn hello(bytes: &[u8]) -> bool {
-    let inspect = |bytes, name| hello::inspect(bytes, &Target::parse(name, Some(443)).expect("it is a name"));
+    let inspect = |bytes, name| sni::inspect(bytes, &Target::parse(name, Some(443)).expect("it is a name"));
     let whole = inspect(bytes, "a.test");
     for end in [1, bytes.len() / 2, bytes.len().saturating_sub(1)] {
         let part = inspect(&bytes[..end.min(bytes.len())], "a.test");
@@ -87,7 +87,9 @@ pub fn outside(bytes: &[u8]) -> bool {
     let target = Target::parse("a.test:443", None).expect("it is a target");
     match Upstream::new(|_| Some(text.to_string())) {
         Ok(upstream) => {
-            let line = upstream.hop_for(&target, Traffic::Tunnel).map_or("", |hop| hop.credentials());
+            let line = upstream
+                .proxy_for(&target, Traffic::Tunnel)
+                .map_or("", |upstream_proxy| upstream_proxy.credentials());
             assert!(!line.trim_end().contains(char::is_control));
             true
         }
@@ -96,7 +98,7 @@ pub fn outside(bytes: &[u8]) -> bool {
 }
 
 /// Checks that a guest's text in an answer can start no new line.
-fn is_safe(fault: Fault) {
-    let response = fault.response().expect("a parser says why");
+fn is_safe(error: ProxyError) {
+    let response = error.response().expect("a parser says why");
     assert_eq!(response.matches(char::is_control).count(), 11, "{response:?}");
 }

@@ -2,18 +2,18 @@
 //! share these checks. Each returns whether the bytes were accepted.
 
 mod egress;
+mod files;
 #[cfg(test)]
 mod tests;
-mod workspace;
 
 pub use egress::{hello, host, http, outside};
+pub use files::{repository, snapshot};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub use workspace::{repository, snapshot};
 
 use crate::policy::packages::{Manager, spec};
-use crate::wire::{self, Ending, FromInit, Report, Steer, ToLauncher, ToSandbox, files};
-use crate::worker::patch::hunk::{Line, Sign};
+use crate::wire::{self, Ending, FromInit, Report, Steer, ToLauncher, ToSandbox};
+use crate::worker::patch::hunk::{HunkLine, Sign};
 use crate::worker::patch::{merge, parse};
 use crate::{Error, Policy, Result, Stage, language};
 
@@ -74,10 +74,11 @@ pub fn patch(bytes: &[u8]) -> bool {
         assert!(section.old.iter().chain(&section.new).flatten().all(|name| name != ".."));
         let side = |without| {
             let lines = section.hunks.iter().flat_map(|hunk| &hunk.lines).filter(|line| line.sign != without);
-            let whole = |line: &Line<'_>| [line.text, if line.lacks_newline { b"" } else { b"\n" }].concat();
+            let whole =
+                |line: &HunkLine<'_>| [line.text, if line.lacks_newline { b"" } else { b"\n" }].concat();
             lines.flat_map(whole).collect::<Vec<_>>()
         };
-        match merge::apply(&side(Sign::Add), section, &mut merge::Budget::full()) {
+        match merge::apply(&side(Sign::Add), section, &mut merge::SearchBudget::full()) {
             Ok(merged) if section.hunks.len() == 1 => assert_eq!(plain(&merged), plain(&side(Sign::Remove))),
             Ok(_) => {}
             Err(error) => return is_printable(&error),
@@ -88,10 +89,12 @@ pub fn patch(bytes: &[u8]) -> bool {
 
 /// An interpreter's reply, less its head. One that is accepted is bounded, and names no file outside the workspace.
 pub fn cell(bytes: &[u8]) -> bool {
-    use crate::language::cells::{Heard, hear};
-    hear(0, bytes);
+    use crate::language::cells::{ParsedReply, parse_reply};
+    parse_reply(0, bytes);
     let length = u32::try_from(bytes.len()).unwrap_or(0).to_le_bytes();
-    let Heard::Whole(reply) = hear(0, &[&[0; 4], &length, bytes].concat()) else { return false };
+    let ParsedReply::Complete(reply) = parse_reply(0, &[&[0; 4], &length, bytes].concat()) else {
+        return false;
+    };
     let mut parts = reply.files.iter().flat_map(|file| std::path::Path::new(file).components());
     assert!(parts.all(|part| matches!(part, std::path::Component::Normal(_))), "{:?}", reply.files);
     assert!(reply.displays.len() <= 100 && reply.files.len() <= 1000);
@@ -108,9 +111,9 @@ pub fn wire(bytes: &[u8]) -> bool {
         is_stable::<ToLauncher>(bytes),
         is_stable::<ToSandbox>(bytes),
         is_stable::<Steer>(bytes),
-        is_stable::<Vec<files::Mark>>(bytes),
-        is_stable::<(std::ffi::OsString, files::Facts)>(bytes),
-        files::read_frame(&mut &bytes[..]).is_ok(),
+        is_stable::<Vec<wire::files::Fingerprint>>(bytes),
+        is_stable::<(std::ffi::OsString, wire::files::FileStat)>(bytes),
+        wire::files::read_frame(&mut &bytes[..]).is_ok(),
     ];
     accepted.contains(&true)
 }

@@ -102,8 +102,10 @@ fn the_parser_of_cells_survives_mutations() {
 fn the_wire_survives_mutations() {
     let error = || Error::request("no");
     let exited = FromInit::Exited { id: 7, exit: Exit::KILLED, cpu: Duration::MAX, disk_full: true };
-    let entry =
-        files::Entry { path: "a/b".into(), kind: files::Kind::File { size: u64::MAX, executable: true } };
+    let entry = wire::files::Entry {
+        path: "a/b".into(),
+        kind: wire::files::EntryKind::File { size: u64::MAX, executable: true },
+    };
     let open = wire::Open {
         role: wire::Role::Guest,
         pace: wire::Pace::Once,
@@ -115,14 +117,14 @@ fn the_wire_survives_mutations() {
         postcard::to_stdvec(&Report::Failed(error())),
         postcard::to_stdvec(&wire::ToSandbox::Open(open)),
         postcard::to_stdvec(&wire::ToLauncher::Allow(Policy::default().plan([].into()).unwrap().into())),
-        Ok(files::frame(Some(&entry)).unwrap()),
+        Ok(wire::files::frame(Some(&entry)).unwrap()),
     ];
     fuzz(wire, samples.map(Result::unwrap).into());
 }
 
 #[test]
 fn the_snapshot_parsers_survive_mutations() {
-    fuzz(snapshot, vec![workspace::sealed(b"body"), b"0123456789abcdef0123456789abcdef".into()]);
+    fuzz(snapshot, vec![files::with_trailer(b"body"), b"0123456789abcdef0123456789abcdef".into()]);
 }
 
 #[test]

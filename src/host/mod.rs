@@ -9,9 +9,9 @@ mod tree;
 
 pub(crate) use files::{Folder, read_text};
 pub(crate) use mounts::Identity;
-pub(crate) use system::survey;
+pub(crate) use system::system_nodes;
 
-use crate::policy::packages::Source;
+use crate::policy::packages::PackageSource;
 use crate::{Error, Policy, Result};
 
 impl Policy {
@@ -20,7 +20,7 @@ impl Policy {
         self.plan(self.tree(&[], std::iter::empty())?)?;
         // A URL that lacks its scheme was taken for a folder too.
         self.packages().indexes.iter().try_for_each(|(manager, source)| match source {
-            Source::Folder(folder) if !folder.is_dir() => Err(Error::policy(format!(
+            PackageSource::Folder(folder) if !folder.is_dir() => Err(Error::policy(format!(
                 "packages.{manager}: there is no folder {folder:?}. Make it, or start a URL with https://"
             ))),
             _ => Ok(()),

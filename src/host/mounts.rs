@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::fs::host::resolve;
+use crate::fs::host_paths::resolve;
 use crate::policy::Mount;
 use crate::wire::{Access, Node, NodeKind};
 use crate::{Error, Policy, Result};

@@ -20,7 +20,7 @@ struct Data {
     files: BTreeMap<String, String>,
 }
 
-pub(crate) fn survey() -> Result<Vec<Node>> {
+pub(crate) fn system_nodes() -> Result<Vec<Node>> {
     let data: Data = text::parse(include_str!("../../policies/root.toml"))?;
     let node = |at: &str, kind| Node { at: at.into(), kind };
     let device =

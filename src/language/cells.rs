@@ -31,14 +31,14 @@ pub(crate) struct Reply {
 
 /// What the bytes that have come so far amount to.
 #[derive(Debug)]
-pub(crate) enum Heard {
-    Part,
-    Whole(Box<Reply>),
-    Nonsense,
+pub(crate) enum ParsedReply {
+    Incomplete,
+    Complete(Box<Reply>),
+    Invalid,
 }
 
 /// What [`BOOT`] reads.
-pub(crate) fn greeting() -> Vec<u8> {
+pub(crate) fn driver_source() -> Vec<u8> {
     format!("{}\n{DRIVER}", DRIVER.len()).into()
 }
 
@@ -47,17 +47,19 @@ pub(crate) fn request(number: u32, text_limit: u64, code: &str) -> Vec<u8> {
     [&number.to_le_bytes(), &word(text_limit), &word(code.len() as u64), code.as_bytes()].concat()
 }
 
-pub(crate) fn hear(number: u32, bytes: &[u8]) -> Heard {
-    let Some((head, body)) = bytes.split_at_checked(HEAD) else { return Heard::Part };
+pub(crate) fn parse_reply(number: u32, bytes: &[u8]) -> ParsedReply {
+    let Some((head, body)) = bytes.split_at_checked(HEAD) else { return ParsedReply::Incomplete };
     match word(&head[4..]) {
         Some((length, _)) if head[..4] == number.to_le_bytes() && length <= MAX_REPLY => {
             match body.len().cmp(&length) {
-                std::cmp::Ordering::Less => Heard::Part,
-                std::cmp::Ordering::Equal => parse(body).map(Box::new).map_or(Heard::Nonsense, Heard::Whole),
-                std::cmp::Ordering::Greater => Heard::Nonsense,
+                std::cmp::Ordering::Less => ParsedReply::Incomplete,
+                std::cmp::Ordering::Equal => {
+                    parse(body).map(Box::new).map_or(ParsedReply::Invalid, ParsedReply::Complete)
+                }
+                std::cmp::Ordering::Greater => ParsedReply::Invalid,
             }
         }
-        _ => Heard::Nonsense,
+        _ => ParsedReply::Invalid,
     }
 }
 
@@ -73,7 +75,8 @@ fn parse(mut bytes: &[u8]) -> Option<Reply> {
         let (length, rest) = word(rest)?;
         let data;
         (data, bytes) = rest.split_at_checked(length)?;
-        let Some(left) = room.checked_sub(if b"pg".contains(tag) { data.len() } else { weight(data) }) else {
+        let Some(left) = room.checked_sub(if b"pg".contains(tag) { data.len() } else { json_size(data) })
+        else {
             reply.is_cut = true;
             break;
         };
@@ -119,7 +122,7 @@ fn parse(mut bytes: &[u8]) -> Option<Reply> {
 }
 
 /// The bytes of this text as a JSON string, which is what a service has to hold.
-fn weight(text: &[u8]) -> usize {
+fn json_size(text: &[u8]) -> usize {
     let of_byte = |byte: u8| match byte {
         b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
         _ if byte < b' ' => 6,

@@ -21,13 +21,13 @@ pub(super) struct Definition {
     pub named_by_class: bool,
     pub workspace_env: BTreeMap<String, String>,
     pub files: BTreeMap<String, String>,
-    pub toolchain: Vec<Choice>,
+    pub toolchain: Vec<ToolchainDefinition>,
 }
 
 /// One toolchain that can run the language. The first that is installed is used.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Choice {
+pub(super) struct ToolchainDefinition {
     pub program: Vec<String>,
     pub needs: Vec<String>,
     pub at_least: Option<AtLeast>,
@@ -59,16 +59,16 @@ const OF_RECIPE: [&str; 9] =
 impl Definition {
     pub fn check(&self, name: &str) -> Result<()> {
         let is_word = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_graphic() && c != '/');
-        demand(is_word(name), "a name is one word, with no slash")?;
-        demand(
+        require(is_word(name), "a name is one word, with no slash")?;
+        require(
             !self.extensions.is_empty() && self.extensions.iter().all(|it| is_word(it) && !it.contains('.')),
             "`extensions` needs one or more, without the dot, as in [\"rb\"]",
         )?;
-        demand(
+        require(
             self.search.iter().flatten().all(|folder| folder.starts_with(['/', '$'])),
             "each folder in `search` starts with / or with a variable, such as $HOME",
         )?;
-        demand(
+        require(
             !self.toolchain.is_empty(),
             &format!("it needs a [[{name}.toolchain]] with `program` and `run`"),
         )?;
@@ -78,15 +78,15 @@ impl Definition {
     }
 }
 
-impl Choice {
+impl ToolchainDefinition {
     fn check(&self, files: &BTreeMap<String, String>) -> Result<()> {
-        demand(!self.program.is_empty(), "`program` needs one or more names, as in [\"ruby\"]")?;
-        demand(
+        require(!self.program.is_empty(), "`program` needs one or more names, as in [\"ruby\"]")?;
+        require(
             self.program.iter().chain(&self.needs).all(|name| !name.is_empty() && !name.contains('/')),
             "`program` and `needs` take bare names. Put their folder in `search`",
         )?;
-        demand(!self.run.is_empty(), "`run` needs a command, as in [\"{program}\", \"{entry}\"]")?;
-        demand(
+        require(!self.run.is_empty(), "`run` needs a command, as in [\"{program}\", \"{entry}\"]")?;
+        require(
             self.compile
                 .iter()
                 .chain(&self.version)
@@ -114,6 +114,6 @@ impl Choice {
     }
 }
 
-fn demand(holds: bool, rule: &str) -> Result<()> {
+fn require(holds: bool, rule: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::policy(rule)) }
 }

@@ -5,10 +5,10 @@ use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::definition::{AtLeast, Choice, Definition};
-use super::exposure::Exposure;
+use super::definition::{AtLeast, Definition, ToolchainDefinition};
+use super::mounts::ToolchainMounts;
 use super::template::Values;
-use super::{managers, pattern, unavailable};
+use super::{pattern, unavailable, version_managers};
 use crate::Result;
 use crate::wire::Node;
 
@@ -26,7 +26,7 @@ pub(crate) struct Toolchain {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Found {
+pub(super) struct FoundToolchain {
     /// Which of the definition's toolchains this is.
     pub choice: usize,
     pub program: PathBuf,
@@ -37,9 +37,9 @@ pub(super) struct Found {
 }
 
 /// A toolchain, or what this host lacks for it.
-type Attempt = Result<Found, String>;
+type Attempt = Result<FoundToolchain, String>;
 
-pub(super) fn find(definition: &Definition) -> Result<Found> {
+pub(super) fn find(definition: &Definition) -> Result<FoundToolchain> {
     let folders = search_folders(definition.search.as_deref().unwrap_or(&["$PATH".to_owned()]));
     let mut lacks = Vec::new();
     for (index, choice) in definition.toolchain.iter().enumerate() {
@@ -53,12 +53,12 @@ pub(super) fn find(definition: &Definition) -> Result<Found> {
     Err(unavailable(format!("{}. Fix: {fix}", lacks.join("; "))))
 }
 
-fn attempt(index: usize, choice: &Choice, folders: &[PathBuf]) -> Result<Attempt> {
+fn attempt(index: usize, choice: &ToolchainDefinition, folders: &[PathBuf]) -> Result<Attempt> {
     let Some(program) = locate(&choice.program, folders)? else {
         return Ok(Err(format!("found no {}", choice.program.join(" or "))));
     };
-    let (mut exposure, mut values) = (Exposure::default(), Values::default());
-    let real = exposure.program(&program)?;
+    let (mut mounts, mut values) = (ToolchainMounts::default(), Values::default());
+    let real = mounts.program(&program)?;
     values.set("program", &program);
     values.set("bin", real.parent().unwrap_or(&real));
     let mut programs = vec![program.clone()];
@@ -66,7 +66,7 @@ fn attempt(index: usize, choice: &Choice, folders: &[PathBuf]) -> Result<Attempt
         let Some(needed) = locate(std::slice::from_ref(name), folders)? else {
             return Ok(Err(format!("found no {name}")));
         };
-        exposure.program(&needed)?;
+        mounts.program(&needed)?;
         values.set(name, &needed);
         programs.push(needed);
     }
@@ -85,10 +85,10 @@ fn attempt(index: usize, choice: &Choice, folders: &[PathBuf]) -> Result<Attempt
     for (name, template) in &choice.every {
         values.set_list(name, pattern::matches(values.text(template).as_ref()));
     }
-    values.argv(&choice.mount).iter().try_for_each(|path| exposure.path(path.as_ref()))?;
+    values.argv(&choice.mount).iter().try_for_each(|path| mounts.path(path.as_ref()))?;
     let toolchain =
-        Toolchain { nodes: exposure.into_nodes(), path: path_of(&programs), env: values.env(&choice.env) };
-    Ok(Ok(Found {
+        Toolchain { nodes: mounts.into_nodes(), path: path_of(&programs), env: values.env(&choice.env) };
+    Ok(Ok(FoundToolchain {
         choice: index,
         program,
         values,
@@ -104,7 +104,10 @@ fn stamp(path: &PathBuf) -> String {
 /// The first folder that has any of the names wins, as a venv's `python` does over the system's `python3`.
 fn locate(names: &[String], folders: &[PathBuf]) -> Result<Option<PathBuf>> {
     let candidates = folders.iter().flat_map(|folder| names.iter().map(move |name| (folder, name)));
-    candidates.map(|(folder, name)| managers::resolve(folder, name)).find_map(Result::transpose).transpose()
+    candidates
+        .map(|(folder, name)| version_managers::resolve(folder, name))
+        .find_map(Result::transpose)
+        .transpose()
 }
 
 /// Relative folders are left out: the working directory may hold the untrusted code.
@@ -118,7 +121,9 @@ fn search_folders(search: &[String]) -> Vec<PathBuf> {
         match entry.split_once('/') {
             Some((variable, rest)) => {
                 folders.extend(
-                    managers::folder_in(variable).iter().flat_map(|top| pattern::matches(&top.join(rest))),
+                    version_managers::folder_in(variable)
+                        .iter()
+                        .flat_map(|top| pattern::matches(&top.join(rest))),
                 );
             }
             None => folders.extend(env::split_paths(&env::var_os(entry).unwrap_or_default())),
@@ -130,7 +135,7 @@ fn search_folders(search: &[String]) -> Vec<PathBuf> {
 }
 
 fn reaches(floor: &AtLeast, values: &Values) -> bool {
-    let text = managers::settings(values.text(&floor.file).as_ref());
+    let text = version_managers::settings(values.text(&floor.file).as_ref());
     let number = text.split_once(&floor.after).and_then(|(_, rest)| {
         rest.split(|c: char| !c.is_ascii_digit()).find(|run| !run.is_empty())?.parse::<u64>().ok()
     });

@@ -5,13 +5,13 @@
 pub(crate) mod cells;
 mod definition;
 mod discover;
-mod exposure;
 mod java;
-mod managers;
+mod mounts;
 mod pattern;
 pub(crate) mod python;
 mod recipe;
 mod template;
+mod version_managers;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -21,13 +21,13 @@ use std::sync::OnceLock;
 use toml::Spanned;
 
 use definition::Definition;
-use discover::Found;
+use discover::FoundToolchain;
 pub(crate) use discover::Toolchain;
-pub(crate) use recipe::{Place, Step};
+pub(crate) use recipe::{ProgramPaths, Step};
 
 use crate::policy::packages::{Manager, spec};
 use crate::policy::text;
-use crate::task::Source;
+use crate::task::ProgramSource;
 use crate::toml_errors::{likeness, nearest};
 use crate::{Error, ErrorCode, Result};
 
@@ -39,7 +39,7 @@ pub struct Language {
     name: String,
     definition: Definition,
     is_built_in: bool,
-    found: OnceLock<Result<Found>>,
+    found: OnceLock<Result<FoundToolchain>>,
 }
 
 impl Language {
@@ -104,7 +104,7 @@ impl Language {
     }
 
     /// Only success is kept, so a long-lived process notices a toolchain that is installed later.
-    fn found(&self) -> Result<&Found> {
+    fn found(&self) -> Result<&FoundToolchain> {
         let found = match self.found.get() {
             Some(found) => found,
             None => {
@@ -116,11 +116,11 @@ impl Language {
     }
 
     /// Keeps a failure too, so that the answer never changes again.
-    pub(crate) fn settle(&self) {
+    pub(crate) fn preload(&self) {
         self.found.get_or_init(|| self.search());
     }
 
-    fn search(&self) -> Result<Found> {
+    fn search(&self) -> Result<FoundToolchain> {
         discover::find(&self.definition)
             .map_err(|error| error.within(format_args!("{} is not available", self.name)))
     }
@@ -173,7 +173,7 @@ impl Languages {
     }
 
     /// The language that the source names, or else the one that its entry file shows.
-    pub fn of(&self, source: &Source) -> Result<&Language> {
+    pub fn of(&self, source: &ProgramSource) -> Result<&Language> {
         if let Some(name) = &source.language {
             return self.named(name);
         }

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::Manifest;
-use crate::task::Source;
+use crate::task::ProgramSource;
 use crate::wire::{Exec, PROGRAMS, WORKSPACE};
 
 const HOOK: &str = include_str!("sitecustomize.py");
@@ -58,7 +58,7 @@ pub(crate) fn lone_script(files: &Manifest, disk: u64) -> Option<&[u8]> {
 
 /// Whether a program is one file with an import line that names one of `modules`. Any other is spared their
 /// memory, and could have a module of its own by the same name.
-pub(crate) fn imports_any(source: &Source, modules: &[String]) -> bool {
+pub(crate) fn imports_any(source: &ProgramSource, modules: &[String]) -> bool {
     let Some(text) = source.text().filter(|text| !modules.is_empty() && text.len() <= MAX_SCRIPT) else {
         return false;
     };

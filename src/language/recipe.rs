@@ -5,12 +5,12 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::Language;
-use super::definition::Choice;
+use super::definition::ToolchainDefinition;
 use super::java::Outline;
 use super::template::Values;
-use crate::fs::host::Writable;
+use crate::fs::host_paths::WritableMounts;
 use crate::policy::packages::Manager;
-use crate::task::program::{BOM, Body, MAX_INSPECTED, Source};
+use crate::task::program::{BOM, Body, MAX_INSPECTED, ProgramSource};
 use crate::wire::Bounds;
 use crate::{Error, Manifest, Result};
 
@@ -19,11 +19,11 @@ const MAX_INLINE: usize = 100 << 10;
 
 /// Absolute guest folders for a program's own files and for what is built from them.
 #[derive(Debug, Clone)]
-pub(crate) struct Place {
+pub(crate) struct ProgramPaths {
     pub sources: PathBuf,
     pub build: PathBuf,
     /// The host folders in which no link is followed to a source file.
-    pub writable: Writable,
+    pub writable: WritableMounts,
     /// Whose packages the sandbox has.
     pub packages: Option<Manager>,
 }
@@ -54,8 +54,8 @@ impl Language {
 
     pub(crate) fn recipe(
         &self,
-        source: &Source,
-        place: &Place,
+        source: &ProgramSource,
+        paths: &ProgramPaths,
         compile: &Bounds,
         run: &Bounds,
     ) -> Result<Recipe> {
@@ -69,55 +69,59 @@ impl Language {
             return Err(Error::request(format!("the entry {entry:?} is not one of the program's files")));
         }
         let others: Vec<_> = names.iter().filter(|name| **name != entry && self.builds(name)).collect();
-        let read = |name| given.read(name, MAX_INSPECTED, &place.writable);
-        let mut files = given.beneath(&place.sources);
+        let read = |name| given.read(name, MAX_INSPECTED, &paths.writable);
+        let mut files = given.beneath(&paths.sources);
         if !self.is_python() {
-            files = files.folder(&place.build);
+            files = files.folder(&paths.build);
         }
 
         if self.definition.tidy {
             for name in others.iter().copied().chain([&entry]) {
-                if let Some((text, executable)) = read(name).filter(|(text, _)| is_untidy(text)) {
-                    files = files.file_with_mode(&place.sources.join(name), tidied(&text), executable);
+                if let Some((text, executable)) = read(name).filter(|(text, _)| has_bom_or_crlf(text)) {
+                    files = files.file_with_mode(
+                        &paths.sources.join(name),
+                        without_bom_or_crlf(&text),
+                        executable,
+                    );
                 }
             }
         }
-        let mut entry_at = place.sources.join(&entry);
+        let mut entry_at = paths.sources.join(&entry);
         values.set("class", entry.file_stem().unwrap_or_default());
         if let Some((text, _)) = self.definition.named_by_class.then(|| read(&entry)).flatten() {
             // The compiler insists on a file name that the author of a snippet never chose.
             let outline = Outline::of(&String::from_utf8_lossy(&text), &entry);
             let name = Path::new(outline.file_stem()).with_extension(self.extension());
             if !entry.ends_with(&name) {
-                entry_at = place.build.join(name);
-                files = files.file(&entry_at, tidied(&text));
+                entry_at = paths.build.join(name);
+                files = files.file(&entry_at, without_bom_or_crlf(&text));
             }
             values.set("class", outline.main_class());
         }
 
-        let others = others.iter().map(|name| place.sources.join(name));
+        let others = others.iter().map(|name| paths.sources.join(name));
         values.set_list("sources", [entry_at.clone()].into_iter().chain(others));
         values.set("entry", entry_at);
-        values.set("folder", &place.sources);
-        values.set("build", &place.build);
-        let packages = place.packages.filter(|manager| self.definition.packages == Some(*manager));
+        values.set("folder", &paths.sources);
+        values.set("build", &paths.build);
+        let packages = paths.packages.filter(|manager| self.definition.packages == Some(*manager));
         values.set_list("packages", packages.map(|_| crate::wire::PACKAGES));
 
         size_runtime(&mut values, compile);
         let compile = choice.compile.as_ref().map(|argv| Step { argv: values.argv(argv), env: Vec::new() });
         size_runtime(&mut values, run);
         for (name, template) in &self.definition.files {
-            files = files.file(place.build.join(name), values.text(template).into_vec());
+            files = files.file(paths.build.join(name), values.text(template).into_vec());
         }
         let mut env = values.env(&choice.run_env);
-        if place.sources != Path::new(crate::wire::WORKSPACE) {
+        if paths.sources != Path::new(crate::wire::WORKSPACE) {
             env.extend(self.definition.workspace_env.iter().map(|(name, value)| (name.into(), value.into())));
         }
         let run = Step { argv: values.argv(&choice.run), env };
         let code = source.text().filter(|code| code.len() <= MAX_INLINE && !code.contains(&0));
         let inline = choice.run_inline.as_ref().zip(code).map(|(argv, code)| {
             let code = if self.definition.tidy {
-                tidied(code)
+                without_bom_or_crlf(code)
             } else {
                 code.strip_prefix(BOM).unwrap_or(code).into()
             };
@@ -128,7 +132,7 @@ impl Language {
     }
 
     /// The step that would run `source` from `/workspace`, for an interpreter that can be started ahead.
-    pub(crate) fn step_ahead(&self, source: &Source) -> Option<Step> {
+    pub(crate) fn prewarm_step(&self, source: &ProgramSource) -> Option<Step> {
         let (choice, values) = self.chosen().ok().filter(|_| self.is_python())?;
         let mut values = values.clone();
         let entry = self.entry_of(source).ok().filter(|entry| entry.as_os_str().len() < 256)?;
@@ -148,7 +152,7 @@ impl Language {
         self.is_built_in && self.name == "python"
     }
 
-    fn chosen(&self) -> Result<(&Choice, &Values)> {
+    fn chosen(&self) -> Result<(&ToolchainDefinition, &Values)> {
         let found = self.found()?;
         Ok((&self.definition.toolchain[found.choice], &found.values))
     }
@@ -158,7 +162,7 @@ impl Language {
     }
 
     /// The entry's name in the sandbox.
-    fn entry_of(&self, source: &Source) -> Result<PathBuf> {
+    fn entry_of(&self, source: &ProgramSource) -> Result<PathBuf> {
         let given = source.entry(|file| self.owns(file))?;
         let mut entry: PathBuf = given.components().filter(|part| *part != Component::CurDir).collect();
         let needs_extension = match source.body {
@@ -191,7 +195,7 @@ fn size_runtime(values: &mut Values, bounds: &Bounds) {
 }
 
 /// Only a first line that ends in CRLF marks a Windows file: a later one may be a script's data.
-fn is_untidy(text: &[u8]) -> bool {
+fn has_bom_or_crlf(text: &[u8]) -> bool {
     text.starts_with(BOM) || has_windows_lines(text)
 }
 
@@ -199,7 +203,7 @@ fn has_windows_lines(text: &[u8]) -> bool {
     text.split_inclusive(|&byte| byte == b'\n').next().is_some_and(|line| line.ends_with(b"\r\n"))
 }
 
-fn tidied(text: &[u8]) -> Vec<u8> {
+fn without_bom_or_crlf(text: &[u8]) -> Vec<u8> {
     let text = text.strip_prefix(BOM).unwrap_or(text);
     if !has_windows_lines(text) {
         return text.to_vec();

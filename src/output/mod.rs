@@ -8,7 +8,7 @@ mod stream;
 use std::time::Duration;
 
 pub use cell::{CellOutput, CellStatus, Exception, Frame, Rich};
-pub(crate) use reason::Reason;
+pub(crate) use reason::RefusalReason;
 use serde::{Deserialize, Serialize};
 pub use stream::Output;
 pub(crate) use stream::{Capture, unfinished_character};
@@ -125,7 +125,7 @@ pub struct Denial {
     /// How often it was refused.
     pub count: u64,
     #[serde(skip)]
-    pub(crate) reason: Option<Reason>,
+    pub(crate) reason: Option<RefusalReason>,
 }
 
 /// The sort of a [`Denial`].

@@ -2,7 +2,7 @@
 
 /// Why a target was refused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Reason {
+pub(crate) enum RefusalReason {
     NotListed,
     /// The same, in the sandbox that installs packages.
     NotForDownloads,
@@ -18,7 +18,7 @@ pub(crate) enum Reason {
     Others,
 }
 
-impl Reason {
+impl RefusalReason {
     /// The same for an install, which `[network]` does not govern.
     pub fn for_downloads(self) -> Self {
         match self {

@@ -16,7 +16,7 @@ use std::time::SystemTime;
 
 use rustix::fs::OFlags;
 
-use crate::fs::open::{Origin, own_link};
+use crate::fs::open::{PathResolver, proc_fd_path};
 
 /// The number is the format's version. Another version has another folder.
 const FOLDER: &str = "packages-1";
@@ -84,11 +84,11 @@ impl Cache {
             files.iter().flat_map(|file| file.ancestors()).chain([Path::new("")]).collect();
         let mut size = 0;
         for path in paths {
-            let file = Origin::beneath(&draft).handle(&Path::new(".").join(path), OFlags::empty())?;
+            let file = PathResolver::beneath(&draft).handle(&Path::new(".").join(path), OFlags::empty())?;
             // Whatever the umask, a guest with any uid must read it. The folder above keeps host users out.
             let found = file.metadata()?;
             let mode = if found.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
-            fs::set_permissions(own_link(&file), Permissions::from_mode(mode))?;
+            fs::set_permissions(proc_fd_path(&file), Permissions::from_mode(mode))?;
             size += found.len().max(1).next_multiple_of(BLOCK);
         }
         lease.0.write_all_at(format!("{size:020}\n").as_bytes(), 0)?;
@@ -138,11 +138,11 @@ impl Cache {
     }
 
     fn open_lock(&self, name: &str, flags: OFlags) -> io::Result<(File, fs::Metadata)> {
-        Origin::beneath(&self.above).regular(format!("{FOLDER}/{name}.lock").as_ref(), flags)
+        PathResolver::beneath(&self.above).regular(format!("{FOLDER}/{name}.lock").as_ref(), flags)
     }
 
     fn open_draft(&self, name: &str) -> io::Result<File> {
-        Origin::beneath(&self.above).listing(format!("{FOLDER}/{name}.draft").as_ref())
+        PathResolver::beneath(&self.above).listing(format!("{FOLDER}/{name}.draft").as_ref())
     }
 
     fn clear_draft(&self, name: &str) -> io::Result<PathBuf> {
@@ -226,7 +226,7 @@ mod tests {
         let (cache, name) = (Cache::open(folder.path()).unwrap(), format!("{0}.{0}", "a".repeat(64)));
         let Claim::Missing(lease) = cache.claim(&name).unwrap() else { panic!("it is not missing") };
         let (draft, path) = (cache.draft(&name).unwrap(), PathBuf::from_iter(vec!["b".repeat(249); 16]));
-        Origin::beneath(&draft).make_folders(&path, &mut 0).unwrap();
+        PathResolver::beneath(&draft).make_folders(&path, &mut 0).unwrap();
         cache.publish(&name, &lease, &[path]).unwrap();
         drop(lease);
         cache.evict("a".repeat(64).as_str(), 0).unwrap();

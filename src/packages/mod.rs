@@ -4,21 +4,21 @@
 //! its own. A sandbox gets its set read-only at [`PACKAGES`].
 
 pub(crate) mod cache;
-pub(crate) mod host;
+pub(crate) mod settings;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::policy::packages::{Manager, Source};
+use crate::policy::packages::{Manager, PackageSource};
 use crate::wire::{Access, Node, NodeKind, PACKAGES};
 use crate::{Error, ExecOutput, Result};
 
 /// All that one manager installs from.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Sources {
+pub(crate) struct PackageSources {
     /// Each with its role: an option of pip's, a key of npm's, or a NuGet source's name.
-    pub list: Vec<(String, Source)>,
+    pub list: Vec<(String, PackageSource)>,
     /// Whether the manager's own index is wanted as well.
     pub with_default: bool,
     /// PEM, for the indexes' TLS.
@@ -29,15 +29,15 @@ pub(crate) struct Sources {
 
 /// How an install ended.
 #[derive(Debug)]
-pub(crate) enum Installed {
-    Ready(Set),
+pub(crate) enum InstallOutcome {
+    Ready(PackageSet),
     /// The result of every task in the sandbox.
     Failed(Box<ExecOutput>),
 }
 
 /// An installed set. It stays in the cache for as long as this lives.
 #[derive(Debug)]
-pub(crate) struct Set {
+pub(crate) struct PackageSet {
     pub manager: Manager,
     pub specs: Vec<String>,
     pub folder: PathBuf,
@@ -46,10 +46,10 @@ pub(crate) struct Set {
 
 impl Manager {
     /// What an operator's one source is to this manager.
-    pub fn role(self, source: &Source) -> &'static str {
+    pub fn role(self, source: &PackageSource) -> &'static str {
         match (self, source) {
-            (Self::Pip, Source::Index(_)) => "index-url",
-            (Self::Pip, Source::Folder(_)) => "find-links",
+            (Self::Pip, PackageSource::Index(_)) => "index-url",
+            (Self::Pip, PackageSource::Folder(_)) => "find-links",
             (Self::Npm, _) => "registry",
             (Self::Nuget, _) => "feed",
         }
@@ -62,8 +62,8 @@ impl Manager {
     }
 }
 
-impl Installed {
-    pub fn set(&self) -> Option<&Set> {
+impl InstallOutcome {
+    pub fn set(&self) -> Option<&PackageSet> {
         match self {
             Self::Ready(set) => Some(set),
             Self::Failed(_) => None,
@@ -71,7 +71,7 @@ impl Installed {
     }
 }
 
-impl Set {
+impl PackageSet {
     /// `tree` with this set, whose mount comes last: that is where a restricted launcher allows it.
     pub fn added_to(&self, tree: &[Node]) -> Result<Arc<[Node]>> {
         let kind = NodeKind::Bind { source: self.folder.clone().into(), access: Access::Read, idmap: false };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::lifespan::Lifespan;
+use super::lifetime::SandboxTimeouts;
 use super::limits::StageLimits;
 use super::mount::Mount;
 use super::network::{Pattern, Scope};
@@ -46,7 +46,7 @@ pub(super) struct Document {
     extends: Option<String>,
     limits: StageLimits,
     #[serde(deserialize_with = "table")]
-    sandbox: Lifespan,
+    sandbox: SandboxTimeouts,
     #[serde(deserialize_with = "table")]
     filesystem: Filesystem,
     #[serde(deserialize_with = "table")]
@@ -147,7 +147,7 @@ impl Document {
             rules.limits.run = rules.limits.run.overlaid(&self.limits.run);
             rules.limits.compile = rules.limits.compile.overlaid(&self.limits.compile);
             rules.limits.install = rules.limits.install.overlaid(&self.limits.install);
-            rules.lifespan = rules.lifespan.overlaid(self.sandbox);
+            rules.timeouts = rules.timeouts.overlaid(self.sandbox);
             rules.mounts.extend(mounts);
             rules.packages.apply(self.packages, location);
             rules.toolchains.extend(self.filesystem.toolchains);
@@ -168,7 +168,7 @@ impl From<&Policy> for Document {
         Self {
             extends: None,
             limits: rules.limits,
-            sandbox: rules.lifespan,
+            sandbox: rules.timeouts,
             filesystem: Filesystem {
                 read: specs(Access::Read),
                 write: specs(Access::Write),

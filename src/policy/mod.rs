@@ -3,7 +3,7 @@
 //! A policy is plain data, and nothing here reads the host. `host/` loads policy files and resolves mounts.
 
 mod document;
-mod lifespan;
+mod lifetime;
 mod limits;
 mod mount;
 pub(crate) mod network;
@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use document::Document;
 pub(crate) use document::{Location, parse};
-use lifespan::{Lifespan, Time};
+use lifetime::{SandboxTimeouts, Time};
 use limits::StageLimits;
 pub use limits::{Limits, OnOutputLimit};
 pub(crate) use mount::Mount;
@@ -53,7 +53,7 @@ pub struct Policy(Arc<Rules>);
 #[derive(Debug, Clone, Default)]
 struct Rules {
     limits: StageLimits,
-    lifespan: Lifespan,
+    timeouts: SandboxTimeouts,
     mounts: Vec<Mount>,
     toolchains: Vec<String>,
     network: Allowlist,
@@ -109,13 +109,13 @@ impl Policy {
     /// Stops a sandbox this long after it was made. Commands that are running then time out.
     #[must_use]
     pub fn lifetime(self, time: Duration) -> Self {
-        self.change(|rules| rules.lifespan.lifetime = Some(Time(time)))
+        self.change(|rules| rules.timeouts.lifetime = Some(Time(time)))
     }
 
     /// Stops a sandbox that has had no command and no file call for this long.
     #[must_use]
     pub fn idle_timeout(self, time: Duration) -> Self {
-        self.change(|rules| rules.lifespan.idle_timeout = Some(Time(time)))
+        self.change(|rules| rules.timeouts.idle_timeout = Some(Time(time)))
     }
 
     /// Sets a variable for every command.
@@ -150,7 +150,7 @@ impl Policy {
     fn check_values(&self) -> Result<()> {
         let StageLimits { run, compile, install } = &self.0.limits;
         [run, compile, install].into_iter().try_for_each(Limits::check).map_err(Error::policy)?;
-        self.0.lifespan.check()?;
+        self.0.timeouts.check()?;
         self.0.network.check()?;
         self.0.packages.check()?;
         if compile.disk.is_some() {

@@ -45,8 +45,8 @@ impl Policy {
             disk,
             inodes: (disk / BYTES_PER_INODE).max(1024),
             memory: guest_bounds.memory + memory,
-            lifetime: Time::or_unlimited(self.0.lifespan.lifetime),
-            idle_timeout: Time::or_unlimited(self.0.lifespan.idle_timeout),
+            lifetime: Time::or_unlimited(self.0.timeouts.lifetime),
+            idle_timeout: Time::or_unlimited(self.0.timeouts.idle_timeout),
         };
         Ok(Plan {
             nodes,

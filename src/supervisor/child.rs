@@ -38,7 +38,7 @@ pub struct Child {
     /// Its standard input, unless the task came with all of it. Drop it to send an end of file.
     pub stdin: Option<ChildStdin>,
     events: mpsc::Receiver<Event>,
-    orders: mpsc::UnboundedSender<Order>,
+    controls: mpsc::UnboundedSender<ChildControl>,
     job: JoinHandle<Result<ExecOutput>>,
 }
 
@@ -65,7 +65,7 @@ pub struct Chunk {
     unfinished: usize,
 }
 
-pub(super) enum Order {
+pub(super) enum ChildControl {
     Signal(i32),
     Cancel,
     Resize(TerminalSize),
@@ -81,10 +81,10 @@ pub(super) enum Input {
 
 /// The job's ends of a [`Child`]. A plain `exec` has none.
 #[derive(Default)]
-pub(super) struct Wires {
+pub(super) struct ChildIo {
     pub input: Input,
     pub events: Option<mpsc::Sender<Event>>,
-    pub orders: Option<mpsc::UnboundedReceiver<Order>>,
+    pub controls: Option<mpsc::UnboundedReceiver<ChildControl>>,
     pub started: Option<oneshot::Sender<()>>,
     /// A size that was asked for while a stage with no terminal ran.
     pub resized: Option<TerminalSize>,
@@ -96,19 +96,19 @@ impl Child {
     pub(super) async fn start(sandbox: Sandbox, job: Job) -> Result<Self> {
         let (stdin, input) = mpsc::channel(1);
         let (event_sender, events) = mpsc::channel(BACKLOG);
-        let (orders, order_receiver) = mpsc::unbounded_channel();
+        let (controls, control_receiver) = mpsc::unbounded_channel();
         let (started, has_started) = oneshot::channel();
         let stdin = job.task.options.stdin.is_none().then_some(ChildStdin(stdin));
-        let wires = Wires {
+        let child_io = ChildIo {
             input: Input::Stream(input),
             events: Some(event_sender),
-            orders: Some(order_receiver),
+            controls: Some(control_receiver),
             started: Some(started),
-            ..Wires::default()
+            ..ChildIo::default()
         };
         // A task of its own, so that refused calls are answered while the caller does other things.
-        let job = tokio::spawn(async move { job::run(&sandbox, job, wires).await });
-        let child = Self { stdin, events, orders, job };
+        let job = tokio::spawn(async move { job::run(&sandbox, job, child_io).await });
+        let child = Self { stdin, events, controls, job };
         match has_started.await {
             Ok(()) => Ok(child),
             Err(_) => Err(child
@@ -132,18 +132,18 @@ impl Child {
         if !(1..=64).contains(&signal) {
             return Err(Error::request(format!("{signal} is not a signal: give a number from 1 to 64")));
         }
-        self.order(Order::Signal(signal));
+        self.control(ChildControl::Signal(signal));
         Ok(())
     }
 
     /// Sends SIGTERM, and two seconds later kills what is left. The status is then `Cancelled`.
     pub fn cancel(&self) {
-        self.order(Order::Cancel);
+        self.control(ChildControl::Cancel);
     }
 
     /// Changes the size of its terminal, if it has one.
     pub fn resize(&self, rows: u16, columns: u16) {
-        self.order(Order::Resize(TerminalSize { rows, columns }));
+        self.control(ChildControl::Resize(TerminalSize { rows, columns }));
     }
 
     /// Closes [`stdin`](Self::stdin), gives up the remaining events, and waits for the result.
@@ -153,9 +153,9 @@ impl Child {
         (&mut self.job).await.doing("wait for the command")?
     }
 
-    fn order(&self, order: Order) {
+    fn control(&self, control: ChildControl) {
         // Fails only when the job has ended.
-        let _ = self.orders.send(order);
+        let _ = self.controls.send(control);
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::io::Interest;
 
 use super::Sandbox;
-use crate::egress::Visit;
+use crate::egress::ProxyGuard;
 use crate::jail::Listener;
 use crate::policy::syscalls::{self, Meter};
 use crate::wire::{Instruction, Metered, ToSandbox};
@@ -17,7 +17,7 @@ use crate::{Denial, DenialKind, Error};
 /// A flood gets this many refusals a millisecond, so that it waits and others do not.
 const BURST: u64 = 16;
 /// Refusals that are answered at full speed first.
-const ALLOWANCE: u64 = 1024;
+const UNTHROTTLED_REFUSALS: u64 = 1024;
 /// A refusal counts as this many metered calls, which honest programs make in bulk.
 const REFUSAL_COST: u64 = 8;
 /// The launcher is told of this many calls at once, ahead of all but the first.
@@ -59,7 +59,7 @@ impl Denials {
             (total, burst) = (total + cost, burst + cost);
             if burst >= BURST * REFUSAL_COST {
                 burst = 0;
-                if total > ALLOWANCE * REFUSAL_COST {
+                if total > UNTHROTTLED_REFUSALS * REFUSAL_COST {
                     tokio::time::sleep(Duration::from_millis(1)).await;
                 } else {
                     tokio::task::yield_now().await;
@@ -90,20 +90,20 @@ impl Denials {
         let (locks, corks) = (locks.next_multiple_of(LOCK_BATCH), corks.next_multiple_of(CORK_BATCH));
         let due = Metered { locks, corks, ..self.metered };
         if due != self.reported {
-            let news = Metered {
+            let increase = Metered {
                 locks: locks - self.reported.locks,
                 corks: corks - self.reported.corks,
                 pollers: pollers - self.reported.pollers,
                 ..due
             };
             // It fails only once the sandbox has stopped.
-            let _ = sandbox.send(&ToSandbox::Metered(news), &[]).await;
+            let _ = sandbox.send(&ToSandbox::Metered(increase), &[]).await;
             self.reported = due;
         }
     }
 
     /// The refused calls by name, then what the proxy refused.
-    pub fn and_those_of(self, visit: Option<Visit<'_>>) -> Vec<Denial> {
+    pub fn into_list(self, proxy_guard: Option<ProxyGuard<'_>>) -> Vec<Denial> {
         let denial = |(number, count)| Denial {
             kind: DenialKind::Syscall,
             name: syscalls::name(number),
@@ -112,7 +112,7 @@ impl Denials {
         };
         let mut list: Vec<_> = self.refused.into_iter().map(denial).collect();
         list.sort_by(|a, b| a.name.cmp(&b.name));
-        list.extend(visit.into_iter().flat_map(Visit::into_denials));
+        list.extend(proxy_guard.into_iter().flat_map(ProxyGuard::into_denials));
         list
     }
 }

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use tokio::sync::Mutex;
 
-use super::child::Wires;
+use super::child::ChildIo;
 use super::install::{Installer, Owner};
 use super::job::Job;
 use super::launcher::Launcher;
-use super::planner::{Design, Planner};
-use super::pool::{Keeper, Loan};
+use super::planner::{Planner, SandboxSpec};
+use super::pool::{PoolHandle, RefillGuard};
 use super::{Builder, Child, Pool, PoolStats, Sandbox, job};
 use crate::error::Context;
 use crate::language::Languages;
@@ -25,7 +25,7 @@ pub struct Stockade {
     pub(super) group: Option<u64>,
     pub(super) owner: Owner,
     /// The pool holds sandboxes and they hold the engine, so only the caller's handles hold the pool.
-    pool: Option<Arc<Keeper>>,
+    pool: Option<Arc<PoolHandle>>,
 }
 
 #[derive(Debug)]
@@ -55,7 +55,7 @@ impl Stockade {
         let languages = Languages::new(&builder.languages)?;
         let mut system = Ok(Vec::new());
         let prepare = || {
-            system = host::survey();
+            system = host::system_nodes();
             // Only fills the caches: an error shows when a policy is used.
             let _ = (Policy::default().check(), languages.all());
         };
@@ -71,7 +71,7 @@ impl Stockade {
         };
         let bare = Self { engine: Arc::new(engine), group: None, owner: Owner::default(), pool: None };
         Ok(Self {
-            pool: pool.map(|pool| Keeper::start(pool, bare.clone()).map(Arc::new)).transpose()?,
+            pool: pool.map(|pool| PoolHandle::start(pool, bare.clone()).map(Arc::new)).transpose()?,
             ..bare
         })
     }
@@ -80,21 +80,21 @@ impl Stockade {
     pub async fn run(&self, policy: &Policy, task: impl Into<Task>) -> Result<ExecOutput> {
         let job = Job::new(policy, task.into())?;
         // The job is sent while the sandbox is still being built.
-        let (sandbox, _loan) = self.create_for(policy, &job).await?;
-        job::run(&sandbox, job, Wires { is_last: true, ..Wires::default() }).await
+        let (sandbox, _refill_guard) = self.create_for(policy, &job).await?;
+        job::run(&sandbox, job, ChildIo { is_last: true, ..ChildIo::default() }).await
     }
 
     /// As [`run`](Self::run), with the output as events and the input open. The sandbox ends with the task.
     pub async fn spawn(&self, policy: &Policy, task: impl Into<Task>) -> Result<Child> {
         let job = Job::new(policy, task.into())?;
-        let (sandbox, _loan) = self.create_for(policy, &job).await?;
+        let (sandbox, _refill_guard) = self.create_for(policy, &job).await?;
         Child::start(sandbox, job).await
     }
 
     /// A sandbox for many commands, with the toolchain of every installed language.
     pub async fn sandbox(&self, policy: &Policy) -> Result<Sandbox> {
-        let design = self.engine.planner.for_workspace(policy)?;
-        self.create(&design.with_packages(self.packages_of(policy).await?)?).await?.built().await
+        let spec = self.engine.planner.for_workspace(policy)?;
+        self.create(&spec.with_packages(self.packages_of(policy).await?)?).await?.built().await
     }
 
     /// The sandbox that [`run`](Self::run) would make for `task`, for a caller that also wants to add
@@ -120,8 +120,8 @@ impl Stockade {
                 "the pool has no sandboxes with packages. Stockade::install fills their cache",
             ));
         }
-        let (design, _) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
-        pool.prepare(pool.demand(self.group, design, &job, self.registry())).await
+        let (spec, _) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
+        pool.prepare(pool.candidates(self.group, spec, &job, self.registry())).await
     }
 
     /// What the [pool](Builder::pool) has and has done, for all groups together.
@@ -155,7 +155,7 @@ impl Stockade {
         // First, so that no unrestricted launcher can follow one that dies half way.
         self.engine.is_restricted.store(true, Ordering::Relaxed);
         for message in plans.into_iter().map(ToLauncher::Allow).chain([ToLauncher::Seal { packages }]) {
-            launcher.tell(&message).await?;
+            launcher.send(&message).await?;
         }
         Ok(())
     }
@@ -190,7 +190,7 @@ impl Stockade {
             step.argv.split_first().ok_or_else(|| Error::policy("the version command is empty"))?;
         let command =
             step.env.iter().fold(Command::new(program).args(args), |command, (k, v)| command.env(k, v));
-        let sandbox = self.create(&self.engine.planner.design(Policy::default(), &[language], true)?).await?;
+        let sandbox = self.create(&self.engine.planner.spec(Policy::default(), &[language], true)?).await?;
         let out = sandbox.exec(command).await?;
         let text = format!("{}{}", out.stdout.text(), out.stderr.text());
         language.version_in(&text).filter(|_| out.success()).ok_or_else(|| {
@@ -219,23 +219,24 @@ impl Stockade {
     }
 
     /// A sandbox from the pool comes with a loan. A cold one may not be built yet.
-    async fn create_for(&self, policy: &Policy, job: &Job) -> Result<(Sandbox, Option<Loan>)> {
-        let (design, narrowed) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
+    async fn create_for(&self, policy: &Policy, job: &Job) -> Result<(Sandbox, Option<RefillGuard>)> {
+        let (spec, narrowed) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
         let narrowed = narrowed.with_packages(self.packages_for(policy, &job.task).await?)?;
         if let Some(pool) = &self.pool
             && narrowed.packages.is_none()
-            && let Some((ready, loan)) = pool.take(pool.demand(self.group, design, job, self.registry()))
+            && let Some((ready, refill_guard)) =
+                pool.take(pool.candidates(self.group, spec, job, self.registry()))
             && let Some(sandbox) = ready.claim(&narrowed).await
         {
-            return Ok((sandbox, Some(loan)));
+            return Ok((sandbox, Some(refill_guard)));
         }
         Ok((self.create(&narrowed).await?, None))
     }
 
     /// Asks a new launcher if the last one has died.
-    pub(super) async fn create(&self, design: &Design) -> Result<Sandbox> {
+    pub(super) async fn create(&self, spec: &SandboxSpec) -> Result<Sandbox> {
         let mut launcher = self.engine.launcher.lock().await;
-        let created = match self.ask(&launcher, design, false).await {
+        let created = match self.request_sandbox(&launcher, spec, false).await {
             Err(cause)
                 if matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET | libc::ENOTCONN))
                     && !self.engine.is_restricted.load(Ordering::Relaxed) =>
@@ -243,7 +244,7 @@ impl Stockade {
                 let builder = &self.engine.builder;
                 *launcher =
                     Arc::new(Launcher::start(builder.helper.as_deref(), &builder.options()?, || ()).await?);
-                self.ask(&launcher, design, false).await
+                self.request_sandbox(&launcher, spec, false).await
             }
             other => other,
         };
@@ -251,15 +252,20 @@ impl Stockade {
     }
 
     /// The pool never starts a launcher, or one could outlast a shutdown.
-    pub(super) async fn create_ahead(&self, design: &Design) -> Result<Sandbox> {
+    pub(super) async fn create_prewarmed(&self, spec: &SandboxSpec) -> Result<Sandbox> {
         let launcher = self.engine.launcher.lock().await.clone();
-        let created = self.ask(&launcher, design, true).await;
+        let created = self.request_sandbox(&launcher, spec, true).await;
         created.map_err(|_| Error::stopped())?.built().await
     }
 
-    async fn ask(&self, launcher: &Arc<Launcher>, design: &Design, is_ahead: bool) -> io::Result<Sandbox> {
-        let request = ToLauncher::Create { plan: design.plan.clone(), group: self.group, is_ahead };
+    async fn request_sandbox(
+        &self,
+        launcher: &Arc<Launcher>,
+        spec: &SandboxSpec,
+        is_ahead: bool,
+    ) -> io::Result<Sandbox> {
+        let request = ToLauncher::Create { plan: spec.plan.clone(), group: self.group, is_ahead };
         let channel = launcher.create(&request).await?;
-        Ok(Sandbox::new(Self { pool: None, ..self.clone() }, launcher.clone(), channel, design))
+        Ok(Sandbox::new(Self { pool: None, ..self.clone() }, launcher.clone(), channel, spec))
     }
 }

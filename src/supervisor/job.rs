@@ -3,13 +3,13 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::child::{Input, Wires};
+use super::child::{ChildIo, Input};
 use super::environment::Environment;
-use super::standby::Standby;
+use super::prewarm::Prewarmed;
 use super::{Sandbox, step};
-use crate::language::{Place, Step, python};
-use crate::packages::{Installed, Set};
-use crate::task::{Options, Source, Subject};
+use crate::language::{ProgramPaths, Step, python};
+use crate::packages::{InstallOutcome, PackageSet};
+use crate::task::{ProgramSource, TaskKind, TaskOptions};
 use crate::wire::{Exec, Pace, WORKSPACE};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
@@ -29,14 +29,14 @@ impl Job {
     }
 }
 
-pub(super) async fn run(sandbox: &Sandbox, job: Job, mut wires: Wires) -> Result<ExecOutput> {
-    let Job { task: Task { subject, mut options }, limits, compile_limits } = job;
+pub(super) async fn run(sandbox: &Sandbox, job: Job, mut child_io: ChildIo) -> Result<ExecOutput> {
+    let Job { task: Task { kind, mut options }, limits, compile_limits } = job;
     match sandbox.packages() {
-        Some(Installed::Failed(out)) => {
-            wires.started.take().map(|started| started.send(()));
+        Some(InstallOutcome::Failed(out)) => {
+            child_io.started.take().map(|started| started.send(()));
             return Ok(ExecOutput::clone(out));
         }
-        Some(Installed::Ready(set)) if options.packages.iter().all(|spec| set.specs.contains(spec)) => {}
+        Some(InstallOutcome::Ready(set)) if options.packages.iter().all(|spec| set.specs.contains(spec)) => {}
         None if options.packages.is_empty() => {}
         _ => {
             return Err(Error::request("a sandbox gets its packages when it is made: see Stockade::install"));
@@ -48,19 +48,19 @@ pub(super) async fn run(sandbox: &Sandbox, job: Job, mut wires: Wires) -> Result
         ));
     }
     if let Some(bytes) = options.stdin.take() {
-        wires.input = Input::Bytes(bytes);
+        child_io.input = Input::Bytes(bytes);
     }
-    match subject {
-        Subject::Command(program) => {
-            run_stage(sandbox, bare(program), None, options, &limits, &mut wires).await
+    match kind {
+        TaskKind::Command(program) => {
+            run_stage(sandbox, bare(program), None, options, &limits, &mut child_io).await
         }
-        Subject::Program(source) => {
+        TaskKind::Program(source) => {
             let programs = sandbox.programs();
             programs.clear(sandbox).await;
-            let (lease, place) = programs.lease(sandbox);
+            let (guard, paths) = programs.new_folder(sandbox);
             let out =
-                run_program(sandbox, &source, &place, options, &limits, &compile_limits, &mut wires).await;
-            drop(lease);
+                run_program(sandbox, &source, &paths, options, &limits, &compile_limits, &mut child_io).await;
+            drop(guard);
             programs.clear(sandbox).await;
             out
         }
@@ -69,20 +69,20 @@ pub(super) async fn run(sandbox: &Sandbox, job: Job, mut wires: Wires) -> Result
 
 async fn run_program(
     sandbox: &Sandbox,
-    source: &Source,
-    place: &Place,
-    options: Options,
+    source: &ProgramSource,
+    paths: &ProgramPaths,
+    options: TaskOptions,
     limits: &Limits,
     compile_limits: &Limits,
-    wires: &mut Wires,
+    child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
     let language = sandbox.stockade().registry().of(source)?;
-    let recipe = language.recipe(source, place, &compile_limits.bounds(), &limits.bounds())?;
+    let recipe = language.recipe(source, paths, &compile_limits.bounds(), &limits.bounds())?;
     let mut compile = None;
     if let Some(step) = recipe.compile {
         sandbox.seed(&recipe.files).await?;
         let mut out =
-            run_step(sandbox, Stage::Compile, step, Options::default(), compile_limits, wires).await?;
+            run_step(sandbox, Stage::Compile, step, TaskOptions::default(), compile_limits, child_io).await?;
         if !out.success() {
             // Some compilers write their diagnostics to stdout.
             if out.stderr.written() == 0 {
@@ -96,7 +96,7 @@ async fn run_program(
     let fits = |argv: &Vec<OsString>| argv.iter().all(|arg| arg.len() as u64 <= sandbox.disk());
     let files =
         compile.is_none().then(|| Files { manifest: recipe.files, inline: recipe.inline.filter(fits) });
-    let out = run_stage(sandbox, recipe.run, files, options, limits, wires).await?;
+    let out = run_stage(sandbox, recipe.run, files, options, limits, child_io).await?;
     Ok(ExecOutput { compile, ..out })
 }
 
@@ -112,19 +112,19 @@ async fn run_stage(
     sandbox: &Sandbox,
     step: Step,
     files: Option<Files>,
-    options: Options,
+    options: TaskOptions,
     limits: &Limits,
-    wires: &mut Wires,
+    child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
     let own_args = ..step.argv.len();
     let mut exec = exec_in(sandbox, step, options, limits);
-    exec.terminal = exec.terminal.map(|size| wires.resized.unwrap_or(size));
-    let mut standby = match sandbox.take_standby(|_| true) {
-        Some(standby) => standby.fitted(&exec, limits.bounds()).await,
+    exec.terminal = exec.terminal.map(|size| child_io.resized.unwrap_or(size));
+    let mut prewarmed = match sandbox.take_prewarmed(|_| true) {
+        Some(prewarmed) => prewarmed.narrowed_to(&exec, limits.bounds()).await,
         None => None,
     };
     // An interpreter can write its own script, which saves a worker. But an export would then take that for output.
-    let writes_it = wires.is_last && standby.as_ref().is_some_and(Standby::is_python);
+    let writes_it = child_io.is_last && prewarmed.as_ref().is_some_and(Prewarmed::is_python);
     let script = files.as_ref().filter(|_| writes_it);
     let script = script.and_then(|files| python::lone_script(&files.manifest, sandbox.disk()));
     if let (Some(files), None) = (&files, script)
@@ -133,21 +133,21 @@ async fn run_stage(
         // The code may be what frees a full disk.
         let inline = files.inline.clone().filter(|_| error.code() == ErrorCode::TooLarge).ok_or(error)?;
         exec.argv.splice(own_args, inline);
-        standby = None;
+        prewarmed = None;
     }
-    let visit = sandbox.visit();
-    let launched = match standby {
-        Some(standby) => standby.begin(sandbox, &exec, script).await?,
+    let proxy_guard = sandbox.proxy_guard();
+    let launched = match prewarmed {
+        Some(prewarmed) => prewarmed.begin(sandbox, &exec, script).await?,
         None => step::launch(sandbox, &exec, limits.bounds(), Pace::Once).await?,
     };
-    step::run(sandbox, Stage::Run, launched, visit, limits, wires).await
+    step::run(sandbox, Stage::Run, launched, proxy_guard, limits, child_io).await
 }
 
 /// Runs one of Stockade's own commands, which prepares the sandbox, under the install stage's limits.
 pub(super) async fn install(sandbox: &Sandbox, command: Command) -> Result<ExecOutput> {
     let (program, options) = command.into_parts();
     let limits = sandbox.policy().limits_of(Stage::Install);
-    run_step(sandbox, Stage::Install, bare(program), options, &limits, &mut Wires::default()).await
+    run_step(sandbox, Stage::Install, bare(program), options, &limits, &mut ChildIo::default()).await
 }
 
 fn bare(program: OsString) -> Step {
@@ -159,27 +159,27 @@ async fn run_step(
     sandbox: &Sandbox,
     stage: Stage,
     step: Step,
-    options: Options,
+    options: TaskOptions,
     limits: &Limits,
-    wires: &mut Wires,
+    child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
     let exec = exec_in(sandbox, step, options, limits);
-    let visit = sandbox.visit();
+    let proxy_guard = sandbox.proxy_guard();
     let launched = step::launch(sandbox, &exec, limits.bounds(), Pace::Once).await?;
-    step::run(sandbox, stage, launched, visit, limits, wires).await
+    step::run(sandbox, stage, launched, proxy_guard, limits, child_io).await
 }
 
-pub(super) fn exec_in(sandbox: &Sandbox, step: Step, options: Options, limits: &Limits) -> Exec {
-    let set = sandbox.packages().and_then(Installed::set);
+pub(super) fn exec_in(sandbox: &Sandbox, step: Step, options: TaskOptions, limits: &Limits) -> Exec {
+    let set = sandbox.packages().and_then(InstallOutcome::set);
     exec(sandbox.policy(), sandbox.environment(), set, step, options, limits)
 }
 
 pub(super) fn exec(
     policy: &Policy,
     environment: &Environment,
-    set: Option<&Set>,
+    set: Option<&PackageSet>,
     step: Step,
-    options: Options,
+    options: TaskOptions,
     limits: &Limits,
 ) -> Exec {
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));

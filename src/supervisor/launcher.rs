@@ -11,13 +11,13 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
-use super::mail;
+use super::ipc;
 use crate::error::Context;
 use crate::jail::{LAUNCHER_MARK, can_reexec};
 use crate::wire::{Channel, Host, Options, ToLauncher, VERSION};
 use crate::{Error, Layer, Result};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A launcher that has been started and has not answered yet.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Launcher {
         }
         // Two launchers in the cgroup that is to be divided would take each other for strangers.
         static MOVING: Mutex<()> = Mutex::const_new(());
-        let _turn = if options.may_move_supervisor { Some(MOVING.lock().await) } else { None };
+        let _guard = if options.may_move_supervisor { Some(MOVING.lock().await) } else { None };
         let scoped = scope(helper, options).and_then(|command| Starting::spawn(command, options).ok());
         let direct = || {
             let mut command = bare(helper.unwrap_or(Path::new("/proc/self/exe")));
@@ -75,12 +75,12 @@ impl Launcher {
     /// Asks for a sandbox, and returns its socket without waiting for it to be built.
     pub async fn create(&self, request: &ToLauncher) -> io::Result<Channel> {
         let (ours, theirs) = Channel::pair()?;
-        mail::send(&self.link.channel, request, &[theirs.as_fd()]).await?;
+        ipc::send(&self.link.channel, request, &[theirs.as_fd()]).await?;
         Ok(ours)
     }
 
-    pub async fn tell(&self, message: &ToLauncher) -> Result<()> {
-        mail::send(&self.link.channel, message, &[]).await.doing("reach the launcher")
+    pub async fn send(&self, message: &ToLauncher) -> Result<()> {
+        ipc::send(&self.link.channel, message, &[]).await.doing("reach the launcher")
     }
 
     /// Stops every sandbox, and returns once the launcher has removed them.
@@ -90,7 +90,7 @@ impl Launcher {
     }
 
     pub async fn stopped(&self) {
-        while let Ok(Some(_)) = mail::receive::<()>(&self.link.channel).await {}
+        while let Ok(Some(_)) = ipc::receive::<()>(&self.link.channel).await {}
     }
 }
 
@@ -103,18 +103,19 @@ impl Starting {
     }
 
     async fn finish(mut self) -> Result<Launcher> {
-        let version: String = self.hear().await?;
+        let version: String = self.receive().await?;
         if version != VERSION {
             return Err(Error::request(format!(
                 "the helper is version {version:?}: install {VERSION:?}, as this program has"
             )));
         }
-        let host = self.hear::<Result<Host>>().await??;
+        let host = self.receive::<Result<Host>>().await??;
         Ok(Launcher { link: self, host })
     }
 
-    async fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
-        if let Ok(Ok(Some(received))) = tokio::time::timeout(PATIENCE, mail::receive(&self.channel)).await {
+    async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        if let Ok(Ok(Some(received))) = tokio::time::timeout(START_TIMEOUT, ipc::receive(&self.channel)).await
+        {
             return Ok(received.message);
         }
         // It has no sandbox yet, so there is nothing for it to clean up.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{OwnedRwLockWriteGuard, RwLock, RwLockReadGuard};
 use tokio::time::Instant;
 
-use super::{Sandbox, mail};
+use super::{Sandbox, ipc};
 use crate::Result;
 use crate::error::Context;
 use crate::wire::{Channel, Leash, ToSandbox};
@@ -32,7 +32,7 @@ impl Sandbox {
         let pause = Pause { channel: Leash(ours), since: Instant::now(), total };
         self.send(&ToSandbox::Pause, &[theirs.as_fd()]).await?;
         drop(theirs);
-        match mail::receive::<Result<()>>(&pause.channel.0).await.doing("hear from the launcher")? {
+        match ipc::receive::<Result<()>>(&pause.channel.0).await.doing("hear from the launcher")? {
             Some(answer) => answer.message.map(|()| pause),
             None => Err(self.failure()),
         }

@@ -3,52 +3,52 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::environment::Environment;
-use crate::egress::{Outside, Proxy};
+use crate::egress::{HostNetwork, Proxy};
 use crate::language::Languages;
-use crate::packages::Installed;
-use crate::task::Subject;
+use crate::packages::InstallOutcome;
+use crate::task::TaskKind;
 use crate::wire::{Node, Plan};
 use crate::{Language, Limits, Policy, Result, Task};
 
 /// Trees that are remembered without being preloaded.
-const MAX_KNOWN: usize = 64;
+const MAX_CACHED_TREES: usize = 64;
 
 #[derive(Debug)]
 pub(super) struct Planner {
     pub languages: Languages,
     system: Vec<Node>,
-    known: Mutex<Vec<Known>>,
-    outside: OnceLock<Result<Arc<Outside>>>,
+    known: Mutex<Vec<CachedTree>>,
+    host_network: OnceLock<Result<Arc<HostNetwork>>>,
 }
 
 /// All that is needed to make one sandbox.
 #[derive(Debug, Clone)]
-pub(super) struct Design {
+pub(super) struct SandboxSpec {
     pub policy: Policy,
     pub plan: Arc<Plan>,
     pub environment: Arc<Environment>,
     pub is_one_shot: bool,
-    pub packages: Option<Arc<Installed>>,
-    outside: Option<Arc<Outside>>,
+    pub packages: Option<Arc<InstallOutcome>>,
+    host_network: Option<Arc<HostNetwork>>,
 }
 
-impl Design {
-    pub fn with_packages(mut self, packages: Option<Arc<Installed>>) -> Result<Self> {
-        if let Some(set) = packages.as_deref().and_then(Installed::set) {
+impl SandboxSpec {
+    pub fn with_packages(mut self, packages: Option<Arc<InstallOutcome>>) -> Result<Self> {
+        if let Some(set) = packages.as_deref().and_then(InstallOutcome::set) {
             self.plan = Arc::new(Plan { nodes: set.added_to(&self.plan.nodes)?, ..Plan::clone(&self.plan) });
         }
         Ok(Self { packages, ..self })
     }
 
     pub fn proxy(&self, group: Option<u64>) -> Option<Proxy> {
-        self.outside.as_ref().map(|outside| Proxy::new(&self.policy, outside, group))
+        self.host_network.as_ref().map(|host_network| Proxy::new(&self.policy, host_network, group))
     }
 }
 
 /// A file tree that is not worked out again: one with no mount of a policy's, or one that was preloaded
 /// while this process could still read the host paths in it.
 #[derive(Debug, Clone)]
-struct Known {
+struct CachedTree {
     policy: Policy,
     languages: Arc<[String]>,
     tree: Arc<[Node]>,
@@ -57,57 +57,67 @@ struct Known {
 
 impl Planner {
     pub fn new(system: Vec<Node>, languages: Languages) -> Self {
-        Self { languages, system, known: Mutex::default(), outside: OnceLock::new() }
+        Self { languages, system, known: Mutex::default(), host_network: OnceLock::new() }
     }
 
-    pub fn for_workspace(&self, policy: &Policy) -> Result<Design> {
-        self.design(policy.clone(), &self.toolchains(policy, None, true)?, false)
+    pub fn for_workspace(&self, policy: &Policy) -> Result<SandboxSpec> {
+        self.spec(policy.clone(), &self.toolchains(policy, None, true)?, false)
     }
 
     /// The design for `policy` as it is, and the one with the task's own limits.
-    pub fn for_task(&self, policy: &Policy, task: &Task, limits: &Limits) -> Result<(Design, Design)> {
+    pub fn for_task(
+        &self,
+        policy: &Policy,
+        task: &Task,
+        limits: &Limits,
+    ) -> Result<(SandboxSpec, SandboxSpec)> {
         let narrowed = policy.clone().limits(*limits);
         let own = self.language_of(task)?;
-        let design = self.design(policy.clone(), &self.toolchains(policy, own, false)?, true)?;
-        let plan = Arc::new(narrowed.plan(design.plan.nodes.clone())?);
-        Ok((design.clone(), Design { policy: narrowed, plan, ..design }))
+        let spec = self.spec(policy.clone(), &self.toolchains(policy, own, false)?, true)?;
+        let plan = Arc::new(narrowed.plan(spec.plan.nodes.clone())?);
+        Ok((spec.clone(), SandboxSpec { policy: narrowed, plan, ..spec }))
     }
 
     pub fn language_of(&self, task: &Task) -> Result<Option<&Language>> {
-        Ok(match &task.subject {
-            Subject::Program(source) => Some(self.languages.of(source)?),
-            Subject::Command(name) => {
+        Ok(match &task.kind {
+            TaskKind::Program(source) => Some(self.languages.of(source)?),
+            TaskKind::Command(name) => {
                 self.languages.providing(name).filter(|language| language.toolchain().is_ok())
             }
         })
     }
 
     /// Python is there for the relay that holds credentials, and for npm's native builds.
-    pub fn for_installing(&self, policy: Policy, language: &Language, is_for_good: bool) -> Result<Design> {
+    pub fn for_installing(
+        &self,
+        policy: Policy,
+        language: &Language,
+        is_permanent: bool,
+    ) -> Result<SandboxSpec> {
         let python = self.installed().filter(|other| other.name() == "python" && language.name() != "python");
         let languages = Vec::from_iter([language].into_iter().chain(python));
-        if is_for_good {
+        if is_permanent {
             self.tree(&policy, &languages, true)?;
         }
-        self.design(policy, &languages, true)
+        self.spec(policy, &languages, true)
     }
 
-    pub fn design(&self, policy: Policy, languages: &[&Language], is_one_shot: bool) -> Result<Design> {
-        let Known { tree, environment, .. } = self.tree(&policy, languages, false)?;
-        let outside = self.outside(&policy)?;
-        Ok(Design {
+    pub fn spec(&self, policy: Policy, languages: &[&Language], is_one_shot: bool) -> Result<SandboxSpec> {
+        let CachedTree { tree, environment, .. } = self.tree(&policy, languages, false)?;
+        let host_network = self.host_network(&policy)?;
+        Ok(SandboxSpec {
             plan: Arc::new(policy.plan(tree)?),
             policy,
             environment,
             is_one_shot,
             packages: None,
-            outside,
+            host_network,
         })
     }
 
     /// Every plan that these policies can lead to. From here on, no toolchain is looked for.
     pub fn preload(&self, policies: &[Policy]) -> Result<Vec<Arc<Plan>>> {
-        self.languages.all().iter().for_each(Language::settle);
+        self.languages.all().iter().for_each(Language::preload);
         let mut plans = Vec::new();
         for (own, all) in self.installed().map(|own| (Some(own), false)).chain([(None, false), (None, true)])
         {
@@ -119,18 +129,19 @@ impl Planner {
         Ok(plans)
     }
 
-    fn tree(&self, policy: &Policy, languages: &[&Language], is_for_good: bool) -> Result<Known> {
+    fn tree(&self, policy: &Policy, languages: &[&Language], is_permanent: bool) -> Result<CachedTree> {
         let names = || languages.iter().map(|language| language.name());
         let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_it = |known: &&Known| known.policy.has_mounts_of(policy) && known.languages.iter().eq(names());
+        let is_it =
+            |known: &&CachedTree| known.policy.has_mounts_of(policy) && known.languages.iter().eq(names());
         if let Some(found) = known().iter().find(is_it) {
             return Ok(found.clone());
         }
         let toolchains = languages.iter().map(|language| language.toolchain()).collect::<Result<Vec<_>>>()?;
-        let outside = self.outside(policy)?;
+        let host_network = self.host_network(policy)?;
         let (certificates, variables) =
-            outside.as_ref().map(|it| (&it.nodes[..], &it.env[..])).unwrap_or_default();
-        let made = Known {
+            host_network.as_ref().map(|it| (&it.nodes[..], &it.env[..])).unwrap_or_default();
+        let made = CachedTree {
             // A set that was remembered could never leave the cache.
             policy: policy.clone().requiring(None),
             languages: names().map(str::to_owned).collect(),
@@ -141,16 +152,17 @@ impl Planner {
             environment: Arc::new(Environment::new(&toolchains, variables)),
         };
         let mut known = known();
-        if is_for_good || !policy.has_mounts() && known.len() < MAX_KNOWN {
+        if is_permanent || !policy.has_mounts() && known.len() < MAX_CACHED_TREES {
             known.push(made.clone());
         }
         Ok(made)
     }
 
     /// Looked at once, and only for a policy that has a network.
-    fn outside(&self, policy: &Policy) -> Result<Option<Arc<Outside>>> {
-        let survey = || self.outside.get_or_init(|| Outside::survey(&self.system).map(Arc::new)).clone();
-        policy.has_network().then(survey).transpose()
+    fn host_network(&self, policy: &Policy) -> Result<Option<Arc<HostNetwork>>> {
+        let detect =
+            || self.host_network.get_or_init(|| HostNetwork::detect(&self.system).map(Arc::new)).clone();
+        policy.has_network().then(detect).transpose()
     }
 
     /// The languages whose toolchains a sandbox has, in the order of their place in `PATH`.

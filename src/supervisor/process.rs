@@ -7,9 +7,9 @@ use std::time::Duration;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::streams::Ends;
-use super::{Sandbox, mail};
-use crate::egress::Visit;
+use super::streams::StdioPipes;
+use super::{Sandbox, ipc};
+use crate::egress::ProxyGuard;
 use crate::error::Context;
 use crate::jail::{Listener, watch};
 use crate::wire::{Channel, Counters, Ending, Leash, Received, Report, Steer};
@@ -23,36 +23,43 @@ pub(super) struct Process {
     reports: AsyncFd<Channel>,
     pub is_confined: bool,
     /// The kernel refused it memory before its exec.
-    pub was_starved: bool,
+    pub was_oom_before_exec: bool,
     /// The sandbox's listening socket for the proxy.
     proxy: Option<OwnedFd>,
     /// A guest's, once it is confined.
-    pub ends: Ends,
+    pub pipes: StdioPipes,
 }
 
 /// The sockets of a process, which no runtime watches.
 #[derive(Debug)]
-pub(super) struct Lines {
+pub(super) struct ProcessSockets {
     pub steer: Leash,
     pub reports: Channel,
     pub proxy: Option<OwnedFd>,
 }
 
 impl Process {
-    pub fn new(sandbox: Sandbox, Lines { steer, reports, proxy }: Lines) -> io::Result<Self> {
+    pub fn new(
+        sandbox: Sandbox,
+        ProcessSockets { steer, reports, proxy }: ProcessSockets,
+    ) -> io::Result<Self> {
         Ok(Self {
             sandbox,
             steer: watch(steer, Interest::READABLE)?,
             reports: watch(reports, Interest::READABLE)?,
             is_confined: false,
-            was_starved: false,
+            was_oom_before_exec: false,
             proxy,
-            ends: Ends::default(),
+            pipes: StdioPipes::default(),
         })
     }
 
-    pub fn into_lines(self) -> Lines {
-        Lines { steer: self.steer.into_inner(), reports: self.reports.into_inner(), proxy: self.proxy }
+    pub fn into_sockets(self) -> ProcessSockets {
+        ProcessSockets {
+            steer: self.steer.into_inner(),
+            reports: self.reports.into_inner(),
+            proxy: self.proxy,
+        }
     }
 
     /// Waits until the filter is on. There is no listener if the process died first.
@@ -65,8 +72,8 @@ impl Process {
     }
 
     /// Has the proxy serve the sandbox, if it has a network.
-    pub fn connect(&mut self, visit: Option<&Visit<'_>>) -> Result<()> {
-        visit.zip(self.proxy.take()).map_or(Ok(()), |(visit, socket)| visit.serve(socket))
+    pub fn connect(&mut self, proxy_guard: Option<&ProxyGuard<'_>>) -> Result<()> {
+        proxy_guard.zip(self.proxy.take()).map_or(Ok(()), |(proxy_guard, socket)| proxy_guard.serve(socket))
     }
 
     /// Waits for the exec, or for a worker's end. Returns the terminal, if one was opened.
@@ -74,7 +81,7 @@ impl Process {
         let Some(terminal) = self.next_descriptor().await? else { return Ok(None) };
         match self.next_descriptor().await? {
             None if rustix::pty::ptsname(&terminal, Vec::new()).is_ok() => Ok(Some(terminal)),
-            _ => Err(out_of_turn()),
+            _ => Err(unexpected_message()),
         }
     }
 
@@ -105,7 +112,7 @@ impl Process {
 
     /// Ends its turn, and returns what that used. `None` means that it is dying.
     pub async fn rest(&self) -> Option<Counters> {
-        let used = mail::ask(&self.steer.get_ref().0, &Steer::Rest).await.ok().flatten().flatten();
+        let used = ipc::ask(&self.steer.get_ref().0, &Steer::Rest).await.ok().flatten().flatten();
         if used.is_none() {
             self.steer(Steer::Kill);
         }
@@ -125,20 +132,20 @@ impl Process {
         match (message, fds.pop()) {
             (Report::Confined, Some(fd)) if !self.is_confined => {
                 self.proxy = fds.pop_if(|_| self.sandbox.plan().has_proxy);
-                self.ends = Ends::pipes(fds);
+                self.pipes = StdioPipes::pipes(fds);
                 Ok(Some(fd))
             }
             (Report::Terminal, Some(fd)) if self.is_confined => Ok(Some(fd)),
             (Report::OutOfMemory, _) => {
-                self.was_starved = true;
+                self.was_oom_before_exec = true;
                 Ok(None)
             }
             (Report::Failed(error), _) => Err(error),
-            _ => Err(out_of_turn()),
+            _ => Err(unexpected_message()),
         }
     }
 }
 
-fn out_of_turn() -> Error {
+fn unexpected_message() -> Error {
     Error::internal("start the command", "the sandbox sent an unexpected message")
 }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Sandbox;
 use crate::ErrorCode;
-use crate::language::Place;
-use crate::packages::Installed;
+use crate::language::ProgramPaths;
+use crate::packages::InstallOutcome;
 use crate::wire::{PROGRAMS, WORKSPACE};
 
 #[derive(Debug, Default)]
@@ -21,7 +21,7 @@ pub(super) struct Programs {
 }
 
 /// One program's folder, which is spent once this is dropped.
-pub(super) struct Lease<'a> {
+pub(super) struct FolderGuard<'a> {
     programs: &'a Programs,
     folder: Option<PathBuf>,
 }
@@ -31,17 +31,17 @@ impl Programs {
         Self { is_one_shot, has_own_workspace, ..Self::default() }
     }
 
-    pub fn lease(&self, sandbox: &Sandbox) -> (Lease<'_>, Place) {
+    pub fn new_folder(&self, sandbox: &Sandbox) -> (FolderGuard<'_>, ProgramPaths) {
         let folder = Path::new(PROGRAMS).join((self.count.fetch_add(1, Ordering::Relaxed) + 1).to_string());
         // A user's own folder gets no file that they did not ask for.
         let sources =
             if self.is_one_shot && self.has_own_workspace { WORKSPACE.into() } else { folder.join("src") };
         let (writable, packages) = (
-            sandbox.notes().writable.clone(),
-            sandbox.packages().and_then(Installed::set).map(|set| set.manager),
+            sandbox.file_state().writable.clone(),
+            sandbox.packages().and_then(InstallOutcome::set).map(|set| set.manager),
         );
-        let place = Place { sources, build: folder.join("build"), writable, packages };
-        (Lease { programs: self, folder: Some(folder) }, place)
+        let paths = ProgramPaths { sources, build: folder.join("build"), writable, packages };
+        (FolderGuard { programs: self, folder: Some(folder) }, paths)
     }
 
     /// Gives the disk back. A folder that will not go costs only its own guest.
@@ -49,16 +49,16 @@ impl Programs {
         let next = || self.spent.lock().ok()?.pop();
         while let Some(folder) = next() {
             // This puts the folder back if the removal is dropped, or the sandbox is too busy for it.
-            let mut lease = Lease { programs: self, folder: Some(folder.clone()) };
+            let mut guard = FolderGuard { programs: self, folder: Some(folder.clone()) };
             if sandbox.remove_all(folder).await.is_err_and(|error| error.code() == ErrorCode::OverQuota) {
                 return;
             }
-            lease.folder = None;
+            guard.folder = None;
         }
     }
 }
 
-impl Drop for Lease<'_> {
+impl Drop for FolderGuard<'_> {
     fn drop(&mut self) {
         if let Some(mut spent) = self.programs.spent.lock().ok().filter(|_| !self.programs.is_one_shot) {
             spent.extend(self.folder.take());

@@ -3,20 +3,20 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::child::Wires;
+use super::child::ChildIo;
 use super::environment::Environment;
 use super::job::Job;
 use super::launcher::Launcher;
 use super::pause::PauseClock;
-use super::planner::Design;
-use super::process::{Lines, Process};
+use super::planner::SandboxSpec;
+use super::prewarm::Prewarmed;
+use super::process::{Process, ProcessSockets};
 use super::programs::Programs;
-use super::standby::Standby;
-use super::{Child, Stockade, job, mail};
-use crate::egress::{Proxy, Visit};
+use super::{Child, Stockade, ipc, job};
+use crate::egress::{Proxy, ProxyGuard};
 use crate::error::Context;
-use crate::packages::Installed;
-use crate::supervisor::files::Notes;
+use crate::packages::InstallOutcome;
+use crate::supervisor::files::FileState;
 use crate::wire::{Bounds, Channel, Host, Leash, Open, Plan, Role, ToSandbox};
 use crate::{Error, ExecOutput, Policy, Result, Task};
 
@@ -32,21 +32,21 @@ struct Shared {
     policy: Policy,
     environment: Arc<Environment>,
     plan: Arc<Plan>,
-    packages: Option<Arc<Installed>>,
+    packages: Option<Arc<InstallOutcome>>,
     programs: Programs,
     proxy: Option<Proxy>,
     failure: OnceLock<Error>,
-    notes: Notes,
+    file_state: FileState,
     pause_clock: PauseClock,
     /// The process that was started ahead for its first command.
-    standby: Mutex<Option<Standby>>,
+    prewarmed: Mutex<Option<Prewarmed>>,
 }
 
 impl Sandbox {
     /// Runs a [`Command`](crate::Command) or a [`Program`](crate::Program) to its end. Its background
     /// processes end with it, and dropping the future kills them all.
     pub async fn exec(&self, task: impl Into<Task>) -> Result<ExecOutput> {
-        job::run(self, Job::new(self.policy(), task.into())?, Wires::default()).await
+        job::run(self, Job::new(self.policy(), task.into())?, ChildIo::default()).await
     }
 
     /// Starts a command or a program, with its output as events and its input open.
@@ -66,7 +66,7 @@ impl Sandbox {
     /// Resolves once the sandbox is gone, for any reason, such as the end of its
     /// [`lifetime`](Policy::lifetime). Every later call is then an error.
     pub async fn stopped(&self) {
-        while let Ok(Some(answer)) = mail::receive::<Result<()>>(&self.0.channel.0).await {
+        while let Ok(Some(answer)) = ipc::receive::<Result<()>>(&self.0.channel.0).await {
             if let Err(error) = answer.message {
                 self.0.failure.get_or_init(|| error);
             }
@@ -88,7 +88,7 @@ impl Sandbox {
     /// The bytes of memory that outlast its commands: its files, shared memory and the kernel's records
     /// of them. Without cgroups, that is not known.
     pub async fn memory_held(&self) -> Result<Option<u64>> {
-        let answer = mail::ask(&self.0.channel.0, &ToSandbox::Measure).await;
+        let answer = ipc::ask(&self.0.channel.0, &ToSandbox::Measure).await;
         answer.doing("hear from the launcher")?.ok_or_else(|| self.failure())
     }
 
@@ -96,52 +96,52 @@ impl Sandbox {
         stockade: Stockade,
         launcher: Arc<Launcher>,
         channel: Channel,
-        design: &Design,
+        spec: &SandboxSpec,
     ) -> Self {
-        let Design { policy, plan, environment, is_one_shot, packages, .. } = design.clone();
-        let notes = Notes::new(&plan);
+        let SandboxSpec { policy, plan, environment, is_one_shot, packages, .. } = spec.clone();
+        let file_state = FileState::new(&plan);
         Self(Arc::new(Shared {
-            proxy: design.proxy(stockade.group),
+            proxy: spec.proxy(stockade.group),
             stockade,
             launcher,
             channel: Leash(channel),
-            standby: Mutex::default(),
+            prewarmed: Mutex::default(),
             policy,
             environment,
             plan,
             packages,
-            programs: Programs::new(is_one_shot, !notes.is_on_host()),
+            programs: Programs::new(is_one_shot, !file_state.is_on_host()),
             failure: OnceLock::new(),
-            notes,
+            file_state,
             pause_clock: PauseClock::default(),
         }))
     }
 
     pub(super) async fn built(self) -> Result<Self> {
-        match mail::receive::<Result<()>>(&self.0.channel.0).await.doing("hear from the launcher")? {
+        match ipc::receive::<Result<()>>(&self.0.channel.0).await.doing("hear from the launcher")? {
             Some(answer) => answer.message.map(|()| self),
             None => Err(Error::internal("build the sandbox", "the launcher died, or is out of descriptors")),
         }
     }
 
     /// Gives a sandbox that was built ahead to its one caller, whose plan is the same or narrower.
-    pub(super) async fn claimed(mut self, design: &Design, standby: Standby) -> Option<Self> {
-        let Design { policy, plan, environment, .. } = design.clone();
+    pub(super) async fn claimed(mut self, spec: &SandboxSpec, prewarmed: Prewarmed) -> Option<Self> {
+        let SandboxSpec { policy, plan, environment, .. } = spec.clone();
         let shared = Arc::get_mut(&mut self.0)?;
         let (claim, is_smaller) = (ToSandbox::Claim(plan.terms), plan.terms.disk != shared.plan.terms.disk);
         match is_smaller {
-            true => mail::ask::<Result<()>>(&shared.channel.0, &claim).await.ok()??.ok()?,
+            true => ipc::ask::<Result<()>>(&shared.channel.0, &claim).await.ok()??.ok()?,
             false => shared.channel.0.send(&claim, &[]).ok()?,
         }
-        shared.notes = Notes::new(&plan);
-        shared.proxy = design.proxy(shared.stockade.group);
+        shared.file_state = FileState::new(&plan);
+        shared.proxy = spec.proxy(shared.stockade.group);
         (shared.policy, shared.plan, shared.environment) = (policy, plan, environment);
-        shared.standby = Some(standby).into();
+        shared.prewarmed = Some(prewarmed).into();
         Some(self)
     }
 
-    pub(super) fn take_standby(&self, is_wanted: impl FnOnce(&mut Standby) -> bool) -> Option<Standby> {
-        self.0.standby.lock().ok()?.take_if(is_wanted)
+    pub(super) fn take_prewarmed(&self, is_wanted: impl FnOnce(&mut Prewarmed) -> bool) -> Option<Prewarmed> {
+        self.0.prewarmed.lock().ok()?.take_if(is_wanted)
     }
 
     /// Starts a process whose first message is `job`.
@@ -152,9 +152,7 @@ impl Sandbox {
         fds: &[OwnedFd],
     ) -> Result<Process> {
         let (reports, theirs) = Channel::pair().doing("make a socket")?;
-        mail::send(&reports, job, &Vec::from_iter(fds.iter().map(AsFd::as_fd)))
-            .await
-            .doing("send the job")?;
+        ipc::send(&reports, job, &Vec::from_iter(fds.iter().map(AsFd::as_fd))).await.doing("send the job")?;
         self.open_on(request, reports, theirs).await
     }
 
@@ -164,12 +162,12 @@ impl Sandbox {
         let _running =
             if request.role == Role::Guest { Some(self.0.pause_clock.running().await) } else { None };
         self.send(&ToSandbox::Open(request), &[their_steer.as_fd(), theirs.as_fd()]).await?;
-        Process::new(self.clone(), Lines { steer: Leash(steer), reports, proxy: None })
+        Process::new(self.clone(), ProcessSockets { steer: Leash(steer), reports, proxy: None })
             .doing("watch a command")
     }
 
     pub(super) async fn send(&self, message: &ToSandbox, fds: &[BorrowedFd<'_>]) -> Result<()> {
-        mail::send(&self.0.channel.0, message, fds).await.map_err(|cause| match cause.raw_os_error() {
+        ipc::send(&self.0.channel.0, message, fds).await.map_err(|cause| match cause.raw_os_error() {
             Some(_) => self.failure(),
             None => Error::internal("start a command", cause),
         })
@@ -194,11 +192,11 @@ impl Sandbox {
     }
 
     /// Keeps the proxy, if there is one, for a command that is about to start.
-    pub(super) fn visit(&self) -> Option<Visit<'_>> {
-        self.0.proxy.as_ref().map(Proxy::visit)
+    pub(super) fn proxy_guard(&self) -> Option<ProxyGuard<'_>> {
+        self.0.proxy.as_ref().map(Proxy::guard)
     }
 
-    pub(super) fn packages(&self) -> Option<&Installed> {
+    pub(super) fn packages(&self) -> Option<&InstallOutcome> {
         self.0.packages.as_deref()
     }
 
@@ -214,8 +212,8 @@ impl Sandbox {
         self.0.plan.terms.worker_bounds
     }
 
-    pub(crate) fn notes(&self) -> &Notes {
-        &self.0.notes
+    pub(crate) fn file_state(&self) -> &FileState {
+        &self.0.file_state
     }
 
     pub(super) fn stockade(&self) -> &Stockade {
@@ -247,15 +245,15 @@ mod tests {
         let parent = std::env::var_os("STOCKADE_TEST_CGROUP").filter(|path| !path.is_empty());
         let builder = parent.into_iter().fold(Stockade::builder(), crate::Builder::cgroup_parent);
         let stockade = builder.build().await.unwrap();
-        let design = stockade.engine.planner.design(Policy::default(), &[], true).unwrap();
-        let ahead = async || stockade.create_ahead(&design).await.unwrap();
+        let spec = stockade.engine.planner.spec(Policy::default(), &[], true).unwrap();
+        let ahead = async || stockade.create_prewarmed(&spec).await.unwrap();
         let code = |answer: Result<()>| answer.err().map(|error| error.code());
-        let (terms, refused) = (design.plan.terms, Some(ErrorCode::PermissionDenied));
+        let (terms, refused) = (spec.plan.terms, Some(ErrorCode::PermissionDenied));
         let limits = terms.guest_bounds;
         let wider = Bounds { processes: limits.processes + 1, ..limits };
 
         let claim = async |sandbox: &Sandbox, terms| {
-            code(mail::ask(&sandbox.0.channel.0, &ToSandbox::Claim(terms)).await.unwrap().unwrap())
+            code(ipc::ask(&sandbox.0.channel.0, &ToSandbox::Claim(terms)).await.unwrap().unwrap())
         };
         let sandbox = ahead().await;
         assert_eq!([claim(&sandbox, terms).await, claim(&sandbox, terms).await], [None, refused]);
@@ -273,7 +271,7 @@ mod tests {
         };
         assert_eq!(code(open(wider).await.map(drop)), refused);
         let (_sandbox, process) = open(limits).await.unwrap();
-        let lines = process.into_lines();
-        assert_eq!(code(mail::ask(&lines.steer.0, &Steer::Narrow(wider)).await.unwrap().unwrap()), refused);
+        let sockets = process.into_sockets();
+        assert_eq!(code(ipc::ask(&sockets.steer.0, &Steer::Narrow(wider)).await.unwrap().unwrap()), refused);
     }
 }

@@ -6,12 +6,12 @@ use std::os::fd::OwnedFd;
 use rustix::termios::Winsize;
 
 use super::Sandbox;
-use super::child::{Input, Order, Wires};
+use super::child::{ChildControl, ChildIo, Input};
 use super::denials::Denials;
 use super::process::Process;
-use super::streams::{Ends, Pump};
-use super::verdict::Facts;
-use crate::egress::Visit;
+use super::streams::{OutputRelay, StdioPipes};
+use super::verdict::CommandOutcome;
+use crate::egress::ProxyGuard;
 use crate::error::Context;
 use crate::jail::Listener;
 use crate::output::Capture;
@@ -21,7 +21,7 @@ use crate::{ExecOutput, Limits, OnOutputLimit, Result, Stage};
 /// A process that has its job, and its walls up unless it died first.
 pub(super) struct Launched {
     pub process: Process,
-    pub ends: Ends,
+    pub pipes: StdioPipes,
     pub listener: Option<Listener>,
     pub denials: Denials,
 }
@@ -29,55 +29,55 @@ pub(super) struct Launched {
 pub(super) async fn launch(sandbox: &Sandbox, exec: &Exec, limits: Bounds, pace: Pace) -> Result<Launched> {
     let mut process = sandbox.open(Open { role: Role::Guest, limits, pace }, exec, &[]).await?;
     let listener = process.confined().await?;
-    Ok(Launched { listener, ends: std::mem::take(&mut process.ends), process, denials: Denials::default() })
+    Ok(Launched { listener, pipes: std::mem::take(&mut process.pipes), process, denials: Denials::default() })
 }
 
 pub(super) async fn run(
     sandbox: &Sandbox,
     stage: Stage,
-    Launched { mut process, ends, listener, mut denials }: Launched,
-    visit: Option<Visit<'_>>,
+    Launched { mut process, pipes, listener, mut denials }: Launched,
+    proxy_guard: Option<ProxyGuard<'_>>,
     limits: &Limits,
-    wires: &mut Wires,
+    child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
-    process.connect(visit.as_ref())?;
+    process.connect(proxy_guard.as_ref())?;
     let (ending, [stdout, stderr], was_cancelled) = tokio::select! {
-        done = attend(&mut process, ends, stage, limits, wires) => done?,
+        done = supervise(&mut process, pipes, stage, limits, child_io) => done?,
         error = denials.serve(listener, sandbox) => return Err(error),
     };
-    let facts = Facts {
+    let outcome = CommandOutcome {
         stage,
         limits,
         host: sandbox.host(),
         ending,
         was_cancelled,
-        was_starved: process.was_starved,
+        was_oom_before_exec: process.was_oom_before_exec,
         was_confined: process.is_confined,
     };
-    Ok(facts.into_output(stdout.finish(), stderr.finish(), denials.and_those_of(visit)))
+    Ok(outcome.into_output(stdout.finish(), stderr.finish(), denials.into_list(proxy_guard)))
 }
 
-async fn attend(
+async fn supervise(
     process: &mut Process,
-    mut ends: Ends,
+    mut pipes: StdioPipes,
     stage: Stage,
     limits: &Limits,
-    wires: &mut Wires,
+    child_io: &mut ChildIo,
 ) -> Result<(Ending, [Capture; 2], bool)> {
     let terminal = process.started().await?;
     if let Some(master) = &terminal {
-        ends = Ends::terminal(master).doing("relay the terminal")?;
+        pipes = StdioPipes::terminal(master).doing("relay the terminal")?;
     }
     // One that died before it was confined may stand for an error, such as a sandbox that could not be built.
-    wires.started.take_if(|_| process.is_confined).map(|started| started.send(()));
+    child_io.started.take_if(|_| process.is_confined).map(|started| started.send(()));
     let (input, events) = match stage {
-        Stage::Run => (std::mem::take(&mut wires.input), wires.events.clone()),
+        Stage::Run => (std::mem::take(&mut child_io.input), child_io.events.clone()),
         _ => (Input::Empty, None),
     };
-    let mut pump = Pump::new([ends.stdout, ends.stderr], limits.output.unwrap_or(0), events)
+    let mut output = OutputRelay::new([pipes.stdout, pipes.stderr], limits.output.unwrap_or(0), events)
         .doing("relay the output")?;
     let feed = async {
-        if let Some(stdin) = ends.stdin {
+        if let Some(stdin) = pipes.stdin {
             // A guest need not read its input.
             let _ = stdin.feed(input).await;
         }
@@ -88,53 +88,53 @@ async fn attend(
         biased;
         ending = process.ending() => ending,
         // Before the input, which must not overtake a resize.
-        never = obey(process, terminal.as_ref(), wires, &mut was_cancelled) => never,
+        never = apply_controls(process, terminal.as_ref(), child_io, &mut was_cancelled) => never,
         never = feed => never,
-        never = relay(process, &mut pump, limits) => never,
+        never = relay(process, &mut output, limits) => never,
     }?;
-    wires.started.take().map(|started| started.send(()));
-    Ok((ending, pump.finish().await, was_cancelled))
+    child_io.started.take().map(|started| started.send(()));
+    Ok((ending, output.finish().await, was_cancelled))
 }
 
 /// Moves the output, and kills at an output limit that says so. It never returns.
-pub(super) async fn relay<T>(process: &Process, pump: &mut Pump, limits: &Limits) -> T {
-    while !(pump.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
-        pump.turn().await;
+pub(super) async fn relay<T>(process: &Process, output: &mut OutputRelay, limits: &Limits) -> T {
+    while !(output.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
+        output.relay_once().await;
     }
     process.steer(Steer::Kill);
     pending().await
 }
 
 /// Carries out the caller's orders. It never returns.
-async fn obey<T>(
+async fn apply_controls<T>(
     process: &Process,
     terminal: Option<&OwnedFd>,
-    wires: &mut Wires,
+    child_io: &mut ChildIo,
     was_cancelled: &mut bool,
 ) -> T {
-    let Some(orders) = &mut wires.orders else { return pending().await };
+    let Some(controls) = &mut child_io.controls else { return pending().await };
     // It begins when it is first polled.
     let mut grace = std::pin::pin!(process.sleep(GRACE));
     loop {
-        let order = tokio::select! {
-            Some(order) = orders.recv() => order,
+        let control = tokio::select! {
+            Some(control) = controls.recv() => control,
             () = &mut grace, if *was_cancelled => {
                 process.steer(Steer::Kill);
                 return pending().await;
             }
             else => return pending().await,
         };
-        match (order, terminal) {
-            (Order::Signal(signal), _) => process.steer(Steer::Signal(signal)),
-            (Order::Cancel, _) if !*was_cancelled => {
+        match (control, terminal) {
+            (ChildControl::Signal(signal), _) => process.steer(Steer::Signal(signal)),
+            (ChildControl::Cancel, _) if !*was_cancelled => {
                 *was_cancelled = true;
                 process.steer(Steer::Signal(libc::SIGTERM));
             }
-            (Order::Resize(size), Some(terminal)) => {
+            (ChildControl::Resize(size), Some(terminal)) => {
                 let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
                 let _ = rustix::termios::tcsetwinsize(terminal, size);
             }
-            (Order::Resize(size), None) => wires.resized = Some(size),
+            (ChildControl::Resize(size), None) => child_io.resized = Some(size),
             _ => {}
         }
     }

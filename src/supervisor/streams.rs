@@ -13,15 +13,15 @@ use super::child::Input;
 use super::{Chunk, Event};
 use crate::output::Capture;
 
-const END_AGAIN: std::time::Duration = std::time::Duration::from_millis(100);
+const EOF_INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
 const CHUNK: usize = 64 << 10;
 /// More than a pipe can hold. It bounds the last read if another command was handed the pipe.
 const MAX_BACKLOG: usize = 16 << 20;
 
 /// The supervisor's ends of the streams.
 #[derive(Debug, Default)]
-pub(super) struct Ends {
-    pub stdin: Option<Inlet>,
+pub(super) struct StdioPipes {
+    pub stdin: Option<StdinPipe>,
     pub stdout: Option<OwnedFd>,
     pub stderr: Option<OwnedFd>,
     /// An interpreter's.
@@ -29,7 +29,7 @@ pub(super) struct Ends {
 }
 
 #[derive(Debug)]
-pub(super) struct Inlet {
+pub(super) struct StdinPipe {
     /// Goes ahead of the input.
     pub preface: Vec<u8>,
     writer: OwnedFd,
@@ -38,22 +38,22 @@ pub(super) struct Inlet {
     reader: Option<OwnedFd>,
 }
 
-/// An [`Inlet`] for many writes.
-pub(super) struct OpenInlet {
+/// An [`StdinPipe`] for many writes.
+pub(super) struct StdinWriter {
     writer: AsyncFd<OwnedFd>,
     _reader: Option<OwnedFd>,
 }
 
-impl Ends {
+impl StdioPipes {
     /// From the descriptors that a command sends, in their order.
     pub fn pipes(fds: Vec<OwnedFd>) -> Self {
         let mut fds = fds.into_iter();
-        let stdin = fds.next().map(|writer| Inlet { preface: Vec::new(), writer, reader: fds.next() });
+        let stdin = fds.next().map(|writer| StdinPipe { preface: Vec::new(), writer, reader: fds.next() });
         Self { stdin, stdout: fds.next(), stderr: fds.next(), replies: fds.next() }
     }
 
     pub fn terminal(master: &OwnedFd) -> io::Result<Self> {
-        let stdin = Some(Inlet { preface: Vec::new(), writer: master.try_clone()?, reader: None });
+        let stdin = Some(StdinPipe { preface: Vec::new(), writer: master.try_clone()?, reader: None });
         Ok(Self { stdin, stdout: Some(master.try_clone()?), ..Self::default() })
     }
 }
@@ -63,15 +63,15 @@ pub(super) fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Owned
     crate::jail::watch(fd, interest)
 }
 
-impl OpenInlet {
+impl StdinWriter {
     pub async fn write(&self, bytes: &[u8]) -> io::Result<()> {
         write_all(&self.writer, bytes).await
     }
 }
 
-impl Inlet {
-    pub fn open(self) -> io::Result<OpenInlet> {
-        Ok(OpenInlet { writer: watch(self.writer, Interest::WRITABLE)?, _reader: self.reader })
+impl StdinPipe {
+    pub fn open(self) -> io::Result<StdinWriter> {
+        Ok(StdinWriter { writer: watch(self.writer, Interest::WRITABLE)?, _reader: self.reader })
     }
 
     /// Writes all of `input`, then an end of file.
@@ -104,7 +104,7 @@ impl Inlet {
         while self.reader.is_none() {
             let end = rustix::termios::tcgetattr(&writer)?.special_codes[SpecialCodeIndex::VEOF];
             write_all(&writer, &[end]).await?;
-            tokio::time::sleep(END_AGAIN).await;
+            tokio::time::sleep(EOF_INTERVAL).await;
         }
         Ok(())
     }
@@ -126,7 +126,7 @@ async fn write_all(writer: &AsyncFd<OwnedFd>, mut bytes: &[u8]) -> io::Result<()
 }
 
 /// One output stream.
-struct Outlet {
+struct OutputPipe {
     reader: Option<AsyncFd<OwnedFd>>,
     capture: Capture,
     event: fn(Chunk) -> Event,
@@ -136,7 +136,7 @@ struct Outlet {
     is_hung_up: bool,
 }
 
-impl Outlet {
+impl OutputPipe {
     /// Resolves when a read may find something.
     async fn wait(&mut self) {
         match &self.reader {
@@ -150,13 +150,13 @@ impl Outlet {
     }
 
     /// Reads once. `settled` asks the kernel even if the runtime has seen no event yet.
-    fn read(&mut self, buffer: &mut Vec<u8>, settled: bool) -> usize {
+    fn read(&mut self, buffer: &mut Vec<u8>, is_final: bool) -> usize {
         let Some(reader) = &self.reader else { return 0 };
         buffer.clear();
         let mut read = |fd: &OwnedFd| Ok(rustix::io::read(fd, rustix::buffer::spare_capacity(buffer))?);
-        match if settled { read(reader.get_ref()) } else { reader.try_io(Interest::READABLE, read) } {
+        match if is_final { read(reader.get_ref()) } else { reader.try_io(Interest::READABLE, read) } {
             Ok(1..) => self.capture.push(buffer),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && !settled && !self.is_hung_up => {}
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && !is_final && !self.is_hung_up => {}
             // A terminal ends with EIO.
             _ => self.reader = None,
         }
@@ -165,21 +165,21 @@ impl Outlet {
 }
 
 /// Both output streams, captured and, if anyone listens, passed on as events.
-pub(super) struct Pump {
-    outlets: [Outlet; 2],
+pub(super) struct OutputRelay {
+    pipes: [OutputPipe; 2],
     events: Option<mpsc::Sender<Event>>,
     buffer: Vec<u8>,
 }
 
-impl Pump {
+impl OutputRelay {
     pub fn new(
         readers: [Option<OwnedFd>; 2],
         cap: u64,
         events: Option<mpsc::Sender<Event>>,
     ) -> io::Result<Self> {
-        let outlet = |reader: Option<OwnedFd>, event: fn(Chunk) -> Event| {
+        let pipe = |reader: Option<OwnedFd>, event: fn(Chunk) -> Event| {
             let reader = reader.map(|fd| watch(fd, Interest::READABLE)).transpose()?;
-            io::Result::Ok(Outlet {
+            io::Result::Ok(OutputPipe {
                 reader,
                 capture: Capture::new(cap),
                 event,
@@ -188,13 +188,13 @@ impl Pump {
             })
         };
         let [stdout, stderr] = readers;
-        let outlets = [outlet(stdout, Event::Stdout)?, outlet(stderr, Event::Stderr)?];
-        Ok(Self { outlets, events, buffer: Vec::with_capacity(CHUNK) })
+        let pipes = [pipe(stdout, Event::Stdout)?, pipe(stderr, Event::Stderr)?];
+        Ok(Self { pipes, events, buffer: Vec::with_capacity(CHUNK) })
     }
 
     /// Moves one chunk from each stream that has one. Dropping the future loses nothing.
-    pub async fn turn(&mut self) {
-        let [stdout, stderr] = &mut self.outlets;
+    pub async fn relay_once(&mut self) {
+        let [stdout, stderr] = &mut self.pipes;
         tokio::select! {
             () = stdout.wait() => {}
             () = stderr.wait() => {}
@@ -206,50 +206,50 @@ impl Pump {
     }
 
     pub fn is_over(&self) -> bool {
-        self.outlets.iter().any(|outlet| outlet.capture.is_over())
+        self.pipes.iter().any(|pipe| pipe.capture.is_over())
     }
 
     /// Captures what has been written so far, and sends no events.
     pub fn catch_up(&mut self) {
-        for outlet in &mut self.outlets {
-            let waiting = outlet.reader.as_ref().and_then(|reader| rustix::io::ioctl_fionread(reader).ok());
+        for pipe in &mut self.pipes {
+            let waiting = pipe.reader.as_ref().and_then(|reader| rustix::io::ioctl_fionread(reader).ok());
             let mut left = waiting.unwrap_or(0);
-            while left > 0 && outlet.reader.is_some() {
-                left = left.saturating_sub(outlet.read(&mut self.buffer, true) as u64);
+            while left > 0 && pipe.reader.is_some() {
+                left = left.saturating_sub(pipe.read(&mut self.buffer, true) as u64);
             }
         }
     }
 
     /// What has been captured, with room for as much again.
     pub fn take(&mut self) -> [Capture; 2] {
-        self.outlets.each_mut().map(|outlet| outlet.capture.take())
+        self.pipes.each_mut().map(|pipe| pipe.capture.take())
     }
 
     /// Takes what is left in the streams, now that their writers are dead.
     pub async fn finish(mut self) -> [Capture; 2] {
         for index in 0..2 {
             let mut total = 0;
-            while self.outlets[index].reader.is_some() && total < MAX_BACKLOG {
+            while self.pipes[index].reader.is_some() && total < MAX_BACKLOG {
                 total += self.relay(index, true).await;
             }
-            let outlet = &mut self.outlets[index];
-            if let Some(events) = self.events.as_ref().filter(|_| !outlet.carry.is_empty()) {
-                let _ = events.send((outlet.event)(Chunk::last(std::mem::take(&mut outlet.carry)))).await;
+            let pipe = &mut self.pipes[index];
+            if let Some(events) = self.events.as_ref().filter(|_| !pipe.carry.is_empty()) {
+                let _ = events.send((pipe.event)(Chunk::last(std::mem::take(&mut pipe.carry)))).await;
             }
         }
-        self.outlets.map(|outlet| outlet.capture)
+        self.pipes.map(|pipe| pipe.capture)
     }
 
-    async fn relay(&mut self, index: usize, settled: bool) -> usize {
+    async fn relay(&mut self, index: usize, is_final: bool) -> usize {
         // Room comes before the read: that is the backpressure, and no chunk is held across a wait.
         let permit = match &self.events {
             Some(events) => events.reserve().await.ok(),
             None => None,
         };
-        let outlet = &mut self.outlets[index];
-        let length = outlet.read(&mut self.buffer, settled);
+        let pipe = &mut self.pipes[index];
+        let length = pipe.read(&mut self.buffer, is_final);
         if let Some(permit) = permit.filter(|_| length > 0) {
-            permit.send((outlet.event)(Chunk::after(&mut outlet.carry, &self.buffer)));
+            permit.send((pipe.event)(Chunk::after(&mut pipe.carry, &self.buffer)));
         }
         length
     }

@@ -8,17 +8,17 @@ const NAMESPACES: [&str; 7] = ["user", "mount", "pid", "net", "ipc", "uts", "cgr
 const TIMED_OUT: i32 = 124;
 const KILLED: i32 = 128 + libc::SIGKILL;
 
-pub(super) struct Facts<'a> {
+pub(super) struct CommandOutcome<'a> {
     pub stage: Stage,
     pub limits: &'a Limits,
     pub host: Host,
     pub ending: Ending,
     pub was_cancelled: bool,
-    pub was_starved: bool,
+    pub was_oom_before_exec: bool,
     pub was_confined: bool,
 }
 
-impl Facts<'_> {
+impl CommandOutcome<'_> {
     pub fn into_output(self, stdout: Output, stderr: Output, denials: Vec<Denial>) -> ExecOutput {
         let Ending { exit, duration, counters, disk_full, .. } = self.ending;
         let is_cut = stdout.is_truncated() || stderr.is_truncated();
@@ -66,7 +66,9 @@ impl Facts<'_> {
             _ if is_cut && self.limits.on_output_limit == Some(OnOutputLimit::Kill) => Status::OutputLimit,
             _ if counters.cpu > self.limits.cpu_time => Status::CpuLimit,
             Some(_) => Status::Cancelled,
-            None if self.was_starved || counters.oom_kills > 0 && exit == Exit::KILLED => Status::MemoryLimit,
+            None if self.was_oom_before_exec || counters.oom_kills > 0 && exit == Exit::KILLED => {
+                Status::MemoryLimit
+            }
             None if matches!(exit, Exit::Signal(_)) => Status::Signaled,
             None => Status::Exited,
         }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
-use crate::fs::host::Writable;
-use crate::fs::open::{Origin, check_regular, is_executable};
+use crate::fs::host_paths::WritableMounts;
+use crate::fs::open::{PathResolver, check_regular, is_executable};
 use crate::fs::walk::{Mounts, Walk};
-use crate::fs::{MAX_ENTRIES, names, too_many};
+use crate::fs::{MAX_ENTRIES, paths, too_many};
 use crate::{Error, Result};
 
 /// Files, folders and git repositories to put in a sandbox with [`Sandbox::seed`](crate::Sandbox::seed).
@@ -31,11 +31,11 @@ use crate::{Error, Result};
 /// ```
 #[derive(Debug, Clone, Default)]
 pub struct Manifest {
-    items: Arc<Vec<(PathBuf, Source)>>,
+    items: Arc<Vec<(PathBuf, ManifestItem)>>,
 }
 
 #[derive(Clone)]
-pub(crate) enum Source {
+pub(crate) enum ManifestItem {
     Bytes { content: Arc<Vec<u8>>, executable: bool },
     Folder,
     Host(PathBuf),
@@ -57,7 +57,7 @@ impl Manifest {
     /// Adds a folder.
     #[must_use]
     pub fn folder(self, path: impl AsRef<Path>) -> Self {
-        self.with(path.as_ref(), Source::Folder)
+        self.with(path.as_ref(), ManifestItem::Folder)
     }
 
     /// Adds a copy of a host file or of a whole host folder, which is read at seeding.
@@ -68,7 +68,7 @@ impl Manifest {
     /// error, and so is a `host_path` that leads through a link in a folder that the sandbox can write.
     #[must_use]
     pub fn copy(self, host_path: impl AsRef<Path>, at: impl AsRef<Path>) -> Self {
-        self.with(at.as_ref(), Source::Host(host_path.as_ref().into()))
+        self.with(at.as_ref(), ManifestItem::Host(host_path.as_ref().into()))
     }
 
     /// Adds a clone of a git repository, with its history, branches and tags.
@@ -79,7 +79,7 @@ impl Manifest {
     /// The repository's configuration and hooks stay out, and so does all that is not committed.
     #[must_use]
     pub fn git(self, repository: impl AsRef<OsStr>, at: impl AsRef<Path>) -> Self {
-        self.with(at.as_ref(), Source::Git { repository: repository.as_ref().into(), revision: None })
+        self.with(at.as_ref(), ManifestItem::Git { repository: repository.as_ref().into(), revision: None })
     }
 
     /// As [`git`](Self::git), with a branch, a tag or a commit checked out. One that the repository
@@ -93,22 +93,22 @@ impl Manifest {
     ) -> Self {
         self.with(
             at.as_ref(),
-            Source::Git { repository: repository.as_ref().into(), revision: Some(revision.into()) },
+            ManifestItem::Git { repository: repository.as_ref().into(), revision: Some(revision.into()) },
         )
     }
 
     /// Refuses every name that does not stay beneath the folder that it starts from.
     pub(crate) fn check_relative(&self) -> Result<()> {
         self.items.iter().try_for_each(|(path, source)| {
-            names::check_relative(path)?;
-            if matches!(source, Source::Bytes { .. }) { names::check_file(path) } else { Ok(()) }
+            paths::check_relative(path)?;
+            if matches!(source, ManifestItem::Bytes { .. }) { paths::check_file(path) } else { Ok(()) }
         })
     }
 
     /// The path and the content, if this is one plain file in memory and nothing else.
     pub(crate) fn lone_file(&self) -> Option<(&Path, &[u8])> {
         match &self.items[..] {
-            [(path, Source::Bytes { content, executable: false })] => Some((path, content)),
+            [(path, ManifestItem::Bytes { content, executable: false })] => Some((path, content)),
             _ => None,
         }
     }
@@ -124,17 +124,17 @@ impl Manifest {
         let mut files = Vec::new();
         for (at, source) in self.items.iter() {
             match source {
-                Source::Bytes { .. } => files.push(names::tidy(at)),
-                Source::Folder | Source::Git { .. } => {}
-                Source::Host(source) if is_folder(source)? => {
-                    for found in Walk::new(Origin::HOST, source, Mounts::Enter)? {
+                ManifestItem::Bytes { .. } => files.push(paths::normalize(at)),
+                ManifestItem::Folder | ManifestItem::Git { .. } => {}
+                ManifestItem::Host(source) if is_folder(source)? => {
+                    for found in Walk::new(PathResolver::HOST, source, Mounts::Enter)? {
                         let found = found?;
                         if found.metadata.is_file() {
-                            files.push(names::tidy(&at.join(found.path)));
+                            files.push(paths::normalize(&at.join(found.path)));
                         }
                     }
                 }
-                Source::Host(source) => files.push(names::tidy(&name_of_copy(source, at))),
+                ManifestItem::Host(source) => files.push(paths::normalize(&name_of_copy(source, at))),
             }
             if files.len() > MAX_ENTRIES {
                 return Err(too_many());
@@ -146,47 +146,47 @@ impl Manifest {
     }
 
     pub(crate) fn file_with_mode(self, path: &Path, content: Vec<u8>, executable: bool) -> Self {
-        self.with(path, Source::Bytes { content: Arc::new(content), executable })
+        self.with(path, ManifestItem::Bytes { content: Arc::new(content), executable })
     }
 
     /// The content of one of [`Self::file_names`], unless it is over `limit` or cannot be read, and
     /// whether it is executable. This blocks.
-    pub(crate) fn read(&self, name: &Path, limit: u64, writable: &Writable) -> Option<(Vec<u8>, bool)> {
+    pub(crate) fn read(&self, name: &Path, limit: u64, writable: &WritableMounts) -> Option<(Vec<u8>, bool)> {
         let open = |path: PathBuf| {
-            let (file, found) = Origin::REAL.regular(&path, OFlags::RDONLY).ok()?;
+            let (file, found) = PathResolver::REAL.regular(&path, OFlags::RDONLY).ok()?;
             let mut content = Vec::new();
             file.take(limit.saturating_add(1)).read_to_end(&mut content).ok()?;
             Some((content, is_executable(&found)))
         };
         let found = self.items.iter().rev().find_map(|(at, source)| match source {
-            Source::Bytes { content, executable } => {
-                (names::tidy(at) == name).then(|| (content.to_vec(), *executable))
+            ManifestItem::Bytes { content, executable } => {
+                (paths::normalize(at) == name).then(|| (content.to_vec(), *executable))
             }
-            Source::Folder | Source::Git { .. } => None,
-            Source::Host(source) if source.is_dir() => {
-                let inside = name.strip_prefix(names::tidy(at)).ok()?;
+            ManifestItem::Folder | ManifestItem::Git { .. } => None,
+            ManifestItem::Host(source) if source.is_dir() => {
+                let inside = name.strip_prefix(paths::normalize(at)).ok()?;
                 open(writable.real_path(source).ok()?.join(inside))
             }
-            Source::Host(source) if names::tidy(&name_of_copy(source, at)) == name => {
+            ManifestItem::Host(source) if paths::normalize(&name_of_copy(source, at)) == name => {
                 open(writable.real_path(source).ok()?)
             }
-            Source::Host(_) => None,
+            ManifestItem::Host(_) => None,
         });
         found.filter(|(content, _)| content.len() as u64 <= limit)
     }
 
-    pub(crate) fn items(&self) -> &[(PathBuf, Source)] {
+    pub(crate) fn items(&self) -> &[(PathBuf, ManifestItem)] {
         &self.items
     }
 
-    fn with(mut self, path: &Path, source: Source) -> Self {
+    fn with(mut self, path: &Path, source: ManifestItem) -> Self {
         Arc::make_mut(&mut self.items).push((path.into(), source));
         self
     }
 }
 
 /// Leaves content out, which may be large or secret.
-impl fmt::Debug for Source {
+impl fmt::Debug for ManifestItem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Bytes { content, .. } => write!(f, "{} bytes", content.len()),
@@ -207,7 +207,7 @@ pub(crate) fn is_folder(source: &Path) -> Result<bool> {
 
 pub(crate) fn name_of_copy(file: &Path, at: &Path) -> PathBuf {
     match file.file_name() {
-        Some(name) if names::names_folder(at) => at.join(name),
+        Some(name) if paths::is_folder_path(at) => at.join(name),
         _ => at.into(),
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub use manifest::Manifest;
 pub use program::Program;
-pub(crate) use program::Source;
+pub(crate) use program::ProgramSource;
 
 use crate::policy::strings::{check_string, check_variable};
 use crate::wire::TerminalSize;
@@ -20,7 +20,7 @@ const MAX_STRINGS: usize = 2 << 20;
 const MAX_STDIN: usize = 1 << 30;
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Options {
+pub(crate) struct TaskOptions {
     pub args: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,
     pub unset: Vec<OsString>,
@@ -120,13 +120,13 @@ pub(crate) use option_methods;
 #[derive(Debug, Clone)]
 pub struct Command {
     program: OsString,
-    options: Options,
+    options: TaskOptions,
 }
 
 impl Command {
     /// A path in the sandbox, or a name to look up in the guest's `PATH`.
     pub fn new(program: impl AsRef<OsStr>) -> Self {
-        Self { program: program.as_ref().to_owned(), options: Options::default() }
+        Self { program: program.as_ref().to_owned(), options: TaskOptions::default() }
     }
 
     /// A command line for Bash, or for `sh` on a host that has no Bash.
@@ -135,7 +135,7 @@ impl Command {
         Self::new(if has_bash { "/bin/bash" } else { "/bin/sh" }).args(["-c", "--"]).arg(line)
     }
 
-    pub(crate) fn into_parts(self) -> (OsString, Options) {
+    pub(crate) fn into_parts(self) -> (OsString, TaskOptions) {
         (self.program, self.options)
     }
 
@@ -145,34 +145,34 @@ impl Command {
 /// A [`Command`] or a [`Program`]. Every call that runs one takes either.
 #[derive(Debug, Clone)]
 pub struct Task {
-    pub(crate) subject: Subject,
-    pub(crate) options: Options,
+    pub(crate) kind: TaskKind,
+    pub(crate) options: TaskOptions,
 }
 
 #[derive(Debug, Clone)]
-pub(crate) enum Subject {
+pub(crate) enum TaskKind {
     Command(OsString),
-    Program(Source),
+    Program(ProgramSource),
 }
 
 impl From<Command> for Task {
     fn from(command: Command) -> Self {
-        Self { subject: Subject::Command(command.program), options: command.options }
+        Self { kind: TaskKind::Command(command.program), options: command.options }
     }
 }
 
 impl From<Program> for Task {
     fn from(program: Program) -> Self {
-        Self { subject: Subject::Program(program.source), options: program.options }
+        Self { kind: TaskKind::Program(program.source), options: program.options }
     }
 }
 
 impl Task {
     /// Refuses what no sandbox could run.
     pub(crate) fn check(&self) -> Result<()> {
-        let Options { args, env, cwd, stdin, limits, compile_limits, .. } = &self.options;
+        let TaskOptions { args, env, cwd, stdin, limits, compile_limits, .. } = &self.options;
         limits.check().and(compile_limits.check()).map_err(Error::request)?;
-        if let Subject::Command(program) = &self.subject {
+        if let TaskKind::Command(program) = &self.kind {
             if program.is_empty() {
                 return Err(Error::request("the program's name is empty"));
             }

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::Options;
-use crate::fs::host::Writable;
+use super::TaskOptions;
+use crate::fs::host_paths::WritableMounts;
 use crate::{Error, Limits, Manifest, Result};
 
 /// The largest source file whose text is looked at. A larger one is run as it is.
@@ -23,12 +23,12 @@ pub(crate) const BOM: &[u8] = b"\xEF\xBB\xBF";
 /// ```
 #[derive(Debug, Clone)]
 pub struct Program {
-    pub(crate) source: Source,
-    pub(crate) options: Options,
+    pub(crate) source: ProgramSource,
+    pub(crate) options: TaskOptions,
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct Source {
+pub(crate) struct ProgramSource {
     pub(crate) language: Option<String>,
     pub(crate) body: Body,
 }
@@ -100,11 +100,11 @@ impl Program {
     super::option_methods!();
 
     fn of(body: Body) -> Self {
-        Self { source: Source { language: None, body }, options: Options::default() }
+        Self { source: ProgramSource { language: None, body }, options: TaskOptions::default() }
     }
 }
 
-impl Source {
+impl ProgramSource {
     /// The file that starts the program. Among several `main.*`, it is the one that is source code.
     pub(crate) fn entry(&self, is_source: impl Fn(&Path) -> bool) -> Result<&Path> {
         let (host, mains) = match &self.body {
@@ -132,7 +132,7 @@ impl Source {
 
     /// The command on a file's `#!` line.
     pub(crate) fn interpreter(&self, file: &Path) -> Option<String> {
-        let (text, _) = self.files(file).read(file, MAX_INSPECTED, &Writable::default())?;
+        let (text, _) = self.files(file).read(file, MAX_INSPECTED, &WritableMounts::default())?;
         let line = text
             .strip_prefix(BOM)
             .unwrap_or(&text)

@@ -20,8 +20,8 @@ pub(crate) const MAX_PATCHED_FILES: usize = 1000;
 
 /// Supervisor to a worker, with one end of a stream socket.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Call {
-    /// Entries come in. Once all are in place, a `Vec<Mark>` for the files goes out.
+pub(crate) enum FileCall {
+    /// Entries come in. Once all are in place, a `Vec<Fingerprint>` for the files goes out.
     Seed {
         /// Files that are being streamed out, whose content must stay as it is.
         protected: Vec<Inode>,
@@ -31,11 +31,11 @@ pub(crate) enum Call {
     /// The length and the `Inode` of one file go out as three numbers of 8 bytes, and then that much of it.
     Open { path: OsString },
     /// One byte goes out when the file can be written. Chunks come in, each after its length in 8
-    /// bytes. An empty one puts the file in place, and its `Mark` goes out.
+    /// bytes. An empty one puts the file in place, and its `Fingerprint` goes out.
     Create { path: OsString },
-    /// `Facts` go out.
+    /// `FileStat` go out.
     Stat { path: OsString },
-    /// A name and its `Facts` go out for each entry.
+    /// A name and its `FileStat` go out for each entry.
     List { path: OsString },
     /// Makes a folder and its parents.
     MakeFolder { path: OsString },
@@ -48,7 +48,7 @@ pub(crate) enum Call {
     /// The workspace's files go out as entries, up to `limit` bytes in all.
     Export {
         /// Files that still bear one of these are left out.
-        seeded: Vec<Mark>,
+        seeded: Vec<Fingerprint>,
         /// So are files last changed before this, in nanoseconds of Unix time.
         since: Option<i128>,
         limit: u64,
@@ -119,7 +119,7 @@ pub enum FileKind {
 
 /// What `stat` says of a file.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Facts {
+pub(crate) struct FileStat {
     pub kind: FileKind,
     pub size: u64,
     pub mode: u32,
@@ -127,19 +127,19 @@ pub(crate) struct Facts {
     pub nanoseconds: u32,
 }
 
-impl Facts {
+impl FileStat {
     /// The most bytes that these take on the wire, with a name.
     pub const SIZE: usize = 300;
 }
 
 /// Digests of a file's place and of its state when it was seeded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Mark {
+pub(crate) struct Fingerprint {
     pub name: u64,
     pub state: u64,
 }
 
-impl Mark {
+impl Fingerprint {
     /// The most bytes that one takes on the wire.
     pub const SIZE: usize = 20;
 }
@@ -147,12 +147,12 @@ impl Mark {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub path: OsString,
-    pub kind: Kind,
+    pub kind: EntryKind,
 }
 
 /// There is no mode here, so no stream can ask for a setuid or setgid bit.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Kind {
+pub(crate) enum EntryKind {
     File { size: u64, executable: bool },
     Folder,
     Link(OsString),

@@ -9,18 +9,18 @@ use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat, fstat, statat};
 use rustix::io::Errno;
 
 use crate::Error;
-use crate::fs::open::Origin;
-use crate::fs::stream::{Fault, send_reply};
-use crate::wire::files::{Facts, FileKind, MAX_LISTED};
+use crate::fs::open::PathResolver;
+use crate::fs::stream::{TransferError, send_reply};
+use crate::wire::files::{FileKind, FileStat, MAX_LISTED};
 
-pub(super) fn stat(mut stream: impl Write, path: &Path) -> Result<(), Fault> {
-    let found = Origin::GUEST.handle(path, OFlags::empty()).and_then(|handle| Ok(fstat(handle)?));
-    send_reply(&mut stream, &facts(&found.map_err(|cause| Error::file("inspect", path, cause))?))
+pub(super) fn stat(mut stream: impl Write, path: &Path) -> Result<(), TransferError> {
+    let found = PathResolver::GUEST.handle(path, OFlags::empty()).and_then(|handle| Ok(fstat(handle)?));
+    send_reply(&mut stream, &file_stat(&found.map_err(|cause| Error::file("inspect", path, cause))?))
 }
 
-pub(super) fn list(mut stream: impl Write, path: &Path) -> Result<(), Fault> {
+pub(super) fn list(mut stream: impl Write, path: &Path) -> Result<(), TransferError> {
     let failed = |cause: Errno| Error::file("list", path, cause);
-    let folder = Origin::GUEST.listing(path).map_err(|cause| Error::file("list", path, cause))?;
+    let folder = PathResolver::GUEST.listing(path).map_err(|cause| Error::file("list", path, cause))?;
     let mut count = 0;
     for entry in Dir::read_from(&folder).map_err(failed)? {
         let entry = entry.map_err(failed)?;
@@ -35,20 +35,20 @@ pub(super) fn list(mut stream: impl Write, path: &Path) -> Result<(), Fault> {
         }
         match statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => {}
-            found => send_reply(&mut stream, &(name, facts(&found.map_err(failed)?)))?,
+            found => send_reply(&mut stream, &(name, file_stat(&found.map_err(failed)?)))?,
         }
     }
     Ok(stream.flush()?)
 }
 
-fn facts(stat: &Stat) -> Facts {
+fn file_stat(stat: &Stat) -> FileStat {
     let kind = match FileType::from_raw_mode(stat.st_mode) {
         FileType::RegularFile => FileKind::File,
         FileType::Directory => FileKind::Folder,
         FileType::Symlink => FileKind::Link,
         _ => FileKind::Other,
     };
-    Facts {
+    FileStat {
         kind,
         size: stat.st_size.try_into().unwrap_or_default(),
         mode: stat.st_mode,

@@ -4,10 +4,10 @@
 //! unpacks a tree that a guest has written. `supervisor/files/` is the other end, and trusts nothing
 //! that a worker sends.
 
+mod create;
+mod fingerprint;
 mod inspect;
-mod marks;
 pub(crate) mod patch;
-mod place;
 mod remove;
 mod snapshot;
 mod upload;
@@ -21,14 +21,14 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 
-use self::marks::{changed_at, mark};
+use self::fingerprint::{changed_at, fingerprint};
 use self::snapshot::{pack, unpack};
 use crate::error::Context;
-use crate::fs::open::Origin;
-use crate::fs::stream::{BUFFER, Fault, send_bytes, send_exactly, send_file, send_reply};
+use crate::fs::open::PathResolver;
+use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_file, send_reply};
 use crate::fs::walk::{Mounts, Walk};
 use crate::fs::{MAX_ENTRIES, MAX_READ, RAISE_DISK, too_many};
-use crate::wire::files::{Call, Inode, Kind, Mark, frame, read_frame};
+use crate::wire::files::{EntryKind, FileCall, Fingerprint, Inode, frame, read_frame};
 use crate::wire::{Channel, Received, WORKSPACE};
 use crate::{Error, Result};
 
@@ -41,26 +41,28 @@ pub(crate) fn serve(job: &Channel) -> Result<()> {
     };
     let stream = UnixStream::from(stream);
     let outcome = match call {
-        Call::Seed { protected } => seed(&stream, &protected),
-        Call::Read { path } => read(&stream, Path::new(&path)),
-        Call::Open { path } => open(&stream, Path::new(&path)),
-        Call::Create { path } => upload::receive(&stream, Path::new(&path)),
-        Call::Stat { path } => inspect::stat(&stream, Path::new(&path)),
-        Call::List { path } => inspect::list(BufWriter::new(&stream), Path::new(&path)),
-        Call::MakeFolder { path } => Ok(place::new_folder(Path::new(&path))?),
-        Call::Remove { path } => Ok(remove::one(Path::new(&path))?),
-        Call::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),
-        Call::Patch { length } => patch::serve(&stream, length),
-        Call::Export { seeded, since, limit } => export(&stream, seeded.into_iter().collect(), since, limit),
-        Call::Pack { capacity, is_on_host } => pack(&stream, &capacity, is_on_host),
-        Call::Unpack { limit } => unpack(&stream, limit),
+        FileCall::Seed { protected } => seed(&stream, &protected),
+        FileCall::Read { path } => read(&stream, Path::new(&path)),
+        FileCall::Open { path } => open(&stream, Path::new(&path)),
+        FileCall::Create { path } => upload::receive(&stream, Path::new(&path)),
+        FileCall::Stat { path } => inspect::stat(&stream, Path::new(&path)),
+        FileCall::List { path } => inspect::list(BufWriter::new(&stream), Path::new(&path)),
+        FileCall::MakeFolder { path } => Ok(create::new_folder(Path::new(&path))?),
+        FileCall::Remove { path } => Ok(remove::one(Path::new(&path))?),
+        FileCall::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),
+        FileCall::Patch { length } => patch::serve(&stream, length),
+        FileCall::Export { seeded, since, limit } => {
+            export(&stream, seeded.into_iter().collect(), since, limit)
+        }
+        FileCall::Pack { capacity, is_on_host } => pack(&stream, &capacity, is_on_host),
+        FileCall::Unpack { limit } => unpack(&stream, limit),
     };
     Ok(outcome?)
 }
 
-fn seed(mut stream: &UnixStream, protected: &[Inode]) -> Result<(), Fault> {
+fn seed(mut stream: &UnixStream, protected: &[Inode]) -> Result<(), TransferError> {
     let mut entries = BufReader::with_capacity(BUFFER, stream);
-    let (mut marks, mut count) = (Vec::new(), 0);
+    let (mut fingerprints, mut count) = (Vec::new(), 0);
     while let Some(entry) = read_frame(&mut entries)? {
         count += 1;
         if count > MAX_ENTRIES {
@@ -68,18 +70,19 @@ fn seed(mut stream: &UnixStream, protected: &[Inode]) -> Result<(), Fault> {
         }
         let path = Path::new(&entry.path);
         match entry.kind {
-            Kind::File { size, executable } => {
-                marks.push(mark(path, &place::file(path, size, executable, &mut entries, protected)?));
+            EntryKind::File { size, executable } => {
+                fingerprints
+                    .push(fingerprint(path, &create::file(path, size, executable, &mut entries, protected)?));
             }
-            Kind::Folder => drop(place::folder(path)?),
-            Kind::Link(target) => place::link(path, &target)?,
+            EntryKind::Folder => drop(create::folder(path)?),
+            EntryKind::Link(target) => create::link(path, &target)?,
         }
     }
-    send_reply(&mut stream, &marks)
+    send_reply(&mut stream, &fingerprints)
 }
 
-fn read(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
-    let opened = Origin::GUEST.regular(path, OFlags::RDONLY);
+fn read(mut stream: &UnixStream, path: &Path) -> Result<(), TransferError> {
+    let opened = PathResolver::GUEST.regular(path, OFlags::RDONLY);
     let (file, metadata) = opened.map_err(|cause| Error::file("read", path, cause))?;
     // The second test is for a file that grows meanwhile.
     if metadata.len() > MAX_READ || send_bytes(&mut stream, path, file, MAX_READ + 1)? > MAX_READ {
@@ -90,8 +93,8 @@ fn read(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
     Ok(())
 }
 
-fn open(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
-    let opened = Origin::GUEST.regular(path, OFlags::RDONLY);
+fn open(mut stream: &UnixStream, path: &Path) -> Result<(), TransferError> {
+    let opened = PathResolver::GUEST.regular(path, OFlags::RDONLY);
     let (file, metadata) = opened.map_err(|cause| Error::file("read", path, cause))?;
     stream
         .write_all([metadata.len(), metadata.dev(), metadata.ino()].map(u64::to_le_bytes).as_flattened())?;
@@ -99,16 +102,21 @@ fn open(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
 }
 
 /// Sends all that it can before it reports a failure, so that one bad file does not cost the rest.
-fn export(stream: &UnixStream, seeded: HashSet<Mark>, since: Option<i128>, limit: u64) -> Result<(), Fault> {
+fn export(
+    stream: &UnixStream,
+    seeded: HashSet<Fingerprint>,
+    since: Option<i128>,
+    limit: u64,
+) -> Result<(), TransferError> {
     let root = Path::new(WORKSPACE);
     let is_new = |path: &Path, file: &Metadata| {
         file.is_file()
             && since.is_none_or(|since| changed_at(file) >= since)
-            && !seeded.contains(&mark(path, file))
+            && !seeded.contains(&fingerprint(path, file))
     };
     let mut stream = BufWriter::with_capacity(BUFFER, stream);
     let (mut room, mut outcome) = (limit, Ok(()));
-    for found in Walk::new(Origin::GUEST, root, Mounts::Skip)? {
+    for found in Walk::new(PathResolver::GUEST, root, Mounts::Skip)? {
         let opened = found.and_then(|found| {
             let source = root.join(&found.path);
             if !is_new(&source, &found.metadata) {

@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, Dir, OFlags, unlinkat};
 use rustix::io::Errno;
 
-use crate::fs::draft::{hidden_name, rename_to_new};
-use crate::fs::names;
-use crate::fs::open::{Origin, denied, own_link};
+use crate::fs::open::{PathResolver, denied, proc_fd_path};
+use crate::fs::paths;
+use crate::fs::temp_file::{hidden_name, rename_to_new};
 use crate::{Error, Result};
 
 /// A folder deeper than this is moved to the top and emptied there. That bounds the stack and the
@@ -34,23 +34,23 @@ pub(super) fn all(path: &Path) -> Result<()> {
         other => return other.map_err(failed(path)),
     }
     let top = unlock(&parent, name).map_err(failed(path))?;
-    let mut sweep = Sweep { top: &top, moved: Vec::new(), failure: None };
-    sweep.empty(&top, path, 0).map_err(failed(path))?;
-    while let Some(moved) = sweep.moved.pop() {
-        sweep.remove(&top, &moved, path, 0);
+    let mut removal = TreeRemoval { top: &top, moved: Vec::new(), failure: None };
+    removal.empty(&top, path, 0).map_err(failed(path))?;
+    while let Some(moved) = removal.moved.pop() {
+        removal.remove(&top, &moved, path, 0);
     }
-    sweep.failure.map_or_else(|| unlink(&parent, name).map_err(failed(path)), Err)
+    removal.failure.map_or_else(|| unlink(&parent, name).map_err(failed(path)), Err)
 }
 
-struct Sweep<'a> {
+struct TreeRemoval<'a> {
     top: &'a File,
     moved: Vec<PathBuf>,
     failure: Option<Error>,
 }
 
-impl Sweep<'_> {
+impl TreeRemoval<'_> {
     fn empty(&mut self, folder: &File, path: &Path, level: usize) -> io::Result<()> {
-        for entry in Dir::new(Origin::beneath(folder).listing(Path::new("."))?)? {
+        for entry in Dir::new(PathResolver::beneath(folder).listing(Path::new("."))?)? {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             if name != "." && name != ".." {
@@ -89,8 +89,8 @@ impl Sweep<'_> {
 }
 
 fn open_parent(path: &Path) -> Result<(File, &Path)> {
-    let (parent, name) = names::split(path)?;
-    Ok((Origin::GUEST.handle(parent, OFlags::DIRECTORY).map_err(failed(path))?, name))
+    let (parent, name) = paths::split(path)?;
+    Ok((PathResolver::GUEST.handle(parent, OFlags::DIRECTORY).map_err(failed(path))?, name))
 }
 
 fn unlink(parent: &File, name: &Path) -> io::Result<()> {
@@ -107,11 +107,12 @@ fn unlink(parent: &File, name: &Path) -> io::Result<()> {
 
 /// A handle on a folder, with the permissions that its owner needs to empty it.
 fn unlock(parent: &File, name: &Path) -> io::Result<File> {
-    let folder = Origin::beneath(parent).on_one_mount().handle(name, OFlags::DIRECTORY)?;
+    let folder = PathResolver::beneath(parent).on_one_mount().handle(name, OFlags::DIRECTORY)?;
     let mode = folder.metadata()?.mode();
     if mode & 0o700 != 0o700 {
         // By handle, since the name may be a link by now. If this is refused, so is the next step.
-        let _ = std::fs::set_permissions(own_link(&folder), Permissions::from_mode(mode & 0o1777 | 0o700));
+        let _ =
+            std::fs::set_permissions(proc_fd_path(&folder), Permissions::from_mode(mode & 0o1777 | 0o700));
     }
     Ok(folder)
 }

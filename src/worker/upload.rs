@@ -12,13 +12,13 @@ use std::time::SystemTime;
 use rustix::fs::{OFlags, readlinkat};
 use rustix::io::Errno;
 
-use super::marks::mark;
-use super::place;
+use super::create;
+use super::fingerprint::fingerprint;
 use crate::Result;
-use crate::fs::draft::Draft;
-use crate::fs::names;
-use crate::fs::open::Origin;
-use crate::fs::stream::{BUFFER, Fault, receive_bytes, send_reply};
+use crate::fs::open::PathResolver;
+use crate::fs::paths;
+use crate::fs::stream::{BUFFER, TransferError, receive_bytes, send_reply};
+use crate::fs::temp_file::TempFile;
 
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;
@@ -27,36 +27,36 @@ const MAX_LINKS: usize = 40;
 /// up again then.
 pub(super) struct Upload<'a> {
     path: &'a Path,
-    draft: Draft,
+    temp_file: TempFile,
     /// The mode of a file that replaces none.
     new_mode: u32,
 }
 
 impl<'a> Upload<'a> {
     pub fn begin(path: &'a Path) -> Result<Self> {
-        let failed = place::failed("write", path);
+        let failed = create::failed("write", path);
         let (target, old_mode) = look_up(path)?;
-        let draft = Draft::near(&target).map_err(&failed)?;
-        let new_mode = draft.file.metadata().map_err(&failed)?.mode() & 0o777;
-        let upload = Self { path, draft, new_mode };
+        let temp_file = TempFile::near(&target).map_err(&failed)?;
+        let new_mode = temp_file.file.metadata().map_err(&failed)?.mode() & 0o777;
+        let upload = Self { path, temp_file, new_mode };
         // Already, since a draft may have a name.
         upload.set_mode(old_mode).map_err(failed)?;
         Ok(upload)
     }
 
     pub fn file(&self) -> &File {
-        &self.draft.file
+        &self.temp_file.file
     }
 
     /// Returns where the file went, and its state there.
     pub fn publish(mut self) -> Result<(PathBuf, Metadata)> {
-        let failed = place::failed("write", self.path);
+        let failed = create::failed("write", self.path);
         let (target, old_mode) = look_up(self.path)?;
-        let (parent, name) = names::split(&target)?;
+        let (parent, name) = paths::split(&target)?;
         self.set_mode(old_mode).map_err(&failed)?;
         // A finer stamp than the kernel's own, so that the mark shows a change made right after this.
         let _ = self.file().set_modified(SystemTime::now());
-        self.draft.publish(&place::folder(parent)?, name).map_err(&failed)?;
+        self.temp_file.publish(&create::folder(parent)?, name).map_err(&failed)?;
         Ok((target, self.file().metadata().map_err(failed)?))
     }
 
@@ -69,8 +69,8 @@ impl<'a> Upload<'a> {
     }
 }
 
-pub(super) fn receive(mut stream: &UnixStream, path: &Path) -> Result<(), Fault> {
-    let (upload, failed) = (Upload::begin(path)?, place::failed("write", path));
+pub(super) fn receive(mut stream: &UnixStream, path: &Path) -> Result<(), TransferError> {
+    let (upload, failed) = (Upload::begin(path)?, create::failed("write", path));
     stream.write_all(&[0])?;
 
     let mut chunks = BufReader::with_capacity(BUFFER, stream);
@@ -83,21 +83,21 @@ pub(super) fn receive(mut stream: &UnixStream, path: &Path) -> Result<(), Fault>
         }
     }
     let (target, file) = upload.publish()?;
-    send_reply(&mut stream, &mark(&target, &file))
+    send_reply(&mut stream, &fingerprint(&target, &file))
 }
 
 /// Where a path leads, and the mode of the file that is there.
 fn look_up(path: &Path) -> Result<(PathBuf, Option<u32>)> {
-    let failed = place::failed("write", path);
+    let failed = create::failed("write", path);
     let mode = mode_to_keep(path).map_err(&failed)?;
     let target = follow(path).map_err(failed)?;
-    names::check_file(&target)?;
+    paths::check_file(&target)?;
     Ok((target, mode))
 }
 
 /// Fails unless the guest could write the file that is there, if any.
 fn mode_to_keep(path: &Path) -> io::Result<Option<u32>> {
-    match Origin::GUEST.regular(path, OFlags::WRONLY) {
+    match PathResolver::GUEST.regular(path, OFlags::WRONLY) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
         opened => Ok(Some(opened?.1.mode() & 0o777)),
     }
@@ -107,7 +107,7 @@ fn mode_to_keep(path: &Path) -> io::Result<Option<u32>> {
 fn follow(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..=MAX_LINKS {
-        let link = match Origin::GUEST.handle(&path, OFlags::NOFOLLOW) {
+        let link = match PathResolver::GUEST.handle(&path, OFlags::NOFOLLOW) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(path),
             handle => handle?,
         };

@@ -1,8 +1,8 @@
 //! The proxy between sockets of the test's own. Names go to a stand-in resolver, which gives only the
 //! address that the test's server is on.
 
-mod caps;
-mod outside;
+mod host_network;
+mod limits;
 mod plain;
 pub(crate) mod tunnels;
 
@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::*;
 
 const SERVER: [u8; 4] = [127, 0, 0, 2];
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Rig {
     proxy: Proxy,
@@ -28,7 +28,7 @@ impl Rig {
         Self::with(&["a.test:PORT", "127.0.0.2:PORT"], |_, _| ())
     }
 
-    fn with(hosts: &[&str], adjust: impl FnOnce(&mut Router, &mut Caps)) -> Self {
+    fn with(hosts: &[&str], adjust: impl FnOnce(&mut Router, &mut ProxyLimits)) -> Self {
         Self::build(hosts, None, adjust)
     }
 
@@ -37,29 +37,35 @@ impl Rig {
         Self::build(&["a.test"], Some(url), |router, _| router.resolver = |_| Err(io::Error::other("no")))
     }
 
-    fn build(hosts: &[&str], upstream: Option<&str>, adjust: impl FnOnce(&mut Router, &mut Caps)) -> Self {
+    fn build(
+        hosts: &[&str],
+        upstream: Option<&str>,
+        adjust: impl FnOnce(&mut Router, &mut ProxyLimits),
+    ) -> Self {
         let server = TcpListener::bind((IpAddr::from(SERVER), 0)).unwrap();
         server.set_nonblocking(true).unwrap();
         let port = server.local_addr().unwrap().port();
         let fill = |text: &&str| text.replace("PORT", &port.to_string());
         let policy = hosts.iter().map(fill).fold(Policy::default(), Policy::allow_host);
         let upstream = Upstream::new(|name| upstream.as_ref().filter(|_| name == "all_proxy").map(fill));
-        let (mut router, mut caps) =
-            (Router::new(policy, upstream.unwrap().into(), Lookups::default().of(None)), Caps::USUAL);
+        let (mut router, mut limits) = (
+            Router::new(policy, upstream.unwrap().into(), Lookups::default().of(None)),
+            ProxyLimits::DEFAULT,
+        );
         router.resolver = |_| Ok(vec![SERVER.into()]);
-        adjust(&mut router, &mut caps);
+        adjust(&mut router, &mut limits);
         Self {
-            proxy: Proxy::with(router, caps),
+            proxy: Proxy::with(router, limits),
             front: TcpListener::bind("127.0.0.1:0").unwrap(),
             server,
             port,
         }
     }
 
-    fn visit(&self) -> Visit<'_> {
-        let visit = self.proxy.visit();
-        visit.serve(self.front.try_clone().unwrap().into()).unwrap();
-        visit
+    fn guard(&self) -> ProxyGuard<'_> {
+        let guard = self.proxy.guard();
+        guard.serve(self.front.try_clone().unwrap().into()).unwrap();
+        guard
     }
 
     fn fill(&self, text: &str) -> String {
@@ -78,7 +84,7 @@ impl Rig {
             if let Ok((stream, _)) = self.server.accept() {
                 return patient(stream);
             }
-            assert!(start.elapsed() < PATIENCE, "the server saw no connection");
+            assert!(start.elapsed() < TIMEOUT, "the server saw no connection");
             std::thread::sleep(Duration::from_millis(1));
         }
     }
@@ -102,7 +108,7 @@ impl Rig {
 }
 
 fn patient(stream: TcpStream) -> TcpStream {
-    stream.set_read_timeout(Some(PATIENCE)).and(stream.set_nodelay(true)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).and(stream.set_nodelay(true)).unwrap();
     stream
 }
 
@@ -126,6 +132,6 @@ fn rest(mut stream: TcpStream) -> String {
     String::from_utf8_lossy(&bytes).into()
 }
 
-fn reasons(visit: Visit<'_>) -> Vec<Reason> {
-    visit.into_denials().iter().filter_map(|denial| denial.reason).collect()
+fn reasons(guard: ProxyGuard<'_>) -> Vec<RefusalReason> {
+    guard.into_denials().iter().filter_map(|denial| denial.reason).collect()
 }

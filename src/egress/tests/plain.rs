@@ -13,7 +13,7 @@ fn a_name_is_resolved_once_and_only_if_it_is_listed() {
             Ok(vec![SERVER.into()])
         };
     });
-    let _visit = rig.visit();
+    let _visit = rig.guard();
     for request in ["GET http://b.test:PORT/ HTTP/1.1\n\n", "CONNECT b.test:PORT HTTP/1.1\n\n"] {
         let answer = rig.refusal(request);
         assert!(
@@ -31,20 +31,20 @@ fn a_listed_name_does_not_lead_to_an_unlisted_loopback_address() {
         [|_| Ok(vec![SERVER.into()]), |_| Ok(vec!["::ffff:127.0.0.2".parse().unwrap()])];
     for resolver in resolvers {
         let rig = Rig::with(&["a.test:PORT"], |router, _| router.resolver = resolver);
-        let visit = rig.visit();
+        let guard = rig.guard();
         assert!(rig.refusal("CONNECT a.test:PORT HTTP/1.1\n\n").starts_with("HTTP/1.1 403 "));
-        assert_eq!(reasons(visit), [Reason::Guarded]);
+        assert_eq!(reasons(guard), [RefusalReason::Guarded]);
     }
 }
 
 #[test]
 fn behind_the_hosts_proxy_a_names_addresses_are_checked_too() {
     let rig = Rig::build(&["a.test:PORT"], Some("127.0.0.2:PORT"), |_, _| ());
-    let visit = rig.visit();
+    let guard = rig.guard();
     for request in ["GET http://a.test:PORT/ HTTP/1.1\n\n", "CONNECT a.test:PORT HTTP/1.1\n\n"] {
         assert!(rig.refusal(request).starts_with("HTTP/1.1 403 "));
     }
-    assert_eq!(reasons(visit), [Reason::Guarded]);
+    assert_eq!(reasons(guard), [RefusalReason::Guarded]);
 }
 
 #[test]
@@ -56,34 +56,35 @@ fn one_private_address_among_public_ones_refuses_the_name() {
     assert_eq!(router.check(&target, &[public]), Ok(()));
     assert_eq!(
         router.check(&target, &[public, private, public]),
-        Err(Fault::refused(&target, Reason::Private))
+        Err(ProxyError::refused(&target, RefusalReason::Private))
     );
 }
 
 #[test]
 fn a_host_header_has_to_agree_with_the_target() {
     let rig = Rig::new();
-    let visit = rig.visit();
+    let guard = rig.guard();
     for hosts in ["Host: b.test", "host: a.test:1", "Host: a.test:PORT\nHost: b.test:PORT"] {
         let answer = rig.refusal(&format!("GET http://a.test:PORT/ HTTP/1.1\n{hosts}\n\n"));
         assert!(answer.starts_with("HTTP/1.1 403 "), "{answer}");
     }
-    assert_eq!(reasons(visit), [Reason::OtherHost; 2]);
+    assert_eq!(reasons(guard), [RefusalReason::OtherHost; 2]);
 }
 
 #[test]
 fn nothing_after_the_first_request_is_sent_on() {
     let rig = Rig::new();
-    let _visit = rig.visit();
+    let _visit = rig.guard();
     for (framing, body, sent) in [
         ("", "", ""),
         ("Content-Length: 2\n", "hi", "hi"),
         ("Transfer-Encoding: chunked\n", "02;x\nhi\n0\nHost: b.test\n\n", "2\nhi\n0\n\n"),
     ] {
-        let hop = "Connection: upgrade\nUpgrade: h2c\nProxy-Authorization: x\n";
+        let upstream_proxy = "Connection: upgrade\nUpgrade: h2c\nProxy-Authorization: x\n";
         let second = "GET http://b.test/ HTTP/1.1\nHost: b.test\n\n";
-        let guest =
-            rig.send(&format!("PUT http://A.test:PORT?q HTTP/1.1\n{hop}A: b\n{framing}\n{body}{second}"));
+        let guest = rig.send(&format!(
+            "PUT http://A.test:PORT?q HTTP/1.1\n{upstream_proxy}A: b\n{framing}\n{body}{second}"
+        ));
         let mut server = rig.accept();
         let expected = rig.fill(&format!(
             "PUT /?q HTTP/1.1\nHost: a.test:PORT\nConnection: close\n{framing}A: b\n\n{sent}"
@@ -98,9 +99,10 @@ fn nothing_after_the_first_request_is_sent_on() {
 
 #[test]
 fn a_guest_that_half_closes_gets_its_reply() {
-    let rig =
-        Rig::with(&["a.test:PORT", "127.0.0.2:PORT"], |_, caps| caps.half_closed = Duration::from_millis(1));
-    let _visit = rig.visit();
+    let rig = Rig::with(&["a.test:PORT", "127.0.0.2:PORT"], |_, limits| {
+        limits.half_closed = Duration::from_millis(1)
+    });
+    let _visit = rig.guard();
     for (framing, body, is_whole) in [
         ("", "", true),
         ("Content-Length: 2\n", "hi", true),
@@ -113,7 +115,7 @@ fn a_guest_that_half_closes_gets_its_reply() {
         head(&mut server);
         assert_eq!(take(&mut server, body.len()), body.as_bytes());
         // Only a body that ends short is followed by the end of the stream.
-        server.set_read_timeout(Some(if is_whole { Duration::from_millis(50) } else { PATIENCE })).unwrap();
+        server.set_read_timeout(Some(if is_whole { Duration::from_millis(50) } else { TIMEOUT })).unwrap();
         assert_eq!(server.read(&mut [0]).ok(), (!is_whole).then_some(0), "{framing}");
         let answer = rig.fill("HTTP/1.1 200 OK\nConnection: close\n\nyes");
         server.write_all(answer.as_bytes()).and(server.shutdown(Shutdown::Write)).unwrap();
@@ -124,7 +126,7 @@ fn a_guest_that_half_closes_gets_its_reply() {
 #[test]
 fn headers_that_connection_names_are_dropped_but_never_the_host_or_the_framing() {
     let rig = Rig::new();
-    let _visit = rig.visit();
+    let _visit = rig.guard();
     let named =
         "Connection: A,, content-length\t, Host\na: 1\nB: 2\nconnection: Transfer-Encoding,b\nAb: 3\n";
     let inner = "GET / HTTP/1.1\n\n";
@@ -148,7 +150,7 @@ fn headers_that_connection_names_are_dropped_but_never_the_host_or_the_framing()
 #[test]
 fn a_request_that_could_be_read_in_two_ways_goes_nowhere() {
     let rig = Rig::new();
-    let visit = rig.visit();
+    let guard = rig.guard();
     let get = |rest| format!("GET http://a.test:PORT/ HTTP/1.1\n{rest}");
     let cases = [
         (400, get("Content-Length: 1\nTransfer-Encoding: chunked")),
@@ -168,7 +170,7 @@ fn a_request_that_could_be_read_in_two_ways_goes_nowhere() {
         let answer = rig.refusal(&format!("{request}\n\n"));
         assert!(answer.starts_with(&format!("HTTP/1.1 {status} ")), "{answer}");
     }
-    let names = Vec::from_iter(visit.into_denials().into_iter().map(|denial| denial.name));
+    let names = Vec::from_iter(guard.into_denials().into_iter().map(|denial| denial.name));
     let is_safe = |name: &String| name.is_ascii() && name.len() <= 260 && !name.contains("secret");
     assert!(names.len() == 3 && names.iter().all(is_safe), "{names:?}");
 }

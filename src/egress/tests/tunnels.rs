@@ -1,7 +1,7 @@
 //! What a tunnel carries, by its first bytes.
 
 use super::*;
-use crate::egress::hello::{ALERT, Cargo, inspect};
+use crate::egress::sni::{ALERT, TunnelProtocol, inspect};
 use crate::policy::network::Target;
 
 fn vector(width: usize, bytes: &[u8]) -> Vec<u8> {
@@ -22,7 +22,7 @@ pub(crate) fn hello(extensions: &[Vec<u8>], size: usize) -> Vec<u8> {
 #[test]
 fn a_hello_for_another_name_is_refused_however_it_is_split() {
     let rig = Rig::new();
-    let visit = rig.visit();
+    let guard = rig.guard();
     for size in [999, 7, 1] {
         for name in ["A.test", "b.test"] {
             let ((mut guest, mut server), bytes) = (rig.tunnel("a.test:PORT"), hello(&[named(name)], size));
@@ -36,7 +36,7 @@ fn a_hello_for_another_name_is_refused_however_it_is_split() {
             }
         }
     }
-    let denials = visit.into_denials();
+    let denials = guard.into_denials();
     assert_eq!((denials.len(), &denials[0].name, denials[0].count), (1, &rig.fill("b.test:PORT"), 3));
 }
 
@@ -54,16 +54,16 @@ fn a_tunnel_to_a_name_has_to_show_that_name() {
     }
     assert_eq!(
         [passes(&nameless, "127.0.0.2:443"), passes(&own, "127.0.0.2:443")],
-        [Some(Cargo::Opaque), None]
+        [Some(TunnelProtocol::Opaque), None]
     );
     let other = ["a.test:443", "a.test:80", "a.test:22"].map(|to| passes(b"SSH-2.0", to));
-    assert_eq!(other, [None, Some(Cargo::Http), Some(Cargo::Opaque)]);
+    assert_eq!(other, [None, Some(TunnelProtocol::Http), Some(TunnelProtocol::Opaque)]);
 }
 
 #[test]
 fn on_a_named_port_either_side_may_speak_first_or_finish_first() {
     let rig = Rig::new();
-    let _visit = rig.visit();
+    let _visit = rig.guard();
     let (mut guest, mut server) = rig.tunnel("a.test:PORT");
     server.write_all(b"220").unwrap();
     assert_eq!(take(&mut guest, 3), b"220");
@@ -77,7 +77,7 @@ fn on_a_named_port_either_side_may_speak_first_or_finish_first() {
 #[test]
 fn a_guest_that_half_closes_a_tunnel_at_once_still_hears_the_server() {
     let rig = Rig::new();
-    let _visit = rig.visit();
+    let _visit = rig.guard();
     for uninspected in [&b""[..], b"\x16\x03"] {
         let (mut guest, mut server) = rig.tunnel("a.test:PORT");
         guest.write_all(uninspected).and(guest.shutdown(Shutdown::Write)).unwrap();
@@ -90,7 +90,7 @@ fn a_guest_that_half_closes_a_tunnel_at_once_still_hears_the_server() {
 #[test]
 fn http_in_a_tunnel_to_port_80_has_its_host_checked() {
     let rig = Rig::behind("127.0.0.2:PORT");
-    let _visit = rig.visit();
+    let _visit = rig.guard();
     for (host, sent) in [("a.test", "GET / HTTP/1.1\nHost: a.test\nConnection: close\n\n"), ("b.test", "")] {
         let guest = rig.send(&format!("CONNECT a.test:80 HTTP/1.1\n\nGET / HTTP/1.1\nHost: {host}\n\n"));
         let mut server = rig.accept();

@@ -7,7 +7,7 @@ const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
 
 /// Why a text is not a host.
-pub(crate) type Flaw = &'static str;
+pub(crate) type ParseError = &'static str;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Host {
@@ -25,7 +25,7 @@ pub(crate) struct Target {
 }
 
 impl Host {
-    pub fn parse(text: &str) -> Result<Self, Flaw> {
+    pub fn parse(text: &str) -> Result<Self, ParseError> {
         let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
         if let Ok(address) = bare.parse::<Ipv6Addr>() {
             return Ok(Self::Address(address.to_canonical()));
@@ -52,7 +52,7 @@ impl Host {
     }
 
     /// Reads `HOST` or `HOST:PORT`. An IPv6 address needs brackets to have a port.
-    pub fn with_port(text: &str) -> Result<(Self, Option<u16>), Flaw> {
+    pub fn with_port(text: &str) -> Result<(Self, Option<u16>), ParseError> {
         let has_port = |(host, _): &(&str, &str)| host.ends_with(']') || !host.contains(':');
         let Some((host, port)) = text.rsplit_once(':').filter(has_port) else {
             return Ok((Self::parse(text)?, None));
@@ -86,7 +86,7 @@ fn is_number(label: &str) -> bool {
 }
 
 impl Target {
-    pub fn parse(text: &str, usual_port: Option<u16>) -> Result<Self, Flaw> {
+    pub fn parse(text: &str, usual_port: Option<u16>) -> Result<Self, ParseError> {
         let (host, port) = Host::with_port(text)?;
         Ok(Self { host, port: port.or(usual_port).ok_or("it has no port")? })
     }

@@ -9,7 +9,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 pub(crate) use address::{Scope, is_within, scope};
-pub(crate) use host::{Flaw, Host, Target};
+pub(crate) use host::{Host, ParseError, Target};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::Policy;
@@ -24,7 +24,7 @@ pub(crate) struct Allowlist {
     /// Each with the most guarded scope that a name may resolve to.
     rules: Vec<(Pattern, Scope)>,
     /// The first entry that could not be read. Builder methods cannot fail, so a check reports it.
-    flaw: Option<Error>,
+    error: Option<Error>,
     /// It comes from `[packages]`, so a refusal has another remedy.
     pub is_for_downloads: bool,
 }
@@ -75,7 +75,7 @@ impl Policy {
     fn allow_up_to(self, spec: &str, reach: Scope) -> Self {
         self.change(|rules| match Pattern::try_from(spec.to_owned()) {
             Ok(pattern) => rules.network.add([pattern], reach),
-            Err(error) => drop(rules.network.flaw.get_or_insert(error)),
+            Err(error) => drop(rules.network.error.get_or_insert(error)),
         })
     }
 }
@@ -103,7 +103,7 @@ impl Allowlist {
         if self.rules.len() > MAX_RULES {
             return Err(Error::too_large(format!("a policy allows at most {MAX_RULES} hosts: use *.suffix")));
         }
-        self.flaw.clone().map_or(Ok(()), Err)
+        self.error.clone().map_or(Ok(()), Err)
     }
 
     fn reach(&self, target: &Target) -> Option<Scope> {
@@ -112,7 +112,7 @@ impl Allowlist {
 }
 
 impl Pattern {
-    fn parse(spec: &str) -> Result<Self, Flaw> {
+    fn parse(spec: &str) -> Result<Self, ParseError> {
         if spec.is_empty() {
             return Err("it is empty");
         }
@@ -162,7 +162,8 @@ impl TryFrom<String> for Pattern {
     fn try_from(spec: String) -> Result<Self> {
         // What stands before an @ may be a password.
         let shown = excerpt(spec.rsplit('@').next().unwrap_or_default());
-        Self::parse(&spec).map_err(|flaw| Error::policy(format!("cannot allow the host \"{shown}\": {flaw}")))
+        Self::parse(&spec)
+            .map_err(|error| Error::policy(format!("cannot allow the host \"{shown}\": {error}")))
     }
 }
 

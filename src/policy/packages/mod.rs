@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-pub(crate) use source::{Index, Source, basic};
+pub(crate) use source::{Index, PackageSource, basic};
 
 use super::limits::StageLimits;
 use super::network::{Pattern, Scope};
@@ -43,7 +43,7 @@ pub(crate) struct Requirements {
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Packages {
-    pub indexes: BTreeMap<Manager, Source>,
+    pub indexes: BTreeMap<Manager, PackageSource>,
     download_hosts: Vec<Pattern>,
     /// The bytes of installed sets that are kept.
     pub cache: u64,
@@ -54,9 +54,9 @@ pub(crate) struct Packages {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Table {
-    pip: Option<Spelled>,
-    npm: Option<Spelled>,
-    nuget: Option<Spelled>,
+    pip: Option<SourceText>,
+    npm: Option<SourceText>,
+    nuget: Option<SourceText>,
     download_hosts: Vec<Pattern>,
     cache: Option<Size>,
 }
@@ -64,7 +64,7 @@ pub(super) struct Table {
 /// A source, checked as it is read so that an error has its line.
 #[derive(Serialize, Deserialize)]
 #[serde(try_from = "String")]
-struct Spelled(String);
+struct SourceText(String);
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(try_from = "Scalar", into = "String")]
@@ -73,8 +73,8 @@ struct Size(u64);
 impl Packages {
     pub(super) fn apply(&mut self, table: Table, location: &dyn Location) {
         let given = [(Manager::Pip, table.pip), (Manager::Npm, table.npm), (Manager::Nuget, table.nuget)];
-        let parsed = |(manager, text): (_, Option<Spelled>)| {
-            Some((manager, Source::parse(&text?.0).ok()?.located(location)))
+        let parsed = |(manager, text): (_, Option<SourceText>)| {
+            Some((manager, PackageSource::parse(&text?.0).ok()?.located(location)))
         };
         self.indexes.extend(given.into_iter().filter_map(parsed));
         self.download_hosts.extend(table.download_hosts);
@@ -82,7 +82,7 @@ impl Packages {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        if matches!(self.indexes.get(&Manager::Npm), Some(Source::Folder(_))) {
+        if matches!(self.indexes.get(&Manager::Npm), Some(PackageSource::Folder(_))) {
             return Err(Error::policy(
                 "packages.npm: npm cannot install from a folder. Write a registry's URL",
             ));
@@ -96,7 +96,7 @@ impl Packages {
 
     /// Without credentials.
     pub(super) fn table(&self) -> Table {
-        let shown = |manager| self.indexes.get(&manager).map(|source| Spelled(source.to_string()));
+        let shown = |manager| self.indexes.get(&manager).map(|source| SourceText(source.to_string()));
         Table {
             pip: shown(Manager::Pip),
             npm: shown(Manager::Npm),
@@ -134,11 +134,11 @@ impl Policy {
     }
 }
 
-impl TryFrom<String> for Spelled {
+impl TryFrom<String> for SourceText {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        Source::parse(&text).map(|_| Self(text))
+        PackageSource::parse(&text).map(|_| Self(text))
     }
 }
 

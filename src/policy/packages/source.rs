@@ -11,7 +11,7 @@ use crate::policy::Location;
 const NOT_A_SOURCE: &str = "write an http or https URL, or a folder's absolute path";
 
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Source {
+pub(crate) enum PackageSource {
     Index(Index),
     Folder(PathBuf),
 }
@@ -27,7 +27,7 @@ pub(crate) struct Index {
     pub authorization: Option<String>,
 }
 
-impl Source {
+impl PackageSource {
     /// A URL or a folder, which may be relative. The error never quotes `text`.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         match text.strip_prefix("file://") {
@@ -119,7 +119,7 @@ fn decoded(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into()
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for PackageSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Index(index) => write!(f, "{}{}", index.origin(), index.path),
@@ -140,7 +140,7 @@ mod tests {
 
     #[test]
     fn misspelled_credentials_are_refused_and_not_taken_for_a_path() {
-        let parse = Source::parse;
+        let parse = PackageSource::parse;
         for text in ["me:secret@a.test/x", "https://me:1/secret@a.test/x", "https://to/k/en@a.test"] {
             assert!(parse(text).is_err(), "{text}");
         }

@@ -32,7 +32,7 @@ pub(super) fn assemble(audit_id: u32, treatments: &[Treatment<'_>]) -> Result<Fi
     let mut ranges: Vec<_> = (0..).zip(treatments.iter().chain([&unknown])).collect();
     ranges.dedup_by_key(|(_, treatment)| *treatment);
 
-    let mut program = Program::default();
+    let mut program = Assembler::default();
     let search = program.search(&ranges)?;
     program.fall_into(search)?;
     let native = program.push(LOAD, offset_of!(seccomp_data, nr))?;
@@ -54,14 +54,14 @@ type Label = usize;
 
 /// BPF jumps only forwards, so a program that is written from its end always knows its targets.
 #[derive(Default)]
-struct Program<'a> {
+struct Assembler<'a> {
     reversed: Vec<Instruction>,
     written: BTreeMap<&'a Treatment<'a>, Label>,
     /// For a target that fell out of reach, the latest instruction that does the same.
     stand_ins: BTreeMap<Label, Label>,
 }
 
-impl<'a> Program<'a> {
+impl<'a> Assembler<'a> {
     /// Each range is its first number and its treatment. There is at least one.
     fn search(&mut self, ranges: &[(u32, &'a Treatment<'a>)]) -> Result<Label> {
         let (low, high) = ranges.split_at(ranges.len() / 2);

@@ -9,15 +9,15 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::UnixStream;
 
-use super::exchange::{Mode, on_thread};
+use super::exchange::{LockMode, on_thread};
 use super::metadata::{DirEntry, Metadata};
-use super::seed::Piece;
-use super::{Notes, export};
+use super::seed::SeedItem;
+use super::{FileState, export};
 use crate::error::Context;
-use crate::fs::stream::{BUFFER, Fault};
-use crate::fs::{MAX_READ, names};
+use crate::fs::stream::{BUFFER, TransferError};
+use crate::fs::{MAX_READ, paths};
 use crate::wire::decode;
-use crate::wire::files::{Call, Facts, MAX_LISTED};
+use crate::wire::files::{FileCall, FileStat, MAX_LISTED};
 use crate::{Result, Sandbox};
 
 /// File calls run inside the sandbox with the guest's permissions. A path is relative to
@@ -33,29 +33,30 @@ impl Sandbox {
     /// [`create_file`](Self::create_file). A file that a [`FileReader`](crate::FileReader) is still
     /// reading is replaced as by that call, or refused if it has other hard links.
     pub async fn write_file(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
-        let piece = Piece::file(path.as_ref(), Arc::new(content.as_ref().to_vec()), false)?;
-        self.put(vec![piece]).await
+        let item = SeedItem::file(path.as_ref(), Arc::new(content.as_ref().to_vec()), false)?;
+        self.put(vec![item]).await
     }
 
     /// Reads a whole file. One over 64 MiB is [`TooLarge`](crate::ErrorCode::TooLarge).
     pub async fn read_file(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
-        let call = Call::Read { path: names::locate_file(path.as_ref())?.into() };
-        self.exchange(Mode::Read, |_| call, |stream| async { Ok(read_all(stream, MAX_READ).await?) }).await
+        let call = FileCall::Read { path: paths::locate_file(path.as_ref())?.into() };
+        self.exchange(LockMode::Read, |_| call, |stream| async { Ok(read_all(stream, MAX_READ).await?) })
+            .await
     }
 
     /// Describes what is at a path, following links.
     pub async fn stat(&self, path: impl AsRef<Path>) -> Result<Metadata> {
-        let call = Call::Stat { path: names::locate(path.as_ref())?.into() };
-        let reply = |stream| async { Ok(decode(&read_all(stream, Facts::SIZE as u64).await?)?) };
-        self.exchange(Mode::Read, |_| call, reply).await.map(Metadata::new)
+        let call = FileCall::Stat { path: paths::locate(path.as_ref())?.into() };
+        let reply = |stream| async { Ok(decode(&read_all(stream, FileStat::SIZE as u64).await?)?) };
+        self.exchange(LockMode::Read, |_| call, reply).await.map(Metadata::new)
     }
 
     /// A folder's entries, sorted by the bytes of their names. More than 100,000 are
     /// [`TooLarge`](crate::ErrorCode::TooLarge).
     pub async fn list_dir(&self, path: impl AsRef<Path>) -> Result<Vec<DirEntry>> {
-        let call = Call::List { path: names::locate(path.as_ref())?.into() };
-        let replies = |stream| read_replies(stream, MAX_LISTED, Facts::SIZE);
-        let listed = self.exchange(Mode::Read, |_| call, replies).await?;
+        let call = FileCall::List { path: paths::locate(path.as_ref())?.into() };
+        let replies = |stream| read_replies(stream, MAX_LISTED, FileStat::SIZE);
+        let listed = self.exchange(LockMode::Read, |_| call, replies).await?;
         let entries: Option<Vec<_>> = listed.into_iter().map(DirEntry::new).collect();
         let mut entries =
             entries.ok_or("the sandbox sent a name that is not allowed").doing("list a folder")?;
@@ -67,12 +68,12 @@ impl Sandbox {
 
     /// Makes a folder and its parents. A folder that exists is no error.
     pub async fn make_dir(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.order(Call::MakeFolder { path: names::locate(path.as_ref())?.into() }).await
+        self.call_without_data(FileCall::MakeFolder { path: paths::locate(path.as_ref())?.into() }).await
     }
 
     /// Removes a file, a link or an empty folder. A link's target stays.
     pub async fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.order(Call::Remove { path: names::locate_name(path.as_ref())?.into() }).await
+        self.call_without_data(FileCall::Remove { path: paths::locate_name(path.as_ref())?.into() }).await
     }
 
     /// As [`remove`](Self::remove), with all that a folder holds, at any depth.
@@ -81,7 +82,7 @@ impl Sandbox {
     /// made them unreadable or read-only. If something cannot be removed, the rest is, and the error
     /// names it.
     pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.order(Call::RemoveAll { path: names::locate_name(path.as_ref())?.into() }).await
+        self.call_without_data(FileCall::RemoveAll { path: paths::locate_name(path.as_ref())?.into() }).await
     }
 
     /// Copies the files in `/workspace` that commands made or changed to a host folder, which is
@@ -95,7 +96,7 @@ impl Sandbox {
     /// `host_dir` itself may lead through a link, unless that is in a folder that the sandbox can write.
     pub async fn export(&self, host_dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let (destination, limit) = (host_dir.as_ref().to_owned(), self.disk());
-        let writable = self.notes().writable.clone();
+        let writable = self.file_state().writable.clone();
         self.export_with(move |stream| export::receive(stream, &destination, limit, &writable)).await
     }
 
@@ -111,22 +112,24 @@ impl Sandbox {
 
     async fn export_with(
         &self,
-        receive: impl FnOnce(&mut io::BufReader<&BlockingStream>) -> Result<Vec<PathBuf>, Fault> + Send + 'static,
+        receive: impl FnOnce(&mut io::BufReader<&BlockingStream>) -> Result<Vec<PathBuf>, TransferError>
+        + Send
+        + 'static,
     ) -> Result<Vec<PathBuf>> {
         let receive = |stream: &BlockingStream| receive(&mut io::BufReader::with_capacity(BUFFER, stream));
         let limit = self.disk();
-        let call = move |notes: &Notes| notes.export_call(limit);
-        Ok(self.exchange(Mode::ReadPaused, call, |stream| on_thread(stream, receive)).await?.0)
+        let call = move |state: &FileState| state.export_call(limit);
+        Ok(self.exchange(LockMode::ReadPaused, call, |stream| on_thread(stream, receive)).await?.0)
     }
 
     /// Makes the host folder for a later [`export`](Self::export), and checks that it can be written.
     pub fn prepare_export(&self, host_dir: impl AsRef<Path>) -> Result<()> {
-        export::prepare(host_dir.as_ref(), &self.notes().writable)
+        export::prepare(host_dir.as_ref(), &self.file_state().writable)
     }
 
     /// A call that moves no data.
-    async fn order(&self, call: Call) -> Result<()> {
-        self.exchange(Mode::Write, |_| call, |_| async { Ok(()) }).await
+    async fn call_without_data(&self, call: FileCall) -> Result<()> {
+        self.exchange(LockMode::Write, |_| call, |_| async { Ok(()) }).await
     }
 }
 
@@ -135,12 +138,12 @@ pub(super) async fn read_replies<T: DeserializeOwned>(
     stream: UnixStream,
     most: usize,
     size: usize,
-) -> Result<Vec<T>, Fault> {
+) -> Result<Vec<T>, TransferError> {
     let bytes = read_all(stream, (most * size) as u64).await?;
     let (mut replies, mut rest) = (Vec::new(), bytes.as_slice());
     while !rest.is_empty() {
         let next = postcard::take_from_bytes(rest).ok().filter(|_| replies.len() < most);
-        let (reply, after) = next.ok_or(Fault::Stream(io::ErrorKind::InvalidData.into()))?;
+        let (reply, after) = next.ok_or(TransferError::Stream(io::ErrorKind::InvalidData.into()))?;
         replies.push(reply);
         rest = after;
     }

@@ -13,19 +13,19 @@ use std::time::Duration;
 use tokio::net::UnixStream;
 use tokio::sync::{Notify, watch};
 
-use super::Notes;
+use super::FileState;
 use crate::error::Context;
-use crate::fs::stream::Fault;
+use crate::fs::stream::TransferError;
 use crate::wire::GRACE;
-use crate::wire::files::Call;
+use crate::wire::files::FileCall;
 use crate::{Error, Result, Sandbox};
 
 /// How long the worker of a dropped call has to tidy up, before it is killed.
-const TIDY_TIMEOUT: Duration = Duration::from_secs(5);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a call needs of the sandbox while it runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Mode {
+pub(super) enum LockMode {
     /// No call changes anything meanwhile.
     Read,
     /// No other call runs.
@@ -45,8 +45,8 @@ pub(super) struct Caller(watch::Receiver<()>);
 impl Caller {
     /// The caller is there until the first of these is dropped.
     pub fn pair() -> (watch::Sender<()>, Self) {
-        let (presence, watcher) = watch::channel(());
-        (presence, Self(watcher))
+        let (caller_guard, watcher) = watch::channel(());
+        (caller_guard, Self(watcher))
     }
 
     pub async fn gone(&self) {
@@ -68,17 +68,17 @@ pub(super) async fn detach<T: Send + 'static, F>(work: impl FnOnce(Caller) -> F)
 where
     F: Future<Output = Result<T>> + Send + 'static,
 {
-    let (_presence, caller) = Caller::pair();
+    let (_caller_guard, caller) = Caller::pair();
     tokio::spawn(work(caller)).await.doing("finish a file call")?
 }
 
 /// What a worker is started with: its end of a stream, and a copy of the host's end to shut it down by.
-pub(super) struct Ends {
+pub(super) struct WorkerSockets {
     theirs: OwnedFd,
     ours: Arc<BlockingStream>,
 }
 
-impl Ends {
+impl WorkerSockets {
     /// The stream is a socket and not a pipe, because std writes to a socket without raising SIGPIPE.
     pub fn new() -> Result<(UnixStream, Self)> {
         const MAKE: &str = "make a socket for a file call";
@@ -110,79 +110,86 @@ impl Sandbox {
     /// Runs a worker while `talk` serves the other end of its stream. `call` is asked once the lock is held.
     pub(super) async fn exchange<T: Send + 'static, F>(
         &self,
-        mode: Mode,
-        call: impl FnOnce(&Notes) -> Call + Send + 'static,
-        talk: impl FnOnce(UnixStream) -> F + Send + 'static,
+        mode: LockMode,
+        call: impl FnOnce(&FileState) -> FileCall + Send + 'static,
+        host_end: impl FnOnce(UnixStream) -> F + Send + 'static,
     ) -> Result<T>
     where
-        F: Future<Output = Result<T, Fault>> + Send + 'static,
+        F: Future<Output = Result<T, TransferError>> + Send + 'static,
     {
         let sandbox = self.clone();
         detach(|caller| async move {
-            let (_presence, lasting) = Caller::pair();
-            let caller = if mode == Mode::Transaction { lasting } else { caller };
-            let queue = &sandbox.notes().queue;
+            let (_caller_guard, lasting) = Caller::pair();
+            let caller = if mode == LockMode::Transaction { lasting } else { caller };
+            let queue = &sandbox.file_state().queue;
             let _lock = match mode {
-                Mode::Read | Mode::ReadPaused => (Some(caller.unless_gone(queue.lock.read()).await?), None),
+                LockMode::Read | LockMode::ReadPaused => {
+                    (Some(caller.unless_gone(queue.lock.read()).await?), None)
+                }
                 _ => (None, Some(caller.unless_gone(queue.lock.write()).await?)),
             };
             let _worker = caller.unless_gone(queue.workers.acquire()).await?;
             let _pause = match mode {
-                Mode::Read | Mode::Write => None,
+                LockMode::Read | LockMode::Write => None,
                 _ => Some(caller.unless_gone(sandbox.pause()).await??),
             };
-            let (call, (stream, ends)) = (call(sandbox.notes()), Ends::new()?);
-            let hang_up = ends.hang_up();
-            let talk = async move {
-                let talked = talk(stream).await;
+            let (call, (stream, sockets)) = (call(sandbox.file_state()), WorkerSockets::new()?);
+            let hang_up = sockets.hang_up();
+            let host_end = async move {
+                let outcome = host_end(stream).await;
                 drop(hang_up);
-                talked
+                outcome
             };
-            side_by_side(sandbox.supervise(&call, ends, &caller), talk, &caller).await
+            join_ends(sandbox.supervise(&call, sockets, &caller), host_end, &caller).await
         })
         .await
     }
 
     /// Runs a worker until it is dead or given up. The stream then ends.
-    pub(super) async fn supervise(&self, call: &Call, ends: Ends, caller: &Caller) -> Result<()> {
-        let _hang_up = ends.hang_up();
+    pub(super) async fn supervise(
+        &self,
+        call: &FileCall,
+        sockets: WorkerSockets,
+        caller: &Caller,
+    ) -> Result<()> {
+        let _hang_up = sockets.hang_up();
         let overdue = async {
             caller.gone().await;
-            tokio::time::sleep(TIDY_TIMEOUT).await;
+            tokio::time::sleep(CLEANUP_TIMEOUT).await;
         };
-        self.work(call, ends.theirs, overdue).await
+        self.work(call, sockets.theirs, overdue).await
     }
 }
 
 /// The outcome of both ends of a call.
-async fn side_by_side<T>(
+async fn join_ends<T>(
     work: impl Future<Output = Result<()>>,
-    talk: impl Future<Output = Result<T, Fault>>,
+    host_end: impl Future<Output = Result<T, TransferError>>,
     caller: &Caller,
 ) -> Result<T> {
     let failed = Notify::new();
     let work = async { work.await.inspect_err(|_| failed.notify_one()) };
-    let talk = async {
+    let host_end = async {
         tokio::select! {
-            talked = caller.unless_gone(talk) => talked?,
+            outcome = caller.unless_gone(host_end) => outcome?,
             // The host's end may be stuck too, on the same file system.
             () = async { failed.notified().await; tokio::time::sleep(GRACE).await } => {
-                Err(Fault::Stream(io::ErrorKind::TimedOut.into()))
+                Err(TransferError::Stream(io::ErrorKind::TimedOut.into()))
             }
         }
     };
-    match tokio::join!(work, talk) {
+    match tokio::join!(work, host_end) {
         // The end that failed first closed the stream, which is all that the other end saw.
-        (_, Err(Fault::Here(error))) | (Err(error), _) => Err(error),
-        (Ok(()), talked) => Ok(talked?),
+        (_, Err(TransferError::Local(error))) | (Err(error), _) => Err(error),
+        (Ok(()), outcome) => Ok(outcome?),
     }
 }
 
 /// Lends the stream to blocking work, which the end of the stream ends.
 pub(super) async fn on_thread<T: Send + 'static>(
     stream: UnixStream,
-    work: impl FnOnce(&BlockingStream) -> Result<T, Fault> + Send + 'static,
-) -> Result<(T, UnixStream), Fault> {
+    work: impl FnOnce(&BlockingStream) -> Result<T, TransferError> + Send + 'static,
+) -> Result<(T, UnixStream), TransferError> {
     let stream = stream.into_std()?;
     stream.set_nonblocking(false)?;
     let task = tokio::task::spawn_blocking(move || work(&stream).map(|value| (value, stream)));
@@ -201,8 +208,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_failed_worker_ends_a_call_whose_other_end_is_stuck() {
-        let (_presence, caller) = Caller::pair();
-        let call = side_by_side::<()>(async { Err(Error::stopped()) }, std::future::pending(), &caller);
+        let (_caller_guard, caller) = Caller::pair();
+        let call = join_ends::<()>(async { Err(Error::stopped()) }, std::future::pending(), &caller);
         assert_eq!(tokio::time::timeout(GRACE * 30, call).await, Ok(Err(Error::stopped())));
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::wire::files::{Facts, FileKind};
+use crate::wire::files::{FileKind, FileStat};
 
 /// What [`Sandbox::stat`](crate::Sandbox::stat) finds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub struct DirEntry {
 }
 
 impl Metadata {
-    pub(super) fn new(Facts { kind, size, mode, seconds, nanoseconds }: Facts) -> Self {
+    pub(super) fn new(FileStat { kind, size, mode, seconds, nanoseconds }: FileStat) -> Self {
         let whole = Duration::from_secs(seconds.unsigned_abs());
         let second = if seconds < 0 { UNIX_EPOCH.checked_sub(whole) } else { UNIX_EPOCH.checked_add(whole) };
         let modified = second.and_then(|time| time.checked_add(Duration::from_nanos(nanoseconds.into())));
@@ -47,8 +47,8 @@ impl Metadata {
 
 impl DirEntry {
     /// `None` if no folder could hold the name, which a caller may well join to a path.
-    pub(super) fn new((name, facts): (OsString, Facts)) -> Option<Self> {
-        let Metadata { kind, size, mode, modified } = Metadata::new(facts);
+    pub(super) fn new((name, file_stat): (OsString, FileStat)) -> Option<Self> {
+        let Metadata { kind, size, mode, modified } = Metadata::new(file_stat);
         (Path::new(&name).file_name() == Some(&name)).then_some(Self { name, kind, size, mode, modified })
     }
 }

@@ -13,10 +13,10 @@ mod queue;
 mod seed;
 pub(crate) mod snapshot;
 mod state;
-mod transfer;
+mod streaming;
 mod worker;
 
 pub use metadata::{DirEntry, Metadata};
 pub use snapshot::{Snapshot, Snapshots};
-pub(crate) use state::Notes;
-pub use transfer::{FileReader, FileWriter};
+pub(crate) use state::FileState;
+pub use streaming::{FileReader, FileWriter};

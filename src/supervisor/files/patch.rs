@@ -3,8 +3,8 @@
 use tokio::io::AsyncWriteExt;
 
 use super::calls::read_replies;
-use super::exchange::Mode;
-use crate::wire::files::{Call, Change, ChangeReply, MAX_PATCHED_FILES};
+use super::exchange::LockMode;
+use crate::wire::files::{Change, ChangeReply, FileCall, MAX_PATCHED_FILES};
 use crate::{Error, Result, Sandbox};
 
 const MAX_PATCH: usize = 8 << 20;
@@ -26,12 +26,12 @@ impl Sandbox {
             return Err(failed(Error::too_large("it is over 8 MiB. Split it")));
         }
         let text = text.as_ref().to_vec();
-        let call = Call::Patch { length: text.len() };
-        let talk = |mut stream: tokio::net::UnixStream| async move {
+        let call = FileCall::Patch { length: text.len() };
+        let host_end = |mut stream: tokio::net::UnixStream| async move {
             stream.write_all(&text).await?;
             read_replies::<ChangeReply>(stream, MAX_PATCHED_FILES, REPLY_SIZE).await
         };
-        let replies = self.exchange(Mode::Transaction, |_| call, talk).await.map_err(failed)?;
+        let replies = self.exchange(LockMode::Transaction, |_| call, host_end).await.map_err(failed)?;
         let change =
             |(path, kind, from): ChangeReply| Change { path: path.into(), kind, from: from.map(Into::into) };
         Ok(replies.into_iter().map(change).collect())

@@ -47,7 +47,7 @@ impl Queue {
     }
 
     /// Waits only while some stream is in use, since the task that waits may be the one that holds them all.
-    pub async fn place_for_stream(&self) -> Result<OwnedSemaphorePermit> {
+    pub async fn acquire_stream_slot(&self) -> Result<OwnedSemaphorePermit> {
         let stalled = async {
             loop {
                 let ended = self.ended.load(Ordering::SeqCst);
@@ -59,7 +59,7 @@ impl Queue {
         };
         tokio::select! {
             biased;
-            place = Arc::clone(&self.streams).acquire_owned() => place.doing("wait for a stream"),
+            slot = Arc::clone(&self.streams).acquire_owned() => slot.doing("wait for a stream"),
             () = stalled => Err(Error::new(
                 ErrorCode::OverQuota,
                 format!("the sandbox has {MAX_STREAMS} streams open, and all are idle. Finish or drop one"),

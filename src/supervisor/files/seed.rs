@@ -10,31 +10,31 @@ use tokio::io::{AsyncWriteExt, BufWriter};
 use tokio::net::UnixStream;
 
 use super::calls::read_all;
-use super::exchange::{Mode, on_thread};
+use super::exchange::{LockMode, on_thread};
 use super::git::Checkout;
-use crate::fs::host::Writable;
-use crate::fs::open::Origin;
-use crate::fs::stream::{BUFFER, Fault, send_entry, send_file};
+use crate::fs::host_paths::WritableMounts;
+use crate::fs::open::PathResolver;
+use crate::fs::stream::{BUFFER, TransferError, send_entry, send_file};
 use crate::fs::walk::{Mounts, Walk};
-use crate::fs::{MAX_ENTRIES, names, too_many};
-use crate::task::manifest::{Source, is_folder, name_of_copy};
+use crate::fs::{MAX_ENTRIES, paths, too_many};
+use crate::task::manifest::{ManifestItem, is_folder, name_of_copy};
 use crate::wire::decode;
-use crate::wire::files::{Call, Entry, Kind, Mark, frame};
+use crate::wire::files::{Entry, EntryKind, FileCall, Fingerprint, frame};
 use crate::{Error, Manifest, Result, Sandbox};
 
 /// What is done in one go.
-enum Step<'a> {
-    Put(Vec<Piece>),
+enum SeedStep<'a> {
+    Put(Vec<SeedItem>),
     Clone(Checkout<'a>),
 }
 
 /// Sends a host path as entries beneath a path in the sandbox. This blocks.
-type Sender = fn(&mut dyn Write, &Path, &Path, &Writable) -> Result<(), Fault>;
+type SendFn = fn(&mut dyn Write, &Path, &Path, &WritableMounts) -> Result<(), TransferError>;
 
 /// One checked item, with its absolute path in the sandbox.
-pub(super) enum Piece {
+pub(super) enum SeedItem {
     InMemory(Entry, Arc<Vec<u8>>),
-    OnHost { source: PathBuf, at: PathBuf, send: Sender },
+    OnHost { source: PathBuf, at: PathBuf, send: SendFn },
 }
 
 impl Sandbox {
@@ -45,71 +45,82 @@ impl Sandbox {
     pub async fn seed(&self, manifest: &Manifest) -> Result<()> {
         for step in steps(manifest)? {
             match step {
-                Step::Put(pieces) => self.put(pieces).await?,
-                Step::Clone(checkout) => checkout.run(self).await?,
+                SeedStep::Put(items) => self.put(items).await?,
+                SeedStep::Clone(checkout) => checkout.run(self).await?,
             }
         }
         Ok(())
     }
 
-    pub(super) async fn put(&self, pieces: Vec<Piece>) -> Result<()> {
+    pub(super) async fn put(&self, items: Vec<SeedItem>) -> Result<()> {
         let sandbox = self.clone();
-        let talk = |stream| async move {
-            sandbox.notes().record(send(stream, pieces, &sandbox.notes().writable).await?);
+        let host_end = |stream| async move {
+            sandbox.file_state().record(send(stream, items, &sandbox.file_state().writable).await?);
             Ok(())
         };
-        self.exchange(Mode::Write, |notes| Call::Seed { protected: notes.queue.protected() }, talk).await
+        self.exchange(
+            LockMode::Write,
+            |state| FileCall::Seed { protected: state.queue.protected() },
+            host_end,
+        )
+        .await
     }
 }
 
-fn steps(manifest: &Manifest) -> Result<Vec<Step<'_>>> {
+fn steps(manifest: &Manifest) -> Result<Vec<SeedStep<'_>>> {
     if manifest.items().len() > MAX_ENTRIES {
         return Err(too_many());
     }
     let mut steps = Vec::new();
     for (path, source) in manifest.items() {
-        let piece = match source {
-            Source::Bytes { content, executable } => Piece::file(path, Arc::clone(content), *executable)?,
-            Source::Folder => {
-                let entry = Entry { path: names::locate(path)?.into(), kind: Kind::Folder };
-                Piece::InMemory(entry, Arc::default())
+        let item = match source {
+            ManifestItem::Bytes { content, executable } => {
+                SeedItem::file(path, Arc::clone(content), *executable)?
             }
-            Source::Host(source) => {
-                Piece::OnHost { source: source.clone(), at: names::locate(path)?, send: send_copy }
+            ManifestItem::Folder => {
+                let entry = Entry { path: paths::locate(path)?.into(), kind: EntryKind::Folder };
+                SeedItem::InMemory(entry, Arc::default())
             }
-            Source::Git { repository, revision } => {
-                steps.push(Step::Clone(Checkout::new(
+            ManifestItem::Host(source) => {
+                SeedItem::OnHost { source: source.clone(), at: paths::locate(path)?, send: send_copy }
+            }
+            ManifestItem::Git { repository, revision } => {
+                steps.push(SeedStep::Clone(Checkout::new(
                     repository,
-                    names::locate(path)?,
+                    paths::locate(path)?,
                     revision.as_deref(),
                 )?));
                 continue;
             }
         };
         match steps.last_mut() {
-            Some(Step::Put(pieces)) => pieces.push(piece),
-            _ => steps.push(Step::Put(vec![piece])),
+            Some(SeedStep::Put(items)) => items.push(item),
+            _ => steps.push(SeedStep::Put(vec![item])),
         }
     }
     Ok(steps)
 }
 
-impl Piece {
+impl SeedItem {
     pub fn file(path: &Path, content: Arc<Vec<u8>>, executable: bool) -> Result<Self> {
-        let kind = Kind::File { size: content.len() as u64, executable };
-        Ok(Self::InMemory(Entry { path: names::locate_file(path)?.into(), kind }, content))
+        let kind = EntryKind::File { size: content.len() as u64, executable };
+        Ok(Self::InMemory(Entry { path: paths::locate_file(path)?.into(), kind }, content))
     }
 }
 
-async fn send(stream: UnixStream, pieces: Vec<Piece>, writable: &Writable) -> Result<Vec<Mark>, Fault> {
+async fn send(
+    stream: UnixStream,
+    items: Vec<SeedItem>,
+    writable: &WritableMounts,
+) -> Result<Vec<Fingerprint>, TransferError> {
     let mut stream = BufWriter::new(stream);
-    for piece in pieces {
-        match piece {
-            Piece::InMemory(entry, content) => {
+    for item in items {
+        match item {
+            SeedItem::InMemory(entry, content) => {
                 stream.write_all(&frame(Some(&entry))?).await?;
                 stream.write_all(&content).await?;
             }
-            Piece::OnHost { source, at, send } => {
+            SeedItem::OnHost { source, at, send } => {
                 stream.flush().await?;
                 let writable = writable.clone();
                 let copy = move |stream: &BlockingStream| {
@@ -123,28 +134,33 @@ async fn send(stream: UnixStream, pieces: Vec<Piece>, writable: &Writable) -> Re
     }
     stream.write_all(&frame(None)?).await?;
     stream.flush().await?;
-    let reply = read_all(stream.into_inner(), ((MAX_ENTRIES + 1) * Mark::SIZE) as u64).await?;
+    let reply = read_all(stream.into_inner(), ((MAX_ENTRIES + 1) * Fingerprint::SIZE) as u64).await?;
     Ok(decode(&reply)?)
 }
 
-fn send_copy(mut stream: &mut dyn Write, source: &Path, at: &Path, writable: &Writable) -> Result<(), Fault> {
+fn send_copy(
+    mut stream: &mut dyn Write,
+    source: &Path,
+    at: &Path,
+    writable: &WritableMounts,
+) -> Result<(), TransferError> {
     let stream = &mut stream;
     let failed = |cause| Error::file("copy", source, cause);
     let real = writable.real_path(source).map_err(failed)?;
     if !is_folder(source)? {
-        let file = Origin::REAL.regular(&real, OFlags::RDONLY).map_err(failed)?;
+        let file = PathResolver::REAL.regular(&real, OFlags::RDONLY).map_err(failed)?;
         return send_file(stream, &name_of_copy(source, at), source, file);
     }
-    send_entry(stream, at, Kind::Folder)?;
-    for found in Walk::new(Origin::REAL, &real, Mounts::Enter)? {
+    send_entry(stream, at, EntryKind::Folder)?;
+    for found in Walk::new(PathResolver::REAL, &real, Mounts::Enter)? {
         let found = found?;
         let (source, path) = (source.join(&found.path), at.join(&found.path));
         let failed = |cause| Error::file("copy", &source, cause);
-        names::check_form(&path)?;
+        paths::check_limits(&path)?;
         if found.metadata.is_dir() {
-            send_entry(stream, &path, Kind::Folder)?;
+            send_entry(stream, &path, EntryKind::Folder)?;
         } else if found.metadata.is_symlink() {
-            send_entry(stream, &path, Kind::Link(found.target().map_err(failed)?))?;
+            send_entry(stream, &path, EntryKind::Link(found.target().map_err(failed)?))?;
         } else {
             send_file(stream, &path, &source, found.open().map_err(failed)?)?;
         }

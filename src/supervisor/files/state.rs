@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::queue::Queue;
 use crate::fs::MAX_ENTRIES;
-use crate::fs::host::Writable;
-use crate::wire::files::{Call, Capacity, Mark};
+use crate::fs::host_paths::WritableMounts;
+use crate::wire::files::{Capacity, FileCall, Fingerprint};
 use crate::wire::{Node, NodeKind, Plan, WORKSPACE};
 
 /// The kernel stamps files from a clock that can be one tick behind.
@@ -16,16 +16,16 @@ const LONGEST_TICK: Duration = Duration::from_millis(10);
 
 /// What the file calls remember about one sandbox. It is made before any command runs.
 #[derive(Debug)]
-pub(crate) struct Notes {
+pub(crate) struct FileState {
     /// When the sandbox was made, if its workspace is a host folder and so has older files.
     since: Option<i128>,
     seeded: Mutex<HashMap<u64, u64>>,
-    pub writable: Writable,
+    pub writable: WritableMounts,
     pub(super) queue: Arc<Queue>,
     pub(super) capacity: Capacity,
 }
 
-impl Notes {
+impl FileState {
     pub fn new(plan: &Plan) -> Self {
         let is_mounted = |node: &Node| node.at == WORKSPACE && matches!(node.kind, NodeKind::Bind { .. });
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -33,7 +33,7 @@ impl Notes {
         Self {
             since: plan.nodes.iter().any(is_mounted).then_some(since),
             seeded: Mutex::default(),
-            writable: Writable::of(plan),
+            writable: WritableMounts::of(plan),
             queue: Arc::new(Queue::new()),
             capacity: capacity(plan),
         }
@@ -45,19 +45,19 @@ impl Notes {
     }
 
     /// Past the limit a file goes unrecorded, so it is exported needlessly but never lost.
-    pub(super) fn record(&self, marks: Vec<Mark>) {
+    pub(super) fn record(&self, fingerprints: Vec<Fingerprint>) {
         let mut seeded = self.seeded.lock().unwrap_or_else(PoisonError::into_inner);
-        for Mark { name, state } in marks {
+        for Fingerprint { name, state } in fingerprints {
             if seeded.len() < MAX_ENTRIES || seeded.contains_key(&name) {
                 seeded.insert(name, state);
             }
         }
     }
 
-    pub(super) fn export_call(&self, limit: u64) -> Call {
+    pub(super) fn export_call(&self, limit: u64) -> FileCall {
         let seeded = self.seeded.lock().unwrap_or_else(PoisonError::into_inner);
-        let seeded = seeded.iter().map(|(&name, &state)| Mark { name, state }).collect();
-        Call::Export { seeded, since: self.since, limit }
+        let seeded = seeded.iter().map(|(&name, &state)| Fingerprint { name, state }).collect();
+        FileCall::Export { seeded, since: self.since, limit }
     }
 }
 

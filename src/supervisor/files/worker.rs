@@ -12,12 +12,12 @@ impl Sandbox {
     /// `overdue` resolves first.
     pub(crate) async fn work(
         &self,
-        call: &files::Call,
+        call: &files::FileCall,
         data: OwnedFd,
         overdue: impl Future<Output = ()>,
     ) -> Result<()> {
         // An interpreter that has started would not see files that are meant for its start.
-        self.take_standby(|standby| standby.is_python());
+        self.take_prewarmed(|prewarmed| prewarmed.is_python());
         let limits = self.worker_bounds();
         let mut worker =
             self.open(Open { role: Role::Worker, limits, pace: Pace::Once }, call, &[data]).await?;

@@ -10,9 +10,9 @@ use sha2::{Digest, Sha256};
 use super::run::Install;
 use crate::error::Context;
 use crate::packages::cache::{Cache, Claim};
-use crate::packages::host::Host;
-use crate::packages::{Installed, Set, Sources};
-use crate::policy::packages::{Manager, Requirements, Source, spec};
+use crate::packages::settings::HostSettings;
+use crate::packages::{InstallOutcome, PackageSet, PackageSources};
+use crate::policy::packages::{Manager, PackageSource, Requirements, spec};
 use crate::wire::PACKAGES;
 use crate::{Error, ErrorCode, Language, Policy, Result, Stage, Stockade};
 
@@ -22,7 +22,7 @@ const POLL: Duration = Duration::from_millis(25);
 pub(crate) struct Installer {
     folder: Option<PathBuf>,
     /// What was read while this process still could.
-    settled: OnceLock<Settled>,
+    preloaded: OnceLock<Preloaded>,
     pinned: Mutex<Vec<Pinned>>,
 }
 
@@ -30,13 +30,13 @@ pub(crate) struct Installer {
 #[derive(Debug)]
 struct Pinned {
     required: Weak<Requirements>,
-    set: Arc<Installed>,
+    set: Arc<InstallOutcome>,
 }
 
 #[derive(Debug)]
-struct Settled {
+struct Preloaded {
     cache: Option<Arc<Cache>>,
-    sources: Vec<(Manager, Option<Source>, Result<Sources>)>,
+    sources: Vec<(Manager, Option<PackageSource>, Result<PackageSources>)>,
 }
 
 /// Whose sets these are.
@@ -71,14 +71,14 @@ impl Owner {
 
 impl Installer {
     pub fn new(folder: Option<PathBuf>) -> Self {
-        Self { folder, settled: OnceLock::new(), pinned: Mutex::default() }
+        Self { folder, preloaded: OnceLock::new(), pinned: Mutex::default() }
     }
 
-    pub fn pin(&self, required: &Arc<Requirements>, set: Arc<Installed>) {
+    pub fn pin(&self, required: &Arc<Requirements>, set: Arc<InstallOutcome>) {
         self.release_unused().push(Pinned { required: Arc::downgrade(required), set });
     }
 
-    pub fn pinned(&self, required: &Arc<Requirements>) -> Option<Arc<Installed>> {
+    pub fn pinned(&self, required: &Arc<Requirements>) -> Option<Arc<InstallOutcome>> {
         let is_it = |pinned: &&Pinned| pinned.required.as_ptr() == Arc::as_ptr(required);
         self.release_unused().iter().find(is_it).map(|pinned| pinned.set.clone())
     }
@@ -91,17 +91,17 @@ impl Installer {
     }
 
     /// Reads the host for the last time. Returns the folder of the sets, if the operator named a cache.
-    pub fn settle(&self, policies: &[Policy]) -> Result<Option<PathBuf>> {
+    pub fn preload(&self, policies: &[Policy]) -> Result<Option<PathBuf>> {
         let cache = self.folder.as_deref().map(open).transpose()?;
-        let (host, mut sources) = (Host::new(), Vec::new());
+        let (host, mut sources) = (HostSettings::new(), Vec::new());
         for policy in policies.iter().filter(|_| cache.is_some()) {
             for manager in [Manager::Pip, Manager::Npm, Manager::Nuget] {
                 let chosen = policy.packages().indexes.get(&manager);
                 sources.push((manager, chosen.cloned(), host.sources(manager, chosen)));
             }
         }
-        let settled = self.settled.get_or_init(|| Settled { cache, sources });
-        Ok(settled.cache.as_ref().map(|cache| cache.real.clone()))
+        let preloaded = self.preloaded.get_or_init(|| Preloaded { cache, sources });
+        Ok(preloaded.cache.as_ref().map(|cache| cache.real.clone()))
     }
 
     /// The policies of the sandboxes that an install makes, or none if it could not get that far.
@@ -118,7 +118,7 @@ impl Installer {
         policy: &Policy,
         language: &Language,
         specs: &[String],
-    ) -> Result<Installed> {
+    ) -> Result<InstallOutcome> {
         let manager = language.manager()?;
         let specs = spec::checked(manager, specs)?;
         let (cache, sources) = (self.cache()?, self.sources(policy, manager)?);
@@ -138,16 +138,20 @@ impl Installer {
         let name = format!("{}.{}", owner.prefix(), hex::encode(&key[..16]));
         let unusable = |cause| unusable(&cache.real, &cause);
 
-        let (since, patience) =
-            (Instant::now(), policy.limits_of(Stage::Install).timeout.unwrap_or_default());
+        let (since, timeout) = (Instant::now(), policy.limits_of(Stage::Install).timeout.unwrap_or_default());
         let ready = |specs, lease| {
-            Installed::Ready(Set { manager, specs, folder: cache.real.join(&name), _lease: lease })
+            InstallOutcome::Ready(PackageSet {
+                manager,
+                specs,
+                folder: cache.real.join(&name),
+                _lease: lease,
+            })
         };
         let lease = loop {
             match cache.claim(&name).map_err(unusable)? {
                 Claim::Ready(lease) => return Ok(ready(specs, lease)),
                 Claim::Missing(lease) => break lease,
-                Claim::Busy if since.elapsed() < patience => tokio::time::sleep(POLL).await,
+                Claim::Busy if since.elapsed() < timeout => tokio::time::sleep(POLL).await,
                 Claim::Busy => {
                     let why = "another run is still installing these packages. Try again";
                     return Err(Error::new(ErrorCode::OverQuota, why));
@@ -166,7 +170,7 @@ impl Installer {
             let sandbox = match (Install { stockade, policy, language, manager }).run(sources, &specs).await?
             {
                 Ok(sandbox) => sandbox,
-                Err(out) => return Ok(Installed::Failed(out)),
+                Err(out) => return Ok(InstallOutcome::Failed(out)),
             };
             let files = sandbox.export_into(cache.draft(&name).map_err(unusable)?, PACKAGES.as_ref()).await;
             let files = files.map_err(|error| error.within("cannot keep the installed packages"))?;
@@ -186,8 +190,8 @@ impl Installer {
             let folder = named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
             Some(folder.join("stockade")).filter(|folder| folder.is_absolute())
         };
-        match self.settled.get() {
-            Some(settled) => settled.cache.clone().ok_or_else(|| {
+        match self.preloaded.get() {
+            Some(preloaded) => preloaded.cache.clone().ok_or_else(|| {
                 Error::request(
                     "a restricted launcher has packages only if Builder::package_cache names a folder",
                 )
@@ -198,11 +202,13 @@ impl Installer {
         }
     }
 
-    fn sources(&self, policy: &Policy, manager: Manager) -> Result<Sources> {
+    fn sources(&self, policy: &Policy, manager: Manager) -> Result<PackageSources> {
         let chosen = policy.packages().indexes.get(&manager);
-        let Some(settled) = self.settled.get() else { return Host::new().sources(manager, chosen) };
+        let Some(preloaded) = self.preloaded.get() else {
+            return HostSettings::new().sources(manager, chosen);
+        };
         let found =
-            settled.sources.iter().find(|(own, source, _)| *own == manager && source.as_ref() == chosen);
+            preloaded.sources.iter().find(|(own, source, _)| *own == manager && source.as_ref() == chosen);
         found.map_or_else(
             || {
                 Err(Error::new(

@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub(super) use installer::{Installer, Owner};
 
 use super::{Sandbox, Stockade};
-use crate::packages::Installed;
+use crate::packages::InstallOutcome;
 use crate::policy::packages::{Manager, Requirements};
 use crate::wire::Plan;
 use crate::{Error, Language, Policy, Result, Task};
@@ -56,7 +56,7 @@ impl Stockade {
 
     /// The packages that `policy` requires. They are installed anew only if it came from another `Stockade`,
     /// and the cache lacks them.
-    pub(super) async fn packages_of(&self, policy: &Policy) -> Result<Option<Arc<Installed>>> {
+    pub(super) async fn packages_of(&self, policy: &Policy) -> Result<Option<Arc<InstallOutcome>>> {
         let (Some(required), installer) = (&policy.packages().required, &self.engine.installer) else {
             return Ok(None);
         };
@@ -65,7 +65,7 @@ impl Stockade {
         }
         let language = self.language(&required.language)?;
         let installed = self.provide(policy, language, &required.specs).await?;
-        let Installed::Failed(out) = &*installed else {
+        let InstallOutcome::Failed(out) = &*installed else {
             installer.pin(required, installed.clone());
             return Ok(Some(installed));
         };
@@ -76,7 +76,11 @@ impl Stockade {
     }
 
     /// The task's own packages or the result of their failed install, or else the policy's.
-    pub(super) async fn packages_for(&self, policy: &Policy, task: &Task) -> Result<Option<Arc<Installed>>> {
+    pub(super) async fn packages_for(
+        &self,
+        policy: &Policy,
+        task: &Task,
+    ) -> Result<Option<Arc<InstallOutcome>>> {
         if task.options.packages.is_empty() {
             return self.packages_of(policy).await;
         }
@@ -93,7 +97,7 @@ impl Stockade {
         policy: &Policy,
         language: &Language,
         specs: &[String],
-    ) -> Result<Arc<Installed>> {
+    ) -> Result<Arc<InstallOutcome>> {
         // Boxed, so that the future of a run with no packages stays small.
         Box::pin(self.engine.installer.provide(self, &self.owner, policy, language, specs))
             .await
@@ -110,7 +114,7 @@ impl Stockade {
         policies: &[Policy],
         plans: &mut Vec<Arc<Plan>>,
     ) -> Result<Option<OsString>> {
-        let Some(folder) = self.engine.installer.settle(policies)? else { return Ok(None) };
+        let Some(folder) = self.engine.installer.preload(policies)? else { return Ok(None) };
         let linked = |plan: &Arc<Plan>| {
             let nodes = plan.nodes.iter().cloned().chain(Manager::Npm.link()).collect();
             Arc::new(Plan { nodes, ..Plan::clone(plan) })
@@ -120,9 +124,9 @@ impl Stockade {
             let Ok(manager) = language.manager() else { continue };
             let all = policies.iter().flat_map(|policy| self.engine.installer.policies(policy, manager));
             // A missing toolchain or feed is an error for those who ask for it, and for nobody else.
-            let designs =
+            let sandbox_specs =
                 all.filter_map(|policy| self.engine.planner.for_installing(policy, language, true).ok());
-            plans.extend(designs.map(|design| design.plan));
+            plans.extend(sandbox_specs.map(|spec| spec.plan));
         }
         Ok(Some(folder.into()))
     }

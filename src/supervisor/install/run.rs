@@ -1,8 +1,8 @@
 //! One install, in sandboxes of its own: one with no network that asks the manager for its defaults,
 //! and one that can reach the indexes.
 
-use crate::packages::Sources;
-use crate::policy::packages::{Index, Manager, Source};
+use crate::packages::PackageSources;
+use crate::policy::packages::{Index, Manager, PackageSource};
 use crate::{
     Child, Command, Error, ErrorCode, Event, ExecOutput, Language, Policy, Result, Sandbox, Stockade,
 };
@@ -23,15 +23,15 @@ pub(super) struct Install<'a> {
 }
 
 /// A policy for each plan that an install can ask for. A plan does not say which hosts are allowed.
-pub(super) fn policies(policy: &Policy, sources: &Sources) -> Vec<Policy> {
+pub(super) fn policies(policy: &Policy, sources: &PackageSources) -> Vec<Policy> {
     let with_feeds = with_feeds(policy, sources);
     vec![policy.for_installing(), with_feeds.clone().allow_host("localhost"), with_feeds]
 }
 
-fn with_feeds(policy: &Policy, sources: &Sources) -> Policy {
-    let add = |policy: Policy, (number, (_, source)): (_, &(_, Source))| match source {
-        Source::Folder(folder) => policy.read_at(folder, feed(number)),
-        Source::Index(_) => policy,
+fn with_feeds(policy: &Policy, sources: &PackageSources) -> Policy {
+    let add = |policy: Policy, (number, (_, source)): (_, &(_, PackageSource))| match source {
+        PackageSource::Folder(folder) => policy.read_at(folder, feed(number)),
+        PackageSource::Index(_) => policy,
     };
     sources.list.iter().enumerate().fold(policy.for_installing(), add)
 }
@@ -40,16 +40,16 @@ fn feed(number: usize) -> String {
     format!("/feeds/{number}")
 }
 
-fn indexes(sources: &Sources) -> impl Iterator<Item = &Index> {
+fn indexes(sources: &PackageSources) -> impl Iterator<Item = &Index> {
     sources.list.iter().filter_map(|(_, source)| match source {
-        Source::Index(index) => Some(index),
-        Source::Folder(_) => None,
+        PackageSource::Index(index) => Some(index),
+        PackageSource::Folder(_) => None,
     })
 }
 
 impl Install<'_> {
     /// The sandbox whose workspace holds the set.
-    pub async fn run(&self, mut sources: Sources, specs: &[String]) -> Attempt<Sandbox> {
+    pub async fn run(&self, mut sources: PackageSources, specs: &[String]) -> Attempt<Sandbox> {
         let mut hosts = Vec::from_iter(indexes(&sources).map(Index::endpoint));
         // pip's own index has a download host, also where a file names that index.
         if sources.with_default || self.manager == Manager::Pip && indexes(&sources).any(|index| index.is_tls)
@@ -60,7 +60,7 @@ impl Install<'_> {
             };
             if sources.with_default {
                 hosts.push(index.endpoint());
-                let source = Source::Index(index.clone());
+                let source = PackageSource::Index(index.clone());
                 sources.list.push((self.manager.role(&source).into(), source));
             }
             hosts.extend(downloads.filter(|_| hosts.contains(&index.endpoint())).map(|host| host.endpoint()));
@@ -107,12 +107,12 @@ impl Install<'_> {
     async fn relay(
         &self,
         sandbox: &Sandbox,
-        sources: &mut Sources,
+        sources: &mut PackageSources,
         networked: impl Fn(Command) -> Command,
     ) -> Result<Option<Child>> {
         let (mut guarded, mut input) = (Vec::new(), String::new());
         for (_, source) in &mut sources.list {
-            if let Source::Index(index) = source
+            if let PackageSource::Index(index) = source
                 && let Some(secret) = index.authorization.take()
             {
                 if !secret.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
@@ -163,10 +163,10 @@ impl Install<'_> {
     }
 
     /// What goes ahead of the specs.
-    fn arguments(&self, sources: &Sources) -> Vec<String> {
+    fn arguments(&self, sources: &PackageSources) -> Vec<String> {
         let places = sources.list.iter().enumerate().map(|(number, (role, source))| match source {
-            Source::Index(_) => (role, source.to_string()),
-            Source::Folder(_) => (role, feed(number)),
+            PackageSource::Index(_) => (role, source.to_string()),
+            PackageSource::Folder(_) => (role, feed(number)),
         });
         if self.manager == Manager::Nuget {
             let escaped = |text: &str| text.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;");

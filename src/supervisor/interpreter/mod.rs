@@ -1,6 +1,6 @@
 //! A Python interpreter that keeps its variables between cells.
 
-mod line;
+mod pipes;
 mod session;
 
 use std::sync::Arc;
@@ -50,13 +50,13 @@ struct State {
 
 #[derive(Debug)]
 struct Handle {
-    turns: mpsc::Sender<Turn>,
+    queue: mpsc::Sender<QueuedCell>,
     task: JoinHandle<()>,
 }
 
 /// A cell on its way to the session. Dropping the other end of `answer` interrupts it.
 #[derive(Debug)]
-struct Turn {
+struct QueuedCell {
     code: String,
     timeout: Duration,
     answer: oneshot::Sender<Answer>,
@@ -90,21 +90,24 @@ impl Interpreter {
         let had_state = state.session.is_some();
         // The process may have ended since the last cell. A new one never gives a cell back.
         for _ in 0..2 {
-            let turns = state.session_in(&self.sandbox);
+            let queue = state.session_in(&self.sandbox);
             let (answer, answered) = oneshot::channel();
-            let answer = match turns.send(Turn { code, timeout, answer }).await {
+            let answer = match queue.send(QueuedCell { code, timeout, answer }).await {
                 Ok(()) => answered.await,
                 Err(unsent) => Ok(Answer::Returned(unsent.0.code)),
             };
             match answer {
-                Ok(Answer::Ran(result)) => return state.settle(*result, had_state),
+                Ok(Answer::Ran(result)) => return state.record_result(*result, had_state),
                 Ok(Answer::Returned(returned)) => {
                     (code, state.session, state.is_lost) = (returned, None, true)
                 }
                 Err(_) => break,
             }
         }
-        state.settle(Err(Error::internal("run the cell", "the interpreter's runtime has stopped")), had_state)
+        state.record_result(
+            Err(Error::internal("run the cell", "the interpreter's runtime has stopped")),
+            had_state,
+        )
     }
 
     /// Kills the process, once any cell that is running has ended. The next cell has no variables.
@@ -112,23 +115,23 @@ impl Interpreter {
         let session = std::mem::take(&mut *self.state.lock().await).session;
         if let Some(mut session) = session {
             // The session kills its process, and waits for it, when no more cells can come.
-            session.turns = mpsc::channel(1).0;
+            session.queue = mpsc::channel(1).0;
             let _ = (&mut session.task).await;
         }
     }
 }
 
 impl State {
-    fn session_in(&mut self, sandbox: &Sandbox) -> &mpsc::Sender<Turn> {
+    fn session_in(&mut self, sandbox: &Sandbox) -> &mpsc::Sender<QueuedCell> {
         let start = || {
-            let (turns, receiver) = mpsc::channel(1);
+            let (queue, receiver) = mpsc::channel(1);
             // A task of its own, so that refused calls are answered and output is taken between cells too.
-            Handle { turns, task: tokio::spawn(session::serve(sandbox.clone(), receiver)) }
+            Handle { queue, task: tokio::spawn(session::serve(sandbox.clone(), receiver)) }
         };
-        &self.session.get_or_insert_with(start).turns
+        &self.session.get_or_insert_with(start).queue
     }
 
-    fn settle(&mut self, mut result: Result<CellOutput>, had_state: bool) -> Result<CellOutput> {
+    fn record_result(&mut self, mut result: Result<CellOutput>, had_state: bool) -> Result<CellOutput> {
         if result.as_ref().ok().is_none_or(|out| out.state_lost) {
             self.session = None;
         }

@@ -8,28 +8,28 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use super::line::{Line, Silence};
-use super::{Answer, Turn};
-use crate::egress::Visit;
+use super::pipes::{CellPipes, NoReply};
+use super::{Answer, QueuedCell};
+use crate::egress::ProxyGuard;
 use crate::error::Context;
 use crate::jail::Listener;
 use crate::language::cells::{self, Reply};
 use crate::output::Capture;
-use crate::packages::Installed;
+use crate::packages::InstallOutcome;
 use crate::supervisor::denials::Denials;
 use crate::supervisor::process::Process;
 use crate::supervisor::step::{self, Launched};
-use crate::supervisor::streams::Pump;
-use crate::supervisor::verdict::{self, Facts};
+use crate::supervisor::streams::OutputRelay;
+use crate::supervisor::verdict::{self, CommandOutcome};
 use crate::supervisor::{Sandbox, job};
-use crate::task::Options;
+use crate::task::TaskOptions;
 use crate::wire::{Counters, Ending, GRACE, Pace, Steer};
 use crate::{CellOutput, CellStatus, Denial, Error, ErrorCode, Limits, OnOutputLimit, Result, Stage, Status};
 
 /// An interrupt is sent again this often, because the first may come early or be swallowed.
-const AGAIN: Duration = Duration::from_millis(500);
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(500);
 /// For an interrupt that came too late to arrive before the next cell does.
-const SETTLE: Duration = Duration::from_millis(100);
+const LATE_INTERRUPT_DELAY: Duration = Duration::from_millis(100);
 
 struct Session<'a> {
     sandbox: &'a Sandbox,
@@ -37,55 +37,55 @@ struct Session<'a> {
     process: Process,
     listener: Option<Listener>,
     denials: Denials,
-    visit: Option<Visit<'a>>,
-    pump: Pump,
+    proxy_guard: Option<ProxyGuard<'a>>,
+    output: OutputRelay,
     /// The cells so far.
     count: u32,
 }
 
-pub(super) async fn serve(sandbox: Sandbox, mut turns: mpsc::Receiver<Turn>) {
-    let Some(first) = turns.recv().await else { return };
+pub(super) async fn serve(sandbox: Sandbox, mut queue: mpsc::Receiver<QueuedCell>) {
+    let Some(first) = queue.recv().await else { return };
     match Session::start(&sandbox).await {
-        Ok((session, line)) => session.take_turns(&line, first, &mut turns).await,
+        Ok((session, cell_pipes)) => session.run_cells(&cell_pipes, first, &mut queue).await,
         Err(error) => drop(first.answer.send(Answer::Ran(Box::new(Err(error))))),
     }
-    turns.close();
-    while let Some(Turn { code, answer, .. }) = turns.recv().await {
+    queue.close();
+    while let Some(QueuedCell { code, answer, .. }) = queue.recv().await {
         let _ = answer.send(Answer::Returned(code));
     }
 }
 
 impl<'a> Session<'a> {
-    async fn start(sandbox: &'a Sandbox) -> Result<(Self, Line)> {
-        if let Some(Installed::Failed(out)) = sandbox.packages() {
+    async fn start(sandbox: &'a Sandbox) -> Result<(Self, CellPipes)> {
+        if let Some(InstallOutcome::Failed(out)) = sandbox.packages() {
             return Err(did_not_start("the sandbox's packages could not be installed", &out.stderr.text()));
         }
         let limits = sandbox.policy().limits_of(Stage::Run);
         let step = sandbox.stockade().language("python")?.interpreter_step()?;
-        let exec = job::exec_in(sandbox, step, Options::default(), &limits);
-        let visit = sandbox.visit();
-        let Launched { mut process, ends, listener, denials } =
+        let exec = job::exec_in(sandbox, step, TaskOptions::default(), &limits);
+        let proxy_guard = sandbox.proxy_guard();
+        let Launched { mut process, pipes, listener, denials } =
             step::launch(sandbox, &exec, limits.bounds(), Pace::Turns).await?;
-        process.connect(visit.as_ref())?;
+        process.connect(proxy_guard.as_ref())?;
         process.started().await?;
-        let Some((stdin, replies)) = ends.stdin.zip(ends.replies) else {
+        let Some((stdin, replies)) = pipes.stdin.zip(pipes.replies) else {
             process.ending().await?;
             return Err(did_not_start(
                 "it was killed before its start. Check its memory and time limits",
                 "",
             ));
         };
-        let line = Line::new(stdin, replies).doing("reach the interpreter")?;
-        let pump = Pump::new([ends.stdout, ends.stderr], limits.output.unwrap_or(0), None)
+        let cell_pipes = CellPipes::new(stdin, replies).doing("reach the interpreter")?;
+        let output = OutputRelay::new([pipes.stdout, pipes.stderr], limits.output.unwrap_or(0), None)
             .doing("relay the output")?;
-        let mut session = Self { sandbox, limits, process, listener, denials, visit, pump, count: 0 };
-        let greeting = cells::greeting();
-        let ending = match session.attend(|_| line.ask(0, &greeting)).await? {
+        let mut session = Self { sandbox, limits, process, listener, denials, proxy_guard, output, count: 0 };
+        let driver_source = cells::driver_source();
+        let ending = match session.supervise(|_| cell_pipes.ask(0, &driver_source)).await? {
             Ok(Ok(_)) => match session.process.rest().await {
-                Some(_) => return Ok((session, line)),
+                Some(_) => return Ok((session, cell_pipes)),
                 None => session.process.ending().await?,
             },
-            Ok(Err(silence)) => session.end(silence).await?,
+            Ok(Err(no_reply)) => session.end(no_reply).await?,
             Err(ending) => ending,
         };
         let out = session.last_output(ending, Instant::now());
@@ -96,32 +96,37 @@ impl<'a> Session<'a> {
         ))
     }
 
-    async fn take_turns(mut self, line: &Line, mut turn: Turn, turns: &mut mpsc::Receiver<Turn>) {
+    async fn run_cells(
+        mut self,
+        cell_pipes: &CellPipes,
+        mut queued: QueuedCell,
+        queue: &mut mpsc::Receiver<QueuedCell>,
+    ) {
         loop {
-            if !turn.answer.is_closed() {
-                let result = self.run(line, &mut turn).await;
+            if !queued.answer.is_closed() {
+                let result = self.run(cell_pipes, &mut queued).await;
                 let is_alive = result.as_ref().is_ok_and(|out| !out.state_lost);
-                let _ = turn.answer.send(Answer::Ran(Box::new(result)));
+                let _ = queued.answer.send(Answer::Ran(Box::new(result)));
                 if !is_alive {
                     return;
                 }
             }
-            match self.attend(|_| turns.recv()).await {
-                Ok(Ok(Some(next))) => turn = next,
+            match self.supervise(|_| queue.recv()).await {
+                Ok(Ok(Some(next))) => queued = next,
                 Ok(Ok(None)) => return drop(self.kill().await),
                 _ => return,
             }
         }
     }
 
-    async fn run(&mut self, line: &Line, turn: &mut Turn) -> Result<CellOutput> {
+    async fn run(&mut self, cell_pipes: &CellPipes, queued: &mut QueuedCell) -> Result<CellOutput> {
         let start = Instant::now();
         self.count = self.count.wrapping_add(1);
-        let (number, timeout) = (self.count, turn.timeout);
-        let request = cells::request(number, self.limits.output.unwrap_or(0), &turn.code);
+        let (number, timeout) = (self.count, queued.timeout);
+        let request = cells::request(number, self.limits.output.unwrap_or(0), &queued.code);
         self.process.steer(Steer::Turn(timeout));
         let mut was_interrupted = false;
-        let (answer, flag) = (&mut turn.answer, &mut was_interrupted);
+        let (answer, flag) = (&mut queued.answer, &mut was_interrupted);
         let work = |process| async move {
             let overdue = async {
                 tokio::select! {
@@ -133,16 +138,16 @@ impl<'a> Session<'a> {
             };
             tokio::select! {
                 biased;
-                reply = line.ask(number, &request) => reply,
+                reply = cell_pipes.ask(number, &request) => reply,
                 never = overdue => never,
             }
         };
-        let ending = match self.attend(work).await? {
+        let ending = match self.supervise(work).await? {
             Ok(Ok(reply)) => match self.process.rest().await {
                 Some(counters) => return self.rest(*reply, counters, start, was_interrupted).await,
                 None => self.process.ending().await?,
             },
-            Ok(Err(silence)) => self.end(silence).await?,
+            Ok(Err(no_reply)) => self.end(no_reply).await?,
             Err(ending) => ending,
         };
         let mut out = self.last_output(ending, start);
@@ -153,11 +158,11 @@ impl<'a> Session<'a> {
     }
 
     /// Serves the process until `work` is done, or else until its own end.
-    async fn attend<'s, F: Future>(
+    async fn supervise<'s, F: Future>(
         &'s mut self,
         work: impl FnOnce(&'s Process) -> F,
     ) -> Result<Result<F::Output, Ending>> {
-        let Self { process, pump, denials, listener, limits, sandbox, .. } = self;
+        let Self { process, output, denials, listener, limits, sandbox, .. } = self;
         let listener =
             listener.as_ref().map(Listener::try_clone).transpose().doing("watch the interpreter")?;
         tokio::select! {
@@ -165,14 +170,14 @@ impl<'a> Session<'a> {
             ending = process.ending() => ending.map(Err),
             done = work(process) => Ok(Ok(done)),
             error = denials.serve(listener, sandbox) => Err(error),
-            never = step::relay(process, pump, limits) => never,
+            never = step::relay(process, output, limits) => never,
         }
     }
 
     /// A closed pipe is usually a process that is exiting, and its own ending says more than a kill's.
-    async fn end(&mut self, silence: Silence) -> Result<Ending> {
-        if matches!(silence, Silence::Closed)
-            && let Err(ending) = self.attend(|_| sleep(GRACE)).await?
+    async fn end(&mut self, no_reply: NoReply) -> Result<Ending> {
+        if matches!(no_reply, NoReply::Closed)
+            && let Err(ending) = self.supervise(|_| sleep(GRACE)).await?
         {
             return Ok(ending);
         }
@@ -192,15 +197,15 @@ impl<'a> Session<'a> {
         start: Instant,
         is_late: bool,
     ) -> Result<CellOutput> {
-        self.pump.catch_up();
-        let is_over = self.pump.is_over();
+        self.output.catch_up();
+        let is_over = self.output.is_over();
         let is_fatal = is_over && self.limits.on_output_limit == Some(OnOutputLimit::Kill);
         if is_fatal || used.cpu > self.limits.cpu_time {
             let ending = self.kill().await?;
             let status = if is_fatal { CellStatus::OutputLimit } else { CellStatus::CpuLimit };
             return Ok(CellOutput { status, ..self.last_output(ending, start) });
         }
-        let [stdout, stderr] = self.pump.take().map(Capture::finish);
+        let [stdout, stderr] = self.output.take().map(Capture::finish);
         let out = CellOutput {
             status: match reply.error {
                 _ if is_late => CellStatus::TimedOut,
@@ -221,26 +226,26 @@ impl<'a> Session<'a> {
             denials: self.take_denials(),
         };
         if is_late && out.error.as_ref().is_none_or(|error| error.name != "KeyboardInterrupt") {
-            sleep(SETTLE).await;
+            sleep(LATE_INTERRUPT_DELAY).await;
         }
         Ok(out)
     }
 
     /// The result of a cell that the interpreter did not outlive.
     fn last_output(&mut self, ending: Ending, start: Instant) -> CellOutput {
-        self.pump.catch_up();
-        let [stdout, stderr] = self.pump.take().map(Capture::finish);
+        self.output.catch_up();
+        let [stdout, stderr] = self.output.take().map(Capture::finish);
         let denials = self.take_denials();
-        let facts = Facts {
+        let outcome = CommandOutcome {
             stage: Stage::Run,
             limits: &self.limits,
             host: self.sandbox.host(),
             ending,
             was_cancelled: false,
-            was_starved: self.process.was_starved,
+            was_oom_before_exec: self.process.was_oom_before_exec,
             was_confined: self.process.is_confined,
         };
-        let out = facts.into_output(stdout, stderr, denials);
+        let out = outcome.into_output(stdout, stderr, denials);
         CellOutput {
             status: match out.status {
                 Status::TimedOut => CellStatus::TimedOut,
@@ -266,16 +271,16 @@ impl<'a> Session<'a> {
 
     fn take_denials(&mut self) -> Vec<Denial> {
         // The next visit begins before this one ends, so connections stay open.
-        let visit = std::mem::replace(&mut self.visit, self.sandbox.visit());
-        std::mem::take(&mut self.denials).and_those_of(visit)
+        let proxy_guard = std::mem::replace(&mut self.proxy_guard, self.sandbox.proxy_guard());
+        std::mem::take(&mut self.denials).into_list(proxy_guard)
     }
 }
 
 /// It never returns.
 async fn interrupt<T>(process: &Process) -> T {
-    for _ in 0..GRACE.as_millis() / AGAIN.as_millis() {
+    for _ in 0..GRACE.as_millis() / INTERRUPT_INTERVAL.as_millis() {
         process.steer(Steer::Signal(libc::SIGINT));
-        process.sleep(AGAIN).await;
+        process.sleep(INTERRUPT_INTERVAL).await;
     }
     process.steer(Steer::Kill);
     pending().await

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 
-use super::{Kind, Order, Ready, Shared};
-use crate::supervisor::standby::Standby;
+use super::{BucketKey, PooledSandbox, PrewarmKind, Shared};
+use crate::supervisor::prewarm::Prewarmed;
 use crate::{Result, Stockade};
 
 const NEVER: Duration = Duration::from_secs(86_400);
@@ -19,20 +19,20 @@ pub(super) fn start(shared: Arc<Shared>, stockade: Stockade) -> io::Result<()> {
         let (runtime, outcome) =
             runtime.map_or_else(|cause| (None, Err(cause)), |runtime| (Some(runtime), Ok(())));
         let _ = started.send(outcome);
-        runtime.iter().for_each(|runtime| runtime.block_on(keep(&shared, &stockade)));
+        runtime.iter().for_each(|runtime| runtime.block_on(refill(&shared, &stockade)));
     })?;
     has_started.recv().map_err(io::Error::other)?
 }
 
-async fn keep(shared: &Arc<Shared>, stockade: &Stockade) {
+async fn refill(shared: &Arc<Shared>, stockade: &Stockade) {
     let mut builds = JoinSet::new();
-    while !shared.shelves().is_closed {
-        let (orders, wake) = shared.shelves().review();
-        for order in orders {
-            let (shared, stockade) = (shared.clone(), stockade.in_group(order.group));
+    while !shared.buckets().is_closed {
+        let (keys, wake) = shared.buckets().plan_builds();
+        for key in keys {
+            let (shared, stockade) = (shared.clone(), stockade.in_group(key.group));
             builds.spawn(async move {
-                let built = build(&stockade, &order, &shared.options.preload).await;
-                shared.shelves().deliver(&order, built);
+                let built = build(&stockade, &key, &shared.options.preload).await;
+                shared.buckets().finish_build(&key, built);
                 shared.built.notify_waiters();
             });
         }
@@ -44,15 +44,15 @@ async fn keep(shared: &Arc<Shared>, stockade: &Stockade) {
     }
 }
 
-async fn build(stockade: &Stockade, order: &Order, modules: &[String]) -> Result<Ready> {
+async fn build(stockade: &Stockade, key: &BucketKey, modules: &[String]) -> Result<PooledSandbox> {
     // Before the build, so that a change during it counts as one after it.
-    let (since, mounts) = (Instant::now(), order.mounts()?);
-    let sandbox = stockade.create_ahead(&order.design).await?;
-    let standby = match &order.kind {
-        Kind::Plain => Standby::plain(&sandbox).await?,
-        Kind::Python { exec, preloads } => {
-            Standby::python(&sandbox, exec, if *preloads { modules } else { &[] }).await?
+    let (since, mounts) = (Instant::now(), key.mounts()?);
+    let sandbox = stockade.create_prewarmed(&key.spec).await?;
+    let prewarmed = match &key.kind {
+        PrewarmKind::Plain => Prewarmed::plain(&sandbox).await?,
+        PrewarmKind::Python { exec, preloads } => {
+            Prewarmed::python(&sandbox, exec, if *preloads { modules } else { &[] }).await?
         }
     };
-    Ok(Ready { sandbox, standby, since, mounts })
+    Ok(PooledSandbox { sandbox, prewarmed, since, mounts })
 }

@@ -9,15 +9,15 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, unlinkat};
 use rustix::io::Errno;
 
-use super::plan::{Files, Slot, changed, inspect};
+use super::plan::{Files, PlannedFile, changed, inspect};
 use crate::Result;
-use crate::fs::draft::{hidden_name, is_absent, rename_to_new};
-use crate::fs::open::Origin;
+use crate::fs::open::PathResolver;
+use crate::fs::temp_file::{hidden_name, is_absent, rename_to_new};
 use crate::wire::WORKSPACE;
-use crate::worker::place::failed;
+use crate::worker::create::failed;
 use crate::worker::remove;
 
-enum Step<'a> {
+enum CommitStep<'a> {
     SetAside { path: &'a Path, hidden: PathBuf },
     Made(&'a Path),
 }
@@ -35,7 +35,7 @@ pub(super) fn all(files: &Files) -> Result<()> {
     }
     // The patch has applied. Only a host process that moves things meanwhile can make the rest fail.
     for step in &steps {
-        if let Step::SetAside { path, hidden } = step {
+        if let CommitStep::SetAside { path, hidden } = step {
             let _ = remove::all(&path.with_file_name(hidden));
         }
     }
@@ -43,7 +43,7 @@ pub(super) fn all(files: &Files) -> Result<()> {
     Ok(())
 }
 
-fn put<'a>(path: &'a Path, slot: &Slot, steps: &mut Vec<Step<'a>>) -> Result<()> {
+fn put<'a>(path: &'a Path, slot: &PlannedFile, steps: &mut Vec<CommitStep<'a>>) -> Result<()> {
     let failed = failed("write", path);
     if let Some(before) = &slot.before {
         let hidden = hidden_name().map_err(&failed)?;
@@ -52,20 +52,20 @@ fn put<'a>(path: &'a Path, slot: &Slot, steps: &mut Vec<Step<'a>>) -> Result<()>
             renamed => renamed.map_err(&failed)?,
         }
         let found = inspect(&path.with_file_name(&hidden));
-        steps.push(Step::SetAside { path, hidden });
+        steps.push(CommitStep::SetAside { path, hidden });
         if !found.map_err(&failed)?.is_some_and(|found| is_same(&found, before)) {
             return Err(changed(path));
         }
     }
-    let Some(draft) = &slot.after else { return Ok(()) };
+    let Some(temp_file) = &slot.after else { return Ok(()) };
     let is_missing = |folder: &&Path| matches!(inspect(folder), Ok(None));
     let missing: Vec<_> = path.ancestors().skip(1).take_while(is_missing).collect();
     for folder in missing.into_iter().rev() {
         at(folder, |parent, name| Ok(mkdirat(parent, name, Mode::from_raw_mode(0o777))?)).map_err(&failed)?;
-        steps.push(Step::Made(folder));
+        steps.push(CommitStep::Made(folder));
     }
-    at(path, |folder, name| draft.link(folder, name)).map_err(failed)?;
-    steps.push(Step::Made(path));
+    at(path, |folder, name| temp_file.link(folder, name)).map_err(failed)?;
+    steps.push(CommitStep::Made(path));
     Ok(())
 }
 
@@ -74,10 +74,10 @@ fn is_same(found: &Metadata, before: &Metadata) -> bool {
     found.ino() == before.ino() && (before.is_dir() || state(found) == state(before))
 }
 
-fn undo(step: &Step<'_>) -> Result<()> {
+fn undo(step: &CommitStep<'_>) -> Result<()> {
     match step {
-        Step::Made(path) => remove::one(path),
-        Step::SetAside { path, hidden } => {
+        CommitStep::Made(path) => remove::one(path),
+        CommitStep::SetAside { path, hidden } => {
             at(path, |folder, name| rename_to_new(folder, hidden, folder, name))
                 .map_err(failed("restore", path))
         }
@@ -96,5 +96,5 @@ fn prune(path: &Path) {
 /// Acts on the last name of a path, in its folder.
 fn at(path: &Path, act: impl FnOnce(&File, &Path) -> io::Result<()>) -> io::Result<()> {
     let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-    act(&Origin::GUEST.handle(folder, OFlags::DIRECTORY)?, Path::new(name))
+    act(&PathResolver::GUEST.handle(folder, OFlags::DIRECTORY)?, Path::new(name))
 }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::quote;
-use crate::fs::names;
+use crate::fs::paths;
 use crate::{Error, Result};
 
 /// What a `---` or `+++` line says.
@@ -68,8 +68,8 @@ fn after_prefix(name: &[u8]) -> Option<&[u8]> {
 
 fn checked(name: &[u8]) -> Result<PathBuf> {
     let path = Path::new(OsStr::from_bytes(name));
-    names::check_form(path)?;
-    names::check_file(path)?;
+    paths::check_limits(path)?;
+    paths::check_file(path)?;
     if path.components().any(|part| part == Component::ParentDir) {
         return Err(Error::request(format!("the name {} holds \"..\". Remove that", quote(name))));
     }

@@ -11,7 +11,7 @@ pub(crate) enum Sign {
 }
 
 #[derive(Debug)]
-pub(crate) struct Line<'a> {
+pub(crate) struct HunkLine<'a> {
     pub sign: Sign,
     /// Without its line feed.
     pub text: &'a [u8],
@@ -24,7 +24,7 @@ pub(crate) struct Hunk<'a> {
     pub line_number: usize,
     /// How many of the file's lines come before it, if the header says.
     pub start: Option<usize>,
-    pub lines: Vec<Line<'a>>,
+    pub lines: Vec<HunkLine<'a>>,
     pub is_counted_right: bool,
     /// The patch ends in a changed line, short of the counts.
     pub may_be_cut: bool,
@@ -32,7 +32,7 @@ pub(crate) struct Hunk<'a> {
 
 impl<'a> Hunk<'a> {
     /// The lines that the file must have.
-    pub fn old(&self) -> impl Iterator<Item = &Line<'a>> {
+    pub fn old(&self) -> impl Iterator<Item = &HunkLine<'a>> {
         self.lines.iter().filter(|line| line.sign != Sign::Add)
     }
 
@@ -107,8 +107,8 @@ fn count(body: &[&[u8]]) -> (usize, usize) {
     (without(Sign::Add), without(Sign::Remove))
 }
 
-fn lines<'a>(body: &[&'a [u8]]) -> Result<Vec<Line<'a>>> {
-    let mut lines = Vec::<Line<'a>>::with_capacity(body.len());
+fn lines<'a>(body: &[&'a [u8]]) -> Result<Vec<HunkLine<'a>>> {
+    let mut lines = Vec::<HunkLine<'a>>::with_capacity(body.len());
     let (mut old_has_ended, mut new_has_ended) = (false, false);
     for &line in body {
         match (sign(line), lines.last_mut()) {
@@ -120,7 +120,7 @@ fn lines<'a>(body: &[&'a [u8]]) -> Result<Vec<Line<'a>>> {
             }
             (Some(sign), _) => {
                 let text = if without_cr(line).is_empty() { line } else { &line[1..] };
-                lines.push(Line { sign, text, lacks_newline: false });
+                lines.push(HunkLine { sign, text, lacks_newline: false });
             }
             (None, Some(last)) => {
                 last.lacks_newline = true;

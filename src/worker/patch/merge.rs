@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::hunk::{Hunk, Line, Sign};
+use super::hunk::{Hunk, HunkLine, Sign};
 use super::parse::{Section, cut_short, in_hunk};
 use super::{quote, without_cr};
 use crate::{Error, Result};
@@ -10,9 +10,9 @@ use crate::{Error, Result};
 const MAX_LINES: usize = 1_000_000;
 
 /// The work that one patch may still cause. A step is about the comparison of two short lines.
-pub(crate) struct Budget(usize);
+pub(crate) struct SearchBudget(usize);
 
-impl Budget {
+impl SearchBudget {
     pub fn full() -> Self {
         Self(50_000_000)
     }
@@ -28,12 +28,12 @@ impl Budget {
 struct Edit<'h> {
     index: usize,
     covers: Range<usize>,
-    lines: &'h [Line<'h>],
+    lines: &'h [HunkLine<'h>],
     /// Whether added lines end in CR, if the patch and the file disagree on that.
     needs_cr: Option<bool>,
 }
 
-pub(crate) fn apply(content: &[u8], section: &Section<'_>, budget: &mut Budget) -> Result<Vec<u8>> {
+pub(crate) fn apply(content: &[u8], section: &Section<'_>, budget: &mut SearchBudget) -> Result<Vec<u8>> {
     let file: Vec<_> = content.split_inclusive(|byte| *byte == b'\n').take(MAX_LINES + 1).collect();
     if file.len() > MAX_LINES {
         return Err(Error::too_large(format!(
@@ -67,7 +67,7 @@ pub(crate) fn apply(content: &[u8], section: &Section<'_>, budget: &mut Budget) 
 
 impl<'h> Edit<'h> {
     fn new(index: usize, hunk: &'h Hunk<'h>, file: &[&[u8]], at: usize) -> Self {
-        let is_context = |line: &&Line<'_>| line.sign == Sign::Keep;
+        let is_context = |line: &&HunkLine<'_>| line.sign == Sign::Keep;
         let before = hunk.lines.iter().take_while(is_context).count();
         let after = hunk.lines.iter().rev().take_while(is_context).count();
         // A blank line may have lost its CR with its space, so others are better evidence.
@@ -108,7 +108,7 @@ impl<'h> Edit<'h> {
 
 struct Search<'s> {
     file: &'s [&'s [u8]],
-    budget: &'s mut Budget,
+    budget: &'s mut SearchBudget,
     is_generated: bool,
     /// How far the hunk before was from where it said.
     shift: isize,
@@ -151,7 +151,7 @@ impl Search<'_> {
         }
     }
 
-    fn search(&mut self, hunk: &Hunk<'_>, old: &[&Line<'_>], expected: Option<usize>) -> Result<usize> {
+    fn search(&mut self, hunk: &Hunk<'_>, old: &[&HunkLine<'_>], expected: Option<usize>) -> Result<usize> {
         let mut places = Vec::new();
         let mut nearest = (0, expected.unwrap_or(0).min(self.file.len()));
         nearest.0 = self.matching(old, nearest.1)?;
@@ -177,7 +177,7 @@ impl Search<'_> {
     }
 
     /// How many of the lines match from `at` on.
-    fn matching(&mut self, old: &[&Line<'_>], at: usize) -> Result<usize> {
+    fn matching(&mut self, old: &[&HunkLine<'_>], at: usize) -> Result<usize> {
         let mut count = 0;
         for (line, found) in old.iter().zip(self.file.get(at..).unwrap_or_default()) {
             self.budget.spend(1 + line.text.len().min(found.len()) / 256)?;
@@ -189,7 +189,7 @@ impl Search<'_> {
         Ok(count)
     }
 
-    fn mismatch(&self, wanted: Option<&Line<'_>>, at: usize) -> Error {
+    fn mismatch(&self, wanted: Option<&HunkLine<'_>>, at: usize) -> Error {
         let note = if wanted.is_some_and(|line| line.lacks_newline) { " with no newline" } else { "" };
         let wanted = quote(wanted.map_or(&[], |line| without_cr(line.text)));
         let found = match self.file.get(at) {

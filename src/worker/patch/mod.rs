@@ -15,10 +15,10 @@ mod target;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 
-use crate::fs::stream::{Fault, send_reply};
+use crate::fs::stream::{TransferError, send_reply};
 use crate::wire::files::{Change, ChangeReply};
 
-pub(super) fn serve(mut stream: &UnixStream, length: usize) -> Result<(), Fault> {
+pub(super) fn serve(mut stream: &UnixStream, length: usize) -> Result<(), TransferError> {
     let mut text = vec![0; length];
     stream.read_exact(&mut text)?;
     let (changes, files) = plan::prepare(&parse::sections(&text)?)?;

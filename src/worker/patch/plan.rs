@@ -9,38 +9,40 @@ use std::path::{Path, PathBuf};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::merge::{self, Budget};
+use super::merge::{self, SearchBudget};
 use super::parse::{Action, Section};
-use super::target::{self, Target};
-use crate::fs::draft::{Draft, is_absent};
-use crate::fs::open::{Origin, check_regular};
+use super::target::{self, PatchTarget};
+use crate::fs::open::{PathResolver, check_regular};
+use crate::fs::temp_file::{TempFile, is_absent};
 use crate::fs::walk::{Mounts, Walk};
 use crate::wire::WORKSPACE;
 use crate::wire::files::{Change, ChangeKind};
-use crate::worker::place::failed;
+use crate::worker::create::failed;
 use crate::{Error, Result};
 
 const MAX_FILE: usize = 16 << 20;
 
 /// By absolute path.
-pub(super) type Files = BTreeMap<PathBuf, Slot>;
+pub(super) type Files = BTreeMap<PathBuf, PlannedFile>;
 
-pub(super) struct Slot {
+pub(super) struct PlannedFile {
     /// What had the name at first: a file, or a folder that the patch empties.
     pub before: Option<Metadata>,
-    pub after: Option<Draft>,
+    pub after: Option<TempFile>,
 }
 
-struct Plan {
+struct PatchPlan {
     files: Files,
     /// The first and the last commit of a series to change each file so far.
     commits: BTreeMap<PathBuf, (usize, usize)>,
-    budget: Budget,
+    budget: SearchBudget,
 }
 
 pub(super) fn prepare(sections: &[Section<'_>]) -> Result<(Vec<Change>, Files)> {
-    let (mut plan, mut changes) =
-        (Plan { files: Files::new(), commits: BTreeMap::new(), budget: Budget::full() }, Vec::new());
+    let (mut plan, mut changes) = (
+        PatchPlan { files: Files::new(), commits: BTreeMap::new(), budget: SearchBudget::full() },
+        Vec::new(),
+    );
     let has_prefixes = target::has_prefixes(sections);
     for section in sections {
         let target = target::settle(section, has_prefixes, |name| plan.exists(&locate(name)))?;
@@ -54,12 +56,12 @@ pub(super) fn prepare(sections: &[Section<'_>]) -> Result<(Vec<Change>, Files)> 
     Ok((changes, plan.files))
 }
 
-impl Plan {
+impl PatchPlan {
     fn exists(&self, path: &Path) -> bool {
         self.files.get(path).map_or_else(|| matches!(inspect(path), Ok(Some(_))), |slot| slot.after.is_some())
     }
 
-    fn add(&mut self, section: &Section<'_>, target: &Target) -> Result<Change> {
+    fn add(&mut self, section: &Section<'_>, target: &PatchTarget) -> Result<Change> {
         let (path, source) = (locate(&target.path), locate(&target.source));
         let only_adds =
             matches!(&section.hunks[..], [hunk] if hunk.start == Some(0) && hunk.old().count() == 0);
@@ -96,9 +98,9 @@ impl Plan {
         Ok(Change { path: shown(&target.path), kind, from: (source != path).then(|| shown(&target.source)) })
     }
 
-    fn slot(&mut self, path: &Path) -> Result<&mut Slot> {
+    fn slot(&mut self, path: &Path) -> Result<&mut PlannedFile> {
         let before = inspect(path).map_err(failed("patch", path))?;
-        Ok(self.files.entry(path.into()).or_insert(Slot { before, after: None }))
+        Ok(self.files.entry(path.into()).or_insert(PlannedFile { before, after: None }))
     }
 
     /// A file's content and mode, as the sections so far have left them.
@@ -115,15 +117,16 @@ impl Plan {
             .get(path)
             .filter(|slot| action != Action::Copy || slot.before.is_none() || last < commit);
         if let Some(slot) = planned {
-            let draft = slot.after.as_ref().ok_or_else(|| failed(Errno::NOENT.into()))?;
-            return read_whole(&draft.file, &draft.file.metadata().map_err(&failed)?, path);
+            let temp_file = slot.after.as_ref().ok_or_else(|| failed(Errno::NOENT.into()))?;
+            return read_whole(&temp_file.file, &temp_file.file.metadata().map_err(&failed)?, path);
         }
         inspect(path).and_then(|found| found.as_ref().map_or(Ok(()), check_regular)).map_err(&failed)?;
         let access = if action == Action::Edit { OFlags::RDWR } else { OFlags::RDONLY };
-        let (file, metadata) = Origin::GUEST.regular(path, access | OFlags::NOFOLLOW).map_err(&failed)?;
+        let (file, metadata) =
+            PathResolver::GUEST.regular(path, access | OFlags::NOFOLLOW).map_err(&failed)?;
         let read = read_whole(&file, &metadata, path)?;
         if action != Action::Copy {
-            self.files.insert(path.into(), Slot { before: Some(metadata), after: None });
+            self.files.insert(path.into(), PlannedFile { before: Some(metadata), after: None });
         }
         Ok(read)
     }
@@ -137,7 +140,7 @@ impl Plan {
         }
         // An earlier draft gives its room back first.
         slot.after = None;
-        let file = &mut slot.after.insert(Draft::near(path).map_err(&failed)?).file;
+        let file = &mut slot.after.insert(TempFile::near(path).map_err(&failed)?).file;
         if let Some(mode) = mode {
             file.set_permissions(Permissions::from_mode(mode)).map_err(&failed)?;
         }
@@ -146,7 +149,7 @@ impl Plan {
 
     /// A file may take the name of a folder only if the patch takes away all that is in it.
     fn check_emptied(&self, folder: &Path) -> Result<()> {
-        for found in Walk::new(Origin::GUEST, folder, Mounts::Enter)? {
+        for found in Walk::new(PathResolver::GUEST, folder, Mounts::Enter)? {
             let found = found?;
             let is_deleted = self.files.get(&folder.join(&found.path)).is_some_and(|it| it.after.is_none());
             if !is_deleted && !found.metadata.is_dir() {
@@ -163,7 +166,7 @@ fn locate(name: &Path) -> PathBuf {
 
 /// What has the name, which may be a link.
 pub(super) fn inspect(path: &Path) -> io::Result<Option<Metadata>> {
-    match Origin::GUEST.handle(path, OFlags::NOFOLLOW) {
+    match PathResolver::GUEST.handle(path, OFlags::NOFOLLOW) {
         Err(cause) if is_absent(&cause) => Ok(None),
         handle => handle?.metadata().map(Some),
     }

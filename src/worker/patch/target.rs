@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::parse::{Action, Section};
 use crate::{Error, Result};
 
-pub(super) struct Target {
+pub(super) struct PatchTarget {
     pub action: Action,
     pub path: PathBuf,
     /// Where the old content is, which only for a rename or a copy is not `path`.
@@ -29,15 +29,15 @@ pub(super) fn settle(
     section: &Section<'_>,
     has_prefixes: Option<bool>,
     exists: impl Fn(&Path) -> bool,
-) -> Result<Target> {
+) -> Result<PatchTarget> {
     let action = section.action;
-    let in_place = |path: &Path| Ok(Target { action, path: path.into(), source: path.into() });
+    let in_place = |path: &Path| Ok(PatchTarget { action, path: path.into(), source: path.into() });
     let (old, new) = match (section.old.as_deref(), section.new.as_deref()) {
         (Some(old), Some(new)) if section.is_settled || old == new => {
             if old != new && !matches!(action, Action::Rename | Action::Copy) {
                 return Err(Error::request(format!("{new:?}: its header lacks the \"rename from\" line")));
             }
-            return Ok(Target { action, path: new.into(), source: old.into() });
+            return Ok(PatchTarget { action, path: new.into(), source: old.into() });
         }
         (Some(old), Some(new)) => (old, new),
         (old, new) => {
@@ -56,7 +56,7 @@ pub(super) fn settle(
     };
     if let (Some(old), Some(new)) = (strip(old, "a"), strip(new, "b")) {
         if old != new && action == Action::Edit && exists(old) {
-            return Ok(Target { action: Action::Rename, path: new.into(), source: old.into() });
+            return Ok(PatchTarget { action: Action::Rename, path: new.into(), source: old.into() });
         }
         return in_place(if action == Action::Delete { old } else { new });
     }

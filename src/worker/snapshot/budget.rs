@@ -6,7 +6,7 @@ use crate::{Error, Result};
 
 const MAX_NAMES: usize = 1_000_000;
 
-pub(super) struct Budget {
+pub(super) struct ArchiveBudget {
     limit: u64,
     /// A tmpfs rounds its size up to whole pages.
     most: u64,
@@ -14,7 +14,7 @@ pub(super) struct Budget {
     names: usize,
 }
 
-impl Budget {
+impl ArchiveBudget {
     pub fn new(limit: u64) -> Self {
         Self { limit, most: limit.checked_next_multiple_of(page_size()).unwrap_or(limit), bytes: 0, names: 0 }
     }

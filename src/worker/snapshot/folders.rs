@@ -5,7 +5,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use super::member::{Kind, Member};
+use super::member::{Member, MemberKind};
 
 /// A stack.
 #[derive(Default)]
@@ -41,7 +41,7 @@ impl Folders {
         let path = OsStr::from_bytes(&self.path).into();
         self.path.truncate(shared);
         self.path.extend_from_slice(&rest);
-        Some(Member { path, mode, modified, kind: Kind::Folder })
+        Some(Member { path, mode, modified, kind: MemberKind::Folder })
     }
 }
 
@@ -57,7 +57,7 @@ mod tests {
         let paths = Vec::from_iter((0..100).map(|n| deep.join(n.to_string())).chain(["e".into()]));
         let mut folders = Folders::default();
         for (mode, path) in (0..).zip(&paths) {
-            folders.push(&Member { path: path.clone(), mode, modified: 0, kind: Kind::Folder });
+            folders.push(&Member { path: path.clone(), mode, modified: 0, kind: MemberKind::Folder });
         }
         assert!(folders.entries.iter().map(|entry| entry.rest.len()).sum::<usize>() < 500);
         let popped = std::iter::from_fn(|| folders.pop()).map(|member| (member.mode, member.path));

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use nix::unistd::{SysconfVar, sysconf};
 
-use super::member::{Kind, Member};
+use super::member::{Member, MemberKind};
 use crate::fs::RAISE_DISK;
 use crate::wire::files::Capacity;
 use crate::{Error, Result};
@@ -49,14 +49,14 @@ impl<'a> Footprint<'a> {
         self.names += 1;
         self.memory += DENTRY + if name > INLINE_NAME { (name + 32).next_power_of_two() } else { 0 };
         match &member.kind {
-            Kind::HardLink(_) => {}
-            Kind::Fifo => self.memory += INODE,
-            Kind::Folder => self.memory += INODE + FOLDER + name,
-            Kind::Symlink(target) => {
+            MemberKind::HardLink(_) => {}
+            MemberKind::Fifo => self.memory += INODE,
+            MemberKind::Folder => self.memory += INODE + FOLDER + name,
+            MemberKind::Symlink(target) => {
                 self.memory += INODE + INLINE_LINK + 1;
                 self.pages += u64::from(target.as_os_str().len() as u64 > INLINE_LINK);
             }
-            Kind::File { extents, .. } => {
+            MemberKind::File { extents, .. } => {
                 let bits = self.page.ilog2();
                 self.pages += spans(extents, bits);
                 self.memory += INODE + INDEX_NODE * index_nodes(extents, bits);
@@ -89,7 +89,8 @@ impl<'a> Footprint<'a> {
 
     /// A command can move a mount away with the folder that holds it, but a resume puts it back.
     fn check_place(&self, Member { path, kind, .. }: &Member) -> Result<()> {
-        let is_in_way = |at: &&Path| at == path || at.starts_with(path) && !matches!(kind, Kind::Folder);
+        let is_in_way =
+            |at: &&Path| at == path || at.starts_with(path) && !matches!(kind, MemberKind::Folder);
         match self.capacity.mounts.iter().map(Path::new).find(is_in_way) {
             Some(at) => Err(Error::request(format!(
                 "{path:?} is where the policy mounts {at:?}, so it could not be resumed. Rename it"

@@ -12,7 +12,7 @@ use std::str::FromStr;
 
 use tar::{Builder, EntryType, Header};
 
-use super::budget::Budget;
+use super::budget::ArchiveBudget;
 use crate::fs::damaged;
 use crate::{Error, Result};
 
@@ -28,10 +28,10 @@ pub(super) struct Member {
     pub mode: u32,
     /// In nanoseconds of Unix time.
     pub modified: i128,
-    pub kind: Kind,
+    pub kind: MemberKind,
 }
 
-pub(super) enum Kind {
+pub(super) enum MemberKind {
     /// The content is the bytes of each extent in turn. The rest of the file is holes.
     File {
         size: u64,
@@ -50,7 +50,7 @@ impl Member {
         let mut name = self.path.as_os_str().as_bytes().to_vec();
         let (mut map, mut content) = (Vec::new(), 0);
         header.set_entry_type(match &self.kind {
-            Kind::File { size, extents } => {
+            MemberKind::File { size, extents } => {
                 content = stored(extents);
                 if content < *size {
                     map = show_map(*size, extents);
@@ -63,13 +63,13 @@ impl Member {
                 }
                 EntryType::Regular
             }
-            Kind::Folder => {
+            MemberKind::Folder => {
                 name.push(b'/');
                 EntryType::Directory
             }
-            Kind::Symlink(_) => EntryType::Symlink,
-            Kind::HardLink(_) => EntryType::Link,
-            Kind::Fifo => EntryType::Fifo,
+            MemberKind::Symlink(_) => EntryType::Symlink,
+            MemberKind::HardLink(_) => EntryType::Link,
+            MemberKind::Fifo => EntryType::Fifo,
         });
         let mut fill = |field: &mut [u8; 100], key, value: &[u8]| {
             field.iter_mut().zip(value).for_each(|(place, byte)| *place = *byte);
@@ -78,7 +78,7 @@ impl Member {
             }
         };
         fill(&mut header.as_old_mut().name, "path", &name);
-        if let Kind::Symlink(target) | Kind::HardLink(target) = &self.kind {
+        if let MemberKind::Symlink(target) | MemberKind::HardLink(target) = &self.kind {
             fill(&mut header.as_old_mut().linkname, "linkpath", target.as_os_str().as_bytes());
         }
         header.set_mode(plain(self.mode));
@@ -92,7 +92,7 @@ impl Member {
     }
 
     /// Reads from an archive that may be hostile. `None` is its end.
-    pub fn read(archive: &mut impl BufRead, budget: &mut Budget) -> Result<Option<Self>> {
+    pub fn read(archive: &mut impl BufRead, budget: &mut ArchiveBudget) -> Result<Option<Self>> {
         let Some(mut header) = read_header(archive)? else { return Ok(None) };
         let mut text = Vec::new();
         if header.entry_type() == EntryType::XHeader {
@@ -113,16 +113,16 @@ impl Member {
         let kind = match (header.entry_type(), records.get("GNU.sparse.realsize")) {
             (EntryType::Regular, Some(size)) => {
                 let size = number(size).ok_or_else(malformed)?;
-                Kind::File { size, extents: read_map(archive, length, size, budget)? }
+                MemberKind::File { size, extents: read_map(archive, length, size, budget)? }
             }
             (EntryType::Regular, None) => {
                 budget.spend_bytes(length)?;
-                Kind::File { size: length, extents: std::iter::once(0..length).collect() }
+                MemberKind::File { size: length, extents: std::iter::once(0..length).collect() }
             }
-            (EntryType::Directory, _) if length == 0 => Kind::Folder,
-            (EntryType::Symlink, _) if length == 0 => Kind::Symlink(target()),
-            (EntryType::Link, _) if length == 0 => Kind::HardLink(target()),
-            (EntryType::Fifo, _) if length == 0 => Kind::Fifo,
+            (EntryType::Directory, _) if length == 0 => MemberKind::Folder,
+            (EntryType::Symlink, _) if length == 0 => MemberKind::Symlink(target()),
+            (EntryType::Link, _) if length == 0 => MemberKind::HardLink(target()),
+            (EntryType::Fifo, _) if length == 0 => MemberKind::Fifo,
             _ => return Err(damaged("it holds a device, or another kind of member that no snapshot has")),
         };
         let modified = match records.get("mtime") {
@@ -197,7 +197,7 @@ fn read_map(
     archive: &mut impl BufRead,
     length: u64,
     size: u64,
-    budget: &mut Budget,
+    budget: &mut ArchiveBudget,
 ) -> Result<Vec<Range<u64>>> {
     let mut member = archive.take(length);
     let mut next = || {

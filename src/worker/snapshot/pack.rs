@@ -15,12 +15,12 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{OFlags, SeekFrom, readlinkat, seek};
 use rustix::io::Errno;
 
-use super::budget::Budget;
+use super::budget::ArchiveBudget;
 use super::footprint::Footprint;
-use super::member::{BLOCK, Kind, Member, SECOND, padding, stored};
-use crate::fs::names;
-use crate::fs::open::{Origin, own_link};
-use crate::fs::stream::{BUFFER, Fault};
+use super::member::{BLOCK, Member, MemberKind, SECOND, padding, stored};
+use crate::fs::open::{PathResolver, proc_fd_path};
+use crate::fs::paths;
+use crate::fs::stream::{BUFFER, TransferError};
 use crate::wire::WORKSPACE;
 use crate::wire::files::Capacity;
 use crate::{Error, Result};
@@ -31,12 +31,12 @@ pub(in crate::worker) fn pack(
     stream: impl Write,
     capacity: &Capacity,
     is_on_host: bool,
-) -> Result<(), Fault> {
+) -> Result<(), TransferError> {
     let mut encoder = zstd::Encoder::new(stream, LEVEL)?;
     encoder.include_checksum(true)?;
     let mut packer = Packer {
         archive: tar::Builder::new(encoder),
-        budget: Budget::new(capacity.disk),
+        budget: ArchiveBudget::new(capacity.disk),
         footprint: Footprint::new(capacity),
         unmet_mounts: capacity.mounts.iter().map(Path::new).collect(),
         may_unlock: !is_on_host,
@@ -44,7 +44,7 @@ pub(in crate::worker) fn pack(
         buffer: vec![0; BUFFER],
     };
     let top = Path::new("");
-    let root = Origin::GUEST.handle(WORKSPACE.as_ref(), OFlags::DIRECTORY).map_err(unreadable(top))?;
+    let root = PathResolver::GUEST.handle(WORKSPACE.as_ref(), OFlags::DIRECTORY).map_err(unreadable(top))?;
     packer.add_contents(top, &root, &root.metadata().map_err(unreadable(top))?)?;
     // A resume makes the folders that lead to each mount, also to one that has been moved.
     if is_on_host || !packer.unmet_mounts.is_empty() {
@@ -56,7 +56,7 @@ pub(in crate::worker) fn pack(
 
 struct Packer<'a, W: Write> {
     archive: tar::Builder<W>,
-    budget: Budget,
+    budget: ArchiveBudget,
     footprint: Footprint<'a>,
     /// The mounts that have not been found in their places.
     unmet_mounts: Vec<&'a Path>,
@@ -68,10 +68,10 @@ struct Packer<'a, W: Write> {
 
 impl<W: Write> Packer<'_, W> {
     /// The limit on a path's depth bounds this recursion.
-    fn add_contents(&mut self, path: &Path, folder: &File, metadata: &Metadata) -> Result<(), Fault> {
+    fn add_contents(&mut self, path: &Path, folder: &File, metadata: &Metadata) -> Result<(), TransferError> {
         let _unlocked = self.unlock(folder, metadata, 0o500).map_err(unreadable(path))?;
         let mut listed = Vec::new();
-        for entry in fs::read_dir(own_link(folder)).map_err(unreadable(path))? {
+        for entry in fs::read_dir(proc_fd_path(folder)).map_err(unreadable(path))? {
             self.budget.spend_name()?;
             listed.push(entry.map_err(unreadable(path))?.file_name());
         }
@@ -80,7 +80,7 @@ impl<W: Write> Packer<'_, W> {
         listed.dedup();
         for name in listed {
             let path = path.join(&name);
-            match Origin::beneath(folder).on_one_mount().handle(name.as_ref(), OFlags::NOFOLLOW) {
+            match PathResolver::beneath(folder).on_one_mount().handle(name.as_ref(), OFlags::NOFOLLOW) {
                 Err(cause) if cause.kind() == ErrorKind::NotFound => {}
                 Err(cause) if cause.kind() == ErrorKind::CrossesDevices => {
                     self.unmet_mounts.retain(|at| !at.starts_with(&path));
@@ -91,14 +91,14 @@ impl<W: Write> Packer<'_, W> {
         Ok(())
     }
 
-    fn add(&mut self, path: &Path, handle: &File) -> Result<(), Fault> {
-        names::check_form(path)?;
+    fn add(&mut self, path: &Path, handle: &File) -> Result<(), TransferError> {
+        paths::check_limits(path)?;
         let metadata = handle.metadata().map_err(unreadable(path))?;
         let modified = i128::from(metadata.mtime()) * SECOND + i128::from(metadata.mtime_nsec());
         let member = |kind| Member { path: path.into(), mode: metadata.mode(), modified, kind };
         let kind = metadata.file_type();
         if kind.is_dir() {
-            self.write(&member(Kind::Folder))?;
+            self.write(&member(MemberKind::Folder))?;
             return self.add_contents(path, handle, &metadata);
         }
         if !(kind.is_file() || kind.is_symlink() || kind.is_fifo()) {
@@ -108,27 +108,28 @@ impl<W: Write> Packer<'_, W> {
             let first =
                 self.first_names.entry((metadata.dev(), metadata.ino())).or_insert_with(|| path.into());
             if first != path {
-                let link = member(Kind::HardLink(first.clone()));
+                let link = member(MemberKind::HardLink(first.clone()));
                 return self.write(&link);
             }
         }
         if kind.is_fifo() {
-            return self.write(&member(Kind::Fifo));
+            return self.write(&member(MemberKind::Fifo));
         }
         if kind.is_symlink() {
             let target =
                 readlinkat(handle, "", Vec::new()).map_err(io::Error::from).map_err(unreadable(path))?;
             let target = OsStr::from_bytes(target.as_bytes()).into();
-            return self.write(&member(Kind::Symlink(target)));
+            return self.write(&member(MemberKind::Symlink(target)));
         }
-        let opened = self.unlock(handle, &metadata, 0o400).and_then(|_unlocked| File::open(own_link(handle)));
+        let opened =
+            self.unlock(handle, &metadata, 0o400).and_then(|_unlocked| File::open(proc_fd_path(handle)));
         let file = opened.map_err(unreadable(path))?;
         let extents = self.extents(path, &file, &metadata)?;
-        self.write(&member(Kind::File { size: metadata.len(), extents: extents.clone() }))?;
+        self.write(&member(MemberKind::File { size: metadata.len(), extents: extents.clone() }))?;
         self.add_content(path, &file, &extents)
     }
 
-    fn write(&mut self, member: &Member) -> Result<(), Fault> {
+    fn write(&mut self, member: &Member) -> Result<(), TransferError> {
         self.footprint.add(member)?;
         Ok(member.write(&mut self.archive)?)
     }
@@ -156,7 +157,7 @@ impl<W: Write> Packer<'_, W> {
         Ok(extents)
     }
 
-    fn add_content(&mut self, path: &Path, file: &File, extents: &[Range<u64>]) -> Result<(), Fault> {
+    fn add_content(&mut self, path: &Path, file: &File, extents: &[Range<u64>]) -> Result<(), TransferError> {
         for &Range { mut start, end } in extents {
             while start < end {
                 let chunk = &mut self.buffer[..usize::try_from(end - start).unwrap_or(BUFFER).min(BUFFER)];
@@ -206,7 +207,7 @@ impl Drop for Unlocked<'_> {
 }
 
 fn set_mode(handle: &File, mode: u32) -> io::Result<()> {
-    fs::set_permissions(own_link(handle), Permissions::from_mode(mode & 0o7777))
+    fs::set_permissions(proc_fd_path(handle), Permissions::from_mode(mode & 0o7777))
 }
 
 fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {

@@ -14,14 +14,14 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::budget::Budget;
+use super::budget::ArchiveBudget;
 use super::folders::Folders;
-use super::member::{Kind, Member, SECOND, skip_padding, stored};
+use super::member::{Member, MemberKind, SECOND, skip_padding, stored};
 use crate::error::Context;
 use crate::fs::damaged;
-use crate::fs::open::Origin;
-use crate::fs::stream::{BUFFER, Fault, receive_bytes};
-use crate::fs::{RAISE_DISK, names};
+use crate::fs::open::PathResolver;
+use crate::fs::stream::{BUFFER, TransferError, receive_bytes};
+use crate::fs::{RAISE_DISK, paths};
 use crate::wire::WORKSPACE;
 use crate::{Error, Result};
 
@@ -30,18 +30,19 @@ const MAX_WINDOW_LOG: u32 = 23;
 /// The most that may follow the end of the members.
 const MAX_TAIL: u64 = 64 << 10;
 
-pub(in crate::worker) fn unpack(stream: impl Read, limit: u64) -> Result<(), Fault> {
+pub(in crate::worker) fn unpack(stream: impl Read, limit: u64) -> Result<(), TransferError> {
     let mut decoder = zstd::Decoder::new(stream)?;
     decoder.window_log_max(MAX_WINDOW_LOG)?;
     let mut archive = BufReader::with_capacity(BUFFER, decoder);
-    let root = Origin::GUEST.handle(WORKSPACE.as_ref(), OFlags::DIRECTORY).doing("open the workspace")?;
-    let root = Origin::beneath(&root).on_one_mount();
-    let (mut budget, mut folders) = (Budget::new(limit), Folders::default());
+    let root =
+        PathResolver::GUEST.handle(WORKSPACE.as_ref(), OFlags::DIRECTORY).doing("open the workspace")?;
+    let root = PathResolver::beneath(&root).on_one_mount();
+    let (mut budget, mut folders) = (ArchiveBudget::new(limit), Folders::default());
     while let Some(member) = Member::read(&mut archive, &mut budget)? {
         let (folder, name) = place_of(root, &member.path)?;
         create(root, &folder, &name, &member, &mut archive)?;
         match member.kind {
-            Kind::Folder => folders.push(&member),
+            MemberKind::Folder => folders.push(&member),
             _ => finish(&folder, &name, &member).map_err(failed(&member.path))?,
         }
     }
@@ -58,18 +59,18 @@ pub(in crate::worker) fn unpack(stream: impl Read, limit: u64) -> Result<(), Fau
 }
 
 /// The folder that holds `path`, and the last name.
-fn place_of(root: Origin<'_>, path: &Path) -> Result<(File, PathBuf)> {
-    let tidy: PathBuf = path.components().collect();
-    if !names::is_plain(&tidy) {
+fn place_of(root: PathResolver<'_>, path: &Path) -> Result<(File, PathBuf)> {
+    let normal: PathBuf = path.components().collect();
+    if !paths::is_plain(&normal) {
         return Err(damaged(format_args!("it holds the name {path:?}, which is not allowed")));
     }
-    let (parent, name) = names::split(&tidy)?;
+    let (parent, name) = paths::split(&normal)?;
     let parent = if parent.as_os_str().is_empty() { Path::new(".") } else { parent };
     Ok((root.handle(parent, OFlags::DIRECTORY).map_err(failed(path))?, name.into()))
 }
 
 fn create(
-    root: Origin<'_>,
+    root: PathResolver<'_>,
     folder: &File,
     name: &Path,
     member: &Member,
@@ -77,24 +78,24 @@ fn create(
 ) -> Result<()> {
     let failed = failed(&member.path);
     let made = match &member.kind {
-        Kind::File { size, extents } => {
+        MemberKind::File { size, extents } => {
             let file = root.at(folder).create(name, false).map_err(&failed)?;
             fill(&file, *size, extents, archive, &failed)?;
             return file.set_permissions(Permissions::from_mode(member.mode)).map_err(failed);
         }
-        Kind::Folder => match mkdirat(folder, name, Mode::RWXU) {
+        MemberKind::Folder => match mkdirat(folder, name, Mode::RWXU) {
             // The folders that lead to a mount are there from the start.
             Err(Errno::EXIST) => {
                 return root.at(folder).handle(name, OFlags::DIRECTORY).map(drop).map_err(failed);
             }
             made => made,
         },
-        Kind::Symlink(target) => symlinkat(target, folder, name),
-        Kind::HardLink(first) => {
+        MemberKind::Symlink(target) => symlinkat(target, folder, name),
+        MemberKind::HardLink(first) => {
             let (first_folder, first_name) = place_of(root, first)?;
             linkat(first_folder, first_name, folder, name, AtFlags::empty())
         }
-        Kind::Fifo => mknodat(folder, name, FileType::Fifo, Mode::empty(), 0),
+        MemberKind::Fifo => mknodat(folder, name, FileType::Fifo, Mode::empty(), 0),
     };
     made.map_err(|cause| failed(cause.into()))
 }
@@ -109,8 +110,8 @@ fn fill(
     for extent in extents {
         file.seek(SeekFrom::Start(extent.start)).map_err(&failed)?;
         receive_bytes(archive, file, extent.end - extent.start, &failed).map_err(|fault| match fault {
-            Fault::Here(error) => error,
-            Fault::Stream(cause) => damaged(cause),
+            TransferError::Local(error) => error,
+            TransferError::Stream(cause) => damaged(cause),
         })?;
     }
     file.set_len(size).map_err(failed)?;
@@ -120,11 +121,11 @@ fn fill(
 /// Sets the time, and the mode of what has none yet.
 fn finish(folder: &File, name: &Path, member: &Member) -> io::Result<()> {
     match member.kind {
-        Kind::HardLink(_) => return Ok(()),
-        Kind::Folder | Kind::Fifo => {
+        MemberKind::HardLink(_) => return Ok(()),
+        MemberKind::Folder | MemberKind::Fifo => {
             chmodat(folder, name, Mode::from_raw_mode(member.mode), AtFlags::empty())?
         }
-        Kind::File { .. } | Kind::Symlink(_) => {}
+        MemberKind::File { .. } | MemberKind::Symlink(_) => {}
     }
     let part = |part: i128| i64::try_from(part).map_err(io::Error::other);
     let (seconds, rest) = (member.modified.div_euclid(SECOND), member.modified.rem_euclid(SECOND));

@@ -6,14 +6,14 @@ use super::*;
 use crate::wire::files::frame;
 
 fn file(path: impl AsRef<Path>, size: u64, content: &[u8]) -> Vec<u8> {
-    let entry = Entry { path: path.as_ref().into(), kind: Kind::File { size, executable: false } };
+    let entry = Entry { path: path.as_ref().into(), kind: EntryKind::File { size, executable: false } };
     [&frame(Some(&entry)).unwrap(), content].concat()
 }
 
 /// Exports to `out` in `home`, with a limit of 10 bytes. Gives the error and the names in `out`.
 fn refusal(home: &TempDir, stream: &[u8]) -> (String, Vec<String>) {
     let out = home.path().join("out");
-    let error = Error::from(receive(&mut &*stream, &out, 10, &Writable::default()).unwrap_err());
+    let error = Error::from(receive(&mut &*stream, &out, 10, &WritableMounts::default()).unwrap_err());
     assert_eq!(home.path().read_dir().unwrap().count(), 1, "something was written beside the destination");
     let names = out.read_dir().unwrap().map(|entry| entry.unwrap().file_name().display().to_string());
     (error.to_string(), names.collect())
@@ -31,7 +31,7 @@ fn names_that_are_not_plain_are_refused() {
 
 #[test]
 fn only_files_are_taken() {
-    for kind in [Kind::Link("target".into()), Kind::Folder] {
+    for kind in [EntryKind::Link("target".into()), EntryKind::Folder] {
         let stream = frame(Some(&Entry { path: "name".into(), kind })).unwrap();
         let (error, names) = refusal(&TempDir::new().unwrap(), &stream);
         assert!(error.contains("not a file") && names.is_empty(), "{error}");

@@ -4,18 +4,18 @@
 //! git: it stages the objects and references in the sandbox, and git clones from them there.
 //! A remote repository is staged by git itself, in the sandbox.
 
+mod parse;
 mod remote;
 mod repository;
-mod spelling;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-pub(crate) use spelling::Location;
+pub(crate) use parse::Location;
 #[cfg(any(test, fuzzing))]
-pub(crate) use spelling::{check_revision, location, pointer};
+pub(crate) use parse::{check_revision, location, pointer};
 
-use super::seed::Piece;
+use super::seed::SeedItem;
 use super::snapshot::Id;
 use crate::fs::RAISE_DISK;
 use crate::wire::PROGRAMS;
@@ -30,16 +30,16 @@ pub(super) struct Checkout<'a> {
 
 impl<'a> Checkout<'a> {
     pub fn new(repository: &OsStr, at: PathBuf, revision: Option<&'a str>) -> Result<Self> {
-        revision.into_iter().try_for_each(spelling::check_revision)?;
-        Ok(Self { source: spelling::location(repository)?, at, revision })
+        revision.into_iter().try_for_each(parse::check_revision)?;
+        Ok(Self { source: parse::location(repository)?, at, revision })
     }
 
     pub async fn run(&self, sandbox: &Sandbox) -> Result<()> {
         let path = Path::new(PROGRAMS).join(format!("git-{}", Id::random()?));
-        let mut stage = Stage { sandbox, path, is_removed: false };
-        let cloned = self.clone_through(sandbox, &stage.path).await;
-        let removed = remove(sandbox, &stage.path).await;
-        stage.is_removed = true;
+        let mut staging = StagingFolder { sandbox, path, is_removed: false };
+        let cloned = self.clone_through(sandbox, &staging.path).await;
+        let removed = remove(sandbox, &staging.path).await;
+        staging.is_removed = true;
         let source = match &self.source {
             Location::Host(path) => path.as_os_str(),
             Location::Remote(url, _) => url.as_ref(),
@@ -47,31 +47,32 @@ impl<'a> Checkout<'a> {
         cloned.and(removed).map_err(|error| error.within(format_args!("cannot clone {source:?}")))
     }
 
-    async fn clone_through(&self, sandbox: &Sandbox, stage: &Path) -> Result<()> {
+    async fn clone_through(&self, sandbox: &Sandbox, staging: &Path) -> Result<()> {
         let origin = match &self.source {
             Location::Host(path) => {
-                let piece = Piece::OnHost { source: path.clone(), at: stage.into(), send: repository::send };
-                sandbox.put(vec![piece]).await?;
+                let item =
+                    SeedItem::OnHost { source: path.clone(), at: staging.into(), send: repository::send };
+                sandbox.put(vec![item]).await?;
                 ["--unset", "remote.origin.url"]
             }
             Location::Remote(url, target) => {
-                remote::fetch(sandbox, url, target, stage).await?;
+                remote::fetch(sandbox, url, target, staging).await?;
                 ["remote.origin.url", url]
             }
         };
         // Without --no-local, stashes and other objects that no branch or tag reaches would come too.
-        let mut clone = git(stage).args(["clone", "--quiet", "--no-local"]);
+        let mut clone = git(staging).args(["clone", "--quiet", "--no-local"]);
         let mut commit = None;
         if let Some(revision) = self.revision {
-            if is_branch_or_tag(sandbox, stage, revision).await? {
+            if is_branch_or_tag(sandbox, staging, revision).await? {
                 clone = clone.arg(format!("--branch={revision}"));
             } else {
-                let id = commit.insert(resolve(sandbox, stage, revision).await?);
+                let id = commit.insert(resolve(sandbox, staging, revision).await?);
                 // A clone has whatever HEAD reaches.
-                succeed(sandbox, git(stage).args(["update-ref", "--no-deref", "HEAD", id])).await?;
+                succeed(sandbox, git(staging).args(["update-ref", "--no-deref", "HEAD", id])).await?;
             }
         }
-        succeed(sandbox, clone.arg("--").args([stage, &self.at])).await?;
+        succeed(sandbox, clone.arg("--").args([staging, &self.at])).await?;
         if commit.is_some() {
             // Git picks a branch if one is at that commit.
             succeed(sandbox, git(&self.at).args(["checkout", "--quiet", "--detach"])).await?;
@@ -81,13 +82,13 @@ impl<'a> Checkout<'a> {
 }
 
 /// Removes the staged files if the seeding is dropped.
-struct Stage<'a> {
+struct StagingFolder<'a> {
     sandbox: &'a Sandbox,
     path: PathBuf,
     is_removed: bool,
 }
 
-impl Drop for Stage<'_> {
+impl Drop for StagingFolder<'_> {
     fn drop(&mut self) {
         if !self.is_removed
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
@@ -98,16 +99,16 @@ impl Drop for Stage<'_> {
     }
 }
 
-async fn remove(sandbox: &Sandbox, stage: &Path) -> Result<()> {
-    match sandbox.remove_all(stage).await {
+async fn remove(sandbox: &Sandbox, staging: &Path) -> Result<()> {
+    match sandbox.remove_all(staging).await {
         Err(error) if error.code() == ErrorCode::NotFound => Ok(()),
         removed => removed,
     }
 }
 
-async fn is_branch_or_tag(sandbox: &Sandbox, stage: &Path, revision: &str) -> Result<bool> {
+async fn is_branch_or_tag(sandbox: &Sandbox, staging: &Path, revision: &str) -> Result<bool> {
     for kind in ["heads", "tags"] {
-        let show = git(stage).args(["show-ref", "--verify", "--quiet", &format!("refs/{kind}/{revision}")]);
+        let show = git(staging).args(["show-ref", "--verify", "--quiet", &format!("refs/{kind}/{revision}")]);
         if sandbox.install(show).await?.success() {
             return Ok(true);
         }
@@ -115,8 +116,8 @@ async fn is_branch_or_tag(sandbox: &Sandbox, stage: &Path, revision: &str) -> Re
     Ok(false)
 }
 
-async fn resolve(sandbox: &Sandbox, stage: &Path, revision: &str) -> Result<String> {
-    let parse = git(stage).args(["rev-parse", "--verify", "--quiet", &format!("{revision}^{{commit}}")]);
+async fn resolve(sandbox: &Sandbox, staging: &Path, revision: &str) -> Result<String> {
+    let parse = git(staging).args(["rev-parse", "--verify", "--quiet", &format!("{revision}^{{commit}}")]);
     let out = sandbox.install(parse).await?;
     let id = out.stdout.text().trim().to_owned();
     match out.exit_code {

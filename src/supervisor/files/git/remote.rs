@@ -3,19 +3,19 @@
 use std::path::Path;
 
 use super::{git, succeed};
-use crate::output::Reason;
+use crate::output::RefusalReason;
 use crate::policy::network::Target;
 use crate::wire::PROGRAMS;
 use crate::{Error, ErrorCode, Result, Sandbox};
 
 /// Leaves a bare clone of `url`, which is on `target`, at `stage`.
-pub(super) async fn fetch(sandbox: &Sandbox, url: &str, target: &Target, stage: &Path) -> Result<()> {
+pub(super) async fn fetch(sandbox: &Sandbox, url: &str, target: &Target, staging: &Path) -> Result<()> {
     if !sandbox.policy().allowlist().lists(target) {
-        return Err(refused(Reason::NotListed, &target.to_string()));
+        return Err(refused(RefusalReason::NotListed, &target.to_string()));
     }
     let clone = git(PROGRAMS.as_ref())
         .args(["clone", "--quiet", "--bare", "--", url])
-        .arg(stage)
+        .arg(staging)
         .env("GIT_ALLOW_PROTOCOL", "http:https")
         .env("GIT_TERMINAL_PROMPT", "0")
         // To the caller, localhost is the host.
@@ -24,6 +24,6 @@ pub(super) async fn fetch(sandbox: &Sandbox, url: &str, target: &Target, stage: 
     succeed(sandbox, clone).await
 }
 
-pub(super) fn refused(reason: Reason, name: &str) -> Error {
+pub(super) fn refused(reason: RefusalReason, name: &str) -> Error {
     Error::new(ErrorCode::PermissionDenied, reason.explain(name))
 }

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 
-use super::spelling::pointer;
-use crate::fs::host::Writable;
-use crate::fs::names;
-use crate::fs::open::Origin;
-use crate::fs::stream::{Fault, send_entry, send_file};
+use super::parse::pointer;
+use crate::fs::host_paths::WritableMounts;
+use crate::fs::open::PathResolver;
+use crate::fs::paths;
+use crate::fs::stream::{TransferError, send_entry, send_file};
 use crate::fs::walk::{Mounts, Walk};
-use crate::wire::files::Kind;
+use crate::wire::files::EntryKind;
 use crate::{Error, Result};
 
 const MAX_POINTER: u64 = 8 << 10;
@@ -23,8 +23,8 @@ pub(super) fn send(
     mut stream: &mut dyn Write,
     source: &Path,
     at: &Path,
-    writable: &Writable,
-) -> Result<(), Fault> {
+    writable: &WritableMounts,
+) -> Result<(), TransferError> {
     let real = writable.real_path(source).map_err(unreadable(source))?;
     let (own, common) = locate(&real)?;
     let has_reftable = exists(&common.join("reftable"));
@@ -40,13 +40,13 @@ pub(super) fn send(
     // References go first, so that a commit made meanwhile leaves none without its objects.
     for (folder, name) in [(&own, "HEAD"), (&common, "packed-refs"), (&common, "shallow")] {
         let path = folder.join(name);
-        match Origin::REAL.regular(&path, OFlags::RDONLY) {
+        match PathResolver::REAL.regular(&path, OFlags::RDONLY) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
             file => send_file(&mut stream, &at.join(name), &path, file.map_err(unreadable(&path))?)?,
         }
     }
     send_folder(stream, &common, at, if has_reftable { "reftable" } else { "refs" }, |_| true)?;
-    send_entry(&mut stream, &at.join("refs"), Kind::Folder)?;
+    send_entry(&mut stream, &at.join("refs"), EntryKind::Folder)?;
     let mut is_sha256 = false;
     send_folder(stream, &common, at, "objects", |path| {
         object_digits(path).inspect(|digits| is_sha256 |= *digits > SHA1_DIGITS).is_some()
@@ -57,7 +57,11 @@ pub(super) fn send(
         if has_reftable { "refstorage = reftable\n" } else { "" },
     ]
     .concat();
-    send_entry(&mut stream, &at.join("config"), Kind::File { size: config.len() as u64, executable: false })?;
+    send_entry(
+        &mut stream,
+        &at.join("config"),
+        EntryKind::File { size: config.len() as u64, executable: false },
+    )?;
     Ok(stream.write_all(config.as_bytes())?)
 }
 
@@ -65,7 +69,7 @@ pub(super) fn send(
 fn locate(top: &Path) -> Result<(PathBuf, PathBuf)> {
     let dot_git = top.join(".git");
     let (own, common) =
-        match Origin::REAL.handle(&dot_git, OFlags::empty()).and_then(|found| found.metadata()) {
+        match PathResolver::REAL.handle(&dot_git, OFlags::empty()).and_then(|found| found.metadata()) {
             Ok(found) if found.is_dir() => (dot_git.clone(), dot_git),
             Ok(_) => locate_linked(&dot_git).ok_or_else(|| {
                 Error::request(
@@ -92,8 +96,8 @@ fn locate_linked(dot_git: &Path) -> Option<(PathBuf, PathBuf)> {
 
 fn follow(file: &Path, prefix: &str) -> Option<PathBuf> {
     let mut text = Vec::new();
-    Origin::REAL.regular(file, OFlags::RDONLY).ok()?.0.take(MAX_POINTER).read_to_end(&mut text).ok()?;
-    Some(names::tidy(&file.parent()?.join(pointer(&text, prefix)?)))
+    PathResolver::REAL.regular(file, OFlags::RDONLY).ok()?.0.take(MAX_POINTER).read_to_end(&mut text).ok()?;
+    Some(paths::normalize(&file.parent()?.join(pointer(&text, prefix)?)))
 }
 
 fn send_folder(
@@ -102,10 +106,10 @@ fn send_folder(
     at: &Path,
     name: &str,
     mut is_needed: impl FnMut(&Path) -> bool,
-) -> Result<(), Fault> {
+) -> Result<(), TransferError> {
     let (source, at) = (repository.join(name), at.join(name));
-    send_entry(&mut stream, &at, Kind::Folder)?;
-    for found in Walk::new(Origin::REAL, &source, Mounts::Enter)? {
+    send_entry(&mut stream, &at, EntryKind::Folder)?;
+    for found in Walk::new(PathResolver::REAL, &source, Mounts::Enter)? {
         let found = found?;
         if !found.metadata.is_dir() && is_needed(&found.path) {
             let path = source.join(&found.path);

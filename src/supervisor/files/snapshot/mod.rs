@@ -4,8 +4,8 @@
 //! keeps them. `worker/snapshot/` packs and unpacks it.
 
 mod id;
-mod seal;
 mod store;
+mod trailer;
 mod transfer;
 
 use std::path::{Path, PathBuf};
@@ -13,9 +13,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub(crate) use id::Id;
-#[cfg(any(test, fuzzing))]
-pub(crate) use seal::{Sealer, verify};
 use store::Store;
+#[cfg(any(test, fuzzing))]
+pub(crate) use trailer::{TrailerWriter, verify};
 
 use crate::error::Context;
 use crate::{Error, Policy, Result, Sandbox, Stockade};
@@ -75,9 +75,9 @@ impl Snapshots {
     /// As [`save`](Self::save), for a caller with a quota. It stops with
     /// [`OverQuota`](crate::ErrorCode::OverQuota) once the archive would be over `room` bytes.
     pub async fn save_within(&self, sandbox: &Sandbox, room: u64) -> Result<Snapshot> {
-        let draft = self.blocking(|store| store.create()).await?;
-        let draft = transfer::save(sandbox, draft, room).await?;
-        Ok(self.blocking(|_| draft.commit()).await?.keep())
+        let pending = self.blocking(|store| store.create()).await?;
+        let pending = transfer::save(sandbox, pending, room).await?;
+        Ok(self.blocking(|_| pending.commit()).await?.keep())
     }
 
     /// A new sandbox, as from [`Stockade::sandbox`], whose workspace holds the snapshot's files.

@@ -12,12 +12,12 @@ use rustix::io::Errno;
 
 use super::Snapshot;
 use super::id::{Id, not_found};
-use crate::fs::draft::rename_to_new;
-use crate::fs::open::{Origin, own_link};
+use crate::fs::open::{PathResolver, proc_fd_path};
+use crate::fs::temp_file::rename_to_new;
 use crate::{Error, ErrorCode, Result};
 
 const ARCHIVE: &str = ".tar.zst";
-const DRAFT: &str = ".draft-";
+const PENDING: &str = ".draft-";
 
 #[derive(Debug)]
 pub(super) struct Store {
@@ -26,7 +26,7 @@ pub(super) struct Store {
 }
 
 /// An archive being written, which no listing shows.
-pub(super) struct Draft {
+pub(super) struct PendingArchive {
     store: Arc<Store>,
     id: Id,
     file: File,
@@ -35,7 +35,7 @@ pub(super) struct Draft {
 }
 
 /// A snapshot that is deleted again unless its id reaches the caller.
-pub(super) struct Committed(Draft, Snapshot);
+pub(super) struct Committed(PendingArchive, Snapshot);
 
 impl Store {
     pub fn new(path: &Path) -> Result<Self> {
@@ -47,19 +47,19 @@ impl Store {
             let message = format!("cannot keep snapshots in {:?}: {why}", store.path);
             return Err(Error::new(ErrorCode::PermissionDenied, message));
         }
-        store.sweep().map_err(failed)?;
+        store.remove_abandoned().map_err(failed)?;
         Ok(store)
     }
 
     /// The draft has no name where the file system allows that, so that even a crash leaves nothing.
-    pub fn create(self: &Arc<Self>) -> Result<Draft> {
+    pub fn create(self: &Arc<Self>) -> Result<PendingArchive> {
         let id = Id::random()?;
-        let draft = match self.new_file(".", OFlags::TMPFILE) {
-            Ok(file) => Ok(Draft { store: Arc::clone(self), id, file, name: None }),
+        let pending = match self.new_file(".", OFlags::TMPFILE) {
+            Ok(file) => Ok(PendingArchive { store: Arc::clone(self), id, file, name: None }),
             Err(Errno::OPNOTSUPP) => self.create_named(id),
             Err(cause) => Err(cause.into()),
         };
-        draft.map_err(|cause| self.unwritable(cause))
+        pending.map_err(|cause| self.unwritable(cause))
     }
 
     pub fn open(&self, id: Id) -> Result<File> {
@@ -70,7 +70,7 @@ impl Store {
         let names = self.names().map_err(|cause| Error::file("list", &self.path, cause))?;
         let mut all = Vec::new();
         for id in names.iter().filter_map(|name| Id::parse(name.strip_suffix(ARCHIVE)?).ok()) {
-            let handle = Origin::beneath(&self.folder).handle(name_of(id).as_ref(), OFlags::NOFOLLOW);
+            let handle = PathResolver::beneath(&self.folder).handle(name_of(id).as_ref(), OFlags::NOFOLLOW);
             match handle.and_then(|handle| describe(id, &handle)) {
                 Ok(snapshot) => all.push(snapshot),
                 Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {}
@@ -89,22 +89,22 @@ impl Store {
     }
 
     /// The lock tells a live draft from one whose writer has died.
-    fn create_named(self: &Arc<Self>, id: Id) -> io::Result<Draft> {
-        let name = format!("{DRAFT}{id}");
+    fn create_named(self: &Arc<Self>, id: Id) -> io::Result<PendingArchive> {
+        let name = format!("{PENDING}{id}");
         loop {
             let file = self.new_file(&name, OFlags::CREATE | OFlags::EXCL)?;
-            let draft = Draft { store: Arc::clone(self), id, file, name: Some(name.clone()) };
-            draft.file.lock()?;
+            let pending = PendingArchive { store: Arc::clone(self), id, file, name: Some(name.clone()) };
+            pending.file.lock()?;
             // A sweep may have come before the lock.
-            if draft.file.metadata()?.nlink() > 0 {
-                return Ok(draft);
+            if pending.file.metadata()?.nlink() > 0 {
+                return Ok(pending);
             }
         }
     }
 
-    fn sweep(&self) -> io::Result<()> {
-        let is_draft = |name: &&String| name.strip_prefix(DRAFT).is_some_and(|id| Id::parse(id).is_ok());
-        for name in self.names()?.iter().filter(is_draft) {
+    fn remove_abandoned(&self) -> io::Result<()> {
+        let is_pending = |name: &&String| name.strip_prefix(PENDING).is_some_and(|id| Id::parse(id).is_ok());
+        for name in self.names()?.iter().filter(is_pending) {
             if let Ok(file) = self.read(name)
                 && file.try_lock_shared().is_ok()
             {
@@ -121,7 +121,7 @@ impl Store {
     }
 
     fn read(&self, name: &str) -> io::Result<File> {
-        Ok(Origin::beneath(&self.folder).regular(name.as_ref(), OFlags::RDONLY)?.0)
+        Ok(PathResolver::beneath(&self.folder).regular(name.as_ref(), OFlags::RDONLY)?.0)
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -147,7 +147,7 @@ impl Store {
     }
 }
 
-impl Draft {
+impl PendingArchive {
     /// Makes the content durable, then gives it its name, then makes that durable.
     pub fn commit(mut self) -> Result<Committed> {
         let snapshot = self.publish().map_err(|cause| self.store.unwritable(cause))?;
@@ -160,8 +160,8 @@ impl Draft {
         self.file.sync_all()?;
         let (folder, name) = (&self.store.folder, name_of(self.id));
         match &self.name {
-            Some(draft) => rename_to_new(folder, draft.as_ref(), folder, name.as_ref())?,
-            None => linkat(CWD, own_link(&self.file), folder, &name, AtFlags::SYMLINK_FOLLOW)?,
+            Some(pending) => rename_to_new(folder, pending.as_ref(), folder, name.as_ref())?,
+            None => linkat(CWD, proc_fd_path(&self.file), folder, &name, AtFlags::SYMLINK_FOLLOW)?,
         }
         self.name = Some(name);
         folder.sync_all()?;
@@ -169,7 +169,7 @@ impl Draft {
     }
 }
 
-impl Write for Draft {
+impl Write for PendingArchive {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file.write(bytes)
     }
@@ -179,7 +179,7 @@ impl Write for Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for PendingArchive {
     fn drop(&mut self) {
         if let Some(name) = &self.name {
             // The save has failed already, or nobody waits for it.
@@ -212,9 +212,9 @@ fn make_folder(path: &Path) -> io::Result<File> {
     let missing = path.ancestors().take_while(|folder| fs::metadata(folder).is_err()).count();
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
     for parent in path.ancestors().skip(1).take(missing) {
-        Origin::HOST.listing(parent)?.sync_all()?;
+        PathResolver::HOST.listing(parent)?.sync_all()?;
     }
-    Origin::HOST.listing(path)
+    PathResolver::HOST.listing(path)
 }
 
 #[cfg(test)]
@@ -233,7 +233,7 @@ mod tests {
         let mut live = store.create_named(id).unwrap();
         live.write_all(b"whole").unwrap();
         drop(store.create_named(Id::random().unwrap()).unwrap());
-        fs::write(folder.path().join(format!("{DRAFT}{}", Id::random().unwrap())), "half").unwrap();
+        fs::write(folder.path().join(format!("{PENDING}{}", Id::random().unwrap())), "half").unwrap();
         assert_eq!((files(folder.path()), store.list().unwrap()), (2, vec![]));
 
         Store::new(folder.path()).unwrap();

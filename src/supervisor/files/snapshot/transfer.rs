@@ -5,33 +5,41 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
-use super::seal::{self, Sealer};
-use super::store::Draft;
+use super::store::PendingArchive;
+use super::trailer::{self, TrailerWriter};
 use crate::error::Context;
 use crate::fs::RAISE_DISK;
-use crate::fs::stream::{BUFFER, Fault};
-use crate::supervisor::files::Notes;
-use crate::supervisor::files::exchange::{Mode, on_thread};
-use crate::wire::files::Call;
+use crate::fs::stream::{BUFFER, TransferError};
+use crate::supervisor::files::FileState;
+use crate::supervisor::files::exchange::{LockMode, on_thread};
+use crate::wire::files::FileCall;
 use crate::{Error, ErrorCode, Result, Sandbox};
 
 const WRITE: &str = "write the snapshot";
 
-pub(super) async fn save(sandbox: &Sandbox, draft: Draft, room: u64) -> Result<Draft> {
+pub(super) async fn save(sandbox: &Sandbox, pending: PendingArchive, room: u64) -> Result<PendingArchive> {
     let disk = sandbox.disk();
-    let call =
-        |notes: &Notes| Call::Pack { capacity: notes.capacity.clone(), is_on_host: notes.is_on_host() };
-    let receive = move |stream: &UnixStream| receive(stream, draft, disk, room);
+    let call = |state: &FileState| FileCall::Pack {
+        capacity: state.capacity.clone(),
+        is_on_host: state.is_on_host(),
+    };
+    let receive = move |stream: &UnixStream| receive(stream, pending, disk, room);
     // Packing changes the modes of locked files for a moment, which no other call may see.
-    let packed = sandbox.exchange(Mode::WritePaused, call, |stream| on_thread(stream, receive)).await;
+    let packed = sandbox.exchange(LockMode::WritePaused, call, |stream| on_thread(stream, receive)).await;
     Ok(packed.map_err(|error| error.within("cannot save a snapshot"))?.0)
 }
 
-fn receive(mut stream: &UnixStream, draft: Draft, disk: u64, room: u64) -> Result<Draft, Fault> {
-    let (mut sealer, mut buffer, mut length) = (Sealer::new(draft), vec![0; BUFFER], seal::LENGTH);
+fn receive(
+    mut stream: &UnixStream,
+    pending: PendingArchive,
+    disk: u64,
+    room: u64,
+) -> Result<PendingArchive, TransferError> {
+    let (mut writer, mut buffer, mut length) =
+        (TrailerWriter::new(pending), vec![0; BUFFER], trailer::LENGTH);
     loop {
         let count = match stream.read(&mut buffer) {
-            Ok(0) => return Ok(sealer.finish().doing(WRITE)?),
+            Ok(0) => return Ok(writer.finish().doing(WRITE)?),
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
             count => count?,
         };
@@ -42,12 +50,12 @@ fn receive(mut stream: &UnixStream, draft: Draft, disk: u64, room: u64) -> Resul
                 format!("it is over the {room} bytes that are left. Delete a snapshot, or some files");
             return Err(Error::new(ErrorCode::OverQuota, message).into());
         }
-        sealer.add(&buffer[..count]).doing(WRITE)?;
+        writer.add(&buffer[..count]).doing(WRITE)?;
     }
 }
 
 pub(super) async fn restore(sandbox: &Sandbox, archive: File) -> Result<()> {
-    if sandbox.notes().is_on_host() {
+    if sandbox.file_state().is_on_host() {
         return Err(Error::request(
             "the policy mounts a host folder at /workspace, and a resume writes to no host folder. \
              Mount it elsewhere, or unpack the archive there with tar",
@@ -55,15 +63,15 @@ pub(super) async fn restore(sandbox: &Sandbox, archive: File) -> Result<()> {
     }
     let disk = sandbox.disk();
     let send = move |stream: &UnixStream| send(stream, archive, disk);
-    let call = Call::Unpack { limit: disk };
-    sandbox.exchange(Mode::Write, |_| call, |stream| on_thread(stream, send)).await.map(drop)
+    let call = FileCall::Unpack { limit: disk };
+    sandbox.exchange(LockMode::Write, |_| call, |stream| on_thread(stream, send)).await.map(drop)
 }
 
 /// The worker gets no byte until the whole archive has been checked.
-fn send(mut stream: &UnixStream, archive: File, disk: u64) -> Result<(), Fault> {
+fn send(mut stream: &UnixStream, archive: File, disk: u64) -> Result<(), TransferError> {
     const READ: &str = "read the archive";
     check_length(archive.metadata().doing(READ)?.len(), disk)?;
-    let (mut body, mut buffer) = (seal::verify(archive)?, vec![0; BUFFER]);
+    let (mut body, mut buffer) = (trailer::verify(archive)?, vec![0; BUFFER]);
     while let count @ 1.. = body.read(&mut buffer).doing(READ)? {
         stream.write_all(&buffer[..count])?;
     }

@@ -10,13 +10,13 @@ use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::task::JoinHandle;
 
 use super::calls::read_all;
-use super::exchange::{Caller, Ends, ShutdownOnDrop, detach};
+use super::exchange::{Caller, ShutdownOnDrop, WorkerSockets, detach};
 use super::queue::Queue;
 use crate::error::Context;
-use crate::fs::names;
-use crate::fs::stream::{BUFFER, Fault};
+use crate::fs::paths;
+use crate::fs::stream::{BUFFER, TransferError};
 use crate::wire::decode;
-use crate::wire::files::{Call, Inode, Mark};
+use crate::wire::files::{FileCall, Fingerprint, Inode};
 use crate::{Error, Result, Sandbox};
 
 impl Sandbox {
@@ -26,17 +26,17 @@ impl Sandbox {
     /// A sandbox has up to 63 streams open, and another waits for one to end. If all of them are idle for
     /// 5 seconds, that is [`OverQuota`](crate::ErrorCode::OverQuota).
     pub async fn open_file(&self, path: impl AsRef<Path>) -> Result<FileReader> {
-        let call = Call::Open { path: names::locate_file(path.as_ref())?.into() };
-        let reader = |mut line: Line| async move {
-            let stream = &mut line.stream;
+        let call = FileCall::Open { path: paths::locate_file(path.as_ref())?.into() };
+        let reader = |mut connection: Connection| async move {
+            let stream = &mut connection.stream;
             let header = async {
                 Ok((stream.read_u64_le().await?, (stream.read_u64_le().await?, stream.read_u64_le().await?)))
             };
             let header = header.await;
-            let (size, file) = line.check(header).await?;
+            let (size, file) = connection.check(header).await?;
             Ok(FileReader {
-                protection: (size > 0).then(|| line.queue.protect(file)),
-                line,
+                protection: (size > 0).then(|| connection.queue.protect(file)),
+                connection,
                 size,
                 left: size,
             })
@@ -50,12 +50,12 @@ impl Sandbox {
     /// replaced in one step and keeps its permission bits. So the disk needs room for both versions,
     /// the guest must be able to write the file and its folder, and hard links keep the old content.
     pub async fn create_file(&self, path: impl AsRef<Path>) -> Result<FileWriter> {
-        let call = Call::Create { path: names::locate_file(path.as_ref())?.into() };
+        let call = FileCall::Create { path: paths::locate_file(path.as_ref())?.into() };
         let sandbox = self.clone();
-        let writer = |mut line: Line| async move {
-            let ready = line.stream.read_u8().await;
-            line.check(ready).await?;
-            Ok(FileWriter { line, sandbox, is_torn: false })
+        let writer = |mut connection: Connection| async move {
+            let ready = connection.stream.read_u8().await;
+            connection.check(ready).await?;
+            Ok(FileWriter { connection, sandbox, is_write_unfinished: false })
         };
         self.open_stream(call, writer).await
     }
@@ -63,19 +63,19 @@ impl Sandbox {
     /// Holds the lock only until `opened` has heard that the worker has its file.
     async fn open_stream<T: Send + 'static, F>(
         &self,
-        call: Call,
-        opened: impl FnOnce(Line) -> F + Send + 'static,
+        call: FileCall,
+        opened: impl FnOnce(Connection) -> F + Send + 'static,
     ) -> Result<T>
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let sandbox = self.clone();
         let open = async move {
-            let queue = &sandbox.notes().queue;
-            let place = queue.place_for_stream().await?;
+            let queue = &sandbox.file_state().queue;
+            let slot = queue.acquire_stream_slot().await?;
             let _activity = queue.activity();
             let _lock = queue.lock.read().await;
-            opened(Line::start(&sandbox, call, place)?).await
+            opened(Connection::start(&sandbox, call, slot)?).await
         };
         detach(|caller| async move { caller.unless_gone(open).await? }).await
     }
@@ -84,7 +84,7 @@ impl Sandbox {
 /// A file on its way out of a sandbox, which it keeps alive. See [`Sandbox::open_file`].
 #[derive(Debug)]
 pub struct FileReader {
-    line: Line,
+    connection: Connection,
     size: u64,
     left: u64,
     /// Held while bytes are left.
@@ -104,13 +104,13 @@ impl FileReader {
         if self.left == 0 {
             return Ok(None);
         }
-        let _activity = self.line.queue.activity();
+        let _activity = self.connection.queue.activity();
         let mut chunk = Vec::with_capacity(BUFFER);
-        let read = match (&mut self.line.stream).take(self.left).read_buf(&mut chunk).await {
+        let read = match (&mut self.connection.stream).take(self.left).read_buf(&mut chunk).await {
             Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
             read => read,
         };
-        self.left -= self.line.check(read).await? as u64;
+        self.left -= self.connection.check(read).await? as u64;
         self.protection.take_if(|_| self.left == 0);
         Ok(Some(chunk))
     }
@@ -122,10 +122,10 @@ impl FileReader {
 #[derive(Debug)]
 #[must_use = "the file appears only when `finish` is called"]
 pub struct FileWriter {
-    line: Line,
+    connection: Connection,
     sandbox: Sandbox,
     /// A write began and did not end, so an unknown part of it was sent.
-    is_torn: bool,
+    is_write_unfinished: bool,
 }
 
 impl FileWriter {
@@ -133,13 +133,13 @@ impl FileWriter {
     /// failure, or if this future is dropped half way, every later call fails.
     pub async fn write(&mut self, bytes: impl AsRef<[u8]>) -> Result<()> {
         self.check_whole()?;
-        let _activity = self.line.queue.activity();
-        self.is_torn = true;
+        let _activity = self.connection.queue.activity();
+        self.is_write_unfinished = true;
         for chunk in bytes.as_ref().chunks(BUFFER) {
             let sent = self.send(chunk).await;
-            self.line.check(sent).await?;
+            self.connection.check(sent).await?;
         }
-        self.is_torn = false;
+        self.is_write_unfinished = false;
         Ok(())
     }
 
@@ -150,30 +150,32 @@ impl FileWriter {
     }
 
     async fn publish(mut self, caller: Caller) -> Result<()> {
-        let queue = Arc::clone(&self.line.queue);
+        let queue = Arc::clone(&self.connection.queue);
         let _activity = queue.activity();
         let _lock = caller.unless_gone(queue.lock.write()).await?;
         let reply = async {
             self.send(&[]).await?;
-            self.line.stream.flush().await?;
-            decode::<Mark>(&read_all(&mut self.line.stream, Mark::SIZE as u64).await?)
+            self.connection.stream.flush().await?;
+            decode::<Fingerprint>(&read_all(&mut self.connection.stream, Fingerprint::SIZE as u64).await?)
         };
         // After a failure, the check keeps the lock until the worker is dead.
-        let mark = caller.unless_gone(reply).await.map_err(io::Error::other).flatten();
-        let mark = self.line.check(mark).await?;
-        self.sandbox.notes().record(vec![mark]);
+        let fingerprint = caller.unless_gone(reply).await.map_err(io::Error::other).flatten();
+        let fingerprint = self.connection.check(fingerprint).await?;
+        self.sandbox.file_state().record(vec![fingerprint]);
         Ok(())
     }
 
     async fn send(&mut self, chunk: &[u8]) -> io::Result<()> {
-        self.line.stream.write_u64_le(chunk.len() as u64).await?;
-        self.line.stream.write_all(chunk).await
+        self.connection.stream.write_u64_le(chunk.len() as u64).await?;
+        self.connection.stream.write_all(chunk).await
     }
 
     fn check_whole(&self) -> Result<()> {
-        match &self.line.failure {
+        match &self.connection.failure {
             Some(error) => Err(error.clone()),
-            None if self.is_torn => Err(Error::request("a write was dropped half way. Start the file again")),
+            None if self.is_write_unfinished => {
+                Err(Error::request("a write was dropped half way. Start the file again"))
+            }
             None => Ok(()),
         }
     }
@@ -181,7 +183,7 @@ impl FileWriter {
 
 /// The stream to a worker that outlasts one call. The worker tidies up and ends when this is dropped.
 #[derive(Debug)]
-struct Line {
+struct Connection {
     stream: BufWriter<UnixStream>,
     /// Dropping these ends the stream, and later kills the worker.
     hang_up: Option<(ShutdownOnDrop, watch::Sender<()>)>,
@@ -190,14 +192,14 @@ struct Line {
     failure: Option<Error>,
 }
 
-impl Line {
-    fn start(sandbox: &Sandbox, call: Call, place: OwnedSemaphorePermit) -> Result<Self> {
-        let ((stream, ends), (presence, caller)) = (Ends::new()?, Caller::pair());
-        let (sandbox, queue) = (sandbox.clone(), Arc::clone(&sandbox.notes().queue));
-        let hang_up = Some((ends.hang_up(), presence));
+impl Connection {
+    fn start(sandbox: &Sandbox, call: FileCall, slot: OwnedSemaphorePermit) -> Result<Self> {
+        let ((stream, sockets), (caller_guard, caller)) = (WorkerSockets::new()?, Caller::pair());
+        let (sandbox, queue) = (sandbox.clone(), Arc::clone(&sandbox.file_state().queue));
+        let hang_up = Some((sockets.hang_up(), caller_guard));
         let worker = tokio::spawn(async move {
-            let _permits = (place, caller.unless_gone(sandbox.notes().queue.workers.acquire()).await?);
-            sandbox.supervise(&call, ends, &caller).await
+            let _permits = (slot, caller.unless_gone(sandbox.file_state().queue.workers.acquire()).await?);
+            sandbox.supervise(&call, sockets, &caller).await
         });
         Ok(Self { stream: BufWriter::new(stream), hang_up, worker, queue, failure: None })
     }
@@ -211,6 +213,6 @@ impl Line {
         };
         self.hang_up = None;
         let ending = (&mut self.worker).await.doing("finish a file call").flatten();
-        Err(self.failure.insert(ending.err().unwrap_or_else(|| Fault::Stream(cause).into())).clone())
+        Err(self.failure.insert(ending.err().unwrap_or_else(|| TransferError::Stream(cause).into())).clone())
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::io::Errno;
 
-use super::managers::{folder_in, setting, settings};
+use super::version_managers::{folder_in, setting, settings};
 use super::{pattern, unavailable};
 use crate::wire::{Access, HOME, Node, NodeKind, WORKSPACE};
 use crate::{Error, Result};
@@ -41,12 +41,12 @@ const VENV_PARTS: [&str; 6] = ["pyvenv.cfg", "bin", "include", "lib", "lib64", "
 const MAX_LINKS: u32 = 40;
 
 #[derive(Debug, Default)]
-pub(super) struct Exposure {
+pub(super) struct ToolchainMounts {
     binds: BTreeSet<PathBuf>,
     links: BTreeMap<PathBuf, PathBuf>,
 }
 
-impl Exposure {
+impl ToolchainMounts {
     /// Shows a program with the installation that it belongs to, and returns its real path.
     pub fn program(&mut self, path: &Path) -> Result<PathBuf> {
         if let Some(venv) = path.ancestors().nth(2).filter(|folder| folder.join("pyvenv.cfg").is_file()) {

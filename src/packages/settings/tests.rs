@@ -30,9 +30,9 @@ impl Machine {
         self
     }
 
-    fn host(&self, variables: &[(&str, &str)]) -> Host {
+    fn host(&self, variables: &[(&str, &str)]) -> HostSettings {
         let all = [("HOME", "ROOT/home")].iter().chain(variables);
-        Host {
+        HostSettings {
             variables: all.map(|(name, value)| (name.to_string(), self.fill(value).into())).collect(),
             root: self.0.path().into(),
             node: |host| Some(host.root.join("node/bin/node")),
@@ -41,8 +41,10 @@ impl Machine {
 
     /// Each source as one line, and then "default" if the public index is used.
     fn listed(&self, manager: Manager, variables: &[(&str, &str)]) -> Vec<String> {
-        let line = |(role, source): &(String, Source)| match source {
-            Source::Index(Index { authorization: Some(secret), .. }) => format!("{role} {source} {secret}"),
+        let line = |(role, source): &(String, PackageSource)| match source {
+            PackageSource::Index(Index { authorization: Some(secret), .. }) => {
+                format!("{role} {source} {secret}")
+            }
             _ => format!("{role} {source}"),
         };
         let sources = self.host(variables).sources(manager, None).unwrap();
@@ -51,7 +53,7 @@ impl Machine {
 
     #[track_caller]
     fn refusal(&self, manager: Manager, variables: &[(&str, &str)]) -> String {
-        let (host, chosen) = (self.host(variables), Source::Folder("/feed".into()));
+        let (host, chosen) = (self.host(variables), PackageSource::Folder("/feed".into()));
         assert!(host.sources(manager, Some(&chosen)).is_ok(), "the advice works");
         host.sources(manager, None).unwrap_err().to_string()
     }

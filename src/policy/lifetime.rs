@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Lifespan {
+pub(super) struct SandboxTimeouts {
     pub lifetime: Option<Time>,
     pub idle_timeout: Option<Time>,
 }
@@ -19,7 +19,7 @@ pub(super) struct Lifespan {
 #[serde(try_from = "Scalar", into = "String")]
 pub(super) struct Time(pub Duration);
 
-impl Lifespan {
+impl SandboxTimeouts {
     pub fn overlaid(self, other: Self) -> Self {
         Self {
             lifetime: other.lifetime.or(self.lifetime),

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use roxmltree::{Document, Node};
 
-use super::{Host, Settings, is_there, read, unusable};
+use super::{HostSettings, Settings, is_there, read, unusable};
 use crate::host::Folder;
-use crate::packages::Sources;
-use crate::policy::packages::{Source, basic};
+use crate::packages::PackageSources;
+use crate::policy::packages::{PackageSource, basic};
 
 /// The sections that matter, each by its items' keys.
 #[derive(Default)]
@@ -23,7 +23,7 @@ struct Merged {
     mapping: Settings,
 }
 
-pub(super) fn sources(host: &Host) -> Result<Sources, String> {
+pub(super) fn sources(host: &HostSettings) -> Result<PackageSources, String> {
     let (mut merged, own) = (Merged::default(), own_folder(host).join("NuGet/NuGet.Config"));
     for file in files(host)? {
         if let Some(text) = read(&file)? {
@@ -32,7 +32,7 @@ pub(super) fn sources(host: &Host) -> Result<Sources, String> {
             merged.has_sources |= file == own;
         }
     }
-    let mut sources = Sources { with_default: !merged.has_sources, ..Sources::default() };
+    let mut sources = PackageSources { with_default: !merged.has_sources, ..PackageSources::default() };
     if !merged.mapping.is_empty() {
         let elements = String::from_iter(merged.mapping.into_values());
         sources.mapping = format!("<packageSourceMapping>{elements}</packageSourceMapping>");
@@ -41,10 +41,10 @@ pub(super) fn sources(host: &Host) -> Result<Sources, String> {
         if merged.disabled.get(&name).is_some_and(|value| value.eq_ignore_ascii_case("true")) {
             continue;
         }
-        let source = Source::parse(&value).map_err(|why| format!("{name:?}: {why}"))?;
+        let source = PackageSource::parse(&value).map_err(|why| format!("{name:?}: {why}"))?;
         let mut source = source.located(&Folder::new(&folder));
         let own = merged.credentials.get(&name.replace(' ', "_x0020_"));
-        if let (Source::Index(index), Some((user, password))) =
+        if let (PackageSource::Index(index), Some((user, password))) =
             (&mut source, own.and_then(|own| own.get("Username").zip(own.get("ClearTextPassword"))))
         {
             index.authorization = Some(basic(user, password));
@@ -54,12 +54,12 @@ pub(super) fn sources(host: &Host) -> Result<Sources, String> {
     Ok(sources)
 }
 
-fn own_folder(host: &Host) -> PathBuf {
+fn own_folder(host: &HostSettings) -> PathBuf {
     host.folder("DOTNET_CLI_HOME").unwrap_or_else(|| host.home()).join(".nuget")
 }
 
 /// The computer's, then the user's for Mono, then the user's for .NET. A later one overrides an earlier.
-fn files(host: &Host) -> Result<Vec<PathBuf>, String> {
+fn files(host: &HostSettings) -> Result<Vec<PathBuf>, String> {
     let common = host.folder("NUGET_COMMON_APPLICATION_DATA").unwrap_or_else(|| host.root.join("etc/opt"));
     let (mono, own) = (host.config().join("NuGet"), own_folder(host));
     let lists = [
@@ -88,7 +88,7 @@ fn configs_in(folder: &Path) -> Result<Vec<PathBuf>, String> {
 }
 
 impl Merged {
-    fn add(&mut self, host: &Host, file: &Path, text: &str) -> Result<(), String> {
+    fn add(&mut self, host: &HostSettings, file: &Path, text: &str) -> Result<(), String> {
         let document =
             Document::parse(text).map_err(|cause| format!("it is not XML, at line {}", cause.pos().row))?;
         if !is(document.root_element(), "configuration") {

@@ -5,13 +5,13 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::fs::names;
-use crate::wire::files::Mark;
+use crate::fs::paths;
+use crate::wire::files::Fingerprint;
 
 /// The mark of the file at an absolute path. A guest that forges one only hides its own file.
-pub(super) fn mark(path: &Path, file: &Metadata) -> Mark {
+pub(super) fn fingerprint(path: &Path, file: &Metadata) -> Fingerprint {
     let state = (file.ino(), file.len(), file.mode(), file.mtime(), file.mtime_nsec(), changed_at(file));
-    Mark { name: digest(names::tidy(path)), state: digest(state) }
+    Fingerprint { name: digest(paths::normalize(path)), state: digest(state) }
 }
 
 /// In nanoseconds of Unix time. No program can set this time back.

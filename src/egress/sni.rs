@@ -1,7 +1,7 @@
 //! Finds the server name in the first bytes of a tunnel. Pure.
 
 use super::stream::Parsed;
-use super::{Fault, Reason, http};
+use super::{ProxyError, RefusalReason, http};
 use crate::policy::network::{Host, Target};
 
 const TLS_PORT: u16 = 443;
@@ -15,21 +15,26 @@ pub(super) const ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 
 /// What a tunnel may go on to carry.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Cargo {
+pub(crate) enum TunnelProtocol {
     /// TLS for the tunnel's own host, or another protocol on a port that the operator named.
     Opaque,
     Http,
 }
 
 /// Takes none of the bytes, which all go to the server.
-pub(crate) fn inspect(bytes: &[u8], target: &Target) -> Parsed<Cargo> {
-    let unnamed = || Fault::refused(target, Reason::Unnamed);
+pub(crate) fn inspect(bytes: &[u8], target: &Target) -> Parsed<TunnelProtocol> {
+    let unnamed = || ProxyError::refused(target, RefusalReason::Unnamed);
     match bytes.first() {
         None => return Ok(None),
         // Any kind of record, because some servers skip an alert to find a hello behind it.
         Some(20..=24) => {}
         Some(_) if target.port == TLS_PORT => return Err(unnamed()),
-        Some(_) => return Ok(Some((if target.port == http::PORT { Cargo::Http } else { Cargo::Opaque }, 0))),
+        Some(_) => {
+            return Ok(Some((
+                if target.port == http::PORT { TunnelProtocol::Http } else { TunnelProtocol::Opaque },
+                0,
+            )));
+        }
     }
     let Some(hello) = first_message(bytes).map_err(|()| unnamed())? else { return Ok(None) };
     match server_name(&hello).ok_or_else(unnamed)?.map(String::from_utf8_lossy) {
@@ -37,9 +42,11 @@ pub(crate) fn inspect(bytes: &[u8], target: &Target) -> Parsed<Cargo> {
         None if matches!(target.host, Host::Address(_)) => {}
         None => return Err(unnamed()),
         Some(name) if Host::parse(&name).is_ok_and(|host| host == target.host) => {}
-        Some(name) => return Err(Fault::refused(format_args!("{name}:{}", target.port), Reason::OtherHost)),
+        Some(name) => {
+            return Err(ProxyError::refused(format_args!("{name}:{}", target.port), RefusalReason::OtherHost));
+        }
     }
-    Ok(Some((Cargo::Opaque, 0)))
+    Ok(Some((TunnelProtocol::Opaque, 0)))
 }
 
 /// The body of the hello, once all of the records that it is spread over are here.

@@ -11,21 +11,21 @@ use rustix::fs::{AtFlags, FallocateFlags, OFlags, fallocate, symlinkat, unlinkat
 use rustix::io::Errno;
 
 use super::upload::Upload;
-use crate::fs::open::{Origin, is_executable};
-use crate::fs::stream::{Fault, receive_bytes};
-use crate::fs::{RAISE_DISK, names};
+use crate::fs::open::{PathResolver, is_executable};
+use crate::fs::stream::{TransferError, receive_bytes};
+use crate::fs::{RAISE_DISK, paths};
 use crate::wire::files::Inode;
 use crate::{Error, ErrorCode, Result};
 
 pub(super) fn folder(path: &Path) -> Result<File> {
-    Origin::GUEST.make_folders(path, &mut 0).map_err(failed("make the folder", path))
+    PathResolver::GUEST.make_folders(path, &mut 0).map_err(failed("make the folder", path))
 }
 
 /// As [`folder`], but tells a name that is taken from a parent that is no folder.
 pub(super) fn new_folder(path: &Path) -> Result<()> {
     folder(path).map(drop).map_err(|error| match error.code() {
         ErrorCode::NotAFolder | ErrorCode::NotFound
-            if Origin::GUEST.handle(path.components().as_path(), OFlags::NOFOLLOW).is_ok() =>
+            if PathResolver::GUEST.handle(path.components().as_path(), OFlags::NOFOLLOW).is_ok() =>
         {
             Error::file("make the folder", path, Errno::EXIST)
         }
@@ -35,7 +35,7 @@ pub(super) fn new_folder(path: &Path) -> Result<()> {
 
 /// Replaces a file or link of the same name.
 pub(super) fn link(path: &Path, target: &OsStr) -> Result<()> {
-    let (parent, name) = names::split(path)?;
+    let (parent, name) = paths::split(path)?;
     let parent = folder(parent)?;
     let made = match unlinkat(&parent, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => symlinkat(target, &parent, name),
@@ -52,11 +52,11 @@ pub(super) fn file(
     executable: bool,
     content: &mut impl BufRead,
     protected: &[Inode],
-) -> Result<Metadata, Fault> {
+) -> Result<Metadata, TransferError> {
     let failed = failed("write", path);
-    let (parent, name) = names::split(path)?;
+    let (parent, name) = paths::split(path)?;
     let parent = folder(parent)?;
-    let origin = Origin::GUEST.at(&parent);
+    let origin = PathResolver::GUEST.at(&parent);
     let file = match origin.create(name, executable) {
         Ok(file) => {
             let filled = reserve(&file, size).map_err(|cause| failed(cause).into());

@@ -10,7 +10,7 @@ use tokio::io::Interest;
 
 use crate::wire::{Channel, Received};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const IN_FLIGHT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The next message, or `None` at the end.
 pub(super) async fn receive<T: DeserializeOwned>(channel: &Channel) -> io::Result<Option<Received<T>>> {
@@ -45,7 +45,10 @@ pub(super) async fn send(
     let start = std::time::Instant::now();
     loop {
         match channel.send(message, fds) {
-            Err(cause) if cause.raw_os_error() == Some(libc::ETOOMANYREFS) && start.elapsed() > PATIENCE => {
+            Err(cause)
+                if cause.raw_os_error() == Some(libc::ETOOMANYREFS)
+                    && start.elapsed() > IN_FLIGHT_TIMEOUT =>
+            {
                 return Err(io::Error::other(
                     "this user has too many descriptors in flight between sockets, and without root a guest's \
                      count too. Raise `ulimit -n`, or run as root",

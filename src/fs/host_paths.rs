@@ -11,9 +11,9 @@ const MAX_LINKS: usize = 40;
 
 /// The real paths of the host folders that a sandbox can write.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Writable(Arc<[PathBuf]>);
+pub(crate) struct WritableMounts(Arc<[PathBuf]>);
 
-impl Writable {
+impl WritableMounts {
     pub fn of(plan: &Plan) -> Self {
         let sources = plan.nodes.iter().filter_map(|node| match &node.kind {
             NodeKind::Bind { source, access: Access::Write, .. } => Some(source.into()),
@@ -23,7 +23,7 @@ impl Writable {
     }
 
     /// The path with its links resolved, unless one is in such a folder. It need not exist. Open it
-    /// with `Origin::REAL`, which refuses a link that has appeared since.
+    /// with `PathResolver::REAL`, which refuses a link that has appeared since.
     pub fn real_path(&self, path: &Path) -> io::Result<PathBuf> {
         let path = std::path::absolute(path)?;
         let existing = path.ancestors().find(|part| part.symlink_metadata().is_ok()).unwrap_or(&path);

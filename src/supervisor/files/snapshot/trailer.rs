@@ -13,16 +13,16 @@ const VERSION: u32 = 1;
 /// A skippable frame's magic number, and the length of the checksum, the version and the mark.
 const FRAME: [u8; 8] = [0x50, 0x2a, 0x4d, 0x18, 44, 0, 0, 0];
 /// Every version ends with its number and this.
-const MARK: &[u8; 8] = b"stockade";
+const MAGIC: &[u8; 8] = b"stockade";
 pub(super) const LENGTH: u64 = 52;
 
 /// Passes a body through, and then seals it.
-pub(crate) struct Sealer<W> {
+pub(crate) struct TrailerWriter<W> {
     out: W,
     hash: Sha256,
 }
 
-impl<W: Write> Sealer<W> {
+impl<W: Write> TrailerWriter<W> {
     pub fn new(out: W) -> Self {
         Self { out, hash: Sha256::new() }
     }
@@ -34,7 +34,7 @@ impl<W: Write> Sealer<W> {
 
     pub fn finish(mut self) -> io::Result<W> {
         self.out
-            .write_all(&[&FRAME[..], &self.hash.finalize()[..], &VERSION.to_le_bytes(), MARK].concat())?;
+            .write_all(&[&FRAME[..], &self.hash.finalize()[..], &VERSION.to_le_bytes(), MAGIC].concat())?;
         Ok(self.out)
     }
 }
@@ -42,15 +42,15 @@ impl<W: Write> Sealer<W> {
 /// Checks a whole archive, and returns its body.
 pub(crate) fn verify<R: Read + Seek>(mut archive: R) -> Result<io::Take<R>> {
     const READ: &str = "read the archive";
-    let unsealed = || damaged("it is truncated, or is not a Stockade snapshot");
-    let length = archive.seek(SeekFrom::End(0)).doing(READ)?.checked_sub(LENGTH).ok_or_else(unsealed)?;
-    let (mut frame, mut checksum, mut version, mut mark) = ([0; 8], [0; 32], [0; 4], [0; 8]);
+    let no_trailer = || damaged("it is truncated, or is not a Stockade snapshot");
+    let length = archive.seek(SeekFrom::End(0)).doing(READ)?.checked_sub(LENGTH).ok_or_else(no_trailer)?;
+    let (mut frame, mut checksum, mut version, mut magic) = ([0; 8], [0; 32], [0; 4], [0; 8]);
     archive.seek(SeekFrom::Start(length)).doing(READ)?;
-    for field in [&mut frame[..], &mut checksum, &mut version, &mut mark] {
+    for field in [&mut frame[..], &mut checksum, &mut version, &mut magic] {
         archive.read_exact(field).doing(READ)?;
     }
     match u32::from_le_bytes(version) {
-        _ if mark != *MARK => return Err(unsealed()),
+        _ if magic != *MAGIC => return Err(no_trailer()),
         VERSION if frame == FRAME => {}
         ..=VERSION => return Err(damaged("its seal is malformed")),
         newer => {

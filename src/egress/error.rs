@@ -4,20 +4,20 @@ use std::fmt::Display;
 use std::io;
 
 use crate::error::excerpt;
-use crate::output::Reason;
+use crate::output::RefusalReason;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
+pub(crate) enum ProxyError {
     /// The policy's answer, which is counted as a denial. The name is safe to print.
-    Refused(String, Reason),
+    Refused(String, RefusalReason),
     /// A status and its explanation, which holds nothing that the host's own proxy said.
     Failed(u16, String),
     /// A peer has gone.
     Closed,
 }
 
-impl Fault {
-    pub(super) fn refused(name: impl Display, reason: Reason) -> Self {
+impl ProxyError {
+    pub(super) fn refused(name: impl Display, reason: RefusalReason) -> Self {
         Self::Refused(excerpt(&name.to_string()), reason)
     }
 
@@ -46,7 +46,7 @@ impl Fault {
     }
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for ProxyError {
     fn from(_: io::Error) -> Self {
         Self::Closed
     }

@@ -5,17 +5,18 @@ use std::sync::LazyLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::{Host, Settings, named_file, read, unusable};
+use super::{HostSettings, Settings, named_file, read, unusable};
 use crate::language::Languages;
-use crate::packages::Sources;
-use crate::policy::packages::{Index, Source, basic};
+use crate::packages::PackageSources;
+use crate::policy::packages::{Index, PackageSource, basic};
 
 /// Where distributions keep the global file, whatever the prefix.
 const SYSTEM_FILES: [&str; 3] = ["etc/npmrc", "usr/etc/npmrc", "usr/local/etc/npmrc"];
 
-pub(super) fn sources(host: &Host) -> Result<Sources, String> {
+pub(super) fn sources(host: &HostSettings) -> Result<PackageSources, String> {
     let settings = settings(host)?;
-    let mut sources = Sources { with_default: !settings.contains_key("registry"), ..Sources::default() };
+    let mut sources =
+        PackageSources { with_default: !settings.contains_key("registry"), ..PackageSources::default() };
     let is_registry = |key: &str| key == "registry" || key.starts_with('@') && key.ends_with(":registry");
     for (key, url) in settings.iter().filter(|(key, _)| is_registry(key)) {
         let mut index = Index::parse(url).map_err(|why| format!("{key:?}: {why}"))?;
@@ -33,14 +34,14 @@ pub(super) fn sources(host: &Host) -> Result<Sources, String> {
             token.or_else(|| get("_auth").map(|pair| format!("Basic {pair}"))).or_else(pair)
         });
         index.authorization = index.authorization.or(filed);
-        sources.list.push((key.clone(), Source::Index(index)));
+        sources.list.push((key.clone(), PackageSource::Index(index)));
     }
     Ok(sources)
 }
 
 /// The variables override the user's file, that the global one, and that npm's built-in one. Each but the
 /// global file can say where the files that are read after it are.
-pub(super) fn settings(host: &Host) -> Result<Settings, String> {
+pub(super) fn settings(host: &HostSettings) -> Result<Settings, String> {
     let node = (host.node)(host);
     let set = Settings::from_iter(host.variables().filter_map(|(name, value)| {
         let key = name.get(11..).filter(|_| name.to_ascii_lowercase().starts_with("npm_config_"))?;
@@ -82,7 +83,7 @@ fn built_in_file(node: &Path) -> Option<PathBuf> {
     Some(node.with_file_name("npm").canonicalize().ok()?.parent()?.parent()?.join("npmrc"))
 }
 
-fn load(host: &Host, file: &Path) -> Result<Settings, String> {
+fn load(host: &HostSettings, file: &Path) -> Result<Settings, String> {
     let mut settings = Settings::new();
     for (number, line) in (1_usize..).zip(read(file)?.unwrap_or_default().lines()) {
         let line = without_comment(line);

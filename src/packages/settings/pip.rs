@@ -2,24 +2,26 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Host, Settings, is_there, named_file, read, unusable};
-use crate::packages::Sources;
-use crate::policy::packages::Source;
+use super::{HostSettings, Settings, is_there, named_file, read, unusable};
+use crate::packages::PackageSources;
+use crate::policy::packages::PackageSource;
 
 /// An INI file's sections, each with its keys and values.
 type Sections = Vec<(String, Vec<(String, String)>)>;
 
-pub(super) fn sources(host: &Host) -> Result<Sources, String> {
+pub(super) fn sources(host: &HostSettings) -> Result<PackageSources, String> {
     let settings = settings(host)?;
     let is_on = |value: &String| ["1", "y", "yes", "t", "true", "on"].contains(&&*value.to_ascii_lowercase());
     let has_index = !settings.get("no-index").is_some_and(is_on);
-    let mut sources =
-        Sources { with_default: has_index && !settings.contains_key("index-url"), ..Sources::default() };
+    let mut sources = PackageSources {
+        with_default: has_index && !settings.contains_key("index-url"),
+        ..PackageSources::default()
+    };
     for key in ["index-url", "extra-index-url", "find-links"] {
         let values = settings.get(key).filter(|_| has_index || key == "find-links");
         for value in values.into_iter().flat_map(|values| values.split_whitespace()) {
-            match Source::parse_absolute(value) {
-                Ok(Source::Folder(folder)) if !folder.exists() && key == "find-links" => {}
+            match PackageSource::parse_absolute(value) {
+                Ok(PackageSource::Folder(folder)) if !folder.exists() && key == "find-links" => {}
                 Err(_) if !value.contains("://") && key == "find-links" => {}
                 source => sources.list.push((key.into(), source.map_err(|why| format!("{key}: {why}"))?)),
             }
@@ -28,7 +30,7 @@ pub(super) fn sources(host: &Host) -> Result<Sources, String> {
     Ok(sources)
 }
 
-pub(super) fn settings(host: &Host) -> Result<Settings, String> {
+pub(super) fn settings(host: &HostSettings) -> Result<Settings, String> {
     let mut parsed = Vec::new();
     for file in files(host)? {
         let text = read(&file)?.unwrap_or_default();
@@ -43,7 +45,7 @@ pub(super) fn settings(host: &Host) -> Result<Settings, String> {
 }
 
 /// A later one overrides an earlier.
-fn files(host: &Host) -> Result<Vec<PathBuf>, String> {
+fn files(host: &HostSettings) -> Result<Vec<PathBuf>, String> {
     let set = |name| host.variables.get(name).filter(|value| !value.is_empty());
     let shared = set("XDG_CONFIG_DIRS")
         .map_or_else(|| vec![host.root.join("etc/xdg")], |list| std::env::split_paths(list).collect());

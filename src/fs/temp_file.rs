@@ -8,19 +8,19 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags, linkat, renameat, renameat_with, statat, unlinkat};
 use rustix::io::Errno;
 
-use super::open::{Origin, own_link};
+use super::open::{PathResolver, proc_fd_path};
 
-pub(crate) struct Draft {
+pub(crate) struct TempFile {
     pub file: File,
     folder: File,
     name: Option<PathBuf>,
 }
 
-impl Draft {
+impl TempFile {
     /// A draft under a hidden name in `folder`.
     pub fn new(folder: &File, executable: bool) -> io::Result<Self> {
         let (folder, name) = (folder.try_clone()?, hidden_name()?);
-        let file = Origin::beneath(&folder).create(&name, executable)?;
+        let file = PathResolver::beneath(&folder).create(&name, executable)?;
         Ok(Self { file, folder, name: Some(name) })
     }
 
@@ -28,11 +28,11 @@ impl Draft {
     /// system allows, it has no name, so that even a killed worker leaves nothing.
     pub fn near(path: &Path) -> io::Result<Self> {
         for folder in path.ancestors().skip(1) {
-            let folder = match Origin::GUEST.handle(folder, OFlags::DIRECTORY) {
+            let folder = match PathResolver::GUEST.handle(folder, OFlags::DIRECTORY) {
                 Err(cause) if is_absent(&cause) => continue,
                 folder => folder?,
             };
-            return match Origin::beneath(&folder).create_unnamed() {
+            return match PathResolver::beneath(&folder).create_unnamed() {
                 Err(cause) if cause.kind() == ErrorKind::Unsupported => Self::new(&folder, false),
                 file => Ok(Self { file: file?, folder, name: None }),
             };
@@ -65,12 +65,12 @@ impl Draft {
     pub fn link(&self, folder: &File, name: &Path) -> io::Result<()> {
         Ok(match &self.name {
             Some(hidden) => linkat(&self.folder, hidden, folder, name, AtFlags::empty()),
-            None => linkat(CWD, own_link(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW),
+            None => linkat(CWD, proc_fd_path(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW),
         }?)
     }
 }
 
-impl Drop for Draft {
+impl Drop for TempFile {
     fn drop(&mut self) {
         if let Some(name) = &self.name {
             // Either an error is on its way to the caller already, or the file has its real name too.

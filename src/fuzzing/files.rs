@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::is_printable;
 use crate::supervisor::files::git::{Location, check_revision, location, pointer};
-use crate::supervisor::files::snapshot::{Id, Sealer, verify};
+use crate::supervisor::files::snapshot::{Id, TrailerWriter, verify};
 
 /// An archive is accepted only if it is exactly its body, sealed. An id is only ever a plain name.
 pub fn snapshot(bytes: &[u8]) -> bool {
@@ -15,8 +15,8 @@ pub fn snapshot(bytes: &[u8]) -> bool {
         verify(Cursor::new(archive))?.read_to_end(&mut body).expect("memory reads");
         Ok::<_, crate::Error>(body)
     };
-    assert_eq!(body_of(&sealed(bytes)).as_deref(), Ok(bytes));
-    let is_archive = body_of(bytes).map(|body| assert_eq!(sealed(&body), bytes));
+    assert_eq!(body_of(&with_trailer(bytes)).as_deref(), Ok(bytes));
+    let is_archive = body_of(bytes).map(|body| assert_eq!(with_trailer(&body), bytes));
     let is_id = Id::parse(&String::from_utf8_lossy(bytes))
         .map(|_| assert!(bytes.len() == 32 && bytes.iter().all(u8::is_ascii_alphanumeric)));
     [is_archive, is_id].map(|outcome| outcome.err().is_none_or(|error| is_printable(&error))).contains(&true)
@@ -46,7 +46,7 @@ pub fn repository(bytes: &[u8]) -> bool {
     }
 }
 
-pub(super) fn sealed(body: &[u8]) -> Vec<u8> {
-    let mut sealer = Sealer::new(Vec::new());
-    sealer.add(body).and_then(|()| sealer.finish()).expect("memory takes a write")
+pub(super) fn with_trailer(body: &[u8]) -> Vec<u8> {
+    let mut writer = TrailerWriter::new(Vec::new());
+    writer.add(body).and_then(|()| writer.finish()).expect("memory takes a write")
 }

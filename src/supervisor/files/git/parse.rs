@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use crate::fs::names;
+use crate::fs::paths;
 use crate::policy::network::Target;
 use crate::{Error, Result};
 
@@ -55,7 +55,7 @@ fn local_path(repository: &OsStr) -> Result<PathBuf> {
         }
         _ => repository.into(),
     };
-    names::check_form(path.as_ref())?;
+    paths::check_limits(path.as_ref())?;
     Ok(path.into())
 }
 
@@ -77,5 +77,5 @@ pub(crate) fn check_revision(revision: &str) -> Result<()> {
 /// The path in one of the one-line files that tie a linked work tree to its repository.
 pub(crate) fn pointer<'a>(text: &'a [u8], prefix: &str) -> Option<&'a Path> {
     let path = Path::new(OsStr::from_bytes(text.strip_prefix(prefix.as_bytes())?.trim_ascii_end()));
-    names::check_form(path).ok().map(|()| path)
+    paths::check_limits(path).ok().map(|()| path)
 }

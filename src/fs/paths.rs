@@ -14,7 +14,7 @@ const MAX_DEPTH: usize = 128;
 /// The absolute path in the sandbox for a caller's path.
 pub(crate) fn locate(path: &Path) -> Result<PathBuf> {
     if path.is_absolute() {
-        check_form(path)?
+        check_limits(path)?
     } else {
         check_relative(path)?
     }
@@ -39,11 +39,11 @@ pub(crate) fn locate_name(path: &Path) -> Result<PathBuf> {
 
 /// Whether a path from an untrusted stream is well formed, and holds only names.
 pub(crate) fn is_plain(path: &Path) -> bool {
-    check_form(path).is_ok() && path.components().all(|part| matches!(part, Component::Normal(_)))
+    check_limits(path).is_ok() && path.components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 pub(crate) fn check_file(path: &Path) -> Result<()> {
-    if names_folder(path) {
+    if is_folder_path(path) {
         let message = format!("cannot use the path {path:?}: it names a folder. Add the file's name");
         return Err(Error::new(ErrorCode::IsAFolder, message));
     }
@@ -52,18 +52,18 @@ pub(crate) fn check_file(path: &Path) -> Result<()> {
 
 /// Accepts only a path that stays beneath the folder that it starts from.
 pub(crate) fn check_relative(path: &Path) -> Result<()> {
-    check_form(path)?;
+    check_limits(path)?;
     if path.is_absolute() {
         return Err(refuse(path, "it is absolute. Give a name relative to the workspace"));
     }
-    if tidy(path).starts_with("..") {
+    if normalize(path).starts_with("..") {
         return Err(refuse(path, "it leads out of the workspace. Remove the \"..\""));
     }
     Ok(())
 }
 
 /// Holds a path to the limits on its length and depth.
-pub(crate) fn check_form(path: &Path) -> Result<()> {
+pub(crate) fn check_limits(path: &Path) -> Result<()> {
     let bytes = path.as_os_str().as_bytes();
     let over = |what: String| {
         let start: String = path.to_string_lossy().chars().take(60).collect();
@@ -85,22 +85,22 @@ pub(crate) fn check_form(path: &Path) -> Result<()> {
 }
 
 /// Whether the spelling alone shows that this is a folder.
-pub(crate) fn names_folder(path: &Path) -> bool {
+pub(crate) fn is_folder_path(path: &Path) -> bool {
     let last = path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').next();
     matches!(last, Some(b"" | b"." | b"..")) || path == Path::new(WORKSPACE)
 }
 
 /// The path without `.`, and with `..` only where it climbs above the start.
-pub(crate) fn tidy(path: &Path) -> PathBuf {
-    let mut tidy = PathBuf::new();
+pub(crate) fn normalize(path: &Path) -> PathBuf {
+    let mut normal = PathBuf::new();
     for part in path.components() {
         match part {
             Component::CurDir => {}
-            Component::ParentDir if tidy.file_name().is_some() => drop(tidy.pop()),
-            part => tidy.push(part),
+            Component::ParentDir if normal.file_name().is_some() => drop(normal.pop()),
+            part => normal.push(part),
         }
     }
-    tidy
+    normal
 }
 
 /// A path's folder and its last name.

@@ -13,7 +13,7 @@ const CERTIFICATE: &str = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICA
 #[test]
 fn the_hosts_proxy_gets_its_credentials_and_the_guest_never_does() {
     let rig = Rig::behind("http://user:p%40ss@127.0.0.2:PORT/");
-    let _visit = rig.visit();
+    let _visit = rig.guard();
     assert!(rig.refusal("CONNECT b.test:443 HTTP/1.1\n\n").contains(" 403 "));
     for line in ["CONNECT a.test:443 HTTP/1.1", "GET http://a.test/ HTTP/1.1"] {
         for status in [407, 503] {
@@ -38,7 +38,7 @@ fn no_proxy_and_loopback_go_direct() {
     })
     .unwrap();
     let is_direct =
-        |text, traffic| upstream.hop_for(&Target::parse(text, Some(443)).unwrap(), traffic).is_none();
+        |text, traffic| upstream.proxy_for(&Target::parse(text, Some(443)).unwrap(), traffic).is_none();
     for text in ["a.test", "x.a.test", "b.test:22", "10.1.2.3", "fd00::1", "127.0.0.2", "localhost"] {
         assert!(is_direct(text, Traffic::Tunnel), "{text}");
     }
@@ -58,7 +58,7 @@ fn a_link_that_leaves_the_shown_folders_finds_a_copy_without_the_key() {
     let kind = NodeKind::Bind { source: shown.clone().into(), access: Access::Read, idmap: false };
     let system = [Node { at: shown.clone().into(), kind }];
     let variable = |name: &str| (name == "SSL_CERT_DIR").then(|| shown.clone().into());
-    let (mut nodes, env) = certificates::survey(&system, variable).unwrap();
+    let (mut nodes, env) = certificates::detect(&system, variable).unwrap();
     nodes.retain(|node| !std::path::Path::new(&node.at).starts_with("/etc"));
     assert_eq!(nodes, [Node { at: hidden.join("a.pem").into(), kind: NodeKind::File(CERTIFICATE.into()) }]);
     assert_eq!(env, [("SSL_CERT_DIR".into(), shown.into())]);

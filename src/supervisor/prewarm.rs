@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use tokio::io::Interest;
 
 use super::denials::Denials;
-use super::process::{Lines, Process};
+use super::process::{Process, ProcessSockets};
 use super::step::{self, Launched};
-use super::streams::{self, Ends};
-use super::{Sandbox, mail};
+use super::streams::{self, StdioPipes};
+use super::{Sandbox, ipc};
 use crate::error::Context;
 use crate::jail::Listener;
 use crate::language::python;
@@ -19,13 +19,13 @@ use crate::wire::{self, Bounds, Channel, Ending, Exec, MAX_WAIT, Open, Pace, Rol
 use crate::{Error, Result, Stage};
 
 /// For an interpreter to start and import its modules.
-const PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
-pub(super) struct Standby {
-    lines: Lines,
+pub(super) struct Prewarmed {
+    sockets: ProcessSockets,
     listener: Listener,
-    ends: Ends,
+    pipes: StdioPipes,
     limits: Bounds,
     since: Instant,
     python: Option<Interpreter>,
@@ -38,7 +38,7 @@ struct Interpreter {
     denials: Denials,
 }
 
-impl Standby {
+impl Prewarmed {
     pub async fn plain(sandbox: &Sandbox) -> Result<Self> {
         let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).bounds());
         let (reports, theirs) = Channel::pair().doing("make a socket")?;
@@ -46,29 +46,30 @@ impl Standby {
             sandbox.open_on(Open { role: Role::Guest, limits, pace: Pace::Ahead }, reports, theirs).await?;
         let listener = process.confined().await?.ok_or_else(|| failed("it died"))?;
         process.steer(Steer::Ready);
-        let ends = std::mem::take(&mut process.ends);
-        Ok(Self { lines: process.into_lines(), listener, ends, limits, since, python: None })
+        let pipes = std::mem::take(&mut process.pipes);
+        Ok(Self { sockets: process.into_sockets(), listener, pipes, limits, since, python: None })
     }
 
     pub async fn python(sandbox: &Sandbox, exec: &Exec, modules: &[String]) -> Result<Self> {
         let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).bounds());
         let (files, hooked) = python::hooked(exec, modules);
         sandbox.seed(&files).await?;
-        let Launched { mut process, mut ends, listener, mut denials } =
+        let Launched { mut process, mut pipes, listener, mut denials } =
             step::launch(sandbox, &hooked, limits, Pace::Ahead).await?;
         let listener = listener.ok_or_else(|| failed("it died"))?;
         let start_up = async {
             process.started().await?;
-            ends.stdout = Some(hear_ready(ends.stdout.take()).await.ok_or_else(|| last_words(&ends))?);
+            pipes.stdout =
+                Some(wait_for_ready(pipes.stdout.take()).await.ok_or_else(|| start_up_error(&pipes))?);
             Result::<()>::Ok(())
         };
         tokio::select! {
-            ready = tokio::time::timeout(PATIENCE, start_up) => ready.map_err(failed)??,
+            ready = tokio::time::timeout(START_TIMEOUT, start_up) => ready.map_err(failed)??,
             error = denials.serve(listener.try_clone().ok(), sandbox) => return Err(error),
         }
         process.steer(Steer::Ready);
         let python = Some(Interpreter { exec: exec.clone(), denials });
-        Ok(Self { lines: process.into_lines(), listener, ends, limits, since, python })
+        Ok(Self { sockets: process.into_sockets(), listener, pipes, limits, since, python })
     }
 
     pub fn is_python(&self) -> bool {
@@ -77,13 +78,13 @@ impl Standby {
 
     /// Whether it is alive, and not about to be ended for having waited too long.
     pub fn is_waiting(&self) -> bool {
-        let news = self.lines.steer.0.try_receive::<Result<Ending>>();
-        news.is_err_and(|cause| cause.kind() == std::io::ErrorKind::WouldBlock)
+        let message = self.sockets.steer.0.try_receive::<Result<Ending>>();
+        message.is_err_and(|cause| cause.kind() == std::io::ErrorKind::WouldBlock)
             && self.since.elapsed() < MAX_WAIT * 3 / 4
     }
 
     /// Under `limits`, if it can run `exec` as a new process would.
-    pub async fn fitted(self, exec: &Exec, limits: Bounds) -> Option<Self> {
+    pub async fn narrowed_to(self, exec: &Exec, limits: Bounds) -> Option<Self> {
         let can_run = self.python.as_ref().is_none_or(|Interpreter { exec: own, .. }| {
             exec.argv.starts_with(&own.argv)
                 && (&exec.env, &exec.cwd, exec.terminal) == (&own.env, &own.cwd, None)
@@ -91,10 +92,10 @@ impl Standby {
         if !can_run || !limits.is_within(&self.limits) || !self.is_waiting() {
             return None;
         }
-        let (steer, narrow) = (&self.lines.steer.0, Steer::Narrow(limits));
+        let (steer, narrow) = (&self.sockets.steer.0, Steer::Narrow(limits));
         if !limits.has_cgroup_of(&self.limits) {
             // The job must not start before the cgroup has changed.
-            mail::ask::<Result<()>>(steer, &narrow).await.ok()??.ok()?;
+            ipc::ask::<Result<()>>(steer, &narrow).await.ok()??.ok()?;
         } else if limits != self.limits {
             steer.send(&narrow, &[]).ok()?;
         }
@@ -104,37 +105,37 @@ impl Standby {
     /// Starts the clocks, and then hands over the job. An interpreter first writes `script`, if there is one.
     pub async fn begin(self, sandbox: &Sandbox, exec: &Exec, script: Option<&[u8]>) -> Result<Launched> {
         // A process that has died meanwhile hears neither, and its ending says so.
-        let _ = mail::send(&self.lines.steer.0, &Steer::Begin(wire::clock()), &[]).await;
-        let mut ends = self.ends;
+        let _ = ipc::send(&self.sockets.steer.0, &Steer::Begin(wire::clock()), &[]).await;
+        let mut pipes = self.pipes;
         let denials = match self.python {
             Some(Interpreter { exec: own, denials }) => {
                 let args = exec.argv.get(own.argv.len()..).unwrap_or_default();
-                ends.stdin.iter_mut().for_each(|stdin| stdin.preface = python::request(args, script));
+                pipes.stdin.iter_mut().for_each(|stdin| stdin.preface = python::request(args, script));
                 denials
             }
-            None => match mail::send(&self.lines.reports, exec, &[]).await {
+            None => match ipc::send(&self.sockets.reports, exec, &[]).await {
                 Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
                     Err(cause).doing("send the job")?
                 }
                 _ => Denials::default(),
             },
         };
-        let mut process = Process::new(sandbox.clone(), self.lines).doing("watch a command")?;
+        let mut process = Process::new(sandbox.clone(), self.sockets).doing("watch a command")?;
         process.is_confined = true;
-        Ok(Launched { process, ends, listener: Some(self.listener), denials })
+        Ok(Launched { process, pipes, listener: Some(self.listener), denials })
     }
 }
 
 /// Gives the stream back if its first byte is the interpreter's sign.
-async fn hear_ready(stdout: Option<OwnedFd>) -> Option<OwnedFd> {
+async fn wait_for_ready(stdout: Option<OwnedFd>) -> Option<OwnedFd> {
     let (stdout, mut sign) = (streams::watch(stdout?, Interest::READABLE).ok()?, [0]);
     let length = stdout.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut sign)?)).await.ok()?;
     (sign[..length] == python::READY).then(|| stdout.into_inner())
 }
 
-fn last_words(ends: &Ends) -> Error {
+fn start_up_error(pipes: &StdioPipes) -> Error {
     let mut said = [0; 1000];
-    let stderr = ends.stderr.as_ref().filter(|stderr| rustix::io::ioctl_fionbio(stderr, true).is_ok());
+    let stderr = pipes.stderr.as_ref().filter(|stderr| rustix::io::ioctl_fionbio(stderr, true).is_ok());
     let length = stderr.and_then(|stderr| rustix::io::read(stderr, &mut said).ok()).unwrap_or(0);
     failed(format_args!(
         "it printed or exited, and said {:?}",

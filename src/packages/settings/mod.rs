@@ -15,9 +15,9 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use super::Sources;
+use super::PackageSources;
 use crate::egress::only_certificates;
-use crate::policy::packages::{Manager, Source};
+use crate::policy::packages::{Manager, PackageSource};
 use crate::{Error, Result};
 
 const MAX_FILE: usize = 2 << 20;
@@ -25,7 +25,7 @@ const MAX_SOURCES: usize = 32;
 
 type Settings = BTreeMap<String, String>;
 
-pub(crate) struct Host {
+pub(crate) struct HostSettings {
     /// The caller's environment.
     variables: BTreeMap<String, OsString>,
     /// What `/etc` and `/usr` are beneath.
@@ -34,7 +34,7 @@ pub(crate) struct Host {
     node: fn(&Self) -> Option<PathBuf>,
 }
 
-impl Host {
+impl HostSettings {
     pub fn new() -> Self {
         let named = |(name, value): (OsString, _)| Some((name.into_string().ok()?, value));
         Self {
@@ -45,13 +45,13 @@ impl Host {
     }
 
     /// `chosen` is the operator's index, which stands in for all of the host's.
-    pub fn sources(&self, manager: Manager, chosen: Option<&Source>) -> Result<Sources> {
+    pub fn sources(&self, manager: Manager, chosen: Option<&PackageSource>) -> Result<PackageSources> {
         let found = match chosen {
-            Some(source) => Ok(Sources {
+            Some(source) => Ok(PackageSources {
                 list: vec![(manager.role(source).into(), source.clone())],
                 // This is the way round broken settings, and without them TLS only trusts less.
                 certificates: self.certificates(manager).unwrap_or_default(),
-                ..Sources::default()
+                ..PackageSources::default()
             }),
             None => self.own_sources(manager),
         };
@@ -62,7 +62,7 @@ impl Host {
         })
     }
 
-    fn own_sources(&self, manager: Manager) -> Result<Sources, String> {
+    fn own_sources(&self, manager: Manager) -> Result<PackageSources, String> {
         let sources = match manager {
             Manager::Pip => pip::sources(self),
             Manager::Npm => npm::sources(self),
@@ -71,7 +71,7 @@ impl Host {
         if sources.list.len() > MAX_SOURCES {
             return Err(format!("they name more than {MAX_SOURCES} sources"));
         }
-        Ok(Sources { certificates: self.certificates(manager)?, ..sources })
+        Ok(PackageSources { certificates: self.certificates(manager)?, ..sources })
     }
 
     fn certificates(&self, manager: Manager) -> Result<String, String> {
