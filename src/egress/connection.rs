@@ -38,7 +38,7 @@ struct Connection<'a> {
     is_half_closed: &'a AtomicBool,
 }
 
-/// `places` are those that the sandbox has left for connections.
+/// `slots` counts the further connections that the sandbox may open.
 pub(super) async fn serve(stream: TcpStream, shared: &Shared, slots: &Semaphore) {
     let (pulse, is_half_closed) = (&Arc::new(Notify::new()), &AtomicBool::new(false));
     let guest = Peer::new(stream, pulse);
@@ -112,7 +112,7 @@ impl Connection<'_> {
                 Opening::Tunnel(_) => Err(ProxyError::Closed),
             };
         }
-        // The server may speak first, but hears nothing until the guest's first bytes have passed.
+        // The server may speak first, but is sent nothing until the guest's first bytes have been checked.
         let up = async {
             match from.parse(inspect).await {
                 Ok(_) => from.pass_rest(&mut server.to).await,

@@ -92,7 +92,8 @@ impl Proxy {
         Self { router: Arc::new(router), limits, denial_counts: Arc::default(), server: Mutex::default() }
     }
 
-    /// Comes before the command can connect, so that another's end does not cut it off.
+    /// Taken before the command can connect, so that the end of another command does not close its
+    /// connections.
     pub fn guard(&self) -> ProxyGuard<'_> {
         let _server = lock(&self.server);
         let mut denial_counts = lock(&self.denial_counts);

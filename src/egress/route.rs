@@ -34,11 +34,11 @@ pub(super) struct Router {
     policy: Policy,
     upstream: Arc<Upstream>,
     pub resolver: Resolver,
-    /// The sandbox's places, and its group's.
+    /// The limits on concurrent lookups: the sandbox's, and its group's.
     lookups: [Arc<Semaphore>; 2],
 }
 
-/// Each group's places for lookups, for as long as a sandbox or a lookup uses them.
+/// Each group's limit on concurrent lookups, for as long as a sandbox or a lookup uses them.
 #[derive(Debug, Default)]
 pub(super) struct Lookups(Mutex<HashMap<Option<u64>, Weak<Semaphore>>>);
 
@@ -127,7 +127,8 @@ impl Router {
     }
 }
 
-/// The first address to answer. The families take turns, because one of them may lead nowhere.
+/// Happy Eyeballs (RFC 8305): the first address to answer wins. IPv4 and IPv6 alternate, because one of them
+/// may be unreachable.
 async fn connect(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
     let mut ordered = Vec::from_iter(addresses.iter().enumerate());
     ordered.sort_by_key(|(index, address)| {

@@ -24,7 +24,7 @@ pub(super) struct ProxyLimits {
     pub head: Duration,
     /// With no byte in either direction.
     pub idle: Duration,
-    /// The same for a request whose guest has stopped sending, while every place is taken.
+    /// The same for a request whose guest has stopped sending, while every connection slot is taken.
     pub half_closed: Duration,
 }
 

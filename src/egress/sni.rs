@@ -43,7 +43,10 @@ pub(crate) fn inspect(bytes: &[u8], target: &Target) -> Parsed<TunnelProtocol> {
         None => return Err(unnamed()),
         Some(name) if Host::parse(&name).is_ok_and(|host| host == target.host) => {}
         Some(name) => {
-            return Err(ProxyError::refused(format_args!("{name}:{}", target.port), RefusalReason::OtherHost));
+            return Err(ProxyError::refused(
+                format_args!("{name}:{}", target.port),
+                RefusalReason::OtherHost,
+            ));
         }
     }
     Ok(Some((TunnelProtocol::Opaque, 0)))

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs, mkdirat, openat2};
 use rustix::io::Errno;
 
-/// Where paths start, and which links they may follow from there.
+/// A starting folder for `openat2`, with the `RESOLVE_*` flags that say which links may be followed.
 #[derive(Clone, Copy)]
 pub(crate) struct PathResolver<'a> {
     folder: BorrowedFd<'a>,
@@ -41,7 +41,7 @@ impl<'a> PathResolver<'a> {
         PathResolver { folder: folder.as_fd(), resolve: self.resolve }
     }
 
-    /// A handle that can be inspected but not read, so taking it wakes no FIFO or device.
+    /// An `O_PATH` descriptor. Opening one does not block on a FIFO or trigger a device.
     pub fn handle(self, path: &Path, flags: OFlags) -> io::Result<File> {
         self.open(path, flags | OFlags::PATH, Mode::empty())
     }
@@ -107,7 +107,7 @@ impl<'a> PathResolver<'a> {
             }
             Err(cause) => return Err(cause.into()),
         };
-        // There a process finds its own memory and environment as regular files.
+        // In /proc, the worker's own memory and environment would pass for regular files.
         if fstatfs(&file)?.f_type == PROC_SUPER_MAGIC {
             return Err(denied("file calls do not reach into /proc. Run a command instead"));
         }

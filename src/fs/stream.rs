@@ -14,9 +14,9 @@ pub(crate) const BUFFER: usize = 64 << 10;
 
 #[derive(Debug)]
 pub(crate) enum TransferError {
-    /// This end failed, and knows why.
+    /// This end failed, for this reason.
     Local(Error),
-    /// The stream broke. The other end most likely knows why.
+    /// The stream broke. The cause is most likely an error at the other end.
     Stream(io::Error),
 }
 

@@ -1,5 +1,5 @@
-//! A new file that takes its real name only when whole. So nothing is written into a file that
-//! exists, which may have other names.
+//! A temporary file that gets its real name only once it is complete. This avoids writing into an existing
+//! file, which may have other hard links.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -17,15 +17,15 @@ pub(crate) struct TempFile {
 }
 
 impl TempFile {
-    /// A draft under a hidden name in `folder`.
+    /// A temporary file under a hidden name in `folder`.
     pub fn new(folder: &File, executable: bool) -> io::Result<Self> {
         let (folder, name) = (folder.try_clone()?, hidden_name()?);
         let file = PathResolver::beneath(&folder).create(&name, executable)?;
         Ok(Self { file, folder, name: Some(name) })
     }
 
-    /// A draft for a path in the sandbox, in the nearest of its folders that exists. Where the file
-    /// system allows, it has no name, so that even a killed worker leaves nothing.
+    /// A temporary file for a path in the sandbox, in its nearest existing parent. Where the file system has
+    /// `O_TMPFILE` it has no name, so that even a killed worker leaves nothing.
     pub fn near(path: &Path) -> io::Result<Self> {
         for folder in path.ancestors().skip(1) {
             let folder = match PathResolver::GUEST.handle(folder, OFlags::DIRECTORY) {
@@ -49,7 +49,8 @@ impl TempFile {
                     Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
                     linked => return linked,
                 }
-                // Only a rename replaces, and it needs a name. The draft's first folder may be gone.
+                // `linkat` cannot replace a file, so link to a hidden name and rename that. The original
+                // folder may be gone by now.
                 let hidden = hidden_name()?;
                 self.folder = folder.try_clone()?;
                 self.link(folder, &hidden)?;
@@ -79,7 +80,8 @@ impl Drop for TempFile {
     }
 }
 
-/// The kernel is asked each time, because every worker inherits the same state from its init.
+/// Calls `getrandom` each time. A generator's state would be inherited across the fork from init, and be the
+/// same in every worker.
 pub(crate) fn hidden_name() -> io::Result<PathBuf> {
     Ok(format!(".stockade-{:016x}", getrandom::u64().map_err(io::Error::other)?).into())
 }

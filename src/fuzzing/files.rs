@@ -8,7 +8,8 @@ use super::is_printable;
 use crate::supervisor::files::git::{Location, check_revision, location, pointer};
 use crate::supervisor::files::snapshot::{Id, TrailerWriter, verify};
 
-/// An archive is accepted only if it is exactly its body, sealed. An id is only ever a plain name.
+/// An archive is accepted only if it is exactly its body and a valid trailer. An id is only ever a plain
+/// name.
 pub fn snapshot(bytes: &[u8]) -> bool {
     let body_of = |archive: &[u8]| {
         let mut body = Vec::new();

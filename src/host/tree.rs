@@ -58,8 +58,9 @@ fn beyond_links(tree: &BTreeMap<PathBuf, NodeKind>, path: PathBuf) -> PathBuf {
     followed.filter(is_plain).unwrap_or(path)
 }
 
-/// Mounts for the folders between a writable host folder and a read-only mount at `path`. A guest
-/// could otherwise rename one of them, and make a new folder where the host expects the old.
+/// Bind mounts for the folders between a writable host folder and a read-only mount at `path`. A mount point
+/// cannot be renamed. Without these, a guest could rename one and make a new folder where the host expects
+/// the old.
 fn pins(tree: &BTreeMap<PathBuf, NodeKind>, path: &Path) -> Vec<(PathBuf, NodeKind)> {
     let above = path.ancestors().skip(1).find_map(|folder| tree.get_key_value(folder));
     let Some((top, &NodeKind::Bind { ref source, access: access @ Access::Write, idmap })) = above else {

@@ -115,7 +115,7 @@ impl Language {
         found.as_ref().map_err(Error::clone)
     }
 
-    /// Keeps a failure too, so that the answer never changes again.
+    /// Searches now and caches a failure too, for a process that is about to give up root.
     pub(crate) fn preload(&self) {
         self.found.get_or_init(|| self.search());
     }
@@ -165,7 +165,7 @@ impl Languages {
         found.or_else(|| all().find(|language| language.aliases().iter().any(is_wanted))).ok_or_else(|| {
             let shown: String = name.chars().take(64).collect();
             let guess = nearest(name, all().map(Language::name));
-            // Most unknown names are other languages, not slips.
+            // Most unknown names are other languages, not typing errors.
             let guess = guess.filter(|guess| likeness(name, guess) > 0.8);
             let hint = guess.map(|guess| format!(" Did you mean {guess:?}?")).unwrap_or_default();
             unavailable(format!("there is no language {shown:?}.{hint} {}", self.listing()))

@@ -56,8 +56,9 @@ pub(crate) fn lone_script(files: &Manifest, disk: u64) -> Option<&[u8]> {
         .then_some(text)
 }
 
-/// Whether a program is one file with an import line that names one of `modules`. Any other is spared their
-/// memory, and could have a module of its own by the same name.
+/// Whether a program is one file with an import line that names one of `modules`. Other programs get an
+/// interpreter without them: they would pay for the memory, and could have a module of their own by the same
+/// name.
 pub(crate) fn imports_any(source: &ProgramSource, modules: &[String]) -> bool {
     let Some(text) = source.text().filter(|text| !modules.is_empty() && text.len() <= MAX_SCRIPT) else {
         return false;

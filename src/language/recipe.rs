@@ -131,7 +131,7 @@ impl Language {
         Ok(Recipe { files, compile, run, inline })
     }
 
-    /// The step that would run `source` from `/workspace`, for an interpreter that can be started ahead.
+    /// The step that would run `source` from `/workspace`, for an interpreter that can be prewarmed.
     pub(crate) fn prewarm_step(&self, source: &ProgramSource) -> Option<Step> {
         let (choice, values) = self.chosen().ok().filter(|_| self.is_python())?;
         let mut values = values.clone();

@@ -14,13 +14,13 @@ use crate::policy::syscalls::{self, Meter};
 use crate::wire::{Instruction, Metered, ToSandbox};
 use crate::{Denial, DenialKind, Error};
 
-/// A flood gets this many refusals a millisecond, so that it waits and others do not.
+/// A guest that floods gets this many answers a millisecond, so that it cannot delay other sandboxes.
 const BURST: u64 = 16;
 /// Refusals that are answered at full speed first.
 const UNTHROTTLED_REFUSALS: u64 = 1024;
 /// A refusal counts as this many metered calls, which honest programs make in bulk.
 const REFUSAL_COST: u64 = 8;
-/// The launcher is told of this many calls at once, ahead of all but the first.
+/// Calls are reported to the launcher in batches of this size, each as soon as its first call is made.
 const LOCK_BATCH: u64 = 256;
 const CORK_BATCH: u64 = 16;
 /// Once this many thread ids are remembered, each wide poll counts as another thread's.

@@ -138,8 +138,8 @@ impl Stockade {
         Self { owner: Owner::nameless(), ..self.in_group(Some(group)) }
     }
 
-    /// Has the launcher refuse, for good, every sandbox that is not of one of these policies, with the
-    /// same limits or narrower ones.
+    /// Has the launcher permanently refuse every sandbox that is not of one of these policies, with the same
+    /// limits or narrower ones.
     ///
     /// This process can then give up root. Whoever takes it over gets no mount and no cgroup limit
     /// that these policies lack, beyond those of the sandboxes that install their packages if there is a
@@ -218,7 +218,8 @@ impl Stockade {
         Self { group, ..self.clone() }
     }
 
-    /// A sandbox from the pool comes with a loan. A cold one may not be built yet.
+    /// The guard is there if the sandbox came from the pool. Otherwise the launcher may still be building
+    /// it.
     async fn create_for(&self, policy: &Policy, job: &Job) -> Result<(Sandbox, Option<RefillGuard>)> {
         let (spec, narrowed) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
         let narrowed = narrowed.with_packages(self.packages_for(policy, &job.task).await?)?;

@@ -1,4 +1,5 @@
-//! The variables that a guest starts with. Only the places of certificates follow the caller's own.
+//! The variables that a guest starts with. Of the caller's own, only those that name CA certificates carry
+//! over.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};

@@ -23,7 +23,7 @@ pub(super) async fn receive<T: DeserializeOwned>(channel: &Channel) -> io::Resul
     watched.async_io(Interest::READABLE, |_| channel.try_receive()).await
 }
 
-/// Sends a message with a socket for its answer. There is none if the launcher has let go of `channel`.
+/// Sends a message with a socket for its answer. There is none if the launcher has closed `channel`.
 pub(super) async fn ask<T: DeserializeOwned>(
     channel: &Channel,
     message: &impl Serialize,
@@ -36,7 +36,7 @@ pub(super) async fn ask<T: DeserializeOwned>(
     Ok(receive(&ours).await?.map(|answer| answer.message))
 }
 
-/// Waits while the launcher is behind with its mail.
+/// Waits while the launcher's receive buffer is full.
 pub(super) async fn send(
     channel: &Channel,
     message: &impl Serialize,

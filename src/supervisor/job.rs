@@ -103,11 +103,11 @@ async fn run_program(
 /// What a program that is not compiled needs in place.
 struct Files {
     manifest: Manifest,
-    /// The command line that does without them.
+    /// A command line that holds the code itself, for when the files cannot be written.
     inline: Option<Vec<OsString>>,
 }
 
-/// The run stage, after putting `files` in place. It takes the process that was started ahead, if that will do.
+/// Writes `files` and runs the run stage, in the prewarmed process if that can run this command.
 async fn run_stage(
     sandbox: &Sandbox,
     step: Step,
@@ -130,7 +130,7 @@ async fn run_stage(
     if let (Some(files), None) = (&files, script)
         && let Err(error) = sandbox.seed(&files.manifest).await
     {
-        // The code may be what frees a full disk.
+        // Pass the code as an argument instead. It may be the very program that frees the full disk.
         let inline = files.inline.clone().filter(|_| error.code() == ErrorCode::TooLarge).ok_or(error)?;
         exec.argv.splice(own_args, inline);
         prewarmed = None;

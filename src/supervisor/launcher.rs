@@ -35,14 +35,16 @@ pub(super) struct Launcher {
 impl Launcher {
     /// `meanwhile` runs while the new process loads.
     pub async fn start(helper: Option<&Path>, options: &Options, meanwhile: impl FnOnce()) -> Result<Self> {
-        // A process that was meant to be the launcher and is not must never start another.
+        // If the `.init_array` entry failed to take this process over, starting another launcher would
+        // recurse without end.
         if helper.is_none() && (!can_reexec() || std::env::var_os(LAUNCHER_MARK).is_some()) {
             return Err(Error::request(
                 "this program cannot be its own launcher, because it is setuid or has Stockade in a shared \
                  library. Give the path of the stockade command as the helper",
             ));
         }
-        // Two launchers in the cgroup that is to be divided would take each other for strangers.
+        // Under cgroup v2's "no internal processes" rule, a launcher moves this process to a leaf, but only
+        // if no other process is in its cgroup. A second launcher that started meanwhile would count as one.
         static MOVING: Mutex<()> = Mutex::const_new(());
         let _guard = if options.may_move_supervisor { Some(MOVING.lock().await) } else { None };
         let scoped = scope(helper, options).and_then(|command| Starting::spawn(command, options).ok());
@@ -61,7 +63,7 @@ impl Launcher {
         };
         meanwhile();
         match scoped.finish().await {
-            // The caller's own cgroup would be no cure for the lack of another layer, and would hide it.
+            // Falling back to the caller's cgroup helps only with a cgroup error, and would hide any other.
             Err(error) if error.layer().is_none_or(|layer| layer == Layer::Cgroup) => {
                 direct()?.finish().await.map_err(|last| match last.layer() {
                     Some(Layer::Cgroup) => last.adding(no_scope(&error)),
@@ -148,7 +150,7 @@ fn pass_on(command: &mut Command, names: &[&str]) {
     command.envs(names.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
 }
 
-/// Where systemd owns the v2 tree, the launcher asks it for a cgroup to divide.
+/// On a systemd host with cgroup v2, the launcher runs in a transient scope with `Delegate=yes`.
 fn scope(helper: Option<&Path>, options: &Options) -> Option<Command> {
     let exists = |path: &&str| Path::new(path).exists();
     let is_systemd_v2 = || ["/sys/fs/cgroup/cgroup.controllers", "/run/systemd/system"].iter().all(exists);
@@ -169,7 +171,7 @@ fn scope(helper: Option<&Path>, options: &Options) -> Option<Command> {
     Some(command)
 }
 
-/// Why the scope did not do, for a caller whose own cgroup does not either.
+/// Why the systemd scope failed, for a caller whose own cgroup is unusable too.
 fn no_scope(error: &Error) -> String {
     match error.layer() {
         Some(_) => {

@@ -1,7 +1,8 @@
 //! The async side, in the caller's process: sandboxes, commands, streams and verdicts.
 //!
-//! It has no privilege and runs nothing in a fork of the caller. What it owns, it owns through a
-//! socket to the launcher, so dropping a handle or dying is all it takes to end things.
+//! It needs no privilege, though it keeps whatever the caller has, and it runs nothing in a fork of the
+//! caller. Each sandbox and command has a socket to the launcher, which kills it when that closes. So
+//! dropping a handle, or the caller's death, cleans up.
 
 mod builder;
 mod child;

@@ -32,7 +32,7 @@ impl Sandbox {
         let pause = Pause { channel: Leash(ours), since: Instant::now(), total };
         self.send(&ToSandbox::Pause, &[theirs.as_fd()]).await?;
         drop(theirs);
-        match ipc::receive::<Result<()>>(&pause.channel.0).await.doing("hear from the launcher")? {
+        match ipc::receive::<Result<()>>(&pause.channel.0).await.doing("read from the launcher")? {
             Some(answer) => answer.message.map(|()| pause),
             None => Err(self.failure()),
         }

@@ -64,7 +64,7 @@ impl Planner {
         self.spec(policy.clone(), &self.toolchains(policy, None, true)?, false)
     }
 
-    /// The design for `policy` as it is, and the one with the task's own limits.
+    /// The spec for `policy` as it is, and the one with the task's own limits.
     pub fn for_task(
         &self,
         policy: &Policy,

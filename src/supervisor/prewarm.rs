@@ -1,6 +1,6 @@
-//! A process that was started before its job was known, with every wall up.
+//! A prewarmed process: one that the pool starts, with every layer applied, before its job is known.
 //!
-//! A plain one waits just before its exec. A Python one has been through it, and waits in its start-up.
+//! A plain one waits just before its exec. A Python one has been executed, and waits in `sitecustomize.py`.
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -33,7 +33,7 @@ pub(super) struct Prewarmed {
 
 #[derive(Debug)]
 struct Interpreter {
-    /// What it stands in for, less the arguments.
+    /// The command that it was started as, without a program's arguments.
     exec: Exec,
     denials: Denials,
 }
@@ -83,7 +83,7 @@ impl Prewarmed {
             && self.since.elapsed() < MAX_WAIT * 3 / 4
     }
 
-    /// Under `limits`, if it can run `exec` as a new process would.
+    /// The process under `limits`, or `None` if it cannot run `exec` exactly as a new process would.
     pub async fn narrowed_to(self, exec: &Exec, limits: Bounds) -> Option<Self> {
         let can_run = self.python.as_ref().is_none_or(|Interpreter { exec: own, .. }| {
             exec.argv.starts_with(&own.argv)
@@ -104,7 +104,7 @@ impl Prewarmed {
 
     /// Starts the clocks, and then hands over the job. An interpreter first writes `script`, if there is one.
     pub async fn begin(self, sandbox: &Sandbox, exec: &Exec, script: Option<&[u8]>) -> Result<Launched> {
-        // A process that has died meanwhile hears neither, and its ending says so.
+        // If the process has died meanwhile both sends fail, and its exit status reports that.
         let _ = ipc::send(&self.sockets.steer.0, &Steer::Begin(wire::clock()), &[]).await;
         let mut pipes = self.pipes;
         let denials = match self.python {
@@ -126,7 +126,7 @@ impl Prewarmed {
     }
 }
 
-/// Gives the stream back if its first byte is the interpreter's sign.
+/// Returns stdout once the interpreter has written its ready byte, or `None` if anything else came first.
 async fn wait_for_ready(stdout: Option<OwnedFd>) -> Option<OwnedFd> {
     let (stdout, mut sign) = (streams::watch(stdout?, Interest::READABLE).ok()?, [0]);
     let length = stdout.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut sign)?)).await.ok()?;

@@ -1,4 +1,5 @@
-//! One process in a sandbox, as the supervisor hears of it: confined, started, ended.
+//! The supervisor's handle on one process in a sandbox, which reports when it is confined, has started and
+//! has ended.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -91,7 +92,7 @@ impl Process {
             .steer
             .async_io(Interest::READABLE, |steer| steer.0.try_receive())
             .await
-            .doing("hear from the launcher")?
+            .doing("read from the launcher")?
         {
             Some(answer) => answer.message,
             None => Err(self.sandbox.failure()),
@@ -110,7 +111,7 @@ impl Process {
         }
     }
 
-    /// Ends its turn, and returns what that used. `None` means that it is dying.
+    /// Ends an interpreter's cell, and returns what the cell used. `None` means that the process is dying.
     pub async fn rest(&self) -> Option<Counters> {
         let used = ipc::ask(&self.steer.get_ref().0, &Steer::Rest).await.ok().flatten().flatten();
         if used.is_none() {
@@ -126,7 +127,7 @@ impl Process {
             // A fork of the caller may hold the other end open, so its closing is not relied on.
             _ = self.steer.readable() => self.reports.get_ref().try_receive().or(Ok(None)),
         };
-        let Some(Received { message, mut fds }) = report.doing("hear from the sandbox")? else {
+        let Some(Received { message, mut fds }) = report.doing("read from the sandbox")? else {
             return Ok(None);
         };
         match (message, fds.pop()) {

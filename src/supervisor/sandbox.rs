@@ -38,7 +38,7 @@ struct Shared {
     failure: OnceLock<Error>,
     file_state: FileState,
     pause_clock: PauseClock,
-    /// The process that was started ahead for its first command.
+    /// The prewarmed process for its first command.
     prewarmed: Mutex<Option<Prewarmed>>,
 }
 
@@ -89,7 +89,7 @@ impl Sandbox {
     /// of them. Without cgroups, that is not known.
     pub async fn memory_held(&self) -> Result<Option<u64>> {
         let answer = ipc::ask(&self.0.channel.0, &ToSandbox::Measure).await;
-        answer.doing("hear from the launcher")?.ok_or_else(|| self.failure())
+        answer.doing("read from the launcher")?.ok_or_else(|| self.failure())
     }
 
     pub(super) fn new(
@@ -118,7 +118,7 @@ impl Sandbox {
     }
 
     pub(super) async fn built(self) -> Result<Self> {
-        match ipc::receive::<Result<()>>(&self.0.channel.0).await.doing("hear from the launcher")? {
+        match ipc::receive::<Result<()>>(&self.0.channel.0).await.doing("read from the launcher")? {
             Some(answer) => answer.message.map(|()| self),
             None => Err(Error::internal("build the sandbox", "the launcher died, or is out of descriptors")),
         }
@@ -181,7 +181,7 @@ impl Sandbox {
         &self.0.pause_clock
     }
 
-    /// Why the launcher let go of this sandbox, or of a request to it.
+    /// Why the launcher closed this sandbox's socket, or that of a request to it.
     pub(super) fn failure(&self) -> Error {
         let known = self.is_stopped().then(|| self.0.failure.get().cloned());
         known.flatten().unwrap_or_else(Error::stopped)

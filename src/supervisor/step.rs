@@ -1,4 +1,4 @@
-//! One stage of a job: a process, its streams, and the caller's orders, until it ends.
+//! One stage of a job: a process, its streams, and the caller's signals and resizes, until it ends.
 
 use std::future::pending;
 use std::os::fd::OwnedFd;
@@ -18,7 +18,7 @@ use crate::output::Capture;
 use crate::wire::{Bounds, Ending, Exec, GRACE, Open, Pace, Role, Steer};
 use crate::{ExecOutput, Limits, OnOutputLimit, Result, Stage};
 
-/// A process that has its job, and its walls up unless it died first.
+/// A process that has been sent its job, and is confined unless it died first.
 pub(super) struct Launched {
     pub process: Process,
     pub pipes: StdioPipes,
@@ -105,7 +105,7 @@ pub(super) async fn relay<T>(process: &Process, output: &mut OutputRelay, limits
     pending().await
 }
 
-/// Carries out the caller's orders. It never returns.
+/// Applies the caller's signals, cancellation and resizes. It never returns.
 async fn apply_controls<T>(
     process: &Process,
     terminal: Option<&OwnedFd>,

@@ -38,7 +38,7 @@ pub(super) struct StdinPipe {
     reader: Option<OwnedFd>,
 }
 
-/// An [`StdinPipe`] for many writes.
+/// A [`StdinPipe`] for many writes.
 pub(super) struct StdinWriter {
     writer: AsyncFd<OwnedFd>,
     _reader: Option<OwnedFd>,
@@ -78,7 +78,8 @@ impl StdinPipe {
     pub async fn feed(self, input: Input) -> io::Result<()> {
         let mut preface = &self.preface[..];
         if !preface.is_empty() {
-            // Without a turn of the runtime. The pipe is empty, and so takes this much at once.
+            // Written without yielding to the runtime. The pipe is empty, so it takes `PIPE_BUF` bytes at
+            // once.
             preface =
                 &preface[rustix::io::write(&self.writer, &preface[..preface.len().min(libc::PIPE_BUF)])?..];
         }
@@ -93,7 +94,7 @@ impl StdinPipe {
             Input::Stream(mut chunks) => {
                 while let Some(bytes) = chunks.recv().await {
                     if self.reader.is_none() {
-                        // A terminal's resize that was asked for earlier gets its turn first.
+                        // Yield, so that a resize that was requested before this input is applied before it.
                         tokio::task::yield_now().await;
                     }
                     write_all(&writer, &bytes).await?;
@@ -113,7 +114,7 @@ impl StdinPipe {
 async fn write_all(writer: &AsyncFd<OwnedFd>, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         let mut ready = writer.writable().await?;
-        // A hang-up stays ready for good, so waiting for room after one would spin.
+        // `EPOLLHUP` never clears, so waiting for room after one would spin.
         let is_closed = ready.ready().is_write_closed();
         match ready.try_io(|fd| Ok(rustix::io::write(fd, bytes)?)) {
             Ok(written) => bytes = &bytes[written?..],
@@ -132,7 +133,7 @@ struct OutputPipe {
     event: fn(Chunk) -> Event,
     /// The start of a character that the last chunk left unfinished.
     carry: Vec<u8>,
-    /// A hang-up stays ready for good, so a stream that is opened again after one is not waited on.
+    /// `EPOLLHUP` never clears, so a stream that is opened again after one is not waited on.
     is_hung_up: bool,
 }
 
@@ -149,7 +150,7 @@ impl OutputPipe {
         }
     }
 
-    /// Reads once. `settled` asks the kernel even if the runtime has seen no event yet.
+    /// Reads once. `is_final` asks the kernel even if the runtime has seen no event yet.
     fn read(&mut self, buffer: &mut Vec<u8>, is_final: bool) -> usize {
         let Some(reader) = &self.reader else { return 0 };
         buffer.clear();
@@ -241,7 +242,8 @@ impl OutputRelay {
     }
 
     async fn relay(&mut self, index: usize, is_final: bool) -> usize {
-        // Room comes before the read: that is the backpressure, and no chunk is held across a wait.
+        // Reserve room in the channel before reading. That gives backpressure, and a cancelled wait loses no
+        // chunk.
         let permit = match &self.events {
             Some(events) => events.reserve().await.ok(),
             None => None,

@@ -33,7 +33,7 @@ pub(crate) enum FileCall {
     /// One byte goes out when the file can be written. Chunks come in, each after its length in 8
     /// bytes. An empty one puts the file in place, and its `Fingerprint` goes out.
     Create { path: OsString },
-    /// `FileStat` go out.
+    /// `FileStat` goes out.
     Stat { path: OsString },
     /// A name and its `FileStat` go out for each entry.
     List { path: OsString },
@@ -47,7 +47,7 @@ pub(crate) enum FileCall {
     Patch { length: usize },
     /// The workspace's files go out as entries, up to `limit` bytes in all.
     Export {
-        /// Files that still bear one of these are left out.
+        /// Files that still match one of these are left out.
         seeded: Vec<Fingerprint>,
         /// So are files last changed before this, in nanoseconds of Unix time.
         since: Option<i128>,
@@ -98,7 +98,7 @@ pub(crate) struct Capacity {
     pub disk: u64,
     pub names: u64,
     pub memory: u64,
-    /// The places of the mounts in the workspace, relative to it.
+    /// The paths of the mounts in the workspace, relative to it.
     pub mounts: Vec<OsString>,
 }
 
@@ -132,7 +132,7 @@ impl FileStat {
     pub const SIZE: usize = 300;
 }
 
-/// Digests of a file's place and of its state when it was seeded.
+/// Hashes of a file's path and of its state when it was seeded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Fingerprint {
     pub name: u64,

@@ -87,8 +87,8 @@ pub(super) fn file(
         }
         Err(cause) => return Err(failed(cause).into()),
     };
-    // The kernel's own stamp may move only once a tick, and would hide a change made right after
-    // this. Only a file's owner may set a finer one.
+    // The kernel's timestamp may move only once a tick, which would hide a change made right after this.
+    // Only a file's owner may set a finer one, so a failure is ignored.
     let _ = file.set_modified(SystemTime::now());
     Ok(file.metadata().map_err(failed)?)
 }

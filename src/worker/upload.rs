@@ -39,7 +39,7 @@ impl<'a> Upload<'a> {
         let temp_file = TempFile::near(&target).map_err(&failed)?;
         let new_mode = temp_file.file.metadata().map_err(&failed)?.mode() & 0o777;
         let upload = Self { path, temp_file, new_mode };
-        // Already, since a draft may have a name.
+        // Set now and not only at the end, because the temporary file may have a name that others can open.
         upload.set_mode(old_mode).map_err(failed)?;
         Ok(upload)
     }
@@ -54,7 +54,8 @@ impl<'a> Upload<'a> {
         let (target, old_mode) = look_up(self.path)?;
         let (parent, name) = paths::split(&target)?;
         self.set_mode(old_mode).map_err(&failed)?;
-        // A finer stamp than the kernel's own, so that the mark shows a change made right after this.
+        // The kernel's timestamp moves only once a tick. A finer one lets the fingerprint show a change made
+        // right after this.
         let _ = self.file().set_modified(SystemTime::now());
         self.temp_file.publish(&create::folder(parent)?, name).map_err(&failed)?;
         Ok((target, self.file().metadata().map_err(failed)?))

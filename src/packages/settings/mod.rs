@@ -49,7 +49,8 @@ impl HostSettings {
         let found = match chosen {
             Some(source) => Ok(PackageSources {
                 list: vec![(manager.role(source).into(), source.clone())],
-                // This is the way round broken settings, and without them TLS only trusts less.
+                // Naming an index is how an operator bypasses broken settings, so an error here is ignored.
+                // Without the certificates, TLS only trusts less.
                 certificates: self.certificates(manager).unwrap_or_default(),
                 ..PackageSources::default()
             }),

@@ -20,7 +20,7 @@ use crate::wire::GRACE;
 use crate::wire::files::FileCall;
 use crate::{Error, Result, Sandbox};
 
-/// How long the worker of a dropped call has to tidy up, before it is killed.
+/// How long the worker of a dropped call has to clean up before it is killed.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a call needs of the sandbox while it runs.
@@ -43,7 +43,7 @@ pub(super) enum LockMode {
 pub(super) struct Caller(watch::Receiver<()>);
 
 impl Caller {
-    /// The caller is there until the first of these is dropped.
+    /// The caller counts as gone once the returned sender is dropped.
     pub fn pair() -> (watch::Sender<()>, Self) {
         let (caller_guard, watcher) = watch::channel(());
         (caller_guard, Self(watcher))
@@ -107,7 +107,8 @@ impl Drop for ShutdownOnDrop {
 }
 
 impl Sandbox {
-    /// Runs a worker while `talk` serves the other end of its stream. `call` is asked once the lock is held.
+    /// Runs a worker while `host_end` serves the other end of its stream. `call` is asked once the lock is
+    /// held.
     pub(super) async fn exchange<T: Send + 'static, F>(
         &self,
         mode: LockMode,
@@ -185,7 +186,7 @@ async fn join_ends<T>(
     }
 }
 
-/// Lends the stream to blocking work, which the end of the stream ends.
+/// Runs blocking work on the stream in another thread. Shutting the stream down ends that work.
 pub(super) async fn on_thread<T: Send + 'static>(
     stream: UnixStream,
     work: impl FnOnce(&BlockingStream) -> Result<T, TransferError> + Send + 'static,

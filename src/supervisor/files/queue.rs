@@ -1,7 +1,7 @@
-//! What the file calls on one sandbox wait for: the lock, a worker, and a place among the open streams.
+//! What the file calls on one sandbox wait for: the lock, a worker, and a slot for a stream.
 //!
-//! A call takes its place first, then the lock, then a worker. Streams never hold every worker, so
-//! whoever has the lock gets one.
+//! A call takes its slot first, then the lock, then a worker. Streams never hold every worker, so whoever
+//! has the lock gets one.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -16,7 +16,7 @@ use crate::{Error, ErrorCode, Result};
 
 const MAX_STREAMS: usize = MAX_COMMANDS - 1;
 
-/// How long every open stream may lie unused while another waits for a place.
+/// How long every open stream may lie unused while another waits for a slot.
 const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]

@@ -60,7 +60,7 @@ impl Sandbox {
         self.open_stream(call, writer).await
     }
 
-    /// Holds the lock only until `opened` has heard that the worker has its file.
+    /// Holds the lock only until `opened` knows that the worker has its file.
     async fn open_stream<T: Send + 'static, F>(
         &self,
         call: FileCall,
@@ -181,7 +181,7 @@ impl FileWriter {
     }
 }
 
-/// The stream to a worker that outlasts one call. The worker tidies up and ends when this is dropped.
+/// The stream to a worker that outlasts one call. The worker cleans up and exits when this is dropped.
 #[derive(Debug)]
 struct Connection {
     stream: BufWriter<UnixStream>,

@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(25);
 #[derive(Debug)]
 pub(crate) struct Installer {
     folder: Option<PathBuf>,
-    /// What was read while this process still could.
+    /// What was read before this process gave up root.
     preloaded: OnceLock<Preloaded>,
     pinned: Mutex<Vec<Pinned>>,
 }
@@ -83,14 +83,15 @@ impl Installer {
         self.release_unused().iter().find(is_it).map(|pinned| pinned.set.clone())
     }
 
-    /// Lets go of the sets whose policies have been dropped, and returns the rest.
+    /// Releases the sets whose policies have been dropped, and returns the rest.
     fn release_unused(&self) -> MutexGuard<'_, Vec<Pinned>> {
         let mut pinned = self.pinned.lock().unwrap_or_else(PoisonError::into_inner);
         pinned.retain(|pinned| pinned.required.strong_count() > 0);
         pinned
     }
 
-    /// Reads the host for the last time. Returns the folder of the sets, if the operator named a cache.
+    /// Reads the host's settings now, for a process that is about to give up root. Returns the folder of the
+    /// sets, if the operator named a cache.
     pub fn preload(&self, policies: &[Policy]) -> Result<Option<PathBuf>> {
         let cache = self.folder.as_deref().map(open).transpose()?;
         let (host, mut sources) = (HostSettings::new(), Vec::new());
@@ -164,7 +165,7 @@ impl Installer {
             let (owner, limit) = (owner.clone(), policy.packages().cache);
             on_thread(&cache, move |cache| cache.evict(owner.prefix(), limit))
         };
-        // Before as well, or a caller who always leaves early would fill the disk.
+        // Evict before the install too. Otherwise a caller that always cancels would fill the disk.
         evict().await?;
         let made = async {
             let sandbox = match (Install { stockade, policy, language, manager }).run(sources, &specs).await?

@@ -32,7 +32,7 @@ impl CellPipes {
         loop {
             bytes.reserve(CHUNK);
             let mut ready = self.replies.readable().await.map_err(|_| NoReply::Closed)?;
-            // A hang-up stays ready for good, so waiting for more after one would spin.
+            // `EPOLLHUP` never clears, so waiting for more after one would spin.
             let is_hung_up = ready.ready().is_read_closed();
             match ready.try_io(|fd| Ok(rustix::io::read(fd, rustix::buffer::spare_capacity(&mut bytes))?)) {
                 Ok(Ok(1..)) => {}

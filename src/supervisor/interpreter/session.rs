@@ -1,6 +1,7 @@
 //! One interpreter's process, from its start to its end.
 //!
-//! The launcher has the last word on its time, as for any command. This side only interrupts it first.
+//! The launcher enforces a cell's timeout, as for any command. This side sends SIGINT first, so that the
+//! interpreter can survive it.
 
 use std::future::pending;
 use std::time::{Duration, Instant};
@@ -28,7 +29,7 @@ use crate::{CellOutput, CellStatus, Denial, Error, ErrorCode, Limits, OnOutputLi
 
 /// An interrupt is sent again this often, because the first may come early or be swallowed.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(500);
-/// For an interrupt that came too late to arrive before the next cell does.
+/// Lets a SIGINT that was sent just as a cell ended arrive before the next cell starts.
 const LATE_INTERRUPT_DELAY: Duration = Duration::from_millis(100);
 
 struct Session<'a> {
@@ -174,7 +175,8 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// A closed pipe is usually a process that is exiting, and its own ending says more than a kill's.
+    /// A closed pipe usually means that the process is exiting. Its own exit status says more than a kill
+    /// would.
     async fn end(&mut self, no_reply: NoReply) -> Result<Ending> {
         if matches!(no_reply, NoReply::Closed)
             && let Err(ending) = self.supervise(|_| sleep(GRACE)).await?
@@ -270,7 +272,7 @@ impl<'a> Session<'a> {
     }
 
     fn take_denials(&mut self) -> Vec<Denial> {
-        // The next visit begins before this one ends, so connections stay open.
+        // Take the next guard before dropping this one, so that open connections survive.
         let proxy_guard = std::mem::replace(&mut self.proxy_guard, self.sandbox.proxy_guard());
         std::mem::take(&mut self.denials).into_list(proxy_guard)
     }

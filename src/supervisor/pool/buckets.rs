@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 /// A sandbox shows the host's system files as they were mounted, so an old one is replaced.
 const MAX_AGE: Duration = Duration::from_secs(MAX_WAIT.as_secs() / 2);
-/// How long a kind whose build failed is left alone.
+/// How long to wait before building again for a key whose build failed.
 const RETRY_DELAY: Duration = Duration::from_secs(60);
 /// The same if the launcher had died, which a request may be replacing just then.
 const LAUNCHER_RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ struct Bucket {
 }
 
 impl Bucket {
-    /// A launcher that died is no fault of the order's, so that build is tried again unasked.
+    /// A build that failed because the launcher died is retried without waiting for another request.
     fn retry_at(&self) -> Option<Instant> {
         self.failure
             .as_ref()
@@ -76,7 +76,8 @@ impl Buckets {
         self.buckets.clear();
     }
 
-    /// Serves the first of `orders` that can be built. Also says whether its shelf is now empty.
+    /// Takes a sandbox for the first of `keys` whose builds are not failing. Also says whether its bucket is
+    /// now empty.
     pub fn take(&mut self, keys: Vec<BucketKey>, mounts: &[Identity]) -> (Option<PooledSandbox>, bool) {
         for key in keys {
             let bucket = self.bucket_for(&key);
@@ -99,7 +100,7 @@ impl Buckets {
         (None, false)
     }
 
-    /// `None` until the order's shelf has a sandbox, or a build has failed since `start`.
+    /// `None` until the key's bucket has a sandbox, or a build has failed since `start`.
     pub fn prepare(&mut self, key: &BucketKey, mounts: &[Identity], start: Instant) -> Option<Result<()>> {
         let bucket = self.bucket_for(key);
         bucket.wanted = bucket.wanted.max(1);
@@ -111,7 +112,8 @@ impl Buckets {
         }
     }
 
-    /// Drops what is old or over its share. Returns the orders to build, and when to look again.
+    /// Drops sandboxes that are too old or over their bucket's share. Returns the keys to build for, and
+    /// when to call this again.
     pub fn plan_builds(&mut self) -> (Vec<Arc<BucketKey>>, Option<Instant>) {
         let (now, idle, quiet) = (Instant::now(), self.idle_timeout, self.idle_timeout / 60);
         self.buckets.retain(|bucket| bucket.is_building || now - bucket.used < idle);
@@ -154,7 +156,8 @@ impl Buckets {
         }
     }
 
-    /// Deals the places out in rounds: one to each group, whose shelves take turns in the same way.
+    /// Each bucket's share of the pool's size: round-robin between groups, and then between a group's
+    /// buckets.
     fn shares(&self) -> Vec<usize> {
         let working = || self.buckets.iter().enumerate().filter(|(_, bucket)| bucket.failure.is_none());
         let places =
@@ -169,7 +172,7 @@ impl Buckets {
         shares
     }
 
-    /// Finds or adds a shelf, and counts it as used.
+    /// Finds or adds a bucket, and counts it as used.
     fn bucket_for(&mut self, key: &BucketKey) -> &mut Bucket {
         let found = self.buckets.iter().position(|bucket| bucket.key.serves(key));
         let mut bucket = found.and_then(|index| self.buckets.remove(index)).unwrap_or_else(|| {
@@ -177,7 +180,7 @@ impl Buckets {
             if let Some((last, _)) = own.nth(MAX_BUCKETS_PER_GROUP - 1) {
                 self.buckets.remove(last);
             }
-            // Each group's share is at least one place, so further shelves would get none.
+            // Each group's share is at least one sandbox, so further buckets would get none.
             self.buckets.truncate(self.size * MAX_BUCKETS_PER_GROUP);
             let (key, ready) = (Arc::new(key.clone()), VecDeque::new());
             Bucket { key, ready, is_building: false, wanted: 0, used: Instant::now(), failure: None }

@@ -1,6 +1,7 @@
 //! Sandboxes that are built ahead of their request. Each serves one caller, once.
 //!
-//! The pool learns from requests: each kind has a shelf, which `shelves` sizes and `thread` fills.
+//! The pool learns from requests: each kind of sandbox has a bucket, which `buckets` sizes and `thread`
+//! fills.
 
 mod buckets;
 mod options;
@@ -39,7 +40,7 @@ struct Shared {
     built: Notify,
 }
 
-/// What a shelf holds.
+/// The kind of sandbox that a bucket holds.
 #[derive(Debug, Clone)]
 struct BucketKey {
     /// No sandbox passes between groups, because it is built inside its group's cgroup.
@@ -54,7 +55,7 @@ enum PrewarmKind {
     Python { exec: Arc<Exec>, preloads: bool },
 }
 
-/// What would serve one request, the best first.
+/// The kinds of sandbox that could serve one request, the best first.
 pub(super) struct Candidates(Vec<BucketKey>);
 
 #[derive(Debug)]
@@ -75,7 +76,7 @@ impl Shared {
 }
 
 impl BucketKey {
-    /// Whether a sandbox of this order can be narrowed to `other`.
+    /// Whether a sandbox of this kind can be narrowed to `other`.
     fn serves(&self, other: &Self) -> bool {
         (self.group, &self.kind) == (other.group, &other.kind)
             && other.bounds().is_within(&self.bounds())

@@ -1,4 +1,4 @@
-//! Putting a patch's drafts in place. Until the last one is, every step can be undone without room
+//! Putting a patch's temporary files in place. Until the last one is, every step can be undone without room
 //! on the disk.
 
 use std::fs::{File, Metadata};

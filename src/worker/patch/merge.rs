@@ -1,4 +1,4 @@
-//! Applying hunks to a file's bytes. Every old line must match, in one place that is beyond doubt.
+//! Applying hunks to a file's bytes. Every old line must match, at one unambiguous position.
 
 use std::ops::Range;
 

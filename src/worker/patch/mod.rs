@@ -1,8 +1,8 @@
 //! Unified diffs, applied whole or not at all.
 //!
-//! `parse`, `header`, `hunk` and `merge` are pure. `target` settles which file each part means,
-//! `plan` writes every result as a draft, and `commit` puts the drafts in place. The parser
-//! is our own because the libraries refuse a hunk whose header miscounts.
+//! `parse`, `header`, `hunk` and `merge` are pure. `target` settles which file each part means, `plan`
+//! writes every result to a temporary file, and `commit` renames those into place. The parser is our own
+//! because the libraries refuse a hunk whose header miscounts.
 
 mod commit;
 mod header;

@@ -1,4 +1,4 @@
-//! Working out every file's new state as a draft. Nothing that the guest can see changes here.
+//! Writing every file's new content to a temporary file. Nothing that the guest can see changes here.
 
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata, Permissions};
@@ -138,7 +138,7 @@ impl PatchPlan {
         if !replaces && (is_on_disk || slot.after.is_some()) {
             return Err(Error::file("create", path, Errno::EXIST));
         }
-        // An earlier draft gives its room back first.
+        // An earlier temporary file for this path frees its disk space first.
         slot.after = None;
         let file = &mut slot.after.insert(TempFile::near(path).map_err(&failed)?).file;
         if let Some(mode) = mode {

@@ -131,7 +131,7 @@ async fn resolve(sandbox: &Sandbox, staging: &Path, revision: &str) -> Result<St
     }
 }
 
-/// Git in `folder`, deaf to any configuration that a guest has left in its home.
+/// Git in `folder`, ignoring any configuration that a guest has left in its home.
 fn git(folder: &Path) -> Command {
     Command::new("git").cwd(folder).env("GIT_CONFIG_GLOBAL", "/dev/null").env("LC_ALL", "C")
 }

@@ -1,6 +1,6 @@
 //! Saving a workspace, and starting a sandbox from one. `docs/guides/snapshots.md` gives the format.
 //!
-//! The host never looks inside an archive: `transfer` moves its bytes, `seal` checks them and `store`
+//! The host never looks inside an archive: `transfer` moves its bytes, `trailer` checks them and `store`
 //! keeps them. `worker/snapshot/` packs and unpacks it.
 
 mod id;

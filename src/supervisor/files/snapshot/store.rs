@@ -51,7 +51,7 @@ impl Store {
         Ok(store)
     }
 
-    /// The draft has no name where the file system allows that, so that even a crash leaves nothing.
+    /// The file has no name where the file system allows that, so that even a crash leaves nothing.
     pub fn create(self: &Arc<Self>) -> Result<PendingArchive> {
         let id = Id::random()?;
         let pending = match self.new_file(".", OFlags::TMPFILE) {
@@ -88,14 +88,14 @@ impl Store {
         self.path.join(name_of(id))
     }
 
-    /// The lock tells a live draft from one whose writer has died.
+    /// The writer holds a lock on the file, so an unlocked one was left by a crash.
     fn create_named(self: &Arc<Self>, id: Id) -> io::Result<PendingArchive> {
         let name = format!("{PENDING}{id}");
         loop {
             let file = self.new_file(&name, OFlags::CREATE | OFlags::EXCL)?;
             let pending = PendingArchive { store: Arc::clone(self), id, file, name: Some(name.clone()) };
             pending.file.lock()?;
-            // A sweep may have come before the lock.
+            // Another process may have removed it as abandoned before it was locked.
             if pending.file.metadata()?.nlink() > 0 {
                 return Ok(pending);
             }

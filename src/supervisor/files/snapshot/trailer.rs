@@ -10,13 +10,13 @@ use crate::fs::stream::BUFFER;
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
-/// A skippable frame's magic number, and the length of the checksum, the version and the mark.
+/// A skippable frame's magic number, and the length of the checksum, the version and `MAGIC`.
 const FRAME: [u8; 8] = [0x50, 0x2a, 0x4d, 0x18, 44, 0, 0, 0];
 /// Every version ends with its number and this.
 const MAGIC: &[u8; 8] = b"stockade";
 pub(super) const LENGTH: u64 = 52;
 
-/// Passes a body through, and then seals it.
+/// Writes an archive's body, and then its trailer.
 pub(crate) struct TrailerWriter<W> {
     out: W,
     hash: Sha256,
