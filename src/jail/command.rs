@@ -16,7 +16,7 @@ use rustix::termios::Winsize;
 use super::init::Setup;
 use super::{landlock, rlimits, seccomp};
 use crate::wire::{Bounds, Channel, Exec, Pace, Received, Report, Role, TerminalSize};
-use crate::{Error, ErrorCode, Layer, worker};
+use crate::{Error, ErrorCode, Layer};
 
 pub(super) struct Command<'a> {
     pub id: u64,
@@ -34,7 +34,7 @@ impl Command<'_> {
     pub fn main(&self) -> i32 {
         let outcome = self.confine().and_then(|pipes| match self.role {
             Role::Guest => self.exec(pipes).map(|never| match never {}),
-            Role::Worker => worker::serve(self.job).map_err(Report::Failed),
+            Role::Worker => crate::worker::serve(self.job).map_err(Report::Failed),
         });
         let report = match outcome {
             Ok(()) => return 0,
