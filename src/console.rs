@@ -8,17 +8,17 @@ use serde::Serialize;
 use stockade::{Error, ErrorCode, Result};
 
 /// The exit status when Stockade or the request fails.
-pub const FAILED: u8 = 125;
+pub const EXIT_FAILED: u8 = 125;
 /// What a shell reports for a program that SIGPIPE ended.
-const READER_GONE: u8 = 141;
+const EXIT_BROKEN_PIPE: u8 = 141;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stream {
+pub enum StdStream {
     Stdout,
     Stderr,
 }
 
-impl Stream {
+impl StdStream {
     pub fn name(self) -> &'static str {
         match self {
             Self::Stdout => "stdout",
@@ -41,7 +41,7 @@ impl Stream {
     /// How to exit after a failed write: quietly if the reader has only gone away.
     pub fn status_after(self, cause: Errno) -> Result<u8> {
         match cause {
-            Errno::PIPE => Ok(READER_GONE),
+            Errno::PIPE => Ok(EXIT_BROKEN_PIPE),
             _ => Err(Error::new(ErrorCode::Internal, format!("cannot write to {}: {cause}", self.name()))),
         }
     }
@@ -65,17 +65,17 @@ pub fn when_ready(
 }
 
 /// Prints a subcommand's answer, and returns `status` if that worked.
-pub fn finish(stream: Stream, answer: impl AsRef<[u8]>, status: u8) -> Result<u8> {
-    stream.write(answer.as_ref()).map_or_else(|cause| stream.status_after(cause), |()| Ok(status))
+pub fn print_result(stream: StdStream, text: impl AsRef<[u8]>, status: u8) -> Result<u8> {
+    stream.write(text.as_ref()).map_or_else(|cause| stream.status_after(cause), |()| Ok(status))
 }
 
 /// Says something on stderr. If that fails there is nowhere left to say so.
-pub fn say(message: &str) {
-    let _ = Stream::Stderr.write(note(message).as_bytes());
+pub fn print_note(message: &str) {
+    let _ = StdStream::Stderr.write(format_note(message).as_bytes());
 }
 
 /// A line of Stockade's own.
-pub fn note(message: &str) -> String {
+pub fn format_note(message: &str) -> String {
     format!("stockade: {}\n", escape(message))
 }
 
@@ -103,14 +103,14 @@ pub fn error_object(error: &Error) -> serde_json::Value {
 }
 
 /// Reports an error, and returns its exit status.
-pub fn fail(error: &Error, json: bool) -> u8 {
-    if !json || Stream::Stdout.write(format!("{}\n", error_object(error)).as_bytes()).is_err() {
-        say(&error.to_string());
+pub fn report_error(error: &Error, json: bool) -> u8 {
+    if !json || StdStream::Stdout.write(format!("{}\n", error_object(error)).as_bytes()).is_err() {
+        print_note(&error.to_string());
     }
     match error.code() {
         ErrorCode::NotExecutable => 126,
         ErrorCode::ProgramNotFound => 127,
-        _ => FAILED,
+        _ => EXIT_FAILED,
     }
 }
 

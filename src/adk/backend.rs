@@ -15,7 +15,7 @@ const MIB: u64 = 1 << 20;
 const PROGRAM_LANGUAGES: [Language; 4] =
     [Language::Rust, Language::Python, Language::JavaScript, Language::TypeScript];
 /// adk-rust promises that a command has none of these, unless the request sets it.
-const UNSET: [&str; 5] = ["HOME", "USER", "SHELL", "TERM", "LANG"];
+const UNSET_VARIABLES: [&str; 5] = ["HOME", "USER", "SHELL", "TERM", "LANG"];
 
 /// A `SandboxBackend` that runs each request in a new sandbox.
 ///
@@ -39,14 +39,14 @@ impl Backend {
 
     /// As in adk-rust's own backend, the compiler gets the timeout too, and the program gets it afresh.
     fn policy_for(&self, request: &ExecRequest) -> Policy {
-        let within = |stage| {
-            let most = self.policy.limits_of(stage).timeout.unwrap_or(Duration::MAX);
-            Limits::new().timeout(request.timeout.max(Duration::from_millis(1)).min(most))
+        let timeout_for = |stage| {
+            let max = self.policy.limits_of(stage).timeout.unwrap_or(Duration::MAX);
+            Limits::new().timeout(request.timeout.max(Duration::from_millis(1)).min(max))
         };
-        let mut run = within(Stage::Run);
+        let mut run = timeout_for(Stage::Run);
         let asked = request.memory_limit_mb.map(|limit| u64::from(limit) * MIB);
         run.memory = asked.into_iter().chain(self.policy.limits_of(Stage::Run).memory).min();
-        self.policy.clone().limits(run).stage_limits(Stage::Compile, within(Stage::Compile))
+        self.policy.clone().limits(run).stage_limits(Stage::Compile, timeout_for(Stage::Compile))
     }
 }
 
@@ -82,7 +82,8 @@ impl SandboxBackend for Backend {
             ));
         }
         let policy = self.policy_for(&request);
-        let out = self.stockade.run(&policy, task(request)?).await.map_err(|error| refusal(&error))?;
+        let out =
+            self.stockade.run(&policy, task(request)?).await.map_err(|error| to_sandbox_error(&error))?;
         let limits = policy.limits_of(out.stage);
         match out.status {
             Status::TimedOut => Err(SandboxError::Timeout { timeout: limits.timeout.unwrap_or_default() }),
@@ -92,7 +93,7 @@ impl SandboxBackend for Backend {
             }
             _ => Ok(ExecResult {
                 stdout: out.stdout.text().into_owned(),
-                stderr: stderr::explained(&out, &policy),
+                stderr: stderr::with_notes(&out, &policy),
                 exit_code: out.exit_code,
                 duration: out.duration,
             }),
@@ -105,7 +106,7 @@ fn task(ExecRequest { language, code, stdin, env, .. }: ExecRequest) -> Result<T
     match language {
         Language::Command => {
             let shell = Command::new("/bin/sh").args(["-c", "--", &code]).stdin(stdin);
-            let bare = UNSET.into_iter().fold(shell, Command::env_remove);
+            let bare = UNSET_VARIABLES.into_iter().fold(shell, Command::env_remove);
             Ok(env.fold(bare, |command, (name, value)| command.env(name, value)).into())
         }
         Language::Wasm => Err(SandboxError::InvalidRequest(
@@ -118,7 +119,7 @@ fn task(ExecRequest { language, code, stdin, env, .. }: ExecRequest) -> Result<T
     }
 }
 
-fn refusal(error: &Error) -> SandboxError {
+fn to_sandbox_error(error: &Error) -> SandboxError {
     let message = error.to_string();
     match error.code() {
         ErrorCode::InvalidRequest | ErrorCode::TooLarge => SandboxError::InvalidRequest(message),

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 
 use super::path;
 use super::session::Session;
-use super::store::Store;
+use super::snapshot_folder::SnapshotFolder;
 use super::workspaces::Workspaces;
 use crate::{Error, ErrorCode, Manifest, Policy, Snapshots, Stockade};
 
@@ -22,7 +22,7 @@ const ABANDON_AFTER: Duration = Duration::from_secs(600);
 pub struct Client {
     stockade: Stockade,
     policy: Policy,
-    store: Store,
+    store: SnapshotFolder,
     abandon_after: Duration,
     workspaces: Workspaces,
 }
@@ -38,7 +38,7 @@ impl Client {
     /// Keeps snapshots here instead.
     #[must_use]
     pub fn snapshots(self, snapshots: Snapshots) -> Self {
-        Self { store: Store::chosen(snapshots), ..self }
+        Self { store: SnapshotFolder::new(snapshots), ..self }
     }
 
     /// Stops a workspace for which no session object has existed for this long, as after a run that
@@ -54,10 +54,11 @@ impl Client {
 impl SandboxClient for Client {
     async fn provision(&self, manifest: &workspace::Manifest) -> Result<SessionHandle, SandboxError> {
         let manifest = manifest.entries.iter().try_fold(Manifest::new(), with_entry)?;
-        let sandbox = self.stockade.sandbox(&self.policy).await.map_err(|error| failed("sandbox", &error))?;
+        let sandbox =
+            self.stockade.sandbox(&self.policy).await.map_err(|error| provision_error("sandbox", &error))?;
         if let Err(error) = sandbox.seed(&manifest).await {
             sandbox.stop().await;
-            return Err(failed("manifest", &error));
+            return Err(provision_error("manifest", &error));
         }
         self.workspaces.add(sandbox, self.abandon_after)
     }
@@ -73,36 +74,36 @@ impl SandboxClient for Client {
 
     async fn snapshot(&self, handle: &SessionHandle) -> Result<SnapshotId, SandboxError> {
         let lease = self.workspaces.lease(handle)?;
-        let saved = async { self.store.made().await?.save(lease.sandbox()).await }.await;
+        let saved = async { self.store.get_or_create().await?.save(lease.sandbox()).await }.await;
         let saved = saved.map_err(|error| Error::new(error.code(), format!("snapshot failed: {error}")));
-        Ok(SnapshotId::new(lease.outcome(saved).await?.id))
+        Ok(SnapshotId::new(lease.translate(saved).await?.id))
     }
 
     async fn resume(&self, snapshot_id: &SnapshotId) -> Result<SessionHandle, SandboxError> {
         let id = snapshot_id.as_str();
         let unknown = || SandboxError::SnapshotNotFound { id: id.into() };
-        let store = self.store.existing().await.map_err(|error| failed("snapshot", &error))?;
+        let store = self.store.existing().await.map_err(|error| provision_error("snapshot", &error))?;
         match store.ok_or_else(unknown)?.resume(&self.stockade, &self.policy, id).await {
             Ok(sandbox) => self.workspaces.add(sandbox, self.abandon_after),
             Err(error) if error.code() == ErrorCode::NotFound => Err(unknown()),
-            Err(error) => Err(failed("snapshot", &error)),
+            Err(error) => Err(provision_error("snapshot", &error)),
         }
     }
 }
 
 fn with_entry(manifest: Manifest, entry: &ManifestEntry) -> Result<Manifest, SandboxError> {
     Ok(match entry {
-        ManifestEntry::File { path, content } => manifest.file(path::checked(path)?, content.as_slice()),
-        ManifestEntry::Directory { path } => manifest.folder(path::checked(path)?),
-        ManifestEntry::GitRepo { url, branch: None, path } => manifest.git(url, path::checked(path)?),
+        ManifestEntry::File { path, content } => manifest.file(path::validate(path)?, content.as_slice()),
+        ManifestEntry::Directory { path } => manifest.folder(path::validate(path)?),
+        ManifestEntry::GitRepo { url, branch: None, path } => manifest.git(url, path::validate(path)?),
         ManifestEntry::GitRepo { url, branch: Some(branch), path } => {
-            manifest.git_revision(url, path::checked(path)?, branch)
+            manifest.git_revision(url, path::validate(path)?, branch)
         }
     })
 }
 
 /// Stockade's message names the path and the fix itself.
-fn failed(resource: &str, error: &Error) -> SandboxError {
+fn provision_error(resource: &str, error: &Error) -> SandboxError {
     SandboxError::ProvisionFailed {
         resource: resource.into(),
         reason: error.to_string(),

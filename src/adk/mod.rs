@@ -7,8 +7,8 @@ mod backend;
 mod client;
 mod path;
 mod session;
+mod snapshot_folder;
 mod stderr;
-mod store;
 mod workspaces;
 
 pub use backend::Backend;

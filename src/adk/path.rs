@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 use adk_sandbox::SandboxError;
 
 /// adk-sandbox's own check takes a backslash for a separator, and so lets `a\b/../..` through.
-pub(super) fn checked(path: &str) -> Result<&str, SandboxError> {
+pub(super) fn validate(path: &str) -> Result<&str, SandboxError> {
     let depth = Path::new(path).components().try_fold(0_usize, |depth, part| match part {
         Component::Normal(_) => Some(depth + 1),
         Component::CurDir => Some(depth),

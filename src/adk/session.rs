@@ -23,26 +23,26 @@ impl SandboxSession for Session {
         command: &str,
         working_dir: Option<&str>,
     ) -> Result<ExecOutput, SandboxError> {
-        let command = Command::shell(command).cwd(path::checked(working_dir.unwrap_or("."))?);
-        let out = self.lease.outcome(self.lease.sandbox().exec(command).await).await?;
+        let command = Command::shell(command).cwd(path::validate(working_dir.unwrap_or("."))?);
+        let out = self.lease.translate(self.lease.sandbox().exec(command).await).await?;
         let exit_code = if out.timed_out { TIMED_OUT } else { out.exit_code };
-        let stderr = stderr::explained(&out, &self.policy);
+        let stderr = stderr::with_notes(&out, &self.policy);
         Ok(ExecOutput::new(out.stdout.text(), stderr, exit_code, out.duration, out.timed_out))
     }
 
     async fn read_file(&self, path: &str) -> Result<Vec<u8>, SandboxError> {
-        let read = self.lease.sandbox().read_file(path::checked(path)?).await;
-        self.lease.outcome(read).await
+        let read = self.lease.sandbox().read_file(path::validate(path)?).await;
+        self.lease.translate(read).await
     }
 
     async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), SandboxError> {
-        let written = self.lease.sandbox().write_file(path::checked(path)?, content).await;
-        self.lease.outcome(written).await
+        let written = self.lease.sandbox().write_file(path::validate(path)?, content).await;
+        self.lease.translate(written).await
     }
 
     async fn list_dir(&self, path: &str) -> Result<Vec<DirEntry>, SandboxError> {
-        let listed = self.lease.sandbox().list_dir(path::checked(path)?).await;
-        let entries = self.lease.outcome(listed).await?.into_iter().map(|entry| {
+        let listed = self.lease.sandbox().list_dir(path::validate(path)?).await;
+        let entries = self.lease.translate(listed).await?.into_iter().map(|entry| {
             let kind = if entry.kind == FileKind::Folder { EntryType::Directory } else { EntryType::File };
             DirEntry::new(entry.name.to_string_lossy(), kind)
         });
@@ -51,6 +51,6 @@ impl SandboxSession for Session {
 
     async fn apply_patch(&self, patch: &str) -> Result<(), SandboxError> {
         let applied = self.lease.sandbox().apply_patch(patch).await;
-        self.lease.outcome(applied).await.map(drop)
+        self.lease.translate(applied).await.map(drop)
     }
 }

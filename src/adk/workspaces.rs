@@ -27,8 +27,8 @@ pub(super) struct Lease {
 }
 
 impl Workspaces {
-    /// Keeps the sandbox until it is removed, it stops, or it has had no lease for `patience`.
-    pub fn add(&self, sandbox: Sandbox, patience: Duration) -> Result<SessionHandle, SandboxError> {
+    /// Keeps the sandbox until it is removed, it stops, or it has had no lease for `abandon_after`.
+    pub fn add(&self, sandbox: Sandbox, abandon_after: Duration) -> Result<SessionHandle, SandboxError> {
         let mut random = [0; 16];
         getrandom::fill(&mut random)
             .map_err(|cause| SandboxError::ExecutionFailed(format!("cannot make a handle: {cause}")))?;
@@ -36,15 +36,15 @@ impl Workspaces {
         let (leases, count) = watch::channel(0);
         self.lock().insert(handle.clone(), Workspace { sandbox: sandbox.clone(), leases });
 
-        let (all, own) = (Arc::downgrade(&self.0), handle.clone());
+        let (all, own_handle) = (Arc::downgrade(&self.0), handle.clone());
         tokio::spawn(async move {
             tokio::select! {
                 () = sandbox.stopped() => {}
-                () = abandoned(count, patience) => {}
+                () = abandoned(count, abandon_after) => {}
             }
             // The sandbox stops with its last clone.
             if let Some(all) = all.upgrade() {
-                Self(all).lock().remove(&own);
+                Self(all).lock().remove(&own_handle);
             }
         });
         Ok(handle)
@@ -71,7 +71,7 @@ impl Lease {
     }
 
     /// A call's result in adk-rust's terms.
-    pub async fn outcome<T>(&self, result: Result<T, Error>) -> Result<T, SandboxError> {
+    pub async fn translate<T>(&self, result: Result<T, Error>) -> Result<T, SandboxError> {
         let error = match result {
             Ok(value) => return Ok(value),
             Err(error) => error,
@@ -89,12 +89,12 @@ impl Drop for Lease {
     }
 }
 
-/// Resolves after `patience` without a lease, or at once when the client and all leases are gone.
+/// Resolves after `abandon_after` without a lease, or at once when the client and all leases are gone.
 ///
 /// The last lease's end cannot be the sandbox's: the runner drops its session before it snapshots.
-async fn abandoned(mut count: watch::Receiver<usize>, patience: Duration) {
+async fn abandoned(mut count: watch::Receiver<usize>, abandon_after: Duration) {
     while count.wait_for(|count| *count == 0).await.is_ok() {
-        if !matches!(tokio::time::timeout(patience, count.changed()).await, Ok(Ok(()))) {
+        if !matches!(tokio::time::timeout(abandon_after, count.changed()).await, Ok(Ok(()))) {
             return;
         }
     }

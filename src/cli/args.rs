@@ -5,7 +5,7 @@ use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
 use crate::cli::{doctor, languages, policy, run};
-use crate::console::{self, Stream};
+use crate::console::{self, StdStream};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -19,7 +19,7 @@ Examples:
 #[command(name = "stockade", version, after_help = EXAMPLES, args_override_self = true)]
 // Only the chosen subcommand's options are built.
 #[command(defer = true)]
-pub enum Action {
+pub enum CliCommand {
     /// Run a source file, a folder or a snippet, compiling it if need be
     Run(run::Run),
     /// Run a program that is installed on this host
@@ -30,7 +30,7 @@ pub enum Action {
     Languages(languages::Languages),
     /// Show or check a policy
     #[command(subcommand)]
-    Policy(policy::Action),
+    Policy(policy::PolicyCommand),
     /// Serve many tenants over HTTP
     #[cfg(feature = "service")]
     Serve(crate::cli::serve::Serve),
@@ -51,14 +51,14 @@ pub enum Action {
     },
 }
 
-impl Action {
+impl CliCommand {
     pub fn wants_json(&self) -> bool {
         match self {
             Self::Run(run) => run.options.json,
             Self::Exec(exec) => exec.options.json,
             Self::Doctor(doctor) => doctor.json,
             Self::Languages(languages) => languages.json,
-            Self::Policy(action) => action.wants_json(),
+            Self::Policy(command) => command.wants_json(),
             #[cfg(feature = "service")]
             Self::Engine(engine) => engine.json,
             #[cfg(feature = "service")]
@@ -69,39 +69,41 @@ impl Action {
 }
 
 /// The error is the exit status, once the help or the complaint has been printed.
-pub fn parse() -> Result<Action, u8> {
-    Action::try_parse().map_err(|error| {
+pub fn parse() -> Result<CliCommand, u8> {
+    CliCommand::try_parse().map_err(|error| {
         let json = std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json");
         let text = error.render().to_string();
         match error.kind() {
             ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
-                console::finish(Stream::Stdout, text, 0).unwrap_or_else(|error| console::fail(&error, false))
+                console::print_result(StdStream::Stdout, text, 0)
+                    .unwrap_or_else(|error| console::report_error(&error, false))
             }
             ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
-                console::finish(Stream::Stderr, text, console::FAILED).unwrap_or(console::FAILED)
+                console::print_result(StdStream::Stderr, text, console::EXIT_FAILED)
+                    .unwrap_or(console::EXIT_FAILED)
             }
-            ErrorKind::InvalidSubcommand if let Some(advice) = missing_run() => {
-                console::fail(&console::bad_request(advice), json)
+            ErrorKind::InvalidSubcommand if let Some(advice) = missing_run_hint() => {
+                console::report_error(&console::bad_request(advice), json)
             }
-            _ => console::fail(&console::bad_request(complaint(&text)), json),
+            _ => console::report_error(&console::bad_request(one_line_error(&text)), json),
         }
     })
 }
 
 /// Clap's paragraphs as one line, like every other error.
-fn complaint(rendered: &str) -> String {
+fn one_line_error(rendered: &str) -> String {
     let sentence = |paragraph: &str| {
         // After `--`, a misspelled option would be taken for the program.
         let lines = paragraph.lines().map(str::trim).filter(|line| !line.starts_with("tip: to pass"));
-        let joint = if paragraph.starts_with("Usage:") { ", or " } else { " " };
-        lines.collect::<Vec<_>>().join(joint).replace("tip:", "Tip:").trim_end_matches('.').to_owned()
+        let separator = if paragraph.starts_with("Usage:") { ", or " } else { " " };
+        lines.collect::<Vec<_>>().join(separator).replace("tip:", "Tip:").trim_end_matches('.').to_owned()
     };
     let sentences = rendered.trim_start_matches("error: ").split("\n\n").map(sentence);
     sentences.filter(|sentence| !sentence.is_empty()).collect::<Vec<_>>().join(". ")
 }
 
 /// For `stockade hello.py`.
-fn missing_run() -> Option<String> {
+fn missing_run_hint() -> Option<String> {
     let file = std::env::args_os().nth(1).filter(|first| std::path::Path::new(first).is_file())?;
     Some(format!("{file:?} is not a subcommand. To run the file, write stockade run {}", file.display()))
 }
@@ -110,7 +112,8 @@ pub fn completions(shell: Shell) -> Vec<u8> {
     // Not straight to stdout, because the generator panics on a failed write.
     let mut script = Vec::new();
     // The generator would also offer a hidden subcommand.
-    let shown = Vec::from_iter(Action::command().get_subcommands().filter(|it| !it.is_hide_set()).cloned());
+    let shown =
+        Vec::from_iter(CliCommand::command().get_subcommands().filter(|it| !it.is_hide_set()).cloned());
     let mut command = clap::Command::new("stockade").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
     clap_complete::generate(shell, &mut command, "stockade", &mut script);
     script

@@ -6,10 +6,10 @@ use stockade::{ErrorCode, Language, Result, Stockade};
 use tokio::task::JoinSet;
 
 use crate::cli::options::HostOptions;
-use crate::console::{self, Stream};
+use crate::console::{self, StdStream};
 
 /// How many toolchains are asked for their versions at once.
-const AT_ONCE: usize = 16;
+const MAX_PARALLEL_PROBES: usize = 16;
 
 #[derive(Args)]
 pub struct Languages {
@@ -21,7 +21,7 @@ pub struct Languages {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct LanguageRow {
     name: String,
     aliases: Vec<String>,
     extensions: Vec<String>,
@@ -34,9 +34,9 @@ struct Row {
 }
 
 impl Languages {
-    pub async fn perform(self) -> Result<u8> {
+    pub async fn execute(self) -> Result<u8> {
         let builder = self.host.builder();
-        let mut rows: Vec<_> = builder.defined_languages()?.iter().map(Row::new).collect();
+        let mut rows: Vec<_> = builder.defined_languages()?.iter().map(LanguageRow::new).collect();
         rows.sort_by(|a, b| a.name.cmp(&b.name));
         let probe = async {
             let stockade = builder.build().await?;
@@ -46,15 +46,19 @@ impl Languages {
         };
         match probe.await {
             Err(error) if error.code() == ErrorCode::LayerUnavailable => {
-                console::say(&format!("no versions are shown, because {error}"));
+                console::print_note(&format!("no versions are shown, because {error}"));
             }
             other => other?,
         }
-        console::finish(Stream::Stdout, if self.json { console::json_line(&rows)? } else { table(&rows) }, 0)
+        console::print_result(
+            StdStream::Stdout,
+            if self.json { console::json_line(&rows)? } else { table(&rows) },
+            0,
+        )
     }
 }
 
-impl Row {
+impl LanguageRow {
     fn new(language: &Language) -> Self {
         let path = language.locate().map(|path| path.display().to_string());
         Self {
@@ -78,8 +82,8 @@ impl Row {
     }
 }
 
-async fn add_versions(stockade: &Stockade, rows: &mut [Row]) -> Result<()> {
-    for rows in rows.chunks_mut(AT_ONCE) {
+async fn add_versions(stockade: &Stockade, rows: &mut [LanguageRow]) -> Result<()> {
+    for rows in rows.chunks_mut(MAX_PARALLEL_PROBES) {
         let mut probes = JoinSet::new();
         for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.installed) {
             let (stockade, name) = (stockade.clone(), row.name.clone());
@@ -96,9 +100,9 @@ async fn add_versions(stockade: &Stockade, rows: &mut [Row]) -> Result<()> {
     Ok(())
 }
 
-fn table(rows: &[Row]) -> String {
+fn table(rows: &[LanguageRow]) -> String {
     let heading = ["LANGUAGE", "ALIASES", "EXTENSIONS", "VERSION", "TOOLCHAIN"].map(String::from);
-    let lines: Vec<_> = [heading].into_iter().chain(rows.iter().map(Row::cells)).collect();
+    let lines: Vec<_> = [heading].into_iter().chain(rows.iter().map(LanguageRow::cells)).collect();
     let width = |column: usize| lines.iter().map(|cells| cells[column].chars().count()).max().unwrap_or(0);
     let line = |cells: &[String; 5]| {
         let padded = (0..4).map(|column| format!("{:1$}  ", cells[column], width(column)));

@@ -17,7 +17,7 @@ pub struct Mcp {
 }
 
 impl Mcp {
-    pub async fn perform(self) -> Result<u8> {
+    pub async fn execute(self) -> Result<u8> {
         let policy = self.policy.load()?;
         let stockade = self.host.builder().build().await?;
         let served = async {

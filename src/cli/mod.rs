@@ -13,37 +13,39 @@ mod serve;
 
 use std::process::ExitCode;
 
-use args::Action;
+use args::CliCommand;
 use stockade::{Error, ErrorCode, Result};
 
-use crate::console::{self, Stream};
+use crate::console::{self, StdStream};
 
 pub fn main() -> ExitCode {
-    let action = match args::parse() {
-        Ok(action) => action,
+    let command = match args::parse() {
+        Ok(command) => command,
         Err(status) => return status.into(),
     };
-    let json = action.wants_json();
-    perform(action).unwrap_or_else(|error| console::fail(&error, json)).into()
+    let json = command.wants_json();
+    execute(command).unwrap_or_else(|error| console::report_error(&error, json)).into()
 }
 
 /// Returns the exit status.
-fn perform(action: Action) -> Result<u8> {
-    match action {
-        Action::Run(run) => block_on(run.perform()),
-        Action::Exec(exec) => block_on(exec.perform()),
-        Action::Doctor(doctor) => block_on(doctor.perform()),
-        Action::Languages(languages) => block_on(languages.perform()),
-        Action::Policy(action) => action.perform(),
+fn execute(command: CliCommand) -> Result<u8> {
+    match command {
+        CliCommand::Run(run) => block_on(run.execute()),
+        CliCommand::Exec(exec) => block_on(exec.execute()),
+        CliCommand::Doctor(doctor) => block_on(doctor.execute()),
+        CliCommand::Languages(languages) => block_on(languages.execute()),
+        CliCommand::Policy(command) => command.execute(),
         #[cfg(feature = "service")]
-        Action::Serve(serve) => serve.perform(),
+        CliCommand::Serve(serve) => serve.execute(),
         #[cfg(feature = "service")]
-        Action::Engine(engine) => engine.perform(),
+        CliCommand::Engine(engine) => engine.execute(),
         #[cfg(feature = "service")]
-        Action::Keygen(keygen) => keygen.perform(),
+        CliCommand::Keygen(keygen) => keygen.execute(),
         #[cfg(feature = "mcp")]
-        Action::Mcp(mcp) => block_on(mcp.perform()),
-        Action::Completions { shell } => console::finish(Stream::Stdout, args::completions(shell), 0),
+        CliCommand::Mcp(mcp) => block_on(mcp.execute()),
+        CliCommand::Completions { shell } => {
+            console::print_result(StdStream::Stdout, args::completions(shell), 0)
+        }
     }
 }
 

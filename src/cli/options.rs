@@ -131,14 +131,14 @@ enum Waiver {
 
 impl HostOptions {
     pub fn builder(&self) -> Builder {
-        self.builder_beneath(None)
+        self.builder_with_default_parent(None)
     }
 
-    /// `usual_parent` stands in for `--cgroup-parent`.
-    pub fn builder_beneath(&self, usual_parent: Option<PathBuf>) -> Builder {
+    /// `default_parent` stands in for `--cgroup-parent`.
+    pub fn builder_with_default_parent(&self, default_parent: Option<PathBuf>) -> Builder {
         let mut builder = self.languages.builder().may_move_process(true);
         builder = self.waived().fold(builder, Builder::without);
-        builder = usual_parent.iter().chain(&self.cgroup_parent).fold(builder, Builder::cgroup_parent);
+        builder = default_parent.iter().chain(&self.cgroup_parent).fold(builder, Builder::cgroup_parent);
         self.uid_range.iter().cloned().fold(builder, Builder::uid_range)
     }
 
@@ -152,12 +152,12 @@ impl HostOptions {
 
 impl LanguageOptions {
     pub fn builder(&self) -> Builder {
-        own_languages().iter().chain(&self.languages).fold(Stockade::builder(), Builder::languages)
+        user_languages_file().iter().chain(&self.languages).fold(Stockade::builder(), Builder::languages)
     }
 }
 
 /// Only an absolute folder counts: a relative one would let files beside untrusted code choose mounts.
-fn own_languages() -> Option<PathBuf> {
+fn user_languages_file() -> Option<PathBuf> {
     let named = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let config = named.or_else(|| Some(std::env::home_dir()?.join(".config")))?;
     Some(config.join("stockade/languages.toml")).filter(|file| file.is_absolute() && file.exists())

@@ -6,23 +6,23 @@ use clap::{Args, Subcommand, ValueHint};
 use stockade::{Error, ErrorCode, Language, Policy, Result};
 
 use crate::cli::options::{LanguageOptions, PolicyOptions};
-use crate::console::{self, Stream};
+use crate::console::{self, StdStream};
 
 #[derive(Subcommand)]
-pub enum Action {
+pub enum PolicyCommand {
     /// Print a policy in full, with what it extends and the options merged in
-    Show(Subject),
+    Show(PolicyArgs),
     /// Find what would keep a policy from being used on this host
     Check {
         #[command(flatten)]
-        subject: Subject,
+        args: PolicyArgs,
         #[command(flatten)]
         languages: LanguageOptions,
     },
 }
 
 #[derive(Args)]
-pub struct Subject {
+pub struct PolicyArgs {
     /// The same as --policy
     #[arg(value_name = "NAME|FILE", value_hint = ValueHint::FilePath, conflicts_with = "policy")]
     name: Option<OsString>,
@@ -33,25 +33,25 @@ pub struct Subject {
     options: PolicyOptions,
 }
 
-impl Action {
+impl PolicyCommand {
     pub fn wants_json(&self) -> bool {
-        let (Self::Show(subject) | Self::Check { subject, .. }) = self;
-        subject.json
+        let (Self::Show(args) | Self::Check { args, .. }) = self;
+        args.json
     }
 
-    pub fn perform(self) -> Result<u8> {
+    pub fn execute(self) -> Result<u8> {
         let json = self.wants_json();
         let answer = match self {
-            Self::Show(subject) if json => console::json_line(&subject.load()?)?,
-            Self::Show(subject) => subject.load()?.to_string(),
-            Self::Check { subject, languages } => {
-                let policy = subject.load()?;
+            Self::Show(args) if json => console::json_line(&args.load()?)?,
+            Self::Show(args) => args.load()?.to_string(),
+            Self::Check { args, languages } => {
+                let policy = args.load()?;
                 policy.check()?;
                 check_toolchains(&policy, &languages.builder().defined_languages()?)?;
                 if json { "{\"ok\":true}\n" } else { "The policy is valid.\n" }.into()
             }
         };
-        console::finish(Stream::Stdout, answer, 0)
+        console::print_result(StdStream::Stdout, answer, 0)
     }
 }
 
@@ -73,7 +73,7 @@ fn check_toolchains(policy: &Policy, languages: &[Language]) -> Result<()> {
     Ok(())
 }
 
-impl Subject {
+impl PolicyArgs {
     fn load(mut self) -> Result<Policy> {
         self.options.policy = self.name.or(self.options.policy);
         self.options.load()

@@ -6,8 +6,8 @@ use clap::{Args, ValueHint};
 use stockade::Result;
 
 use crate::cli::options::{HostOptions, PolicyOptions};
-use crate::console::{self, Stream};
-use crate::service::{self, keys, private};
+use crate::console::{self, StdStream};
+use crate::service::{self, keys, local_engine};
 
 #[derive(Args)]
 pub struct Serve {
@@ -46,24 +46,25 @@ pub struct Keygen {
 }
 
 impl Serve {
-    pub fn perform(self) -> Result<u8> {
-        let builder = self.host.builder_beneath(own_unit());
+    pub fn execute(self) -> Result<u8> {
+        let builder = self.host.builder_with_default_parent(systemd_unit_cgroup());
         service::serve(builder, self.config.as_deref(), self.listen.as_deref()).map(|()| 0)
     }
 }
 
 impl Engine {
-    pub fn perform(self) -> Result<u8> {
+    pub fn execute(self) -> Result<u8> {
         let policy =
             (self.policy.policy.as_deref().map_or(Path::new("default"), Path::new), self.policy.load()?);
-        let order = private::Order { parent: self.parent, policy, state_dir: self.state_dir.as_deref() };
-        private::serve(self.host.builder(), order).map(|()| 0)
+        let options =
+            local_engine::EngineOptions { parent: self.parent, policy, state_dir: self.state_dir.as_deref() };
+        local_engine::serve(self.host.builder(), options).map(|()| 0)
     }
 }
 
 /// On cgroup v2, the cgroup of the systemd service that this process is. A scope of their own would
 /// take the sandboxes out of the unit's limits, and out of its reach.
-fn own_unit() -> Option<PathBuf> {
+fn systemd_unit_cgroup() -> Option<PathBuf> {
     std::env::var("SYSTEMD_EXEC_PID").ok().filter(|pid| *pid == std::process::id().to_string())?;
     let membership = std::fs::read_to_string("/proc/self/cgroup").ok()?;
     // Any v1 hierarchy has a line before it.
@@ -71,15 +72,15 @@ fn own_unit() -> Option<PathBuf> {
 }
 
 impl Keygen {
-    pub fn perform(self) -> Result<u8> {
+    pub fn execute(self) -> Result<u8> {
         let key = keys::generate()?;
-        let hash = keys::Hash::of(key.as_bytes()).to_string();
+        let hash = keys::KeyHash::of(key.as_bytes()).to_string();
         let answer = match self.json {
             true => console::json_line(&serde_json::json!({"key": key, "key_sha256": hash}))?,
             false => format!(
                 "# For the client, and stored nowhere:\nkey = \"{key}\"\n# For the config:\nkey_sha256 = [\"{hash}\"]\n"
             ),
         };
-        console::finish(Stream::Stdout, answer, 0)
+        console::print_result(StdStream::Stdout, answer, 0)
     }
 }

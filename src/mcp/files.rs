@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde_json::json;
 use stockade::{DirEntry, Error, ErrorCode, FileKind, Result, Sandbox};
 
-use super::Answer;
-use super::answer::MAX_TEXT;
-use super::image::Format;
+use super::ToolResult;
+use super::image::ImageFormat;
+use super::tool_result::MAX_TEXT_BYTES;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -42,7 +42,7 @@ pub(super) struct ApplyPatch {
 }
 
 /// Models write `~` as a shell takes it, and a folder of that name invites `rm -r ~`.
-fn expanded(path: &str) -> PathBuf {
+fn expand_tilde(path: &str) -> PathBuf {
     match path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
         Some(rest) => format!("/home/sandbox{rest}").into(),
         None => path.into(),
@@ -50,15 +50,15 @@ fn expanded(path: &str) -> PathBuf {
 }
 
 impl ReadFile {
-    pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
-        let bytes = sandbox.read_file(expanded(&self.path)).await.map_err(|error| {
+    pub async fn execute(self, sandbox: &Sandbox, result: &mut ToolResult) -> Result<()> {
+        let bytes = sandbox.read_file(expand_tilde(&self.path)).await.map_err(|error| {
             // The library's hint names a call that a model does not have.
             let why = error.to_string().replace("Stream it with open_file", "Read a part of it with exec");
             Error::new(error.code(), why)
         })?;
         let refuse = |why: String| Err(Error::new(ErrorCode::InvalidRequest, why));
-        if Format::of(&bytes).is_some() {
-            answer.is_failure = !answer.image(&bytes).await;
+        if ImageFormat::of(&bytes).is_some() {
+            result.is_failure = !result.push_image(&bytes).await;
             return Ok(());
         }
         if bytes.contains(&0) {
@@ -74,41 +74,41 @@ impl ReadFile {
         }
         let (mut part, mut next) = (String::new(), first);
         for line in text.split_inclusive('\n').skip(first - 1) {
-            if next > first && part.len() + line.len() > MAX_TEXT {
+            if next > first && part.len() + line.len() > MAX_TEXT_BYTES {
                 break;
             }
             part.push_str(line);
             next += 1;
         }
-        let shown = &part[..part.floor_char_boundary(MAX_TEXT)];
-        answer.say(if bytes.is_empty() { "(the file is empty)" } else { shown });
+        let shown = &part[..part.floor_char_boundary(MAX_TEXT_BYTES)];
+        result.push_text(if bytes.is_empty() { "(the file is empty)" } else { shown });
         if shown.len() < part.len() {
             let length = part.len();
-            answer.note(&format!(
+            result.push_note(&format!(
                 "line {first} has {length} bytes, and this is its start. Read the rest with exec."
             ));
         }
         if next <= count {
-            answer.note(&format!("the file has {count} lines. For the next part, give line {next}."));
+            result.push_note(&format!("the file has {count} lines. For the next part, give line {next}."));
         }
         Ok(())
     }
 }
 
 impl WriteFile {
-    pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
-        sandbox.write_file(expanded(&self.path), &self.content).await?;
-        answer.say(&format!("Wrote {} bytes to {}", self.content.len(), self.path));
+    pub async fn execute(self, sandbox: &Sandbox, result: &mut ToolResult) -> Result<()> {
+        sandbox.write_file(expand_tilde(&self.path), &self.content).await?;
+        result.push_text(&format!("Wrote {} bytes to {}", self.content.len(), self.path));
         Ok(())
     }
 }
 
 impl ListDir {
-    pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
+    pub async fn execute(self, sandbox: &Sandbox, result: &mut ToolResult) -> Result<()> {
         let path = self.path.as_deref().filter(|path| !path.is_empty()).unwrap_or(".");
-        let entries = sandbox.list_dir(expanded(path)).await?;
+        let entries = sandbox.list_dir(expand_tilde(path)).await?;
         let lines = Vec::from_iter(entries.iter().map(describe)).join("\n");
-        answer.say(if entries.is_empty() { "(the folder is empty)" } else { &lines });
+        result.push_text(if entries.is_empty() { "(the folder is empty)" } else { &lines });
         Ok(())
     }
 }
@@ -125,12 +125,12 @@ fn describe(entry: &DirEntry) -> String {
 }
 
 impl ApplyPatch {
-    pub async fn perform(self, sandbox: &Sandbox, answer: &mut Answer) -> Result<()> {
+    pub async fn execute(self, sandbox: &Sandbox, result: &mut ToolResult) -> Result<()> {
         let changes = sandbox.apply_patch(self.patch).await?;
         let lines = changes.iter().map(|change| {
             format!("{} {}", json!(change.kind).as_str().unwrap_or_default(), change.path.display())
         });
-        answer.say(&Vec::from_iter(lines).join("\n"));
+        result.push_text(&Vec::from_iter(lines).join("\n"));
         Ok(())
     }
 }

@@ -20,12 +20,12 @@ const MAX_PNG_MEMORY: usize = 16 << 20;
 static DECODER: Semaphore = Semaphore::const_new(1);
 
 #[derive(Clone, Copy)]
-pub(super) enum Format {
+pub(super) enum ImageFormat {
     Png,
     Jpeg,
 }
 
-impl Format {
+impl ImageFormat {
     /// By its first bytes, since a guest can call anything an image.
     pub fn of(bytes: &[u8]) -> Option<Self> {
         let formats = [(&b"\x89PNG\r\n\x1a\n"[..], Self::Png), (b"\xff\xd8\xff", Self::Jpeg)];
@@ -41,17 +41,17 @@ impl Format {
 }
 
 /// The error says why the image is left out, and what to do.
-pub(super) async fn check(bytes: &[u8]) -> Result<Format, String> {
-    let format = Format::of(bytes).ok_or("it is neither PNG nor JPEG.")?;
+pub(super) async fn check(bytes: &[u8]) -> Result<ImageFormat, String> {
+    let format = ImageFormat::of(bytes).ok_or("it is neither PNG nor JPEG.")?;
     if bytes.len() > MAX_BYTES {
         return Err("it is over 3.75 MiB. Make it smaller.".into());
     }
-    let (turn, bytes) = (DECODER.acquire().await, bytes.to_vec());
+    let (permit, bytes) = (DECODER.acquire().await, bytes.to_vec());
     let decoding = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
+        let _permit = permit;
         match format {
-            Format::Png => decode_png(&bytes),
-            Format::Jpeg => decode_jpeg(&bytes),
+            ImageFormat::Png => decode_png(&bytes),
+            ImageFormat::Jpeg => decode_jpeg(&bytes),
         }
     });
     decoding.await.map_err(damaged)?.map(|()| format)

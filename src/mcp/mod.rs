@@ -1,9 +1,9 @@
 //! A Model Context Protocol server on stdio, with one sandbox for the connection.
 
-mod answer;
 mod files;
 mod image;
 mod runs;
+mod tool_result;
 mod tools;
 
 use rmcp::model::{
@@ -16,20 +16,20 @@ use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use stockade::{Error, ErrorCode, Interpreter, Policy, Result, Sandbox, Stockade};
 use tokio::sync::Mutex;
 
-use answer::Answer;
-use tools::Call;
+use tool_result::ToolResult;
+use tools::ToolCall;
 
-const MAX_MESSAGE: usize = 16 << 20;
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 struct Server {
     stockade: Stockade,
     policy: Policy,
-    desk: Mutex<Desk>,
+    context: Mutex<ToolContext>,
 }
 
 /// What the tools work with.
 #[derive(Clone)]
-struct Desk {
+struct ToolContext {
     sandbox: Sandbox,
     python: Interpreter,
     policy: Policy,
@@ -38,19 +38,22 @@ struct Desk {
 /// Returns when the client has closed the connection.
 pub async fn serve(stockade: Stockade, policy: Policy) -> Result<()> {
     // Before the first message, so that a host that cannot sandbox says so to whoever set this up.
-    let desk = Desk::new(&stockade, &policy).await?.into();
+    let context = ToolContext::new(&stockade, &policy).await?.into();
     let transport = AsyncRwTransport::new_server(tokio::io::stdin(), tokio::io::stdout());
     let failed = |cause: &dyn std::fmt::Display| {
         Error::new(ErrorCode::InvalidRequest, format!("cannot talk MCP on stdin and stdout: {cause}"))
     };
-    match (Server { stockade, policy, desk }).serve(transport.with_max_line_length(MAX_MESSAGE)).await {
+    match (Server { stockade, policy, context })
+        .serve(transport.with_max_line_length(MAX_MESSAGE_BYTES))
+        .await
+    {
         Ok(running) => running.waiting().await.map(drop).map_err(|cause| failed(&cause)),
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         Err(cause) => Err(failed(&cause)),
     }
 }
 
-impl Desk {
+impl ToolContext {
     async fn new(stockade: &Stockade, policy: &Policy) -> Result<Self> {
         let sandbox = stockade.sandbox(policy).await?;
         Ok(Self { python: sandbox.interpreter(), sandbox, policy: policy.clone() })
@@ -58,15 +61,15 @@ impl Desk {
 }
 
 impl Server {
-    async fn perform(&self, call: Call, answer: &mut Answer) -> Result<()> {
-        let mut desk = self.desk.lock().await;
-        if desk.sandbox.is_stopped() {
-            *desk = Desk::new(&self.stockade, &self.policy).await?;
-            answer.note("the sandbox had reached the end of its time, so this is a new one. Files and variables are gone.");
+    async fn execute(&self, call: ToolCall, result: &mut ToolResult) -> Result<()> {
+        let mut context = self.context.lock().await;
+        if context.sandbox.is_stopped() {
+            *context = ToolContext::new(&self.stockade, &self.policy).await?;
+            result.push_note("the sandbox had reached the end of its time, so this is a new one. Files and variables are gone.");
         }
-        let own = desk.clone();
-        drop(desk);
-        call.perform(&own, answer).await
+        let current = context.clone();
+        drop(context);
+        call.execute(&current, result).await
     }
 }
 
@@ -91,13 +94,14 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let unknown = || ErrorData::invalid_params("there is no such tool. tools/list has their names", None);
-        let call = Call::parse(&request.name, request.arguments.unwrap_or_default()).ok_or_else(unknown)?;
-        let mut answer = Answer::default();
+        let call =
+            ToolCall::parse(&request.name, request.arguments.unwrap_or_default()).ok_or_else(unknown)?;
+        let mut result = ToolResult::default();
         // A fault goes in the result, where the model can read it and try again.
         let done = tokio::select! {
-            done = async { self.perform(call?, &mut answer).await } => done,
+            done = async { self.execute(call?, &mut result).await } => done,
             () = context.ct.cancelled() => Err(Error::new(ErrorCode::InvalidRequest, "the call was cancelled")),
         };
-        Ok(CallToolResponse::Complete(answer.finish(done)))
+        Ok(CallToolResponse::Complete(result.finish(done)))
     }
 }

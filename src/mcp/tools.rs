@@ -9,9 +9,9 @@ use stockade::{Error, ErrorCode, Policy, Result, Stage, Stockade};
 
 use super::files::{ApplyPatch, ListDir, ReadFile, WriteFile};
 use super::runs::{Exec, RunCode, RunPython};
-use super::{Answer, Desk};
+use super::{ToolContext, ToolResult};
 
-pub(super) enum Call {
+pub(super) enum ToolCall {
     RunPython(RunPython),
     RunCode(RunCode),
     Exec(Exec),
@@ -21,7 +21,7 @@ pub(super) enum Call {
     ApplyPatch(ApplyPatch),
 }
 
-impl Call {
+impl ToolCall {
     /// `None` if there is no such tool.
     pub fn parse(name: &str, given: JsonObject) -> Option<Result<Self>> {
         Some(match name {
@@ -36,15 +36,15 @@ impl Call {
         })
     }
 
-    pub async fn perform(self, desk: &Desk, answer: &mut Answer) -> Result<()> {
+    pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         match self {
-            Self::RunPython(call) => call.perform(desk, answer).await,
-            Self::RunCode(call) => call.perform(desk, answer).await,
-            Self::Exec(call) => call.perform(desk, answer).await,
-            Self::ReadFile(call) => call.perform(&desk.sandbox, answer).await,
-            Self::WriteFile(call) => call.perform(&desk.sandbox, answer).await,
-            Self::ListDir(call) => call.perform(&desk.sandbox, answer).await,
-            Self::ApplyPatch(call) => call.perform(&desk.sandbox, answer).await,
+            Self::RunPython(call) => call.execute(context, result).await,
+            Self::RunCode(call) => call.execute(context, result).await,
+            Self::Exec(call) => call.execute(context, result).await,
+            Self::ReadFile(call) => call.execute(&context.sandbox, result).await,
+            Self::WriteFile(call) => call.execute(&context.sandbox, result).await,
+            Self::ListDir(call) => call.execute(&context.sandbox, result).await,
+            Self::ApplyPatch(call) => call.execute(&context.sandbox, result).await,
         }
     }
 }

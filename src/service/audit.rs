@@ -9,16 +9,16 @@ use serde::Serialize;
 use stockade::{CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Limit, Stage, Status};
 use tokio::sync::mpsc;
 
-use crate::console::Stream;
+use crate::console::StdStream;
 
 /// Lines that may wait for a reader that has stalled. Later ones are dropped, and counted.
-const BACKLOG: usize = 65_536;
+const MAX_QUEUED_LINES: usize = 65_536;
 /// A flush gives up on a reader that takes no line for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// And after this long on one that is only slow.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Audit {
+pub(super) struct AuditLog {
     lines: mpsc::Sender<String>,
     counts: Arc<Counts>,
 }
@@ -32,7 +32,7 @@ struct Counts {
 
 /// What is known of a run before it starts.
 #[derive(Serialize)]
-pub(super) struct Subject {
+pub(super) struct RunInfo {
     pub id: String,
     pub tenant: String,
     pub route: &'static str,
@@ -54,7 +54,7 @@ pub(super) enum Outcome<'a> {
         stdout_bytes: u64,
         stderr_bytes: u64,
         limits_hit: &'a [Limit],
-        denials: Vec<Refused<'a>>,
+        denials: Vec<DenialCount<'a>>,
     },
     #[serde(rename = "finished")]
     Cell {
@@ -64,7 +64,7 @@ pub(super) enum Outcome<'a> {
         stdout_bytes: u64,
         stderr_bytes: u64,
         limits_hit: &'a [Limit],
-        denials: Vec<Refused<'a>>,
+        denials: Vec<DenialCount<'a>>,
     },
     Failed {
         error: ErrorCode,
@@ -73,7 +73,7 @@ pub(super) enum Outcome<'a> {
 }
 
 #[derive(Serialize)]
-pub(super) struct Refused<'a> {
+pub(super) struct DenialCount<'a> {
     kind: DenialKind,
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<&'a str>,
@@ -81,10 +81,10 @@ pub(super) struct Refused<'a> {
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct AuditLine<'a> {
     time: String,
     #[serde(flatten)]
-    subject: &'a Subject,
+    run: &'a RunInfo,
     #[serde(flatten)]
     outcome: &'a Outcome<'a>,
 }
@@ -101,7 +101,7 @@ impl<'a> From<&'a ExecOutput> for Outcome<'a> {
             stdout_bytes: out.stdout.written(),
             stderr_bytes: out.stderr.written(),
             limits_hit: &out.limits_hit,
-            denials: refused(&out.denials),
+            denials: count_denials(&out.denials),
         }
     }
 }
@@ -115,7 +115,7 @@ impl<'a> From<&'a CellOutput> for Outcome<'a> {
             stdout_bytes: out.stdout.written(),
             stderr_bytes: out.stderr.written(),
             limits_hit: &out.limits_hit,
-            denials: refused(&out.denials),
+            denials: count_denials(&out.denials),
         }
     }
 }
@@ -125,44 +125,44 @@ fn milliseconds(time: Duration) -> f64 {
 }
 
 /// Only a system call's name is Stockade's own text. Other kinds are counted together, with no name.
-fn refused(denials: &[Denial]) -> Vec<Refused<'_>> {
-    let mut list: Vec<Refused<'_>> = Vec::new();
+fn count_denials(denials: &[Denial]) -> Vec<DenialCount<'_>> {
+    let mut list: Vec<DenialCount<'_>> = Vec::new();
     for denial in denials {
         let name = (denial.kind == DenialKind::Syscall).then_some(denial.name.as_str());
         match list.last_mut().filter(|last| (last.kind, last.name) == (denial.kind, name)) {
             Some(last) => last.count += denial.count,
-            None => list.push(Refused { kind: denial.kind, name, count: denial.count }),
+            None => list.push(DenialCount { kind: denial.kind, name, count: denial.count }),
         }
     }
     list
 }
 
 impl Counts {
-    fn settle(&self, is_written: bool) {
+    fn finish_line(&self, is_written: bool) {
         self.dropped.fetch_add((!is_written).into(), Ordering::SeqCst);
         self.waiting.fetch_sub(1, Ordering::SeqCst);
     }
 }
 
-impl Audit {
+impl AuditLog {
     /// Writes on a thread of its own, so that a full pipe stalls no request.
     pub fn start() -> io::Result<Self> {
-        let (lines, mut waiting) = mpsc::channel::<String>(BACKLOG);
+        let (lines, mut waiting) = mpsc::channel::<String>(MAX_QUEUED_LINES);
         let audit = Self { lines, counts: Arc::default() };
         let counts = audit.counts.clone();
         std::thread::Builder::new().name("audit".into()).spawn(move || {
             while let Some(line) = waiting.blocking_recv() {
-                counts.settle(Stream::Stdout.write(line.as_bytes()).is_ok());
+                counts.finish_line(StdStream::Stdout.write(line.as_bytes()).is_ok());
             }
         })?;
         Ok(audit)
     }
 
-    pub fn record(&self, subject: &Subject, outcome: &Outcome<'_>) {
-        let line = Line { time: timestamp(SystemTime::now()), subject, outcome };
+    pub fn record(&self, run: &RunInfo, outcome: &Outcome<'_>) {
+        let line = AuditLine { time: timestamp(SystemTime::now()), run, outcome };
         self.counts.waiting.fetch_add(1, Ordering::SeqCst);
         if !serde_json::to_string(&line).is_ok_and(|line| self.lines.try_send(line + "\n").is_ok()) {
-            self.counts.settle(false);
+            self.counts.finish_line(false);
         }
     }
 

@@ -9,21 +9,21 @@ use std::time::Duration;
 use serde::Deserialize;
 use stockade::{Limits, Result};
 
-use super::keys::{self, Hash};
-use super::misconfigured;
-use super::source::Source;
+use super::config_error;
+use super::keys::{self, KeyHash};
+use super::reloadable_file::ReloadableFile;
 use crate::toml_errors::{self, Table, locate, table};
 
 const KEY_VARIABLE: &str = "STOCKADE_API_KEY";
 const MAX_TENANTS: usize = 10_000;
 /// It stands for "unlimited", so that a deadline can always be worked out.
-pub(super) const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+pub(super) const NO_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 #[derive(Default)]
 pub(super) struct Config {
     pub settings: Settings,
-    pub tenants: BTreeMap<String, Terms>,
-    pub metrics_keys: Vec<Hash>,
+    pub tenants: BTreeMap<String, TenantConfig>,
+    pub metrics_keys: Vec<KeyHash>,
 }
 
 /// What holds until a restart.
@@ -33,26 +33,26 @@ pub(super) struct Settings {
     pub state_dir: Option<PathBuf>,
     pub user: Option<String>,
     pub tls: Option<TlsFiles>,
-    pub host: Host,
-    pub http: Http,
-    pub pool: Pool,
+    pub host: HostConfig,
+    pub http: HttpConfig,
+    pub pool: PoolConfig,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Document {
+struct ConfigFile {
     listen: Option<String>,
     state_dir: Option<PathBuf>,
     user: Option<String>,
-    metrics_key_sha256: Vec<Hash>,
+    metrics_key_sha256: Vec<KeyHash>,
     tls: Option<Table<TlsFiles>>,
     #[serde(deserialize_with = "table")]
-    host: Host,
+    host: HostConfig,
     #[serde(deserialize_with = "table")]
-    http: Http,
+    http: HttpConfig,
     #[serde(deserialize_with = "table")]
-    pool: Pool,
-    tenants: BTreeMap<TenantName, Table<Terms>>,
+    pool: PoolConfig,
+    tenants: BTreeMap<TenantName, Table<TenantConfig>>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -65,47 +65,47 @@ pub(super) struct TlsFiles {
 /// The caps on all tenants together.
 #[derive(PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Host {
+pub(super) struct HostConfig {
     pub max_concurrent: NonZero<u32>,
-    pub max_memory: Option<Size>,
+    pub max_memory: Option<ByteSize>,
     pub max_queued: u32,
-    pub queue_timeout: Time,
-    pub drain_timeout: Time,
+    pub queue_timeout: Timeout,
+    pub drain_timeout: Timeout,
 }
 
 #[derive(PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Http {
+pub(super) struct HttpConfig {
     pub max_connections: NonZero<usize>,
-    pub max_body: Size,
-    pub max_file: Size,
-    pub client_timeout: Time,
+    pub max_body: ByteSize,
+    pub max_file: ByteSize,
+    pub client_timeout: Timeout,
 }
 
 /// What is not given is as the library has it.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Pool {
+pub(super) struct PoolConfig {
     pub size: Option<usize>,
-    pub idle_timeout: Option<Time>,
+    pub idle_timeout: Option<Timeout>,
     pub preload: Vec<String>,
 }
 
 /// What one tenant may do.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Terms {
-    pub key_sha256: Vec<Hash>,
+pub(super) struct TenantConfig {
+    pub key_sha256: Vec<KeyHash>,
     /// Built-in names, or absolute paths once the file has been read.
     pub policies: Vec<PathBuf>,
     pub max_concurrent: NonZero<u32>,
     pub max_queued: u32,
     pub max_sandboxes: u32,
-    pub max_memory: Option<Size>,
-    pub max_snapshot_bytes: Size,
+    pub max_memory: Option<ByteSize>,
+    pub max_snapshot_bytes: ByteSize,
     pub max_requests_per_second: NonZero<u32>,
-    pub max_stream_bytes_per_second: Size,
-    pub idle_timeout: Time,
+    pub max_stream_bytes_per_second: ByteSize,
+    pub idle_timeout: Timeout,
     pub packages: bool,
     pub keyless: bool,
     pub piston_any_version: bool,
@@ -113,11 +113,11 @@ pub(super) struct Terms {
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
-pub(super) struct Size(pub u64);
+pub(super) struct ByteSize(pub u64);
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
-pub(super) struct Time(pub Duration);
+pub(super) struct Timeout(pub Duration);
 
 /// Safe as a folder's name, in a log line and in a metric's label.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -130,13 +130,13 @@ const fn count(count: u32) -> NonZero<u32> {
 
 impl Default for Settings {
     fn default() -> Self {
-        Document::default().into_config(Path::new("/")).settings
+        ConfigFile::default().into_config(Path::new("/")).settings
     }
 }
 
-impl Default for Host {
+impl Default for HostConfig {
     fn default() -> Self {
-        let half_a_minute = Time(Duration::from_secs(30));
+        let half_a_minute = Timeout(Duration::from_secs(30));
         Self {
             max_concurrent: count(256),
             max_memory: None,
@@ -147,18 +147,18 @@ impl Default for Host {
     }
 }
 
-impl Default for Http {
+impl Default for HttpConfig {
     fn default() -> Self {
         Self {
             max_connections: NonZero::<usize>::MIN.saturating_add(1023),
-            max_body: Size(16 << 20),
-            max_file: Size(4 << 30),
-            client_timeout: Time(Duration::from_secs(30)),
+            max_body: ByteSize(16 << 20),
+            max_file: ByteSize(4 << 30),
+            client_timeout: Timeout(Duration::from_secs(30)),
         }
     }
 }
 
-impl Default for Terms {
+impl Default for TenantConfig {
     fn default() -> Self {
         Self {
             key_sha256: Vec::new(),
@@ -167,10 +167,10 @@ impl Default for Terms {
             max_queued: 0,
             max_sandboxes: 16,
             max_memory: None,
-            max_snapshot_bytes: Size(1 << 30),
+            max_snapshot_bytes: ByteSize(1 << 30),
             max_requests_per_second: count(1000),
-            max_stream_bytes_per_second: Size(16 << 20),
-            idle_timeout: Time(Duration::from_secs(600)),
+            max_stream_bytes_per_second: ByteSize(16 << 20),
+            idle_timeout: Timeout(Duration::from_secs(600)),
             packages: false,
             keyless: false,
             piston_any_version: false,
@@ -179,9 +179,9 @@ impl Default for Terms {
 }
 
 impl Config {
-    pub fn read(source: &Source) -> Result<Self> {
-        let folder = source.path.parent().unwrap_or(&source.path);
-        Self::parse(&source.read()?, folder).map_err(|why| misconfigured(format!("{:?}: {why}", source.path)))
+    pub fn read(file: &ReloadableFile) -> Result<Self> {
+        let folder = file.path.parent().unwrap_or(&file.path);
+        Self::parse(&file.read()?, folder).map_err(|why| config_error(format!("{:?}: {why}", file.path)))
     }
 
     fn parse(bytes: &[u8], folder: &Path) -> Result<Self, String> {
@@ -198,7 +198,7 @@ impl Config {
             format!("line {}{place}: {why}", line.unwrap_or(1))
         };
         let parsed = toml::Deserializer::parse(text).map_err(|cause| explain(None, &cause))?;
-        let document: Document = serde_path_to_error::deserialize(parsed)
+        let document: ConfigFile = serde_path_to_error::deserialize(parsed)
             .map_err(|cause| explain(Some(cause.path().to_string()), cause.inner()))?;
         let config = document.into_config(folder);
         config.check().map(|()| config)
@@ -214,30 +214,31 @@ impl Config {
         let key = given.or(made.clone().map(Into::into)).unwrap_or_default();
         if key.is_empty() || !key.as_bytes().iter().all(u8::is_ascii_graphic) {
             let fix = "Set it to a key from `stockade keygen`, or unset it";
-            return Err(misconfigured(format!(
+            return Err(config_error(format!(
                 "{KEY_VARIABLE} is empty, or is not plain ASCII without spaces. {fix}"
             )));
         }
-        let terms = Terms {
-            key_sha256: vec![Hash::of(key.as_bytes())],
+        let tenant = TenantConfig {
+            key_sha256: vec![KeyHash::of(key.as_bytes())],
             policies: ["default", "strict", "agent"].map(Into::into).into(),
             max_concurrent: self.settings.host.max_concurrent,
             max_queued: self.settings.host.max_queued,
             max_sandboxes: 1024,
             packages: true,
-            max_snapshot_bytes: Size(16 << 30),
+            max_snapshot_bytes: ByteSize(16 << 30),
             max_requests_per_second: NonZero::<u32>::MAX,
-            max_stream_bytes_per_second: Size(u64::MAX),
-            ..Terms::default()
+            max_stream_bytes_per_second: ByteSize(u64::MAX),
+            ..TenantConfig::default()
         };
-        self.tenants.insert("default".into(), terms);
+        self.tenants.insert("default".into(), tenant);
         Ok(made)
     }
 
     /// What is allowed, but is more often a slip.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let closed = self.tenants.iter().filter(|(_, terms)| terms.key_sha256.is_empty() && !terms.keyless);
-        closed
+        let without_keys =
+            self.tenants.iter().filter(|(_, tenant)| tenant.key_sha256.is_empty() && !tenant.keyless);
+        without_keys
             .map(|(name, _)| format!("tenants.{name} lets nobody in. Add key_sha256 from `stockade keygen`"))
     }
 
@@ -248,7 +249,7 @@ impl Config {
             ("http.max_body", Some(http.max_body)),
             ("http.max_file", Some(http.max_file)),
         ];
-        if let Some((key, _)) = sizes.iter().find(|(_, size)| *size == Some(Size(0))) {
+        if let Some((key, _)) = sizes.iter().find(|(_, size)| *size == Some(ByteSize(0))) {
             return Err(format!("{key}: 0 would allow nothing. Write a size, or leave the key out"));
         }
         if self.tenants.len() > MAX_TENANTS {
@@ -257,18 +258,18 @@ impl Config {
         let mut owners: std::collections::HashMap<_, _> =
             self.metrics_keys.iter().map(|hash| (hash, "metrics_key_sha256")).collect();
         let mut keyless = None;
-        for (name, terms) in &self.tenants {
-            let shared = terms
+        for (name, tenant) in &self.tenants {
+            let shared = tenant
                 .key_sha256
                 .iter()
                 .find_map(|hash| owners.insert(hash, name).filter(|other| other != name));
-            let fault = match (shared, terms.keyless.then(|| keyless.replace(name)).flatten()) {
+            let fault = match (shared, tenant.keyless.then(|| keyless.replace(name)).flatten()) {
                 (Some(other), _) => format!("{other} has one of its keys too. Give each a key of its own"),
                 (_, Some(other)) => format!("{other} is keyless too, and only one tenant can be"),
-                _ if terms.policies.is_empty() => {
+                _ if tenant.policies.is_empty() => {
                     "policies is empty. Name at least one, such as \"default\"".into()
                 }
-                _ if terms.max_stream_bytes_per_second.0 < 64 << 10 => {
+                _ if tenant.max_stream_bytes_per_second.0 < 64 << 10 => {
                     "max_stream_bytes_per_second is at least 64KiB".into()
                 }
                 _ => continue,
@@ -279,7 +280,7 @@ impl Config {
     }
 }
 
-impl Document {
+impl ConfigFile {
     fn into_config(self, folder: &Path) -> Config {
         let listen = self.listen.unwrap_or_else(|| "127.0.0.1:7878".into());
         let socket =
@@ -289,8 +290,8 @@ impl Document {
             key: locate(folder, files.key),
         };
         let mut tenants: BTreeMap<_, _> =
-            self.tenants.into_iter().map(|(name, terms)| (name.0, terms.0)).collect();
-        let policies = tenants.values_mut().flat_map(|terms| &mut terms.policies);
+            self.tenants.into_iter().map(|(name, tenant)| (name.0, tenant.0)).collect();
+        let policies = tenants.values_mut().flat_map(|tenant| &mut tenant.policies);
         // As with `--policy`, a word with no dot and no slash is a built-in name.
         for file in
             policies.filter(|policy| policy.as_os_str().as_bytes().iter().any(|byte| b"/.".contains(byte)))
@@ -316,7 +317,7 @@ fn as_limit(key: &str, value: toml::Value) -> Result<Limits, String> {
     Limits::new().set(key, &text).map_err(|error| error.to_string().replacen(&format!("{key}: "), "", 1))
 }
 
-impl TryFrom<toml::Value> for Size {
+impl TryFrom<toml::Value> for ByteSize {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
@@ -328,11 +329,11 @@ impl TryFrom<toml::Value> for Size {
     }
 }
 
-impl TryFrom<toml::Value> for Time {
+impl TryFrom<toml::Value> for Timeout {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
-        as_limit("timeout", value).map(|limits| Self(limits.timeout.unwrap_or_default().min(CENTURY)))
+        as_limit("timeout", value).map(|limits| Self(limits.timeout.unwrap_or_default().min(NO_TIMEOUT)))
     }
 }
 

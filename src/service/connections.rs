@@ -13,33 +13,37 @@ use hyper::server::conn::http1;
 use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use table::Table;
-pub(super) use table::{Busy, Line, SPARE};
+use table::ConnectionTable;
+pub(super) use table::{BusyGuard, Connection, SPARE_CONNECTIONS};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use transport::Transport;
 
-use super::failure::{Envelope, Failure};
-use super::listener::{Listener, Stream};
+use super::failure::{ErrorBody, Failure};
+use super::listener::{ClientStream, Listener};
 use super::{Service, api};
 
 const MAX_HEADER_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;
-const BUFFER: usize = 128 << 10;
+const MAX_BUFFER_BYTES: usize = 128 << 10;
 /// How long an unread request is discarded, so that the answer to it is not lost in a reset.
 const LINGER: Duration = Duration::from_secs(5);
 
 pub(super) struct Connections {
-    table: Arc<Table>,
+    table: Arc<ConnectionTable>,
     tasks: TaskTracker,
     closing: CancellationToken,
 }
 
 impl Connections {
-    pub fn new(most: usize) -> Self {
-        Self { table: Table::new(most), tasks: TaskTracker::new(), closing: CancellationToken::new() }
+    pub fn new(max_connections: usize) -> Self {
+        Self {
+            table: ConnectionTable::new(max_connections),
+            tasks: TaskTracker::new(),
+            closing: CancellationToken::new(),
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -63,33 +67,43 @@ pub(super) async fn accept(service: Arc<Service>, listener: Listener) {
             tokio::time::sleep(Duration::from_millis(10)).await;
             continue;
         };
-        let line = service.connections.table.open().await;
-        service.connections.tasks.spawn(serve_until_evicted(service.clone(), router.clone(), stream, line));
+        let connection = service.connections.table.open().await;
+        service.connections.tasks.spawn(serve_until_evicted(
+            service.clone(),
+            router.clone(),
+            stream,
+            connection,
+        ));
     }
 }
 
-async fn serve_until_evicted(service: Arc<Service>, router: Router, stream: Stream, line: Arc<Line>) {
+async fn serve_until_evicted(
+    service: Arc<Service>,
+    router: Router,
+    stream: ClientStream,
+    connection: Arc<Connection>,
+) {
     let mut transport = None;
     let serving = async {
-        let patience = service.settings.http.client_timeout.0;
-        let opened = Transport::open(stream, service.tls.as_ref(), patience).await?;
-        serve(&service, router, transport.insert(opened), &line).await
+        let client_timeout = service.settings.http.client_timeout.0;
+        let opened = Transport::open(stream, service.tls.as_ref(), client_timeout).await?;
+        serve(&service, router, transport.insert(opened), &connection).await
     };
     tokio::select! {
         // First, because a request that has just arrived calls the eviction off.
         biased;
         _ = serving => return,
-        () = line.evicted() => service.metrics.count_eviction(),
+        () = connection.evicted() => service.metrics.count_eviction(),
     }
     if let Some(transport) = transport {
-        transport.try_send_first(refusal().as_bytes());
+        transport.try_send_first(eviction_response().as_bytes());
     }
 }
 
 /// The answer to a request that is evicted before it has arrived.
-fn refusal() -> String {
+fn eviction_response() -> String {
     let error = Failure::over_quota("the service has too many connections. Try again");
-    let body = serde_json::json!(Envelope { error }).to_string();
+    let body = serde_json::json!(ErrorBody { error }).to_string();
     format!(
         "HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\
          retry-after: 1\r\nconnection: close\r\n\r\n{body}",
@@ -98,46 +112,52 @@ fn refusal() -> String {
 }
 
 /// When the client goes away, the request's future or body is dropped, and that kills its command.
-async fn serve(service: &Service, router: Router, transport: &mut Transport, line: &Arc<Line>) -> Option<()> {
-    let (router, shared, own) = (TowerToHyperService::new(router), transport.clone(), line.clone());
+async fn serve(
+    service: &Service,
+    router: Router,
+    transport: &mut Transport,
+    connection: &Arc<Connection>,
+) -> Option<()> {
+    let (router, shared, for_requests) =
+        (TowerToHyperService::new(router), transport.clone(), connection.clone());
     let handler = service_fn(move |mut request: Request<hyper::body::Incoming>| {
-        request.extensions_mut().insert(own.clone());
-        let (response, transport, line) = (router.call(request), shared.clone(), own.clone());
+        request.extensions_mut().insert(for_requests.clone());
+        let (response, transport, connection) = (router.call(request), shared.clone(), for_requests.clone());
         transport.expect_response(true);
         async move {
             let response = response.await;
             transport.expect_response(false);
             response.map(|mut response| {
-                if response.status() != StatusCode::SWITCHING_PROTOCOLS && !line.may_stay_open() {
+                if response.status() != StatusCode::SWITCHING_PROTOCOLS && !connection.may_stay_open() {
                     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
                 }
                 response
             })
         }
     });
-    let mut connection = http1::Builder::new()
+    let mut http = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(service.settings.http.client_timeout.0)
         .max_header_size(MAX_HEADER_BYTES)
         .max_headers(MAX_HEADERS)
-        .max_buf_size(BUFFER)
+        .max_buf_size(MAX_BUFFER_BYTES)
         .half_close(true)
         .serve_connection(TokioIo::new(transport.clone()), handler)
         .with_upgrades();
     let closing = &service.connections.closing;
     let serving = async {
-        if closing.run_until_cancelled(&mut connection).await.is_none() {
-            Pin::new(&mut connection).graceful_shutdown();
-            let _ = (&mut connection).await;
+        if closing.run_until_cancelled(&mut http).await.is_none() {
+            Pin::new(&mut http).graceful_shutdown();
+            let _ = (&mut http).await;
         }
     };
     tokio::select! {
         biased;
         () = serving => {}
-        () = transport.disconnected(&line.half_closed) => return None,
+        () = transport.disconnected(&connection.half_closed) => return None,
     }
     // This drops a request that is left. A WebSocket has no parts, and goes on in a task of its own.
-    drop(connection.into_parts()?);
+    drop(http.into_parts()?);
     let linger = async {
         transport.shutdown().await?;
         tokio::io::copy(transport, &mut tokio::io::sink()).await

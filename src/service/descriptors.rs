@@ -6,62 +6,63 @@ use rustix::process::{Resource, getrlimit};
 use stockade::{Policy, Result};
 
 use super::config::{self, Config};
-use super::connections::SPARE;
-use super::misconfigured;
+use super::config_error;
+use super::connections::SPARE_CONNECTIONS;
 
 /// The front holds its streams, its sockets, its filter's listener and a one-shot sandbox, and more as it starts.
-const COMMAND: u64 = 16;
+const PER_COMMAND: u64 = 16;
 /// The proxy's runtime, and both ends of its 64 connections.
-const PROXY: u64 = 136;
+const PER_PROXY: u64 = 136;
 /// The install, the relay for an index's credentials, their proxy, and the copy to the cache.
-pub(super) const INSTALL: u64 = 2 * COMMAND + PROXY + FILE_CALL;
+pub(super) const PER_INSTALL: u64 = 2 * PER_COMMAND + PER_PROXY + PER_FILE_CALL;
 /// The worker's sockets and listener, its stream, and a snapshot's folder and file.
-pub(super) const FILE_CALL: u64 = 10;
+pub(super) const PER_FILE_CALL: u64 = 10;
 /// A long-lived sandbox in which nothing runs.
-const SANDBOX: u64 = 3;
+const PER_SANDBOX: u64 = 3;
 /// One that waits in the pool, with an interpreter started.
-const POOLED: u64 = 10;
+const PER_POOLED_SANDBOX: u64 = 10;
 /// The runtimes, the operator's files, the cgroups, the templates and a readiness check.
-const BASE: u64 = 64;
+const FIXED_OVERHEAD: u64 = 64;
 const MIN_LIMIT: u64 = 256;
 /// As the library has it.
 const DEFAULT_POOL: usize = 32;
 const FIX: &str = "Raise it with `ulimit -n`, or with LimitNOFILE= in the unit";
 
 /// What the limit has room for.
-pub(super) struct Budget {
+pub(super) struct DescriptorBudget {
     limit: u64,
     pub connections: usize,
-    pub pool: config::Pool,
+    pub pool: config::PoolConfig,
     pub sandboxes: u32,
     /// The descriptors that commands, interpreters and file calls reserve from.
     pub work: u64,
 }
 
 /// What a command or an interpreter reserves.
-pub(super) fn of_command(policy: &Policy) -> u64 {
-    COMMAND + if policy.has_network() { PROXY } else { 0 }
+pub(super) fn for_command(policy: &Policy) -> u64 {
+    PER_COMMAND + if policy.has_network() { PER_PROXY } else { 0 }
 }
 
-impl Budget {
+impl DescriptorBudget {
     /// Connections get at most a quarter and the pool an eighth. Sandboxes and work halve the rest.
     pub fn new(settings: &config::Settings) -> Result<Self> {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         if limit < MIN_LIMIT {
-            return Err(misconfigured(format!(
+            return Err(config_error(format!(
                 "the limit of {limit} open files is under the {MIN_LIMIT} that the service needs. {FIX}"
             )));
         }
-        let room = limit - BASE;
+        let available = limit - FIXED_OVERHEAD;
         let count = |count: u64| usize::try_from(count).unwrap_or(usize::MAX);
-        let connections = settings.http.max_connections.get().min(count(room / 4) - SPARE);
-        let pool = settings.pool.size.unwrap_or(DEFAULT_POOL).min(count(room / 8 / POOLED));
-        let half = (room - (connections + SPARE) as u64 - pool as u64 * POOLED) / 2;
+        let connections = settings.http.max_connections.get().min(count(available / 4) - SPARE_CONNECTIONS);
+        let pool = settings.pool.size.unwrap_or(DEFAULT_POOL).min(count(available / 8 / PER_POOLED_SANDBOX));
+        let half =
+            (available - (connections + SPARE_CONNECTIONS) as u64 - pool as u64 * PER_POOLED_SANDBOX) / 2;
         Ok(Self {
             limit,
             connections,
-            pool: config::Pool { size: Some(pool), ..settings.pool.clone() },
-            sandboxes: u32::try_from(half / SANDBOX).unwrap_or(u32::MAX),
+            pool: config::PoolConfig { size: Some(pool), ..settings.pool.clone() },
+            sandboxes: u32::try_from(half / PER_SANDBOX).unwrap_or(u32::MAX),
             work: half,
         })
     }
@@ -69,9 +70,9 @@ impl Budget {
     /// A line for the log, if the config asks for more than there is room for.
     pub fn shortfall(&self, Config { settings, tenants, .. }: &Config) -> Option<String> {
         let Self { limit, connections, sandboxes, .. } = *self;
-        let (pool, commands) = (self.pool.size.unwrap_or_default(), self.work / COMMAND);
+        let (pool, commands) = (self.pool.size.unwrap_or_default(), self.work / PER_COMMAND);
         let share = super::tenants::share_of(sandboxes.into(), tenants.len());
-        let wanted = || tenants.values().map(|terms| u64::from(terms.max_sandboxes));
+        let wanted = || tenants.values().map(|config| u64::from(config.max_sandboxes));
         let is_short = connections < settings.http.max_connections.get()
             || pool < settings.pool.size.unwrap_or(DEFAULT_POOL)
             || commands < settings.host.max_concurrent.get().into()

@@ -10,10 +10,10 @@ use stockade::{Error, ErrorCode};
 use utoipa::ToSchema;
 
 /// The most characters of a message or a field, either of which may quote the request.
-const LONGEST: usize = 2000;
+const MAX_TEXT_BYTES: usize = 2000;
 const STOPPED: &str = "the sandbox has stopped";
 
-pub(super) type Reply<T> = Result<T, Failure>;
+pub(super) type ApiResult<T> = Result<T, Failure>;
 
 /// Why a request failed.
 #[derive(Debug, Clone, Serialize, ToSchema)]
@@ -34,7 +34,7 @@ pub(super) struct Failure {
 /// The body of every error.
 #[derive(Serialize, ToSchema)]
 #[schema(as = Error)]
-pub(super) struct Envelope {
+pub(super) struct ErrorBody {
     pub error: Failure,
 }
 
@@ -92,11 +92,13 @@ fn printable(text: &str) -> String {
 }
 
 fn shortened(text: &str) -> Cow<'_, str> {
-    if text.len() <= LONGEST {
+    if text.len() <= MAX_TEXT_BYTES {
         return text.into();
     }
-    let (start, end) =
-        (text.floor_char_boundary(LONGEST / 2), text.ceil_char_boundary(text.len() - LONGEST / 2));
+    let (start, end) = (
+        text.floor_char_boundary(MAX_TEXT_BYTES / 2),
+        text.ceil_char_boundary(text.len() - MAX_TEXT_BYTES / 2),
+    );
     format!("{}…{}", &text[..start], &text[end..]).into()
 }
 
@@ -115,7 +117,7 @@ impl From<Error> for Failure {
         let message = error.to_string();
         let code = host_fault(error.code(), &message).unwrap_or(error.code());
         let mut failure = Self::new(code, message);
-        if failure.status.is_server_error() && !super::private::is_on() {
+        if failure.status.is_server_error() && !super::local_engine::is_running() {
             super::say(error);
             failure.message = "the service could not do this. Its log has the cause".into();
         }
@@ -132,7 +134,7 @@ impl IntoResponse for Failure {
             }
             _ => None,
         };
-        let mut response = (self.status, Json(Envelope { error: self.clone() })).into_response();
+        let mut response = (self.status, Json(ErrorBody { error: self.clone() })).into_response();
         response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
         // For the routes that have another form of error.
         response.extensions_mut().insert(self);

@@ -8,9 +8,9 @@ use subtle::ConstantTimeEq;
 /// A key's SHA-256. A key has 256 random bits, so a slow hash would add nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Hash([u8; 32]);
+pub struct KeyHash([u8; 32]);
 
-impl Hash {
+impl KeyHash {
     pub fn of(key: &[u8]) -> Self {
         Self(Sha256::digest(key).into())
     }
@@ -21,13 +21,13 @@ impl Hash {
     }
 }
 
-impl std::fmt::Display for Hash {
+impl std::fmt::Display for KeyHash {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&hex::encode(self.0))
     }
 }
 
-impl TryFrom<String> for Hash {
+impl TryFrom<String> for KeyHash {
     type Error = &'static str;
 
     /// The text is never repeated, because it may be the key itself.
@@ -50,6 +50,6 @@ pub fn generate() -> Result<String> {
 /// 128 random bits.
 pub(super) fn new_id() -> Result<String> {
     let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|cause| super::broken("get random bytes", cause))?;
+    getrandom::fill(&mut bytes).map_err(|cause| super::internal_error("get random bytes", cause))?;
     Ok(hex::encode(bytes))
 }

@@ -10,11 +10,11 @@ use stockade::Result;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 use tokio_util::either::Either;
 
-use super::misconfigured;
+use super::config_error;
 
-const BACKLOG: u32 = 4096;
+const LISTEN_BACKLOG: u32 = 4096;
 
-pub(super) type Stream = Either<TcpStream, UnixStream>;
+pub(super) type ClientStream = Either<TcpStream, UnixStream>;
 
 pub(super) enum Listener {
     Tcp(TcpListener, SocketAddr),
@@ -29,7 +29,7 @@ impl Listener {
         };
         bound.map_err(|cause| {
             let fix = "Give a free address as HOST:PORT or unix:PATH, such as --listen 127.0.0.1:7879";
-            misconfigured(format!("cannot listen on {address:?}: {cause}. {fix}"))
+            config_error(format!("cannot listen on {address:?}: {cause}. {fix}"))
         })
     }
 
@@ -46,7 +46,7 @@ impl Listener {
         rustix::net::sockopt::set_tcp_keepintvl(&socket, std::time::Duration::from_secs(5))?;
         socket.bind(address)?;
         let address = socket.local_addr()?;
-        Ok(Self::Tcp(socket.listen(BACKLOG)?, address))
+        Ok(Self::Tcp(socket.listen(LISTEN_BACKLOG)?, address))
     }
 
     async fn unix(path: &Path) -> io::Result<Self> {
@@ -82,7 +82,7 @@ impl Listener {
         matches!(self, Self::Tcp(_, address) if !address.ip().is_loopback())
     }
 
-    pub async fn accept(&self) -> io::Result<Stream> {
+    pub async fn accept(&self) -> io::Result<ClientStream> {
         Ok(match self {
             Self::Tcp(listener, _) => Either::Left(listener.accept().await?.0),
             Self::Unix(listener, _) => Either::Right(listener.accept().await?.0),

@@ -13,13 +13,14 @@ use super::admission::Load;
 use super::audit::Outcome;
 use super::tenants::Tenant;
 
-const TENANT: &str = "tenant";
-const SECONDS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0];
+const TENANT_LABEL: &str = "tenant";
+const DURATION_BUCKETS: [f64; 12] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0];
 
 pub(super) struct Metrics {
-    of_host: Registry,
+    host_registry: Registry,
     /// Gathered only for a client with a key.
-    of_tenants: Registry,
+    tenant_registry: Registry,
     responses: IntCounterVec,
     reloads: IntCounterVec,
     evictions: IntCounter,
@@ -28,7 +29,7 @@ pub(super) struct Metrics {
     durations: HistogramVec,
 }
 
-fn add<T: Collector + Clone + 'static>(registry: &Registry, metric: Result<T>) -> Result<T> {
+fn register<T: Collector + Clone + 'static>(registry: &Registry, metric: Result<T>) -> Result<T> {
     let metric = metric?;
     registry.register(Box::new(metric.clone())).map(|()| metric)
 }
@@ -39,21 +40,25 @@ fn new_registry() -> Result<Registry> {
 
 impl Metrics {
     pub fn new() -> Result<Self> {
-        let (of_host, of_tenants) = (new_registry()?, new_registry()?);
+        let (host_registry, tenant_registry) = (new_registry()?, new_registry()?);
         let counter = |name, help, labels: &[&str]| {
-            let registry = if labels.contains(&TENANT) { &of_tenants } else { &of_host };
-            add(registry, IntCounterVec::new(Opts::new(name, help), labels))
+            let registry = if labels.contains(&TENANT_LABEL) { &tenant_registry } else { &host_registry };
+            register(registry, IntCounterVec::new(Opts::new(name, help), labels))
         };
-        let durations = HistogramOpts::new("tenant_run_seconds", "Wall time of runs").buckets(SECONDS.into());
+        let durations =
+            HistogramOpts::new("tenant_run_seconds", "Wall time of runs").buckets(DURATION_BUCKETS.into());
         Ok(Self {
             responses: counter("responses_total", "HTTP responses", &["route", "status"])?,
             reloads: counter("reloads_total", "Reloads of the config", &["outcome"])?,
-            evictions: add(&of_host, IntCounter::new("evictions_total", "Connections closed to make room"))?,
-            runs: counter("tenant_runs_total", "Runs, by how they ended", &[TENANT, "status"])?,
-            refusals: counter("tenant_refusals_total", "Requests that got a 429", &[TENANT])?,
-            durations: add(&of_tenants, HistogramVec::new(durations, &[TENANT]))?,
-            of_host,
-            of_tenants,
+            evictions: register(
+                &host_registry,
+                IntCounter::new("evictions_total", "Connections closed to make room"),
+            )?,
+            runs: counter("tenant_runs_total", "Runs, by how they ended", &[TENANT_LABEL, "status"])?,
+            refusals: counter("tenant_refusals_total", "Requests that got a 429", &[TENANT_LABEL])?,
+            durations: register(&tenant_registry, HistogramVec::new(durations, &[TENANT_LABEL]))?,
+            host_registry,
+            tenant_registry,
         })
     }
 
@@ -88,9 +93,9 @@ impl Metrics {
 /// The host's totals, and the series of the tenants in `shown`.
 pub(super) fn render(service: &Service, shown: &[Arc<Tenant>]) -> Result<String> {
     let now = new_registry()?;
-    let gauge = |name: &str, help, labels| add(&now, GaugeVec::new(Opts::new(name, help), labels));
-    let ((load, caps), roll) = (service.admission.host(), service.tenants.roll());
-    let sandboxes = roll.tenants.values().map(|tenant| tenant.sandboxes.count()).sum();
+    let gauge = |name: &str, help, labels| register(&now, GaugeVec::new(Opts::new(name, help), labels));
+    let ((load, quota), table) = (service.admission.host(), service.tenants.table());
+    let sandboxes = table.tenants.values().map(|tenant| tenant.sandboxes.count()).sum();
     let kinds = [
         ("commands", "Commands that are running"),
         ("queued", "Requests that wait for room"),
@@ -98,22 +103,22 @@ pub(super) fn render(service: &Service, shown: &[Arc<Tenant>]) -> Result<String>
         ("sandboxes", "Long-lived sandboxes"),
     ];
     let values = |load: Load, sandboxes: usize| {
-        [f64::from(load.granted.commands), load.queued as f64, load.granted.memory as f64, sandboxes as f64]
+        [f64::from(load.reserved.commands), load.queued as f64, load.reserved.memory as f64, sandboxes as f64]
     };
-    let own =
+    let per_tenant =
         Vec::from_iter(shown.iter().map(|tenant| values(tenant.account.load(), tenant.sandboxes.count())));
     let host = |name, help, value| {
         gauge(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value))
     };
     for (index, ((name, help), total)) in kinds.into_iter().zip(values(load, sandboxes)).enumerate() {
         host(name, help, total)?;
-        let each = gauge(&format!("tenant_{name}"), help, &[TENANT])?;
+        let each = gauge(&format!("tenant_{name}"), help, &[TENANT_LABEL])?;
         shown
             .iter()
-            .zip(&own)
-            .for_each(|(tenant, own)| each.with_label_values(&[&tenant.name]).set(own[index]));
+            .zip(&per_tenant)
+            .for_each(|(tenant, per_tenant)| each.with_label_values(&[&tenant.name]).set(per_tenant[index]));
     }
-    host("memory_capacity_bytes", "Memory that can be promised", caps.memory as f64)?;
+    host("memory_capacity_bytes", "Memory that can be promised", quota.memory as f64)?;
     host("connections", "Open connections", service.connections.count() as f64)?;
     let pool = service.stockade.pool_stats();
     host("pool_ready", "Sandboxes that are built ahead", pool.ready as f64)?;
@@ -123,15 +128,19 @@ pub(super) fn render(service: &Service, shown: &[Arc<Tenant>]) -> Result<String>
         ("audit_dropped_total", "Audit lines that were lost", service.audit.dropped()),
     ];
     for (name, help, total) in totals {
-        add(&now, IntCounter::new(name, help))?.inc_by(total);
+        register(&now, IntCounter::new(name, help))?.inc_by(total);
     }
 
     let names = std::collections::HashSet::<&str>::from_iter(shown.iter().map(|tenant| tenant.name.as_str()));
-    let of_tenants = if shown.is_empty() { Vec::new() } else { service.metrics.of_tenants.gather() };
-    let mut families = [now.gather(), service.metrics.of_host.gather(), of_tenants].concat();
+    let tenant_families =
+        if shown.is_empty() { Vec::new() } else { service.metrics.tenant_registry.gather() };
+    let mut families = [now.gather(), service.metrics.host_registry.gather(), tenant_families].concat();
     for family in &mut families {
         family.mut_metric().retain(|series| {
-            series.get_label().iter().all(|label| label.name() != TENANT || names.contains(label.value()))
+            series
+                .get_label()
+                .iter()
+                .all(|label| label.name() != TENANT_LABEL || names.contains(label.value()))
         });
     }
     families.retain(|family| !family.get_metric().is_empty());

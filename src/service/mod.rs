@@ -11,13 +11,13 @@ mod descriptors;
 mod failure;
 pub mod keys;
 mod listener;
-mod live;
+mod live_sandboxes;
+pub mod local_engine;
 mod metrics;
 mod pool;
-pub mod private;
 mod privilege;
 mod rate;
-mod source;
+mod reloadable_file;
 mod state;
 mod store;
 mod tenants;
@@ -29,24 +29,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use admission::Admission;
-use audit::Audit;
+use audit::AuditLog;
 use config::{Config, Settings};
 use connections::Connections;
-use descriptors::Budget;
+use descriptors::DescriptorBudget;
 use listener::Listener;
 use metrics::Metrics;
-use privilege::Identity;
+use privilege::ServiceUser;
+use reloadable_file::ReloadableFile;
 use sd_notify::NotifyState;
-use source::Source;
 use stockade::{Builder, Error, ErrorCode, Result, Stockade};
-use store::Store;
+use store::SnapshotStore;
 use tenants::Tenants;
 use tls::Tls;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::task::TaskTracker;
 
 /// How long the answers to killed commands get to reach their clients.
-const FAREWELL: Duration = Duration::from_secs(2);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 /// What every request shares.
 struct Service {
@@ -56,20 +56,21 @@ struct Service {
     versions: BTreeMap<String, String>,
     tenants: Tenants,
     admission: Admission,
-    store: Box<dyn Store>,
-    audit: Audit,
+    store: Box<dyn SnapshotStore>,
+    audit: AuditLog,
     metrics: Metrics,
     connections: Connections,
     readiness: api::Readiness,
     /// Tenants' requests that are being served. It is closed when the service drains.
-    visits: TaskTracker,
+    requests: TaskTracker,
     tls: Option<Tls>,
 }
 
 /// Serves until SIGTERM or SIGINT.
 pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<()> {
     privilege::prepare()?;
-    let runtime = tokio::runtime::Runtime::new().map_err(|cause| broken("start the runtime", cause))?;
+    let runtime =
+        tokio::runtime::Runtime::new().map_err(|cause| internal_error("start the runtime", cause))?;
     let ended = runtime.block_on(run(builder, config, listen));
     // This drops the requests that are left, which records their runs.
     runtime.shutdown_timeout(Duration::from_secs(1));
@@ -78,7 +79,7 @@ pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> R
         0 => outcome,
         lost => {
             outcome.unwrap_or_else(say);
-            Err(broken(
+            Err(internal_error(
                 "write the audit log",
                 format_args!("{lost} lines were lost, as stdout failed or was not read"),
             ))
@@ -92,83 +93,83 @@ async fn run(
     config: Option<&Path>,
     listen: Option<&str>,
 ) -> Result<(Arc<Service>, Result<()>)> {
-    let watch = |kind| signal(kind).map_err(|cause| broken("watch for signals", cause));
+    let watch = |kind| signal(kind).map_err(|cause| internal_error("watch for signals", cause));
     let (mut hang_up, mut terminate, mut interrupt) =
         (watch(SignalKind::hangup())?, watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
     let mut stop = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
 
-    let source = config.map(Source::open).transpose()?;
-    let config = source.as_ref().map_or_else(|| Ok(Config::default()), Config::read)?;
+    let config_file = config.map(ReloadableFile::open).transpose()?;
+    let config = config_file.as_ref().map_or_else(|| Ok(Config::default()), Config::read)?;
     let listener = Listener::bind(listen.unwrap_or(&config.settings.listen)).await?;
     let service = Arc::new(start(builder, config).await?);
     let address = listener.address(service.tls.is_some());
     if listener.is_public() && service.tls.is_none() {
         say("keys and code will cross the network in the clear. Set [tls], or put a proxy with TLS in front");
     }
-    tokio::spawn(pool::fill(service.clone()));
+    tokio::spawn(pool::prewarm(service.clone()));
     let accepting = tokio::spawn(connections::accept(service.clone(), listener));
     say(format!("listening on {address}"));
-    tell_systemd(NotifyState::Ready);
+    notify_systemd(NotifyState::Ready);
 
     let outcome = loop {
         tokio::select! {
-            _ = hang_up.recv() => reload(&service, source.as_ref()),
+            _ = hang_up.recv() => reload(&service, config_file.as_ref()),
             () = stop() => break Ok(()),
             () = service.stockade.stopped() => {
-                break Err(broken("go on", "the launcher died, and only a restart can make another"));
+                break Err(internal_error("go on", "the launcher died, and only a restart can make another"));
             }
         }
     };
 
-    tell_systemd(NotifyState::Stopping);
-    service.visits.close();
+    notify_systemd(NotifyState::Stopping);
+    service.requests.close();
     if outcome.is_ok() {
-        say(format!("draining. Requests in progress: {}", service.visits.len()));
+        say(format!("draining. Requests in progress: {}", service.requests.len()));
         tokio::select! {
-            _ = tokio::time::timeout(service.settings.host.drain_timeout.0, service.visits.wait()) => {}
+            _ = tokio::time::timeout(service.settings.host.drain_timeout.0, service.requests.wait()) => {}
             () = stop() => {}
         }
     }
     accepting.abort();
-    wind_down(&service).await;
+    shut_down(&service).await;
     Ok((service, outcome))
 }
 
 /// Kills all sandboxes, and lets their clients hear of it.
-async fn wind_down(service: &Service) {
+async fn shut_down(service: &Service) {
     service.admission.close();
     service.stockade.clone().shutdown().await;
-    let farewell = async { tokio::join!(service.visits.wait(), service.connections.close()) };
-    let _ = tokio::time::timeout(FAREWELL, farewell).await;
+    let responses_sent = async { tokio::join!(service.requests.wait(), service.connections.close()) };
+    let _ = tokio::time::timeout(SHUTDOWN_GRACE, responses_sent).await;
 }
 
 async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let made_key = config.ensure_a_tenant()?;
-    let budget = Budget::new(&config.settings)?;
+    let budget = DescriptorBudget::new(&config.settings)?;
     config.warnings().chain(budget.shortfall(&config)).for_each(say);
-    let Config { settings, tenants: terms, metrics_keys } = config;
-    let policies = tenants::load_policies(&terms)?;
-    let identity = Identity::choose(settings.user.as_deref())?;
+    let Config { settings, tenants: tenant_configs, metrics_keys } = config;
+    let policies = tenants::load_policies(&tenant_configs)?;
+    let service_user = ServiceUser::choose(settings.user.as_deref())?;
     let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
-    let place = state::place(settings.state_dir.as_deref())?;
-    let stockade = pool::add(builder, &budget.pool).package_cache(&place).build().await?;
+    let state_path = state::folder_path(settings.state_dir.as_deref())?;
+    let stockade = pool::configure(builder, &budget.pool).package_cache(&state_path).build().await?;
     let readiness = api::Readiness::new(&stockade, policies.values()).await?;
-    let versions = versions(&stockade).await;
-    let admission = Admission::new(&settings.host)?.within(&budget);
-    let folder = state::Folder::open(place, &identity)?;
+    let versions = language_versions(&stockade).await;
+    let admission = Admission::new(&settings.host)?.with_descriptor_budget(&budget);
+    let folder = state::StateFolder::open(state_path, &service_user)?;
 
     stockade.restrict_to(&Vec::from_iter(policies.values().cloned())).await?;
-    identity.assume()?;
+    service_user.switch_to()?;
 
     let store = Box::new(folder.into_store()?);
     let tenants = Tenants::new(stockade.clone(), admission.clone(), policies);
-    tenants.update(terms, metrics_keys)?;
+    tenants.update(tenant_configs, metrics_keys)?;
     made_key.iter().for_each(|key| say(format!("the API key is {key}")));
     Ok(Service {
         connections: Connections::new(budget.connections),
-        metrics: Metrics::new().map_err(|cause| broken("set up the metrics", cause))?,
-        audit: Audit::start().map_err(|cause| broken("start the audit log", cause))?,
-        visits: TaskTracker::new(),
+        metrics: Metrics::new().map_err(|cause| internal_error("set up the metrics", cause))?,
+        audit: AuditLog::start().map_err(|cause| internal_error("start the audit log", cause))?,
+        requests: TaskTracker::new(),
         stockade,
         settings,
         versions,
@@ -181,7 +182,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
 }
 
 /// Before the launcher is restricted, because these run under a policy of their own.
-async fn versions(stockade: &Stockade) -> BTreeMap<String, String> {
+async fn language_versions(stockade: &Stockade) -> BTreeMap<String, String> {
     let installed = stockade.languages().iter().filter(|language| language.locate().is_ok());
     let asked = installed.map(async |language| {
         let version = stockade.language_version(language.name()).await.inspect_err(|error| say(error));
@@ -191,12 +192,12 @@ async fn versions(stockade: &Stockade) -> BTreeMap<String, String> {
 }
 
 /// A file with any fault in it changes nothing. The certificate is apart, so that it cannot hold up a revoked key.
-fn reload(service: &Service, source: Option<&Source>) {
-    let Some(source) = source else { return say("there is no config file to reload") };
+fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
+    let Some(config_file) = config_file else { return say("there is no config file to reload") };
     let certificate = service.tls.as_ref().map_or(Ok(()), Tls::reload);
-    let reloaded = Config::read(source).and_then(|config| {
+    let reloaded = Config::read(config_file).and_then(|config| {
         let has_files =
-            config.tenants.values().flat_map(|terms| &terms.policies).any(|one| one.is_absolute());
+            config.tenants.values().flat_map(|tenant| &tenant.policies).any(|one| one.is_absolute());
         let warnings = Vec::from_iter(config.warnings());
         service.tenants.update(config.tenants, config.metrics_keys)?;
         warnings.iter().for_each(say);
@@ -217,7 +218,7 @@ fn reload(service: &Service, source: Option<&Source>) {
     }
 }
 
-fn tell_systemd(state: NotifyState<'_>) {
+fn notify_systemd(state: NotifyState<'_>) {
     if let Err(cause) = sd_notify::notify(&[state]) {
         say(format!("cannot tell systemd: {cause}"));
     }
@@ -225,15 +226,15 @@ fn tell_systemd(state: NotifyState<'_>) {
 
 /// A line on stderr, which no text of a guest's can break.
 fn say(message: impl std::fmt::Display) {
-    crate::console::say(&message.to_string());
+    crate::console::print_note(&message.to_string());
 }
 
-fn broken(what: &str, cause: impl std::fmt::Display) -> Error {
+fn internal_error(what: &str, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::Internal, format!("cannot {what}: {cause}"))
 }
 
 /// A fault in what the operator gave.
-fn misconfigured(message: impl Into<String>) -> Error {
+fn config_error(message: impl Into<String>) -> Error {
     Error::new(ErrorCode::InvalidRequest, message)
 }
 

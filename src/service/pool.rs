@@ -7,9 +7,9 @@ use stockade::{Builder, Command, Layer, Pool, Program, Task};
 use super::{Service, config, say};
 
 /// The others' sandboxes are built when they first ask.
-const TENANTS_AT_START: usize = 4;
+const PREWARMED_TENANTS: usize = 4;
 
-pub(super) fn add(builder: Builder, config: &config::Pool) -> Builder {
+pub(super) fn configure(builder: Builder, config: &config::PoolConfig) -> Builder {
     if config.size == Some(0) {
         return builder;
     }
@@ -18,7 +18,7 @@ pub(super) fn add(builder: Builder, config: &config::Pool) -> Builder {
 }
 
 /// So that the first requests are as quick as later ones, and a module that cannot be preloaded is reported.
-pub(super) async fn fill(service: Arc<Service>) {
+pub(super) async fn prewarm(service: Arc<Service>) {
     let config = &service.settings.pool;
     if config.size == Some(0) || service.stockade.waives(Layer::Cgroup) {
         return;
@@ -28,11 +28,11 @@ pub(super) async fn fill(service: Arc<Service>) {
         [String::new()].into_iter().chain(imports).filter(|_| service.versions.contains_key("python"));
     let programs = snippets.map(|code| Task::from(Program::new("python", code)));
     let tasks = Vec::from_iter([Command::new("/bin/true").into()].into_iter().chain(programs));
-    for tenant in service.tenants.roll().tenants.values().take(TENANTS_AT_START) {
-        let Some(policy) = tenant.grant().first_policy().cloned() else { continue };
+    for tenant in service.tenants.table().tenants.values().take(PREWARMED_TENANTS) {
+        let Some(policy) = tenant.effective().first_policy().cloned() else { continue };
         for task in &tasks {
             match tenant.stockade.prepare(&policy, task.clone()).await {
-                Err(_) if service.visits.is_closed() => return,
+                Err(_) if service.requests.is_closed() => return,
                 Err(error) => say(format!("some of {}'s runs will start cold: {error}", tenant.name)),
                 Ok(()) => {}
             }

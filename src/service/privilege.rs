@@ -5,15 +5,15 @@ use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgroups, setresgid, s
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use stockade::Result;
 
-use super::{broken, misconfigured};
+use super::{config_error, internal_error};
 
-const USUAL_NAME: &str = "stockade";
+const DEFAULT_USER: &str = "stockade";
 /// Just below the sandboxes' range. Unlike `nobody`, no other program shares it.
-const SPARE_ID: u32 = 0x7000_ffff;
+const FALLBACK_ID: u32 = 0x7000_ffff;
 
-pub(super) enum Identity {
+pub(super) enum ServiceUser {
     /// The service was started without root.
-    Same,
+    Current,
     Other {
         uid: Uid,
         gid: Gid,
@@ -23,54 +23,55 @@ pub(super) enum Identity {
 
 /// Before there is a second thread, because each inherits the first one's `no_new_privs`.
 pub(super) fn prepare() -> Result<()> {
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
-        .map_err(|cause| broken("raise the limit on descriptors", cause))?;
-    nix::sys::prctl::set_no_new_privs().map_err(|cause| broken("set no_new_privs", cause))
+    let hard_limit = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit })
+        .map_err(|cause| internal_error("raise the limit on descriptors", cause))?;
+    nix::sys::prctl::set_no_new_privs().map_err(|cause| internal_error("set no_new_privs", cause))
 }
 
-impl Identity {
+impl ServiceUser {
     pub fn choose(name: Option<&str>) -> Result<Self> {
-        let found =
-            User::from_name(name.unwrap_or(USUAL_NAME)).map_err(|cause| broken("look up the user", cause))?;
+        let found = User::from_name(name.unwrap_or(DEFAULT_USER))
+            .map_err(|cause| internal_error("look up the user", cause))?;
         let refuse =
-            |why: &str| Err(misconfigured(format!("user = {:?}: {why}", name.unwrap_or(USUAL_NAME))));
+            |why: &str| Err(config_error(format!("user = {:?}: {why}", name.unwrap_or(DEFAULT_USER))));
         match (found, name) {
             (None, Some(_)) => refuse("there is no such user. Make one with `useradd --system`"),
             (Some(user), Some(_)) if !is_root() && user.uid != geteuid() => {
                 refuse("only root can change to another user. Start as root, or remove the key")
             }
-            _ if !is_root() => Ok(Self::Same),
+            _ if !is_root() => Ok(Self::Current),
             (Some(user), _) if user.uid.is_root() || user.gid.as_raw() == 0 => {
                 refuse("the process that parses HTTP may not have root's uid or gid. Name another user")
             }
             (Some(user), _) => {
                 let name = std::ffi::CString::new(user.name).unwrap_or_default();
                 let mut groups = getgrouplist(&name, user.gid)
-                    .map_err(|cause| broken("look up the user's groups", cause))?;
+                    .map_err(|cause| internal_error("look up the user's groups", cause))?;
                 groups.retain(|group| group.as_raw() != 0);
                 Ok(Self::Other { uid: user.uid, gid: user.gid, groups })
             }
             (None, None) => {
-                Ok(Self::Other { uid: SPARE_ID.into(), gid: SPARE_ID.into(), groups: Vec::new() })
+                Ok(Self::Other { uid: FALLBACK_ID.into(), gid: FALLBACK_ID.into(), groups: Vec::new() })
             }
         }
     }
 
     /// libc applies each of these calls to every thread.
-    pub fn assume(&self) -> Result<()> {
+    pub fn switch_to(&self) -> Result<()> {
         let Self::Other { uid, gid, groups } = self else { return Ok(()) };
         setgroups(groups)
             .and_then(|()| setresgid(*gid, *gid, *gid))
             .and_then(|()| setresuid(*uid, *uid, *uid))
             .map_err(|cause| {
-                misconfigured(format!("cannot change to uid {uid}: {cause}. Name another with `user`"))
+                config_error(format!("cannot change to uid {uid}: {cause}. Name another with `user`"))
             })?;
         match caps::read(None, CapSet::Permitted) {
             Ok(kept) if kept.is_empty() => Ok(()),
-            _ => {
-                Err(broken("give up root", "capabilities outlasted the change of user. Clear the securebits"))
-            }
+            _ => Err(internal_error(
+                "give up root",
+                "capabilities outlasted the change of user. Clear the securebits",
+            )),
         }
     }
 }

@@ -7,34 +7,35 @@ const BURST: Duration = Duration::from_secs(1);
 
 /// Lets a second's worth come at once.
 #[derive(Default)]
-pub(super) struct Rate {
+pub(super) struct RequestLimiter {
     /// When the requests so far would be over, had they come evenly.
-    paid_until: Option<Instant>,
+    theoretical_arrival: Option<Instant>,
 }
 
-impl Rate {
+impl RequestLimiter {
     /// A refused request costs nothing. After one, a request fits again within a second.
     pub fn allows(&mut self, per_second: NonZero<u32>, now: Instant) -> bool {
-        let until = self.paid_until.map_or(now, |until| until.max(now)) + BURST / per_second.get();
+        let until = self.theoretical_arrival.map_or(now, |until| until.max(now)) + BURST / per_second.get();
         let fits = until - now <= BURST;
         if fits {
-            self.paid_until = Some(until);
+            self.theoretical_arrival = Some(until);
         }
         fits
     }
 }
 
 #[derive(Default)]
-pub(super) struct Pace {
-    paid_until: Option<Instant>,
+pub(super) struct ByteThrottle {
+    theoretical_arrival: Option<Instant>,
 }
 
-impl Pace {
+impl ByteThrottle {
     /// When `bytes` more may go, if not at once. A timer cannot keep a pause under a millisecond or two.
-    pub fn turn(&mut self, bytes: usize, per_second: u64, now: Instant) -> Option<Instant> {
-        let start = self.paid_until.map_or(now, |until| until.max(now));
-        self.paid_until = Some(start + Duration::from_secs_f64(bytes as f64 / per_second.max(1) as f64));
-        start.checked_sub(BURST / 200).filter(|turn| *turn > now)
+    pub fn send_time(&mut self, bytes: usize, per_second: u64, now: Instant) -> Option<Instant> {
+        let start = self.theoretical_arrival.map_or(now, |until| until.max(now));
+        self.theoretical_arrival =
+            Some(start + Duration::from_secs_f64(bytes as f64 / per_second.max(1) as f64));
+        start.checked_sub(BURST / 200).filter(|send_time| *send_time > now)
     }
 }
 
@@ -44,7 +45,7 @@ mod tests {
 
     #[test]
     fn a_burst_is_one_seconds_worth_however_long_the_rest_before_it() {
-        let (mut rate, start) = (Rate::default(), Instant::now());
+        let (mut rate, start) = (RequestLimiter::default(), Instant::now());
         let mut burst = |after| {
             let now = start + Duration::from_millis(after);
             (0..100).filter(|_| rate.allows(NonZero::new(10).unwrap(), now)).count()
@@ -54,8 +55,9 @@ mod tests {
 
     #[test]
     fn bytes_wait_for_those_before_them() {
-        let (mut pace, now) = (Pace::default(), Instant::now());
-        let waits = [(); 3].map(|()| pace.turn(500, 1000, now).map(|turn| (turn - now).as_millis()));
+        let (mut throttle, now) = (ByteThrottle::default(), Instant::now());
+        let waits = [(); 3]
+            .map(|()| throttle.send_time(500, 1000, now).map(|send_time| (send_time - now).as_millis()));
         assert_eq!(waits, [None, Some(495), Some(995)]);
     }
 }

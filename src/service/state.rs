@@ -8,32 +8,32 @@ use std::path::{Path, PathBuf};
 
 use stockade::{Error, Result};
 
-use super::misconfigured;
-use super::privilege::{self, Identity};
-use super::store::OnDisk;
+use super::config_error;
+use super::privilege::{self, ServiceUser};
+use super::store::DiskStore;
 
 const VERSION: &str = "1";
 
-pub(super) struct Folder {
+pub(super) struct StateFolder {
     path: PathBuf,
     /// The service's user may have no way to it through the folders above.
     handle: File,
 }
 
-impl Folder {
+impl StateFolder {
     /// Makes the folder for the service's user. Root touches nothing inside it.
-    pub fn open(path: PathBuf, identity: &Identity) -> Result<Self> {
-        let handle = make(&path, identity).map_err(|cause| unusable(&path, cause))?;
+    pub fn open(path: PathBuf, service_user: &ServiceUser) -> Result<Self> {
+        let handle = open_or_create(&path, service_user).map_err(|cause| unusable(&path, cause))?;
         Ok(Self { path, handle })
     }
 
-    pub fn into_store(self) -> Result<OnDisk> {
+    pub fn into_store(self) -> Result<DiskStore> {
         let inside = PathBuf::from(format!("/proc/self/fd/{}", self.handle.as_raw_fd()));
-        self.settle_version(&inside).map_err(|cause| unusable(&self.path, cause))?;
-        Ok(OnDisk::new(inside.join("snapshots"), self.handle))
+        self.check_or_write_version(&inside).map_err(|cause| unusable(&self.path, cause))?;
+        Ok(DiskStore::new(inside.join("snapshots"), self.handle))
     }
 
-    fn settle_version(&self, inside: &Path) -> io::Result<()> {
+    fn check_or_write_version(&self, inside: &Path) -> io::Result<()> {
         let mut found = String::new();
         match File::open(inside.join("version")).and_then(|file| file.take(64).read_to_string(&mut found)) {
             Ok(_) if found.trim() == VERSION => Ok(()),
@@ -42,11 +42,11 @@ impl Folder {
                 found.trim()
             ))),
             Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                let draft = inside.join(format!(".version-{}", std::process::id()));
-                let mut file = File::create(&draft)?;
+                let temporary = inside.join(format!(".version-{}", std::process::id()));
+                let mut file = File::create(&temporary)?;
                 writeln!(file, "{VERSION}")?;
                 file.sync_all()?;
-                fs::rename(draft, inside.join("version"))?;
+                fs::rename(temporary, inside.join("version"))?;
                 self.handle.sync_all()
             }
             Err(cause) => Err(cause),
@@ -54,21 +54,21 @@ impl Folder {
     }
 }
 
-pub(super) fn place(named: Option<&Path>) -> Result<PathBuf> {
-    named.map(Path::to_owned).or_else(usual_place).ok_or_else(|| {
-        misconfigured(
+pub(super) fn folder_path(named: Option<&Path>) -> Result<PathBuf> {
+    named.map(Path::to_owned).or_else(default_path).ok_or_else(|| {
+        config_error(
             "there is no home folder to keep snapshots in. Set XDG_STATE_HOME, or state_dir in a config",
         )
     })
 }
 
-fn usual_place() -> Option<PathBuf> {
+fn default_path() -> Option<PathBuf> {
     let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let system = || privilege::is_root().then(|| "/var/lib".into());
     Some(named.or_else(system).or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("stockade"))
 }
 
-fn make(path: &Path, identity: &Identity) -> io::Result<File> {
+fn open_or_create(path: &Path, service_user: &ServiceUser) -> io::Result<File> {
     let open = |flags| File::options().read(true).custom_flags(libc::O_DIRECTORY | flags).open(path);
     if let (Some(parent), false) = (path.parent(), path.exists()) {
         fs::create_dir_all(parent)?;
@@ -76,7 +76,7 @@ fn make(path: &Path, identity: &Identity) -> io::Result<File> {
         File::open(parent)?.sync_all()?;
     }
     let mut folder = open(0)?;
-    if let Identity::Other { uid, gid, .. } = identity
+    if let ServiceUser::Other { uid, gid, .. } = service_user
         && folder.metadata()?.uid() != uid.as_raw()
     {
         // An operator who named /var/lib must not be told to give all of that away.
@@ -100,5 +100,5 @@ fn make(path: &Path, identity: &Identity) -> io::Result<File> {
 }
 
 fn unusable(path: &Path, cause: io::Error) -> Error {
-    misconfigured(format!("cannot keep state in {path:?}: {cause}. Or name another folder with state_dir"))
+    config_error(format!("cannot keep state in {path:?}: {cause}. Or name another folder with state_dir"))
 }

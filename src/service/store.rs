@@ -1,4 +1,4 @@
-//! Where tenants' snapshots are kept. The routes know only [`Store`].
+//! Where tenants' snapshots are kept. The routes know only [`SnapshotStore`].
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -9,68 +9,88 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use stockade::{Error, ErrorCode, Policy, Result, Sandbox, Snapshot, Snapshots, Stockade};
 
-pub(super) type Answer<'a, T> = BoxFuture<'a, Result<T>>;
+pub(super) type StoreFuture<'a, T> = BoxFuture<'a, Result<T>>;
 
-pub(super) struct Saved {
+pub(super) struct SnapshotInfo {
     pub id: String,
     pub size: u64,
     pub created: SystemTime,
 }
 
 /// Each call sees one tenant's snapshots, and any other id is `NotFound`. A fault of the store is `Internal`.
-pub(super) trait Store: Send + Sync {
-    /// Once this returns, the snapshot outlasts a crash. One over `room` bytes is `OverQuota`.
-    fn save<'a>(&'a self, tenant: &'a str, sandbox: &'a Sandbox, room: u64) -> Answer<'a, Saved>;
+pub(super) trait SnapshotStore: Send + Sync {
+    /// Once this returns, the snapshot outlasts a crash. One over `max_bytes` bytes is `OverQuota`.
+    fn save<'a>(
+        &'a self,
+        tenant: &'a str,
+        sandbox: &'a Sandbox,
+        max_bytes: u64,
+    ) -> StoreFuture<'a, SnapshotInfo>;
     fn resume<'a>(
         &'a self,
         tenant: &'a str,
         id: &'a str,
         on: (&'a Stockade, &'a Policy),
-    ) -> Answer<'a, Sandbox>;
+    ) -> StoreFuture<'a, Sandbox>;
     /// Oldest first.
-    fn list<'a>(&'a self, tenant: &'a str) -> Answer<'a, Vec<Saved>>;
-    fn delete<'a>(&'a self, tenant: &'a str, id: &'a str) -> Answer<'a, ()>;
+    fn list<'a>(&'a self, tenant: &'a str) -> StoreFuture<'a, Vec<SnapshotInfo>>;
+    fn delete<'a>(&'a self, tenant: &'a str, id: &'a str) -> StoreFuture<'a, ()>;
 }
 
 /// A folder for each tenant, on this host.
-pub(super) struct OnDisk {
-    top: PathBuf,
-    /// `top` leads through this descriptor.
-    anchor: File,
+pub(super) struct DiskStore {
+    root: PathBuf,
+    /// `root` leads through this descriptor.
+    root_handle: File,
 }
 
-impl OnDisk {
-    pub fn new(top: PathBuf, anchor: File) -> Self {
-        Self { top, anchor }
+impl DiskStore {
+    pub fn new(root: PathBuf, root_handle: File) -> Self {
+        Self { root, root_handle }
     }
 
     /// For the log, with the state folder's own path in place of the descriptor's.
-    fn fault(&self, error: Error) -> Error {
-        let link = format!("/proc/self/fd/{}", self.anchor.as_raw_fd());
+    fn store_error(&self, error: Error) -> Error {
+        let link = format!("/proc/self/fd/{}", self.root_handle.as_raw_fd());
         let folder = std::fs::read_link(&link).unwrap_or_else(|_| link.clone().into());
         Error::new(ErrorCode::Internal, error.to_string().replace(&link, &folder.to_string_lossy()))
     }
 
     /// Off the async threads, because a disk can be slow. Of what `work` meets, a client chooses only the id.
-    async fn with<T: Send + 'static>(
+    async fn with_snapshots<T: Send + 'static>(
         &self,
         tenant: &str,
         work: impl FnOnce(Snapshots) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let folder = self.top.join(tenant);
-        let open = || Snapshots::open(folder).map_err(|error| super::broken("open the snapshots", error));
+        let folder = self.root.join(tenant);
+        let open =
+            || Snapshots::open(folder).map_err(|error| super::internal_error("open the snapshots", error));
         let done = tokio::task::spawn_blocking(|| work(open()?)).await;
-        let done = done.map_err(|cause| super::broken("use the snapshots", cause))?;
-        done.map_err(|error| if error.code() == ErrorCode::NotFound { error } else { self.fault(error) })
+        let done = done.map_err(|cause| super::internal_error("use the snapshots", cause))?;
+        done.map_err(
+            |error| if error.code() == ErrorCode::NotFound { error } else { self.store_error(error) },
+        )
     }
 }
 
-impl Store for OnDisk {
-    fn save<'a>(&'a self, tenant: &'a str, sandbox: &'a Sandbox, room: u64) -> Answer<'a, Saved> {
-        let blame =
-            |error: Error| if error.code() == ErrorCode::Internal { self.fault(error) } else { error };
-        async move { self.with(tenant, Ok).await?.save_within(sandbox, room).await.map(saved).map_err(blame) }
-            .boxed()
+impl SnapshotStore for DiskStore {
+    fn save<'a>(
+        &'a self,
+        tenant: &'a str,
+        sandbox: &'a Sandbox,
+        max_bytes: u64,
+    ) -> StoreFuture<'a, SnapshotInfo> {
+        let classify =
+            |error: Error| if error.code() == ErrorCode::Internal { self.store_error(error) } else { error };
+        async move {
+            self.with_snapshots(tenant, Ok)
+                .await?
+                .save_within(sandbox, max_bytes)
+                .await
+                .map(to_info)
+                .map_err(classify)
+        }
+        .boxed()
     }
 
     fn resume<'a>(
@@ -78,28 +98,33 @@ impl Store for OnDisk {
         tenant: &'a str,
         id: &'a str,
         on: (&'a Stockade, &'a Policy),
-    ) -> Answer<'a, Sandbox> {
+    ) -> StoreFuture<'a, Sandbox> {
         let named = id.to_owned();
         let readable = move |snapshots: Snapshots| snapshots.path(&named).map(|_| snapshots);
         // No client writes an archive, so none is to blame for one.
-        let blame = move |error: Error| {
+        let classify = move |error: Error| {
             let starts =
                 |why| error.to_string().starts_with(&format!("cannot resume the snapshot {id}: {why}"));
-            if starts("it is damaged") || starts("it has format version") { self.fault(error) } else { error }
+            if starts("it is damaged") || starts("it has format version") {
+                self.store_error(error)
+            } else {
+                error
+            }
         };
-        async move { self.with(tenant, readable).await?.resume(on.0, on.1, id).await.map_err(blame) }.boxed()
+        async move { self.with_snapshots(tenant, readable).await?.resume(on.0, on.1, id).await.map_err(classify) }.boxed()
     }
 
-    fn list<'a>(&'a self, tenant: &'a str) -> Answer<'a, Vec<Saved>> {
-        self.with(tenant, |snapshots| Ok(snapshots.list()?.into_iter().map(saved).collect())).boxed()
+    fn list<'a>(&'a self, tenant: &'a str) -> StoreFuture<'a, Vec<SnapshotInfo>> {
+        self.with_snapshots(tenant, |snapshots| Ok(snapshots.list()?.into_iter().map(to_info).collect()))
+            .boxed()
     }
 
-    fn delete<'a>(&'a self, tenant: &'a str, id: &'a str) -> Answer<'a, ()> {
+    fn delete<'a>(&'a self, tenant: &'a str, id: &'a str) -> StoreFuture<'a, ()> {
         let id = id.to_owned();
-        self.with(tenant, move |snapshots| snapshots.delete(&id)).boxed()
+        self.with_snapshots(tenant, move |snapshots| snapshots.delete(&id)).boxed()
     }
 }
 
-fn saved(snapshot: Snapshot) -> Saved {
-    Saved { id: snapshot.id, size: snapshot.size, created: snapshot.created }
+fn to_info(snapshot: Snapshot) -> SnapshotInfo {
+    SnapshotInfo { id: snapshot.id, size: snapshot.size, created: snapshot.created }
 }

@@ -10,18 +10,19 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::config::TlsFiles;
-use super::source::Source;
-use super::{lock, misconfigured};
+use super::reloadable_file::ReloadableFile;
+use super::{config_error, lock};
 
 pub(super) struct Tls {
-    certificate: Source,
-    key: Source,
+    certificate: ReloadableFile,
+    key: ReloadableFile,
     current: Mutex<TlsAcceptor>,
 }
 
 impl Tls {
     pub fn load(files: &TlsFiles) -> Result<Self> {
-        let (certificate, key) = (Source::open(&files.certificate)?, Source::open(&files.key)?);
+        let (certificate, key) =
+            (ReloadableFile::open(&files.certificate)?, ReloadableFile::open(&files.key)?);
         Ok(Self { current: Mutex::new(read(&certificate, &key)?), certificate, key })
     }
 
@@ -34,8 +35,9 @@ impl Tls {
     }
 }
 
-fn read(certificate: &Source, key: &Source) -> Result<TlsAcceptor> {
-    let lacks = |source: &Source, what| misconfigured(format!("{:?} has no {what} in PEM form", source.path));
+fn read(certificate: &ReloadableFile, key: &ReloadableFile) -> Result<TlsAcceptor> {
+    let lacks =
+        |file: &ReloadableFile, what| config_error(format!("{:?} has no {what} in PEM form", file.path));
     let chain = CertificateDer::pem_slice_iter(&certificate.read()?).collect::<Result<Vec<_>, _>>();
     let chain =
         chain.ok().filter(|chain| !chain.is_empty()).ok_or_else(|| lacks(certificate, "certificate"))?;
@@ -50,7 +52,7 @@ fn read(certificate: &Source, key: &Source) -> Result<TlsAcceptor> {
     let mut config = builder
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
         .map_err(|cause| {
-            misconfigured(format!("cannot use {:?} with the key {:?}: {cause}", certificate.path, key.path))
+            config_error(format!("cannot use {:?} with the key {:?}: {cause}", certificate.path, key.path))
         })?;
     config.alpn_protocols = vec![b"http/1.1".into()];
     Ok(Arc::new(config).into())

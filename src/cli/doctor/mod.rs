@@ -8,7 +8,7 @@ use serde::Serialize;
 use stockade::{Builder, Layer, Policy, Result, Stockade};
 
 use crate::cli::options::HostOptions;
-use crate::console::{self, Stream};
+use crate::console::{self, StdStream};
 
 const LAYERS: [Layer; 6] =
     [Layer::Namespaces, Layer::Identity, Layer::Root, Layer::Landlock, Layer::Seccomp, Layer::Cgroup];
@@ -33,7 +33,7 @@ struct Report {
 #[derive(Serialize)]
 struct Finding {
     layer: Layer,
-    status: Health,
+    status: LayerStatus,
     /// The evidence, or the cause of a failure.
     detail: String,
     fix: Option<String>,
@@ -41,7 +41,7 @@ struct Finding {
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Health {
+enum LayerStatus {
     Ok,
     Failed,
     Waived,
@@ -49,16 +49,16 @@ enum Health {
 }
 
 impl Doctor {
-    pub async fn perform(self) -> Result<u8> {
-        let waived = self.host.waived().map(|layer| Finding::new(layer, Health::Waived, "by --without"));
-        let report = Report::new(examine(self.host.builder(), waived.collect()).await?);
+    pub async fn execute(self) -> Result<u8> {
+        let waived = self.host.waived().map(|layer| Finding::new(layer, LayerStatus::Waived, "by --without"));
+        let report = Report::new(check_layers(self.host.builder(), waived.collect()).await?);
         let text = if self.json { console::json_line(&report)? } else { report.text() };
-        console::finish(Stream::Stdout, text, u8::from(!report.ok))
+        console::print_result(StdStream::Stdout, text, u8::from(!report.ok))
     }
 }
 
 /// Goes on past a layer that can be waived, so that one run finds as many faults as it can.
-async fn examine(mut builder: Builder, mut findings: Vec<Finding>) -> Result<Vec<Finding>> {
+async fn check_layers(mut builder: Builder, mut findings: Vec<Finding>) -> Result<Vec<Finding>> {
     loop {
         let error = match try_layers(builder.clone(), &mut findings).await {
             Ok(()) => return Ok(findings),
@@ -71,7 +71,7 @@ async fn examine(mut builder: Builder, mut findings: Vec<Finding>) -> Result<Vec
         let message = message.split_once("cannot be applied: ").map_or(&*message, |(_, rest)| rest);
         findings.push(match message.rsplit_once(". Fix: ") {
             Some((cause, fix)) => Finding::failed(layer, cause, fix),
-            None => Finding::new(layer, Health::Failed, message),
+            None => Finding::new(layer, LayerStatus::Failed, message),
         });
         if !matches!(layer, Layer::Cgroup | Layer::Landlock) {
             return Ok(findings);
@@ -82,12 +82,12 @@ async fn examine(mut builder: Builder, mut findings: Vec<Finding>) -> Result<Vec
 
 async fn try_layers(builder: Builder, findings: &mut Vec<Finding>) -> Result<()> {
     let stockade = builder.build().await?;
-    let probed = probe_rest(&stockade, findings).await;
+    let probed = probe_remaining(&stockade, findings).await;
     stockade.shutdown().await;
     probed
 }
 
-async fn probe_rest(stockade: &Stockade, findings: &mut Vec<Finding>) -> Result<()> {
+async fn probe_remaining(stockade: &Stockade, findings: &mut Vec<Finding>) -> Result<()> {
     let sandbox = stockade.sandbox_for(&Policy::default(), &probes::shell("").into()).await?;
     // A workspace has every toolchain, and the sandbox above has none.
     if let Err(error) = stockade.sandbox(&Policy::default()).await {
@@ -99,7 +99,7 @@ async fn probe_rest(stockade: &Stockade, findings: &mut Vec<Finding>) -> Result<
     for layer in LAYERS {
         if !is_known(findings, layer) {
             findings.push(match probes::probe(layer, &sandbox).await? {
-                Ok(evidence) => Finding::new(layer, Health::Ok, &evidence),
+                Ok(evidence) => Finding::new(layer, LayerStatus::Ok, &evidence),
                 Err(fault) => Finding::failed(layer, &fault, probes::FIX),
             });
         }
@@ -112,21 +112,21 @@ fn is_known(findings: &[Finding], layer: Layer) -> bool {
 }
 
 impl Finding {
-    fn new(layer: Layer, status: Health, detail: &str) -> Self {
+    fn new(layer: Layer, status: LayerStatus, detail: &str) -> Self {
         Self { layer, status, detail: detail.into(), fix: None }
     }
 
     fn failed(layer: Layer, cause: &str, fix: &str) -> Self {
-        Self { fix: Some(fix.into()), ..Self::new(layer, Health::Failed, cause) }
+        Self { fix: Some(fix.into()), ..Self::new(layer, LayerStatus::Failed, cause) }
     }
 }
 
 impl Report {
     fn new(mut findings: Vec<Finding>) -> Self {
-        let ok = findings.iter().all(|finding| finding.status != Health::Failed);
+        let ok = findings.iter().all(|finding| finding.status != LayerStatus::Failed);
         let take = |layer| match findings.iter().position(|finding| finding.layer == layer) {
             Some(index) => findings.swap_remove(index),
-            None => Finding::new(layer, Health::Untried, "no sandbox could be made to try it in"),
+            None => Finding::new(layer, LayerStatus::Untried, "no sandbox could be made to try it in"),
         };
         Self { ok, layers: LAYERS.map(take).into(), warnings: warnings::all() }
     }
@@ -134,10 +134,10 @@ impl Report {
     fn text(&self) -> String {
         let lines = |Finding { layer, status, detail, fix }: &Finding| {
             let status = match status {
-                Health::Ok => "ok",
-                Health::Failed => "FAILED",
-                Health::Waived => "waived",
-                Health::Untried => "untried",
+                LayerStatus::Ok => "ok",
+                LayerStatus::Failed => "FAILED",
+                LayerStatus::Waived => "waived",
+                LayerStatus::Untried => "untried",
             };
             let fix = fix.as_deref().map(|fix| format!("{:21}Fix: {}\n", "", console::escape(fix)));
             format!("{layer:12}{status:9}{}\n{}", console::escape(detail), fix.unwrap_or_default())

@@ -10,13 +10,13 @@ pub const FIX: &str = "check that /bin/sh and coreutils are installed. If they a
                        this host, and report this as a bug in Stockade";
 
 /// The evidence that a layer holds, or what is wrong with it.
-type Verdict = Result<String, String>;
+type ProbeResult = Result<String, String>;
 
 pub fn shell(script: &str) -> Command {
     Command::new("/bin/sh").args(["-c", script])
 }
 
-pub async fn probe(layer: Layer, sandbox: &Sandbox) -> Result<Verdict> {
+pub async fn probe(layer: Layer, sandbox: &Sandbox) -> Result<ProbeResult> {
     let run = |script| sandbox.exec(shell(script));
     Ok(match layer {
         Layer::Namespaces => namespaces(&run("readlink /proc/self/ns/*").await?),
@@ -41,13 +41,13 @@ fn require(holds: bool, fault: impl Into<String>) -> Result<(), String> {
     if holds { Ok(()) } else { Err(fault.into()) }
 }
 
-fn answer(out: &ExecOutput) -> Result<String, String> {
+fn stdout_of(out: &ExecOutput) -> Result<String, String> {
     require(out.success(), format!("the probe ended with {}: {:?}", out.exit_code, out.stderr.text()))?;
     Ok(out.stdout.text().into())
 }
 
-fn namespaces(out: &ExecOutput) -> Verdict {
-    let inside = answer(out)?;
+fn namespaces(out: &ExecOutput) -> ProbeResult {
+    let inside = stdout_of(out)?;
     for name in ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"] {
         let ours = std::fs::read_link(format!("/proc/self/ns/{name}"))
             .map_err(|cause| format!("cannot read the host's {name} namespace: {cause}"))?;
@@ -58,8 +58,8 @@ fn namespaces(out: &ExecOutput) -> Verdict {
     Ok(format!("{} all differ from the host's", out.enforced.namespaces.join(", ")))
 }
 
-fn identity(out: &ExecOutput) -> Verdict {
-    let text = answer(out)?;
+fn identity(out: &ExecOutput) -> ProbeResult {
+    let text = stdout_of(out)?;
     let field = |name: &str| {
         let mut lines = text.lines().map(str::split_whitespace);
         lines.find_map(|mut words| words.next().filter(|first| *first == name).and(words.next()))
@@ -76,36 +76,43 @@ fn identity(out: &ExecOutput) -> Verdict {
     Ok(format!("uid {inside} inside and {outside} outside, no capabilities, no_new_privs"))
 }
 
-fn root(out: &ExecOutput) -> Verdict {
-    let text = answer(out)?;
+fn root(out: &ExecOutput) -> ProbeResult {
+    let text = stdout_of(out)?;
     let ours = std::fs::metadata("/").map_err(|cause| format!("cannot inspect the host's root: {cause}"))?;
     let is_ours = text.lines().next() == Some(&format!("{}:{}", ours.dev(), ours.ino()));
     require(!is_ours, "the guest has the host's root")?;
     let mounts = Vec::from_iter(text.lines().filter_map(|line| match Vec::from_iter(line.split(' '))[..] {
-        [_, place, _, options, ..] => Some((place, options.split(',').any(|option| option == "ro"))),
+        [_, mount_point, _, options, ..] => {
+            Some((mount_point, options.split(',').any(|option| option == "ro")))
+        }
         _ => None,
     }));
-    require(mounts.iter().rfind(|(place, _)| *place == "/").is_some_and(|top| top.1), "/ is not read-only")?;
-    for (place, is_read_only) in mounts.iter().filter(|(place, _)| Path::new(place).starts_with("/usr")) {
-        require(*is_read_only, format!("{place} is not read-only"))?;
+    require(
+        mounts.iter().rfind(|(mount_point, _)| *mount_point == "/").is_some_and(|top| top.1),
+        "/ is not read-only",
+    )?;
+    for (mount_point, is_read_only) in
+        mounts.iter().filter(|(mount_point, _)| Path::new(mount_point).starts_with("/usr"))
+    {
+        require(*is_read_only, format!("{mount_point} is not read-only"))?;
     }
     Ok("a root of its own, with / and /usr read-only".into())
 }
 
-fn landlock(out: &ExecOutput) -> Verdict {
-    answer(out)?;
+fn landlock(out: &ExecOutput) -> ProbeResult {
+    stdout_of(out)?;
     let abi = out.enforced.landlock_abi.ok_or("no rules were enforced")?;
     Ok(format!("the kernel enforces the rules at ABI {abi}"))
 }
 
-fn seccomp(out: &ExecOutput) -> Verdict {
+fn seccomp(out: &ExecOutput) -> ProbeResult {
     let refused = out.denials.iter().find(|denial| denial.name.contains("chmod")).filter(|_| !out.success());
     let refused =
         refused.ok_or_else(|| format!("setting a setuid bit was not refused: {:?}", out.stderr.text()))?;
     Ok(format!("{} with a setuid bit was refused and recorded", refused.name))
 }
 
-fn cgroup(hog: &ExecOutput, forks: &ExecOutput) -> Verdict {
+fn cgroup(hog: &ExecOutput, forks: &ExecOutput) -> ProbeResult {
     let fault =
         format!("using 64MiB under a limit of 16MiB ended as {:?}: {:?}", hog.status, hog.stderr.text());
     require(hog.status == Status::MemoryLimit, fault)?;

@@ -3,17 +3,17 @@
 use serde_json::json;
 use stockade::{ExecOutput, Note, Policy, Stage, Status};
 
-use super::Options;
+use super::RunOptions;
 use crate::cli::options::option_for;
 
 pub fn notes(out: &ExecOutput, policy: &Policy, is_all_streamed: bool) -> Vec<String> {
     let is_whole = is_all_streamed && out.stage == Stage::Run && out.status != Status::OutputLimit;
     let notes = out.notes(policy).into_iter();
-    notes.filter(|note| !(is_whole && note.key == Some("output"))).map(with_remedy).collect()
+    notes.filter(|note| !(is_whole && note.key == Some("output"))).map(with_hint).collect()
 }
 
 /// A client takes the host's loopback for the sandbox's own, so the proxy has no refusal to report.
-pub fn bypass(out: &ExecOutput, Options { policy, env, .. }: &Options) -> Option<&'static str> {
+pub fn loopback_hint(out: &ExecOutput, RunOptions { policy, env, .. }: &RunOptions) -> Option<&'static str> {
     let is_bypassed = |host: &String| {
         let bare = host.rsplit_once(':').map_or(host.as_str(), |(bare, _port)| bare);
         [host, bare].iter().any(|host| ["localhost", "127.0.0.1", "::1", "[::1]"].contains(host))
@@ -28,7 +28,7 @@ pub fn bypass(out: &ExecOutput, Options { policy, env, .. }: &Options) -> Option
         .then_some("loopback is the sandbox's own. To reach the host's, add --env no_proxy= --env NO_PROXY=")
 }
 
-fn with_remedy(Note { text, key, stage, .. }: Note) -> String {
+fn with_hint(Note { text, key, stage, .. }: Note) -> String {
     match key {
         None | Some("syscalls" | "network") => text,
         Some(key) if stage == Stage::Run => format!("{text}. Raise it with {}", option_for(key)),

@@ -25,7 +25,7 @@ pub fn manifest(paths: &[PathBuf]) -> Result<Manifest> {
 }
 
 /// Names the option in an error about its folder.
-pub fn about_out(error: Error) -> Error {
+pub fn name_out_option(error: Error) -> Error {
     Error::new(error.code(), format!("--out: {error}"))
 }
 

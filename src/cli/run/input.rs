@@ -10,10 +10,10 @@ use rustix::stdio::stdin;
 use stockade::{ChildStdin, Error, ErrorCode, Result};
 use tokio::runtime::Handle;
 
-use super::terminal::Escape;
+use super::terminal::EscapeDetector;
 use crate::console;
 
-const CHUNK: usize = 64 << 10;
+const READ_BYTES: usize = 64 << 10;
 /// Nothing tells a job that it has come to the foreground, so it looks this often.
 const FOREGROUND_POLL: Duration = Duration::from_millis(100);
 
@@ -37,7 +37,7 @@ fn is_null() -> bool {
 fn copy(guest: &ChildStdin, runtime: &Handle, is_raw: bool) {
     // A background job's read of its terminal then fails with EIO, and does not stop the job.
     let _ = SigSet::from(Signal::SIGTTIN).thread_block();
-    let (mut buffer, mut escape) = (vec![0; CHUNK], Escape::default());
+    let (mut buffer, mut escape) = (vec![0; READ_BYTES], EscapeDetector::default());
     loop {
         match console::when_ready(stdin(), PollFlags::IN, || rustix::io::read(stdin(), &mut buffer[..])) {
             // `nohup` leaves a descriptor that is open only for writing.
@@ -51,7 +51,7 @@ fn copy(guest: &ChildStdin, runtime: &Handle, is_raw: bool) {
                 std::thread::sleep(FOREGROUND_POLL)
             }
             Err(cause) => {
-                return console::say(&format!("cannot read stdin, so the input ends here: {cause}"));
+                return console::print_note(&format!("cannot read stdin, so the input ends here: {cause}"));
             }
         }
     }

@@ -45,7 +45,7 @@ pub struct Run {
     #[arg(short, long, allow_hyphen_values = true)]
     code: Option<OsString>,
     #[command(flatten)]
-    pub options: Options,
+    pub options: RunOptions,
 }
 
 #[derive(Args)]
@@ -55,11 +55,11 @@ pub struct Exec {
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
     #[command(flatten)]
-    pub options: Options,
+    pub options: RunOptions,
 }
 
 #[derive(Args)]
-pub struct Options {
+pub struct RunOptions {
     /// Set a variable. The program inherits none
     #[arg(short, long, value_name = "NAME=VALUE")]
     env: Vec<OsString>,
@@ -92,21 +92,21 @@ pub struct Options {
 
 /// A `Command` and a `Program` have the same methods, but no trait for them.
 macro_rules! task {
-    ($subject:expr, $args:expr, $options:expr) => {{
-        let mut subject = $subject.args($args).packages(&$options.package);
+    ($task:expr, $args:expr, $options:expr) => {{
+        let mut task = $task.args($args).packages(&$options.package);
         for variable in &$options.env {
             let (name, value) = split_variable(variable)?;
-            subject = subject.env(name, value);
+            task = task.env(name, value);
         }
         if $options.tty {
             let (rows, columns) = terminal::size();
-            subject = subject.terminal(rows, columns);
+            task = task.terminal(rows, columns);
         }
-        Task::from($options.cwd.iter().fold(subject, |subject, folder| subject.cwd(folder)))
+        Task::from($options.cwd.iter().fold(task, |task, folder| task.cwd(folder)))
     }};
 }
 
-impl Options {
+impl RunOptions {
     /// Whether a person is typing to the program.
     fn is_interactive(&self) -> bool {
         self.tty && !self.json && terminal::is_interactive()
@@ -114,7 +114,7 @@ impl Options {
 }
 
 impl Run {
-    pub async fn perform(self) -> Result<u8> {
+    pub async fn execute(self) -> Result<u8> {
         let program = match (self.path, self.code, self.lang) {
             (Some(path), None, lang) => lang.into_iter().fold(Program::load(path)?, Program::language),
             (None, Some(code), Some(lang)) => Program::new(lang, code.into_vec()),
@@ -126,16 +126,16 @@ impl Run {
                 return Err(bad_request("nothing to run: give a file, a folder, or --lang LANGUAGE -c CODE"));
             }
         };
-        session::perform(task!(program, &self.args, self.options), &self.options).await
+        session::execute(task!(program, &self.args, self.options), &self.options).await
     }
 }
 
 impl Exec {
-    pub async fn perform(self) -> Result<u8> {
+    pub async fn execute(self) -> Result<u8> {
         let Some((program, args)) = self.command.split_first() else {
             return Err(bad_request("nothing to run: name a program, as in stockade exec -- ls -l"));
         };
-        session::perform(task!(Command::new(program), args, self.options), &self.options).await
+        session::execute(task!(Command::new(program), args, self.options), &self.options).await
     }
 }
 

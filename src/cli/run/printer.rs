@@ -8,14 +8,14 @@ use stockade::Chunk;
 use tokio::sync::Notify;
 
 use super::signals::Signals;
-use crate::console::{self, Stream};
+use crate::console::{self, StdStream};
 
 /// Pieces that may wait for the reader before the guest has to.
-const BACKLOG: usize = 8;
+const MAX_QUEUED_WRITES: usize = 8;
 /// A long piece is written in steps, so that a slow reader is told from a stalled one.
-const STEP: usize = 64 << 10;
+const WRITE_BYTES: usize = 64 << 10;
 
-pub enum Piece {
+pub enum Payload {
     /// The first so many bytes of a chunk.
     Chunk(Chunk, usize),
     Bytes(Vec<u8>),
@@ -24,35 +24,35 @@ pub enum Piece {
 /// Both streams share a queue, which keeps their order. The thread starts with the first piece.
 #[derive(Default)]
 pub struct Printer {
-    queue: Option<mpsc::Sender<(Stream, Piece)>>,
-    shared: Arc<Shared>,
+    queue: Option<mpsc::Sender<(StdStream, Payload)>>,
+    shared: Arc<WriterState>,
     is_abandoned: bool,
     is_stderr_mid_line: bool,
 }
 
 #[derive(Default)]
-struct Shared {
+struct WriterState {
     waiting: AtomicUsize,
-    failure: OnceLock<(Stream, Errno)>,
+    failure: OnceLock<(StdStream, Errno)>,
     progress: Notify,
 }
 
 impl Printer {
-    /// Queues a piece. A caller with no end of them first waits for [`Self::has_room`].
-    pub fn write(&mut self, stream: Stream, piece: Piece) {
-        let Some(last) = piece.bytes().last().filter(|_| !self.is_abandoned) else { return };
-        if stream == Stream::Stderr {
+    /// Queues a piece. A caller with no end of them first waits for [`Self::has_capacity`].
+    pub fn write(&mut self, stream: StdStream, payload: Payload) {
+        let Some(last) = payload.bytes().last().filter(|_| !self.is_abandoned) else { return };
+        if stream == StdStream::Stderr {
             self.is_stderr_mid_line = *last != b'\n';
         }
         let queue = self.queue.get_or_insert_with(|| {
-            let (queue, pieces) = mpsc::channel();
+            let (queue, payloads) = mpsc::channel();
             let shared = self.shared.clone();
             // If there is no thread, the send below fails.
-            let _ = std::thread::Builder::new().name("output".into()).spawn(move || shared.drain(pieces));
+            let _ = std::thread::Builder::new().name("output".into()).spawn(move || shared.drain(payloads));
             queue
         });
         self.shared.waiting.fetch_add(1, Ordering::SeqCst);
-        if queue.send((stream, piece)).is_err() {
+        if queue.send((stream, payload)).is_err() {
             self.shared.failure.get_or_init(|| (stream, Errno::AGAIN));
             self.shared.progress.notify_one();
             self.abandon();
@@ -60,13 +60,13 @@ impl Printer {
     }
 
     /// A note of Stockade's own, on a line of its own.
-    pub fn say(&mut self, message: &str) {
+    pub fn print_note(&mut self, message: &str) {
         let newline = if self.is_stderr_mid_line { "\n" } else { "" };
-        self.write(Stream::Stderr, format!("{newline}{}", console::note(message)).into());
+        self.write(StdStream::Stderr, format!("{newline}{}", console::format_note(message)).into());
     }
 
-    pub fn has_room(&self) -> bool {
-        self.waiting() < BACKLOG
+    pub fn has_capacity(&self) -> bool {
+        self.waiting() < MAX_QUEUED_WRITES
     }
 
     /// Resolves when something was written or has failed since the last call.
@@ -75,7 +75,7 @@ impl Printer {
     }
 
     /// The first write that failed.
-    pub fn failure(&self) -> Option<(Stream, Errno)> {
+    pub fn failure(&self) -> Option<(StdStream, Errno)> {
         self.shared.failure.get().copied()
     }
 
@@ -87,11 +87,11 @@ impl Printer {
     /// Waits until all is written, or a signal ends the wait.
     pub async fn flush(&mut self, signals: &mut Signals) {
         while self.waiting() > 0 {
-            let (is_stopping, patience) = (signals.status().is_some(), signals.patience());
+            let (is_stopping, stall_timeout) = (signals.status().is_some(), signals.stall_timeout());
             tokio::select! {
                 () = self.progress() => {}
                 () = signals.next() => self.is_abandoned = is_stopping,
-                () = patience => self.abandon(),
+                () = stall_timeout => self.abandon(),
             }
         }
     }
@@ -101,10 +101,10 @@ impl Printer {
     }
 }
 
-impl Shared {
-    fn drain(&self, pieces: mpsc::Receiver<(Stream, Piece)>) {
-        for (stream, piece) in pieces {
-            for (index, step) in piece.bytes().chunks(STEP).enumerate() {
+impl WriterState {
+    fn drain(&self, payloads: mpsc::Receiver<(StdStream, Payload)>) {
+        for (stream, payload) in payloads {
+            for (index, step) in payload.bytes().chunks(WRITE_BYTES).enumerate() {
                 if index > 0 {
                     self.progress.notify_one();
                 }
@@ -121,7 +121,7 @@ impl Shared {
     }
 }
 
-impl Piece {
+impl Payload {
     fn bytes(&self) -> &[u8] {
         match self {
             Self::Chunk(chunk, length) => &chunk.bytes()[..*length],
@@ -130,7 +130,7 @@ impl Piece {
     }
 }
 
-impl From<String> for Piece {
+impl From<String> for Payload {
     fn from(text: String) -> Self {
         Self::Bytes(text.into())
     }

@@ -7,12 +7,12 @@ use rustix::termios::{isatty, tcgetwinsize};
 use tokio::time::{Instant, sleep};
 
 /// A set from the cache is there before the first one.
-const TICK: Duration = Duration::from_millis(200);
+const REFRESH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Erases the line when it is dropped.
-struct Line;
+struct ProgressLine;
 
-pub async fn during<T>(specs: &[String], work: impl Future<Output = T>) -> T {
+pub async fn show_during<T>(specs: &[String], work: impl Future<Output = T>) -> T {
     if specs.is_empty() || !isatty(stderr()) {
         return work.await;
     }
@@ -21,14 +21,14 @@ pub async fn during<T>(specs: &[String], work: impl Future<Output = T>) -> T {
     loop {
         tokio::select! {
             done = &mut work => return done,
-            () = sleep(TICK) => {}
+            () = sleep(REFRESH_INTERVAL) => {}
         }
         let mut text = format!("stockade: [{:.1}s] installing {names}", start.elapsed().as_secs_f32());
         // A line that wraps cannot be erased.
         let columns = tcgetwinsize(stderr()).ok().and_then(|size| size.ws_col.checked_sub(1));
         text.truncate(columns.unwrap_or(79).into());
         show(&text);
-        line.get_or_insert_with(|| Line);
+        line.get_or_insert_with(|| ProgressLine);
     }
 }
 
@@ -36,7 +36,7 @@ fn show(text: &str) {
     let _ = rustix::io::write(stderr(), format!("\r{text}\x1b[K").as_bytes());
 }
 
-impl Drop for Line {
+impl Drop for ProgressLine {
     fn drop(&mut self) {
         show("");
     }

@@ -2,14 +2,14 @@
 
 use stockade::{Child, Chunk, Event, ExecOutput, Output, Result, Stage};
 
-use super::printer::{Piece, Printer};
+use super::printer::{Payload, Printer};
 use super::signals::Signals;
-use super::terminal::{self, Raw};
-use crate::console::Stream;
+use super::terminal::{self, RawMode};
+use crate::console::StdStream;
 
 /// How much of each stream is shown while the program runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Shown {
+pub enum Streaming {
     All,
     /// This many bytes. What else was kept follows at the end.
     First(u64),
@@ -18,21 +18,21 @@ pub enum Shown {
 
 pub async fn until_end(
     mut child: Child,
-    shown: Shown,
-    mut raw: Option<&mut Raw>,
+    streaming: Streaming,
+    mut raw: Option<&mut RawMode>,
     printer: &mut Printer,
     signals: &mut Signals,
 ) -> Result<ExecOutput> {
-    let live = match shown {
-        Shown::All => u64::MAX,
-        Shown::First(bytes) => bytes,
-        Shown::Nothing => 0,
+    let live = match streaming {
+        Streaming::All => u64::MAX,
+        Streaming::First(bytes) => bytes,
+        Streaming::Nothing => 0,
     };
-    let (mut stdout_room, mut stderr_room) = (live, live);
+    let (mut stdout_left, mut stderr_left) = (live, live);
     let mut has_failed = false;
     loop {
-        let (has_room, is_stopping) = (printer.has_room(), signals.status().is_some());
-        let patience = signals.patience();
+        let (has_capacity, is_stopping) = (printer.has_capacity(), signals.status().is_some());
+        let stall_timeout = signals.stall_timeout();
         tokio::select! {
             biased;
             () = signals.next() => if is_stopping { kill(&child)? } else { child.cancel() },
@@ -41,28 +41,28 @@ pub async fn until_end(
                 kill(&child)?;
             },
             (rows, columns) = terminal::resized(raw.as_deref_mut()) => child.resize(rows, columns),
-            event = child.next_event(), if has_room => match event {
-                Some(Event::Stdout(chunk)) => printer.write(Stream::Stdout, within(&mut stdout_room, chunk)),
-                Some(Event::Stderr(chunk)) => printer.write(Stream::Stderr, within(&mut stderr_room, chunk)),
+            event = child.next_event(), if has_capacity => match event {
+                Some(Event::Stdout(chunk)) => printer.write(StdStream::Stdout, take_up_to(&mut stdout_left, chunk)),
+                Some(Event::Stderr(chunk)) => printer.write(StdStream::Stderr, take_up_to(&mut stderr_left, chunk)),
                 Some(_) => {}
                 None => break,
             },
-            () = patience, if !has_room => printer.abandon(),
+            () = stall_timeout, if !has_capacity => printer.abandon(),
         }
     }
     let out = child.wait().await?;
-    match shown {
-        Shown::Nothing => {}
+    match streaming {
+        Streaming::Nothing => {}
         // Only the run stage streams, and stdout is for the program alone.
         _ if out.stage != Stage::Run => {
-            printer.write(Stream::Stderr, rest(&out.stdout, 0));
-            printer.write(Stream::Stderr, rest(&out.stderr, 0));
+            printer.write(StdStream::Stderr, unstreamed(&out.stdout, 0));
+            printer.write(StdStream::Stderr, unstreamed(&out.stderr, 0));
         }
-        Shown::First(_) => {
-            printer.write(Stream::Stdout, rest(&out.stdout, live - stdout_room));
-            printer.write(Stream::Stderr, rest(&out.stderr, live - stderr_room));
+        Streaming::First(_) => {
+            printer.write(StdStream::Stdout, unstreamed(&out.stdout, live - stdout_left));
+            printer.write(StdStream::Stderr, unstreamed(&out.stderr, live - stderr_left));
         }
-        Shown::All => {}
+        Streaming::All => {}
     }
     Ok(out)
 }
@@ -73,21 +73,22 @@ fn kill(child: &Child) -> Result<()> {
     child.signal(libc::SIGKILL)
 }
 
-fn within(room: &mut u64, chunk: Chunk) -> Piece {
-    let length = chunk.bytes().len().min(usize::try_from(*room).unwrap_or(usize::MAX));
-    *room -= length as u64;
-    Piece::Chunk(chunk, length)
+fn take_up_to(left: &mut u64, chunk: Chunk) -> Payload {
+    let length = chunk.bytes().len().min(usize::try_from(*left).unwrap_or(usize::MAX));
+    *left -= length as u64;
+    Payload::Chunk(chunk, length)
 }
 
 /// What was kept of a stream after its first `streamed` bytes, with a line where some are missing.
-fn rest(output: &Output, streamed: u64) -> Piece {
+fn unstreamed(output: &Output, streamed: u64) -> Payload {
     let (head, tail) = output.halves();
-    let mut rest = usize::try_from(streamed).ok().and_then(|at| head.get(at..)).unwrap_or_default().to_vec();
+    let mut unstreamed =
+        usize::try_from(streamed).ok().and_then(|at| head.get(at..)).unwrap_or_default().to_vec();
     if output.is_truncated() {
         let newline = if head.last().is_none_or(|byte| *byte == b'\n') { "" } else { "\n" };
         let missing = output.written() - output.bytes().len() as u64;
-        rest.extend(format!("{newline}[... {missing} bytes truncated ...]\n").bytes());
+        unstreamed.extend(format!("{newline}[... {missing} bytes truncated ...]\n").bytes());
     }
-    rest.extend(tail);
-    Piece::Bytes(rest)
+    unstreamed.extend(tail);
+    Payload::Bytes(unstreamed)
 }

@@ -3,27 +3,27 @@
 use stockade::{Child, Error, ErrorCode, ExecOutput, Limits, Policy, Result, Sandbox, Stage, Stockade, Task};
 
 use super::files;
-use super::printer::{Piece, Printer};
-use super::relay::{self, Shown};
+use super::printer::{Payload, Printer};
+use super::relay::{self, Streaming};
 use super::signals::Signals;
-use super::terminal::Raw;
-use super::{Options, explain, input, progress};
-use crate::console::{self, FAILED, Stream};
+use super::terminal::RawMode;
+use super::{RunOptions, explain, input, progress};
+use crate::console::{self, EXIT_FAILED, StdStream};
 
-struct Started {
+struct StartedRun {
     /// Only if files go in or out.
     sandbox: Option<Sandbox>,
     child: Child,
-    raw: Option<Raw>,
+    raw: Option<RawMode>,
 }
 
-pub async fn perform(task: Task, options: &Options) -> Result<u8> {
+pub async fn execute(task: Task, options: &RunOptions) -> Result<u8> {
     let mut policy = options.policy.load()?;
     if options.is_interactive() && options.policy.policy.is_none() && options.policy.timeout.is_none() {
         policy = policy.limits(Limits::new().timeout(std::time::Duration::MAX));
     }
-    let shown = shown(options, &policy);
-    if shown == Shown::All {
+    let streaming = streaming(options, &policy);
+    if streaming == Streaming::All {
         // What is streamed in full need not be kept as well.
         policy = policy.limits(Limits::new().output(0));
     }
@@ -36,14 +36,16 @@ pub async fn perform(task: Task, options: &Options) -> Result<u8> {
         () = signals.next() => Err(interrupted("before the program started")),
     };
     let status = match status {
-        Ok(started) => attend(started, &policy, shown, options, &mut printer, &mut signals).await,
+        Ok(started) => {
+            relay_and_report(started, &policy, streaming, options, &mut printer, &mut signals).await
+        }
         Err(error) => Err(error),
     };
     stockade.clone().shutdown().await;
     // Dropping the last handle would start a thread to reap the launcher, and this process is ending.
     std::mem::forget(stockade);
     printer.flush(&mut signals).await;
-    let status = status.unwrap_or_else(|error| console::fail(&error, options.json));
+    let status = status.unwrap_or_else(|error| console::report_error(&error, options.json));
     match (signals.status(), printer.failure()) {
         (Some(status), _) => Ok(status),
         (None, Some((stream, cause))) => stream.status_after(cause),
@@ -52,7 +54,7 @@ pub async fn perform(task: Task, options: &Options) -> Result<u8> {
 }
 
 /// A pipeline must not lose bytes to a cap that nobody chose.
-fn shown(options: &Options, policy: &Policy) -> Shown {
+fn streaming(options: &RunOptions, policy: &Policy) -> Streaming {
     let cap = |policy: &Policy| {
         let limits = policy.limits_of(Stage::Run);
         (limits.output.unwrap_or(0), limits.on_output_limit)
@@ -60,65 +62,71 @@ fn shown(options: &Options, policy: &Policy) -> Shown {
     // A screen is no use with its middle left out.
     let is_screen = options.tty && cap(policy).1 == cap(&Policy::default()).1;
     if options.json {
-        Shown::Nothing
+        Streaming::Nothing
     } else if options.policy.output_limit.is_none() && (is_screen || cap(policy) == cap(&Policy::default())) {
-        Shown::All
+        Streaming::All
     } else {
-        Shown::First(cap(policy).0.div_ceil(2))
+        Streaming::First(cap(policy).0.div_ceil(2))
     }
 }
 
-async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &Options) -> Result<Started> {
+async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &RunOptions) -> Result<StartedRun> {
     let (sandbox, mut child) = if options.file.is_empty() && options.out.is_none() {
         // Sooner, because the start overlaps the building.
-        (None, progress::during(&options.package, stockade.spawn(policy, task)).await?)
+        (None, progress::show_during(&options.package, stockade.spawn(policy, task)).await?)
     } else {
         let manifest = files::manifest(&options.file)?;
-        let sandbox = progress::during(&options.package, stockade.sandbox_for(policy, &task)).await?;
+        let sandbox = progress::show_during(&options.package, stockade.sandbox_for(policy, &task)).await?;
         sandbox.seed(&manifest).await?;
         // Last, so that a request that is refused leaves no folder behind.
-        options.out.iter().try_for_each(|folder| sandbox.prepare_export(folder)).map_err(files::about_out)?;
+        options
+            .out
+            .iter()
+            .try_for_each(|folder| sandbox.prepare_export(folder))
+            .map_err(files::name_out_option)?;
         let child = sandbox.spawn(task).await?;
         (Some(sandbox), child)
     };
-    let raw = options.is_interactive().then(Raw::enter).transpose()?;
+    let raw = options.is_interactive().then(RawMode::enter).transpose()?;
     child.stdin.take().map(|guest| input::pass_through(guest, raw.is_some())).transpose()?;
-    Ok(Started { sandbox, child, raw })
+    Ok(StartedRun { sandbox, child, raw })
 }
 
-async fn attend(
-    Started { sandbox, child, mut raw }: Started,
+async fn relay_and_report(
+    StartedRun { sandbox, child, mut raw }: StartedRun,
     policy: &Policy,
-    shown: Shown,
-    options: &Options,
+    streaming: Streaming,
+    options: &RunOptions,
     printer: &mut Printer,
     signals: &mut Signals,
 ) -> Result<u8> {
-    let out = relay::until_end(child, shown, raw.as_mut(), printer, signals).await?;
+    let out = relay::until_end(child, streaming, raw.as_mut(), printer, signals).await?;
     if raw.is_some() {
         if out.status != stockade::Status::Exited && rustix::termios::isatty(rustix::stdio::stdout()) {
-            printer.write(Stream::Stdout, Piece::Bytes(super::terminal::RESET.into()));
+            printer.write(StdStream::Stdout, Payload::Bytes(super::terminal::RESET.into()));
         }
         printer.flush(signals).await;
         drop(raw);
     }
     if signals.status().is_none() && printer.failure().is_none() {
-        explain::notes(&out, policy, shown == Shown::All).iter().for_each(|note| printer.say(note));
-        explain::bypass(&out, options).into_iter().for_each(|note| printer.say(note));
+        explain::notes(&out, policy, streaming == Streaming::All)
+            .iter()
+            .for_each(|note| printer.print_note(note));
+        explain::loopback_hint(&out, options).into_iter().for_each(|note| printer.print_note(note));
     }
     let exported = match options.out.as_ref().zip(sandbox) {
         Some((folder, sandbox)) => tokio::select! {
-            exported = sandbox.export(folder) => exported.map(drop).map_err(files::about_out),
+            exported = sandbox.export(folder) => exported.map(drop).map_err(files::name_out_option),
             () = signals.next() => Err(interrupted("while the files were copied out")),
         },
         None => Ok(()),
     };
     if options.json {
-        printer.write(Stream::Stdout, json(&out, exported.as_ref().err(), options.base64)?.into());
+        printer.write(StdStream::Stdout, json(&out, exported.as_ref().err(), options.base64)?.into());
     } else if let Err(error) = &exported {
-        printer.say(&error.to_string());
+        printer.print_note(&error.to_string());
     }
-    Ok(exported.map_or(FAILED, |()| u8::try_from(out.exit_code).unwrap_or(FAILED)))
+    Ok(exported.map_or(EXIT_FAILED, |()| u8::try_from(out.exit_code).unwrap_or(EXIT_FAILED)))
 }
 
 /// An error that came after the run carries the result, which would otherwise be lost.

@@ -8,7 +8,7 @@ use stockade::{Error, ErrorCode, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// How long a reader may take nothing, after a signal, before its output is given up.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Signals {
     watched: Vec<(i32, Signal)>,
@@ -43,9 +43,9 @@ impl Signals {
     }
 
     /// Resolves when a stalled reader has had long enough, which is never until a signal has come.
-    pub fn patience(&self) -> impl Future<Output = ()> + use<> {
+    pub fn stall_timeout(&self) -> impl Future<Output = ()> + use<> {
         let is_stopping = self.first.is_some();
-        async move { if is_stopping { tokio::time::sleep(PATIENCE).await } else { pending().await } }
+        async move { if is_stopping { tokio::time::sleep(STALL_TIMEOUT).await } else { pending().await } }
     }
 }
 

@@ -23,12 +23,12 @@ pub fn is_interactive() -> bool {
 }
 
 /// While this lives, every key goes to the guest as it is typed.
-pub struct Raw {
+pub struct RawMode {
     saved: Termios,
     resizes: Signal,
 }
 
-impl Raw {
+impl RawMode {
     pub fn enter() -> Result<Self> {
         let enter = || {
             let resizes = signal(SignalKind::window_change())?;
@@ -43,7 +43,7 @@ impl Raw {
     }
 }
 
-impl Drop for Raw {
+impl Drop for RawMode {
     fn drop(&mut self) {
         // Unread input may be the terminal's answers to a guest, which the caller's shell must not get.
         let _ = tcsetattr(stdin(), OptionalActions::Flush, &self.saved);
@@ -51,7 +51,7 @@ impl Drop for Raw {
 }
 
 /// Resolves with the new size when the terminal's changes.
-pub async fn resized(raw: Option<&mut Raw>) -> (u16, u16) {
+pub async fn resized(raw: Option<&mut RawMode>) -> (u16, u16) {
     match raw {
         Some(raw) => raw.resizes.recv().await.map_or_else(size, |()| size()),
         None => pending().await,
@@ -60,9 +60,9 @@ pub async fn resized(raw: Option<&mut Raw>) -> (u16, u16) {
 
 /// Watches for the way out of a guest that ignores Ctrl-C: Ctrl-] three times in a row.
 #[derive(Default)]
-pub struct Escape(u8);
+pub struct EscapeDetector(u8);
 
-impl Escape {
+impl EscapeDetector {
     pub fn is_in(&mut self, keys: &[u8]) -> bool {
         keys.iter().any(|key| {
             self.0 = if *key == ESCAPE_KEY { self.0 % 3 + 1 } else { 0 };

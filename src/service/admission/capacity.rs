@@ -10,9 +10,7 @@ pub(super) fn memory_for_guests() -> Result<u64> {
     let info = read_to_string("/proc/meminfo").unwrap_or_default();
     let total = info.lines().find_map(|line| line.strip_prefix("MemTotal:")?.trim().strip_suffix(" kB"));
     let total = total.and_then(|kib| kib.parse::<u64>().ok()).ok_or_else(|| {
-        crate::service::misconfigured(
-            "cannot tell how much memory this host has. Set max_memory under [host]",
-        )
+        crate::service::config_error("cannot tell how much memory this host has. Set max_memory under [host]")
     })?;
     Ok(cgroup_limits().fold(total << 10, u64::min) / 4 * 3)
 }

@@ -2,24 +2,24 @@
 //! neither a tenant's cap nor the host's is ever promised twice. Descriptors are reserved in the same way.
 
 mod capacity;
-mod ledger;
+mod scheduler;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ledger::Ledger;
-pub(super) use ledger::{Caps, Load, Need};
+use scheduler::Scheduler;
+pub(super) use scheduler::{Load, Quota, Resources};
 use stockade::Result;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::config::Host;
-use super::descriptors::Budget;
-use super::failure::{Failure, Reply};
+use super::config::HostConfig;
+use super::descriptors::DescriptorBudget;
+use super::failure::{ApiResult, Failure};
 use super::lock;
 
 #[derive(Clone)]
 pub(super) struct Admission {
-    ledger: Arc<Mutex<Ledger>>,
+    scheduler: Arc<Mutex<Scheduler>>,
     queue_timeout: Duration,
     /// Long-lived ones, of all tenants.
     pub max_sandboxes: u32,
@@ -37,20 +37,20 @@ pub(super) struct Account {
 pub(super) struct Permit {
     account: Account,
     ticket: u64,
-    need: Need,
+    need: Resources,
 }
 
 impl Admission {
-    pub fn new(host: &Host) -> Result<Self> {
+    pub fn new(host: &HostConfig) -> Result<Self> {
         let memory = host.max_memory.map_or_else(capacity::memory_for_guests, |size| Ok(size.0))?;
-        let caps = Caps {
+        let quota = Quota {
             commands: host.max_concurrent.get(),
             memory,
             descriptors: u64::MAX,
             queued: host.max_queued,
         };
         Ok(Self {
-            ledger: Arc::new(Mutex::new(Ledger::new(caps))),
+            scheduler: Arc::new(Mutex::new(Scheduler::new(quota))),
             queue_timeout: host.queue_timeout.0,
             max_sandboxes: u32::MAX,
             sandboxes: Arc::new(Semaphore::new(Semaphore::MAX_PERMITS)),
@@ -58,10 +58,10 @@ impl Admission {
     }
 
     /// The same, held to the limit on open files. It has no account yet.
-    pub fn within(self, budget: &Budget) -> Self {
-        let caps = Caps { descriptors: budget.work, ..self.host().1 };
+    pub fn with_descriptor_budget(self, budget: &DescriptorBudget) -> Self {
+        let quota = Quota { descriptors: budget.work, ..self.host().1 };
         Self {
-            ledger: Arc::new(Mutex::new(Ledger::new(caps))),
+            scheduler: Arc::new(Mutex::new(Scheduler::new(quota))),
             max_sandboxes: budget.sandboxes,
             sandboxes: Arc::new(Semaphore::new(budget.sandboxes as usize)),
             ..self
@@ -69,83 +69,87 @@ impl Admission {
     }
 
     pub fn open_account(&self) -> Account {
-        Account { admission: self.clone(), index: lock(&self.ledger).open_account() }
+        Account { admission: self.clone(), index: lock(&self.scheduler).open_account() }
     }
 
-    pub fn host(&self) -> (Load, Caps) {
-        lock(&self.ledger).host()
+    pub fn host(&self) -> (Load, Quota) {
+        lock(&self.scheduler).host()
     }
 
     /// Turns away all that waits.
     pub fn close(&self) {
-        lock(&self.ledger).close();
+        lock(&self.scheduler).close();
     }
 }
 
 impl Account {
-    pub fn set_caps(&self, caps: Caps) {
-        self.ledger().set_caps(self.index, caps);
+    pub fn set_quota(&self, quota: Quota) {
+        self.scheduler().set_quota(self.index, quota);
     }
 
     pub fn load(&self) -> Load {
-        self.ledger().load(self.index)
+        self.scheduler().load(self.index)
     }
 
     /// The most memory that one request could ever get.
-    pub fn most_memory(&self) -> u64 {
-        self.ledger().most_memory(self.index)
+    pub fn max_memory(&self) -> u64 {
+        self.scheduler().max_memory(self.index)
     }
 
     /// Over the tenant's own caps this fails at once. It waits only while the host is full.
-    pub async fn admit(&self, need: Need) -> Reply<Permit> {
+    pub async fn admit(&self, need: Resources) -> ApiResult<Permit> {
         // A low limit on open files lets a command with a network run alone, and does not rule it out.
-        let need = need.with_descriptors(need.descriptors.min(self.ledger().most_descriptors(self.index)));
-        let (ticket, turn) = self.ledger().ask(self.index, need).map_err(Failure::over_quota)?;
+        let need = need.with_descriptors(need.descriptors.min(self.scheduler().max_descriptors(self.index)));
+        let (ticket, wakeup) = self.scheduler().request(self.index, need).map_err(Failure::over_quota)?;
         let permit = Permit { account: self.clone(), ticket, need };
-        let Some(turn) = turn else { return Ok(permit) };
-        match tokio::time::timeout(self.admission.queue_timeout, turn).await {
+        let Some(wakeup) = wakeup else { return Ok(permit) };
+        match tokio::time::timeout(self.admission.queue_timeout, wakeup).await {
             Ok(Ok(())) => Ok(permit),
             Ok(Err(_)) => Err(Failure::draining()),
             Err(_) => Err(Failure::over_quota(format!(
                 "there was no room for this within {:?}. Try again, or ask for less with {}",
                 self.admission.queue_timeout,
-                need.limit()
+                need.limit_key()
             ))),
         }
     }
 
     /// A place for a long-lived sandbox under the host's cap. There is no queue for one.
-    pub fn admit_sandbox(&self) -> Reply<OwnedSemaphorePermit> {
+    pub fn admit_sandbox(&self) -> ApiResult<OwnedSemaphorePermit> {
         self.admission.sandboxes.clone().try_acquire_owned().map_err(|_| {
-            let most = self.admission.max_sandboxes;
+            let max = self.admission.max_sandboxes;
             Failure::over_quota(format!(
-                "the service is at its cap of {most} sandboxes. Delete one, or try again"
+                "the service is at its cap of {max} sandboxes. Delete one, or try again"
             ))
         })
     }
 
     /// A permit for memory that is in use already, to be [resized](Permit::resize).
-    pub fn holding(&self) -> Permit {
-        Permit { account: self.clone(), ticket: 0, need: Need::default() }
+    pub fn empty_permit(&self) -> Permit {
+        Permit { account: self.clone(), ticket: 0, need: Resources::default() }
     }
 
-    fn ledger(&self) -> std::sync::MutexGuard<'_, Ledger> {
-        lock(&self.admission.ledger)
+    fn scheduler(&self) -> std::sync::MutexGuard<'_, Scheduler> {
+        lock(&self.admission.scheduler)
     }
 }
 
 impl Permit {
     pub fn resize(&mut self, memory: u64) {
         let old = std::mem::replace(&mut self.need.memory, memory);
-        self.account.ledger().exchange(self.account.index, Need::memory(old), Need::memory(memory));
+        self.account.scheduler().replace(
+            self.account.index,
+            Resources::memory(old),
+            Resources::memory(memory),
+        );
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut ledger = self.account.ledger();
-        if !ledger.withdraw(self.account.index, self.ticket) {
-            ledger.exchange(self.account.index, self.need, Need::default());
+        let mut scheduler = self.account.scheduler();
+        if !scheduler.withdraw(self.account.index, self.ticket) {
+            scheduler.replace(self.account.index, self.need, Resources::default());
         }
     }
 }

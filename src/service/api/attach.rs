@@ -15,60 +15,60 @@ use stockade::{ChildStdin, ErrorCode};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tokio::time::timeout;
 
+use super::auth::{Caller, TenantSandbox};
 use super::body::{self, Object};
-use super::events::Notice;
-use super::gate::{Caller, Own};
+use super::events::JobEvent;
 use super::job::{Encoding, Job};
-use super::plan::Running;
+use super::prepared_job::RunningJob;
 use super::run;
-use crate::service::failure::{Failure, Reply};
-use crate::service::live::Use;
+use crate::service::failure::{ApiResult, Failure};
+use crate::service::live_sandboxes::ActivityGuard;
 
 /// The largest message. Larger sources and input go in as files, or as several messages.
-const MAX_MESSAGE: usize = 1 << 20;
+const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// Input that may wait for a command that is not reading, before the client's later messages wait too.
-const BACKLOG: usize = 2 * MAX_MESSAGE;
+const MAX_QUEUED_INPUT: usize = 2 * MAX_MESSAGE_BYTES;
 /// While input is backed up, only a write can tell that the client has gone.
-const PING: Duration = Duration::from_secs(2);
+const PING_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Size {
+struct TerminalSize {
     rows: u16,
     columns: u16,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Input {
+struct StdinFields {
     data: String,
     encoding: Option<Encoding>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Signal {
+struct SignalFields {
     signal: i32,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Nothing {}
+struct NoFields {}
 
-enum Order {
+enum ClientMessage {
     Start(Box<Job>),
     Stdin(Vec<u8>),
     Eof,
-    Resize(Size),
+    Resize(TerminalSize),
     Signal(i32),
     Cancel,
 }
 
 #[derive(Serialize)]
-struct Tagged<'a> {
+struct TaggedEvent<'a> {
     r#type: &'static str,
     #[serde(flatten)]
-    notice: &'a Notice,
+    job_event: &'a JobEvent,
 }
 
 /// Run a command over a WebSocket
@@ -81,120 +81,122 @@ struct Tagged<'a> {
 ))]
 pub(super) async fn attach(
     caller: Caller,
-    Own(live): Own,
+    TenantSandbox(live): TenantSandbox,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
-) -> Reply<Response> {
+) -> ApiResult<Response> {
     let upgrade = upgrade
         .map_err(|cause| Failure::invalid("Upgrade", format!("this route is a WebSocket: {cause}")))?;
-    let upgrade =
-        upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE).read_buffer_size(16 << 10);
+    let upgrade = upgrade
+        .max_message_size(MAX_MESSAGE_BYTES)
+        .max_frame_size(MAX_MESSAGE_BYTES)
+        .read_buffer_size(16 << 10);
     Ok(upgrade.on_upgrade(async move |socket| serve(&caller, &live, socket).await))
 }
 
-async fn serve(caller: &Caller, live: &Use, socket: WebSocket) {
-    let (mut sink, mut source) = socket.split();
-    if converse(caller, live, &mut sink, &mut source).await.is_none()
-        && let Ok(mut socket) = sink.reunite(source)
+async fn serve(caller: &Caller, live: &ActivityGuard, socket: WebSocket) {
+    let (mut sink, mut incoming) = socket.split();
+    if run_session(caller, live, &mut sink, &mut incoming).await.is_none()
+        && let Ok(mut socket) = sink.reunite(incoming)
     {
         let close = async {
             // After the client's own Close this is refused, and the flush sends the reply that is queued.
-            let _ = socket.send(closing(close_code::PROTOCOL)).await;
+            let _ = socket.send(close_frame(close_code::PROTOCOL)).await;
             socket.flush().await
         };
         let _ = timeout(caller.service.settings.http.client_timeout.0, close).await;
     }
 }
 
-fn closing(code: u16) -> Message {
+fn close_frame(code: u16) -> Message {
     Message::Close(Some(CloseFrame { code, reason: "".into() }))
 }
 
 /// `None` means that the client has closed, has broken the protocol or has gone.
-async fn converse(
+async fn run_session(
     caller: &Caller,
-    live: &Use,
+    live: &ActivityGuard,
     sink: &mut SplitSink<WebSocket, Message>,
-    source: &mut SplitStream<WebSocket>,
+    incoming: &mut SplitStream<WebSocket>,
 ) -> Option<()> {
-    let patience = caller.service.settings.http.client_timeout.0;
-    let first = timeout(patience, hear(source)).await;
-    let planned = first.unwrap_or(Some(Err(Failure::invalid("type", "no start message came in time"))))?;
-    let planned = planned.and_then(|order| match order {
-        Order::Start(job) => run::plan(caller, "attach", Some(live), *job),
+    let client_timeout = caller.service.settings.http.client_timeout.0;
+    let first = timeout(client_timeout, receive(incoming)).await;
+    let prepared = first.unwrap_or(Some(Err(Failure::invalid("type", "no start message came in time"))))?;
+    let prepared = prepared.and_then(|message| match message {
+        ClientMessage::Start(job) => run::prepare(caller, "attach", Some(live), *job),
         _ => Err(Failure::invalid("type", "the first message is \"start\"")),
     });
 
-    let room = Semaphore::new(BACKLOG);
-    let ((input, inputs), (order, mut orders)) = (mpsc::unbounded_channel(), mpsc::channel(1));
+    let input_budget = Semaphore::new(MAX_QUEUED_INPUT);
+    let ((input, inputs), (control, mut controls)) = (mpsc::unbounded_channel(), mpsc::channel(1));
     let job = async {
         let started = async {
-            let (plan, encoding) = planned?;
-            Ok((plan.id().to_owned(), encoding, plan.spawn().await?))
+            let (job, encoding) = prepared?;
+            Ok((job.id().to_owned(), encoding, job.spawn().await?))
         };
         let started = tokio::select! {
             started = started => started,
-            () = until_gone(sink) => return None,
+            () = ping_until_disconnected(sink) => return None,
         };
         match started {
             Ok((id, encoding, mut running)) => {
-                tell(sink, &Notice::Start { id }).await?;
+                send_event(sink, &JobEvent::Start { id }).await?;
                 let stdin = running.child.stdin.take();
                 tokio::select! {
-                    relayed = relay(&mut running, sink, &mut orders, encoding) => relayed?,
-                    never = feed(stdin, inputs) => never,
+                    relayed = relay(&mut running, sink, &mut controls, encoding) => relayed?,
+                    never = write_stdin(stdin, inputs) => never,
                 }
-                Some(Notice::last(running.finish().await, encoding))
+                Some(JobEvent::from_result(running.finish().await, encoding))
             }
-            Err(error) => Some(Notice::Error { error }),
+            Err(error) => Some(JobEvent::Error { error }),
         }
     };
     let last = tokio::select! {
         last = job => last?,
-        failure = listen(source, &room, input, order) => Notice::Error { error: failure? },
+        failure = read_client(incoming, &input_budget, input, control) => JobEvent::Error { error: failure? },
     };
-    tell(sink, &last).await?;
-    sink.send(closing(close_code::NORMAL)).await.ok()?;
+    send_event(sink, &last).await?;
+    sink.send(close_frame(close_code::NORMAL)).await.ok()?;
     // Closing with input unread would reset the connection, and could lose the result.
-    timeout(patience, async { while let Some(Ok(_)) = source.next().await {} }).await.ok()
+    timeout(client_timeout, async { while let Some(Ok(_)) = incoming.next().await {} }).await.ok()
 }
 
 /// For a job that waits in the queue, where nothing else is written.
-async fn until_gone(sink: &mut SplitSink<WebSocket, Message>) {
+async fn ping_until_disconnected(sink: &mut SplitSink<WebSocket, Message>) {
     loop {
-        tokio::time::sleep(PING).await;
+        tokio::time::sleep(PING_INTERVAL).await;
         if sink.send(Message::Ping(Default::default())).await.is_err() {
             return;
         }
     }
 }
 
-type Piece<'a> = (Vec<u8>, SemaphorePermit<'a>);
+type QueuedInput<'a> = (Vec<u8>, SemaphorePermit<'a>);
 
 /// Sorts the client's messages until it has gone, or has sent one that is too long to skip.
-async fn listen<'a>(
-    source: &mut SplitStream<WebSocket>,
-    room: &'a Semaphore,
-    input: mpsc::UnboundedSender<Piece<'a>>,
-    orders: mpsc::Sender<Reply<Order>>,
+async fn read_client<'a>(
+    incoming: &mut SplitStream<WebSocket>,
+    input_budget: &'a Semaphore,
+    input: mpsc::UnboundedSender<QueuedInput<'a>>,
+    controls: mpsc::Sender<ApiResult<ClientMessage>>,
 ) -> Option<Failure> {
     let mut input = Some(input);
     loop {
-        match (hear(source).await?, &input) {
-            (Ok(Order::Stdin(bytes)), Some(input)) => {
+        match (receive(incoming).await?, &input) {
+            (Ok(ClientMessage::Stdin(bytes)), Some(input)) => {
                 // Input must not overtake a resize, and there is room once that has been carried out.
-                drop(orders.reserve().await);
+                drop(controls.reserve().await);
                 // Even an empty piece takes room in the queue.
-                let permit = room.acquire_many(u32::try_from(bytes.len() + 64).ok()?).await.ok()?;
+                let permit = input_budget.acquire_many(u32::try_from(bytes.len() + 64).ok()?).await.ok()?;
                 let _ = input.send((bytes, permit));
             }
-            (Ok(Order::Eof), _) => input = None,
+            (Ok(ClientMessage::Eof), _) => input = None,
             (Err(failure), _) if failure.code == ErrorCode::TooLarge => return Some(failure),
-            (other, _) => drop(orders.send(other).await),
+            (other, _) => drop(controls.send(other).await),
         }
     }
 }
 
-async fn feed(stdin: Option<ChildStdin>, mut inputs: mpsc::UnboundedReceiver<Piece<'_>>) {
+async fn write_stdin(stdin: Option<ChildStdin>, mut inputs: mpsc::UnboundedReceiver<QueuedInput<'_>>) {
     while let Some((bytes, _permit)) = inputs.recv().await {
         if let Some(stdin) = &stdin {
             // A command need not read its input.
@@ -207,42 +209,42 @@ async fn feed(stdin: Option<ChildStdin>, mut inputs: mpsc::UnboundedReceiver<Pie
 
 /// Passes output out and orders in, until the command has ended.
 async fn relay(
-    running: &mut Running,
+    running: &mut RunningJob,
     sink: &mut SplitSink<WebSocket, Message>,
-    orders: &mut mpsc::Receiver<Reply<Order>>,
+    controls: &mut mpsc::Receiver<ApiResult<ClientMessage>>,
     encoding: Encoding,
 ) -> Option<()> {
-    let mut ping = tokio::time::interval_at(tokio::time::Instant::now() + PING, PING);
+    let mut ping = tokio::time::interval_at(tokio::time::Instant::now() + PING_INTERVAL, PING_INTERVAL);
     let mut rejected = None;
     loop {
         // With no notice, a ping is due.
-        let notice = match rejected.take() {
-            Some(error) => Some(Notice::Rejected { error }),
+        let job_event = match rejected.take() {
+            Some(error) => Some(JobEvent::Rejected { error }),
             None => tokio::select! {
                 event = running.child.next_event() => {
                     let Some(event) = event else { return Some(()) };
-                    let Some(notice) = Notice::of(&event, encoding) else { continue };
-                    Some(notice)
+                    let Some(job_event) = JobEvent::from_event(&event, encoding) else { continue };
+                    Some(job_event)
                 }
-                Some(order) = orders.recv() => {
-                    rejected = order.and_then(|order| obey(running, order)).err();
+                Some(message) = controls.recv() => {
+                    rejected = message.and_then(|message| handle_control_message(running, message)).err();
                     continue;
                 }
                 _ = ping.tick() => None,
             },
         };
         let mut sending = pin!(async {
-            let Some(notice) = &notice else {
+            let Some(job_event) = &job_event else {
                 return sink.send(Message::Ping(Default::default())).await.ok();
             };
-            running.caller().pace(notice).await;
-            tell(sink, notice).await
+            running.caller().throttle(job_event).await;
+            send_event(sink, job_event).await
         });
         // A client that is behind with the output can still give orders, and the input after them.
         tokio::select! {
             biased;
             sent = &mut sending => sent?,
-            error = obey_all(running, orders) => {
+            error = handle_control_messages(running, controls) => {
                 rejected = Some(error);
                 sending.await?;
             }
@@ -251,41 +253,46 @@ async fn relay(
 }
 
 /// Returns at the first that is rejected.
-async fn obey_all(running: &Running, orders: &mut mpsc::Receiver<Reply<Order>>) -> Failure {
-    while let Some(order) = orders.recv().await {
-        if let Err(error) = order.and_then(|order| obey(running, order)) {
+async fn handle_control_messages(
+    running: &RunningJob,
+    controls: &mut mpsc::Receiver<ApiResult<ClientMessage>>,
+) -> Failure {
+    while let Some(message) = controls.recv().await {
+        if let Err(error) = message.and_then(|message| handle_control_message(running, message)) {
             return error;
         }
     }
     pending().await
 }
 
-fn obey(running: &Running, order: Order) -> Reply<()> {
-    match order {
-        Order::Resize(size) => running.child.resize(size.rows, size.columns),
-        Order::Signal(signal) => {
+fn handle_control_message(running: &RunningJob, message: ClientMessage) -> ApiResult<()> {
+    match message {
+        ClientMessage::Resize(size) => running.child.resize(size.rows, size.columns),
+        ClientMessage::Signal(signal) => {
             running.child.signal(signal).map_err(|error| Failure::from(error).at("signal"))?
         }
-        Order::Cancel => running.child.cancel(),
-        Order::Start(_) => {
+        ClientMessage::Cancel => running.child.cancel(),
+        ClientMessage::Start(_) => {
             return Err(Failure::invalid("type", "a WebSocket runs one command. Open another"));
         }
-        Order::Stdin(_) | Order::Eof => return Err(Failure::invalid("type", "the input has ended")),
+        ClientMessage::Stdin(_) | ClientMessage::Eof => {
+            return Err(Failure::invalid("type", "the input has ended"));
+        }
     }
     Ok(())
 }
 
-async fn tell(sink: &mut SplitSink<WebSocket, Message>, notice: &Notice) -> Option<()> {
-    let tagged = Tagged { r#type: notice.name(), notice };
-    let text = super::heavy::aside(notice.size(), || serde_json::to_string(&tagged)).ok()?;
+async fn send_event(sink: &mut SplitSink<WebSocket, Message>, job_event: &JobEvent) -> Option<()> {
+    let tagged = TaggedEvent { r#type: job_event.name(), job_event };
+    let text = super::offload::if_large(job_event.size(), || serde_json::to_string(&tagged)).ok()?;
     sink.send(Message::text(text)).await.ok()
 }
 
-async fn hear(source: &mut SplitStream<WebSocket>) -> Option<Reply<Order>> {
+async fn receive(incoming: &mut SplitStream<WebSocket>) -> Option<ApiResult<ClientMessage>> {
     loop {
-        return Some(match source.next().await? {
+        return Some(match incoming.next().await? {
             Ok(Message::Text(text)) => parse(text.as_bytes()),
-            Ok(Message::Binary(bytes)) => Ok(Order::Stdin(bytes.into())),
+            Ok(Message::Binary(bytes)) => Ok(ClientMessage::Stdin(bytes.into())),
             Ok(Message::Ping(_) | Message::Pong(_)) => continue,
             // axum keeps the type of this error to itself.
             Err(cause) if cause.to_string().contains("Message too long") => {
@@ -296,8 +303,8 @@ async fn hear(source: &mut SplitStream<WebSocket>) -> Option<Reply<Order>> {
     }
 }
 
-fn parse(text: &[u8]) -> Reply<Order> {
-    fn read<T: serde::de::DeserializeOwned>(fields: Map<String, Value>) -> Reply<T> {
+fn parse(text: &[u8]) -> ApiResult<ClientMessage> {
+    fn read<T: serde::de::DeserializeOwned>(fields: Map<String, Value>) -> ApiResult<T> {
         body::read(Value::Object(fields), "message")
     }
     let mut fields: Map<String, Value> = body::parse(text)?;
@@ -305,19 +312,19 @@ fn parse(text: &[u8]) -> Reply<Order> {
         Some("start") => {
             #[derive(Deserialize)]
             struct Extra {
-                terminal: Option<Object<Size>>,
+                terminal: Option<Object<TerminalSize>>,
             }
             let Extra { terminal } = read(fields.remove_entry("terminal").into_iter().collect())?;
             let terminal = terminal.map(|Object(size)| (size.rows, size.columns));
-            Ok(Order::Start(Box::new(Job { terminal, ..read(fields)? })))
+            Ok(ClientMessage::Start(Box::new(Job { terminal, ..read(fields)? })))
         }
         Some("stdin") => read(fields)
-            .and_then(|input: Input| input.encoding.unwrap_or_default().decode(input.data, "data"))
-            .map(Order::Stdin),
-        Some("eof") => read(fields).map(|Nothing {}| Order::Eof),
-        Some("resize") => read(fields).map(Order::Resize),
-        Some("signal") => read(fields).map(|Signal { signal }| Order::Signal(signal)),
-        Some("cancel") => read(fields).map(|Nothing {}| Order::Cancel),
+            .and_then(|input: StdinFields| input.encoding.unwrap_or_default().decode(input.data, "data"))
+            .map(ClientMessage::Stdin),
+        Some("eof") => read(fields).map(|NoFields {}| ClientMessage::Eof),
+        Some("resize") => read(fields).map(ClientMessage::Resize),
+        Some("signal") => read(fields).map(|SignalFields { signal }| ClientMessage::Signal(signal)),
+        Some("cancel") => read(fields).map(|NoFields {}| ClientMessage::Cancel),
         _ => Err(Failure::invalid("type", "write start, stdin, eof, resize, signal or cancel")),
     }
 }

@@ -19,16 +19,16 @@ use serde::{Deserialize, Deserializer};
 use stockade::ErrorCode;
 use tokio::time::Instant;
 
-use super::gate::Caller;
-use crate::service::failure::{Failure, Reply};
+use super::auth::Caller;
+use crate::service::failure::{ApiResult, Failure};
 
 /// A value takes more memory once it is parsed than its text did.
 const MAX_VALUES: usize = 50_000;
 /// A body earns its client this much more time for each byte: 64 KiB a second.
-const PACE: Duration = Duration::from_nanos(15_259);
+const TIME_PER_BYTE: Duration = Duration::from_nanos(15_259);
 
 /// A body that is a JSON object, whatever its `Content-Type`. An empty one is `{}`.
-pub(super) struct Json<T>(pub T);
+pub(super) struct JsonBody<T>(pub T);
 
 pub(super) struct Query<T>(pub T);
 
@@ -41,19 +41,19 @@ pub(super) struct GuestPath(pub PathBuf);
 pub(super) struct Object<T>(pub T);
 
 /// A body as it arrives.
-pub(super) struct Incoming {
+pub(super) struct BodyReader {
     body: Body,
-    most: u64,
+    max_bytes: u64,
     received: u64,
     /// How much longer the client may keep the service waiting.
-    credit: Duration,
-    patience: Duration,
+    time_left: Duration,
+    client_timeout: Duration,
 }
 
-impl Incoming {
-    pub fn new(caller: &Caller, body: Body, most: u64) -> Reply<Self> {
-        let patience = caller.service.settings.http.client_timeout.0;
-        let incoming = Self { body, most, received: 0, credit: patience, patience };
+impl BodyReader {
+    pub fn new(caller: &Caller, body: Body, max_bytes: u64) -> ApiResult<Self> {
+        let client_timeout = caller.service.settings.http.client_timeout.0;
+        let incoming = Self { body, max_bytes, received: 0, time_left: client_timeout, client_timeout };
         incoming.check(incoming.length().unwrap_or(0)).map(|()| incoming)
     }
 
@@ -62,26 +62,26 @@ impl Incoming {
         self.body.size_hint().exact()
     }
 
-    pub async fn next(&mut self) -> Reply<Option<Bytes>> {
+    pub async fn next(&mut self) -> ApiResult<Option<Bytes>> {
         let start = Instant::now();
-        let frame = tokio::time::timeout(self.credit, self.body.frame()).await.map_err(|_| {
+        let frame = tokio::time::timeout(self.time_left, self.body.frame()).await.map_err(|_| {
             Failure::invalid("body", "it came too slowly. Send at least 64 KiB a second")
                 .with_status(StatusCode::REQUEST_TIMEOUT)
         })?;
         let frame =
             frame.transpose().map_err(|_| Failure::invalid("body", "it was cut short. Send it again"))?;
         let Some(bytes) = frame.map(|frame| frame.into_data().unwrap_or_default()) else { return Ok(None) };
-        let earned = PACE * u32::try_from(bytes.len()).unwrap_or(u32::MAX);
-        self.credit = (self.credit.saturating_sub(start.elapsed()) + earned).min(self.patience);
+        let earned = TIME_PER_BYTE * u32::try_from(bytes.len()).unwrap_or(u32::MAX);
+        self.time_left = (self.time_left.saturating_sub(start.elapsed()) + earned).min(self.client_timeout);
         self.received += bytes.len() as u64;
         self.check(self.received).map(|()| Some(bytes))
     }
 
-    fn check(&self, length: u64) -> Reply<()> {
-        if length > self.most {
+    fn check(&self, length: u64) -> ApiResult<()> {
+        if length > self.max_bytes {
             return Err(Failure::new(
                 ErrorCode::TooLarge,
-                format!("it is over the limit of {} bytes", self.most),
+                format!("it is over the limit of {} bytes", self.max_bytes),
             )
             .at("body"));
         }
@@ -89,22 +89,22 @@ impl Incoming {
     }
 }
 
-pub(super) async fn read_all(caller: &Caller, body: Body) -> Reply<Vec<u8>> {
-    let mut incoming = Incoming::new(caller, body, caller.service.settings.http.max_body.0)?;
+pub(super) async fn read_all(caller: &Caller, body: Body) -> ApiResult<Vec<u8>> {
+    let mut incoming = BodyReader::new(caller, body, caller.service.settings.http.max_body.0)?;
     let mut all = Vec::new();
     while let Some(bytes) = incoming.next().await? {
-        caller.hold(bytes.len() as u64)?;
+        caller.reserve_body_bytes(bytes.len() as u64)?;
         all.extend_from_slice(&bytes);
     }
     Ok(all)
 }
 
-pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
-    super::heavy::aside(bytes.len(), || parse_here(bytes))
+pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
+    super::offload::if_large(bytes.len(), || parse_inline(bytes))
 }
 
-fn parse_here<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
-    if separators(bytes) > MAX_VALUES {
+fn parse_inline<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
+    if count_separators(bytes) > MAX_VALUES {
         return Err(
             Failure::new(ErrorCode::TooLarge, format!("it has more than {MAX_VALUES} values")).at("body")
         );
@@ -116,7 +116,7 @@ fn parse_here<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
 }
 
 /// `whole` is blamed for a fault that is in no one field.
-pub(super) fn read<'de, T: Deserialize<'de>>(from: impl Deserializer<'de>, whole: &str) -> Reply<T> {
+pub(super) fn read<'de, T: Deserialize<'de>>(from: impl Deserializer<'de>, whole: &str) -> ApiResult<T> {
     serde_path_to_error::deserialize(from).map_err(|error| {
         let (why, path) = (error.inner().to_string(), error.path().to_string());
         let named = ["missing field `", "duplicate field `"].iter().find_map(|start| why.strip_prefix(start));
@@ -128,7 +128,7 @@ pub(super) fn read<'de, T: Deserialize<'de>>(from: impl Deserializer<'de>, whole
 }
 
 /// The commas and opening brackets outside strings.
-fn separators(json: &[u8]) -> usize {
+fn count_separators(json: &[u8]) -> usize {
     let (mut count, mut in_string, mut is_escaped) = (0, false, false);
     for byte in json {
         match byte {
@@ -142,10 +142,10 @@ fn separators(json: &[u8]) -> usize {
     count
 }
 
-impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for JsonBody<T> {
     type Rejection = Failure;
 
-    async fn from_request(mut request: Request, _: &S) -> Reply<Self> {
+    async fn from_request(mut request: Request, _: &S) -> ApiResult<Self> {
         let caller: Caller = request.extract_parts().await?;
         parse(&read_all(&caller, request.into_body()).await?).map(Self)
     }
@@ -154,7 +154,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
 impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     type Rejection = Failure;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Reply<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         // The form parser would put in replacement characters, so a path passes through it still encoded.
         let protect = |pair: &str| match pair.split_once('=') {
             Some((key, value)) if percent_decode_str(key).eq(*b"path") => {

@@ -7,16 +7,16 @@ use serde_json::Value;
 use stockade::Stage;
 use utoipa::ToSchema;
 
-use super::body::Json;
-use super::gate::{Caller, Own};
-use super::heavy;
+use super::auth::{Caller, TenantSandbox};
+use super::body::JsonBody;
 use super::limits::narrow;
+use super::offload;
 use super::openapi::results::CellOutput;
-use super::plan::{Record, memory_for};
-use crate::service::admission::Need;
+use super::prepared_job::{AuditRecord, memory_for};
+use crate::service::admission::Resources;
 use crate::service::descriptors;
-use crate::service::failure::Reply;
-use crate::service::live::{Claim, gone};
+use crate::service::failure::ApiResult;
+use crate::service::live_sandboxes::{Reservation, no_such_sandbox};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -35,9 +35,9 @@ pub(super) struct Cell {
 )]
 pub(super) async fn run(
     caller: Caller,
-    Own(live): Own,
-    Json(Cell { code, timeout }): Json<Cell>,
-) -> Reply<Response> {
+    TenantSandbox(live): TenantSandbox,
+    JsonBody(Cell { code, timeout }): JsonBody<Cell>,
+) -> ApiResult<Response> {
     let mut policy = live.policy.policy.clone();
     if let Some(timeout) = timeout {
         policy = narrow(policy, Stage::Run, "timeout", &timeout, "timeout")?;
@@ -46,33 +46,33 @@ pub(super) async fn run(
     let cell = limits.timeout.into_iter().fold(stockade::Cell::new(code), stockade::Cell::timeout);
     let memory = memory_for(&caller, &limits)?;
     let mut record =
-        Record::new(&caller, "python", Some(&live), live.policy.name.clone(), Some("python".into()))?;
+        AuditRecord::new(&caller, "python", Some(&live), live.policy.name.clone(), Some("python".into()))?;
     // A cell that waits for its turn or for memory holds no place.
     let account = &caller.tenant.account;
     let mut reserved = live.interpreter_memory.lock().await;
     let is_first = reserved.is_none();
     let admit = async {
-        let need = Need::memory(memory).with_descriptors(descriptors::of_command(&policy));
+        let need = Resources::memory(memory).with_descriptors(descriptors::for_command(&policy));
         let fresh = if is_first { Some(account.admit(need).await?) } else { None };
-        Reply::Ok((fresh, account.admit(Need::command(0)).await?))
+        ApiResult::Ok((fresh, account.admit(Resources::command(0)).await?))
     };
-    let (fresh, place) = tokio::select! {
+    let (fresh, permit) = tokio::select! {
         biased;
         admitted = admit => admitted?,
-        () = live.sandbox.stopped() => return Err(gone()),
+        () = live.sandbox.stopped() => return Err(no_such_sandbox()),
     };
     *reserved = reserved.take().or(fresh);
-    let claim = Claim::new(place, Some(&live));
+    let reservation = Reservation::new(permit, Some(&live));
     record.open();
     let result = live.interpreter.run(cell).await;
     if result.as_ref().map_or_else(|_| is_first || live.sandbox.is_stopped(), |out| out.exit_code.is_some()) {
-        live.release(&mut reserved).await;
+        live.release_interpreter(&mut reserved).await;
     }
     drop(reserved);
-    record.close(claim, result).await.map(|out| heavy::json(size_of(&out), out))
+    record.close(reservation, result).await.map(|out| offload::json(output_size(&out), out))
 }
 
-fn size_of(out: &stockade::CellOutput) -> usize {
+fn output_size(out: &stockade::CellOutput) -> usize {
     let of_rich = |rich: &stockade::Rich| {
         let texts = [&rich.html, &rich.markdown, &rich.latex, &rich.svg, &rich.json].into_iter().flatten();
         let images = rich.png.iter().chain(&rich.jpeg).map(Vec::len);
@@ -93,9 +93,9 @@ fn size_of(out: &stockade::CellOutput) -> usize {
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/python", operation_id = "restart_python", tag = "runs",
     responses((status = 204, description = "Its memory is free"))
 )]
-pub(super) async fn restart(Own(live): Own) -> StatusCode {
+pub(super) async fn restart(TenantSandbox(live): TenantSandbox) -> StatusCode {
     let mut reserved = live.interpreter_memory.lock().await;
     live.interpreter.restart().await;
-    live.release(&mut reserved).await;
+    live.release_interpreter(&mut reserved).await;
     StatusCode::NO_CONTENT
 }

@@ -5,14 +5,14 @@ use serde::{Serialize, Serializer};
 use stockade::{Event, ExecOutput};
 
 use super::job::Encoding;
-use crate::service::failure::{Failure, Reply};
+use crate::service::failure::{ApiResult, Failure};
 
 /// A result, with its streams spelled as the client asked.
-pub(super) struct Spelled(pub ExecOutput, pub Encoding);
+pub(super) struct EncodedOutput(pub ExecOutput, pub Encoding);
 
 #[derive(Serialize)]
 #[serde(untagged)]
-pub(super) enum Notice {
+pub(super) enum JobEvent {
     Start {
         id: String,
     },
@@ -22,7 +22,7 @@ pub(super) enum Notice {
     Stderr {
         data: String,
     },
-    Result(Box<Spelled>),
+    Result(Box<EncodedOutput>),
     Error {
         error: Failure,
     },
@@ -32,7 +32,7 @@ pub(super) enum Notice {
     },
 }
 
-impl Serialize for Spelled {
+impl Serialize for EncodedOutput {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.1 {
             Encoding::Utf8 => self.0.serialize(serializer),
@@ -41,10 +41,10 @@ impl Serialize for Spelled {
     }
 }
 
-impl Notice {
+impl JobEvent {
     /// `None` for a piece that is only the start of a character.
-    pub fn of(event: &Event, encoding: Encoding) -> Option<Self> {
-        let (chunk, notice): (_, fn(String) -> Self) = match event {
+    pub fn from_event(event: &Event, encoding: Encoding) -> Option<Self> {
+        let (chunk, job_event): (_, fn(String) -> Self) = match event {
             Event::Stdout(chunk) => (chunk, |data| Self::Stdout { data }),
             Event::Stderr(chunk) => (chunk, |data| Self::Stderr { data }),
             _ => return None,
@@ -53,18 +53,18 @@ impl Notice {
             Encoding::Utf8 => chunk.text().into_owned(),
             Encoding::Base64 => BASE64_STANDARD.encode(chunk.bytes()),
         };
-        (!data.is_empty()).then(|| notice(data))
+        (!data.is_empty()).then(|| job_event(data))
     }
 
-    pub fn last(result: Reply<ExecOutput>, encoding: Encoding) -> Self {
+    pub fn from_result(result: ApiResult<ExecOutput>, encoding: Encoding) -> Self {
         match result {
-            Ok(out) => Self::Result(Box::new(Spelled(out, encoding))),
+            Ok(out) => Self::Result(Box::new(EncodedOutput(out, encoding))),
             Err(error) => Self::Error { error },
         }
     }
 
     /// About its length as JSON, with a charge for being an event at all.
-    pub fn weight(&self) -> usize {
+    pub fn throttle_cost(&self) -> usize {
         match self {
             Self::Stdout { data } | Self::Stderr { data } => 1024 + escaped_length(data.as_bytes()),
             _ => 1024,
@@ -75,7 +75,7 @@ impl Notice {
     pub fn size(&self) -> usize {
         match self {
             Self::Stdout { data } | Self::Stderr { data } => data.len(),
-            Self::Result(result) => super::heavy::size_of(&result.0),
+            Self::Result(result) => super::offload::output_size(&result.0),
             _ => 0,
         }
     }

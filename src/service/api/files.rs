@@ -11,20 +11,20 @@ use serde::{Deserialize, Serialize};
 use stockade::{ChangeKind, Error, ErrorCode, FileKind, Stage};
 use utoipa::{IntoParams, ToSchema};
 
-use super::body::{self, GuestPath, Incoming, Query};
+use super::auth::{Caller, TenantSandbox};
+use super::body::{self, BodyReader, GuestPath, Query};
 use super::events::escaped_length;
-use super::gate::{Caller, Own};
-use crate::service::admission::Need;
+use crate::service::admission::Resources;
 use crate::service::audit::timestamp;
-use crate::service::broken;
-use crate::service::failure::{Failure, Reply};
-use crate::service::live::{Claim, Use};
+use crate::service::failure::{ApiResult, Failure};
+use crate::service::internal_error;
+use crate::service::live_sandboxes::{ActivityGuard, Reservation};
 
 /// A patch holds the old and the new version of the files that it changes, up to the disk limit.
-const PATCH_WORKER: u64 = 64 << 20;
+const PATCH_WORKER_MEMORY: u64 = 64 << 20;
 
 /// As JSON.
-const MAX_LISTING: usize = 16 << 20;
+const MAX_LISTING_BYTES: usize = 16 << 20;
 
 /// All but the unreserved characters of RFC 3986.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -32,7 +32,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Place {
+pub(super) struct PathQuery {
     /// Relative to `/workspace`, or absolute as the guest sees it.
     #[param(min_length = 1, example = "notes.txt", value_type = String)]
     path: GuestPath,
@@ -41,7 +41,7 @@ pub(super) struct Place {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Folder {
+pub(super) struct FolderQuery {
     /// Without it, `/workspace`.
     #[param(min_length = 1, example = ".", nullable = false, value_type = Option<String>)]
     path: Option<GuestPath>,
@@ -50,7 +50,7 @@ pub(super) struct Folder {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Removal {
+pub(super) struct RemoveQuery {
     /// Relative to `/workspace`, or absolute as the guest sees it.
     #[param(min_length = 1, example = "notes.txt", value_type = String)]
     path: GuestPath,
@@ -109,43 +109,50 @@ pub(super) struct Changes {
 #[schema(value_type = String, format = Binary)]
 struct Content(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
 
-fn at<'a>(live: &'a Use, field: &'a str) -> impl Fn(Error) -> Failure + 'a {
-    move |error| live.explain(error, |error| Failure::from(error).at(field))
+fn failure_at<'a>(live: &'a ActivityGuard, field: &'a str) -> impl Fn(Error) -> Failure + 'a {
+    move |error| live.to_failure(error, |error| Failure::from(error).at(field))
 }
 
 fn escaped_name(entry: &stockade::DirEntry) -> Option<String> {
     entry.name.to_str().is_none().then(|| percent_encode(entry.name.as_bytes(), RESERVED).to_string())
 }
 
-fn disk_of(live: &Use) -> u64 {
+fn disk_limit(live: &ActivityGuard) -> u64 {
     live.policy.policy.limits_of(Stage::Run).disk.unwrap_or(0)
 }
 
 /// Runs a call that can add up to `growth` bytes to what the sandbox holds, or take some away.
-async fn changing<T>(
+async fn with_reservation<T>(
     caller: &Caller,
-    live: &Use,
+    live: &ActivityGuard,
     growth: u64,
-    call: impl Future<Output = Reply<T>>,
-) -> Reply<T> {
+    call: impl Future<Output = ApiResult<T>>,
+) -> ApiResult<T> {
     let account = &caller.tenant.account;
-    let claim =
-        Claim::new(account.admit(Need::file_call(growth.min(account.most_memory()))).await?, Some(live));
+    let reservation = Reservation::new(
+        account.admit(Resources::file_call(growth.min(account.max_memory()))).await?,
+        Some(live),
+    );
     let result = call.await;
-    claim.release().await;
+    reservation.release().await;
     result
 }
 
 /// Download a file
-#[utoipa::path(get, path = "/v1/sandboxes/{id}/files", operation_id = "read_file", tag = "files", params(Place), responses(
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files", operation_id = "read_file", tag = "files", params(PathQuery), responses(
     (status = 200, description = "Its bytes", body = Content, content_type = "application/octet-stream")
 ))]
-pub(super) async fn read(caller: Caller, Own(live): Own, Query(place): Query<Place>) -> Reply<Response> {
+pub(super) async fn read(
+    caller: Caller,
+    TenantSandbox(live): TenantSandbox,
+    Query(query): Query<PathQuery>,
+) -> ApiResult<Response> {
     let permit = caller.admit_file_call().await?;
-    let reader = live.sandbox.open_file(&place.path.0).await.map_err(at(&live, "path"))?;
-    let (size, most) = (reader.size(), caller.service.settings.http.max_file.0);
-    if size > most {
-        let why = format!("the file has {size} bytes, and the limit for one transfer is {most}. Split it");
+    let reader = live.sandbox.open_file(&query.path.0).await.map_err(failure_at(&live, "path"))?;
+    let (size, max_bytes) = (reader.size(), caller.service.settings.http.max_file.0);
+    if size > max_bytes {
+        let why =
+            format!("the file has {size} bytes, and the limit for one transfer is {max_bytes}. Split it");
         return Err(Failure::new(ErrorCode::TooLarge, why).at("path"));
     }
     let chunks = futures_util::stream::try_unfold((reader, (live, permit)), async |(mut reader, held)| {
@@ -160,71 +167,76 @@ pub(super) async fn read(caller: Caller, Own(live): Own, Query(place): Query<Pla
 /// Upload a file
 ///
 /// It appears whole, with its parent folders, or not at all.
-#[utoipa::path(put, path = "/v1/sandboxes/{id}/files", operation_id = "write_file", tag = "files", params(Place),
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/files", operation_id = "write_file", tag = "files", params(PathQuery),
     request_body(content = Option<Content>, content_type = "application/octet-stream"),
     responses((status = 204, description = "It is in place"))
 )]
 pub(super) async fn write(
     caller: Caller,
-    Own(live): Own,
-    Query(place): Query<Place>,
+    TenantSandbox(live): TenantSandbox,
+    Query(query): Query<PathQuery>,
     body: Body,
-) -> Reply<StatusCode> {
+) -> ApiResult<StatusCode> {
     // The file will be in memory, and no more than this can be reserved for it.
-    let most = caller.service.settings.http.max_file.0.min(caller.tenant.account.most_memory());
-    let mut incoming = Incoming::new(&caller, body, most)?;
-    let growth = incoming.length().unwrap_or(u64::MAX).min(disk_of(&live));
+    let max_bytes = caller.service.settings.http.max_file.0.min(caller.tenant.account.max_memory());
+    let mut incoming = BodyReader::new(&caller, body, max_bytes)?;
+    let growth = incoming.length().unwrap_or(u64::MAX).min(disk_limit(&live));
     let upload = async {
-        let mut writer = live.sandbox.create_file(&place.path.0).await.map_err(at(&live, "path"))?;
+        let mut writer = live.sandbox.create_file(&query.path.0).await.map_err(failure_at(&live, "path"))?;
         while let Some(bytes) = incoming.next().await? {
-            writer.write(bytes).await.map_err(at(&live, "body"))?;
+            writer.write(bytes).await.map_err(failure_at(&live, "body"))?;
         }
         writer.finish().await.map_err(|error| {
-            at(&live, if error.code() == ErrorCode::TooLarge { "body" } else { "path" })(error)
+            failure_at(&live, if error.code() == ErrorCode::TooLarge { "body" } else { "path" })(error)
         })
     };
-    changing(&caller, &live, growth.max(1), upload).await.map(|()| StatusCode::NO_CONTENT)
+    with_reservation(&caller, &live, growth.max(1), upload).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Remove a file, a link or a folder
-#[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", operation_id = "remove_file", tag = "files", params(Removal),
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", operation_id = "remove_file", tag = "files", params(RemoveQuery),
     responses((status = 204, description = "It is gone"))
 )]
 pub(super) async fn remove(
     caller: Caller,
-    Own(live): Own,
-    Query(removal): Query<Removal>,
-) -> Reply<StatusCode> {
+    TenantSandbox(live): TenantSandbox,
+    Query(query): Query<RemoveQuery>,
+) -> ApiResult<StatusCode> {
     let call = async {
-        let (sandbox, path) = (&live.sandbox, &removal.path.0);
+        let (sandbox, path) = (&live.sandbox, &query.path.0);
         let removed =
-            if removal.recursive { sandbox.remove_all(path).await } else { sandbox.remove(path).await };
-        removed.map_err(at(&live, "path"))
+            if query.recursive { sandbox.remove_all(path).await } else { sandbox.remove(path).await };
+        removed.map_err(failure_at(&live, "path"))
     };
-    changing(&caller, &live, 0, call).await.map(|()| StatusCode::NO_CONTENT)
+    with_reservation(&caller, &live, 0, call).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// List a folder
-#[utoipa::path(get, path = "/v1/sandboxes/{id}/dir", operation_id = "list_dir", tag = "files", params(Folder), responses(
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/dir", operation_id = "list_dir", tag = "files", params(FolderQuery), responses(
     (status = 200, description = "Sorted by name. Links are not followed", body = Listing)
 ))]
-pub(super) async fn list(caller: Caller, Own(live): Own, Query(folder): Query<Folder>) -> Reply<Response> {
-    let _turn = caller.tenant.listing.lock().await;
+pub(super) async fn list(
+    caller: Caller,
+    TenantSandbox(live): TenantSandbox,
+    Query(query): Query<FolderQuery>,
+) -> ApiResult<Response> {
+    let _lock = caller.tenant.list_lock.lock().await;
     let _permit = caller.admit_file_call().await?;
     let entries = live
         .sandbox
-        .list_dir(folder.path.map_or(".".into(), |path| path.0))
+        .list_dir(query.path.map_or(".".into(), |path| path.0))
         .await
-        .map_err(at(&live, "path"))?;
+        .map_err(failure_at(&live, "path"))?;
     let length = |entry: &stockade::DirEntry| {
         100 + escaped_length(entry.name.to_string_lossy().as_bytes())
             + escaped_name(entry).map_or(0, |name| 20 + name.len())
     };
-    if entries.iter().map(length).sum::<usize>() > MAX_LISTING {
-        let why = format!("the listing is over {} MiB. List the folder with a command", MAX_LISTING >> 20);
+    if entries.iter().map(length).sum::<usize>() > MAX_LISTING_BYTES {
+        let why =
+            format!("the listing is over {} MiB. List the folder with a command", MAX_LISTING_BYTES >> 20);
         return Err(Failure::new(ErrorCode::TooLarge, why).at("path"));
     }
-    caller.hold(0)?;
+    caller.reserve_body_bytes(0)?;
     let describe = |entry: stockade::DirEntry| Entry {
         name: entry.name.to_string_lossy().into(),
         escaped_name: escaped_name(&entry),
@@ -235,39 +247,49 @@ pub(super) async fn list(caller: Caller, Own(live): Own, Query(folder): Query<Fo
             modified: timestamp(entry.modified),
         },
     };
-    let answer =
+    let respond =
         move || Json(Listing { entries: entries.into_iter().map(describe).collect() }).into_response();
-    Ok(tokio::task::spawn_blocking(answer).await.map_err(|cause| broken("write a listing", cause))?)
+    Ok(tokio::task::spawn_blocking(respond)
+        .await
+        .map_err(|cause| internal_error("write a listing", cause))?)
 }
 
 /// Make a folder and its parents
-#[utoipa::path(put, path = "/v1/sandboxes/{id}/dir", tag = "files", params(Place), responses(
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/dir", tag = "files", params(PathQuery), responses(
     (status = 204, description = "It exists")
 ))]
 pub(super) async fn make_dir(
     caller: Caller,
-    Own(live): Own,
-    Query(place): Query<Place>,
-) -> Reply<StatusCode> {
-    let call = async { live.sandbox.make_dir(&place.path.0).await.map_err(at(&live, "path")) };
-    changing(&caller, &live, 1, call).await.map(|()| StatusCode::NO_CONTENT)
+    TenantSandbox(live): TenantSandbox,
+    Query(query): Query<PathQuery>,
+) -> ApiResult<StatusCode> {
+    let call = async { live.sandbox.make_dir(&query.path.0).await.map_err(failure_at(&live, "path")) };
+    with_reservation(&caller, &live, 1, call).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Remove a folder, as `DELETE` on `files` does
-#[utoipa::path(delete, path = "/v1/sandboxes/{id}/dir", tag = "files", params(Removal), responses(
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/dir", tag = "files", params(RemoveQuery), responses(
     (status = 204, description = "It is gone")
 ))]
-pub(super) async fn remove_dir(caller: Caller, own: Own, removal: Query<Removal>) -> Reply<StatusCode> {
-    remove(caller, own, removal).await
+pub(super) async fn remove_dir(
+    caller: Caller,
+    sandbox: TenantSandbox,
+    query: Query<RemoveQuery>,
+) -> ApiResult<StatusCode> {
+    remove(caller, sandbox, query).await
 }
 
 /// Describe what is at a path, following links
-#[utoipa::path(get, path = "/v1/sandboxes/{id}/stat", tag = "files", params(Place), responses(
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/stat", tag = "files", params(PathQuery), responses(
     (status = 200, description = "What is there", body = Stat)
 ))]
-pub(super) async fn stat(caller: Caller, Own(live): Own, Query(place): Query<Place>) -> Reply<Json<Stat>> {
+pub(super) async fn stat(
+    caller: Caller,
+    TenantSandbox(live): TenantSandbox,
+    Query(query): Query<PathQuery>,
+) -> ApiResult<Json<Stat>> {
     let _permit = caller.admit_file_call().await?;
-    let found = live.sandbox.stat(&place.path.0).await.map_err(at(&live, "path"))?;
+    let found = live.sandbox.stat(&query.path.0).await.map_err(failure_at(&live, "path"))?;
     Ok(Json(Stat {
         kind: found.kind,
         size: found.size,
@@ -281,10 +303,14 @@ pub(super) async fn stat(caller: Caller, Own(live): Own, Query(place): Query<Pla
     request_body(content = String, content_type = "text/plain", example = "--- /dev/null\n+++ a.txt\n@@ -0,0 +1 @@\n+hi\n"),
     responses((status = 200, description = "What it changed", body = Changes))
 )]
-pub(super) async fn patch(caller: Caller, Own(live): Own, body: Body) -> Reply<Json<Changes>> {
+pub(super) async fn patch(
+    caller: Caller,
+    TenantSandbox(live): TenantSandbox,
+    body: Body,
+) -> ApiResult<Json<Changes>> {
     let diff = body::read_all(&caller, body).await?;
-    let call = async { live.sandbox.apply_patch(diff).await.map_err(at(&live, "body")) };
-    let changes = changing(&caller, &live, disk_of(&live) + PATCH_WORKER, call).await?;
+    let call = async { live.sandbox.apply_patch(diff).await.map_err(failure_at(&live, "body")) };
+    let changes = with_reservation(&caller, &live, disk_limit(&live) + PATCH_WORKER_MEMORY, call).await?;
     let text = |path: std::path::PathBuf| path.to_string_lossy().into_owned();
     let describe = |change: stockade::Change| Change {
         path: text(change.path),

@@ -10,13 +10,13 @@ use serde::Serialize;
 use stockade::{Command, ErrorCode, Policy, Result, Stockade};
 use utoipa::ToSchema;
 
-use super::{Shared, gate};
-use crate::service::failure::{Failure, Reply};
-use crate::service::{broken, say};
+use super::{ServiceState, auth};
+use crate::service::failure::{ApiResult, Failure};
+use crate::service::{internal_error, say};
 
 /// Anyone can ask, so one check answers all who ask within this time.
-const FRESH: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(10);
+const CACHE_TTL: Duration = Duration::from_secs(1);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Readiness {
     stockade: Stockade,
@@ -43,14 +43,16 @@ impl Readiness {
             // A workspace never comes from the pool, where one that was built earlier would prove nothing.
             let run =
                 async { self.stockade.sandbox(policy).await?.exec(Command::new("/bin/true").cwd("/")).await };
-            tokio::time::timeout(PATIENCE, run).await.map_err(|cause| broken("build a sandbox", cause))??;
+            tokio::time::timeout(CHECK_TIMEOUT, run)
+                .await
+                .map_err(|cause| internal_error("build a sandbox", cause))??;
         }
         Ok(())
     }
 
-    async fn holds(&self) -> bool {
+    async fn is_ready(&self) -> bool {
         let mut last = self.last.lock().await;
-        if last.0.elapsed() > FRESH {
+        if last.0.elapsed() > CACHE_TTL {
             let checked = self.check().await.inspect_err(|error| say(format_args!("not ready: {error}")));
             *last = (Instant::now(), checked.is_ok());
         }
@@ -70,12 +72,12 @@ pub(super) async fn alive() -> Json<Health> {
 #[utoipa::path(get, path = "/readyz", tag = "operations", security(), responses(
     (status = 200, description = "It does", body = Health)
 ))]
-pub(super) async fn ready(State(service): Shared) -> Reply<Json<Health>> {
-    if service.visits.is_closed() {
+pub(super) async fn ready(State(service): ServiceState) -> ApiResult<Json<Health>> {
+    if service.requests.is_closed() {
         return Err(Failure::draining());
     }
     // On a task of its own, so that a client who hangs up does not cancel the check for the others.
-    if !tokio::spawn(async move { service.readiness.holds().await }).await.unwrap_or(false) {
+    if !tokio::spawn(async move { service.readiness.is_ready().await }).await.unwrap_or(false) {
         return Err(Failure::new(
             ErrorCode::Unavailable,
             "a sandbox cannot be built. The service's log has the cause",
@@ -90,14 +92,17 @@ pub(super) async fn ready(State(service): Shared) -> Reply<Json<Health>> {
 #[utoipa::path(get, path = "/metrics", tag = "operations", security((), ("key" = [])), responses(
     (status = 200, description = "In the text format", body = String, content_type = "text/plain")
 ))]
-pub(super) async fn metrics(State(service): Shared, headers: HeaderMap) -> Reply<impl IntoResponse> {
-    let roll = service.tenants.roll();
-    let shown = match gate::key_in(&headers) {
+pub(super) async fn metrics(
+    State(service): ServiceState,
+    headers: HeaderMap,
+) -> ApiResult<impl IntoResponse> {
+    let table = service.tenants.table();
+    let shown = match auth::key_hash(&headers) {
         None => Vec::new(),
-        Some(key) if key.is_among(&roll.metrics_keys) => roll.tenants.values().cloned().collect(),
-        Some(key) => vec![roll.owner_of(&key).ok_or_else(gate::unauthorized)?.clone()],
+        Some(key) if key.is_among(&table.metrics_keys) => table.tenants.values().cloned().collect(),
+        Some(key) => vec![table.owner_of(&key).ok_or_else(auth::unauthorized)?.clone()],
     };
     let text = crate::service::metrics::render(&service, &shown)
-        .map_err(|cause| broken("gather the metrics", cause))?;
+        .map_err(|cause| internal_error("gather the metrics", cause))?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }

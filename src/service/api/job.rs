@@ -9,9 +9,9 @@ use stockade::{Command, ErrorCode, Language, Manifest, Program, Stockade};
 use utoipa::ToSchema;
 
 use super::body::Object;
-use super::limits::Narrowing;
-use crate::service::failure::{Failure, Reply};
-use crate::service::private;
+use super::limits::RequestedLimits;
+use crate::service::failure::{ApiResult, Failure};
+use crate::service::local_engine;
 
 const MAX_FILES: usize = 1000;
 /// More than the library lets a path have.
@@ -53,7 +53,7 @@ pub(super) struct Job {
     pub cwd: Option<String>,
     /// The name of one of your policies. Without it, that is the first, or the sandbox's.
     pub policy: Option<String>,
-    pub limits: Option<Narrowing>,
+    pub limits: Option<RequestedLimits>,
     /// How the output is spelled.
     pub encoding: Option<Encoding>,
     /// Rows and columns. Only a WebSocket can ask for one.
@@ -80,7 +80,7 @@ pub(super) enum Encoding {
     Base64,
 }
 
-pub(super) enum Work<'a> {
+pub(super) enum JobTask<'a> {
     Command(Command),
     Program(Program, &'a Language),
 }
@@ -98,7 +98,7 @@ impl TryFrom<String> for Encoding {
 }
 
 impl Encoding {
-    pub fn decode(self, text: String, field: &str) -> Reply<Vec<u8>> {
+    pub fn decode(self, text: String, field: &str) -> ApiResult<Vec<u8>> {
         match self {
             Self::Utf8 => Ok(text.into()),
             Self::Base64 => {
@@ -127,11 +127,11 @@ macro_rules! with_options {
 
 impl Job {
     /// Takes the source and the input out of the request.
-    pub fn work<'a>(&mut self, stockade: &'a Stockade) -> Reply<Work<'a>> {
+    pub fn take_task<'a>(&mut self, stockade: &'a Stockade) -> ApiResult<JobTask<'a>> {
         self.check_strings()?;
         let Some(command) = self.command.take() else {
             let (program, language) = self.program(stockade)?;
-            return Ok(Work::Program(
+            return Ok(JobTask::Program(
                 with_options!(program, self).packages(self.packages.iter().flatten()),
                 language,
             ));
@@ -153,14 +153,14 @@ impl Job {
                     "it has no program. Write one and its arguments, such as [\"ls\", \"-l\"]",
                 )
             })?;
-        Ok(Work::Command(with_options!(Command::new(program).args(args), self)))
+        Ok(JobTask::Command(with_options!(Command::new(program).args(args), self)))
     }
 
-    fn program<'a>(&mut self, stockade: &'a Stockade) -> Reply<(Program, &'a Language)> {
+    fn program<'a>(&mut self, stockade: &'a Stockade) -> ApiResult<(Program, &'a Language)> {
         let name = self.language.as_deref().ok_or_else(|| {
             Failure::invalid("language", "it is missing. Give language with code or files, or give command")
         })?;
-        let language = installed(stockade, name)?;
+        let language = installed_language(stockade, name)?;
         let program = match (self.code.take(), self.files.take()) {
             (Some(_), Some(_)) => {
                 return Err(Failure::invalid("files", "it cannot go with code. Leave one out"));
@@ -170,22 +170,22 @@ impl Job {
             }
             (Some(code), None) => Program::new(name, code),
             (None, None) => return Err(Failure::invalid("code", "it is missing. Give code or files")),
-            (None, Some(files)) => self.project(language, files)?,
+            (None, Some(files)) => self.multi_file_program(language, files)?,
         };
         Ok((program, language))
     }
 
-    fn project(&self, language: &Language, files: Vec<Object<File>>) -> Reply<Program> {
+    fn multi_file_program(&self, language: &Language, files: Vec<Object<File>>) -> ApiResult<Program> {
         if !(1..=MAX_FILES).contains(&files.len()) {
             return Err(Failure::invalid("files", format!("give from 1 to {MAX_FILES} of them")));
         }
         check_distinct(&files)?;
-        let paths = || files.iter().map(|file| bare(&file.0.path));
+        let paths = || files.iter().map(|file| without_dot_prefix(&file.0.path));
         let is_main = |path: &&Path| {
             path.with_extension("").as_os_str().eq_ignore_ascii_case("main") && is_source(language, path)
         };
         let entry = match &self.entry {
-            Some(entry) => paths().find(|path| *path == bare(entry)),
+            Some(entry) => paths().find(|path| *path == without_dot_prefix(entry)),
             None => {
                 paths().find(is_main).or(paths().find(|path| is_source(language, path))).or(paths().next())
             }
@@ -203,7 +203,7 @@ impl Job {
     }
 
     /// The library checks these too, but cannot say which field is at fault.
-    fn check_strings(&self) -> Reply<()> {
+    fn check_strings(&self) -> ApiResult<()> {
         let lists = [("command", &self.command), ("args", &self.args)];
         let words = lists
             .into_iter()
@@ -236,11 +236,11 @@ impl Job {
     }
 }
 
-pub(super) fn installed<'a>(stockade: &'a Stockade, name: &str) -> Reply<&'a Language> {
+pub(super) fn installed_language<'a>(stockade: &'a Stockade, name: &str) -> ApiResult<&'a Language> {
     let language = stockade.language(name).map_err(|error| Failure::from(error).at("language"))?;
     // The library's reason names host paths.
     language.locate().map(|_| language).map_err(|error| {
-        if private::is_on() {
+        if local_engine::is_running() {
             return Failure::from(error).at("language");
         }
         let why =
@@ -250,7 +250,7 @@ pub(super) fn installed<'a>(stockade: &'a Stockade, name: &str) -> Reply<&'a Lan
 }
 
 /// The library would let the last of two files with one path win.
-fn check_distinct(files: &[Object<File>]) -> Reply<()> {
+fn check_distinct(files: &[Object<File>]) -> ApiResult<()> {
     let mut seen = HashMap::new();
     for (index, Object(file)) in files.iter().enumerate() {
         let mut names = Vec::new();
@@ -272,7 +272,7 @@ fn check_distinct(files: &[Object<File>]) -> Reply<()> {
 }
 
 /// Without a leading `./`.
-fn bare(path: &str) -> &Path {
+fn without_dot_prefix(path: &str) -> &Path {
     Path::new(path).strip_prefix(".").unwrap_or(Path::new(path))
 }
 

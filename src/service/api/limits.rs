@@ -6,8 +6,8 @@ use stockade::{Limits, Policy, Stage};
 use utoipa::ToSchema;
 
 use super::openapi::pattern::any_of;
-use crate::service::failure::{Failure, Reply};
-use crate::service::private;
+use crate::service::failure::{ApiResult, Failure};
+use crate::service::local_engine;
 
 const STAGES: [(&str, Stage); 2] = [("compile", Stage::Compile), ("install", Stage::Install)];
 
@@ -15,10 +15,10 @@ const STAGES: [(&str, Stage); 2] = [("compile", Stage::Compile), ("install", Sta
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(transparent)]
 #[schema(as = Limits, value_type = Object)]
-pub(super) struct Narrowing(Map<String, Value>);
+pub(super) struct RequestedLimits(Map<String, Value>);
 
-impl Narrowing {
-    pub fn apply(&self, mut policy: Policy) -> Reply<Policy> {
+impl RequestedLimits {
+    pub fn apply(&self, mut policy: Policy) -> ApiResult<Policy> {
         for (key, value) in &self.0 {
             let field = format!("limits.{key}");
             policy = match (STAGES.iter().find(|(name, _)| name == key), value) {
@@ -36,7 +36,13 @@ impl Narrowing {
 }
 
 /// Narrows one limit, whose value is spelled as in a policy.
-pub(super) fn narrow(policy: Policy, stage: Stage, key: &str, value: &Value, field: &str) -> Reply<Policy> {
+pub(super) fn narrow(
+    policy: Policy,
+    stage: Stage,
+    key: &str,
+    value: &Value,
+    field: &str,
+) -> ApiResult<Policy> {
     let text = match value {
         Value::String(text) => text.clone(),
         Value::Number(number) => number.to_string(),
@@ -48,7 +54,11 @@ pub(super) fn narrow(policy: Policy, stage: Stage, key: &str, value: &Value, fie
     match Limits::new().set(key, &text).and_then(|asked| policy.limits_of(stage).narrowed(&asked)) {
         Ok(limits) => Ok(policy.stage_limits(stage, limits)),
         Err(error) => {
-            let fix = if private::is_on() { "Raise it in the client's limits" } else { "Ask the operator" };
+            let fix = if local_engine::is_running() {
+                "Raise it in the client's limits"
+            } else {
+                "Ask the operator"
+            };
             let why = error.to_string().replace("Change the policy", fix);
             Err(Failure::invalid(field, why.strip_prefix(&format!("{key}: ")).unwrap_or(&why)))
         }
@@ -81,8 +91,8 @@ fn schema_of(key: &str) -> Value {
     let unlimited = any_of(["unlimited"]);
     let (kind, least, text) = match key {
         "timeout" | "cpu_time" => {
-            let terms = format!(r"({NUMBER}\s*{}\s*)+", any_of(TIMES.split(' ')));
-            ("number", 0.001, format!("{unlimited}|{NUMBER}|{terms}"))
+            let parts = format!(r"({NUMBER}\s*{}\s*)+", any_of(TIMES.split(' ')));
+            ("number", 0.001, format!("{unlimited}|{NUMBER}|{parts}"))
         }
         "cpus" => ("number", 0.01, format!("{unlimited}|{NUMBER}")),
         "processes" => ("integer", 1.0, r"\+?[0-9]+".into()),

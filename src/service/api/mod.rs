@@ -1,19 +1,19 @@
 //! The routes. Each is declared once, for the router and for the OpenAPI document.
 
 mod attach;
+mod auth;
 mod body;
 mod cells;
 mod events;
 mod files;
-mod gate;
 mod health;
-mod heavy;
 mod job;
 mod limits;
+mod offload;
 mod openapi;
 mod packages;
 mod piston;
-mod plan;
+mod prepared_job;
 mod run;
 mod sandboxes;
 mod snapshots;
@@ -34,7 +34,7 @@ use utoipa_axum::routes;
 use super::Service;
 use super::failure::Failure;
 
-type Shared = State<Arc<Service>>;
+type ServiceState = State<Arc<Service>>;
 
 pub(super) fn router(service: &Arc<Service>) -> Router {
     let for_tenants = OpenApiRouter::new()
@@ -52,16 +52,16 @@ pub(super) fn router(service: &Arc<Service>) -> Router {
         .routes(routes!(snapshots::save))
         .routes(routes!(snapshots::list))
         .routes(routes!(snapshots::delete))
-        .route_layer(from_fn_with_state(service.clone(), gate::with_key));
+        .route_layer(from_fn_with_state(service.clone(), auth::require_key));
     let piston = OpenApiRouter::new()
         .routes(routes!(piston::runtimes))
         .routes(routes!(piston::execute))
         // Piston's router takes these too.
         .route("/api/v2/runtimes/", routing::get(piston::runtimes))
         .route("/api/v2/execute/", routing::post(piston::execute))
-        .route_layer(from_fn_with_state(service.clone(), gate::with_key_or_keyless))
-        .route_layer(map_response(piston::restate));
-    let (router, document) = OpenApiRouter::with_openapi(openapi::outline())
+        .route_layer(from_fn_with_state(service.clone(), auth::require_key_or_keyless))
+        .route_layer(map_response(piston::convert_error));
+    let (router, document) = OpenApiRouter::with_openapi(openapi::base_document())
         .merge(for_tenants)
         .merge(piston)
         .routes(routes!(health::alive))
@@ -78,7 +78,7 @@ pub(super) fn router(service: &Arc<Service>) -> Router {
         .fallback(async || {
             Failure::new(ErrorCode::NotFound, "there is no such route. /openapi.json lists them")
         })
-        .layer(from_fn_with_state(service.clone(), count))
+        .layer(from_fn_with_state(service.clone(), count_response))
         .with_state(service.clone())
 }
 
@@ -87,7 +87,7 @@ async fn wrong_method(method: Method) -> Failure {
     Failure::new(ErrorCode::InvalidRequest, why).with_status(StatusCode::METHOD_NOT_ALLOWED)
 }
 
-async fn count(State(service): Shared, request: Request, next: Next) -> Response {
+async fn count_response(State(service): ServiceState, request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().cloned();
     let response = next.run(request).await;
     service.metrics.count_response(route.as_ref().map_or("none", MatchedPath::as_str), response.status());

@@ -1,8 +1,8 @@
 //! The parts of the OpenAPI document that all routes share.
 
+mod constraints;
 pub(super) mod pattern;
 pub(super) mod results;
-mod rules;
 
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -11,18 +11,18 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
 use super::piston;
 use crate::service::Service;
-use crate::service::failure::Envelope;
+use crate::service::failure::ErrorBody;
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
     info(title = "Stockade", description = "Runs untrusted code. Another tenant's id is a 404."),
     security(("key" = [])),
-    components(schemas(Envelope, piston::Complaint))
+    components(schemas(ErrorBody, piston::PistonError))
 )]
-struct Outline;
+struct BaseDocument;
 
-pub(super) fn outline() -> OpenApi {
-    let mut document = <Outline as utoipa::OpenApi>::openapi();
+pub(super) fn base_document() -> OpenApi {
+    let mut document = <BaseDocument as utoipa::OpenApi>::openapi();
     let key = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("key", key);
     document.info.contact = None;
@@ -35,7 +35,7 @@ pub(super) fn finish(document: &OpenApi, service: &Service) -> String {
     let mut on_sandbox = Map::new();
     for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
         for (method, operation) in item.as_object_mut().into_iter().flatten() {
-            complete(path, method, operation);
+            complete_operation(path, method, operation);
             if let Some(name) = operation["operationId"].as_str()
                 && path.starts_with("/v1/sandboxes/{id}")
             {
@@ -49,7 +49,7 @@ pub(super) fn finish(document: &OpenApi, service: &Service) -> String {
         "delete_snapshot": link("delete_snapshot"),
         "resume": {"operationId": "create_sandbox", "requestBody": {"snapshot": NEW_ID}},
     });
-    rules::tighten(&mut document["components"]["schemas"], service);
+    constraints::add_to(&mut document["components"]["schemas"], service);
     format!("{document:#}")
 }
 
@@ -60,8 +60,8 @@ fn link(operation: &str) -> Value {
 }
 
 /// Adds a route's id, the form of its path and its errors.
-fn complete(path: &str, method: &str, operation: &mut Value) {
-    let form = if path.starts_with("/api/") { piston::Complaint::name() } else { Envelope::name() };
+fn complete_operation(path: &str, method: &str, operation: &mut Value) {
+    let form = if path.starts_with("/api/") { piston::PistonError::name() } else { ErrorBody::name() };
     let content = json!({"application/json": {"schema": {"$ref": format!("#/components/schemas/{form}")}}});
     let errors = [
         ("4XX", "The request is at fault, or cannot be done here. A 429 has `Retry-After`"),

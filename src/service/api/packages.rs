@@ -2,11 +2,11 @@
 
 use stockade::{ErrorCode, Language, Limits, Policy, Stage};
 
-use super::gate::Caller;
-use super::job::installed;
-use crate::service::admission::Need;
+use super::auth::Caller;
+use super::job::installed_language;
+use crate::service::admission::Resources;
 use crate::service::descriptors;
-use crate::service::failure::{Failure, Reply};
+use crate::service::failure::{ApiResult, Failure};
 
 /// The limits to install under. A small cap on the tenant narrows them, and does not rule packages out.
 pub(super) fn check(
@@ -14,14 +14,14 @@ pub(super) fn check(
     policy: &Policy,
     language: &Language,
     specs: &[String],
-) -> Reply<Limits> {
-    if !caller.tenant.grant().terms.packages {
+) -> ApiResult<Limits> {
+    if !caller.tenant.effective().config.packages {
         let why = "you may not install any. Ask the operator to set packages = true for your tenant";
         return Err(Failure::new(ErrorCode::PermissionDenied, why).at("packages"));
     }
     language.check_packages(specs).map_err(|error| Failure::invalid("packages", error.to_string()))?;
     let limits = policy.limits_of(Stage::Install);
-    Ok(limits.memory(limits.memory.unwrap_or(0).min(caller.tenant.account.most_memory())))
+    Ok(limits.memory(limits.memory.unwrap_or(0).min(caller.tenant.account.max_memory())))
 }
 
 /// `policy`, with the packages that a new sandbox asks for.
@@ -30,15 +30,15 @@ pub(super) async fn for_sandbox(
     policy: &Policy,
     language: Option<&str>,
     specs: Option<&[String]>,
-) -> Reply<Policy> {
-    let language = language.map(|name| installed(&caller.service.stockade, name)).transpose()?;
+) -> ApiResult<Policy> {
+    let language = language.map(|name| installed_language(&caller.service.stockade, name)).transpose()?;
     let Some(specs @ [_, ..]) = specs else { return Ok(policy.clone()) };
     let language = language
         .ok_or_else(|| Failure::invalid("language", "it is missing. Say which one the packages are for"))?;
     let limits = check(caller, policy, language, specs)?;
-    let need = Need::command(limits.memory.unwrap_or(0)).with_descriptors(descriptors::INSTALL);
+    let need = Resources::command(limits.memory.unwrap_or(0)).with_descriptors(descriptors::PER_INSTALL);
     let _permit = caller.tenant.account.admit(need).await?;
     let policy = policy.clone().stage_limits(Stage::Install, limits);
-    let with_them = caller.tenant.stockade.install(&policy, language.name(), specs).await;
-    with_them.map_err(|error| Failure::from(error).at("packages"))
+    let with_packages = caller.tenant.stockade.install(&policy, language.name(), specs).await;
+    with_packages.map_err(|error| Failure::from(error).at("packages"))
 }

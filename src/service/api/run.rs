@@ -11,19 +11,19 @@ use serde::Serialize;
 use stockade::Stage;
 use utoipa::ToSchema;
 
-use super::Shared;
-use super::body::Json;
-use super::events::{Notice, Spelled};
-use super::gate::{Caller, Own};
-use super::job::{Encoding, Job, Work};
+use super::ServiceState;
+use super::auth::{Caller, TenantSandbox};
+use super::body::JsonBody;
+use super::events::{EncodedOutput, JobEvent};
+use super::job::{Encoding, Job, JobTask};
 use super::openapi::results::ExecOutput;
-use super::plan::{Plan, Running};
-use super::{heavy, packages};
-use crate::service::failure::{Failure, Reply};
-use crate::service::live::Live;
+use super::prepared_job::{PreparedJob, RunningJob};
+use super::{offload, packages};
+use crate::service::failure::{ApiResult, Failure};
+use crate::service::live_sandboxes::LiveSandbox;
 
 /// The OpenAPI document leaves this type out, or a generated client would not know a result from a string.
-const EVENTS: &str = "text/event-stream";
+const EVENT_STREAM: &str = "text/event-stream";
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Languages {
@@ -46,8 +46,12 @@ struct Language {
 #[utoipa::path(post, path = "/v1/run", tag = "runs", request_body = Job, responses(
     (status = 200, description = "What it did", body = ExecOutput)
 ))]
-pub(super) async fn run(caller: Caller, headers: HeaderMap, Json(job): Json<Job>) -> Reply<Response> {
-    answer(&headers, plan(&caller, "run", None, job)?).await
+pub(super) async fn run(
+    caller: Caller,
+    headers: HeaderMap,
+    JsonBody(job): JsonBody<Job>,
+) -> ApiResult<Response> {
+    respond(&headers, prepare(&caller, "run", None, job)?).await
 }
 
 /// Run a program or a command in a long-lived sandbox
@@ -58,18 +62,18 @@ pub(super) async fn run(caller: Caller, headers: HeaderMap, Json(job): Json<Job>
 ))]
 pub(super) async fn exec(
     caller: Caller,
-    Own(live): Own,
+    TenantSandbox(live): TenantSandbox,
     headers: HeaderMap,
-    Json(job): Json<Job>,
-) -> Reply<Response> {
-    answer(&headers, plan(&caller, "exec", Some(&live), job)?).await
+    JsonBody(job): JsonBody<Job>,
+) -> ApiResult<Response> {
+    respond(&headers, prepare(&caller, "exec", Some(&live), job)?).await
 }
 
 /// List the languages that this host runs
 #[utoipa::path(get, path = "/v1/languages", tag = "runs", responses(
     (status = 200, description = "Those that are installed", body = Languages)
 ))]
-pub(super) async fn languages(State(service): Shared) -> axum::Json<Languages> {
+pub(super) async fn languages(State(service): ServiceState) -> axum::Json<Languages> {
     let describe = |language: &stockade::Language| {
         Some(Language {
             version: service.versions.get(language.name())?.clone(),
@@ -81,19 +85,19 @@ pub(super) async fn languages(State(service): Shared) -> axum::Json<Languages> {
     axum::Json(Languages { languages: service.stockade.languages().iter().filter_map(describe).collect() })
 }
 
-pub(super) fn plan(
+pub(super) fn prepare(
     caller: &Caller,
     route: &'static str,
-    live: Option<&Arc<Live>>,
+    live: Option<&Arc<LiveSandbox>>,
     mut job: Job,
-) -> Reply<(Plan, Encoding)> {
+) -> ApiResult<(PreparedJob, Encoding)> {
     let mut policy = match live {
         Some(live) if job.policy.as_ref().is_none_or(|name| *name == live.policy.name) => live.policy.clone(),
         Some(live) => {
             let why = format!("this sandbox has the policy {:?} for good. Leave it out", live.policy.name);
             return Err(Failure::invalid("policy", why));
         }
-        None => caller.tenant.grant().policy(job.policy.as_deref())?,
+        None => caller.tenant.effective().policy(job.policy.as_deref())?,
     };
     let disk = policy.policy.limits_of(Stage::Run).disk;
     policy.policy = job.limits.take().unwrap_or_default().apply(policy.policy)?;
@@ -103,42 +107,47 @@ pub(super) fn plan(
             "it is one limit for the whole sandbox. Set it when you make one",
         ));
     }
-    let work = job.work(&caller.service.stockade)?;
-    let install = match (job.packages.as_deref().unwrap_or_default(), &work) {
+    let task = job.take_task(&caller.service.stockade)?;
+    let install = match (job.packages.as_deref().unwrap_or_default(), &task) {
         ([_, ..], _) if live.is_some() => {
             return Err(Failure::invalid("packages", "a sandbox gets them when it is made. Name them there"));
         }
-        (specs @ [_, ..], Work::Program(_, language)) => {
+        (specs @ [_, ..], JobTask::Program(_, language)) => {
             Some(packages::check(caller, &policy.policy, language, specs)?)
         }
         _ => None,
     };
-    Ok((Plan::new(caller, route, live, policy, work)?.installing(install), job.encoding.unwrap_or_default()))
+    Ok((
+        PreparedJob::new(caller, route, live, policy, task)?.with_install_limits(install),
+        job.encoding.unwrap_or_default(),
+    ))
 }
 
-async fn answer(headers: &HeaderMap, (plan, encoding): (Plan, Encoding)) -> Reply<Response> {
-    let id = plan.id().to_owned();
-    let named = [("stockade-run-id", id.clone())];
+async fn respond(headers: &HeaderMap, (job, encoding): (PreparedJob, Encoding)) -> ApiResult<Response> {
+    let id = job.id().to_owned();
+    let id_header = [("stockade-run-id", id.clone())];
     let mut accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
-    if !accepted.any(|kinds| kinds.to_ascii_lowercase().contains(EVENTS)) {
-        let out = plan.run().await?;
-        return Ok((named, heavy::json(heavy::size_of(&out), Spelled(out, encoding))).into_response());
+    if !accepted.any(|kinds| kinds.to_ascii_lowercase().contains(EVENT_STREAM)) {
+        let out = job.run().await?;
+        return Ok((id_header, offload::json(offload::output_size(&out), EncodedOutput(out, encoding)))
+            .into_response());
     }
-    let mut running = plan.spawn().await?;
+    let mut running = job.spawn().await?;
     running.child.stdin = None;
-    let notices = stream::iter([Some(Notice::Start { id })]).chain(notices(running, encoding));
-    let events = notices.map(|notice| {
-        let Some(notice) = notice else { return Ok(sse::Event::default().comment("")) };
+    let job_events = stream::iter([Some(JobEvent::Start { id })]).chain(job_events(running, encoding));
+    let events = job_events.map(|job_event| {
+        let Some(job_event) = job_event else { return Ok(sse::Event::default().comment("")) };
         // Not `json_data`, which is many times slower on text that is mostly escapes.
-        let event = |json| sse::Event::default().event(notice.name()).data(json);
-        heavy::aside(notice.size(), || serde_json::to_string(&notice).map(event))
+        let event = |json| sse::Event::default().event(job_event.name()).data(json);
+        offload::if_large(job_event.size(), || serde_json::to_string(&job_event).map(event))
     });
     // nginx would hold the events back until its buffer is full.
-    Ok((named, [("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new())).into_response())
+    Ok((id_header, [("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new()))
+        .into_response())
 }
 
 /// `None` stands for a comment, whose write shows whether a client that has stopped sending is gone.
-fn notices(running: Running, encoding: Encoding) -> impl Stream<Item = Option<Notice>> {
+fn job_events(running: RunningJob, encoding: Encoding) -> impl Stream<Item = Option<JobEvent>> {
     stream::unfold(Some((running, false)), move |state| async move {
         let (mut running, has_probed) = state?;
         let caller = running.caller().clone();
@@ -148,11 +157,11 @@ fn notices(running: Running, encoding: Encoding) -> impl Stream<Item = Option<No
                 () = caller.half_closed(), if !has_probed => return Some((None, Some((running, true)))),
             };
             let Some(event) = event else { break };
-            if let Some(notice) = Notice::of(&event, encoding) {
-                caller.pace(&notice).await;
-                return Some((Some(notice), Some((running, has_probed))));
+            if let Some(job_event) = JobEvent::from_event(&event, encoding) {
+                caller.throttle(&job_event).await;
+                return Some((Some(job_event), Some((running, has_probed))));
             }
         }
-        Some((Some(Notice::last(running.finish().await, encoding)), None))
+        Some((Some(JobEvent::from_result(running.finish().await, encoding)), None))
     })
 }

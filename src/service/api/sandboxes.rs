@@ -5,21 +5,21 @@ use serde::{Deserialize, Serialize};
 use stockade::{Limits, Stage};
 use utoipa::ToSchema;
 
-use super::body::Json;
-use super::gate::{Caller, Id};
-use super::limits::Narrowing;
+use super::auth::{Caller, PathId};
+use super::body::JsonBody;
+use super::limits::RequestedLimits;
 use super::packages;
-use crate::service::admission::Need;
+use crate::service::admission::Resources;
 use crate::service::audit::timestamp;
-use crate::service::failure::{Failure, Reply};
-use crate::service::live::{Live, Vacancy};
+use crate::service::failure::{ApiResult, Failure};
+use crate::service::live_sandboxes::{LiveSandbox, QuotaSlot};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct NewSandbox {
     /// The name of one of your policies. Without it, that is the first.
     policy: Option<String>,
-    limits: Option<Narrowing>,
+    limits: Option<RequestedLimits>,
     /// The id of a snapshot to fill the workspace from.
     snapshot: Option<String>,
     /// Packages for all of its commands, such as `numpy==2.*`. A failed install is a 400.
@@ -35,7 +35,7 @@ pub(super) struct Sandbox {
     id: String,
     policy: String,
     /// What each of its commands gets.
-    #[schema(value_type = Narrowing)]
+    #[schema(value_type = RequestedLimits)]
     limits: Limits,
     #[schema(format = DateTime)]
     created: String,
@@ -46,7 +46,7 @@ pub(super) struct Sandboxes {
     sandboxes: Vec<Sandbox>,
 }
 
-fn describe(live: &Live) -> Sandbox {
+fn describe(live: &LiveSandbox) -> Sandbox {
     Sandbox {
         id: live.id.clone(),
         policy: live.policy.name.clone(),
@@ -64,26 +64,27 @@ fn describe(live: &Live) -> Sandbox {
 )]
 pub(super) async fn create(
     caller: Caller,
-    Json(new): Json<NewSandbox>,
-) -> Reply<(StatusCode, axum::Json<Sandbox>)> {
+    JsonBody(new): JsonBody<NewSandbox>,
+) -> ApiResult<(StatusCode, axum::Json<Sandbox>)> {
     let tenant = &caller.tenant;
-    let mut policy = tenant.grant().policy(new.policy.as_deref())?;
+    let mut policy = tenant.effective().policy(new.policy.as_deref())?;
     policy.policy = new.limits.unwrap_or_default().apply(policy.policy)?;
-    let vacancy = Vacancy::take(tenant)?;
-    let whole =
+    let slot = QuotaSlot::reserve(tenant)?;
+    let with_packages =
         packages::for_sandbox(&caller, &policy.policy, new.language.as_deref(), new.packages.as_deref())
             .await?;
-    let (sandbox, filling) = match &new.snapshot {
-        None => (tenant.stockade.sandbox(&whole).await?, None),
+    let (sandbox, restore_permit) = match &new.snapshot {
+        None => (tenant.stockade.sandbox(&with_packages).await?, None),
         Some(id) => {
             let disk = policy.policy.limits_of(Stage::Run).disk.unwrap_or(0);
             let permit =
-                tenant.account.admit(Need::file_call(disk.min(tenant.account.most_memory()))).await?;
-            let resumed = caller.service.store.resume(&tenant.name, id, (&tenant.stockade, &whole)).await;
+                tenant.account.admit(Resources::file_call(disk.min(tenant.account.max_memory()))).await?;
+            let resumed =
+                caller.service.store.resume(&tenant.name, id, (&tenant.stockade, &with_packages)).await;
             (resumed.map_err(|error| Failure::from(error).at("snapshot"))?, Some(permit))
         }
     };
-    Ok((StatusCode::CREATED, axum::Json(describe(&*vacancy.fill(sandbox, policy, filling).await?))))
+    Ok((StatusCode::CREATED, axum::Json(describe(&*slot.register(sandbox, policy, restore_permit).await?))))
 }
 
 /// List your sandboxes
@@ -100,7 +101,7 @@ pub(super) async fn list(caller: Caller) -> axum::Json<Sandboxes> {
 #[utoipa::path(get, path = "/v1/sandboxes/{id}", operation_id = "get_sandbox", tag = "sandboxes", responses(
     (status = 200, description = "The sandbox", body = Sandbox)
 ))]
-pub(super) async fn show(caller: Caller, Id(id): Id) -> Reply<axum::Json<Sandbox>> {
+pub(super) async fn show(caller: Caller, PathId(id): PathId) -> ApiResult<axum::Json<Sandbox>> {
     Ok(axum::Json(describe(&*caller.tenant.sandboxes.get(&id)?)))
 }
 
@@ -108,7 +109,7 @@ pub(super) async fn show(caller: Caller, Id(id): Id) -> Reply<axum::Json<Sandbox
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", operation_id = "delete_sandbox", tag = "sandboxes", responses(
     (status = 204, description = "Nothing of it is left")
 ))]
-pub(super) async fn delete(caller: Caller, Id(id): Id) -> Reply<StatusCode> {
+pub(super) async fn delete(caller: Caller, PathId(id): PathId) -> ApiResult<StatusCode> {
     caller.tenant.sandboxes.remove(&id)?.delete().await;
     Ok(StatusCode::NO_CONTENT)
 }

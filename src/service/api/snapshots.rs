@@ -5,11 +5,11 @@ use axum::http::StatusCode;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::auth::{Caller, PathId, TenantSandbox};
 use super::body;
-use super::gate::{Caller, Id, Own};
 use crate::service::audit::timestamp;
-use crate::service::failure::{Failure, Reply};
-use crate::service::store::Saved;
+use crate::service::failure::{ApiResult, Failure};
+use crate::service::store::SnapshotInfo;
 
 /// Each snapshot takes an inode and a block, however small it is.
 const MAX_SNAPSHOTS: usize = 10_000;
@@ -33,7 +33,7 @@ pub(super) struct Snapshots {
     snapshots: Vec<Snapshot>,
 }
 
-fn describe(saved: Saved) -> Snapshot {
+fn describe(saved: SnapshotInfo) -> Snapshot {
     Snapshot { id: saved.id, size: saved.size, created: timestamp(saved.created) }
 }
 
@@ -45,11 +45,11 @@ fn describe(saved: Saved) -> Snapshot {
 ))]
 pub(super) async fn save(
     caller: Caller,
-    Own(live): Own,
-    _: body::Json<NoFields>,
-) -> Reply<(StatusCode, Json<Snapshot>)> {
+    TenantSandbox(live): TenantSandbox,
+    _: body::JsonBody<NoFields>,
+) -> ApiResult<(StatusCode, Json<Snapshot>)> {
     let (store, tenant) = (&caller.service.store, &caller.tenant);
-    let _turn = tenant.saving.lock().await;
+    let _lock = tenant.save_lock.lock().await;
     let _permit = caller.admit_file_call().await?;
     let kept = store.list(&tenant.name).await?;
     if kept.len() >= MAX_SNAPSHOTS {
@@ -57,17 +57,21 @@ pub(super) async fn save(
             "you are at the cap of {MAX_SNAPSHOTS} snapshots. Delete one"
         )));
     }
-    let room =
-        tenant.grant().terms.max_snapshot_bytes.0.saturating_sub(kept.iter().map(|saved| saved.size).sum());
-    let saved = store.save(&tenant.name, &live.sandbox, room).await;
-    Ok((StatusCode::CREATED, Json(describe(saved.map_err(|error| live.explain(error, Failure::from))?))))
+    let max_bytes = tenant
+        .effective()
+        .config
+        .max_snapshot_bytes
+        .0
+        .saturating_sub(kept.iter().map(|saved| saved.size).sum());
+    let saved = store.save(&tenant.name, &live.sandbox, max_bytes).await;
+    Ok((StatusCode::CREATED, Json(describe(saved.map_err(|error| live.to_failure(error, Failure::from))?))))
 }
 
 /// List your snapshots
 #[utoipa::path(get, path = "/v1/snapshots", operation_id = "list_snapshots", tag = "snapshots", responses(
     (status = 200, description = "Oldest first", body = Snapshots)
 ))]
-pub(super) async fn list(caller: Caller) -> Reply<Json<Snapshots>> {
+pub(super) async fn list(caller: Caller) -> ApiResult<Json<Snapshots>> {
     let _permit = caller.admit_file_call().await?;
     let kept = caller.service.store.list(&caller.tenant.name).await?;
     Ok(Json(Snapshots { snapshots: kept.into_iter().map(describe).collect() }))
@@ -77,7 +81,7 @@ pub(super) async fn list(caller: Caller) -> Reply<Json<Snapshots>> {
 #[utoipa::path(delete, path = "/v1/snapshots/{id}", operation_id = "delete_snapshot", tag = "snapshots", responses(
     (status = 204, description = "It is gone. Sandboxes that were made from it keep their files")
 ))]
-pub(super) async fn delete(caller: Caller, Id(id): Id) -> Reply<StatusCode> {
+pub(super) async fn delete(caller: Caller, PathId(id): PathId) -> ApiResult<StatusCode> {
     let _permit = caller.admit_file_call().await?;
     caller
         .service

@@ -14,51 +14,54 @@ use tokio_util::sync::CancellationToken;
 use crate::service::lock;
 
 /// Room to tell clients that the service is full, and to answer health checks meanwhile.
-pub(crate) const SPARE: usize = 32;
+pub(crate) const SPARE_CONNECTIONS: usize = 32;
 /// How long a connection has to send a request before it can be evicted.
-const GRACE: Duration = Duration::from_secs(2);
+const EVICTION_GRACE: Duration = Duration::from_secs(2);
 /// The same while evictions follow each other, so that silent connections cannot hold up the backlog.
-const FLOOD_GRACE: Duration = Duration::from_millis(50);
+const FLOOD_EVICTION_GRACE: Duration = Duration::from_millis(50);
 
-pub(super) struct Table {
-    state: Mutex<State>,
+pub(super) struct ConnectionTable {
+    state: Mutex<TableState>,
     /// A connection has closed, or has called off its eviction.
     changed: Notify,
 }
 
 #[derive(Default)]
-struct State {
-    most: usize,
+struct TableState {
+    max_connections: usize,
     open: usize,
     busy: usize,
-    idle: Queue,
+    idle: EvictionQueue,
     /// Those that have never been busy.
-    strangers: Queue,
-    last_place: u64,
+    unauthenticated: EvictionQueue,
+    last_sequence: u64,
 }
 
 #[derive(Default)]
-struct Queue {
+struct EvictionQueue {
     /// In the order in which they fell idle, each with that time.
     entries: BTreeMap<u64, (Instant, watch::Sender<bool>)>,
     last_eviction: Option<Instant>,
 }
 
 /// One connection. It is in the extensions of each of its requests.
-pub(crate) struct Line {
-    table: Arc<Table>,
+pub(crate) struct Connection {
+    table: Arc<ConnectionTable>,
     is_evicted: watch::Sender<bool>,
-    place: Mutex<u64>,
+    sequence: Mutex<u64>,
     /// The client has stopped sending. Only a write can tell whether it still reads.
     pub half_closed: CancellationToken,
 }
 
 /// Keeps a connection from being evicted.
-pub(crate) struct Busy(pub Arc<Line>);
+pub(crate) struct BusyGuard(pub Arc<Connection>);
 
-impl Table {
-    pub fn new(most: usize) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::new(State { most, ..State::default() }), changed: Notify::new() })
+impl ConnectionTable {
+    pub fn new(max_connections: usize) -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::new(TableState { max_connections, ..TableState::default() }),
+            changed: Notify::new(),
+        })
     }
 
     pub fn count(&self) -> usize {
@@ -66,43 +69,43 @@ impl Table {
     }
 
     /// Waits until there is room for one more.
-    pub async fn open(self: &Arc<Self>) -> Arc<Line> {
+    pub async fn open(self: &Arc<Self>) -> Arc<Connection> {
         while let Some(retry) = self.make_room() {
             let _ = timeout_at(retry, self.changed.notified()).await;
         }
-        let line = Line {
+        let connection = Connection {
             table: self.clone(),
             is_evicted: watch::Sender::new(false),
-            place: Mutex::new(0),
+            sequence: Mutex::new(0),
             half_closed: CancellationToken::new(),
         };
         let mut state = lock(&self.state);
-        let place = line.next_place(&mut state);
-        state.strangers.entries.insert(place, (Instant::now(), line.is_evicted.clone()));
+        let sequence = connection.next_sequence(&mut state);
+        state.unauthenticated.entries.insert(sequence, (Instant::now(), connection.is_evicted.clone()));
         state.open += 1;
-        Arc::new(line)
+        Arc::new(connection)
     }
 
     /// `None` if there is room, or else when to look again.
     fn make_room(&self) -> Option<Instant> {
         let mut state = lock(&self.state);
-        if state.open < state.most.max(state.busy).saturating_add(SPARE) {
+        if state.open < state.max_connections.max(state.busy).saturating_add(SPARE_CONNECTIONS) {
             return None;
         }
         // A tenant's new connection is a stranger too, so strangers keep some room.
-        let are_many = state.strangers.entries.len() > SPARE.max(state.most / 2);
+        let are_many = state.unauthenticated.entries.len() > SPARE_CONNECTIONS.max(state.max_connections / 2);
         if are_many || !state.idle.evict() {
-            state.strangers.evict();
+            state.unauthenticated.evict();
         }
-        Some(Instant::now() + FLOOD_GRACE)
+        Some(Instant::now() + FLOOD_EVICTION_GRACE)
     }
 }
 
-impl Queue {
+impl EvictionQueue {
     /// Evicts the oldest, if its grace is over.
     fn evict(&mut self) -> bool {
-        let is_flood = self.last_eviction.is_some_and(|last| last.elapsed() < GRACE);
-        let grace = if is_flood { FLOOD_GRACE } else { GRACE };
+        let is_flood = self.last_eviction.is_some_and(|last| last.elapsed() < EVICTION_GRACE);
+        let grace = if is_flood { FLOOD_EVICTION_GRACE } else { EVICTION_GRACE };
         let Some(oldest) = self.entries.first_entry().filter(|entry| entry.get().0.elapsed() >= grace) else {
             return false;
         };
@@ -112,23 +115,23 @@ impl Queue {
     }
 }
 
-impl State {
-    fn forget(&mut self, place: u64) {
-        self.idle.entries.remove(&place).or_else(|| self.strangers.entries.remove(&place));
+impl TableState {
+    fn unqueue(&mut self, sequence: u64) {
+        self.idle.entries.remove(&sequence).or_else(|| self.unauthenticated.entries.remove(&sequence));
     }
 }
 
-impl Line {
+impl Connection {
     /// `None` if too many connections are busy. A tenant's only request always has room.
-    pub fn occupy(self: &Arc<Self>, is_only: bool) -> Option<Busy> {
+    pub fn mark_busy(self: &Arc<Self>, is_tenants_only_request: bool) -> Option<BusyGuard> {
         let mut state = lock(&self.table.state);
-        (is_only || state.busy < state.most).then(|| {
-            state.forget(*lock(&self.place));
+        (is_tenants_only_request || state.busy < state.max_connections).then(|| {
+            state.unqueue(*lock(&self.sequence));
             state.busy += 1;
             if self.is_evicted.send_replace(false) {
                 self.table.changed.notify_one();
             }
-            Busy(self.clone())
+            BusyGuard(self.clone())
         })
     }
 
@@ -139,32 +142,32 @@ impl Line {
     /// Whether to offer keep-alive. An eviction could cross the client's next request, and lose it.
     pub(super) fn may_stay_open(&self) -> bool {
         let state = lock(&self.table.state);
-        let is_stranger = state.strangers.entries.contains_key(&lock(&self.place));
-        let rivals = if is_stranger { state.open } else { state.busy + state.idle.entries.len() };
-        rivals <= state.most
+        let is_unauthenticated = state.unauthenticated.entries.contains_key(&lock(&self.sequence));
+        let competing = if is_unauthenticated { state.open } else { state.busy + state.idle.entries.len() };
+        competing <= state.max_connections
     }
 
-    fn next_place(&self, state: &mut State) -> u64 {
-        state.last_place += 1;
-        let old = std::mem::replace(&mut *lock(&self.place), state.last_place);
-        state.forget(old);
-        state.last_place
+    fn next_sequence(&self, state: &mut TableState) -> u64 {
+        state.last_sequence += 1;
+        let old = std::mem::replace(&mut *lock(&self.sequence), state.last_sequence);
+        state.unqueue(old);
+        state.last_sequence
     }
 }
 
-impl Drop for Busy {
+impl Drop for BusyGuard {
     fn drop(&mut self) {
         let mut state = lock(&self.0.table.state);
         state.busy -= 1;
-        let place = self.0.next_place(&mut state);
-        state.idle.entries.insert(place, (Instant::now(), self.0.is_evicted.clone()));
+        let sequence = self.0.next_sequence(&mut state);
+        state.idle.entries.insert(sequence, (Instant::now(), self.0.is_evicted.clone()));
     }
 }
 
-impl Drop for Line {
+impl Drop for Connection {
     fn drop(&mut self) {
         let mut state = lock(&self.table.state);
-        state.forget(*lock(&self.place));
+        state.unqueue(*lock(&self.sequence));
         state.open -= 1;
         self.table.changed.notify_one();
     }

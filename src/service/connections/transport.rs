@@ -19,7 +19,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
-use crate::service::listener::Stream;
+use crate::service::listener::ClientStream;
 use crate::service::lock;
 use crate::service::tls::Tls;
 
@@ -28,15 +28,15 @@ const FIRST_BYTE: &[u8] = b"H";
 /// Only for looking ahead. Larger reads bypass it.
 const LOOKAHEAD: usize = 256;
 /// The longest pause between two looks at a half-closed socket.
-const MAX_PAUSE: Duration = Duration::from_millis(250);
+const MAX_PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
-type Socket = Pin<Box<TimeoutWriter<Stream>>>;
+type Socket = Pin<Box<TimeoutWriter<ClientStream>>>;
 
 /// Its clones are for one task.
 #[derive(Clone)]
-pub(super) struct Transport(Arc<Mutex<State>>);
+pub(super) struct Transport(Arc<Mutex<TransportState>>);
 
-struct State {
+struct TransportState {
     stream: BufReader<Either<Box<TlsStream<Socket>>, Socket>>,
     /// A request has been read, and its response has not begun.
     expects_response: bool,
@@ -44,27 +44,27 @@ struct State {
     /// hyper flushes the stream only once its own buffer is empty.
     is_flushed: bool,
     /// [`FIRST_BYTE`] has been sent, and is left out of the next write.
-    is_ahead: bool,
+    has_sent_first_byte: bool,
 }
 
 impl Transport {
-    /// `patience` is for the TLS handshake, and for each blocked write.
-    pub async fn open(stream: Stream, tls: Option<&Tls>, patience: Duration) -> Option<Self> {
+    /// `client_timeout` is for the TLS handshake, and for each blocked write.
+    pub async fn open(stream: ClientStream, tls: Option<&Tls>, client_timeout: Duration) -> Option<Self> {
         let mut socket = TimeoutWriter::new(stream);
-        socket.set_timeout(Some(patience));
+        socket.set_timeout(Some(client_timeout));
         let socket = Box::pin(socket);
         let stream = match tls {
             Some(tls) => {
-                Either::Left(timeout(patience, tls.acceptor().accept(socket)).await.ok()?.ok()?.into())
+                Either::Left(timeout(client_timeout, tls.acceptor().accept(socket)).await.ok()?.ok()?.into())
             }
             None => Either::Right(socket),
         };
-        Some(Self(Arc::new(Mutex::new(State {
+        Some(Self(Arc::new(Mutex::new(TransportState {
             stream: BufReader::with_capacity(LOOKAHEAD, stream),
             expects_response: false,
             has_written: false,
             is_flushed: true,
-            is_ahead: false,
+            has_sent_first_byte: false,
         }))))
     }
 
@@ -90,12 +90,12 @@ impl Transport {
         // The socket stays readable and writable, so the runtime has no event for the reset.
         while poll_fn(|context| Poll::Ready(lock(&self.0).probe(context))).await {
             sleep(pause).await;
-            pause = MAX_PAUSE.min(pause * 2);
+            pause = MAX_PROBE_INTERVAL.min(pause * 2);
         }
     }
 }
 
-impl State {
+impl TransportState {
     fn poll_end_of_input(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         match ready!(Pin::new(&mut self.stream).poll_fill_buf(context)) {
             Ok([_, ..]) => Poll::Pending,
@@ -107,9 +107,9 @@ impl State {
 
     /// Whether the client may still be there.
     fn probe(&mut self, context: &mut Context<'_>) -> bool {
-        if self.expects_response && self.is_flushed && !self.is_ahead {
+        if self.expects_response && self.is_flushed && !self.has_sent_first_byte {
             let written = Pin::new(&mut self.stream).poll_write(context, FIRST_BYTE);
-            self.is_ahead = matches!(written, Poll::Ready(Ok(1)));
+            self.has_sent_first_byte = matches!(written, Poll::Ready(Ok(1)));
         }
         let socket = match self.stream.get_ref() {
             Either::Left(tls) => tls.get_ref().0,
@@ -153,7 +153,7 @@ impl AsyncWrite for Transport {
     ) -> Poll<io::Result<usize>> {
         let mut state = lock(&self.0);
         (state.has_written, state.is_flushed) = (true, false);
-        if pieces.iter().any(|piece| !piece.is_empty()) && std::mem::take(&mut state.is_ahead) {
+        if pieces.iter().any(|piece| !piece.is_empty()) && std::mem::take(&mut state.has_sent_first_byte) {
             return Poll::Ready(Ok(FIRST_BYTE.len()));
         }
         Pin::new(&mut state.stream).poll_write_vectored(context, pieces)

@@ -7,18 +7,18 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use request::Execute;
-use result::{Execution, Transcript};
+use request::ExecuteRequest;
+use result::{ExecuteResponse, InterleavedOutput};
 use serde::Serialize;
 use stockade::Language;
 use utoipa::ToSchema;
 
-use super::gate::Caller;
-use super::heavy;
-use super::plan::Plan;
-use super::{Shared, body};
+use super::auth::Caller;
+use super::offload;
+use super::prepared_job::PreparedJob;
+use super::{ServiceState, body};
 use crate::service::Service;
-use crate::service::failure::{Failure, Reply};
+use crate::service::failure::{ApiResult, Failure};
 
 /// Piston's names for the built-in languages, where they are not Stockade's too. The first is its main one.
 const NAMES: [(&str, &[&str]); 6] = [
@@ -40,7 +40,7 @@ pub(super) struct Runtime {
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = PistonError)]
-pub(super) struct Complaint {
+pub(super) struct PistonError {
     message: String,
 }
 
@@ -70,15 +70,19 @@ pub(super) fn installed(service: &Service) -> impl Iterator<Item = (&Language, R
 #[utoipa::path(get, path = "/api/v2/runtimes", operation_id = "piston_runtimes", tag = "piston", responses(
     (status = 200, description = "Those that are installed", body = Vec<Runtime>)
 ))]
-pub(super) async fn runtimes(State(service): Shared) -> Json<Vec<Runtime>> {
+pub(super) async fn runtimes(State(service): ServiceState) -> Json<Vec<Runtime>> {
     Json(installed(&service).map(|(_, runtime)| runtime).collect())
 }
 
 /// Run a program, as Piston does, under your first policy
-#[utoipa::path(post, path = "/api/v2/execute", operation_id = "piston_execute", tag = "piston", request_body = Execute,
-    responses((status = 200, description = "What it did", body = Execution))
+#[utoipa::path(post, path = "/api/v2/execute", operation_id = "piston_execute", tag = "piston", request_body = ExecuteRequest,
+    responses((status = 200, description = "What it did", body = ExecuteResponse))
 )]
-pub(super) async fn execute(caller: Caller, headers: HeaderMap, body: axum::body::Body) -> Reply<Response> {
+pub(super) async fn execute(
+    caller: Caller,
+    headers: HeaderMap,
+    body: axum::body::Body,
+) -> ApiResult<Response> {
     // A web page can send any other type to a keyless service without asking it first. Its browser adds
     // `Origin` to every POST, and some of Piston's clients send neither that nor a type.
     let kind = headers.get(header::CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
@@ -87,28 +91,31 @@ pub(super) async fn execute(caller: Caller, headers: HeaderMap, body: axum::body
         let failure = Failure::invalid("Content-Type", "requests must be of type application/json");
         return Err(failure.with_status(StatusCode::UNSUPPORTED_MEDIA_TYPE));
     }
-    let request: Execute = body::parse(&body::read_all(&caller, body).await?)?;
-    let grant = caller.tenant.grant();
-    let (language, runtime) = request.runtime(installed(&caller.service), grant.terms.piston_any_version)?;
-    let mut policy = grant.policy(None)?;
+    let request: ExecuteRequest = body::parse(&body::read_all(&caller, body).await?)?;
+    let effective = caller.tenant.effective();
+    let (language, runtime) =
+        request.runtime(installed(&caller.service), effective.config.piston_any_version)?;
+    let mut policy = effective.policy(None)?;
     policy.policy = request.narrow(policy.policy)?;
-    let mut transcript = Transcript::new(&policy.policy);
-    let work = request.into_job(language)?.work(&caller.service.stockade)?;
-    let mut running = Plan::new(&caller, "piston", None, policy, work)?.spawn().await?;
+    let mut interleaved = InterleavedOutput::new(&policy.policy);
+    let task = request.into_job(language)?.take_task(&caller.service.stockade)?;
+    let mut running = PreparedJob::new(&caller, "piston", None, policy, task)?.spawn().await?;
     while let Some(event) = running.child.next_event().await {
-        transcript.add(&event);
+        interleaved.add(&event);
     }
     let out = running.finish().await?;
-    Ok(heavy::aside(heavy::size_of(&out), || Json(Execution::new(runtime, &out, transcript)).into_response()))
+    Ok(offload::if_large(offload::output_size(&out), || {
+        Json(ExecuteResponse::new(runtime, &out, interleaved)).into_response()
+    }))
 }
 
 /// Puts an error in Piston's form.
-pub(super) async fn restate(mut response: Response) -> Response {
+pub(super) async fn convert_error(mut response: Response) -> Response {
     if let Some(failure) = response.extensions_mut().remove::<Failure>() {
         if response.status() == StatusCode::CONFLICT {
             *response.status_mut() = StatusCode::BAD_REQUEST;
         }
-        *response.body_mut() = Json(Complaint { message: failure.message }).into_response().into_body();
+        *response.body_mut() = Json(PistonError { message: failure.message }).into_response().into_body();
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }
     response

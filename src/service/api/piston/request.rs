@@ -12,20 +12,20 @@ use super::Runtime;
 use crate::service::api::body::Object;
 use crate::service::api::job::{self, Encoding, Job};
 use crate::service::api::limits::narrow;
-use crate::service::failure::{Failure, Reply};
+use crate::service::failure::{ApiResult, Failure};
 
 const MAX_RANGE: usize = 256;
 
 /// Times are in milliseconds and memory in bytes. Zero or less means the policy's limit.
 #[derive(Deserialize, ToSchema)]
 #[schema(as = PistonExecute, examples(json!({"language": "bash", "version": "*", "files": [{"content": "echo hi"}]})))]
-pub(crate) struct Execute {
+pub(crate) struct ExecuteRequest {
     language: String,
     /// A semver range, as npm spells them.
     version: String,
     /// The first that is not in base64 or hex starts the program, or else the first.
-    #[schema(value_type = Vec<File>, min_items = 1, max_items = 1000)]
-    files: Vec<Object<File>>,
+    #[schema(value_type = Vec<PistonFile>, min_items = 1, max_items = 1000)]
+    files: Vec<Object<PistonFile>>,
     stdin: Option<String>,
     args: Option<Vec<String>>,
     run_timeout: Option<f64>,
@@ -38,19 +38,19 @@ pub(crate) struct Execute {
 
 #[derive(Deserialize, ToSchema)]
 #[schema(as = PistonFile)]
-struct File {
+struct PistonFile {
     name: Option<String>,
     content: String,
     /// `base64` or `hex`. Anything else means UTF-8.
     encoding: Option<String>,
 }
 
-impl Execute {
+impl ExecuteRequest {
     pub(super) fn runtime<'a>(
         &self,
         mut installed: impl Iterator<Item = (&'a Language, Runtime)>,
         any_version: bool,
-    ) -> Reply<(&'a Language, Runtime)> {
+    ) -> ApiResult<(&'a Language, Runtime)> {
         // Clients look for these words.
         let unknown = format!("{}-{} runtime is unknown", self.language, self.version);
         let is_named = |name: &String| name.eq_ignore_ascii_case(&self.language);
@@ -71,7 +71,7 @@ impl Execute {
         Ok((language, runtime))
     }
 
-    pub(super) fn narrow(&self, policy: Policy) -> Reply<Policy> {
+    pub(super) fn narrow(&self, policy: Policy) -> ApiResult<Policy> {
         let asked = [
             ("run_timeout", self.run_timeout, Stage::Run, "timeout", "ms"),
             ("run_cpu_time", self.run_cpu_time, Stage::Run, "cpu_time", "ms"),
@@ -88,13 +88,14 @@ impl Execute {
         })
     }
 
-    pub(super) fn into_job(self, language: &Language) -> Reply<Job> {
-        let is_text = |file: &Object<File>| !matches!(file.0.encoding.as_deref(), Some("base64" | "hex"));
+    pub(super) fn into_job(self, language: &Language) -> ApiResult<Job> {
+        let is_text =
+            |file: &Object<PistonFile>| !matches!(file.0.encoding.as_deref(), Some("base64" | "hex"));
         let entry = self.files.iter().position(is_text).unwrap_or(0);
-        let convert = |(index, Object(file)): (usize, Object<File>)| {
-            file.into_ours(index, index == entry, language).map(Object)
+        let convert = |(index, Object(file)): (usize, Object<PistonFile>)| {
+            file.into_job_file(index, index == entry, language).map(Object)
         };
-        let files: Vec<_> = self.files.into_iter().enumerate().map(convert).collect::<Reply<_>>()?;
+        let files: Vec<_> = self.files.into_iter().enumerate().map(convert).collect::<ApiResult<_>>()?;
         let mut stdin = self.stdin.unwrap_or_default();
         // Piston ends the last line, and its users' programs count on that.
         if !stdin.ends_with('\n') {
@@ -111,8 +112,8 @@ impl Execute {
     }
 }
 
-impl File {
-    fn into_ours(self, index: usize, is_entry: bool, language: &Language) -> Reply<job::File> {
+impl PistonFile {
+    fn into_job_file(self, index: usize, is_entry: bool, language: &Language) -> ApiResult<job::File> {
         let (content, encoding) = match self.encoding.as_deref() {
             Some("base64") => (self.content, Encoding::Base64),
             Some("hex") => {

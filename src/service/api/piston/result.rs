@@ -8,19 +8,19 @@ use super::Runtime;
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = PistonExecution)]
-pub(crate) struct Execution {
+pub(crate) struct ExecuteResponse {
     language: String,
     version: String,
     /// After a failed compile, this repeats it.
-    run: Stage,
+    run: StageResult,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
-    compile: Option<Stage>,
+    compile: Option<StageResult>,
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = PistonStage)]
-struct Stage {
+struct StageResult {
     stdout: String,
     stderr: String,
     /// Both streams, in the order in which they were read.
@@ -40,41 +40,44 @@ struct Stage {
 }
 
 /// Both streams of the run stage, as far as the result keeps them whole.
-pub(super) struct Transcript {
+pub(super) struct InterleavedOutput {
     text: String,
-    room: u64,
+    remaining: u64,
 }
 
-impl Transcript {
+impl InterleavedOutput {
     pub fn new(policy: &Policy) -> Self {
-        Self { text: String::new(), room: 2 * policy.limits_of(stockade::Stage::Run).output.unwrap_or(0) }
+        Self {
+            text: String::new(),
+            remaining: 2 * policy.limits_of(stockade::Stage::Run).output.unwrap_or(0),
+        }
     }
 
     pub fn add(&mut self, event: &Event) {
         if let Event::Stdout(chunk) | Event::Stderr(chunk) = event
-            && let Some(room) = self.room.checked_sub(chunk.bytes().len() as u64)
+            && let Some(remaining) = self.remaining.checked_sub(chunk.bytes().len() as u64)
         {
             self.text += &chunk.text();
-            self.room = room;
+            self.remaining = remaining;
         }
     }
 }
 
-impl Execution {
-    pub(super) fn new(runtime: Runtime, out: &ExecOutput, transcript: Transcript) -> Self {
+impl ExecuteResponse {
+    pub(super) fn new(runtime: Runtime, out: &ExecOutput, interleaved: InterleavedOutput) -> Self {
         let did_not_compile = out.stage == stockade::Stage::Compile;
         let is_whole = !did_not_compile && !out.stdout.is_truncated() && !out.stderr.is_truncated();
         let compile = out.compile.as_deref().or(did_not_compile.then_some(out));
         Self {
             language: runtime.language,
             version: runtime.version,
-            run: Stage::new(out, is_whole.then_some(transcript.text)),
-            compile: compile.map(|compile| Stage::new(compile, None)),
+            run: StageResult::new(out, is_whole.then_some(interleaved.text)),
+            compile: compile.map(|compile| StageResult::new(compile, None)),
         }
     }
 }
 
-impl Stage {
+impl StageResult {
     fn new(out: &ExecOutput, interleaved: Option<String>) -> Self {
         let (status, message) = match (out.status, out.signal) {
             (Status::TimedOut, _) => ("TO", "Time limit exceeded (wall clock)".into()),

@@ -7,34 +7,36 @@ use super::pattern::{self, FILE, HEX, NAME, NO_NUL, VARIABLE};
 use crate::service::Service;
 
 /// The fields of which a job needs some and may have no other. Null stands for leaving one out.
-const CHOICES: [&str; 6] = ["language", "code", "files", "entry", "packages", "command"];
+const VARIANT_FIELDS: [&str; 6] = ["language", "code", "files", "entry", "packages", "command"];
 
 /// What the specs of all package managers have in common.
 const SPEC: &str = r"^[A-Za-z0-9@][A-Za-z0-9@/._*+!~^<>=,\[\]-]{0,199}$";
 
-pub fn tighten(schemas: &mut Value, service: &Service) {
+pub fn add_to(schemas: &mut Value, service: &Service) {
     let installed = service.stockade.languages().iter().filter(|language| language.locate().is_ok());
-    let ours = installed.flat_map(|language| [&[language.name().to_owned()], language.aliases()].concat());
-    let theirs = piston::installed(service).flat_map(|(_, runtime)| runtime.into_names());
+    let native_names =
+        installed.flat_map(|language| [&[language.name().to_owned()], language.aliases()].concat());
+    let piston_names = piston::installed(service).flat_map(|(_, runtime)| runtime.into_names());
     let one_of = |names: Vec<String>| format!("^{}$", pattern::any_of(names.iter().map(String::as_str)));
 
     schemas["Limits"] = limits::schema();
     schemas["Cell"]["properties"]["timeout"] =
         json!({"anyOf": [schemas["Limits"]["properties"]["timeout"], {"type": "null"}]});
     schemas["File"]["properties"]["path"]["pattern"] = FILE.into();
-    schemas["File"]["allOf"] = json!([spelled("content", "encoding", "base64", &pattern::base64())]);
+    schemas["File"]["allOf"] =
+        json!([pattern_if_encoded("content", "encoding", "base64", &pattern::base64())]);
 
     let execute = &mut schemas["PistonExecute"]["properties"];
-    execute["language"]["pattern"] = one_of(theirs.collect()).into();
+    execute["language"]["pattern"] = one_of(piston_names.collect()).into();
     execute["args"]["items"]["pattern"] = NO_NUL.into();
     schemas["PistonFile"]["properties"]["name"]["pattern"] = format!("^$|{FILE}").into();
     schemas["PistonFile"]["allOf"] = json!([
-        spelled("content", "encoding", "base64", &pattern::base64()),
-        spelled("content", "encoding", "hex", HEX),
+        pattern_if_encoded("content", "encoding", "base64", &pattern::base64()),
+        pattern_if_encoded("content", "encoding", "hex", HEX),
     ]);
 
     let mut fields = schemas["Job"]["properties"].take();
-    fields["language"]["pattern"] = one_of(ours.collect()).into();
+    fields["language"]["pattern"] = one_of(native_names.collect()).into();
     fields["packages"]["items"]["pattern"] = SPEC.into();
     schemas["NewSandbox"]["properties"]["packages"] = fields["packages"].clone();
     schemas["NewSandbox"]["properties"]["language"]["pattern"] = fields["language"]["pattern"].clone();
@@ -45,23 +47,23 @@ pub fn tighten(schemas: &mut Value, service: &Service) {
     fields["args"]["items"]["pattern"] = NO_NUL.into();
     fields["env"]["propertyNames"]["pattern"] = VARIABLE.into();
     fields["env"]["additionalProperties"]["pattern"] = NO_NUL.into();
-    let forms = [
+    let variants = [
         ("CodeJob", &["language", "code"][..], &["packages"][..]),
         ("FilesJob", &["language", "files"], &["entry", "packages"]),
         ("CommandJob", &["command"], &[]),
     ];
-    for (name, required, optional) in forms {
-        schemas[name] = form(fields.clone(), required, optional);
+    for (name, required, optional) in variants {
+        schemas[name] = job_variant(fields.clone(), required, optional);
     }
     schemas["Job"] = json!({
         "description": schemas["Job"]["description"],
         "examples": schemas["Job"]["examples"],
-        "oneOf": forms.map(|(name, ..)| json!({"$ref": format!("#/components/schemas/{name}")})),
+        "oneOf": variants.map(|(name, ..)| json!({"$ref": format!("#/components/schemas/{name}")})),
     });
 }
 
-fn form(mut fields: Value, required: &[&str], optional: &[&str]) -> Value {
-    for name in CHOICES {
+fn job_variant(mut fields: Value, required: &[&str], optional: &[&str]) -> Value {
+    for name in VARIANT_FIELDS {
         if required.contains(&name) {
             // The other type is null.
             fields[name]["type"] = fields[name]["type"][0].take();
@@ -74,12 +76,12 @@ fn form(mut fields: Value, required: &[&str], optional: &[&str]) -> Value {
         "required": required,
         "properties": fields,
         "additionalProperties": false,
-        "allOf": [spelled("stdin", "stdin_encoding", "base64", &pattern::base64())],
+        "allOf": [pattern_if_encoded("stdin", "stdin_encoding", "base64", &pattern::base64())],
     })
 }
 
 /// While `selector` is `encoding`, `field` has the pattern.
-fn spelled(field: &str, selector: &str, encoding: &str, pattern: &str) -> Value {
+fn pattern_if_encoded(field: &str, selector: &str, encoding: &str, pattern: &str) -> Value {
     json!({
         "if": {"required": [selector], "properties": {selector: {"const": encoding}}},
         "then": {"properties": {field: {"pattern": pattern}}},

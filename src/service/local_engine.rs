@@ -20,28 +20,28 @@ use tokio::sync::oneshot;
 use tokio_util::task::TaskTracker;
 
 use super::admission::Admission;
-use super::audit::Audit;
-use super::config::{CENTURY, Host, Http, Settings, Size, Terms, Time};
+use super::audit::AuditLog;
+use super::config::{ByteSize, HostConfig, HttpConfig, NO_TIMEOUT, Settings, TenantConfig, Timeout};
 use super::connections::{self, Connections};
-use super::keys::{self, Hash};
+use super::keys::{self, KeyHash};
 use super::listener::Listener;
 use super::metrics::Metrics;
-use super::privilege::{self, Identity};
-use super::store::OnDisk;
+use super::privilege::{self, ServiceUser};
+use super::store::DiskStore;
 use super::tenants::{Policies, Tenants};
-use super::{Service, api, broken, misconfigured, pool, state};
-use crate::console::{self, Stream};
+use super::{Service, api, config_error, internal_error, pool, state};
+use crate::console::{self, StdStream};
 
 /// No cap, with room to add and multiply.
-const AMPLE: Size = Size(1 << 50);
+const UNLIMITED: ByteSize = ByteSize(1 << 50);
 /// The library's largest input, in base64.
-const MAX_BODY: Size = Size(2 << 30);
+const MAX_BODY: ByteSize = ByteSize(2 << 30);
 /// A socket's path has at most 107 bytes, of which the engine's names take 49.
 const MAX_TEMP_DIR: usize = 56;
 
-static IS_ON: AtomicBool = AtomicBool::new(false);
+static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
-pub struct Order<'a> {
+pub struct EngineOptions<'a> {
     pub parent: i32,
     /// The default policy, after its name or file.
     pub policy: (&'a Path, Policy),
@@ -49,47 +49,54 @@ pub struct Order<'a> {
 }
 
 /// Holds the socket, and the snapshots if they are not to last.
-struct Folder {
+struct TempFolder {
     path: PathBuf,
     /// Its lock keeps systemd's cleaning of old temporary files away.
     handle: File,
 }
 
 /// Whether the client is the operator, from whom nothing about the host is kept.
-pub(super) fn is_on() -> bool {
-    IS_ON.load(Ordering::Relaxed)
+pub(super) fn is_running() -> bool {
+    IS_RUNNING.load(Ordering::Relaxed)
 }
 
 /// Serves until the parent ends or lets go of stdin.
-pub fn serve(builder: Builder, order: Order<'_>) -> Result<()> {
-    IS_ON.store(true, Ordering::Relaxed);
+pub fn serve(builder: Builder, options: EngineOptions<'_>) -> Result<()> {
+    IS_RUNNING.store(true, Ordering::Relaxed);
     privilege::prepare()?;
-    let released = watch(order.parent).map_err(|cause| broken("watch the parent", cause))?;
-    let runtime = tokio::runtime::Runtime::new().map_err(|cause| broken("start the runtime", cause))?;
-    let outcome = runtime.block_on(run(builder, order, released));
+    let parent_gone =
+        watch_parent(options.parent).map_err(|cause| internal_error("watch the parent", cause))?;
+    let runtime =
+        tokio::runtime::Runtime::new().map_err(|cause| internal_error("start the runtime", cause))?;
+    let outcome = runtime.block_on(run(builder, options, parent_gone));
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(builder: Builder, order: Order<'_>, released: oneshot::Receiver<()>) -> Result<()> {
+async fn run(builder: Builder, options: EngineOptions<'_>, parent_gone: oneshot::Receiver<()>) -> Result<()> {
     let mut terminate =
-        signal(SignalKind::terminate()).map_err(|cause| broken("watch for signals", cause))?;
-    let (folder, key) = (Folder::make()?, keys::generate()?);
+        signal(SignalKind::terminate()).map_err(|cause| internal_error("watch for signals", cause))?;
+    let (folder, key) = (TempFolder::create()?, keys::generate()?);
     let socket = folder.path.join("socket");
     let listener = Listener::bind(&format!("unix:{}", socket.display())).await?;
-    let service = Arc::new(start(builder, order, &folder, &key).await?);
+    let service = Arc::new(start(builder, options, &folder, &key).await?);
     let accepting = tokio::spawn(connections::accept(service.clone(), listener));
     if announce(&socket, &key).is_ok() {
-        tokio::select! { _ = released => (), _ = terminate.recv() => () }
+        tokio::select! { _ = parent_gone => (), _ = terminate.recv() => () }
     }
-    service.visits.close();
+    service.requests.close();
     accepting.abort();
-    super::wind_down(&service).await;
+    super::shut_down(&service).await;
     Ok(())
 }
 
-async fn start(builder: Builder, order: Order<'_>, folder: &Folder, key: &str) -> Result<Service> {
-    let (source, policy) = order.policy;
+async fn start(
+    builder: Builder,
+    options: EngineOptions<'_>,
+    folder: &TempFolder,
+    key: &str,
+) -> Result<Service> {
+    let (source, policy) = options.policy;
     policy.check()?;
     let mut policies = Policies::from([(source.into(), policy.clone())]);
     let mut sources = vec![source.to_owned()];
@@ -99,25 +106,25 @@ async fn start(builder: Builder, order: Order<'_>, folder: &Folder, key: &str) -
             sources.push(name.into());
         }
     }
-    let store = match order.state_dir {
+    let store = match options.state_dir {
         Some(path) => {
             let path =
-                std::path::absolute(path).map_err(|cause| misconfigured(format!("state_dir: {cause}")))?;
-            state::Folder::open(path, &Identity::Same)?.into_store()?
+                std::path::absolute(path).map_err(|cause| config_error(format!("state_dir: {cause}")))?;
+            state::StateFolder::open(path, &ServiceUser::Current)?.into_store()?
         }
-        None => folder.store().map_err(|cause| broken("keep snapshots", cause))?,
+        None => folder.store().map_err(|cause| internal_error("keep snapshots", cause))?,
     };
     let settings = settings();
-    let stockade = pool::add(builder, &settings.pool).build().await?;
+    let stockade = pool::configure(builder, &settings.pool).build().await?;
     let readiness = api::Readiness::new(&stockade, [&policy].into_iter()).await?;
     let admission = Admission::new(&settings.host)?;
     let tenants = Tenants::new(stockade.clone(), admission.clone(), policies);
-    tenants.update(BTreeMap::from([("local".into(), terms(key, sources))]), Vec::new())?;
+    tenants.update(BTreeMap::from([("local".into(), tenant_config(key, sources))]), Vec::new())?;
     Ok(Service {
         connections: Connections::new(settings.http.max_connections.get()),
-        metrics: Metrics::new().map_err(|cause| broken("set up the metrics", cause))?,
-        audit: Audit::start().map_err(|cause| broken("start the audit log", cause))?,
-        visits: TaskTracker::new(),
+        metrics: Metrics::new().map_err(|cause| internal_error("set up the metrics", cause))?,
+        audit: AuditLog::start().map_err(|cause| internal_error("start the audit log", cause))?,
+        requests: TaskTracker::new(),
         // Asking each toolchain would be most of the start, and only the lists of languages need it.
         versions: BTreeMap::new(),
         store: Box::new(store),
@@ -131,76 +138,80 @@ async fn start(builder: Builder, order: Order<'_>, folder: &Folder, key: &str) -
 }
 
 fn settings() -> Settings {
-    let host = Host { max_concurrent: NonZero::<u32>::MAX, max_memory: Some(AMPLE), ..Host::default() };
+    let host = HostConfig {
+        max_concurrent: NonZero::<u32>::MAX,
+        max_memory: Some(UNLIMITED),
+        ..HostConfig::default()
+    };
     // The parent may sit in a debugger.
-    let client_timeout = Time(CENTURY);
+    let client_timeout = Timeout(NO_TIMEOUT);
     let max_connections = NonZero::<usize>::MAX;
-    let http = Http { max_connections, max_body: MAX_BODY, max_file: AMPLE, client_timeout };
+    let http = HttpConfig { max_connections, max_body: MAX_BODY, max_file: UNLIMITED, client_timeout };
     Settings { host, http, ..Settings::default() }
 }
 
-fn terms(key: &str, policies: Vec<PathBuf>) -> Terms {
-    Terms {
-        key_sha256: vec![Hash::of(key.as_bytes())],
+fn tenant_config(key: &str, policies: Vec<PathBuf>) -> TenantConfig {
+    TenantConfig {
+        key_sha256: vec![KeyHash::of(key.as_bytes())],
         policies,
         max_concurrent: NonZero::<u32>::MAX,
         max_sandboxes: u32::MAX,
-        max_snapshot_bytes: AMPLE,
+        max_snapshot_bytes: UNLIMITED,
         max_requests_per_second: NonZero::<u32>::MAX,
-        max_stream_bytes_per_second: Size(u64::MAX),
-        idle_timeout: Time(CENTURY),
+        max_stream_bytes_per_second: ByteSize(u64::MAX),
+        idle_timeout: Timeout(NO_TIMEOUT),
         packages: true,
-        ..Terms::default()
+        ..TenantConfig::default()
     }
 }
 
 /// Nobody reads stdout after this, so the audit log goes nowhere.
 fn announce(socket: &Path, key: &str) -> io::Result<()> {
-    Stream::Stdout.write(format!("{}\n", serde_json::json!({"socket": socket, "key": key})).as_bytes())?;
+    StdStream::Stdout.write(format!("{}\n", serde_json::json!({"socket": socket, "key": key})).as_bytes())?;
     Ok(rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?)
 }
 
 /// A fork of the parent can keep stdin open and an exec keeps the pid, so both are watched.
-fn watch(parent: i32) -> io::Result<oneshot::Receiver<()>> {
+fn watch_parent(parent: i32) -> io::Result<oneshot::Receiver<()>> {
     let pid = Pid::from_raw(parent.max(0)).ok_or(io::ErrorKind::InvalidInput)?;
     let process = pidfd_open(pid, PidfdFlags::empty())?;
     // Only now is it sure that the pid had not passed to another process.
     if getppid() != Some(pid) {
         return Err(io::Error::other(format!("{parent} is not its pid")));
     }
-    let (release, released) = oneshot::channel();
+    let (notify, parent_gone) = oneshot::channel();
     std::thread::Builder::new().spawn(move || {
         let stdin = rustix::stdio::stdin();
         let mut ends = [PollFd::new(&process, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
         let _ = rustix::io::retry_on_intr(|| poll(&mut ends, None));
-        release.send(())
+        notify.send(())
     })?;
-    Ok(released)
+    Ok(parent_gone)
 }
 
-impl Folder {
-    fn make() -> Result<Self> {
-        let suits =
+impl TempFolder {
+    fn create() -> Result<Self> {
+        let is_usable =
             |path: &PathBuf| path.is_absolute() && path.to_str().is_some_and(|it| it.len() <= MAX_TEMP_DIR);
-        let above = Some(std::env::temp_dir()).filter(suits).unwrap_or_else(|| "/tmp".into());
-        let path = above.join(format!("stockade-{}", keys::new_id()?));
+        let parent = Some(std::env::temp_dir()).filter(is_usable).unwrap_or_else(|| "/tmp".into());
+        let path = parent.join(format!("stockade-{}", keys::new_id()?));
         let made = DirBuilder::new().mode(0o700).create(&path).and_then(|()| File::open(&path));
         let handle = made.map_err(|cause| {
-            misconfigured(format!("cannot make a folder in {above:?}: {cause}. Name another with TMPDIR"))
+            config_error(format!("cannot make a folder in {parent:?}: {cause}. Name another with TMPDIR"))
         })?;
         let _ = handle.try_lock();
         Ok(Self { path, handle })
     }
 
-    fn store(&self) -> io::Result<OnDisk> {
-        Ok(OnDisk::new(self.path.join("snapshots"), self.handle.try_clone()?))
+    fn store(&self) -> io::Result<DiskStore> {
+        Ok(DiskStore::new(self.path.join("snapshots"), self.handle.try_clone()?))
     }
 }
 
-impl Drop for Folder {
+impl Drop for TempFolder {
     fn drop(&mut self) {
         if let Err(cause) = fs::remove_dir_all(&self.path) {
-            console::say(&format!("cannot remove {:?}: {cause}", self.path));
+            console::print_note(&format!("cannot remove {:?}: {cause}", self.path));
         }
     }
 }

@@ -8,33 +8,33 @@ use std::path::{Path, PathBuf};
 
 use stockade::Result;
 
-use super::misconfigured;
+use super::config_error;
 
 const MAX_SIZE: u64 = 4 << 20;
 
-pub(super) struct Source {
+pub(super) struct ReloadableFile {
     pub path: PathBuf,
-    first: File,
+    original: File,
 }
 
-impl Source {
+impl ReloadableFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let failed = |cause| misconfigured(format!("cannot read {path:?}: {cause}"));
+        let failed = |cause| config_error(format!("cannot read {path:?}: {cause}"));
         let path = std::path::absolute(path).map_err(failed)?;
-        let first = open(&path).map_err(failed)?;
-        Ok(Self { path, first })
+        let original = open(&path).map_err(failed)?;
+        Ok(Self { path, original })
     }
 
     /// A file that only root can open is read through the first descriptor, while that is still the file.
     pub fn read(&self) -> Result<Vec<u8>> {
         let file = match open(&self.path) {
-            Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => match name_of(&self.first) {
-                Some(name) if name == self.path => self.first.try_clone(),
+            Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => match name_of(&self.original) {
+                Some(name) if name == self.path => self.original.try_clone(),
                 _ => Err(io::Error::other("the service's user may not. Let it, or restart the service")),
             },
             opened => opened,
         };
-        file.and_then(read).map_err(|cause| misconfigured(format!("cannot read {:?}: {cause}", self.path)))
+        file.and_then(read).map_err(|cause| config_error(format!("cannot read {:?}: {cause}", self.path)))
     }
 }
 

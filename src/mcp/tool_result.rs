@@ -7,11 +7,11 @@ use stockade::{Note, Result};
 use super::image;
 
 /// The bytes of one part, such as a stream. A policy's `output` limit would fill a model's context.
-pub(super) const MAX_TEXT: usize = 24 << 10;
+pub(super) const MAX_TEXT_BYTES: usize = 24 << 10;
 const MAX_IMAGES: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Answer {
+pub(super) struct ToolResult {
     text: String,
     images: Vec<ContentBlock>,
     /// With those that were left out, since each costs a decoding.
@@ -19,38 +19,40 @@ pub(super) struct Answer {
     pub is_failure: bool,
 }
 
-impl Answer {
+impl ToolResult {
     /// Adds text on a line of its own. Of a long one, that is the start and the end.
-    pub fn say(&mut self, text: &str) {
+    pub fn push_text(&mut self, text: &str) {
         if !self.text.is_empty() && !self.text.ends_with('\n') && !text.is_empty() {
             self.text.push('\n');
         }
-        if text.len() <= MAX_TEXT {
+        if text.len() <= MAX_TEXT_BYTES {
             return self.text.push_str(text);
         }
-        let (head, tail) =
-            (text.floor_char_boundary(MAX_TEXT / 2), text.ceil_char_boundary(text.len() - MAX_TEXT / 2));
+        let (head, tail) = (
+            text.floor_char_boundary(MAX_TEXT_BYTES / 2),
+            text.ceil_char_boundary(text.len() - MAX_TEXT_BYTES / 2),
+        );
         let gap = "\n[... truncated. To see it all, write it to a file and read that in parts ...]\n";
         self.text.extend([&text[..head], gap, &text[tail..]]);
     }
 
-    pub fn part(&mut self, label: &str, text: &str) {
+    pub fn push_section(&mut self, label: &str, text: &str) {
         if !text.is_empty() {
-            self.say(&format!("[{label}]"));
-            self.say(text);
+            self.push_text(&format!("[{label}]"));
+            self.push_text(text);
         }
     }
 
-    pub fn note(&mut self, text: &str) {
-        self.say(&format!("stockade: {text}"));
+    pub fn push_note(&mut self, text: &str) {
+        self.push_text(&format!("stockade: {text}"));
     }
 
-    pub fn explain(&mut self, notes: Vec<Note>) {
-        notes.iter().for_each(|note| self.note(&note.with_advice()));
+    pub fn push_notes(&mut self, notes: Vec<Note>) {
+        notes.iter().for_each(|note| self.push_note(&note.with_advice()));
     }
 
     /// Adds an image, or else says why not and returns false.
-    pub async fn image(&mut self, bytes: &[u8]) -> bool {
+    pub async fn push_image(&mut self, bytes: &[u8]) -> bool {
         self.images_seen += 1;
         let checked = match self.images_seen {
             ..=MAX_IMAGES => image::check(bytes).await,
@@ -60,17 +62,17 @@ impl Answer {
             Ok(format) => {
                 self.images.push(ContentBlock::image(BASE64_STANDARD.encode(bytes), format.media_type()))
             }
-            Err(why) => self.note(&format!("an image was left out, because {why}")),
+            Err(why) => self.push_note(&format!("an image was left out, because {why}")),
         }
         checked.is_ok()
     }
 
     pub fn finish(mut self, done: Result<()>) -> CallToolResult {
         if let Err(error) = &done {
-            self.note(&error.to_string());
+            self.push_note(&error.to_string());
         }
         if self.text.is_empty() && self.images.is_empty() {
-            self.say("(no output)");
+            self.push_text("(no output)");
         }
         let text = (!self.text.is_empty()).then(|| ContentBlock::text(self.text));
         let content = text.into_iter().chain(self.images).collect();

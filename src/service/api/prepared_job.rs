@@ -4,73 +4,73 @@ use std::sync::Arc;
 
 use stockade::{Child, Error, ErrorCode, ExecOutput, Limits, Policy, Sandbox, Stage, Task};
 
-use super::gate::Caller;
-use super::job::Work;
-use crate::service::admission::Need;
-use crate::service::audit::{Outcome, Subject};
-use crate::service::failure::{Failure, Reply};
-use crate::service::live::{Claim, Live};
+use super::auth::Caller;
+use super::job::JobTask;
+use crate::service::admission::Resources;
+use crate::service::audit::{Outcome, RunInfo};
+use crate::service::failure::{ApiResult, Failure};
+use crate::service::live_sandboxes::{LiveSandbox, Reservation};
 use crate::service::tenants::NamedPolicy;
 use crate::service::{descriptors, keys};
 
 /// A job that has been checked, with all of its limits settled.
-pub(super) struct Plan {
+pub(super) struct PreparedJob {
     task: Task,
     memory: u64,
     /// What it needs while its packages are installed.
     install_memory: Option<u64>,
     policy: Policy,
-    record: Record,
+    record: AuditRecord,
 }
 
 /// A job that has started. Dropping it kills the job, and records that its client left.
-pub(super) struct Running {
+pub(super) struct RunningJob {
     pub child: Child,
     /// A one-shot sandbox ends with this.
     _sandbox: Sandbox,
-    claim: Claim,
-    record: Record,
+    reservation: Reservation,
+    record: AuditRecord,
 }
 
-pub(super) struct Record {
+pub(super) struct AuditRecord {
     caller: Caller,
-    live: Option<Arc<Live>>,
-    subject: Subject,
+    live: Option<Arc<LiveSandbox>>,
+    run: RunInfo,
     /// Admitted, and not yet in the audit log.
     is_open: bool,
 }
 
-impl Plan {
+impl PreparedJob {
     /// `policy` has been narrowed by the request. Without `live`, the job gets a sandbox of its own.
     pub fn new(
         caller: &Caller,
         route: &'static str,
-        live: Option<&Arc<Live>>,
+        live: Option<&Arc<LiveSandbox>>,
         policy: NamedPolicy,
-        work: Work<'_>,
-    ) -> Reply<Self> {
+        task: JobTask<'_>,
+    ) -> ApiResult<Self> {
         let [run, compile] = [Stage::Run, Stage::Compile].map(|stage| policy.policy.limits_of(stage));
-        let (mut memory, most) = (memory_for(caller, &run)?, caller.tenant.account.most_memory());
-        let (task, language) = match work {
-            Work::Command(command) => (command.limits(run).into(), None),
-            Work::Program(mut program, language) => {
+        let (mut memory, max) = (memory_for(caller, &run)?, caller.tenant.account.max_memory());
+        let (task, language) = match task {
+            JobTask::Command(command) => (command.limits(run).into(), None),
+            JobTask::Program(mut program, language) => {
                 if language.is_compiled() {
                     // A small cap narrows the compiler's share, and does not rule the language out.
-                    let compiler = compile.memory.unwrap_or(0).min(most);
+                    let compiler = compile.memory.unwrap_or(0).min(max);
                     program = program.compile_limits(compile).compile_limits(Limits::new().memory(compiler));
                     // What it builds stays in memory while the program runs.
-                    memory = (memory + run.disk.unwrap_or(0).min(compiler)).max(compiler).min(most);
+                    memory = (memory + run.disk.unwrap_or(0).min(compiler)).max(compiler).min(max);
                 }
                 (program.limits(run).into(), Some(language.name().to_owned()))
             }
         };
-        let record = Record::new(caller, route, live, policy.name, language)?;
+        let record = AuditRecord::new(caller, route, live, policy.name, language)?;
         // The task carries the narrower limits, so that all of a policy's requests share one shelf of the pool.
-        Ok(Self { task, memory, install_memory: None, policy: policy.whole, record })
+        Ok(Self { task, memory, install_memory: None, policy: policy.original, record })
     }
 
     /// For a job with packages, which are installed under these limits.
-    pub fn installing(self, limits: Option<Limits>) -> Self {
+    pub fn with_install_limits(self, limits: Option<Limits>) -> Self {
         let Some(limits) = limits else { return self };
         Self {
             install_memory: limits.memory,
@@ -81,20 +81,20 @@ impl Plan {
 
     /// The id that its audit line has.
     pub fn id(&self) -> &str {
-        &self.record.subject.id
+        &self.record.run.id
     }
 
-    pub async fn run(mut self) -> Reply<ExecOutput> {
-        let (claim, sandbox) = self.admit().await?;
+    pub async fn run(mut self) -> ApiResult<ExecOutput> {
+        let (reservation, sandbox) = self.admit().await?;
         let result = match sandbox {
             Some(sandbox) => sandbox.exec(self.task).await,
             None => self.record.caller.tenant.stockade.run(&self.policy, self.task).await,
         };
-        self.record.close(claim, result).await
+        self.record.close(reservation, result).await
     }
 
-    pub async fn spawn(mut self) -> Reply<Running> {
-        let (claim, sandbox) = self.admit().await?;
+    pub async fn spawn(mut self) -> ApiResult<RunningJob> {
+        let (reservation, sandbox) = self.admit().await?;
         let start = async {
             let sandbox = match sandbox {
                 Some(sandbox) => sandbox,
@@ -103,21 +103,23 @@ impl Plan {
             Ok((sandbox.spawn(self.task).await?, sandbox))
         };
         match start.await {
-            Ok((child, sandbox)) => Ok(Running { child, _sandbox: sandbox, claim, record: self.record }),
+            Ok((child, sandbox)) => {
+                Ok(RunningJob { child, _sandbox: sandbox, reservation, record: self.record })
+            }
             Err(error) => {
                 let failure = self.record.fail(error);
-                claim.release().await;
+                reservation.release().await;
                 Err(failure)
             }
         }
     }
 
     /// With the long-lived sandbox, or the one that has the job's packages.
-    async fn admit(&mut self) -> Reply<(Claim, Option<Sandbox>)> {
+    async fn admit(&mut self) -> ApiResult<(Reservation, Option<Sandbox>)> {
         let tenant = self.record.caller.tenant.clone();
-        let need = Need::command(self.memory.max(self.install_memory.unwrap_or(0)));
+        let need = Resources::command(self.memory.max(self.install_memory.unwrap_or(0)));
         let descriptors =
-            self.install_memory.map_or(descriptors::of_command(&self.policy), |_| descriptors::INSTALL);
+            self.install_memory.map_or(descriptors::for_command(&self.policy), |_| descriptors::PER_INSTALL);
         let mut permit = tenant.account.admit(need.with_descriptors(descriptors)).await?;
         self.record.open();
         let mut sandbox = self.record.live.as_ref().map(|live| live.sandbox.clone());
@@ -126,46 +128,46 @@ impl Plan {
             sandbox = Some(made.map_err(|error| self.record.fail(error))?);
             permit.resize(self.memory);
         }
-        Ok((Claim::new(permit, self.record.live.as_ref()), sandbox))
+        Ok((Reservation::new(permit, self.record.live.as_ref()), sandbox))
     }
 }
 
 /// What a command with these limits has to reserve.
-pub(super) fn memory_for(caller: &Caller, limits: &Limits) -> Reply<u64> {
-    let (memory, most) = (limits.memory.unwrap_or(0), caller.tenant.account.most_memory());
-    if memory > most {
+pub(super) fn memory_for(caller: &Caller, limits: &Limits) -> ApiResult<u64> {
+    let (memory, max) = (limits.memory.unwrap_or(0), caller.tenant.account.max_memory());
+    if memory > max {
         let why = format!(
             "{} MiB is more than you can ever get here. Ask for at most {} MiB",
             memory >> 20,
-            most >> 20
+            max >> 20
         );
         return Err(Failure::invalid("limits.memory", why));
     }
     Ok(memory)
 }
 
-impl Running {
+impl RunningJob {
     pub fn caller(&self) -> &Caller {
         &self.record.caller
     }
 
-    pub async fn finish(self) -> Reply<ExecOutput> {
+    pub async fn finish(self) -> ApiResult<ExecOutput> {
         let result = self.child.wait().await;
-        self.record.close(self.claim, result).await
+        self.record.close(self.reservation, result).await
     }
 }
 
-impl Record {
+impl AuditRecord {
     pub fn new(
         caller: &Caller,
         route: &'static str,
-        live: Option<&Arc<Live>>,
+        live: Option<&Arc<LiveSandbox>>,
         policy: String,
         language: Option<String>,
-    ) -> Reply<Self> {
+    ) -> ApiResult<Self> {
         let (tenant, sandbox) = (caller.tenant.name.clone(), live.map(|live| live.id.clone()));
-        let subject = Subject { id: keys::new_id()?, tenant, route, policy, sandbox, language };
-        Ok(Self { caller: caller.clone(), live: live.cloned(), subject, is_open: false })
+        let run = RunInfo { id: keys::new_id()?, tenant, route, policy, sandbox, language };
+        Ok(Self { caller: caller.clone(), live: live.cloned(), run, is_open: false })
     }
 
     /// From here on it gets an audit line, whatever happens.
@@ -173,33 +175,33 @@ impl Record {
         self.is_open = true;
     }
 
-    pub async fn close<T>(mut self, claim: Claim, result: Result<T, Error>) -> Reply<T>
+    pub async fn close<T>(mut self, reservation: Reservation, result: Result<T, Error>) -> ApiResult<T>
     where
         for<'a> &'a T: Into<Outcome<'a>>,
     {
         let result = result.map_err(|error| self.fail(error));
         result.iter().for_each(|out| self.write(&out.into()));
-        claim.release().await;
+        reservation.release().await;
         result
     }
 
     fn fail(&mut self, error: Error) -> Failure {
         let failure = match &self.live {
-            Some(live) => live.explain(error, |error| self.blame(error)),
-            None => self.blame(error),
+            Some(live) => live.to_failure(error, |error| self.to_failure(error)),
+            None => self.to_failure(error),
         };
         self.write(&Outcome::Failed { error: failure.code });
         failure
     }
 
     /// What is left to go wrong depends on the sandbox's files. Only an unknown sandbox is a 404.
-    fn blame(&self, error: Error) -> Failure {
-        if self.caller.service.visits.is_closed() && error.code() != ErrorCode::InvalidRequest {
+    fn to_failure(&self, error: Error) -> Failure {
+        if self.caller.service.requests.is_closed() && error.code() != ErrorCode::InvalidRequest {
             return Failure::draining();
         }
-        let field = match &self.subject.language {
+        let field = match &self.run.language {
             _ if error.to_string().starts_with("cannot enter the working directory") => "cwd",
-            _ if self.subject.route == "python" => "code",
+            _ if self.run.route == "python" => "code",
             Some(_) => "files",
             None => "command",
         };
@@ -216,13 +218,13 @@ impl Record {
 
     fn write(&mut self, outcome: &Outcome<'_>) {
         if std::mem::take(&mut self.is_open) {
-            self.caller.service.audit.record(&self.subject, outcome);
-            self.caller.service.metrics.count_run(&self.subject.tenant, outcome);
+            self.caller.service.audit.record(&self.run, outcome);
+            self.caller.service.metrics.count_run(&self.run.tenant, outcome);
         }
     }
 }
 
-impl Drop for Record {
+impl Drop for AuditRecord {
     fn drop(&mut self) {
         self.write(&Outcome::Disconnected);
     }

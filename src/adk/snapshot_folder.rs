@@ -8,14 +8,14 @@ use crate::{Error, ErrorCode, Result, Snapshots};
 
 /// The caller's choice, or else the user's own folder, which the first snapshot makes.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Store(OnceCell<Snapshots>);
+pub(super) struct SnapshotFolder(OnceCell<Snapshots>);
 
-impl Store {
-    pub fn chosen(snapshots: Snapshots) -> Self {
+impl SnapshotFolder {
+    pub fn new(snapshots: Snapshots) -> Self {
         Self(snapshots.into())
     }
 
-    pub async fn made(&self) -> Result<&Snapshots> {
+    pub async fn get_or_create(&self) -> Result<&Snapshots> {
         let open = || async {
             let opened = tokio::task::spawn_blocking(|| Snapshots::open(default_folder()?)).await;
             opened.map_err(|cause| {
@@ -30,7 +30,7 @@ impl Store {
         if !self.0.initialized() && matches!(tokio::fs::try_exists(default_folder()?).await, Ok(false)) {
             return Ok(None);
         }
-        self.made().await.map(Some)
+        self.get_or_create().await.map(Some)
     }
 }
 

@@ -1,0 +1,355 @@
+//! The books of the admission: what runs, what waits, and whose turn it is. It knows no clock.
+
+use std::collections::VecDeque;
+
+use tokio::sync::oneshot;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(crate) struct Resources {
+    /// 1 for a command, and 0 for a file call.
+    pub commands: u32,
+    pub memory: u64,
+    pub descriptors: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Quota {
+    pub commands: u32,
+    pub memory: u64,
+    pub descriptors: u64,
+    pub queued: u32,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(crate) struct Load {
+    pub reserved: Resources,
+    pub queued: usize,
+}
+
+pub(super) struct Scheduler {
+    quota: Quota,
+    load: Load,
+    accounts: Vec<TenantUsage>,
+    /// The accounts that have something waiting, the one that was served last at the back.
+    round_robin: VecDeque<usize>,
+    last_ticket: u64,
+}
+
+#[derive(Default)]
+struct TenantUsage {
+    quota: Quota,
+    reserved: Resources,
+    queue: VecDeque<Waiter>,
+}
+
+struct Waiter {
+    ticket: u64,
+    need: Resources,
+    wake: Option<oneshot::Sender<()>>,
+}
+
+impl Resources {
+    pub fn command(memory: u64) -> Self {
+        Self { commands: 1, memory, descriptors: 0 }
+    }
+
+    pub fn memory(memory: u64) -> Self {
+        Self { commands: 0, memory, descriptors: 0 }
+    }
+
+    /// One that can add `growth` bytes to what its sandbox holds.
+    pub fn file_call(growth: u64) -> Self {
+        Self::memory(growth).with_descriptors(crate::service::descriptors::PER_FILE_CALL)
+    }
+
+    pub fn with_descriptors(self, descriptors: u64) -> Self {
+        Self { descriptors, ..self }
+    }
+
+    /// What a client can narrow to need less.
+    pub(super) fn limit_key(self) -> &'static str {
+        if self.commands > 0 { "limits.memory" } else { "the sandbox's limits.disk" }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            commands: self.commands + other.commands,
+            memory: self.memory.saturating_add(other.memory),
+            descriptors: self.descriptors + other.descriptors,
+        }
+    }
+
+    fn minus(self, other: Self) -> Self {
+        Self {
+            commands: self.commands - other.commands,
+            memory: self.memory.saturating_sub(other.memory),
+            descriptors: self.descriptors - other.descriptors,
+        }
+    }
+
+    /// Whether `more` fits on top of this. What it does not ask for cannot stand in its way.
+    fn can_add(self, more: Self, quota: Quota) -> bool {
+        let total = self.plus(more);
+        (more.commands == 0 || total.commands <= quota.commands)
+            && (more.memory == 0 || total.memory <= quota.memory)
+            && (more.descriptors == 0 || total.descriptors <= quota.descriptors)
+    }
+}
+
+impl Scheduler {
+    pub fn new(quota: Quota) -> Self {
+        Self {
+            quota,
+            load: Load::default(),
+            accounts: Vec::new(),
+            round_robin: VecDeque::new(),
+            last_ticket: 0,
+        }
+    }
+
+    /// Accounts are never closed, so an index stays good.
+    pub fn open_account(&mut self) -> usize {
+        self.accounts.push(TenantUsage::default());
+        self.accounts.len() - 1
+    }
+
+    pub fn set_quota(&mut self, account: usize, quota: Quota) {
+        self.accounts[account].quota = quota;
+        self.admit_waiters();
+    }
+
+    pub fn host(&self) -> (Load, Quota) {
+        (self.load, self.quota)
+    }
+
+    pub fn load(&self, account: usize) -> Load {
+        Load { reserved: self.accounts[account].reserved, queued: self.accounts[account].queue.len() }
+    }
+
+    pub fn max_memory(&self, account: usize) -> u64 {
+        self.accounts[account].quota.memory.min(self.quota.memory)
+    }
+
+    pub fn max_descriptors(&self, account: usize) -> u64 {
+        self.accounts[account].quota.descriptors
+    }
+
+    /// Returns a ticket and, if it has to wait, what wakes it. The error says which cap is in the way.
+    pub fn request(
+        &mut self,
+        account: usize,
+        need: Resources,
+    ) -> Result<(u64, Option<oneshot::Receiver<()>>), String> {
+        let usage = &self.accounts[account];
+        let committed = usage.queue.iter().fold(usage.reserved, |sum, waiter| sum.plus(waiter.need));
+        if !committed.can_add(need, usage.quota) && usage.queue.len() >= usage.quota.queued as usize {
+            return Err(usage.refusal_message(committed, need));
+        }
+        self.last_ticket += 1;
+        if self.fits(account, need) {
+            self.replace(account, Resources::default(), need);
+            return Ok((self.last_ticket, None));
+        }
+        // No tenant can keep another out of the queue.
+        let is_first = self.accounts[account].queue.is_empty() && self.quota.queued > 0;
+        if self.load.queued >= self.quota.queued as usize && !is_first {
+            return Err("the service is full, and so is its queue. Try again".into());
+        }
+        let (wake, wakeup) = oneshot::channel();
+        let queue = &mut self.accounts[account].queue;
+        queue.push_back(Waiter { ticket: self.last_ticket, need, wake: Some(wake) });
+        self.load.queued += 1;
+        if queue.len() == 1 {
+            self.round_robin.push_back(account);
+        }
+        Ok((self.last_ticket, Some(wakeup)))
+    }
+
+    /// False if the ticket is not waiting.
+    pub fn withdraw(&mut self, account: usize, ticket: u64) -> bool {
+        let position = self.accounts[account].queue.iter().position(|waiter| waiter.ticket == ticket);
+        // It may have held others back.
+        position.and_then(|position| self.dequeue(account, position)).map(|_| self.admit_waiters()).is_some()
+    }
+
+    /// Replaces one reservation with another, and serves whoever then fits.
+    pub fn replace(&mut self, account: usize, old: Resources, new: Resources) {
+        self.update_reserved(account, old, new);
+        if old.commands > new.commands || old.memory > new.memory || old.descriptors > new.descriptors {
+            self.admit_waiters();
+        }
+    }
+
+    pub fn close(&mut self) {
+        self.quota = Quota::default();
+        self.accounts.iter_mut().flat_map(|usage| &mut usage.queue).for_each(|waiter| waiter.wake = None);
+    }
+
+    fn update_reserved(&mut self, account: usize, old: Resources, new: Resources) {
+        for reserved in [&mut self.load.reserved, &mut self.accounts[account].reserved] {
+            *reserved = reserved.minus(old).plus(new);
+        }
+    }
+
+    fn fits(&self, account: usize, need: Resources) -> bool {
+        let usage = &self.accounts[account];
+        usage.reserved.can_add(need, usage.quota)
+            && self.load.reserved.can_add(need, self.quota)
+            && (need.memory == 0 || !self.would_starve_another(account, usage.reserved.plus(need).memory))
+    }
+
+    /// Whether another tenant waits for the host's memory, and would still have less than `memory` once
+    /// it got it. Without this, a tenant's small requests could pass another's large one for ever.
+    fn would_starve_another(&self, account: usize, memory: u64) -> bool {
+        self.round_robin.iter().filter(|other| **other != account).map(|other| &self.accounts[*other]).any(
+            |usage| {
+                usage.queue.front().is_some_and(|Waiter { need, .. }| {
+                    usage.reserved.can_add(*need, usage.quota)
+                        && !self.load.reserved.can_add(Resources::memory(need.memory), self.quota)
+                        && usage.reserved.plus(*need).memory < memory
+                })
+            },
+        )
+    }
+
+    /// One request from each account in turn. One that does not fit is passed over, because waiting
+    /// for it would let a tenant with large requests stall the others.
+    fn admit_waiters(&mut self) {
+        let next = |scheduler: &Self| {
+            scheduler.round_robin.iter().find_map(|&account| {
+                let mut queue = scheduler.accounts[account].queue.iter();
+                Some((account, queue.position(|waiter| scheduler.fits(account, waiter.need))?))
+            })
+        };
+        while let Some((account, position)) = next(self)
+            && let Some(waiter) = self.dequeue(account, position)
+        {
+            if let Some(index) = self.round_robin.iter().position(|other| *other == account) {
+                self.round_robin.remove(index);
+                self.round_robin.push_back(account);
+            }
+            self.update_reserved(account, Resources::default(), waiter.need);
+            // If it has just given up, its permit gives this back.
+            let _ = waiter.wake.map(|wake| wake.send(()));
+        }
+    }
+
+    fn dequeue(&mut self, account: usize, position: usize) -> Option<Waiter> {
+        let waiter = self.accounts[account].queue.remove(position)?;
+        self.load.queued -= 1;
+        if self.accounts[account].queue.is_empty() {
+            self.round_robin.retain(|other| *other != account);
+        }
+        Some(waiter)
+    }
+}
+
+impl TenantUsage {
+    fn refusal_message(&self, committed: Resources, need: Resources) -> String {
+        if !committed.can_add(Resources::command(0), self.quota) && need.commands > 0 {
+            return format!(
+                "you are at your cap of {} commands at once. Wait for one to end",
+                self.quota.commands
+            );
+        }
+        if !committed.can_add(Resources::default().with_descriptors(need.descriptors), self.quota) {
+            return "your commands, interpreters and file calls have your share of the service's open files. \
+                    Wait for one to end".into();
+        }
+        let limit = need.limit_key();
+        let [need, committed, cap] =
+            [need.memory, committed.memory, self.quota.memory].map(|bytes| bytes.div_ceil(1 << 20));
+        format!(
+            "this needs {need} MiB of memory, and your commands, sandboxes and interpreters have {committed} of your \
+             {cap} MiB. Wait, delete a sandbox, end an interpreter, or ask for less with {limit}"
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LARGE: Quota = Quota { commands: 100, memory: 100, descriptors: 100, queued: 100 };
+
+    fn scheduler(host: Quota, tenants: [Quota; 2]) -> Scheduler {
+        let mut scheduler = Scheduler::new(host);
+        for quota in tenants {
+            let account = scheduler.open_account();
+            scheduler.set_quota(account, quota);
+        }
+        scheduler
+    }
+
+    #[test]
+    fn a_long_queue_does_not_delay_another_tenants_turn() {
+        let mut scheduler = scheduler(Quota { commands: 1, ..LARGE }, [LARGE; 2]);
+        let one = Resources::command(1);
+        assert!(scheduler.request(0, one).unwrap().1.is_none());
+        let mut waiting = Vec::from(
+            [0, 0, 0, 0, 1, 1].map(|tenant| (tenant, scheduler.request(tenant, one).unwrap().1.unwrap())),
+        );
+        let mut order = vec![0];
+        while !waiting.is_empty() {
+            scheduler.replace(*order.last().unwrap(), one, Resources::default());
+            let woken = waiting.iter_mut().position(|(_, wakeup)| wakeup.try_recv().is_ok()).unwrap();
+            order.push(waiting.remove(woken).0);
+        }
+        assert_eq!(order, [0, 0, 1, 0, 1, 0, 0]);
+        assert_eq!(scheduler.host().0, Load { reserved: one, queued: 0 });
+    }
+
+    #[test]
+    fn a_tenant_waits_past_its_own_caps_only_as_far_as_its_queue_goes() {
+        let mut scheduler = scheduler(
+            LARGE,
+            [
+                Quota { commands: 1, memory: 10, queued: 0, ..LARGE },
+                Quota { commands: 1, memory: 10, queued: 1, ..LARGE },
+            ],
+        );
+        assert!(scheduler.request(0, Resources::command(6)).unwrap().1.is_none());
+        assert!(scheduler.request(0, Resources::command(1)).unwrap_err().contains("1 commands"));
+        assert!(scheduler.request(0, Resources::memory(5)).unwrap_err().contains("memory"));
+        assert!(scheduler.request(0, Resources::memory(4)).unwrap().1.is_none());
+        let answers = [(); 3]
+            .map(|()| scheduler.request(1, Resources::command(1)).map(|(_, wakeup)| wakeup.is_some()).ok());
+        assert_eq!(answers, [Some(false), Some(true), None]);
+    }
+
+    #[test]
+    fn the_hosts_memory_is_never_promised_twice_and_its_queue_is_bounded() {
+        let mut scheduler = scheduler(Quota { memory: 10, queued: 1, ..LARGE }, [LARGE; 2]);
+        assert!(scheduler.request(0, Resources::command(6)).unwrap().1.is_none());
+        let (ticket, wakeup) = scheduler.request(1, Resources::command(5)).unwrap();
+        assert!(wakeup.is_some());
+        assert!(scheduler.request(1, Resources::command(5)).unwrap_err().contains("queue"));
+        assert!(scheduler.request(1, Resources::command(4)).unwrap().1.is_none());
+        assert!(scheduler.withdraw(1, ticket) && !scheduler.withdraw(1, ticket));
+        assert_eq!(
+            scheduler.host().0,
+            Load { reserved: Resources { commands: 2, memory: 10, descriptors: 0 }, queued: 0 }
+        );
+    }
+
+    #[test]
+    fn a_full_queue_still_takes_each_tenants_first_request() {
+        let mut scheduler = scheduler(Quota { commands: 1, queued: 2, ..LARGE }, [LARGE; 2]);
+        let answers =
+            [0, 0, 0, 0, 1, 1].map(|tenant| scheduler.request(tenant, Resources::command(1)).is_ok());
+        assert_eq!(answers, [true, true, true, false, true, false]);
+    }
+
+    #[test]
+    fn a_tenant_that_has_more_does_not_pass_one_that_waits_for_memory() {
+        let mut scheduler = scheduler(Quota { memory: 10, ..LARGE }, [LARGE; 2]);
+        let small = Resources::command(1);
+        (0..8).for_each(|_| drop(scheduler.request(0, small).unwrap()));
+        let mut large = scheduler.request(1, Resources::command(4)).unwrap().1.unwrap();
+        for _ in 0..2 {
+            assert!(scheduler.request(0, small).unwrap().1.is_some());
+            scheduler.replace(0, small, Resources::default());
+        }
+        assert_eq!((large.try_recv(), scheduler.load(0).reserved.memory), (Ok(()), 6));
+    }
+}

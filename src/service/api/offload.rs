@@ -1,0 +1,37 @@
+//! Reading and writing large JSON, which would otherwise hold up every request on the same thread.
+
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+
+/// The most bytes that take less than a millisecond, whatever they are.
+const MAX_INLINE_BYTES: usize = 128 << 10;
+
+/// Does `work` on this many bytes. If they are many, the runtime's other tasks move to another thread first.
+pub(super) fn if_large<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > MAX_INLINE_BYTES { tokio::task::block_in_place(work) } else { work() }
+}
+
+pub(super) fn json(bytes: usize, value: impl Serialize) -> Response {
+    if_large(bytes, || axum::Json(value).into_response())
+}
+
+/// The bytes that a result has kept.
+pub(super) fn output_size(out: &stockade::ExecOutput) -> usize {
+    out.stdout.bytes().len() + out.stderr.bytes().len() + out.compile.as_deref().map_or(0, output_size)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn other_tasks_run_during_large_work() {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).build().unwrap();
+        let received = runtime.spawn(async {
+            let (sender, receiver) = std::sync::mpsc::channel();
+            tokio::spawn(async move { sender.send(()) });
+            super::if_large(super::MAX_INLINE_BYTES + 1, || {
+                receiver.recv_timeout(std::time::Duration::from_secs(60))
+            })
+        });
+        assert_eq!(runtime.block_on(received).unwrap(), Ok(()));
+    }
+}
