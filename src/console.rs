@@ -38,7 +38,7 @@ impl StdStream {
         Ok(())
     }
 
-    /// How to exit after a failed write: quietly if the reader has only gone away.
+    /// The exit status after a failed write. A broken pipe is not reported as an error.
     pub fn status_after(self, cause: Errno) -> Result<u8> {
         match cause {
             Errno::PIPE => Ok(EXIT_BROKEN_PIPE),
@@ -47,7 +47,8 @@ impl StdStream {
     }
 }
 
-/// Makes a call block without changing the descriptor's flags, which other processes share.
+/// Retries `call` with poll(2) until it succeeds. Clearing `O_NONBLOCK` instead would affect the other
+/// processes that share the descriptor.
 pub fn when_ready(
     fd: BorrowedFd<'_>,
     event: PollFlags,
@@ -64,22 +65,23 @@ pub fn when_ready(
     }
 }
 
-/// Prints a subcommand's answer, and returns `status` if that worked.
+/// Prints a subcommand's output, and returns `status` if the write succeeded.
 pub fn print_result(stream: StdStream, text: impl AsRef<[u8]>, status: u8) -> Result<u8> {
     stream.write(text.as_ref()).map_or_else(|cause| stream.status_after(cause), |()| Ok(status))
 }
 
-/// Says something on stderr. If that fails there is nowhere left to say so.
+/// Prints a line on stderr. A failed write is ignored, since there is nowhere to report it.
 pub fn print_note(message: &str) {
     let _ = StdStream::Stderr.write(format_note(message).as_bytes());
 }
 
-/// A line of Stockade's own.
+/// Adds the prefix that tells Stockade's lines from the guest's.
 pub fn format_note(message: &str) -> String {
     format!("stockade: {}\n", escape(message))
 }
 
-/// Keeps text that a guest may have chosen from steering a terminal or forging a line.
+/// Escapes control and bidirectional characters, so that a guest's text cannot send terminal commands or
+/// forge a line.
 pub fn escape(text: &str) -> String {
     let mut safe = String::new();
     for character in text.chars() {

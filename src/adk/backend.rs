@@ -11,7 +11,7 @@ use super::stderr;
 use crate::{Command, Error, ErrorCode, Layer, Limits, Policy, Program, Stage, Status, Stockade, Task};
 
 const MIB: u64 = 1 << 20;
-/// Stockade knows each by the name that it displays as.
+/// Each one's `Display` form is also its name in Stockade.
 const PROGRAM_LANGUAGES: [Language; 4] =
     [Language::Rust, Language::Python, Language::JavaScript, Language::TypeScript];
 /// adk-rust promises that a command has none of these, unless the request sets it.
@@ -19,7 +19,7 @@ const UNSET_VARIABLES: [&str; 5] = ["HOME", "USER", "SHELL", "TERM", "LANG"];
 
 /// A `SandboxBackend` that runs each request in a new sandbox.
 ///
-/// Of the request's limit and the policy's, the narrower holds.
+/// Where both the request and the policy set a limit, the lower one applies.
 #[derive(Debug, Clone)]
 pub struct Backend {
     stockade: Stockade,
@@ -37,7 +37,7 @@ impl Backend {
         self.stockade.languages().iter().any(|known| known.name() == name && known.locate().is_ok())
     }
 
-    /// As in adk-rust's own backend, the compiler gets the timeout too, and the program gets it afresh.
+    /// As in adk-rust's own backend, the compiler and the program each get the whole timeout.
     fn policy_for(&self, request: &ExecRequest) -> Policy {
         let timeout_for = |stage| {
             let max = self.policy.limits_of(stage).timeout.unwrap_or(Duration::MAX);
@@ -63,7 +63,7 @@ impl SandboxBackend for Backend {
         BackendCapabilities {
             supported_languages: installed.chain([Language::Command]).collect(),
             isolation_class: applied.map(|layer| layer.to_string()).collect::<Vec<_>>().join("+"),
-            // Namespaces and the fresh root give all but `memory`, and cannot be waived.
+            // Only `memory` depends on a layer that can be waived.
             enforced_limits: EnforcedLimits {
                 timeout: true,
                 memory: !self.stockade.waives(Layer::Cgroup),

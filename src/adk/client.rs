@@ -41,9 +41,9 @@ impl Client {
         Self { store: SnapshotFolder::new(snapshots), ..self }
     }
 
-    /// Stops a workspace for which no session object has existed for this long, as after a run that
-    /// was dropped. The default is 10 minutes, and `Duration::MAX` is never. Less than a second
-    /// counts as one, since a runner too is briefly without a session.
+    /// Stops a workspace that has had no session object for this long, as happens when a run is dropped. The
+    /// default is 10 minutes, and `Duration::MAX` turns it off. The minimum is one second, because a runner
+    /// briefly holds no session between two steps.
     #[must_use]
     pub fn abandon_after(self, time: Duration) -> Self {
         Self { abandon_after: time.max(Duration::from_secs(1)), ..self }
@@ -102,7 +102,7 @@ fn with_entry(manifest: Manifest, entry: &ManifestEntry) -> Result<Manifest, San
     })
 }
 
-/// Stockade's message names the path and the fix itself.
+/// Stockade's message already names the path and the fix.
 fn provision_error(resource: &str, error: &Error) -> SandboxError {
     SandboxError::ProvisionFailed {
         resource: resource.into(),

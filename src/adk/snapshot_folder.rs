@@ -6,7 +6,7 @@ use tokio::sync::OnceCell;
 
 use crate::{Error, ErrorCode, Result, Snapshots};
 
-/// The caller's choice, or else the user's own folder, which the first snapshot makes.
+/// The folder that the caller chose, or else the user's default one, which the first snapshot creates.
 #[derive(Debug, Clone, Default)]
 pub(super) struct SnapshotFolder(OnceCell<Snapshots>);
 

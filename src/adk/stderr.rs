@@ -2,7 +2,7 @@
 
 use crate::{ExecOutput, Policy, Status};
 
-/// What the guest wrote, then a line for each thing that may explain a failure.
+/// The guest's stderr, followed by a line for each note that may explain a failure.
 pub(super) fn with_notes(out: &ExecOutput, policy: &Policy) -> String {
     let mut text = out.stderr.text().into_owned();
     let notes = out.notes(policy).into_iter().map(|note| note.with_advice());

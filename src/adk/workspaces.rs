@@ -1,4 +1,4 @@
-//! The sandboxes that a client's handles name, and the end of those that nobody stops.
+//! Maps a client's session handles to sandboxes, and stops the sandboxes that are abandoned.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -19,7 +19,7 @@ struct Workspace {
     leases: watch::Sender<usize>,
 }
 
-/// Keeps a workspace from being taken for abandoned.
+/// While one exists, the workspace does not count as abandoned.
 #[derive(Debug)]
 pub(super) struct Lease {
     handle: SessionHandle,
@@ -70,7 +70,7 @@ impl Lease {
         &self.workspace.sandbox
     }
 
-    /// A call's result in adk-rust's terms.
+    /// Converts a call's error to adk-rust's error type.
     pub async fn translate<T>(&self, result: Result<T, Error>) -> Result<T, SandboxError> {
         let error = match result {
             Ok(value) => return Ok(value),
@@ -91,7 +91,8 @@ impl Drop for Lease {
 
 /// Resolves after `abandon_after` without a lease, or at once when the client and all leases are gone.
 ///
-/// The last lease's end cannot be the sandbox's: the runner drops its session before it snapshots.
+/// The sandbox cannot simply stop with its last lease, because the runner drops its session before it takes a
+/// snapshot.
 async fn abandoned(mut count: watch::Receiver<usize>, abandon_after: Duration) {
     while count.wait_for(|count| *count == 0).await.is_ok() {
         if !matches!(tokio::time::timeout(abandon_after, count.changed()).await, Ok(Ok(()))) {

@@ -1,4 +1,4 @@
-//! The subcommands, and what happens to a command line that is wrong.
+//! Parses the command line, and reports usage errors.
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
@@ -68,7 +68,7 @@ impl CliCommand {
     }
 }
 
-/// The error is the exit status, once the help or the complaint has been printed.
+/// On `Err`, the help or the usage error has been printed, and the value is the exit status.
 pub fn parse() -> Result<CliCommand, u8> {
     CliCommand::try_parse().map_err(|error| {
         let json = std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json");
@@ -90,7 +90,7 @@ pub fn parse() -> Result<CliCommand, u8> {
     })
 }
 
-/// Clap's paragraphs as one line, like every other error.
+/// Joins clap's paragraphs into one line, the form that every other error has.
 fn one_line_error(rendered: &str) -> String {
     let sentence = |paragraph: &str| {
         // After `--`, a misspelled option would be taken for the program.
@@ -102,14 +102,14 @@ fn one_line_error(rendered: &str) -> String {
     sentences.filter(|sentence| !sentence.is_empty()).collect::<Vec<_>>().join(". ")
 }
 
-/// For `stockade hello.py`.
+/// Suggests `run` to a user who typed `stockade hello.py`.
 fn missing_run_hint() -> Option<String> {
     let file = std::env::args_os().nth(1).filter(|first| std::path::Path::new(first).is_file())?;
     Some(format!("{file:?} is not a subcommand. To run the file, write stockade run {}", file.display()))
 }
 
 pub fn completions(shell: Shell) -> Vec<u8> {
-    // Not straight to stdout, because the generator panics on a failed write.
+    // Buffered, because the generator panics if a write fails.
     let mut script = Vec::new();
     // The generator would also offer a hidden subcommand.
     let shown =

@@ -49,14 +49,14 @@ fn execute(command: CliCommand) -> Result<u8> {
     }
 }
 
-/// One thread starts sooner than a pool, and a subcommand that only waits needs no more.
+/// A single-threaded runtime starts faster, and these subcommands mostly wait.
 fn block_on(work: impl Future<Output = Result<u8>>) -> Result<u8> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
         .map_err(|cause| Error::new(ErrorCode::Internal, format!("cannot start the runtime: {cause}")))?;
     let status = runtime.block_on(work);
-    // Dropping it would wait for a copy that a signal has cut short.
+    // Dropping the runtime would wait for a blocking file copy that a signal interrupted.
     runtime.shutdown_background();
     status
 }

@@ -87,7 +87,8 @@ pub fn option_for(key: &str) -> String {
     if key == "output" { "--output-limit".into() } else { format!("--{}", key.replace('_', "-")) }
 }
 
-/// A built-in name beats a file, so that a file beside untrusted code cannot stand in for `strict`.
+/// A built-in name takes precedence over a file, so that a file beside untrusted code cannot replace
+/// `strict`.
 fn find_policy(given: &OsStr) -> Result<Policy> {
     if given.as_bytes().iter().any(|byte| b"/.".contains(byte)) {
         return Policy::load(given);
@@ -134,7 +135,7 @@ impl HostOptions {
         self.builder_with_default_parent(None)
     }
 
-    /// `default_parent` stands in for `--cgroup-parent`.
+    /// `default_parent` is used unless `--cgroup-parent` is given.
     pub fn builder_with_default_parent(&self, default_parent: Option<PathBuf>) -> Builder {
         let mut builder = self.languages.builder().may_move_process(true);
         builder = self.waived().fold(builder, Builder::without);

@@ -55,7 +55,8 @@ impl PolicyCommand {
     }
 }
 
-/// A policy names its toolchains, but only the host's languages can tell whether they exist.
+/// `Policy::check` does not know the host's languages, so the toolchains that a policy names are checked
+/// here.
 fn check_toolchains(policy: &Policy, languages: &[Language]) -> Result<()> {
     let document = serde_json::json!(policy);
     let names = document["filesystem"]["toolchains"].as_array().into_iter().flatten();

@@ -62,12 +62,12 @@ impl Engine {
     }
 }
 
-/// On cgroup v2, the cgroup of the systemd service that this process is. A scope of their own would
-/// take the sandboxes out of the unit's limits, and out of its reach.
+/// On cgroup v2, the cgroup of this process's systemd service. Sandboxes go beneath it, because in a separate
+/// scope they would escape the unit's limits and outlive its stop.
 fn systemd_unit_cgroup() -> Option<PathBuf> {
     std::env::var("SYSTEMD_EXEC_PID").ok().filter(|pid| *pid == std::process::id().to_string())?;
     let membership = std::fs::read_to_string("/proc/self/cgroup").ok()?;
-    // Any v1 hierarchy has a line before it.
+    // `0::` marks the v2 hierarchy.
     membership.lines().find_map(|line| line.strip_prefix("0::")).map(PathBuf::from)
 }
 

@@ -41,7 +41,7 @@ pub(super) struct ApplyPatch {
     patch: String,
 }
 
-/// Models write `~` as a shell takes it, and a folder of that name invites `rm -r ~`.
+/// Models expect `~` to expand as in a shell. A folder literally named `~` would invite `rm -r ~`.
 fn expand_tilde(path: &str) -> PathBuf {
     match path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
         Some(rest) => format!("/home/sandbox{rest}").into(),

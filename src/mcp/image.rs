@@ -26,7 +26,7 @@ pub(super) enum ImageFormat {
 }
 
 impl ImageFormat {
-    /// By its first bytes, since a guest can call anything an image.
+    /// Detects the format by its magic number, since a guest chooses the file's name.
     pub fn of(bytes: &[u8]) -> Option<Self> {
         let formats = [(&b"\x89PNG\r\n\x1a\n"[..], Self::Png), (b"\xff\xd8\xff", Self::Jpeg)];
         formats.into_iter().find(|(start, _)| bytes.starts_with(start)).map(|(_, format)| format)
@@ -61,7 +61,7 @@ fn decode_png(bytes: &[u8]) -> Result<(), String> {
     let mut decoder =
         png::Decoder::new_with_limits(Cursor::new(bytes), png::Limits { bytes: MAX_PNG_MEMORY });
     decoder.ignore_checksums(false);
-    // Or a palette would not be looked for.
+    // Without this, the decoder would not notice a missing palette.
     decoder.set_transformations(png::Transformations::EXPAND);
     let (width, height) = decoder.read_header_info().map_err(damaged)?.size();
     check_size(width as usize, height as usize)?;
@@ -94,7 +94,7 @@ fn check_size(width: usize, height: usize) -> Result<(), String> {
     }
 }
 
-/// The decoders' own words would not help a model.
+/// The decoders' error messages would not help a model.
 fn damaged<T>(_: T) -> String {
     "it is damaged or incomplete. Write it again.".into()
 }

@@ -27,7 +27,7 @@ struct Server {
     context: Mutex<ToolContext>,
 }
 
-/// What the tools work with.
+/// The sandbox and interpreter that the tools share.
 #[derive(Clone)]
 struct ToolContext {
     sandbox: Sandbox,
@@ -37,7 +37,8 @@ struct ToolContext {
 
 /// Returns when the client has closed the connection.
 pub async fn serve(stockade: Stockade, policy: Policy) -> Result<()> {
-    // Before the first message, so that a host that cannot sandbox says so to whoever set this up.
+    // Built before the first message, so that a host that cannot sandbox fails at start-up, where the user
+    // sees it.
     let context = ToolContext::new(&stockade, &policy).await?.into();
     let transport = AsyncRwTransport::new_server(tokio::io::stdin(), tokio::io::stdout());
     let failed = |cause: &dyn std::fmt::Display| {

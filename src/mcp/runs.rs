@@ -98,7 +98,8 @@ impl Exec {
     }
 }
 
-/// The policy under a call's own timeout. Models often ask for more than there is, and then get what there is.
+/// Applies a call's timeout to the policy. Models often ask for more than it allows, so that is clamped and
+/// not refused.
 fn with_timeout(policy: &Policy, seconds: Option<f64>) -> Result<(Policy, Duration)> {
     if seconds.is_some_and(|seconds| seconds < 0.001) {
         return Err(Error::new(

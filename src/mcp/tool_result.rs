@@ -6,7 +6,8 @@ use stockade::{Note, Result};
 
 use super::image;
 
-/// The bytes of one part, such as a stream. A policy's `output` limit would fill a model's context.
+/// The limit on one section, such as stdout. A policy's `output` limit is large enough to fill a model's
+/// context.
 pub(super) const MAX_TEXT_BYTES: usize = 24 << 10;
 const MAX_IMAGES: usize = 16;
 
@@ -14,13 +15,13 @@ const MAX_IMAGES: usize = 16;
 pub(super) struct ToolResult {
     text: String,
     images: Vec<ContentBlock>,
-    /// With those that were left out, since each costs a decoding.
+    /// Counts rejected images too, since each had to be decoded.
     images_seen: usize,
     pub is_failure: bool,
 }
 
 impl ToolResult {
-    /// Adds text on a line of its own. Of a long one, that is the start and the end.
+    /// Adds text on a new line. Long text keeps only its start and its end.
     pub fn push_text(&mut self, text: &str) {
         if !self.text.is_empty() && !self.text.ends_with('\n') && !text.is_empty() {
             self.text.push('\n');
@@ -51,7 +52,7 @@ impl ToolResult {
         notes.iter().for_each(|note| self.push_note(&note.with_advice()));
     }
 
-    /// Adds an image, or else says why not and returns false.
+    /// Adds an image. If it is rejected, adds a note with the reason and returns false.
     pub async fn push_image(&mut self, bytes: &[u8]) -> bool {
         self.images_seen += 1;
         let checked = match self.images_seen {

@@ -1,4 +1,4 @@
-//! The tools, as a model reads of them and calls them.
+//! The tools' descriptions and schemas, and the dispatch of a call.
 
 use rmcp::handler::server::common::schema_for_input;
 use rmcp::model::{JsonObject, Tool, ToolAnnotations};

@@ -11,11 +11,11 @@ use tokio::sync::mpsc;
 
 use crate::console::StdStream;
 
-/// Lines that may wait for a reader that has stalled. Later ones are dropped, and counted.
+/// How many lines are queued for a stalled reader. Later ones are dropped, and counted.
 const MAX_QUEUED_LINES: usize = 65_536;
 /// A flush gives up on a reader that takes no line for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// And after this long on one that is only slow.
+/// A flush gives up after this long in all, even if the reader makes progress.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct AuditLog {
@@ -124,7 +124,8 @@ fn milliseconds(time: Duration) -> f64 {
     time.as_micros() as f64 / 1000.0
 }
 
-/// Only a system call's name is Stockade's own text. Other kinds are counted together, with no name.
+/// A guest chooses the name in every kind of denial but a system call. So the other kinds are summed without
+/// names.
 fn count_denials(denials: &[Denial]) -> Vec<DenialCount<'_>> {
     let mut list: Vec<DenialCount<'_>> = Vec::new();
     for denial in denials {
@@ -170,7 +171,7 @@ impl AuditLog {
         self.counts.dropped.load(Ordering::SeqCst)
     }
 
-    /// Blocks while the reader takes lines. Returns how many it has not got, since the start.
+    /// Waits for the queue to empty. Returns how many lines were lost since the service started.
     pub fn flush(&self) -> u64 {
         let (start, waiting) = (Instant::now(), || self.counts.waiting.load(Ordering::SeqCst));
         let (mut left, mut progress) = (waiting(), start);

@@ -16,7 +16,7 @@ use crate::toml_errors::{self, Table, locate, table};
 
 const KEY_VARIABLE: &str = "STOCKADE_API_KEY";
 const MAX_TENANTS: usize = 10_000;
-/// It stands for "unlimited", so that a deadline can always be worked out.
+/// Stands for "unlimited": a century, which can be added to an `Instant` without overflow.
 pub(super) const NO_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub(super) struct Config {
     pub metrics_keys: Vec<KeyHash>,
 }
 
-/// What holds until a restart.
+/// The settings that SIGHUP does not reload.
 #[derive(PartialEq)]
 pub(super) struct Settings {
     pub listen: String,
@@ -82,7 +82,7 @@ pub(super) struct HttpConfig {
     pub client_timeout: Timeout,
 }
 
-/// What is not given is as the library has it.
+/// A key that is left out gets the library's default.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct PoolConfig {
@@ -204,7 +204,7 @@ impl Config {
         config.check().map(|()| config)
     }
 
-    /// With no tenant in the file, the operator is the only one. Returns its key, if that is new.
+    /// If the config has no tenant, adds one for the operator. Returns its key, if one was generated.
     pub fn ensure_a_tenant(&mut self) -> Result<Option<String>> {
         if !self.tenants.is_empty() {
             return Ok(None);
@@ -234,7 +234,7 @@ impl Config {
         Ok(made)
     }
 
-    /// What is allowed, but is more often a slip.
+    /// Settings that are valid, but probably a mistake.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let without_keys =
             self.tenants.iter().filter(|(_, tenant)| tenant.key_sha256.is_empty() && !tenant.keyless);
@@ -311,7 +311,7 @@ impl ConfigFile {
     }
 }
 
-/// Reads a value as a policy reads its limit `key`.
+/// Parses a value with the syntax of a policy's limit `key`.
 fn as_limit(key: &str, value: toml::Value) -> Result<Limits, String> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     Limits::new().set(key, &text).map_err(|error| error.to_string().replacen(&format!("{key}: "), "", 1))
@@ -321,7 +321,7 @@ impl TryFrom<toml::Value> for ByteSize {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
-        // Of a policy's sizes, only this one can be zero.
+        // `output` is the only size in a policy that may be zero.
         if as_limit("output", value.clone()).is_ok_and(|limits| limits.output == Some(0)) {
             return Ok(Self(0));
         }

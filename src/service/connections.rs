@@ -28,7 +28,8 @@ use super::{Service, api};
 const MAX_HEADER_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;
 const MAX_BUFFER_BYTES: usize = 128 << 10;
-/// How long an unread request is discarded, so that the answer to it is not lost in a reset.
+/// Lingering close: unread input is discarded for this long, because closing with it unread sends a TCP reset
+/// that can destroy the response.
 const LINGER: Duration = Duration::from_secs(5);
 
 pub(super) struct Connections {
@@ -50,7 +51,7 @@ impl Connections {
         self.table.count()
     }
 
-    /// Waits until each has sent the answer that it was working on.
+    /// Waits until every connection has finished its current response.
     pub async fn close(&self) {
         self.closing.cancel();
         self.tasks.close();
@@ -58,12 +59,12 @@ impl Connections {
     }
 }
 
-/// While there is no room, later clients wait in the listening socket's backlog.
+/// While the connection table is full, new clients wait in the listen backlog.
 pub(super) async fn accept(service: Arc<Service>, listener: Listener) {
     let router = api::router(&service);
     loop {
         let Ok(stream) = listener.accept().await else {
-            // Out of descriptors or memory, which others will give back.
+            // Out of descriptors or memory. Retry once other requests have released some.
             tokio::time::sleep(Duration::from_millis(10)).await;
             continue;
         };
@@ -90,7 +91,7 @@ async fn serve_until_evicted(
         serve(&service, router, transport.insert(opened), &connection).await
     };
     tokio::select! {
-        // First, because a request that has just arrived calls the eviction off.
+        // Polled first, because a request that has just arrived cancels the eviction.
         biased;
         _ = serving => return,
         () = connection.evicted() => service.metrics.count_eviction(),
@@ -100,7 +101,7 @@ async fn serve_until_evicted(
     }
 }
 
-/// The answer to a request that is evicted before it has arrived.
+/// The response for a connection that is evicted before its first request has arrived.
 fn eviction_response() -> String {
     let error = Failure::over_quota("the service has too many connections. Try again");
     let body = serde_json::json!(ErrorBody { error }).to_string();
@@ -156,7 +157,8 @@ async fn serve(
         () = serving => {}
         () = transport.disconnected(&connection.half_closed) => return None,
     }
-    // This drops a request that is left. A WebSocket has no parts, and goes on in a task of its own.
+    // This drops any unfinished request. After a WebSocket upgrade there are no parts, and another task owns
+    // the socket.
     drop(http.into_parts()?);
     let linger = async {
         transport.shutdown().await?;

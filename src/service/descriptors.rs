@@ -1,6 +1,6 @@
-//! Dividing the limit on open files, so that neither the front nor the launcher runs out of descriptors.
+//! Budgets the limit on open files (`RLIMIT_NOFILE`), so that neither the service nor the launcher runs out.
 //!
-//! Each process has the whole limit to itself, so a cost here is the larger of what the two hold.
+//! The limit is per process, so each cost here is the larger of the two processes' costs.
 
 use rustix::process::{Resource, getrlimit};
 use stockade::{Policy, Result};
@@ -9,7 +9,7 @@ use super::config::{self, Config};
 use super::config_error;
 use super::connections::SPARE_CONNECTIONS;
 
-/// The front holds its streams, its sockets, its filter's listener and a one-shot sandbox, and more as it starts.
+/// A command's streams, sockets, seccomp listener and one-shot sandbox, and a few more while it starts.
 const PER_COMMAND: u64 = 16;
 /// The proxy's runtime, and both ends of its 64 connections.
 const PER_PROXY: u64 = 136;
@@ -19,16 +19,16 @@ pub(super) const PER_INSTALL: u64 = 2 * PER_COMMAND + PER_PROXY + PER_FILE_CALL;
 pub(super) const PER_FILE_CALL: u64 = 10;
 /// A long-lived sandbox in which nothing runs.
 const PER_SANDBOX: u64 = 3;
-/// One that waits in the pool, with an interpreter started.
+/// A prewarmed sandbox, with an interpreter started.
 const PER_POOLED_SANDBOX: u64 = 10;
 /// The runtimes, the operator's files, the cgroups, the templates and a readiness check.
 const FIXED_OVERHEAD: u64 = 64;
 const MIN_LIMIT: u64 = 256;
-/// As the library has it.
+/// The library's default pool size.
 const DEFAULT_POOL: usize = 32;
 const FIX: &str = "Raise it with `ulimit -n`, or with LimitNOFILE= in the unit";
 
-/// What the limit has room for.
+/// How the limit is divided.
 pub(super) struct DescriptorBudget {
     limit: u64,
     pub connections: usize,
@@ -44,7 +44,8 @@ pub(super) fn for_command(policy: &Policy) -> u64 {
 }
 
 impl DescriptorBudget {
-    /// Connections get at most a quarter and the pool an eighth. Sandboxes and work halve the rest.
+    /// Connections get at most a quarter, and the pool an eighth. The rest is split evenly between sandboxes
+    /// and `work`.
     pub fn new(settings: &config::Settings) -> Result<Self> {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         if limit < MIN_LIMIT {
@@ -67,7 +68,7 @@ impl DescriptorBudget {
         })
     }
 
-    /// A line for the log, if the config asks for more than there is room for.
+    /// A warning, if the config asks for more than the limit allows.
     pub fn shortfall(&self, Config { settings, tenants, .. }: &Config) -> Option<String> {
         let Self { limit, connections, sandboxes, .. } = *self;
         let (pool, commands) = (self.pool.size.unwrap_or_default(), self.work / PER_COMMAND);

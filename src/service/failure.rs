@@ -1,4 +1,4 @@
-//! An error as a client gets it.
+//! Errors as HTTP responses.
 
 use std::borrow::Cow;
 
@@ -9,7 +9,7 @@ use serde::Serialize;
 use stockade::{Error, ErrorCode};
 use utoipa::ToSchema;
 
-/// The most characters of a message or a field, either of which may quote the request.
+/// The limit on a message or a field name, either of which may quote the request.
 const MAX_TEXT_BYTES: usize = 2000;
 const STOPPED: &str = "the sandbox has stopped";
 
@@ -67,7 +67,7 @@ impl Failure {
         Self::new(ErrorCode::Unavailable, "the service is shutting down. Try again, or try another host")
     }
 
-    /// Blames a field, unless one is blamed already or the request is not at fault.
+    /// Names the field at fault, unless one is named already or this is not a client error.
     pub fn at(mut self, field: &str) -> Self {
         if self.field.is_none() && self.status.is_client_error() && self.code != ErrorCode::OverQuota {
             let field = printable(field);
@@ -86,7 +86,7 @@ impl Failure {
     }
 }
 
-/// A client may print the text, and someone else may have chosen what it quotes.
+/// Escapes and shortens the text, since a client may print it and a guest may have chosen part of it.
 fn printable(text: &str) -> String {
     shortened(&crate::console::escape(&shortened(text))).into()
 }
@@ -136,7 +136,7 @@ impl IntoResponse for Failure {
         };
         let mut response = (self.status, Json(ErrorBody { error: self.clone() })).into_response();
         response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        // For the routes that have another form of error.
+        // For middleware that rewrites the body, as Piston's routes do.
         response.extensions_mut().insert(self);
         response
     }

@@ -15,7 +15,7 @@ impl KeyHash {
         Self(Sha256::digest(key).into())
     }
 
-    /// Takes the same time whichever of `known` it is.
+    /// Compares in constant time.
     pub fn is_among(&self, known: &[Self]) -> bool {
         known.iter().fold(subtle::Choice::from(0), |found, hash| found | hash.0.ct_eq(&self.0)).into()
     }
@@ -42,7 +42,7 @@ impl TryFrom<String> for KeyHash {
     }
 }
 
-/// A new key. Its prefix lets a secret scanner know it.
+/// A new key. Its prefix lets secret scanners recognise it.
 pub fn generate() -> Result<String> {
     Ok(format!("stk_{}{}", new_id()?, new_id()?))
 }

@@ -35,11 +35,11 @@ impl Listener {
 
     async fn tcp(address: &str) -> io::Result<Self> {
         let found: Vec<_> = tokio::net::lookup_host(address).await?.collect();
-        // Every client that is told "localhost" tries IPv4.
+        // Prefer IPv4, which every client tries for "localhost".
         let address = *found.iter().min_by_key(|address| address.is_ipv6()).ok_or(ErrorKind::NotFound)?;
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        // Accepted sockets inherit these. The second finds a client that vanished without a word.
+        // Accepted sockets inherit these. TCP keepalive detects a client that vanished without closing.
         socket.set_nodelay(true)?;
         socket.set_keepalive(true)?;
         rustix::net::sockopt::set_tcp_keepidle(&socket, std::time::Duration::from_secs(30))?;
@@ -60,8 +60,9 @@ impl Listener {
             fs::remove_file(&path)?;
         }
         let listener = UnixListener::bind(&path)?;
-        // As on loopback, any user may connect and needs a key. The socket's folder can narrow that.
-        // The change goes through a descriptor, so that root follows no link that took the socket's place.
+        // As on loopback, any user may connect, and needs a key. The permissions of the socket's folder can
+        // restrict that. The chmod goes through a descriptor, so that root cannot be led through a symlink
+        // swapped in for the socket.
         let flags = rustix::fs::OFlags::PATH | rustix::fs::OFlags::NOFOLLOW | rustix::fs::OFlags::CLOEXEC;
         let made = fs::File::from(rustix::fs::open(&path, flags, rustix::fs::Mode::empty())?);
         if made.metadata()?.file_type().is_socket() {

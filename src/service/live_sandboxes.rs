@@ -14,7 +14,8 @@ use super::failure::{ApiResult, Failure};
 use super::tenants::{NamedPolicy, Tenant};
 use super::{keys, lock};
 
-/// A sandbox's first MiB is not counted, so that a cap of 1GiB has room for two commands of 512MiB.
+/// Held memory is rounded down to this, so that an empty sandbox counts as zero and a cap of 1GiB fits two
+/// commands of 512MiB.
 const MEMORY_GRANULARITY: u64 = 1 << 20;
 
 #[derive(Default)]
@@ -33,26 +34,26 @@ pub(super) struct LiveSandbox {
     pub policy: NamedPolicy,
     pub sandbox: Sandbox,
     pub interpreter: Interpreter,
-    /// The interpreter's whole memory limit, which it may come to use between cells too.
+    /// Reserves the interpreter's whole memory limit while it lives, since it can allocate between cells too.
     pub interpreter_memory: tokio::sync::Mutex<Option<Permit>>,
     held_memory: tokio::sync::Mutex<Permit>,
     /// The requests that use it now, and when the last one ended.
     activity: Mutex<(usize, Instant)>,
     config_changed: Notify,
-    /// Its place under the host's cap, until it has stopped.
+    /// Its slot under the host's cap, held until it has stopped.
     slot: Mutex<Option<OwnedSemaphorePermit>>,
     /// It was deleted, was idle, or lost its policy.
     is_removed: AtomicBool,
 }
 
-/// A place under the tenant's cap and the host's, for a sandbox that is being made.
+/// A slot under the tenant's and the host's caps, for a sandbox that is being created.
 pub(super) struct QuotaSlot(Arc<Tenant>, Option<OwnedSemaphorePermit>);
 
 /// Keeps a sandbox from counting as idle.
 pub(super) struct ActivityGuard(Arc<LiveSandbox>);
 
-/// What one request has reserved. In a long-lived sandbox, that goes back only once what the request
-/// left there has been measured.
+/// One request's permit. In a long-lived sandbox it is released only after the memory that the request left
+/// behind has been measured, so that no memory goes uncounted in between.
 pub(super) struct Reservation(Option<(Permit, Option<ActivityGuard>)>);
 
 impl SandboxTable {
@@ -75,13 +76,13 @@ impl SandboxTable {
         lock(&self.0).by_id.len()
     }
 
-    /// After the tenant's terms have changed.
+    /// Makes each sandbox check its idle timeout and its policy again, after a reload.
     pub fn notify_config_changed(&self) {
         lock(&self.0).by_id.values().for_each(|live| live.config_changed.notify_one());
     }
 }
 
-/// The same for an id that never was, one that has stopped, and another tenant's.
+/// One error for an unknown id, a stopped sandbox and another tenant's, so that ids cannot be probed.
 pub(super) fn no_such_sandbox() -> Failure {
     let why = "there is no such sandbox. It may have been deleted, or stopped after being idle";
     Failure::new(ErrorCode::NotFound, why).at("id")
@@ -99,8 +100,8 @@ impl QuotaSlot {
         Ok(Self(tenant.clone(), Some(slot)))
     }
 
-    /// `restore_permit` is the permit under which the sandbox got files. It is listed only when nothing more
-    /// can be waited for, so a request that is dropped leaves none behind.
+    /// `restore_permit` covers the files restored from a snapshot until they are measured. The sandbox is
+    /// listed after the last await, so a cancelled request leaves none behind.
     pub async fn register(
         mut self,
         sandbox: Sandbox,
@@ -177,7 +178,7 @@ impl LiveSandbox {
         lock(&self.slot).take();
     }
 
-    /// Tells a sandbox that stopped under a call from a fault in the call, and from a fault of the host.
+    /// A call's error becomes a 404 if the sandbox stopped under it. Other errors go through `otherwise`.
     pub fn to_failure(&self, error: Error, otherwise: impl FnOnce(Error) -> Failure) -> Failure {
         if self.is_removed.load(Ordering::Relaxed) {
             return no_such_sandbox();
@@ -190,7 +191,7 @@ impl LiveSandbox {
         }
     }
 
-    /// Gives back an interpreter's memory, less what it has left in the sandbox.
+    /// Releases the interpreter's reservation, after measuring what it left in the sandbox.
     pub async fn release_interpreter(&self, reserved: &mut Option<Permit>) {
         self.update_held_memory().await;
         *reserved = None;
@@ -225,7 +226,7 @@ impl Reservation {
         Self(Some((permit, live.map(LiveSandbox::mark_active))))
     }
 
-    /// Before the answer is sent, so that the client's next request finds the room free.
+    /// Call this before responding, so that the client's next request finds the resources free.
     pub async fn release(mut self) {
         if let Some((_, Some(live))) = &self.0 {
             live.update_held_memory().await;

@@ -1,7 +1,8 @@
-//! `stockade engine`: the API for one process, the parent, which is how the Python package works locally.
+//! `stockade engine`: serves the HTTP API to the parent process alone. The Python package's local mode uses
+//! it.
 //!
-//! The parent could do all that this process can, so no privilege is given up and nothing is rationed,
-//! as with the library. The socket and the key go to it as a line of JSON on stdout.
+//! The parent has the same privileges as this process, so none are dropped and there are no quotas. It gets
+//! the socket's path and the key as a line of JSON on stdout.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
@@ -32,7 +33,7 @@ use super::tenants::{Policies, Tenants};
 use super::{Service, api, config_error, internal_error, pool, state};
 use crate::console::{self, StdStream};
 
-/// No cap, with room to add and multiply.
+/// Effectively no cap, yet small enough to add and multiply without overflow.
 const UNLIMITED: ByteSize = ByteSize(1 << 50);
 /// The library's largest input, in base64.
 const MAX_BODY: ByteSize = ByteSize(2 << 30);
@@ -43,15 +44,15 @@ static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
 pub struct EngineOptions<'a> {
     pub parent: i32,
-    /// The default policy, after its name or file.
+    /// The default policy's name or path, and the policy.
     pub policy: (&'a Path, Policy),
     pub state_dir: Option<&'a Path>,
 }
 
-/// Holds the socket, and the snapshots if they are not to last.
+/// Holds the socket, and the snapshots if there is no state folder.
 struct TempFolder {
     path: PathBuf,
-    /// Its lock keeps systemd's cleaning of old temporary files away.
+    /// Locked with flock(2), which makes systemd-tmpfiles skip the folder.
     handle: File,
 }
 
@@ -60,7 +61,7 @@ pub(super) fn is_running() -> bool {
     IS_RUNNING.load(Ordering::Relaxed)
 }
 
-/// Serves until the parent ends or lets go of stdin.
+/// Serves until the parent exits or closes our stdin.
 pub fn serve(builder: Builder, options: EngineOptions<'_>) -> Result<()> {
     IS_RUNNING.store(true, Ordering::Relaxed);
     privilege::prepare()?;
@@ -125,7 +126,8 @@ async fn start(
         metrics: Metrics::new().map_err(|cause| internal_error("set up the metrics", cause))?,
         audit: AuditLog::start().map_err(|cause| internal_error("start the audit log", cause))?,
         requests: TaskTracker::new(),
-        // Asking each toolchain would be most of the start, and only the lists of languages need it.
+        // Querying each toolchain would dominate the start-up time, and only the routes that list languages
+        // need it.
         versions: BTreeMap::new(),
         store: Box::new(store),
         tls: None,
@@ -143,7 +145,7 @@ fn settings() -> Settings {
         max_memory: Some(UNLIMITED),
         ..HostConfig::default()
     };
-    // The parent may sit in a debugger.
+    // The parent may be paused in a debugger.
     let client_timeout = Timeout(NO_TIMEOUT);
     let max_connections = NonZero::<usize>::MAX;
     let http = HttpConfig { max_connections, max_body: MAX_BODY, max_file: UNLIMITED, client_timeout };
@@ -165,17 +167,19 @@ fn tenant_config(key: &str, policies: Vec<PathBuf>) -> TenantConfig {
     }
 }
 
-/// Nobody reads stdout after this, so the audit log goes nowhere.
+/// Sends the socket and the key to the parent. It reads no more, so stdout and the audit log then go to
+/// /dev/null.
 fn announce(socket: &Path, key: &str) -> io::Result<()> {
     StdStream::Stdout.write(format!("{}\n", serde_json::json!({"socket": socket, "key": key})).as_bytes())?;
     Ok(rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?)
 }
 
-/// A fork of the parent can keep stdin open and an exec keeps the pid, so both are watched.
+/// Watches both a pidfd and stdin: a fork of the parent can keep stdin open after it exits, and after an exec
+/// the pid lives on.
 fn watch_parent(parent: i32) -> io::Result<oneshot::Receiver<()>> {
     let pid = Pid::from_raw(parent.max(0)).ok_or(io::ErrorKind::InvalidInput)?;
     let process = pidfd_open(pid, PidfdFlags::empty())?;
-    // Only now is it sure that the pid had not passed to another process.
+    // Checked after pidfd_open, to rule out that the pid was reused.
     if getppid() != Some(pid) {
         return Err(io::Error::other(format!("{parent} is not its pid")));
     }

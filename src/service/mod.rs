@@ -45,7 +45,7 @@ use tls::Tls;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::task::TaskTracker;
 
-/// How long the answers to killed commands get to reach their clients.
+/// At shutdown, how long the responses for killed commands get to reach their clients.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 /// What every request shares.
@@ -72,7 +72,7 @@ pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> R
     let runtime =
         tokio::runtime::Runtime::new().map_err(|cause| internal_error("start the runtime", cause))?;
     let ended = runtime.block_on(run(builder, config, listen));
-    // This drops the requests that are left, which records their runs.
+    // This drops the unfinished requests, which writes their audit lines.
     runtime.shutdown_timeout(Duration::from_secs(1));
     let (service, outcome) = ended?;
     match service.audit.flush() {
@@ -87,7 +87,7 @@ pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> R
     }
 }
 
-/// Once it has started, returns the service and how it ended.
+/// An outer error means that the service did not start. The inner result says how it ended.
 async fn run(
     builder: Builder,
     config: Option<&Path>,
@@ -135,7 +135,7 @@ async fn run(
     Ok((service, outcome))
 }
 
-/// Kills all sandboxes, and lets their clients hear of it.
+/// Kills all sandboxes, and gives their clients time to get a response.
 async fn shut_down(service: &Service) {
     service.admission.close();
     service.stockade.clone().shutdown().await;
@@ -181,7 +181,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     })
 }
 
-/// Before the launcher is restricted, because these run under a policy of their own.
+/// Must run before `restrict_to`, because the version probes use a policy that no tenant has.
 async fn language_versions(stockade: &Stockade) -> BTreeMap<String, String> {
     let installed = stockade.languages().iter().filter(|language| language.locate().is_ok());
     let asked = installed.map(async |language| {
@@ -191,7 +191,8 @@ async fn language_versions(stockade: &Stockade) -> BTreeMap<String, String> {
     futures_util::future::join_all(asked).await.into_iter().flatten().collect()
 }
 
-/// A file with any fault in it changes nothing. The certificate is apart, so that it cannot hold up a revoked key.
+/// An invalid config changes nothing. The certificate is reloaded separately, so that a bad one cannot delay
+/// revoking a key.
 fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
     let Some(config_file) = config_file else { return say("there is no config file to reload") };
     let certificate = service.tls.as_ref().map_or(Ok(()), Tls::reload);
@@ -203,7 +204,7 @@ fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
         warnings.iter().for_each(say);
         Ok(match (config.settings != service.settings, has_files) {
             (true, _) => ". The other changes need a restart",
-            // Or whoever took a host off an allowlist would think that it is closed.
+            // Otherwise an operator who removed a host from an allowlist would think that it is blocked.
             (false, true) => ". An edit to a policy file needs a restart",
             (false, false) => "",
         })
@@ -233,12 +234,12 @@ fn internal_error(what: &str, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::Internal, format!("cannot {what}: {cause}"))
 }
 
-/// A fault in what the operator gave.
+/// An error in the operator's config, options or environment.
 fn config_error(message: impl Into<String>) -> Error {
     Error::new(ErrorCode::InvalidRequest, message)
 }
 
-/// No panic is expected under these locks, and one tenant's would be no reason to fail the others.
+/// Ignores poisoning: a panic in one tenant's request must not fail the other tenants.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

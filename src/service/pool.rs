@@ -1,4 +1,4 @@
-//! The library's pool, as the config has it, and its first sandboxes.
+//! Configures the library's pool, and prewarms it at start-up.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use stockade::{Builder, Command, Layer, Pool, Program, Task};
 
 use super::{Service, config, say};
 
-/// The others' sandboxes are built when they first ask.
+/// The other tenants' sandboxes are built at their first request.
 const PREWARMED_TENANTS: usize = 4;
 
 pub(super) fn configure(builder: Builder, config: &config::PoolConfig) -> Builder {
@@ -17,7 +17,7 @@ pub(super) fn configure(builder: Builder, config: &config::PoolConfig) -> Builde
     builder.pool(config.idle_timeout.iter().fold(pool, |pool, time| pool.idle_timeout(time.0)))
 }
 
-/// So that the first requests are as quick as later ones, and a module that cannot be preloaded is reported.
+/// Makes the first requests as fast as later ones, and reports a module that cannot be preloaded.
 pub(super) async fn prewarm(service: Arc<Service>) {
     let config = &service.settings.pool;
     if config.size == Some(0) || service.stockade.waives(Layer::Cgroup) {

@@ -1,4 +1,4 @@
-//! Who the process that parses HTTP is, and how it becomes that user for good.
+//! Chooses the user that the service runs as, and drops root permanently.
 
 use caps::CapSet;
 use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgroups, setresgid, setresuid};
@@ -8,7 +8,7 @@ use stockade::Result;
 use super::{config_error, internal_error};
 
 const DEFAULT_USER: &str = "stockade";
-/// Just below the sandboxes' range. Unlike `nobody`, no other program shares it.
+/// Just below the sandboxes' uid range. Unlike `nobody`, no other program shares it.
 const FALLBACK_ID: u32 = 0x7000_ffff;
 
 pub(super) enum ServiceUser {
@@ -21,7 +21,7 @@ pub(super) enum ServiceUser {
     },
 }
 
-/// Before there is a second thread, because each inherits the first one's `no_new_privs`.
+/// Call this before starting any thread: `no_new_privs` is per thread, and only new threads inherit it.
 pub(super) fn prepare() -> Result<()> {
     let hard_limit = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit })
@@ -70,13 +70,13 @@ impl ServiceUser {
             Ok(kept) if kept.is_empty() => Ok(()),
             _ => Err(internal_error(
                 "give up root",
-                "capabilities outlasted the change of user. Clear the securebits",
+                "capabilities remain after the change of user. Clear the securebits",
             )),
         }
     }
 }
 
-/// In a user namespace that maps one id, uid 0 is an ordinary user's name for themselves.
+/// Whether this is real root. In a user namespace that maps a single id, uid 0 is an ordinary user.
 pub(super) fn is_root() -> bool {
     let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     geteuid().is_root()

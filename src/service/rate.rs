@@ -1,19 +1,19 @@
-//! Caps on requests a second and on bytes a second.
+//! Rate limits on requests and on bytes, with the generic cell rate algorithm (GCRA).
 
 use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 const BURST: Duration = Duration::from_secs(1);
 
-/// Lets a second's worth come at once.
+/// Refuses requests over the rate, and allows a burst of one second's worth.
 #[derive(Default)]
 pub(super) struct RequestLimiter {
-    /// When the requests so far would be over, had they come evenly.
+    /// GCRA's theoretical arrival time: when the next request would be due if all had come evenly spaced.
     theoretical_arrival: Option<Instant>,
 }
 
 impl RequestLimiter {
-    /// A refused request costs nothing. After one, a request fits again within a second.
+    /// A refused request is not counted, so a retry succeeds within a second.
     pub fn allows(&mut self, per_second: NonZero<u32>, now: Instant) -> bool {
         let until = self.theoretical_arrival.map_or(now, |until| until.max(now)) + BURST / per_second.get();
         let fits = until - now <= BURST;
@@ -24,13 +24,15 @@ impl RequestLimiter {
     }
 }
 
+/// Delays bytes to keep to a rate, and never refuses them.
 #[derive(Default)]
 pub(super) struct ByteThrottle {
     theoretical_arrival: Option<Instant>,
 }
 
 impl ByteThrottle {
-    /// When `bytes` more may go, if not at once. A timer cannot keep a pause under a millisecond or two.
+    /// When `bytes` may be sent, or `None` for now. Delays under 5 ms are carried over, since timers are too
+    /// coarse for them.
     pub fn send_time(&mut self, bytes: usize, per_second: u64, now: Instant) -> Option<Instant> {
         let start = self.theoretical_arrival.map_or(now, |until| until.max(now));
         self.theoretical_arrival =

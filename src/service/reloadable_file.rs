@@ -1,4 +1,4 @@
-//! A file of the operator's that is read at the start as root, and again on SIGHUP without it.
+//! A config or TLS file that is read as root at start-up, and again without root on SIGHUP.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -25,12 +25,15 @@ impl ReloadableFile {
         Ok(Self { path, original })
     }
 
-    /// A file that only root can open is read through the first descriptor, while that is still the file.
+    /// If only root can open the file, reads the descriptor from start-up, provided that the path still names
+    /// that file.
     pub fn read(&self) -> Result<Vec<u8>> {
         let file = match open(&self.path) {
             Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => match name_of(&self.original) {
                 Some(name) if name == self.path => self.original.try_clone(),
-                _ => Err(io::Error::other("the service's user may not. Let it, or restart the service")),
+                _ => Err(io::Error::other(
+                    "the service's user has no permission. Give it read access, or restart the service",
+                )),
             },
             opened => opened,
         };
@@ -39,7 +42,7 @@ impl ReloadableFile {
 }
 
 fn open(path: &Path) -> io::Result<File> {
-    // A FIFO would wait for a writer.
+    // Without `O_NONBLOCK`, opening a FIFO would wait for a writer.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
 }

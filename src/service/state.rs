@@ -16,7 +16,8 @@ const VERSION: &str = "1";
 
 pub(super) struct StateFolder {
     path: PathBuf,
-    /// The service's user may have no way to it through the folders above.
+    /// Opened before root is dropped, since the service's user may not be able to traverse the parent
+    /// folders.
     handle: File,
 }
 
@@ -79,12 +80,12 @@ fn open_or_create(path: &Path, service_user: &ServiceUser) -> io::Result<File> {
     if let ServiceUser::Other { uid, gid, .. } = service_user
         && folder.metadata()?.uid() != uid.as_raw()
     {
-        // An operator who named /var/lib must not be told to give all of that away.
+        // Suggest chown only for a state folder. The operator may have named a shared one, such as /var/lib.
         let wrong_owner = || match path.join("version").exists() {
             true => io::Error::other(format!("it is another user's. Run `chown -R {uid}:{gid}` on it")),
             false => io::Error::other("it is another user's. Use a new folder inside it"),
         };
-        // Only an empty folder of root's is given away, and never through a link.
+        // Only an empty folder that root owns is chowned, and never through a symlink.
         folder = open(libc::O_NOFOLLOW).map_err(|_| wrong_owner())?;
         let mut names = rustix::fs::Dir::read_from(&folder)?;
         if folder.metadata()?.uid() != 0 || names.nth(2).is_some() {

@@ -40,7 +40,7 @@ pub(super) trait SnapshotStore: Send + Sync {
 /// A folder for each tenant, on this host.
 pub(super) struct DiskStore {
     root: PathBuf,
-    /// `root` leads through this descriptor.
+    /// `root` may be a path beneath `/proc/self/fd/`, which this keeps valid.
     root_handle: File,
 }
 
@@ -49,14 +49,15 @@ impl DiskStore {
         Self { root, root_handle }
     }
 
-    /// For the log, with the state folder's own path in place of the descriptor's.
+    /// Marks an error as internal, and puts the state folder's real path in it for the log.
     fn store_error(&self, error: Error) -> Error {
         let link = format!("/proc/self/fd/{}", self.root_handle.as_raw_fd());
         let folder = std::fs::read_link(&link).unwrap_or_else(|_| link.clone().into());
         Error::new(ErrorCode::Internal, error.to_string().replace(&link, &folder.to_string_lossy()))
     }
 
-    /// Off the async threads, because a disk can be slow. Of what `work` meets, a client chooses only the id.
+    /// Runs `work` on a blocking thread. A client chooses only the id, so any error but `NotFound` is
+    /// internal.
     async fn with_snapshots<T: Send + 'static>(
         &self,
         tenant: &str,
@@ -101,7 +102,7 @@ impl SnapshotStore for DiskStore {
     ) -> StoreFuture<'a, Sandbox> {
         let named = id.to_owned();
         let readable = move |snapshots: Snapshots| snapshots.path(&named).map(|_| snapshots);
-        // No client writes an archive, so none is to blame for one.
+        // Only the service writes archives, so a damaged one is never the client's fault.
         let classify = move |error: Error| {
             let starts =
                 |why| error.to_string().starts_with(&format!("cannot resume the snapshot {id}: {why}"));

@@ -24,6 +24,7 @@ pub(super) struct Tenants {
     table: Mutex<Arc<TenantTable>>,
 }
 
+/// The tenants as of one reload. The next reload replaces the whole table.
 #[derive(Default)]
 pub(super) struct TenantTable {
     pub tenants: BTreeMap<String, Arc<Tenant>>,
@@ -39,9 +40,9 @@ pub(super) struct Tenant {
     pub account: Account,
     pub sandboxes: SandboxTable,
     pub traffic: Mutex<Traffic>,
-    /// Saves take turns, so that each knows how much room is left.
+    /// Serializes snapshot saves, so that each knows how much of the quota is left.
     pub save_lock: tokio::sync::Mutex<()>,
-    /// So do listings, whose size is not known until they are in memory.
+    /// Serializes folder listings, whose size is not known until they are in memory.
     pub list_lock: tokio::sync::Mutex<()>,
     effective: Mutex<Arc<EffectiveConfig>>,
 }
@@ -51,11 +52,12 @@ pub(super) struct Tenant {
 pub(super) struct Traffic {
     pub rate: RequestLimiter,
     pub requests: u64,
-    /// Of its requests and its responses.
+    /// The request and response bodies that are in memory.
     pub body_bytes: u64,
     pub stream: ByteThrottle,
 }
 
+/// A tenant's config, with its share of the host's caps and its policies filled in.
 #[derive(Default)]
 pub(super) struct EffectiveConfig {
     pub config: TenantConfig,
@@ -130,8 +132,8 @@ impl Tenants {
         Ok(())
     }
 
-    /// For one of `count` tenants. With no cap of its own on memory it gets its share, or what one of its
-    /// sandboxes needs if that is more.
+    /// Resolves the config of one of `count` tenants. Without `max_memory`, it gets its share of the host's
+    /// memory, or enough for one sandbox if that is more.
     fn resolve(&self, mut config: TenantConfig, count: usize) -> Result<EffectiveConfig, String> {
         let host = self.admission.host().1;
         let usual_memory = (count > 1).then(|| share_of(host.memory, count));
@@ -189,7 +191,7 @@ fn name_of(source: &Path) -> String {
 }
 
 impl TenantTable {
-    /// Goes through every hash, so the time tells nothing of which one matched.
+    /// Compares against every hash, so that the timing does not reveal which one matched.
     pub fn owner_of(&self, key: &KeyHash) -> Option<&Arc<Tenant>> {
         self.keys
             .iter()

@@ -26,7 +26,7 @@ pub struct Doctor {
 struct Report {
     ok: bool,
     layers: Vec<Finding>,
-    /// What this host does that no layer can prevent.
+    /// Host settings that weaken the sandbox even though every layer applies.
     warnings: Vec<String>,
 }
 
@@ -57,7 +57,8 @@ impl Doctor {
     }
 }
 
-/// Goes on past a layer that can be waived, so that one run finds as many faults as it can.
+/// If a layer that can be waived fails, tries again without it, so that one run finds as many faults as it
+/// can.
 async fn check_layers(mut builder: Builder, mut findings: Vec<Finding>) -> Result<Vec<Finding>> {
     loop {
         let error = match try_layers(builder.clone(), &mut findings).await {
@@ -89,7 +90,7 @@ async fn try_layers(builder: Builder, findings: &mut Vec<Finding>) -> Result<()>
 
 async fn probe_remaining(stockade: &Stockade, findings: &mut Vec<Finding>) -> Result<()> {
     let sandbox = stockade.sandbox_for(&Policy::default(), &probes::shell("").into()).await?;
-    // A workspace has every toolchain, and the sandbox above has none.
+    // The sandbox above mounts no toolchain, so also try one that mounts them all.
     if let Err(error) = stockade.sandbox(&Policy::default()).await {
         let cause = format!("no sandbox with the installed toolchains can be built: {error}");
         let fix =

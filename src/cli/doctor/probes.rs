@@ -1,4 +1,4 @@
-//! Shows each layer in force from inside a sandbox. Every probe is harmless even if its layer is not.
+//! Checks from inside a sandbox that each layer works. A probe does no harm even if its layer is broken.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -28,7 +28,7 @@ pub async fn probe(layer: Layer, sandbox: &Sandbox) -> Result<ProbeResult> {
         Layer::Cgroup => {
             let hog = shell("exec dd if=/dev/zero of=/dev/null bs=64M count=1");
             let forks = shell("for i in 1 2 3 4 5 6 7 8; do sleep 5 & done");
-            // Bash as sh retries a refused fork for many seconds.
+            // Where sh is Bash, it retries a refused fork for many seconds.
             let few = Limits::new().processes(4).timeout(Duration::from_secs(2));
             let hog = sandbox.exec(hog.limits(Limits::new().memory(16 << 20))).await?;
             cgroup(&hog, &sandbox.exec(forks.limits(few)).await?)

@@ -1,4 +1,4 @@
-//! Settings of the host that weaken a promise, though every layer applies.
+//! Host settings that weaken the sandbox even though every layer applies.
 
 pub fn all() -> Vec<String> {
     Vec::from_iter(core_dump_socket())

@@ -1,4 +1,4 @@
-//! The lines that say which limit or refusal may be behind a failure, and what lifts it.
+//! Notes that say which limit or denial may have caused a failure, and which option changes it.
 
 use serde_json::json;
 use stockade::{ExecOutput, Note, Policy, Stage, Status};
@@ -12,13 +12,14 @@ pub fn notes(out: &ExecOutput, policy: &Policy, is_all_streamed: bool) -> Vec<St
     notes.filter(|note| !(is_whole && note.key == Some("output"))).map(with_hint).collect()
 }
 
-/// A client takes the host's loopback for the sandbox's own, so the proxy has no refusal to report.
+/// HTTP clients skip the proxy for `localhost` and reach the sandbox's own loopback. The proxy then has no
+/// denial to report, so this hint stands in for one.
 pub fn loopback_hint(out: &ExecOutput, RunOptions { policy, env, .. }: &RunOptions) -> Option<&'static str> {
     let is_bypassed = |host: &String| {
         let bare = host.rsplit_once(':').map_or(host.as_str(), |(bare, _port)| bare);
         [host, bare].iter().any(|host| ["localhost", "127.0.0.1", "::1", "[::1]"].contains(host))
     };
-    // A policy's file may have set it too.
+    // A policy file may set `no_proxy` too.
     let may_be_set = policy.policy.is_some()
         || env
             .iter()

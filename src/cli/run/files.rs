@@ -9,7 +9,8 @@ use stockade::{Error, ErrorCode, Manifest, Result};
 
 use crate::console::bad_request;
 
-/// Each path goes into the workspace under its last name. A folder such as `.` gives its contents.
+/// Each path is copied into the workspace under its last component. A path without one, such as `.`, has its
+/// contents copied.
 pub fn manifest(paths: &[PathBuf]) -> Result<Manifest> {
     let mut taken = HashMap::new();
     paths.iter().try_fold(Manifest::new(), |manifest, path| {

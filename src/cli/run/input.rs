@@ -14,7 +14,7 @@ use super::terminal::EscapeDetector;
 use crate::console;
 
 const READ_BYTES: usize = 64 << 10;
-/// Nothing tells a job that it has come to the foreground, so it looks this often.
+/// A background job gets no signal when it moves to the foreground, so it polls at this interval.
 const FOREGROUND_POLL: Duration = Duration::from_millis(100);
 
 /// The thread is never joined, so an input that stays open does not delay the exit.
@@ -35,7 +35,7 @@ fn is_null() -> bool {
 }
 
 fn copy(guest: &ChildStdin, runtime: &Handle, is_raw: bool) {
-    // A background job's read of its terminal then fails with EIO, and does not stop the job.
+    // With SIGTTIN blocked, a background job's read of its terminal fails with EIO and does not stop the job.
     let _ = SigSet::from(Signal::SIGTTIN).thread_block();
     let (mut buffer, mut escape) = (vec![0; READ_BYTES], EscapeDetector::default());
     loop {

@@ -1,4 +1,4 @@
-//! `stockade run` and `stockade exec`: what they take, and the task that it becomes.
+//! `stockade run` and `stockade exec`: their options, and the `Task` built from them.
 
 mod explain;
 mod files;

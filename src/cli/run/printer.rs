@@ -1,4 +1,4 @@
-//! Writes to the caller's streams from a thread, so that a reader that stalls delays no signal.
+//! Writes to the caller's streams from a thread, so that a stalled reader cannot delay signal handling.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -10,18 +10,18 @@ use tokio::sync::Notify;
 use super::signals::Signals;
 use crate::console::{self, StdStream};
 
-/// Pieces that may wait for the reader before the guest has to.
+/// With this many writes queued, the guest's output is no longer read, which blocks the guest.
 const MAX_QUEUED_WRITES: usize = 8;
-/// A long piece is written in steps, so that a slow reader is told from a stalled one.
+/// A large payload is written in parts of this size, so that a slow reader still shows progress.
 const WRITE_BYTES: usize = 64 << 10;
 
 pub enum Payload {
-    /// The first so many bytes of a chunk.
+    /// A chunk, and how many of its bytes to write.
     Chunk(Chunk, usize),
     Bytes(Vec<u8>),
 }
 
-/// Both streams share a queue, which keeps their order. The thread starts with the first piece.
+/// Both streams share a queue, which keeps their order. The thread starts at the first write.
 #[derive(Default)]
 pub struct Printer {
     queue: Option<mpsc::Sender<(StdStream, Payload)>>,
@@ -38,7 +38,8 @@ struct WriterState {
 }
 
 impl Printer {
-    /// Queues a piece. A caller with no end of them first waits for [`Self::has_capacity`].
+    /// Queues a write. The queue is unbounded, so a caller that streams must check [`Self::has_capacity`]
+    /// first.
     pub fn write(&mut self, stream: StdStream, payload: Payload) {
         let Some(last) = payload.bytes().last().filter(|_| !self.is_abandoned) else { return };
         if stream == StdStream::Stderr {
@@ -59,7 +60,7 @@ impl Printer {
         }
     }
 
-    /// A note of Stockade's own, on a line of its own.
+    /// Prints one of Stockade's notes on stderr, starting a new line if need be.
     pub fn print_note(&mut self, message: &str) {
         let newline = if self.is_stderr_mid_line { "\n" } else { "" };
         self.write(StdStream::Stderr, format!("{newline}{}", console::format_note(message)).into());
@@ -79,7 +80,7 @@ impl Printer {
         self.shared.failure.get().copied()
     }
 
-    /// Stops waiting for the reader, and drops all later pieces.
+    /// Stops waiting for the reader, and drops all later writes.
     pub fn abandon(&mut self) {
         self.is_abandoned = true;
     }
@@ -108,7 +109,7 @@ impl WriterState {
                 if index > 0 {
                     self.progress.notify_one();
                 }
-                // Nothing follows a failed write, so what the reader has is never missing its middle.
+                // After a failed write the stream gets nothing more, so its reader never sees a gap.
                 if self.failure.get().is_none_or(|(failed, _)| *failed != stream)
                     && let Err(cause) = stream.write(step)
                 {

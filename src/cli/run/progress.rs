@@ -6,7 +6,7 @@ use rustix::stdio::stderr;
 use rustix::termios::{isatty, tcgetwinsize};
 use tokio::time::{Instant, sleep};
 
-/// A set from the cache is there before the first one.
+/// Cached packages are ready before the first refresh, so they show no line.
 const REFRESH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Erases the line when it is dropped.

@@ -1,4 +1,4 @@
-//! Passes a running program's output on, and the caller's signals back.
+//! Relays a running program's output to the caller, and the caller's signals to the program.
 
 use stockade::{Child, Chunk, Event, ExecOutput, Output, Result, Stage};
 
@@ -11,7 +11,7 @@ use crate::console::StdStream;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Streaming {
     All,
-    /// This many bytes. What else was kept follows at the end.
+    /// Up to this many bytes. The rest of the kept output is printed when the program ends.
     First(u64),
     Nothing,
 }
@@ -79,7 +79,7 @@ fn take_up_to(left: &mut u64, chunk: Chunk) -> Payload {
     Payload::Chunk(chunk, length)
 }
 
-/// What was kept of a stream after its first `streamed` bytes, with a line where some are missing.
+/// The kept output after its first `streamed` bytes, with a marker line where it was truncated.
 fn unstreamed(output: &Output, streamed: u64) -> Payload {
     let (head, tail) = output.halves();
     let mut unstreamed =

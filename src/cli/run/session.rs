@@ -53,13 +53,14 @@ pub async fn execute(task: Task, options: &RunOptions) -> Result<u8> {
     }
 }
 
-/// A pipeline must not lose bytes to a cap that nobody chose.
+/// Streams everything unless the user chose an output limit, so that a pipeline loses no bytes to the
+/// default.
 fn streaming(options: &RunOptions, policy: &Policy) -> Streaming {
     let cap = |policy: &Policy| {
         let limits = policy.limits_of(Stage::Run);
         (limits.output.unwrap_or(0), limits.on_output_limit)
     };
-    // A screen is no use with its middle left out.
+    // Truncating a terminal's output would garble the screen.
     let is_screen = options.tty && cap(policy).1 == cap(&Policy::default()).1;
     if options.json {
         Streaming::Nothing
@@ -72,7 +73,7 @@ fn streaming(options: &RunOptions, policy: &Policy) -> Streaming {
 
 async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &RunOptions) -> Result<StartedRun> {
     let (sandbox, mut child) = if options.file.is_empty() && options.out.is_none() {
-        // Sooner, because the start overlaps the building.
+        // This is faster, because the command is sent while the sandbox is still being built.
         (None, progress::show_during(&options.package, stockade.spawn(policy, task)).await?)
     } else {
         let manifest = files::manifest(&options.file)?;
@@ -129,7 +130,7 @@ async fn relay_and_report(
     Ok(exported.map_or(EXIT_FAILED, |()| u8::try_from(out.exit_code).unwrap_or(EXIT_FAILED)))
 }
 
-/// An error that came after the run carries the result, which would otherwise be lost.
+/// If `--out` fails after the run, the error object includes the result, which would otherwise be lost.
 fn json(out: &ExecOutput, error: Option<&Error>, base64: bool) -> Result<String> {
     fn line(result: impl serde::Serialize, error: Option<&Error>) -> Result<String> {
         let Some(error) = error else { return console::json_line(&result) };

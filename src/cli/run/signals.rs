@@ -7,7 +7,7 @@ use std::time::Duration;
 use stockade::{Error, ErrorCode, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// How long a reader may take nothing, after a signal, before its output is given up.
+/// After a signal, the remaining output is dropped if the reader makes no progress for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Signals {
@@ -42,14 +42,14 @@ impl Signals {
         u8::try_from(128 + self.first?).ok()
     }
 
-    /// Resolves when a stalled reader has had long enough, which is never until a signal has come.
+    /// Resolves after [`STALL_TIMEOUT`] if a signal has arrived, and otherwise never.
     pub fn stall_timeout(&self) -> impl Future<Output = ()> + use<> {
         let is_stopping = self.first.is_some();
         async move { if is_stopping { tokio::time::sleep(STALL_TIMEOUT).await } else { pending().await } }
     }
 }
 
-/// As under `nohup`, which a handler would undo.
+/// Whether SIGHUP is ignored, as under `nohup`. Installing a handler would undo that.
 fn ignores_hang_up() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask =

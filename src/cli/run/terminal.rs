@@ -7,7 +7,8 @@ use rustix::termios::{OptionalActions, Termios, isatty, tcgetattr, tcgetwinsize,
 use stockade::{Error, ErrorCode, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Turns off what a killed program had no time to: colours, a hidden cursor, mouse reports, paste marks.
+/// Resets what a killed program may have left on: colours, a hidden cursor, mouse reporting and bracketed
+/// paste.
 pub const RESET: &[u8] = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l";
 /// Ctrl-]
 const ESCAPE_KEY: u8 = 0x1d;
@@ -22,7 +23,7 @@ pub fn is_interactive() -> bool {
     isatty(stdin())
 }
 
-/// While this lives, every key goes to the guest as it is typed.
+/// Keeps the terminal in raw mode until it is dropped, so that every key goes to the guest.
 pub struct RawMode {
     saved: Termios,
     resizes: Signal,
@@ -45,12 +46,13 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        // Unread input may be the terminal's answers to a guest, which the caller's shell must not get.
+        // Discard unread input. It may be the terminal's replies to the guest's queries, which the caller's
+        // shell would run.
         let _ = tcsetattr(stdin(), OptionalActions::Flush, &self.saved);
     }
 }
 
-/// Resolves with the new size when the terminal's changes.
+/// Resolves with the new size when the terminal is resized.
 pub async fn resized(raw: Option<&mut RawMode>) -> (u16, u16) {
     match raw {
         Some(raw) => raw.resizes.recv().await.map_or_else(size, |()| size()),
@@ -58,7 +60,7 @@ pub async fn resized(raw: Option<&mut RawMode>) -> (u16, u16) {
     }
 }
 
-/// Watches for the way out of a guest that ignores Ctrl-C: Ctrl-] three times in a row.
+/// Detects Ctrl-] three times in a row, which stops a guest that ignores Ctrl-C.
 #[derive(Default)]
 pub struct EscapeDetector(u8);
 

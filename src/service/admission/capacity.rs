@@ -1,11 +1,11 @@
-//! How much memory this host can promise to guests.
+//! How much of this host's memory can be reserved for guests.
 
 use std::fs::read_to_string;
 use std::path::Path;
 
 use stockade::Result;
 
-/// The rest is for the service, the sandboxes' inits and the kernel.
+/// Three quarters of the total. The rest is for the service, the sandboxes' inits and the kernel.
 pub(super) fn memory_for_guests() -> Result<u64> {
     let info = read_to_string("/proc/meminfo").unwrap_or_default();
     let total = info.lines().find_map(|line| line.strip_prefix("MemTotal:")?.trim().strip_suffix(" kB"));
@@ -15,7 +15,7 @@ pub(super) fn memory_for_guests() -> Result<u64> {
     Ok(cgroup_limits().fold(total << 10, u64::min) / 4 * 3)
 }
 
-/// The limits of this process's cgroup and those above it. In a container, the top is its own.
+/// The memory limits of this process's cgroup and its ancestors. In a container, the root cgroup has one too.
 fn cgroup_limits() -> impl Iterator<Item = u64> {
     let mut files = Vec::new();
     for line in read_to_string("/proc/self/cgroup").unwrap_or_default().lines() {

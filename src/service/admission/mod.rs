@@ -1,5 +1,5 @@
-//! Who may start work now. A command reserves its whole memory limit and a sandbox what it holds, so
-//! neither a tenant's cap nor the host's is ever promised twice. Descriptors are reserved in the same way.
+//! Admission control. A command reserves its whole memory limit, and a sandbox the memory that it holds, so
+//! neither a tenant's cap nor the host's is overcommitted. File descriptors are reserved in the same way.
 
 mod capacity;
 mod scheduler;
@@ -21,19 +21,19 @@ use super::lock;
 pub(super) struct Admission {
     scheduler: Arc<Mutex<Scheduler>>,
     queue_timeout: Duration,
-    /// Long-lived ones, of all tenants.
+    /// The cap on long-lived sandboxes, across all tenants.
     pub max_sandboxes: u32,
     sandboxes: Arc<Semaphore>,
 }
 
-/// One tenant's dealings with the admission.
+/// One tenant's handle for reserving resources.
 #[derive(Clone)]
 pub(super) struct Account {
     admission: Admission,
     index: usize,
 }
 
-/// A place in the queue, and then what was reserved. Dropping it gives back either.
+/// A queued request, or once admitted its reservation. Dropping it withdraws the one or releases the other.
 pub(super) struct Permit {
     account: Account,
     ticket: u64,
@@ -57,7 +57,7 @@ impl Admission {
         })
     }
 
-    /// The same, held to the limit on open files. It has no account yet.
+    /// Adds the caps that follow from the limit on open files. Call it before any account is opened.
     pub fn with_descriptor_budget(self, budget: &DescriptorBudget) -> Self {
         let quota = Quota { descriptors: budget.work, ..self.host().1 };
         Self {
@@ -76,7 +76,7 @@ impl Admission {
         lock(&self.scheduler).host()
     }
 
-    /// Turns away all that waits.
+    /// Rejects every queued request.
     pub fn close(&self) {
         lock(&self.scheduler).close();
     }
@@ -96,9 +96,10 @@ impl Account {
         self.scheduler().max_memory(self.index)
     }
 
-    /// Over the tenant's own caps this fails at once. It waits only while the host is full.
+    /// Waits while the host is full. Over the tenant's own caps it fails at once, unless the tenant has a
+    /// queue.
     pub async fn admit(&self, need: Resources) -> ApiResult<Permit> {
-        // A low limit on open files lets a command with a network run alone, and does not rule it out.
+        // Clamped, so that under a low limit on open files a command with a network can still run, alone.
         let need = need.with_descriptors(need.descriptors.min(self.scheduler().max_descriptors(self.index)));
         let (ticket, wakeup) = self.scheduler().request(self.index, need).map_err(Failure::over_quota)?;
         let permit = Permit { account: self.clone(), ticket, need };
@@ -114,7 +115,7 @@ impl Account {
         }
     }
 
-    /// A place for a long-lived sandbox under the host's cap. There is no queue for one.
+    /// Takes a slot under the host's cap on long-lived sandboxes. It never waits.
     pub fn admit_sandbox(&self) -> ApiResult<OwnedSemaphorePermit> {
         self.admission.sandboxes.clone().try_acquire_owned().map_err(|_| {
             let max = self.admission.max_sandboxes;
@@ -124,7 +125,7 @@ impl Account {
         })
     }
 
-    /// A permit for memory that is in use already, to be [resized](Permit::resize).
+    /// A permit for nothing, to be [resized](Permit::resize) to memory that is already in use.
     pub fn empty_permit(&self) -> Permit {
         Permit { account: self.clone(), ticket: 0, need: Resources::default() }
     }

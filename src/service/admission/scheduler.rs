@@ -1,4 +1,4 @@
-//! The books of the admission: what runs, what waits, and whose turn it is. It knows no clock.
+//! Tracks what each tenant has reserved, and admits queued requests round-robin. The caller handles timeouts.
 
 use std::collections::VecDeque;
 
@@ -30,7 +30,7 @@ pub(super) struct Scheduler {
     quota: Quota,
     load: Load,
     accounts: Vec<TenantUsage>,
-    /// The accounts that have something waiting, the one that was served last at the back.
+    /// The accounts with queued requests. The one that was served last is at the back.
     round_robin: VecDeque<usize>,
     last_ticket: u64,
 }
@@ -57,7 +57,7 @@ impl Resources {
         Self { commands: 0, memory, descriptors: 0 }
     }
 
-    /// One that can add `growth` bytes to what its sandbox holds.
+    /// A file call that can add up to `growth` bytes to its sandbox's memory.
     pub fn file_call(growth: u64) -> Self {
         Self::memory(growth).with_descriptors(crate::service::descriptors::PER_FILE_CALL)
     }
@@ -66,7 +66,7 @@ impl Resources {
         Self { descriptors, ..self }
     }
 
-    /// What a client can narrow to need less.
+    /// The limit that a client can lower so that the request needs less.
     pub(super) fn limit_key(self) -> &'static str {
         if self.commands > 0 { "limits.memory" } else { "the sandbox's limits.disk" }
     }
@@ -87,7 +87,7 @@ impl Resources {
         }
     }
 
-    /// Whether `more` fits on top of this. What it does not ask for cannot stand in its way.
+    /// Whether `more` fits on top of this within `quota`. A resource that `more` does not use is not checked.
     fn can_add(self, more: Self, quota: Quota) -> bool {
         let total = self.plus(more);
         (more.commands == 0 || total.commands <= quota.commands)
@@ -107,7 +107,7 @@ impl Scheduler {
         }
     }
 
-    /// Accounts are never closed, so an index stays good.
+    /// Accounts are never closed, so an index stays valid.
     pub fn open_account(&mut self) -> usize {
         self.accounts.push(TenantUsage::default());
         self.accounts.len() - 1
@@ -134,7 +134,8 @@ impl Scheduler {
         self.accounts[account].quota.descriptors
     }
 
-    /// Returns a ticket and, if it has to wait, what wakes it. The error says which cap is in the way.
+    /// Returns a ticket and, if the request is queued, a receiver that fires when it is admitted. The error
+    /// names the cap that was hit.
     pub fn request(
         &mut self,
         account: usize,
@@ -150,7 +151,8 @@ impl Scheduler {
             self.replace(account, Resources::default(), need);
             return Ok((self.last_ticket, None));
         }
-        // No tenant can keep another out of the queue.
+        // Each tenant may queue one request even if the host's queue is full, so no tenant can shut out
+        // another.
         let is_first = self.accounts[account].queue.is_empty() && self.quota.queued > 0;
         if self.load.queued >= self.quota.queued as usize && !is_first {
             return Err("the service is full, and so is its queue. Try again".into());
@@ -168,11 +170,11 @@ impl Scheduler {
     /// False if the ticket is not waiting.
     pub fn withdraw(&mut self, account: usize, ticket: u64) -> bool {
         let position = self.accounts[account].queue.iter().position(|waiter| waiter.ticket == ticket);
-        // It may have held others back.
+        // The withdrawn request may have been blocking others.
         position.and_then(|position| self.dequeue(account, position)).map(|_| self.admit_waiters()).is_some()
     }
 
-    /// Replaces one reservation with another, and serves whoever then fits.
+    /// Replaces one reservation with another, and admits the queued requests that then fit.
     pub fn replace(&mut self, account: usize, old: Resources, new: Resources) {
         self.update_reserved(account, old, new);
         if old.commands > new.commands || old.memory > new.memory || old.descriptors > new.descriptors {
@@ -198,8 +200,9 @@ impl Scheduler {
             && (need.memory == 0 || !self.would_starve_another(account, usage.reserved.plus(need).memory))
     }
 
-    /// Whether another tenant waits for the host's memory, and would still have less than `memory` once
-    /// it got it. Without this, a tenant's small requests could pass another's large one for ever.
+    /// Max-min fairness: a tenant may not grow to `memory` while another waits for host memory and would,
+    /// once admitted, still hold less than that. Otherwise a stream of small requests could starve a large
+    /// one.
     fn would_starve_another(&self, account: usize, memory: u64) -> bool {
         self.round_robin.iter().filter(|other| **other != account).map(|other| &self.accounts[*other]).any(
             |usage| {
@@ -212,8 +215,8 @@ impl Scheduler {
         )
     }
 
-    /// One request from each account in turn. One that does not fit is passed over, because waiting
-    /// for it would let a tenant with large requests stall the others.
+    /// Admits one request from each account in turn. A request that does not fit is skipped, so that it
+    /// causes no head-of-line blocking.
     fn admit_waiters(&mut self) {
         let next = |scheduler: &Self| {
             scheduler.round_robin.iter().find_map(|&account| {
@@ -229,7 +232,7 @@ impl Scheduler {
                 self.round_robin.push_back(account);
             }
             self.update_reserved(account, Resources::default(), waiter.need);
-            // If it has just given up, its permit gives this back.
+            // If the waiter has just timed out, dropping its permit releases this reservation.
             let _ = waiter.wake.map(|wake| wake.send(()));
         }
     }

@@ -26,9 +26,9 @@ use crate::service::live_sandboxes::ActivityGuard;
 
 /// The largest message. Larger sources and input go in as files, or as several messages.
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
-/// Input that may wait for a command that is not reading, before the client's later messages wait too.
+/// How much input is queued for a command that is not reading. Beyond it, the WebSocket is no longer read.
 const MAX_QUEUED_INPUT: usize = 2 * MAX_MESSAGE_BYTES;
-/// While input is backed up, only a write can tell that the client has gone.
+/// While the WebSocket is not being read, only a failed write reveals that the client has disconnected.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize)]
@@ -160,7 +160,7 @@ async fn run_session(
     timeout(client_timeout, async { while let Some(Ok(_)) = incoming.next().await {} }).await.ok()
 }
 
-/// For a job that waits in the queue, where nothing else is written.
+/// Detects a disconnect while the job is queued, when nothing else is written.
 async fn ping_until_disconnected(sink: &mut SplitSink<WebSocket, Message>) {
     loop {
         tokio::time::sleep(PING_INTERVAL).await;
@@ -172,7 +172,8 @@ async fn ping_until_disconnected(sink: &mut SplitSink<WebSocket, Message>) {
 
 type QueuedInput<'a> = (Vec<u8>, SemaphorePermit<'a>);
 
-/// Sorts the client's messages until it has gone, or has sent one that is too long to skip.
+/// Routes the client's messages to the input and control queues, until it disconnects or sends an oversized
+/// one.
 async fn read_client<'a>(
     incoming: &mut SplitStream<WebSocket>,
     input_budget: &'a Semaphore,
@@ -183,9 +184,9 @@ async fn read_client<'a>(
     loop {
         match (receive(incoming).await?, &input) {
             (Ok(ClientMessage::Stdin(bytes)), Some(input)) => {
-                // Input must not overtake a resize, and there is room once that has been carried out.
+                // Wait for the control queue to empty, so that input cannot overtake a resize.
                 drop(controls.reserve().await);
-                // Even an empty piece takes room in the queue.
+                // The 64 bytes bound the number of empty messages.
                 let permit = input_budget.acquire_many(u32::try_from(bytes.len() + 64).ok()?).await.ok()?;
                 let _ = input.send((bytes, permit));
             }
@@ -207,7 +208,7 @@ async fn write_stdin(stdin: Option<ChildStdin>, mut inputs: mpsc::UnboundedRecei
     pending().await
 }
 
-/// Passes output out and orders in, until the command has ended.
+/// Sends output and handles control messages until the command ends.
 async fn relay(
     running: &mut RunningJob,
     sink: &mut SplitSink<WebSocket, Message>,
@@ -217,7 +218,7 @@ async fn relay(
     let mut ping = tokio::time::interval_at(tokio::time::Instant::now() + PING_INTERVAL, PING_INTERVAL);
     let mut rejected = None;
     loop {
-        // With no notice, a ping is due.
+        // `None` means that a ping is due.
         let job_event = match rejected.take() {
             Some(error) => Some(JobEvent::Rejected { error }),
             None => tokio::select! {
@@ -240,7 +241,8 @@ async fn relay(
             running.caller().throttle(job_event).await;
             send_event(sink, job_event).await
         });
-        // A client that is behind with the output can still give orders, and the input after them.
+        // Keep handling control messages while a slow client blocks the send, since its input waits behind
+        // them.
         tokio::select! {
             biased;
             sent = &mut sending => sent?,
@@ -252,7 +254,7 @@ async fn relay(
     }
 }
 
-/// Returns at the first that is rejected.
+/// Returns the error of the first message that is rejected.
 async fn handle_control_messages(
     running: &RunningJob,
     controls: &mut mpsc::Receiver<ApiResult<ClientMessage>>,
@@ -294,7 +296,7 @@ async fn receive(incoming: &mut SplitStream<WebSocket>) -> Option<ApiResult<Clie
             Ok(Message::Text(text)) => parse(text.as_bytes()),
             Ok(Message::Binary(bytes)) => Ok(ClientMessage::Stdin(bytes.into())),
             Ok(Message::Ping(_) | Message::Pong(_)) => continue,
-            // axum keeps the type of this error to itself.
+            // axum does not export this error's type, so only its text can be matched.
             Err(cause) if cause.to_string().contains("Message too long") => {
                 Err(Failure::new(ErrorCode::TooLarge, "a message has at most 1 MiB. Send input in pieces"))
             }

@@ -1,4 +1,4 @@
-//! Every tenant's request passes here: whose it is, and whether that tenant may have one more.
+//! Middleware for tenants' routes: authenticates the API key, and applies the tenant's limits on requests.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -26,13 +26,13 @@ use crate::service::live_sandboxes::ActivityGuard;
 use crate::service::tenants::{Tenant, Traffic};
 use crate::service::{Service, lock};
 
-/// Requests beside those for commands that a tenant may have in progress.
+/// How many requests a tenant may have in progress beyond its running and queued commands.
 const EXTRA_REQUESTS: u64 = 64;
-/// Once a tenant's bodies in memory come to this many of the largest request, it gets no more.
+/// A tenant's request and response bodies in memory may total this many times `max_body`.
 const MAX_BUFFERED_BODIES: u64 = 8;
 const CHUNK_BYTES: usize = 64 << 10;
 
-/// A request that has been let in. It counts until its last clone is dropped.
+/// An authenticated request. It counts against its tenant's limits until the last clone is dropped.
 #[derive(Clone)]
 pub(super) struct Caller(Arc<RequestContext>);
 
@@ -47,7 +47,7 @@ pub(super) struct RequestContext {
 /// The `{id}` of the route.
 pub(super) struct PathId(pub String);
 
-/// The caller's own sandbox with the route's id. There is no other way from an id to a sandbox.
+/// The sandbox with the route's id, looked up among the caller's only. That is what isolates tenants.
 pub(super) struct TenantSandbox(pub ActivityGuard);
 
 pub(super) async fn require_key(State(service): ServiceState, request: Request, next: Next) -> Response {
@@ -55,7 +55,7 @@ pub(super) async fn require_key(State(service): ServiceState, request: Request, 
     admit_and_run(service, tenant, request, next).await
 }
 
-/// A wrong key is refused here too, or a slip would run as the keyless tenant.
+/// A wrong key is refused here too. Otherwise a mistyped key would run as the keyless tenant.
 pub(super) async fn require_key_or_keyless(
     State(service): ServiceState,
     request: Request,
@@ -142,7 +142,7 @@ impl Caller {
         })))
     }
 
-    /// For a call that adds nothing to a sandbox.
+    /// Admits a file call that adds nothing to a sandbox's memory.
     pub async fn admit_file_call(&self) -> ApiResult<Permit> {
         self.tenant.account.admit(Resources::file_call(0)).await
     }
@@ -152,7 +152,7 @@ impl Caller {
         self.busy.0.half_closed.cancelled().await;
     }
 
-    /// Counts more of this request as held in memory, until it ends.
+    /// Counts `bytes` against the tenant's budget for bodies, until the request ends.
     pub fn reserve_body_bytes(&self, bytes: u64) -> ApiResult<()> {
         let mut traffic = lock(&self.tenant.traffic);
         check_body_budget(&self.service, &traffic, bytes).map(|()| self.add_body_bytes(&mut traffic, bytes))
@@ -163,7 +163,8 @@ impl Caller {
         self.body_bytes.fetch_add(bytes, Ordering::Relaxed);
     }
 
-    /// Waits until the tenant may stream this notice. Encoding it takes the service's CPU time, not the tenant's.
+    /// Waits until the tenant's streaming rate allows this event. The rate is limited because encoding uses
+    /// the service's CPU time, which no tenant's cgroup counts.
     pub async fn throttle(&self, job_event: &JobEvent) {
         let rate = self.tenant.effective().config.max_stream_bytes_per_second.0;
         let send_time =
@@ -208,7 +209,7 @@ impl<S: Sync> FromRequestParts<S> for Caller {
 impl<S: Send + Sync> FromRequestParts<S> for PathId {
     type Rejection = Failure;
 
-    /// An id that is not text is unknown, like any other.
+    /// An id that is not UTF-8 becomes the empty string, and so a 404.
     async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         let found = RawPathParams::from_request_parts(parts, state).await.ok();
         Ok(Self(found.iter().flatten().map(|(_, id)| id).collect()))
@@ -224,7 +225,7 @@ impl<S: Send + Sync> FromRequestParts<S> for TenantSandbox {
     }
 }
 
-/// A response that goes out in pieces, and counts against its tenant until the client has taken it.
+/// A response body that is sent in chunks, and counts against its tenant until the last one is sent.
 struct TrackedBody {
     body: Body,
     rest: Bytes,
@@ -248,7 +249,7 @@ impl HttpBody for TrackedBody {
             }
         }
         let length = self.rest.len().min(CHUNK_BYTES);
-        // A copy, because a slice would keep the whole response alive after the caller is let go.
+        // Copied, because a slice would keep the whole response in memory after it has stopped being counted.
         Poll::Ready(Some(Ok(Frame::data(Bytes::copy_from_slice(&self.rest.split_to(length))))))
     }
 

@@ -22,9 +22,9 @@ use tokio::time::Instant;
 use super::auth::Caller;
 use crate::service::failure::{ApiResult, Failure};
 
-/// A value takes more memory once it is parsed than its text did.
+/// Bounds the memory of a parsed body, which can be many times that of its text.
 const MAX_VALUES: usize = 50_000;
-/// A body earns its client this much more time for each byte: 64 KiB a second.
+/// Each byte received extends the deadline by this much, which enforces a minimum rate of 64 KiB a second.
 const TIME_PER_BYTE: Duration = Duration::from_nanos(15_259);
 
 /// A body that is a JSON object, whatever its `Content-Type`. An empty one is `{}`.
@@ -37,10 +37,10 @@ pub(super) struct Query<T>(pub T);
 #[serde(from = "String")]
 pub(super) struct GuestPath(pub PathBuf);
 
-/// Serde would also take an array for a struct.
+/// Accepts only a JSON object. Serde would also accept an array for a struct.
 pub(super) struct Object<T>(pub T);
 
-/// A body as it arrives.
+/// Reads a body in chunks, with a maximum size and a minimum rate.
 pub(super) struct BodyReader {
     body: Body,
     max_bytes: u64,
@@ -57,7 +57,7 @@ impl BodyReader {
         incoming.check(incoming.length().unwrap_or(0)).map(|()| incoming)
     }
 
-    /// What the client has announced.
+    /// The `Content-Length`, if there is one.
     pub fn length(&self) -> Option<u64> {
         self.body.size_hint().exact()
     }
@@ -115,7 +115,7 @@ fn parse_inline<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
     json.end().map(|()| value).map_err(|cause| Failure::invalid("body", cause.to_string()))
 }
 
-/// `whole` is blamed for a fault that is in no one field.
+/// An error names the field at fault, or `whole` if there is no single one.
 pub(super) fn read<'de, T: Deserialize<'de>>(from: impl Deserializer<'de>, whole: &str) -> ApiResult<T> {
     serde_path_to_error::deserialize(from).map_err(|error| {
         let (why, path) = (error.inner().to_string(), error.path().to_string());
@@ -127,7 +127,7 @@ pub(super) fn read<'de, T: Deserialize<'de>>(from: impl Deserializer<'de>, whole
     })
 }
 
-/// The commas and opening brackets outside strings.
+/// Counts the commas and opening brackets outside strings, as an upper bound on the number of values.
 fn count_separators(json: &[u8]) -> usize {
     let (mut count, mut in_string, mut is_escaped) = (0, false, false);
     for byte in json {
@@ -155,7 +155,8 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
-        // The form parser would put in replacement characters, so a path passes through it still encoded.
+        // The form parser replaces bytes that are not UTF-8, so `path` is encoded once more to get through it
+        // intact.
         let protect = |pair: &str| match pair.split_once('=') {
             Some((key, value)) if percent_decode_str(key).eq(*b"path") => {
                 format!("path={}", value.replace('%', "%25"))

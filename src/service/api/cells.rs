@@ -47,7 +47,7 @@ pub(super) async fn run(
     let memory = memory_for(&caller, &limits)?;
     let mut record =
         AuditRecord::new(&caller, "python", Some(&live), live.policy.name.clone(), Some("python".into()))?;
-    // A cell that waits for its turn or for memory holds no place.
+    // The command slot is taken last, so a cell holds none while it waits for an earlier cell or for memory.
     let account = &caller.tenant.account;
     let mut reserved = live.interpreter_memory.lock().await;
     let is_first = reserved.is_none();

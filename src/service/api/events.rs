@@ -1,4 +1,4 @@
-//! What a running job tells its client, as server-sent events or over a WebSocket.
+//! The events of a running job, sent as server-sent events or over a WebSocket.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer};
@@ -7,7 +7,7 @@ use stockade::{Event, ExecOutput};
 use super::job::Encoding;
 use crate::service::failure::{ApiResult, Failure};
 
-/// A result, with its streams spelled as the client asked.
+/// A result that serializes its streams in the encoding that the client asked for.
 pub(super) struct EncodedOutput(pub ExecOutput, pub Encoding);
 
 #[derive(Serialize)]
@@ -42,7 +42,7 @@ impl Serialize for EncodedOutput {
 }
 
 impl JobEvent {
-    /// `None` for a piece that is only the start of a character.
+    /// `None` for a chunk that holds only the start of a UTF-8 character.
     pub fn from_event(event: &Event, encoding: Encoding) -> Option<Self> {
         let (chunk, job_event): (_, fn(String) -> Self) = match event {
             Event::Stdout(chunk) => (chunk, |data| Self::Stdout { data }),
@@ -63,7 +63,7 @@ impl JobEvent {
         }
     }
 
-    /// About its length as JSON, with a charge for being an event at all.
+    /// Its approximate length as JSON, plus a fixed cost for each event.
     pub fn throttle_cost(&self) -> usize {
         match self {
             Self::Stdout { data } | Self::Stderr { data } => 1024 + escaped_length(data.as_bytes()),
@@ -71,7 +71,7 @@ impl JobEvent {
         }
     }
 
-    /// The bytes that it carries.
+    /// The bytes of guest output in it.
     pub fn size(&self) -> usize {
         match self {
             Self::Stdout { data } | Self::Stderr { data } => data.len(),
@@ -92,7 +92,7 @@ impl JobEvent {
     }
 }
 
-/// The most that text grows to in JSON.
+/// An upper bound on the text's length once escaped for JSON.
 pub(super) fn escaped_length(text: &[u8]) -> usize {
     text.iter()
         .map(|byte| {

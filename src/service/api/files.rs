@@ -20,10 +20,11 @@ use crate::service::failure::{ApiResult, Failure};
 use crate::service::internal_error;
 use crate::service::live_sandboxes::{ActivityGuard, Reservation};
 
-/// A patch holds the old and the new version of the files that it changes, up to the disk limit.
+/// The patch worker's own memory. It also holds the old and the new version of each file, up to the disk
+/// limit.
 const PATCH_WORKER_MEMORY: u64 = 64 << 20;
 
-/// As JSON.
+/// Measured as JSON.
 const MAX_LISTING_BYTES: usize = 16 << 20;
 
 /// All but the unreserved characters of RFC 3986.
@@ -121,7 +122,7 @@ fn disk_limit(live: &ActivityGuard) -> u64 {
     live.policy.policy.limits_of(Stage::Run).disk.unwrap_or(0)
 }
 
-/// Runs a call that can add up to `growth` bytes to what the sandbox holds, or take some away.
+/// Reserves `growth` bytes for a call that changes files, and afterwards measures the sandbox's memory again.
 async fn with_reservation<T>(
     caller: &Caller,
     live: &ActivityGuard,
@@ -158,7 +159,7 @@ pub(super) async fn read(
     let chunks = futures_util::stream::try_unfold((reader, (live, permit)), async |(mut reader, held)| {
         Ok::<_, Error>(reader.next_chunk().await?.map(|chunk| (chunk, (reader, held))))
     });
-    // A guest chose the bytes, so no browser may take them for a page.
+    // A guest chose the bytes, so a browser must not render them as a page.
     let kind =
         [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
     Ok((kind, [(header::CONTENT_LENGTH, size)], Body::from_stream(chunks)).into_response())
@@ -177,7 +178,7 @@ pub(super) async fn write(
     Query(query): Query<PathQuery>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    // The file will be in memory, and no more than this can be reserved for it.
+    // The file will be in a tmpfs, so it cannot be larger than the memory that the tenant can reserve.
     let max_bytes = caller.service.settings.http.max_file.0.min(caller.tenant.account.max_memory());
     let mut incoming = BodyReader::new(&caller, body, max_bytes)?;
     let growth = incoming.length().unwrap_or(u64::MAX).min(disk_limit(&live));

@@ -14,7 +14,7 @@ use super::{ServiceState, auth};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::{internal_error, say};
 
-/// Anyone can ask, so one check answers all who ask within this time.
+/// The route needs no key, so a check's result is reused for this long.
 const CACHE_TTL: Duration = Duration::from_secs(1);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -37,10 +37,10 @@ impl Readiness {
         readiness.check().await.map(|()| readiness)
     }
 
-    /// What the guest then does depends on the policy's limits, and is not the host's fault.
+    /// The command's exit status is ignored: it depends on the policy's limits, and not on the host's health.
     async fn check(&self) -> Result<()> {
         for policy in &self.policies {
-            // A workspace never comes from the pool, where one that was built earlier would prove nothing.
+            // `sandbox` bypasses the pool. A prewarmed sandbox would not prove that one can be built now.
             let run =
                 async { self.stockade.sandbox(policy).await?.exec(Command::new("/bin/true").cwd("/")).await };
             tokio::time::timeout(CHECK_TIMEOUT, run)

@@ -14,7 +14,7 @@ use crate::service::failure::{ApiResult, Failure};
 use crate::service::local_engine;
 
 const MAX_FILES: usize = 1000;
-/// More than the library lets a path have.
+/// Above the library's own limit on the depth of a path.
 const MAX_COMPONENTS: usize = 256;
 /// The kernel's limits on one argument or variable, and on all of them.
 const MAX_STRING: usize = 128 << 10;
@@ -45,7 +45,7 @@ pub(super) struct Job {
     pub args: Option<Vec<String>>,
     /// All of the standard input.
     pub stdin: Option<String>,
-    /// How `stdin` is spelled.
+    /// The encoding of `stdin`.
     pub stdin_encoding: Option<Encoding>,
     /// Environment variables.
     pub env: Option<BTreeMap<String, String>>,
@@ -54,7 +54,7 @@ pub(super) struct Job {
     /// The name of one of your policies. Without it, that is the first, or the sandbox's.
     pub policy: Option<String>,
     pub limits: Option<RequestedLimits>,
-    /// How the output is spelled.
+    /// The encoding of the output.
     pub encoding: Option<Encoding>,
     /// Rows and columns. Only a WebSocket can ask for one.
     #[serde(skip)]
@@ -67,7 +67,7 @@ pub(super) struct File {
     /// Relative, with no `..`.
     pub path: String,
     pub content: String,
-    /// How `content` is spelled.
+    /// The encoding of `content`.
     pub encoding: Option<Encoding>,
 }
 
@@ -211,7 +211,7 @@ impl Job {
         let variables = self.env.iter().flatten().map(|(name, value)| ("env", name.as_str(), value));
         let mut total = 0;
         for (field, name, text) in words.chain(variables).chain(self.cwd.iter().map(|cwd| ("cwd", "", cwd))) {
-            // With an equals sign, a terminator and a pointer.
+            // As execve(2) counts it: with an equals sign, a terminator and a pointer.
             let length = name.len() + text.len() + 2;
             total += length + 8;
             if length > MAX_STRING || total > MAX_STRINGS {
@@ -249,7 +249,7 @@ pub(super) fn installed_language<'a>(stockade: &'a Stockade, name: &str) -> ApiR
     })
 }
 
-/// The library would let the last of two files with one path win.
+/// Refuses two files with the same path. The library would silently keep the last.
 fn check_distinct(files: &[Object<File>]) -> ApiResult<()> {
     let mut seen = HashMap::new();
     for (index, Object(file)) in files.iter().enumerate() {

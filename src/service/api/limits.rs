@@ -35,7 +35,7 @@ impl RequestedLimits {
     }
 }
 
-/// Narrows one limit, whose value is spelled as in a policy.
+/// Lowers one limit. Its value has the same syntax as in a policy.
 pub(super) fn narrow(
     policy: Policy,
     stage: Stage,
@@ -65,7 +65,7 @@ pub(super) fn narrow(
     }
 }
 
-/// The keys are those that the library's policies have.
+/// The JSON Schema of `limits`. Its keys come from the library, so the two cannot drift apart.
 pub(super) fn schema() -> Value {
     let table = |stage| {
         let mut keys = json!(Policy::default().limits_of(stage));

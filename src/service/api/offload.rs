@@ -1,12 +1,12 @@
-//! Reading and writing large JSON, which would otherwise hold up every request on the same thread.
+//! Keeps the parsing and encoding of large JSON from blocking the other requests on the same runtime thread.
 
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
-/// The most bytes that take less than a millisecond, whatever they are.
+/// Up to this size, any content takes under a millisecond.
 const MAX_INLINE_BYTES: usize = 128 << 10;
 
-/// Does `work` on this many bytes. If they are many, the runtime's other tasks move to another thread first.
+/// Runs `work`, which processes `bytes` bytes, under `block_in_place` if that is large.
 pub(super) fn if_large<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     if bytes > MAX_INLINE_BYTES { tokio::task::block_in_place(work) } else { work() }
 }
@@ -15,7 +15,7 @@ pub(super) fn json(bytes: usize, value: impl Serialize) -> Response {
     if_large(bytes, || axum::Json(value).into_response())
 }
 
-/// The bytes that a result has kept.
+/// The bytes of guest output in a result.
 pub(super) fn output_size(out: &stockade::ExecOutput) -> usize {
     out.stdout.bytes().len() + out.stderr.bytes().len() + out.compile.as_deref().map_or(0, output_size)
 }

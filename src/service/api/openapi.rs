@@ -59,7 +59,7 @@ fn link(operation: &str) -> Value {
     json!({"operationId": operation, "parameters": {"id": NEW_ID}})
 }
 
-/// Adds a route's id, the form of its path and its errors.
+/// Adds the `id` parameter, the pattern of the `path` parameter and the error responses.
 fn complete_operation(path: &str, method: &str, operation: &mut Value) {
     let form = if path.starts_with("/api/") { piston::PistonError::name() } else { ErrorBody::name() };
     let content = json!({"application/json": {"schema": {"$ref": format!("#/components/schemas/{form}")}}});
@@ -71,7 +71,7 @@ fn complete_operation(path: &str, method: &str, operation: &mut Value) {
     for (status, about) in errors {
         operation["responses"][status] = json!({"description": about, "content": content});
     }
-    // A body that may be left out may not be null.
+    // An optional body may be absent, but not `null`.
     let bodies = operation.pointer_mut("/requestBody/content").and_then(Value::as_object_mut);
     for body in bodies.into_iter().flat_map(Map::values_mut) {
         let mut choices = body.pointer("/schema/oneOf").and_then(Value::as_array).into_iter().flatten();

@@ -8,7 +8,8 @@ use crate::service::admission::Resources;
 use crate::service::descriptors;
 use crate::service::failure::{ApiResult, Failure};
 
-/// The limits to install under. A small cap on the tenant narrows them, and does not rule packages out.
+/// Checks the request, and returns the install's limits. Its memory is clamped to the tenant's cap, so that a
+/// tenant with a small cap can still install.
 pub(super) fn check(
     caller: &Caller,
     policy: &Policy,

@@ -1,4 +1,4 @@
-//! A job from its admission to its audit line. Every route that runs something goes through here.
+//! Admits a job, runs it and writes its audit line. Every route that runs something goes through here.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::service::live_sandboxes::{LiveSandbox, Reservation};
 use crate::service::tenants::NamedPolicy;
 use crate::service::{descriptors, keys};
 
-/// A job that has been checked, with all of its limits settled.
+/// A validated job, with its final limits.
 pub(super) struct PreparedJob {
     task: Task,
     memory: u64,
@@ -26,12 +26,13 @@ pub(super) struct PreparedJob {
 /// A job that has started. Dropping it kills the job, and records that its client left.
 pub(super) struct RunningJob {
     pub child: Child,
-    /// A one-shot sandbox ends with this.
+    /// Keeps a one-shot sandbox alive while the job runs.
     _sandbox: Sandbox,
     reservation: Reservation,
     record: AuditRecord,
 }
 
+/// Writes a job's audit line exactly once. If it is dropped first, the line says that the client disconnected.
 pub(super) struct AuditRecord {
     caller: Caller,
     live: Option<Arc<LiveSandbox>>,
@@ -55,17 +56,18 @@ impl PreparedJob {
             JobTask::Command(command) => (command.limits(run).into(), None),
             JobTask::Program(mut program, language) => {
                 if language.is_compiled() {
-                    // A small cap narrows the compiler's share, and does not rule the language out.
+                    // Clamped to the tenant's cap, so that a tenant with a small cap can still compile.
                     let compiler = compile.memory.unwrap_or(0).min(max);
                     program = program.compile_limits(compile).compile_limits(Limits::new().memory(compiler));
-                    // What it builds stays in memory while the program runs.
+                    // The compiler's output stays in a tmpfs while the program runs.
                     memory = (memory + run.disk.unwrap_or(0).min(compiler)).max(compiler).min(max);
                 }
                 (program.limits(run).into(), Some(language.name().to_owned()))
             }
         };
         let record = AuditRecord::new(caller, route, live, policy.name, language)?;
-        // The task carries the narrower limits, so that all of a policy's requests share one shelf of the pool.
+        // The request's limits go on the task and not on the policy, so that all requests under one policy
+        // share a bucket of the pool.
         Ok(Self { task, memory, install_memory: None, policy: policy.original, record })
     }
 
@@ -114,7 +116,7 @@ impl PreparedJob {
         }
     }
 
-    /// With the long-lived sandbox, or the one that has the job's packages.
+    /// Also returns the sandbox to run in, if the job names one or has packages to install.
     async fn admit(&mut self) -> ApiResult<(Reservation, Option<Sandbox>)> {
         let tenant = self.record.caller.tenant.clone();
         let need = Resources::command(self.memory.max(self.install_memory.unwrap_or(0)));
@@ -170,7 +172,7 @@ impl AuditRecord {
         Ok(Self { caller: caller.clone(), live: live.cloned(), run, is_open: false })
     }
 
-    /// From here on it gets an audit line, whatever happens.
+    /// From this call on, the job gets an audit line whatever happens.
     pub fn open(&mut self) {
         self.is_open = true;
     }
@@ -194,7 +196,8 @@ impl AuditRecord {
         failure
     }
 
-    /// What is left to go wrong depends on the sandbox's files. Only an unknown sandbox is a 404.
+    /// The request was valid, so a remaining client error is about the sandbox's files. It becomes a 400,
+    /// because on these routes a 404 means an unknown sandbox.
     fn to_failure(&self, error: Error) -> Failure {
         if self.caller.service.requests.is_closed() && error.code() != ErrorCode::InvalidRequest {
             return Failure::draining();

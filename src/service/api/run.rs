@@ -94,7 +94,8 @@ pub(super) fn prepare(
     let mut policy = match live {
         Some(live) if job.policy.as_ref().is_none_or(|name| *name == live.policy.name) => live.policy.clone(),
         Some(live) => {
-            let why = format!("this sandbox has the policy {:?} for good. Leave it out", live.policy.name);
+            let why =
+                format!("this sandbox's policy is {:?}, and cannot change. Leave it out", live.policy.name);
             return Err(Failure::invalid("policy", why));
         }
         None => caller.tenant.effective().policy(job.policy.as_deref())?,
@@ -146,7 +147,8 @@ async fn respond(headers: &HeaderMap, (job, encoding): (PreparedJob, Encoding)) 
         .into_response())
 }
 
-/// `None` stands for a comment, whose write shows whether a client that has stopped sending is gone.
+/// `None` stands for an SSE comment, written once after a half-close to find out whether the client has
+/// disconnected.
 fn job_events(running: RunningJob, encoding: Encoding) -> impl Stream<Item = Option<JobEvent>> {
     stream::unfold(Some((running, false)), move |state| async move {
         let (mut running, has_probed) = state?;

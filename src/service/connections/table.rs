@@ -1,7 +1,7 @@
-//! The open connections, and which of them makes room for a new one.
+//! Counts the open connections, and chooses which to evict when there are too many.
 //!
-//! A connection is busy while it carries a tenant's request, and idle otherwise. When there are too many,
-//! the longest idle is evicted. Those that have never been busy go first, once they are many.
+//! A connection is busy while it carries an authenticated request, and idle otherwise. The one that has been
+//! idle longest is evicted. If many have never authenticated, those go first.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -13,16 +13,18 @@ use tokio_util::sync::CancellationToken;
 
 use crate::service::lock;
 
-/// Room to tell clients that the service is full, and to answer health checks meanwhile.
+/// Connections beyond `max_connections`, for sending 429s and answering health checks while the service is
+/// full.
 pub(crate) const SPARE_CONNECTIONS: usize = 32;
 /// How long a connection has to send a request before it can be evicted.
 const EVICTION_GRACE: Duration = Duration::from_secs(2);
-/// The same while evictions follow each other, so that silent connections cannot hold up the backlog.
+/// The grace while evictions are frequent. It is short, so that silent connections cannot block the listen
+/// backlog.
 const FLOOD_EVICTION_GRACE: Duration = Duration::from_millis(50);
 
 pub(super) struct ConnectionTable {
     state: Mutex<TableState>,
-    /// A connection has closed, or has called off its eviction.
+    /// A connection has closed, or its eviction was cancelled.
     changed: Notify,
 }
 
@@ -32,14 +34,14 @@ struct TableState {
     open: usize,
     busy: usize,
     idle: EvictionQueue,
-    /// Those that have never been busy.
+    /// Idle connections that have never carried an authenticated request.
     unauthenticated: EvictionQueue,
     last_sequence: u64,
 }
 
 #[derive(Default)]
 struct EvictionQueue {
-    /// In the order in which they fell idle, each with that time.
+    /// By sequence number, so oldest first. Each has the time when it became idle, and its eviction flag.
     entries: BTreeMap<u64, (Instant, watch::Sender<bool>)>,
     last_eviction: Option<Instant>,
 }
@@ -92,7 +94,7 @@ impl ConnectionTable {
         if state.open < state.max_connections.max(state.busy).saturating_add(SPARE_CONNECTIONS) {
             return None;
         }
-        // A tenant's new connection is a stranger too, so strangers keep some room.
+        // A tenant's new connection is unauthenticated too, so these go first only when there are many.
         let are_many = state.unauthenticated.entries.len() > SPARE_CONNECTIONS.max(state.max_connections / 2);
         if are_many || !state.idle.evict() {
             state.unauthenticated.evict();
@@ -139,7 +141,8 @@ impl Connection {
         let _ = self.is_evicted.subscribe().wait_for(|is_evicted| *is_evicted).await;
     }
 
-    /// Whether to offer keep-alive. An eviction could cross the client's next request, and lose it.
+    /// Whether to offer keep-alive. Near the limit it is not, because an eviction could race with the
+    /// client's next request and lose it.
     pub(super) fn may_stay_open(&self) -> bool {
         let state = lock(&self.table.state);
         let is_unauthenticated = state.unauthenticated.entries.contains_key(&lock(&self.sequence));

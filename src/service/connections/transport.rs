@@ -1,7 +1,7 @@
-//! A connection's bytes, and telling a client that has half-closed from one that has gone.
+//! A connection's byte stream, which can tell a client that has half-closed from one that has disconnected.
 //!
 //! Over TCP both send a FIN, and only a write tells them apart: a closed socket answers it with a reset.
-//! Every response starts with the same byte, so that byte can be the write, ahead of the rest.
+//! Every response starts with the same byte, so that byte is sent early as the probe.
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice};
@@ -23,16 +23,16 @@ use crate::service::listener::ClientStream;
 use crate::service::lock;
 use crate::service::tls::Tls;
 
-/// Of "HTTP/1.1".
+/// The first byte of "HTTP/1.1".
 const FIRST_BYTE: &[u8] = b"H";
-/// Only for looking ahead. Larger reads bypass it.
+/// The buffer for peeking at the input. Larger reads bypass it.
 const LOOKAHEAD: usize = 256;
-/// The longest pause between two looks at a half-closed socket.
+/// The longest interval between two polls of a half-closed socket.
 const MAX_PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
 type Socket = Pin<Box<TimeoutWriter<ClientStream>>>;
 
-/// Its clones are for one task.
+/// Clones share the stream. All must be used from one task, since the stream keeps only one waker.
 #[derive(Clone)]
 pub(super) struct Transport(Arc<Mutex<TransportState>>);
 
@@ -84,7 +84,7 @@ impl Transport {
         if poll_fn(|context| lock(&self.0).poll_end_of_input(context)).await.is_err() {
             return;
         }
-        // A response that has begun has to make the write itself.
+        // If the response has begun, no probe byte can be sent, so its body has to write something.
         half_closed.cancel();
         let mut pause = Duration::from_millis(1);
         // The socket stays readable and writable, so the runtime has no event for the reset.
@@ -99,7 +99,7 @@ impl TransportState {
     fn poll_end_of_input(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         match ready!(Pin::new(&mut self.stream).poll_fill_buf(context)) {
             Ok([_, ..]) => Poll::Pending,
-            // This one is a FIN with no close_notify of TLS before it.
+            // `UnexpectedEof` is a FIN without TLS's close_notify, which counts as a half-close.
             Err(cause) if cause.kind() != ErrorKind::UnexpectedEof => Poll::Ready(Err(cause)),
             _ => Poll::Ready(Ok(())),
         }
@@ -119,7 +119,7 @@ impl TransportState {
             Either::Left(tcp) => tcp.as_fd(),
             Either::Right(unix) => unix.as_fd(),
         };
-        // A hang-up and an error are reported without being asked for.
+        // poll(2) reports POLLHUP and POLLERR even with no events requested.
         poll(&mut [PollFd::new(&fd, PollFlags::empty())], Some(&Timespec::default())) != Ok(1)
     }
 }
@@ -133,7 +133,7 @@ impl AsyncRead for Transport {
         let stream = &mut lock(&self.0).stream;
         let has_lookahead = !stream.buffer().is_empty();
         ready!(Pin::new(&mut *stream).poll_read(context, buffer))?;
-        // Or an upload would arrive in pieces of the lookahead's size.
+        // Read once more, or an upload would arrive in chunks of `LOOKAHEAD` bytes.
         if has_lookahead && buffer.remaining() > 0 {
             let _ = Pin::new(stream).poll_read(context, buffer)?;
         }

@@ -1,4 +1,4 @@
-//! What the service checks in a request, beyond the types that the schemas are derived from.
+//! Adds to the derived schemas the constraints that the service checks in code.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use super::super::{limits, piston};
 use super::pattern::{self, FILE, HEX, NAME, NO_NUL, VARIABLE};
 use crate::service::Service;
 
-/// The fields of which a job needs some and may have no other. Null stands for leaving one out.
+/// Each variant of a job requires some of these fields and forbids others. Null counts as absent.
 const VARIANT_FIELDS: [&str; 6] = ["language", "code", "files", "entry", "packages", "command"];
 
 /// What the specs of all package managers have in common.
@@ -65,7 +65,7 @@ pub fn add_to(schemas: &mut Value, service: &Service) {
 fn job_variant(mut fields: Value, required: &[&str], optional: &[&str]) -> Value {
     for name in VARIANT_FIELDS {
         if required.contains(&name) {
-            // The other type is null.
+            // The derived type is `[T, "null"]`. Keep only `T`.
             fields[name]["type"] = fields[name]["type"][0].take();
         } else if !optional.contains(&name) {
             fields[name] = json!({"type": "null"});
@@ -80,7 +80,7 @@ fn job_variant(mut fields: Value, required: &[&str], optional: &[&str]) -> Value
     })
 }
 
-/// While `selector` is `encoding`, `field` has the pattern.
+/// If `selector` equals `encoding`, then `field` must match `pattern`.
 fn pattern_if_encoded(field: &str, selector: &str, encoding: &str, pattern: &str) -> Value {
     json!({
         "if": {"required": [selector], "properties": {selector: {"const": encoding}}},

@@ -3,7 +3,7 @@
 pub const NO_NUL: &str = r"^[^\x00]*$";
 pub const NAME: &str = r"^[^\x00]+$";
 pub const VARIABLE: &str = r"^[^\x00=]+$";
-/// Its last name is neither empty, `.` nor `..`.
+/// A relative path whose last component is not empty, `.` or `..`.
 pub const FILE: &str = r"^([^\x00/][^\x00]*/)?([^\x00/.]|\.[^\x00/.]|\.\.[^\x00/])[^\x00/]*$";
 /// As [`FILE`], but it may be absolute or end in slashes.
 pub const REMOVABLE: &str = r"^([^\x00]*/)?([^\x00/.]|\.[^\x00/.]|\.\.[^\x00/])[^\x00/]*/*$";

@@ -1,4 +1,5 @@
-//! The library's types keep utoipa out of its API, so these describe their JSON. A test holds them to it.
+//! Schemas for the library's result types, which do not derive them so that utoipa stays out of the public
+//! API. A test compares these with the real JSON.
 
 #![expect(dead_code, reason = "only their schemas are used")]
 

@@ -20,7 +20,8 @@ use super::{ServiceState, body};
 use crate::service::Service;
 use crate::service::failure::{ApiResult, Failure};
 
-/// Piston's names for the built-in languages, where they are not Stockade's too. The first is its main one.
+/// Piston's names for the built-in languages, where they differ from Stockade's. The first is the canonical
+/// one.
 const NAMES: [(&str, &[&str]); 6] = [
     ("python", &["python", "py3", "python3.10"]),
     ("javascript", &["javascript", "node-javascript", "node-js"]),
@@ -52,7 +53,7 @@ impl Runtime {
 
 pub(super) fn installed(service: &Service) -> impl Iterator<Item = (&Language, Runtime)> {
     service.stockade.languages().iter().filter_map(|language| {
-        // Piston's versions have three numbers.
+        // Piston's versions are semver, so pad or cut ours to three numbers.
         let numbers =
             service.versions.get(language.name())?.split('.').map(|part| part.parse().unwrap_or(0_u64));
         let version =
@@ -83,8 +84,8 @@ pub(super) async fn execute(
     headers: HeaderMap,
     body: axum::body::Body,
 ) -> ApiResult<Response> {
-    // A web page can send any other type to a keyless service without asking it first. Its browser adds
-    // `Origin` to every POST, and some of Piston's clients send neither that nor a type.
+    // CSRF protection for a keyless service: a web page can POST any type but JSON without a CORS preflight.
+    // Only browsers are checked, which always send `Origin`, because some of Piston's clients send no type.
     let kind = headers.get(header::CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
     if headers.contains_key(header::ORIGIN) && !kind.is_some_and(|kind| kind.starts_with(b"application/json"))
     {

@@ -1,4 +1,4 @@
-//! Piston's request, as one of Stockade's. As in Piston, unknown fields are ignored.
+//! Converts Piston's request to a job. As in Piston, unknown fields are ignored.
 
 use std::path::Path;
 
@@ -97,7 +97,7 @@ impl ExecuteRequest {
         };
         let files: Vec<_> = self.files.into_iter().enumerate().map(convert).collect::<ApiResult<_>>()?;
         let mut stdin = self.stdin.unwrap_or_default();
-        // Piston ends the last line, and its users' programs count on that.
+        // Piston adds a final newline, and its users' programs rely on that.
         if !stdin.ends_with('\n') {
             stdin.push('\n');
         }

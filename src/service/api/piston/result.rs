@@ -1,4 +1,4 @@
-//! Stockade's result, as Piston's.
+//! Converts Stockade's result to Piston's.
 
 use serde::Serialize;
 use stockade::{Event, ExecOutput, Policy, Status};
@@ -39,7 +39,7 @@ struct StageResult {
     memory: Option<u64>,
 }
 
-/// Both streams of the run stage, as far as the result keeps them whole.
+/// The run stage's stdout and stderr in the order of arrival, up to the output limit of both.
 pub(super) struct InterleavedOutput {
     text: String,
     remaining: u64,
