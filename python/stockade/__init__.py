@@ -1,12 +1,32 @@
 """Run untrusted code in Linux sandboxes, on a private local engine or on a Stockade service."""
 
 from ._async import AsyncClient, AsyncInterpreter, AsyncProcess, AsyncSandbox, AsyncSnapshot, AsyncStream
-from ._errors import StockadeError
+from ._errors import (
+    AlreadyExistsError,
+    InternalError,
+    InvalidPolicyError,
+    InvalidRequestError,
+    IsAFolderError,
+    LanguageUnavailableError,
+    LayerUnavailableError,
+    NotAFolderError,
+    NotEmptyError,
+    NotExecutableError,
+    NotFoundError,
+    OverQuotaError,
+    PermissionDeniedError,
+    ProgramNotFoundError,
+    StockadeError,
+    TooLargeError,
+    UnauthorizedError,
+    UnavailableError,
+)
 from ._options import Limits
 from ._results import Cell, CellError, Change, Chunk, Denial, Entry, Frame, Result, Rich
 from ._sync import Client, Interpreter, Process, Sandbox, Snapshot, Stream
 
 __all__ = [
+    "AlreadyExistsError",
     "AsyncClient",
     "AsyncInterpreter",
     "AsyncProcess",
@@ -21,13 +41,29 @@ __all__ = [
     "Denial",
     "Entry",
     "Frame",
+    "InternalError",
     "Interpreter",
+    "InvalidPolicyError",
+    "InvalidRequestError",
+    "IsAFolderError",
+    "LanguageUnavailableError",
+    "LayerUnavailableError",
     "Limits",
+    "NotAFolderError",
+    "NotEmptyError",
+    "NotExecutableError",
+    "NotFoundError",
+    "OverQuotaError",
+    "PermissionDeniedError",
     "Process",
+    "ProgramNotFoundError",
     "Result",
     "Rich",
     "Sandbox",
     "Snapshot",
     "StockadeError",
     "Stream",
+    "TooLargeError",
+    "UnauthorizedError",
+    "UnavailableError",
 ]

@@ -14,7 +14,7 @@ from urllib.parse import quote, urlencode
 import httpx2
 
 from . import _results
-from ._errors import StockadeError, foreign, invalid, refusal
+from ._errors import TooLargeError, foreign, hinted, invalid, refusal
 from ._options import Code, Command, JobOptions, SandboxOptions, StrPath, given, limits_in, text, texts, utf8
 from ._results import Cell, Change, Entry, Result
 
@@ -276,5 +276,5 @@ def delete_snapshot(data: Any) -> Call[None]:
 def check_size(response: httpx2.Response, size: int, limit: int | None, path: StrPath) -> None:
     """A sparse file can be far longer than the sandbox's disk."""
     if limit is not None and max(size, int(response.headers.get("content-length", 0))) > limit:
-        why = f"{os.fspath(path)!r} is over the limit of {limit} bytes. Raise limit, or use open_file"
-        raise StockadeError("too_large", why, "limit")
+        why = f"{os.fspath(path)!r} is over the limit of {limit} bytes"
+        raise hinted(TooLargeError, why, "Raise limit, or use open_file", "limit")

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from ._errors import StockadeError, invalid, reported
+from ._errors import InvalidRequestError, StockadeError, UnavailableError, hinted, invalid, reported
 from ._options import Limits, given, text, texts
 
 _LISTS = {"read": "ro", "write": "rw", "allow_hosts": "allow-host", "without": "without"}
@@ -43,8 +43,8 @@ class Engine:
             )
         except (OSError, ValueError) as error:
             self._log.close()
-            code = "invalid_request" if isinstance(error, ValueError) else "unavailable"
-            raise StockadeError(code, f"cannot start {command[0]}: {error}") from error
+            kind = InvalidRequestError if isinstance(error, ValueError) else UnavailableError
+            raise kind(f"cannot start {command[0]}: {error}") from error
         self._lock = threading.Lock()
         self._greeting: dict[str, Any] = {}
         self._socket = ""
@@ -80,7 +80,7 @@ class Engine:
             if os.fstat(folder).st_uid != os.geteuid():
                 raise PermissionError("its folder is another user's")
         except OSError as error:
-            raise StockadeError("unavailable", f"cannot talk to the local engine: {error}") from error
+            raise UnavailableError(f"cannot talk to the local engine: {error}") from error
         return f"/proc/self/fd/{folder}/{socket.name}"
 
     def _hear(self) -> Any:
@@ -127,7 +127,7 @@ def _binary() -> str:
     for place in places:
         if place.is_file():
             return str(place.resolve())
-    raise StockadeError("unavailable", "the stockade command is missing. Install the package again with pip")
+    raise hinted(UnavailableError, "the stockade command is missing", "Install the package again with pip")
 
 
 def _venv(named: object) -> str:
@@ -162,4 +162,5 @@ def _in_python(error: StockadeError) -> StockadeError:
         spellings | {f"--{flag}:": f"limits.{name}:" for name, flag in _LIMITS.items()}
     ).items():
         message = message.replace(flag, keyword)
-    return StockadeError(error.code, message)
+    error.args = (message,)
+    return error

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import _results
 from ._calls import PIECE, encode
-from ._errors import StockadeError, invalid, reported
+from ._errors import StockadeError, TooLargeError, UnavailableError, hinted, invalid, reported
 from ._options import utf8
 from ._results import Chunk, Result
 
@@ -63,7 +63,7 @@ class Events:
 
     def cut_short(self, why: str) -> None:
         if not (self.result or self._failure):
-            self._failure = StockadeError("unavailable", why)
+            self._failure = UnavailableError(why)
 
     def _take(self, name: Any, data: Any) -> None:
         if name in self._decoders:
@@ -89,8 +89,10 @@ def start(job: Any, terminal: tuple[int, int] | None) -> str:
     first = message("start", **job)
     # The service would hang up before this had all been sent.
     if len(first.encode()) > _MAX_MESSAGE:
-        why = "a spawned job has at most 1 MiB. Send its input with write, and its code with write_file"
-        raise StockadeError("too_large", why, "stdin" if "stdin" in job else None)
+        hint = "Send its input with write, and its code with write_file"
+        raise hinted(
+            TooLargeError, "a spawned job has at most 1 MiB", hint, "stdin" if "stdin" in job else None
+        )
     return first
 
 

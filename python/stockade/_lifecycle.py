@@ -13,7 +13,7 @@ from concurrent.futures import Future, wait
 from typing import Any, Generic, TypeVar
 
 from ._calls import Call
-from ._errors import StockadeError
+from ._errors import NotFoundError, UnavailableError
 from ._link import Link
 from ._sockets import trace
 
@@ -110,7 +110,7 @@ class Deletion(Operation[None]):
             self.outcome.set_result(self._send(self._call))
         except Exception as error:  # noqa: BLE001
             # What is gone, or went with its engine, needs no deleting.
-            if isinstance(error, StockadeError) and error.code in ("not_found", "unavailable"):
+            if isinstance(error, NotFoundError | UnavailableError):
                 self.outcome.set_result(None)
             else:
                 self.outcome.set_exception(error)

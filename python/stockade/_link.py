@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import httpx2
 
 from ._engine import Engine
-from ._errors import StockadeError, invalid, reaching
+from ._errors import UnauthorizedError, UnavailableError, hinted, invalid, reaching
 from ._options import LocalOptions, given, limits_in, text
 from ._websocket import Quiet
 from ._workers import Workers
@@ -76,7 +76,7 @@ class Link(Generic[Pool]):
         self._locate(text("url", url))
         self._key = text("key", os.environ.get("STOCKADE_API_KEY", "") if key is None else key).strip()
         if not (self._key and self._key.isascii() and self._key.isprintable()):
-            raise StockadeError("unauthorized", "give the service's key, or set STOCKADE_API_KEY", "key")
+            raise UnauthorizedError("give the service's key, or set STOCKADE_API_KEY", "key")
         self.defaults = {"limits": limits_in(limits)}
         if policy is not None:
             self.defaults["policy"] = text("policy", policy)
@@ -105,7 +105,7 @@ class Link(Generic[Pool]):
     def settle(self) -> None:
         """Waits for a local engine that is starting."""
         if self._is_closed:
-            raise StockadeError("unavailable", "the client is closed. Make another")
+            raise hinted(UnavailableError, "the client is closed", "Make another")
         if self.engine:
             self._socket, self._key = self.engine.address()
 
@@ -206,8 +206,8 @@ def _proxy_for(service: urllib.parse.SplitResult) -> str | None:
         ):
             return f"{proxy.scheme}://{proxy.netloc}"
     # The libraries' own messages would quote its password.
-    why = "https_proxy is not http://[USER:PASSWORD@]HOST:PORT. Mend it, or add the service to no_proxy"
-    raise StockadeError("unavailable", why)
+    why = "https_proxy is not http://[USER:PASSWORD@]HOST:PORT"
+    raise hinted(UnavailableError, why, "Correct it, or add the service to no_proxy")
 
 
 def _is_loopback(host: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Literal, overload
 from inspect_ai import util
 from pydantic import BaseModel
 
-from . import AsyncClient, AsyncSandbox, Result, StockadeError
+from . import AsyncClient, AsyncSandbox, InvalidRequestError, Result, StockadeError
 from ._explain import reasons
 
 __all__ = ["StockadeConfig", "StockadeEnvironment"]
@@ -59,7 +59,7 @@ def _settings(config: util.SandboxEnvironmentConfigType | None) -> StockadeConfi
         return StockadeConfig(url=config) if is_url else StockadeConfig(policy=config)
     if config is None or isinstance(config, StockadeConfig):
         return config or StockadeConfig()
-    raise StockadeError("invalid_request", "the config is a policy, a URL or a StockadeConfig")
+    raise InvalidRequestError("the config is a policy, a URL or a StockadeConfig")
 
 
 def _connect(settings: StockadeConfig) -> AsyncClient:
