@@ -23,8 +23,8 @@ from ._calls import (
     delete_sandbox,
     delete_snapshot,
 )
-from ._cancellation import perform
-from ._errors import refusal
+from ._cancellation import run_operation
+from ._errors import from_response
 from ._lifecycle import DELETE_TIMEOUT, Creation, Deletion, Shutdown
 from ._link import Link
 from ._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
@@ -34,34 +34,34 @@ from ._websocket import AsyncConnection
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Held = TypeVar("Held", bound=AbstractAsyncContextManager[Any])
+Resource = TypeVar("Resource", bound=AbstractAsyncContextManager[Any])
 
 
-class _Linked(Protocol):
+class _HasLink(Protocol):
     _link: Link[httpx2.AsyncClient]
 
 
 async def _http(link: Link[httpx2.AsyncClient]) -> httpx2.AsyncClient:
     if link.engine and not link.engine.is_ready:
-        await anyio.to_thread.run_sync(link.settle)
+        await anyio.to_thread.run_sync(link.wait_until_ready)
     return link.http
 
 
-async def _off_loop(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+async def _iterate_in_thread(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
     while (piece := await anyio.to_thread.run_sync(next, pieces, None)) is not None:
         yield piece
 
 
 async def _send(link: Link[httpx2.AsyncClient], call: Call[T]) -> T:
-    body = _off_loop(call.body) if isinstance(call.body, Iterator) else call.body
-    with link.reaching():
+    body = _iterate_in_thread(call.body) if isinstance(call.body, Iterator) else call.body
+    with link.translate_errors():
         return call.read(await (await _http(link)).request(**call.request(async_trace), content=body))
 
 
-async def _discard(link: Link[httpx2.AsyncClient], call: Call[None]) -> None:
+async def _run_deletion(link: Link[httpx2.AsyncClient], call: Call[None]) -> None:
     """Also in a task that is being cancelled."""
     with anyio.move_on_after(DELETE_TIMEOUT, shield=True):
-        await perform(Deletion(link, call))
+        await run_operation(Deletion(link, call))
 
 
 @asynccontextmanager
@@ -69,18 +69,18 @@ async def _open(
     link: Link[httpx2.AsyncClient], call: Call[None]
 ) -> AsyncIterator[tuple[httpx2.Response, AsyncIterator[bytes]]]:
     async def body() -> Any:
-        with link.reaching(httpx2.StreamError):
+        with link.translate_errors(httpx2.StreamError):
             async for piece in response.aiter_bytes():
                 yield piece
 
     http = await _http(link)
-    with link.reaching():
+    with link.translate_errors():
         response = await http.send(
             http.build_request(**call.request(async_trace), content=call.body), stream=True
         )
     async with aclosing(response), aclosing(body()) as pieces:
         if not response.is_success:
-            raise refusal(response.status_code, b"".join([piece async for piece in pieces]))
+            raise from_response(response.status_code, b"".join([piece async for piece in pieces]))
         yield response, pieces
 
 
@@ -88,41 +88,41 @@ def _method(
     build: Callable[Concatenate[Any, P], Call[T]],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     @functools.wraps(build, assigned=["__doc__"])
-    async def method(self: _Linked, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def method(self: _HasLink, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await _send(self._link, build(self, *args, **kwargs))
 
     return method
 
 
-class Opening(Generic[Held]):
+class AwaitableContext(Generic[Resource]):
     """Await it, or use it in `async with` to close what it makes at the end."""
 
-    def __init__(self, make: Callable[[], Coroutine[Any, Any, Held]]) -> None:
-        self._make = make
+    def __init__(self, create: Callable[[], Coroutine[Any, Any, Resource]]) -> None:
+        self._create = create
 
-    def __await__(self) -> Generator[Any, None, Held]:
-        return self._make().__await__()
+    def __await__(self) -> Generator[Any, None, Resource]:
+        return self._create().__await__()
 
-    async def __aenter__(self) -> Held:
-        self._held = await self._make()
-        return self._held
+    async def __aenter__(self) -> Resource:
+        self._resource = await self._create()
+        return self._resource
 
     async def __aexit__(self, *_: object) -> None:
-        await self._held.__aexit__(None, None, None)
+        await self._resource.__aexit__(None, None, None)
 
 
 class AsyncStream:
     """As `Stream`, with `async for`."""
 
-    def __init__(self, events: _events.Events, hear: Callable[[], Awaitable[None]]) -> None:
-        self._events, self._hear = events, hear
+    def __init__(self, events: _events.EventParser, receive_more: Callable[[], Awaitable[None]]) -> None:
+        self._events, self._receive_more = events, receive_more
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        while self._events.wants_more:
-            await self._hear()
+        while self._events.needs_data:
+            await self._receive_more()
         if chunk := self._events.next():
             return chunk
         raise StopAsyncIteration
@@ -139,50 +139,50 @@ class AsyncProcess(AsyncStream):
     """As `Process`."""
 
     def __init__(self, link: Link[httpx2.AsyncClient], socket: websockets.ClientConnection) -> None:
-        super().__init__(_events.Events(), self._receive)
+        super().__init__(_events.EventParser(), self._receive)
         self._link, self._socket = link, socket
 
     async def write(self, data: str | bytes) -> None:
         """Sends input. As with a pipe, this waits while the job is not reading."""
         for piece in _events.inputs(data):
-            await self._tell(piece)
+            await self._send_message(piece)
 
     async def close_stdin(self) -> None:
         """Ends the input."""
-        await self._tell(_events.message("eof"))
+        await self._send_message(_events.message("eof"))
 
     async def resize(self, rows: int, columns: int) -> None:
         """Changes the size of its terminal."""
-        await self._tell(_events.message("resize", rows=rows, columns=columns))
+        await self._send_message(_events.message("resize", rows=rows, columns=columns))
 
     async def signal(self, number: int) -> None:
         """Sends a signal, such as `signal.SIGINT`."""
-        await self._tell(_events.message("signal", signal=number))
+        await self._send_message(_events.message("signal", signal=number))
 
     async def cancel(self) -> None:
         """Ends it, with the status `cancelled`."""
-        await self._tell(_events.message("cancel"))
+        await self._send_message(_events.message("cancel"))
 
-    async def _tell(self, message: str | bytes) -> None:
+    async def _send_message(self, message: str | bytes) -> None:
         with suppress(ConnectionClosed):
             await self._socket.send(message)
 
     async def _receive(self) -> None:
-        with self._link.reaching():
+        with self._link.translate_errors():
             self._events.feed_message(await self._socket.recv())
 
 
 @asynccontextmanager
 async def _stream(link: Link[httpx2.AsyncClient], call: Call[None]) -> AsyncIterator[AsyncStream]:
-    async def hear() -> None:
+    async def receive_more() -> None:
         events.feed_stream(await anext(body, b""))
 
-    events = _events.Events()
+    events = _events.EventParser()
     async with _open(link, call) as (_, body):
         try:
-            yield AsyncStream(events, hear)
+            yield AsyncStream(events, receive_more)
         finally:
-            events.cut_short(_events.LEFT)
+            events.abort(_events.BLOCK_ENDED)
 
 
 class AsyncInterpreter(InterpreterCalls):
@@ -199,7 +199,7 @@ class AsyncInterpreter(InterpreterCalls):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await _discard(self._link, self._reset())
+        await _run_deletion(self._link, self._reset())
 
 
 class AsyncSnapshot(SnapshotCalls):
@@ -215,7 +215,7 @@ class AsyncSnapshot(SnapshotCalls):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await _discard(self._link, self._delete())
+        await _run_deletion(self._link, self._delete())
 
 
 class AsyncSandbox(SandboxCalls):
@@ -274,16 +274,16 @@ class AsyncSandbox(SandboxCalls):
     ) -> AsyncIterator[AsyncProcess]:
         """As `stream`, with input, signals, and optionally a terminal of so many rows and columns."""
         start = _events.start(self._job(command, code, language, options), terminal)
-        with self._link.reaching(OSError):
+        with self._link.translate_errors(OSError):
             socket = await self._link.websocket(websockets, AsyncConnection, f"{self._route}/attach")
         process = AsyncProcess(self._link, socket)
         try:
-            await process._tell(start)
+            await process._send_message(start)
             await process._receive()
-            process._events.check()
+            process._events.raise_if_failed()
             yield process
         finally:
-            process._events.cut_short(_events.LEFT)
+            process._events.abort(_events.BLOCK_ENDED)
             # With no handshake, which a cancelled task could not wait for.
             socket.transport.abort()
 
@@ -291,18 +291,18 @@ class AsyncSandbox(SandboxCalls):
         """The sandbox's one Python interpreter, which starts with its first cell."""
         return AsyncInterpreter(self)
 
-    def snapshot(self) -> Opening[AsyncSnapshot]:
+    def snapshot(self) -> AwaitableContext[AsyncSnapshot]:
         """Saves the files in `/workspace`."""
 
         async def save() -> AsyncSnapshot:
             creation = Creation(self._link, self._save(), delete_snapshot)
-            return AsyncSnapshot(self._link, await perform(creation))
+            return AsyncSnapshot(self._link, await run_operation(creation))
 
-        return Opening(save)
+        return AwaitableContext(save)
 
     async def close(self) -> None:
         """Stops it, with all that runs in it."""
-        await _discard(self._link, self._delete())
+        await _run_deletion(self._link, self._delete())
 
     async def __aenter__(self) -> Self:
         return self
@@ -347,14 +347,14 @@ class AsyncClient(ClientCalls):
 
     def sandbox(
         self, *, snapshot: AsyncSnapshot | str | None = None, **options: Unpack[SandboxOptions]
-    ) -> Opening[AsyncSandbox]:
+    ) -> AwaitableContext[AsyncSandbox]:
         """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`."""
 
         async def create() -> AsyncSandbox:
             creation = Creation(self._link, self._create(snapshot, options), delete_sandbox)
-            return AsyncSandbox(self._link, await perform(creation))
+            return AsyncSandbox(self._link, await run_operation(creation))
 
-        return Opening(create)
+        return AwaitableContext(create)
 
     async def sandboxes(self) -> list[AsyncSandbox]:
         """Your live sandboxes, oldest first."""
@@ -369,7 +369,7 @@ class AsyncClient(ClientCalls):
         pool = self._link.release()
         with anyio.CancelScope(shield=True):
             try:
-                await perform(Shutdown(self._link))
+                await run_operation(Shutdown(self._link))
             finally:
                 if pool:
                     await pool.aclose()

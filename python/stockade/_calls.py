@@ -14,15 +14,26 @@ from urllib.parse import quote, urlencode
 import httpx2
 
 from . import _results
-from ._errors import TooLargeError, foreign, hinted, invalid, refusal
-from ._options import Code, Command, JobOptions, SandboxOptions, StrPath, given, limits_in, text, texts, utf8
+from ._errors import TooLargeError, from_response, invalid_argument, unexpected_response, with_hint
+from ._options import (
+    Code,
+    Command,
+    JobOptions,
+    SandboxOptions,
+    StrPath,
+    as_limits,
+    as_str,
+    as_str_list,
+    check_options,
+    encode_utf8,
+)
 from ._results import Cell, Change, Entry, Result
 
 T = TypeVar("T")
 Content: TypeAlias = str | bytes | IO[bytes] | Iterable[bytes]
 
 MAX_READ = 64 << 20
-PIECE = 256 << 10
+CHUNK_SIZE = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -41,14 +52,14 @@ class Call(Generic[T]):
 
     def read(self, response: httpx2.Response) -> T:
         if not response.is_success:
-            raise refusal(response.status_code, response.content)
+            raise from_response(response.status_code, response.content)
         try:
             return self.parse(None if response.status_code == 204 else response.json())
         except (ValueError, LookupError, TypeError) as error:
-            raise foreign(repr(response.content[:200])) from error
+            raise unexpected_response(repr(response.content[:200])) from error
 
 
-def _nothing(_: object) -> None:
+def _ignore_body(_: object) -> None:
     return None
 
 
@@ -58,95 +69,99 @@ def encode(body: Mapping[str, Any]) -> bytes:
             try:
                 json.dumps(value, allow_nan=False)
             except (TypeError, ValueError) as error:
-                raise invalid(name, str(error)) from None
-    return utf8("body", json.dumps(body, ensure_ascii=False))
+                raise invalid_argument(name, str(error)) from None
+    return encode_utf8("body", json.dumps(body, ensure_ascii=False))
 
 
-def _spelled(field: str, content: object) -> tuple[str, str]:
+def _encode_content(field: str, content: object) -> tuple[str, str]:
     """The content and its encoding."""
     if isinstance(content, bytes | bytearray | memoryview):
         return base64.b64encode(content).decode(), "base64"
     if isinstance(content, str):
         return content, "utf8"
-    raise invalid(field, f"give a string or bytes, not {type(content).__name__}")
+    raise invalid_argument(field, f"give a string or bytes, not {type(content).__name__}")
 
 
-def _beneath(defaults: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    limits = defaults.get("limits", {}) | limits_in(options.get("limits"))
+def _with_defaults(defaults: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    limits = defaults.get("limits", {}) | as_limits(options.get("limits"))
     if "timeout" in options:
         limits["timeout"] = options.pop("timeout")
     if "packages" in options:
-        options["packages"] = texts("packages", options["packages"])
+        options["packages"] = as_str_list("packages", options["packages"])
     return {**defaults, **options, "limits": limits}
 
 
-def _pieces(content: Any) -> Iterator[bytes]:
-    for piece in iter(lambda: content.read(PIECE), b"") if hasattr(content, "read") else content:
+def _read_chunks(content: Any) -> Iterator[bytes]:
+    for piece in iter(lambda: content.read(CHUNK_SIZE), b"") if hasattr(content, "read") else content:
         if not isinstance(piece, bytes):
-            raise invalid(
+            raise invalid_argument(
                 "content", f"give pieces of bytes, not {type(piece).__name__}. Open a file with 'rb'"
             )
         yield piece
 
 
-def _path(path: object) -> bytes:
+def _encode_path(path: object) -> bytes:
     """As in `os`, a lone surrogate stands for a byte that is not UTF-8."""
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
     with suppress(UnicodeEncodeError):
         if isinstance(name, str):
             return name.encode(errors="surrogateescape")
-    return text("path", name).encode()
+    return as_str("path", name).encode()
 
 
-def _code(code: object) -> str:
+def _check_code(code: object) -> str:
     if isinstance(code, os.PathLike):
-        raise invalid("code", "give the source, not its path: path.read_text()")
-    return text("code", code)
+        raise invalid_argument("code", "give the source, not its path: path.read_text()")
+    return as_str("code", code)
 
 
-class Jobs:
+class JobCalls:
     """What a client and a sandbox both do."""
 
-    _jobs: str
+    _job_route: str
     _defaults: Mapping[str, Any]
 
     def _job(self, command: Command | None, code: Code | None, language: str, options: JobOptions) -> Any:
-        job = _beneath(self._defaults, given(options, JobOptions))
+        job = _with_defaults(self._defaults, check_options(options, JobOptions))
         job["encoding"] = "base64"
         if (command is None) == (code is None):
-            raise invalid("command", "give either a command or code")
+            raise invalid_argument("command", "give either a command or code")
         if isinstance(command, str):
             # Bash takes the word after the line for its own name, and the rest for $1 and on.
             job["command"] = ["bash", "-c", "--", command, "bash"]
         elif command is not None:
-            job["command"] = texts("command", command)
+            job["command"] = as_str_list("command", command)
         elif isinstance(code, Mapping):
-            files = ((text("code", path), *_spelled("code", content)) for path, content in code.items())
+            files = (
+                (as_str("code", path), *_encode_content("code", content)) for path, content in code.items()
+            )
             job["files"] = [dict(zip(("path", "content", "encoding"), file, strict=True)) for file in files]
         else:
-            job["code"] = _code(code)
+            job["code"] = _check_code(code)
         if command is None:
             job["language"] = language
         if "stdin" in job:
-            job["stdin"], job["stdin_encoding"] = _spelled("stdin", job["stdin"])
+            job["stdin"], job["stdin_encoding"] = _encode_content("stdin", job["stdin"])
         if "args" in job:
-            job["args"] = texts("args", job["args"])
+            job["args"] = as_str_list("args", job["args"])
         if "cwd" in job:
-            job["cwd"] = text("cwd", job["cwd"])
+            job["cwd"] = as_str("cwd", job["cwd"])
         if isinstance(job.get("env"), Mapping):
             job["env"] = dict(job["env"])
         return job
 
     def _run(self, code: Code, language: str = "python", **options: Unpack[JobOptions]) -> Call[Result]:
         """Runs source code, compiling it if need be. `code` is a text, or a dict of files."""
-        return Call("POST", self._jobs, _results.result, encode(self._job(None, code, language, options)))
+        return Call(
+            "POST", self._job_route, _results.result, encode(self._job(None, code, language, options))
+        )
 
     def _exec(self, command: Command, **options: Unpack[JobOptions]) -> Call[Result]:
         """Runs a program with its arguments, or a line of Bash if `command` is a string."""
-        return Call("POST", self._jobs, _results.result, encode(self._job(command, None, "", options)))
+        return Call("POST", self._job_route, _results.result, encode(self._job(command, None, "", options)))
 
     def _stream(self, job: Any) -> Call[None]:
-        return Call("POST", self._jobs, _nothing, encode(job), accept="text/event-stream")
+        return Call("POST", self._job_route, _ignore_body, encode(job), accept="text/event-stream")
 
 
 class HasId(Protocol):
@@ -154,11 +169,11 @@ class HasId(Protocol):
     def id(self) -> str: ...
 
 
-class ClientCalls(Jobs):
-    _jobs = "/v1/run"
+class ClientCalls(JobCalls):
+    _job_route = "/v1/run"
 
     def _create(self, snapshot: HasId | str | None, options: SandboxOptions) -> Call[str]:
-        body = _beneath(self._defaults, given(options, SandboxOptions))
+        body = _with_defaults(self._defaults, check_options(options, SandboxOptions))
         if body.get("packages"):
             body.setdefault("language", "python")
         if snapshot is not None:
@@ -172,57 +187,62 @@ class ClientCalls(Jobs):
         return Call("GET", "/v1/snapshots", lambda data: list(data["snapshots"]))
 
 
-class SandboxCalls(Jobs):
+class SandboxCalls(JobCalls):
     id: str
 
     def __init__(self, id: str) -> None:
         self.id = id
         self._route = f"/v1/sandboxes/{quote(id, safe='')}"
-        self._jobs, self._defaults = f"{self._route}/exec", {}
+        self._job_route, self._defaults = f"{self._route}/exec", {}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}>"
 
-    def _at(
+    def _file_call(
         self, method: str, tail: str, path: StrPath, parse: Callable[[Any], T], body: Any = None
     ) -> Call[T]:
-        return Call(method, f"{self._route}/{tail}", parse, body, {"path": _path(path)})
+        return Call(method, f"{self._route}/{tail}", parse, body, {"path": _encode_path(path)})
 
     def _download(self, path: StrPath) -> Call[None]:
-        return self._at("GET", "files", path, _nothing)
+        return self._file_call("GET", "files", path, _ignore_body)
 
     def _write_file(self, path: StrPath, content: Content) -> Call[None]:
         """Writes a text, bytes, a binary file or pieces of bytes. The file appears whole, with its folders."""
         if isinstance(content, str):
-            content = utf8("content", content)
+            content = encode_utf8("content", content)
         if isinstance(content, bytes | bytearray | memoryview):
-            return self._at("PUT", "files", path, _nothing, bytes(content))
+            return self._file_call("PUT", "files", path, _ignore_body, bytes(content))
         if not isinstance(content, Iterable) and not hasattr(content, "read"):
-            raise invalid("content", f"give a string, bytes or a binary file, not {type(content).__name__}")
-        return self._at("PUT", "files", path, _nothing, _pieces(content))
+            raise invalid_argument(
+                "content", f"give a string, bytes or a binary file, not {type(content).__name__}"
+            )
+        return self._file_call("PUT", "files", path, _ignore_body, _read_chunks(content))
 
     def _list_dir(self, path: StrPath = ".") -> Call[list[Entry]]:
         """Lists a folder, sorted by name. Links are not followed."""
-        return self._at("GET", "dir", path, lambda data: list(map(_results.entry, data["entries"])))
+        return self._file_call("GET", "dir", path, lambda data: list(map(_results.entry, data["entries"])))
 
     def _stat(self, path: StrPath) -> Call[Entry]:
         """Describes what is at a path, following links."""
-        return self._at(
+        return self._file_call(
             "GET", "stat", path, lambda data: _results.entry(data | {"name": PurePosixPath(path).name})
         )
 
     def _make_dir(self, path: StrPath) -> Call[None]:
         """Makes a folder and its parents."""
-        return self._at("PUT", "dir", path, _nothing)
+        return self._file_call("PUT", "dir", path, _ignore_body)
 
     def _remove(self, path: StrPath, *, recursive: bool = False) -> Call[None]:
         """Removes a file, a link or an empty folder, or with `recursive` a whole tree."""
-        query: dict[str, str | bytes] = {"path": _path(path), "recursive": "true" if recursive else "false"}
-        return Call("DELETE", f"{self._route}/files", _nothing, query=query)
+        query: dict[str, str | bytes] = {
+            "path": _encode_path(path),
+            "recursive": "true" if recursive else "false",
+        }
+        return Call("DELETE", f"{self._route}/files", _ignore_body, query=query)
 
     def _apply_patch(self, diff: str | bytes) -> Call[list[Change]]:
         """Applies a unified diff, whole or not at all."""
-        body = diff if isinstance(diff, bytes) else text("diff", diff).encode()
+        body = diff if isinstance(diff, bytes) else as_str("diff", diff).encode()
         return Call(
             "POST", f"{self._route}/patch", lambda data: list(map(_results.change, data["changes"])), body
         )
@@ -231,7 +251,7 @@ class SandboxCalls(Jobs):
         return Call("POST", f"{self._route}/snapshots", dict)
 
     def _delete(self) -> Call[None]:
-        return Call("DELETE", self._route, _nothing)
+        return Call("DELETE", self._route, _ignore_body)
 
 
 class InterpreterCalls:
@@ -240,12 +260,12 @@ class InterpreterCalls:
 
     def _run(self, code: str, *, timeout: float | str | None = None) -> Call[Cell]:
         """Runs a cell. Its variables stay for the next, also after an exception or a timeout."""
-        body = {"code": _code(code)} | ({} if timeout is None else {"timeout": timeout})
+        body = {"code": _check_code(code)} | ({} if timeout is None else {"timeout": timeout})
         return Call("POST", self._route, _results.cell, encode(body))
 
     def _reset(self) -> Call[None]:
         """Forgets all variables. The sandbox's files stay."""
-        return Call("DELETE", self._route, _nothing)
+        return Call("DELETE", self._route, _ignore_body)
 
 
 class SnapshotCalls:
@@ -262,7 +282,7 @@ class SnapshotCalls:
 
     def _delete(self) -> Call[None]:
         """Deletes it. Sandboxes that were made from it keep their files."""
-        return Call("DELETE", f"/v1/snapshots/{quote(self.id, safe='')}", _nothing)
+        return Call("DELETE", f"/v1/snapshots/{quote(self.id, safe='')}", _ignore_body)
 
 
 def delete_sandbox(id: str) -> Call[None]:
@@ -277,4 +297,4 @@ def check_size(response: httpx2.Response, size: int, limit: int | None, path: St
     """A sparse file can be far longer than the sandbox's disk."""
     if limit is not None and max(size, int(response.headers.get("content-length", 0))) > limit:
         why = f"{os.fspath(path)!r} is over the limit of {limit} bytes"
-        raise hinted(TooLargeError, why, "Raise limit, or use open_file", "limit")
+        raise with_hint(TooLargeError, why, "Raise limit, or use open_file", "limit")

@@ -14,7 +14,7 @@ from ._lifecycle import CANCEL_GRACE, Operation
 T = TypeVar("T")
 
 
-async def perform(operation: Operation[T]) -> T:
+async def run_operation(operation: Operation[T]) -> T:
     try:
         operation.start()
         await _wait(operation.outcome)
@@ -22,7 +22,7 @@ async def perform(operation: Operation[T]) -> T:
         operation.abandon()
         if not isinstance(error, GeneratorExit):
             with anyio.move_on_after(CANCEL_GRACE, shield=True):
-                await _wait(operation.settled)
+                await _wait(operation.finished)
         raise
     return operation.outcome.result()
 

@@ -14,20 +14,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from ._errors import InvalidRequestError, StockadeError, UnavailableError, hinted, invalid, reported
-from ._options import Limits, given, text, texts
+from ._errors import (
+    InvalidRequestError,
+    StockadeError,
+    UnavailableError,
+    from_envelope,
+    invalid_argument,
+    with_hint,
+)
+from ._options import Limits, as_str, as_str_list, check_options
 
-_LISTS = {"read": "ro", "write": "rw", "allow_hosts": "allow-host", "without": "without"}
-_PATHS = {"policy": "policy", "state_dir": "state-dir", "cgroup_parent": "cgroup-parent"}
-_LIMITS = {name: name.replace("_", "-") for name in Limits.__annotations__} | {"output": "output-limit"}
-_PATIENCE = 30
+_LIST_FLAGS = {"read": "ro", "write": "rw", "allow_hosts": "allow-host", "without": "without"}
+_PATH_FLAGS = {"policy": "policy", "state_dir": "state-dir", "cgroup_parent": "cgroup-parent"}
+_LIMIT_FLAGS = {name: name.replace("_", "-") for name in Limits.__annotations__} | {"output": "output-limit"}
+_STOP_TIMEOUT = 30
 
 
 class Engine:
     """Starts at once, and does not wait until it is asked for its address."""
 
     def __init__(self, options: Mapping[str, Any], limits: Mapping[str, Any]) -> None:
-        command = [_binary(), "engine", "--json", f"--parent={os.getpid()}", *_flags(options, limits)]
+        command = [_find_binary(), "engine", "--json", f"--parent={os.getpid()}", *_flags(options, limits)]
         environment = os.environ | {"VIRTUAL_ENV": _venv(options.get("venv"))}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -46,9 +53,9 @@ class Engine:
             kind = InvalidRequestError if isinstance(error, ValueError) else UnavailableError
             raise kind(f"cannot start {command[0]}: {error}") from error
         self._lock = threading.Lock()
-        self._greeting: dict[str, Any] = {}
+        self._handshake: dict[str, Any] = {}
         self._socket = ""
-        self.stop = weakref.finalize(self, _stop, self._process, os.getpid(), self._greeting, self._log)
+        self.stop = weakref.finalize(self, _stop, self._process, os.getpid(), self._handshake, self._log)
 
     @property
     def is_ready(self) -> bool:
@@ -62,42 +69,42 @@ class Engine:
         """Waits for the engine, and returns its socket and its key."""
         if not self.is_ready:
             with self._lock:
-                if not self._greeting:
-                    self._greeting.update(self._hear())
-                if "socket" in self._greeting and not self.is_ready:
-                    self._socket = self._pin(Path(self._greeting["socket"]))
+                if not self._handshake:
+                    self._handshake.update(self._read_handshake())
+                if "socket" in self._handshake and not self.is_ready:
+                    self._socket = self._pin_socket(Path(self._handshake["socket"]))
         if not self.is_ready:
             self.stop()
-            raise _in_python(reported(self._greeting))
-        return self._socket, self._greeting["key"]
+            raise _in_python(from_envelope(self._handshake))
+        return self._socket, self._handshake["key"]
 
-    def _pin(self, socket: Path) -> str:
+    def _pin_socket(self, socket: Path) -> str:
         """Once the engine has ended, any user can make a folder of that name, and answer in its place."""
         try:
             folder = os.open(socket.parent, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
             weakref.finalize(self, os.close, folder).atexit = False
-            # A client that was left waiting may come here long after the greeting.
+            # A client that was left waiting may come here long after the handshake.
             if os.fstat(folder).st_uid != os.geteuid():
                 raise PermissionError("its folder is another user's")
         except OSError as error:
             raise UnavailableError(f"cannot talk to the local engine: {error}") from error
         return f"/proc/self/fd/{folder}/{socket.name}"
 
-    def _hear(self) -> Any:
+    def _read_handshake(self) -> Any:
         assert self._process.stdout
         try:
             if line := self._process.stdout.readline():
                 return json.loads(line)
             status = self._process.wait()
             self._log.seek(0)
-            said = self._log.read(2000).decode(errors="replace").strip()
+            stderr = self._log.read(2000).decode(errors="replace").strip()
         except ValueError as error:
             # Closing the client from another thread closes these files.
             return {"error": {"code": "unavailable", "message": f"the engine did not start: {error}"}}
-        return {"error": {"code": "unavailable", "message": f"the engine ended with {status}: {said}"}}
+        return {"error": {"code": "unavailable", "message": f"the engine ended with {status}: {stderr}"}}
 
 
-def _stop(process: "subprocess.Popen[bytes]", owner: int, greeting: dict[str, Any], log: IO[bytes]) -> None:
+def _stop(process: "subprocess.Popen[bytes]", owner: int, handshake: dict[str, Any], log: IO[bytes]) -> None:
     if os.getpid() != owner:
         return
     assert process.stdin and process.stdout
@@ -106,46 +113,48 @@ def _stop(process: "subprocess.Popen[bytes]", owner: int, greeting: dict[str, An
         if process.poll() is None:
             process.stdin.write(b"\n")
     try:
-        process.wait(_PATIENCE)
+        process.wait(_STOP_TIMEOUT)
     except subprocess.TimeoutExpired:
         process.kill()
-    if process.wait() != 0 and "socket" in greeting:
+    if process.wait() != 0 and "socket" in handshake:
         # It was killed before it could.
-        shutil.rmtree(Path(greeting["socket"]).parent, ignore_errors=True)
+        shutil.rmtree(Path(handshake["socket"]).parent, ignore_errors=True)
     process.stdout.close()
     log.close()
 
 
-def _binary() -> str:
+def _find_binary() -> str:
     """The one that was installed with this package, never another version from the PATH."""
-    places = []
+    candidates = []
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         files = importlib.metadata.files("stockade") or []
-        places = [Path(file.locate()) for file in files if file.parts[-2:] == ("bin", "stockade")]
+        candidates = [Path(file.locate()) for file in files if file.parts[-2:] == ("bin", "stockade")]
     # Where `pip install --target` puts it.
-    places.append(Path(__file__).parents[1] / "bin/stockade")
-    for place in places:
-        if place.is_file():
-            return str(place.resolve())
-    raise hinted(UnavailableError, "the stockade command is missing", "Install the package again with pip")
+    candidates.append(Path(__file__).parents[1] / "bin/stockade")
+    for candidate in candidates:
+        if candidate.is_file():
+            return str(candidate.resolve())
+    raise with_hint(UnavailableError, "the stockade command is missing", "Install the package again with pip")
 
 
 def _venv(named: object) -> str:
     if named is None:
         return sys.prefix
-    folder = Path(text("venv", named)).absolute()
+    folder = Path(as_str("venv", named)).absolute()
     if not (folder / "bin/python3").exists():
-        raise invalid("venv", f"{str(folder)!r} has no bin/python3. Name a venv, or a prefix such as /usr")
+        raise invalid_argument(
+            "venv", f"{str(folder)!r} has no bin/python3. Name a venv, or a prefix such as /usr"
+        )
     return str(folder)
 
 
 def _flags(options: Mapping[str, Any], limits: Mapping[str, Any]) -> list[str]:
-    flags = [f"--{_LIMITS[name]}={value}" for name, value in given(limits, Limits).items()]
+    flags = [f"--{_LIMIT_FLAGS[name]}={value}" for name, value in check_options(limits, Limits).items()]
     for name, value in options.items():
-        if name in _LISTS:
-            flags += [f"--{_LISTS[name]}={one}" for one in texts(name, value)]
-        elif name in _PATHS:
-            flags.append(f"--{_PATHS[name]}={text(name, value)}")
+        if name in _LIST_FLAGS:
+            flags += [f"--{_LIST_FLAGS[name]}={one}" for one in as_str_list(name, value)]
+        elif name in _PATH_FLAGS:
+            flags.append(f"--{_PATH_FLAGS[name]}={as_str(name, value)}")
     return flags
 
 
@@ -159,7 +168,7 @@ def _in_python(error: StockadeError) -> StockadeError:
     }
     message = str(error)
     for flag, keyword in (
-        spellings | {f"--{flag}:": f"limits.{name}:" for name, flag in _LIMITS.items()}
+        spellings | {f"--{flag}:": f"limits.{name}:" for name, flag in _LIMIT_FLAGS.items()}
     ).items():
         message = message.replace(flag, keyword)
     error.args = (message,)

@@ -164,15 +164,15 @@ class UnavailableError(_KnownError):
 _BY_CODE = {kind.code: kind for kind in _KnownError.__subclasses__()}
 
 
-def hinted(kind: type[_KnownError], cause: str, hint: str, field: str | None = None) -> StockadeError:
+def with_hint(kind: type[_KnownError], cause: str, hint: str, field: str | None = None) -> StockadeError:
     return kind(f"{cause}. {hint}", field, hint=hint)
 
 
-def invalid(field: str, why: str) -> StockadeError:
+def invalid_argument(field: str, why: str) -> StockadeError:
     return InvalidRequestError(f"{field}: {why}", field)
 
 
-def reported(envelope: Any) -> StockadeError:
+def from_envelope(envelope: Any) -> StockadeError:
     error = envelope["error"]
     code, message = error["code"], error["message"]
     details = {name: error.get(name) for name in ("field", "hint", "request_id")}
@@ -180,21 +180,21 @@ def reported(envelope: Any) -> StockadeError:
     return kind(message, **details) if kind else StockadeError(code, message, **details)
 
 
-def refusal(status: int, body: bytes) -> StockadeError:
+def from_response(status: int, body: bytes) -> StockadeError:
     try:
-        return reported(json.loads(body))
+        return from_envelope(json.loads(body))
     except (ValueError, LookupError, TypeError):
         if status in (413, 414, 431):
             return TooLargeError(f"the request or its path is too large (HTTP {status})")
-        return foreign(f"HTTP {status}, {body[:200]!r}")
+        return unexpected_response(f"HTTP {status}, {body[:200]!r}")
 
 
-def foreign(answer: str) -> StockadeError:
-    return hinted(UnavailableError, f"the answer is not Stockade's ({answer})", "Check the URL")
+def unexpected_response(answer: str) -> StockadeError:
+    return with_hint(UnavailableError, f"the answer is not Stockade's ({answer})", "Check the URL")
 
 
 @contextmanager
-def reaching(place: str, *others: type[Exception]) -> Iterator[None]:
+def translate_errors(peer: str, *others: type[Exception]) -> Iterator[None]:
     """Turns the failures of a connection, and `others`, into `StockadeError`."""
     broken: tuple[type[Exception], ...] = (httpx2.RequestError, WebSocketException, *others)
     try:
@@ -203,4 +203,4 @@ def reaching(place: str, *others: type[Exception]) -> Iterator[None]:
         raise TooLargeError(f"path: it is too long ({error})", "path") from None
     except broken as error:
         why = str(error) or type(error).__name__
-        raise UnavailableError(f"cannot talk to {place}: {why}") from error
+        raise UnavailableError(f"cannot talk to {peer}: {why}") from error

@@ -8,33 +8,40 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import _results
-from ._calls import PIECE, encode
-from ._errors import StockadeError, TooLargeError, UnavailableError, hinted, invalid, reported
-from ._options import utf8
+from ._calls import CHUNK_SIZE, encode
+from ._errors import (
+    StockadeError,
+    TooLargeError,
+    UnavailableError,
+    from_envelope,
+    invalid_argument,
+    with_hint,
+)
+from ._options import encode_utf8
 from ._results import Chunk, Result
 
-LEFT = "the job was killed when its block ended. Wait for it inside the block"
+BLOCK_ENDED = "the job was killed when its block ended. Wait for it inside the block"
 _MAX_MESSAGE = 1 << 20
 
 
-class Events:
+class EventParser:
     """Takes what the service sends, and gives the output and then the result."""
 
     def __init__(self) -> None:
         self.result: Result | None = None
         self._failure: StockadeError | None = None
-        self._waiting: deque[Chunk | StockadeError] = deque()
+        self._pending: deque[Chunk | StockadeError] = deque()
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
         self._line, self._name = bytearray(), ""
 
     @property
-    def wants_more(self) -> bool:
-        return not (self._waiting or self.result or self._failure)
+    def needs_data(self) -> bool:
+        return not (self._pending or self.result or self._failure)
 
     def next(self) -> Chunk | None:
         """`None` after the last."""
-        item = self._waiting.popleft() if self._waiting else self._failure
+        item = self._pending.popleft() if self._pending else self._failure
         if isinstance(item, StockadeError):
             raise item
         return item
@@ -42,7 +49,7 @@ class Events:
     def feed_stream(self, data: bytes) -> None:
         """Takes a piece of a server-sent event stream, or nothing at its end."""
         if not data:
-            self.cut_short("the connection ended before the result")
+            self.abort("the connection ended before the result")
         *ends, rest = data.split(b"\n")
         for end in ends:
             kind, _, value = bytes(self._line + end).partition(b":")
@@ -50,31 +57,31 @@ class Events:
             if kind == b"event":
                 self._name = value.strip().decode()
             elif kind == b"data":
-                self._take(self._name, json.loads(value))
+                self._handle_event(self._name, json.loads(value))
         self._line += rest
 
     def feed_message(self, message: str | bytes) -> None:
         data = json.loads(message)
-        self._take(data["type"], data)
+        self._handle_event(data["type"], data)
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         if self._failure:
             raise self._failure
 
-    def cut_short(self, why: str) -> None:
+    def abort(self, why: str) -> None:
         if not (self.result or self._failure):
             self._failure = UnavailableError(why)
 
-    def _take(self, name: Any, data: Any) -> None:
+    def _handle_event(self, name: Any, data: Any) -> None:
         if name in self._decoders:
             piece = base64.b64decode(data["data"])
-            self._waiting.append(Chunk(stream=name, data=piece, text=self._decoders[name].decode(piece)))
+            self._pending.append(Chunk(stream=name, data=piece, text=self._decoders[name].decode(piece)))
         elif name == "result":
             self.result = _results.result(data)
         elif name == "error":
-            self._failure = reported(data)
+            self._failure = from_envelope(data)
         elif name == "rejected":
-            self._waiting.append(reported(data))
+            self._pending.append(from_envelope(data))
 
 
 def message(type: str, **fields: Any) -> str:
@@ -84,13 +91,13 @@ def message(type: str, **fields: Any) -> str:
 def start(job: Any, terminal: tuple[int, int] | None) -> str:
     if terminal is not None:
         if not isinstance(terminal, tuple | list) or len(terminal) != 2:
-            raise invalid("terminal", "give its rows and columns, such as (24, 80)")
+            raise invalid_argument("terminal", "give its rows and columns, such as (24, 80)")
         job["terminal"] = {"rows": terminal[0], "columns": terminal[1]}
     first = message("start", **job)
     # The service would hang up before this had all been sent.
     if len(first.encode()) > _MAX_MESSAGE:
         hint = "Send its input with write, and its code with write_file"
-        raise hinted(
+        raise with_hint(
             TooLargeError, "a spawned job has at most 1 MiB", hint, "stdin" if "stdin" in job else None
         )
     return first
@@ -99,7 +106,7 @@ def start(job: Any, terminal: tuple[int, int] | None) -> str:
 def inputs(data: str | bytes) -> Iterator[bytes]:
     """In pieces that each fit a message."""
     if isinstance(data, str):
-        data = utf8("data", data)
+        data = encode_utf8("data", data)
     if not isinstance(data, bytes | bytearray):
-        raise invalid("data", f"give a string or bytes, not {type(data).__name__}")
-    return (data[start : start + PIECE] for start in range(0, len(data), PIECE))
+        raise invalid_argument("data", f"give a string or bytes, not {type(data).__name__}")
+    return (data[start : start + CHUNK_SIZE] for start in range(0, len(data), CHUNK_SIZE))

@@ -34,7 +34,7 @@ class Operation(Generic[T]):
     def __init__(self, link: Link[Any]) -> None:
         self._link = link
         self.outcome: Future[T] = Future()
-        self.settled: Future[None] = Future()
+        self.finished: Future[None] = Future()
         """After `abandon`, it is done when nothing more will be sent."""
 
     def start(self) -> None:
@@ -44,13 +44,13 @@ class Operation(Generic[T]):
         raise NotImplementedError
 
     def _send(self, call: Call[Any]) -> Any:
-        with self._link.reaching(), self._link.blocking_http() as http:
+        with self._link.translate_errors(), self._link.blocking_http() as http:
             return call.read(http.request(**call.request(trace), content=call.body))
 
     def _track(self, timeout: float) -> None:
-        if self._link.is_lasting:
-            _pending[self.settled] = self._link, time.monotonic() + timeout
-            self.settled.add_done_callback(lambda settled: _pending.pop(settled, None))
+        if self._link.is_persistent:
+            _pending[self.finished] = self._link, time.monotonic() + timeout
+            self.finished.add_done_callback(lambda finished: _pending.pop(finished, None))
 
 
 class Creation(Operation[T]):
@@ -59,28 +59,28 @@ class Creation(Operation[T]):
         self._call, self._undo = call, undo
 
     def start(self) -> None:
-        self._link.workers("create").submit(self._run)
+        self._link.thread_pool("create").submit(self._run)
 
     def abandon(self) -> None:
         self._track(_ABANDON_TIMEOUT)
         # One that is still in the queue is never sent.
         self.outcome.cancel()
-        self.outcome.add_done_callback(self._take_back)
+        self.outcome.add_done_callback(self._undo_if_created)
 
     def _run(self) -> None:
         if self.outcome.set_running_or_notify_cancel():
             try:
-                self._link.settle()
+                self._link.wait_until_ready()
                 self.outcome.set_result(self._send(self._call))
             except Exception as error:  # noqa: BLE001
                 self.outcome.set_exception(error)
 
-    def _take_back(self, outcome: Future[T]) -> None:
+    def _undo_if_created(self, outcome: Future[T]) -> None:
         if outcome.cancelled() or outcome.exception():
-            self.settled.set_result(None)
+            self.finished.set_result(None)
             return
         deletion = Deletion(self._link, self._undo(outcome.result()))
-        deletion.settled.add_done_callback(lambda _: self.settled.set_result(None))
+        deletion.finished.add_done_callback(lambda _: self.finished.set_result(None))
         deletion.start()
 
 
@@ -90,12 +90,12 @@ class Deletion(Operation[None]):
     def __init__(self, link: Link[Any], call: Call[None]) -> None:
         super().__init__(link)
         self._call = call
-        self._is_taken = threading.Lock()
+        self._run_once = threading.Lock()
         self._is_queued = False
 
     def start(self) -> None:
         self._track(DELETE_TIMEOUT)
-        self._link.workers("delete").submit(self._run)
+        self._link.thread_pool("delete").submit(self._run)
         self._is_queued = True
 
     def abandon(self) -> None:
@@ -104,7 +104,7 @@ class Deletion(Operation[None]):
 
     def _run(self) -> None:
         # An interrupted `start` may have queued it twice.
-        if not self._is_taken.acquire(blocking=False):
+        if not self._run_once.acquire(blocking=False):
             return
         try:
             self.outcome.set_result(self._send(self._call))
@@ -114,18 +114,18 @@ class Deletion(Operation[None]):
                 self.outcome.set_result(None)
             else:
                 self.outcome.set_exception(error)
-        self.settled.set_result(None)
+        self.finished.set_result(None)
 
 
 class Shutdown(Operation[None]):
     """Lets a client's deletions finish, and then stops its engine."""
 
     def start(self) -> None:
-        self._link.workers("shutdown").submit(self._run)
+        self._link.thread_pool("shutdown").submit(self._run)
 
     def abandon(self) -> None:
         """The caller has waited enough. The rest goes on, and an exit waits for the deletions."""
-        self.settled.set_result(None)
+        self.finished.set_result(None)
 
     def _run(self) -> None:
         try:
@@ -138,9 +138,9 @@ class Shutdown(Operation[None]):
 
 
 def _wait_for_pending(only: Link[Any] | None = None) -> None:
-    for settled, (link, deadline) in _pending.copy().items():
+    for finished, (link, deadline) in _pending.copy().items():
         if only in (None, link):
-            wait([settled], max(0, deadline - time.monotonic()))
+            wait([finished], max(0, deadline - time.monotonic()))
 
 
 atexit.register(_wait_for_pending)

@@ -15,10 +15,10 @@ from typing import Any, Generic, TypeVar
 import httpx2
 
 from ._engine import Engine
-from ._errors import UnauthorizedError, UnavailableError, hinted, invalid, reaching
-from ._options import LocalOptions, given, limits_in, text
-from ._websocket import Quiet
-from ._workers import Workers
+from ._errors import UnauthorizedError, UnavailableError, invalid_argument, translate_errors, with_hint
+from ._options import LocalOptions, as_limits, as_str, check_options
+from ._thread_pool import ThreadPool
+from ._websocket import NoDebugLogger
 
 Pool = TypeVar("Pool", httpx2.Client, httpx2.AsyncClient)
 
@@ -30,7 +30,7 @@ _MAX_SOCKET_PATH = 107
 class _Background:
     """One process's threads for making and deleting, and their connections."""
 
-    workers: dict[str, Workers] = field(default_factory=dict)
+    thread_pools: dict[str, ThreadPool] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
     http: httpx2.Client | None = None
     users: int = 0
@@ -45,14 +45,14 @@ class _Background:
 class Link(Generic[Pool]):
     def __init__(
         self,
-        kinds: tuple[Callable[..., Pool], Callable[..., object]],
+        http_classes: tuple[Callable[..., Pool], Callable[..., object]],
         url: str | None,
         key: str | None,
         policy: object,
         limits: object,
         local: Mapping[str, Any],
     ) -> None:
-        self._kinds: tuple[Callable[..., Pool], Callable[..., object]] = kinds
+        self._http_classes: tuple[Callable[..., Pool], Callable[..., object]] = http_classes
         self._pools: dict[int, Pool] = {}
         self._backgrounds: dict[int, _Background] = {}
         self._is_closed = False
@@ -62,64 +62,64 @@ class Link(Generic[Pool]):
         self._base, self._socket, self._key = "http://localhost", "", ""
         self._proxy: str | None = None
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        local = given(local, LocalOptions)
-        self.is_lasting = url is not None or "state_dir" in local
+        local = check_options(local, LocalOptions)
+        self.is_persistent = url is not None or "state_dir" in local
         """Whether what the client makes can outlast it."""
         if url is None:
             if key is not None:
-                raise invalid("key", "it goes with a url. Give both for a service, or neither")
-            self.engine = Engine(local if policy is None else local | {"policy": policy}, limits_in(limits))
-            self._place = "the local engine, which may have been killed"
+                raise invalid_argument("key", "it goes with a url. Give both for a service, or neither")
+            self.engine = Engine(local if policy is None else local | {"policy": policy}, as_limits(limits))
+            self._peer = "the local engine, which may have been killed"
             return
         for name in local:
-            raise invalid(name, "it is for a local engine. A service's operator sets it")
-        self._locate(text("url", url))
-        self._key = text("key", os.environ.get("STOCKADE_API_KEY", "") if key is None else key).strip()
+            raise invalid_argument(name, "it is for a local engine. A service's operator sets it")
+        self._parse_url(as_str("url", url))
+        self._key = as_str("key", os.environ.get("STOCKADE_API_KEY", "") if key is None else key).strip()
         if not (self._key and self._key.isascii() and self._key.isprintable()):
             raise UnauthorizedError("give the service's key, or set STOCKADE_API_KEY", "key")
-        self.defaults = {"limits": limits_in(limits)}
+        self.defaults = {"limits": as_limits(limits)}
         if policy is not None:
-            self.defaults["policy"] = text("policy", policy)
+            self.defaults["policy"] = as_str("policy", policy)
 
-    def _locate(self, url: str) -> None:
-        self._place = url
+    def _parse_url(self, url: str) -> None:
+        self._peer = url
         if url.startswith("unix:") and url != "unix:":
-            self._socket = _anchored(url.removeprefix("unix:"))
+            self._socket = _absolute_socket_path(url.removeprefix("unix:"))
             return
         try:
             parts = urllib.parse.urlsplit(url)
-            is_sound = parts.scheme in ("http", "https") and parts.port != 0 and bool(httpx2.URL(url).host)
+            is_valid = parts.scheme in ("http", "https") and parts.port != 0 and bool(httpx2.URL(url).host)
         except (ValueError, httpx2.InvalidURL):
-            is_sound = False
-        if not is_sound or parts.query or parts.fragment or "@" in parts.netloc:
-            raise invalid("url", "write http://HOST:PORT, https://HOST or unix:PATH")
+            is_valid = False
+        if not is_valid or parts.query or parts.fragment or "@" in parts.netloc:
+            raise invalid_argument("url", "write http://HOST:PORT, https://HOST or unix:PATH")
         self._base = parts.geturl().rstrip("/")
         if parts.scheme == "https":
             self._tls.load_default_certs()
             # Only TLS keeps the key from a proxy, so plain HTTP never uses one.
             self._proxy = _proxy_for(parts)
 
-    def reaching(self, *others: type[Exception]) -> AbstractContextManager[None]:
-        return reaching(self._place, *others)
+    def translate_errors(self, *others: type[Exception]) -> AbstractContextManager[None]:
+        return translate_errors(self._peer, *others)
 
-    def settle(self) -> None:
+    def wait_until_ready(self) -> None:
         """Waits for a local engine that is starting."""
         if self._is_closed:
-            raise hinted(UnavailableError, "the client is closed", "Make another")
+            raise with_hint(UnavailableError, "the client is closed", "Make another")
         if self.engine:
             self._socket, self._key = self.engine.address()
 
     @property
     def http(self) -> Pool:
         """A fork gets connections of its own, or it would read its parent's answers."""
-        self.settle()
+        self.wait_until_ready()
         if (pid := os.getpid()) not in self._pools:
-            self._pools.setdefault(pid, self._connect(*self._kinds))
+            self._pools.setdefault(pid, self._connect(*self._http_classes))
         return self._pools[pid]
 
-    def workers(self, kind: str) -> Workers:
+    def thread_pool(self, kind: str) -> ThreadPool:
         """Each kind of work has its own, so that slow creations hold up no deletion."""
-        return self._background.workers.setdefault(kind, Workers())
+        return self._background.thread_pools.setdefault(kind, ThreadPool())
 
     @contextmanager
     def blocking_http(self) -> Iterator[httpx2.Client]:
@@ -153,12 +153,12 @@ class Link(Generic[Pool]):
 
     def websocket(self, library: Any, kind: type, route: str) -> Any:
         """Connects with `library`, which is the sync or the asyncio client module of `websockets`."""
-        self.settle()
+        self.wait_until_ready()
         uri = "ws" + self._base.removeprefix("http") + route
         options = {
             "additional_headers": self._headers(),
             "create_connection": kind,
-            "logger": Quiet(logging.getLogger("websockets.client")),
+            "logger": NoDebugLogger(logging.getLogger("websockets.client")),
             "compression": None,
             # The result holds the output, which the policy bounds.
             "max_size": None,
@@ -181,20 +181,20 @@ class Link(Generic[Pool]):
         return {"Authorization": f"Bearer {self._key}"}
 
 
-def _anchored(socket: str) -> str:
+def _absolute_socket_path(socket: str) -> str:
     """So that a later chdir does not send the key to another socket. A path too long for that stays."""
     with suppress(OSError):
-        whole = os.path.join(os.getcwd(), socket)
-        if len(os.fsencode(whole)) <= _MAX_SOCKET_PATH and not socket.startswith("\0"):
-            return whole
+        absolute = os.path.join(os.getcwd(), socket)
+        if len(os.fsencode(absolute)) <= _MAX_SOCKET_PATH and not socket.startswith("\0"):
+            return absolute
     return socket
 
 
 def _proxy_for(service: urllib.parse.SplitResult) -> str | None:
-    named = urllib.request.getproxies().get("https")
-    if not named or _is_loopback(service.hostname or "") or urllib.request.proxy_bypass(service.netloc):
+    configured = urllib.request.getproxies().get("https")
+    if not configured or _is_loopback(service.hostname or "") or urllib.request.proxy_bypass(service.netloc):
         return None
-    url = named if "://" in named else f"http://{named}"
+    url = configured if "://" in configured else f"http://{configured}"
     with suppress(ValueError, httpx2.InvalidURL):
         proxy = urllib.parse.urlsplit(url)
         has_both_or_neither = (proxy.username is None) == (proxy.password is None)
@@ -207,7 +207,7 @@ def _proxy_for(service: urllib.parse.SplitResult) -> str | None:
             return f"{proxy.scheme}://{proxy.netloc}"
     # The libraries' own messages would quote its password.
     why = "https_proxy is not http://[USER:PASSWORD@]HOST:PORT"
-    raise hinted(UnavailableError, why, "Correct it, or add the service to no_proxy")
+    raise with_hint(UnavailableError, why, "Correct it, or add the service to no_proxy")
 
 
 def _is_loopback(host: str) -> bool:

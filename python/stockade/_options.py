@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from ._errors import invalid
+from ._errors import invalid_argument
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Command: TypeAlias = str | Sequence[StrPath]
@@ -53,38 +53,40 @@ class JobOptions(TypedDict, total=False):
     packages: Sequence[str] | None
 
 
-def given(options: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+def check_options(options: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     """Those of `options` that are not `None`. A name that the TypedDict `kind` lacks is an error."""
     for name in options.keys() - kind.__annotations__.keys():
-        raise invalid(name, f"there is no such option. These exist: {', '.join(kind.__annotations__)}")
+        raise invalid_argument(
+            name, f"there is no such option. These exist: {', '.join(kind.__annotations__)}"
+        )
     return {name: value for name, value in options.items() if value is not None}
 
 
-def limits_in(limits: object) -> dict[str, Any]:
+def as_limits(limits: object) -> dict[str, Any]:
     if limits is not None and not isinstance(limits, Mapping):
-        raise invalid("limits", 'give a dict, such as {"memory": "1GiB"}')
+        raise invalid_argument("limits", 'give a dict, such as {"memory": "1GiB"}')
     return dict(limits or {})
 
 
-def text(field: str, value: object) -> str:
+def as_str(field: str, value: object) -> str:
     """A string or a path, as one that can be sent."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str):
-        raise invalid(field, f"give a string, not {type(value).__name__}")
-    utf8(field, value)
+        raise invalid_argument(field, f"give a string, not {type(value).__name__}")
+    encode_utf8(field, value)
     return value
 
 
-def utf8(field: str, value: str) -> bytes:
+def encode_utf8(field: str, value: str) -> bytes:
     try:
         return value.encode()
     except UnicodeEncodeError:
-        raise invalid(field, "it holds a lone surrogate, which UTF-8 cannot spell") from None
+        raise invalid_argument(field, "it holds a lone surrogate, which UTF-8 cannot spell") from None
 
 
-def texts(field: str, values: object) -> list[str]:
+def as_str_list(field: str, values: object) -> list[str]:
     # A string would pass for a list of its letters.
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise invalid(field, f"give a list, not {type(values).__name__}")
-    return [text(field, value) for value in values]
+        raise invalid_argument(field, f"give a list, not {type(values).__name__}")
+    return [as_str(field, value) for value in values]

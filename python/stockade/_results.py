@@ -152,18 +152,18 @@ class Cell:
         return self.status == "ok"
 
 
-def _make(kind: type[T], data: Any, **converted: Any) -> T:
+def _from_json(kind: type[T], data: Any, **converted: Any) -> T:
     """Leaves out the fields that a newer service has added."""
     names = {one.name for one in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in (data | converted).items() if name in names})
 
 
-def _verdicts(data: Any) -> dict[str, Any]:
-    denials = tuple(_make(Denial, denial) for denial in data["denials"])
+def _shared_fields(data: Any) -> dict[str, Any]:
+    denials = tuple(_from_json(Denial, denial) for denial in data["denials"])
     return {"denials": denials, "limits_hit": tuple(data["limits_hit"])}
 
 
-def _marked(kept: bytes, written: int) -> str:
+def _with_truncation_marker(kept: bytes, written: int) -> str:
     """The service keeps the first and last halves of an output that is over its limit."""
     if written > len(kept):
         gap = (len(kept) + 1) // 2
@@ -177,34 +177,35 @@ def result(data: Any) -> Result:
     streams: dict[str, Any] = {}
     for name in ("stdout", "stderr"):
         kept = base64.b64decode(data[name])
-        streams |= {name: _marked(kept, data[f"{name}_bytes"]), f"raw_{name}": kept}
+        streams |= {name: _with_truncation_marker(kept, data[f"{name}_bytes"]), f"raw_{name}": kept}
     compiled = data.get("compile") and result(data["compile"])
-    return _make(Result, data | data["usage"], compile=compiled, **streams, **_verdicts(data))
+    return _from_json(Result, data | data["usage"], compile=compiled, **streams, **_shared_fields(data))
 
 
 def entry(data: Any) -> Entry:
     if escaped := data.get("escaped_name"):
         data = data | {"name": unquote(escaped, errors="surrogateescape")}
-    return _make(Entry, data, modified=datetime.fromisoformat(data["modified"]))
+    return _from_json(Entry, data, modified=datetime.fromisoformat(data["modified"]))
 
 
 def change(data: Any) -> Change:
-    return _make(Change, data, source=data.get("from"))
+    return _from_json(Change, data, source=data.get("from"))
 
 
 def _rich(data: Any) -> Rich:
     images = {form: base64.b64decode(data[form]) for form in ("png", "jpeg") if data.get(form)}
-    return _make(Rich, data, **images)
+    return _from_json(Rich, data, **images)
 
 
 def cell(data: Any) -> Cell:
     value, error = data["value"], data["error"]
-    return _make(
+    return _from_json(
         Cell,
         data,
         value=value and _rich(value),
         displays=tuple(map(_rich, data["displays"])),
-        error=error and _make(CellError, error, frames=tuple(_make(Frame, one) for one in error["frames"])),
+        error=error
+        and _from_json(CellError, error, frames=tuple(_from_json(Frame, one) for one in error["frames"])),
         files=tuple(data["files"]),
-        **_verdicts(data),
+        **_shared_fields(data),
     )

@@ -14,13 +14,13 @@ _KEEPALIVE = [
 ]
 
 # By descriptor. An entry outlasts its socket, so the status tells whether the number has been reused.
-_adopted: dict[int, os.stat_result] = {}
+_registered: dict[int, os.stat_result] = {}
 
 
-def adopt(connection: socket.socket) -> None:
+def register(connection: socket.socket) -> None:
     # One that has failed already is reported by its next use.
     with contextlib.suppress(OSError):
-        _adopted[connection.fileno()] = os.fstat(connection.fileno())
+        _registered[connection.fileno()] = os.fstat(connection.fileno())
         if connection.family != socket.AF_UNIX:
             for option in _KEEPALIVE:
                 connection.setsockopt(*option)
@@ -29,22 +29,22 @@ def adopt(connection: socket.socket) -> None:
 def trace(event: str, details: Mapping[str, Any]) -> None:
     """For httpcore's extension of this name."""
     if event in ("connection.connect_tcp.complete", "connection.connect_unix_socket.complete"):
-        adopt(details["return_value"].get_extra_info("socket"))
+        register(details["return_value"].get_extra_info("socket"))
 
 
 async def async_trace(event: str, details: Mapping[str, Any]) -> None:
     trace(event, details)
 
 
-def _let_go() -> None:
+def _disconnect_after_fork() -> None:
     """Hanging up is what kills a job, and a fork's copy of the socket would keep the line open."""
-    for number, status in _adopted.items():
+    for number, status in _registered.items():
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(number), status):
                 # Not closed, because the fork's copy of its owner will close this number.
                 with socket.socket(socket.AF_UNIX) as unconnected:
                     os.dup2(unconnected.fileno(), number, inheritable=False)
-    _adopted.clear()
+    _registered.clear()
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_disconnect_after_fork)

@@ -23,7 +23,7 @@ from ._calls import (
     delete_sandbox,
     delete_snapshot,
 )
-from ._errors import refusal
+from ._errors import from_response
 from ._lifecycle import CANCEL_GRACE, Creation, Deletion, Operation, Shutdown
 from ._link import Link
 from ._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
@@ -35,50 +35,50 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Linked(Protocol):
+class _HasLink(Protocol):
     _link: Link[httpx2.Client]
 
 
 def _send(link: Link[httpx2.Client], call: Call[T]) -> T:
-    with link.reaching():
+    with link.translate_errors():
         return call.read(link.http.request(**call.request(trace), content=call.body))
 
 
-def _perform(operation: Operation[T]) -> T:
+def _run_operation(operation: Operation[T]) -> T:
     try:
         operation.start()
         return operation.outcome.result()
     except BaseException:
         # Also a KeyboardInterrupt, or whatever a signal's handler raises.
         operation.abandon()
-        wait([operation.settled], CANCEL_GRACE)
+        wait([operation.finished], CANCEL_GRACE)
         raise
 
 
-def _discard(link: Link[httpx2.Client], call: Call[None]) -> None:
-    _perform(Deletion(link, call))
+def _run_deletion(link: Link[httpx2.Client], call: Call[None]) -> None:
+    _run_operation(Deletion(link, call))
 
 
 @contextmanager
 def _open(link: Link[httpx2.Client], call: Call[None]) -> Iterator[httpx2.Response]:
-    with link.reaching():
+    with link.translate_errors():
         response = link.http.send(
             link.http.build_request(**call.request(trace), content=call.body), stream=True
         )
     with closing(response):
         if not response.is_success:
-            raise refusal(response.status_code, b"".join(_body(link, response)))
+            raise from_response(response.status_code, b"".join(_body(link, response)))
         yield response
 
 
 def _body(link: Link[httpx2.Client], response: httpx2.Response) -> Iterator[bytes]:
-    with link.reaching(httpx2.StreamError):
+    with link.translate_errors(httpx2.StreamError):
         yield from response.iter_bytes()
 
 
 def _method(build: Callable[Concatenate[Any, P], Call[T]]) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(build, assigned=["__doc__"])
-    def method(self: _Linked, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def method(self: _HasLink, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return _send(self._link, build(self, *args, **kwargs))
 
     return method
@@ -87,15 +87,15 @@ def _method(build: Callable[Concatenate[Any, P], Call[T]]) -> Callable[Concatena
 class Stream:
     """A running job. Iterate over it for its output as that comes."""
 
-    def __init__(self, events: _events.Events, hear: Callable[[], None]) -> None:
-        self._events, self._hear = events, hear
+    def __init__(self, events: _events.EventParser, receive_more: Callable[[], None]) -> None:
+        self._events, self._receive_more = events, receive_more
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
-        while self._events.wants_more:
-            self._hear()
+        while self._events.needs_data:
+            self._receive_more()
         if chunk := self._events.next():
             return chunk
         raise StopIteration
@@ -112,47 +112,47 @@ class Process(Stream):
     """A running job that takes input and signals. After its end, they do nothing."""
 
     def __init__(self, link: Link[httpx2.Client], socket: websockets.ClientConnection) -> None:
-        super().__init__(_events.Events(), self._receive)
+        super().__init__(_events.EventParser(), self._receive)
         self._link, self._socket = link, socket
 
     def write(self, data: str | bytes) -> None:
         """Sends input. As with a pipe, this waits while the job is not reading."""
         for piece in _events.inputs(data):
-            self._tell(piece)
+            self._send_message(piece)
 
     def close_stdin(self) -> None:
         """Ends the input."""
-        self._tell(_events.message("eof"))
+        self._send_message(_events.message("eof"))
 
     def resize(self, rows: int, columns: int) -> None:
         """Changes the size of its terminal."""
-        self._tell(_events.message("resize", rows=rows, columns=columns))
+        self._send_message(_events.message("resize", rows=rows, columns=columns))
 
     def signal(self, number: int) -> None:
         """Sends a signal, such as `signal.SIGINT`."""
-        self._tell(_events.message("signal", signal=number))
+        self._send_message(_events.message("signal", signal=number))
 
     def cancel(self) -> None:
         """Ends it, with the status `cancelled`."""
-        self._tell(_events.message("cancel"))
+        self._send_message(_events.message("cancel"))
 
-    def _tell(self, message: str | bytes) -> None:
+    def _send_message(self, message: str | bytes) -> None:
         with suppress(ConnectionClosed):
             self._socket.send(message)
 
     def _receive(self) -> None:
-        with self._link.reaching():
+        with self._link.translate_errors():
             self._events.feed_message(self._socket.recv())
 
 
 @contextmanager
 def _stream(link: Link[httpx2.Client], call: Call[None]) -> Iterator[Stream]:
     with _open(link, call) as response:
-        events, body = _events.Events(), _body(link, response)
+        events, body = _events.EventParser(), _body(link, response)
         try:
             yield Stream(events, lambda: events.feed_stream(next(body, b"")))
         finally:
-            events.cut_short(_events.LEFT)
+            events.abort(_events.BLOCK_ENDED)
 
 
 class Interpreter(InterpreterCalls):
@@ -169,7 +169,7 @@ class Interpreter(InterpreterCalls):
         return self
 
     def __exit__(self, *_: object) -> None:
-        _discard(self._link, self._reset())
+        _run_deletion(self._link, self._reset())
 
 
 class Snapshot(SnapshotCalls):
@@ -185,7 +185,7 @@ class Snapshot(SnapshotCalls):
         return self
 
     def __exit__(self, *_: object) -> None:
-        _discard(self._link, self._delete())
+        _run_deletion(self._link, self._delete())
 
 
 class Sandbox(SandboxCalls):
@@ -244,19 +244,19 @@ class Sandbox(SandboxCalls):
     ) -> Iterator[Process]:
         """As `stream`, with input, signals, and optionally a terminal of so many rows and columns."""
         start = _events.start(self._job(command, code, language, options), terminal)
-        with ExitStack() as held:
-            with self._link.reaching(OSError):
-                socket = held.enter_context(
+        with ExitStack() as stack:
+            with self._link.translate_errors(OSError):
+                socket = stack.enter_context(
                     self._link.websocket(websockets, Connection, f"{self._route}/attach")
                 )
             process = Process(self._link, socket)
             try:
-                process._tell(start)
+                process._send_message(start)
                 process._receive()
-                process._events.check()
+                process._events.raise_if_failed()
                 yield process
             finally:
-                process._events.cut_short(_events.LEFT)
+                process._events.abort(_events.BLOCK_ENDED)
                 # With no handshake, whose answer would wait behind unread output.
                 with suppress(OSError):
                     socket.socket.shutdown(SHUT_RDWR)
@@ -268,11 +268,11 @@ class Sandbox(SandboxCalls):
 
     def snapshot(self) -> Snapshot:
         """Saves the files in `/workspace`."""
-        return Snapshot(self._link, _perform(Creation(self._link, self._save(), delete_snapshot)))
+        return Snapshot(self._link, _run_operation(Creation(self._link, self._save(), delete_snapshot)))
 
     def close(self) -> None:
         """Stops it, with all that runs in it."""
-        _discard(self._link, self._delete())
+        _run_deletion(self._link, self._delete())
 
     def __enter__(self) -> Self:
         return self
@@ -305,7 +305,7 @@ class Client(ClientCalls):
         self._link = Link((httpx2.Client, httpx2.HTTPTransport), url, key, policy, limits, local)
         self._defaults = self._link.defaults
         try:
-            self._link.settle()
+            self._link.wait_until_ready()
         except BaseException:
             self.close()
             raise
@@ -331,7 +331,7 @@ class Client(ClientCalls):
     ) -> Sandbox:
         """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`."""
         creation = Creation(self._link, self._create(snapshot, options), delete_sandbox)
-        return Sandbox(self._link, _perform(creation))
+        return Sandbox(self._link, _run_operation(creation))
 
     def sandboxes(self) -> list[Sandbox]:
         """Your live sandboxes, oldest first."""
@@ -345,7 +345,7 @@ class Client(ClientCalls):
         """Closes the connections, and stops a local engine with all of its sandboxes."""
         pool = self._link.release()
         try:
-            _perform(Shutdown(self._link))
+            _run_operation(Shutdown(self._link))
         finally:
             if pool:
                 pool.close()

@@ -12,10 +12,10 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync import client as sync_client
 
 from . import _sockets
-from ._errors import refusal
+from ._errors import from_response
 
 
-class Quiet(logging.LoggerAdapter[logging.Logger]):
+class NoDebugLogger(logging.LoggerAdapter[logging.Logger]):
     """The library's debug log has each header, and so the key."""
 
     def isEnabledFor(self, level: int) -> bool:
@@ -23,15 +23,15 @@ class Quiet(logging.LoggerAdapter[logging.Logger]):
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def _raise_http_errors() -> Iterator[None]:
     """If the library saw its own exception, it would follow a redirect to any host, with the key."""
     try:
         yield
     except InvalidStatus as error:
-        raise refusal(error.response.status_code, bytes(error.response.body or b"")) from None
+        raise from_response(error.response.status_code, bytes(error.response.body or b"")) from None
 
 
-def _has_hung_up(connection: socket.socket | None) -> bool:
+def _is_closed_by_peer(connection: socket.socket | None) -> bool:
     """The service does, after a job. A write would fail, and the library would drop what is still unread."""
     if connection is None or connection.fileno() < 0:
         return False
@@ -42,12 +42,12 @@ def _has_hung_up(connection: socket.socket | None) -> bool:
 
 class Connection(sync_client.ClientConnection):
     def handshake(self, *args: Any, **kwargs: Any) -> None:
-        _sockets.adopt(self.socket)
-        with _refusals():
+        _sockets.register(self.socket)
+        with _raise_http_errors():
             super().handshake(*args, **kwargs)
 
     def send_data(self) -> None:
-        if _has_hung_up(self.socket):
+        if _is_closed_by_peer(self.socket):
             self.protocol.data_to_send()
         else:
             super().send_data()
@@ -55,12 +55,12 @@ class Connection(sync_client.ClientConnection):
 
 class AsyncConnection(asyncio_client.ClientConnection):
     async def handshake(self, *args: Any, **kwargs: Any) -> None:
-        _sockets.adopt(self.transport.get_extra_info("socket"))
-        with _refusals():
+        _sockets.register(self.transport.get_extra_info("socket"))
+        with _raise_http_errors():
             await super().handshake(*args, **kwargs)
 
     def send_data(self) -> None:
-        if _has_hung_up(self.transport.get_extra_info("socket")):
+        if _is_closed_by_peer(self.transport.get_extra_info("socket")):
             self.protocol.data_to_send()
         else:
             super().send_data()

@@ -19,9 +19,9 @@ __all__ = ["StockadeConfig", "StockadeEnvironment"]
 _USERS = (None, "sandbox", "1000")
 _COMMAND_FIELDS = ("command", "cwd", "env", "body")
 # With no policy, Inspect's own limits are the ones that count.
-_ROOMY = {"timeout": "unlimited", "output": "1GiB"}
+_WIDE_LIMITS = {"timeout": "unlimited", "output": "1GiB"}
 # It prints only if its arguments succeed.
-_AND_STAY = '"$@" </dev/null >/dev/null 2>&1 && echo && exec sleep infinity'
+_RUN_THEN_SLEEP = '"$@" </dev/null >/dev/null 2>&1 && echo && exec sleep infinity'
 _ERRNOS = {
     "not_found": errno.ENOENT,
     "permission_denied": errno.EACCES,
@@ -65,7 +65,7 @@ def _settings(config: util.SandboxEnvironmentConfigType | None) -> StockadeConfi
 def _connect(settings: StockadeConfig) -> AsyncClient:
     options = settings.model_dump(exclude={"packages"}, exclude_defaults=True)
     if settings.url is None and settings.policy is None:
-        options |= {"policy": "agent", "limits": _ROOMY}
+        options |= {"policy": "agent", "limits": _WIDE_LIMITS}
     return AsyncClient(**options)
 
 
@@ -102,9 +102,9 @@ def _as_inspect_errors(name: str) -> Iterator[None]:
 class StockadeEnvironment(util.SandboxEnvironment):
     """One sandbox for one sample."""
 
-    def __init__(self, sandbox: AsyncSandbox, held: AsyncExitStack) -> None:
+    def __init__(self, sandbox: AsyncSandbox, exit_stack: AsyncExitStack) -> None:
         super().__init__()
-        self._sandbox, self._held = sandbox, held
+        self._sandbox, self._exit_stack = sandbox, exit_stack
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
@@ -135,10 +135,10 @@ class StockadeEnvironment(util.SandboxEnvironment):
         cls, task_name: str, config: util.SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, util.SandboxEnvironment]:
         settings = _settings(config)
-        async with AsyncExitStack() as held:
-            client = _client_for(settings) or await held.enter_async_context(_connect(settings))
-            sandbox = await held.enter_async_context(client.sandbox(packages=settings.packages))
-            return {"default": cls(sandbox, held.pop_all())}
+        async with AsyncExitStack() as exit_stack:
+            client = _client_for(settings) or await exit_stack.enter_async_context(_connect(settings))
+            sandbox = await exit_stack.enter_async_context(client.sandbox(packages=settings.packages))
+            return {"default": cls(sandbox, exit_stack.pop_all())}
 
     @classmethod
     async def sample_cleanup(
@@ -149,7 +149,7 @@ class StockadeEnvironment(util.SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            await environment.as_type(cls)._held.aclose()
+            await environment.as_type(cls)._exit_stack.aclose()
 
     async def exec(
         self,
@@ -163,15 +163,19 @@ class StockadeEnvironment(util.SandboxEnvironment):
         concurrency: bool = True,
     ) -> util.ExecResult[str]:
         _check_user(user)
-        if self._starts_daemon(cmd) and await self._hold_daemon(cmd):
+        if self._starts_daemon(cmd) and await self._keep_daemon_alive(cmd):
             return util.ExecResult(True, 0, "", "")
         limits = {"output": util.SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE}
         limits |= {"timeout": timeout} if timeout else {}
         is_throttled = concurrency and self._sandbox._link.engine
-        async with util.concurrency("stockade", _most_commands()) if is_throttled else nullcontext():
+        async with (
+            util.concurrency("stockade", _max_concurrent_commands()) if is_throttled else nullcontext()
+        ):
             with _as_inspect_errors(cmd[0] if cmd else ""):
                 try:
-                    result = await self._within_policy(cmd, limits, {"stdin": input, "cwd": cwd, "env": env})
+                    result = await self._exec_within_policy(
+                        cmd, limits, {"stdin": input, "cwd": cwd, "env": env}
+                    )
                 except StockadeError as error:
                     if error.code == "not_executable" or error.field not in _COMMAND_FIELDS:
                         raise
@@ -179,20 +183,20 @@ class StockadeEnvironment(util.SandboxEnvironment):
                     return util.ExecResult(
                         False, 127 if error.code == "program_not_found" else 126, "", str(error)
                     )
-        return _outcome(result)
+        return _to_exec_result(result)
 
     def _starts_daemon(self, cmd: list[str]) -> bool:
         """On a service, each sample's daemon would take one of the tenant's places for commands."""
         is_start = len(cmd) == 2 and cmd[0].endswith("/inspect-sandbox-tools") and cmd[1] == "start-server"
         return is_start and bool(self._sandbox._link.engine) and _is_asyncio()
 
-    async def _hold_daemon(self, cmd: list[str]) -> bool:
+    async def _keep_daemon_alive(self, cmd: list[str]) -> bool:
         """Background processes end with their command, so this one lasts as long as the sample."""
         with _as_inspect_errors(cmd[0]):
-            job = await self._held.enter_async_context(self._sandbox.spawn(_AND_STAY, args=cmd))
+            job = await self._exit_stack.enter_async_context(self._sandbox.spawn(_RUN_THEN_SLEEP, args=cmd))
             return await anext(job, None) is not None
 
-    async def _within_policy(self, cmd: list[str], limits: Any, options: Mapping[str, Any]) -> Result:
+    async def _exec_within_policy(self, cmd: list[str], limits: Any, options: Mapping[str, Any]) -> Result:
         """Inspect's own commands have long timeouts. Where the policy allows less, it decides."""
         while True:
             try:
@@ -230,11 +234,11 @@ def _is_asyncio() -> bool:
     return True
 
 
-def _most_commands() -> int:
+def _max_concurrent_commands() -> int:
     return max(8, 2 * len(os.sched_getaffinity(0)))
 
 
-def _outcome(result: Result) -> util.ExecResult[str]:
+def _to_exec_result(result: Result) -> util.ExecResult[str]:
     if result.status == "timed_out":
         why = f"the command timed out after {result.duration_ms / 1000:.0f} s"
         raise util.SandboxTimeoutError(why, result.stdout + result.stderr, reason="command")

@@ -16,7 +16,7 @@ class Conversation:
     sandbox: Sandbox | None = None
     inputs: dict[str, bytes] = field(default_factory=dict)
     """The hash of each input file that the sandbox was given."""
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.Lock = field(default_factory=threading.Lock)
     users: int = 0
     expires: float = 0
 
@@ -47,7 +47,7 @@ class Conversations:
             return self._own_client
 
     @contextmanager
-    def hold(self, id: str | None, idle_timeout: float, most: int) -> Iterator[Conversation]:
+    def acquire(self, id: str | None, idle_timeout: float, max_count: int) -> Iterator[Conversation]:
         """One thread at a time has a conversation. One with no id lasts only for the block."""
         if id is None:
             single = Conversation()
@@ -59,10 +59,10 @@ class Conversations:
         with self._lock:
             conversation = self._by_id.setdefault(id, Conversation())
             conversation.users += 1
-            spare = self._take(self._idle()[: max(0, len(self._by_id) - most)])
+            evicted = self._remove(self._idle()[: max(0, len(self._by_id) - max_count)])
         try:
-            _end_all(spare)
-            with conversation.turn:
+            _end_all(evicted)
+            with conversation.lock:
                 yield conversation
         finally:
             with self._lock:
@@ -76,7 +76,7 @@ class Conversations:
 
     def close(self) -> None:
         with self._lock:
-            ended = self._take(list(self._by_id))
+            ended = self._remove(list(self._by_id))
             client, self._own_client = self._own_client, None
             self._schedule()
         try:
@@ -87,7 +87,7 @@ class Conversations:
 
     def expire(self) -> None:
         with self._lock:
-            ended = self._take([id for id in self._idle() if self._by_id[id].expires <= time.monotonic()])
+            ended = self._remove([id for id in self._idle() if self._by_id[id].expires <= time.monotonic()])
             self._schedule()
         _end_all(ended)
 
@@ -96,7 +96,7 @@ class Conversations:
         idle = (id for id, conversation in self._by_id.items() if not conversation.users)
         return sorted(idle, key=lambda id: self._by_id[id].expires)
 
-    def _take(self, ids: list[str]) -> list[Conversation]:
+    def _remove(self, ids: list[str]) -> list[Conversation]:
         return [self._by_id.pop(id) for id in ids]
 
     def _schedule(self) -> None:

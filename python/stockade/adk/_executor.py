@@ -11,7 +11,7 @@ from google.adk.code_executors.code_execution_utils import CodeExecutionInput, C
 from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 
 from .. import Cell, Client, Limits, Sandbox, StockadeError
-from .._errors import invalid
+from .._errors import invalid_argument
 from . import _report
 from ._conversations import Conversation, Conversations
 
@@ -19,7 +19,7 @@ _EXPIRED = "this is a new Python session. The variables, imports and files of ea
 _RESTARTED = "Python restarts for the next step. All variables and imports are gone, and files are kept"
 _HAD_ENDED = "Python had ended before this step. Earlier variables and imports are gone, and files are kept"
 # What a model's code or a user's file can cause, and so what the model is told.
-_FAULTY_FIELDS = ("code", "body", "path", "cwd", "input_files")
+_MODEL_FIELDS = ("code", "body", "path", "cwd", "input_files")
 
 
 class StockadeCodeExecutor(BaseCodeExecutor):
@@ -53,7 +53,9 @@ class StockadeCodeExecutor(BaseCodeExecutor):
         self, invocation_context: InvocationContext, code_execution_input: CodeExecutionInput
     ) -> CodeExecutionResult:
         id = code_execution_input.execution_id if self.stateful else None
-        with self._conversations.hold(id, self.idle_timeout_seconds, self.max_conversations) as conversation:
+        with self._conversations.acquire(
+            id, self.idle_timeout_seconds, self.max_conversations
+        ) as conversation:
             notes = []
             if conversation.sandbox and not _is_alive(conversation.sandbox):
                 conversation.end()
@@ -64,7 +66,7 @@ class StockadeCodeExecutor(BaseCodeExecutor):
             try:
                 cell = self._run(conversation, sandbox, code_execution_input)
             except StockadeError as error:
-                if error.field not in _FAULTY_FIELDS:
+                if error.field not in _MODEL_FIELDS:
                     raise
                 return CodeExecutionResult(stderr=". ".join([f"The code did not run: {error}", *notes]))
             if id is not None and cell.state_lost:
@@ -105,7 +107,9 @@ def _content(file: File) -> bytes:
     try:
         return base64.b64decode("".join(file.content.split()), validate=True)
     except ValueError:
-        raise invalid("input_files", f"the content of {file.name!r} is a str, but not base64") from None
+        raise invalid_argument(
+            "input_files", f"the content of {file.name!r} is a str, but not base64"
+        ) from None
 
 
 def _is_alive(sandbox: Sandbox) -> bool:

@@ -13,7 +13,7 @@ MAX_ARTIFACT_BYTES = 32 << 20
 _MAX_NOTES = 12
 _MAX_NOTE_CHARS = 300
 
-_ENDINGS = {
+_STATUS_NOTES = {
     "timed_out": "the code timed out and was stopped. Do less in one step",
     "memory_limit": "the code ran out of memory",
     "output_limit": "the code was killed at the output limit. Print less",
@@ -24,32 +24,32 @@ _ENDINGS = {
 def artifacts(cell: Cell, sandbox: Sandbox, notes: list[str]) -> list[File]:
     """The cell's images and files. `notes` gets a line for each that is left out."""
     found = _images(cell)
-    room = MAX_ARTIFACT_BYTES - sum(len(image.content) for image in found)
+    bytes_left = MAX_ARTIFACT_BYTES - sum(len(image.content) for image in found)
     for name in cell.files:
         if len(found) >= MAX_ARTIFACTS:
             notes.append(f"only {MAX_ARTIFACTS} figures and files were saved as artifacts")
             break
-        if not _can_name_an_artifact(name):
+        if not _is_valid_artifact_name(name):
             notes.append(f"{name!r} cannot name an artifact, so it was not saved. Give it another name")
             continue
         try:
-            content = sandbox.read_file(name, limit=max(room, 0))
+            content = sandbox.read_file(name, limit=max(bytes_left, 0))
         except StockadeError as error:
             why = (
                 f"one step saves at most {MAX_ARTIFACT_BYTES >> 20} MiB" if error.field == "limit" else error
             )
             notes.append(f"{name!r} was not saved as an artifact: {why}")
             continue
-        room -= len(content)
+        bytes_left -= len(content)
         found.append(File(name, content, _mime_type(name, content)))
     return found
 
 
 def _mime_type(name: str, content: bytes) -> str:
     # The first guess for a.csv.gz is that of what it unpacks to.
-    kind, packing = mimetypes.guess_type(name)
+    kind, compression = mimetypes.guess_type(name)
     # ADK takes an empty octet stream for the mark of a removed artifact.
-    return "text/plain" if not content else kind if kind and not packing else "application/octet-stream"
+    return "text/plain" if not content else kind if kind and not compression else "application/octet-stream"
 
 
 def _images(cell: Cell) -> list[File]:
@@ -63,41 +63,41 @@ def _images(cell: Cell) -> list[File]:
     return list(images.values())[:MAX_ARTIFACTS]
 
 
-def _can_name_an_artifact(name: str) -> bool:
+def _is_valid_artifact_name(name: str) -> bool:
     """`user:` would reach the user's other sessions, and ADK's stores raise on the rest."""
     parts = [part.rstrip(" .") for part in name.casefold().split("/")]
     is_plain = name.isprintable() and not set(name) & set(":\\") and len(name.encode()) <= 255
-    are_free = name == name.strip() and not {"", "versions"} & set(parts)
-    return is_plain and are_free and parts[-1] != "metadata.json"
+    is_unreserved = name == name.strip() and not {"", "versions"} & set(parts)
+    return is_plain and is_unreserved and parts[-1] != "metadata.json"
 
 
-def result(cell: Cell, files: list[File], notes: list[str], most: int) -> CodeExecutionResult:
+def result(cell: Cell, files: list[File], notes: list[str], max_chars: int) -> CodeExecutionResult:
     """ADK takes any stderr for a failure and then hides stdout, so all text goes to one of them."""
     shown = [*cell.displays, *([cell.value] if cell.value else [])]
     pieces = [cell.stdout, *(rich.text for rich in shown if not (rich.png or rich.jpeg)), cell.stderr]
-    verdict = []
+    outcome = []
     if not cell.ok:
         pieces.append(cell.error.traceback if cell.error else "")
-        verdict = [_ENDINGS[cell.status]] if cell.status in _ENDINGS else []
-        verdict += reasons(cell)
+        outcome = [_STATUS_NOTES[cell.status]] if cell.status in _STATUS_NOTES else []
+        outcome += reasons(cell)
         if files:
-            verdict.append(f"saved as artifacts: {', '.join(file.name for file in files)}")
+            outcome.append(f"saved as artifacts: {', '.join(file.name for file in files)}")
     if cell.truncated:
-        verdict.append("some output was too large and was cut")
+        outcome.append("some output was too large and was cut")
     if len(notes) > _MAX_NOTES:
         notes = [*notes[: _MAX_NOTES - 1], "more files were not saved as artifacts"]
     # The code chooses the names of files and hosts in these.
-    lines = "".join(f"Note: {_shortened(note, _MAX_NOTE_CHARS)}.\n" for note in [*notes, *verdict])
-    text = _shortened(
-        "".join(piece if piece.endswith("\n") else piece + "\n" for piece in pieces if piece), most
+    lines = "".join(f"Note: {_truncate_middle(note, _MAX_NOTE_CHARS)}.\n" for note in [*notes, *outcome])
+    text = _truncate_middle(
+        "".join(piece if piece.endswith("\n") else piece + "\n" for piece in pieces if piece), max_chars
     )
     if cell.ok:
         return CodeExecutionResult(stdout=text + lines, output_files=files, exit_code=0)
     return CodeExecutionResult(stderr=text + lines or "The code failed.", output_files=files, exit_code=1)
 
 
-def _shortened(text: str, most: int) -> str:
-    if len(text) <= most:
+def _truncate_middle(text: str, max_chars: int) -> str:
+    if len(text) <= max_chars:
         return text
-    half = most // 2
+    half = max_chars // 2
     return f"{text[:half]}\n[... {len(text) - 2 * half} characters truncated ...]\n{text[-half:]}"

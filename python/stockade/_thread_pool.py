@@ -7,7 +7,7 @@ from collections.abc import Callable
 _MAX_THREADS = 64
 
 
-class Workers:
+class ThreadPool:
     """Unlike a ThreadPoolExecutor, it keeps no idle thread to upset a fork, and takes work during exit."""
 
     def __init__(self) -> None:
