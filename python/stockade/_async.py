@@ -59,7 +59,7 @@ async def _send(link: Link[httpx2.AsyncClient], call: Call[T]) -> T:
 
 
 async def _run_deletion(link: Link[httpx2.AsyncClient], call: Call[None]) -> None:
-    """Also in a task that is being cancelled."""
+    """Shielded, so that it also runs in a task that is being cancelled."""
     with anyio.move_on_after(DELETE_TIMEOUT, shield=True):
         await run_operation(Deletion(link, call))
 
@@ -284,7 +284,7 @@ class AsyncSandbox(SandboxCalls):
             yield process
         finally:
             process._events.abort(_events.BLOCK_ENDED)
-            # With no handshake, which a cancelled task could not wait for.
+            # Skip the closing handshake, which a cancelled task could not wait for.
             socket.transport.abort()
 
     def interpreter(self) -> AsyncInterpreter:

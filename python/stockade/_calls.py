@@ -1,4 +1,4 @@
-"""Each call as a request and a way to read its answer, with no I/O. Both clients are made from these."""
+"""Each API call as a request and a parser for its response, with no I/O. Both clients are built on these."""
 
 import base64
 import json
@@ -116,7 +116,7 @@ def _check_code(code: object) -> str:
 
 
 class JobCalls:
-    """What a client and a sandbox both do."""
+    """The calls that run a job, which a client and a sandbox both have."""
 
     _job_route: str
     _defaults: Mapping[str, Any]
@@ -127,7 +127,7 @@ class JobCalls:
         if (command is None) == (code is None):
             raise invalid_argument("command", "give either a command or code")
         if isinstance(command, str):
-            # Bash takes the word after the line for its own name, and the rest for $1 and on.
+            # With -c, the next argument becomes $0, so that the job's `args` start at $1.
             job["command"] = ["bash", "-c", "--", command, "bash"]
         elif command is not None:
             job["command"] = as_str_list("command", command)
@@ -207,7 +207,7 @@ class SandboxCalls(JobCalls):
         return self._file_call("GET", "files", path, _ignore_body)
 
     def _write_file(self, path: StrPath, content: Content) -> Call[None]:
-        """Writes a text, bytes, a binary file or pieces of bytes. The file appears whole, with its folders."""
+        """Writes a text, bytes, a binary file or chunks of bytes, atomically. Makes its folders."""
         if isinstance(content, str):
             content = encode_utf8("content", content)
         if isinstance(content, bytes | bytearray | memoryview):
@@ -294,7 +294,7 @@ def delete_snapshot(data: Any) -> Call[None]:
 
 
 def check_size(response: httpx2.Response, size: int, limit: int | None, path: StrPath) -> None:
-    """A sparse file can be far longer than the sandbox's disk."""
+    """Enforces `limit` on a download. The disk limit does not bound it, because a file can be sparse."""
     if limit is not None and max(size, int(response.headers.get("content-length", 0))) > limit:
         why = f"{os.fspath(path)!r} is over the limit of {limit} bytes"
         raise with_hint(TooLargeError, why, "Raise limit, or use open_file", "limit")

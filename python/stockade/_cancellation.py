@@ -28,7 +28,7 @@ async def run_operation(operation: Operation[T]) -> T:
 
 
 async def _wait(future: Future[Any]) -> None:
-    """With no thread of anyio's, whose few are shared with the caller's own code."""
+    """Waits without one of anyio's worker threads, which are few and shared with the caller's own code."""
     done = anyio.Event()
     call_soon: Callable[[Callable[[], None]], object]
     try:

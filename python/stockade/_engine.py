@@ -31,7 +31,7 @@ _STOP_TIMEOUT = 30
 
 
 class Engine:
-    """Starts at once, and does not wait until it is asked for its address."""
+    """The process is spawned at once. Only `address` waits for it to be ready."""
 
     def __init__(self, options: Mapping[str, Any], limits: Mapping[str, Any]) -> None:
         command = [_find_binary(), "engine", "--json", f"--parent={os.getpid()}", *_flags(options, limits)]
@@ -79,11 +79,14 @@ class Engine:
         return self._socket, self._handshake["key"]
 
     def _pin_socket(self, socket: Path) -> str:
-        """Once the engine has ended, any user can make a folder of that name, and answer in its place."""
+        """Returns a path to the socket through a descriptor of its folder.
+
+        Once the engine has ended, another user could make a folder of the same name and impersonate it.
+        """
         try:
             folder = os.open(socket.parent, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
             weakref.finalize(self, os.close, folder).atexit = False
-            # A client that was left waiting may come here long after the handshake.
+            # An async client may get here long after the handshake, when the folder has been replaced.
             if os.fstat(folder).st_uid != os.geteuid():
                 raise PermissionError("its folder is another user's")
         except OSError as error:
@@ -108,7 +111,7 @@ def _stop(process: "subprocess.Popen[bytes]", owner: int, handshake: dict[str, A
     if os.getpid() != owner:
         return
     assert process.stdin and process.stdout
-    # A byte, because a fork of this process may hold the pipe open.
+    # Closing stdin is not enough, because a forked child may hold the pipe open. So write a byte too.
     with contextlib.suppress(BrokenPipeError), process.stdin:
         if process.poll() is None:
             process.stdin.write(b"\n")
@@ -117,14 +120,14 @@ def _stop(process: "subprocess.Popen[bytes]", owner: int, handshake: dict[str, A
     except subprocess.TimeoutExpired:
         process.kill()
     if process.wait() != 0 and "socket" in handshake:
-        # It was killed before it could.
+        # It was killed before it could remove its own folder.
         shutil.rmtree(Path(handshake["socket"]).parent, ignore_errors=True)
     process.stdout.close()
     log.close()
 
 
 def _find_binary() -> str:
-    """The one that was installed with this package, never another version from the PATH."""
+    """The `stockade` command that was installed with this package, never another version from the PATH."""
     candidates = []
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         files = importlib.metadata.files("stockade") or []

@@ -25,7 +25,7 @@ _MAX_MESSAGE = 1 << 20
 
 
 class EventParser:
-    """Takes what the service sends, and gives the output and then the result."""
+    """Parses server-sent events or WebSocket messages into chunks of output, and then the result."""
 
     def __init__(self) -> None:
         self.result: Result | None = None
@@ -94,7 +94,7 @@ def start(job: Any, terminal: tuple[int, int] | None) -> str:
             raise invalid_argument("terminal", "give its rows and columns, such as (24, 80)")
         job["terminal"] = {"rows": terminal[0], "columns": terminal[1]}
     first = message("start", **job)
-    # The service would hang up before this had all been sent.
+    # The service would disconnect in the middle of a longer message, and its error would be lost.
     if len(first.encode()) > _MAX_MESSAGE:
         hint = "Send its input with write, and its code with write_file"
         raise with_hint(
@@ -104,7 +104,7 @@ def start(job: Any, terminal: tuple[int, int] | None) -> str:
 
 
 def inputs(data: str | bytes) -> Iterator[bytes]:
-    """In pieces that each fit a message."""
+    """Splits input into chunks that each fit one WebSocket message."""
     if isinstance(data, str):
         data = encode_utf8("data", data)
     if not isinstance(data, bytes | bytearray):

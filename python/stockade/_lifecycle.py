@@ -1,7 +1,8 @@
-"""Requests that make or delete something on the other side, and so must not be cut off halfway.
+"""Requests that create or delete a sandbox or a snapshot, and so must not be interrupted.
 
-A client that hangs up on one cannot know whether it took effect. So they run on threads, which neither a
-cancellation nor a KeyboardInterrupt reaches, and what nobody is left to take is deleted again.
+A client that disconnects during one cannot know whether it took effect. So they run on background threads,
+which neither a cancellation nor a KeyboardInterrupt reaches. If the caller has gone by the time something
+is created, it is deleted again.
 """
 
 import atexit
@@ -24,7 +25,7 @@ CANCEL_GRACE = 2
 DELETE_TIMEOUT = 30
 _ABANDON_TIMEOUT = 10
 
-# What closing a client or exiting waits for, with its client and the time when they give up.
+# The unfinished operations that closing a client, or exiting, waits for: each with its client and deadline.
 _pending: dict[Future[None], tuple[Link[Any], float]] = {}
 
 
@@ -85,7 +86,7 @@ class Creation(Operation[T]):
 
 
 class Deletion(Operation[None]):
-    """It works on a closed client too: the tasks or threads that use one may be slower to end than it is."""
+    """Works on a closed client too, because a task or thread may clean up after its client has closed."""
 
     def __init__(self, link: Link[Any], call: Call[None]) -> None:
         super().__init__(link)
@@ -109,7 +110,7 @@ class Deletion(Operation[None]):
         try:
             self.outcome.set_result(self._send(self._call))
         except Exception as error:  # noqa: BLE001
-            # What is gone, or went with its engine, needs no deleting.
+            # It is gone already, or its service cannot be reached to delete it.
             if isinstance(error, NotFoundError | UnavailableError):
                 self.outcome.set_result(None)
             else:
@@ -124,7 +125,7 @@ class Shutdown(Operation[None]):
         self._link.thread_pool("shutdown").submit(self._run)
 
     def abandon(self) -> None:
-        """The caller has waited enough. The rest goes on, and an exit waits for the deletions."""
+        """Stops waiting. The shutdown goes on, and an exit still waits for the deletions."""
         self.finished.set_result(None)
 
     def _run(self) -> None:

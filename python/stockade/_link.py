@@ -28,7 +28,7 @@ _MAX_SOCKET_PATH = 107
 
 @dataclass
 class _Background:
-    """One process's threads for making and deleting, and their connections."""
+    """One process's threads for create and delete requests, and the HTTP client that they share."""
 
     thread_pools: dict[str, ThreadPool] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -64,7 +64,7 @@ class Link(Generic[Pool]):
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         local = check_options(local, LocalOptions)
         self.is_persistent = url is not None or "state_dir" in local
-        """Whether what the client makes can outlast it."""
+        """Whether sandboxes or snapshots can outlast the client."""
         if url is None:
             if key is not None:
                 raise invalid_argument("key", "it goes with a url. Give both for a service, or neither")
@@ -96,7 +96,7 @@ class Link(Generic[Pool]):
         self._base = parts.geturl().rstrip("/")
         if parts.scheme == "https":
             self._tls.load_default_certs()
-            # Only TLS keeps the key from a proxy, so plain HTTP never uses one.
+            # Plain HTTP never goes through a proxy, which could read the key.
             self._proxy = _proxy_for(parts)
 
     def translate_errors(self, *others: type[Exception]) -> AbstractContextManager[None]:
@@ -111,7 +111,7 @@ class Link(Generic[Pool]):
 
     @property
     def http(self) -> Pool:
-        """A fork gets connections of its own, or it would read its parent's answers."""
+        """A forked child gets its own HTTP client, or it would read its parent's responses."""
         self.wait_until_ready()
         if (pid := os.getpid()) not in self._pools:
             self._pools.setdefault(pid, self._connect(*self._http_classes))
@@ -123,7 +123,7 @@ class Link(Generic[Pool]):
 
     @contextmanager
     def blocking_http(self) -> Iterator[httpx2.Client]:
-        """For the workers. With a pool of their own, a deletion does not wait behind the jobs that it ends."""
+        """The background threads have their own, so that a deletion never queues behind the jobs that it ends."""
         background = self._background
         with background.lock:
             http = background.http = background.http or self._connect(httpx2.Client, httpx2.HTTPTransport)
@@ -182,7 +182,7 @@ class Link(Generic[Pool]):
 
 
 def _absolute_socket_path(socket: str) -> str:
-    """So that a later chdir does not send the key to another socket. A path too long for that stays."""
+    """Keeps a later chdir from sending the key to another socket. A long path stays relative."""
     with suppress(OSError):
         absolute = os.path.join(os.getcwd(), socket)
         if len(os.fsencode(absolute)) <= _MAX_SOCKET_PATH and not socket.startswith("\0"):
@@ -205,7 +205,7 @@ def _proxy_for(service: urllib.parse.SplitResult) -> str | None:
             and has_both_or_neither
         ):
             return f"{proxy.scheme}://{proxy.netloc}"
-    # The libraries' own messages would quote its password.
+    # httpx2's and websockets' own errors would quote the proxy's password.
     why = "https_proxy is not http://[USER:PASSWORD@]HOST:PORT"
     raise with_hint(UnavailableError, why, "Correct it, or add the service to no_proxy")
 

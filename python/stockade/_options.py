@@ -14,7 +14,7 @@ Code: TypeAlias = str | Mapping[str, str | bytes]
 
 
 class Limits(TypedDict, total=False):
-    """Spelled as in a policy: seconds or `"1.5s"`, bytes or `"64MiB"`."""
+    """Written as in a policy: seconds or `"1.5s"`, bytes or `"64MiB"`."""
 
     timeout: float | str
     cpu_time: float | str
@@ -69,7 +69,7 @@ def as_limits(limits: object) -> dict[str, Any]:
 
 
 def as_str(field: str, value: object) -> str:
-    """A string or a path, as one that can be sent."""
+    """A string or a path as a string, checked to be encodable as UTF-8."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str):
@@ -86,7 +86,7 @@ def encode_utf8(field: str, value: str) -> bytes:
 
 
 def as_str_list(field: str, values: object) -> list[str]:
-    # A string would pass for a list of its letters.
+    # A string is iterable too, and would be split into its characters.
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise invalid_argument(field, f"give a list, not {type(values).__name__}")
     return [as_str(field, value) for value in values]

@@ -153,7 +153,7 @@ class Cell:
 
 
 def _from_json(kind: type[T], data: Any, **converted: Any) -> T:
-    """Leaves out the fields that a newer service has added."""
+    """Builds a dataclass, ignoring any fields that a newer service has added."""
     names = {one.name for one in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in (data | converted).items() if name in names})
 
@@ -164,7 +164,7 @@ def _shared_fields(data: Any) -> dict[str, Any]:
 
 
 def _with_truncation_marker(kept: bytes, written: int) -> str:
-    """The service keeps the first and last halves of an output that is over its limit."""
+    """Decodes a stream, and marks the gap between the two halves that are kept of one over its limit."""
     if written > len(kept):
         gap = (len(kept) + 1) // 2
         head, tail = kept[:gap], kept[gap:]

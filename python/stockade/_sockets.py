@@ -1,4 +1,4 @@
-"""What each connection needs, whichever library opened it."""
+"""TCP keepalive and fork safety for every socket, whether httpx2 or websockets opened it."""
 
 import contextlib
 import os
@@ -6,14 +6,14 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-# The policy bounds a job's time, so a read has no timeout. This finds a host that has vanished.
+# The policy bounds a job's time, so a read has no timeout. Keepalive detects a host that has gone.
 _KEEPALIVE = [
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
 ]
 
-# By descriptor. An entry outlasts its socket, so the status tells whether the number has been reused.
+# By descriptor. An entry outlasts its socket, so its stat result tells whether the number has been reused.
 _registered: dict[int, os.stat_result] = {}
 
 
@@ -27,7 +27,7 @@ def register(connection: socket.socket) -> None:
 
 
 def trace(event: str, details: Mapping[str, Any]) -> None:
-    """For httpcore's extension of this name."""
+    """The callback for httpcore's `trace` extension, which shows each new socket."""
     if event in ("connection.connect_tcp.complete", "connection.connect_unix_socket.complete"):
         register(details["return_value"].get_extra_info("socket"))
 
@@ -37,11 +37,11 @@ async def async_trace(event: str, details: Mapping[str, Any]) -> None:
 
 
 def _disconnect_after_fork() -> None:
-    """Hanging up is what kills a job, and a fork's copy of the socket would keep the line open."""
+    """Disconnecting is what kills a job, and a forked child's copy of the socket would keep it connected."""
     for number, status in _registered.items():
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(number), status):
-                # Not closed, because the fork's copy of its owner will close this number.
+                # Replaced and not closed, because the child's copy of the socket object will close it later.
                 with socket.socket(socket.AF_UNIX) as unconnected:
                     os.dup2(unconnected.fileno(), number, inheritable=False)
     _registered.clear()

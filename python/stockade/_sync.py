@@ -257,7 +257,7 @@ class Sandbox(SandboxCalls):
                 yield process
             finally:
                 process._events.abort(_events.BLOCK_ENDED)
-                # With no handshake, whose answer would wait behind unread output.
+                # Skip the closing handshake, whose reply would queue behind unread output.
                 with suppress(OSError):
                     socket.socket.shutdown(SHUT_RDWR)
                 socket.close_timeout = 0

@@ -8,7 +8,7 @@ _MAX_THREADS = 64
 
 
 class ThreadPool:
-    """Unlike a ThreadPoolExecutor, it keeps no idle thread to upset a fork, and takes work during exit."""
+    """Unlike a ThreadPoolExecutor, it works during exit and keeps no idle threads, which are unsafe to fork."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -28,7 +28,7 @@ class ThreadPool:
             self._drain()
 
     def _drain(self) -> None:
-        # A thread counts itself, where no KeyboardInterrupt can leave the count wrong.
+        # Counted here and not in `submit`, where a KeyboardInterrupt could leave the count wrong.
         with self._lock:
             if self._count >= _MAX_THREADS:
                 return

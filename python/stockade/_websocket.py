@@ -1,4 +1,4 @@
-"""The connections of `websockets`, changed to keep the key to the service and to lose no output."""
+"""Subclasses of the `websockets` connections that never leak the key and never drop unread output."""
 
 import logging
 import select
@@ -16,7 +16,7 @@ from ._errors import from_response
 
 
 class NoDebugLogger(logging.LoggerAdapter[logging.Logger]):
-    """The library's debug log has each header, and so the key."""
+    """Turns off the debug log of `websockets`, which prints every header, and so the key."""
 
     def isEnabledFor(self, level: int) -> bool:
         return level > logging.DEBUG and super().isEnabledFor(level)
@@ -24,7 +24,7 @@ class NoDebugLogger(logging.LoggerAdapter[logging.Logger]):
 
 @contextmanager
 def _raise_http_errors() -> Iterator[None]:
-    """If the library saw its own exception, it would follow a redirect to any host, with the key."""
+    """Hides InvalidStatus from `websockets`, which would follow a redirect to any host, with the key."""
     try:
         yield
     except InvalidStatus as error:
@@ -32,7 +32,7 @@ def _raise_http_errors() -> Iterator[None]:
 
 
 def _is_closed_by_peer(connection: socket.socket | None) -> bool:
-    """The service does, after a job. A write would fail, and the library would drop what is still unread."""
+    """The service closes after a job. A write then fails, and `websockets` drops unread messages."""
     if connection is None or connection.fileno() < 0:
         return False
     watch = select.poll()

@@ -20,7 +20,7 @@ _USERS = (None, "sandbox", "1000")
 _COMMAND_FIELDS = ("command", "cwd", "env", "body")
 # With no policy, Inspect's own limits are the ones that count.
 _WIDE_LIMITS = {"timeout": "unlimited", "output": "1GiB"}
-# It prints only if its arguments succeed.
+# Runs its arguments. If they succeed, it prints a line and then sleeps until it is killed.
 _RUN_THEN_SLEEP = '"$@" </dev/null >/dev/null 2>&1 && echo && exec sleep infinity'
 _ERRNOS = {
     "not_found": errno.ENOENT,
@@ -186,7 +186,7 @@ class StockadeEnvironment(util.SandboxEnvironment):
         return _to_exec_result(result)
 
     def _starts_daemon(self, cmd: list[str]) -> bool:
-        """On a service, each sample's daemon would take one of the tenant's places for commands."""
+        """On a service, each sample's daemon would count against the tenant's `max_concurrent`."""
         is_start = len(cmd) == 2 and cmd[0].endswith("/inspect-sandbox-tools") and cmd[1] == "start-server"
         return is_start and bool(self._sandbox._link.engine) and _is_asyncio()
 
@@ -197,7 +197,7 @@ class StockadeEnvironment(util.SandboxEnvironment):
             return await anext(job, None) is not None
 
     async def _exec_within_policy(self, cmd: list[str], limits: Any, options: Mapping[str, Any]) -> Result:
-        """Inspect's own commands have long timeouts. Where the policy allows less, it decides."""
+        """Inspect asks for wide limits. Where the policy refuses one, this retries with the policy's own."""
         while True:
             try:
                 return await self._sandbox.exec(cmd, limits=limits, **options)

@@ -23,7 +23,7 @@ class Conversation:
     def end(self) -> None:
         sandbox, self.sandbox, self.inputs = self.sandbox, None, {}
         if sandbox:
-            # A service that refuses this stops the sandbox itself, once it is idle.
+            # If this fails, the service's idle timeout still stops the sandbox.
             with suppress(StockadeError):
                 sandbox.close()
 
@@ -36,7 +36,7 @@ class Conversations:
         self._own_client: Client | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of an agent starts with none."""
+        """A copied or pickled agent starts with no conversations."""
         return type(self), ()
 
     def own_client(self, make: Callable[[], Client]) -> Client:
@@ -68,7 +68,7 @@ class Conversations:
             with self._lock:
                 conversation.users -= 1
                 conversation.expires = time.monotonic() + idle_timeout
-                # `close` took it meanwhile, perhaps before it had its sandbox.
+                # `close` removed it meanwhile, perhaps before it had its sandbox.
                 is_closed = self._by_id.get(id) is not conversation and not conversation.users
                 self._schedule()
             if is_closed:
@@ -104,7 +104,7 @@ class Conversations:
             self._timer.cancel()
         for id in self._idle()[:1]:
             wait = min(self._by_id[id].expires - time.monotonic(), threading.TIMEOUT_MAX)
-            # Weakly, so that the timer keeps no engine alive for an executor that was dropped.
+            # A weak reference, so that the timer keeps no engine alive for an executor that was dropped.
             self._timer = threading.Timer(wait, _expire, [weakref.ref(self)])
             self._timer.daemon = True
             self._timer.start()

@@ -18,7 +18,7 @@ from ._conversations import Conversation, Conversations
 _EXPIRED = "this is a new Python session. The variables, imports and files of earlier steps are gone"
 _RESTARTED = "Python restarts for the next step. All variables and imports are gone, and files are kept"
 _HAD_ENDED = "Python had ended before this step. Earlier variables and imports are gone, and files are kept"
-# What a model's code or a user's file can cause, and so what the model is told.
+# An error in one of these comes from the model's code or a user's file, so the model is told of it.
 _MODEL_FIELDS = ("code", "body", "path", "cwd", "input_files")
 
 
@@ -124,7 +124,7 @@ def _is_alive(sandbox: Sandbox) -> bool:
 
 
 def _has_run_code(context: InvocationContext | None) -> bool:
-    """The session knows this also after a restart, and needs no memory of conversations that are over."""
+    """Asks ADK's session, which survives a restart, so that ended conversations need not be remembered."""
     if context is None or context.agent is None:
         return False
     own = (event.content for event in context.session.events if event.author == context.agent.name)

@@ -46,9 +46,9 @@ def artifacts(cell: Cell, sandbox: Sandbox, notes: list[str]) -> list[File]:
 
 
 def _mime_type(name: str, content: bytes) -> str:
-    # The first guess for a.csv.gz is that of what it unpacks to.
+    # For a.csv.gz, `kind` is the type of the decompressed file.
     kind, compression = mimetypes.guess_type(name)
-    # ADK takes an empty octet stream for the mark of a removed artifact.
+    # ADK takes an empty octet stream to mean a deleted artifact.
     return "text/plain" if not content else kind if kind and not compression else "application/octet-stream"
 
 
