@@ -13,24 +13,24 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
-use super::init::Setup;
+use super::init::InitConfig;
 use super::{landlock, rlimits, seccomp};
 use crate::wire::{Bounds, Channel, Exec, Pace, Received, Report, Role, TerminalSize};
 use crate::{Error, ErrorCode, Layer};
 
-pub(super) struct Command<'a> {
+pub(super) struct CommandProcess<'a> {
     pub id: u64,
     pub role: Role,
     pub limits: Bounds,
     pub pace: Pace,
-    pub setup: &'a Setup<'a>,
+    pub config: &'a InitConfig<'a>,
     /// On cgroup v1, the command's `tasks` file in each hierarchy. On v2 it was born in its cgroup.
     pub tasks_files: &'a [OwnedFd],
     pub job: &'a Channel,
     pub proxy: Option<BorrowedFd<'a>>,
 }
 
-impl Command<'_> {
+impl CommandProcess<'_> {
     pub fn main(&self) -> i32 {
         let outcome = self.confine().and_then(|pipes| match self.role {
             Role::Guest => self.exec(pipes).map(|never| match never {}),
@@ -49,21 +49,21 @@ impl Command<'_> {
     /// Puts up the walls that each command has for itself. The job has not been read yet.
     /// Returns the guest's ends of its pipes.
     fn confine(&self) -> Result<Vec<OwnedFd>, Report> {
-        let Setup { plan, host, .. } = self.setup;
+        let InitConfig { plan, host, .. } = self.config;
         for tasks in self.tasks_files {
             // A thread that moves itself skips the global lock that makes a move by pid slow.
-            rustix::io::write(tasks, b"0").map_err(failed("join the cgroup"))?;
+            rustix::io::write(tasks, b"0").map_err(setup_error("join the cgroup"))?;
         }
         if host.cgroup.is_none() {
-            rlimits::apply_fallback(self.id, &self.limits).map_err(failed("set the fallback limits"))?;
+            rlimits::apply_fallback(self.id, &self.limits).map_err(setup_error("set the fallback limits"))?;
         }
-        rlimits::apply().map_err(failed("set the process limits"))?;
-        rustix::process::setsid().map_err(failed("start a session"))?;
-        SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
+        rlimits::apply().map_err(setup_error("set the process limits"))?;
+        rustix::process::setsid().map_err(setup_error("start a session"))?;
+        SigSet::empty().thread_set_mask().map_err(setup_error("unblock signals"))?;
         if host.landlock_abi.is_some() {
-            landlock::descend().map_err(Report::Failed)?;
+            landlock::enter_nested_domain().map_err(Report::Failed)?;
         }
-        let (pipes, far_ends) = self.make_pipes().map_err(failed("make the standard streams"))?;
+        let (pipes, supervisor_ends) = self.make_pipes().map_err(setup_error("make the standard streams"))?;
         let filter = if self.role == Role::Guest { &plan.guest_filter } else { &plan.worker_filter };
         let listener = seccomp::install(filter).map_err(|cause| match cause.kind() {
             io::ErrorKind::OutOfMemory => Report::OutOfMemory,
@@ -73,9 +73,10 @@ impl Command<'_> {
                 "use a kernel with CONFIG_SECCOMP_FILTER, outside any sandbox that has a seccomp listener",
             )),
         })?;
-        let fds =
-            Vec::from_iter(far_ends.iter().map(AsFd::as_fd).chain(self.proxy).chain([listener.as_fd()]));
-        self.job.send(&Report::Confined, &fds).map_err(failed("hand over the seccomp listener"))?;
+        let fds = Vec::from_iter(
+            supervisor_ends.iter().map(AsFd::as_fd).chain(self.proxy).chain([listener.as_fd()]),
+        );
+        self.job.send(&Report::Confined, &fds).map_err(setup_error("hand over the seccomp listener"))?;
         Ok(pipes)
     }
 
@@ -86,23 +87,23 @@ impl Command<'_> {
             return Ok(Default::default());
         }
         let (stdin, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-        let (mut far_ends, mut own) = (vec![writer, stdin.try_clone()?], vec![stdin]);
+        let (mut supervisor_ends, mut guest_ends) = (vec![writer, stdin.try_clone()?], vec![stdin]);
         for _ in 0..if self.pace == Pace::Turns { 3 } else { 2 } {
             let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-            far_ends.push(reader);
-            own.push(writer);
+            supervisor_ends.push(reader);
+            guest_ends.push(writer);
         }
-        Ok((own, far_ends))
+        Ok((guest_ends, supervisor_ends))
     }
 
     fn exec(&self, pipes: Vec<OwnedFd>) -> Result<Infallible, Report> {
         let received = self.job.receive().and_then(|job| job.ok_or(io::ErrorKind::UnexpectedEof.into()));
-        let Received::<Exec> { message: mut job, .. } = received.map_err(failed("read the job"))?;
+        let Received::<Exec> { message: mut job, .. } = received.map_err(setup_error("read the job"))?;
         let streams = match job.terminal {
-            Some(size) => self.open_terminal(size).map_err(failed("open a terminal"))?,
+            Some(size) => self.open_terminal(size).map_err(setup_error("open a terminal"))?,
             None => pipes,
         };
-        connect(&streams, &mut job.argv).map_err(failed("connect the standard streams"))?;
+        dup_streams(&streams, &mut job.argv).map_err(setup_error("connect the standard streams"))?;
         rustix::process::chdir(&*job.cwd)
             .map_err(|cause| Report::Failed(Error::file("enter the working directory", &job.cwd, cause)))?;
         Err(search_and_exec(job))
@@ -123,7 +124,7 @@ impl Command<'_> {
 
 /// Every other descriptor is close-on-exec, so these are all that the guest inherits. An interpreter has a
 /// fourth, whose number is its last argument.
-fn connect(streams: &[OwnedFd], argv: &mut Vec<OsString>) -> io::Result<()> {
+fn dup_streams(streams: &[OwnedFd], argv: &mut Vec<OsString>) -> io::Result<()> {
     let [stdin, stdout, stderr, more @ ..] = streams else { return Err(io::ErrorKind::InvalidData.into()) };
     if let [replies] = more {
         rustix::io::fcntl_setfd(replies, rustix::io::FdFlags::empty())?;
@@ -148,25 +149,28 @@ fn search_and_exec(job: Exec) -> Report {
     else {
         return Report::Failed(Error::request("an argument or a variable holds a NUL byte"));
     };
-    let mut worst = Errno::ENOENT;
+    let mut errno = Errno::ENOENT;
     for file in &files {
         let Err(cause) = nix::unistd::execve(file, &argv, &env);
         match cause {
             Errno::ENOENT | Errno::ENOTDIR | Errno::ENAMETOOLONG => {}
-            Errno::EACCES => worst = cause,
-            _ => return not_run(&program, cause),
+            Errno::EACCES => errno = cause,
+            _ => return exec_error(&program, cause),
         }
     }
     // A file that exists gives ENOENT too, if what would run it does not.
     let mut found = files.iter().map(|file| OsStr::from_bytes(file.as_bytes()));
-    not_run(found.find(|file| worst == Errno::ENOENT && Path::new(file).exists()).unwrap_or(&program), worst)
+    exec_error(
+        found.find(|file| errno == Errno::ENOENT && Path::new(file).exists()).unwrap_or(&program),
+        errno,
+    )
 }
 
 fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Option<Vec<CString>> {
     strings.into_iter().map(|string| CString::new(string.into_vec()).ok()).collect()
 }
 
-fn not_run(program: &OsStr, cause: Errno) -> Report {
+fn exec_error(program: &OsStr, cause: Errno) -> Report {
     let (code, why) = match cause {
         Errno::ENOMEM => return Report::OutOfMemory,
         Errno::ENOENT if program.as_bytes().contains(&b'/') && Path::new(program).exists() => {
@@ -198,7 +202,7 @@ fn not_run(program: &OsStr, cause: Errno) -> Report {
     Report::Failed(Error::new(code, format!("cannot run {program:?}: {why}")))
 }
 
-fn failed<E: Into<io::Error>>(what: &'static str) -> impl Fn(E) -> Report {
+fn setup_error<E: Into<io::Error>>(what: &'static str) -> impl Fn(E) -> Report {
     move |cause| match cause.into() {
         cause if cause.kind() == io::ErrorKind::OutOfMemory => Report::OutOfMemory,
         cause => Report::Failed(Error::internal(what, cause)),

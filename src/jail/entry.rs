@@ -13,9 +13,9 @@ pub(crate) const LAUNCHER_MARK: &str = "STOCKADE_LAUNCHER";
 // The low priority puts this ahead of the program's own constructors, which may start threads.
 #[used]
 #[unsafe(link_section = ".init_array.00100")]
-static TAKE_OVER: extern "C" fn() = take_over;
+static CONSTRUCTOR: extern "C" fn() = run_launcher_if_requested;
 
-extern "C" fn take_over() {
+extern "C" fn run_launcher_if_requested() {
     if std::env::var_os(LAUNCHER_MARK).is_none() || is_setuid() {
         return;
     }
@@ -33,23 +33,23 @@ extern "C" fn take_over() {
 /// Whether running this process's own executable again would reach the launcher.
 pub(crate) fn can_reexec() -> bool {
     // Reading the static also keeps the linker from dropping it.
-    let hook = *std::hint::black_box(&TAKE_OVER) as usize;
+    let hook = *std::hint::black_box(&CONSTRUCTOR) as usize;
     !is_setuid()
-        && usize::try_from(auxiliary(libc::AT_PHDR)).is_ok_and(|main| object_at(main) == object_at(hook))
+        && usize::try_from(getauxval(libc::AT_PHDR)).is_ok_and(|main| object_base(main) == object_base(hook))
 }
 
 /// A setuid program's environment comes from someone less trusted, who must not get a launcher.
 fn is_setuid() -> bool {
-    auxiliary(libc::AT_SECURE) != 0
+    getauxval(libc::AT_SECURE) != 0
 }
 
-fn auxiliary(key: libc::c_ulong) -> libc::c_ulong {
+fn getauxval(key: libc::c_ulong) -> libc::c_ulong {
     // SAFETY: getauxval takes no pointer and reads a table that is fixed before any code runs.
     unsafe { libc::getauxval(key) }
 }
 
 /// Where the loaded object that holds `address` begins. A static executable has no such record.
-fn object_at(address: usize) -> Option<usize> {
+fn object_base(address: usize) -> Option<usize> {
     let mut info = MaybeUninit::<libc::Dl_info>::uninit();
     // SAFETY: dladdr only compares `address`, never reads through it, and has filled `info`
     // whenever it returns non-zero.

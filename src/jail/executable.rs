@@ -22,23 +22,23 @@ use crate::wire::Channel;
 use crate::{Error, Layer, Result};
 
 const EXECUTABLE: &str = "/proc/self/exe";
-const SECOND_START: &str = "STOCKADE_READ_ONLY";
+const REEXEC_ENV_VAR: &str = "STOCKADE_READ_ONLY";
 
 /// Does not return if it has to start again. It leaves the verdict on a failure to [`check`].
 pub(super) fn make_read_only() {
-    if std::env::var_os(SECOND_START).is_none() && is_exposed().unwrap_or(false) {
-        let _ = start_again();
+    if std::env::var_os(REEXEC_ENV_VAR).is_none() && is_guest_writable().unwrap_or(false) {
+        let _ = reexec();
     }
 }
 
 /// Waits for the child that made the mount, which ends once its socket has been closed.
-pub(super) fn reap_helper() {
+pub(super) fn reap_mount_holder() {
     let _ = rustix::process::wait(WaitOptions::empty());
 }
 
-/// `was_exposed` is asked before the launcher's user namespace changes what its ids mean.
-pub(super) fn check(was_exposed: io::Result<bool>) -> Result<()> {
-    let cause = match was_exposed {
+/// `was_guest_writable` is asked before the launcher's user namespace changes what its ids mean.
+pub(super) fn check(was_guest_writable: io::Result<bool>) -> Result<()> {
+    let cause = match was_guest_writable {
         Ok(false) => return Ok(()),
         Ok(true) => {
             "this program's file can be changed by the guest's uid, and cannot be mounted read-only".into()
@@ -52,7 +52,7 @@ pub(super) fn check(was_exposed: io::Result<bool>) -> Result<()> {
     ))
 }
 
-pub(super) fn is_exposed() -> io::Result<bool> {
+pub(super) fn is_guest_writable() -> io::Result<bool> {
     if identity::is_real_root().map_err(io::Error::other)? {
         return Ok(false);
     }
@@ -63,18 +63,18 @@ pub(super) fn is_exposed() -> io::Result<bool> {
 }
 
 /// A child makes the mount in namespaces of its own, so that the launcher keeps the host's view.
-fn start_again() -> io::Result<Infallible> {
+fn reexec() -> io::Result<Infallible> {
     let (ours, theirs) = Channel::pair()?;
-    let offer = || {
+    let hold_mount = || {
         let sent = read_only_copy().and_then(|copy| theirs.send(&(), &[copy.as_fd()]));
         // The loader resolves $ORIGIN through the mount, which lasts as long as this process.
         i32::from(sent.and_then(|()| theirs.receive::<()>()).is_err())
     };
-    process::spawn(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS, None, &[theirs.as_fd()], offer)?;
+    process::spawn(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS, None, &[theirs.as_fd()], hold_mount)?;
     drop(theirs);
     let copy = ours.receive::<()>()?.and_then(|mut received| received.fds.pop()).ok_or(Errno::NOENT)?;
     rustix::io::fcntl_setfd(&ours, FdFlags::empty())?;
-    let variables = std::env::vars_os().chain([(SECOND_START.into(), "1".into())]);
+    let variables = std::env::vars_os().chain([(REEXEC_ENV_VAR.into(), "1".into())]);
     let variables = variables.map(|(name, value)| CString::new([name, value].join("=".as_ref()).into_vec()));
     Ok(nix::unistd::fexecve(copy, &[c"stockade-launcher"], &variables.collect::<Result<Vec<_>, _>>()?)?)
 }
@@ -85,7 +85,7 @@ fn read_only_copy() -> io::Result<OwnedFd> {
     if (found.st_dev, found.st_ino) != (running.st_dev, running.st_ino) {
         return Err(Errno::STALE.into());
     }
-    let copy = mounts::copy(&file)?;
+    let copy = mounts::clone_tree(&file)?;
     mounts::restrict(&copy, mounts::READ_ONLY)?;
     mounts::attach(&copy, file)?;
     Ok(copy)

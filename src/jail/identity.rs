@@ -11,10 +11,10 @@ use nix::sys::prctl;
 use nix::unistd::{Gid, Uid, getegid, geteuid, setgroups, setresgid, setresuid};
 use rustix::fs::OFlags;
 
+use super::layer_switch::{TestLayer, is_off};
 use super::namespaces;
-use super::process::Holder;
-use super::switch::{Wall, is_off};
-use super::uids::Uids;
+use super::process::NamespaceHolder;
+use super::uids::UidAllocator;
 use crate::error::Context;
 use crate::wire::GUEST_ID;
 use crate::{Error, Layer, Result};
@@ -24,7 +24,7 @@ const NEEDS_ROOT: &str = "give root its usual capabilities (in Docker, --privile
 /// Where the launcher's privilege comes from.
 pub(super) enum Privilege {
     /// Each sandbox gets a host uid of its own.
-    Root(Uids),
+    Root(UidAllocator),
     /// The launcher is in a user namespace of its own, and sandboxes have the caller's uid.
     Rootless,
 }
@@ -36,8 +36,8 @@ impl Privilege {
             return Self::root(uids);
         }
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-        unshare(CloneFlags::CLONE_NEWUSER).map_err(namespaces::refused)?;
-        map_self(uid, gid).map_err(namespaces::refused)?;
+        unshare(CloneFlags::CLONE_NEWUSER).map_err(namespaces::error)?;
+        map_self(uid, gid).map_err(namespaces::error)?;
         Ok(Self::Rootless)
     }
 
@@ -67,7 +67,7 @@ impl Privilege {
                 return Err(Error::unavailable(Layer::Identity, cause, fix));
             }
         }
-        Ok(Self::Root(Uids::open(uids)?))
+        Ok(Self::Root(UidAllocator::open(uids)?))
     }
 }
 
@@ -96,17 +96,17 @@ fn map_self(uid: u32, gid: u32) -> io::Result<()> {
 ///
 /// The host uid comes first, because quotas such as inotify's are charged to a namespace's creator.
 pub(super) fn become_guest(host_uid: Option<u32>) -> Result<()> {
-    if is_off(Wall::Identity) {
+    if is_off(TestLayer::Identity) {
         return Ok(());
     }
     if let Some(id) = host_uid {
         switch_user(id).applying(Layer::Identity, "switch to the sandbox's uid", NEEDS_ROOT)?;
     }
-    unshare(CloneFlags::CLONE_NEWUSER).map_err(namespaces::refused)?;
+    unshare(CloneFlags::CLONE_NEWUSER).map_err(namespaces::error)?;
     // Only a dumpable process owns its map files. No guest exists yet to take advantage.
     prctl::set_dumpable(true).doing("own the id maps")?;
     let outside = host_uid.unwrap_or(GUEST_ID);
-    map_self(outside, outside).map_err(namespaces::refused)?;
+    map_self(outside, outside).map_err(namespaces::error)?;
     prctl::set_dumpable(false).doing("hide init")
 }
 
@@ -122,7 +122,7 @@ fn switch_user(id: u32) -> io::Result<()> {
 
 /// Empties all five capability sets for good.
 pub(super) fn drop_capabilities() -> Result<()> {
-    if is_off(Wall::Identity) {
+    if is_off(TestLayer::Identity) {
         return Ok(());
     }
     let fix = "run outside any container or security module that keeps a process from dropping capabilities";
@@ -148,9 +148,9 @@ fn empty_capability_sets() -> io::Result<()> {
     Ok(())
 }
 
-/// A user namespace with no ids yet, for [`owner_mapping`].
-pub(super) fn spare_namespace() -> Result<Holder> {
-    Holder::new(CloneFlags::CLONE_NEWUSER, None).map_err(namespaces::refused)
+/// A user namespace with no ids yet, for [`idmap_namespace`].
+pub(super) fn new_user_namespace() -> Result<NamespaceHolder> {
+    NamespaceHolder::new(CloneFlags::CLONE_NEWUSER, None).map_err(namespaces::error)
 }
 
 /// A user namespace that maps a folder's owner and group to the sandbox's host uid, for an idmapped mount.
@@ -158,8 +158,8 @@ pub(super) fn spare_namespace() -> Result<Holder> {
 /// The kernel lets nobody write or remove a file whose group is unmapped, so the other groups map to themselves.
 /// The guest is in none of them and its own namespace has no name for them: it gains no access, and cannot
 /// give a file to one.
-pub(super) fn owner_mapping(
-    holder: &Holder,
+pub(super) fn idmap_namespace(
+    holder: &NamespaceHolder,
     proc: BorrowedFd<'_>,
     (owner, group): (u32, u32),
     host_uid: u32,

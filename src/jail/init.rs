@@ -15,96 +15,99 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::process::{Pid, WaitOptions};
 
-use super::command::Command;
-use super::landlock::Rules;
-use super::root::{self, Reuse};
-use super::stop::{Stopper, numbered};
-use super::uncharged::{self, Surveyor};
+use super::command::CommandProcess;
+use super::landlock::LandlockRules;
+use super::root::{self, TemplateMode};
+use super::sigstop::{Stopper, numeric_entries};
+use super::uncharged::{self, Scanner};
 use super::{identity, mounts, namespaces, process, proxy, rlimits};
 use crate::error::Context;
 use crate::wire::{Bounds, Channel, Exit, FromInit, Host, Pace, Plan, Received, Role, ToInit};
 use crate::{CgroupVersion, Error, Result};
 
 /// What the launcher settled before it cloned init.
-pub(super) struct Setup<'a> {
+pub(super) struct InitConfig<'a> {
     pub plan: &'a Plan,
     pub host: Host,
     /// The sandbox's own uid on the host. There is none without root.
     pub host_uid: Option<u32>,
     pub cgroup_namespace: Option<BorrowedFd<'a>>,
     pub is_ahead: bool,
-    pub reuse: Reuse<'a>,
+    pub template_mode: TemplateMode<'a>,
 }
 
 /// Puts up every wall that the whole sandbox shares, and returns its writable tmpfs. A sandbox that is
 /// built ahead also returns the settings of that, for the launcher.
-pub(super) fn build(setup: &Setup<'_>, launcher: &Channel) -> Result<(OwnedFd, Option<OwnedFd>)> {
-    let mut rules = Rules::new(setup.host.landlock_abi)?;
-    rlimits::volunteer_for_oom()?;
-    namespaces::private_cgroups(setup.cgroup_namespace)?;
-    let scratch = root::enter(setup.plan, setup.host_uid, (setup.reuse, launcher), &mut rules)?;
-    let settings =
-        setup.is_ahead.then(|| mounts::settings(&scratch)).transpose().doing("open the disk's settings")?;
-    namespaces::private_ipc_and_names()?;
+pub(super) fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<(OwnedFd, Option<OwnedFd>)> {
+    let mut rules = LandlockRules::new(config.host.landlock_abi)?;
+    rlimits::set_oom_score_adj()?;
+    namespaces::enter_cgroup_namespace(config.cgroup_namespace)?;
+    let tmpfs = root::enter(config.plan, config.host_uid, (config.template_mode, launcher), &mut rules)?;
+    let tmpfs_context = config
+        .is_ahead
+        .then(|| mounts::open_fs_context(&tmpfs))
+        .transpose()
+        .doing("open the disk's settings")?;
+    namespaces::unshare_ipc_and_uts()?;
     rules.grant_message_queues()?;
     namespaces::enter_network(launcher)?;
-    if setup.host.cgroup.is_some() {
+    if config.host.cgroup.is_some() {
         uncharged::limit_network()?;
     }
     // The guest's user namespace owns none of its other namespaces.
-    identity::become_guest(setup.host_uid)?;
-    if setup.host_uid.is_none() {
-        rlimits::share_inotify()?;
+    identity::become_guest(config.host_uid)?;
+    if config.host_uid.is_none() {
+        rlimits::limit_inotify()?;
     }
     identity::drop_capabilities()?;
     rules.enforce()?;
-    Ok((scratch, settings))
+    Ok((tmpfs, tmpfs_context))
 }
 
-pub(super) fn main(setup: &Setup<'_>, launcher: &Channel) -> i32 {
-    let (mut init, settings) = match Init::new(setup, launcher) {
+pub(super) fn main(config: &InitConfig<'_>, launcher: &Channel) -> i32 {
+    let (mut init, tmpfs_context) = match Init::new(config, launcher) {
         Ok(built) => built,
         Err(error) => {
             let _ = launcher.send(&FromInit::Built(Err(error.shortened())), &[]);
             return 1;
         }
     };
-    let told = launcher.send(&FromInit::Built(Ok(())), settings.as_ref().map(AsFd::as_fd).as_slice());
-    drop(settings);
+    let sent = launcher.send(&FromInit::Built(Ok(())), tmpfs_context.as_ref().map(AsFd::as_fd).as_slice());
+    drop(tmpfs_context);
     // If the launcher died before the death signal was set, that send is what notices.
-    i32::from(told.and_then(|()| init.serve()).is_err())
+    i32::from(sent.and_then(|()| init.serve()).is_err())
 }
 
 struct Init<'a> {
-    setup: &'a Setup<'a>,
+    config: &'a InitConfig<'a>,
     launcher: &'a Channel,
-    scratch: OwnedFd,
+    tmpfs: OwnedFd,
     proxy: Option<OwnedFd>,
-    children: SignalFd,
+    sigchld: SignalFd,
     /// The main process of each running command.
     commands: HashMap<Pid, (u64, Role)>,
     stopper: Stopper,
-    pause: Option<Pause>,
-    surveyor: Surveyor,
+    pause: Option<StopRequest>,
+    scanner: Scanner,
 }
 
 /// The launcher's request to stop the guest.
-struct Pause {
+struct StopRequest {
     id: u64,
     since: Instant,
     is_complete: bool,
 }
 
 impl<'a> Init<'a> {
-    fn new(setup: &'a Setup<'a>, launcher: &'a Channel) -> Result<(Self, Option<OwnedFd>)> {
+    fn new(config: &'a InitConfig<'a>, launcher: &'a Channel) -> Result<(Self, Option<OwnedFd>)> {
         prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
         rustix::process::setsid().doing("start a session")?;
         rustix::process::umask(Mode::empty());
-        let (scratch, settings) = build(setup, launcher)?;
-        let proxy = setup.plan.has_proxy.then(proxy::listen).transpose().doing("listen for the proxy")?;
+        let (tmpfs, tmpfs_context) = build(config, launcher)?;
+        let proxy = config.plan.has_proxy.then(proxy::listen).transpose().doing("listen for the proxy")?;
         rustix::process::umask(Mode::from_raw_mode(0o022));
         // A namespace is a way back out, and would keep the template's mounts for as long as the sandbox lives.
-        [setup.cgroup_namespace, setup.reuse.namespace()]
+        [config.cgroup_namespace, config.template_mode.namespace()]
             .into_iter()
             .flatten()
             .for_each(process::close_inherited);
@@ -113,47 +116,48 @@ impl<'a> Init<'a> {
         // Pid 1 gets only the signals that it asks for, so this is the one that a guest can send.
         let mask = SigSet::from(Signal::SIGCHLD);
         mask.thread_set_mask().doing("block SIGCHLD")?;
-        let children = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
+        let sigchld = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
             .doing("watch for exits")?;
-        let surveyor = Surveyor::new(launcher).doing("find the size of socket buffers")?;
+        let scanner = Scanner::new(launcher).doing("find the size of socket buffers")?;
         let (commands, stopper) = Default::default();
         Ok((
-            Self { setup, launcher, scratch, proxy, children, commands, stopper, pause: None, surveyor },
-            settings,
+            Self { config, launcher, tmpfs, proxy, sigchld, commands, stopper, pause: None, scanner },
+            tmpfs_context,
         ))
     }
 
     fn serve(&mut self) -> io::Result<()> {
         loop {
-            let found = self.surveyor.advance()?;
-            self.report(found)?;
-            let timeout = self.advance_pause()?.into_iter().chain(self.surveyor.timeout()).min();
+            let found = self.scanner.advance()?;
+            self.report_over_allowance(found)?;
+            let timeout = self.advance_pause()?.into_iter().chain(self.scanner.timeout()).min();
             let timeout = timeout.and_then(|time| Timespec::try_from(time).ok());
             let mut fds =
-                [PollFd::new(self.launcher, PollFlags::IN), PollFd::new(&self.children, PollFlags::IN)];
+                [PollFd::new(self.launcher, PollFlags::IN), PollFd::new(&self.sigchld, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
-            let [has_mail, has_exits] = fds.map(|fd| !fd.revents().is_empty());
+            let [has_message, has_exits] = fds.map(|fd| !fd.revents().is_empty());
             if has_exits {
-                let is_sent = self.children.read_signal()?.is_some_and(|signal| signal.ssi_code <= 0);
+                let is_from_guest = self.sigchld.read_signal()?.is_some_and(|signal| signal.ssi_code <= 0);
                 self.reap()?;
-                if is_sent && !has_mail {
+                if is_from_guest && !has_message {
                     // A guest sent it, and init's time is not counted against any guest.
                     std::thread::sleep(Duration::from_millis(2));
                 }
             }
-            if has_mail {
+            if has_message {
                 let Some(Received { message, fds }) = self.launcher.receive()? else { return Ok(()) };
                 match message {
                     ToInit::Start { id, role, limits, pace } => self.start(id, role, limits, pace, fds)?,
-                    ToInit::Survey(survey) => {
-                        let found = self.surveyor.survey(survey)?;
-                        self.report(found)?;
-                        let is_provisional = self.surveyor.is_provisional;
+                    ToInit::Survey(scan) => {
+                        let found = self.scanner.scan(scan)?;
+                        self.report_over_allowance(found)?;
+                        let is_provisional = self.scanner.is_provisional;
                         self.launcher.send(&FromInit::Surveyed { is_provisional }, &[])?;
                     }
                     ToInit::Signal { id, signal } => self.signal(id, signal),
                     ToInit::Pause(id) => {
-                        self.pause = id.map(|id| Pause { id, since: Instant::now(), is_complete: false });
+                        self.pause =
+                            id.map(|id| StopRequest { id, since: Instant::now(), is_complete: false });
                     }
                     ToInit::Network => return Err(io::ErrorKind::InvalidData.into()),
                 }
@@ -161,15 +165,15 @@ impl<'a> Init<'a> {
         }
     }
 
-    fn report(&self, over_allowance: Option<u64>) -> io::Result<()> {
+    fn report_over_allowance(&self, over_allowance: Option<u64>) -> io::Result<()> {
         over_allowance.map_or(Ok(()), |newest| self.launcher.send(&FromInit::OverAllowance { newest }, &[]))
     }
 
     /// Keeps the guest stopped for as long as the launcher or a survey needs that. Returns when to go on with it.
     fn advance_pause(&mut self) -> io::Result<Option<Duration>> {
         let pause = self.pause.as_mut();
-        if pause.is_none() && !self.surveyor.needs_guest_stopped() {
-            self.stopper.release();
+        if pause.is_none() && !self.scanner.needs_guest_stopped() {
+            self.stopper.resume();
             return Ok(None);
         }
         if pause.as_ref().is_some_and(|pause| pause.is_complete) {
@@ -200,11 +204,11 @@ impl<'a> Init<'a> {
         mut fds: Vec<OwnedFd>,
     ) -> io::Result<()> {
         if role == Role::Guest && self.commands.values().all(|(_, other)| *other != Role::Guest) {
-            self.surveyor.reset()?;
+            self.scanner.reset()?;
         }
         let cgroup = fds.split_off(1.min(fds.len()));
         let job = Channel::from(fds.pop().ok_or(io::ErrorKind::InvalidData)?);
-        let (birthplace, tasks_files) = match self.setup.host.cgroup {
+        let (leaf, tasks_files) = match self.config.host.cgroup {
             Some(CgroupVersion::V2) => {
                 (Some(cgroup.first().ok_or(io::ErrorKind::InvalidData)?.as_fd()), &[][..])
             }
@@ -212,8 +216,9 @@ impl<'a> Init<'a> {
         };
         let proxy = self.proxy.as_ref().filter(|_| role == Role::Guest).map(AsFd::as_fd);
         let keep: Vec<_> = tasks_files.iter().map(AsFd::as_fd).chain([job.as_fd()]).chain(proxy).collect();
-        let command = Command { id, role, limits, pace, setup: self.setup, tasks_files, job: &job, proxy };
-        match process::spawn(CloneFlags::empty(), birthplace, &keep, || command.main()) {
+        let command =
+            CommandProcess { id, role, limits, pace, config: self.config, tasks_files, job: &job, proxy };
+        match process::spawn(CloneFlags::empty(), leaf, &keep, || command.main()) {
             Ok(pid) => {
                 self.commands.insert(pid, (id, role));
                 Ok(())
@@ -253,10 +258,10 @@ impl<'a> Init<'a> {
             };
             if let Some((id, _)) = self.commands.remove(&pid) {
                 let cpu = children_cpu()?.saturating_sub(before);
-                if self.setup.host.cgroup.is_none() {
-                    self.kill_strays()?;
+                if self.config.host.cgroup.is_none() {
+                    self.kill_leftover_processes()?;
                 }
-                let space = rustix::fs::fstatvfs(&self.scratch)?;
+                let space = rustix::fs::fstatvfs(&self.tmpfs)?;
                 let disk_full = space.f_bavail == 0 || space.f_favail == 0;
                 self.launcher.send(&FromInit::Exited { id, exit, cpu, disk_full }, &[])?;
             }
@@ -265,7 +270,7 @@ impl<'a> Init<'a> {
     }
 
     /// Without cgroups: kills every process that no running command has marked as its own.
-    fn kill_strays(&self) -> io::Result<()> {
+    fn kill_leftover_processes(&self) -> io::Result<()> {
         // Everything below relies on seeing only this sandbox's processes.
         if !rustix::process::getpid().is_init() {
             return Err(io::ErrorKind::Unsupported.into());
@@ -279,7 +284,7 @@ impl<'a> Init<'a> {
         // Bounded: what outruns this dies with the sandbox's last command.
         for _ in 0..100 {
             let known = killed.len();
-            for pid in numbered("/proc".as_ref())?.map(Pid::from_raw) {
+            for pid in numeric_entries("/proc".as_ref())?.map(Pid::from_raw) {
                 let Some(pid) = pid.filter(|pid| !pid.is_init() && !self.commands.contains_key(pid)) else {
                     continue;
                 };

@@ -22,15 +22,15 @@ const FIX: &str =
 
 /// What the guest may do beneath one node of its tree.
 #[derive(Clone, Copy)]
-pub(super) enum Grant {
+pub(super) enum PathRights {
     List,
     Host(Access),
-    Scratch,
+    Tmpfs,
     Proc,
 }
 
 /// The newest ABI that both the kernel and this build know.
-pub(super) fn probe() -> Result<u32> {
+pub(super) fn probe_abi() -> Result<u32> {
     const VERSION: u32 = 1;
     // SAFETY: with this flag the call reads no attributes and only returns a number.
     let answer = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, VERSION) };
@@ -46,15 +46,15 @@ pub(super) fn probe() -> Result<u32> {
 }
 
 /// A ruleset being filled. It is empty when the operator has waived the layer.
-pub(super) struct Rules(Option<(ABI, RulesetCreated)>);
+pub(super) struct LandlockRules(Option<(ABI, RulesetCreated)>);
 
-impl Rules {
+impl LandlockRules {
     /// Handles every file right and scope of `abi`. The network rights name single ports and so
     /// cannot allow all of loopback; the network namespace is the wall there.
     pub fn new(abi: Option<u32>) -> Result<Self> {
         let Some(abi) = abi.map(|abi| ABI::from(abi.cast_signed())) else { return Ok(Self(None)) };
         let create = || {
-            let mut ruleset = strict().handle_access(AccessFs::from_all(abi))?;
+            let mut ruleset = new_ruleset().handle_access(AccessFs::from_all(abi))?;
             if !Scope::from_all(abi).is_empty() {
                 ruleset = ruleset.scope(Scope::from_all(abi))?;
             }
@@ -63,21 +63,23 @@ impl Rules {
         Ok(Self(Some((abi, create().applying(Layer::Landlock, "make a ruleset", FIX)?))))
     }
 
-    pub fn grant(&mut self, place: impl AsFd, grant: Grant) -> Result<()> {
+    pub fn grant(&mut self, fd: impl AsFd, wanted: PathRights) -> Result<()> {
         use AccessFs::*;
         let Some((abi, ruleset)) = &mut self.0 else { return Ok(()) };
-        let rights: BitFlags<AccessFs> = match grant {
-            Grant::List => ReadDir.into(),
-            Grant::Host(Access::Read) => ReadFile | ReadDir | Execute,
-            Grant::Host(Access::Device) => ReadFile | WriteFile | IoctlDev,
+        let rights: BitFlags<AccessFs> = match wanted {
+            PathRights::List => ReadDir.into(),
+            PathRights::Host(Access::Read) => ReadFile | ReadDir | Execute,
+            PathRights::Host(Access::Device) => ReadFile | WriteFile | IoctlDev,
             // Without ResolveUnix, a host's socket in the folder is out of reach and the guest's own are not.
-            Grant::Host(Access::Write) | Grant::Scratch => !(MakeChar | MakeBlock | IoctlDev | ResolveUnix),
+            PathRights::Host(Access::Write) | PathRights::Tmpfs => {
+                !(MakeChar | MakeBlock | IoctlDev | ResolveUnix)
+            }
             // Programs name their threads by writing to /proc.
-            Grant::Proc => ReadFile | ReadDir | WriteFile | Truncate,
+            PathRights::Proc => ReadFile | ReadDir | WriteFile | Truncate,
         };
-        let is_folder = FileType::from_raw_mode(fstat(&place).doing("inspect a mount")?.st_mode).is_dir();
+        let is_folder = FileType::from_raw_mode(fstat(&fd).doing("inspect a mount")?.st_mode).is_dir();
         let known = if is_folder { AccessFs::from_all(*abi) } else { AccessFs::from_file(*abi) };
-        ruleset.add_rule(PathBeneath::new(place, rights & known)).applying(
+        ruleset.add_rule(PathBeneath::new(fd, rights & known)).applying(
             Layer::Landlock,
             "add a rule",
             FIX,
@@ -87,8 +89,8 @@ impl Rules {
 
     /// POSIX message queues are files of the IPC namespace, on a filesystem that is mounted nowhere.
     pub fn grant_message_queues(&mut self) -> Result<()> {
-        match self.0.as_ref().map(|_| mounts::new("mqueue", &[], mounts::NO_EXEC)) {
-            Some(Ok(queues)) => self.grant(queues, Grant::Scratch),
+        match self.0.as_ref().map(|_| mounts::new("mqueue", &[], mounts::NOEXEC)) {
+            Some(Ok(queues)) => self.grant(queues, PathRights::Tmpfs),
             // A kernel may have none, and without the grant the guest only has less.
             _ => Ok(()),
         }
@@ -102,10 +104,10 @@ impl Rules {
 
 /// Puts a command in a domain beneath init's. Landlock then keeps it from tracing init, or opening
 /// init's descriptors and executable through /proc. It takes away nothing else that init has.
-pub(super) fn descend() -> Result<()> {
+pub(super) fn enter_nested_domain() -> Result<()> {
     let root = PathFd::new("/").applying(Layer::Landlock, "open the root", FIX)?;
     // Every ruleset forbids moves between folders unless it allows them.
-    let ruleset = strict()
+    let ruleset = new_ruleset()
         .handle_access(AccessFs::Refer)
         .and_then(Ruleset::create)
         .and_then(|ruleset| ruleset.add_rule(PathBeneath::new(root, AccessFs::Refer)));
@@ -113,7 +115,7 @@ pub(super) fn descend() -> Result<()> {
 }
 
 /// The crate's default is to do what it can and report success.
-fn strict() -> Ruleset {
+fn new_ruleset() -> Ruleset {
     Ruleset::default().set_compatibility(CompatLevel::HardRequirement)
 }
 

@@ -11,14 +11,17 @@
 //! - A [`command`] joins its cgroup, takes the seccomp filter, and only then reads its job.
 #![allow(unsafe_code)]
 
+mod async_fd;
 mod cgroup;
 mod command;
 mod entry;
 mod executable;
+mod exhaustion;
 mod identity;
 mod init;
 mod landlock;
 mod launcher;
+mod layer_switch;
 mod mounts;
 mod namespaces;
 mod process;
@@ -26,13 +29,10 @@ mod proxy;
 mod rlimits;
 mod root;
 mod seccomp;
-mod shortage;
-mod stop;
-mod switch;
+mod sigstop;
 mod uids;
 mod uncharged;
-mod watch;
 
+pub(crate) use async_fd::watch;
 pub(crate) use entry::{LAUNCHER_MARK, can_reexec};
 pub(crate) use seccomp::Listener;
-pub(crate) use watch::watch;

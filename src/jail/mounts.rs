@@ -12,9 +12,9 @@ use rustix::mount::{
 };
 
 pub(super) const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
-pub(super) const NO_DEVICES: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NODEV;
-pub(super) const NO_EXEC: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOEXEC;
-const NO_SETUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
+pub(super) const NODEV: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NODEV;
+pub(super) const NOEXEC: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOEXEC;
+const NOSUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 
 /// A new filesystem, never setuid.
 pub(super) fn new(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -> io::Result<OwnedFd> {
@@ -23,7 +23,7 @@ pub(super) fn new(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -
         fsconfig_set_string(&context, *key, *value)?;
     }
     fsconfig_create(&context)?;
-    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags | NO_SETUID)?)
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags | NOSUID)?)
 }
 
 /// How the mount at `path` keeps access times, as the flags for a new one.
@@ -42,15 +42,15 @@ pub(super) fn atime_flags(path: &str) -> io::Result<MountAttrFlags> {
     Ok(flags)
 }
 
-pub(super) fn settings(mount: impl AsFd) -> io::Result<OwnedFd> {
+pub(super) fn open_fs_context(mount: impl AsFd) -> io::Result<OwnedFd> {
     Ok(fspick(mount, "", FsPickFlags::FSPICK_CLOEXEC | FsPickFlags::FSPICK_EMPTY_PATH)?)
 }
 
-/// Changes the size of the tmpfs that these are the [`settings`] of.
-pub(super) fn resize(settings: impl AsFd, bytes: u64, inodes: u64) -> io::Result<()> {
-    fsconfig_set_string(&settings, "size", bytes.to_string())?;
-    fsconfig_set_string(&settings, "nr_inodes", inodes.to_string())?;
-    Ok(fsconfig_reconfigure(settings)?)
+/// Changes the size of the tmpfs that these are the [`open_fs_context`] of.
+pub(super) fn resize_tmpfs(context: impl AsFd, bytes: u64, inodes: u64) -> io::Result<()> {
+    fsconfig_set_string(&context, "size", bytes.to_string())?;
+    fsconfig_set_string(&context, "nr_inodes", inodes.to_string())?;
+    Ok(fsconfig_reconfigure(context)?)
 }
 
 /// Opens a host path without following any link, so that a swapped one cannot redirect a mount.
@@ -59,7 +59,7 @@ pub(super) fn open_source(path: &OsStr) -> io::Result<OwnedFd> {
 }
 
 /// A detached copy of `source` and of all mounts beneath it.
-pub(super) fn copy(source: impl AsFd) -> io::Result<OwnedFd> {
+pub(super) fn clone_tree(source: impl AsFd) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_EMPTY_PATH
@@ -69,11 +69,11 @@ pub(super) fn copy(source: impl AsFd) -> io::Result<OwnedFd> {
 
 /// Sets `flags` and nosuid on a mount and on every mount beneath it, and cuts them off from the host's.
 pub(super) fn restrict(mount: impl AsFd, flags: MountAttrFlags) -> io::Result<()> {
-    set_attributes(mount.as_fd(), libc::AT_RECURSIVE, flags | NO_SETUID, None)
+    set_attributes(mount.as_fd(), libc::AT_RECURSIVE, flags | NOSUID, None)
 }
 
 /// Makes one mount read-only, and leaves those beneath it as they are.
-pub(super) fn freeze(mount: impl AsFd) -> io::Result<()> {
+pub(super) fn set_read_only(mount: impl AsFd) -> io::Result<()> {
     set_attributes(mount.as_fd(), 0, READ_ONLY, None)
 }
 

@@ -10,45 +10,45 @@ use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketType};
 
-use super::shortage;
-use super::switch::{Wall, is_off};
+use super::exhaustion;
+use super::layer_switch::{TestLayer, is_off};
 use crate::error::Context;
 use crate::wire::{Channel, Received, ToInit};
 use crate::{Error, Layer, Result};
 
 /// A copy of the host's mounts in which nothing that init does shows on the host, or the reverse.
-pub(super) fn private_mounts() -> Result<()> {
-    unshare(CloneFlags::CLONE_NEWNS).map_err(refused)?;
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).map_err(refused)
+pub(super) fn unshare_mounts() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS).map_err(error)?;
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).map_err(error)
 }
 
 /// A copy of `template`, or of the present namespace. Their mounts are private already.
 pub(super) fn copy_mounts(template: Option<BorrowedFd<'_>>) -> Result<()> {
-    template.map_or(Ok(()), |template| setns(template, CloneFlags::CLONE_NEWNS)).map_err(refused)?;
-    unshare(CloneFlags::CLONE_NEWNS).map_err(refused)
+    template.map_or(Ok(()), |template| setns(template, CloneFlags::CLONE_NEWNS)).map_err(error)?;
+    unshare(CloneFlags::CLONE_NEWNS).map_err(error)
 }
 
 /// Enters the namespace that the launcher rooted at the sandbox's cgroup, or else makes one here.
-pub(super) fn private_cgroups(prepared: Option<BorrowedFd<'_>>) -> Result<()> {
+pub(super) fn enter_cgroup_namespace(prepared: Option<BorrowedFd<'_>>) -> Result<()> {
     match prepared {
         Some(namespace) => setns(namespace, CloneFlags::CLONE_NEWCGROUP),
         None => unshare(CloneFlags::CLONE_NEWCGROUP),
     }
-    .map_err(refused)
+    .map_err(error)
 }
 
-pub(super) fn private_ipc_and_names() -> Result<()> {
-    let ipc = if is_off(Wall::Pids) { CloneFlags::empty() } else { CloneFlags::CLONE_NEWIPC };
-    unshare(ipc | CloneFlags::CLONE_NEWUTS).map_err(refused)?;
-    rustix::system::sethostname(b"stockade").map_err(refused)?;
-    rustix::system::setdomainname(b"(none)").map_err(refused)
+pub(super) fn unshare_ipc_and_uts() -> Result<()> {
+    let ipc = if is_off(TestLayer::Pids) { CloneFlags::empty() } else { CloneFlags::CLONE_NEWIPC };
+    unshare(ipc | CloneFlags::CLONE_NEWUTS).map_err(error)?;
+    rustix::system::sethostname(b"stockade").map_err(error)?;
+    rustix::system::setdomainname(b"(none)").map_err(error)
 }
 
 /// Init waits here for the network that the launcher has made meanwhile.
 pub(super) fn enter_network(launcher: &Channel) -> Result<()> {
     match launcher.receive().doing("hear from the launcher")? {
         Some(Received { message: ToInit::Network, ref fds }) if let [network] = &fds[..] => {
-            setns(network, CloneFlags::CLONE_NEWNET).map_err(refused)
+            setns(network, CloneFlags::CLONE_NEWNET).map_err(error)
         }
         _ => Err(Error::internal("enter the network", "the launcher sent none")),
     }
@@ -57,25 +57,25 @@ pub(super) fn enter_network(launcher: &Channel) -> Result<()> {
 /// The launcher's own network, which has nothing in it but loopback and goes to the next init. Making one is the
 /// slowest step of all, so the launcher does it when it is idle, and the first time while init builds the root.
 #[derive(Default)]
-pub(super) struct Network {
+pub(super) struct SpareNetwork {
     is_unused: bool,
     has_tried: bool,
 }
 
-impl Network {
+impl SpareNetwork {
     pub fn is_due(&self) -> bool {
         !self.has_tried
     }
 
     /// A failure shows when a sandbox needs the network.
     pub fn prepare(&mut self) {
-        *self = Self { is_unused: private_network().is_ok(), has_tried: true };
+        *self = Self { is_unused: unshare_network().is_ok(), has_tried: true };
     }
 
     /// Afterwards the launcher is in a network that no sandbox has had.
     pub fn renew(&mut self) -> Result<()> {
         if !self.is_unused {
-            private_network()?;
+            unshare_network()?;
             self.is_unused = true;
         }
         Ok(())
@@ -84,19 +84,19 @@ impl Network {
     pub fn take(&mut self) -> Result<File> {
         self.renew()?;
         *self = Self::default();
-        File::open("/proc/self/ns/net").map_err(refused)
+        File::open("/proc/self/ns/net").map_err(error)
     }
 }
 
-fn private_network() -> Result<()> {
-    if is_off(Wall::Network) {
+fn unshare_network() -> Result<()> {
+    if is_off(TestLayer::Network) {
         return Ok(());
     }
-    unshare(CloneFlags::CLONE_NEWNET).map_err(refused)?;
-    raise_loopback().map_err(refused)
+    unshare(CloneFlags::CLONE_NEWNET).map_err(error)?;
+    set_loopback_up().map_err(error)
 }
 
-fn raise_loopback() -> io::Result<()> {
+fn set_loopback_up() -> io::Result<()> {
     /// The kernel's `struct ifreq`, with its flags member.
     #[repr(C, align(8))]
     struct InterfaceFlags {
@@ -117,10 +117,10 @@ fn raise_loopback() -> io::Result<()> {
 }
 
 /// Explains a refused namespace by the setting that most likely did it.
-pub(super) fn refused(cause: impl Into<io::Error>) -> Error {
+pub(super) fn error(cause: impl Into<io::Error>) -> Error {
     let cause = cause.into();
-    if let Some(error) = shortage::error("make a namespace", &cause) {
-        return error;
+    if let Some(exhausted) = exhaustion::error("make a namespace", &cause) {
+        return exhausted;
     }
     let setting = |name: &str| std::fs::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default();
     let (why, fix) = match Errno::from_raw(cause.raw_os_error().unwrap_or(0)) {

@@ -10,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
-const FAILED: i32 = 125;
+const EXIT_FAILED: i32 = 125;
 
 /// The kernel's `struct clone_args`.
 #[derive(Default)]
@@ -57,13 +57,13 @@ pub(super) fn spawn(
     };
     match Pid::from_raw(i32::try_from(Errno::result(pid)?).map_err(io::Error::other)?) {
         Some(child) => Ok(child),
-        None => run_and_exit(|| if close_all_but(keep).is_ok() { body() } else { FAILED }),
+        None => run_and_exit(|| if close_all_but(keep).is_ok() { body() } else { EXIT_FAILED }),
     }
 }
 
 /// Ends the process with `body`'s status. A panic must not unwind into a parent's copied frames.
 pub(super) fn run_and_exit(body: impl FnOnce() -> i32) -> ! {
-    let status = catch_unwind(AssertUnwindSafe(body)).unwrap_or(FAILED);
+    let status = catch_unwind(AssertUnwindSafe(body)).unwrap_or(EXIT_FAILED);
     // SAFETY: _exit runs none of the host program's exit handlers and does not return.
     unsafe { libc::_exit(status) }
 }
@@ -112,17 +112,17 @@ pub(super) fn kill(target: i32, signal: i32) -> nix::Result<()> {
 }
 
 /// An idle child that exists so that a namespace can be made without entering it.
-pub(super) struct Holder {
+pub(super) struct NamespaceHolder {
     pid: Pid,
     /// The child ends when this closes, even if its parent is killed.
-    _leash: OwnedFd,
+    _write_end: OwnedFd,
 }
 
-impl Holder {
+impl NamespaceHolder {
     pub fn new(namespace: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Self> {
-        let (collar, leash) = rustix::pipe::pipe()?;
-        let wait = || i32::from(rustix::io::read(&collar, &mut [0]).is_err());
-        Ok(Self { pid: spawn(namespace, cgroup, &[collar.as_fd()], wait)?, _leash: leash })
+        let (read_end, write_end) = rustix::pipe::pipe()?;
+        let wait = || i32::from(rustix::io::read(&read_end, &mut [0]).is_err());
+        Ok(Self { pid: spawn(namespace, cgroup, &[read_end.as_fd()], wait)?, _write_end: write_end })
     }
 
     /// Opens a file in the child's folder of `proc`, which must be for this pid namespace.
@@ -132,7 +132,7 @@ impl Holder {
     }
 }
 
-impl Drop for Holder {
+impl Drop for NamespaceHolder {
     fn drop(&mut self) {
         // Neither call can fail for a child that has not been reaped.
         let _ = rustix::process::kill_process(self.pid, Signal::KILL);

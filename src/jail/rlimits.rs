@@ -12,7 +12,7 @@ use crate::wire::Bounds;
 use crate::{Error, Layer, Result};
 
 /// The launcher holds a few descriptors for each sandbox.
-pub(super) fn raise_descriptors() -> Result<()> {
+pub(super) fn raise_nofile_limit() -> Result<()> {
     set(Resource::RLIMIT_NOFILE, u64::MAX, u64::MAX).doing("raise the descriptor limit")
 }
 
@@ -20,7 +20,7 @@ pub(super) fn raise_descriptors() -> Result<()> {
 ///
 /// One that sends them to a socket (Linux 6.16) ignores that too. It spares only a process that is not dumpable,
 /// which an exec undoes. There the most that can be done is to leave the memory out, and `doctor` warns.
-pub(super) fn forbid_core_dumps() -> Result<()> {
+pub(super) fn disable_core_dumps() -> Result<()> {
     // A kernel without core dumps has no such file. A guest can change the filter back, so nothing rests on it.
     let _ = std::fs::write("/proc/self/coredump_filter", "0");
     if setrlimit(Resource::RLIMIT_CORE, 1, 1).is_ok() {
@@ -38,7 +38,7 @@ pub(super) fn forbid_core_dumps() -> Result<()> {
 }
 
 /// A real-time or favoured caller must not pass that on to guests.
-pub(super) fn drop_priority() -> io::Result<()> {
+pub(super) fn reset_priority() -> io::Result<()> {
     // The calls are raw because musl's wrappers only return ENOSYS.
     // SAFETY: sched_getscheduler takes no pointer.
     let class = unsafe { libc::syscall(libc::SYS_sched_getscheduler, 0) };
@@ -59,13 +59,13 @@ pub(super) fn drop_priority() -> io::Result<()> {
 ///
 /// The kernel makes the score a floor only if its writer has CAP_SYS_RESOURCE on the host. Otherwise a guest can
 /// lower its own as far as its caller could, which is usually to 0.
-pub(super) fn volunteer_for_oom() -> Result<()> {
+pub(super) fn set_oom_score_adj() -> Result<()> {
     std::fs::write("/proc/self/oom_score_adj", "1000").doing("set the out-of-memory score")
 }
 
 /// Without root, inotify's quotas are the caller's too. These settings belong to the guest's user
 /// namespace, and cap its share.
-pub(super) fn share_inotify() -> Result<()> {
+pub(super) fn limit_inotify() -> Result<()> {
     for (name, most) in [("instances", "32"), ("watches", "16384")] {
         match std::fs::write(format!("/proc/sys/user/max_inotify_{name}"), most) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use nix::errno::Errno;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::switch::{Wall, is_off};
+use super::layer_switch::{TestLayer, is_off};
 use crate::wire::Instruction;
 
 const SECCOMP_USER_NOTIF_FLAG_CONTINUE: u32 = 1;
@@ -14,7 +14,7 @@ const SECCOMP_USER_NOTIF_FLAG_CONTINUE: u32 = 1;
 /// Puts the calling process under `filter` for good, and returns the filter's listener.
 pub(super) fn install(filter: &[Instruction]) -> io::Result<OwnedFd> {
     let allow_all = [Instruction { code: 6, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW }];
-    let filter = if is_off(Wall::Seccomp) { &allow_all } else { filter };
+    let filter = if is_off(TestLayer::Seccomp) { &allow_all } else { filter };
     let len = u16::try_from(filter.len()).map_err(io::Error::other)?;
     let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut().cast() };
     let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;

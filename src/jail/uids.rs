@@ -13,9 +13,9 @@ use nix::fcntl::{FcntlArg, fcntl};
 use crate::error::Context;
 use crate::{Error, ErrorCode, Layer, Result};
 
-const FOLDER: &str = "/run/stockade";
+const LOCK_FOLDER: &str = "/run/stockade";
 
-pub(super) struct Uids {
+pub(super) struct UidAllocator {
     locks: File,
     range: Range<u32>,
     /// Counts up, so that a uid rests as long as possible before it is used again.
@@ -24,14 +24,14 @@ pub(super) struct Uids {
     held: std::collections::HashSet<u32>,
 }
 
-impl Uids {
+impl UidAllocator {
     pub fn open(range: Range<u32>) -> Result<Self> {
         let locks = DirBuilder::new()
             .recursive(true)
             .mode(0o700)
-            .create(FOLDER)
+            .create(LOCK_FOLDER)
             .and_then(|()| {
-                File::options().append(true).create(true).mode(0o600).open(format!("{FOLDER}/uids"))
+                File::options().append(true).create(true).mode(0o600).open(format!("{LOCK_FOLDER}/uids"))
             })
             .applying(Layer::Identity, "open /run/stockade/uids", "make /run/stockade writable by root")?;
         // Launchers in two containers share no lock file and can have the same pid, so only chance parts them.
@@ -40,7 +40,7 @@ impl Uids {
         Ok(Self { locks, next: range.start + offset.unwrap_or(0), range, held: Default::default() })
     }
 
-    pub fn take(&mut self) -> Result<u32> {
+    pub fn allocate(&mut self) -> Result<u32> {
         for uid in (self.next..self.range.end).chain(self.range.start..self.next) {
             if self.held.contains(&uid) {
                 continue;

@@ -3,12 +3,12 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub(super) struct Mounted {
+pub(super) struct CgroupMounts {
     mountinfo: String,
     membership: String,
 }
 
-struct Mount<'a> {
+struct MountEntry<'a> {
     /// The cgroup that is at the mount point: not "/" in some containers.
     root: &'a Path,
     point: PathBuf,
@@ -16,7 +16,7 @@ struct Mount<'a> {
     controllers: Option<&'a str>,
 }
 
-impl Mounted {
+impl CgroupMounts {
     pub fn read() -> io::Result<Self> {
         let read = |path| std::fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         Ok(Self { mountinfo: read("/proc/self/mountinfo")?, membership: read("/proc/self/cgroup")? })
@@ -27,33 +27,33 @@ impl Mounted {
     /// A parent is a folder in any hierarchy, or a cgroup's path as /proc/self/cgroup spells it.
     pub fn find(&self, controller: Option<&str>, parent: Option<&Path>) -> Option<PathBuf> {
         let has = |list: &str| list.split(',').any(|name| Some(name) == controller);
-        let group = match parent {
+        let cgroup = match parent {
             Some(parent) => self
                 .mounts()
                 .filter_map(|mount| {
                     Some((mount.root.join(parent.strip_prefix(&mount.point).ok()?), mount.point))
                 })
                 .max_by_key(|(_, point)| point.as_os_str().len())
-                .map_or_else(|| Path::new("/").join(parent), |(group, _)| group),
+                .map_or_else(|| Path::new("/").join(parent), |(cgroup, _)| cgroup),
             None => self.membership.lines().find_map(|line| {
-                let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-                (has(controllers) || controller.is_none() && controllers.is_empty()).then(|| group.into())
+                let (controllers, cgroup) = line.split_once(':')?.1.split_once(':')?;
+                (has(controllers) || controller.is_none() && controllers.is_empty()).then(|| cgroup.into())
             })?,
         };
         // A later mount may cover an earlier one.
         self.mounts()
             .filter(|mount| mount.controllers.map_or(controller.is_none(), has))
-            .filter_map(|mount| Some(mount.point.join(group.strip_prefix(mount.root).ok()?)))
+            .filter_map(|mount| Some(mount.point.join(cgroup.strip_prefix(mount.root).ok()?)))
             .next_back()
     }
 
-    fn mounts(&self) -> impl DoubleEndedIterator<Item = Mount<'_>> {
+    fn mounts(&self) -> impl DoubleEndedIterator<Item = MountEntry<'_>> {
         self.mountinfo.lines().filter_map(|line| {
             let (place, filesystem) = line.split_once(" - cgroup")?;
             let mut place = place.split(' ').skip(3);
             let (root, point) = (Path::new(place.next()?), place.next()?.replace("\\040", " ").into());
             let controllers = if filesystem.starts_with('2') { None } else { filesystem.rsplit(' ').next() };
-            Some(Mount { root, point, controllers })
+            Some(MountEntry { root, point, controllers })
         })
     }
 }
@@ -71,14 +71,14 @@ pub(super) fn is_undelegated_service(cgroup: &Path) -> bool {
 mod tests {
     use super::*;
 
-    fn find(mounted: &Mounted, controller: Option<&str>, parent: Option<&str>) -> Option<String> {
+    fn find(mounted: &CgroupMounts, controller: Option<&str>, parent: Option<&str>) -> Option<String> {
         let folder = mounted.find(controller, parent.map(Path::new))?;
         Some(folder.to_str()?.trim_end_matches('/').into())
     }
 
     #[test]
     fn finds_each_hierarchy_of_a_hybrid_host() {
-        let mounted = Mounted {
+        let mounted = CgroupMounts {
             mountinfo: "1 0 0:1 / /cg/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n\
                         2 0 0:2 /docker/a /cg/memory rw shared:1 - cgroup cgroup rw,memory\n\
                         3 0 0:3 / /cg/unified rw - cgroup2 cgroup2 rw,nsdelegate\n"

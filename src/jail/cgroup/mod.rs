@@ -7,10 +7,10 @@
 //! The sandboxes of a group are `stockade-GROUP/ID` instead, so that they share the CPU as one.
 //! Init stays outside the guest's limits: in a leaf of its own on v2, in the launcher's cgroups on v1.
 
-mod folder;
-mod held;
+mod cgroupfs;
 mod locate;
-mod residents;
+mod retained;
+mod self_leaf;
 mod v1;
 mod v2;
 
@@ -22,7 +22,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use folder::Folder;
+use cgroupfs::ParentCgroup;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -34,111 +34,111 @@ const PERIOD_MICROSECONDS: u32 = 100_000;
 const WAIVE: &str = "or waive the limits with --without cgroup";
 
 /// How to start init on v2.
-pub(super) struct Birthplace {
+pub(super) struct InitCgroup {
     pub cgroup: OwnedFd,
     pub namespace: OwnedFd,
 }
 
-enum Backend {
+enum Layout {
     V1(v1::Hierarchies),
-    V2(v2::Tree),
+    V2(v2::UnifiedHierarchy),
 }
 
 /// The place where this launcher makes its cgroups.
 pub(super) struct Cgroups {
-    backend: Backend,
+    layout: Layout,
     /// Names the launcher, so that a later one can tell what a killed one left.
     prefix: String,
     /// What killed launchers left, and is not yet removed.
-    leftovers: BTreeSet<String>,
+    stale: BTreeSet<String>,
     /// The sandboxes in each group's cgroup, which lasts as long as they do.
     groups: HashMap<String, BTreeSet<String>>,
     opened: Instant,
-    next_sweep: Instant,
+    next_removal: Instant,
 }
 
 impl Cgroups {
     pub fn open(options: &Options) -> Result<Self> {
         let parent = options.cgroup_parent.as_deref().map(OsStr::as_ref);
         let mounted =
-            locate::Mounted::read().applying(Layer::Cgroup, "read the mount table", "mount /proc")?;
-        let backend = match mounted.find(Some("memory"), parent) {
-            Some(_) => Backend::V1(v1::Hierarchies::open(&mounted, parent)?),
-            None => Backend::V2(v2::Tree::open(&mounted, parent, options.may_move_supervisor)?),
+            locate::CgroupMounts::read().applying(Layer::Cgroup, "read the mount table", "mount /proc")?;
+        let layout = match mounted.find(Some("memory"), parent) {
+            Some(_) => Layout::V1(v1::Hierarchies::open(&mounted, parent)?),
+            None => Layout::V2(v2::UnifiedHierarchy::open(&mounted, parent, options.may_move_supervisor)?),
         };
         let namespace = std::fs::metadata("/proc/self/ns/pid").doing("identify the pid namespace")?.ino();
-        let family = format!("stockade-{namespace:x}-");
-        let (prefix, now) = (format!("{family}{}", std::process::id()), Instant::now());
+        let namespace_prefix = format!("stockade-{namespace:x}-");
+        let (prefix, now) = (format!("{namespace_prefix}{}", std::process::id()), Instant::now());
         let mut cgroups = Self {
-            backend,
+            layout,
             prefix,
-            leftovers: BTreeSet::new(),
+            stale: BTreeSet::new(),
             groups: HashMap::new(),
             opened: now,
-            next_sweep: now,
+            next_removal: now,
         };
-        cgroups.leftovers = cgroups.find_leftovers(&family);
-        cgroups.thaw_leftovers();
-        cgroups.sweep();
+        cgroups.stale = cgroups.find_stale(&namespace_prefix);
+        cgroups.thaw_stale();
+        cgroups.remove_stale();
         Ok(cgroups)
     }
 
     pub fn version(&self) -> CgroupVersion {
-        match self.backend {
-            Backend::V1(_) => CgroupVersion::V1,
-            Backend::V2(_) => CgroupVersion::V2,
+        match self.layout {
+            Layout::V1(_) => CgroupVersion::V1,
+            Layout::V2(_) => CgroupVersion::V2,
         }
     }
 
     /// The part of a sandbox's cgroups that has to exist before init does.
-    pub fn prepare_init(&mut self, sandbox: &str, owner: Option<u32>) -> Result<Option<Birthplace>> {
-        self.join_group(sandbox).map_err(refused)?;
-        match &self.backend {
-            Backend::V1(_) => Ok(None),
-            Backend::V2(tree) => tree.prepare_init(sandbox, owner).map(Some),
+    pub fn prepare_init(&mut self, sandbox: &str, owner: Option<u32>) -> Result<Option<InitCgroup>> {
+        self.join_group(sandbox).map_err(cgroup_error)?;
+        match &self.layout {
+            Layout::V1(_) => Ok(None),
+            Layout::V2(unified) => unified.prepare_init(sandbox, owner).map(Some),
         }
     }
 
     /// The rest, which the launcher makes while init builds the root.
     pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> Result<()> {
-        match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.prepare_guest(sandbox, memory),
-            Backend::V2(tree) => tree.prepare_guest(sandbox, memory),
+        match &self.layout {
+            Layout::V1(hierarchies) => hierarchies.prepare_guest(sandbox, memory),
+            Layout::V2(unified) => unified.prepare_guest(sandbox, memory),
         }
-        .map_err(refused)
+        .map_err(cgroup_error)
     }
 
     /// Makes a command's cgroup, and returns the descriptors by which it gets in.
     pub fn add_command(&self, leaf: &str, limits: &Bounds, owner: Option<u32>) -> Result<Vec<OwnedFd>> {
-        match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.add_command(leaf, limits),
-            Backend::V2(tree) => tree.add_command(leaf, limits, owner),
+        match &self.layout {
+            Layout::V1(hierarchies) => hierarchies.add_command(leaf, limits),
+            Layout::V2(unified) => unified.add_command(leaf, limits, owner),
         }
-        .map_err(refused)
+        .map_err(cgroup_error)
     }
 
     pub fn narrow_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
-        match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.limit_memory(sandbox, memory),
-            Backend::V2(tree) => tree.top.write(&format!("{sandbox}/guest"), "memory.max", memory),
+        match &self.layout {
+            Layout::V1(hierarchies) => hierarchies.limit_memory(sandbox, memory),
+            Layout::V2(unified) => unified.parent.write(&format!("{sandbox}/guest"), "memory.max", memory),
         }
     }
 
     /// Fails if the command has been over the new limits, since it would not have come so far under them.
     pub fn narrow_command(&self, leaf: &str, limits: &Bounds) -> io::Result<()> {
-        let tasks = self.pids().number(leaf, "pids.current")?;
+        let tasks = self.pids().read_number(leaf, "pids.current")?;
         if tasks > limits.processes.into()
             || self.counters(leaf).peak_memory.is_none_or(|peak| peak > limits.memory)
         {
             return Err(io::Error::other("it has used more than that already"));
         }
-        match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.limit(leaf, limits),
-            Backend::V2(tree) => tree.limit(leaf, limits),
+        match &self.layout {
+            Layout::V1(hierarchies) => hierarchies.limit(leaf, limits),
+            Layout::V2(unified) => unified.limit(leaf, limits),
         }
     }
 
-    pub fn sandbox(&self, group: Option<u64>, sandbox: u64) -> String {
+    pub fn sandbox_name(&self, group: Option<u64>, sandbox: u64) -> String {
         match group {
             Some(group) => format!("{}-g{group}/{sandbox}", self.prefix),
             None => format!("{}-{sandbox}", self.prefix),
@@ -149,10 +149,10 @@ impl Cgroups {
         let Some((group, member)) = sandbox.split_once('/') else { return Ok(()) };
         let members = self.groups.entry(group.into()).or_default();
         members.insert(member.into());
-        match &self.backend {
+        match &self.layout {
             _ if members.len() > 1 => Ok(()),
-            Backend::V1(hierarchies) => hierarchies.all().iter().try_for_each(|folder| folder.ensure(group)),
-            Backend::V2(tree) => tree.prepare_group(group),
+            Layout::V1(hierarchies) => hierarchies.all().iter().try_for_each(|folder| folder.ensure(group)),
+            Layout::V2(unified) => unified.prepare_group(group),
         }
     }
 
@@ -165,56 +165,58 @@ impl Cgroups {
         }
     }
 
-    pub fn leaf(&self, sandbox: &str, command: u64) -> String {
-        match self.backend {
-            Backend::V1(_) => format!("{sandbox}/command-{command}"),
-            Backend::V2(_) => format!("{sandbox}/guest/command-{command}"),
+    pub fn leaf_name(&self, sandbox: &str, command: u64) -> String {
+        match self.layout {
+            Layout::V1(_) => format!("{sandbox}/command-{command}"),
+            Layout::V2(_) => format!("{sandbox}/guest/command-{command}"),
         }
     }
 
     /// Sends SIGKILL to a command's processes. Call it until [`Self::is_empty`].
     pub fn kill(&self, leaf: &str) -> io::Result<()> {
-        match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.kill(leaf),
-            Backend::V2(tree) => tree.top.write(leaf, "cgroup.kill", 1),
+        match &self.layout {
+            Layout::V1(hierarchies) => hierarchies.kill(leaf),
+            Layout::V2(unified) => unified.parent.write(leaf, "cgroup.kill", 1),
         }
     }
 
     pub fn has_freezer(&self) -> bool {
-        !matches!(&self.backend, Backend::V1(hierarchies) if hierarchies.freezer().is_none())
+        !matches!(&self.layout, Layout::V1(hierarchies) if hierarchies.freezer().is_none())
     }
 
     pub fn freeze(&self, leaf: &str, is_frozen: bool) -> io::Result<()> {
-        match &self.backend {
-            Backend::V1(hierarchies) => {
+        match &self.layout {
+            Layout::V1(hierarchies) => {
                 let freezer = hierarchies.freezer().ok_or(io::ErrorKind::Unsupported)?;
                 freezer.write(leaf, "freezer.state", if is_frozen { "FROZEN" } else { "THAWED" })
             }
-            Backend::V2(tree) => tree.top.write(leaf, "cgroup.freeze", u8::from(is_frozen)),
+            Layout::V2(unified) => unified.parent.write(leaf, "cgroup.freeze", u8::from(is_frozen)),
         }
     }
 
     pub fn is_frozen(&self, leaf: &str) -> bool {
-        match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.freezer().is_some_and(|freezer| {
+        match &self.layout {
+            Layout::V1(hierarchies) => hierarchies.freezer().is_some_and(|freezer| {
                 freezer.read(leaf, "freezer.state").is_ok_and(|state| state == "FROZEN\n")
             }),
-            Backend::V2(tree) => {
-                tree.top.field(leaf, "cgroup.events", "frozen").is_ok_and(|frozen| frozen == 1)
+            Layout::V2(unified) => {
+                unified.parent.read_field(leaf, "cgroup.events", "frozen").is_ok_and(|frozen| frozen == 1)
             }
         }
     }
 
     pub fn is_empty(&self, leaf: &str) -> bool {
-        self.pids().number(leaf, "pids.current").is_ok_and(|tasks| tasks == 0)
+        self.pids().read_number(leaf, "pids.current").is_ok_and(|tasks| tasks == 0)
     }
 
     pub fn cpu_time(&self, leaf: &str) -> Option<Duration> {
-        match &self.backend {
-            Backend::V1(hierarchies) => {
-                hierarchies.cpuacct().number(leaf, "cpuacct.usage").map(Duration::from_nanos)
+        match &self.layout {
+            Layout::V1(hierarchies) => {
+                hierarchies.cpuacct().read_number(leaf, "cpuacct.usage").map(Duration::from_nanos)
             }
-            Backend::V2(tree) => tree.top.field(leaf, "cpu.stat", "usage_usec").map(Duration::from_micros),
+            Layout::V2(unified) => {
+                unified.parent.read_field(leaf, "cpu.stat", "usage_usec").map(Duration::from_micros)
+            }
         }
         .ok()
     }
@@ -222,49 +224,54 @@ impl Cgroups {
     pub fn counters(&self, leaf: &str) -> Counters {
         // Only an OOM kill is a verdict: the other counters rise when page cache is merely reclaimed. The kernel also
         // counts a kill here when it was the host, or a cgroup around Stockade, that ran out.
-        let (memory, peak, events) = match &self.backend {
-            Backend::V1(hierarchies) => {
+        let (memory, peak, events) = match &self.layout {
+            Layout::V1(hierarchies) => {
                 (hierarchies.memory(), "memory.max_usage_in_bytes", "memory.oom_control")
             }
-            Backend::V2(tree) => (&tree.top, "memory.peak", "memory.events"),
+            Layout::V2(unified) => (&unified.parent, "memory.peak", "memory.events"),
         };
         Counters {
             cpu: self.cpu_time(leaf),
-            peak_memory: memory.number(leaf, peak).ok(),
+            peak_memory: memory.read_number(leaf, peak).ok(),
             oom_kills: memory
-                .field(leaf, events, "oom_kill")
+                .read_field(leaf, events, "oom_kill")
                 .ok()
-                .filter(|kills| *kills > 0 && self.has_met_limit(leaf))
+                .filter(|kills| *kills > 0 && self.has_hit_memory_limit(leaf))
                 .unwrap_or(0),
             // Kernels differ on whether the leaf or the limiting cgroup counts. Here they are one.
-            forks_refused: self.pids().field(leaf, "pids.events", "max").unwrap_or(0),
+            forks_refused: self.pids().read_field(leaf, "pids.events", "max").unwrap_or(0),
         }
     }
 
     /// Whether a command has run into its own memory limit, or its sandbox into the one for all commands.
-    fn has_met_limit(&self, leaf: &str) -> bool {
-        let counts = |group: &str| match &self.backend {
-            Backend::V1(hierarchies) => ["memory.failcnt", "memory.memsw.failcnt"]
+    fn has_hit_memory_limit(&self, leaf: &str) -> bool {
+        let counts = |group: &str| match &self.layout {
+            Layout::V1(hierarchies) => ["memory.failcnt", "memory.memsw.failcnt"]
                 .iter()
-                .filter_map(|file| hierarchies.memory().number(group, file).ok())
+                .filter_map(|file| hierarchies.memory().read_number(group, file).ok())
                 .sum(),
-            Backend::V2(tree) => tree.top.field(group, "memory.events.local", "oom").unwrap_or(0),
+            Layout::V2(unified) => {
+                unified.parent.read_field(group, "memory.events.local", "oom").unwrap_or(0)
+            }
         };
         counts(leaf) > 0 || counts(&format!("{leaf}/..")) > 0
     }
 
-    pub fn tasks(&self, leaf: &str) -> u64 {
-        self.pids().number(leaf, "pids.current").unwrap_or(0)
+    pub fn task_count(&self, leaf: &str) -> u64 {
+        self.pids().read_number(leaf, "pids.current").unwrap_or(0)
     }
 
     /// What has been charged beyond the limits, because the kernel never refuses a TCP socket its first packets.
     /// `leaves` are the sandbox's commands, each with its memory limit.
-    pub fn overdraft(&self, sandbox: &str, memory: u64, leaves: &[(&str, u64)]) -> u64 {
-        match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.tcp_overdraft(sandbox, leaves),
-            Backend::V2(tree) => {
+    pub fn overcharge(&self, sandbox: &str, memory: u64, leaves: &[(&str, u64)]) -> u64 {
+        match &self.layout {
+            Layout::V1(hierarchies) => hierarchies.tcp_overcharge(sandbox, leaves),
+            Layout::V2(unified) => {
                 let over = |&(group, limit): &(&str, u64)| {
-                    tree.top.number(group, "memory.current").map_or(0, |used| used.saturating_sub(limit))
+                    unified
+                        .parent
+                        .read_number(group, "memory.current")
+                        .map_or(0, |used| used.saturating_sub(limit))
                 };
                 // A socket that is passed to another command stays charged to the cgroup of the one that made it.
                 leaves.iter().map(over).sum::<u64>().max(over(&(&format!("{sandbox}/guest"), memory)))
@@ -273,10 +280,10 @@ impl Cgroups {
     }
 
     /// The memory of a sandbox that is neither a process's own nor cache.
-    pub fn memory_held(&self, sandbox: &str) -> Option<u64> {
-        match &self.backend {
-            Backend::V1(hierarchies) => held::on_v1(hierarchies.memory(), sandbox),
-            Backend::V2(tree) => held::on_v2(&tree.top, &format!("{sandbox}/guest")),
+    pub fn retained_memory(&self, sandbox: &str) -> Option<u64> {
+        match &self.layout {
+            Layout::V1(hierarchies) => retained::on_v1(hierarchies.memory(), sandbox),
+            Layout::V2(unified) => retained::on_v2(&unified.parent, &format!("{sandbox}/guest")),
         }
     }
 
@@ -287,33 +294,33 @@ impl Cgroups {
 
     /// Removes what killed launchers left. Their guests may still be dying, so it returns when to
     /// try again, which is ever less often.
-    pub fn sweep(&mut self) -> Option<Instant> {
+    pub fn remove_stale(&mut self) -> Option<Instant> {
         let now = Instant::now();
-        if self.next_sweep <= now {
-            self.leftovers = self.leftovers.iter().filter(|name| !self.remove(name)).cloned().collect();
-            self.next_sweep = now + ((now - self.opened) / 2).max(Duration::from_millis(1));
+        if self.next_removal <= now {
+            self.stale = self.stale.iter().filter(|name| !self.remove(name)).cloned().collect();
+            self.next_removal = now + ((now - self.opened) / 2).max(Duration::from_millis(1));
         }
-        (!self.leftovers.is_empty()).then_some(self.next_sweep)
+        (!self.stale.is_empty()).then_some(self.next_removal)
     }
 
-    fn pids(&self) -> &Folder {
-        match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.pids(),
-            Backend::V2(tree) => &tree.top,
+    fn pids(&self) -> &ParentCgroup {
+        match &self.layout {
+            Layout::V1(hierarchies) => hierarchies.pids(),
+            Layout::V2(unified) => &unified.parent,
         }
     }
 
-    fn folders(&self) -> &[Folder] {
-        match &self.backend {
-            Backend::V1(hierarchies) => hierarchies.all(),
-            Backend::V2(tree) => std::slice::from_ref(&tree.top),
+    fn folders(&self) -> &[ParentCgroup] {
+        match &self.layout {
+            Layout::V1(hierarchies) => hierarchies.all(),
+            Layout::V2(unified) => std::slice::from_ref(&unified.parent),
         }
     }
 
     /// On v1, the guests of a launcher that was killed during a pause have not been able to die.
-    fn thaw_leftovers(&self) {
-        let Backend::V1(hierarchies) = &self.backend else { return };
-        for name in &self.leftovers {
+    fn thaw_stale(&self) {
+        let Layout::V1(hierarchies) = &self.layout else { return };
+        for name in &self.stale {
             let members =
                 hierarchies.freezer().and_then(|freezer| freezer.children(name).ok()).unwrap_or_default();
             hierarchies.thaw(name);
@@ -321,15 +328,16 @@ impl Cgroups {
         }
     }
 
-    fn find_leftovers(&self, family: &str) -> BTreeSet<String> {
-        let is_left = |name: &String| {
-            let launcher = name.strip_prefix(family).and_then(|rest| rest.split('-').next()?.parse().ok());
+    fn find_stale(&self, namespace_prefix: &str) -> BTreeSet<String> {
+        let is_stale = |name: &String| {
+            let launcher =
+                name.strip_prefix(namespace_prefix).and_then(|rest| rest.split('-').next()?.parse().ok());
             launcher.and_then(Pid::from_raw).is_some_and(is_gone)
         };
         self.folders()
             .iter()
             .flat_map(|folder| folder.children(".").unwrap_or_default())
-            .filter(is_left)
+            .filter(is_stale)
             .collect()
     }
 }
@@ -344,13 +352,13 @@ fn is_gone(launcher: Pid) -> bool {
 }
 
 /// All that the host can have, since a guest may widen its affinity to every one.
-pub(super) fn cores() -> u32 {
+pub(super) fn cpu_count() -> u32 {
     let configured = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF).ok().flatten();
     configured.and_then(|count| NonZero::new(u32::try_from(count).ok()?)).map_or(1024, NonZero::get)
 }
 
 /// The CPU time that a command may use in each period.
-fn quota(cpus: f64) -> u128 {
+fn cpu_quota(cpus: f64) -> u128 {
     Duration::try_from_secs_f64(cpus / 1e6 * f64::from(PERIOD_MICROSECONDS)).unwrap_or_default().as_micros()
 }
 
@@ -369,8 +377,8 @@ fn limit_swap(written: io::Result<()>) -> io::Result<()> {
     }
 }
 
-fn refused(cause: io::Error) -> Error {
-    if let Some(error) = super::shortage::error("make a cgroup", &cause) {
+fn cgroup_error(cause: io::Error) -> Error {
+    if let Some(error) = super::exhaustion::error("make a cgroup", &cause) {
         return error;
     }
     let fix = format!("run as root, or name a cgroup delegated to this user with --cgroup-parent, {WAIVE}");

@@ -7,8 +7,8 @@ use std::path::Path;
 use rustix::fs::OFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::locate::Mounted;
-use super::{Folder, WAIVE, limit_swap, quota, refused};
+use super::locate::CgroupMounts;
+use super::{ParentCgroup, WAIVE, cgroup_error, cpu_quota, limit_swap};
 use crate::wire::Bounds;
 use crate::{Error, Layer, Result};
 
@@ -17,7 +17,7 @@ const MAX_TCP: u64 = 64 << 20;
 const CONTROLLERS: [&str; 4] = ["memory", "pids", "cpu", "cpuacct"];
 
 pub(super) struct Hierarchies {
-    folders: Vec<Folder>,
+    folders: Vec<ParentCgroup>,
     /// The folder of each of `CONTROLLERS`. Controllers that are mounted together share one.
     index: [usize; 4],
     /// Only a pause needs it, so it may be missing or not delegated.
@@ -25,7 +25,7 @@ pub(super) struct Hierarchies {
 }
 
 impl Hierarchies {
-    pub fn open(mounted: &Mounted, parent: Option<&Path>) -> Result<Self> {
+    pub fn open(mounted: &CgroupMounts, parent: Option<&Path>) -> Result<Self> {
         let mut this = Self { folders: Vec::new(), index: [0; 4], freezer: None };
         for (slot, controller) in this.index.iter_mut().zip(CONTROLLERS) {
             let path = mounted.find(Some(controller), parent).ok_or_else(|| {
@@ -34,12 +34,12 @@ impl Hierarchies {
             })?;
             *slot = this.folders.iter().position(|folder| folder.path == path).unwrap_or(this.folders.len());
             if *slot == this.folders.len() {
-                this.folders.push(Folder::open(&path).map_err(refused)?);
+                this.folders.push(ParentCgroup::open(&path).map_err(cgroup_error)?);
             }
         }
         if let Some(path) = mounted.find(Some("freezer"), parent) {
             this.freezer = this.folders.iter().position(|folder| folder.path == path).or_else(|| {
-                this.folders.push(Folder::open(&path).ok()?);
+                this.folders.push(ParentCgroup::open(&path).ok()?);
                 Some(this.folders.len() - 1)
             });
         }
@@ -48,34 +48,34 @@ impl Hierarchies {
         Ok(this)
     }
 
-    pub fn all(&self) -> &[Folder] {
+    pub fn all(&self) -> &[ParentCgroup] {
         &self.folders
     }
 
-    pub fn memory(&self) -> &Folder {
+    pub fn memory(&self) -> &ParentCgroup {
         &self.folders[self.index[0]]
     }
 
-    pub fn pids(&self) -> &Folder {
+    pub fn pids(&self) -> &ParentCgroup {
         &self.folders[self.index[1]]
     }
 
-    fn cpu(&self) -> &Folder {
+    fn cpu(&self) -> &ParentCgroup {
         &self.folders[self.index[2]]
     }
 
-    pub fn cpuacct(&self) -> &Folder {
+    pub fn cpuacct(&self) -> &ParentCgroup {
         &self.folders[self.index[3]]
     }
 
-    pub fn freezer(&self) -> Option<&Folder> {
+    pub fn freezer(&self) -> Option<&ParentCgroup> {
         self.folders.get(self.freezer?)
     }
 
     /// A frozen process does not die of SIGKILL until this.
-    pub fn thaw(&self, group: &str) {
+    pub fn thaw(&self, cgroup: &str) {
         let Some(freezer) = self.freezer() else { return };
-        let _ = freezer.write(group, "freezer.state", "THAWED");
+        let _ = freezer.write(cgroup, "freezer.state", "THAWED");
     }
 
     pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
@@ -97,19 +97,19 @@ impl Hierarchies {
         self.memory().write(leaf, "memory.kmem.tcp.limit_in_bytes", limits.memory.min(MAX_TCP))?;
         self.pids().write(leaf, "pids.max", limits.processes)?;
         if let Some(cpus) = limits.cpus {
-            match self.cpu().write(leaf, "cpu.cfs_quota_us", quota(cpus)) {
+            match self.cpu().write(leaf, "cpu.cfs_quota_us", cpu_quota(cpus)) {
                 // v1 refuses a rate above an ancestor's, which then is the tighter limit.
-                Err(cause) if cause.kind() == io::ErrorKind::InvalidInput && quota(cpus) >= 1000 => {}
+                Err(cause) if cause.kind() == io::ErrorKind::InvalidInput && cpu_quota(cpus) >= 1000 => {}
                 other => other?,
             }
         }
         Ok(())
     }
 
-    pub fn tcp_overdraft(&self, sandbox: &str, leaves: &[(&str, u64)]) -> u64 {
+    pub fn tcp_overcharge(&self, sandbox: &str, leaves: &[(&str, u64)]) -> u64 {
         let limit = leaves.iter().map(|(_, memory)| MAX_TCP.min(*memory)).sum();
         self.memory()
-            .number(sandbox, "memory.kmem.tcp.usage_in_bytes")
+            .read_number(sandbox, "memory.kmem.tcp.usage_in_bytes")
             .map_or(0, |used| used.saturating_sub(limit))
     }
 
@@ -135,8 +135,8 @@ impl Hierarchies {
         Ok(())
     }
 
-    pub fn limit_memory(&self, group: &str, memory: u64) -> io::Result<()> {
-        self.memory().write(group, "memory.limit_in_bytes", memory)?;
-        limit_swap(self.memory().write(group, "memory.memsw.limit_in_bytes", memory))
+    pub fn limit_memory(&self, cgroup: &str, memory: u64) -> io::Result<()> {
+        self.memory().write(cgroup, "memory.limit_in_bytes", memory)?;
+        limit_swap(self.memory().write(cgroup, "memory.memsw.limit_in_bytes", memory))
     }
 }

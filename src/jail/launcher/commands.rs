@@ -6,24 +6,24 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use super::sandboxes::tell;
-use super::{Launcher, PATIENCE, RETRY, Source, reply};
-use crate::jail::cgroup::cores;
+use super::sandboxes::send_to_init;
+use super::{EventSource, KILL_TIMEOUT, Launcher, RETRY_INTERVAL, reply};
+use crate::jail::cgroup::cpu_count;
 use crate::wire::{
     Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, Open, Pace, Role, Steer, ToInit,
 };
 use crate::{Error, ErrorCode, Result};
 
-pub(super) struct Command {
+pub(super) struct CommandRecord {
     pub sandbox: u64,
-    owner: Channel,
+    control: Channel,
     role: Role,
     pub limits: Bounds,
     pub pace: Pace,
     /// The timeout of the turn that it is taking.
-    pub turn: Option<Duration>,
+    pub cell_timeout: Option<Duration>,
     /// What it used before it had a caller, or before this turn.
-    pub before: Counters,
+    pub baseline: Counters,
     /// Its cgroup's name. Empty without cgroups.
     pub leaf: String,
     pub started: Instant,
@@ -39,14 +39,15 @@ pub(super) struct Command {
 }
 
 impl Launcher {
-    pub(super) fn open(&mut self, sandbox: u64, request: &Open, owner: Channel, job: OwnedFd) {
+    pub(super) fn start_command(&mut self, sandbox: u64, request: &Open, control: Channel, job: OwnedFd) {
         if request.role == Role::Guest {
             // The supervisor opens none during a pause, so the end of that is only not yet read.
             self.resume(sandbox);
         }
         let (id, now) = (self.next_id(), Instant::now());
-        let place = self.cgroups.as_ref().zip(self.sandboxes.get(&sandbox));
-        let leaf = place.map(|(cgroups, sandbox)| cgroups.leaf(&sandbox.cgroup, id)).unwrap_or_default();
+        let parent = self.cgroups.as_ref().zip(self.sandboxes.get(&sandbox));
+        let leaf =
+            parent.map(|(cgroups, sandbox)| cgroups.leaf_name(&sandbox.cgroup, id)).unwrap_or_default();
         let counters = Counters::default();
         let ending = Ending {
             exit: Exit::KILLED,
@@ -56,16 +57,16 @@ impl Launcher {
             disk_full: false,
         };
         let limits = request.limits;
-        let command = Command {
+        let command = CommandRecord {
             sandbox,
-            owner,
+            control,
             role: request.role,
             limits,
             leaf,
             started: now,
             pace: request.pace,
-            turn: (request.pace == Pace::Turns).then_some(limits.timeout),
-            before: counters,
+            cell_timeout: (request.pace == Pace::Turns).then_some(limits.timeout),
+            baseline: counters,
             dying_since: None,
             ending,
             exited: false,
@@ -76,15 +77,15 @@ impl Launcher {
             sandbox.commands.push(id);
             sandbox.waiting += usize::from(command.is_waiting());
         });
-        self.alarms.ring(id);
-        match self.start(id, &command, request, job) {
+        self.timers.set_now(id);
+        match self.send_start(id, &command, request, job) {
             Ok(()) => drop(self.commands.insert(id, command)),
-            Err(error) => self.answer(id, command, Err(error)),
+            Err(error) => self.send_result(id, command, Err(error)),
         }
-        self.schedule_survey(sandbox);
+        self.schedule_scan(sandbox);
     }
 
-    fn start(&self, id: u64, command: &Command, request: &Open, job: OwnedFd) -> Result<()> {
+    fn send_start(&self, id: u64, command: &CommandRecord, request: &Open, job: OwnedFd) -> Result<()> {
         let sandbox = self.sandboxes.get(&command.sandbox).ok_or_else(Error::stopped)?;
         let init = sandbox.init().ok_or_else(|| sandbox.failure.clone().unwrap_or_else(Error::stopped))?;
         if !request.limits.is_within(sandbox.bounds(request.role))
@@ -101,13 +102,13 @@ impl Launcher {
             let message = format!("the sandbox already runs {MAX_COMMANDS} {what}: wait for one to end");
             return Err(Error::new(ErrorCode::OverQuota, message));
         }
-        self.watcher.add(&command.owner, Source::Command, id)?;
-        let entrances = match &self.cgroups {
+        self.epoll.add(&command.control, EventSource::Command, id)?;
+        let cgroup_fds = match &self.cgroups {
             Some(cgroups) => cgroups.add_command(&command.leaf, &request.limits, sandbox.host_uid)?,
             None => Vec::new(),
         };
-        let fds: Vec<_> = [&job].into_iter().chain(&entrances).map(AsFd::as_fd).collect();
-        tell(
+        let fds: Vec<_> = [&job].into_iter().chain(&cgroup_fds).map(AsFd::as_fd).collect();
+        send_to_init(
             init,
             &ToInit::Start { id, role: request.role, limits: request.limits, pace: request.pace },
             &fds,
@@ -118,15 +119,15 @@ impl Launcher {
     pub(super) fn restart_clocks(&mut self, sandbox: u64) {
         for id in self.commands_of(sandbox) {
             self.commands.entry(id).and_modify(|command| command.started = Instant::now());
-            self.alarms.ring(id);
+            self.timers.set_now(id);
         }
     }
 
-    pub(super) fn condemn_commands_of(&mut self, sandbox: u64, reason: KillReason) {
-        self.commands_of(sandbox).into_iter().for_each(|id| self.condemn(id, reason));
+    pub(super) fn mark_commands_for_kill(&mut self, sandbox: u64, reason: KillReason) {
+        self.commands_of(sandbox).into_iter().for_each(|id| self.mark_for_kill(id, reason));
     }
 
-    pub(super) fn guests_of(&self, sandbox: u64) -> impl Iterator<Item = &Command> {
+    pub(super) fn guests_of(&self, sandbox: u64) -> impl Iterator<Item = &CommandRecord> {
         let ids = self.sandboxes.get(&sandbox).into_iter().flat_map(|sandbox| &sandbox.commands);
         ids.filter_map(|id| self.commands.get(id)).filter(|command| command.is_guest())
     }
@@ -135,54 +136,54 @@ impl Launcher {
         self.sandboxes.get(&sandbox).map(|sandbox| sandbox.commands.clone()).unwrap_or_default()
     }
 
-    pub(super) fn condemn(&mut self, id: u64, reason: KillReason) {
-        self.commands.entry(id).and_modify(|command| command.condemn(reason));
-        self.alarms.ring(id);
+    pub(super) fn mark_for_kill(&mut self, id: u64, reason: KillReason) {
+        self.commands.entry(id).and_modify(|command| command.mark_for_kill(reason));
+        self.timers.set_now(id);
     }
 
     /// Returns whether there was a message.
-    pub(super) fn hear_command(&mut self, id: u64) -> bool {
+    pub(super) fn handle_command_message(&mut self, id: u64) -> bool {
         let Some(command) = self.commands.get_mut(&id) else { return false };
-        let (order, descriptor) = match command.owner.try_receive() {
+        let (message, descriptor) = match command.control.try_receive() {
             Ok(Some(mut received)) => (received.message, received.fds.pop()),
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return false,
             Ok(None) | Err(_) => {
-                self.watcher.remove(&command.owner);
-                self.condemn(id, KillReason::Asked);
+                self.epoll.remove(&command.control);
+                self.mark_for_kill(id, KillReason::Asked);
                 return false;
             }
         };
-        match order {
+        match message {
             Steer::Keep => command.listener = descriptor,
             Steer::Signal(signal) => {
                 if let Some(init) = self.sandboxes.get(&command.sandbox).and_then(|sandbox| sandbox.init()) {
                     let _ = init.send(&ToInit::Signal { id, signal }, &[]);
                 }
             }
-            Steer::Kill => self.condemn(id, KillReason::Asked),
-            Steer::Ready => self.come_to_rest(id),
+            Steer::Kill => self.mark_for_kill(id, KillReason::Asked),
+            Steer::Ready => self.record_cpu_baseline(id),
             Steer::Narrow(limits) => {
                 let narrowed = self.narrow(id, limits);
                 reply(descriptor, &narrowed);
-                narrowed.unwrap_or_else(|_| self.condemn(id, KillReason::Asked));
+                narrowed.unwrap_or_else(|_| self.mark_for_kill(id, KillReason::Asked));
             }
-            Steer::Begin(at) => self.begin(id, at),
-            Steer::Turn(timeout) => self.begin_turn(id, timeout),
-            Steer::Rest => reply(descriptor, &self.end_turn(id)),
+            Steer::Begin(at) => self.start_clocks(id, at),
+            Steer::Turn(timeout) => self.begin_cell(id, timeout),
+            Steer::Rest => reply(descriptor, &self.end_cell(id)),
         }
         true
     }
 
     /// An init speaks only for its own sandbox's commands.
-    fn command_in(&mut self, sandbox: u64, id: u64) -> Option<&mut Command> {
+    fn command_in(&mut self, sandbox: u64, id: u64) -> Option<&mut CommandRecord> {
         self.commands.get_mut(&id).filter(|command| command.sandbox == sandbox && !command.exited)
     }
 
-    pub(super) fn exited(&mut self, sandbox: u64, id: u64, exit: Exit, cpu: Duration, disk_full: bool) {
+    pub(super) fn handle_exit(&mut self, sandbox: u64, id: u64, exit: Exit, cpu: Duration, disk_full: bool) {
         // A quick command can end before the messages that began it have been read.
         for _ in 0..4 {
             if !self.command_in(sandbox, id).is_some_and(|command| command.pace == Pace::Ahead)
-                || !self.hear_command(id)
+                || !self.handle_command_message(id)
             {
                 break;
             }
@@ -192,14 +193,14 @@ impl Launcher {
         let counters = Counters { cpu: Some(cpu), ..Counters::default() };
         command.ending =
             Ending { exit, duration: command.started.elapsed(), counters, disk_full, ..command.ending };
-        self.alarms.ring(id);
+        self.timers.set_now(id);
     }
 
-    pub(super) fn not_started(&mut self, sandbox: u64, id: u64, error: Error) {
+    pub(super) fn handle_start_failure(&mut self, sandbox: u64, id: u64, error: Error) {
         if self.command_in(sandbox, id).is_some()
             && let Some(command) = self.commands.remove(&id)
         {
-            self.answer(id, command, Err(error));
+            self.send_result(id, command, Err(error));
         }
     }
 
@@ -210,47 +211,47 @@ impl Launcher {
             let Some(mut command) = self.commands.remove(&id) else { continue };
             if !command.exited {
                 if let (Some(error), None) = (&failure, command.ending.killed_for) {
-                    self.answer(id, command, Err(error.clone()));
+                    self.send_result(id, command, Err(error.clone()));
                     continue;
                 }
-                command.condemn(KillReason::Asked);
+                command.mark_for_kill(KillReason::Asked);
                 command.ending.duration = command.started.elapsed();
             }
-            self.finish(id, command);
+            self.finish_command(id, command);
         }
     }
 
     /// Answers a command that is over, kills one whose time is up, and sets the alarm for the next look.
-    pub(super) fn tend_command(&mut self, id: u64) {
+    pub(super) fn check_command(&mut self, id: u64) {
         let Some(mut command) = self.commands.remove(&id) else { return };
         if command.exited && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.is_empty(&command.leaf)) {
-            return self.finish(id, command);
+            return self.finish_command(id, command);
         }
-        let pause = match self.check_clocks(&mut command) {
-            Some(pause) => pause,
-            None => self.kill(id, &mut command),
+        let delay = match self.check_clocks(&mut command) {
+            Some(delay) => delay,
+            None => self.kill_command(id, &mut command),
         };
-        self.alarms.set(id, Some(Instant::now() + pause));
+        self.timers.set(id, Some(Instant::now() + delay));
         self.commands.insert(id, command);
     }
 
     /// How long the command is sure to stay within its times, or `None` if it has to die.
-    fn check_clocks(&self, command: &mut Command) -> Option<Duration> {
+    fn check_clocks(&self, command: &mut CommandRecord) -> Option<Duration> {
         if !command.is_alive() {
             return None;
         }
         // Building has a deadline of its own, and its end wakes the command.
         let sandbox = self.sandboxes.get(&command.sandbox);
         if sandbox.is_some_and(|sandbox| !sandbox.built) {
-            return Some(PATIENCE);
+            return Some(KILL_TIMEOUT);
         }
-        let (timeout, cpu_time) = command.allowance();
+        let (timeout, cpu_time) = command.time_limits();
         // The end of a pause wakes the command too.
         let is_paused = command.is_guest() && sandbox.is_some_and(|sandbox| sandbox.pause.is_some());
-        let mut pause =
+        let mut delay =
             if is_paused { Duration::MAX } else { timeout.saturating_sub(command.started.elapsed()) };
-        if pause.is_zero() {
-            command.condemn(KillReason::Timeout);
+        if delay.is_zero() {
+            command.mark_for_kill(KillReason::Timeout);
             return None;
         }
         if let (Some(limit), Some(cgroups)) = (cpu_time, &self.cgroups) {
@@ -258,19 +259,19 @@ impl Launcher {
             let left = limit.saturating_sub(
                 cgroups
                     .cpu_time(&command.leaf)
-                    .map_or(limit, |used| used.saturating_sub(command.before.cpu.unwrap_or_default())),
+                    .map_or(limit, |used| used.saturating_sub(command.baseline.cpu.unwrap_or_default())),
             );
             if left.is_zero() {
-                command.condemn(KillReason::CpuTime);
+                command.mark_for_kill(KillReason::CpuTime);
                 return None;
             }
-            pause = pause.min((left / cores()).max(RETRY));
+            delay = delay.min((left / cpu_count()).max(RETRY_INTERVAL));
         }
-        Some(pause.min(Duration::from_secs(3600)))
+        Some(delay.min(Duration::from_secs(3600)))
     }
 
     /// One round of killing. Returns the pause before the next, which grows as the wait does.
-    fn kill(&mut self, id: u64, command: &mut Command) -> Duration {
+    fn kill_command(&mut self, id: u64, command: &mut CommandRecord) -> Duration {
         let waited = command.dying_since.get_or_insert_with(Instant::now).elapsed();
         match &self.cgroups {
             Some(cgroups) => {
@@ -284,42 +285,42 @@ impl Launcher {
             }
         }
         // Init does not answer, or a process is stuck: take the whole sandbox down.
-        if waited > PATIENCE {
-            self.destroy(
+        if waited > KILL_TIMEOUT {
+            self.kill_sandbox(
                 command.sandbox,
                 Some(Error::internal("go on", "a command of this sandbox would not die")),
             );
         }
-        (waited / 4).clamp(RETRY, Duration::from_millis(100))
+        (waited / 4).clamp(RETRY_INTERVAL, Duration::from_millis(100))
     }
 
-    fn finish(&mut self, id: u64, command: Command) {
+    fn finish_command(&mut self, id: u64, command: CommandRecord) {
         let mut ending = command.ending;
         if let Some(cgroups) = &self.cgroups {
             let now = cgroups.counters(&command.leaf);
             let forks_refused = command.forks_refused.unwrap_or(now.forks_refused);
-            ending.counters = Counters { forks_refused, ..now }.since(&command.before);
+            ending.counters = Counters { forks_refused, ..now }.since(&command.baseline);
         }
-        self.answer(id, command, Ok(ending));
+        self.send_result(id, command, Ok(ending));
     }
 
     /// The result goes out first, and the cgroup is removed afterwards.
-    fn answer(&mut self, id: u64, command: Command, result: Result<Ending>) {
-        let _ = command.owner.send(&result, &[]);
-        self.watcher.remove(&command.owner);
-        self.alarms.set(id, None);
+    fn send_result(&mut self, id: u64, command: CommandRecord, result: Result<Ending>) {
+        let _ = command.control.send(&result, &[]);
+        self.epoll.remove(&command.control);
+        self.timers.set(id, None);
         // Not at once: its caller's next request is likely on its way.
-        self.alarms.set_by(command.sandbox, Instant::now() + RETRY);
+        self.timers.set_no_later_than(command.sandbox, Instant::now() + RETRY_INTERVAL);
         if let Some(sandbox) = self.sandboxes.get_mut(&command.sandbox) {
             sandbox.commands.retain(|other| *other != id);
             sandbox.waiting -= usize::from(command.is_waiting());
-            sandbox.used_at = Instant::now();
-            sandbox.spent.extend(self.cgroups.as_ref().map(|_| command.leaf));
+            sandbox.last_used = Instant::now();
+            sandbox.finished_cgroups.extend(self.cgroups.as_ref().map(|_| command.leaf));
         }
     }
 }
 
-impl Command {
+impl CommandRecord {
     pub fn is_guest(&self) -> bool {
         self.role == Role::Guest
     }
@@ -328,7 +329,7 @@ impl Command {
         !self.exited && self.dying_since.is_none()
     }
 
-    fn condemn(&mut self, reason: KillReason) {
+    fn mark_for_kill(&mut self, reason: KillReason) {
         if self.is_alive() {
             self.ending.killed_for = Some(reason);
             self.dying_since = Some(Instant::now());

@@ -2,15 +2,15 @@
 //!
 //! It waits for nobody. Its sends never block, and what cannot be done at once is tried again later.
 
-mod alarms;
-mod allowed;
+mod allowlist;
+mod cells;
 mod commands;
 mod pause;
+mod prewarm;
 mod sandboxes;
-mod standby;
-mod surveys;
+mod scans;
 mod templates;
-mod turns;
+mod timers;
 
 use std::collections::HashMap;
 use std::io;
@@ -19,46 +19,52 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use alarms::Alarms;
-use allowed::Allowed;
-use commands::Command;
+use allowlist::PlanAllowlist;
+use commands::CommandRecord;
 use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{Timespec, epoll};
-use sandboxes::Sandbox;
-use templates::Templates;
+use sandboxes::SandboxRecord;
+use templates::TemplateCache;
+use timers::Timers;
 
 use super::cgroup::Cgroups;
 use super::identity::Privilege;
-use super::namespaces::Network;
+use super::namespaces::SpareNetwork;
 use super::{executable, landlock, process, rlimits};
 use crate::error::Context;
 use crate::wire::{Channel, Host, Options, Received, ToLauncher, VERSION};
 use crate::{Error, Layer, Result};
 
 /// How soon to look again at something that is dying.
-const RETRY: Duration = Duration::from_millis(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 /// How long a killed process may linger before it counts as stuck in the kernel.
-const PATIENCE: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a ready descriptor belongs to. Its epoll token is an id and one of these.
 #[derive(Clone, Copy)]
-enum Source {
+enum EventSource {
     Supervisor,
     Sandbox,
-    InitMail,
+    InitMessage,
     InitExit,
     Command,
     Pause,
 }
 
-const SOURCES: [Source; 6] =
-    [Source::Supervisor, Source::Sandbox, Source::InitMail, Source::InitExit, Source::Command, Source::Pause];
+const EVENT_SOURCES: [EventSource; 6] = [
+    EventSource::Supervisor,
+    EventSource::Sandbox,
+    EventSource::InitMessage,
+    EventSource::InitExit,
+    EventSource::Command,
+    EventSource::Pause,
+];
 
-struct Watcher(OwnedFd);
+struct Epoll(OwnedFd);
 
-impl Watcher {
-    fn add(&self, fd: impl AsFd, source: Source, id: u64) -> Result<()> {
-        let token = epoll::EventData::new_u64(id * SOURCES.len() as u64 + source as u64);
+impl Epoll {
+    fn add(&self, fd: impl AsFd, source: EventSource, id: u64) -> Result<()> {
+        let token = epoll::EventData::new_u64(id * EVENT_SOURCES.len() as u64 + source as u64);
         epoll::add(&self.0, fd, token, epoll::EventFlags::IN).doing("watch a socket")
     }
 
@@ -71,21 +77,21 @@ impl Watcher {
 struct Launcher {
     host: Host,
     privilege: Privilege,
-    allowed: Allowed,
+    allowlist: PlanAllowlist,
     cgroups: Option<Cgroups>,
-    watcher: Watcher,
-    sandboxes: HashMap<u64, Sandbox>,
-    commands: HashMap<u64, Command>,
-    alarms: Alarms,
-    templates: Templates,
-    network: Network,
+    epoll: Epoll,
+    sandboxes: HashMap<u64, SandboxRecord>,
+    commands: HashMap<u64, CommandRecord>,
+    timers: Timers,
+    templates: TemplateCache,
+    network: SpareNetwork,
     /// Sandboxes that have been asked for.
-    count: u64,
+    sandboxes_created: u64,
     last_id: u64,
 }
 
 pub(super) fn main(stdin: Channel) -> i32 {
-    let shed = process::close_all_but(&[]).applying(
+    let closed = process::close_all_but(&[]).applying(
         Layer::Identity,
         "close the caller's descriptors",
         "use Linux 5.19 or later, outside any container that refuses close_range",
@@ -93,13 +99,13 @@ pub(super) fn main(stdin: Channel) -> i32 {
     if is_single_threaded().unwrap_or(false) {
         executable::make_read_only();
     }
-    let Ok(supervisor) = leave_caller(stdin) else { return 1 };
-    executable::reap_helper();
+    let Ok(supervisor) = detach_from_caller(stdin) else { return 1 };
+    executable::reap_mount_holder();
     if supervisor.send(&VERSION, &[]).is_err() {
         return 1;
     }
     let Ok(Some(Received { message: options, .. })) = supervisor.receive() else { return 1 };
-    let launcher = shed.and_then(|()| Launcher::new(options));
+    let launcher = closed.and_then(|()| Launcher::new(options));
     let answer = launcher.as_ref().map(|launcher| launcher.host).map_err(Error::clone);
     match (supervisor.send(&answer, &[]), launcher) {
         (Ok(()), Ok(mut launcher)) => i32::from(launcher.serve(&supervisor).is_err()),
@@ -108,7 +114,7 @@ pub(super) fn main(stdin: Channel) -> i32 {
 }
 
 /// Sheds what else came from the caller, and returns the supervisor's socket on a descriptor of its own.
-fn leave_caller(stdin: Channel) -> io::Result<Channel> {
+fn detach_from_caller(stdin: Channel) -> io::Result<Channel> {
     let supervisor = rustix::io::fcntl_dupfd_cloexec(&stdin, 3)?;
     // Every init inherits the standard three, so none may be the socket. Stdout is /dev/null.
     rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
@@ -138,67 +144,68 @@ impl Launcher {
             ));
         }
         #[cfg(stockade_layer_test)]
-        super::switch::load()?;
-        rlimits::raise_descriptors()?;
-        rlimits::forbid_core_dumps()?;
-        rlimits::drop_priority().doing("give up the caller's priority")?;
+        super::layer_switch::load()?;
+        rlimits::raise_nofile_limit()?;
+        rlimits::disable_core_dumps()?;
+        rlimits::reset_priority().doing("give up the caller's priority")?;
         let cgroups = options.cgroup.then(|| Cgroups::open(&options)).transpose()?;
-        let landlock_abi = options.landlock.then(landlock::probe).transpose()?;
-        let was_exposed = executable::is_exposed();
+        let landlock_abi = options.landlock.then(landlock::probe_abi).transpose()?;
+        let was_guest_writable = executable::is_guest_writable();
         let privilege = Privilege::acquire(options.uids)?;
-        executable::check(was_exposed)?;
+        executable::check(was_guest_writable)?;
         Ok(Self {
             host: Host { landlock_abi, cgroup: cgroups.as_ref().map(Cgroups::version) },
             privilege,
-            allowed: Allowed::default(),
+            allowlist: PlanAllowlist::default(),
             cgroups,
-            watcher: Watcher(epoll::create(epoll::CreateFlags::CLOEXEC).doing("make an epoll")?),
+            epoll: Epoll(epoll::create(epoll::CreateFlags::CLOEXEC).doing("make an epoll")?),
             sandboxes: HashMap::new(),
             commands: HashMap::new(),
-            alarms: Alarms::default(),
-            templates: Templates::default(),
-            network: Network::default(),
-            count: 0,
+            timers: Timers::default(),
+            templates: TemplateCache::default(),
+            network: SpareNetwork::default(),
+            sandboxes_created: 0,
             last_id: 0,
         })
     }
 
     /// Runs until the supervisor's socket has closed and every sandbox is gone.
     fn serve(&mut self, supervisor: &Channel) -> Result<()> {
-        self.watcher.add(supervisor, Source::Supervisor, 0)?;
+        self.epoll.add(supervisor, EventSource::Supervisor, 0)?;
         let mut events = [MaybeUninit::uninit(); 64];
         let mut supervised = true;
         loop {
-            let sweep = self.cgroups.as_mut().and_then(Cgroups::sweep);
-            let due = self.alarms.take_due();
+            let next_removal = self.cgroups.as_mut().and_then(Cgroups::remove_stale);
+            let due = self.timers.take_due();
             // Results go out before anything is cleared away.
-            due.iter().for_each(|id| self.tend_command(*id));
-            due.iter().for_each(|id| self.tend_sandbox(*id));
-            let wake = self.alarms.next().into_iter().chain(sweep).chain(self.templates.expire()).min();
+            due.iter().for_each(|id| self.check_command(*id));
+            due.iter().for_each(|id| self.check_sandbox(*id));
+            let wake =
+                self.timers.next().into_iter().chain(next_removal).chain(self.templates.expire()).min();
             if !supervised && self.sandboxes.values().all(|sandbox| sandbox.is_stuck) {
                 break;
             }
             // The command makes one sandbox, and would only wait for a second network.
-            let has_chore = self.count > 1 && supervised && self.network.is_due();
-            let wake = if has_chore { Some(Instant::now()) } else { wake };
+            let should_prepare_network = self.sandboxes_created > 1 && supervised && self.network.is_due();
+            let wake = if should_prepare_network { Some(Instant::now()) } else { wake };
             let timeout =
                 wake.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
-            let ready = match epoll::wait(&self.watcher.0, &mut events, timeout.as_ref()) {
+            let ready = match epoll::wait(&self.epoll.0, &mut events, timeout.as_ref()) {
                 Err(rustix::io::Errno::INTR) => continue,
                 other => other.doing("wait for events")?.0,
             };
-            if has_chore && ready.is_empty() {
+            if should_prepare_network && ready.is_empty() {
                 self.network.prepare();
             }
             for token in ready.iter().map(|event| event.data.u64()) {
-                let (id, kind) = (token / SOURCES.len() as u64, token % SOURCES.len() as u64);
-                match SOURCES.into_iter().find(|source| *source as u64 == kind) {
-                    Some(Source::Supervisor) => supervised = self.hear_supervisor(supervisor),
-                    Some(Source::Sandbox) => self.hear_sandbox(id),
-                    Some(Source::InitMail) => self.hear_init(id),
-                    Some(Source::InitExit) => self.bury(id),
-                    Some(Source::Command) => _ = self.hear_command(id),
-                    Some(Source::Pause) => self.handle_pause_event(id),
+                let (id, kind) = (token / EVENT_SOURCES.len() as u64, token % EVENT_SOURCES.len() as u64);
+                match EVENT_SOURCES.into_iter().find(|source| *source as u64 == kind) {
+                    Some(EventSource::Supervisor) => supervised = self.handle_supervisor_message(supervisor),
+                    Some(EventSource::Sandbox) => self.handle_sandbox_message(id),
+                    Some(EventSource::InitMessage) => self.handle_init_message(id),
+                    Some(EventSource::InitExit) => self.reap_init(id),
+                    Some(EventSource::Command) => _ = self.handle_command_message(id),
+                    Some(EventSource::Pause) => self.handle_pause_event(id),
                     None => {}
                 }
             }
@@ -207,26 +214,26 @@ impl Launcher {
     }
 
     /// Returns false once the supervisor is gone, however it went.
-    fn hear_supervisor(&mut self, supervisor: &Channel) -> bool {
+    fn handle_supervisor_message(&mut self, supervisor: &Channel) -> bool {
         match supervisor.receive() {
             Ok(Some(Received { message, mut fds })) => {
                 match (message, fds.pop().and_then(Channel::checked)) {
                     (ToLauncher::Create { plan, group, is_ahead }, Some(socket)) => {
-                        self.create(&plan, group, is_ahead, socket)
+                        self.create_sandbox(&plan, group, is_ahead, socket)
                     }
                     (ToLauncher::Create { .. }, None) => {}
-                    (ToLauncher::Allow(plan), _) => self.allowed.add(plan),
-                    (ToLauncher::Seal { packages }, _) => self.allowed.seal(packages),
+                    (ToLauncher::Allow(plan), _) => self.allowlist.add(plan),
+                    (ToLauncher::Seal { packages }, _) => self.allowlist.seal(packages),
                 }
                 true
             }
             // The request's socket was dropped on the way in, and its owner sees that.
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => true,
             Ok(None) | Err(_) => {
-                self.watcher.remove(supervisor);
+                self.epoll.remove(supervisor);
                 Vec::from_iter(self.sandboxes.keys().copied())
                     .into_iter()
-                    .for_each(|id| self.destroy(id, None));
+                    .for_each(|id| self.kill_sandbox(id, None));
                 false
             }
         }
@@ -239,6 +246,6 @@ impl Launcher {
 }
 
 /// Answers on the socket that came with a request, if one did.
-fn reply(asker: Option<OwnedFd>, answer: &impl serde::Serialize) {
-    let _ = asker.and_then(Channel::checked).map(|asker| asker.send(answer, &[]));
+fn reply(socket: Option<OwnedFd>, answer: &impl serde::Serialize) {
+    let _ = socket.and_then(Channel::checked).map(|socket| socket.send(answer, &[]));
 }

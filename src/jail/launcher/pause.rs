@@ -4,51 +4,51 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Launcher, RETRY, Source};
+use super::{EventSource, Launcher, RETRY_INTERVAL};
 use crate::wire::{Channel, ToInit};
 use crate::{Error, ErrorCode, Result};
 
 /// How long the commands may take to stop.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub(super) struct Pause {
+pub(super) struct ActivePause {
     /// Tells init's answer to this pause from its answer to an earlier one.
     id: u64,
     /// Gets a `Result<()>` once every command has stopped. Closing it ends the pause.
-    owner: Channel,
+    control: Channel,
     since: Instant,
     is_complete: bool,
 }
 
 impl Launcher {
-    pub(super) fn pause(&mut self, id: u64, owner: Channel) {
+    pub(super) fn pause(&mut self, id: u64, control: Channel) {
         self.resume(id);
-        let pause = Pause { id: self.next_id(), owner, since: Instant::now(), is_complete: false };
+        let pause = ActivePause { id: self.next_id(), control, since: Instant::now(), is_complete: false };
         let is_idle = self.guests_of(id).next().is_none();
         let Some(sandbox) = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.init().is_some()) else {
             return;
         };
-        let (pause_id, watched) = (pause.id, self.watcher.add(&pause.owner, Source::Pause, id));
+        let (pause_id, watched) = (pause.id, self.epoll.add(&pause.control, EventSource::Pause, id));
         sandbox.pause = Some(pause);
         match watched.and_then(|()| self.set_frozen(id, Some(pause_id))) {
-            Ok(()) if is_idle => self.paused(id, pause_id),
-            Ok(()) => self.alarms.ring(id),
+            Ok(()) if is_idle => self.complete_pause(id, pause_id),
+            Ok(()) => self.timers.set_now(id),
             Err(error) => self.fail_pause(id, error),
         }
     }
 
-    pub(super) fn paused(&mut self, id: u64, pause_id: u64) {
+    pub(super) fn complete_pause(&mut self, id: u64, pause_id: u64) {
         let pause = self.sandboxes.get_mut(&id).and_then(|sandbox| sandbox.pause.as_mut());
         if let Some(pause) = pause.filter(|pause| pause.id == pause_id && !pause.is_complete) {
             pause.is_complete = true;
-            let _ = pause.owner.send(&Ok::<(), Error>(()), &[]);
+            let _ = pause.control.send(&Ok::<(), Error>(()), &[]);
         }
     }
 
     /// The event may be an earlier pause's, so it is the present owner's socket that decides.
     pub(super) fn handle_pause_event(&mut self, id: u64) {
         let pause = self.sandboxes.get(&id).and_then(|sandbox| sandbox.pause.as_ref());
-        if pause.is_some_and(|pause| pause.owner.try_receive::<()>().is_ok()) {
+        if pause.is_some_and(|pause| pause.control.try_receive::<()>().is_ok()) {
             self.resume(id);
         }
     }
@@ -57,13 +57,13 @@ impl Launcher {
         let Some(pause) = self.sandboxes.get_mut(&id).and_then(|sandbox| sandbox.pause.take()) else {
             return;
         };
-        self.watcher.remove(&pause.owner);
+        self.epoll.remove(&pause.control);
         // If this fails, the commands stay stopped until their timeouts.
         let _ = self.set_frozen(id, None);
         for command in self.commands_of(id) {
             if let Some(guest) = self.commands.get_mut(&command).filter(|it| it.is_guest()) {
                 guest.started += pause.since.max(guest.started).elapsed();
-                self.alarms.ring(command);
+                self.timers.set_now(command);
             }
         }
     }
@@ -71,7 +71,7 @@ impl Launcher {
     /// Answers a pause that has become complete, and ends one that is overdue. Returns when to look again.
     pub(super) fn check_pause(&mut self, id: u64) -> Option<Instant> {
         let sandbox = self.sandboxes.get(&id)?;
-        let &Pause { id: pause_id, since, is_complete, .. } = sandbox.pause.as_ref()?;
+        let &ActivePause { id: pause_id, since, is_complete, .. } = sandbox.pause.as_ref()?;
         // No worker outlasts this, so a caller that has stalled holds up no deadline for good.
         let longest = STOP_TIMEOUT.saturating_add(sandbox.terms.worker_bounds.timeout.saturating_mul(2));
         let deadline = since.checked_add(if is_complete { longest } else { STOP_TIMEOUT })?;
@@ -83,9 +83,9 @@ impl Launcher {
         match &self.cgroups {
             Some(cgroups) if !is_complete && cgroups.has_freezer() => {
                 if self.guests_of(id).all(|guest| cgroups.is_frozen(&guest.leaf)) {
-                    self.paused(id, pause_id);
+                    self.complete_pause(id, pause_id);
                 }
-                Some(Instant::now() + (since.elapsed() / 4).max(RETRY / 4))
+                Some(Instant::now() + (since.elapsed() / 4).max(RETRY_INTERVAL / 4))
             }
             _ => Some(deadline),
         }
@@ -93,7 +93,7 @@ impl Launcher {
 
     fn fail_pause(&mut self, id: u64, error: Error) {
         if let Some(pause) = self.sandboxes.get(&id).and_then(|sandbox| sandbox.pause.as_ref()) {
-            let _ = pause.owner.send(&Err::<(), _>(error), &[]);
+            let _ = pause.control.send(&Err::<(), _>(error), &[]);
         }
         self.resume(id);
     }

@@ -17,17 +17,17 @@ pub(in crate::jail) struct Template {
 
 /// What the launcher has for a plan's tree.
 #[derive(Clone, Copy)]
-pub(in crate::jail) enum Reuse<'a> {
+pub(in crate::jail) enum TemplateMode<'a> {
     /// It expects no other sandbox of this tree.
-    Never,
-    Wanted,
-    Kept(&'a Template),
+    Skip,
+    Create,
+    Copy(&'a Template),
 }
 
-impl<'a> Reuse<'a> {
+impl<'a> TemplateMode<'a> {
     pub fn namespace(self) -> Option<BorrowedFd<'a>> {
         match self {
-            Self::Kept(template) => Some(template.namespace.as_fd()),
+            Self::Copy(template) => Some(template.namespace.as_fd()),
             _ => None,
         }
     }
@@ -35,14 +35,14 @@ impl<'a> Reuse<'a> {
     /// The kept template, unless one of its sources has been replaced.
     pub(super) fn template(self, stamp: u64) -> Option<&'a Template> {
         match self {
-            Self::Kept(template) if template.stamp == stamp => Some(template),
+            Self::Copy(template) if template.stamp == stamp => Some(template),
             _ => None,
         }
     }
 }
 
 /// Which file each source is now. Init asks, not the launcher, because a filesystem may not answer.
-pub(super) fn stamp(nodes: &[Node]) -> u64 {
+pub(super) fn hash_sources(nodes: &[Node]) -> u64 {
     let mut hasher = DefaultHasher::new();
     for node in nodes {
         if let NodeKind::Bind { source, .. } = &node.kind {
@@ -56,7 +56,7 @@ pub(super) fn stamp(nodes: &[Node]) -> u64 {
 }
 
 /// Hands the present namespace to the launcher. Init must leave it before it adds anything.
-pub(super) fn offer(stamp: u64, proc: BorrowedFd<'_>, launcher: &Channel) -> Result<()> {
+pub(super) fn send_to_launcher(stamp: u64, proc: BorrowedFd<'_>, launcher: &Channel) -> Result<()> {
     let namespace = rustix::fs::openat(proc, "self/ns/mnt", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     launcher
         .send(&FromInit::Template { stamp }, &[namespace.doing("open the mount namespace")?.as_fd()])

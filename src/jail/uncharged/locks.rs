@@ -22,49 +22,49 @@ const BYTES_PER_MICROSECOND: u64 = 125;
 const LINES_AT_ONCE: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Locks {
+pub(super) struct LockCounter {
     /// Since the last count began: the least slab that the host has had, the guest's CPU time, and its metered calls.
-    least_slab: u64,
+    min_slab: u64,
     cpu: Duration,
     calls: u64,
     /// The list shows the open file description locks of the whole host, with no owner. This many may be the guest's:
     /// one for each metered call, and no more than the last count found. A call that splits a lock adds two, so the
     /// guest can have twice the cap.
-    most_ownerless: u64,
+    max_ofd: u64,
     /// How long the last count took.
     cost: Duration,
-    count: Option<Count>,
+    count: Option<LockCount>,
 }
 
-struct Count {
+struct LockCount {
     lines: Lines<BufReader<File>>,
     since: Instant,
     /// Of the survey that began it.
     newest: u64,
     owned: u64,
-    ownerless: u64,
+    ofd: u64,
 }
 
-impl Locks {
+impl LockCounter {
     pub fn reset(&mut self, host: &HostMemory) {
-        (self.least_slab, self.cpu, self.count) = (host.slab, Duration::ZERO, None);
+        (self.min_slab, self.cpu, self.count) = (host.slab, Duration::ZERO, None);
     }
 
     /// Begins a count, if the guest could be near the cap.
-    pub fn consider(&mut self, survey: &Survey, host: &HostMemory) -> io::Result<()> {
-        self.calls = self.calls.saturating_add(survey.metered.locks);
-        self.most_ownerless = self.most_ownerless.saturating_add(survey.metered.locks);
-        self.cpu = self.cpu.saturating_add(survey.cpu);
-        self.least_slab = self.least_slab.min(host.slab);
+    pub fn start_count_if_needed(&mut self, scan: &Survey, host: &HostMemory) -> io::Result<()> {
+        self.calls = self.calls.saturating_add(scan.metered.locks);
+        self.max_ofd = self.max_ofd.saturating_add(scan.metered.locks);
+        self.cpu = self.cpu.saturating_add(scan.cpu);
+        self.min_slab = self.min_slab.min(host.slab);
         // Init's time is charged to nobody, so an idle guest must not keep it counting.
         let has_grown =
-            host.slab - self.least_slab > (survey.allowance / 2).min(MAX_GROWTH) && self.cpu > self.cost / 4;
-        let was_busy = self.cpu > Duration::from_micros(survey.allowance / BYTES_PER_MICROSECOND);
+            host.slab - self.min_slab > (scan.allowance / 2).min(MAX_GROWTH) && self.cpu > self.cost / 4;
+        let was_busy = self.cpu > Duration::from_micros(scan.allowance / BYTES_PER_MICROSECOND);
         if self.count.is_none() && (has_grown || was_busy || self.calls > MAX_LOCKS / 4) {
             self.reset(host);
             self.calls = 0;
             let (lines, since) = (BufReader::new(File::open("/proc/locks")?).lines(), Instant::now());
-            self.count = Some(Count { lines, since, newest: survey.newest, owned: 0, ownerless: 0 });
+            self.count = Some(LockCount { lines, since, newest: scan.newest, owned: 0, ofd: 0 });
         }
         Ok(())
     }
@@ -83,19 +83,19 @@ impl Locks {
         let Some(mut count) = self.count.take() else { return Ok(None) };
         for _ in 0..LINES_AT_ONCE {
             let Some(line) = count.lines.next().transpose()? else {
-                self.most_ownerless = self.most_ownerless.min(count.ownerless.saturating_add(self.calls));
+                self.max_ofd = self.max_ofd.min(count.ofd.saturating_add(self.calls));
                 self.cost = count.since.elapsed();
                 return Ok(None);
             };
             // The kernel leaves out the locks of processes that are outside the pid namespace. A negative
             // pid is another machine's.
             match Vec::from_iter(line.split_whitespace())[..] {
-                [_, "OFDLCK", ..] => count.ownerless += 1,
+                [_, "OFDLCK", ..] => count.ofd += 1,
                 [_, "POSIX" | "FLOCK", _, _, pid, ..] if !pid.starts_with('-') => count.owned += 1,
                 _ => {}
             }
         }
-        if count.owned + count.ownerless.min(self.most_ownerless) > MAX_LOCKS {
+        if count.owned + count.ofd.min(self.max_ofd) > MAX_LOCKS {
             return Ok(Some(count.newest));
         }
         self.count = Some(count);

@@ -4,8 +4,8 @@
 //! kills the commands if init finds too much. The work is init's, because only it sees the sandbox's `/proc`, and
 //! because the launcher waits for nothing.
 
-mod diag;
 mod locks;
+mod sock_diag;
 mod sockets;
 
 use std::fs;
@@ -13,9 +13,9 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use locks::Locks;
+use locks::LockCounter;
 pub(super) use sockets::limit_network;
-use sockets::{Held, Sockets};
+use sockets::{SocketMemory, SocketMeter};
 
 use crate::wire::Survey;
 
@@ -24,23 +24,23 @@ use crate::wire::Survey;
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(2);
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(4);
 
-pub(super) struct Surveyor {
-    sockets: Sockets,
-    locks: Locks,
+pub(super) struct Scanner {
+    sockets: SocketMeter,
+    locks: LockCounter,
     latest: Survey,
     /// When the guest was first over its allowance by estimate, and what it held then.
-    unconfirmed: Option<(Instant, Held)>,
+    unconfirmed: Option<(Instant, SocketMemory)>,
     /// The guest may hold too much, but the host has not grown by that. Others may have freed as much for a while.
     pub is_provisional: bool,
 }
 
-impl Surveyor {
+impl Scanner {
     /// `socket` is any that has the host's default buffer size.
     pub fn new(socket: impl AsFd) -> io::Result<Self> {
-        let sockets = Sockets::new(rustix::net::sockopt::socket_recv_buffer_size(socket)? as u64);
+        let sockets = SocketMeter::new(rustix::net::sockopt::socket_recv_buffer_size(socket)? as u64);
         Ok(Self {
             sockets,
-            locks: Locks::default(),
+            locks: LockCounter::default(),
             latest: Survey::default(),
             unconfirmed: None,
             is_provisional: false,
@@ -57,18 +57,18 @@ impl Surveyor {
     }
 
     /// Returns the survey's `newest` command if the guest holds too much. [`Self::advance`] may find that later.
-    pub fn survey(&mut self, survey: Survey) -> io::Result<Option<u64>> {
-        self.latest = survey;
+    pub fn scan(&mut self, scan: Survey) -> io::Result<Option<u64>> {
+        self.latest = scan;
         let host = HostMemory::read()?;
-        self.locks.consider(&survey, &host)?;
-        self.sockets.corked = self.sockets.corked.saturating_add(survey.metered.corks);
-        if survey.metered.has_set_buffer {
+        self.locks.start_count_if_needed(&scan, &host)?;
+        self.sockets.corked = self.sockets.corked.saturating_add(scan.metered.corks);
+        if scan.metered.has_set_buffer {
             self.sockets.allow_for_largest_buffer()?;
         }
         self.check_sockets(&host)
     }
 
-    /// One short step of what a survey left to do. Returns as [`Self::survey`] does.
+    /// One short step of what a survey left to do. Returns as [`Self::scan`] does.
     pub fn advance(&mut self) -> io::Result<Option<u64>> {
         match self.locks.advance()? {
             None if self.unconfirmed.is_some() => self.check_sockets(&HostMemory::read()?),
@@ -87,15 +87,15 @@ impl Surveyor {
 
     fn check_sockets(&mut self, host: &HostMemory) -> io::Result<Option<u64>> {
         let Survey { allowance, newest, .. } = self.latest;
-        let held = self.sockets.measure(allowance, host)?;
-        let (since, first) = self.unconfirmed.take().unwrap_or((Instant::now(), held));
-        self.is_provisional = held.measured + held.estimated > allowance;
-        if held.measured + held.estimated.min(held.host_growth) <= allowance {
+        let memory = self.sockets.measure(allowance, host)?;
+        let (since, first) = self.unconfirmed.take().unwrap_or((Instant::now(), memory));
+        self.is_provisional = memory.measured + memory.estimated > allowance;
+        if memory.measured + memory.estimated.min(memory.host_growth) <= allowance {
             return Ok(None);
         }
         // A guest can undo SIGSTOP with a timer, but not to take more.
-        let has_grown = held.estimated > first.estimated + allowance;
-        if held.measured > allowance || has_grown || since.elapsed() > CONFIRM_TIMEOUT {
+        let has_grown = memory.estimated > first.estimated + allowance;
+        if memory.measured > allowance || has_grown || since.elapsed() > CONFIRM_TIMEOUT {
             return Ok(Some(newest));
         }
         self.unconfirmed = Some((since, first));
@@ -114,7 +114,7 @@ struct HostMemory {
 impl HostMemory {
     fn read() -> io::Result<Self> {
         let text = fs::read_to_string("/proc/meminfo")?;
-        let bytes = |key| Ok::<_, io::Error>(number(&text, key, 0)? << 10);
+        let bytes = |key| Ok::<_, io::Error>(table_number(&text, key, 0)? << 10);
         let others = ["MemFree:", "Active:", "Inactive:", "Unevictable:", "SReclaimable:"];
         let others: u64 = others.into_iter().map(bytes).sum::<io::Result<_>>()?;
         Ok(Self { slab: bytes("SUnreclaim:")?, kernel: bytes("MemTotal:")?.saturating_sub(others) })
@@ -122,7 +122,7 @@ impl HostMemory {
 }
 
 /// The number in a column, counted from 0 after `key`, of the line that starts with `key`.
-fn number(table: &str, key: &str, column: usize) -> io::Result<u64> {
+fn table_number(table: &str, key: &str, column: usize) -> io::Result<u64> {
     let mut rows = table.lines().filter_map(|line| line.trim_start().strip_prefix(key));
     let found = rows.next().and_then(|row| row.split_whitespace().nth(column)?.parse().ok());
     found.ok_or_else(|| io::Error::other(format!("/proc has no figure for {key:?}")))

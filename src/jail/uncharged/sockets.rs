@@ -10,10 +10,10 @@ use std::os::unix::net::UnixDatagram;
 
 use rustix::net::sockopt;
 
-use super::diag::{self, Protocol};
-use super::{HostMemory, number};
+use super::sock_diag::{self, Protocol};
+use super::{HostMemory, table_number};
 use crate::error::Context;
-use crate::jail::switch::{Wall, is_off};
+use crate::jail::layer_switch::{TestLayer, is_off};
 use crate::{Layer, Result};
 
 /// The most that a TCP receive buffer grows to, which is ample on loopback.
@@ -21,11 +21,11 @@ const MAX_TCP_BUFFER: u64 = 256 << 10;
 /// Connections in TIME_WAIT, of 256 bytes each. Further ones close at once.
 const MAX_TIME_WAIT: u32 = 8192;
 /// The largest datagram, with its headers.
-const CORK: u64 = 68 << 10;
+const CORK_BYTES: u64 = 68 << 10;
 /// The kernel's record of a connection.
-const CONNECTION: u64 = 3 << 10;
+const CONNECTION_BYTES: u64 = 3 << 10;
 /// The records that one packet can leave behind: itself, and its timestamps in the sender's error queue.
-const PACKET: u64 = 4 << 10;
+const PACKET_BYTES: u64 = 4 << 10;
 
 /// Sets the limits of the caller's network namespace that the figures here rely on.
 pub(in crate::jail) fn limit_network() -> Result<()> {
@@ -33,7 +33,7 @@ pub(in crate::jail) fn limit_network() -> Result<()> {
     let settings = [("tcp_rmem", buffers), ("tcp_max_tw_buckets", MAX_TIME_WAIT.to_string())];
     settings
         .into_iter()
-        .filter(|_| !is_off(Wall::Network))
+        .filter(|_| !is_off(TestLayer::Network))
         .try_for_each(|(name, value)| fs::write(format!("/proc/sys/net/ipv4/{name}"), value))
         .applying(
             Layer::Cgroup,
@@ -42,50 +42,55 @@ pub(in crate::jail) fn limit_network() -> Result<()> {
         )
 }
 
-pub(super) struct Sockets {
+pub(super) struct SocketMeter {
     /// The most that an IP socket can hold.
     capacity: u64,
     /// The most that the guest can have corked.
     pub corked: u64,
     /// The traffic, and the least kernel memory, since the guest last had too few unlisted sockets to matter.
     traffic: u64,
-    least_kernel: u64,
+    min_kernel: u64,
 }
 
 /// In bytes.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Held {
+pub(super) struct SocketMemory {
     pub measured: u64,
     /// The most that the unlisted sockets can hold.
     pub estimated: u64,
     pub host_growth: u64,
 }
 
-impl Sockets {
+impl SocketMeter {
     pub fn new(default_buffer: u64) -> Self {
-        Self { capacity: default_buffer.max(MAX_TCP_BUFFER) + CORK, corked: 0, traffic: 0, least_kernel: 0 }
+        Self {
+            capacity: default_buffer.max(MAX_TCP_BUFFER) + CORK_BYTES,
+            corked: 0,
+            traffic: 0,
+            min_kernel: 0,
+        }
     }
 
     /// For a guest that has set SO_RCVBUF, to a size that only the kernel knows.
     pub fn allow_for_largest_buffer(&mut self) -> io::Result<()> {
         let probe = UnixDatagram::unbound()?;
         sockopt::set_socket_recv_buffer_size(&probe, 1 << 30)?;
-        self.capacity = self.capacity.max(sockopt::socket_recv_buffer_size(&probe)? as u64 + CORK);
+        self.capacity = self.capacity.max(sockopt::socket_recv_buffer_size(&probe)? as u64 + CORK_BYTES);
         Ok(())
     }
 
     pub fn reset(&mut self, host: &HostMemory) -> io::Result<()> {
-        (self.traffic, self.least_kernel) = (traffic()?, host.kernel);
+        (self.traffic, self.min_kernel) = (traffic()?, host.kernel);
         Ok(())
     }
 
     /// Looks no closer once the IP sockets are too few to fill `allowance`.
-    pub fn measure(&mut self, allowance: u64, host: &HostMemory) -> io::Result<Held> {
+    pub fn measure(&mut self, allowance: u64, host: &HostMemory) -> io::Result<SocketMemory> {
         let few = allowance / self.capacity;
-        let mut unlisted = number(&fs::read_to_string("/proc/net/sockstat")?, "sockets: used", 0)?;
+        let mut unlisted = table_number(&fs::read_to_string("/proc/net/sockstat")?, "sockets: used", 0)?;
         if unlisted > 0 {
             let protocols = fs::read_to_string("/proc/net/protocols")?;
-            let unix = number(&protocols, "UNIX ", 1)? + number(&protocols, "UNIX-STREAM ", 1)?;
+            let unix = table_number(&protocols, "UNIX ", 1)? + table_number(&protocols, "UNIX-STREAM ", 1)?;
             unlisted = unlisted.saturating_sub(unix);
         }
         // A netlink socket has no fixed capacity, since one message can be as large as its send buffer.
@@ -96,12 +101,12 @@ impl Sockets {
         }
         if unlisted <= few {
             self.reset(host)?;
-            return Ok(Held { measured, ..Held::default() });
+            return Ok(SocketMemory { measured, ..SocketMemory::default() });
         }
-        self.least_kernel = self.least_kernel.min(host.kernel);
-        let put_in = traffic()?.saturating_sub(self.traffic) + self.corked.min(unlisted) * CORK;
-        let estimated = put_in.min(unlisted * self.capacity);
-        Ok(Held { measured, estimated, host_growth: host.kernel - self.least_kernel })
+        self.min_kernel = self.min_kernel.min(host.kernel);
+        let sent = traffic()?.saturating_sub(self.traffic) + self.corked.min(unlisted) * CORK_BYTES;
+        let estimated = sent.min(unlisted * self.capacity);
+        Ok(SocketMemory { measured, estimated, host_growth: host.kernel - self.min_kernel })
     }
 }
 
@@ -121,16 +126,16 @@ fn netlink() -> io::Result<(u64, u64)> {
 /// Gives the uncharged bytes of each IP socket that the kernel lists.
 fn for_each_listed(mut add: impl FnMut(u64)) {
     // On a kernel without sock_diag, these stay unlisted.
-    let _ = diag::dump(Protocol::Udp, |socket| add(socket.receive_memory + socket.send_memory));
-    let _ = diag::dump(Protocol::Tcp, |socket| match socket.has_file {
+    let _ = sock_diag::dump(Protocol::Udp, |socket| add(socket.receive_memory + socket.send_memory));
+    let _ = sock_diag::dump(Protocol::Tcp, |socket| match socket.has_file {
         // Unread data is charged from the accept on, and takes up to twice its length. The rest is the error queue.
         true => add(socket.receive_memory.saturating_sub(2 * socket.unread)),
-        false => add(socket.receive_memory + CONNECTION),
+        false => add(socket.receive_memory + CONNECTION_BYTES),
     });
 }
 
 /// The most memory that all the packets so far could take.
 fn traffic() -> io::Result<u64> {
     let devices = fs::read_to_string("/proc/net/dev")?;
-    Ok(2 * number(&devices, "lo:", 0)? + PACKET * number(&devices, "lo:", 1)?)
+    Ok(2 * table_number(&devices, "lo:", 0)? + PACKET_BYTES * table_number(&devices, "lo:", 1)?)
 }

@@ -5,11 +5,11 @@
 use std::time::{Duration, Instant};
 
 use super::Launcher;
-use crate::jail::cgroup::cores;
+use crate::jail::cgroup::cpu_count;
 use crate::wire::{KillReason, Metered, Pace, Survey, ToInit};
 
 /// The allowance is this part of the commands' memory limits, and at least `MIN_ALLOWANCE`.
-const SHARE: u64 = 4;
+const ALLOWANCE_DIVISOR: u64 = 4;
 const MIN_ALLOWANCE: u64 = 8 << 20;
 /// About the most that one core can make the kernel take in a microsecond.
 const BYTES_PER_MICROSECOND: u64 = 2000;
@@ -18,30 +18,31 @@ const MAX_INTERVAL: Duration = Duration::from_millis(250);
 /// Keeps the launcher's own time on surveys small, however many commands there are.
 const INTERVAL_PER_COMMAND: Duration = Duration::from_micros(100);
 /// While a thread waits in `poll`, the kernel holds a copy of each entry, and up to two places in wait queues for it.
-const POLL_ENTRY: u64 = 136;
+const POLL_ENTRY_BYTES: u64 = 136;
 
 #[derive(Default)]
-pub(super) struct Surveys {
+pub(super) struct ScanSchedule {
     due: Option<Instant>,
     /// The commands' CPU time at the last survey, and when one last ended. Until either changes, nothing can grow.
     cpu: Duration,
-    used_at: Option<Instant>,
+    last_used: Option<Instant>,
     /// Init has not answered the last one yet.
     is_pending: bool,
     /// What init has not been told.
     metered: Metered,
 }
 
-impl Surveys {
-    pub fn answered(&mut self, is_provisional: bool) {
+impl ScanSchedule {
+    pub fn record_answer(&mut self, is_provisional: bool) {
         self.is_pending = false;
-        self.used_at.take_if(|_| is_provisional);
+        self.last_used.take_if(|_| is_provisional);
     }
 }
 
 impl Launcher {
     pub(super) fn add_metered(&mut self, id: u64, more: Metered) {
-        if let Some(Surveys { metered, .. }) = self.sandboxes.get_mut(&id).map(|sandbox| &mut sandbox.surveys)
+        if let Some(ScanSchedule { metered, .. }) =
+            self.sandboxes.get_mut(&id).map(|sandbox| &mut sandbox.scans)
         {
             metered.locks = metered.locks.saturating_add(more.locks);
             metered.corks = metered.corks.saturating_add(more.corks);
@@ -52,63 +53,64 @@ impl Launcher {
     }
 
     /// For a command that begins to run guest code.
-    pub(super) fn schedule_survey(&mut self, id: u64) {
-        if let Some(due) = self.check_survey(id) {
-            self.alarms.set_by(id, due);
+    pub(super) fn schedule_scan(&mut self, id: u64) {
+        if let Some(due) = self.check_scan(id) {
+            self.timers.set_no_later_than(id, due);
         }
     }
 
     /// Makes a survey if one is due, and returns when the next is.
-    pub(super) fn check_survey(&mut self, id: u64) -> Option<Instant> {
+    pub(super) fn check_scan(&mut self, id: u64) -> Option<Instant> {
         let guests = self.guests_of(id).filter(|guest| guest.pace != Pace::Ahead && guest.is_alive());
         let memory = guests.fold(0, |sum: u64, guest| sum.saturating_add(guest.limits.memory));
         let sandbox = self.sandboxes.get_mut(&id).filter(|_| self.cgroups.is_some())?;
-        let (memory, surveys) = (memory.min(sandbox.terms.memory), &mut sandbox.surveys);
+        let (memory, scans) = (memory.min(sandbox.terms.memory), &mut sandbox.scans);
         if memory == 0 {
-            (surveys.due, surveys.cpu) = (None, Duration::ZERO);
-            surveys.metered = Metered { pollers: 0, poll_width: 0, ..surveys.metered };
+            (scans.due, scans.cpu) = (None, Duration::ZERO);
+            scans.metered = Metered { pollers: 0, poll_width: 0, ..scans.metered };
             return None;
         }
         // In this time the commands can take about their limit once more.
-        let interval = Duration::from_micros(memory / BYTES_PER_MICROSECOND / u64::from(cores()));
-        let crowd = INTERVAL_PER_COMMAND.saturating_mul(self.commands.len().try_into().unwrap_or(u32::MAX));
+        let interval = Duration::from_micros(memory / BYTES_PER_MICROSECOND / u64::from(cpu_count()));
+        let load_interval =
+            INTERVAL_PER_COMMAND.saturating_mul(self.commands.len().try_into().unwrap_or(u32::MAX));
         let now = Instant::now();
-        let is_due = surveys.due.take_if(|due| *due <= now).is_some();
-        let next = now + interval.clamp(MIN_INTERVAL, MAX_INTERVAL).max(crowd);
-        let next = *surveys.due.insert(surveys.due.map_or(next, |due| due.min(next)));
-        if is_due && !surveys.is_pending {
-            self.survey(id, (memory / SHARE).max(MIN_ALLOWANCE));
+        let is_due = scans.due.take_if(|due| *due <= now).is_some();
+        let next = now + interval.clamp(MIN_INTERVAL, MAX_INTERVAL).max(load_interval);
+        let next = *scans.due.insert(scans.due.map_or(next, |due| due.min(next)));
+        if is_due && !scans.is_pending {
+            self.start_scan(id, (memory / ALLOWANCE_DIVISOR).max(MIN_ALLOWANCE));
         }
         Some(next)
     }
 
-    fn survey(&mut self, id: u64, allowance: u64) -> Option<()> {
+    fn start_scan(&mut self, id: u64, allowance: u64) -> Option<()> {
         let (cgroups, sandbox) = self.cgroups.as_ref().zip(self.sandboxes.get(&id))?;
         let cpu: Duration = self.guests_of(id).filter_map(|guest| cgroups.cpu_time(&guest.leaf)).sum();
-        let Surveys { cpu: cpu_before, used_at, metered, .. } = sandbox.surveys;
-        if (cpu, Some(sandbox.used_at), metered.locks, metered.corks) == (cpu_before, used_at, 0, 0) {
+        let ScanSchedule { cpu: cpu_before, last_used, metered, .. } = sandbox.scans;
+        if (cpu, Some(sandbox.last_used), metered.locks, metered.corks) == (cpu_before, last_used, 0, 0) {
             return None;
         }
         let leaves =
             Vec::from_iter(self.guests_of(id).map(|guest| (guest.leaf.as_str(), guest.limits.memory)));
-        let tasks = leaves.iter().filter(|_| metered.pollers > 0).map(|(leaf, _)| cgroups.tasks(leaf));
+        let tasks = leaves.iter().filter(|_| metered.pollers > 0).map(|(leaf, _)| cgroups.task_count(leaf));
         let polls = tasks
             .sum::<u64>()
             .min(metered.pollers)
-            .saturating_mul(u64::from(metered.poll_width) * POLL_ENTRY);
-        let known = polls.saturating_add(cgroups.overdraft(&sandbox.cgroup, sandbox.terms.memory, &leaves));
+            .saturating_mul(u64::from(metered.poll_width) * POLL_ENTRY_BYTES);
+        let known = polls.saturating_add(cgroups.overcharge(&sandbox.cgroup, sandbox.terms.memory, &leaves));
         let newest = self.last_id;
         let Some(allowance) = allowance.checked_sub(known) else {
             self.kill_for_memory(id, newest);
             return None;
         };
         // The sum falls when a command ends.
-        let survey = Survey { allowance, newest, cpu: cpu.checked_sub(cpu_before).unwrap_or(cpu), metered };
-        sandbox.init()?.send(&ToInit::Survey(survey), &[]).ok()?;
-        let used_at = Some(sandbox.used_at);
-        let surveys = &mut self.sandboxes.get_mut(&id)?.surveys;
-        (surveys.cpu, surveys.used_at, surveys.is_pending) = (cpu, used_at, true);
-        surveys.metered = Metered { locks: 0, corks: 0, ..metered };
+        let scan = Survey { allowance, newest, cpu: cpu.checked_sub(cpu_before).unwrap_or(cpu), metered };
+        sandbox.init()?.send(&ToInit::Survey(scan), &[]).ok()?;
+        let last_used = Some(sandbox.last_used);
+        let scans = &mut self.sandboxes.get_mut(&id)?.scans;
+        (scans.cpu, scans.last_used, scans.is_pending) = (cpu, last_used, true);
+        scans.metered = Metered { locks: 0, corks: 0, ..metered };
         Some(())
     }
 
@@ -116,7 +118,7 @@ impl Launcher {
     pub(super) fn kill_for_memory(&mut self, id: u64, newest: u64) {
         for command in self.commands_of(id).into_iter().filter(|command| *command <= newest) {
             if self.commands.get(&command).is_some_and(|it| it.is_guest() && it.pace != Pace::Ahead) {
-                self.condemn(command, KillReason::Memory);
+                self.mark_for_kill(command, KillReason::Memory);
             }
         }
     }

@@ -10,9 +10,9 @@ const INET_DIAG_SKMEMINFO: u8 = 7;
 /// Every TCP state but SYN_RECV and TIME_WAIT, in which the kernel has no whole socket.
 const STATES: u32 = 0xfff & !(1 << 3 | 1 << 6);
 /// The sizes of `nlmsghdr`, `inet_diag_req_v2` and `inet_diag_msg`.
-const HEADER: usize = 16;
-const REQUEST: usize = 56;
-const MESSAGE: usize = 72;
+const HEADER_SIZE: usize = 16;
+const REQUEST_SIZE: usize = 56;
+const MESSAGE_SIZE: usize = 72;
 
 #[derive(Clone, Copy)]
 pub(super) enum Protocol {
@@ -20,7 +20,7 @@ pub(super) enum Protocol {
     Udp = 17,
 }
 
-pub(super) struct Socket {
+pub(super) struct SocketInfo {
     /// It has none before it is accepted, or after it is closed.
     pub has_file: bool,
     pub unread: u64,
@@ -28,7 +28,7 @@ pub(super) struct Socket {
     pub send_memory: u64,
 }
 
-pub(super) fn dump(protocol: Protocol, mut each: impl FnMut(Socket)) -> io::Result<()> {
+pub(super) fn dump(protocol: Protocol, mut each: impl FnMut(SocketInfo)) -> io::Result<()> {
     let (kind, flags) = (SocketType::RAW, SocketFlags::CLOEXEC);
     let kernel = rustix::net::socket_with(AddressFamily::NETLINK, kind, flags, Some(netlink::SOCK_DIAG))?;
     let mut buffer = vec![0; 32 << 10];
@@ -37,12 +37,14 @@ pub(super) fn dump(protocol: Protocol, mut each: impl FnMut(Socket)) -> io::Resu
         'replies: loop {
             let (length, _) = rustix::net::recv(&kernel, &mut buffer[..], RecvFlags::DONTWAIT)?;
             let mut rest = &buffer[..length];
-            while let Some((message, after)) = field(rest, 0).and_then(|length| split(rest, length, HEADER)) {
+            while let Some((message, after)) =
+                u32_at(rest, 0).and_then(|length| split(rest, length, HEADER_SIZE))
+            {
                 // Any other type is the end of the list, or an error.
                 if message[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() {
                     break 'replies;
                 }
-                parse(&message[HEADER..]).into_iter().for_each(&mut each);
+                parse(&message[HEADER_SIZE..]).into_iter().for_each(&mut each);
                 rest = after;
             }
         }
@@ -51,7 +53,7 @@ pub(super) fn dump(protocol: Protocol, mut each: impl FnMut(Socket)) -> io::Resu
 }
 
 fn request(family: AddressFamily, protocol: Protocol) -> io::Result<Vec<u8>> {
-    let length = u32::try_from(HEADER + REQUEST).map_err(io::Error::other)?;
+    let length = u32::try_from(HEADER_SIZE + REQUEST_SIZE).map_err(io::Error::other)?;
     let family = u8::try_from(family.as_raw()).map_err(io::Error::other)?;
     let mut bytes = [
         &length.to_ne_bytes()[..],
@@ -62,21 +64,21 @@ fn request(family: AddressFamily, protocol: Protocol) -> io::Result<Vec<u8>> {
         &STATES.to_ne_bytes(),
     ]
     .concat();
-    bytes.resize(HEADER + REQUEST, 0);
+    bytes.resize(HEADER_SIZE + REQUEST_SIZE, 0);
     Ok(bytes)
 }
 
-fn parse(message: &[u8]) -> Option<Socket> {
-    let mut attributes = message.get(MESSAGE..)?;
+fn parse(message: &[u8]) -> Option<SocketInfo> {
+    let mut attributes = message.get(MESSAGE_SIZE..)?;
     loop {
         let length = u16::from_ne_bytes(*attributes.first_chunk()?);
         let (attribute, rest) = split(attributes, length.into(), 4)?;
         if attribute[2..4] == u16::from(INET_DIAG_SKMEMINFO).to_ne_bytes() {
-            return Some(Socket {
-                has_file: field(message, 68)? != 0,
-                unread: field(message, 56)?.into(),
-                receive_memory: field(attribute, 4)?.into(),
-                send_memory: field(attribute, 12)?.into(),
+            return Some(SocketInfo {
+                has_file: u32_at(message, 68)? != 0,
+                unread: u32_at(message, 56)?.into(),
+                receive_memory: u32_at(attribute, 4)?.into(),
+                send_memory: u32_at(attribute, 12)?.into(),
             });
         }
         attributes = rest;
@@ -89,6 +91,6 @@ fn split(bytes: &[u8], length: u32, header: usize) -> Option<(&[u8], &[u8])> {
     Some((bytes.get(..length)?, bytes.get(length.next_multiple_of(4)..).unwrap_or_default()))
 }
 
-fn field(bytes: &[u8], offset: usize) -> Option<u32> {
+fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
     bytes.get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }

@@ -17,20 +17,20 @@ pub(super) struct Stopper {
     known: HashSet<i32>,
 }
 
-struct Process {
+struct ProcessState {
     parent: i32,
     is_running: bool,
 }
 
 impl Stopper {
-    /// Stops the next generation of processes, all but `spared`. Call it until it says that none is running.
-    pub fn advance(&mut self, spared: &[i32]) -> io::Result<bool> {
+    /// Stops the next generation of processes, all but `exempt`. Call it until it says that none is running.
+    pub fn advance(&mut self, exempt: &[i32]) -> io::Result<bool> {
         // Anywhere else, /proc would list the host's processes.
         if !rustix::process::getpid().is_init() {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        let pids = numbered(Path::new("/proc"))?.filter(|pid| *pid != 1 && !spared.contains(pid));
-        let processes: HashMap<_, _> = pids.filter_map(|pid| Some((pid, inspect(pid)?))).collect();
+        let pids = numeric_entries(Path::new("/proc"))?.filter(|pid| *pid != 1 && !exempt.contains(pid));
+        let processes: HashMap<_, _> = pids.filter_map(|pid| Some((pid, read_state(pid)?))).collect();
         let mut is_done = true;
         for (&pid, process) in processes.iter().filter(|(_, process)| process.is_running) {
             is_done = false;
@@ -42,11 +42,11 @@ impl Stopper {
             }
         }
         // A process that ended after the listing may have left a child that is not in it.
-        let is_listed = |pid: i32| pid == 1 || spared.contains(&pid) || processes.contains_key(&pid);
-        Ok(is_done && numbered(Path::new("/proc"))?.all(is_listed))
+        let is_listed = |pid: i32| pid == 1 || exempt.contains(&pid) || processes.contains_key(&pid);
+        Ok(is_done && numeric_entries(Path::new("/proc"))?.all(is_listed))
     }
 
-    pub fn release(&mut self) {
+    pub fn resume(&mut self) {
         for pid in std::mem::take(self).stopped.into_iter().rev() {
             let _ = process::kill(pid, libc::SIGCONT);
         }
@@ -54,16 +54,16 @@ impl Stopper {
 }
 
 /// `None` if it has gone. It is running while any of its threads is.
-fn inspect(pid: i32) -> Option<Process> {
+fn read_state(pid: i32) -> Option<ProcessState> {
     let tasks = format!("/proc/{pid}/task");
     let mut found = None;
-    for thread in numbered(tasks.as_ref()).ok()? {
+    for thread in numeric_entries(tasks.as_ref()).ok()? {
         let Ok(stat) = fs::read(format!("{tasks}/{thread}/stat")) else { continue };
         // The name before these fields may hold anything, a bracket too.
         let fields = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next()?);
         let mut fields = fields.split_whitespace();
         let is_running = !matches!(fields.next()?, "T" | "t" | "Z" | "X");
-        found = Some(Process { parent: fields.next()?.parse().ok()?, is_running });
+        found = Some(ProcessState { parent: fields.next()?.parse().ok()?, is_running });
         if is_running {
             break;
         }
@@ -72,6 +72,6 @@ fn inspect(pid: i32) -> Option<Process> {
 }
 
 /// The pids or thread ids in a folder of /proc.
-pub(super) fn numbered(folder: &Path) -> io::Result<impl Iterator<Item = i32> + use<>> {
+pub(super) fn numeric_entries(folder: &Path) -> io::Result<impl Iterator<Item = i32> + use<>> {
     Ok(fs::read_dir(folder)?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
 }

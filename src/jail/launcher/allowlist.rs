@@ -8,14 +8,14 @@ use crate::wire::{Access, Node, NodeKind, PACKAGES, Plan};
 use crate::{Error, ErrorCode, Result};
 
 #[derive(Default)]
-pub(super) struct Allowed {
+pub(super) struct PlanAllowlist {
     plans: Vec<Arc<Plan>>,
     /// The folder that holds the sets of packages.
     packages: Option<OsString>,
     is_sealed: bool,
 }
 
-impl Allowed {
+impl PlanAllowlist {
     pub fn add(&mut self, plan: Arc<Plan>) {
         if !self.is_sealed {
             self.plans.push(plan);
@@ -29,11 +29,11 @@ impl Allowed {
     }
 
     pub fn check(&self, plan: &Plan) -> Result<()> {
-        let bare = match plan.nodes.split_last() {
-            Some((last, rest)) if self.is_set(last) => &Plan { nodes: rest.into(), ..plan.clone() },
+        let without_packages = match plan.nodes.split_last() {
+            Some((last, rest)) if self.is_package_mount(last) => &Plan { nodes: rest.into(), ..plan.clone() },
             _ => plan,
         };
-        if self.is_sealed && !self.plans.iter().any(|allowed| bare.is_within(allowed)) {
+        if self.is_sealed && !self.plans.iter().any(|allowed| without_packages.is_within(allowed)) {
             return Err(Error::new(
                 ErrorCode::PermissionDenied,
                 "the launcher builds only the policies that it was restricted to, or narrower ones",
@@ -44,7 +44,7 @@ impl Allowed {
 
     /// The supervisor owns that folder. But a mount follows no link, and with no idmap it shows only what
     /// any user may read.
-    fn is_set(&self, node: &Node) -> bool {
+    fn is_package_mount(&self, node: &Node) -> bool {
         let (Some(folder), NodeKind::Bind { source, access: Access::Read, idmap: false }) =
             (&self.packages, &node.kind)
         else {
@@ -80,11 +80,11 @@ mod tests {
         };
         let set = |source| bind(PACKAGES, source, Access::Read, false);
         let accepts = |folder: Option<&str>, plan: &Plan| {
-            let mut allowed = Allowed::default();
-            allowed.add(strict().into());
-            allowed.seal(folder.map(Into::into));
-            allowed.seal(Some("/etc".into()));
-            allowed.check(plan).is_ok()
+            let mut allowlist = PlanAllowlist::default();
+            allowlist.add(strict().into());
+            allowlist.seal(folder.map(Into::into));
+            allowlist.seal(Some("/etc".into()));
+            allowlist.check(plan).is_ok()
         };
         let with = |nodes: &[Node]| Plan { nodes: nodes.into(), ..strict() };
         let good = with(&[set("/cache/a.1")]);
@@ -135,18 +135,18 @@ mod tests {
             |plan| plan.terms.guest_bounds.processes += 1,
             |plan| plan.terms.worker_bounds.processes += 1,
         ];
-        let mut allowed = Allowed::default();
-        allowed.add(strict().into());
-        allowed.seal(None);
+        let mut allowlist = PlanAllowlist::default();
+        allowlist.add(strict().into());
+        allowlist.seal(None);
         assert_eq!(
-            allowed.check(&Plan { terms: Terms { disk: 4096, ..strict().terms }, ..strict() }),
+            allowlist.check(&Plan { terms: Terms { disk: 4096, ..strict().terms }, ..strict() }),
             Ok(())
         );
         for (index, widen) in widenings.into_iter().enumerate() {
             let mut plan = strict();
             widen(&mut plan);
-            allowed.add(plan.clone().into());
-            assert!(allowed.check(&plan).is_err(), "widening {index} was accepted");
+            allowlist.add(plan.clone().into());
+            assert!(allowlist.check(&plan).is_err(), "widening {index} was accepted");
         }
     }
 }

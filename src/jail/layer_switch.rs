@@ -4,7 +4,7 @@
 //! guest of `scripts/guest`. Landlock and cgroups need no switch: an operator can waive them.
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Wall {
+pub(super) enum TestLayer {
     Mounts,
     Seccomp,
     Network,
@@ -14,7 +14,7 @@ pub(super) enum Wall {
 }
 
 #[cfg(not(stockade_layer_test))]
-pub(super) const fn is_off(_: Wall) -> bool {
+pub(super) const fn is_off(_: TestLayer) -> bool {
     false
 }
 
@@ -39,8 +39,8 @@ mod layer_test {
         Ok(())
     }
 
-    pub fn is_off(wall: super::Wall) -> bool {
+    pub fn is_off(layer: super::TestLayer) -> bool {
         OFF.get()
-            .is_some_and(|off| off.split('+').any(|name| name.eq_ignore_ascii_case(&format!("{wall:?}"))))
+            .is_some_and(|off| off.split('+').any(|name| name.eq_ignore_ascii_case(&format!("{layer:?}"))))
     }
 }

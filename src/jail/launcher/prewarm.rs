@@ -8,7 +8,7 @@ use crate::jail::mounts;
 use crate::wire::{self, Bounds, Pace, Terms};
 use crate::{Error, ErrorCode, Result};
 
-fn refused() -> Error {
+fn not_narrowing_error() -> Error {
     Error::new(ErrorCode::PermissionDenied, "only what waits for a caller can be changed, and only narrowed")
 }
 
@@ -16,14 +16,15 @@ impl Launcher {
     /// It happens once, so no sandbox serves two callers.
     pub(super) fn claim(&mut self, id: u64, terms: Terms) -> Result<()> {
         let sandbox = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.is_ahead);
-        let sandbox = sandbox.filter(|sandbox| terms.is_within(&sandbox.terms)).ok_or_else(refused)?;
-        let (old, settings) = (std::mem::replace(&mut sandbox.terms, terms), sandbox.disk_settings.take());
+        let sandbox =
+            sandbox.filter(|sandbox| terms.is_within(&sandbox.terms)).ok_or_else(not_narrowing_error)?;
+        let (old, context) = (std::mem::replace(&mut sandbox.terms, terms), sandbox.tmpfs_context.take());
         sandbox.is_ahead = false;
         sandbox.created_at = Instant::now();
-        sandbox.used_at = sandbox.created_at;
-        self.alarms.ring(id);
+        sandbox.last_used = sandbox.created_at;
+        self.timers.set_now(id);
         if (terms.disk, terms.inodes) != (old.disk, old.inodes) {
-            mounts::resize(settings.ok_or_else(refused)?, terms.disk, terms.inodes)
+            mounts::resize_tmpfs(context.ok_or_else(not_narrowing_error)?, terms.disk, terms.inodes)
                 .doing("shrink the disk")?;
         }
         match &self.cgroups {
@@ -34,12 +35,12 @@ impl Launcher {
         }
     }
 
-    pub(super) fn come_to_rest(&mut self, id: u64) {
+    pub(super) fn record_cpu_baseline(&mut self, id: u64) {
         if let Some((command, cgroups)) = self.commands.get_mut(&id).zip(self.cgroups.as_ref())
             && command.pace == Pace::Ahead
-            && command.before.cpu.is_none()
+            && command.baseline.cpu.is_none()
         {
-            command.before.cpu = cgroups.cpu_time(&command.leaf);
+            command.baseline.cpu = cgroups.cpu_time(&command.leaf);
         }
     }
 
@@ -48,7 +49,7 @@ impl Launcher {
             .commands
             .get_mut(&id)
             .filter(|command| command.pace == Pace::Ahead && limits.is_within(&command.limits));
-        let (command, cgroups) = command.zip(self.cgroups.as_ref()).ok_or_else(refused)?;
+        let (command, cgroups) = command.zip(self.cgroups.as_ref()).ok_or_else(not_narrowing_error)?;
         if !limits.has_cgroup_of(&command.limits) {
             cgroups.narrow_command(&command.leaf, &limits).doing("narrow a command's limits")?;
         }
@@ -58,7 +59,7 @@ impl Launcher {
 
     /// The job went straight to the command, perhaps before this was read. So the time is the sender's,
     /// which can only be earlier.
-    pub(super) fn begin(&mut self, id: u64, at: Duration) {
+    pub(super) fn start_clocks(&mut self, id: u64, at: Duration) {
         let Some(command) = self.commands.get_mut(&id).filter(|command| command.pace == Pace::Ahead) else {
             return;
         };
@@ -67,7 +68,7 @@ impl Launcher {
             Instant::now().checked_sub(wire::clock().saturating_sub(at)).unwrap_or(command.started);
         self.sandboxes.entry(command.sandbox).and_modify(|sandbox| sandbox.waiting -= 1);
         let sandbox = command.sandbox;
-        self.schedule_survey(sandbox);
-        self.alarms.ring(id);
+        self.schedule_scan(sandbox);
+        self.timers.set_now(id);
     }
 }

@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Instant;
 
 #[derive(Default)]
-pub(super) struct Alarms {
+pub(super) struct Timers {
     by_time: BTreeSet<(Instant, u64)>,
     by_id: HashMap<u64, Instant>,
 }
 
-impl Alarms {
+impl Timers {
     /// Replaces the alarm that `id` had.
     pub fn set(&mut self, id: u64, at: Option<Instant>) {
         if let Some(old) = self.by_id.remove(&id) {
@@ -20,12 +20,12 @@ impl Alarms {
     }
 
     /// Keeps an alarm that is earlier.
-    pub fn set_by(&mut self, id: u64, at: Instant) {
+    pub fn set_no_later_than(&mut self, id: u64, at: Instant) {
         self.set(id, Some(self.by_id.get(&id).map_or(at, |old| at.min(*old))));
     }
 
     /// Has `id` looked at before the launcher next waits.
-    pub fn ring(&mut self, id: u64) {
+    pub fn set_now(&mut self, id: u64) {
         self.set(id, Some(Instant::now()));
     }
 

@@ -10,14 +10,14 @@ use super::Listener;
 use crate::wire::{Channel, Leash};
 
 /// A type that is nothing but an [`OwnedFd`].
-pub(crate) trait Owned: AsRawFd {}
+pub(crate) trait OwnsFd: AsRawFd {}
 
-impl Owned for OwnedFd {}
-impl Owned for Channel {}
-impl Owned for Leash {}
-impl Owned for Listener {}
+impl OwnsFd for OwnedFd {}
+impl OwnsFd for Channel {}
+impl OwnsFd for Leash {}
+impl OwnsFd for Listener {}
 
-pub(crate) fn watch<T: Owned>(fd: T, interest: Interest) -> io::Result<AsyncFd<T>> {
+pub(crate) fn watch<T: OwnsFd>(fd: T, interest: Interest) -> io::Result<AsyncFd<T>> {
     // SAFETY: `fd` owns its descriptor and moves into the `AsyncFd`, which deregisters it before
     // dropping it. No caller replaces it through `get_mut`.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
