@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use super::command_state::{Clock, CommandState};
 use super::sandboxes::send_to_init;
 use super::{EventSource, KILL_TIMEOUT, Launcher, RETRY_INTERVAL, reply};
 use crate::jail::cgroup::cpu_count;
@@ -19,21 +20,13 @@ pub(super) struct CommandRecord {
     control: Channel,
     role: Role,
     pub limits: Bounds,
-    pub pace: Pace,
-    /// The timeout of the turn that it is taking.
-    pub cell_timeout: Option<Duration>,
+    state: CommandState,
+    pub clock: Clock,
     /// What it used before it had a caller, or before this turn.
     pub baseline: Counters,
     /// Its cgroup's name. Empty without cgroups.
     pub leaf: String,
     pub started: Instant,
-    /// When the killing began, whether of the whole command or of what its main process left.
-    dying_since: Option<Instant>,
-    /// Filled in as it becomes known.
-    ending: Ending,
-    exited: bool,
-    /// Read before the killing, which on v1 forbids forks: those refusals are not a limit being hit.
-    forks_refused: Option<u64>,
     /// Only held: while a filter has a listener, the kernel refuses its processes another.
     listener: Option<OwnedFd>,
 }
@@ -48,35 +41,19 @@ impl Launcher {
         let parent = self.cgroups.as_ref().zip(self.sandboxes.get(&sandbox));
         let leaf =
             parent.map(|(cgroups, sandbox)| cgroups.leaf_name(&sandbox.cgroup, id)).unwrap_or_default();
-        let counters = Counters::default();
-        let ending = Ending {
-            exit: Exit::KILLED,
-            killed_for: None,
-            duration: Duration::ZERO,
-            counters,
-            disk_full: false,
-        };
-        let limits = request.limits;
         let command = CommandRecord {
             sandbox,
             control,
             role: request.role,
-            limits,
+            limits: request.limits,
+            state: CommandState::Running,
+            clock: Clock::new(request.pace, &request.limits),
+            baseline: Counters::default(),
             leaf,
             started: now,
-            pace: request.pace,
-            cell_timeout: (request.pace == Pace::Turns).then_some(limits.timeout),
-            baseline: counters,
-            dying_since: None,
-            ending,
-            exited: false,
-            forks_refused: None,
             listener: None,
         };
-        self.sandboxes.entry(sandbox).and_modify(|sandbox| {
-            sandbox.commands.push(id);
-            sandbox.waiting += usize::from(command.is_waiting());
-        });
+        self.sandboxes.entry(sandbox).and_modify(|sandbox| sandbox.commands.push(id));
         self.timers.set_now(id);
         match self.send_start(id, &command, request, job) {
             Ok(()) => drop(self.commands.insert(id, command)),
@@ -87,9 +64,12 @@ impl Launcher {
 
     fn send_start(&self, id: u64, command: &CommandRecord, request: &Open, job: OwnedFd) -> Result<()> {
         let sandbox = self.sandboxes.get(&command.sandbox).ok_or_else(Error::stopped)?;
-        let init = sandbox.init().ok_or_else(|| sandbox.failure.clone().unwrap_or_else(Error::stopped))?;
+        let init = sandbox
+            .state
+            .init()
+            .ok_or_else(|| sandbox.state.failure().cloned().unwrap_or_else(Error::stopped))?;
         if !request.limits.is_within(sandbox.bounds(request.role))
-            || request.pace == Pace::Ahead && !sandbox.is_ahead
+            || request.pace == Pace::Ahead && !sandbox.state.is_prewarmed()
         {
             return Err(Error::new(
                 ErrorCode::PermissionDenied,
@@ -137,7 +117,7 @@ impl Launcher {
     }
 
     pub(super) fn mark_for_kill(&mut self, id: u64, reason: KillReason) {
-        self.commands.entry(id).and_modify(|command| command.mark_for_kill(reason));
+        self.commands.entry(id).and_modify(|command| command.state.mark_for_kill(reason));
         self.timers.set_now(id);
     }
 
@@ -156,7 +136,9 @@ impl Launcher {
         match message {
             Steer::Keep => command.listener = descriptor,
             Steer::Signal(signal) => {
-                if let Some(init) = self.sandboxes.get(&command.sandbox).and_then(|sandbox| sandbox.init()) {
+                if let Some(init) =
+                    self.sandboxes.get(&command.sandbox).and_then(|sandbox| sandbox.state.init())
+                {
                     let _ = init.send(&ToInit::Signal { id, signal }, &[]);
                 }
             }
@@ -176,23 +158,20 @@ impl Launcher {
 
     /// An init speaks only for its own sandbox's commands.
     fn command_in(&mut self, sandbox: u64, id: u64) -> Option<&mut CommandRecord> {
-        self.commands.get_mut(&id).filter(|command| command.sandbox == sandbox && !command.exited)
+        self.commands.get_mut(&id).filter(|command| command.sandbox == sandbox && !command.has_exited())
     }
 
     pub(super) fn handle_exit(&mut self, sandbox: u64, id: u64, exit: Exit, cpu: Duration, disk_full: bool) {
         // A quick command can end before the messages that began it have been read.
         for _ in 0..4 {
-            if !self.command_in(sandbox, id).is_some_and(|command| command.pace == Pace::Ahead)
+            if !self.command_in(sandbox, id).is_some_and(|command| command.clock == Clock::Prewarmed)
                 || !self.handle_command_message(id)
             {
                 break;
             }
         }
         let Some(command) = self.command_in(sandbox, id) else { return };
-        command.exited = true;
-        let counters = Counters { cpu: Some(cpu), ..Counters::default() };
-        command.ending =
-            Ending { exit, duration: command.started.elapsed(), counters, disk_full, ..command.ending };
+        command.state.exit(exit, command.started.elapsed(), cpu, disk_full);
         self.timers.set_now(id);
     }
 
@@ -206,25 +185,22 @@ impl Launcher {
 
     /// For a sandbox whose processes are all dead, or will run no more code.
     pub(super) fn end_commands_of(&mut self, sandbox: u64) {
-        let failure = self.sandboxes.get(&sandbox).and_then(|sandbox| sandbox.failure.clone());
+        let failure = self.sandboxes.get(&sandbox).and_then(|sandbox| sandbox.state.failure().cloned());
         for id in self.commands_of(sandbox) {
-            let Some(mut command) = self.commands.remove(&id) else { continue };
-            if !command.exited {
-                if let (Some(error), None) = (&failure, command.ending.killed_for) {
-                    self.send_result(id, command, Err(error.clone()));
-                    continue;
-                }
-                command.mark_for_kill(KillReason::Asked);
-                command.ending.duration = command.started.elapsed();
+            let Some(command) = self.commands.remove(&id) else { continue };
+            match (&command.state, &failure) {
+                // It has no verdict of its own, so its result is the sandbox's failure.
+                (CommandState::Running, Some(error)) => self.send_result(id, command, Err(error.clone())),
+                _ => self.finish_command(id, command),
             }
-            self.finish_command(id, command);
         }
     }
 
     /// Answers a command that is over, kills one whose time is up, and sets the alarm for the next look.
     pub(super) fn check_command(&mut self, id: u64) {
         let Some(mut command) = self.commands.remove(&id) else { return };
-        if command.exited && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.is_empty(&command.leaf)) {
+        if command.has_exited() && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.is_empty(&command.leaf))
+        {
             return self.finish_command(id, command);
         }
         let delay = match self.check_clocks(&mut command) {
@@ -242,16 +218,16 @@ impl Launcher {
         }
         // Building has a deadline of its own, and its end wakes the command.
         let sandbox = self.sandboxes.get(&command.sandbox);
-        if sandbox.is_some_and(|sandbox| !sandbox.built) {
+        if sandbox.is_some_and(|sandbox| sandbox.state.is_unbuilt()) {
             return Some(KILL_TIMEOUT);
         }
-        let (timeout, cpu_time) = command.time_limits();
+        let (timeout, cpu_time) = command.clock.limits(&command.limits);
         // The end of a pause wakes the command too.
         let is_paused = command.is_guest() && sandbox.is_some_and(|sandbox| sandbox.pause.is_some());
         let mut delay =
             if is_paused { Duration::MAX } else { timeout.saturating_sub(command.started.elapsed()) };
         if delay.is_zero() {
-            command.mark_for_kill(KillReason::Timeout);
+            command.state.mark_for_kill(KillReason::Timeout);
             return None;
         }
         if let (Some(limit), Some(cgroups)) = (cpu_time, &self.cgroups) {
@@ -262,7 +238,7 @@ impl Launcher {
                     .map_or(limit, |used| used.saturating_sub(command.baseline.cpu.unwrap_or_default())),
             );
             if left.is_zero() {
-                command.mark_for_kill(KillReason::CpuTime);
+                command.state.mark_for_kill(KillReason::CpuTime);
                 return None;
             }
             delay = delay.min((left / cpu_count()).max(RETRY_INTERVAL));
@@ -272,14 +248,17 @@ impl Launcher {
 
     /// One round of killing. Returns the pause before the next, which grows as the wait does.
     fn kill_command(&mut self, id: u64, command: &mut CommandRecord) -> Duration {
-        let waited = command.dying_since.get_or_insert_with(Instant::now).elapsed();
+        let Some(kill) = command.state.kill_mut() else { return RETRY_INTERVAL };
+        let waited = kill.since.elapsed();
         match &self.cgroups {
             Some(cgroups) => {
-                command.forks_refused.get_or_insert_with(|| cgroups.counters(&command.leaf).forks_refused);
+                kill.forks_refused.get_or_insert_with(|| cgroups.counters(&command.leaf).forks_refused);
                 let _ = cgroups.kill(&command.leaf);
             }
             None => {
-                if let Some(init) = self.sandboxes.get(&command.sandbox).and_then(|sandbox| sandbox.init()) {
+                if let Some(init) =
+                    self.sandboxes.get(&command.sandbox).and_then(|sandbox| sandbox.state.init())
+                {
                     let _ = init.send(&ToInit::Signal { id, signal: libc::SIGKILL }, &[]);
                 }
             }
@@ -295,10 +274,10 @@ impl Launcher {
     }
 
     fn finish_command(&mut self, id: u64, command: CommandRecord) {
-        let mut ending = command.ending;
+        let mut ending = command.state.outcome(command.started.elapsed());
         if let Some(cgroups) = &self.cgroups {
             let now = cgroups.counters(&command.leaf);
-            let forks_refused = command.forks_refused.unwrap_or(now.forks_refused);
+            let forks_refused = command.state.forks_refused_before_kill().unwrap_or(now.forks_refused);
             ending.counters = Counters { forks_refused, ..now }.since(&command.baseline);
         }
         self.send_result(id, command, Ok(ending));
@@ -313,7 +292,6 @@ impl Launcher {
         self.timers.set_no_later_than(command.sandbox, Instant::now() + RETRY_INTERVAL);
         if let Some(sandbox) = self.sandboxes.get_mut(&command.sandbox) {
             sandbox.commands.retain(|other| *other != id);
-            sandbox.waiting -= usize::from(command.is_waiting());
             sandbox.last_used = Instant::now();
             sandbox.finished_cgroups.extend(self.cgroups.as_ref().map(|_| command.leaf));
         }
@@ -326,13 +304,10 @@ impl CommandRecord {
     }
 
     pub fn is_alive(&self) -> bool {
-        !self.exited && self.dying_since.is_none()
+        matches!(self.state, CommandState::Running)
     }
 
-    fn mark_for_kill(&mut self, reason: KillReason) {
-        if self.is_alive() {
-            self.ending.killed_for = Some(reason);
-            self.dying_since = Some(Instant::now());
-        }
+    fn has_exited(&self) -> bool {
+        matches!(self.state, CommandState::Exited { .. })
     }
 }

@@ -4,9 +4,11 @@
 
 mod allowlist;
 mod cells;
+mod command_state;
 mod commands;
 mod pause;
 mod prewarm;
+mod sandbox_state;
 mod sandboxes;
 mod scans;
 mod templates;
@@ -182,7 +184,7 @@ impl Launcher {
             due.iter().for_each(|id| self.check_sandbox(*id));
             let wake =
                 self.timers.next().into_iter().chain(next_removal).chain(self.templates.expire()).min();
-            if !supervised && self.sandboxes.values().all(|sandbox| sandbox.is_stuck) {
+            if !supervised && self.sandboxes.values().all(|sandbox| sandbox.state.is_stuck()) {
                 break;
             }
             // The command makes one sandbox, and would only wait for a second network.

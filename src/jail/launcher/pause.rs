@@ -25,7 +25,8 @@ impl Launcher {
         self.resume(id);
         let pause = ActivePause { id: self.next_id(), control, since: Instant::now(), is_complete: false };
         let is_idle = self.guests_of(id).next().is_none();
-        let Some(sandbox) = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.init().is_some()) else {
+        let Some(sandbox) = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.state.init().is_some())
+        else {
             return;
         };
         let (pause_id, watched) = (pause.id, self.epoll.add(&pause.control, EventSource::Pause, id));
@@ -99,7 +100,7 @@ impl Launcher {
     }
 
     fn set_frozen(&self, id: u64, pause: Option<u64>) -> Result<()> {
-        let init = self.sandboxes.get(&id).and_then(|sandbox| sandbox.init());
+        let init = self.sandboxes.get(&id).and_then(|sandbox| sandbox.state.init());
         let done = match &self.cgroups {
             Some(cgroups) if cgroups.has_freezer() => self
                 .guests_of(id)

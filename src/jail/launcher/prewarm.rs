@@ -3,23 +3,23 @@
 use std::time::{Duration, Instant};
 
 use super::Launcher;
+use super::command_state::Clock;
 use crate::error::Context;
 use crate::jail::mounts;
-use crate::wire::{self, Bounds, Pace, Terms};
+use crate::wire::{self, Bounds, Terms};
 use crate::{Error, ErrorCode, Result};
 
-fn not_narrowing_error() -> Error {
+pub(super) fn not_narrowing_error() -> Error {
     Error::new(ErrorCode::PermissionDenied, "only what waits for a caller can be changed, and only narrowed")
 }
 
 impl Launcher {
     /// It happens once, so no sandbox serves two callers.
     pub(super) fn claim(&mut self, id: u64, terms: Terms) -> Result<()> {
-        let sandbox = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.is_ahead);
-        let sandbox =
-            sandbox.filter(|sandbox| terms.is_within(&sandbox.terms)).ok_or_else(not_narrowing_error)?;
-        let (old, context) = (std::mem::replace(&mut sandbox.terms, terms), sandbox.tmpfs_context.take());
-        sandbox.is_ahead = false;
+        let sandbox = self.sandboxes.get_mut(&id).filter(|sandbox| terms.is_within(&sandbox.terms));
+        let sandbox = sandbox.ok_or_else(not_narrowing_error)?;
+        let context = sandbox.state.claim()?;
+        let old = std::mem::replace(&mut sandbox.terms, terms);
         sandbox.created_at = Instant::now();
         sandbox.last_used = sandbox.created_at;
         self.timers.set_now(id);
@@ -37,7 +37,7 @@ impl Launcher {
 
     pub(super) fn record_cpu_baseline(&mut self, id: u64) {
         if let Some((command, cgroups)) = self.commands.get_mut(&id).zip(self.cgroups.as_ref())
-            && command.pace == Pace::Ahead
+            && command.clock == Clock::Prewarmed
             && command.baseline.cpu.is_none()
         {
             command.baseline.cpu = cgroups.cpu_time(&command.leaf);
@@ -48,7 +48,7 @@ impl Launcher {
         let command = self
             .commands
             .get_mut(&id)
-            .filter(|command| command.pace == Pace::Ahead && limits.is_within(&command.limits));
+            .filter(|command| command.clock == Clock::Prewarmed && limits.is_within(&command.limits));
         let (command, cgroups) = command.zip(self.cgroups.as_ref()).ok_or_else(not_narrowing_error)?;
         if !limits.has_cgroup_of(&command.limits) {
             cgroups.narrow_command(&command.leaf, &limits).doing("narrow a command's limits")?;
@@ -60,13 +60,13 @@ impl Launcher {
     /// The job went straight to the command, perhaps before this was read. So the time is the sender's,
     /// which can only be earlier.
     pub(super) fn start_clocks(&mut self, id: u64, at: Duration) {
-        let Some(command) = self.commands.get_mut(&id).filter(|command| command.pace == Pace::Ahead) else {
+        let Some(command) = self.commands.get_mut(&id).filter(|command| command.clock == Clock::Prewarmed)
+        else {
             return;
         };
-        command.pace = Pace::Once;
+        command.clock = Clock::Running;
         command.started =
             Instant::now().checked_sub(wire::clock().saturating_sub(at)).unwrap_or(command.started);
-        self.sandboxes.entry(command.sandbox).and_modify(|sandbox| sandbox.waiting -= 1);
         let sandbox = command.sandbox;
         self.schedule_scan(sandbox);
         self.timers.set_now(id);

@@ -1,14 +1,16 @@
 //! A sandbox's life in the launcher: created, running, killed, reaped, removed.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sched::CloneFlags;
-use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::process::{PidfdFlags, Signal, WaitOptions};
 
+use super::commands::CommandRecord;
 use super::pause::ActivePause;
+use super::sandbox_state::{InitHandle, Phase, SandboxState};
 use super::scans::ScanSchedule;
 use super::{EventSource, KILL_TIMEOUT, Launcher, RETRY_INTERVAL, reply};
 use crate::error::Context;
@@ -18,7 +20,7 @@ use crate::jail::layer_switch::{TestLayer, is_off};
 use crate::jail::root::{Template, TemplateMode};
 use crate::jail::{namespaces, process};
 use crate::wire::{
-    Bounds, Channel, FromInit, KillReason, MAX_WAIT, Node, Plan, Received, Role, Terms, ToInit, ToSandbox,
+    Bounds, Channel, FromInit, KillReason, MAX_WAIT, Plan, Received, Role, Terms, ToInit, ToSandbox,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -32,27 +34,13 @@ pub(super) struct SandboxRecord {
     /// Its cgroup's name. Empty without cgroups.
     pub cgroup: String,
     pub terms: Terms,
-    /// Until it is built, for the template that its init may offer.
-    nodes: Option<Arc<[Node]>>,
-    /// It waits for its caller, and its life has not begun.
-    pub is_ahead: bool,
-    /// Held until it is claimed, in case its caller wants a smaller disk.
-    pub tmpfs_context: Option<OwnedFd>,
-    /// `None` once it has been reaped, or if it never started.
-    init: Option<InitHandle>,
-    pub built: bool,
+    pub state: SandboxState,
+    /// When it was asked for, or claimed.
     pub created_at: Instant,
     /// Commands and file calls that have not been answered.
     pub commands: Vec<u64>,
-    /// How many of them wait for a caller or a turn, which is not being used.
-    pub waiting: usize,
     /// When a command was last answered, or the build ended.
     pub last_used: Instant,
-    killed_at: Option<Instant>,
-    /// A process would not die. Nobody waits for it any longer, and it keeps its uid until it does.
-    pub is_stuck: bool,
-    /// Why it ended, unless the supervisor asked for that.
-    pub failure: Option<Error>,
     /// Cgroups of finished commands, still to be removed.
     pub finished_cgroups: Vec<String>,
     pub pause: Option<ActivePause>,
@@ -67,26 +55,25 @@ enum Deadline {
     Kill,
 }
 
-struct InitHandle {
-    pid: Pid,
-    pidfd: Option<OwnedFd>,
-    channel: Channel,
-}
-
 impl SandboxRecord {
-    /// The first of the times that it may not outlast.
-    fn deadline(&self) -> Option<(Instant, Deadline)> {
+    /// The earliest deadline that applies in its present state.
+    fn deadline(&self, commands: &HashMap<u64, CommandRecord>) -> Option<(Instant, Deadline)> {
         let after = |start: Instant, time, deadline| Some((start.checked_add(time)?, deadline));
-        match self.killed_at {
-            _ if self.init.is_none() || self.is_stuck => None,
-            Some(at) => after(at, KILL_TIMEOUT, Deadline::Kill),
-            None if !self.built => after(self.created_at, BUILD_TIMEOUT, Deadline::Build),
-            None if self.is_ahead => after(self.created_at, MAX_WAIT, Deadline::Lifetime),
-            None => {
-                let is_idle = self.commands.len() == self.waiting;
+        match &self.state {
+            SandboxState::Alive { phase: Phase::Building { .. }, .. } => {
+                after(self.created_at, BUILD_TIMEOUT, Deadline::Build)
+            }
+            SandboxState::Alive { phase: Phase::Prewarmed { .. }, .. } => {
+                after(self.created_at, MAX_WAIT, Deadline::Lifetime)
+            }
+            SandboxState::Alive { phase: Phase::Running, .. } => {
+                let is_idle =
+                    self.commands.iter().all(|id| commands.get(id).is_some_and(|it| it.clock.is_idle()));
                 let idle = after(self.last_used, self.terms.idle_timeout, Deadline::Idle).filter(|_| is_idle);
                 after(self.created_at, self.terms.lifetime, Deadline::Lifetime).into_iter().chain(idle).min()
             }
+            SandboxState::Dying { kill, .. } => after(kill.at, KILL_TIMEOUT, Deadline::Kill),
+            SandboxState::New | SandboxState::Stuck { .. } | SandboxState::Reaped(_) => None,
         }
     }
 
@@ -96,11 +83,6 @@ impl SandboxRecord {
             Role::Guest => &self.terms.guest_bounds,
             Role::Worker => &self.terms.worker_bounds,
         }
-    }
-
-    /// The way to init, while the sandbox is alive.
-    pub fn init(&self) -> Option<&Channel> {
-        self.init.as_ref().filter(|_| self.killed_at.is_none()).map(|init| &init.channel)
     }
 }
 
@@ -131,24 +113,16 @@ impl Launcher {
             host_uid: None,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.sandbox_name(group, id)).unwrap_or_default(),
             terms: plan.terms,
-            nodes: Some(plan.nodes.clone()),
-            is_ahead,
-            tmpfs_context: None,
-            init: None,
-            built: false,
+            state: SandboxState::New,
             created_at: Instant::now(),
             commands: Vec::new(),
-            waiting: 0,
             last_used: Instant::now(),
-            killed_at: None,
-            is_stuck: false,
-            failure: None,
             finished_cgroups: Vec::new(),
             pause: None,
             scans: ScanSchedule::default(),
         };
-        let started = self.start_init(id, plan, &mut sandbox);
-        self.timers.set(id, sandbox.deadline().map(|due| due.0));
+        let started = self.start_init(id, plan, is_ahead, &mut sandbox);
+        self.timers.set(id, sandbox.deadline(&self.commands).map(|due| due.0));
         self.sandboxes.insert(id, sandbox);
         if let Err(error) = started {
             self.kill_sandbox(id, Some(error));
@@ -156,7 +130,13 @@ impl Launcher {
     }
 
     /// Records each thing in `sandbox` as it is made, so that `kill_sandbox` can undo a half-made one.
-    fn start_init(&mut self, id: u64, plan: &Plan, sandbox: &mut SandboxRecord) -> Result<()> {
+    fn start_init(
+        &mut self,
+        id: u64,
+        plan: &Plan,
+        is_ahead: bool,
+        sandbox: &mut SandboxRecord,
+    ) -> Result<()> {
         if let Privilege::Root(uids) = &mut self.privilege {
             sandbox.host_uid = Some(uids.allocate()?);
         }
@@ -179,7 +159,7 @@ impl Launcher {
             host: self.host,
             host_uid: sandbox.host_uid,
             cgroup_namespace,
-            is_ahead: sandbox.is_ahead,
+            is_ahead,
         };
         let (channel, init_end) = Channel::pair().doing("make a socket")?;
         let keep: Vec<_> =
@@ -188,16 +168,24 @@ impl Launcher {
         let pids = if is_off(TestLayer::Pids) { CloneFlags::empty() } else { CloneFlags::CLONE_NEWPID };
         let pid = process::spawn(pids, cgroup, &keep, || init::main(&config, &init_end))
             .map_err(namespaces::error)?;
-        let init = sandbox.init.insert(InitHandle { pid, pidfd: None, channel });
-        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).doing("watch init")?;
-        self.epoll.add(&pidfd, EventSource::InitExit, id)?;
-        init.pidfd = Some(pidfd);
-        self.epoll.add(&init.channel, EventSource::InitMessage, id)?;
-        self.epoll.add(&sandbox.control, EventSource::Sandbox, id)?;
-        send_to_init(&init.channel, &ToInit::Network, &[self.network.take()?.as_fd()])?;
+        let mut init = InitHandle { pid, pidfd: None, channel };
+        let connected = self.connect_init(id, &mut init, &sandbox.control);
+        let phase = Phase::Building { nodes: Some(plan.nodes.clone()), is_prewarmed: is_ahead };
+        sandbox.state = SandboxState::Alive { init, phase };
+        connected?;
         self.cgroups
             .as_ref()
             .map_or(Ok(()), |cgroups| cgroups.prepare_guest(&sandbox.cgroup, plan.terms.memory))
+    }
+
+    /// Adds a new sandbox's descriptors to the epoll set, and sends init its network namespace.
+    fn connect_init(&mut self, id: u64, init: &mut InitHandle, control: &Channel) -> Result<()> {
+        let pidfd = rustix::process::pidfd_open(init.pid, PidfdFlags::empty()).doing("watch init")?;
+        self.epoll.add(&pidfd, EventSource::InitExit, id)?;
+        init.pidfd = Some(pidfd);
+        self.epoll.add(&init.channel, EventSource::InitMessage, id)?;
+        self.epoll.add(control, EventSource::Sandbox, id)?;
+        send_to_init(&init.channel, &ToInit::Network, &[self.network.take()?.as_fd()])
     }
 
     pub(super) fn handle_sandbox_message(&mut self, id: u64) {
@@ -232,56 +220,56 @@ impl Launcher {
 
     pub(super) fn handle_init_message(&mut self, id: u64) {
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
-        let Some(init) = sandbox.init() else { return };
-        let mut incoming = init.try_receive();
-        let descriptor = incoming.iter_mut().flatten().find_map(|received| received.fds.pop());
-        match incoming.map(|incoming| incoming.map(|received| received.message)) {
+        let SandboxState::Alive { init, phase } = &mut sandbox.state else { return };
+        let (message, descriptor) = match init.channel.try_receive() {
+            Ok(Some(mut received)) => (received.message, received.fds.pop()),
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return,
+            Ok(None) | Err(_) => return self.handle_init_failure(id),
+        };
+        match (message, phase) {
             // Until it is built no guest has run, so a descriptor is what init says it is.
-            Ok(Some(FromInit::Template { stamp })) if !sandbox.built => {
-                if let Some((nodes, namespace)) = sandbox.nodes.take().zip(descriptor) {
+            (FromInit::Template { stamp }, Phase::Building { nodes, .. }) => {
+                if let Some((nodes, namespace)) = nodes.take().zip(descriptor) {
                     self.templates.store(&nodes, Template { namespace, stamp });
                 }
             }
-            Ok(Some(FromInit::Built(Ok(())))) if !sandbox.built => {
-                sandbox.tmpfs_context = descriptor.filter(|_| sandbox.is_ahead);
+            (FromInit::Built(Ok(())), Phase::Building { .. }) => {
+                sandbox.state.finish_build(descriptor);
                 self.timers.set_now(id);
-                sandbox.built = true;
-                sandbox.nodes = None;
                 sandbox.last_used = Instant::now();
                 let _ = sandbox.control.send(&Ok::<(), Error>(()), &[]);
                 self.restart_clocks(id);
             }
-            Ok(Some(FromInit::Built(Err(error)))) if !sandbox.built => self.kill_sandbox(id, Some(error)),
-            Ok(Some(FromInit::NotStarted { id: command, error })) => {
-                self.handle_start_failure(id, command, error)
-            }
-            Ok(Some(FromInit::Exited { id: command, exit, cpu, disk_full })) => {
+            (FromInit::Built(Err(error)), Phase::Building { .. }) => self.kill_sandbox(id, Some(error)),
+            (FromInit::Template { .. } | FromInit::Built(_), _) => self.handle_init_failure(id),
+            (FromInit::NotStarted { id: command, error }, _) => self.handle_start_failure(id, command, error),
+            (FromInit::Exited { id: command, exit, cpu, disk_full }, _) => {
                 self.handle_exit(id, command, exit, cpu, disk_full);
             }
-            Ok(Some(FromInit::Paused(pause))) => self.complete_pause(id, pause),
-            Ok(Some(FromInit::Surveyed { is_provisional })) => sandbox.scans.record_answer(is_provisional),
-            Ok(Some(FromInit::OverAllowance { newest })) => self.kill_for_memory(id, newest),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
-            _ => self.kill_sandbox(id, Some(Error::internal("go on", "the sandbox's init process died"))),
+            (FromInit::Paused(pause), _) => self.complete_pause(id, pause),
+            (FromInit::Surveyed { is_provisional }, _) => sandbox.scans.record_answer(is_provisional),
+            (FromInit::OverAllowance { newest }, _) => self.kill_for_memory(id, newest),
         }
+    }
+
+    /// For an init that has exited or broken the protocol.
+    fn handle_init_failure(&mut self, id: u64) {
+        self.kill_sandbox(id, Some(Error::internal("go on", "the sandbox's init process died")));
     }
 
     /// Kills init, upon which the kernel kills everything in its pid namespace.
     pub(super) fn kill_sandbox(&mut self, id: u64, failure: Option<Error>) {
-        let Some(sandbox) = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.killed_at.is_none()) else {
+        let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
+        if !sandbox.state.kill(failure) {
             return;
-        };
-        sandbox.killed_at = Some(Instant::now());
-        sandbox.tmpfs_context = None;
+        }
         self.timers.set_now(id);
-        if let Some(error) = &failure {
+        if let Some(error) = sandbox.state.failure() {
             let _ = sandbox.control.send(&Err::<(), _>(error), &[]);
         }
-        sandbox.failure = failure;
         self.epoll.remove(&sandbox.control);
-        if let Some(init) = &sandbox.init {
+        if let SandboxState::Dying { init, .. } = &sandbox.state {
             self.epoll.remove(&init.channel);
-            // The pid is safe to use: it is a child that has not been reaped.
             let _ = rustix::process::kill_process(init.pid, Signal::KILL);
             if init.pidfd.is_none() {
                 // Nothing would report its exit. It has no guest yet, so the wait is short.
@@ -297,8 +285,8 @@ impl Launcher {
         // Its last words may explain its death, and the offer of a template may stand before them.
         self.handle_init_message(id);
         self.handle_init_message(id);
-        self.kill_sandbox(id, Some(Error::internal("go on", "the sandbox's init process died")));
-        let Some(init) = self.sandboxes.get_mut(&id).and_then(|sandbox| sandbox.init.take()) else { return };
+        self.handle_init_failure(id);
+        let Some(init) = self.sandboxes.get_mut(&id).and_then(|sandbox| sandbox.state.reap()) else { return };
         init.pidfd.iter().for_each(|pidfd| self.epoll.remove(pidfd));
         let _ = rustix::process::waitpid(Some(init.pid), WaitOptions::empty());
         self.end_commands_of(id);
@@ -307,26 +295,38 @@ impl Launcher {
 
     /// Ends a sandbox whose time is up, and removes what has finished dying.
     pub(super) fn check_sandbox(&mut self, id: u64) {
-        let due =
-            self.sandboxes.get(&id).and_then(SandboxRecord::deadline).filter(|due| due.0 <= Instant::now());
-        due.into_iter().for_each(|(_, deadline)| self.expire(id, deadline));
+        let due = self.sandboxes.get(&id).and_then(|sandbox| sandbox.deadline(&self.commands));
+        if let Some((_, deadline)) = due.filter(|due| due.0 <= Instant::now()) {
+            self.expire(id, deadline);
+        }
         let checks = self.check_pause(id).into_iter().chain(self.check_scan(id));
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
         let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
-        let is_overdue = sandbox.killed_at.is_some_and(|at| at.elapsed() > KILL_TIMEOUT);
-        let reaped = sandbox.killed_at.is_some() && sandbox.init.is_none();
         sandbox.finished_cgroups.retain(|leaf| !remove(leaf));
-        if reaped && (sandbox.finished_cgroups.is_empty() && remove(&sandbox.cgroup) || is_overdue) {
-            self.cgroups.iter_mut().for_each(|cgroups| cgroups.leave_group(&sandbox.cgroup));
-            if let (Privilege::Root(uids), Some(uid)) = (&mut self.privilege, sandbox.host_uid) {
-                uids.release(uid);
+        let should_retry = match &sandbox.state {
+            SandboxState::Reaped(kill) => {
+                let is_removed = sandbox.finished_cgroups.is_empty() && remove(&sandbox.cgroup);
+                if is_removed || kill.at.elapsed() > KILL_TIMEOUT {
+                    return self.release_sandbox(id);
+                }
+                true
             }
-            self.sandboxes.remove(&id);
-            return self.timers.set(id, None);
+            SandboxState::Stuck { .. } => false,
+            _ => !sandbox.finished_cgroups.is_empty(),
+        };
+        let retry = should_retry.then(|| Instant::now() + RETRY_INTERVAL);
+        let deadline = sandbox.deadline(&self.commands).map(|due| due.0);
+        self.timers.set(id, deadline.into_iter().chain(retry).chain(checks).min());
+    }
+
+    /// Forgets a reaped sandbox. Its socket closes last, which tells the supervisor that nothing of it is left.
+    fn release_sandbox(&mut self, id: u64) {
+        let Some(sandbox) = self.sandboxes.remove(&id) else { return };
+        self.timers.set(id, None);
+        self.cgroups.iter_mut().for_each(|cgroups| cgroups.leave_group(&sandbox.cgroup));
+        if let (Privilege::Root(uids), Some(uid)) = (&mut self.privilege, sandbox.host_uid) {
+            uids.release(uid);
         }
-        let retry = (reaped || !sandbox.finished_cgroups.is_empty() && !sandbox.is_stuck)
-            .then(|| Instant::now() + RETRY_INTERVAL);
-        self.timers.set(id, sandbox.deadline().map(|due| due.0).into_iter().chain(retry).chain(checks).min());
     }
 
     fn expire(&mut self, id: u64, deadline: Deadline) {
@@ -347,8 +347,7 @@ impl Launcher {
             }
             Deadline::Kill => {
                 if let Some(sandbox) = self.sandboxes.get_mut(&id) {
-                    sandbox.is_stuck = true;
-                    sandbox.failure.get_or_insert_with(stuck);
+                    sandbox.state.mark_stuck(stuck());
                     sandbox.control.abandon();
                 }
                 self.end_commands_of(id);

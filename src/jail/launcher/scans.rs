@@ -5,8 +5,9 @@
 use std::time::{Duration, Instant};
 
 use super::Launcher;
+use super::command_state::Clock;
 use crate::jail::cgroup::cpu_count;
-use crate::wire::{KillReason, Metered, Pace, Survey, ToInit};
+use crate::wire::{KillReason, Metered, Survey, ToInit};
 
 /// The allowance is this part of the commands' memory limits, and at least `MIN_ALLOWANCE`.
 const ALLOWANCE_DIVISOR: u64 = 4;
@@ -61,7 +62,7 @@ impl Launcher {
 
     /// Makes a survey if one is due, and returns when the next is.
     pub(super) fn check_scan(&mut self, id: u64) -> Option<Instant> {
-        let guests = self.guests_of(id).filter(|guest| guest.pace != Pace::Ahead && guest.is_alive());
+        let guests = self.guests_of(id).filter(|guest| guest.clock != Clock::Prewarmed && guest.is_alive());
         let memory = guests.fold(0, |sum: u64, guest| sum.saturating_add(guest.limits.memory));
         let sandbox = self.sandboxes.get_mut(&id).filter(|_| self.cgroups.is_some())?;
         let (memory, scans) = (memory.min(sandbox.terms.memory), &mut sandbox.scans);
@@ -106,7 +107,7 @@ impl Launcher {
         };
         // The sum falls when a command ends.
         let scan = Survey { allowance, newest, cpu: cpu.checked_sub(cpu_before).unwrap_or(cpu), metered };
-        sandbox.init()?.send(&ToInit::Survey(scan), &[]).ok()?;
+        sandbox.state.init()?.send(&ToInit::Survey(scan), &[]).ok()?;
         let last_used = Some(sandbox.last_used);
         let scans = &mut self.sandboxes.get_mut(&id)?.scans;
         (scans.cpu, scans.last_used, scans.is_pending) = (cpu, last_used, true);
@@ -117,7 +118,7 @@ impl Launcher {
     /// Nothing shows whose the memory is, so every command that ran at the survey is killed.
     pub(super) fn kill_for_memory(&mut self, id: u64, newest: u64) {
         for command in self.commands_of(id).into_iter().filter(|command| *command <= newest) {
-            if self.commands.get(&command).is_some_and(|it| it.is_guest() && it.pace != Pace::Ahead) {
+            if self.commands.get(&command).is_some_and(|it| it.is_guest() && it.clock != Clock::Prewarmed) {
                 self.mark_for_kill(command, KillReason::Memory);
             }
         }
