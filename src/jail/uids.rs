@@ -60,10 +60,10 @@ impl UidAllocator {
         Err(Error::new(ErrorCode::OverQuota, message))
     }
 
-    pub fn release(&mut self, uid: u32) {
-        if self.lock(uid, libc::F_UNLCK).is_ok() {
-            self.held.remove(&uid);
-        }
+    pub fn release(&mut self, uid: u32) -> nix::Result<()> {
+        self.lock(uid, libc::F_UNLCK)?;
+        self.held.remove(&uid);
+        Ok(())
     }
 
     fn lock(&self, uid: u32, kind: libc::c_int) -> nix::Result<()> {

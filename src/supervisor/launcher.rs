@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use super::ipc;
 use crate::error::Context;
 use crate::jail::{LAUNCHER_MARK, can_reexec};
-use crate::wire::{Channel, Host, Options, ToLauncher, VERSION};
+use crate::wire::{Channel, Host, LauncherFault, Options, ToLauncher, VERSION};
 use crate::{Error, Layer, Result};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -92,7 +92,7 @@ impl Launcher {
     }
 
     pub async fn stopped(&self) {
-        while let Ok(Some(_)) = ipc::receive::<()>(&self.link.channel).await {}
+        while let Ok(Some(_)) = ipc::receive::<LauncherFault>(&self.link.channel).await {}
     }
 }
 

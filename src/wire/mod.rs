@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 5)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 6)");
 
 /// The most commands that one sandbox runs at once, and the most file calls.
 pub(crate) const MAX_COMMANDS: usize = 64;
@@ -52,6 +52,15 @@ pub(crate) struct Options {
 pub(crate) struct Host {
     pub landlock_abi: Option<u32>,
     pub cgroup: Option<CgroupVersion>,
+}
+
+/// Launcher to supervisor, at any time after its answer to [`Options`]: a fault that the operator should know of.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct LauncherFault {
+    /// One line of at most 512 bytes, with no text from init or a guest.
+    pub message: String,
+    /// How many faults before this one were not sent, because they came too fast or nobody was reading.
+    pub dropped: u64,
 }
 
 /// Supervisor to launcher. Untrusted after `Seal`.

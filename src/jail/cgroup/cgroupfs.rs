@@ -48,7 +48,7 @@ impl ParentCgroup {
                 self.children(cgroup)?
                     .iter()
                     .try_for_each(|child| self.remove(&format!("{cgroup}/{child}")))?;
-                Ok(remove()?)
+                remove().map_err(|cause| path_error(cause, "remove", &self.path.join(&*self.name(cgroup))))
             }
         }
     }

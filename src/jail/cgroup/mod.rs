@@ -31,6 +31,8 @@ use crate::wire::{Bounds, Counters, Options};
 use crate::{CgroupVersion, Error, Layer, Result};
 
 const PERIOD_MICROSECONDS: u32 = 100_000;
+/// How long the guests of a killed launcher may take to die before their cgroups count as a fault.
+const STALE_TIMEOUT: Duration = Duration::from_secs(10);
 const WAIVE: &str = "or waive the limits with --without cgroup";
 
 /// How to start init on v2.
@@ -55,6 +57,7 @@ pub(super) struct Cgroups {
     groups: HashMap<String, BTreeSet<String>>,
     opened: Instant,
     next_removal: Instant,
+    has_reported_stale: bool,
 }
 
 impl Cgroups {
@@ -76,11 +79,21 @@ impl Cgroups {
             groups: HashMap::new(),
             opened: now,
             next_removal: now,
+            has_reported_stale: false,
         };
         cgroups.stale = cgroups.find_stale(&namespace_prefix);
         cgroups.thaw_stale();
-        cgroups.remove_stale();
+        // What this leaves, the event loop tries again.
+        let _ = cgroups.remove_stale();
         Ok(cgroups)
+    }
+
+    /// Puts the parent cgroup back as it was found. Dropping does the same, without telling of a failure.
+    pub fn close(mut self) -> io::Result<()> {
+        match &mut self.layout {
+            Layout::V1(_) => Ok(()),
+            Layout::V2(unified) => unified.restore(),
+        }
     }
 
     pub fn version(&self) -> CgroupVersion {
@@ -157,12 +170,13 @@ impl Cgroups {
     }
 
     /// Removes the group's cgroup with its last sandbox.
-    pub fn leave_group(&mut self, sandbox: &str) {
-        let Some((group, member)) = sandbox.split_once('/') else { return };
+    pub fn leave_group(&mut self, sandbox: &str) -> io::Result<()> {
+        let Some((group, member)) = sandbox.split_once('/') else { return Ok(()) };
         if self.groups.get_mut(group).is_some_and(|members| members.remove(member) && members.is_empty()) {
             self.groups.remove(group);
-            self.remove(group);
+            self.remove(group)?;
         }
+        Ok(())
     }
 
     pub fn leaf_name(&self, sandbox: &str, command: u64) -> String {
@@ -287,19 +301,27 @@ impl Cgroups {
         }
     }
 
-    /// Removes a cgroup and those beneath it. False while any of them still has a process.
-    pub fn remove(&self, name: &str) -> bool {
-        self.folders().iter().filter(|folder| folder.remove(name).is_err()).count() == 0
+    /// Removes a cgroup and those beneath it, from every hierarchy that it can. `EBUSY` while any has a process.
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        self.folders().iter().map(|folder| folder.remove(name)).fold(Ok(()), Result::and)
     }
 
-    /// Removes what killed launchers left. Their guests may still be dying, so it returns when to
-    /// try again, which is ever less often.
-    pub fn remove_stale(&mut self) -> Option<Instant> {
-        let now = Instant::now();
-        if self.next_removal <= now {
-            self.stale = self.stale.iter().filter(|name| !self.remove(name)).cloned().collect();
-            self.next_removal = now + ((now - self.opened) / 2).max(Duration::from_millis(1));
+    /// Removes what killed launchers left. Their guests may still be dying, so it tries again at growing intervals.
+    /// It fails only once: at the first try that leaves a cgroup after `STALE_TIMEOUT`.
+    pub fn remove_stale(&mut self) -> io::Result<()> {
+        let (now, mut failure) = (Instant::now(), None);
+        if now < self.next_removal {
+            return Ok(());
         }
+        let is_left = |name: &&String| self.remove(name).map_err(|cause| failure = Some(cause)).is_err();
+        self.stale = self.stale.iter().filter(is_left).cloned().collect();
+        self.next_removal = now + ((now - self.opened) / 2).max(Duration::from_millis(1));
+        let failure = failure.filter(|_| now - self.opened > STALE_TIMEOUT && !self.has_reported_stale);
+        self.has_reported_stale |= failure.is_some();
+        failure.map_or(Ok(()), Err)
+    }
+
+    pub fn next_stale_removal(&self) -> Option<Instant> {
         (!self.stale.is_empty()).then_some(self.next_removal)
     }
 
@@ -323,8 +345,9 @@ impl Cgroups {
         for name in &self.stale {
             let members =
                 hierarchies.freezer().and_then(|freezer| freezer.children(name).ok()).unwrap_or_default();
-            hierarchies.thaw(name);
-            members.iter().for_each(|member| hierarchies.thaw(&format!("{name}/{member}")));
+            // A failure shows later, as a cgroup that cannot be removed.
+            let _ = hierarchies.thaw(name);
+            members.iter().for_each(|member| _ = hierarchies.thaw(&format!("{name}/{member}")));
         }
     }
 

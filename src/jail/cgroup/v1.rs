@@ -73,9 +73,8 @@ impl Hierarchies {
     }
 
     /// A frozen process does not die of SIGKILL until this.
-    pub fn thaw(&self, cgroup: &str) {
-        let Some(freezer) = self.freezer() else { return };
-        let _ = freezer.write(cgroup, "freezer.state", "THAWED");
+    pub fn thaw(&self, cgroup: &str) -> io::Result<()> {
+        self.freezer().map_or(Ok(()), |freezer| freezer.write(cgroup, "freezer.state", "THAWED"))
     }
 
     pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
@@ -131,8 +130,7 @@ impl Hierarchies {
                 let _ = pidfd_send_signal(pidfd, Signal::KILL);
             }
         }
-        self.thaw(leaf);
-        Ok(())
+        self.thaw(leaf)
     }
 
     pub fn limit_memory(&self, cgroup: &str, memory: u64) -> io::Result<()> {

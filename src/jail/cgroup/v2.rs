@@ -148,13 +148,15 @@ impl UnifiedHierarchy {
             std::thread::sleep(Duration::from_micros(50));
         }
     }
+
+    /// Undoes the move into the self leaf. At worst an empty leaf stays, and goes when its parent does.
+    pub fn restore(&mut self) -> io::Result<()> {
+        self.moved.take().map_or(Ok(()), |self_leaf| self_leaf.leave(&self.parent, self.controllers))
+    }
 }
 
 impl Drop for UnifiedHierarchy {
     fn drop(&mut self) {
-        if let Some(self_leaf) = &self.moved {
-            // At worst an empty leaf stays, and goes when its parent does.
-            let _ = self_leaf.leave(&self.parent, self.controllers);
-        }
+        let _ = self.restore();
     }
 }

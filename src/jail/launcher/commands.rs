@@ -127,7 +127,8 @@ impl Launcher {
         let (message, descriptor) = match command.control.try_receive() {
             Ok(Some(mut received)) => (received.message, received.fds.pop()),
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return false,
-            Ok(None) | Err(_) => {
+            end @ (Ok(None) | Err(_)) => {
+                self.faults.check(end, format_args!("read a request to command {id}, so it is killed"));
                 self.epoll.remove(&command.control);
                 self.mark_for_kill(id, KillReason::Asked);
                 return false;
@@ -136,11 +137,8 @@ impl Launcher {
         match message {
             Steer::Keep => command.listener = descriptor,
             Steer::Signal(signal) => {
-                if let Some(init) =
-                    self.sandboxes.get(&command.sandbox).and_then(|sandbox| sandbox.state.init())
-                {
-                    let _ = init.send(&ToInit::Signal { id, signal }, &[]);
-                }
+                let sandbox = command.sandbox;
+                self.signal_command(sandbox, id, signal);
             }
             Steer::Kill => self.mark_for_kill(id, KillReason::Asked),
             Steer::Ready => self.record_cpu_baseline(id),
@@ -154,6 +152,14 @@ impl Launcher {
             Steer::Rest => reply(descriptor, &self.end_cell(id)),
         }
         true
+    }
+
+    /// Init sends the signal, because only it knows the command's process group.
+    fn signal_command(&self, sandbox: u64, id: u64, signal: i32) {
+        if let Some(init) = self.init_of(sandbox) {
+            let sent = send_to_init(init, &ToInit::Signal { id, signal }, &[]);
+            self.faults.check(sent, format_args!("signal command {id} of sandbox {sandbox}"));
+        }
     }
 
     /// An init speaks only for its own sandbox's commands.
@@ -231,12 +237,15 @@ impl Launcher {
             return None;
         }
         if let (Some(limit), Some(cgroups)) = (cpu_time, &self.cgroups) {
-            // A counter that cannot be read counts as used up.
-            let left = limit.saturating_sub(
-                cgroups
-                    .cpu_time(&command.leaf)
-                    .map_or(limit, |used| used.saturating_sub(command.baseline.cpu.unwrap_or_default())),
-            );
+            let used = cgroups.cpu_time(&command.leaf);
+            if used.is_none() {
+                self.faults
+                    .report(format_args!("cannot read the CPU time of {}, so it is killed", command.leaf));
+            }
+            // Fail closed: a counter that cannot be read counts as used up.
+            let used =
+                used.map_or(limit, |used| used.saturating_sub(command.baseline.cpu.unwrap_or_default()));
+            let left = limit.saturating_sub(used);
             if left.is_zero() {
                 command.state.mark_for_kill(KillReason::CpuTime);
                 return None;
@@ -249,24 +258,24 @@ impl Launcher {
     /// One round of killing. Returns the pause before the next, which grows as the wait does.
     fn kill_command(&mut self, id: u64, command: &mut CommandRecord) -> Duration {
         let Some(kill) = command.state.kill_mut() else { return RETRY_INTERVAL };
-        let waited = kill.since.elapsed();
+        let (waited, sandbox) = (kill.since.elapsed(), command.sandbox);
         match &self.cgroups {
             Some(cgroups) => {
+                let is_first_attempt = kill.forks_refused.is_none();
                 kill.forks_refused.get_or_insert_with(|| cgroups.counters(&command.leaf).forks_refused);
-                let _ = cgroups.kill(&command.leaf);
-            }
-            None => {
-                if let Some(init) =
-                    self.sandboxes.get(&command.sandbox).and_then(|sandbox| sandbox.state.init())
-                {
-                    let _ = init.send(&ToInit::Signal { id, signal: libc::SIGKILL }, &[]);
+                let killed = cgroups.kill(&command.leaf);
+                if is_first_attempt {
+                    self.faults.check(killed, format_args!("kill command {id} of sandbox {sandbox}"));
                 }
             }
+            None => self.signal_command(sandbox, id, libc::SIGKILL),
         }
         // Init does not answer, or a process is stuck: take the whole sandbox down.
-        if waited > KILL_TIMEOUT {
+        if waited > KILL_TIMEOUT && self.init_of(sandbox).is_some() {
+            self.faults
+                .report(format_args!("command {id} would not die, so its sandbox {sandbox} is killed"));
             self.kill_sandbox(
-                command.sandbox,
+                sandbox,
                 Some(Error::internal("go on", "a command of this sandbox would not die")),
             );
         }

@@ -6,6 +6,7 @@ mod allowlist;
 mod cells;
 mod command_state;
 mod commands;
+mod faults;
 mod pause;
 mod prewarm;
 mod sandbox_state;
@@ -19,10 +20,13 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use allowlist::PlanAllowlist;
 use commands::CommandRecord;
+use faults::FaultLog;
 use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{Timespec, epoll};
 use sandboxes::SandboxRecord;
@@ -82,6 +86,7 @@ struct Launcher {
     allowlist: PlanAllowlist,
     cgroups: Option<Cgroups>,
     epoll: Epoll,
+    faults: FaultLog,
     sandboxes: HashMap<u64, SandboxRecord>,
     commands: HashMap<u64, CommandRecord>,
     timers: Timers,
@@ -101,16 +106,16 @@ pub(super) fn main(stdin: Channel) -> i32 {
     if is_single_threaded().unwrap_or(false) {
         executable::make_read_only();
     }
-    let Ok(supervisor) = detach_from_caller(stdin) else { return 1 };
+    let Ok(supervisor) = detach_from_caller(stdin).map(Rc::new) else { return 1 };
     executable::reap_mount_holder();
     if supervisor.send(&VERSION, &[]).is_err() {
         return 1;
     }
     let Ok(Some(Received { message: options, .. })) = supervisor.receive() else { return 1 };
-    let launcher = closed.and_then(|()| Launcher::new(options));
+    let launcher = closed.and_then(|()| Launcher::new(options, FaultLog::new(supervisor.clone())));
     let answer = launcher.as_ref().map(|launcher| launcher.host).map_err(Error::clone);
     match (supervisor.send(&answer, &[]), launcher) {
-        (Ok(()), Ok(mut launcher)) => i32::from(launcher.serve(&supervisor).is_err()),
+        (Ok(()), Ok(launcher)) => launcher.run(&supervisor),
         _ => 1,
     }
 }
@@ -138,7 +143,7 @@ fn is_single_threaded() -> io::Result<bool> {
 }
 
 impl Launcher {
-    fn new(options: Options) -> Result<Self> {
+    fn new(options: Options, faults: FaultLog) -> Result<Self> {
         if !is_single_threaded().doing("read /proc")? {
             return Err(Error::request(
                 "a library of this program starts a thread as it loads, so the program cannot be its own \
@@ -161,6 +166,7 @@ impl Launcher {
             allowlist: PlanAllowlist::default(),
             cgroups,
             epoll: Epoll(epoll::create(epoll::CreateFlags::CLOEXEC).doing("make an epoll")?),
+            faults,
             sandboxes: HashMap::new(),
             commands: HashMap::new(),
             timers: Timers::default(),
@@ -171,13 +177,28 @@ impl Launcher {
         })
     }
 
+    /// Returns the exit status. Whatever ends the launcher, its inits die with it by `PR_SET_PDEATHSIG`.
+    fn run(mut self, supervisor: &Channel) -> i32 {
+        let served = catch_unwind(AssertUnwindSafe(|| self.serve(supervisor))).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+            Err(Error::internal("handle an event", text.unwrap_or("it panicked")))
+        });
+        if let Err(error) = &served {
+            self.faults.report(format_args!("the launcher is exiting, and its sandboxes with it: {error}"));
+        }
+        self.faults.check(self.cgroups.map_or(Ok(()), Cgroups::close), "restore the parent cgroup");
+        i32::from(served.is_err())
+    }
+
     /// Runs until the supervisor's socket has closed and every sandbox is gone.
     fn serve(&mut self, supervisor: &Channel) -> Result<()> {
         self.epoll.add(supervisor, EventSource::Supervisor, 0)?;
         let mut events = [MaybeUninit::uninit(); 64];
         let mut supervised = true;
         loop {
-            let next_removal = self.cgroups.as_mut().and_then(Cgroups::remove_stale);
+            let removed = self.cgroups.as_mut().map_or(Ok(()), Cgroups::remove_stale);
+            self.faults.check(removed, "remove the cgroups that an earlier launcher left");
+            let next_removal = self.cgroups.as_ref().and_then(Cgroups::next_stale_removal);
             let due = self.timers.take_due();
             // Results go out before anything is cleared away.
             due.iter().for_each(|id| self.check_command(*id));
@@ -230,8 +251,12 @@ impl Launcher {
                 true
             }
             // The request's socket was dropped on the way in, and its owner sees that.
-            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => true,
-            Ok(None) | Err(_) => {
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
+                self.faults.report(format_args!("dropped a request for a sandbox: {cause}"));
+                true
+            }
+            end @ (Ok(None) | Err(_)) => {
+                self.faults.check(end, "read from the supervisor, so all sandboxes are killed");
                 self.epoll.remove(supervisor);
                 Vec::from_iter(self.sandboxes.keys().copied())
                     .into_iter()

@@ -2,9 +2,11 @@
 //!
 //! The cgroup freezer does that. Where there is none to use, init sends SIGSTOP, which a guest can notice.
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use super::{EventSource, Launcher, RETRY_INTERVAL};
+use crate::error::Context;
 use crate::wire::{Channel, ToInit};
 use crate::{Error, ErrorCode, Result};
 
@@ -31,7 +33,7 @@ impl Launcher {
         };
         let (pause_id, watched) = (pause.id, self.epoll.add(&pause.control, EventSource::Pause, id));
         sandbox.pause = Some(pause);
-        match watched.and_then(|()| self.set_frozen(id, Some(pause_id))) {
+        match watched.and_then(|()| self.set_frozen(id, Some(pause_id)).doing("pause the sandbox")) {
             Ok(()) if is_idle => self.complete_pause(id, pause_id),
             Ok(()) => self.timers.set_now(id),
             Err(error) => self.fail_pause(id, error),
@@ -60,7 +62,7 @@ impl Launcher {
         };
         self.epoll.remove(&pause.control);
         // If this fails, the commands stay stopped until their timeouts.
-        let _ = self.set_frozen(id, None);
+        self.faults.check(self.set_frozen(id, None), format_args!("resume the commands of sandbox {id}"));
         for command in self.commands_of(id) {
             if let Some(guest) = self.commands.get_mut(&command).filter(|it| it.is_guest()) {
                 guest.started += pause.since.max(guest.started).elapsed();
@@ -99,15 +101,15 @@ impl Launcher {
         self.resume(id);
     }
 
-    fn set_frozen(&self, id: u64, pause: Option<u64>) -> Result<()> {
-        let init = self.sandboxes.get(&id).and_then(|sandbox| sandbox.state.init());
-        let done = match &self.cgroups {
+    fn set_frozen(&self, id: u64, pause: Option<u64>) -> io::Result<()> {
+        match &self.cgroups {
+            // Not `try_for_each`: one that fails must not leave the others frozen.
             Some(cgroups) if cgroups.has_freezer() => self
                 .guests_of(id)
                 .map(|guest| cgroups.freeze(&guest.leaf, pause.is_some()))
                 .fold(Ok(()), Result::and),
-            _ => init.ok_or_else(Error::stopped)?.send(&ToInit::Pause(pause), &[]),
-        };
-        done.map_err(|cause| Error::internal("pause the sandbox", cause))
+            // A killed sandbox has no init to tell, and SIGKILL ends a stopped process too.
+            _ => self.init_of(id).map_or(Ok(()), |init| init.send(&ToInit::Pause(pause), &[])),
+        }
     }
 }

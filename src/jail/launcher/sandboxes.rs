@@ -213,8 +213,13 @@ impl Launcher {
                 claimed.unwrap_or_else(|error| self.kill_sandbox(id, Some(error)));
             }
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
-            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {}
-            Ok(None) | Err(_) => self.kill_sandbox(id, None),
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
+                self.faults.report(format_args!("dropped a request to sandbox {id}: {cause}"));
+            }
+            end @ (Ok(None) | Err(_)) => {
+                self.faults.check(end, format_args!("read a request to sandbox {id}, so it is killed"));
+                self.kill_sandbox(id, None);
+            }
         }
     }
 
@@ -252,8 +257,16 @@ impl Launcher {
         }
     }
 
+    /// The socket to the init of a sandbox that is alive.
+    pub(super) fn init_of(&self, id: u64) -> Option<&Channel> {
+        self.sandboxes.get(&id)?.state.init()
+    }
+
     /// For an init that has exited or broken the protocol.
     fn handle_init_failure(&mut self, id: u64) {
+        if self.init_of(id).is_some() {
+            self.faults.report(format_args!("the init process of sandbox {id} died or sent a bad message"));
+        }
         self.kill_sandbox(id, Some(Error::internal("go on", "the sandbox's init process died")));
     }
 
@@ -270,7 +283,8 @@ impl Launcher {
         self.epoll.remove(&sandbox.control);
         if let SandboxState::Dying { init, .. } = &sandbox.state {
             self.epoll.remove(&init.channel);
-            let _ = rustix::process::kill_process(init.pid, Signal::KILL);
+            let killed = rustix::process::kill_process(init.pid, Signal::KILL);
+            self.faults.check(killed, format_args!("kill the init process of sandbox {id}"));
             if init.pidfd.is_none() {
                 // Nothing would report its exit. It has no guest yet, so the wait is short.
                 self.reap_init(id);
@@ -288,7 +302,8 @@ impl Launcher {
         self.handle_init_failure(id);
         let Some(init) = self.sandboxes.get_mut(&id).and_then(|sandbox| sandbox.state.reap()) else { return };
         init.pidfd.iter().for_each(|pidfd| self.epoll.remove(pidfd));
-        let _ = rustix::process::waitpid(Some(init.pid), WaitOptions::empty());
+        let waited = rustix::process::waitpid(Some(init.pid), WaitOptions::empty());
+        self.faults.check(waited, format_args!("reap the init process of sandbox {id}"));
         self.end_commands_of(id);
         self.timers.set_now(id);
     }
@@ -301,12 +316,14 @@ impl Launcher {
         }
         let checks = self.check_pause(id).into_iter().chain(self.check_scan(id));
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
-        let remove = |name: &str| self.cgroups.as_ref().is_none_or(|cgroups| cgroups.remove(name));
-        sandbox.finished_cgroups.retain(|leaf| !remove(leaf));
+        let remove = |name: &str| self.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.remove(name));
+        sandbox.finished_cgroups.retain(|leaf| remove(leaf).is_err());
         let should_retry = match &sandbox.state {
             SandboxState::Reaped(kill) => {
-                let is_removed = sandbox.finished_cgroups.is_empty() && remove(&sandbox.cgroup);
-                if is_removed || kill.at.elapsed() > KILL_TIMEOUT {
+                let mut names = sandbox.finished_cgroups.iter().chain(Some(&sandbox.cgroup));
+                let removed = names.try_for_each(|name| remove(name));
+                if removed.is_ok() || kill.at.elapsed() > KILL_TIMEOUT {
+                    self.faults.check(removed, format_args!("remove the cgroups of sandbox {id}"));
                     return self.release_sandbox(id);
                 }
                 true
@@ -323,9 +340,10 @@ impl Launcher {
     fn release_sandbox(&mut self, id: u64) {
         let Some(sandbox) = self.sandboxes.remove(&id) else { return };
         self.timers.set(id, None);
-        self.cgroups.iter_mut().for_each(|cgroups| cgroups.leave_group(&sandbox.cgroup));
+        let left = self.cgroups.as_mut().map_or(Ok(()), |cgroups| cgroups.leave_group(&sandbox.cgroup));
+        self.faults.check(left, format_args!("remove the cgroup of the group of sandbox {id}"));
         if let (Privilege::Root(uids), Some(uid)) = (&mut self.privilege, sandbox.host_uid) {
-            uids.release(uid);
+            self.faults.check(uids.release(uid), format_args!("release the host uid {uid}"));
         }
     }
 
@@ -339,13 +357,20 @@ impl Launcher {
         let expired =
             |key| Error::new(ErrorCode::NotFound, format!("the sandbox has stopped, at its policy's {key}"));
         match deadline {
-            Deadline::Build => self.kill_sandbox(id, Some(stuck())),
+            Deadline::Build => {
+                self.faults
+                    .report(format_args!("sandbox {id} was not built in {BUILD_TIMEOUT:?}, so it is killed"));
+                self.kill_sandbox(id, Some(stuck()));
+            }
             Deadline::Idle => self.kill_sandbox(id, Some(expired("idle_timeout"))),
             Deadline::Lifetime => {
                 self.mark_commands_for_kill(id, KillReason::Lifetime);
                 self.kill_sandbox(id, Some(expired("lifetime")));
             }
             Deadline::Kill => {
+                self.faults.report(format_args!(
+                    "sandbox {id} is stuck in the kernel {KILL_TIMEOUT:?} after SIGKILL, and keeps its uid and cgroups"
+                ));
                 if let Some(sandbox) = self.sandboxes.get_mut(&id) {
                     sandbox.state.mark_stuck(stuck());
                     sandbox.control.abandon();

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Launcher;
 use super::command_state::Clock;
+use super::sandboxes::send_to_init;
 use crate::jail::cgroup::cpu_count;
 use crate::wire::{KillReason, Metered, Survey, ToInit};
 
@@ -107,7 +108,8 @@ impl Launcher {
         };
         // The sum falls when a command ends.
         let scan = Survey { allowance, newest, cpu: cpu.checked_sub(cpu_before).unwrap_or(cpu), metered };
-        sandbox.state.init()?.send(&ToInit::Survey(scan), &[]).ok()?;
+        let sent = send_to_init(sandbox.state.init()?, &ToInit::Survey(scan), &[]);
+        self.faults.check(sent, format_args!("scan the memory of sandbox {id}"))?;
         let last_used = Some(sandbox.last_used);
         let scans = &mut self.sandboxes.get_mut(&id)?.scans;
         (scans.cpu, scans.last_used, scans.is_pending) = (cpu, last_used, true);
