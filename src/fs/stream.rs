@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::open::is_executable;
 use crate::Error;
-use crate::wire::files::{Entry, EntryKind, frame};
+use crate::wire::files::{EntryKind, StreamEntry, frame};
 
 pub(crate) const BUFFER: usize = 64 << 10;
 
@@ -42,7 +42,7 @@ impl From<TransferError> for Error {
 }
 
 pub(crate) fn send_entry(stream: &mut impl Write, path: &Path, kind: EntryKind) -> io::Result<()> {
-    stream.write_all(&frame(Some(&Entry { path: path.into(), kind }))?)
+    stream.write_all(&frame(Some(&StreamEntry { path: path.into(), kind }))?)
 }
 
 pub(crate) fn send_reply(stream: &mut impl Write, reply: &impl Serialize) -> Result<(), TransferError> {

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::policy::packages::{Manager, spec};
-use crate::wire::{self, Ending, FromInit, Report, Steer, ToLauncher, ToSandbox};
+use crate::wire::{self, CommandControl, ExitReport, FromCommand, FromInit, SandboxControl, ToLauncher};
 use crate::worker::patch::hunk::{HunkLine, Sign};
 use crate::worker::patch::{merge, parse};
 use crate::{Error, Policy, Result, Stage, language};
@@ -27,8 +27,8 @@ pub fn policy(bytes: &[u8]) -> bool {
     let again = Policy::parse_alone(&shown).expect("a policy reads back");
     assert_eq!(again.limits_of(Stage::Run), policy.limits_of(Stage::Run));
     assert_eq!(again.variables(), policy.variables());
-    let bounds = policy.limits_of(Stage::Run).bounds();
-    assert!(bounds.memory > 0 && bounds.processes > 0 && !bounds.timeout.is_zero(), "{shown}");
+    let limits = policy.limits_of(Stage::Run).command_limits();
+    assert!(limits.memory > 0 && limits.processes > 0 && !limits.timeout.is_zero(), "{shown}");
     policy.check().err().is_none_or(|error| is_printable(&error))
 }
 
@@ -106,11 +106,11 @@ pub fn cell(bytes: &[u8]) -> bool {
 pub fn wire(bytes: &[u8]) -> bool {
     let accepted = [
         is_stable::<FromInit>(bytes),
-        is_stable::<Report>(bytes),
-        is_stable::<Result<Ending>>(bytes),
+        is_stable::<FromCommand>(bytes),
+        is_stable::<Result<ExitReport>>(bytes),
         is_stable::<ToLauncher>(bytes),
-        is_stable::<ToSandbox>(bytes),
-        is_stable::<Steer>(bytes),
+        is_stable::<SandboxControl>(bytes),
+        is_stable::<CommandControl>(bytes),
         is_stable::<Vec<wire::files::Fingerprint>>(bytes),
         is_stable::<(std::ffi::OsString, wire::files::FileStat)>(bytes),
         wire::files::read_frame(&mut &bytes[..]).is_ok(),

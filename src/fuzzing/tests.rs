@@ -102,20 +102,20 @@ fn the_parser_of_cells_survives_mutations() {
 fn the_wire_survives_mutations() {
     let error = || Error::request("no");
     let exited = FromInit::Exited { id: 7, exit: Exit::KILLED, cpu: Duration::MAX, disk_full: true };
-    let entry = wire::files::Entry {
+    let entry = wire::files::StreamEntry {
         path: "a/b".into(),
         kind: wire::files::EntryKind::File { size: u64::MAX, executable: true },
     };
-    let open = wire::Open {
+    let open = wire::CommandSpec {
         role: wire::Role::Guest,
-        pace: wire::Pace::Once,
-        limits: Policy::default().limits_of(Stage::Run).bounds(),
+        clock_mode: wire::ClockMode::FromStart,
+        limits: Policy::default().limits_of(Stage::Run).command_limits(),
     };
     let samples = [
         postcard::to_stdvec(&exited),
         postcard::to_stdvec(&FromInit::Built(Err(error()))),
-        postcard::to_stdvec(&Report::Failed(error())),
-        postcard::to_stdvec(&wire::ToSandbox::Open(open)),
+        postcard::to_stdvec(&FromCommand::Failed(error())),
+        postcard::to_stdvec(&wire::SandboxControl::StartCommand(open)),
         postcard::to_stdvec(&wire::ToLauncher::Allow(Policy::default().plan([].into()).unwrap().into())),
         Ok(wire::files::frame(Some(&entry)).unwrap()),
     ];

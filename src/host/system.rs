@@ -27,11 +27,11 @@ pub(crate) fn system_nodes() -> Result<Vec<Node>> {
         |source: &str| NodeKind::Bind { source: source.into(), access: Access::Device, idmap: false };
     let exists = |path: &&String| Path::new(path).exists();
 
-    let mut nodes = vec![node("/proc", NodeKind::Proc), node("/dev/pts", NodeKind::Terminals)];
+    let mut nodes = vec![node("/proc", NodeKind::Proc), node("/dev/pts", NodeKind::Devpts)];
     for (at, mode) in
         [(WORKSPACE, 0o755), (HOME, 0o700), (PROGRAMS, 0o700), ("/tmp", 0o1777), ("/dev/shm", 0o1777)]
     {
-        nodes.push(node(at, NodeKind::Scratch { mode }));
+        nodes.push(node(at, NodeKind::Tmpfs { mode }));
     }
     let read = data.read.iter().flat_map(|pattern| matches(pattern));
     nodes.extend(read.flat_map(|path| without(path, &data.hidden)).filter_map(read_only));

@@ -15,14 +15,14 @@ use rustix::termios::Winsize;
 
 use super::init::InitConfig;
 use super::{landlock, rlimits, seccomp};
-use crate::wire::{Bounds, Channel, Exec, Pace, Received, Report, Role, TerminalSize};
+use crate::wire::{Channel, ClockMode, CommandLimits, ExecSpec, FromCommand, Received, Role, TerminalSize};
 use crate::{Error, ErrorCode, Layer};
 
 pub(super) struct CommandProcess<'a> {
     pub id: u64,
     pub role: Role,
-    pub limits: Bounds,
-    pub pace: Pace,
+    pub limits: CommandLimits,
+    pub clock_mode: ClockMode,
     pub config: &'a InitConfig<'a>,
     /// On cgroup v1, the command's `tasks` file in each hierarchy. On v2 it was born in its cgroup.
     pub tasks_files: &'a [OwnedFd],
@@ -34,11 +34,11 @@ impl CommandProcess<'_> {
     pub fn main(&self) -> i32 {
         let outcome = self.confine().and_then(|pipes| match self.role {
             Role::Guest => self.exec(pipes).map(|never| match never {}),
-            Role::Worker => crate::worker::serve(self.job).map_err(Report::Failed),
+            Role::Worker => crate::worker::serve(self.job).map_err(FromCommand::Failed),
         });
         let report = match outcome {
             Ok(()) => return 0,
-            Err(Report::Failed(error)) => Report::Failed(error.shortened()),
+            Err(FromCommand::Failed(error)) => FromCommand::Failed(error.shortened()),
             Err(report) => report,
         };
         // Fails only if the supervisor has given up on this command.
@@ -48,7 +48,7 @@ impl CommandProcess<'_> {
 
     /// Puts up the walls that each command has for itself. The job has not been read yet.
     /// Returns the guest's ends of its pipes.
-    fn confine(&self) -> Result<Vec<OwnedFd>, Report> {
+    fn confine(&self) -> Result<Vec<OwnedFd>, FromCommand> {
         let InitConfig { plan, host, .. } = self.config;
         for tasks in self.tasks_files {
             // A thread that moves itself skips the global lock that makes a move by pid slow.
@@ -61,13 +61,13 @@ impl CommandProcess<'_> {
         rustix::process::setsid().map_err(setup_error("start a session"))?;
         SigSet::empty().thread_set_mask().map_err(setup_error("unblock signals"))?;
         if host.landlock_abi.is_some() {
-            landlock::enter_nested_domain().map_err(Report::Failed)?;
+            landlock::enter_nested_domain().map_err(FromCommand::Failed)?;
         }
         let (pipes, supervisor_ends) = self.make_pipes().map_err(setup_error("make the standard streams"))?;
         let filter = if self.role == Role::Guest { &plan.guest_filter } else { &plan.worker_filter };
         let listener = seccomp::install(filter).map_err(|cause| match cause.kind() {
-            io::ErrorKind::OutOfMemory => Report::OutOfMemory,
-            _ => Report::Failed(Error::unavailable(
+            io::ErrorKind::OutOfMemory => FromCommand::OutOfMemory,
+            _ => FromCommand::Failed(Error::unavailable(
                 Layer::Seccomp,
                 format!("cannot load the filter: {cause}"),
                 "use a kernel with CONFIG_SECCOMP_FILTER, outside any sandbox that has a seccomp listener",
@@ -76,7 +76,7 @@ impl CommandProcess<'_> {
         let fds = Vec::from_iter(
             supervisor_ends.iter().map(AsFd::as_fd).chain(self.proxy).chain([listener.as_fd()]),
         );
-        self.job.send(&Report::Confined, &fds).map_err(setup_error("hand over the seccomp listener"))?;
+        self.job.send(&FromCommand::Confined, &fds).map_err(setup_error("hand over the seccomp listener"))?;
         Ok(pipes)
     }
 
@@ -88,7 +88,7 @@ impl CommandProcess<'_> {
         }
         let (stdin, writer) = pipe_with(PipeFlags::CLOEXEC)?;
         let (mut supervisor_ends, mut guest_ends) = (vec![writer, stdin.try_clone()?], vec![stdin]);
-        for _ in 0..if self.pace == Pace::Turns { 3 } else { 2 } {
+        for _ in 0..if self.clock_mode == ClockMode::PerCell { 3 } else { 2 } {
             let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
             supervisor_ends.push(reader);
             guest_ends.push(writer);
@@ -96,16 +96,17 @@ impl CommandProcess<'_> {
         Ok((guest_ends, supervisor_ends))
     }
 
-    fn exec(&self, pipes: Vec<OwnedFd>) -> Result<Infallible, Report> {
+    fn exec(&self, pipes: Vec<OwnedFd>) -> Result<Infallible, FromCommand> {
         let received = self.job.receive().and_then(|job| job.ok_or(io::ErrorKind::UnexpectedEof.into()));
-        let Received::<Exec> { message: mut job, .. } = received.map_err(setup_error("read the job"))?;
+        let Received::<ExecSpec> { message: mut job, .. } = received.map_err(setup_error("read the job"))?;
         let streams = match job.terminal {
             Some(size) => self.open_terminal(size).map_err(setup_error("open a terminal"))?,
             None => pipes,
         };
         dup_streams(&streams, &mut job.argv).map_err(setup_error("connect the standard streams"))?;
-        rustix::process::chdir(&*job.cwd)
-            .map_err(|cause| Report::Failed(Error::file("enter the working directory", &job.cwd, cause)))?;
+        rustix::process::chdir(&*job.cwd).map_err(|cause| {
+            FromCommand::Failed(Error::file("enter the working directory", &job.cwd, cause))
+        })?;
         Err(search_and_exec(job))
     }
 
@@ -117,7 +118,7 @@ impl CommandProcess<'_> {
         let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
         rustix::termios::tcsetwinsize(&slave, size)?;
         rustix::process::ioctl_tiocsctty(&slave)?;
-        self.job.send(&Report::Terminal, &[master.as_fd()])?;
+        self.job.send(&FromCommand::Terminal, &[master.as_fd()])?;
         Ok(vec![slave.try_clone()?, slave.try_clone()?, slave])
     }
 }
@@ -136,7 +137,7 @@ fn dup_streams(streams: &[OwnedFd], argv: &mut Vec<OsString>) -> io::Result<()> 
 }
 
 /// Searches the guest's `PATH` as a shell does. The guest's environment first applies in the exec.
-fn search_and_exec(job: Exec) -> Report {
+fn search_and_exec(job: ExecSpec) -> FromCommand {
     let program = job.argv.first().cloned().unwrap_or_default();
     let path = job.env.iter().find(|(name, _)| name == "PATH").map_or(OsStr::new(""), |(_, path)| path);
     let candidates: Vec<_> = if program.as_bytes().contains(&b'/') {
@@ -147,7 +148,7 @@ fn search_and_exec(job: Exec) -> Report {
     let pairs = job.env.into_iter().map(|(name, value)| [name, value].join(OsStr::new("=")));
     let (Some(argv), Some(env), Some(files)) = (c_strings(job.argv), c_strings(pairs), c_strings(candidates))
     else {
-        return Report::Failed(Error::request("an argument or a variable holds a NUL byte"));
+        return FromCommand::Failed(Error::request("an argument or a variable holds a NUL byte"));
     };
     let mut errno = Errno::ENOENT;
     for file in &files {
@@ -170,9 +171,9 @@ fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Option<Vec<CString>
     strings.into_iter().map(|string| CString::new(string.into_vec()).ok()).collect()
 }
 
-fn exec_error(program: &OsStr, cause: Errno) -> Report {
+fn exec_error(program: &OsStr, cause: Errno) -> FromCommand {
     let (code, why) = match cause {
-        Errno::ENOMEM => return Report::OutOfMemory,
+        Errno::ENOMEM => return FromCommand::OutOfMemory,
         Errno::ENOENT if program.as_bytes().contains(&b'/') && Path::new(program).exists() => {
             let mut magic = [0; 4];
             let read =
@@ -199,12 +200,12 @@ fn exec_error(program: &OsStr, cause: Errno) -> Report {
         }
         other => (ErrorCode::NotExecutable, other.desc()),
     };
-    Report::Failed(Error::new(code, format!("cannot run {program:?}: {why}")))
+    FromCommand::Failed(Error::new(code, format!("cannot run {program:?}: {why}")))
 }
 
-fn setup_error<E: Into<io::Error>>(what: &'static str) -> impl Fn(E) -> Report {
+fn setup_error<E: Into<io::Error>>(what: &'static str) -> impl Fn(E) -> FromCommand {
     move |cause| match cause.into() {
-        cause if cause.kind() == io::ErrorKind::OutOfMemory => Report::OutOfMemory,
-        cause => Report::Failed(Error::internal(what, cause)),
+        cause if cause.kind() == io::ErrorKind::OutOfMemory => FromCommand::OutOfMemory,
+        cause => FromCommand::Failed(Error::internal(what, cause)),
     }
 }

@@ -8,7 +8,7 @@ use rustix::net::{SocketType, sockopt};
 use super::{launcher, process};
 
 /// Set in the environment of a process that is to become the launcher. Its socket is its stdin.
-pub(crate) const LAUNCHER_MARK: &str = "STOCKADE_LAUNCHER";
+pub(crate) const LAUNCHER_ENV_VAR: &str = "STOCKADE_LAUNCHER";
 
 // The low priority puts this ahead of the program's own constructors, which may start threads.
 #[used]
@@ -16,7 +16,7 @@ pub(crate) const LAUNCHER_MARK: &str = "STOCKADE_LAUNCHER";
 static CONSTRUCTOR: extern "C" fn() = run_launcher_if_requested;
 
 extern "C" fn run_launcher_if_requested() {
-    if std::env::var_os(LAUNCHER_MARK).is_none() || is_setuid() {
+    if std::env::var_os(LAUNCHER_ENV_VAR).is_none() || is_setuid() {
         return;
     }
     if sockopt::socket_type(rustix::stdio::stdin().as_fd()) != Ok(SocketType::SEQPACKET) {

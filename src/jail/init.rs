@@ -22,17 +22,19 @@ use super::sigstop::{Stopper, numeric_entries};
 use super::uncharged::{self, Scanner};
 use super::{identity, mounts, namespaces, process, proxy, rlimits};
 use crate::error::Context;
-use crate::wire::{Bounds, Channel, Exit, FromInit, Host, Pace, Plan, Received, Role, ToInit};
+use crate::wire::{
+    Channel, ClockMode, CommandLimits, Exit, FromInit, HostLayers, Plan, Received, Role, ToInit,
+};
 use crate::{CgroupVersion, Error, Result};
 
 /// What the launcher settled before it cloned init.
 pub(super) struct InitConfig<'a> {
     pub plan: &'a Plan,
-    pub host: Host,
+    pub host: HostLayers,
     /// The sandbox's own uid on the host. There is none without root.
     pub host_uid: Option<u32>,
     pub cgroup_namespace: Option<BorrowedFd<'a>>,
-    pub is_ahead: bool,
+    pub is_prewarmed: bool,
     pub template_mode: TemplateMode<'a>,
 }
 
@@ -44,7 +46,7 @@ pub(super) fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<(Owne
     namespaces::enter_cgroup_namespace(config.cgroup_namespace)?;
     let tmpfs = root::enter(config.plan, config.host_uid, (config.template_mode, launcher), &mut rules)?;
     let tmpfs_context = config
-        .is_ahead
+        .is_prewarmed
         .then(|| mounts::open_fs_context(&tmpfs))
         .transpose()
         .doing("open the disk's settings")?;
@@ -147,12 +149,14 @@ impl<'a> Init<'a> {
             if has_message {
                 let Some(Received { message, fds }) = self.launcher.receive()? else { return Ok(()) };
                 match message {
-                    ToInit::Start { id, role, limits, pace } => self.start(id, role, limits, pace, fds)?,
-                    ToInit::Survey(scan) => {
+                    ToInit::Start { id, role, limits, clock_mode } => {
+                        self.start(id, role, limits, clock_mode, fds)?
+                    }
+                    ToInit::ScanMemory(scan) => {
                         let found = self.scanner.scan(scan)?;
                         self.report_over_allowance(found)?;
                         let is_provisional = self.scanner.is_provisional;
-                        self.launcher.send(&FromInit::Surveyed { is_provisional }, &[])?;
+                        self.launcher.send(&FromInit::ScanDone { is_provisional }, &[])?;
                     }
                     ToInit::Signal { id, signal } => self.signal(id, signal),
                     ToInit::Pause(id) => {
@@ -166,7 +170,8 @@ impl<'a> Init<'a> {
     }
 
     fn report_over_allowance(&self, over_allowance: Option<u64>) -> io::Result<()> {
-        over_allowance.map_or(Ok(()), |newest| self.launcher.send(&FromInit::OverAllowance { newest }, &[]))
+        over_allowance
+            .map_or(Ok(()), |last_command| self.launcher.send(&FromInit::OverAllowance { last_command }, &[]))
     }
 
     /// Keeps the guest stopped for as long as the launcher or a survey needs that. Returns when to go on with it.
@@ -199,8 +204,8 @@ impl<'a> Init<'a> {
         &mut self,
         id: u64,
         role: Role,
-        limits: Bounds,
-        pace: Pace,
+        limits: CommandLimits,
+        clock_mode: ClockMode,
         mut fds: Vec<OwnedFd>,
     ) -> io::Result<()> {
         if role == Role::Guest && self.commands.values().all(|(_, other)| *other != Role::Guest) {
@@ -216,8 +221,16 @@ impl<'a> Init<'a> {
         };
         let proxy = self.proxy.as_ref().filter(|_| role == Role::Guest).map(AsFd::as_fd);
         let keep: Vec<_> = tasks_files.iter().map(AsFd::as_fd).chain([job.as_fd()]).chain(proxy).collect();
-        let command =
-            CommandProcess { id, role, limits, pace, config: self.config, tasks_files, job: &job, proxy };
+        let command = CommandProcess {
+            id,
+            role,
+            limits,
+            clock_mode,
+            config: self.config,
+            tasks_files,
+            job: &job,
+            proxy,
+        };
         match process::spawn(CloneFlags::empty(), leaf, &keep, || command.main()) {
             Ok(pid) => {
                 self.commands.insert(pid, (id, role));

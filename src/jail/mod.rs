@@ -33,6 +33,6 @@ mod sigstop;
 mod uids;
 mod uncharged;
 
-pub(crate) use async_fd::watch;
-pub(crate) use entry::{LAUNCHER_MARK, can_reexec};
-pub(crate) use seccomp::Listener;
+pub(crate) use async_fd::register_fd;
+pub(crate) use entry::{LAUNCHER_ENV_VAR, can_reexec};
+pub(crate) use seccomp::SeccompListener;

@@ -8,7 +8,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustix::process::Pid;
 
 use crate::error::Context;
-use crate::wire::Bounds;
+use crate::wire::CommandLimits;
 use crate::{Error, Layer, Result};
 
 /// The launcher holds a few descriptors for each sandbox.
@@ -92,7 +92,7 @@ pub(super) fn apply() -> io::Result<()> {
 }
 
 /// What can be done without cgroups: a count of tasks, and CPU time for each process.
-pub(super) fn apply_fallback(command: u64, limits: &Bounds) -> io::Result<()> {
+pub(super) fn apply_fallback(command: u64, limits: &CommandLimits) -> io::Result<()> {
     // Init counts too.
     let tasks = u64::from(limits.processes) + 1;
     set(Resource::RLIMIT_NPROC, tasks, tasks)?;

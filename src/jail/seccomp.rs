@@ -28,20 +28,20 @@ pub(super) fn install(filter: &[Instruction]) -> io::Result<OwnedFd> {
 
 /// The supervisor's end of a filter.
 #[derive(Debug)]
-pub(crate) struct Listener(OwnedFd);
+pub(crate) struct SeccompListener(OwnedFd);
 
-impl Listener {
+impl SeccompListener {
     pub fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
     }
 
-    /// Refuses one waiting call unless `may_go_on`, and returns what that said. `None` means that no process is left
+    /// Refuses one waiting call unless `may_continue`, and returns what that said. `None` means that no process is left
     /// under the filter, and `WouldBlock` that no call is waiting.
     ///
     /// The decision can rest only on the registers: the guest could change its memory before the call goes on.
-    pub fn answer_next(
+    pub fn respond_to_next(
         &self,
-        mut may_go_on: impl FnMut(&libc::seccomp_notif) -> bool,
+        mut may_continue: impl FnMut(&libc::seccomp_notif) -> bool,
     ) -> io::Result<Option<bool>> {
         loop {
             // Receiving ignores O_NONBLOCK, but does not block after a poll has seen a call.
@@ -52,7 +52,7 @@ impl Listener {
                 events if events.is_empty() => return Err(io::ErrorKind::WouldBlock.into()),
                 _ => return Ok(None),
             }
-            match self.answer(&mut may_go_on) {
+            match self.answer(&mut may_continue) {
                 // The caller was interrupted or killed meanwhile.
                 Err(Errno::ENOENT | Errno::EINTR) => {}
                 other => return Ok(Some(other?)),
@@ -60,15 +60,16 @@ impl Listener {
         }
     }
 
-    fn answer(&self, may_go_on: impl FnOnce(&libc::seccomp_notif) -> bool) -> nix::Result<bool> {
+    fn answer(&self, may_continue: impl FnOnce(&libc::seccomp_notif) -> bool) -> nix::Result<bool> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
         let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
         // SAFETY: the request number encodes the size of `seccomp_notif`, which is all that is written.
         Errno::result(unsafe {
             libc::ioctl(self.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
         })?;
-        let goes_on = may_go_on(&call);
-        let (error, flags) = if goes_on { (0, SECCOMP_USER_NOTIF_FLAG_CONTINUE) } else { (-libc::EPERM, 0) };
+        let continues = may_continue(&call);
+        let (error, flags) =
+            if continues { (0, SECCOMP_USER_NOTIF_FLAG_CONTINUE) } else { (-libc::EPERM, 0) };
         let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
         loop {
             // SAFETY: the request number encodes the size of `seccomp_notif_resp`, which is only read.
@@ -76,20 +77,20 @@ impl Listener {
                 unsafe { libc::ioctl(self.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
             match Errno::result(sent) {
                 Err(Errno::EINTR) => {}
-                Ok(_) | Err(Errno::ENOENT) => return Ok(goes_on),
+                Ok(_) | Err(Errno::ENOENT) => return Ok(continues),
                 Err(cause) => return Err(cause),
             }
         }
     }
 }
 
-impl From<OwnedFd> for Listener {
+impl From<OwnedFd> for SeccompListener {
     fn from(fd: OwnedFd) -> Self {
         Self(fd)
     }
 }
 
-impl AsRawFd for Listener {
+impl AsRawFd for SeccompListener {
     fn as_raw_fd(&self) -> RawFd {
         self.0.as_raw_fd()
     }

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use crate::Manifest;
 use crate::task::ProgramSource;
-use crate::wire::{Exec, PROGRAMS, WORKSPACE};
+use crate::wire::{ExecSpec, PROGRAMS, WORKSPACE};
 
 const HOOK: &str = include_str!("sitecustomize.py");
 const SEARCH_PATH: &str = "PYTHONPATH";
@@ -20,12 +20,12 @@ const MAX_SCRIPT: usize = 256 << 10;
 pub(crate) const READY: [u8; 1] = [6];
 
 /// Behind the hook's folder, an empty search path would come to mean the working directory.
-pub(crate) fn can_hook(exec: &Exec) -> bool {
+pub(crate) fn can_hook(exec: &ExecSpec) -> bool {
     !exec.env.iter().any(|(name, value)| name == SEARCH_PATH && value.is_empty())
 }
 
 /// The files to put in place, and `exec` changed to find them. The hook undoes both.
-pub(crate) fn hooked(exec: &Exec, modules: &[String]) -> (Manifest, Exec) {
+pub(crate) fn hooked(exec: &ExecSpec, modules: &[String]) -> (Manifest, ExecSpec) {
     let folder = Path::new(PROGRAMS).join("ahead");
     let files = Manifest::new()
         .file(folder.join("sitecustomize.py"), HOOK)

@@ -11,7 +11,7 @@ use super::template::Values;
 use crate::fs::host_paths::WritableMounts;
 use crate::policy::packages::Manager;
 use crate::task::program::{BOM, Body, MAX_INSPECTED, ProgramSource};
-use crate::wire::Bounds;
+use crate::wire::CommandLimits;
 use crate::{Error, Manifest, Result};
 
 /// The most code that goes in an argument. The kernel takes 128 KiB in one.
@@ -56,8 +56,8 @@ impl Language {
         &self,
         source: &ProgramSource,
         paths: &ProgramPaths,
-        compile: &Bounds,
-        run: &Bounds,
+        compile: &CommandLimits,
+        run: &CommandLimits,
     ) -> Result<Recipe> {
         let (choice, values) = self.chosen()?;
         let mut values = values.clone();
@@ -187,11 +187,11 @@ impl Language {
 
 /// A runtime's own cap lies above the limit, so that the verdict is the cgroup's. Its young
 /// generation is small, so that garbage is collected before it can fill the limit.
-fn size_runtime(values: &mut Values, bounds: &Bounds) {
-    let limit = (bounds.memory >> 20).min(1 << 20);
+fn size_runtime(values: &mut Values, limits: &CommandLimits) {
+    let limit = (limits.memory >> 20).min(1 << 20);
     values.set("heap_mb", (limit * 2).max(64).to_string());
     values.set("young_mb", (limit / 8).clamp(8, 256).to_string());
-    values.set("threads", bounds.thread_count().to_string());
+    values.set("threads", limits.thread_count().to_string());
 }
 
 /// Only a first line that ends in CRLF marks a Windows file: a later one may be a script's data.

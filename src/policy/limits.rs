@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::text::Scalar;
 use super::units::{self, UNLIMITED, show_size, show_time};
 use crate::toml_errors::nearest;
-use crate::wire::Bounds;
+use crate::wire::CommandLimits;
 use crate::{Error, Result};
 
 const KEYS: [&str; 8] =
@@ -167,8 +167,8 @@ impl Limits {
     }
 
     /// A policy sets every limit. If one were missing, the narrowest value would stand in.
-    pub(crate) fn bounds(&self) -> Bounds {
-        Bounds {
+    pub(crate) fn command_limits(&self) -> CommandLimits {
+        CommandLimits {
             timeout: self.timeout.unwrap_or_default(),
             cpu_time: self.cpu_time.filter(|time| *time != Duration::MAX),
             cpus: self.cpus.filter(|cpus| cpus.is_finite()),

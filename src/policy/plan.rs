@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Policy, Time, syscalls};
 use crate::Result;
-use crate::wire::{Bounds, Node, Plan, Terms};
+use crate::wire::{CommandLimits, Node, Plan, SandboxLimits};
 
 /// Memory for Stockade's file workers, and for the kernel's records of each file.
 const HEADROOM: u64 = 64 << 20;
@@ -31,11 +31,15 @@ impl Policy {
         self.check_values()?;
         let limits = &self.0.limits;
         let disk = limits.run.disk.unwrap_or(1);
-        let guest_bounds = limits.run.bounds().or(limits.compile.bounds()).or(limits.install.bounds());
+        let guest = limits
+            .run
+            .command_limits()
+            .union(limits.compile.command_limits())
+            .union(limits.install.command_limits());
         let memory = memory_for_files(disk);
-        let terms = Terms {
-            guest_bounds,
-            worker_bounds: Bounds {
+        let sandbox_limits = SandboxLimits {
+            guest,
+            worker: CommandLimits {
                 timeout: FILE_CALL_TIMEOUT,
                 cpu_time: None,
                 cpus: None,
@@ -44,14 +48,14 @@ impl Policy {
             },
             disk,
             inodes: (disk / BYTES_PER_INODE).max(1024),
-            memory: guest_bounds.memory + memory,
+            memory: guest.memory + memory,
             lifetime: Time::or_unlimited(self.0.timeouts.lifetime),
             idle_timeout: Time::or_unlimited(self.0.timeouts.idle_timeout),
         };
         Ok(Plan {
             nodes,
             has_proxy: self.has_network(),
-            terms,
+            limits: sandbox_limits,
             guest_filter: self
                 .0
                 .filter

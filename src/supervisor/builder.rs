@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Pool, Stockade};
 use crate::language::Languages;
-use crate::wire::Options;
+use crate::wire::LauncherOptions;
 use crate::{Error, Language, Layer, Result};
 
 /// Above the ranges that distributions give to users, containers and systemd.
@@ -91,7 +91,7 @@ impl Builder {
         Stockade::start(self).await
     }
 
-    pub(super) fn options(&self) -> Result<Options> {
+    pub(super) fn options(&self) -> Result<LauncherOptions> {
         if let Some(layer) =
             self.waived.iter().find(|layer| !matches!(layer, Layer::Cgroup | Layer::Landlock))
         {
@@ -109,7 +109,7 @@ impl Builder {
         if self.cgroup_parent.as_ref().is_some_and(|path| path.as_os_str().len() > 4096) {
             return Err(Error::too_large("the cgroup parent's path is over the limit of 4096 bytes"));
         }
-        Ok(Options {
+        Ok(LauncherOptions {
             cgroup: !self.waived.contains(&Layer::Cgroup),
             landlock: !self.waived.contains(&Layer::Landlock),
             cgroup_parent: self.cgroup_parent.clone().map(Into::into),

@@ -9,9 +9,9 @@ use tokio::io::Interest;
 
 use super::Sandbox;
 use crate::egress::ProxyGuard;
-use crate::jail::Listener;
+use crate::jail::SeccompListener;
 use crate::policy::syscalls::{self, Meter};
-use crate::wire::{Instruction, Metered, ToSandbox};
+use crate::wire::{Instruction, MeteredCalls, SandboxControl};
 use crate::{Denial, DenialKind, Error};
 
 /// A guest that floods gets this many answers a millisecond, so that it cannot delay other sandboxes.
@@ -30,15 +30,15 @@ const MAX_POLLERS: usize = 4096;
 pub(super) struct Denials {
     /// Counts by call number. The filter refers only numbers that it knows, which bounds the map.
     refused: BTreeMap<i32, u64>,
-    metered: Metered,
+    metered: MeteredCalls,
     pollers: HashSet<u32>,
     /// How much of that the launcher knows.
-    reported: Metered,
+    reported: MeteredCalls,
 }
 
 impl Denials {
     /// Returns only if the listener fails, and the guest must then be killed.
-    pub async fn serve(&mut self, listener: Option<Listener>, sandbox: &Sandbox) -> Error {
+    pub async fn serve(&mut self, listener: Option<SeccompListener>, sandbox: &Sandbox) -> Error {
         if let Some(listener) = listener
             && let Err(cause) = self.answer_all(listener, sandbox).await
         {
@@ -47,13 +47,14 @@ impl Denials {
         std::future::pending().await
     }
 
-    async fn answer_all(&mut self, listener: Listener, sandbox: &Sandbox) -> io::Result<()> {
-        let listener = crate::jail::watch(listener, Interest::READABLE)?;
+    async fn answer_all(&mut self, listener: SeccompListener, sandbox: &Sandbox) -> io::Result<()> {
+        let listener = crate::jail::register_fd(listener, Interest::READABLE)?;
         let filter = &sandbox.plan().guest_filter;
         let (mut total, mut burst) = (0, 0);
         loop {
             self.report(sandbox).await;
-            let answer = |listener: &Listener| listener.answer_next(|call| self.count(filter, call));
+            let answer =
+                |listener: &SeccompListener| listener.respond_to_next(|call| self.count(filter, call));
             let Some(went_on) = listener.async_io(Interest::READABLE, answer).await? else { return Ok(()) };
             let cost = if went_on { 1 } else { REFUSAL_COST };
             (total, burst) = (total + cost, burst + cost);
@@ -86,18 +87,18 @@ impl Denials {
     }
 
     async fn report(&mut self, sandbox: &Sandbox) {
-        let Metered { locks, corks, pollers, .. } = self.metered;
+        let MeteredCalls { locks, corks, pollers, .. } = self.metered;
         let (locks, corks) = (locks.next_multiple_of(LOCK_BATCH), corks.next_multiple_of(CORK_BATCH));
-        let due = Metered { locks, corks, ..self.metered };
+        let due = MeteredCalls { locks, corks, ..self.metered };
         if due != self.reported {
-            let increase = Metered {
+            let increase = MeteredCalls {
                 locks: locks - self.reported.locks,
                 corks: corks - self.reported.corks,
                 pollers: pollers - self.reported.pollers,
                 ..due
             };
             // It fails only once the sandbox has stopped.
-            let _ = sandbox.send(&ToSandbox::Metered(increase), &[]).await;
+            let _ = sandbox.send(&SandboxControl::Metered(increase), &[]).await;
             self.reported = due;
         }
     }

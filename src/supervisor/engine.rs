@@ -263,9 +263,9 @@ impl Stockade {
         &self,
         launcher: &Arc<Launcher>,
         spec: &SandboxSpec,
-        is_ahead: bool,
+        is_prewarmed: bool,
     ) -> io::Result<Sandbox> {
-        let request = ToLauncher::Create { plan: spec.plan.clone(), group: self.group, is_ahead };
+        let request = ToLauncher::Create { plan: spec.plan.clone(), group: self.group, is_prewarmed };
         let channel = launcher.create(&request).await?;
         Ok(Sandbox::new(Self { pool: None, ..self.clone() }, launcher.clone(), channel, spec))
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
 use crate::language::Toolchain;
-use crate::wire::{Bounds, HOME};
+use crate::wire::{CommandLimits, HOME};
 
 const PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 const FIXED: [(&str, &str); 6] = [
@@ -54,7 +54,7 @@ impl Environment {
     /// The variables of one command. Later `extra` ones replace earlier ones.
     pub fn with(
         &self,
-        limits: &Bounds,
+        limits: &CommandLimits,
         extra: impl Iterator<Item = (OsString, OsString)>,
     ) -> Vec<(OsString, OsString)> {
         let threads = OsString::from(limits.thread_count().to_string());

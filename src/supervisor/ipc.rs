@@ -19,7 +19,7 @@ pub(super) async fn receive<T: DeserializeOwned>(channel: &Channel) -> io::Resul
         done => return done,
     }
     // A copy, because one descriptor cannot be registered by two waiters.
-    let watched = crate::jail::watch(channel.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
+    let watched = crate::jail::register_fd(channel.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
     watched.async_io(Interest::READABLE, |_| channel.try_receive()).await
 }
 

@@ -10,7 +10,7 @@ use super::{Sandbox, step};
 use crate::language::{ProgramPaths, Step, python};
 use crate::packages::{InstallOutcome, PackageSet};
 use crate::task::{ProgramSource, TaskKind, TaskOptions};
-use crate::wire::{Exec, Pace, WORKSPACE};
+use crate::wire::{ClockMode, ExecSpec, WORKSPACE};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 /// A task that has been checked, with its limits under a policy.
@@ -77,7 +77,8 @@ async fn run_program(
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
     let language = sandbox.stockade().registry().of(source)?;
-    let recipe = language.recipe(source, paths, &compile_limits.bounds(), &limits.bounds())?;
+    let recipe =
+        language.recipe(source, paths, &compile_limits.command_limits(), &limits.command_limits())?;
     let mut compile = None;
     if let Some(step) = recipe.compile {
         sandbox.seed(&recipe.files).await?;
@@ -120,7 +121,7 @@ async fn run_stage(
     let mut exec = exec_in(sandbox, step, options, limits);
     exec.terminal = exec.terminal.map(|size| child_io.resized.unwrap_or(size));
     let mut prewarmed = match sandbox.take_prewarmed(|_| true) {
-        Some(prewarmed) => prewarmed.narrowed_to(&exec, limits.bounds()).await,
+        Some(prewarmed) => prewarmed.narrowed_to(&exec, limits.command_limits()).await,
         None => None,
     };
     // An interpreter can write its own script, which saves a worker. But an export would then take that for output.
@@ -138,7 +139,7 @@ async fn run_stage(
     let proxy_guard = sandbox.proxy_guard();
     let launched = match prewarmed {
         Some(prewarmed) => prewarmed.begin(sandbox, &exec, script).await?,
-        None => step::launch(sandbox, &exec, limits.bounds(), Pace::Once).await?,
+        None => step::launch(sandbox, &exec, limits.command_limits(), ClockMode::FromStart).await?,
     };
     step::run(sandbox, Stage::Run, launched, proxy_guard, limits, child_io).await
 }
@@ -165,11 +166,11 @@ async fn run_step(
 ) -> Result<ExecOutput> {
     let exec = exec_in(sandbox, step, options, limits);
     let proxy_guard = sandbox.proxy_guard();
-    let launched = step::launch(sandbox, &exec, limits.bounds(), Pace::Once).await?;
+    let launched = step::launch(sandbox, &exec, limits.command_limits(), ClockMode::FromStart).await?;
     step::run(sandbox, stage, launched, proxy_guard, limits, child_io).await
 }
 
-pub(super) fn exec_in(sandbox: &Sandbox, step: Step, options: TaskOptions, limits: &Limits) -> Exec {
+pub(super) fn exec_in(sandbox: &Sandbox, step: Step, options: TaskOptions, limits: &Limits) -> ExecSpec {
     let set = sandbox.packages().and_then(InstallOutcome::set);
     exec(sandbox.policy(), sandbox.environment(), set, step, options, limits)
 }
@@ -181,17 +182,17 @@ pub(super) fn exec(
     step: Step,
     options: TaskOptions,
     limits: &Limits,
-) -> Exec {
+) -> ExecSpec {
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
     let proxy = crate::egress::variables(policy);
     let policy = policy.variables().iter().map(|(name, value)| (name.into(), value.into()));
     let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
     let variables =
         terminal.into_iter().chain(proxy).chain(step.env).chain(policy).chain(options.env.iter().cloned());
-    let mut env = environment.with(&limits.bounds(), variables);
+    let mut env = environment.with(&limits.command_limits(), variables);
     set.inspect(|set| set.extend(&mut env));
     env.retain(|(name, _)| !is_unset(name));
-    Exec {
+    ExecSpec {
         argv: [step.argv, options.args].concat(),
         env,
         cwd: options.cwd.map_or(WORKSPACE.into(), |cwd| Path::new(WORKSPACE).join(cwd).into()),

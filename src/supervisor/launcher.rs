@@ -13,8 +13,8 @@ use tokio::sync::Mutex;
 
 use super::ipc;
 use crate::error::Context;
-use crate::jail::{LAUNCHER_MARK, can_reexec};
-use crate::wire::{Channel, Host, LauncherFault, Options, ToLauncher, VERSION};
+use crate::jail::{LAUNCHER_ENV_VAR, can_reexec};
+use crate::wire::{Channel, HostLayers, LauncherFault, LauncherOptions, ToLauncher, VERSION};
 use crate::{Error, Layer, Result};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,15 +29,19 @@ pub(super) struct Starting {
 #[derive(Debug)]
 pub(super) struct Launcher {
     link: Starting,
-    pub host: Host,
+    pub host: HostLayers,
 }
 
 impl Launcher {
     /// `meanwhile` runs while the new process loads.
-    pub async fn start(helper: Option<&Path>, options: &Options, meanwhile: impl FnOnce()) -> Result<Self> {
+    pub async fn start(
+        helper: Option<&Path>,
+        options: &LauncherOptions,
+        meanwhile: impl FnOnce(),
+    ) -> Result<Self> {
         // If the `.init_array` entry failed to take this process over, starting another launcher would
         // recurse without end.
-        if helper.is_none() && (!can_reexec() || std::env::var_os(LAUNCHER_MARK).is_some()) {
+        if helper.is_none() && (!can_reexec() || std::env::var_os(LAUNCHER_ENV_VAR).is_some()) {
             return Err(Error::request(
                 "this program cannot be its own launcher, because it is setuid or has Stockade in a shared \
                  library. Give the path of the stockade command as the helper",
@@ -87,7 +91,7 @@ impl Launcher {
 
     /// Stops every sandbox, and returns once the launcher has removed them.
     pub async fn stop(&self) {
-        self.link.channel.hang_up();
+        self.link.channel.shutdown_write();
         self.stopped().await;
     }
 
@@ -97,7 +101,7 @@ impl Launcher {
 }
 
 impl Starting {
-    fn spawn(mut command: Command, options: &Options) -> io::Result<Self> {
+    fn spawn(mut command: Command, options: &LauncherOptions) -> io::Result<Self> {
         let (channel, theirs) = Channel::pair()?;
         channel.send(options, &[])?;
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
@@ -111,7 +115,7 @@ impl Starting {
                 "the helper is version {version:?}: install {VERSION:?}, as this program has"
             )));
         }
-        let host = self.receive::<Result<Host>>().await??;
+        let host = self.receive::<Result<HostLayers>>().await??;
         Ok(Launcher { link: self, host })
     }
 
@@ -128,7 +132,7 @@ impl Starting {
 
 impl Drop for Starting {
     fn drop(&mut self) {
-        self.channel.hang_up();
+        self.channel.shutdown_write();
         if let Some(mut process) = self.process.take()
             && let Ok(None) = process.try_wait()
         {
@@ -141,7 +145,7 @@ impl Drop for Starting {
 /// A command with none of the caller's environment but what the loader needs.
 fn bare(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().env(LAUNCHER_MARK, "1");
+    command.env_clear().env(LAUNCHER_ENV_VAR, "1");
     pass_on(&mut command, &["LD_LIBRARY_PATH"]);
     command
 }
@@ -151,7 +155,7 @@ fn pass_on(command: &mut Command, names: &[&str]) {
 }
 
 /// On a systemd host with cgroup v2, the launcher runs in a transient scope with `Delegate=yes`.
-fn scope(helper: Option<&Path>, options: &Options) -> Option<Command> {
+fn scope(helper: Option<&Path>, options: &LauncherOptions) -> Option<Command> {
     let exists = |path: &&str| Path::new(path).exists();
     let is_systemd_v2 = || ["/sys/fs/cgroup/cgroup.controllers", "/run/systemd/system"].iter().all(exists);
     if !options.cgroup || options.cgroup_parent.is_some() || !is_systemd_v2() {

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::{Sandbox, ipc};
 use crate::Result;
 use crate::error::Context;
-use crate::wire::{Channel, Leash, ToSandbox};
+use crate::wire::{Channel, KillOnDrop, SandboxControl};
 
 /// How long a sandbox has been paused in all. A pause holds the lock, and so keeps new commands waiting.
 #[derive(Debug, Default)]
@@ -19,7 +19,7 @@ pub(super) struct PauseClock(Arc<RwLock<Duration>>);
 /// The commands continue when this is dropped.
 #[derive(Debug)]
 pub(crate) struct Pause {
-    channel: Leash,
+    channel: KillOnDrop,
     since: Instant,
     total: OwnedRwLockWriteGuard<Duration>,
 }
@@ -29,8 +29,8 @@ impl Sandbox {
     pub(crate) async fn pause(&self) -> Result<Pause> {
         let total = self.pause_clock().0.clone().write_owned().await;
         let (ours, theirs) = Channel::pair().doing("make a socket")?;
-        let pause = Pause { channel: Leash(ours), since: Instant::now(), total };
-        self.send(&ToSandbox::Pause, &[theirs.as_fd()]).await?;
+        let pause = Pause { channel: KillOnDrop(ours), since: Instant::now(), total };
+        self.send(&SandboxControl::Pause, &[theirs.as_fd()]).await?;
         drop(theirs);
         match ipc::receive::<Result<()>>(&pause.channel.0).await.doing("read from the launcher")? {
             Some(answer) => answer.message.map(|()| pause),

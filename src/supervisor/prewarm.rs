@@ -13,9 +13,12 @@ use super::step::{self, Launched};
 use super::streams::{self, StdioPipes};
 use super::{Sandbox, ipc};
 use crate::error::Context;
-use crate::jail::Listener;
+use crate::jail::SeccompListener;
 use crate::language::python;
-use crate::wire::{self, Bounds, Channel, Ending, Exec, MAX_WAIT, Open, Pace, Role, Steer};
+use crate::wire::{
+    self, Channel, ClockMode, CommandControl, CommandLimits, CommandSpec, ExecSpec, ExitReport,
+    MAX_PREWARM_AGE, Role,
+};
 use crate::{Error, Result, Stage};
 
 /// For an interpreter to start and import its modules.
@@ -24,9 +27,9 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub(super) struct Prewarmed {
     sockets: ProcessSockets,
-    listener: Listener,
+    listener: SeccompListener,
     pipes: StdioPipes,
-    limits: Bounds,
+    limits: CommandLimits,
     since: Instant,
     python: Option<Interpreter>,
 }
@@ -34,28 +37,33 @@ pub(super) struct Prewarmed {
 #[derive(Debug)]
 struct Interpreter {
     /// The command that it was started as, without a program's arguments.
-    exec: Exec,
+    exec: ExecSpec,
     denials: Denials,
 }
 
 impl Prewarmed {
     pub async fn plain(sandbox: &Sandbox) -> Result<Self> {
-        let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).bounds());
+        let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).command_limits());
         let (reports, theirs) = Channel::pair().doing("make a socket")?;
-        let mut process =
-            sandbox.open_on(Open { role: Role::Guest, limits, pace: Pace::Ahead }, reports, theirs).await?;
+        let mut process = sandbox
+            .open_on(
+                CommandSpec { role: Role::Guest, limits, clock_mode: ClockMode::Prewarmed },
+                reports,
+                theirs,
+            )
+            .await?;
         let listener = process.confined().await?.ok_or_else(|| failed("it died"))?;
-        process.steer(Steer::Ready);
+        process.send(CommandControl::Ready);
         let pipes = std::mem::take(&mut process.pipes);
         Ok(Self { sockets: process.into_sockets(), listener, pipes, limits, since, python: None })
     }
 
-    pub async fn python(sandbox: &Sandbox, exec: &Exec, modules: &[String]) -> Result<Self> {
-        let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).bounds());
+    pub async fn python(sandbox: &Sandbox, exec: &ExecSpec, modules: &[String]) -> Result<Self> {
+        let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).command_limits());
         let (files, hooked) = python::hooked(exec, modules);
         sandbox.seed(&files).await?;
         let Launched { mut process, mut pipes, listener, mut denials } =
-            step::launch(sandbox, &hooked, limits, Pace::Ahead).await?;
+            step::launch(sandbox, &hooked, limits, ClockMode::Prewarmed).await?;
         let listener = listener.ok_or_else(|| failed("it died"))?;
         let start_up = async {
             process.started().await?;
@@ -67,7 +75,7 @@ impl Prewarmed {
             ready = tokio::time::timeout(START_TIMEOUT, start_up) => ready.map_err(failed)??,
             error = denials.serve(listener.try_clone().ok(), sandbox) => return Err(error),
         }
-        process.steer(Steer::Ready);
+        process.send(CommandControl::Ready);
         let python = Some(Interpreter { exec: exec.clone(), denials });
         Ok(Self { sockets: process.into_sockets(), listener, pipes, limits, since, python })
     }
@@ -78,13 +86,13 @@ impl Prewarmed {
 
     /// Whether it is alive, and not about to be ended for having waited too long.
     pub fn is_waiting(&self) -> bool {
-        let message = self.sockets.steer.0.try_receive::<Result<Ending>>();
+        let message = self.sockets.control.0.try_receive::<Result<ExitReport>>();
         message.is_err_and(|cause| cause.kind() == std::io::ErrorKind::WouldBlock)
-            && self.since.elapsed() < MAX_WAIT * 3 / 4
+            && self.since.elapsed() < MAX_PREWARM_AGE * 3 / 4
     }
 
     /// The process under `limits`, or `None` if it cannot run `exec` exactly as a new process would.
-    pub async fn narrowed_to(self, exec: &Exec, limits: Bounds) -> Option<Self> {
+    pub async fn narrowed_to(self, exec: &ExecSpec, limits: CommandLimits) -> Option<Self> {
         let can_run = self.python.as_ref().is_none_or(|Interpreter { exec: own, .. }| {
             exec.argv.starts_with(&own.argv)
                 && (&exec.env, &exec.cwd, exec.terminal) == (&own.env, &own.cwd, None)
@@ -92,20 +100,21 @@ impl Prewarmed {
         if !can_run || !limits.is_within(&self.limits) || !self.is_waiting() {
             return None;
         }
-        let (steer, narrow) = (&self.sockets.steer.0, Steer::Narrow(limits));
-        if !limits.has_cgroup_of(&self.limits) {
+        let (control, narrow) = (&self.sockets.control.0, CommandControl::Narrow(limits));
+        if !limits.has_same_cgroup_limits(&self.limits) {
             // The job must not start before the cgroup has changed.
-            ipc::ask::<Result<()>>(steer, &narrow).await.ok()??.ok()?;
+            ipc::ask::<Result<()>>(control, &narrow).await.ok()??.ok()?;
         } else if limits != self.limits {
-            steer.send(&narrow, &[]).ok()?;
+            control.send(&narrow, &[]).ok()?;
         }
         Some(self)
     }
 
     /// Starts the clocks, and then hands over the job. An interpreter first writes `script`, if there is one.
-    pub async fn begin(self, sandbox: &Sandbox, exec: &Exec, script: Option<&[u8]>) -> Result<Launched> {
+    pub async fn begin(self, sandbox: &Sandbox, exec: &ExecSpec, script: Option<&[u8]>) -> Result<Launched> {
         // If the process has died meanwhile both sends fail, and its exit status reports that.
-        let _ = ipc::send(&self.sockets.steer.0, &Steer::Begin(wire::clock()), &[]).await;
+        let _ = ipc::send(&self.sockets.control.0, &CommandControl::StartClocks(wire::monotonic_now()), &[])
+            .await;
         let mut pipes = self.pipes;
         let denials = match self.python {
             Some(Interpreter { exec: own, denials }) => {

@@ -12,14 +12,14 @@ use super::streams::StdioPipes;
 use super::{Sandbox, ipc};
 use crate::egress::ProxyGuard;
 use crate::error::Context;
-use crate::jail::{Listener, watch};
-use crate::wire::{Channel, Counters, Ending, Leash, Received, Report, Steer};
+use crate::jail::{SeccompListener, register_fd};
+use crate::wire::{Channel, CommandControl, Counters, ExitReport, FromCommand, KillOnDrop, Received};
 use crate::{Error, Result};
 
 pub(super) struct Process {
     sandbox: Sandbox,
     /// To the launcher. Closing it kills the process and its descendants.
-    steer: AsyncFd<Leash>,
+    control: AsyncFd<KillOnDrop>,
     /// From the process itself, until its exec.
     reports: AsyncFd<Channel>,
     pub is_confined: bool,
@@ -34,7 +34,7 @@ pub(super) struct Process {
 /// The sockets of a process, which no runtime watches.
 #[derive(Debug)]
 pub(super) struct ProcessSockets {
-    pub steer: Leash,
+    pub control: KillOnDrop,
     pub reports: Channel,
     pub proxy: Option<OwnedFd>,
 }
@@ -42,12 +42,12 @@ pub(super) struct ProcessSockets {
 impl Process {
     pub fn new(
         sandbox: Sandbox,
-        ProcessSockets { steer, reports, proxy }: ProcessSockets,
+        ProcessSockets { control, reports, proxy }: ProcessSockets,
     ) -> io::Result<Self> {
         Ok(Self {
             sandbox,
-            steer: watch(steer, Interest::READABLE)?,
-            reports: watch(reports, Interest::READABLE)?,
+            control: register_fd(control, Interest::READABLE)?,
+            reports: register_fd(reports, Interest::READABLE)?,
             is_confined: false,
             was_oom_before_exec: false,
             proxy,
@@ -57,18 +57,18 @@ impl Process {
 
     pub fn into_sockets(self) -> ProcessSockets {
         ProcessSockets {
-            steer: self.steer.into_inner(),
+            control: self.control.into_inner(),
             reports: self.reports.into_inner(),
             proxy: self.proxy,
         }
     }
 
     /// Waits until the filter is on. There is no listener if the process died first.
-    pub async fn confined(&mut self) -> Result<Option<Listener>> {
+    pub async fn confined(&mut self) -> Result<Option<SeccompListener>> {
         let Some(listener) = self.next_descriptor().await? else { return Ok(None) };
         self.is_confined = true;
         // The launcher keeps a copy, so that the listener outlives the guest even if this future does not.
-        let _ = self.steer.get_ref().0.send(&Steer::Keep, &[listener.as_fd()]);
+        let _ = self.control.get_ref().0.send(&CommandControl::HoldListener, &[listener.as_fd()]);
         Ok(Some(listener.into()))
     }
 
@@ -87,10 +87,10 @@ impl Process {
     }
 
     /// Waits until it and all that it started are dead.
-    pub async fn ending(&self) -> Result<Ending> {
+    pub async fn wait(&self) -> Result<ExitReport> {
         match self
-            .steer
-            .async_io(Interest::READABLE, |steer| steer.0.try_receive())
+            .control
+            .async_io(Interest::READABLE, |control| control.0.try_receive())
             .await
             .doing("read from the launcher")?
         {
@@ -105,17 +105,18 @@ impl Process {
     }
 
     /// Has no effect once the process has ended.
-    pub fn steer(&self, order: Steer) {
-        if self.steer.get_ref().0.send(&order, &[]).is_err() && matches!(order, Steer::Kill) {
-            self.steer.get_ref().0.hang_up();
+    pub fn send(&self, message: CommandControl) {
+        if self.control.get_ref().0.send(&message, &[]).is_err() && matches!(message, CommandControl::Kill) {
+            self.control.get_ref().0.shutdown_write();
         }
     }
 
     /// Ends an interpreter's cell, and returns what the cell used. `None` means that the process is dying.
     pub async fn rest(&self) -> Option<Counters> {
-        let used = ipc::ask(&self.steer.get_ref().0, &Steer::Rest).await.ok().flatten().flatten();
+        let used =
+            ipc::ask(&self.control.get_ref().0, &CommandControl::EndCell).await.ok().flatten().flatten();
         if used.is_none() {
-            self.steer(Steer::Kill);
+            self.send(CommandControl::Kill);
         }
         used
     }
@@ -125,23 +126,23 @@ impl Process {
             biased;
             report = self.reports.async_io(Interest::READABLE, Channel::try_receive) => report,
             // A fork of the caller may hold the other end open, so its closing is not relied on.
-            _ = self.steer.readable() => self.reports.get_ref().try_receive().or(Ok(None)),
+            _ = self.control.readable() => self.reports.get_ref().try_receive().or(Ok(None)),
         };
         let Some(Received { message, mut fds }) = report.doing("read from the sandbox")? else {
             return Ok(None);
         };
         match (message, fds.pop()) {
-            (Report::Confined, Some(fd)) if !self.is_confined => {
+            (FromCommand::Confined, Some(fd)) if !self.is_confined => {
                 self.proxy = fds.pop_if(|_| self.sandbox.plan().has_proxy);
                 self.pipes = StdioPipes::pipes(fds);
                 Ok(Some(fd))
             }
-            (Report::Terminal, Some(fd)) if self.is_confined => Ok(Some(fd)),
-            (Report::OutOfMemory, _) => {
+            (FromCommand::Terminal, Some(fd)) if self.is_confined => Ok(Some(fd)),
+            (FromCommand::OutOfMemory, _) => {
                 self.was_oom_before_exec = true;
                 Ok(None)
             }
-            (Report::Failed(error), _) => Err(error),
+            (FromCommand::Failed(error), _) => Err(error),
             _ => Err(unexpected_message()),
         }
     }

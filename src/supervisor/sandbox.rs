@@ -17,7 +17,7 @@ use crate::egress::{Proxy, ProxyGuard};
 use crate::error::Context;
 use crate::packages::InstallOutcome;
 use crate::supervisor::files::FileState;
-use crate::wire::{Bounds, Channel, Host, Leash, Open, Plan, Role, ToSandbox};
+use crate::wire::{Channel, CommandLimits, CommandSpec, HostLayers, KillOnDrop, Plan, Role, SandboxControl};
 use crate::{Error, ExecOutput, Policy, Result, Task};
 
 /// A sandbox that keeps its files between commands. Cloning is cheap, and it stops with its last clone.
@@ -28,7 +28,7 @@ pub struct Sandbox(Arc<Shared>);
 struct Shared {
     stockade: Stockade,
     launcher: Arc<Launcher>,
-    channel: Leash,
+    channel: KillOnDrop,
     policy: Policy,
     environment: Arc<Environment>,
     plan: Arc<Plan>,
@@ -59,7 +59,7 @@ impl Sandbox {
         if !self.is_stopped() {
             self.0.failure.get_or_init(Error::stopped);
         }
-        self.0.channel.0.hang_up();
+        self.0.channel.0.shutdown_write();
         self.stopped().await;
     }
 
@@ -88,7 +88,7 @@ impl Sandbox {
     /// The bytes of memory that outlast its commands: its files, shared memory and the kernel's records
     /// of them. Without cgroups, that is not known.
     pub async fn memory_held(&self) -> Result<Option<u64>> {
-        let answer = ipc::ask(&self.0.channel.0, &ToSandbox::Measure).await;
+        let answer = ipc::ask(&self.0.channel.0, &SandboxControl::MeasureMemory).await;
         answer.doing("read from the launcher")?.ok_or_else(|| self.failure())
     }
 
@@ -104,7 +104,7 @@ impl Sandbox {
             proxy: spec.proxy(stockade.group),
             stockade,
             launcher,
-            channel: Leash(channel),
+            channel: KillOnDrop(channel),
             prewarmed: Mutex::default(),
             policy,
             environment,
@@ -128,7 +128,8 @@ impl Sandbox {
     pub(super) async fn claimed(mut self, spec: &SandboxSpec, prewarmed: Prewarmed) -> Option<Self> {
         let SandboxSpec { policy, plan, environment, .. } = spec.clone();
         let shared = Arc::get_mut(&mut self.0)?;
-        let (claim, is_smaller) = (ToSandbox::Claim(plan.terms), plan.terms.disk != shared.plan.terms.disk);
+        let (claim, is_smaller) =
+            (SandboxControl::Claim(plan.limits), plan.limits.disk != shared.plan.limits.disk);
         match is_smaller {
             true => ipc::ask::<Result<()>>(&shared.channel.0, &claim).await.ok()??.ok()?,
             false => shared.channel.0.send(&claim, &[]).ok()?,
@@ -147,7 +148,7 @@ impl Sandbox {
     /// Starts a process whose first message is `job`.
     pub(super) async fn open(
         &self,
-        request: Open,
+        request: CommandSpec,
         job: &impl serde::Serialize,
         fds: &[OwnedFd],
     ) -> Result<Process> {
@@ -157,16 +158,21 @@ impl Sandbox {
     }
 
     /// Starts a process that reads its job from `theirs`.
-    pub(super) async fn open_on(&self, request: Open, reports: Channel, theirs: Channel) -> Result<Process> {
-        let (steer, their_steer) = Channel::pair().doing("make a socket")?;
+    pub(super) async fn open_on(
+        &self,
+        request: CommandSpec,
+        reports: Channel,
+        theirs: Channel,
+    ) -> Result<Process> {
+        let (control, their_control) = Channel::pair().doing("make a socket")?;
         let _running =
             if request.role == Role::Guest { Some(self.0.pause_clock.running().await) } else { None };
-        self.send(&ToSandbox::Open(request), &[their_steer.as_fd(), theirs.as_fd()]).await?;
-        Process::new(self.clone(), ProcessSockets { steer: Leash(steer), reports, proxy: None })
+        self.send(&SandboxControl::StartCommand(request), &[their_control.as_fd(), theirs.as_fd()]).await?;
+        Process::new(self.clone(), ProcessSockets { control: KillOnDrop(control), reports, proxy: None })
             .doing("watch a command")
     }
 
-    pub(super) async fn send(&self, message: &ToSandbox, fds: &[BorrowedFd<'_>]) -> Result<()> {
+    pub(super) async fn send(&self, message: &SandboxControl, fds: &[BorrowedFd<'_>]) -> Result<()> {
         ipc::send(&self.0.channel.0, message, fds).await.map_err(|cause| match cause.raw_os_error() {
             Some(_) => self.failure(),
             None => Error::internal("start a command", cause),
@@ -205,11 +211,11 @@ impl Sandbox {
     }
 
     pub(crate) fn disk(&self) -> u64 {
-        self.0.plan.terms.disk
+        self.0.plan.limits.disk
     }
 
-    pub(super) fn worker_bounds(&self) -> Bounds {
-        self.0.plan.terms.worker_bounds
+    pub(super) fn worker_limits(&self) -> CommandLimits {
+        self.0.plan.limits.worker
     }
 
     pub(crate) fn file_state(&self) -> &FileState {
@@ -228,7 +234,7 @@ impl Sandbox {
         &self.0.environment
     }
 
-    pub(super) fn host(&self) -> Host {
+    pub(super) fn host(&self) -> HostLayers {
         self.0.launcher.host
     }
 }
@@ -238,7 +244,7 @@ impl Sandbox {
 mod tests {
     use super::*;
     use crate::ErrorCode;
-    use crate::wire::{Pace, Steer, Terms};
+    use crate::wire::{ClockMode, CommandControl, SandboxLimits};
 
     #[tokio::test]
     async fn the_launcher_lets_nothing_be_claimed_twice_or_widened() {
@@ -248,30 +254,41 @@ mod tests {
         let spec = stockade.engine.planner.spec(Policy::default(), &[], true).unwrap();
         let ahead = async || stockade.create_prewarmed(&spec).await.unwrap();
         let code = |answer: Result<()>| answer.err().map(|error| error.code());
-        let (terms, refused) = (spec.plan.terms, Some(ErrorCode::PermissionDenied));
-        let limits = terms.guest_bounds;
-        let wider = Bounds { processes: limits.processes + 1, ..limits };
+        let (sandbox_limits, refused) = (spec.plan.limits, Some(ErrorCode::PermissionDenied));
+        let limits = sandbox_limits.guest;
+        let wider = CommandLimits { processes: limits.processes + 1, ..limits };
 
-        let claim = async |sandbox: &Sandbox, terms| {
-            code(ipc::ask(&sandbox.0.channel.0, &ToSandbox::Claim(terms)).await.unwrap().unwrap())
+        let claim = async |sandbox: &Sandbox, sandbox_limits| {
+            code(
+                ipc::ask(&sandbox.0.channel.0, &SandboxControl::Claim(sandbox_limits))
+                    .await
+                    .unwrap()
+                    .unwrap(),
+            )
         };
         let sandbox = ahead().await;
-        assert_eq!([claim(&sandbox, terms).await, claim(&sandbox, terms).await], [None, refused]);
-        assert_eq!(claim(&ahead().await, Terms { guest_bounds: wider, ..terms }).await, refused);
+        assert_eq!(
+            [claim(&sandbox, sandbox_limits).await, claim(&sandbox, sandbox_limits).await],
+            [None, refused]
+        );
+        assert_eq!(claim(&ahead().await, SandboxLimits { guest: wider, ..sandbox_limits }).await, refused);
 
         let open = async |limits| {
             let (reports, theirs) = Channel::pair().unwrap();
-            let request = Open { role: Role::Guest, limits, pace: Pace::Ahead };
+            let request = CommandSpec { role: Role::Guest, limits, clock_mode: ClockMode::Prewarmed };
             let sandbox = ahead().await;
             let mut process = sandbox.open_on(request, reports, theirs).await?;
             match process.confined().await? {
                 Some(_) => Ok((sandbox, process)),
-                None => Err(process.ending().await.unwrap_err()),
+                None => Err(process.wait().await.unwrap_err()),
             }
         };
         assert_eq!(code(open(wider).await.map(drop)), refused);
         let (_sandbox, process) = open(limits).await.unwrap();
         let sockets = process.into_sockets();
-        assert_eq!(code(ipc::ask(&sockets.steer.0, &Steer::Narrow(wider)).await.unwrap().unwrap()), refused);
+        assert_eq!(
+            code(ipc::ask(&sockets.control.0, &CommandControl::Narrow(wider)).await.unwrap().unwrap()),
+            refused
+        );
     }
 }

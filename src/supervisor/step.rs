@@ -13,21 +13,28 @@ use super::streams::{OutputRelay, StdioPipes};
 use super::verdict::CommandOutcome;
 use crate::egress::ProxyGuard;
 use crate::error::Context;
-use crate::jail::Listener;
+use crate::jail::SeccompListener;
 use crate::output::Capture;
-use crate::wire::{Bounds, Ending, Exec, GRACE, Open, Pace, Role, Steer};
+use crate::wire::{
+    ClockMode, CommandControl, CommandLimits, CommandSpec, ExecSpec, ExitReport, Role, STOP_GRACE,
+};
 use crate::{ExecOutput, Limits, OnOutputLimit, Result, Stage};
 
 /// A process that has been sent its job, and is confined unless it died first.
 pub(super) struct Launched {
     pub process: Process,
     pub pipes: StdioPipes,
-    pub listener: Option<Listener>,
+    pub listener: Option<SeccompListener>,
     pub denials: Denials,
 }
 
-pub(super) async fn launch(sandbox: &Sandbox, exec: &Exec, limits: Bounds, pace: Pace) -> Result<Launched> {
-    let mut process = sandbox.open(Open { role: Role::Guest, limits, pace }, exec, &[]).await?;
+pub(super) async fn launch(
+    sandbox: &Sandbox,
+    exec: &ExecSpec,
+    limits: CommandLimits,
+    clock_mode: ClockMode,
+) -> Result<Launched> {
+    let mut process = sandbox.open(CommandSpec { role: Role::Guest, limits, clock_mode }, exec, &[]).await?;
     let listener = process.confined().await?;
     Ok(Launched { listener, pipes: std::mem::take(&mut process.pipes), process, denials: Denials::default() })
 }
@@ -41,7 +48,7 @@ pub(super) async fn run(
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
     process.connect(proxy_guard.as_ref())?;
-    let (ending, [stdout, stderr], was_cancelled) = tokio::select! {
+    let (exit_report, [stdout, stderr], was_cancelled) = tokio::select! {
         done = supervise(&mut process, pipes, stage, limits, child_io) => done?,
         error = denials.serve(listener, sandbox) => return Err(error),
     };
@@ -49,7 +56,7 @@ pub(super) async fn run(
         stage,
         limits,
         host: sandbox.host(),
-        ending,
+        exit_report,
         was_cancelled,
         was_oom_before_exec: process.was_oom_before_exec,
         was_confined: process.is_confined,
@@ -63,7 +70,7 @@ async fn supervise(
     stage: Stage,
     limits: &Limits,
     child_io: &mut ChildIo,
-) -> Result<(Ending, [Capture; 2], bool)> {
+) -> Result<(ExitReport, [Capture; 2], bool)> {
     let terminal = process.started().await?;
     if let Some(master) = &terminal {
         pipes = StdioPipes::terminal(master).doing("relay the terminal")?;
@@ -84,16 +91,16 @@ async fn supervise(
         pending().await
     };
     let mut was_cancelled = false;
-    let ending = tokio::select! {
+    let exit_report = tokio::select! {
         biased;
-        ending = process.ending() => ending,
+        exit_report = process.wait() => exit_report,
         // Before the input, which must not overtake a resize.
         never = apply_controls(process, terminal.as_ref(), child_io, &mut was_cancelled) => never,
         never = feed => never,
         never = relay(process, &mut output, limits) => never,
     }?;
     child_io.started.take().map(|started| started.send(()));
-    Ok((ending, output.finish().await, was_cancelled))
+    Ok((exit_report, output.finish().await, was_cancelled))
 }
 
 /// Moves the output, and kills at an output limit that says so. It never returns.
@@ -101,7 +108,7 @@ pub(super) async fn relay<T>(process: &Process, output: &mut OutputRelay, limits
     while !(output.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
         output.relay_once().await;
     }
-    process.steer(Steer::Kill);
+    process.send(CommandControl::Kill);
     pending().await
 }
 
@@ -114,21 +121,21 @@ async fn apply_controls<T>(
 ) -> T {
     let Some(controls) = &mut child_io.controls else { return pending().await };
     // It begins when it is first polled.
-    let mut grace = std::pin::pin!(process.sleep(GRACE));
+    let mut grace = std::pin::pin!(process.sleep(STOP_GRACE));
     loop {
         let control = tokio::select! {
             Some(control) = controls.recv() => control,
             () = &mut grace, if *was_cancelled => {
-                process.steer(Steer::Kill);
+                process.send(CommandControl::Kill);
                 return pending().await;
             }
             else => return pending().await,
         };
         match (control, terminal) {
-            (ChildControl::Signal(signal), _) => process.steer(Steer::Signal(signal)),
+            (ChildControl::Signal(signal), _) => process.send(CommandControl::Signal(signal)),
             (ChildControl::Cancel, _) if !*was_cancelled => {
                 *was_cancelled = true;
-                process.steer(Steer::Signal(libc::SIGTERM));
+                process.send(CommandControl::Signal(libc::SIGTERM));
             }
             (ChildControl::Resize(size), Some(terminal)) => {
                 let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };

@@ -60,7 +60,7 @@ impl StdioPipes {
 
 pub(super) fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     rustix::io::ioctl_fionbio(&fd, true)?;
-    crate::jail::watch(fd, interest)
+    crate::jail::register_fd(fd, interest)
 }
 
 impl StdinWriter {

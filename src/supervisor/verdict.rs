@@ -1,6 +1,6 @@
 //! Decides why a command ended, from what the kernel and the launcher recorded.
 
-use crate::wire::{Counters, Ending, Exit, Host, KillReason};
+use crate::wire::{Counters, Exit, ExitReport, HostLayers, KillReason};
 use crate::{Denial, Enforced, ExecOutput, Limit, Limits, OnOutputLimit, Output, Stage, Status, Usage};
 
 /// Init fails rather than go on without any of these.
@@ -11,8 +11,8 @@ const KILLED: i32 = 128 + libc::SIGKILL;
 pub(super) struct CommandOutcome<'a> {
     pub stage: Stage,
     pub limits: &'a Limits,
-    pub host: Host,
-    pub ending: Ending,
+    pub host: HostLayers,
+    pub exit_report: ExitReport,
     pub was_cancelled: bool,
     pub was_oom_before_exec: bool,
     pub was_confined: bool,
@@ -20,7 +20,7 @@ pub(super) struct CommandOutcome<'a> {
 
 impl CommandOutcome<'_> {
     pub fn into_output(self, stdout: Output, stderr: Output, denials: Vec<Denial>) -> ExecOutput {
-        let Ending { exit, duration, counters, disk_full, .. } = self.ending;
+        let ExitReport { exit, duration, counters, disk_full, .. } = self.exit_report;
         let is_cut = stdout.is_truncated() || stderr.is_truncated();
         let status = self.status(is_cut);
         let (own_code, signal) = match exit {
@@ -55,11 +55,11 @@ impl CommandOutcome<'_> {
     }
 
     fn status(&self, is_cut: bool) -> Status {
-        let Ending { exit, killed_for, counters, .. } = self.ending;
-        match killed_for {
+        let ExitReport { exit, kill_reason, counters, .. } = self.exit_report;
+        match kill_reason {
             Some(KillReason::Timeout | KillReason::Lifetime) if !self.was_cancelled => Status::TimedOut,
             Some(KillReason::CpuTime) if !self.was_cancelled => Status::CpuLimit,
-            Some(KillReason::Memory) if !self.was_cancelled => Status::MemoryLimit,
+            Some(KillReason::UnchargedMemory) if !self.was_cancelled => Status::MemoryLimit,
             _ if self.was_cancelled => Status::Cancelled,
             // These two hold even if the command ended before it could be killed, so that the
             // verdict does not depend on a race.

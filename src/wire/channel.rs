@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// The most bytes in one packet. A longer message travels in a memory file.
-const PACKET: usize = 16 << 10;
+const MAX_PACKET: usize = 16 << 10;
 const MAX_MESSAGE: usize = 8 << 20;
 const MAX_FDS: usize = 8;
 
@@ -24,7 +24,7 @@ const MAX_FDS: usize = 8;
 enum Packet<T> {
     Inline(T),
     /// The message is this many bytes of the last descriptor.
-    Spilled(usize),
+    InMemfd(usize),
 }
 
 pub(crate) struct Received<T> {
@@ -37,7 +37,7 @@ pub(crate) struct Channel(OwnedFd);
 
 /// A channel whose end is the order to kill what it stands for.
 #[derive(Debug)]
-pub(crate) struct Leash(pub Channel);
+pub(crate) struct KillOnDrop(pub Channel);
 
 impl Channel {
     pub fn pair() -> io::Result<(Self, Self)> {
@@ -47,7 +47,7 @@ impl Channel {
     }
 
     /// For a socket from a less trusted process, which must not make its reader write to a stranger.
-    pub fn checked(fd: OwnedFd) -> Option<Self> {
+    pub fn from_untrusted(fd: OwnedFd) -> Option<Self> {
         let has_no_name = |peer: SocketAddrAny| {
             peer.address_family() == AddressFamily::UNIX
                 && peer.addr_len() as usize == size_of::<AddressFamily>()
@@ -59,7 +59,7 @@ impl Channel {
     /// Never blocks: a peer that does not read must not stall the sender.
     pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let bytes = postcard::to_stdvec(&Packet::Inline(message)).map_err(io::Error::other)?;
-        if bytes.len() <= PACKET {
+        if bytes.len() <= MAX_PACKET {
             return self.send_packet(&bytes, fds);
         }
         if bytes.len() > MAX_MESSAGE {
@@ -67,14 +67,14 @@ impl Channel {
         }
         let mut file = File::from(memfd_create("stockade-message", MemfdFlags::CLOEXEC)?);
         file.write_all(&bytes)?;
-        let header = postcard::to_stdvec(&Packet::<()>::Spilled(bytes.len())).map_err(io::Error::other)?;
+        let header = postcard::to_stdvec(&Packet::<()>::InMemfd(bytes.len())).map_err(io::Error::other)?;
         self.send_packet(&header, &[fds, &[file.as_fd()]].concat())
     }
 
     /// Takes one packet from a peer that may be hostile, without blocking. `None` is the end.
     pub fn try_receive<T: DeserializeOwned>(&self) -> io::Result<Option<Received<T>>> {
         let Some((bytes, fds)) = self.receive_packet(RecvFlags::DONTWAIT)? else { return Ok(None) };
-        Ok(Some(Received { message: inline(&bytes)?, fds }))
+        Ok(Some(Received { message: decode_inline(&bytes)?, fds }))
     }
 
     /// Waits for a message of any allowed size. `None` is the end.
@@ -82,7 +82,7 @@ impl Channel {
         let Some((bytes, mut fds)) = self.receive_packet(RecvFlags::empty())? else { return Ok(None) };
         let message = match decode(&bytes)? {
             Packet::Inline(message) => message,
-            Packet::Spilled(length) => {
+            Packet::InMemfd(length) => {
                 // Only a file in memory has seals. Reading any other could block.
                 let is_in_memory = |file: &OwnedFd| rustix::fs::fcntl_get_seals(file).is_ok();
                 let file = fds
@@ -91,21 +91,21 @@ impl Channel {
                     .ok_or(Errno::BADMSG)?;
                 let mut bytes = vec![0; length];
                 File::from(file).read_exact_at(&mut bytes, 0)?;
-                inline(&bytes)?
+                decode_inline(&bytes)?
             }
         };
         Ok(Some(Received { message, fds }))
     }
 
     /// Shows the peer an end of file even if a fork of this process holds a copy of the socket.
-    pub fn hang_up(&self) {
+    pub fn shutdown_write(&self) {
         // Fails only when the peer is gone already.
         let _ = rustix::net::shutdown(&self.0, Shutdown::Write);
     }
 
     /// Ends both directions, and drops what was not read. So the peer's later sends fail, and the sockets
     /// that came with its earlier ones close.
-    pub fn abandon(&self) {
+    pub fn shutdown_and_drain(&self) {
         // Fails only when the peer is gone already.
         let _ = rustix::net::shutdown(&self.0, Shutdown::Both);
         while let Ok(Some(_)) = self.receive_packet(RecvFlags::DONTWAIT) {}
@@ -123,7 +123,7 @@ impl Channel {
     }
 
     fn receive_packet(&self, flags: RecvFlags) -> io::Result<Option<(Vec<u8>, Vec<OwnedFd>)>> {
-        let mut bytes = vec![0; PACKET];
+        let mut bytes = vec![0; MAX_PACKET];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = flags | RecvFlags::CMSG_CLOEXEC;
@@ -159,10 +159,10 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     }
 }
 
-fn inline<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+fn decode_inline<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     match decode(bytes)? {
         Packet::Inline(message) => Ok(message),
-        Packet::Spilled(_) => Err(Errno::MSGSIZE.into()),
+        Packet::InMemfd(_) => Err(Errno::MSGSIZE.into()),
     }
 }
 
@@ -190,15 +190,15 @@ impl AsRawFd for Channel {
     }
 }
 
-impl AsRawFd for Leash {
+impl AsRawFd for KillOnDrop {
     fn as_raw_fd(&self) -> RawFd {
         self.0.as_raw_fd()
     }
 }
 
-impl Drop for Leash {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
-        self.0.hang_up();
+        self.0.shutdown_write();
     }
 }
 
@@ -215,6 +215,6 @@ mod tests {
         let named = UnixStream::connect(folder.path().join("socket")).unwrap();
         let (end, _other) = Channel::pair().unwrap();
         let fds: [OwnedFd; 3] = [end.into(), named.into(), File::open(folder.path()).unwrap().into()];
-        assert_eq!(fds.map(|fd| Channel::checked(fd).is_some()), [true, false, false]);
+        assert_eq!(fds.map(|fd| Channel::from_untrusted(fd).is_some()), [true, false, false]);
     }
 }

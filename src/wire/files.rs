@@ -24,11 +24,11 @@ pub(crate) enum FileCall {
     /// Entries come in. Once all are in place, a `Vec<Fingerprint>` for the files goes out.
     Seed {
         /// Files that are being streamed out, whose content must stay as it is.
-        protected: Vec<Inode>,
+        protected: Vec<FileId>,
     },
     /// The bytes of one file go out.
     Read { path: OsString },
-    /// The length and the `Inode` of one file go out as three numbers of 8 bytes, and then that much of it.
+    /// The length and the `FileId` of one file go out as three numbers of 8 bytes, and then that much of it.
     Open { path: OsString },
     /// One byte goes out when the file can be written. Chunks come in, each after its length in 8
     /// bytes. An empty one puts the file in place, and its `Fingerprint` goes out.
@@ -90,13 +90,13 @@ pub enum ChangeKind {
 }
 
 /// A file's device and its number there.
-pub(crate) type Inode = (u64, u64);
+pub(crate) type FileId = (u64, u64);
 
 /// What a resume under a sandbox's own policy has room for.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Capacity {
     pub disk: u64,
-    pub names: u64,
+    pub inodes: u64,
     pub memory: u64,
     /// The paths of the mounts in the workspace, relative to it.
     pub mounts: Vec<OsString>,
@@ -145,7 +145,7 @@ impl Fingerprint {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct StreamEntry {
     pub path: OsString,
     pub kind: EntryKind,
 }
@@ -159,14 +159,14 @@ pub(crate) enum EntryKind {
 }
 
 /// The frame for an entry, or for the end.
-pub(crate) fn frame(entry: Option<&Entry>) -> io::Result<Vec<u8>> {
+pub(crate) fn frame(entry: Option<&StreamEntry>) -> io::Result<Vec<u8>> {
     let message = postcard::to_stdvec(&entry).map_err(io::Error::other)?;
     let length = u16::try_from(message.len()).map_err(io::Error::other)?;
     Ok([&length.to_le_bytes(), message.as_slice()].concat())
 }
 
 /// Reads one frame from a peer that may be hostile. `None` is the end.
-pub(crate) fn read_frame(stream: &mut impl Read) -> io::Result<Option<Entry>> {
+pub(crate) fn read_frame(stream: &mut impl Read) -> io::Result<Option<StreamEntry>> {
     let mut length = [0; 2];
     stream.read_exact(&mut length)?;
     let length = usize::from(u16::from_le_bytes(length));

@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use channel::{Channel, Leash, Received, decode};
+pub(crate) use channel::{Channel, KillOnDrop, Received, decode};
 pub(crate) use plan::*;
 use serde::{Deserialize, Serialize};
 
@@ -26,19 +26,19 @@ pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 
 pub(crate) const MAX_COMMANDS: usize = 64;
 
 /// The longest that a sandbox or a command waits for its caller.
-pub(crate) const MAX_WAIT: Duration = Duration::from_secs(600);
+pub(crate) const MAX_PREWARM_AGE: Duration = Duration::from_secs(600);
 
 /// How long a command that has been asked to stop has, before it is killed.
-pub(crate) const GRACE: Duration = Duration::from_secs(2);
+pub(crate) const STOP_GRACE: Duration = Duration::from_secs(2);
 
 /// A time that means the same in every process.
-pub(crate) fn clock() -> Duration {
+pub(crate) fn monotonic_now() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
-/// Supervisor to launcher, once. The answer is a `Result<Host>`.
+/// Supervisor to launcher, once. The answer is a `Result<HostLayers>`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Options {
+pub(crate) struct LauncherOptions {
     pub cgroup: bool,
     pub landlock: bool,
     pub cgroup_parent: Option<OsString>,
@@ -49,12 +49,12 @@ pub(crate) struct Options {
 
 /// What the launcher will apply to every sandbox.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Host {
+pub(crate) struct HostLayers {
     pub landlock_abi: Option<u32>,
     pub cgroup: Option<CgroupVersion>,
 }
 
-/// Launcher to supervisor, at any time after its answer to [`Options`]: a fault that the operator should know of.
+/// Launcher to supervisor, at any time after its answer to [`LauncherOptions`]: a fault that the operator should know of.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct LauncherFault {
     /// One line of at most 512 bytes, with no text from init or a guest.
@@ -72,7 +72,7 @@ pub(crate) enum ToLauncher {
         /// The sandboxes of one group share the CPU as one.
         group: Option<u64>,
         /// It is built ahead of its caller, who will send `Claim`.
-        is_ahead: bool,
+        is_prewarmed: bool,
     },
     /// Preloads a plan. It has no effect after `Seal`.
     Allow(Arc<Plan>),
@@ -83,23 +83,23 @@ pub(crate) enum ToLauncher {
 
 /// On a sandbox's socket.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum ToSandbox {
+pub(crate) enum SandboxControl {
     /// Comes with the command's socket and its job socket. The answer, on the command's socket, is
-    /// a `Result<Ending>` once all of its processes are dead.
-    Open(Open),
+    /// a `Result<ExitReport>` once all of its processes are dead.
+    StartCommand(CommandSpec),
     /// Comes with a socket for the answer: the memory that outlasts commands, as an `Option<u64>`.
-    Measure,
+    MeasureMemory,
     /// Starts the life of a sandbox that was built ahead. It may come with a socket for a `Result<()>`.
-    Claim(Terms),
+    Claim(SandboxLimits),
     /// Comes with a socket, which gets a `Result<()>` once every guest command has stopped. They continue when it
     /// closes, or when another is opened.
     Pause,
-    Metered(Metered),
+    Metered(MeteredCalls),
 }
 
 /// Calls whose cost in kernel memory nothing in `/proc` shows, so the supervisor counts them as they are made.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Metered {
+pub(crate) struct MeteredCalls {
     /// Those that take or release an open file description lock.
     pub locks: u64,
     /// Those that send with `MSG_MORE`.
@@ -113,32 +113,32 @@ pub(crate) struct Metered {
 
 /// A request to measure the memory that no cgroup is charged for.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct Survey {
+pub(crate) struct MemoryScan {
     pub allowance: u64,
     /// No command with a later id has any part in what is found.
-    pub newest: u64,
+    pub last_command: u64,
     /// The guest's CPU time since the last survey.
     pub cpu: Duration,
     /// Since then, too.
-    pub metered: Metered,
+    pub metered: MeteredCalls,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Open {
+pub(crate) struct CommandSpec {
     pub role: Role,
-    pub limits: Bounds,
-    pub pace: Pace,
+    pub limits: CommandLimits,
+    pub clock_mode: ClockMode,
 }
 
 /// When a command's clocks run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Pace {
+pub(crate) enum ClockMode {
     /// From its start to its end.
-    Once,
-    /// From `Steer::Begin`. Only a sandbox that is not claimed yet takes such a command.
-    Ahead,
-    /// From its start, and anew from each `Steer::Turn`, until a `Steer::Rest`.
-    Turns,
+    FromStart,
+    /// From `CommandControl::StartClocks`. Only a sandbox that is not claimed yet takes such a command.
+    Prewarmed,
+    /// From its start, and anew from each `CommandControl::BeginCell`, until a `CommandControl::EndCell`.
+    PerCell,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,28 +151,28 @@ pub(crate) enum Role {
 
 /// On a command's socket.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) enum Steer {
+pub(crate) enum CommandControl {
     Signal(i32),
     Kill,
     /// Comes with the seccomp listener, for the launcher to hold until the command is dead.
-    Keep,
+    HoldListener,
     /// A waiting command has come to rest. The CPU time that it has used so far is not its caller's.
     Ready,
     /// Narrows a waiting command's limits. It may come with a socket for a `Result<()>`.
-    Narrow(Bounds),
-    /// Starts a waiting command's clocks, from this time of [`clock`].
-    Begin(Duration),
-    /// Starts a turn with this timeout, after which the command has [`GRACE`] to come to rest.
-    Turn(Duration),
+    Narrow(CommandLimits),
+    /// Starts a waiting command's clocks, from this time of [`monotonic_now`].
+    StartClocks(Duration),
+    /// Starts a turn with this timeout, after which the command has [`STOP_GRACE`] to come to rest.
+    BeginCell(Duration),
     /// Ends a turn. Comes with a socket for what it used, as an `Option<Counters>`.
-    Rest,
+    EndCell,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Ending {
+pub(crate) struct ExitReport {
     pub exit: Exit,
     /// Why the launcher killed the command, if it did.
-    pub killed_for: Option<KillReason>,
+    pub kill_reason: Option<KillReason>,
     pub duration: Duration,
     pub counters: Counters,
     pub disk_full: bool,
@@ -195,8 +195,8 @@ pub(crate) enum KillReason {
     /// The whole sandbox's time was up.
     Lifetime,
     /// The sandbox was over its allowance of uncharged memory.
-    Memory,
-    Asked,
+    UnchargedMemory,
+    Requested,
 }
 
 /// What the kernel counted for one command.
@@ -228,8 +228,8 @@ pub(crate) enum ToInit {
     Start {
         id: u64,
         role: Role,
-        limits: Bounds,
-        pace: Pace,
+        limits: CommandLimits,
+        clock_mode: ClockMode,
     },
     Signal {
         id: u64,
@@ -237,8 +237,8 @@ pub(crate) enum ToInit {
     },
     /// Stops every process but the workers for the pause with this id. With none, they continue.
     Pause(Option<u64>),
-    /// The answer is `Surveyed`. An `OverAllowance` may come before it, or later.
-    Survey(Survey),
+    /// The answer is `ScanDone`. An `OverAllowance` may come before it, or later.
+    ScanMemory(MemoryScan),
 }
 
 /// Init to launcher. Untrusted: init shares a uid with the guest.
@@ -246,7 +246,7 @@ pub(crate) enum ToInit {
 pub(crate) enum FromInit {
     /// Comes with a mount namespace, and is believed only before `Built`.
     Template {
-        stamp: u64,
+        source_hash: u64,
     },
     /// For a sandbox that is built ahead, it comes with the means to shrink the disk.
     Built(Result<()>),
@@ -261,18 +261,18 @@ pub(crate) enum FromInit {
         disk_full: bool,
     },
     Paused(u64),
-    Surveyed {
+    ScanDone {
         /// Only the host's figures cleared the guest, so the next survey is needed even if it stays idle.
         is_provisional: bool,
     },
     OverAllowance {
-        newest: u64,
+        last_command: u64,
     },
 }
 
 /// Supervisor to a command, on its job socket.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Exec {
+pub(crate) struct ExecSpec {
     pub argv: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,
     pub cwd: OsString,
@@ -287,7 +287,7 @@ pub(crate) struct TerminalSize {
 
 /// A command to the supervisor, on its job socket, which closes at the exec. Untrusted.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Report {
+pub(crate) enum FromCommand {
     /// Every layer is on. Comes with the supervisor's ends of a guest's pipes, then the proxy's listening socket if
     /// there is one, then the seccomp listener.
     Confined,

@@ -26,12 +26,12 @@ pub(crate) struct Plan {
     pub worker_filter: Filter,
     /// Init listens at [`PROXY`], for the supervisor to serve.
     pub has_proxy: bool,
-    pub terms: Terms,
+    pub limits: SandboxLimits,
 }
 
 /// The part of a plan that can still be narrowed once the sandbox is built.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Terms {
+pub(crate) struct SandboxLimits {
     pub disk: u64,
     pub inodes: u64,
     /// The cap on all commands together, with the files that they leave.
@@ -39,8 +39,8 @@ pub(crate) struct Terms {
     pub lifetime: Duration,
     pub idle_timeout: Duration,
     /// The most that a command may ask for, in any stage.
-    pub guest_bounds: Bounds,
-    pub worker_bounds: Bounds,
+    pub guest: CommandLimits,
+    pub worker: CommandLimits,
 }
 
 // The patterns below have no `..`, so that a new field cannot go unchecked.
@@ -48,24 +48,24 @@ pub(crate) struct Terms {
 impl Plan {
     /// Whether this is `other`, with at most its limits.
     pub fn is_within(&self, other: &Self) -> bool {
-        let Self { nodes, guest_filter, worker_filter, has_proxy, terms } = other;
-        self.terms.is_within(terms)
+        let Self { nodes, guest_filter, worker_filter, has_proxy, limits } = other;
+        self.limits.is_within(limits)
             && self.has_proxy == *has_proxy
             && (&self.nodes, &self.guest_filter, &self.worker_filter) == (nodes, guest_filter, worker_filter)
     }
 }
 
-impl Terms {
+impl SandboxLimits {
     /// To tmpfs, a size of zero means no limit.
     pub fn is_within(&self, other: &Self) -> bool {
-        let Self { disk, inodes, memory, lifetime, idle_timeout, guest_bounds, worker_bounds } = *other;
+        let Self { disk, inodes, memory, lifetime, idle_timeout, guest, worker } = *other;
         (1..=disk).contains(&self.disk)
             && (1..=inodes).contains(&self.inodes)
             && self.memory <= memory
             && self.lifetime <= lifetime
             && self.idle_timeout <= idle_timeout
-            && self.guest_bounds.is_within(&guest_bounds)
-            && self.worker_bounds.is_within(&worker_bounds)
+            && self.guest.is_within(&guest)
+            && self.worker.is_within(&worker)
     }
 }
 
@@ -77,7 +77,7 @@ pub(crate) struct Node {
 
 /// Whether a mount's place is inside a host folder. The kernel detaches it when the host replaces that name,
 /// which uncovers what it hid. So such a tree is never made ahead.
-pub(crate) fn has_mount_on_host<'a>(nodes: impl Iterator<Item = &'a Node> + Clone) -> bool {
+pub(crate) fn has_mount_inside_bind<'a>(nodes: impl Iterator<Item = &'a Node> + Clone) -> bool {
     nodes.clone().zip(nodes.skip(1)).any(|(outer, next)| {
         matches!(outer.kind, NodeKind::Bind { .. }) && std::path::Path::new(&next.at).starts_with(&outer.at)
     })
@@ -92,11 +92,11 @@ pub(crate) enum NodeKind {
         idmap: bool,
     },
     /// A folder of the sandbox's one writable tmpfs.
-    Scratch {
+    Tmpfs {
         mode: u32,
     },
     Proc,
-    Terminals,
+    Devpts,
     File(String),
     Link(OsString),
 }
@@ -110,7 +110,7 @@ pub(crate) enum Access {
 
 /// The limits that the launcher holds one command to.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Bounds {
+pub(crate) struct CommandLimits {
     pub timeout: Duration,
     pub cpu_time: Option<Duration>,
     pub cpus: Option<f64>,
@@ -118,7 +118,7 @@ pub(crate) struct Bounds {
     pub processes: u32,
 }
 
-impl Bounds {
+impl CommandLimits {
     /// How many threads a runtime's thread pool should have under these limits, on this host.
     pub fn thread_count(&self) -> u32 {
         self.thread_count_on(rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count()))
@@ -143,12 +143,12 @@ impl Bounds {
     }
 
     /// Whether one cgroup serves for both. The times are kept by a clock.
-    pub fn has_cgroup_of(&self, other: &Self) -> bool {
+    pub fn has_same_cgroup_limits(&self, other: &Self) -> bool {
         (self.cpus, self.memory, self.processes) == (other.cpus, other.memory, other.processes)
     }
 
     /// The narrowest bounds that hold both.
-    pub fn or(self, other: Self) -> Self {
+    pub fn union(self, other: Self) -> Self {
         Self {
             timeout: self.timeout.max(other.timeout),
             cpu_time: self.cpu_time.zip(other.cpu_time).map(|(a, b)| a.max(b)),
@@ -178,10 +178,10 @@ mod tests {
 
     #[test]
     fn thread_counts_follow_the_limits_on_a_large_host() {
-        let default = Policy::default().limits_of(Stage::Run).bounds();
+        let default = Policy::default().limits_of(Stage::Run).command_limits();
         assert_eq!(default.thread_count_on(4), 4);
         assert_eq!(default.thread_count_on(256), 8);
-        assert_eq!(Bounds { processes: 2, ..default }.thread_count_on(256), 1);
-        assert_eq!(Bounds { cpus: Some(1.5), ..default }.thread_count_on(256), 2);
+        assert_eq!(CommandLimits { processes: 2, ..default }.thread_count_on(256), 1);
+        assert_eq!(CommandLimits { cpus: Some(1.5), ..default }.thread_count_on(256), 2);
     }
 }

@@ -14,7 +14,7 @@ use super::upload::Upload;
 use crate::fs::open::{PathResolver, is_executable};
 use crate::fs::stream::{TransferError, receive_bytes};
 use crate::fs::{RAISE_DISK, paths};
-use crate::wire::files::Inode;
+use crate::wire::files::FileId;
 use crate::{Error, ErrorCode, Result};
 
 pub(super) fn folder(path: &Path) -> Result<File> {
@@ -51,7 +51,7 @@ pub(super) fn file(
     size: u64,
     executable: bool,
     content: &mut impl BufRead,
-    protected: &[Inode],
+    protected: &[FileId],
 ) -> Result<Metadata, TransferError> {
     let failed = failed("write", path);
     let (parent, name) = paths::split(path)?;

@@ -28,7 +28,7 @@ use crate::fs::open::PathResolver;
 use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_file, send_reply};
 use crate::fs::walk::{Mounts, Walk};
 use crate::fs::{MAX_ENTRIES, MAX_READ, RAISE_DISK, too_many};
-use crate::wire::files::{EntryKind, FileCall, Fingerprint, Inode, frame, read_frame};
+use crate::wire::files::{EntryKind, FileCall, FileId, Fingerprint, frame, read_frame};
 use crate::wire::{Channel, Received, WORKSPACE};
 use crate::{Error, Result};
 
@@ -60,7 +60,7 @@ pub(crate) fn serve(job: &Channel) -> Result<()> {
     Ok(outcome?)
 }
 
-fn seed(mut stream: &UnixStream, protected: &[Inode]) -> Result<(), TransferError> {
+fn seed(mut stream: &UnixStream, protected: &[FileId]) -> Result<(), TransferError> {
     let mut entries = BufReader::with_capacity(BUFFER, stream);
     let (mut fingerprints, mut count) = (Vec::new(), 0);
     while let Some(entry) = read_frame(&mut entries)? {

@@ -27,7 +27,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::error::Context;
-use crate::wire::{Bounds, Counters, Options};
+use crate::wire::{CommandLimits, Counters, LauncherOptions};
 use crate::{CgroupVersion, Error, Layer, Result};
 
 const PERIOD_MICROSECONDS: u32 = 100_000;
@@ -61,7 +61,7 @@ pub(super) struct Cgroups {
 }
 
 impl Cgroups {
-    pub fn open(options: &Options) -> Result<Self> {
+    pub fn open(options: &LauncherOptions) -> Result<Self> {
         let parent = options.cgroup_parent.as_deref().map(OsStr::as_ref);
         let mounted =
             locate::CgroupMounts::read().applying(Layer::Cgroup, "read the mount table", "mount /proc")?;
@@ -122,7 +122,12 @@ impl Cgroups {
     }
 
     /// Makes a command's cgroup, and returns the descriptors by which it gets in.
-    pub fn add_command(&self, leaf: &str, limits: &Bounds, owner: Option<u32>) -> Result<Vec<OwnedFd>> {
+    pub fn add_command(
+        &self,
+        leaf: &str,
+        limits: &CommandLimits,
+        owner: Option<u32>,
+    ) -> Result<Vec<OwnedFd>> {
         match &self.layout {
             Layout::V1(hierarchies) => hierarchies.add_command(leaf, limits),
             Layout::V2(unified) => unified.add_command(leaf, limits, owner),
@@ -138,7 +143,7 @@ impl Cgroups {
     }
 
     /// Fails if the command has been over the new limits, since it would not have come so far under them.
-    pub fn narrow_command(&self, leaf: &str, limits: &Bounds) -> io::Result<()> {
+    pub fn narrow_command(&self, leaf: &str, limits: &CommandLimits) -> io::Result<()> {
         let tasks = self.pids().read_number(leaf, "pids.current")?;
         if tasks > limits.processes.into()
             || self.counters(leaf).peak_memory.is_none_or(|peak| peak > limits.memory)

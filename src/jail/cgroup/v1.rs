@@ -9,7 +9,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::locate::CgroupMounts;
 use super::{ParentCgroup, WAIVE, cgroup_error, cpu_quota, limit_swap};
-use crate::wire::Bounds;
+use crate::wire::CommandLimits;
 use crate::{Error, Layer, Result};
 
 /// TCP buffers come from one pool for the whole host, which is far smaller than its memory.
@@ -84,13 +84,13 @@ impl Hierarchies {
         self.memory().write(sandbox, "memory.oom_control", 0)
     }
 
-    pub fn add_command(&self, leaf: &str, limits: &Bounds) -> io::Result<Vec<OwnedFd>> {
+    pub fn add_command(&self, leaf: &str, limits: &CommandLimits) -> io::Result<Vec<OwnedFd>> {
         self.folders.iter().try_for_each(|folder| folder.make(leaf))?;
         self.limit(leaf, limits)?;
         self.folders.iter().map(|folder| folder.file(leaf, "tasks", OFlags::WRONLY)).collect()
     }
 
-    pub fn limit(&self, leaf: &str, limits: &Bounds) -> io::Result<()> {
+    pub fn limit(&self, leaf: &str, limits: &CommandLimits) -> io::Result<()> {
         self.limit_memory(leaf, limits.memory)?;
         // v1 counts TCP buffers apart from other memory, and only where this is set.
         self.memory().write(leaf, "memory.kmem.tcp.limit_in_bytes", limits.memory.min(MAX_TCP))?;

@@ -13,7 +13,7 @@ use super::self_leaf::{SELF_LEAF, SelfLeaf};
 use super::{InitCgroup, PERIOD_MICROSECONDS, ParentCgroup, WAIVE, cgroup_error, cpu_quota, limit_swap};
 use crate::jail::namespaces;
 use crate::jail::process::NamespaceHolder;
-use crate::wire::Bounds;
+use crate::wire::CommandLimits;
 use crate::{Error, Layer, Result};
 
 pub(super) struct UnifiedHierarchy {
@@ -106,14 +106,19 @@ impl UnifiedHierarchy {
         self.enable_controllers(&guest)
     }
 
-    pub fn add_command(&self, leaf: &str, limits: &Bounds, owner: Option<u32>) -> io::Result<Vec<OwnedFd>> {
+    pub fn add_command(
+        &self,
+        leaf: &str,
+        limits: &CommandLimits,
+        owner: Option<u32>,
+    ) -> io::Result<Vec<OwnedFd>> {
         self.make(leaf)?;
         self.limit(leaf, limits)?;
         self.parent.delegate(leaf, owner)?;
         Ok(vec![self.folder(leaf)?])
     }
 
-    pub fn limit(&self, leaf: &str, limits: &Bounds) -> io::Result<()> {
+    pub fn limit(&self, leaf: &str, limits: &CommandLimits) -> io::Result<()> {
         self.parent.write(leaf, "memory.max", limits.memory)?;
         self.parent.write(leaf, "pids.max", limits.processes)?;
         if let Some(cpus) = limits.cpus {

@@ -62,13 +62,13 @@ mod tests {
 
     use super::*;
     use crate::Policy;
-    use crate::wire::Terms;
+    use crate::wire::SandboxLimits;
 
     fn strict() -> Plan {
         let policy = Policy::named("strict").unwrap().lifetime(Duration::from_secs(9));
         let mut plan = policy.idle_timeout(Duration::from_secs(9)).plan([].into()).unwrap();
-        plan.terms.guest_bounds.cpus = Some(1.0);
-        plan.terms.guest_bounds.cpu_time = Some(Duration::from_secs(5));
+        plan.limits.guest.cpus = Some(1.0);
+        plan.limits.guest.cpu_time = Some(Duration::from_secs(5));
         plan
     }
 
@@ -106,7 +106,7 @@ mod tests {
             with(&[bind(PACKAGES, "/cache/a", Access::Read, true)]),
             with(&[bind("/usr", "/cache/a", Access::Read, false)]),
             with(&[set("/cache/a"), set("/cache/b")]),
-            Plan { terms: Terms { disk: 0, ..good.terms }, ..good.clone() },
+            Plan { limits: SandboxLimits { disk: 0, ..good.limits }, ..good.clone() },
         ];
         for plan in sources.map(|source| with(&[set(source)])).iter().chain(&others) {
             assert!(!accepts(Some("/cache"), plan), "{:?} was accepted", plan.nodes);
@@ -118,28 +118,28 @@ mod tests {
         let widenings: [fn(&mut Plan); 18] = [
             |plan| plan.nodes = [Node { at: "/proc".into(), kind: NodeKind::Proc }].into(),
             |plan| plan.has_proxy = true,
-            |plan| plan.terms.disk += 1,
-            |plan| plan.terms.disk = 0,
-            |plan| plan.terms.inodes += 1,
-            |plan| plan.terms.inodes = 0,
-            |plan| plan.terms.memory += 1,
-            |plan| plan.terms.lifetime = Duration::MAX,
-            |plan| plan.terms.idle_timeout = Duration::MAX,
+            |plan| plan.limits.disk += 1,
+            |plan| plan.limits.disk = 0,
+            |plan| plan.limits.inodes += 1,
+            |plan| plan.limits.inodes = 0,
+            |plan| plan.limits.memory += 1,
+            |plan| plan.limits.lifetime = Duration::MAX,
+            |plan| plan.limits.idle_timeout = Duration::MAX,
             |plan| plan.guest_filter = plan.worker_filter.clone(),
             |plan| plan.worker_filter = plan.guest_filter.clone(),
-            |plan| plan.terms.guest_bounds.timeout = Duration::MAX,
-            |plan| plan.terms.guest_bounds.cpu_time = None,
-            |plan| plan.terms.guest_bounds.cpus = None,
-            |plan| plan.terms.guest_bounds.cpus = Some(f64::NAN),
-            |plan| plan.terms.guest_bounds.memory += 1,
-            |plan| plan.terms.guest_bounds.processes += 1,
-            |plan| plan.terms.worker_bounds.processes += 1,
+            |plan| plan.limits.guest.timeout = Duration::MAX,
+            |plan| plan.limits.guest.cpu_time = None,
+            |plan| plan.limits.guest.cpus = None,
+            |plan| plan.limits.guest.cpus = Some(f64::NAN),
+            |plan| plan.limits.guest.memory += 1,
+            |plan| plan.limits.guest.processes += 1,
+            |plan| plan.limits.worker.processes += 1,
         ];
         let mut allowlist = PlanAllowlist::default();
         allowlist.add(strict().into());
         allowlist.seal(None);
         assert_eq!(
-            allowlist.check(&Plan { terms: Terms { disk: 4096, ..strict().terms }, ..strict() }),
+            allowlist.check(&Plan { limits: SandboxLimits { disk: 4096, ..strict().limits }, ..strict() }),
             Ok(())
         );
         for (index, widen) in widenings.into_iter().enumerate() {

@@ -10,7 +10,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::wire::{Bounds, Counters, Ending, Exit, GRACE, KillReason, MAX_WAIT, Pace};
+use crate::wire::{
+    ClockMode, CommandLimits, Counters, Exit, ExitReport, KillReason, MAX_PREWARM_AGE, STOP_GRACE,
+};
 
 pub(super) enum CommandState {
     Running,
@@ -21,7 +23,7 @@ pub(super) enum CommandState {
     },
     /// Its main process has exited. The result waits until whatever else is in its cgroup has been killed.
     Exited {
-        outcome: Ending,
+        outcome: ExitReport,
         kill: Option<CommandKill>,
     },
 }
@@ -50,13 +52,14 @@ impl CommandState {
 
     /// `Running` or `Killing` to `Exited`.
     pub fn exit(&mut self, exit: Exit, duration: Duration, cpu: Duration, disk_full: bool) {
-        let (killed_for, kill) = match *self {
+        let (kill_reason, kill) = match *self {
             Self::Running => (None, None),
             Self::Killing { reason, kill } => (Some(reason), Some(kill)),
             Self::Exited { .. } => return,
         };
         let counters = Counters { cpu: Some(cpu), ..Counters::default() };
-        *self = Self::Exited { outcome: Ending { exit, killed_for, duration, counters, disk_full }, kill };
+        *self =
+            Self::Exited { outcome: ExitReport { exit, kill_reason, duration, counters, disk_full }, kill };
     }
 
     /// The kill to make another attempt at. After an exit, the first call starts one.
@@ -76,14 +79,14 @@ impl CommandState {
     }
 
     /// If init reported no exit, the command died with its sandbox after `elapsed`.
-    pub fn outcome(&self, elapsed: Duration) -> Ending {
+    pub fn outcome(&self, elapsed: Duration) -> ExitReport {
         let reason = match *self {
-            Self::Running => KillReason::Asked,
+            Self::Running => KillReason::Requested,
             Self::Killing { reason, .. } => reason,
             Self::Exited { outcome, .. } => return outcome,
         };
         let (exit, counters) = (Exit::KILLED, Counters::default());
-        Ending { exit, killed_for: Some(reason), duration: elapsed, counters, disk_full: false }
+        ExitReport { exit, kill_reason: Some(reason), duration: elapsed, counters, disk_full: false }
     }
 }
 
@@ -100,12 +103,12 @@ pub(super) enum Clock {
 }
 
 impl Clock {
-    pub fn new(pace: Pace, limits: &Bounds) -> Self {
-        match pace {
-            Pace::Once => Self::Running,
-            Pace::Ahead => Self::Prewarmed,
+    pub fn new(clock_mode: ClockMode, limits: &CommandLimits) -> Self {
+        match clock_mode {
+            ClockMode::FromStart => Self::Running,
+            ClockMode::Prewarmed => Self::Prewarmed,
             // The interpreter's start-up is timed as a cell is.
-            Pace::Turns => Self::InCell { timeout: limits.timeout },
+            ClockMode::PerCell => Self::InCell { timeout: limits.timeout },
         }
     }
 
@@ -115,12 +118,12 @@ impl Clock {
     }
 
     /// The limits on wall time and on CPU time that apply now.
-    pub fn limits(self, limits: &Bounds) -> (Duration, Option<Duration>) {
-        let Bounds { timeout, cpu_time, .. } = *limits;
+    pub fn limits(self, limits: &CommandLimits) -> (Duration, Option<Duration>) {
+        let CommandLimits { timeout, cpu_time, .. } = *limits;
         match self {
             Self::Running => (timeout, cpu_time),
-            Self::Prewarmed => (MAX_WAIT, cpu_time),
-            Self::InCell { timeout } => (timeout.saturating_add(GRACE), cpu_time),
+            Self::Prewarmed => (MAX_PREWARM_AGE, cpu_time),
+            Self::InCell { timeout } => (timeout.saturating_add(STOP_GRACE), cpu_time),
             Self::BetweenCells => (Duration::MAX, Some(cpu_time.map_or(timeout, |time| time.min(timeout)))),
         }
     }

@@ -11,7 +11,8 @@ use super::sandboxes::send_to_init;
 use super::{EventSource, KILL_TIMEOUT, Launcher, RETRY_INTERVAL, reply};
 use crate::jail::cgroup::cpu_count;
 use crate::wire::{
-    Bounds, Channel, Counters, Ending, Exit, KillReason, MAX_COMMANDS, Open, Pace, Role, Steer, ToInit,
+    Channel, ClockMode, CommandControl, CommandLimits, CommandSpec, Counters, Exit, ExitReport, KillReason,
+    MAX_COMMANDS, Role, ToInit,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -19,7 +20,7 @@ pub(super) struct CommandRecord {
     pub sandbox: u64,
     control: Channel,
     role: Role,
-    pub limits: Bounds,
+    pub limits: CommandLimits,
     state: CommandState,
     pub clock: Clock,
     /// What it used before it had a caller, or before this turn.
@@ -32,7 +33,13 @@ pub(super) struct CommandRecord {
 }
 
 impl Launcher {
-    pub(super) fn start_command(&mut self, sandbox: u64, request: &Open, control: Channel, job: OwnedFd) {
+    pub(super) fn start_command(
+        &mut self,
+        sandbox: u64,
+        request: &CommandSpec,
+        control: Channel,
+        job: OwnedFd,
+    ) {
         if request.role == Role::Guest {
             // The supervisor opens none during a pause, so the end of that is only not yet read.
             self.resume(sandbox);
@@ -47,7 +54,7 @@ impl Launcher {
             role: request.role,
             limits: request.limits,
             state: CommandState::Running,
-            clock: Clock::new(request.pace, &request.limits),
+            clock: Clock::new(request.clock_mode, &request.limits),
             baseline: Counters::default(),
             leaf,
             started: now,
@@ -62,14 +69,20 @@ impl Launcher {
         self.schedule_scan(sandbox);
     }
 
-    fn send_start(&self, id: u64, command: &CommandRecord, request: &Open, job: OwnedFd) -> Result<()> {
+    fn send_start(
+        &self,
+        id: u64,
+        command: &CommandRecord,
+        request: &CommandSpec,
+        job: OwnedFd,
+    ) -> Result<()> {
         let sandbox = self.sandboxes.get(&command.sandbox).ok_or_else(Error::stopped)?;
         let init = sandbox
             .state
             .init()
             .ok_or_else(|| sandbox.state.failure().cloned().unwrap_or_else(Error::stopped))?;
-        if !request.limits.is_within(sandbox.bounds(request.role))
-            || request.pace == Pace::Ahead && !sandbox.state.is_prewarmed()
+        if !request.limits.is_within(sandbox.command_limits(request.role))
+            || request.clock_mode == ClockMode::Prewarmed && !sandbox.state.is_prewarmed()
         {
             return Err(Error::new(
                 ErrorCode::PermissionDenied,
@@ -90,7 +103,7 @@ impl Launcher {
         let fds: Vec<_> = [&job].into_iter().chain(&cgroup_fds).map(AsFd::as_fd).collect();
         send_to_init(
             init,
-            &ToInit::Start { id, role: request.role, limits: request.limits, pace: request.pace },
+            &ToInit::Start { id, role: request.role, limits: request.limits, clock_mode: request.clock_mode },
             &fds,
         )
     }
@@ -130,26 +143,26 @@ impl Launcher {
             end @ (Ok(None) | Err(_)) => {
                 self.faults.check(end, format_args!("read a request to command {id}, so it is killed"));
                 self.epoll.remove(&command.control);
-                self.mark_for_kill(id, KillReason::Asked);
+                self.mark_for_kill(id, KillReason::Requested);
                 return false;
             }
         };
         match message {
-            Steer::Keep => command.listener = descriptor,
-            Steer::Signal(signal) => {
+            CommandControl::HoldListener => command.listener = descriptor,
+            CommandControl::Signal(signal) => {
                 let sandbox = command.sandbox;
                 self.signal_command(sandbox, id, signal);
             }
-            Steer::Kill => self.mark_for_kill(id, KillReason::Asked),
-            Steer::Ready => self.record_cpu_baseline(id),
-            Steer::Narrow(limits) => {
+            CommandControl::Kill => self.mark_for_kill(id, KillReason::Requested),
+            CommandControl::Ready => self.record_cpu_baseline(id),
+            CommandControl::Narrow(limits) => {
                 let narrowed = self.narrow(id, limits);
                 reply(descriptor, &narrowed);
-                narrowed.unwrap_or_else(|_| self.mark_for_kill(id, KillReason::Asked));
+                narrowed.unwrap_or_else(|_| self.mark_for_kill(id, KillReason::Requested));
             }
-            Steer::Begin(at) => self.start_clocks(id, at),
-            Steer::Turn(timeout) => self.begin_cell(id, timeout),
-            Steer::Rest => reply(descriptor, &self.end_cell(id)),
+            CommandControl::StartClocks(at) => self.start_clocks(id, at),
+            CommandControl::BeginCell(timeout) => self.begin_cell(id, timeout),
+            CommandControl::EndCell => reply(descriptor, &self.end_cell(id)),
         }
         true
     }
@@ -283,17 +296,17 @@ impl Launcher {
     }
 
     fn finish_command(&mut self, id: u64, command: CommandRecord) {
-        let mut ending = command.state.outcome(command.started.elapsed());
+        let mut report = command.state.outcome(command.started.elapsed());
         if let Some(cgroups) = &self.cgroups {
             let now = cgroups.counters(&command.leaf);
             let forks_refused = command.state.forks_refused_before_kill().unwrap_or(now.forks_refused);
-            ending.counters = Counters { forks_refused, ..now }.since(&command.baseline);
+            report.counters = Counters { forks_refused, ..now }.since(&command.baseline);
         }
-        self.send_result(id, command, Ok(ending));
+        self.send_result(id, command, Ok(report));
     }
 
     /// The result goes out first, and the cgroup is removed afterwards.
-    fn send_result(&mut self, id: u64, command: CommandRecord, result: Result<Ending>) {
+    fn send_result(&mut self, id: u64, command: CommandRecord, result: Result<ExitReport>) {
         let _ = command.control.send(&result, &[]);
         self.epoll.remove(&command.control);
         self.timers.set(id, None);

@@ -38,7 +38,7 @@ use super::identity::Privilege;
 use super::namespaces::SpareNetwork;
 use super::{executable, landlock, process, rlimits};
 use crate::error::Context;
-use crate::wire::{Channel, Host, Options, Received, ToLauncher, VERSION};
+use crate::wire::{Channel, HostLayers, LauncherOptions, Received, ToLauncher, VERSION};
 use crate::{Error, Layer, Result};
 
 /// How soon to look again at something that is dying.
@@ -81,7 +81,7 @@ impl Epoll {
 }
 
 struct Launcher {
-    host: Host,
+    host: HostLayers,
     privilege: Privilege,
     allowlist: PlanAllowlist,
     cgroups: Option<Cgroups>,
@@ -143,7 +143,7 @@ fn is_single_threaded() -> io::Result<bool> {
 }
 
 impl Launcher {
-    fn new(options: Options, faults: FaultLog) -> Result<Self> {
+    fn new(options: LauncherOptions, faults: FaultLog) -> Result<Self> {
         if !is_single_threaded().doing("read /proc")? {
             return Err(Error::request(
                 "a library of this program starts a thread as it loads, so the program cannot be its own \
@@ -161,7 +161,7 @@ impl Launcher {
         let privilege = Privilege::acquire(options.uids)?;
         executable::check(was_guest_writable)?;
         Ok(Self {
-            host: Host { landlock_abi, cgroup: cgroups.as_ref().map(Cgroups::version) },
+            host: HostLayers { landlock_abi, cgroup: cgroups.as_ref().map(Cgroups::version) },
             privilege,
             allowlist: PlanAllowlist::default(),
             cgroups,
@@ -240,9 +240,9 @@ impl Launcher {
     fn handle_supervisor_message(&mut self, supervisor: &Channel) -> bool {
         match supervisor.receive() {
             Ok(Some(Received { message, mut fds })) => {
-                match (message, fds.pop().and_then(Channel::checked)) {
-                    (ToLauncher::Create { plan, group, is_ahead }, Some(socket)) => {
-                        self.create_sandbox(&plan, group, is_ahead, socket)
+                match (message, fds.pop().and_then(Channel::from_untrusted)) {
+                    (ToLauncher::Create { plan, group, is_prewarmed }, Some(socket)) => {
+                        self.create_sandbox(&plan, group, is_prewarmed, socket)
                     }
                     (ToLauncher::Create { .. }, None) => {}
                     (ToLauncher::Allow(plan), _) => self.allowlist.add(plan),
@@ -274,5 +274,5 @@ impl Launcher {
 
 /// Answers on the socket that came with a request, if one did.
 fn reply(socket: Option<OwnedFd>, answer: &impl serde::Serialize) {
-    let _ = socket.and_then(Channel::checked).map(|socket| socket.send(answer, &[]));
+    let _ = socket.and_then(Channel::from_untrusted).map(|socket| socket.send(answer, &[]));
 }

@@ -76,7 +76,7 @@ impl Launcher {
         let sandbox = self.sandboxes.get(&id)?;
         let &ActivePause { id: pause_id, since, is_complete, .. } = sandbox.pause.as_ref()?;
         // No worker outlasts this, so a caller that has stalled holds up no deadline for good.
-        let longest = STOP_TIMEOUT.saturating_add(sandbox.terms.worker_bounds.timeout.saturating_mul(2));
+        let longest = STOP_TIMEOUT.saturating_add(sandbox.limits.worker.timeout.saturating_mul(2));
         let deadline = since.checked_add(if is_complete { longest } else { STOP_TIMEOUT })?;
         if deadline <= Instant::now() {
             let message = "a command of the sandbox would not pause. Let it end, or cancel it";

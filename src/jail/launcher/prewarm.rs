@@ -6,7 +6,7 @@ use super::Launcher;
 use super::command_state::Clock;
 use crate::error::Context;
 use crate::jail::mounts;
-use crate::wire::{self, Bounds, Terms};
+use crate::wire::{self, CommandLimits, SandboxLimits};
 use crate::{Error, ErrorCode, Result};
 
 pub(super) fn not_narrowing_error() -> Error {
@@ -15,21 +15,21 @@ pub(super) fn not_narrowing_error() -> Error {
 
 impl Launcher {
     /// It happens once, so no sandbox serves two callers.
-    pub(super) fn claim(&mut self, id: u64, terms: Terms) -> Result<()> {
-        let sandbox = self.sandboxes.get_mut(&id).filter(|sandbox| terms.is_within(&sandbox.terms));
+    pub(super) fn claim(&mut self, id: u64, limits: SandboxLimits) -> Result<()> {
+        let sandbox = self.sandboxes.get_mut(&id).filter(|sandbox| limits.is_within(&sandbox.limits));
         let sandbox = sandbox.ok_or_else(not_narrowing_error)?;
         let context = sandbox.state.claim()?;
-        let old = std::mem::replace(&mut sandbox.terms, terms);
+        let old = std::mem::replace(&mut sandbox.limits, limits);
         sandbox.created_at = Instant::now();
         sandbox.last_used = sandbox.created_at;
         self.timers.set_now(id);
-        if (terms.disk, terms.inodes) != (old.disk, old.inodes) {
-            mounts::resize_tmpfs(context.ok_or_else(not_narrowing_error)?, terms.disk, terms.inodes)
+        if (limits.disk, limits.inodes) != (old.disk, old.inodes) {
+            mounts::resize_tmpfs(context.ok_or_else(not_narrowing_error)?, limits.disk, limits.inodes)
                 .doing("shrink the disk")?;
         }
         match &self.cgroups {
-            Some(cgroups) if terms.memory != old.memory => {
-                cgroups.narrow_guest(&sandbox.cgroup, terms.memory).doing("narrow the sandbox's memory")
+            Some(cgroups) if limits.memory != old.memory => {
+                cgroups.narrow_guest(&sandbox.cgroup, limits.memory).doing("narrow the sandbox's memory")
             }
             _ => Ok(()),
         }
@@ -44,13 +44,13 @@ impl Launcher {
         }
     }
 
-    pub(super) fn narrow(&mut self, id: u64, limits: Bounds) -> Result<()> {
+    pub(super) fn narrow(&mut self, id: u64, limits: CommandLimits) -> Result<()> {
         let command = self
             .commands
             .get_mut(&id)
             .filter(|command| command.clock == Clock::Prewarmed && limits.is_within(&command.limits));
         let (command, cgroups) = command.zip(self.cgroups.as_ref()).ok_or_else(not_narrowing_error)?;
-        if !limits.has_cgroup_of(&command.limits) {
+        if !limits.has_same_cgroup_limits(&command.limits) {
             cgroups.narrow_command(&command.leaf, &limits).doing("narrow a command's limits")?;
         }
         command.limits = limits;
@@ -66,7 +66,7 @@ impl Launcher {
         };
         command.clock = Clock::Running;
         command.started =
-            Instant::now().checked_sub(wire::clock().saturating_sub(at)).unwrap_or(command.started);
+            Instant::now().checked_sub(wire::monotonic_now().saturating_sub(at)).unwrap_or(command.started);
         let sandbox = command.sandbox;
         self.schedule_scan(sandbox);
         self.timers.set_now(id);

@@ -20,7 +20,8 @@ use crate::jail::layer_switch::{TestLayer, is_off};
 use crate::jail::root::{Template, TemplateMode};
 use crate::jail::{namespaces, process};
 use crate::wire::{
-    Bounds, Channel, FromInit, KillReason, MAX_WAIT, Plan, Received, Role, Terms, ToInit, ToSandbox,
+    Channel, CommandLimits, FromInit, KillReason, MAX_PREWARM_AGE, Plan, Received, Role, SandboxControl,
+    SandboxLimits, ToInit,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -33,7 +34,7 @@ pub(super) struct SandboxRecord {
     pub host_uid: Option<u32>,
     /// Its cgroup's name. Empty without cgroups.
     pub cgroup: String,
-    pub terms: Terms,
+    pub limits: SandboxLimits,
     pub state: SandboxState,
     /// When it was asked for, or claimed.
     pub created_at: Instant,
@@ -64,13 +65,14 @@ impl SandboxRecord {
                 after(self.created_at, BUILD_TIMEOUT, Deadline::Build)
             }
             SandboxState::Alive { phase: Phase::Prewarmed { .. }, .. } => {
-                after(self.created_at, MAX_WAIT, Deadline::Lifetime)
+                after(self.created_at, MAX_PREWARM_AGE, Deadline::Lifetime)
             }
             SandboxState::Alive { phase: Phase::Running, .. } => {
                 let is_idle =
                     self.commands.iter().all(|id| commands.get(id).is_some_and(|it| it.clock.is_idle()));
-                let idle = after(self.last_used, self.terms.idle_timeout, Deadline::Idle).filter(|_| is_idle);
-                after(self.created_at, self.terms.lifetime, Deadline::Lifetime).into_iter().chain(idle).min()
+                let idle =
+                    after(self.last_used, self.limits.idle_timeout, Deadline::Idle).filter(|_| is_idle);
+                after(self.created_at, self.limits.lifetime, Deadline::Lifetime).into_iter().chain(idle).min()
             }
             SandboxState::Dying { kill, .. } => after(kill.at, KILL_TIMEOUT, Deadline::Kill),
             SandboxState::New | SandboxState::Stuck { .. } | SandboxState::Reaped(_) => None,
@@ -78,10 +80,10 @@ impl SandboxRecord {
     }
 
     /// The most that a process with this role may ask for.
-    pub fn bounds(&self, role: Role) -> &Bounds {
+    pub fn command_limits(&self, role: Role) -> &CommandLimits {
         match role {
-            Role::Guest => &self.terms.guest_bounds,
-            Role::Worker => &self.terms.worker_bounds,
+            Role::Guest => &self.limits.guest,
+            Role::Worker => &self.limits.worker,
         }
     }
 }
@@ -99,7 +101,7 @@ impl Launcher {
         &mut self,
         plan: &Plan,
         group: Option<u64>,
-        is_ahead: bool,
+        is_prewarmed: bool,
         control: Channel,
     ) {
         if let Err(error) = self.allowlist.check(plan) {
@@ -112,7 +114,7 @@ impl Launcher {
             control,
             host_uid: None,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.sandbox_name(group, id)).unwrap_or_default(),
-            terms: plan.terms,
+            limits: plan.limits,
             state: SandboxState::New,
             created_at: Instant::now(),
             commands: Vec::new(),
@@ -121,7 +123,7 @@ impl Launcher {
             pause: None,
             scans: ScanSchedule::default(),
         };
-        let started = self.start_init(id, plan, is_ahead, &mut sandbox);
+        let started = self.start_init(id, plan, is_prewarmed, &mut sandbox);
         self.timers.set(id, sandbox.deadline(&self.commands).map(|due| due.0));
         self.sandboxes.insert(id, sandbox);
         if let Err(error) = started {
@@ -134,7 +136,7 @@ impl Launcher {
         &mut self,
         id: u64,
         plan: &Plan,
-        is_ahead: bool,
+        is_prewarmed: bool,
         sandbox: &mut SandboxRecord,
     ) -> Result<()> {
         if let Privilege::Root(uids) = &mut self.privilege {
@@ -159,7 +161,7 @@ impl Launcher {
             host: self.host,
             host_uid: sandbox.host_uid,
             cgroup_namespace,
-            is_ahead,
+            is_prewarmed,
         };
         let (channel, init_end) = Channel::pair().doing("make a socket")?;
         let keep: Vec<_> =
@@ -170,12 +172,12 @@ impl Launcher {
             .map_err(namespaces::error)?;
         let mut init = InitHandle { pid, pidfd: None, channel };
         let connected = self.connect_init(id, &mut init, &sandbox.control);
-        let phase = Phase::Building { nodes: Some(plan.nodes.clone()), is_prewarmed: is_ahead };
+        let phase = Phase::Building { nodes: Some(plan.nodes.clone()), is_prewarmed };
         sandbox.state = SandboxState::Alive { init, phase };
         connected?;
         self.cgroups
             .as_ref()
-            .map_or(Ok(()), |cgroups| cgroups.prepare_guest(&sandbox.cgroup, plan.terms.memory))
+            .map_or(Ok(()), |cgroups| cgroups.prepare_guest(&sandbox.cgroup, plan.limits.memory))
     }
 
     /// Adds a new sandbox's descriptors to the epoll set, and sends init its network namespace.
@@ -191,24 +193,27 @@ impl Launcher {
     pub(super) fn handle_sandbox_message(&mut self, id: u64) {
         let Some(sandbox) = self.sandboxes.get(&id) else { return };
         match sandbox.control.try_receive() {
-            Ok(Some(Received { message: ToSandbox::Open(request), fds })) => {
+            Ok(Some(Received { message: SandboxControl::StartCommand(request), fds })) => {
                 if let Ok([control, job]) = <[OwnedFd; 2]>::try_from(fds)
-                    && let Some(control) = Channel::checked(control)
+                    && let Some(control) = Channel::from_untrusted(control)
                 {
                     self.start_command(id, &request, control, job);
                 }
             }
-            Ok(Some(Received { message: ToSandbox::Measure, mut fds })) => {
+            Ok(Some(Received { message: SandboxControl::MeasureMemory, mut fds })) => {
                 let retained =
                     self.cgroups.as_ref().and_then(|cgroups| cgroups.retained_memory(&sandbox.cgroup));
                 reply(fds.pop(), &retained);
             }
-            Ok(Some(Received { message: ToSandbox::Pause, mut fds })) => {
-                fds.pop().and_then(Channel::checked).into_iter().for_each(|control| self.pause(id, control));
+            Ok(Some(Received { message: SandboxControl::Pause, mut fds })) => {
+                fds.pop()
+                    .and_then(Channel::from_untrusted)
+                    .into_iter()
+                    .for_each(|control| self.pause(id, control));
             }
-            Ok(Some(Received { message: ToSandbox::Metered(more), .. })) => self.add_metered(id, more),
-            Ok(Some(Received { message: ToSandbox::Claim(terms), mut fds })) => {
-                let claimed = self.claim(id, terms);
+            Ok(Some(Received { message: SandboxControl::Metered(more), .. })) => self.add_metered(id, more),
+            Ok(Some(Received { message: SandboxControl::Claim(limits), mut fds })) => {
+                let claimed = self.claim(id, limits);
                 reply(fds.pop(), &claimed);
                 claimed.unwrap_or_else(|error| self.kill_sandbox(id, Some(error)));
             }
@@ -233,9 +238,9 @@ impl Launcher {
         };
         match (message, phase) {
             // Until it is built no guest has run, so a descriptor is what init says it is.
-            (FromInit::Template { stamp }, Phase::Building { nodes, .. }) => {
+            (FromInit::Template { source_hash }, Phase::Building { nodes, .. }) => {
                 if let Some((nodes, namespace)) = nodes.take().zip(descriptor) {
-                    self.templates.store(&nodes, Template { namespace, stamp });
+                    self.templates.store(&nodes, Template { namespace, source_hash });
                 }
             }
             (FromInit::Built(Ok(())), Phase::Building { .. }) => {
@@ -252,8 +257,8 @@ impl Launcher {
                 self.handle_exit(id, command, exit, cpu, disk_full);
             }
             (FromInit::Paused(pause), _) => self.complete_pause(id, pause),
-            (FromInit::Surveyed { is_provisional }, _) => sandbox.scans.record_answer(is_provisional),
-            (FromInit::OverAllowance { newest }, _) => self.kill_for_memory(id, newest),
+            (FromInit::ScanDone { is_provisional }, _) => sandbox.scans.record_answer(is_provisional),
+            (FromInit::OverAllowance { last_command }, _) => self.kill_for_memory(id, last_command),
         }
     }
 
@@ -373,7 +378,7 @@ impl Launcher {
                 ));
                 if let Some(sandbox) = self.sandboxes.get_mut(&id) {
                     sandbox.state.mark_stuck(stuck());
-                    sandbox.control.abandon();
+                    sandbox.control.shutdown_and_drain();
                 }
                 self.end_commands_of(id);
             }

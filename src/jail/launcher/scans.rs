@@ -8,7 +8,7 @@ use super::Launcher;
 use super::command_state::Clock;
 use super::sandboxes::send_to_init;
 use crate::jail::cgroup::cpu_count;
-use crate::wire::{KillReason, Metered, Survey, ToInit};
+use crate::wire::{KillReason, MemoryScan, MeteredCalls, ToInit};
 
 /// The allowance is this part of the commands' memory limits, and at least `MIN_ALLOWANCE`.
 const ALLOWANCE_DIVISOR: u64 = 4;
@@ -31,7 +31,7 @@ pub(super) struct ScanSchedule {
     /// Init has not answered the last one yet.
     is_pending: bool,
     /// What init has not been told.
-    metered: Metered,
+    metered: MeteredCalls,
 }
 
 impl ScanSchedule {
@@ -42,7 +42,7 @@ impl ScanSchedule {
 }
 
 impl Launcher {
-    pub(super) fn add_metered(&mut self, id: u64, more: Metered) {
+    pub(super) fn add_metered(&mut self, id: u64, more: MeteredCalls) {
         if let Some(ScanSchedule { metered, .. }) =
             self.sandboxes.get_mut(&id).map(|sandbox| &mut sandbox.scans)
         {
@@ -66,10 +66,10 @@ impl Launcher {
         let guests = self.guests_of(id).filter(|guest| guest.clock != Clock::Prewarmed && guest.is_alive());
         let memory = guests.fold(0, |sum: u64, guest| sum.saturating_add(guest.limits.memory));
         let sandbox = self.sandboxes.get_mut(&id).filter(|_| self.cgroups.is_some())?;
-        let (memory, scans) = (memory.min(sandbox.terms.memory), &mut sandbox.scans);
+        let (memory, scans) = (memory.min(sandbox.limits.memory), &mut sandbox.scans);
         if memory == 0 {
             (scans.due, scans.cpu) = (None, Duration::ZERO);
-            scans.metered = Metered { pollers: 0, poll_width: 0, ..scans.metered };
+            scans.metered = MeteredCalls { pollers: 0, poll_width: 0, ..scans.metered };
             return None;
         }
         // In this time the commands can take about their limit once more.
@@ -100,28 +100,29 @@ impl Launcher {
             .sum::<u64>()
             .min(metered.pollers)
             .saturating_mul(u64::from(metered.poll_width) * POLL_ENTRY_BYTES);
-        let known = polls.saturating_add(cgroups.overcharge(&sandbox.cgroup, sandbox.terms.memory, &leaves));
-        let newest = self.last_id;
+        let known = polls.saturating_add(cgroups.overcharge(&sandbox.cgroup, sandbox.limits.memory, &leaves));
+        let last_command = self.last_id;
         let Some(allowance) = allowance.checked_sub(known) else {
-            self.kill_for_memory(id, newest);
+            self.kill_for_memory(id, last_command);
             return None;
         };
         // The sum falls when a command ends.
-        let scan = Survey { allowance, newest, cpu: cpu.checked_sub(cpu_before).unwrap_or(cpu), metered };
-        let sent = send_to_init(sandbox.state.init()?, &ToInit::Survey(scan), &[]);
+        let scan =
+            MemoryScan { allowance, last_command, cpu: cpu.checked_sub(cpu_before).unwrap_or(cpu), metered };
+        let sent = send_to_init(sandbox.state.init()?, &ToInit::ScanMemory(scan), &[]);
         self.faults.check(sent, format_args!("scan the memory of sandbox {id}"))?;
         let last_used = Some(sandbox.last_used);
         let scans = &mut self.sandboxes.get_mut(&id)?.scans;
         (scans.cpu, scans.last_used, scans.is_pending) = (cpu, last_used, true);
-        scans.metered = Metered { locks: 0, corks: 0, ..metered };
+        scans.metered = MeteredCalls { locks: 0, corks: 0, ..metered };
         Some(())
     }
 
     /// Nothing shows whose the memory is, so every command that ran at the survey is killed.
-    pub(super) fn kill_for_memory(&mut self, id: u64, newest: u64) {
-        for command in self.commands_of(id).into_iter().filter(|command| *command <= newest) {
+    pub(super) fn kill_for_memory(&mut self, id: u64, last_command: u64) {
+        for command in self.commands_of(id).into_iter().filter(|command| *command <= last_command) {
             if self.commands.get(&command).is_some_and(|it| it.is_guest() && it.clock != Clock::Prewarmed) {
-                self.mark_for_kill(command, KillReason::Memory);
+                self.mark_for_kill(command, KillReason::UnchargedMemory);
             }
         }
     }

@@ -23,7 +23,7 @@ use super::layer_switch::{TestLayer, is_off};
 use super::mounts::{self, NODEV, NOEXEC, READ_ONLY};
 use super::namespaces;
 use crate::error::Context;
-use crate::wire::{Access, Channel, Node, NodeKind, Plan, has_mount_on_host};
+use crate::wire::{Access, Channel, Node, NodeKind, Plan, has_mount_inside_bind};
 use crate::{Error, Layer, Result};
 
 const CHECK_HOST: &str = "let this process make mounts (see docs/getting-started/host-setup.md)";
@@ -38,19 +38,19 @@ pub(super) fn enter(
 ) -> Result<OwnedFd> {
     let (common, per_sandbox) = partition_nodes(&plan.nodes);
     let may_use_template =
-        !matches!(template_mode, TemplateMode::Skip) && !has_mount_on_host(common.iter().copied());
-    let stamp = may_use_template.then(|| template::hash_sources(&plan.nodes));
-    let template = stamp.and_then(|stamp| template_mode.template(stamp));
+        !matches!(template_mode, TemplateMode::Skip) && !has_mount_inside_bind(common.iter().copied());
+    let source_hash = may_use_template.then(|| template::hash_sources(&plan.nodes));
+    let template = source_hash.and_then(|source_hash| template_mode.template(source_hash));
     if template.is_none() {
         namespaces::unshare_mounts()?;
     }
     // Host paths are all opened before the staging mounts can hide or join any of them.
     let mut per_sandbox = SandboxMounts::new(plan, per_sandbox, host_uid)?;
-    let tree = match (template, stamp) {
+    let tree = match (template, source_hash) {
         (Some(template), _) => enter_template_copy(Some(template), &common, rules)?,
-        (None, Some(stamp)) => {
+        (None, Some(source_hash)) => {
             pivot_root(&build_common(&common, &mut per_sandbox, &mut LandlockRules::new(None)?)?)?;
-            template::send_to_launcher(stamp, per_sandbox.proc(), launcher)?;
+            template::send_to_launcher(source_hash, per_sandbox.proc(), launcher)?;
             enter_template_copy(None, &common, rules)?
         }
         (None, None) => build_common(&common, &mut per_sandbox, rules)?,
@@ -58,7 +58,7 @@ pub(super) fn enter(
     per_sandbox.attach_all(&tree, rules)?;
     if is_off(TestLayer::Mounts) {
         mounts::attach(per_sandbox.proc(), &tree.root).doing("show /proc")?;
-    } else if stamp.is_none() {
+    } else if source_hash.is_none() {
         pivot_root(&tree)?;
     }
     Ok(per_sandbox.into_tmpfs())
@@ -158,9 +158,9 @@ fn clone_bind_source(node: &Node) -> Result<Option<OwnedFd>> {
 fn rights_of(node: &Node) -> PathRights {
     match node.kind {
         NodeKind::Bind { access, .. } => PathRights::Host(access),
-        NodeKind::Scratch { .. } => PathRights::Tmpfs,
+        NodeKind::Tmpfs { .. } => PathRights::Tmpfs,
         NodeKind::Proc => PathRights::Proc,
-        NodeKind::Terminals => PathRights::Host(Access::Device),
+        NodeKind::Devpts => PathRights::Host(Access::Device),
         NodeKind::File(_) | NodeKind::Link(_) => PathRights::Host(Access::Read),
     }
 }

@@ -29,7 +29,7 @@ pub(super) struct SandboxMounts<'a> {
 impl<'a> SandboxMounts<'a> {
     /// Makes the mounts that need the host's tree in view. None is attached yet.
     pub fn new(plan: &Plan, nodes: Vec<&'a Node>, host_uid: Option<u32>) -> Result<Self> {
-        let (size, inodes) = (plan.terms.disk.to_string(), plan.terms.inodes.to_string());
+        let (size, inodes) = (plan.limits.disk.to_string(), plan.limits.inodes.to_string());
         let tmpfs = mounts::new("tmpfs", &[("mode", "700"), ("size", &size), ("nr_inodes", &inodes)], NODEV);
         let (device, tmpfs) = tmpfs.and_then(|tmpfs| Ok((fstat(&tmpfs)?.st_dev, tmpfs))).setting_up(
             Layer::Root,
@@ -48,7 +48,7 @@ impl<'a> SandboxMounts<'a> {
             let made = match node.kind {
                 NodeKind::Proc => proc.try_clone(),
                 // Terminals come from one pool for the whole host.
-                NodeKind::Terminals => {
+                NodeKind::Devpts => {
                     mounts::new("devpts", &[("ptmxmode", "666"), ("mode", "620"), ("max", "32")], NOEXEC)
                 }
                 _ => return Ok((node, bind(node, proc.as_fd(), host_uid)?)),
@@ -118,7 +118,7 @@ impl<'a> SandboxMounts<'a> {
     /// Gives each scratch node a folder of the tmpfs, as a mount.
     fn clone_tmpfs_folders(&mut self) -> io::Result<()> {
         for (index, (node, mount)) in self.nodes.iter_mut().enumerate() {
-            let (NodeKind::Scratch { mode }, name) = (&node.kind, index.to_string()) else { continue };
+            let (NodeKind::Tmpfs { mode }, name) = (&node.kind, index.to_string()) else { continue };
             match rustix::fs::mkdirat(&self.tmpfs, &name, Mode::from_raw_mode(*mode)) {
                 Ok(()) | Err(Errno::EXIST) => self.writable.chown_to_guest(&self.tmpfs, name.as_ref())?,
                 Err(cause) => return Err(cause.into()),

@@ -12,7 +12,7 @@ use crate::wire::{Channel, FromInit, Node, NodeKind};
 pub(in crate::jail) struct Template {
     pub namespace: OwnedFd,
     /// Of the host's files, when it was made.
-    pub stamp: u64,
+    pub source_hash: u64,
 }
 
 /// What the launcher has for a plan's tree.
@@ -33,9 +33,9 @@ impl<'a> TemplateMode<'a> {
     }
 
     /// The kept template, unless one of its sources has been replaced.
-    pub(super) fn template(self, stamp: u64) -> Option<&'a Template> {
+    pub(super) fn template(self, source_hash: u64) -> Option<&'a Template> {
         match self {
-            Self::Copy(template) if template.stamp == stamp => Some(template),
+            Self::Copy(template) if template.source_hash == source_hash => Some(template),
             _ => None,
         }
     }
@@ -56,9 +56,9 @@ pub(super) fn hash_sources(nodes: &[Node]) -> u64 {
 }
 
 /// Hands the present namespace to the launcher. Init must leave it before it adds anything.
-pub(super) fn send_to_launcher(stamp: u64, proc: BorrowedFd<'_>, launcher: &Channel) -> Result<()> {
+pub(super) fn send_to_launcher(source_hash: u64, proc: BorrowedFd<'_>, launcher: &Channel) -> Result<()> {
     let namespace = rustix::fs::openat(proc, "self/ns/mnt", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     launcher
-        .send(&FromInit::Template { stamp }, &[namespace.doing("open the mount namespace")?.as_fd()])
+        .send(&FromInit::Template { source_hash }, &[namespace.doing("open the mount namespace")?.as_fd()])
         .doing("reach the launcher")
 }

@@ -8,7 +8,7 @@ use std::io::{self, BufRead, BufReader, Lines};
 use std::time::{Duration, Instant};
 
 use super::HostMemory;
-use crate::wire::Survey;
+use crate::wire::MemoryScan;
 
 const MAX_LOCKS: u64 = 16_384;
 /// A guest with this many is stopped for the rest of the count, which it would otherwise outrun.
@@ -40,7 +40,7 @@ struct LockCount {
     lines: Lines<BufReader<File>>,
     since: Instant,
     /// Of the survey that began it.
-    newest: u64,
+    last_command: u64,
     owned: u64,
     ofd: u64,
 }
@@ -51,7 +51,7 @@ impl LockCounter {
     }
 
     /// Begins a count, if the guest could be near the cap.
-    pub fn start_count_if_needed(&mut self, scan: &Survey, host: &HostMemory) -> io::Result<()> {
+    pub fn start_count_if_needed(&mut self, scan: &MemoryScan, host: &HostMemory) -> io::Result<()> {
         self.calls = self.calls.saturating_add(scan.metered.locks);
         self.max_ofd = self.max_ofd.saturating_add(scan.metered.locks);
         self.cpu = self.cpu.saturating_add(scan.cpu);
@@ -64,7 +64,7 @@ impl LockCounter {
             self.reset(host);
             self.calls = 0;
             let (lines, since) = (BufReader::new(File::open("/proc/locks")?).lines(), Instant::now());
-            self.count = Some(LockCount { lines, since, newest: scan.newest, owned: 0, ofd: 0 });
+            self.count = Some(LockCount { lines, since, last_command: scan.last_command, owned: 0, ofd: 0 });
         }
         Ok(())
     }
@@ -78,7 +78,7 @@ impl LockCounter {
         self.count.as_ref().is_some_and(|count| count.owned > MANY_LOCKS)
     }
 
-    /// Returns the count's `newest` command once it is over the cap.
+    /// Returns the count's `last_command` command once it is over the cap.
     pub fn advance(&mut self) -> io::Result<Option<u64>> {
         let Some(mut count) = self.count.take() else { return Ok(None) };
         for _ in 0..LINES_AT_ONCE {
@@ -96,7 +96,7 @@ impl LockCounter {
             }
         }
         if count.owned + count.ofd.min(self.max_ofd) > MAX_LOCKS {
-            return Ok(Some(count.newest));
+            return Ok(Some(count.last_command));
         }
         self.count = Some(count);
         Ok(None)

@@ -17,7 +17,7 @@ use locks::LockCounter;
 pub(super) use sockets::limit_network;
 use sockets::{SocketMemory, SocketMeter};
 
-use crate::wire::Survey;
+use crate::wire::MemoryScan;
 
 /// The kernel counts a closed netlink socket until an RCU grace period has passed. A guest that is over its allowance
 /// only by such a count is stopped, and has this long for it to fall.
@@ -27,7 +27,7 @@ const CONFIRM_INTERVAL: Duration = Duration::from_millis(4);
 pub(super) struct Scanner {
     sockets: SocketMeter,
     locks: LockCounter,
-    latest: Survey,
+    latest: MemoryScan,
     /// When the guest was first over its allowance by estimate, and what it held then.
     unconfirmed: Option<(Instant, SocketMemory)>,
     /// The guest may hold too much, but the host has not grown by that. Others may have freed as much for a while.
@@ -41,7 +41,7 @@ impl Scanner {
         Ok(Self {
             sockets,
             locks: LockCounter::default(),
-            latest: Survey::default(),
+            latest: MemoryScan::default(),
             unconfirmed: None,
             is_provisional: false,
         })
@@ -56,8 +56,8 @@ impl Scanner {
         Ok(())
     }
 
-    /// Returns the survey's `newest` command if the guest holds too much. [`Self::advance`] may find that later.
-    pub fn scan(&mut self, scan: Survey) -> io::Result<Option<u64>> {
+    /// Returns the survey's `last_command` command if the guest holds too much. [`Self::advance`] may find that later.
+    pub fn scan(&mut self, scan: MemoryScan) -> io::Result<Option<u64>> {
         self.latest = scan;
         let host = HostMemory::read()?;
         self.locks.start_count_if_needed(&scan, &host)?;
@@ -86,7 +86,7 @@ impl Scanner {
     }
 
     fn check_sockets(&mut self, host: &HostMemory) -> io::Result<Option<u64>> {
-        let Survey { allowance, newest, .. } = self.latest;
+        let MemoryScan { allowance, last_command, .. } = self.latest;
         let memory = self.sockets.measure(allowance, host)?;
         let (since, first) = self.unconfirmed.take().unwrap_or((Instant::now(), memory));
         self.is_provisional = memory.measured + memory.estimated > allowance;
@@ -96,7 +96,7 @@ impl Scanner {
         // A guest can undo SIGSTOP with a timer, but not to take more.
         let has_grown = memory.estimated > first.estimated + allowance;
         if memory.measured > allowance || has_grown || since.elapsed() > CONFIRM_TIMEOUT {
-            return Ok(Some(newest));
+            return Ok(Some(last_command));
         }
         self.unconfirmed = Some((since, first));
         Ok(None)

@@ -16,7 +16,7 @@ use tokio::sync::{Notify, watch};
 use super::FileState;
 use crate::error::Context;
 use crate::fs::stream::TransferError;
-use crate::wire::GRACE;
+use crate::wire::STOP_GRACE;
 use crate::wire::files::FileCall;
 use crate::{Error, Result, Sandbox};
 
@@ -174,7 +174,7 @@ async fn join_ends<T>(
         tokio::select! {
             outcome = caller.unless_gone(host_end) => outcome?,
             // The host's end may be stuck too, on the same file system.
-            () = async { failed.notified().await; tokio::time::sleep(GRACE).await } => {
+            () = async { failed.notified().await; tokio::time::sleep(STOP_GRACE).await } => {
                 Err(TransferError::Stream(io::ErrorKind::TimedOut.into()))
             }
         }
@@ -211,6 +211,6 @@ mod tests {
     async fn a_failed_worker_ends_a_call_whose_other_end_is_stuck() {
         let (_caller_guard, caller) = Caller::pair();
         let call = join_ends::<()>(async { Err(Error::stopped()) }, std::future::pending(), &caller);
-        assert_eq!(tokio::time::timeout(GRACE * 30, call).await, Ok(Err(Error::stopped())));
+        assert_eq!(tokio::time::timeout(STOP_GRACE * 30, call).await, Ok(Err(Error::stopped())));
     }
 }

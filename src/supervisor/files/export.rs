@@ -12,7 +12,7 @@ use crate::fs::open::{PathResolver, check_regular};
 use crate::fs::stream::{TransferError, receive_bytes};
 use crate::fs::temp_file::TempFile;
 use crate::fs::{MAX_ENTRIES, paths, too_many};
-use crate::wire::files::{Entry, EntryKind, read_frame};
+use crate::wire::files::{EntryKind, StreamEntry, read_frame};
 use crate::{Error, Result};
 
 /// The caller gets every name back, so their sum is what an export costs in memory.
@@ -49,7 +49,7 @@ pub(super) fn receive_into(
 ) -> Result<Vec<PathBuf>, TransferError> {
     let mut name_room = MAX_NAME_BYTES;
     let (mut written, mut folders, mut room) = (Vec::new(), 0, limit);
-    while let Some(Entry { path, kind }) = read_frame(stream)? {
+    while let Some(StreamEntry { path, kind }) = read_frame(stream)? {
         let path = PathBuf::from(path);
         let EntryKind::File { size, executable } = kind else {
             return Err(protocol_violation("something that is not a file"));

@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 
 use crate::error::Context;
 use crate::wire::MAX_COMMANDS;
-use crate::wire::files::Inode;
+use crate::wire::files::FileId;
 use crate::{Error, ErrorCode, Result};
 
 const MAX_STREAMS: usize = MAX_COMMANDS - 1;
@@ -28,7 +28,7 @@ pub(super) struct Queue {
     /// Counts of the operations on open streams.
     begun: AtomicU64,
     ended: AtomicU64,
-    streamed: Mutex<Vec<Weak<Inode>>>,
+    streamed: Mutex<Vec<Weak<FileId>>>,
 }
 
 /// An operation on an open stream, which lasts until this is dropped.
@@ -73,17 +73,17 @@ impl Queue {
     }
 
     /// Keeps file calls from writing into this file, until the result is dropped.
-    pub fn protect(&self, file: Inode) -> Arc<Inode> {
+    pub fn protect(&self, file: FileId) -> Arc<FileId> {
         let file = Arc::new(file);
         self.live_streams().push(Arc::downgrade(&file));
         file
     }
 
-    pub fn protected(&self) -> Vec<Inode> {
+    pub fn protected(&self) -> Vec<FileId> {
         self.live_streams().iter().filter_map(|file| file.upgrade().as_deref().copied()).collect()
     }
 
-    fn live_streams(&self) -> MutexGuard<'_, Vec<Weak<Inode>>> {
+    fn live_streams(&self) -> MutexGuard<'_, Vec<Weak<FileId>>> {
         let mut streamed = self.streamed.lock().unwrap_or_else(PoisonError::into_inner);
         streamed.retain(|file| file.strong_count() > 0);
         streamed

@@ -19,7 +19,7 @@ use crate::fs::walk::{Mounts, Walk};
 use crate::fs::{MAX_ENTRIES, paths, too_many};
 use crate::task::manifest::{ManifestItem, is_folder, name_of_copy};
 use crate::wire::decode;
-use crate::wire::files::{Entry, EntryKind, FileCall, Fingerprint, frame};
+use crate::wire::files::{EntryKind, FileCall, Fingerprint, StreamEntry, frame};
 use crate::{Error, Manifest, Result, Sandbox};
 
 /// What is done in one go.
@@ -33,7 +33,7 @@ type SendFn = fn(&mut dyn Write, &Path, &Path, &WritableMounts) -> Result<(), Tr
 
 /// One checked item, with its absolute path in the sandbox.
 pub(super) enum SeedItem {
-    InMemory(Entry, Arc<Vec<u8>>),
+    InMemory(StreamEntry, Arc<Vec<u8>>),
     OnHost { source: PathBuf, at: PathBuf, send: SendFn },
 }
 
@@ -78,7 +78,7 @@ fn steps(manifest: &Manifest) -> Result<Vec<SeedStep<'_>>> {
                 SeedItem::file(path, Arc::clone(content), *executable)?
             }
             ManifestItem::Folder => {
-                let entry = Entry { path: paths::locate(path)?.into(), kind: EntryKind::Folder };
+                let entry = StreamEntry { path: paths::locate(path)?.into(), kind: EntryKind::Folder };
                 SeedItem::InMemory(entry, Arc::default())
             }
             ManifestItem::Host(source) => {
@@ -104,7 +104,7 @@ fn steps(manifest: &Manifest) -> Result<Vec<SeedStep<'_>>> {
 impl SeedItem {
     pub fn file(path: &Path, content: Arc<Vec<u8>>, executable: bool) -> Result<Self> {
         let kind = EntryKind::File { size: content.len() as u64, executable };
-        Ok(Self::InMemory(Entry { path: paths::locate_file(path)?.into(), kind }, content))
+        Ok(Self::InMemory(StreamEntry { path: paths::locate_file(path)?.into(), kind }, content))
     }
 }
 

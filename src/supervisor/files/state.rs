@@ -64,16 +64,16 @@ impl FileState {
 /// What a new sandbox of this plan has room for.
 fn capacity(plan: &Plan) -> Capacity {
     let places = || plan.nodes.iter().map(|node| Path::new(&node.at));
-    let own = plan.nodes.iter().filter(|node| matches!(node.kind, NodeKind::Scratch { .. }));
+    let own = plan.nodes.iter().filter(|node| matches!(node.kind, NodeKind::Tmpfs { .. }));
     let own: Vec<_> = own.map(|node| Path::new(&node.at)).chain([WORKSPACE.as_ref()]).collect();
     // At most: the disk starts with its own folders, and with those that lead to the mounts in them.
     let on_disk = places().filter(|at| own.iter().any(|folder| at.starts_with(folder)));
     let taken: usize = on_disk.map(|at| at.iter().count()).sum();
     let mounts = places().filter_map(|at| at.strip_prefix(WORKSPACE).ok()).filter(|at| at.parent().is_some());
     Capacity {
-        disk: plan.terms.disk,
-        names: plan.terms.inodes.saturating_sub(taken as u64),
-        memory: plan.terms.worker_bounds.memory,
+        disk: plan.limits.disk,
+        inodes: plan.limits.inodes.saturating_sub(taken as u64),
+        memory: plan.limits.worker.memory,
         mounts: mounts.map(Into::into).collect(),
     }
 }

@@ -16,7 +16,7 @@ use crate::error::Context;
 use crate::fs::paths;
 use crate::fs::stream::{BUFFER, TransferError};
 use crate::wire::decode;
-use crate::wire::files::{FileCall, Fingerprint, Inode};
+use crate::wire::files::{FileCall, FileId, Fingerprint};
 use crate::{Error, Result, Sandbox};
 
 impl Sandbox {
@@ -88,7 +88,7 @@ pub struct FileReader {
     size: u64,
     left: u64,
     /// Held while bytes are left.
-    protection: Option<Arc<Inode>>,
+    protection: Option<Arc<FileId>>,
 }
 
 impl FileReader {

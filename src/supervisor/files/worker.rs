@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 
 use crate::supervisor::process::Process;
 use crate::supervisor::{Sandbox, denials};
-use crate::wire::{Ending, Exit, KillReason, Open, Pace, Role, Steer, files};
+use crate::wire::{ClockMode, CommandControl, CommandSpec, Exit, ExitReport, KillReason, Role, files};
 use crate::{Error, ErrorCode, Result};
 
 impl Sandbox {
@@ -18,33 +18,34 @@ impl Sandbox {
     ) -> Result<()> {
         // An interpreter that has started would not see files that are meant for its start.
         self.take_prewarmed(|prewarmed| prewarmed.is_python());
-        let limits = self.worker_bounds();
-        let mut worker =
-            self.open(Open { role: Role::Worker, limits, pace: Pace::Once }, call, &[data]).await?;
-        let ending = tokio::select! {
-            ending = watch(&mut worker, self) => ending?,
+        let limits = self.worker_limits();
+        let mut worker = self
+            .open(CommandSpec { role: Role::Worker, limits, clock_mode: ClockMode::FromStart }, call, &[data])
+            .await?;
+        let exit_report = tokio::select! {
+            exit_report = watch(&mut worker, self) => exit_report?,
             () = overdue => {
-                worker.steer(Steer::Kill);
-                worker.ending().await?;
+                worker.send(CommandControl::Kill);
+                worker.wait().await?;
                 return Err(Error::internal("finish a file call", "its worker did not end in time"));
             }
         };
-        let why = match (ending.exit, ending.killed_for) {
+        let why = match (exit_report.exit, exit_report.kill_reason) {
             (Exit::Code(0), _) => return Ok(()),
-            (_, Some(KillReason::Asked | KillReason::Lifetime)) => return Err(self.failure()),
+            (_, Some(KillReason::Requested | KillReason::Lifetime)) => return Err(self.failure()),
             (_, Some(_)) => "it took more than 10 minutes",
-            _ if ending.counters.oom_kills > 0 => "the sandbox ran out of memory",
+            _ if exit_report.counters.oom_kills > 0 => "the sandbox ran out of memory",
             _ => "a command in the sandbox killed it",
         };
         Err(Error::new(ErrorCode::OverQuota, format!("the file call did not finish: {why}")))
     }
 }
 
-async fn watch(worker: &mut Process, sandbox: &Sandbox) -> Result<Ending> {
+async fn watch(worker: &mut Process, sandbox: &Sandbox) -> Result<ExitReport> {
     let listener = worker.confined().await?;
     let mut refusals = denials::Denials::default();
     tokio::select! {
-        ending = async { worker.started().await.and(worker.ending().await) } => ending,
+        exit_report = async { worker.started().await.and(worker.wait().await) } => exit_report,
         error = refusals.serve(listener, sandbox) => Err(error),
     }
 }

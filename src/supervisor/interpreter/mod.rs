@@ -85,7 +85,7 @@ impl Interpreter {
         }
         let asked = Limits { timeout, ..Limits::new() };
         asked.check().map_err(Error::request)?;
-        let timeout = self.sandbox.policy().limits_of(Stage::Run).narrowed(&asked)?.bounds().timeout;
+        let timeout = self.sandbox.policy().limits_of(Stage::Run).narrowed(&asked)?.command_limits().timeout;
         let mut state = self.state.lock().await;
         let had_state = state.session.is_some();
         // The process may have ended since the last cell. A new one never gives a cell back.

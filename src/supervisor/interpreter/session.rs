@@ -13,7 +13,7 @@ use super::pipes::{CellPipes, NoReply};
 use super::{Answer, QueuedCell};
 use crate::egress::ProxyGuard;
 use crate::error::Context;
-use crate::jail::Listener;
+use crate::jail::SeccompListener;
 use crate::language::cells::{self, Reply};
 use crate::output::Capture;
 use crate::packages::InstallOutcome;
@@ -24,7 +24,7 @@ use crate::supervisor::streams::OutputRelay;
 use crate::supervisor::verdict::{self, CommandOutcome};
 use crate::supervisor::{Sandbox, job};
 use crate::task::TaskOptions;
-use crate::wire::{Counters, Ending, GRACE, Pace, Steer};
+use crate::wire::{ClockMode, CommandControl, Counters, ExitReport, STOP_GRACE};
 use crate::{CellOutput, CellStatus, Denial, Error, ErrorCode, Limits, OnOutputLimit, Result, Stage, Status};
 
 /// An interrupt is sent again this often, because the first may come early or be swallowed.
@@ -36,7 +36,7 @@ struct Session<'a> {
     sandbox: &'a Sandbox,
     limits: Limits,
     process: Process,
-    listener: Option<Listener>,
+    listener: Option<SeccompListener>,
     denials: Denials,
     proxy_guard: Option<ProxyGuard<'a>>,
     output: OutputRelay,
@@ -66,11 +66,11 @@ impl<'a> Session<'a> {
         let exec = job::exec_in(sandbox, step, TaskOptions::default(), &limits);
         let proxy_guard = sandbox.proxy_guard();
         let Launched { mut process, pipes, listener, denials } =
-            step::launch(sandbox, &exec, limits.bounds(), Pace::Turns).await?;
+            step::launch(sandbox, &exec, limits.command_limits(), ClockMode::PerCell).await?;
         process.connect(proxy_guard.as_ref())?;
         process.started().await?;
         let Some((stdin, replies)) = pipes.stdin.zip(pipes.replies) else {
-            process.ending().await?;
+            process.wait().await?;
             return Err(did_not_start(
                 "it was killed before its start. Check its memory and time limits",
                 "",
@@ -81,15 +81,15 @@ impl<'a> Session<'a> {
             .doing("relay the output")?;
         let mut session = Self { sandbox, limits, process, listener, denials, proxy_guard, output, count: 0 };
         let driver_source = cells::driver_source();
-        let ending = match session.supervise(|_| cell_pipes.ask(0, &driver_source)).await? {
+        let exit_report = match session.supervise(|_| cell_pipes.ask(0, &driver_source)).await? {
             Ok(Ok(_)) => match session.process.rest().await {
                 Some(_) => return Ok((session, cell_pipes)),
-                None => session.process.ending().await?,
+                None => session.process.wait().await?,
             },
             Ok(Err(no_reply)) => session.end(no_reply).await?,
-            Err(ending) => ending,
+            Err(exit_report) => exit_report,
         };
-        let out = session.last_output(ending, Instant::now());
+        let out = session.last_output(exit_report, Instant::now());
         let why = out.notes(sandbox.policy()).into_iter().next().map(|note| note.text);
         Err(did_not_start(
             why.as_deref().unwrap_or("it exited. It has to be 3.8 or later"),
@@ -125,7 +125,7 @@ impl<'a> Session<'a> {
         self.count = self.count.wrapping_add(1);
         let (number, timeout) = (self.count, queued.timeout);
         let request = cells::request(number, self.limits.output.unwrap_or(0), &queued.code);
-        self.process.steer(Steer::Turn(timeout));
+        self.process.send(CommandControl::BeginCell(timeout));
         let mut was_interrupted = false;
         let (answer, flag) = (&mut queued.answer, &mut was_interrupted);
         let work = |process| async move {
@@ -143,15 +143,15 @@ impl<'a> Session<'a> {
                 never = overdue => never,
             }
         };
-        let ending = match self.supervise(work).await? {
+        let exit_report = match self.supervise(work).await? {
             Ok(Ok(reply)) => match self.process.rest().await {
                 Some(counters) => return self.rest(*reply, counters, start, was_interrupted).await,
-                None => self.process.ending().await?,
+                None => self.process.wait().await?,
             },
             Ok(Err(no_reply)) => self.end(no_reply).await?,
-            Err(ending) => ending,
+            Err(exit_report) => exit_report,
         };
-        let mut out = self.last_output(ending, start);
+        let mut out = self.last_output(exit_report, start);
         if was_interrupted && out.status == CellStatus::Died {
             out.status = CellStatus::TimedOut;
         }
@@ -162,13 +162,13 @@ impl<'a> Session<'a> {
     async fn supervise<'s, F: Future>(
         &'s mut self,
         work: impl FnOnce(&'s Process) -> F,
-    ) -> Result<Result<F::Output, Ending>> {
+    ) -> Result<Result<F::Output, ExitReport>> {
         let Self { process, output, denials, listener, limits, sandbox, .. } = self;
         let listener =
-            listener.as_ref().map(Listener::try_clone).transpose().doing("watch the interpreter")?;
+            listener.as_ref().map(SeccompListener::try_clone).transpose().doing("watch the interpreter")?;
         tokio::select! {
             biased;
-            ending = process.ending() => ending.map(Err),
+            exit_report = process.wait() => exit_report.map(Err),
             done = work(process) => Ok(Ok(done)),
             error = denials.serve(listener, sandbox) => Err(error),
             never = step::relay(process, output, limits) => never,
@@ -177,18 +177,18 @@ impl<'a> Session<'a> {
 
     /// A closed pipe usually means that the process is exiting. Its own exit status says more than a kill
     /// would.
-    async fn end(&mut self, no_reply: NoReply) -> Result<Ending> {
+    async fn end(&mut self, no_reply: NoReply) -> Result<ExitReport> {
         if matches!(no_reply, NoReply::Closed)
-            && let Err(ending) = self.supervise(|_| sleep(GRACE)).await?
+            && let Err(exit_report) = self.supervise(|_| sleep(STOP_GRACE)).await?
         {
-            return Ok(ending);
+            return Ok(exit_report);
         }
         self.kill().await
     }
 
-    async fn kill(&self) -> Result<Ending> {
-        self.process.steer(Steer::Kill);
-        self.process.ending().await
+    async fn kill(&self) -> Result<ExitReport> {
+        self.process.send(CommandControl::Kill);
+        self.process.wait().await
     }
 
     /// The result of a cell that the interpreter answered.
@@ -203,9 +203,9 @@ impl<'a> Session<'a> {
         let is_over = self.output.is_over();
         let is_fatal = is_over && self.limits.on_output_limit == Some(OnOutputLimit::Kill);
         if is_fatal || used.cpu > self.limits.cpu_time {
-            let ending = self.kill().await?;
+            let exit_report = self.kill().await?;
             let status = if is_fatal { CellStatus::OutputLimit } else { CellStatus::CpuLimit };
-            return Ok(CellOutput { status, ..self.last_output(ending, start) });
+            return Ok(CellOutput { status, ..self.last_output(exit_report, start) });
         }
         let [stdout, stderr] = self.output.take().map(Capture::finish);
         let out = CellOutput {
@@ -234,7 +234,7 @@ impl<'a> Session<'a> {
     }
 
     /// The result of a cell that the interpreter did not outlive.
-    fn last_output(&mut self, ending: Ending, start: Instant) -> CellOutput {
+    fn last_output(&mut self, exit_report: ExitReport, start: Instant) -> CellOutput {
         self.output.catch_up();
         let [stdout, stderr] = self.output.take().map(Capture::finish);
         let denials = self.take_denials();
@@ -242,7 +242,7 @@ impl<'a> Session<'a> {
             stage: Stage::Run,
             limits: &self.limits,
             host: self.sandbox.host(),
-            ending,
+            exit_report,
             was_cancelled: false,
             was_oom_before_exec: self.process.was_oom_before_exec,
             was_confined: self.process.is_confined,
@@ -280,11 +280,11 @@ impl<'a> Session<'a> {
 
 /// It never returns.
 async fn interrupt<T>(process: &Process) -> T {
-    for _ in 0..GRACE.as_millis() / INTERRUPT_INTERVAL.as_millis() {
-        process.steer(Steer::Signal(libc::SIGINT));
+    for _ in 0..STOP_GRACE.as_millis() / INTERRUPT_INTERVAL.as_millis() {
+        process.send(CommandControl::Signal(libc::SIGINT));
         process.sleep(INTERRUPT_INTERVAL).await;
     }
-    process.steer(Steer::Kill);
+    process.send(CommandControl::Kill);
     pending().await
 }
 

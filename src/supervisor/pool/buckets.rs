@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use super::{BucketKey, Pool, PoolStats, PooledSandbox};
 use crate::host::Identity;
-use crate::wire::MAX_WAIT;
+use crate::wire::MAX_PREWARM_AGE;
 use crate::{Error, Result};
 
 /// A sandbox shows the host's system files as they were mounted, so an old one is replaced.
-const MAX_AGE: Duration = Duration::from_secs(MAX_WAIT.as_secs() / 2);
+const MAX_AGE: Duration = Duration::from_secs(MAX_PREWARM_AGE.as_secs() / 2);
 /// How long to wait before building again for a key whose build failed.
 const RETRY_DELAY: Duration = Duration::from_secs(60);
 /// The same if the launcher had died, which a request may be replacing just then.

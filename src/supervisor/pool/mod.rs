@@ -23,7 +23,7 @@ use crate::host::Identity;
 use crate::language::{Languages, python};
 use crate::supervisor::files::FileState;
 use crate::task::{TaskKind, TaskOptions};
-use crate::wire::{Access, Bounds, Exec, NodeKind, has_mount_on_host};
+use crate::wire::{Access, CommandLimits, ExecSpec, NodeKind, has_mount_inside_bind};
 use crate::{Error, Result, Stage};
 
 /// The caller's end of the pool. Dropping it empties the pool and ends its thread.
@@ -52,7 +52,7 @@ struct BucketKey {
 #[derive(Debug, Clone, PartialEq)]
 enum PrewarmKind {
     Plain,
-    Python { exec: Arc<Exec>, preloads: bool },
+    Python { exec: Arc<ExecSpec>, preloads: bool },
 }
 
 /// The kinds of sandbox that could serve one request, the best first.
@@ -79,13 +79,13 @@ impl BucketKey {
     /// Whether a sandbox of this kind can be narrowed to `other`.
     fn serves(&self, other: &Self) -> bool {
         (self.group, &self.kind) == (other.group, &other.kind)
-            && other.bounds().is_within(&self.bounds())
+            && other.command_limits().is_within(&self.command_limits())
             && other.spec.plan.is_within(&self.spec.plan)
             && other.spec.policy.has_mounts_of(&self.spec.policy)
     }
 
     fn mounts(&self) -> Result<Vec<Identity>> {
-        if has_mount_on_host(self.spec.plan.nodes.iter()) {
+        if has_mount_inside_bind(self.spec.plan.nodes.iter()) {
             return Err(Error::request(
                 "one of the policy's mounts is inside another, and the host could undo it",
             ));
@@ -95,8 +95,8 @@ impl BucketKey {
         })
     }
 
-    fn bounds(&self) -> Bounds {
-        self.spec.policy.limits_of(Stage::Run).bounds()
+    fn command_limits(&self) -> CommandLimits {
+        self.spec.policy.limits_of(Stage::Run).command_limits()
     }
 }
 

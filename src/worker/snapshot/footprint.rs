@@ -80,7 +80,7 @@ impl<'a> Footprint<'a> {
 
     /// For files that are not known to fit, as those on the sandbox's own disk are.
     pub fn check_names(&self) -> Result<()> {
-        let most = self.capacity.names;
+        let most = self.capacity.inodes;
         if self.names > most {
             return Err(too_large(format!("a resume has room for only {most} files and folders")));
         }

@@ -6,7 +6,7 @@ use super::*;
 use crate::wire::files::frame;
 
 fn file(path: impl AsRef<Path>, size: u64, content: &[u8]) -> Vec<u8> {
-    let entry = Entry { path: path.as_ref().into(), kind: EntryKind::File { size, executable: false } };
+    let entry = StreamEntry { path: path.as_ref().into(), kind: EntryKind::File { size, executable: false } };
     [&frame(Some(&entry)).unwrap(), content].concat()
 }
 
@@ -32,7 +32,7 @@ fn names_that_are_not_plain_are_refused() {
 #[test]
 fn only_files_are_taken() {
     for kind in [EntryKind::Link("target".into()), EntryKind::Folder] {
-        let stream = frame(Some(&Entry { path: "name".into(), kind })).unwrap();
+        let stream = frame(Some(&StreamEntry { path: "name".into(), kind })).unwrap();
         let (error, names) = refusal(&TempDir::new().unwrap(), &stream);
         assert!(error.contains("not a file") && names.is_empty(), "{error}");
     }
