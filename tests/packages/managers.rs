@@ -150,3 +150,25 @@ async fn runs_at_the_same_time_install_once_and_a_long_lived_sandbox_keeps_its_s
     stockade.install(&hasty, "python", ["absent"]).await.unwrap_err();
     assert_eq!(scene.sets(), [""; 0]);
 }
+
+#[tokio::test]
+async fn a_policy_keeps_its_set_and_works_with_another_cache() {
+    let (scene, index) = (Scene::new(), Index::new(false));
+    let (stockade, policy) = (scene.stockade().await, index.policy("cache = '1B'"));
+    let with_them = stockade.install(&policy, "python", ["greeter"]).await.unwrap();
+    let hasty = policy.stage_limits(Stage::Install, stockade::Limits::new().set("timeout", "1ms").unwrap());
+    let evict = async || stockade.install(&hasty, "python", ["absent"]).await.unwrap_err();
+    evict().await;
+    index.asked();
+    let greet = || Program::new("python", GREET);
+    assert_eq!(stockade.run(&with_them, greet()).await.unwrap().stdout.text(), "hello\n");
+    assert_eq!((scene.sets().len(), index.asked().len()), (1, 0));
+
+    let elsewhere = Scene::new();
+    assert_eq!(elsewhere.stockade().await.run(&with_them, greet()).await.unwrap().stdout.text(), "hello\n");
+    assert_eq!(elsewhere.sets().len(), 1);
+
+    drop(with_them);
+    evict().await;
+    assert_eq!(scene.sets(), [""; 0]);
+}
