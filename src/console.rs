@@ -1,5 +1,6 @@
 //! Writing to the caller's streams, which may be closed, full or non-blocking.
 
+use std::borrow::Cow;
 use std::os::fd::BorrowedFd;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -11,6 +12,7 @@ use stockade::{Error, ErrorCode, Result};
 pub const EXIT_FAILED: u8 = 125;
 /// What a shell reports for a program that SIGPIPE ended.
 const EXIT_BROKEN_PIPE: u8 = 141;
+const MAX_PRINTABLE_BYTES: usize = 2000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum StdStream {
@@ -95,6 +97,22 @@ pub fn escape(text: &str) -> String {
     safe
 }
 
+/// Escapes text that may quote a guest or a client. If it is long, keeps only its start and its end.
+pub fn printable(text: &str) -> String {
+    shortened(&escape(&shortened(text))).into()
+}
+
+fn shortened(text: &str) -> Cow<'_, str> {
+    if text.len() <= MAX_PRINTABLE_BYTES {
+        return text.into();
+    }
+    let (start, end) = (
+        text.floor_char_boundary(MAX_PRINTABLE_BYTES / 2),
+        text.ceil_char_boundary(text.len() - MAX_PRINTABLE_BYTES / 2),
+    );
+    format!("{}…{}", &text[..start], &text[end..]).into()
+}
+
 pub fn json_line(value: &impl Serialize) -> Result<String> {
     let failed = |cause| Error::new(ErrorCode::Internal, format!("cannot write the answer as JSON: {cause}"));
     Ok(serde_json::to_string(value).map_err(failed)? + "\n")
@@ -109,6 +127,10 @@ pub fn report_error(error: &Error, json: bool) -> u8 {
     if !json || StdStream::Stdout.write(format!("{}\n", error_object(error)).as_bytes()).is_err() {
         print_note(&error.to_string());
     }
+    exit_status(error)
+}
+
+pub fn exit_status(error: &Error) -> u8 {
     match error.code() {
         ErrorCode::NotExecutable => 126,
         ErrorCode::ProgramNotFound => 127,

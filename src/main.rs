@@ -2,6 +2,7 @@
 
 mod cli;
 mod console;
+mod logging;
 #[cfg(feature = "mcp")]
 mod mcp;
 #[cfg(feature = "service")]

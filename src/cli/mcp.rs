@@ -4,6 +4,7 @@ use clap::Args;
 use stockade::Result;
 
 use crate::cli::options::{HostOptions, PolicyOptions};
+use crate::logging::{LogLevel, LogOptions};
 
 #[derive(Args)]
 pub struct Mcp {
@@ -14,10 +15,13 @@ pub struct Mcp {
     policy: PolicyOptions,
     #[command(flatten)]
     host: HostOptions,
+    #[command(flatten)]
+    log: LogOptions,
 }
 
 impl Mcp {
     pub async fn execute(self) -> Result<u8> {
+        self.log.install(LogLevel::Warn)?;
         let policy = self.policy.load()?;
         let stockade = self.host.builder().build().await?;
         let served = async {

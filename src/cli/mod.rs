@@ -24,7 +24,9 @@ pub fn main() -> ExitCode {
         Err(status) => return status.into(),
     };
     let json = command.wants_json();
-    execute(command).unwrap_or_else(|error| console::report_error(&error, json)).into()
+    let outcome = execute(command);
+    crate::logging::flush();
+    outcome.unwrap_or_else(|error| console::report_error(&error, json)).into()
 }
 
 /// Returns the exit status.

@@ -7,6 +7,7 @@ use stockade::Result;
 
 use crate::cli::options::{HostOptions, PolicyOptions};
 use crate::console::{self, StdStream};
+use crate::logging::LogOptions;
 use crate::service::{self, keys, local_engine};
 
 #[derive(Args)]
@@ -19,6 +20,8 @@ pub struct Serve {
     listen: Option<String>,
     #[command(flatten)]
     host: HostOptions,
+    #[command(flatten)]
+    log: LogOptions,
 }
 
 #[derive(Args)]
@@ -48,7 +51,7 @@ pub struct Keygen {
 impl Serve {
     pub fn execute(self) -> Result<u8> {
         let builder = self.host.builder_with_default_parent(systemd_unit_cgroup());
-        service::serve(builder, self.config.as_deref(), self.listen.as_deref()).map(|()| 0)
+        service::serve(builder, self.config.as_deref(), self.listen.as_deref(), &self.log)
     }
 }
 

@@ -2,38 +2,24 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use stockade::{CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Limit, Stage, Status};
-use tokio::sync::mpsc;
 
 use crate::console::StdStream;
+use crate::logging::{LineQueue, timestamp};
 
 /// How many lines are queued for a stalled reader. Later ones are dropped, and counted.
 const MAX_QUEUED_LINES: usize = 65_536;
-/// A flush gives up on a reader that takes no line for this long.
-const STALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// A flush gives up after this long in all, even if the reader makes progress.
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct AuditLog {
-    lines: mpsc::Sender<String>,
-    counts: Arc<Counts>,
-}
-
-#[derive(Default)]
-struct Counts {
-    /// Recorded, and neither written nor dropped yet.
-    waiting: AtomicU64,
-    dropped: AtomicU64,
-}
+pub(super) struct AuditLog(LineQueue);
 
 /// What is known of a run before it starts.
 #[derive(Serialize)]
 pub(super) struct RunInfo {
     pub id: String,
+    pub request_id: Arc<str>,
     pub tenant: String,
     pub route: &'static str,
     pub policy: String,
@@ -120,7 +106,7 @@ impl<'a> From<&'a CellOutput> for Outcome<'a> {
     }
 }
 
-fn milliseconds(time: Duration) -> f64 {
+pub(super) fn milliseconds(time: Duration) -> f64 {
     time.as_micros() as f64 / 1000.0
 }
 
@@ -138,55 +124,25 @@ fn count_denials(denials: &[Denial]) -> Vec<DenialCount<'_>> {
     list
 }
 
-impl Counts {
-    fn finish_line(&self, is_written: bool) {
-        self.dropped.fetch_add((!is_written).into(), Ordering::SeqCst);
-        self.waiting.fetch_sub(1, Ordering::SeqCst);
-    }
-}
-
 impl AuditLog {
-    /// Writes on a thread of its own, so that a full pipe stalls no request.
     pub fn start() -> io::Result<Self> {
-        let (lines, mut waiting) = mpsc::channel::<String>(MAX_QUEUED_LINES);
-        let audit = Self { lines, counts: Arc::default() };
-        let counts = audit.counts.clone();
-        std::thread::Builder::new().name("audit".into()).spawn(move || {
-            while let Some(line) = waiting.blocking_recv() {
-                counts.finish_line(StdStream::Stdout.write(line.as_bytes()).is_ok());
-            }
-        })?;
-        Ok(audit)
+        LineQueue::start("audit", StdStream::Stdout, MAX_QUEUED_LINES).map(Self)
     }
 
     pub fn record(&self, run: &RunInfo, outcome: &Outcome<'_>) {
         let line = AuditLine { time: timestamp(SystemTime::now()), run, outcome };
-        self.counts.waiting.fetch_add(1, Ordering::SeqCst);
-        if !serde_json::to_string(&line).is_ok_and(|line| self.lines.try_send(line + "\n").is_ok()) {
-            self.counts.finish_line(false);
+        match serde_json::to_string(&line) {
+            Ok(line) => self.0.push(line + "\n"),
+            Err(cause) => tracing::error!("cannot write an audit line: {cause}"),
         }
     }
 
     pub fn dropped(&self) -> u64 {
-        self.counts.dropped.load(Ordering::SeqCst)
+        self.0.dropped()
     }
 
     /// Waits for the queue to empty. Returns how many lines were lost since the service started.
     pub fn flush(&self) -> u64 {
-        let (start, waiting) = (Instant::now(), || self.counts.waiting.load(Ordering::SeqCst));
-        let (mut left, mut progress) = (waiting(), start);
-        while left > 0 && progress.elapsed() < STALL_TIMEOUT && start.elapsed() < FLUSH_TIMEOUT {
-            std::thread::sleep(Duration::from_millis(1));
-            if std::mem::replace(&mut left, waiting()) > left {
-                progress = Instant::now();
-            }
-        }
-        left + self.dropped()
+        self.0.flush()
     }
-}
-
-/// RFC 3339, in UTC. A guest can date a file to any year, and the format has room for 1970 to 9999.
-pub(super) fn timestamp(time: SystemTime) -> String {
-    let last = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
-    humantime::format_rfc3339_millis(time.clamp(SystemTime::UNIX_EPOCH, last)).to_string()
 }

@@ -23,6 +23,7 @@ use transport::Transport;
 
 use super::failure::{ErrorBody, Failure};
 use super::listener::{ClientStream, Listener};
+use super::request_scope::{self, RequestScope};
 use super::{Service, api};
 
 const MAX_HEADER_BYTES: usize = 32 << 10;
@@ -62,11 +63,20 @@ impl Connections {
 /// While the connection table is full, new clients wait in the listen backlog.
 pub(super) async fn accept(service: Arc<Service>, listener: Listener) {
     let router = api::router(&service);
+    let mut is_failing = false;
     loop {
-        let Ok(stream) = listener.accept().await else {
-            // Out of descriptors or memory. Retry once other requests have released some.
-            tokio::time::sleep(Duration::from_millis(10)).await;
-            continue;
+        let accepted = listener.accept().await;
+        let was_failing = std::mem::replace(&mut is_failing, accepted.is_err());
+        let stream = match accepted {
+            Ok(stream) => stream,
+            Err(cause) => {
+                if !was_failing {
+                    tracing::warn!("cannot accept a connection, and will keep trying: {cause}");
+                }
+                // Out of descriptors or memory. Retry once other requests have released some.
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                continue;
+            }
         };
         let connection = service.connections.table.open().await;
         service.connections.tasks.spawn(serve_until_evicted(
@@ -103,12 +113,18 @@ async fn serve_until_evicted(
 
 /// The response for a connection that is evicted before its first request has arrived.
 fn eviction_response() -> String {
-    let error = Failure::over_quota("the service has too many connections. Try again");
+    let scope = RequestScope::new();
+    let error = scope.run_sync(|| {
+        tracing::debug!("evicted an idle connection");
+        Failure::over_quota("the service has too many connections. Try again")
+    });
     let body = serde_json::json!(ErrorBody { error }).to_string();
     format!(
         "HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\
-         retry-after: 1\r\nconnection: close\r\n\r\n{body}",
-        body.len()
+         {}: {}\r\nretry-after: 1\r\nconnection: close\r\n\r\n{body}",
+        body.len(),
+        request_scope::HEADER,
+        scope.id,
     )
 }
 

@@ -1,7 +1,5 @@
 //! Errors as HTTP responses.
 
-use std::borrow::Cow;
-
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -9,8 +7,9 @@ use serde::Serialize;
 use stockade::{Error, ErrorCode};
 use utoipa::ToSchema;
 
-/// The limit on a message or a field name, either of which may quote the request.
-const MAX_TEXT_BYTES: usize = 2000;
+use super::request_scope::RequestScope;
+use crate::console::printable;
+
 const STOPPED: &str = "the sandbox has stopped";
 
 pub(super) type ApiResult<T> = Result<T, Failure>;
@@ -29,6 +28,10 @@ pub(super) struct Failure {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     field: Option<String>,
+    /// The same as the `X-Request-Id` header. The service's log and audit log have it too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    request_id: Option<String>,
 }
 
 /// The body of every error.
@@ -52,7 +55,8 @@ impl Failure {
             Unavailable | LayerUnavailable | InvalidPolicy => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self { status, code, message: printable(&message.into()), field: None }
+        let request_id = RequestScope::current().map(|scope| scope.id.to_string());
+        Self { status, code, message: printable(&message.into()), field: None, request_id }
     }
 
     pub fn invalid(field: &str, why: impl Into<String>) -> Self {
@@ -86,22 +90,6 @@ impl Failure {
     }
 }
 
-/// Escapes and shortens the text, since a client may print it and a guest may have chosen part of it.
-fn printable(text: &str) -> String {
-    shortened(&crate::console::escape(&shortened(text))).into()
-}
-
-fn shortened(text: &str) -> Cow<'_, str> {
-    if text.len() <= MAX_TEXT_BYTES {
-        return text.into();
-    }
-    let (start, end) = (
-        text.floor_char_boundary(MAX_TEXT_BYTES / 2),
-        text.ceil_char_boundary(text.len() - MAX_TEXT_BYTES / 2),
-    );
-    format!("{}…{}", &text[..start], &text[end..]).into()
-}
-
 /// The code for an error that is the host's fault under the service, though a library's caller could cause it.
 fn host_fault(code: ErrorCode, message: &str) -> Option<ErrorCode> {
     // Mounts are the policy's. And a sandbox that neither the service nor its policy stopped has lost its launcher.
@@ -118,7 +106,7 @@ impl From<Error> for Failure {
         let code = host_fault(error.code(), &message).unwrap_or(error.code());
         let mut failure = Self::new(code, message);
         if failure.status.is_server_error() && !super::local_engine::is_running() {
-            super::say(error);
+            tracing::error!("{error}");
             failure.message = "the service could not do this. Its log has the cause".into();
         }
         failure

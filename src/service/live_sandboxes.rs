@@ -153,7 +153,10 @@ async fn stop_when_expired(tenant: Arc<Tenant>, live: Arc<LiveSandbox>) {
         }
     };
     tokio::select! {
-        () = expired => live.is_removed.store(true, Ordering::Relaxed),
+        () = expired => {
+            tracing::info!(tenant = tenant.name, sandbox = live.id, "stopping a sandbox that is idle or has lost its policy");
+            live.is_removed.store(true, Ordering::Relaxed);
+        }
         () = live.sandbox.stopped() => {}
     }
     let _ = tenant.sandboxes.remove(&live.id);

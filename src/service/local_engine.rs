@@ -31,7 +31,8 @@ use super::privilege::{self, ServiceUser};
 use super::store::DiskStore;
 use super::tenants::{Policies, Tenants};
 use super::{Service, api, config_error, internal_error, pool, state};
-use crate::console::{self, StdStream};
+use crate::console::StdStream;
+use crate::logging::{LogLevel, LogOptions};
 
 /// Effectively no cap, yet small enough to add and multiply without overflow.
 const UNLIMITED: ByteSize = ByteSize(1 << 50);
@@ -65,6 +66,7 @@ pub(super) fn is_running() -> bool {
 pub fn serve(builder: Builder, options: EngineOptions<'_>) -> Result<()> {
     IS_RUNNING.store(true, Ordering::Relaxed);
     privilege::prepare()?;
+    LogOptions::default().install(LogLevel::Warn)?;
     let parent_gone =
         watch_parent(options.parent).map_err(|cause| internal_error("watch the parent", cause))?;
     let runtime =
@@ -215,7 +217,7 @@ impl TempFolder {
 impl Drop for TempFolder {
     fn drop(&mut self) {
         if let Err(cause) = fs::remove_dir_all(&self.path) {
-            console::print_note(&format!("cannot remove {:?}: {cause}", self.path));
+            tracing::warn!("cannot remove {:?}: {cause}", self.path);
         }
     }
 }

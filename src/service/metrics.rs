@@ -126,6 +126,7 @@ pub(super) fn render(service: &Service, shown: &[Arc<Tenant>]) -> Result<String>
         ("pool_hits_total", "Runs that got a sandbox from the pool", pool.hits),
         ("pool_misses_total", "Runs that started cold", pool.misses),
         ("audit_dropped_total", "Audit lines that were lost", service.audit.dropped()),
+        ("log_dropped_total", "Log lines that were lost", crate::logging::dropped()),
     ];
     for (name, help, total) in totals {
         register(&now, IntCounter::new(name, help))?.inc_by(total);

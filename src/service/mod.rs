@@ -18,6 +18,7 @@ mod pool;
 mod privilege;
 mod rate;
 mod reloadable_file;
+mod request_scope;
 mod state;
 mod store;
 mod tenants;
@@ -44,6 +45,10 @@ use tenants::Tenants;
 use tls::Tls;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::task::TaskTracker;
+use tracing::{error, info, warn};
+
+use crate::console;
+use crate::logging::{self, LogLevel, LogOptions, STATUS};
 
 /// At shutdown, how long the responses for killed commands get to reach their clients.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
@@ -66,9 +71,20 @@ struct Service {
     tls: Option<Tls>,
 }
 
-/// Serves until SIGTERM or SIGINT.
-pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<()> {
+/// Serves until SIGTERM or SIGINT, and returns the exit status.
+pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>, log: &LogOptions) -> Result<u8> {
     privilege::prepare()?;
+    log.install(LogLevel::Info)?;
+    // The last error goes through the log too, so that it is in the log's format and cannot block the exit.
+    let outcome = serve_and_flush_audit(builder, config, listen).inspect_err(log_fatal);
+    Ok(outcome.map_or_else(|error| console::exit_status(&error), |()| 0))
+}
+
+fn log_fatal(error: &Error) {
+    error!(target: STATUS, "{error}");
+}
+
+fn serve_and_flush_audit(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<()> {
     let runtime =
         tokio::runtime::Runtime::new().map_err(|cause| internal_error("start the runtime", cause))?;
     let ended = runtime.block_on(run(builder, config, listen));
@@ -78,7 +94,7 @@ pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> R
     match service.audit.flush() {
         0 => outcome,
         lost => {
-            outcome.unwrap_or_else(say);
+            outcome.unwrap_or_else(|error| log_fatal(&error));
             Err(internal_error(
                 "write the audit log",
                 format_args!("{lost} lines were lost, as stdout failed or was not read"),
@@ -104,11 +120,13 @@ async fn run(
     let service = Arc::new(start(builder, config).await?);
     let address = listener.address(service.tls.is_some());
     if listener.is_public() && service.tls.is_none() {
-        say("keys and code will cross the network in the clear. Set [tls], or put a proxy with TLS in front");
+        warn!(
+            "keys and code will cross the network in the clear. Set [tls], or put a proxy with TLS in front"
+        );
     }
     tokio::spawn(pool::prewarm(service.clone()));
     let accepting = tokio::spawn(connections::accept(service.clone(), listener));
-    say(format!("listening on {address}"));
+    info!(target: STATUS, "listening on {address}");
     notify_systemd(NotifyState::Ready);
 
     let outcome = loop {
@@ -124,7 +142,7 @@ async fn run(
     notify_systemd(NotifyState::Stopping);
     service.requests.close();
     if outcome.is_ok() {
-        say(format!("draining. Requests in progress: {}", service.requests.len()));
+        info!("draining. Requests in progress: {}", service.requests.len());
         tokio::select! {
             _ = tokio::time::timeout(service.settings.host.drain_timeout.0, service.requests.wait()) => {}
             () = stop() => {}
@@ -146,7 +164,7 @@ async fn shut_down(service: &Service) {
 async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let made_key = config.ensure_a_tenant()?;
     let budget = DescriptorBudget::new(&config.settings)?;
-    config.warnings().chain(budget.shortfall(&config)).for_each(say);
+    config.warnings().chain(budget.shortfall(&config)).for_each(|warning| warn!("{warning}"));
     let Config { settings, tenants: tenant_configs, metrics_keys } = config;
     let policies = tenants::load_policies(&tenant_configs)?;
     let service_user = ServiceUser::choose(settings.user.as_deref())?;
@@ -164,7 +182,10 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let store = Box::new(folder.into_store()?);
     let tenants = Tenants::new(stockade.clone(), admission.clone(), policies);
     tenants.update(tenant_configs, metrics_keys)?;
-    made_key.iter().for_each(|key| say(format!("the API key is {key}")));
+    if let Some(key) = made_key {
+        // Output for the operator, who has no other way to get the key. It is never a `tracing` event.
+        logging::write(console::format_note(&format!("the API key is {key}")));
+    }
     Ok(Service {
         connections: Connections::new(budget.connections),
         metrics: Metrics::new().map_err(|cause| internal_error("set up the metrics", cause))?,
@@ -185,7 +206,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
 async fn language_versions(stockade: &Stockade) -> BTreeMap<String, String> {
     let installed = stockade.languages().iter().filter(|language| language.locate().is_ok());
     let asked = installed.map(async |language| {
-        let version = stockade.language_version(language.name()).await.inspect_err(|error| say(error));
+        let version = stockade.language_version(language.name()).await.inspect_err(|error| warn!("{error}"));
         Some((language.name().to_owned(), version.ok()?))
     });
     futures_util::future::join_all(asked).await.into_iter().flatten().collect()
@@ -194,14 +215,14 @@ async fn language_versions(stockade: &Stockade) -> BTreeMap<String, String> {
 /// An invalid config changes nothing. The certificate is reloaded separately, so that a bad one cannot delay
 /// revoking a key.
 fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
-    let Some(config_file) = config_file else { return say("there is no config file to reload") };
+    let Some(config_file) = config_file else { return warn!("there is no config file to reload") };
     let certificate = service.tls.as_ref().map_or(Ok(()), Tls::reload);
     let reloaded = Config::read(config_file).and_then(|config| {
         let has_files =
             config.tenants.values().flat_map(|tenant| &tenant.policies).any(|one| one.is_absolute());
         let warnings = Vec::from_iter(config.warnings());
         service.tenants.update(config.tenants, config.metrics_keys)?;
-        warnings.iter().for_each(say);
+        warnings.iter().for_each(|warning| warn!("{warning}"));
         Ok(match (config.settings != service.settings, has_files) {
             (true, _) => ". The other changes need a restart",
             // Otherwise an operator who removed a host from an allowlist would think that it is blocked.
@@ -211,23 +232,18 @@ fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
     });
     service.metrics.count_reload(reloaded.is_ok() && certificate.is_ok());
     if let Err(error) = certificate {
-        say(format!("the old certificate stays: {error}"));
+        error!("the old certificate stays: {error}");
     }
     match reloaded {
-        Ok(rest) => say(format!("reloaded the keys and quotas{rest}")),
-        Err(error) => say(format!("nothing was reloaded: {error}")),
+        Ok(rest) => info!("reloaded the keys and quotas{rest}"),
+        Err(error) => error!("nothing was reloaded: {error}"),
     }
 }
 
 fn notify_systemd(state: NotifyState<'_>) {
     if let Err(cause) = sd_notify::notify(&[state]) {
-        say(format!("cannot tell systemd: {cause}"));
+        warn!("cannot notify systemd: {cause}");
     }
-}
-
-/// A line on stderr, which no text of a guest's can break.
-fn say(message: impl std::fmt::Display) {
-    crate::console::print_note(&message.to_string());
 }
 
 fn internal_error(what: &str, cause: impl std::fmt::Display) -> Error {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stockade::{Builder, Command, Layer, Pool, Program, Task};
 
-use super::{Service, config, say};
+use super::{Service, config};
 
 /// The other tenants' sandboxes are built at their first request.
 const PREWARMED_TENANTS: usize = 4;
@@ -33,7 +33,7 @@ pub(super) async fn prewarm(service: Arc<Service>) {
         for task in &tasks {
             match tenant.stockade.prepare(&policy, task.clone()).await {
                 Err(_) if service.requests.is_closed() => return,
-                Err(error) => say(format!("some of {}'s runs will start cold: {error}", tenant.name)),
+                Err(error) => tracing::warn!("some of {}'s runs will start cold: {error}", tenant.name),
                 Ok(()) => {}
             }
         }

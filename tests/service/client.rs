@@ -215,7 +215,10 @@ impl Answer {
 
     #[track_caller]
     pub fn error(&self, status: u16, code: &str) -> Value {
-        let error = self.json(status)["error"].take();
+        let mut error = self.json(status)["error"].take();
+        // Taken out, so that a test can compare the errors of two requests.
+        let request_id = error.as_object_mut().unwrap().remove("request_id").unwrap();
+        assert_eq!(request_id, self.header("x-request-id").unwrap());
         assert!(error["code"] == code && error["message"].is_string(), "{error}");
         error
     }

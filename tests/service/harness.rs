@@ -91,8 +91,20 @@ impl Server {
         }
     }
 
-    /// Returns once it listens or has exited. Without `--listen`, it gets a free port on loopback.
-    pub fn try_launch(&mut self, mut serve: Command) -> Result<(), ExitStatus> {
+    /// Returns once it listens or has exited.
+    pub fn try_launch(&mut self, serve: Command) -> Result<(), ExitStatus> {
+        self.spawn(serve, File::create(self.path("log")).unwrap().into());
+        let listening = || match self.said("listening on ") {
+            // In a JSON log, a quote ends the message.
+            Some(rest) => Some(Ok(rest.split('"').next().unwrap().to_owned())),
+            None => self.exit().map(Err),
+        };
+        self.url = poll("the service listens", listening)?;
+        Ok(())
+    }
+
+    /// Does not wait. Without `--listen`, it gets a free port on loopback.
+    pub fn spawn(&mut self, mut serve: Command, stderr: Stdio) {
         assert!(self.child.is_none(), "it is running already");
         if !serve.get_args().any(|word| word == "--listen") {
             serve.args(["--listen", "127.0.0.1:0"]);
@@ -100,15 +112,10 @@ impl Server {
         if self.path(CONFIG).exists() {
             serve.arg("--config").arg(self.path(CONFIG));
         }
-        let [audit, log] = ["audit", "log"].map(|name| File::create(self.path(name)).unwrap());
+        let audit = File::create(self.path("audit")).unwrap();
         serve.env("XDG_STATE_HOME", self.folder.path()).env("XDG_CONFIG_HOME", self.folder.path());
         let audit = self.stdout.take().unwrap_or(audit.into());
-        self.child = Some(serve.stdin(Stdio::null()).stdout(audit).stderr(log).spawn().unwrap());
-        self.url = poll("the service listens", || match self.said("listening on ") {
-            Some(url) => Some(Ok(url)),
-            None => self.exit().map(Err),
-        })?;
-        Ok(())
+        self.child = Some(serve.stdin(Stdio::null()).stdout(audit).stderr(stderr).spawn().unwrap());
     }
 
     /// `HOST:PORT`.
@@ -167,7 +174,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         if let Some(mut child) = self.child.take() {
             let _ = (child.kill(), child.wait());
-            if std::thread::panicking() {
+            if std::thread::panicking() && self.path("log").exists() {
                 eprintln!("the service's log:\n{}", self.log());
             }
         }

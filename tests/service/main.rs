@@ -12,6 +12,7 @@ mod descriptors;
 mod disconnects;
 mod harness;
 mod host_faults;
+mod logging;
 mod network;
 mod operations;
 mod pool;

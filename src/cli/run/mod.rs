@@ -19,6 +19,7 @@ use stockade::{Command, Program, Result, Task};
 
 use crate::cli::options::{HostOptions, PolicyOptions};
 use crate::console::bad_request;
+use crate::logging::LogOptions;
 
 const EXIT_STATUS: &str = "\
 The exit status is the program's own, 128+N for signal N, 137 for the memory, CPU and output limits,
@@ -88,6 +89,8 @@ pub struct RunOptions {
     policy: PolicyOptions,
     #[command(flatten)]
     host: HostOptions,
+    #[command(flatten)]
+    log: LogOptions,
 }
 
 /// A `Command` and a `Program` have the same methods, but no trait for them.

@@ -9,6 +9,7 @@ use super::signals::Signals;
 use super::terminal::RawMode;
 use super::{RunOptions, explain, input, progress};
 use crate::console::{self, EXIT_FAILED, StdStream};
+use crate::logging::LogLevel;
 
 struct StartedRun {
     /// Only if files go in or out.
@@ -18,6 +19,8 @@ struct StartedRun {
 }
 
 pub async fn execute(task: Task, options: &RunOptions) -> Result<u8> {
+    // Off by default, since stderr is the guest's.
+    options.log.install(LogLevel::Off)?;
     let mut policy = options.policy.load()?;
     if options.is_interactive() && options.policy.policy.is_none() && options.policy.timeout.is_none() {
         policy = policy.limits(Limits::new().timeout(std::time::Duration::MAX));

@@ -90,7 +90,7 @@ pub(super) async fn attach(
         .max_message_size(MAX_MESSAGE_BYTES)
         .max_frame_size(MAX_MESSAGE_BYTES)
         .read_buffer_size(16 << 10);
-    Ok(upgrade.on_upgrade(async move |socket| serve(&caller, &live, socket).await))
+    Ok(upgrade.on_upgrade(async move |socket| caller.scope.run(serve(&caller, &live, socket)).await))
 }
 
 async fn serve(caller: &Caller, live: &ActivityGuard, socket: WebSocket) {

@@ -23,6 +23,7 @@ use crate::service::connections::{BusyGuard, Connection};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::keys::KeyHash;
 use crate::service::live_sandboxes::ActivityGuard;
+use crate::service::request_scope::RequestScope;
 use crate::service::tenants::{Tenant, Traffic};
 use crate::service::{Service, lock};
 
@@ -39,6 +40,7 @@ pub(super) struct Caller(Arc<RequestContext>);
 pub(super) struct RequestContext {
     pub service: Arc<Service>,
     pub tenant: Arc<Tenant>,
+    pub scope: RequestScope,
     body_bytes: AtomicU64,
     busy: BusyGuard,
     _drain: TaskTrackerToken,
@@ -87,12 +89,14 @@ async fn admit_and_run(
     next: Next,
 ) -> Response {
     let Some(tenant) = tenant else { return unauthorized().into_response() };
-    let response = match Caller::admit(&service, &tenant, request.extensions().get()) {
+    let scope = RequestScope::current().unwrap_or_else(RequestScope::new);
+    scope.set_tenant(&tenant.name);
+    let response = match Caller::admit(&service, &tenant, scope, request.extensions().get()) {
         Ok(caller) => {
             request.extensions_mut().insert(caller.clone());
             let response = next.run(request).await;
             caller.add_body_bytes(&mut lock(&tenant.traffic), response.body().size_hint().lower());
-            response.map(|body| Body::new(TrackedBody { body, rest: Bytes::new(), _caller: caller }))
+            response.map(|body| Body::new(TrackedBody { body, rest: Bytes::new(), caller }))
         }
         Err(failure) => failure.into_response(),
     };
@@ -106,6 +110,7 @@ impl Caller {
     fn admit(
         service: &Arc<Service>,
         tenant: &Arc<Tenant>,
+        scope: RequestScope,
         connection: Option<&Arc<Connection>>,
     ) -> ApiResult<Self> {
         let drain = service.requests.token();
@@ -136,6 +141,7 @@ impl Caller {
         Ok(Self(Arc::new(RequestContext {
             service,
             tenant,
+            scope,
             body_bytes: AtomicU64::new(0),
             busy,
             _drain: drain,
@@ -229,7 +235,7 @@ impl<S: Send + Sync> FromRequestParts<S> for TenantSandbox {
 struct TrackedBody {
     body: Body,
     rest: Bytes,
-    _caller: Caller,
+    caller: Caller,
 }
 
 impl HttpBody for TrackedBody {
@@ -241,7 +247,8 @@ impl HttpBody for TrackedBody {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         if self.rest.is_empty() {
-            match ready!(Pin::new(&mut self.body).poll_frame(context)) {
+            let Self { body, caller, .. } = &mut *self;
+            match ready!(caller.scope.run_sync(|| Pin::new(body).poll_frame(context))) {
                 Some(Ok(frame)) if frame.data_ref().is_some_and(|data| data.len() > CHUNK_BYTES) => {
                     self.rest = frame.into_data().unwrap_or_default();
                 }

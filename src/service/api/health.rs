@@ -8,11 +8,12 @@ use axum::http::{HeaderMap, header};
 use axum::response::IntoResponse;
 use serde::Serialize;
 use stockade::{Command, ErrorCode, Policy, Result, Stockade};
+use tracing::Instrument;
 use utoipa::ToSchema;
 
 use super::{ServiceState, auth};
 use crate::service::failure::{ApiResult, Failure};
-use crate::service::{internal_error, say};
+use crate::service::internal_error;
 
 /// The route needs no key, so a check's result is reused for this long.
 const CACHE_TTL: Duration = Duration::from_secs(1);
@@ -53,7 +54,7 @@ impl Readiness {
     async fn is_ready(&self) -> bool {
         let mut last = self.last.lock().await;
         if last.0.elapsed() > CACHE_TTL {
-            let checked = self.check().await.inspect_err(|error| say(format_args!("not ready: {error}")));
+            let checked = self.check().await.inspect_err(|error| tracing::error!("not ready: {error}"));
             *last = (Instant::now(), checked.is_ok());
         }
         last.1
@@ -77,7 +78,8 @@ pub(super) async fn ready(State(service): ServiceState) -> ApiResult<Json<Health
         return Err(Failure::draining());
     }
     // On a task of its own, so that a client who hangs up does not cancel the check for the others.
-    if !tokio::spawn(async move { service.readiness.is_ready().await }).await.unwrap_or(false) {
+    let check = async move { service.readiness.is_ready().await };
+    if !tokio::spawn(check.in_current_span()).await.unwrap_or(false) {
         return Err(Failure::new(
             ErrorCode::Unavailable,
             "a sandbox cannot be built. The service's log has the cause",

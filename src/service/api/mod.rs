@@ -19,10 +19,11 @@ mod sandboxes;
 mod snapshots;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::body::Bytes;
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::{Method, StatusCode, header};
+use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::Response;
 use axum::{Router, routing};
@@ -32,7 +33,9 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::Service;
+use super::audit::milliseconds;
 use super::failure::Failure;
+use super::request_scope::{self, RequestScope};
 
 type ServiceState = State<Arc<Service>>;
 
@@ -78,7 +81,7 @@ pub(super) fn router(service: &Arc<Service>) -> Router {
         .fallback(async || {
             Failure::new(ErrorCode::NotFound, "there is no such route. /openapi.json lists them")
         })
-        .layer(from_fn_with_state(service.clone(), count_response))
+        .layer(from_fn_with_state(service.clone(), observe))
         .with_state(service.clone())
 }
 
@@ -87,9 +90,20 @@ async fn wrong_method(method: Method) -> Failure {
     Failure::new(ErrorCode::InvalidRequest, why).with_status(StatusCode::METHOD_NOT_ALLOWED)
 }
 
-async fn count_response(State(service): ServiceState, request: Request, next: Next) -> Response {
+/// Gives every request an id, and counts and logs its response.
+async fn observe(State(service): ServiceState, request: Request, next: Next) -> Response {
+    let (scope, start, method) = (RequestScope::new(), Instant::now(), request.method().clone());
+    // The route's pattern is logged, and never the path or the query, which the client chose.
     let route = request.extensions().get::<MatchedPath>().cloned();
-    let response = next.run(request).await;
-    service.metrics.count_response(route.as_ref().map_or("none", MatchedPath::as_str), response.status());
+    let route = route.as_ref().map_or("none", MatchedPath::as_str);
+    let mut response = scope.run(next.run(request)).await;
+    service.metrics.count_response(route, response.status());
+    scope.run_sync(|| {
+        let (status, duration_ms) = (response.status().as_u16(), milliseconds(start.elapsed()));
+        tracing::debug!(%method, route, status, duration_ms, "responded");
+    });
+    if let Ok(id) = HeaderValue::from_str(&scope.id) {
+        response.headers_mut().insert(request_scope::HEADER, id);
+    }
     response
 }

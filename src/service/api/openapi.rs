@@ -59,7 +59,8 @@ fn link(operation: &str) -> Value {
     json!({"operationId": operation, "parameters": {"id": NEW_ID}})
 }
 
-/// Adds the `id` parameter, the pattern of the `path` parameter and the error responses.
+/// Adds the `id` parameter, the pattern of the `path` parameter, the error responses and the
+/// header that every response has.
 fn complete_operation(path: &str, method: &str, operation: &mut Value) {
     let form = if path.starts_with("/api/") { piston::PistonError::name() } else { ErrorBody::name() };
     let content = json!({"application/json": {"schema": {"$ref": format!("#/components/schemas/{form}")}}});
@@ -70,6 +71,11 @@ fn complete_operation(path: &str, method: &str, operation: &mut Value) {
     ];
     for (status, about) in errors {
         operation["responses"][status] = json!({"description": about, "content": content});
+    }
+    let request_id =
+        json!({"description": "The request's id in the service's logs", "schema": {"type": "string"}});
+    for response in operation["responses"].as_object_mut().into_iter().flat_map(Map::values_mut) {
+        response["headers"]["X-Request-Id"] = request_id.clone();
     }
     // An optional body may be absent, but not `null`.
     let bodies = operation.pointer_mut("/requestBody/content").and_then(Value::as_object_mut);

@@ -168,7 +168,8 @@ impl AuditRecord {
         language: Option<String>,
     ) -> ApiResult<Self> {
         let (tenant, sandbox) = (caller.tenant.name.clone(), live.map(|live| live.id.clone()));
-        let run = RunInfo { id: keys::new_id()?, tenant, route, policy, sandbox, language };
+        let request_id = caller.scope.id.clone();
+        let run = RunInfo { id: keys::new_id()?, request_id, tenant, route, policy, sandbox, language };
         Ok(Self { caller: caller.clone(), live: live.cloned(), run, is_open: false })
     }
 

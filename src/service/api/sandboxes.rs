@@ -9,8 +9,8 @@ use super::auth::{Caller, PathId};
 use super::body::JsonBody;
 use super::limits::RequestedLimits;
 use super::packages;
+use crate::logging::timestamp;
 use crate::service::admission::Resources;
-use crate::service::audit::timestamp;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::live_sandboxes::{LiveSandbox, QuotaSlot};
 

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use super::auth::{Caller, PathId, TenantSandbox};
 use super::body;
-use crate::service::audit::timestamp;
+use crate::logging::timestamp;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::store::SnapshotInfo;
 

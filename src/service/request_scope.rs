@@ -1,0 +1,51 @@
+//! A request's id, which ties together its response, its errors, its log lines and its audit line.
+//!
+//! The id is a task-local, so that an error gets it wherever the error is made. Work that outlives the
+//! handler, such as a streamed body or a WebSocket, has to enter the scope again.
+
+use std::sync::Arc;
+
+use tracing::{Instrument, Span, field};
+
+use super::keys;
+
+/// The response header that has the id.
+pub(super) const HEADER: &str = "x-request-id";
+
+tokio::task_local! {
+    static CURRENT: RequestScope;
+}
+
+#[derive(Clone)]
+pub(super) struct RequestScope {
+    pub id: Arc<str>,
+    span: Span,
+}
+
+impl RequestScope {
+    /// The id is never taken from the client, whose text stays out of the audit log.
+    pub fn new() -> Self {
+        // The id is only a label, so a lack of random bytes is no reason to fail the request.
+        let id: Arc<str> = keys::new_id().unwrap_or_default().into();
+        // At the error level, so that the span is enabled whenever any event is.
+        let span = tracing::error_span!("request", request_id = &*id, tenant = field::Empty);
+        Self { id, span }
+    }
+
+    pub fn current() -> Option<Self> {
+        CURRENT.try_with(Clone::clone).ok()
+    }
+
+    /// Adds the tenant to the request's later log lines.
+    pub fn set_tenant(&self, name: &str) {
+        self.span.record("tenant", name);
+    }
+
+    pub fn run<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        CURRENT.scope(self.clone(), work.instrument(self.span.clone()))
+    }
+
+    pub fn run_sync<T>(&self, work: impl FnOnce() -> T) -> T {
+        CURRENT.sync_scope(self.clone(), || self.span.in_scope(work))
+    }
+}
