@@ -242,6 +242,7 @@ impl Stockade {
                 if matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET | libc::ENOTCONN))
                     && !self.engine.is_restricted.load(Ordering::Relaxed) =>
             {
+                tracing::warn!("replacing the launcher, which has exited");
                 let builder = &self.engine.builder;
                 *launcher =
                     Arc::new(Launcher::start(builder.helper.as_deref(), &builder.options()?, || ()).await?);

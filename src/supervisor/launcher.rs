@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -14,7 +15,7 @@ use tokio::sync::Mutex;
 use super::ipc;
 use crate::error::Context;
 use crate::jail::{LAUNCHER_ENV_VAR, can_reexec};
-use crate::wire::{Channel, HostLayers, LauncherFault, LauncherOptions, ToLauncher, VERSION};
+use crate::wire::{Channel, HostLayers, LauncherFault, LauncherOptions, Received, ToLauncher, VERSION};
 use crate::{Error, Layer, Result};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,6 +31,8 @@ pub(super) struct Starting {
 pub(super) struct Launcher {
     link: Starting,
     pub host: HostLayers,
+    /// Cleared by a request to stop, and once the death has been logged.
+    should_be_running: AtomicBool,
 }
 
 impl Launcher {
@@ -80,6 +83,7 @@ impl Launcher {
 
     /// Asks for a sandbox, and returns its socket without waiting for it to be built.
     pub async fn create(&self, request: &ToLauncher) -> io::Result<Channel> {
+        self.log_pending_faults();
         let (ours, theirs) = Channel::pair()?;
         ipc::send(&self.link.channel, request, &[theirs.as_fd()]).await?;
         Ok(ours)
@@ -91,12 +95,46 @@ impl Launcher {
 
     /// Stops every sandbox, and returns once the launcher has removed them.
     pub async fn stop(&self) {
+        self.log_pending_faults();
+        self.should_be_running.store(false, Ordering::Relaxed);
         self.link.channel.shutdown_write();
         self.stopped().await;
     }
 
+    /// Logs the launcher's faults as they arrive, until it exits.
     pub async fn stopped(&self) {
-        while let Ok(Some(_)) = ipc::receive::<LauncherFault>(&self.link.channel).await {}
+        while self.log_received(ipc::receive(&self.link.channel).await) {}
+    }
+
+    /// For callers that never await [`Self::stopped`]. Without a subscriber it costs no system call.
+    fn log_pending_faults(&self) {
+        if tracing::enabled!(tracing::Level::ERROR) {
+            while self.log_received(self.link.channel.try_receive()) {}
+        }
+    }
+
+    /// Returns whether there may be more to receive. The events have no parent span, because the request that
+    /// happens to find them did not cause them.
+    fn log_received(&self, received: io::Result<Option<Received<LauncherFault>>>) -> bool {
+        let pid = self.link.pid();
+        match received {
+            Ok(Some(Received { message: LauncherFault { message, dropped }, .. })) => {
+                let earlier_faults_dropped = (dropped > 0).then_some(dropped);
+                tracing::warn!(parent: None, pid, earlier_faults_dropped, "launcher: {message}");
+                return true;
+            }
+            Ok(None) if self.should_be_running.swap(false, Ordering::Relaxed) => {
+                tracing::error!(parent: None, pid, "the launcher died, and its sandboxes with it");
+            }
+            Ok(None) | Err(_) => {}
+        }
+        false
+    }
+}
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        self.log_pending_faults();
     }
 }
 
@@ -116,7 +154,12 @@ impl Starting {
             )));
         }
         let host = self.receive::<Result<HostLayers>>().await??;
-        Ok(Launcher { link: self, host })
+        tracing::info!(pid = self.pid(), landlock_abi = host.landlock_abi, "started the launcher");
+        Ok(Launcher { link: self, host, should_be_running: AtomicBool::new(true) })
+    }
+
+    fn pid(&self) -> Option<u32> {
+        self.process.as_ref().map(Child::id)
     }
 
     async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {

@@ -5,6 +5,7 @@ mod files;
 mod harness;
 mod inspect;
 #[cfg(feature = "mcp")]
+mod logging;
 mod mcp;
 mod running;
 mod signals;

@@ -7,16 +7,21 @@ use serde_json::{Value, json};
 
 use crate::client::{Answer, EVENTS, sh};
 use crate::harness::{Server, hash_of, key_of};
-use crate::support::process::signal;
+use crate::support::process::{children, signal};
+use crate::support::wait_until;
 use crate::{both, prepared};
 
 const JSON_DEBUG: &str = "--log-format json --log-level debug";
 
 fn start_with(flags: &str) -> Server {
+    start_configured(flags, "")
+}
+
+fn start_configured(flags: &str, config: &str) -> Server {
     let mut server = prepared();
     let mut serve = server.serve();
     serve.args(flags.split_whitespace());
-    server.configure(&both("")).launch(serve);
+    server.configure(&(config.to_owned() + &both(""))).launch(serve);
     server
 }
 
@@ -120,6 +125,30 @@ fn a_generated_key_is_printed_and_is_in_no_event() {
     assert_eq!(with_key, [format!("stockade: the API key is {key}")]);
 }
 
+#[test]
+fn the_launchers_start_and_faults_are_logged_and_a_clean_stop_is_no_death() {
+    let mut server = start_configured("--log-format json", "[pool]\nsize = 0\n");
+    let launcher = server.launcher();
+    wait_until("the start-up checks have ended", || children(launcher).is_empty());
+    server.client("acme").sandbox(json!({}));
+    let [init] = children(launcher)[..] else { panic!("the launcher has one child for each sandbox") };
+    signal(init, Signal::KILL);
+    wait_until("the fault is logged", || server.log().contains("launcher: the init process of sandbox"));
+    server.signal(Signal::TERM);
+    assert!(server.wait().success());
+    let about_it = events(&server).into_iter().filter(|event| event["pid"] == launcher);
+    let levels = Vec::from_iter(about_it.map(|mut event| event["level"].take()));
+    assert_eq!(levels, ["info", "warn"], "{}", server.log());
+}
+
+#[test]
+fn a_pool_that_cannot_be_refilled_is_logged() {
+    let server = start_configured("--log-format json", "[pool]\npreload = ['absent']\n");
+    let find = || events(&server).into_iter().find(|event| event["message"] == "cannot refill the pool");
+    wait_until("it is logged", || find().is_some());
+    assert!(find().unwrap()["error"].as_str().unwrap().contains("No module named 'absent'"));
+}
+
 /// A service that logs every request to a pipe, which has been read up to the listening address.
 fn start_on_pipe() -> (Server, BufReader<PipeReader>) {
     let (mut server, (reader, writer)) = (prepared(), std::io::pipe().unwrap());
@@ -142,7 +171,7 @@ fn a_stalled_or_closed_stderr_stops_no_request_and_no_exit() {
         let _stalled = (!is_closed).then_some(reader);
         let acme = server.client("acme");
         (0..requests).for_each(|_| _ = acme.get("/healthz").is(200));
-        crate::support::wait_until("lost lines are counted", || {
+        wait_until("lost lines are counted", || {
             let metrics = acme.get("/metrics").text();
             metrics
                 .lines()

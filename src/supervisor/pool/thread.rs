@@ -8,7 +8,7 @@ use tokio::task::JoinSet;
 
 use super::{BucketKey, PooledSandbox, PrewarmKind, Shared};
 use crate::supervisor::prewarm::Prewarmed;
-use crate::{Result, Stockade};
+use crate::{Error, Result, Stockade};
 
 const NEVER: Duration = Duration::from_secs(86_400);
 
@@ -32,6 +32,10 @@ async fn refill(shared: &Arc<Shared>, stockade: &Stockade) {
             let (shared, stockade) = (shared.clone(), stockade.in_group(key.group));
             builds.spawn(async move {
                 let built = build(&stockade, &key, &shared.options.preload).await;
+                // A launcher that has stopped is logged once where that is noticed, and not at each retry here.
+                if let Some(error) = built.as_ref().err().filter(|error| **error != Error::stopped()) {
+                    tracing::warn!(error = error.to_string(), "cannot refill the pool");
+                }
                 shared.buckets().finish_build(&key, built);
                 shared.built.notify_waiters();
             });

@@ -182,8 +182,10 @@ impl Write for PendingArchive {
 impl Drop for PendingArchive {
     fn drop(&mut self) {
         if let Some(name) = &self.name {
-            // The save has failed already, or nobody waits for it.
-            let _ = self.store.remove(name);
+            // The save has failed already, or nobody waits for it, so there is no caller to tell.
+            if let Err(cause) = self.store.remove(name) {
+                tracing::warn!(name, error = cause.to_string(), "cannot remove an unfinished snapshot");
+            }
         }
     }
 }
