@@ -2,19 +2,24 @@
 //!
 //! Each folder of `tests/workloads/` must exit 0 and print its `expected.txt`, given its `stdin.txt`.
 
+mod support;
+
 use std::fs;
 use std::path::Path;
 
-use stockade::{Policy, Pool, Program, Stockade};
+use stockade::{Policy, Pool, Program};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads");
 
 async fn passes(name: &str) {
+    let (language, topic) = name.split_once('_').unwrap();
+    if !support::has_language(language) || (topic == "make" && !support::has_program("make")) {
+        return;
+    }
     let folder = Path::new(FOLDER).join(name.replace('_', "-"));
     let program =
         Program::load(&folder).unwrap().stdin(fs::read(folder.join("stdin.txt")).unwrap_or_default());
-    let (policy, stockade) =
-        (Policy::default(), Stockade::builder().pool(Pool::new()).build().await.unwrap());
+    let (policy, stockade) = (Policy::default(), support::builder().pool(Pool::new()).build().await.unwrap());
     // Cold, and then from the pool.
     for hits in 0..2 {
         let out = stockade.run(&policy, program.clone()).await.unwrap();

@@ -20,6 +20,14 @@ refresh_lists() {
     ((EUID != 0)) || apt-get update -qq >&2
 }
 
+# The guest runs this host's programs, on kernels from this host's package lists.
+check_host() {
+    if [[ $(uname -m) != x86_64 ]] || ! grep -qsx VERSION_CODENAME=bookworm /etc/os-release ||
+        ! command -v apt-get >/dev/null; then
+        fail "the host must be Debian 12 on x86_64, with apt-get"
+    fi
+}
+
 install_tools() {
     local missing=() program
     local -A package_of=(

@@ -6,9 +6,28 @@ import re
 import time
 from pathlib import Path
 
+import pytest
+
 CHECKOUT = Path(__file__).parents[2]
 PATIENCE = 120
 HOST = {"cgroup_parent": os.environ.get("STOCKADE_TEST_CGROUP") or None}
+
+
+def skip(reason):
+    """Says why a test cannot run, and adds it to the list that scripts/test ends with. In CI it fails."""
+    assert os.environ.get("CI") != "true", f"cannot run here: {reason}"
+    if path := os.environ.get("STOCKADE_TEST_SKIPS"):
+        with open(path, "a") as skips:
+            skips.write(f"{os.environ['PYTEST_CURRENT_TEST'].rpartition(' ')[0]}\t{reason}\n")
+    pytest.skip(reason)
+
+
+def science_venv():
+    """The venv with numpy, pandas and matplotlib."""
+    cache = os.environ.get("STOCKADE_TOOLCHAINS")
+    if not (cache and Path(cache, "science.installed").exists()):
+        skip("scripts/install-toolchains has not provided science")
+    return Path(cache, "science")
 
 
 def snippets(page):

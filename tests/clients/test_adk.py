@@ -6,7 +6,6 @@ import copy
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from google.adk.agents import LlmAgent
@@ -16,7 +15,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_response import LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.genai import types
-from support import HOST, snippets, wait_until
+from support import HOST, science_venv, snippets, wait_until
 
 import stockade
 from stockade.adk import StockadeCodeExecutor
@@ -70,9 +69,7 @@ class Chat:
 
 @pytest.fixture(scope="module")
 def science():
-    assert "STOCKADE_TOOLCHAINS" in os.environ, 'run this first: eval "$(scripts/install-toolchains)"'
-    venv = Path(os.environ["STOCKADE_TOOLCHAINS"], "science")
-    with stockade.Client(venv=venv, limits={"timeout": 120}, **HOST) as client:
+    with stockade.Client(venv=science_venv(), limits={"timeout": 120}, **HOST) as client:
         yield client
 
 

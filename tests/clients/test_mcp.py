@@ -7,12 +7,12 @@ import json
 import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from conftest import CHECKOUT, PATIENCE, STOCKADE
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
+from support import science_venv
 
 CGROUP = ["--cgroup-parent", parent] if (parent := os.environ.get("STOCKADE_TEST_CGROUP")) else []
 
@@ -45,7 +45,7 @@ def run(test):
 def test_every_tool_is_listed_and_works_with_the_manuals_settings():
     manual = (CHECKOUT / "docs/guides/mcp.md").read_text()
     settings = json.loads(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])["mcpServers"]["stockade"]
-    science = str(Path(os.environ["STOCKADE_TOOLCHAINS"]) / "science")
+    science = str(science_venv())
 
     async def test():
         async with connect(*settings["args"], VIRTUAL_ENV=science) as tools:
@@ -164,7 +164,7 @@ class Figure:
 
 def test_only_an_image_that_decodes_is_returned_as_one():
     async def test():
-        async with connect("mcp", VIRTUAL_ENV=f"{os.environ['STOCKADE_TOOLCHAINS']}/science") as tools:
+        async with connect("mcp", VIRTUAL_ENV=str(science_venv())) as tools:
             await tools.text("run_python", code=IMAGES)
             names = re.findall(r"^\S+", await tools.text("list_dir"), re.MULTILINE)
             wrong = {}

@@ -129,6 +129,9 @@ async fn a_snippet_runs_on_a_full_disk_and_can_free_it() {
             ("python", "\u{feff}import shutil, sys; shutil.rmtree('x'); print(sys.argv[1])"),
             ("javascript", "require('fs').rmSync('x', {recursive: true}); console.log(process.argv[2])"),
         ] {
+            if !crate::support::has_language(language) {
+                continue;
+            }
             assert_eq!(sandbox.exec(sh(fill)).await.unwrap().limits_hit, [Limit::Disk]);
             // The way round gives no more room.
             let out = sandbox.exec(Program::new("bash", "echo more > /run/stockade/$$.more")).await.unwrap();

@@ -123,9 +123,10 @@ Shown()";
 
 #[tokio::test]
 async fn figures_come_as_png_and_a_data_frame_as_html() {
-    let Some(tools) = std::env::var_os("STOCKADE_TOOLCHAINS") else {
-        return support::skip("it needs the packages of scripts/install-toolchains");
-    };
+    if !support::has_toolchain("science") {
+        return;
+    }
+    let tools = std::env::var_os("STOCKADE_TOOLCHAINS").unwrap();
     let venv = std::path::Path::new(&tools).join("science");
     let packages = std::fs::read_dir(venv.join("lib")).unwrap().next().unwrap().unwrap().path();
     let policy = policy(Limits::new())

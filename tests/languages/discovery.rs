@@ -191,6 +191,9 @@ fn nvm_gives_the_node_on_the_path() {
 
 #[test]
 fn a_conda_prefix_brings_its_libraries() {
+    if !crate::skip::has_toolchain("node") {
+        return;
+    }
     let code = "console.log(process.execPath, new Intl.NumberFormat('de').format(1234.5))";
     let printed = Cli::new().path(&[installed("node/bin")]).snippet("js", code);
     assert_eq!(printed, format!("{} 1.234,5\n", installed("node/bin/node").display()));

@@ -2,6 +2,7 @@
 
 use stockade::{Command, Policy, Program, Stage, Stockade};
 
+use crate::skip::has_language;
 use crate::support::{Files, Tree, assert_mentions, manifest, printed, try_run};
 
 pub struct Sample {
@@ -56,7 +57,9 @@ macro_rules! samples {
     (@ $($test:ident)*) => {$(
         #[tokio::test]
         async fn $test() {
-            SAMPLE.$test().await;
+            if has_language(SAMPLE.language) {
+                SAMPLE.$test().await;
+            }
         }
     )*};
 }
@@ -181,6 +184,9 @@ samples! {
 
 #[tokio::test]
 async fn one_sandbox_runs_several_languages_and_its_workspace_stays_empty() {
+    if !has_language("typescript") {
+        return;
+    }
     let sandbox = Stockade::new().await.unwrap().sandbox(&Policy::default()).await.unwrap();
     for sample in [python::SAMPLE, typescript::SAMPLE, c::SAMPLE, rust::SAMPLE] {
         let program = Program::from_files(sample.language, sample.files[0].0, manifest(sample.files));

@@ -6,6 +6,8 @@ mod conversation;
 use conversation::{expect, tell};
 use stockade::{Child, Policy, Program, Stage, Status, Stockade};
 
+use crate::skip::has_language;
+
 async fn start(code: &str) -> Child {
     let sandbox = Stockade::new().await.unwrap().sandbox(&Policy::default()).await.unwrap();
     sandbox.spawn(Program::new("csharp", code)).await.unwrap()
@@ -13,6 +15,9 @@ async fn start(code: &str) -> Child {
 
 #[tokio::test]
 async fn a_csharp_program_shows_each_prompt_before_it_is_answered() {
+    if !has_language("csharp") {
+        return;
+    }
     let code = r#"Console.Write("Name? ");
         var name = Console.ReadLine();
         var sum = 0;
@@ -32,6 +37,9 @@ async fn a_csharp_program_shows_each_prompt_before_it_is_answered() {
 
 #[tokio::test]
 async fn a_csharp_program_is_stopped_in_mid_run() {
+    if !has_language("csharp") {
+        return;
+    }
     let mut child =
         start(r#"for (var i = 0; ; i++) { Console.WriteLine($"tick {i}"); Thread.Sleep(20); }"#).await;
     expect(&mut child, "tick 2\n").await;
@@ -43,6 +51,9 @@ async fn a_csharp_program_is_stopped_in_mid_run() {
 
 #[tokio::test]
 async fn a_program_is_stopped_while_it_compiles() {
+    if !has_language("csharp") {
+        return;
+    }
     let child = start(r#"Thread.Sleep(20000); Console.WriteLine("ran");"#).await;
     child.cancel();
     let out = child.wait().await.unwrap();

@@ -6,6 +6,8 @@ mod discovery;
 mod each;
 mod interactive;
 mod runtimes;
+#[path = "../support/skip.rs"]
+mod skip;
 mod sources;
 mod support;
 mod typescript;

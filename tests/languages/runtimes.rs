@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::skip::{has_language, has_toolchain};
 use crate::support::{Cli, Tree, installed};
 
 /// Holds as many MiB as its argument says, while it makes 1 GiB of garbage that lives for a while.
@@ -22,6 +23,9 @@ const JAVASCRIPT: &str = "const memory = new WebAssembly.Memory({ initial: 1, ma
     console.log('done');";
 
 fn lives_within_256_mib(language: &str, code: &str) {
+    if !has_language(language) {
+        return;
+    }
     let holding = |mib| ["--memory", "256M", "--lang", language, "-c", code, "--", mib];
     assert_eq!(Cli::new().printed("run", &holding("64")), "done\n");
     let out = Cli::new().json("run", &holding("512"));
@@ -45,6 +49,9 @@ fn node_with_wasm_lives_within_256_mib() {
 
 #[test]
 fn java_sizes_its_pools_for_the_limits() {
+    if !has_language("java") {
+        return;
+    }
     let code = "class A { public static void main(String[] a) {
         System.out.print(Runtime.getRuntime().availableProcessors());
     } }";
@@ -53,6 +60,9 @@ fn java_sizes_its_pools_for_the_limits() {
 
 #[test]
 fn a_plot_from_a_venv_comes_back() {
+    if !has_toolchain("science") {
+        return;
+    }
     let script = "import matplotlib.pyplot as plt, numpy as np, pandas as pd
 frame = pd.read_csv('data.csv')
 frame.plot(x='x', y='y', title='Größe')
@@ -67,6 +77,9 @@ print(np.polyfit(frame.x, frame.y, 1).round(6).tolist())";
 /// With one task allowed, any host of two cores has more cores than `processes`.
 #[test]
 fn numpy_imports_with_fewer_processes_than_cores() {
+    if !has_toolchain("science") {
+        return;
+    }
     let code = "import numpy as np; print((np.ones((300, 300)) @ np.ones((300, 300)))[0, 0])";
     let stockade = Cli::new().env("VIRTUAL_ENV", installed("science"));
     let out = stockade.json("run", &["--processes", "1", "--lang", "python", "-c", code]);

@@ -57,6 +57,9 @@ async fn a_shebang_names_the_language() {
 
 #[tokio::test]
 async fn a_named_language_overrides_the_extension() {
+    if !crate::skip::has_language("ts") {
+        return;
+    }
     let tree = Tree::new(&[("answer.txt", "const n: number = 42; console.log(n);")]);
     assert_eq!(printed(Program::load(tree.at("answer.txt")).unwrap().language("ts")).await, "42\n");
 }

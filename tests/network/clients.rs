@@ -47,6 +47,9 @@ async fn pip_installs_from_an_index_only_when_it_is_allowed() {
 
 #[tokio::test]
 async fn npm_installs_from_a_registry_only_when_it_is_allowed() {
+    if !crate::support::has_program("npm") {
+        return;
+    }
     let server = Server::http(TARBALL);
     let version = serde_json::json!({"name": "tiny", "version": "1.0.0", "dist": {"tarball": server.url.clone() + "/tiny.tgz"}});
     let listing =

@@ -13,6 +13,9 @@ use crate::support;
 
 #[test]
 fn an_install_script_gets_nothing_of_the_callers_and_no_credentials() {
+    if !support::has_program("npm") {
+        return;
+    }
     let (scene, canaries, listener) = (Scene::new(), support::public_folder(), Index::empty(false));
     fs::write(canaries.path().join("canary"), "of the host").unwrap();
     let index = Index::aimed_at(true, canaries.path(), listener.port);

@@ -6,6 +6,7 @@ use stockade::{Command, ErrorCode, Program, Stage};
 use crate::GREET;
 use crate::command::{Launch, Scene, assert_has};
 use crate::index::{Index, PASSWORD};
+use crate::support::{has_language, has_program};
 
 #[test]
 fn pip_follows_the_hosts_settings_and_a_second_run_uses_the_cache() {
@@ -26,6 +27,9 @@ fn pip_follows_the_hosts_settings_and_a_second_run_uses_the_cache() {
 
 #[test]
 fn npm_serves_require_import_typescript_and_commands() {
+    if !(has_program("npm") && has_language("typescript")) {
+        return;
+    }
     let (scene, index) = (Scene::new(), Index::new(false));
     scene.write(".npmrc", format!("registry={}", index.url("/npm/")));
     let import = "import { greet } from 'greeter'; console.log(greet())";
@@ -46,8 +50,8 @@ fn npm_serves_require_import_typescript_and_commands() {
 
 #[test]
 fn csharp_gets_a_package_with_its_dependency_from_a_local_feed_or_an_index() {
-    if std::env::var_os("DOTNET_ROOT").is_none() {
-        return crate::support::skip("DOTNET_ROOT is not set: see scripts/install-toolchains");
+    if !has_language("csharp") {
+        return;
     }
     let (scene, index) = (Scene::new(), Index::for_nuget());
     scene.write(

@@ -9,6 +9,9 @@ use crate::index::Index;
 
 #[test]
 fn tenants_that_may_install_packages_share_none() {
+    if !crate::support::has_program("npm") {
+        return;
+    }
     let index = Index::new(false);
     let terms = |name, more| tenant(name, &format!("policies = ['own.toml', 'local.toml']\n{more}"));
     let config = terms("acme", "packages = true") + &terms("bolt", "packages = true\nmax_memory = '1GiB'");

@@ -19,6 +19,9 @@ async fn an_odd_tree_survives_and_the_original_is_unchanged() {
 
 #[tokio::test]
 async fn gnu_tar_opens_a_snapshot_into_the_same_tree() {
+    if !crate::support::has_program("zstd") {
+        return;
+    }
     let rig = Rig::new().await;
     let sandbox = rig.sandbox().await;
     python(&sandbox, ODD_TREE).await;
@@ -112,6 +115,9 @@ async fn mounts_are_left_out_and_never_written() {
 
 #[tokio::test]
 async fn a_host_workspace_is_saved_but_not_resumed_into() {
+    if !crate::support::has_program("zstd") {
+        return;
+    }
     let (rig, canary) = (Rig::new().await, Canary::new());
     let mounted = policy().write_at(canary.path(), "/workspace");
     let sandbox = rig.stockade.sandbox(&mounted).await.unwrap();

@@ -12,12 +12,14 @@ pub mod caller;
 pub mod cgroup;
 pub mod conversation;
 pub mod process;
+mod skip;
 
 use std::fs::Permissions;
-use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
+#[allow(unused_imports)]
+pub use skip::{has_language, has_program, has_toolchain, skip};
 use stockade::{Builder, Stockade};
 use tempfile::TempDir;
 
@@ -35,13 +37,6 @@ pub async fn stockade() -> Stockade {
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
-}
-
-/// Says why a test cannot run on this host. In CI that is a failure.
-pub fn skip(reason: &str) {
-    assert!(std::env::var("CI").as_deref() != Ok("true"), "cannot run here: {reason}");
-    // The test harness would swallow `eprintln!`.
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", test_name());
 }
 
 /// Polls until `is_so`, and fails if that takes longer than [`PATIENCE`].

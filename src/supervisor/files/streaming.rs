@@ -91,6 +91,10 @@ pub struct FileReader {
     protection: Option<Arc<FileId>>,
 }
 
+// Part of the released API. The file queue's lock would take them away, though it guards no data.
+impl std::panic::UnwindSafe for FileReader {}
+impl std::panic::RefUnwindSafe for FileReader {}
+
 impl FileReader {
     /// The file's length when it was opened, which is what the chunks add up to. Holes count, so
     /// this can be far more than the sandbox's disk holds.
