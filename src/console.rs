@@ -119,7 +119,13 @@ pub fn json_line(value: &impl Serialize) -> Result<String> {
 }
 
 pub fn error_object(error: &Error) -> serde_json::Value {
-    serde_json::json!({"error": {"code": error.code(), "message": error.to_string()}})
+    let mut object = serde_json::json!({"code": error.code(), "message": error.to_string()});
+    for (key, value) in [("field", error.field().map(String::from)), ("hint", error.hint())] {
+        if let Some(value) = value {
+            object[key] = value.into();
+        }
+    }
+    serde_json::json!({"error": object})
 }
 
 /// Reports an error, and returns its exit status.

@@ -53,13 +53,13 @@ mod toml_errors;
 mod wire;
 mod worker;
 
-pub use error::{Error, ErrorCode, Layer, Result};
+pub use error::{Error, ErrorCode, Layer, Origin, Result, Setting};
 pub use language::Language;
 pub use output::{
-    CellOutput, CellStatus, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame, Limit, Output, Rich,
-    Stage, Status, Usage,
+    CellOutput, CellStatus, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame, Limit, Note, Output,
+    Rich, Stage, Status, Usage,
 };
-pub use policy::{Limits, Note, OnOutputLimit, Policy};
+pub use policy::{Limits, OnOutputLimit, Policy};
 pub use supervisor::files::{DirEntry, FileReader, FileWriter, Metadata, Snapshot, Snapshots};
 pub use supervisor::{
     Builder, Cell, Child, ChildStdin, Chunk, Event, Interpreter, Pool, PoolStats, Sandbox, Stockade,

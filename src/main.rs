@@ -2,6 +2,7 @@
 
 mod cli;
 mod console;
+mod flags;
 mod logging;
 #[cfg(feature = "mcp")]
 mod mcp;

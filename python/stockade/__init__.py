@@ -22,7 +22,7 @@ from ._errors import (
     UnavailableError,
 )
 from ._options import Limits
-from ._results import Cell, CellError, Change, Chunk, Denial, Entry, Frame, Result, Rich
+from ._results import Cell, CellError, Change, Chunk, Denial, Entry, Frame, Note, Result, Rich
 from ._sync import Client, Interpreter, Process, Sandbox, Snapshot, Stream
 
 __all__ = [
@@ -53,6 +53,7 @@ __all__ = [
     "NotEmptyError",
     "NotExecutableError",
     "NotFoundError",
+    "Note",
     "OverQuotaError",
     "PermissionDeniedError",
     "Process",

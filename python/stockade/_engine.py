@@ -75,7 +75,7 @@ class Engine:
                     self._socket = self._pin_socket(Path(self._handshake["socket"]))
         if not self.is_ready:
             self.stop()
-            raise _in_python(from_envelope(self._handshake))
+            raise from_envelope(self._handshake)
         return self._socket, self._handshake["key"]
 
     def _pin_socket(self, socket: Path) -> str:
@@ -159,20 +159,3 @@ def _flags(options: Mapping[str, Any], limits: Mapping[str, Any]) -> list[str]:
         elif name in _PATH_FLAGS:
             flags.append(f"--{_PATH_FLAGS[name]}={as_str(name, value)}")
     return flags
-
-
-def _in_python(error: StockadeError) -> StockadeError:
-    """The engine's advice names the command's options."""
-    spellings = {
-        "--without cgroup": 'without=["cgroup"]',
-        "--without landlock": 'without=["landlock"]',
-        "--cgroup-parent": "cgroup_parent=",
-        "--allow-host": "allow_hosts",
-    }
-    message = str(error)
-    for flag, keyword in (
-        spellings | {f"--{flag}:": f"limits.{name}:" for name, flag in _LIMIT_FLAGS.items()}
-    ).items():
-        message = message.replace(flag, keyword)
-    error.args = (message,)
-    return error

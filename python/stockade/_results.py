@@ -21,6 +21,19 @@ class Denial:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Note:
+    """A limit, a refusal or a signal that may explain a failure."""
+
+    text: str
+    """One line, such as `timed out after 30s`."""
+    key: str | None
+    """What governs it in a policy: a limit's key, `syscalls` or `network`."""
+    stage: str
+    advice: str | None
+    """How to work within the limit, for a model or anyone else who cannot change the policy."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     """What a command or a program did."""
 
@@ -43,6 +56,8 @@ class Result:
     peak_memory_bytes: int | None
     limits_hit: tuple[str, ...]
     denials: tuple[Denial, ...]
+    notes: tuple[Note, ...] = ()
+    """What may explain a failure. It is empty if the service is too old to send any."""
     enforced: Mapping[str, Any] = field(repr=False)
     """The layers that were applied. A waived one is `None`."""
     compile: "Result | None" = field(repr=False)
@@ -145,6 +160,8 @@ class Cell:
     duration_ms: float
     limits_hit: tuple[str, ...]
     denials: tuple[Denial, ...]
+    notes: tuple[Note, ...] = ()
+    """What may explain a failure. It is empty if the service is too old to send any."""
 
     @property
     def ok(self) -> bool:
@@ -160,7 +177,8 @@ def _from_json(kind: type[T], data: Any, **converted: Any) -> T:
 
 def _shared_fields(data: Any) -> dict[str, Any]:
     denials = tuple(_from_json(Denial, denial) for denial in data["denials"])
-    return {"denials": denials, "limits_hit": tuple(data["limits_hit"])}
+    notes = tuple(_from_json(Note, note) for note in data.get("notes", ()))
+    return {"denials": denials, "notes": notes, "limits_hit": tuple(data["limits_hit"])}
 
 
 def _with_truncation_marker(kept: bytes, written: int) -> str:

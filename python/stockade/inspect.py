@@ -12,7 +12,7 @@ from inspect_ai import util
 from pydantic import BaseModel
 
 from . import AsyncClient, AsyncSandbox, InvalidRequestError, Result, StockadeError
-from ._explain import reasons
+from ._notes import note_lines
 
 __all__ = ["StockadeConfig", "StockadeEnvironment"]
 
@@ -245,6 +245,6 @@ def _to_exec_result(result: Result) -> util.ExecResult[str]:
     if result.stdout_truncated or result.stderr_truncated:
         kept = result.raw_stdout if result.stdout_truncated else result.raw_stderr
         raise util.OutputLimitExceededError(f"{len(kept)} bytes", result.stdout + result.stderr)
-    notes = [] if result.ok else reasons(result)
+    notes = [] if result.ok else note_lines(result)
     stderr = result.stderr + "".join(f"\nstockade: {note}" for note in notes)
     return util.ExecResult(result.ok, result.exit_code, result.stdout, stderr)

@@ -93,7 +93,7 @@ impl SandboxBackend for Backend {
             }
             _ => Ok(ExecResult {
                 stdout: out.stdout.text().into_owned(),
-                stderr: stderr::with_notes(&out, &policy),
+                stderr: stderr::with_notes(&out),
                 exit_code: out.exit_code,
                 duration: out.duration,
             }),

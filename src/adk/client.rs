@@ -64,7 +64,7 @@ impl SandboxClient for Client {
     }
 
     async fn start(&self, handle: &SessionHandle) -> Result<Box<dyn SandboxSession>, SandboxError> {
-        Ok(Box::new(Session { lease: self.workspaces.lease(handle)?, policy: self.policy.clone() }))
+        Ok(Box::new(Session { lease: self.workspaces.lease(handle)? }))
     }
 
     async fn stop(&self, handle: &SessionHandle) -> Result<(), SandboxError> {
@@ -75,7 +75,7 @@ impl SandboxClient for Client {
     async fn snapshot(&self, handle: &SessionHandle) -> Result<SnapshotId, SandboxError> {
         let lease = self.workspaces.lease(handle)?;
         let saved = async { self.store.get_or_create().await?.save(lease.sandbox()).await }.await;
-        let saved = saved.map_err(|error| Error::new(error.code(), format!("snapshot failed: {error}")));
+        let saved = saved.map_err(|error| error.within("snapshot failed"));
         Ok(SnapshotId::new(lease.translate(saved).await?.id))
     }
 

@@ -6,14 +6,13 @@ use async_trait::async_trait;
 
 use super::workspaces::Lease;
 use super::{path, stderr};
-use crate::{Command, FileKind, Policy};
+use crate::{Command, FileKind};
 
 /// What adk-rust's callers expect in place of 124.
 const TIMED_OUT: i32 = -1;
 
 pub(super) struct Session {
     pub lease: Lease,
-    pub policy: Policy,
 }
 
 #[async_trait]
@@ -26,7 +25,7 @@ impl SandboxSession for Session {
         let command = Command::shell(command).cwd(path::validate(working_dir.unwrap_or("."))?);
         let out = self.lease.translate(self.lease.sandbox().exec(command).await).await?;
         let exit_code = if out.timed_out { TIMED_OUT } else { out.exit_code };
-        let stderr = stderr::with_notes(&out, &self.policy);
+        let stderr = stderr::with_notes(&out);
         Ok(ExecOutput::new(out.stdout.text(), stderr, exit_code, out.duration, out.timed_out))
     }
 

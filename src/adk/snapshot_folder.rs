@@ -38,8 +38,9 @@ fn default_folder() -> Result<PathBuf> {
     let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
     let in_home = std::env::home_dir().map(|home| home.join(".local/state"));
     let base = state.into_iter().chain(in_home).find(|folder| folder.is_absolute()).ok_or_else(|| {
-        let message = "there is no home folder for snapshots. Set XDG_STATE_HOME, or use Client::snapshots";
+        let message = "there is no home folder for snapshots";
         Error::new(ErrorCode::InvalidRequest, message)
+            .with_hint("Set XDG_STATE_HOME, or use Client::snapshots")
     })?;
     Ok(base.join("stockade/snapshots"))
 }

@@ -1,11 +1,11 @@
 //! A model sees only the streams and the exit code, so limits and refusals are explained in stderr.
 
-use crate::{ExecOutput, Policy, Status};
+use crate::{ExecOutput, Note, Status};
 
 /// The guest's stderr, followed by a line for each note that may explain a failure.
-pub(super) fn with_notes(out: &ExecOutput, policy: &Policy) -> String {
+pub(super) fn with_notes(out: &ExecOutput) -> String {
     let mut text = out.stderr.text().into_owned();
-    let notes = out.notes(policy).into_iter().map(|note| note.with_advice());
+    let notes = out.notes.iter().map(Note::with_advice);
     let stopped =
         (out.status == Status::Cancelled).then(|| "killed, because the sandbox was stopped.".into());
     for line in notes.chain(stopped) {

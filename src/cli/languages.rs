@@ -7,6 +7,7 @@ use tokio::task::JoinSet;
 
 use crate::cli::options::HostOptions;
 use crate::console::{self, StdStream};
+use crate::flags::flag;
 
 /// How many toolchains are asked for their versions at once.
 const MAX_PARALLEL_PROBES: usize = 16;
@@ -46,7 +47,7 @@ impl Languages {
         };
         match probe.await {
             Err(error) if error.code() == ErrorCode::LayerUnavailable => {
-                console::print_note(&format!("no versions are shown, because {error}"));
+                console::print_note(&format!("no versions are shown, because {}", error.reword(flag)));
             }
             other => other?,
         }

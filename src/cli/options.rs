@@ -9,6 +9,7 @@ use clap::{Args, ValueEnum, ValueHint};
 use stockade::{Builder, Layer, Limits, Policy, Result, Stockade};
 
 use crate::console::bad_request;
+use crate::flags::limit_flag;
 
 #[derive(Args)]
 #[command(next_help_heading = "Policy")]
@@ -57,7 +58,7 @@ impl PolicyOptions {
             Policy::default()
                 .allow_host(host)
                 .check()
-                .map_err(|error| bad_request(format!("--allow-host: {error}")))?;
+                .map_err(|error| bad_request(error.to_string()).with_field("--allow-host"))?;
             policy = policy.allow_host(host);
         }
         Ok(policy.limits(self.limits()?))
@@ -75,16 +76,9 @@ impl PolicyOptions {
         ];
         given.into_iter().try_fold(Limits::new(), |limits, (key, value)| match value {
             None => Ok(limits),
-            Some(value) => limits
-                .set(key, value)
-                .map_err(|error| bad_request(error.to_string().replacen(key, &option_for(key), 1))),
+            Some(value) => limits.set(key, value).map_err(|error| error.with_field(limit_flag(key))),
         })
     }
-}
-
-/// The option that sets a key of a policy's `[limits]`.
-pub fn option_for(key: &str) -> String {
-    if key == "output" { "--output-limit".into() } else { format!("--{}", key.replace('_', "-")) }
 }
 
 /// A built-in name takes precedence over a file, so that a file beside untrusted code cannot replace
@@ -93,10 +87,9 @@ fn find_policy(given: &OsStr) -> Result<Policy> {
     if given.as_bytes().iter().any(|byte| b"/.".contains(byte)) {
         return Policy::load(given);
     }
-    Policy::named(&given.to_string_lossy()).map_err(|error| {
-        let hint =
-            if Path::new(given).is_file() { ". For the file of that name, put ./ in front" } else { "" };
-        stockade::Error::new(error.code(), format!("{error}{hint}"))
+    Policy::named(&given.to_string_lossy()).map_err(|error| match Path::new(given).is_file() {
+        true => error.with_hint("For the file of that name, put ./ in front"),
+        false => error,
     })
 }
 

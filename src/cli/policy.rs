@@ -64,12 +64,12 @@ fn check_toolchains(policy: &Policy, languages: &[Language]) -> Result<()> {
         let is_wanted = |known: &str| known.eq_ignore_ascii_case(name);
         let by_name = languages.iter().find(|language| is_wanted(language.name()));
         let by_alias = || languages.iter().find(|language| language.aliases().iter().any(|it| is_wanted(it)));
-        let unknown =
-            || format!("toolchains: there is no language {name:?}. `stockade languages` lists them");
-        by_name
-            .or_else(by_alias)
-            .ok_or_else(|| Error::new(ErrorCode::LanguageUnavailable, unknown()))?
-            .locate()?;
+        let unknown = || {
+            Error::new(ErrorCode::LanguageUnavailable, format!("there is no language {name:?}"))
+                .with_field("toolchains")
+                .with_hint("`stockade languages` lists them")
+        };
+        by_name.or_else(by_alias).ok_or_else(unknown)?.locate()?;
     }
     Ok(())
 }

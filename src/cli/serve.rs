@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
-use stockade::Result;
+use stockade::{Error, Result};
 
 use crate::cli::options::{HostOptions, PolicyOptions};
 use crate::console::{self, StdStream};
+use crate::flags::limit_flag;
 use crate::logging::LogOptions;
 use crate::service::{self, keys, local_engine};
 
@@ -57,12 +58,28 @@ impl Serve {
 
 impl Engine {
     pub fn execute(self) -> Result<u8> {
+        self.serve().map_err(in_python)
+    }
+
+    fn serve(self) -> Result<u8> {
         let policy =
             (self.policy.policy.as_deref().map_or(Path::new("default"), Path::new), self.policy.load()?);
         let options =
             local_engine::EngineOptions { parent: self.parent, policy, state_dir: self.state_dir.as_deref() };
         local_engine::serve(self.host.builder(), options).map(|()| 0)
     }
+}
+
+/// The Python client turned its arguments into flags, so its errors name the arguments.
+fn in_python(error: Error) -> Error {
+    let error = error.reword(local_engine::python_keyword);
+    let limits = ["timeout", "cpu_time", "cpus", "memory", "disk", "processes", "output"];
+    let argument = match error.field() {
+        Some("--allow-host") => Some("allow_hosts".into()),
+        Some(flag) => limits.iter().find(|key| limit_flag(key) == flag).map(|key| format!("limits.{key}")),
+        None => None,
+    };
+    argument.into_iter().fold(error, Error::with_field)
 }
 
 /// On cgroup v2, the cgroup of this process's systemd service. Sandboxes go beneath it, because in a separate

@@ -115,9 +115,8 @@ impl Collector<'_> {
         let text = only_certificates(&String::from_utf8_lossy(&bytes));
         self.bytes += text.len();
         if bytes.len().max(self.bytes) > MAX_BYTES {
-            return Err(Error::too_large(format!(
-                "with {file:?}, the host's certificates are over 4 MiB. Name a smaller bundle"
-            )));
+            return Err(Error::too_large(format!("with {file:?}, the host's certificates are over 4 MiB"))
+                .with_hint("Name a smaller bundle"));
         }
         if !text.is_empty() {
             self.copies.insert(at, text);

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
-use crate::error::excerpt;
+use crate::error::{Setting, excerpt};
 use crate::output::RefusalReason;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ impl ProxyError {
     /// The whole HTTP response.
     pub(crate) fn response(&self) -> Option<String> {
         let (status, why) = match self {
-            Self::Refused(name, reason) => (403, reason.explain(name)),
+            Self::Refused(name, reason) => (403, reason.to_error(name).reword(flag).to_string()),
             Self::Failed(status, why) => (*status, why.clone()),
             Self::Closed => return None,
         };
@@ -43,6 +43,14 @@ impl ProxyError {
             body.trim_end(),
             body.len()
         ))
+    }
+}
+
+/// The proxy does not know which front started it, and the guest's output is most often read in a terminal.
+fn flag(setting: &Setting) -> Option<String> {
+    match setting {
+        Setting::AllowHost(host) => Some(format!("--allow-host {host}")),
+        _ => None,
     }
 }
 

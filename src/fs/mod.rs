@@ -10,6 +10,7 @@ pub(crate) mod temp_file;
 pub(crate) mod walk;
 
 use crate::Error;
+use crate::error::{Hint, Origin, Setting};
 
 /// The most files, folders and links that one call moves.
 pub(crate) const MAX_ENTRIES: usize = 200_000;
@@ -17,15 +18,20 @@ pub(crate) const MAX_ENTRIES: usize = 200_000;
 /// The largest file that is read into memory whole.
 pub(crate) const MAX_READ: u64 = 64 << 20;
 
-pub(crate) const RAISE_DISK: &str = "Raise the limit with --disk, or limits.disk in the policy";
+/// For files that the sandbox's disk cannot hold.
+pub(crate) fn over_disk_limit(cause: impl Into<String>) -> Error {
+    Error::too_large(cause).with_remedies(Hint::using("Raise the limit", Setting::Limit("disk".into())))
+}
 
 pub(crate) fn too_many() -> Error {
-    Error::too_large(format!(
-        "there are more than {MAX_ENTRIES} files and folders to copy. Mount the folder instead, with --ro or --rw"
-    ))
+    Error::too_large(format!("there are more than {MAX_ENTRIES} files and folders to copy")).with_remedies(
+        Hint::using("Mount the folder instead,", Setting::Read).or(Hint::using("writably", Setting::Write)),
+    )
 }
 
 /// For a snapshot that fails its checksum on the host, or cannot be unpacked in the sandbox.
 pub(crate) fn damaged(why: impl std::fmt::Display) -> Error {
-    Error::request(format!("it is damaged: {why}. Use another snapshot, or a good copy of this one"))
+    Error::request(format!("it is damaged: {why}"))
+        .with_hint("Use another snapshot, or a good copy of this one")
+        .with_origin(Origin::SnapshotArchive)
 }

@@ -32,7 +32,9 @@ pub(crate) fn locate_file(path: &Path) -> Result<PathBuf> {
 pub(crate) fn locate_name(path: &Path) -> Result<PathBuf> {
     let located = locate(path)?;
     match path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').find(|name| !name.is_empty()) {
-        None | Some(b"." | b"..") => Err(refuse(path, "it does not end in a name. Name what to remove")),
+        None | Some(b"." | b"..") => {
+            Err(refuse(path, "it does not end in a name").with_hint("Name what to remove"))
+        }
         Some(_) => Ok(located),
     }
 }
@@ -44,8 +46,8 @@ pub(crate) fn is_plain(path: &Path) -> bool {
 
 pub(crate) fn check_file(path: &Path) -> Result<()> {
     if is_folder_path(path) {
-        let message = format!("cannot use the path {path:?}: it names a folder. Add the file's name");
-        return Err(Error::new(ErrorCode::IsAFolder, message));
+        let message = format!("cannot use the path {path:?}: it names a folder");
+        return Err(Error::new(ErrorCode::IsAFolder, message).with_hint("Add the file's name"));
     }
     Ok(())
 }
@@ -54,10 +56,10 @@ pub(crate) fn check_file(path: &Path) -> Result<()> {
 pub(crate) fn check_relative(path: &Path) -> Result<()> {
     check_limits(path)?;
     if path.is_absolute() {
-        return Err(refuse(path, "it is absolute. Give a name relative to the workspace"));
+        return Err(refuse(path, "it is absolute").with_hint("Give a name relative to the workspace"));
     }
     if normalize(path).starts_with("..") {
-        return Err(refuse(path, "it leads out of the workspace. Remove the \"..\""));
+        return Err(refuse(path, "it leads out of the workspace").with_hint("Remove the \"..\""));
     }
     Ok(())
 }
@@ -67,7 +69,7 @@ pub(crate) fn check_limits(path: &Path) -> Result<()> {
     let bytes = path.as_os_str().as_bytes();
     let over = |what: String| {
         let start: String = path.to_string_lossy().chars().take(60).collect();
-        Err(Error::too_large(format!("the path that starts with {start:?} {what}. Shorten it")))
+        Err(Error::too_large(format!("the path that starts with {start:?} {what}")).with_hint("Shorten it"))
     };
     if bytes.len() > MAX_PATH {
         over(format!("is longer than {MAX_PATH} bytes"))
@@ -76,9 +78,9 @@ pub(crate) fn check_limits(path: &Path) -> Result<()> {
     } else if path.iter().count() > MAX_DEPTH {
         over(format!("is more than {MAX_DEPTH} names deep"))
     } else if bytes.is_empty() {
-        Err(refuse(path, "it is empty. Give a name"))
+        Err(refuse(path, "it is empty").with_hint("Give a name"))
     } else if bytes.contains(&0) {
-        Err(refuse(path, "it holds a NUL byte. Remove it"))
+        Err(refuse(path, "it holds a NUL byte").with_hint("Remove it"))
     } else {
         Ok(())
     }

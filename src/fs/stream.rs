@@ -68,7 +68,9 @@ pub(crate) fn send_exactly(
     size: u64,
 ) -> Result<(), TransferError> {
     if send_bytes(stream, source, file, size)? < size {
-        return Err(Error::request(format!("{source:?} shrank while it was being copied. Try again")).into());
+        return Err(Error::request(format!("{source:?} shrank while it was being copied"))
+            .with_hint("Try again")
+            .into());
     }
     Ok(())
 }

@@ -20,9 +20,11 @@ impl Policy {
         self.plan(self.tree(&[], std::iter::empty())?)?;
         // A URL that lacks its scheme was taken for a folder too.
         self.packages().indexes.iter().try_for_each(|(manager, source)| match source {
-            PackageSource::Folder(folder) if !folder.is_dir() => Err(Error::policy(format!(
-                "packages.{manager}: there is no folder {folder:?}. Make it, or start a URL with https://"
-            ))),
+            PackageSource::Folder(folder) if !folder.is_dir() => {
+                Err(Error::policy(format!("there is no folder {folder:?}"))
+                    .with_hint("Make it, or start a URL with https://")
+                    .with_field(format!("packages.{manager}")))
+            }
             _ => Ok(()),
         })
     }

@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use crate::error::Origin;
 use crate::fs::host_paths::resolve;
 use crate::policy::Mount;
 use crate::wire::{Access, Node, NodeKind};
@@ -40,37 +41,39 @@ impl Policy {
 impl Mount {
     /// `writable` holds the real paths of the policy's writable folders.
     fn node(&self, writable: &[PathBuf]) -> Result<Node> {
-        let refuse = |why: &str| Err(Error::policy(format!("cannot mount {:?}: {why}", self.spec())));
+        let refuse = |why: &str| {
+            Error::policy(format!("cannot mount {:?}: {why}", self.spec())).with_origin(Origin::Mount)
+        };
         let at = self.place();
         if !self.source.is_absolute() || !at.is_absolute() {
-            return refuse("write it as PATH, or as PATH:AT with an absolute AT");
+            return Err(refuse("write it as PATH, or as PATH:AT with an absolute AT"));
         }
-        let source = match resolve(&self.source, writable) {
-            Ok(source) => source,
-            Err(why) => return refuse(&why),
-        };
+        let source = resolve(&self.source, writable).map_err(|why| refuse(&why))?;
         if at == Path::new("/") || at == Path::new("/dev") || at.starts_with("/proc") {
-            return refuse("the sandbox has its own /, /dev and /proc. Give another place, as PATH:AT");
+            return Err(refuse("the sandbox has its own /, /dev and /proc")
+                .with_hint("Give another place, as PATH:AT"));
         }
         if at.as_os_str().len() > 4000
             || at.components().count() > 64
             || at.as_os_str().as_bytes().contains(&0)
         {
-            return refuse("a place has at most 4000 bytes and 64 parts, and no NUL");
+            return Err(refuse("a place has at most 4000 bytes and 64 parts, and no NUL"));
         }
         if source == Path::new("/") || source.starts_with("/proc") {
-            return refuse("that would show the host's processes. Name the folders that the guest needs");
+            return Err(refuse("that would show the host's processes")
+                .with_hint("Name the folders that the guest needs"));
         }
         let is_shared_memory = source.starts_with("/dev/shm");
         if self.access == Access::Write
             && !is_shared_memory
             && (source.starts_with("/sys") || source.starts_with("/dev"))
         {
-            return refuse("the kernel's own files are never writable");
+            return Err(refuse("the kernel's own files are never writable"));
         }
         let is_whole = SYSTEM.iter().chain(&["/var"]).any(|folder| source == Path::new(folder));
         if self.access == Access::Write && is_whole {
-            return refuse("the guest would write a whole system folder as root. Name a folder beneath it");
+            return Err(refuse("the guest would write a whole system folder as root")
+                .with_hint("Name a folder beneath it"));
         }
         let is_system = is_whole || SYSTEM.iter().any(|folder| source.starts_with(folder));
         // Unmapped, a guest's files would be left to the next sandbox that has its uid.

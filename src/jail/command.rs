@@ -15,6 +15,7 @@ use rustix::termios::Winsize;
 
 use super::init::InitConfig;
 use super::{landlock, rlimits, seccomp};
+use crate::error::{Hint, Setting};
 use crate::wire::{Channel, ClockMode, CommandLimits, ExecSpec, FromCommand, Received, Role, TerminalSize};
 use crate::{Error, ErrorCode, Layer};
 
@@ -105,7 +106,7 @@ impl CommandProcess<'_> {
         };
         dup_streams(&streams, &mut job.argv).map_err(setup_error("connect the standard streams"))?;
         rustix::process::chdir(&*job.cwd).map_err(|cause| {
-            FromCommand::Failed(Error::file("enter the working directory", &job.cwd, cause))
+            FromCommand::Failed(Error::file("enter the working directory", &job.cwd, cause).with_field("cwd"))
         })?;
         Err(search_and_exec(job))
     }
@@ -172,35 +173,41 @@ fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Option<Vec<CString>
 }
 
 fn exec_error(program: &OsStr, cause: Errno) -> FromCommand {
-    let (code, why) = match cause {
+    let (code, why, hint) = match cause {
         Errno::ENOMEM => return FromCommand::OutOfMemory,
         Errno::ENOENT if program.as_bytes().contains(&b'/') && Path::new(program).exists() => {
             let mut magic = [0; 4];
             let read =
                 std::fs::File::open(program).and_then(|mut file| io::Read::read_exact(&mut file, &mut magic));
-            let why = match (read, &magic) {
-                (Ok(()), b"\x7fELF") => {
-                    "its ELF loader is not in the sandbox, as when it was built for another C library. \
-                     Mount the loader that `readelf -l` names with --ro, or link it statically"
-                }
-                _ => "its interpreter is not in the sandbox. Check its #! line",
+            let (why, hint) = match (read, &magic) {
+                (Ok(()), b"\x7fELF") => (
+                    "its ELF loader is not in the sandbox, as when it was built for another C library",
+                    Hint::using("Mount the loader that `readelf -l` names", Setting::Read)
+                        .or("link it statically"),
+                ),
+                _ => ("its interpreter is not in the sandbox", "Check its #! line".into()),
             };
-            (ErrorCode::NotExecutable, why)
+            (ErrorCode::NotExecutable, why, hint)
         }
-        Errno::EMFILE | Errno::ENFILE => (ErrorCode::Internal, cause.desc()),
+        Errno::EMFILE | Errno::ENFILE => (ErrorCode::Internal, cause.desc(), Hint::default()),
         Errno::ENOENT => (
             ErrorCode::ProgramNotFound,
-            "not found in the sandbox. Check the name, or mount its folder with --ro",
+            "not found in the sandbox",
+            Hint::from("Check the name").or(Hint::using("mount its folder", Setting::Read)),
         ),
-        Errno::E2BIG => {
-            (ErrorCode::TooLarge, "its arguments and environment are too long. Pass the data on stdin")
-        }
-        Errno::ENOEXEC => {
-            (ErrorCode::NotExecutable, "it is neither a binary for this machine nor a #! script")
-        }
-        other => (ErrorCode::NotExecutable, other.desc()),
+        Errno::E2BIG => (
+            ErrorCode::TooLarge,
+            "its arguments and environment are too long",
+            "Pass the data on stdin".into(),
+        ),
+        Errno::ENOEXEC => (
+            ErrorCode::NotExecutable,
+            "it is neither a binary for this machine nor a #! script",
+            Hint::default(),
+        ),
+        other => (ErrorCode::NotExecutable, other.desc(), Hint::default()),
     };
-    FromCommand::Failed(Error::new(code, format!("cannot run {program:?}: {why}")))
+    FromCommand::Failed(Error::new(code, format!("cannot run {program:?}: {why}")).with_remedies(hint))
 }
 
 fn setup_error<E: Into<io::Error>>(what: &'static str) -> impl Fn(E) -> FromCommand {

@@ -12,7 +12,7 @@ pub(super) fn error(what: &str, cause: &io::Error) -> Option<Error> {
         libc::ENOMEM => "free memory on the host, or raise the limit of the cgroup that Stockade runs in",
         _ => return None,
     };
-    Some(Error::internal(what, cause).adding(format_args!("Fix: {fix}")))
+    Some(Error::internal(what, cause).with_host_fix(fix))
 }
 
 /// The shortage, if it is one, and otherwise the layer's refusal with `fix`.

@@ -15,7 +15,7 @@ use super::layer_switch::{TestLayer, is_off};
 use super::namespaces;
 use super::process::NamespaceHolder;
 use super::uids::UidAllocator;
-use crate::error::Context;
+use crate::error::{Context, Hint, Setting};
 use crate::wire::GUEST_ID;
 use crate::{Error, Layer, Result};
 
@@ -63,7 +63,8 @@ impl Privilege {
             };
             if !read_map(map)?.iter().any(covers) {
                 let cause = format!("the ids {uids:?} are not in this user namespace's {map}");
-                let fix = "name unused ids that are, with --uid-range, or run as a user other than root";
+                let fix = Hint::using("name unused ids from that map", Setting::UidRange)
+                    .or("run as a user other than root");
                 return Err(Error::unavailable(Layer::Identity, cause, fix));
             }
         }

@@ -17,8 +17,7 @@ use crate::{Error, Layer, Result};
 /// ABI 1 cannot allow a rename between folders, which ordinary programs need.
 const OLDEST_ABI: i32 = 2;
 const NEWEST_ABI: ABI = ABI::V10;
-const FIX: &str =
-    "use Linux 5.19 or later with landlock in its lsm= list, or waive the layer with --without landlock";
+const FIX: &str = "use Linux 5.19 or later with landlock in its lsm= list";
 
 /// What the guest may do beneath one node of its tree.
 #[derive(Clone, Copy)]

@@ -50,7 +50,7 @@ pub(super) fn find(definition: &Definition) -> Result<FoundToolchain> {
         }
     }
     let fix = definition.install.as_deref().unwrap_or("install it, and put its folder on PATH");
-    Err(unavailable(format!("{}. Fix: {fix}", lacks.join("; "))))
+    Err(unavailable(lacks.join("; ")).with_host_fix(fix))
 }
 
 fn attempt(index: usize, choice: &ToolchainDefinition, folders: &[PathBuf]) -> Result<Attempt> {

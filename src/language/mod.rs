@@ -25,6 +25,7 @@ use discover::FoundToolchain;
 pub(crate) use discover::Toolchain;
 pub(crate) use recipe::{ProgramPaths, Step};
 
+use crate::error::{Hint, Setting};
 use crate::policy::packages::{Manager, spec};
 use crate::policy::text;
 use crate::task::ProgramSource;
@@ -186,7 +187,8 @@ impl Languages {
             |command: String| self.named(&command).ok().or_else(|| self.providing(command.as_ref()));
         source.interpreter(entry).and_then(of_command).ok_or_else(|| {
             let listing = self.listing();
-            unavailable(format!("cannot tell the language of {entry:?}. Name it with --lang. {listing}"))
+            unavailable(format!("cannot tell the language of {entry:?}. {listing}"))
+                .with_remedies(Hint::using("Name it", Setting::Language))
         })
     }
 

@@ -58,9 +58,8 @@ impl ToolchainMounts {
     fn installed(&mut self, path: &Path) -> Result<PathBuf> {
         let real = self.follow(path)?;
         if is_python(path) && !is_python(&real) {
-            return Err(unavailable(format!(
-                "{path:?} leads to {real:?}, which is not a Python. Fix the link"
-            )));
+            return Err(unavailable(format!("{path:?} leads to {real:?}, which is not a Python"))
+                .with_hint("Fix the link"));
         }
         self.binds.insert(installation(&real).unwrap_or(&real).to_owned());
         Ok(real)

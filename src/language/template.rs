@@ -65,7 +65,8 @@ pub(super) fn check<'a>(templates: impl Iterator<Item = &'a String>, known: &[&s
         return Ok(());
     };
     let guess = nearest(unknown, known.iter().copied()).unwrap_or_default();
-    Err(Error::policy(format!("{{{unknown}}} is not a placeholder here. Did you mean {{{guess}}}?")))
+    Err(Error::policy(format!("{{{unknown}}} is not a placeholder here"))
+        .with_hint(format!("Did you mean {{{guess}}}?")))
 }
 
 fn names(template: &str) -> impl Iterator<Item = &str> {

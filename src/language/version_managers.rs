@@ -73,9 +73,8 @@ fn behind_shim(shim: &Path, name: &str) -> Result<Option<PathBuf>> {
     for version in versions.filter(|version| !version.is_empty()).take_while(|version| *version != "system") {
         let installed = |name: &str| pattern::newest(&root.join("versions").join(name));
         let prefix = installed(version).or_else(|| installed(&format!("{version}.*"))).ok_or_else(|| {
-            unavailable(format!(
-                "{root:?} has no version {version:?}. Install it, or set {variable} to another"
-            ))
+            unavailable(format!("{root:?} has no version {version:?}"))
+                .with_hint(format!("Install it, or set {variable} to another"))
         })?;
         let program = prefix.join("bin").join(name);
         if is_program(&program) {
@@ -95,9 +94,8 @@ fn behind_rustup(proxies: &Path, name: &str) -> Result<Option<PathBuf>> {
     let installed = |name: &str| pattern::newest(&root.join("toolchains").join(name));
     let prefix = installed(&chosen).or_else(|| installed(&format!("{chosen}-{}-*", env::consts::ARCH)));
     let prefix = prefix.ok_or_else(|| {
-        unavailable(format!(
-            "{root:?} has no toolchain {chosen:?}. Install it, or set RUSTUP_TOOLCHAIN to another"
-        ))
+        unavailable(format!("{root:?} has no toolchain {chosen:?}"))
+            .with_hint("Install it, or set RUSTUP_TOOLCHAIN to another")
     })?;
     Ok(Some(prefix.join("bin").join(name)).filter(|program| is_program(program)))
 }

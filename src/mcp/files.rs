@@ -51,26 +51,20 @@ fn expand_tilde(path: &str) -> PathBuf {
 
 impl ReadFile {
     pub async fn execute(self, sandbox: &Sandbox, result: &mut ToolResult) -> Result<()> {
-        let bytes = sandbox.read_file(expand_tilde(&self.path)).await.map_err(|error| {
-            // The library's hint names a call that a model does not have.
-            let why = error.to_string().replace("Stream it with open_file", "Read a part of it with exec");
-            Error::new(error.code(), why)
-        })?;
-        let refuse = |why: String| Err(Error::new(ErrorCode::InvalidRequest, why));
+        let bytes = sandbox.read_file(expand_tilde(&self.path)).await?;
+        let refuse = |why: String| Error::new(ErrorCode::InvalidRequest, why);
         if ImageFormat::of(&bytes).is_some() {
             result.is_failure = !result.push_image(&bytes).await;
             return Ok(());
         }
         if bytes.contains(&0) {
-            return refuse(format!(
-                "this is {} bytes of binary data. Look at it with run_python",
-                bytes.len()
-            ));
+            return Err(refuse(format!("this is {} bytes of binary data", bytes.len()))
+                .with_hint("Look at it with run_python"));
         }
         let text = String::from_utf8_lossy(&bytes);
         let (first, count) = (self.line.map_or(1, NonZero::get), text.lines().count());
         if first > count.max(1) {
-            return refuse(format!("line: the file has only {count} lines"));
+            return Err(refuse(format!("the file has only {count} lines")).with_field("line"));
         }
         let (mut part, mut next) = (String::new(), first);
         for line in text.split_inclusive('\n').skip(first - 1) {

@@ -42,7 +42,7 @@ pub(super) struct Exec {
 
 impl RunPython {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
-        let (policy, timeout) = with_timeout(&context.policy, self.timeout)?;
+        let timeout = clamped_timeout(&context.policy, self.timeout)?;
         let out = context.python.run(Cell::new(self.code).timeout(timeout)).await?;
         result.is_failure = !out.success();
         result.push_text(&out.stdout.text());
@@ -57,7 +57,7 @@ impl RunPython {
         result.push_text(&shown.join("\n"));
         out.error.iter().for_each(|error| result.push_text(&error.traceback));
         result.push_section("files written", &out.files.join("\n"));
-        result.push_notes(out.notes(&policy));
+        result.push_notes(&out.notes);
         if let (CellStatus::Died, Some(code)) = (out.status, out.exit_code) {
             result.push_note(&format!("the interpreter exited with code {code}."));
         }
@@ -74,53 +74,41 @@ impl RunPython {
 
 impl RunCode {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
-        let (policy, timeout) = with_timeout(&context.policy, self.timeout)?;
+        let timeout = clamped_timeout(&context.policy, self.timeout)?;
         let program = Program::new(self.language, self.code).stdin(self.stdin.unwrap_or_default());
-        push_output(
-            &context.sandbox.exec(program.limits(Limits::new().timeout(timeout))).await?,
-            &policy,
-            result,
-        );
+        push_output(&context.sandbox.exec(program.limits(Limits::new().timeout(timeout))).await?, result);
         Ok(())
     }
 }
 
 impl Exec {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
-        let (policy, timeout) = with_timeout(&context.policy, self.timeout)?;
+        let timeout = clamped_timeout(&context.policy, self.timeout)?;
         let command = Command::shell(self.command).stdin(self.stdin.unwrap_or_default());
-        push_output(
-            &context.sandbox.exec(command.limits(Limits::new().timeout(timeout))).await?,
-            &policy,
-            result,
-        );
+        push_output(&context.sandbox.exec(command.limits(Limits::new().timeout(timeout))).await?, result);
         Ok(())
     }
 }
 
-/// Applies a call's timeout to the policy. Models often ask for more than it allows, so that is clamped and
-/// not refused.
-fn with_timeout(policy: &Policy, seconds: Option<f64>) -> Result<(Policy, Duration)> {
+/// Models often ask for a longer timeout than the policy allows, so that is clamped and not refused.
+fn clamped_timeout(policy: &Policy, seconds: Option<f64>) -> Result<Duration> {
     if seconds.is_some_and(|seconds| seconds < 0.001) {
-        return Err(Error::new(
-            ErrorCode::InvalidRequest,
-            "timeout: give at least 0.001 seconds, or leave it out",
-        ));
+        return Err(Error::new(ErrorCode::InvalidRequest, "give at least 0.001 seconds, or leave it out")
+            .with_field("timeout"));
     }
     let max = policy.limits_of(Stage::Run).timeout.unwrap_or_default();
     let asked = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let timeout = asked.map_or(max, |asked| asked.min(max));
-    Ok((policy.clone().limits(Limits::new().timeout(timeout)), timeout))
+    Ok(asked.map_or(max, |asked| asked.min(max)))
 }
 
-fn push_output(out: &ExecOutput, policy: &Policy, result: &mut ToolResult) {
+fn push_output(out: &ExecOutput, result: &mut ToolResult) {
     result.is_failure = !out.success();
     result.push_text(&out.stdout.text());
     result.push_section(if out.stage == Stage::Compile { "compiler" } else { "stderr" }, &out.stderr.text());
     if out.status == Status::Exited && out.exit_code != 0 {
         result.push_text(&format!("[exit code {}]", out.exit_code));
     }
-    result.push_notes(out.notes(policy));
+    result.push_notes(&out.notes);
     if out.status == Status::Cancelled {
         result.push_note("killed, because the sandbox was stopped.");
     }

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rmcp::model::{CallToolResult, ContentBlock};
-use stockade::{Note, Result};
+use stockade::{Note, Result, Setting};
 
 use super::image;
 
@@ -48,7 +48,7 @@ impl ToolResult {
         self.push_text(&format!("stockade: {text}"));
     }
 
-    pub fn push_notes(&mut self, notes: Vec<Note>) {
+    pub fn push_notes(&mut self, notes: &[Note]) {
         notes.iter().for_each(|note| self.push_note(&note.with_advice()));
     }
 
@@ -70,7 +70,7 @@ impl ToolResult {
 
     pub fn finish(mut self, done: Result<()>) -> CallToolResult {
         if let Err(error) = &done {
-            self.push_note(&error.to_string());
+            self.push_note(&error.clone().reword(for_a_model).to_string());
         }
         if self.text.is_empty() && self.images.is_empty() {
             self.push_text("(no output)");
@@ -82,5 +82,14 @@ impl ToolResult {
         } else {
             CallToolResult::success(content)
         }
+    }
+}
+
+/// A model has its tools and their arguments, and cannot change the policy or the host.
+fn for_a_model(setting: &Setting) -> Option<String> {
+    match setting {
+        Setting::OpenFile => Some("exec".into()),
+        Setting::Language => Some("language".into()),
+        _ => None,
     }
 }

@@ -2,12 +2,14 @@
 
 mod cell;
 mod json;
+mod note;
 mod reason;
 mod stream;
 
 use std::time::Duration;
 
 pub use cell::{CellOutput, CellStatus, Exception, Frame, Rich};
+pub use note::Note;
 pub(crate) use reason::RefusalReason;
 use serde::{Deserialize, Serialize};
 pub use stream::Output;
@@ -41,6 +43,9 @@ pub struct ExecOutput {
     pub limits_hit: Vec<Limit>,
     /// What it tried and was refused.
     pub denials: Vec<Denial>,
+    /// The limits, refusals and signal that may explain a failure, which the streams often do not.
+    /// A success has none, unless some of its output is missing or a host was refused.
+    pub notes: Vec<Note>,
     /// The layers that were applied to this run.
     pub enforced: Enforced,
     /// The compile step's own result, when there was one and it succeeded.

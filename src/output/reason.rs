@@ -1,5 +1,7 @@
 //! Why the proxy refused a connection, and what would allow it.
 
+use crate::error::{Error, ErrorCode, Hint, Setting};
+
 /// Why a target was refused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum RefusalReason {
@@ -29,28 +31,41 @@ impl RefusalReason {
     }
 
     /// Why `name` was refused, and what would allow it.
-    pub fn explain(self, name: &str) -> String {
-        let why = match self {
-            Self::NotListed => format!("it is not on the allowlist. Allow it with --allow-host {name}"),
+    pub fn to_error(self, name: &str) -> Error {
+        let (why, hint) = match self {
+            Self::NotListed => {
+                ("it is not on the allowlist", Hint::using("Allow it", Setting::AllowHost(name.into())))
+            }
             Self::NotForDownloads => {
-                "it is not the index. List it under [packages] download_hosts in a policy".into()
+                ("it is not the index", "List it under [packages] download_hosts in a policy".into())
             }
-            Self::NotAHost => "that is not a valid host and port".into(),
-            Self::Private => {
-                "it resolves to a private address. List it under [network] allow_private in a policy".into()
-            }
-            Self::Guarded => "it resolves to a loopback, link-local or reserved address. \
-                              Allow that address too, with --allow-host ADDRESS:PORT"
-                .into(),
-            Self::NotPublicForDownloads => "it resolves to an address that is not public. \
-                                            List that address too under [packages] download_hosts in a policy"
-                .into(),
+            Self::NotAHost => ("that is not a valid host and port", Hint::default()),
+            Self::Private => (
+                "it resolves to a private address",
+                "List it under [network] allow_private in a policy".into(),
+            ),
+            Self::Guarded => (
+                "it resolves to a loopback, link-local or reserved address",
+                Hint::using("Allow that address too,", Setting::AllowHost("ADDRESS:PORT".into())),
+            ),
+            Self::NotPublicForDownloads => (
+                "it resolves to an address that is not public",
+                "List that address too under [packages] download_hosts in a policy".into(),
+            ),
             Self::OtherHost => {
-                "a Host header or TLS server name gave it on a connection to another host".into()
+                ("a Host header or TLS server name gave it on a connection to another host", Hint::default())
             }
-            Self::Unnamed => "the tunnel did not start with TLS that shows its server name".into(),
-            Self::Others => return "refused more connections than are named here".into(),
+            Self::Unnamed => {
+                ("the tunnel did not start with TLS that shows its server name", Hint::default())
+            }
+            Self::Others => {
+                return Error::new(
+                    ErrorCode::PermissionDenied,
+                    "refused more connections than are named here",
+                );
+            }
         };
-        format!("refused a connection to {name}: {why}")
+        Error::new(ErrorCode::PermissionDenied, format!("refused a connection to {name}: {why}"))
+            .with_remedies(hint)
     }
 }

@@ -79,9 +79,8 @@ impl PackageSet {
         let is_taken =
             |own: &&Node| tree.iter().any(|node| std::path::Path::new(&node.at).starts_with(&own.at));
         if let Some(Node { at, .. }) = own.iter().find(is_taken) {
-            return Err(Error::request(format!(
-                "packages need {at:?}, where a mount is. Give that another place"
-            )));
+            return Err(Error::request(format!("packages need {at:?}, where a mount is"))
+                .with_hint("Give that another place"));
         }
         Ok([tree, &own].concat().into())
     }

@@ -11,7 +11,7 @@ use super::text::Scalar;
 use super::units::{self, UNLIMITED, show_size, show_time};
 use crate::toml_errors::nearest;
 use crate::wire::CommandLimits;
-use crate::{Error, Result};
+use crate::{Error, ErrorCode, Result};
 
 const KEYS: [&str; 8] =
     ["timeout", "cpu_time", "cpus", "memory", "disk", "processes", "output", "on_output_limit"];
@@ -92,10 +92,6 @@ impl Limits {
 
     /// Sets a limit by its key, from a value as a policy spells it, such as `"512MiB"` or `"1.5s"`.
     pub fn set(self, key: &str, value: &str) -> Result<Self> {
-        self.parse(key, value).map_err(Error::request)
-    }
-
-    fn parse(self, key: &str, value: &str) -> Result<Self, String> {
         let changed = match key {
             "timeout" => units::time(value).map(|time| self.timeout(time)),
             "cpu_time" => units::time(value).map(|time| self.cpu_time(time)),
@@ -110,18 +106,19 @@ impl Limits {
                 _ => Err("write \"truncate\" or \"kill\"".into()),
             },
             _ => {
-                return Err(format!(
+                return Err(Error::request(format!(
                     "unknown limit {key:?}: did you mean {:?}?",
                     nearest(key, KEYS).unwrap_or("")
-                ));
+                )));
             }
         };
-        let changed = changed.map_err(|why| format!("{key}: {why}"))?;
-        changed.check().map(|()| changed)
+        let changed = changed.map_err(|why| Error::request(why).with_field(key))?;
+        changed.check(ErrorCode::InvalidRequest).map(|()| changed)
     }
 
     /// Zero means "no limit" to the kernel in several places, so it never gets that far.
-    pub(crate) fn check(&self) -> Result<(), String> {
+    /// `code` says whose fault a limit out of range is.
+    pub(crate) fn check(&self, code: ErrorCode) -> Result<()> {
         fn outside<T: PartialOrd>(value: Option<T>, least: T, most: T) -> bool {
             value.is_some_and(|value| !(least..=most).contains(&value))
         }
@@ -137,7 +134,9 @@ impl Limits {
             ("output", outside(self.output, 0, 4 << 30), "at most 4GiB"),
         ];
         match ranges.iter().find(|(_, is_outside, _)| *is_outside) {
-            Some((key, _, range)) => Err(format!("{key}: the limit must be {range}")),
+            Some((key, _, range)) => {
+                Err(Error::new(code, format!("the limit must be {range}")).with_field(*key))
+            }
             None => Ok(()),
         }
     }
@@ -159,9 +158,11 @@ impl Limits {
             kills(request) == Some(false) && kills(self) == Some(true),
         ];
         match self.shown().zip(wider).find(|(_, is_wider)| *is_wider) {
-            Some(((key, Some(limit)), _)) => Err(Error::request(format!(
-                "{key}: a request can only narrow the policy's limit, which is {limit}. Change the policy for more"
-            ))),
+            Some(((key, Some(limit)), _)) => {
+                Err(Error::request(format!("a request can only narrow the policy's limit, which is {limit}"))
+                    .with_hint("Change the policy for more")
+                    .with_field(key))
+            }
             _ => Ok(self.overlaid(request)),
         }
     }
@@ -272,6 +273,6 @@ impl<'de> DeserializeSeed<'de> for Value {
     type Value = Limits;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Limits, D::Error> {
-        self.0.parse(self.1, &Scalar::deserialize(deserializer)?.0).map_err(de::Error::custom)
+        self.0.set(self.1, &Scalar::deserialize(deserializer)?.0).map_err(de::Error::custom)
     }
 }

@@ -27,12 +27,11 @@ use limits::StageLimits;
 pub use limits::{Limits, OnOutputLimit};
 pub(crate) use mount::Mount;
 use network::Allowlist;
-pub use notes::Note;
 use serde::{Serialize, Serializer};
 use strings::check_variable;
 
 use crate::wire::Filter;
-use crate::{Error, Result, Stage};
+use crate::{Error, ErrorCode, Result, Stage};
 
 /// What a sandbox may see and use. Cloning is cheap.
 ///
@@ -149,7 +148,7 @@ impl Policy {
 
     fn check_values(&self) -> Result<()> {
         let StageLimits { run, compile, install } = &self.0.limits;
-        [run, compile, install].into_iter().try_for_each(Limits::check).map_err(Error::policy)?;
+        [run, compile, install].into_iter().try_for_each(|limits| limits.check(ErrorCode::InvalidPolicy))?;
         self.0.timeouts.check()?;
         self.0.network.check()?;
         self.0.packages.check()?;
@@ -157,7 +156,11 @@ impl Policy {
             return Err(Error::policy("disk is one limit for the whole sandbox: set it under [limits]"));
         }
         let check = |(name, value): (&String, &String)| check_variable(name.as_ref(), value.as_ref());
-        self.0.env.iter().try_for_each(check).map_err(|error| Error::policy(format!("env: {error}")))
+        self.0
+            .env
+            .iter()
+            .try_for_each(check)
+            .map_err(|error| Error::policy(error.to_string()).with_field("env"))
     }
 
     fn blank() -> Self {

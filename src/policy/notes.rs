@@ -5,39 +5,10 @@ use std::collections::BTreeMap;
 use nix::sys::signal::Signal;
 
 use super::{Policy, syscalls};
-use crate::{CellOutput, CellStatus, Denial, DenialKind, ExecOutput, Limit, Stage, Status};
+use crate::{CellOutput, CellStatus, Denial, DenialKind, ExecOutput, Limit, Limits, Note, Stage, Status};
 
 /// The most refused calls that a note names, and the most refused hosts that get one.
 const MAX_NAMED: usize = 8;
-
-/// One thing that may explain a failure, from [`ExecOutput::notes`].
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Note {
-    /// One line with no full stop at its end, such as `timed out after 30s`.
-    pub text: String,
-    /// What governs it in a policy: a limit's key, such as `timeout`, `syscalls` or `network`.
-    pub key: Option<&'static str>,
-    /// The stage whose limit it is. The disk is the run stage's, also if the compiler filled it.
-    pub stage: Stage,
-}
-
-impl Note {
-    /// As sentences for a model, which cannot change the policy and is told how to do with what there is.
-    pub fn with_advice(&self) -> String {
-        let advice = match self.key {
-            Some("timeout") => " Split the work into shorter commands, and run nothing that waits forever.",
-            Some("cpu_time") => " Do less work in one command.",
-            Some("memory") => " Hold less data at once, or run fewer jobs in parallel.",
-            Some("processes") => " Run fewer processes and threads at once.",
-            Some("disk") => " Delete files that are no longer needed, in /tmp too.",
-            Some("output") => " Print less, or write to a file and read parts of it with head, tail or grep.",
-            Some("syscalls" | "network") => " Trying again will not help: do the task another way.",
-            _ => "",
-        };
-        format!("{}.{advice}", self.text)
-    }
-}
 
 /// What the notes of a run and of a cell are both made from.
 struct Clues<'a> {
@@ -50,18 +21,25 @@ struct Clues<'a> {
 }
 
 impl ExecOutput {
-    /// The limits, refusals and signal that may explain a failure, which the streams often do not.
-    /// A success has none, unless some of its output is missing or a host was refused.
-    /// The figures are `policy`'s.
+    /// The [`notes`](field@Self::notes) with `policy`'s figures. The field has those of the limits that applied.
     pub fn notes(&self, policy: &Policy) -> Vec<Note> {
+        self.notes_under(policy, &policy.limits_of(self.stage))
+    }
+
+    /// `limits` are the stage's, as the task narrowed them.
+    pub(crate) fn notes_under(&self, policy: &Policy, limits: &Limits) -> Vec<Note> {
         let Self { status, stage, signal, ref limits_hit, ref denials, .. } = *self;
-        Clues { status, stage, is_success: self.success(), signal, limits_hit, denials }.notes(policy)
+        Clues { status, stage, is_success: self.success(), signal, limits_hit, denials }.notes(policy, limits)
     }
 }
 
 impl CellOutput {
-    /// As [`ExecOutput::notes`].
+    /// As [`ExecOutput::notes()`].
     pub fn notes(&self, policy: &Policy) -> Vec<Note> {
+        self.notes_under(policy, &policy.limits_of(Stage::Run))
+    }
+
+    pub(crate) fn notes_under(&self, policy: &Policy, limits: &Limits) -> Vec<Note> {
         let status = match self.status {
             CellStatus::TimedOut => Status::TimedOut,
             CellStatus::CpuLimit => Status::CpuLimit,
@@ -72,14 +50,15 @@ impl CellOutput {
         let Self { limits_hit, denials, .. } = self;
         // A cell often goes on after a child of its own was killed or refused.
         let is_success = self.success() && limits_hit.is_empty();
-        Clues { status, stage: Stage::Run, is_success, signal: None, limits_hit, denials }.notes(policy)
+        Clues { status, stage: Stage::Run, is_success, signal: None, limits_hit, denials }
+            .notes(policy, limits)
     }
 }
 
 impl Clues<'_> {
-    fn notes(&self, policy: &Policy) -> Vec<Note> {
+    fn notes(&self, policy: &Policy, limits: &Limits) -> Vec<Note> {
         let mut notes = Vec::new();
-        let mut note = |key, what| notes.push(limit_note(key, what, self.stage, policy));
+        let mut note = |key, what| notes.push(limit_note(key, what, self.stage, policy, limits));
         let hit = |limit| self.limits_hit.contains(&limit);
         match self.status {
             Status::TimedOut => note("timeout", "timed out after"),
@@ -109,18 +88,14 @@ impl Clues<'_> {
         // No shell of the caller's sees the signal, so none says this.
         if let (Status::Signaled, Some(number)) = (self.status, self.signal) {
             let name = Signal::try_from(number).map(|signal| format!(" ({signal})")).unwrap_or_default();
-            notes.push(Note {
-                text: format!("killed by signal {number}{name}"),
-                key: None,
-                stage: self.stage,
-            });
+            notes.push(Note::new(format!("killed by signal {number}{name}"), None, self.stage));
         }
         notes
     }
 
     fn network_notes(&self) -> Vec<Note> {
-        let texts = self.denials.iter().filter_map(|denial| Some(denial.reason?.explain(&denial.name)));
-        texts.take(MAX_NAMED).map(|text| Note { text, key: Some("network"), stage: self.stage }).collect()
+        let refusals = self.denials.iter().filter_map(|denial| Some(denial.reason?.to_error(&denial.name)));
+        refusals.take(MAX_NAMED).map(|refusal| Note::network(refusal, self.stage)).collect()
     }
 
     /// One for each remedy.
@@ -137,20 +112,23 @@ impl Clues<'_> {
             names.truncate(MAX_NAMED);
             let plural = if names.len() > 1 { "s" } else { "" };
             let text = format!("refused the system call{plural} {}{more}. {remedy}", names.join(", "));
-            Note { text, key: Some("syscalls"), stage: self.stage }
+            Note::new(text, Some("syscalls"), self.stage)
         };
         groups.into_iter().map(note).collect()
     }
 }
 
-fn limit_note(key: &'static str, what: &str, stage: Stage, policy: &Policy) -> Note {
-    let stage = if key == "disk" && stage == Stage::Compile { Stage::Run } else { stage };
-    let value = policy.limits_of(stage).shown().find(|(own, _)| *own == key).and_then(|(_, value)| value);
+fn limit_note(key: &'static str, what: &str, stage: Stage, policy: &Policy, limits: &Limits) -> Note {
+    let (stage, limits) = match (key, stage) {
+        ("disk", Stage::Compile) => (Stage::Run, policy.limits_of(Stage::Run)),
+        _ => (stage, *limits),
+    };
+    let value = limits.shown().find(|(own, _)| *own == key).and_then(|(_, value)| value);
     let limit = value.map(|value| value.as_str().map_or_else(|| value.to_string(), String::from));
     let place = match stage {
         Stage::Install => "install stage: ",
         Stage::Compile => "compile stage: ",
         Stage::Run => "",
     };
-    Note { text: format!("{place}{what} {}", limit.unwrap_or_default()), key: Some(key), stage }
+    Note::new(format!("{place}{what} {}", limit.unwrap_or_default()), Some(key), stage)
 }

@@ -314,7 +314,7 @@ impl ConfigFile {
 /// Parses a value with the syntax of a policy's limit `key`.
 fn as_limit(key: &str, value: toml::Value) -> Result<Limits, String> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    Limits::new().set(key, &text).map_err(|error| error.to_string().replacen(&format!("{key}: "), "", 1))
+    Limits::new().set(key, &text).map_err(|error| error.cause().into())
 }
 
 impl TryFrom<toml::Value> for ByteSize {

@@ -23,6 +23,7 @@ use transport::Transport;
 
 use super::failure::{ErrorBody, Failure};
 use super::listener::{ClientStream, Listener};
+use super::audience::Audience;
 use super::request_scope::{self, RequestScope};
 use super::{Service, api};
 
@@ -113,7 +114,7 @@ async fn serve_until_evicted(
 
 /// The response for a connection that is evicted before its first request has arrived.
 fn eviction_response() -> String {
-    let scope = RequestScope::new();
+    let scope = RequestScope::new(Audience::Tenant);
     let error = scope.run_sync(|| {
         tracing::debug!("evicted an idle connection");
         Failure::over_quota("the service has too many connections. Try again")

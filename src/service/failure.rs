@@ -4,13 +4,12 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use stockade::{Error, ErrorCode};
+use stockade::{Error, ErrorCode, Origin};
 use utoipa::ToSchema;
 
+use super::audience::Audience;
 use super::request_scope::RequestScope;
 use crate::console::printable;
-
-const STOPPED: &str = "the sandbox has stopped";
 
 pub(super) type ApiResult<T> = Result<T, Failure>;
 
@@ -28,6 +27,10 @@ pub(super) struct Failure {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     field: Option<String>,
+    /// What to do about it. The message ends with it too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    hint: Option<String>,
     /// The same as the `X-Request-Id` header. The service's log and audit log have it too.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
@@ -56,7 +59,7 @@ impl Failure {
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         let request_id = RequestScope::current().map(|scope| scope.id.to_string());
-        Self { status, code, message: printable(&message.into()), field: None, request_id }
+        Self { status, code, message: printable(&message.into()), field: None, hint: None, request_id }
     }
 
     pub fn invalid(field: &str, why: impl Into<String>) -> Self {
@@ -68,7 +71,19 @@ impl Failure {
     }
 
     pub fn draining() -> Self {
-        Self::new(ErrorCode::Unavailable, "the service is shutting down. Try again, or try another host")
+        Self::new(ErrorCode::Unavailable, "the service is shutting down").with_hint("Try again, or try another host")
+    }
+
+    pub fn with_hint(mut self, hint: impl AsRef<str>) -> Self {
+        let hint = printable(hint.as_ref());
+        self.message = format!("{}. {hint}", self.message);
+        Self { hint: Some(hint), ..self }
+    }
+
+    /// A library error about a value that the request gave in `field`, whatever the library calls it.
+    pub fn invalid_value(field: &str, error: &Error) -> Self {
+        let failure = Self::invalid(field, error.cause());
+        error.clone().reword(|setting| audience().name_of(setting)).hint().into_iter().fold(failure, Self::with_hint)
     }
 
     /// Names the field at fault, unless one is named already or this is not a client error.
@@ -90,32 +105,40 @@ impl Failure {
     }
 }
 
-/// The code for an error that is the host's fault under the service, though a library's caller could cause it.
-fn host_fault(code: ErrorCode, message: &str) -> Option<ErrorCode> {
-    // Mounts are the policy's. And a sandbox that neither the service nor its policy stopped has lost its launcher.
-    if message.starts_with("cannot mount ") || code == ErrorCode::NotFound && message.ends_with(STOPPED) {
-        return Some(ErrorCode::Unavailable);
+/// Outside a request it is a tenant, so that nothing about the host is shown by mistake.
+pub(super) fn audience() -> Audience {
+    RequestScope::current().map(|scope| scope.audience).unwrap_or_default()
+}
+
+/// The code of an error under the service, where some that a library's caller could cause are the host's fault.
+fn code_of(error: &Error) -> ErrorCode {
+    match error.origin() {
+        // Mounts are the policy's. A sandbox that neither the service nor its policy stopped has lost its launcher.
+        Some(Origin::Mount | Origin::StoppedSandbox) => ErrorCode::Unavailable,
+        // The service exports only to its own package cache.
+        Some(Origin::Export) => ErrorCode::Internal,
+        _ => error.code(),
     }
-    message.starts_with("cannot keep the installed packages: cannot write ").then_some(ErrorCode::Internal)
 }
 
 impl From<Error> for Failure {
     /// What is wrong with the host is for the operator, and may name host paths.
     fn from(error: Error) -> Self {
-        let message = error.to_string();
-        let code = host_fault(error.code(), &message).unwrap_or(error.code());
-        let mut failure = Self::new(code, message);
-        if failure.status.is_server_error() && !super::local_engine::is_running() {
-            tracing::error!("{error}");
-            failure.message = "the service could not do this. Its log has the cause".into();
+        let (code, audience) = (code_of(&error), audience());
+        let worded = error.clone().reword(|setting| audience.name_of(setting));
+        let failure = Self::new(code, worded.to_string());
+        if failure.status.is_server_error() && audience == Audience::Tenant {
+            tracing::error!("{}", error.reword(crate::flags::flag));
+            return Self::new(code, "the service could not do this. Its log has the cause");
         }
-        failure
+        let (field, hint) = (worded.field().map(printable), worded.hint().as_deref().map(printable));
+        Self { field, hint, ..failure }
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let hint = match self.status {
+        let header = match self.status {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 Some((header::RETRY_AFTER, "1"))
@@ -123,7 +146,7 @@ impl IntoResponse for Failure {
             _ => None,
         };
         let mut response = (self.status, Json(ErrorBody { error: self.clone() })).into_response();
-        response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response.headers_mut().extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));
         // For middleware that rewrites the body, as Piston's routes do.
         response.extensions_mut().insert(self);
         response

@@ -11,16 +11,16 @@ use std::num::NonZero;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, getppid, pidfd_open};
-use stockade::{Builder, Policy, Result};
+use stockade::{Builder, Policy, Result, Setting};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio_util::task::TaskTracker;
 
 use super::admission::Admission;
+use super::audience::Audience;
 use super::audit::AuditLog;
 use super::config::{ByteSize, HostConfig, HttpConfig, NO_TIMEOUT, Settings, TenantConfig, Timeout};
 use super::connections::{self, Connections};
@@ -41,8 +41,6 @@ const MAX_BODY: ByteSize = ByteSize(2 << 30);
 /// A socket's path has at most 107 bytes, of which the engine's names take 49.
 const MAX_TEMP_DIR: usize = 56;
 
-static IS_RUNNING: AtomicBool = AtomicBool::new(false);
-
 pub struct EngineOptions<'a> {
     pub parent: i32,
     /// The default policy's name or path, and the policy.
@@ -57,14 +55,13 @@ struct TempFolder {
     handle: File,
 }
 
-/// Whether the client is the operator, from whom nothing about the host is kept.
-pub(super) fn is_running() -> bool {
-    IS_RUNNING.load(Ordering::Relaxed)
+/// For [`stockade::Error::reword`]: the Python client's name for a setting.
+pub fn python_keyword(setting: &Setting) -> Option<String> {
+    Audience::Parent.name_of(setting)
 }
 
 /// Serves until the parent exits or closes our stdin.
 pub fn serve(builder: Builder, options: EngineOptions<'_>) -> Result<()> {
-    IS_RUNNING.store(true, Ordering::Relaxed);
     privilege::prepare()?;
     LogOptions::default().install(LogLevel::Warn)?;
     let parent_gone =
@@ -133,6 +130,7 @@ async fn start(
         versions: BTreeMap::new(),
         store: Box::new(store),
         tls: None,
+        audience: Audience::Parent,
         stockade,
         settings,
         tenants,

@@ -4,6 +4,7 @@
 
 mod admission;
 mod api;
+mod audience;
 mod audit;
 mod config;
 mod connections;
@@ -56,6 +57,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 /// What every request shares.
 struct Service {
     stockade: Stockade,
+    audience: Audience,
     settings: Settings,
     /// The version of each language that starts in a sandbox.
     versions: BTreeMap<String, String>,
@@ -191,6 +193,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
         metrics: Metrics::new().map_err(|cause| internal_error("set up the metrics", cause))?,
         audit: AuditLog::start().map_err(|cause| internal_error("start the audit log", cause))?,
         requests: TaskTracker::new(),
+        audience: Audience::Tenant,
         stockade,
         settings,
         versions,

@@ -1,12 +1,14 @@
-//! A request's id, which ties together its response, its errors, its log lines and its audit line.
+//! A request's id, which ties together its response, its errors, its log lines and its audit line, and
+//! whom its errors are worded for.
 //!
-//! The id is a task-local, so that an error gets it wherever the error is made. Work that outlives the
+//! They are a task-local, so that an error gets them wherever the error is made. Work that outlives the
 //! handler, such as a streamed body or a WebSocket, has to enter the scope again.
 
 use std::sync::Arc;
 
 use tracing::{Instrument, Span, field};
 
+use super::audience::Audience;
 use super::keys;
 
 /// The response header that has the id.
@@ -19,17 +21,18 @@ tokio::task_local! {
 #[derive(Clone)]
 pub(super) struct RequestScope {
     pub id: Arc<str>,
+    pub audience: Audience,
     span: Span,
 }
 
 impl RequestScope {
     /// The id is never taken from the client, whose text stays out of the audit log.
-    pub fn new() -> Self {
+    pub fn new(audience: Audience) -> Self {
         // The id is only a label, so a lack of random bytes is no reason to fail the request.
         let id: Arc<str> = keys::new_id().unwrap_or_default().into();
         // At the error level, so that the span is enabled whenever any event is.
         let span = tracing::error_span!("request", request_id = &*id, tenant = field::Empty);
-        Self { id, span }
+        Self { id, audience, span }
     }
 
     pub fn current() -> Option<Self> {

@@ -1,13 +1,12 @@
 //! Where tenants' snapshots are kept. The routes know only [`SnapshotStore`].
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use stockade::{Error, ErrorCode, Policy, Result, Sandbox, Snapshot, Snapshots, Stockade};
+use stockade::{Error, ErrorCode, Origin, Policy, Result, Sandbox, Snapshot, Snapshots, Stockade};
 
 pub(super) type StoreFuture<'a, T> = BoxFuture<'a, Result<T>>;
 
@@ -41,19 +40,12 @@ pub(super) trait SnapshotStore: Send + Sync {
 pub(super) struct DiskStore {
     root: PathBuf,
     /// `root` may be a path beneath `/proc/self/fd/`, which this keeps valid.
-    root_handle: File,
+    _root_handle: File,
 }
 
 impl DiskStore {
     pub fn new(root: PathBuf, root_handle: File) -> Self {
-        Self { root, root_handle }
-    }
-
-    /// Marks an error as internal, and puts the state folder's real path in it for the log.
-    fn store_error(&self, error: Error) -> Error {
-        let link = format!("/proc/self/fd/{}", self.root_handle.as_raw_fd());
-        let folder = std::fs::read_link(&link).unwrap_or_else(|_| link.clone().into());
-        Error::new(ErrorCode::Internal, error.to_string().replace(&link, &folder.to_string_lossy()))
+        Self { root, _root_handle: root_handle }
     }
 
     /// Runs `work` on a blocking thread. A client chooses only the id, so any error but `NotFound` is
@@ -69,9 +61,13 @@ impl DiskStore {
         let done = tokio::task::spawn_blocking(|| work(open()?)).await;
         let done = done.map_err(|cause| super::internal_error("use the snapshots", cause))?;
         done.map_err(
-            |error| if error.code() == ErrorCode::NotFound { error } else { self.store_error(error) },
+            |error| if error.code() == ErrorCode::NotFound { error } else { as_internal(&error) },
         )
     }
+}
+
+fn as_internal(error: &Error) -> Error {
+    Error::new(ErrorCode::Internal, error.to_string())
 }
 
 impl SnapshotStore for DiskStore {
@@ -81,15 +77,12 @@ impl SnapshotStore for DiskStore {
         sandbox: &'a Sandbox,
         max_bytes: u64,
     ) -> StoreFuture<'a, SnapshotInfo> {
-        let classify =
-            |error: Error| if error.code() == ErrorCode::Internal { self.store_error(error) } else { error };
         async move {
             self.with_snapshots(tenant, Ok)
                 .await?
                 .save_within(sandbox, max_bytes)
                 .await
                 .map(to_info)
-                .map_err(classify)
         }
         .boxed()
     }
@@ -103,14 +96,9 @@ impl SnapshotStore for DiskStore {
         let named = id.to_owned();
         let readable = move |snapshots: Snapshots| snapshots.path(&named).map(|_| snapshots);
         // Only the service writes archives, so a damaged one is never the client's fault.
-        let classify = move |error: Error| {
-            let starts =
-                |why| error.to_string().starts_with(&format!("cannot resume the snapshot {id}: {why}"));
-            if starts("it is damaged") || starts("it has format version") {
-                self.store_error(error)
-            } else {
-                error
-            }
+        let classify = |error: Error| match error.origin() {
+            Some(Origin::SnapshotArchive) => as_internal(&error),
+            _ => error,
         };
         async move { self.with_snapshots(tenant, readable).await?.resume(on.0, on.1, id).await.map_err(classify) }.boxed()
     }

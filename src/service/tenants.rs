@@ -87,8 +87,7 @@ pub(super) fn load_policies(tenants: &BTreeMap<String, TenantConfig>) -> Result<
                 Policy::named(&source.to_string_lossy())
             };
             let checked = policy.and_then(|policy| policy.check().map(|()| policy));
-            let with_key =
-                |error: Error| Error::new(error.code(), format!("tenants.{name}.policies: {error}"));
+            let with_key = |error: Error| error.within(format!("tenants.{name}.policies"));
             policies.insert(source.clone(), checked.map_err(with_key)?);
         }
     }

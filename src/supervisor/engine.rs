@@ -113,12 +113,11 @@ impl Stockade {
         let pool = self
             .pool
             .as_ref()
-            .ok_or_else(|| Error::request("there is no pool. Add one with Builder::pool"))?;
+            .ok_or_else(|| Error::request("there is no pool").with_hint("Add one with Builder::pool"))?;
         let job = Job::new(policy, task.into())?;
         if policy.packages().required.is_some() || !job.task.options.packages.is_empty() {
-            return Err(Error::request(
-                "the pool has no sandboxes with packages. Stockade::install fills their cache",
-            ));
+            return Err(Error::request("the pool has no sandboxes with packages")
+                .with_hint("Stockade::install fills their cache"));
         }
         let (spec, _) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
         pool.prepare(pool.candidates(self.group, spec, &job, self.registry())).await

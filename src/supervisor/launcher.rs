@@ -47,8 +47,9 @@ impl Launcher {
         if helper.is_none() && (!can_reexec() || std::env::var_os(LAUNCHER_ENV_VAR).is_some()) {
             return Err(Error::request(
                 "this program cannot be its own launcher, because it is setuid or has Stockade in a shared \
-                 library. Give the path of the stockade command as the helper",
-            ));
+                 library",
+            )
+            .with_hint("Give the path of the stockade command as the helper"));
         }
         // Under cgroup v2's "no internal processes" rule, a launcher moves this process to a leaf, but only
         // if no other process is in its cgroup. A second launcher that started meanwhile would count as one.
@@ -169,7 +170,8 @@ impl Starting {
         }
         // It has no sandbox yet, so there is nothing for it to clean up.
         self.process.as_mut().map_or(Ok(()), Child::kill).doing("stop the launcher")?;
-        Err(Error::internal("start the launcher", "it did not answer. A helper must be the stockade command"))
+        Err(Error::internal("start the launcher", "it did not answer")
+            .with_hint("A helper must be the stockade command"))
     }
 }
 
@@ -222,7 +224,9 @@ fn scope(helper: Option<&Path>, options: &LauncherOptions) -> Option<Command> {
 fn no_scope(error: &Error) -> String {
     match error.layer() {
         Some(_) => {
-            format!("A systemd scope did not do either ({})", error.to_string().replace(". Fix: ", "; "))
+            // The other error's hint names the settings.
+            let fix = error.clone().reword(|_| None).hint().map(|fix| format!("; {fix}")).unwrap_or_default();
+            format!("A systemd scope did not do either ({}{fix})", error.cause())
         }
         None if rustix::process::geteuid().is_root() => {
             "systemd gave no scope: `systemd-run --scope true` shows why".into()

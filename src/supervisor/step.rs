@@ -54,6 +54,7 @@ pub(super) async fn run(
     };
     let outcome = CommandOutcome {
         stage,
+        policy: sandbox.policy(),
         limits,
         host: sandbox.host(),
         exit_report,

@@ -1,7 +1,9 @@
 //! Decides why a command ended, from what the kernel and the launcher recorded.
 
 use crate::wire::{Counters, Exit, ExitReport, HostLayers, KillReason};
-use crate::{Denial, Enforced, ExecOutput, Limit, Limits, OnOutputLimit, Output, Stage, Status, Usage};
+use crate::{
+    Denial, Enforced, ExecOutput, Limit, Limits, OnOutputLimit, Output, Policy, Stage, Status, Usage,
+};
 
 /// Init fails rather than go on without any of these.
 const NAMESPACES: [&str; 7] = ["user", "mount", "pid", "net", "ipc", "uts", "cgroup"];
@@ -10,6 +12,7 @@ const KILLED: i32 = 128 + libc::SIGKILL;
 
 pub(super) struct CommandOutcome<'a> {
     pub stage: Stage,
+    pub policy: &'a Policy,
     pub limits: &'a Limits,
     pub host: HostLayers,
     pub exit_report: ExitReport,
@@ -28,7 +31,7 @@ impl CommandOutcome<'_> {
             Exit::Signal(signal) => (128 + i32::from(signal), Some(signal.into())),
         };
         let oom_kills = counters.oom_kills.max((status == Status::MemoryLimit).into());
-        ExecOutput {
+        let out = ExecOutput {
             status,
             stage: self.stage,
             exit_code: match status {
@@ -44,6 +47,7 @@ impl CommandOutcome<'_> {
             usage: Usage { cpu: counters.cpu, peak_memory_bytes: counters.peak_memory },
             limits_hit: limits_hit(&Counters { oom_kills, ..counters }, disk_full, is_cut),
             denials,
+            notes: Vec::new(),
             enforced: Enforced {
                 namespaces: &NAMESPACES,
                 landlock_abi: self.host.landlock_abi,
@@ -51,7 +55,8 @@ impl CommandOutcome<'_> {
                 cgroup: self.host.cgroup,
             },
             compile: None,
-        }
+        };
+        ExecOutput { notes: out.notes_under(self.policy, self.limits), ..out }
     }
 
     fn status(&self, is_cut: bool) -> Status {

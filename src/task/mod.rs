@@ -13,7 +13,7 @@ pub(crate) use program::ProgramSource;
 
 use crate::policy::strings::{check_string, check_variable};
 use crate::wire::TerminalSize;
-use crate::{Error, Limits, Result};
+use crate::{Error, ErrorCode, Limits, Result};
 
 /// The kernel's limit on all arguments and variables, under the guest's 8 MiB stack.
 const MAX_STRINGS: usize = 2 << 20;
@@ -171,7 +171,9 @@ impl Task {
     /// Refuses what no sandbox could run.
     pub(crate) fn check(&self) -> Result<()> {
         let TaskOptions { args, env, cwd, stdin, limits, compile_limits, .. } = &self.options;
-        limits.check().and(compile_limits.check()).map_err(Error::request)?;
+        [limits, compile_limits]
+            .into_iter()
+            .try_for_each(|limits| limits.check(ErrorCode::InvalidRequest))?;
         if let TaskKind::Command(program) = &self.kind {
             if program.is_empty() {
                 return Err(Error::request("the program's name is empty"));

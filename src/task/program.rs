@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::TaskOptions;
+use crate::error::{Hint, Setting};
 use crate::fs::host_paths::WritableMounts;
 use crate::{Error, Limits, Manifest, Result};
 
@@ -115,9 +116,10 @@ impl ProgramSource {
         let sources: Vec<_> = mains.iter().filter(|main| is_source(main)).collect();
         match (mains.as_slice(), sources.as_slice()) {
             ([only], _) | (_, &[only]) => Ok(only),
-            _ => Err(Error::request(format!(
-                "cannot choose an entry in {host:?} among {mains:?}. Keep one, or choose its language with --lang"
-            ))),
+            _ => Err(Error::request(format!("cannot choose an entry in {host:?} among {mains:?}"))
+                .with_remedies(
+                    Hint::from("Keep one").or(Hint::using("choose its language", Setting::Language)),
+                )),
         }
     }
 
@@ -167,9 +169,8 @@ fn mains_in(folder: &Path) -> Result<Vec<PathBuf>> {
         }
     }
     if mains.is_empty() {
-        return Err(Error::request(format!(
-            "{folder:?} has no entry file. Name one main.*, such as main.py"
-        )));
+        return Err(Error::request(format!("{folder:?} has no entry file"))
+            .with_hint("Name one main.*, such as main.py"));
     }
     mains.sort();
     Ok(mains)

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::upload::Upload;
 use crate::fs::open::{PathResolver, is_executable};
 use crate::fs::stream::{TransferError, receive_bytes};
-use crate::fs::{RAISE_DISK, paths};
+use crate::fs::{over_disk_limit, paths};
 use crate::wire::files::FileId;
 use crate::{Error, ErrorCode, Result};
 
@@ -70,8 +70,10 @@ pub(super) fn file(
             let (file, old) = origin.regular(name, OFlags::WRONLY | OFlags::CREATE).map_err(&failed)?;
             let is_protected = protected.contains(&(old.dev(), old.ino()));
             if is_protected && old.nlink() > 1 {
-                let why = "it has other hard links, and is being streamed. Finish or drop its reader first";
-                return Err(Error::request(format!("cannot write {path:?}: {why}")).into());
+                let why = "it has other hard links, and is being streamed";
+                return Err(Error::request(format!("cannot write {path:?}: {why}"))
+                    .with_hint("Finish or drop its reader first")
+                    .into());
             }
             if is_protected {
                 let upload = Upload::begin(path)?;
@@ -111,7 +113,7 @@ fn reserve(file: &File, size: u64) -> io::Result<()> {
 pub(super) fn failed(verb: &str, path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.kind() {
         ErrorKind::StorageFull => {
-            Error::too_large(format!("cannot {verb} {path:?}: the disk has no room for it. {RAISE_DISK}"))
+            over_disk_limit(format!("cannot {verb} {path:?}: the disk has no room for it"))
         }
         _ => Error::file(verb, path, cause),
     }

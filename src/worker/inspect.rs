@@ -30,8 +30,10 @@ pub(super) fn list(mut stream: impl Write, path: &Path) -> Result<(), TransferEr
         }
         count += 1;
         if count > MAX_LISTED {
-            let why = format!("it has more than {MAX_LISTED} entries. Run a command such as find instead");
-            return Err(Error::too_large(format!("cannot list {path:?}: {why}")).into());
+            let why = format!("it has more than {MAX_LISTED} entries");
+            return Err(Error::too_large(format!("cannot list {path:?}: {why}"))
+                .with_hint("Run a command such as find instead")
+                .into());
         }
         match statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => {}

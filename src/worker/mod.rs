@@ -23,11 +23,11 @@ use rustix::fs::OFlags;
 
 use self::fingerprint::{changed_at, fingerprint};
 use self::snapshot::{pack, unpack};
-use crate::error::Context;
+use crate::error::{Context, Hint, Setting};
 use crate::fs::open::PathResolver;
 use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_file, send_reply};
 use crate::fs::walk::{Mounts, Walk};
-use crate::fs::{MAX_ENTRIES, MAX_READ, RAISE_DISK, too_many};
+use crate::fs::{MAX_ENTRIES, MAX_READ, over_disk_limit, too_many};
 use crate::wire::files::{EntryKind, FileCall, FileId, Fingerprint, frame, read_frame};
 use crate::wire::{Channel, Received, WORKSPACE};
 use crate::{Error, Result};
@@ -87,8 +87,10 @@ fn read(mut stream: &UnixStream, path: &Path) -> Result<(), TransferError> {
     // The second test is for a file that grows meanwhile.
     if metadata.len() > MAX_READ || send_bytes(&mut stream, path, file, MAX_READ + 1)? > MAX_READ {
         let limit = MAX_READ >> 20;
-        let message = format!("cannot read {path:?}: it is over {limit} MiB. Stream it with open_file");
-        return Err(Error::too_large(message).into());
+        let message = format!("cannot read {path:?}: it is over {limit} MiB");
+        return Err(Error::too_large(message)
+            .with_remedies(Hint::using("Read it in parts", Setting::OpenFile))
+            .into());
     }
     Ok(())
 }
@@ -141,8 +143,8 @@ fn export(
 }
 
 fn over_limit(path: &Path, limit: u64) -> Error {
-    Error::too_large(format!(
+    over_disk_limit(format!(
         "cannot export {path:?}: with it the files exceed the disk limit of {limit} bytes, \
-         as holes and hard links count in full. {RAISE_DISK}"
+         as holes and hard links count in full"
     ))
 }

@@ -81,6 +81,19 @@ async fn the_json_form_is_the_documented_one() {
         "duration_ms": "fraction", "usage": {"cpu_ms": "fraction", "peak_memory_bytes": "integer"},
         "limits_hit": ["output"],
         "denials": [{"kind": "syscall", "name": out.denials[0].name, "count": 1}],
+        "notes": [
+            {
+                "text": "the output was truncated to 6B", "key": "output", "stage": "run",
+                "advice": "Print less, or write to a file and read parts of it with head, tail or grep",
+            },
+            {
+                "text": format!(
+                    "refused the system call {}. No policy allows the arguments that were used", out.denials[0].name
+                ),
+                "key": "syscalls", "stage": "run",
+                "advice": "Trying again will not help: do the task another way",
+            },
+        ],
         "enforced": {
             "namespaces": ["user", "mount", "pid", "net", "ipc", "uts", "cgroup"],
             "landlock_abi": "integer", "seccomp": true,

@@ -6,7 +6,7 @@ import mimetypes
 from google.adk.code_executors.code_execution_utils import CodeExecutionResult, File
 
 from .. import Cell, Sandbox, StockadeError
-from .._explain import reasons
+from .._notes import note_lines
 
 MAX_ARTIFACTS = 32
 MAX_ARTIFACT_BYTES = 32 << 20
@@ -79,7 +79,7 @@ def result(cell: Cell, files: list[File], notes: list[str], max_chars: int) -> C
     if not cell.ok:
         pieces.append(cell.error.traceback if cell.error else "")
         outcome = [_STATUS_NOTES[cell.status]] if cell.status in _STATUS_NOTES else []
-        outcome += reasons(cell)
+        outcome += note_lines(cell)
         if files:
             outcome.append(f"saved as artifacts: {', '.join(file.name for file in files)}")
     if cell.truncated:

@@ -9,6 +9,7 @@ use stockade::{Builder, Layer, Policy, Result, Stockade};
 
 use crate::cli::options::HostOptions;
 use crate::console::{self, StdStream};
+use crate::flags::flag;
 
 const LAYERS: [Layer; 6] =
     [Layer::Namespaces, Layer::Identity, Layer::Root, Layer::Landlock, Layer::Seccomp, Layer::Cgroup];
@@ -68,12 +69,8 @@ async fn check_layers(mut builder: Builder, mut findings: Vec<Finding>) -> Resul
         let Some(layer) = error.layer().filter(|layer| !is_known(&findings, *layer)) else {
             return Err(error);
         };
-        let message = error.to_string();
-        let message = message.split_once("cannot be applied: ").map_or(&*message, |(_, rest)| rest);
-        findings.push(match message.rsplit_once(". Fix: ") {
-            Some((cause, fix)) => Finding::failed(layer, cause, fix),
-            None => Finding::new(layer, LayerStatus::Failed, message),
-        });
+        let error = error.reword(flag);
+        findings.push(Finding { fix: error.hint(), ..Finding::new(layer, Health::Failed, error.cause()) });
         if !matches!(layer, Layer::Cgroup | Layer::Landlock) {
             return Ok(findings);
         }
@@ -92,7 +89,7 @@ async fn probe_remaining(stockade: &Stockade, findings: &mut Vec<Finding>) -> Re
     let sandbox = stockade.sandbox_for(&Policy::default(), &probes::shell("").into()).await?;
     // The sandbox above mounts no toolchain, so also try one that mounts them all.
     if let Err(error) = stockade.sandbox(&Policy::default()).await {
-        let cause = format!("no sandbox with the installed toolchains can be built: {error}");
+        let cause = format!("no sandbox with the installed toolchains can be built: {}", error.reword(flag));
         let fix =
             "`stockade languages` shows which toolchain is at fault. Move it, or correct its definition";
         findings.push(Finding::failed(Layer::Root, &cause, fix));

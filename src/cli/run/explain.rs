@@ -1,14 +1,14 @@
 //! Notes that say which limit or denial may have caused a failure, and which option changes it.
 
 use serde_json::json;
-use stockade::{ExecOutput, Note, Policy, Stage, Status};
+use stockade::{ExecOutput, Note, Stage, Status};
 
 use super::RunOptions;
-use crate::cli::options::option_for;
+use crate::flags::{flag, limit_flag};
 
-pub fn notes(out: &ExecOutput, policy: &Policy, is_all_streamed: bool) -> Vec<String> {
+pub fn notes(out: &ExecOutput, is_all_streamed: bool) -> Vec<String> {
     let is_whole = is_all_streamed && out.stage == Stage::Run && out.status != Status::OutputLimit;
-    let notes = out.notes(policy).into_iter();
+    let notes = out.notes.iter().map(|note| note.clone().reword(flag));
     notes.filter(|note| !(is_whole && note.key == Some("output"))).map(with_hint).collect()
 }
 
@@ -32,7 +32,7 @@ pub fn loopback_hint(out: &ExecOutput, RunOptions { policy, env, .. }: &RunOptio
 fn with_hint(Note { text, key, stage, .. }: Note) -> String {
     match key {
         None | Some("syscalls" | "network") => text,
-        Some(key) if stage == Stage::Run => format!("{text}. Raise it with {}", option_for(key)),
+        Some(key) if stage == Stage::Run => format!("{text}. Raise it with {}", limit_flag(key)),
         Some(key) => {
             let stage = json!(stage);
             format!("{text}. Raise {key} under [limits.{}] in a policy", stage.as_str().unwrap_or_default())

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use stockade::{Error, ErrorCode, Manifest, Result};
 
 use crate::console::bad_request;
+use crate::flags::flag;
 
 /// Each path is copied into the workspace under its last component. A path without one, such as `.`, has its
 /// contents copied.
@@ -17,9 +18,11 @@ pub fn manifest(paths: &[PathBuf]) -> Result<Manifest> {
         let real = fs::canonicalize(path).map_err(|cause| unreadable(path, &cause))?;
         let Some(name) = path.file_name() else { return Ok(manifest.copy(path, ".")) };
         match taken.insert(name, (path, real.clone())) {
-            Some((other, other_real)) if other_real != real => Err(bad_request(format!(
-                "--file: {other:?} and {path:?} would both be {name:?} in the workspace. Give their folders instead"
-            ))),
+            Some((other, other_real)) if other_real != real => {
+                Err(bad_request(format!("{other:?} and {path:?} would both be {name:?} in the workspace"))
+                    .with_field("--file")
+                    .with_hint("Give their folders instead"))
+            }
             _ => Ok(manifest.copy(path, name)),
         }
     })
@@ -27,7 +30,7 @@ pub fn manifest(paths: &[PathBuf]) -> Result<Manifest> {
 
 /// Names the option in an error about its folder.
 pub fn name_out_option(error: Error) -> Error {
-    Error::new(error.code(), format!("--out: {error}"))
+    error.with_field("--out").reword(flag)
 }
 
 fn unreadable(path: &Path, cause: &io::Error) -> Error {
@@ -37,5 +40,5 @@ fn unreadable(path: &Path, cause: &io::Error) -> Error {
         io::ErrorKind::NotADirectory => ErrorCode::NotAFolder,
         _ => ErrorCode::InvalidRequest,
     };
-    Error::new(code, format!("--file: cannot read {path:?}: {cause}"))
+    Error::new(code, format!("cannot read {path:?}: {cause}")).with_field("--file")
 }

@@ -123,7 +123,8 @@ impl Run {
             (None, Some(code), Some(lang)) => Program::new(lang, code.into_vec()),
             (None, Some(_), None) => return Err(bad_request("-c needs a language, as in --lang python")),
             (Some(_), Some(_), _) => {
-                return Err(bad_request("give a file or -c, not both. The program's arguments go after --"));
+                return Err(bad_request("give a file or -c, not both")
+                    .with_hint("The program's arguments go after --"));
             }
             (None, None, _) => {
                 return Err(bad_request("nothing to run: give a file, a folder, or --lang LANGUAGE -c CODE"));

@@ -39,9 +39,7 @@ pub async fn execute(task: Task, options: &RunOptions) -> Result<u8> {
         () = signals.next() => Err(interrupted("before the program started")),
     };
     let status = match status {
-        Ok(started) => {
-            relay_and_report(started, &policy, streaming, options, &mut printer, &mut signals).await
-        }
+        Ok(started) => relay_and_report(started, streaming, options, &mut printer, &mut signals).await,
         Err(error) => Err(error),
     };
     stockade.clone().shutdown().await;
@@ -98,7 +96,6 @@ async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &RunOp
 
 async fn relay_and_report(
     StartedRun { sandbox, child, mut raw }: StartedRun,
-    policy: &Policy,
     streaming: Streaming,
     options: &RunOptions,
     printer: &mut Printer,
@@ -113,9 +110,7 @@ async fn relay_and_report(
         drop(raw);
     }
     if signals.status().is_none() && printer.failure().is_none() {
-        explain::notes(&out, policy, streaming == Streaming::All)
-            .iter()
-            .for_each(|note| printer.print_note(note));
+        explain::notes(&out, streaming == Streaming::All).iter().for_each(|note| printer.print_note(note));
         explain::loopback_hint(&out, options).into_iter().for_each(|note| printer.print_note(note));
     }
     let exported = match options.out.as_ref().zip(sandbox) {

@@ -26,14 +26,13 @@ use cgroupfs::ParentCgroup;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::error::Context;
+use crate::error::{Context, Hint, Setting};
 use crate::wire::{CommandLimits, Counters, LauncherOptions};
 use crate::{CgroupVersion, Error, Layer, Result};
 
 const PERIOD_MICROSECONDS: u32 = 100_000;
 /// How long the guests of a killed launcher may take to die before their cgroups count as a fault.
 const STALE_TIMEOUT: Duration = Duration::from_secs(10);
-const WAIVE: &str = "or waive the limits with --without cgroup";
 
 /// How to start init on v2.
 pub(super) struct InitCgroup {
@@ -409,6 +408,6 @@ fn cgroup_error(cause: io::Error) -> Error {
     if let Some(error) = super::exhaustion::error("make a cgroup", &cause) {
         return error;
     }
-    let fix = format!("run as root, or name a cgroup delegated to this user with --cgroup-parent, {WAIVE}");
-    Error::unavailable(Layer::Cgroup, cause, &fix)
+    let parent = Hint::using("name a cgroup delegated to this user", Setting::CgroupParent);
+    Error::unavailable(Layer::Cgroup, cause, Hint::from("run as root").or(parent))
 }

@@ -3,7 +3,8 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::{ParentCgroup, WAIVE, cgroup_error};
+use super::{ParentCgroup, cgroup_error};
+use crate::error::{Hint, Setting};
 use crate::{Error, Layer, Result};
 
 pub(super) const SELF_LEAF: &str = "stockade-self";
@@ -68,15 +69,16 @@ impl SelfLeaf {
 
     fn busy_error(&self, parent: &ParentCgroup, present: &str) -> Error {
         let (holds, fix) = match present.lines().all(|pid| pid == self.launcher || pid == self.supervisor) {
-            true => ("this program", "let it move to a leaf with Builder::may_move_process, or "),
-            false => ("other processes", ""),
+            true => ("this program", Hint::using("let it move to a leaf", Setting::MayMoveProcess)),
+            false => ("other processes", Hint::default()),
         };
         Error::unavailable(
             Layer::Cgroup,
             format!("{} holds {holds}, so it cannot be divided", parent.path.display()),
-            &format!(
-                "{fix}name an empty delegated cgroup with --cgroup-parent (see docs/getting-started/host-setup.md), {WAIVE}"
-            ),
+            fix.or(Hint::using(
+                "name an empty delegated cgroup (see docs/getting-started/host-setup.md)",
+                Setting::CgroupParent,
+            )),
         )
     }
 }

@@ -8,7 +8,7 @@ use rustix::fs::OFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::locate::CgroupMounts;
-use super::{ParentCgroup, WAIVE, cgroup_error, cpu_quota, limit_swap};
+use super::{ParentCgroup, cgroup_error, cpu_quota, limit_swap};
 use crate::wire::CommandLimits;
 use crate::{Error, Layer, Result};
 
@@ -30,7 +30,7 @@ impl Hierarchies {
         for (slot, controller) in this.index.iter_mut().zip(CONTROLLERS) {
             let path = mounted.find(Some(controller), parent).ok_or_else(|| {
                 let cause = format!("the {controller} controller is not mounted");
-                Error::unavailable(Layer::Cgroup, cause, &format!("mount it, {WAIVE}"))
+                Error::unavailable(Layer::Cgroup, cause, "mount it")
             })?;
             *slot = this.folders.iter().position(|folder| folder.path == path).unwrap_or(this.folders.len());
             if *slot == this.folders.len() {

@@ -10,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::locate::CgroupMounts;
 use super::self_leaf::{SELF_LEAF, SelfLeaf};
-use super::{InitCgroup, PERIOD_MICROSECONDS, ParentCgroup, WAIVE, cgroup_error, cpu_quota, limit_swap};
+use super::{InitCgroup, PERIOD_MICROSECONDS, ParentCgroup, cgroup_error, cpu_quota, limit_swap};
 use crate::jail::namespaces;
 use crate::jail::process::NamespaceHolder;
 use crate::wire::CommandLimits;
@@ -26,8 +26,7 @@ pub(super) struct UnifiedHierarchy {
 
 impl UnifiedHierarchy {
     pub fn open(mounted: &CgroupMounts, parent: Option<&Path>, may_move_supervisor: bool) -> Result<Self> {
-        let unavailable =
-            |cause: String, fix: &str| Error::unavailable(Layer::Cgroup, cause, &format!("{fix}, {WAIVE}"));
+        let unavailable = |cause: String, fix: &str| Error::unavailable(Layer::Cgroup, cause, fix);
         let mut path = mounted.find(None, parent).ok_or_else(|| {
             unavailable("no cgroup filesystem is mounted".into(), "mount cgroup2 at /sys/fs/cgroup")
         })?;

@@ -147,8 +147,9 @@ impl Launcher {
         if !is_single_threaded().doing("read /proc")? {
             return Err(Error::request(
                 "a library of this program starts a thread as it loads, so the program cannot be its own \
-                 launcher. Give the path of the stockade command as the helper",
-            ));
+                 launcher",
+            )
+            .with_hint("Give the path of the stockade command as the helper"));
         }
         #[cfg(stockade_layer_test)]
         super::layer_switch::load()?;

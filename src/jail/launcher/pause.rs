@@ -79,8 +79,11 @@ impl Launcher {
         let longest = STOP_TIMEOUT.saturating_add(sandbox.limits.worker.timeout.saturating_mul(2));
         let deadline = since.checked_add(if is_complete { longest } else { STOP_TIMEOUT })?;
         if deadline <= Instant::now() {
-            let message = "a command of the sandbox would not pause. Let it end, or cancel it";
-            self.fail_pause(id, Error::new(ErrorCode::OverQuota, message));
+            let message = "a command of the sandbox would not pause";
+            self.fail_pause(
+                id,
+                Error::new(ErrorCode::OverQuota, message).with_hint("Let it end, or cancel it"),
+            );
             return None;
         }
         match &self.cgroups {

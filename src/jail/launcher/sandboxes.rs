@@ -354,10 +354,8 @@ impl Launcher {
 
     fn expire(&mut self, id: u64, deadline: Deadline) {
         let stuck = || {
-            Error::internal(
-                "go on",
-                "the sandbox is stuck in the kernel. Check that its mounted folders answer",
-            )
+            Error::internal("go on", "the sandbox is stuck in the kernel")
+                .with_hint("Check that its mounted folders answer")
         };
         let expired =
             |key| Error::new(ErrorCode::NotFound, format!("the sandbox has stopped, at its policy's {key}"));

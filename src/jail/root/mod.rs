@@ -22,7 +22,7 @@ use super::landlock::{LandlockRules, PathRights};
 use super::layer_switch::{TestLayer, is_off};
 use super::mounts::{self, NODEV, NOEXEC, READ_ONLY};
 use super::namespaces;
-use crate::error::Context;
+use crate::error::{Context, Hint, Origin};
 use crate::wire::{Access, Channel, Node, NodeKind, Plan, has_mount_inside_bind};
 use crate::{Error, Layer, Result};
 
@@ -141,7 +141,7 @@ fn clone_bind_source(node: &Node) -> Result<Option<OwnedFd>> {
     let NodeKind::Bind { source, access, .. } = &node.kind else { return Ok(None) };
     let opened = mounts::open_source(source).map_err(|cause| {
         exhaustion::error("open a mount's source", &cause)
-            .unwrap_or_else(|| Error::file("mount", source, cause))
+            .unwrap_or_else(|| Error::file("mount", source, cause).with_origin(Origin::Mount))
     })?;
     let flags = match access {
         Access::Read => READ_ONLY | NODEV,
@@ -167,13 +167,13 @@ fn rights_of(node: &Node) -> PathRights {
 
 fn mount_error(node: &Node, cause: io::Error) -> Error {
     let at = &node.at;
-    let why = match Errno::from_io_error(&cause) {
-        Some(Errno::NOENT) => "it is inside a host folder that lacks it. Make it there first",
-        Some(Errno::LOOP) => "that path goes through a link. Choose a path that does not",
+    let (why, hint) = match Errno::from_io_error(&cause) {
+        Some(Errno::NOENT) => ("it is inside a host folder that lacks it", "Make it there first".into()),
+        Some(Errno::LOOP) => ("that path goes through a link", "Choose a path that does not".into()),
         Some(Errno::NOTDIR | Errno::ISDIR | Errno::INVAL) => {
-            "a file mounts only on a file, and a folder on a folder"
+            ("a file mounts only on a file, and a folder on a folder", Hint::default())
         }
         _ => return exhaustion::or_unavailable(Layer::Root, &format!("set up {at:?}"), &cause, CHECK_HOST),
     };
-    Error::policy(format!("cannot mount at {at:?}: {why}"))
+    Error::policy(format!("cannot mount at {at:?}: {why}")).with_remedies(hint).with_origin(Origin::Mount)
 }

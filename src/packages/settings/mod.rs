@@ -57,9 +57,8 @@ impl HostSettings {
             None => self.own_sources(manager),
         };
         found.map_err(|why| {
-            Error::policy(format!(
-                "cannot use this host's {manager} settings: {why}. Correct them, or set packages.{manager} in a policy"
-            ))
+            Error::policy(format!("cannot use this host's {manager} settings: {why}"))
+                .with_hint(format!("Correct them, or set packages.{manager} in a policy"))
         })
     }
 

@@ -83,9 +83,9 @@ impl Packages {
 
     pub(super) fn check(&self) -> Result<()> {
         if matches!(self.indexes.get(&Manager::Npm), Some(PackageSource::Folder(_))) {
-            return Err(Error::policy(
-                "packages.npm: npm cannot install from a folder. Write a registry's URL",
-            ));
+            return Err(Error::policy("npm cannot install from a folder")
+                .with_hint("Write a registry's URL")
+                .with_field("packages.npm"));
         }
         Ok(())
     }

@@ -24,9 +24,8 @@ pub(crate) fn checked(manager: Manager, specs: &[String]) -> Result<Vec<String>>
         Manager::Nuget => (is_nuget, "Name, Name@1.2.3 or Name@1.*"),
     };
     if let Some(spec) = specs.iter().find(|spec| !is_valid(spec)) {
-        return Err(Error::request(format!(
-            "{spec:?} is not a package for {manager}. Write {examples}, with no space, option, path or URL"
-        )));
+        return Err(Error::request(format!("{spec:?} is not a package for {manager}"))
+            .with_hint(format!("Write {examples}, with no space, option, path or URL")));
     }
     let mut specs = specs.to_vec();
     specs.sort();

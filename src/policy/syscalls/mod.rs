@@ -42,11 +42,13 @@ pub(crate) fn check_allow(name: &str) -> Result<()> {
     let table = Table::get()?;
     if table.is_locked(name) {
         return Err(Error::policy(format!(
-            "the system call {name:?} cannot be allowed: it would let a guest past another rule. Remove it"
-        )));
+            "the system call {name:?} cannot be allowed: it would let a guest past another rule"
+        ))
+        .with_hint("Remove it"));
     }
     if table.parts().any(|part| part == name) {
-        return Err(Error::policy(format!("{name:?} is part of a call, and can only be denied. Remove it")));
+        return Err(Error::policy(format!("{name:?} is part of a call, and can only be denied"))
+            .with_hint("Remove it"));
     }
     check_known(name, [])
 }
@@ -56,8 +58,9 @@ pub(crate) fn check_deny(name: &str) -> Result<()> {
     let table = Table::get()?;
     if table.is_needed(name) {
         return Err(Error::policy(format!(
-            "the system call {name:?} cannot be denied: Stockade needs it to start the program. Remove it"
-        )));
+            "the system call {name:?} cannot be denied: Stockade needs it to start the program"
+        ))
+        .with_hint("Remove it"));
     }
     if table.parts().any(|part| part == name) { Ok(()) } else { check_known(name, table.parts()) }
 }
@@ -90,9 +93,12 @@ fn check_known(name: &str, also_valid: impl IntoIterator<Item = &'static str>) -
         return Ok(());
     }
     let calls = Arch::ALL.into_iter().flat_map(Arch::names).flatten();
-    let hint = nearest(name, calls.chain(also_valid)).map(|near| format!(". Did you mean {near:?}?"));
     let shown: String = name.chars().take(64).collect();
-    Err(Error::policy(format!("unknown system call {shown:?}{}", hint.unwrap_or_default())))
+    let error = Error::policy(format!("unknown system call {shown:?}"));
+    Err(match nearest(name, calls.chain(also_valid)) {
+        Some(near) => error.with_hint(format!("Did you mean {near:?}?")),
+        None => error,
+    })
 }
 
 /// Takes both lists on trust.

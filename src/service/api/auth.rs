@@ -89,7 +89,7 @@ async fn admit_and_run(
     next: Next,
 ) -> Response {
     let Some(tenant) = tenant else { return unauthorized().into_response() };
-    let scope = RequestScope::current().unwrap_or_else(RequestScope::new);
+    let scope = RequestScope::current().unwrap_or_else(|| RequestScope::new(service.audience));
     scope.set_tenant(&tenant.name);
     let response = match Caller::admit(&service, &tenant, scope, request.extensions().get()) {
         Ok(caller) => {

@@ -10,8 +10,8 @@ use utoipa::ToSchema;
 
 use super::body::Object;
 use super::limits::RequestedLimits;
-use crate::service::failure::{ApiResult, Failure};
-use crate::service::local_engine;
+use crate::service::audience::Audience;
+use crate::service::failure::{ApiResult, Failure, audience};
 
 const MAX_FILES: usize = 1000;
 /// Above the library's own limit on the depth of a path.
@@ -240,7 +240,7 @@ pub(super) fn installed_language<'a>(stockade: &'a Stockade, name: &str) -> ApiR
     let language = stockade.language(name).map_err(|error| Failure::from(error).at("language"))?;
     // The library's reason names host paths.
     language.locate().map(|_| language).map_err(|error| {
-        if local_engine::is_running() {
+        if audience() == Audience::Parent {
             return Failure::from(error).at("language");
         }
         let why =

@@ -6,8 +6,7 @@ use stockade::{Limits, Policy, Stage};
 use utoipa::ToSchema;
 
 use super::openapi::pattern::any_of;
-use crate::service::failure::{ApiResult, Failure};
-use crate::service::local_engine;
+use crate::service::failure::{ApiResult, Failure, audience};
 
 const STAGES: [(&str, Stage); 2] = [("compile", Stage::Compile), ("install", Stage::Install)];
 
@@ -51,18 +50,11 @@ pub(super) fn narrow(
     if key == "disk" && stage == Stage::Compile {
         return Err(Failure::invalid(field, "disk is one limit for the whole sandbox. Set limits.disk"));
     }
-    match Limits::new().set(key, &text).and_then(|asked| policy.limits_of(stage).narrowed(&asked)) {
-        Ok(limits) => Ok(policy.stage_limits(stage, limits)),
-        Err(error) => {
-            let fix = if local_engine::is_running() {
-                "Raise it in the client's limits"
-            } else {
-                "Ask the operator"
-            };
-            let why = error.to_string().replace("Change the policy", fix);
-            Err(Failure::invalid(field, why.strip_prefix(&format!("{key}: ")).unwrap_or(&why)))
-        }
-    }
+    let asked = Limits::new().set(key, &text).map_err(|error| Failure::invalid_value(field, &error))?;
+    let limits = policy.limits_of(stage).narrowed(&asked).map_err(|error| {
+        Failure::invalid_value(field, &error.with_hint(audience().how_to_raise_a_limit()))
+    })?;
+    Ok(policy.stage_limits(stage, limits))
 }
 
 /// The JSON Schema of `limits`. Its keys come from the library, so the two cannot drift apart.

@@ -92,7 +92,7 @@ async fn wrong_method(method: Method) -> Failure {
 
 /// Gives every request an id, and counts and logs its response.
 async fn observe(State(service): ServiceState, request: Request, next: Next) -> Response {
-    let (scope, start, method) = (RequestScope::new(), Instant::now(), request.method().clone());
+    let (scope, start, method) = (RequestScope::new(service.audience), Instant::now(), request.method().clone());
     // The route's pattern is logged, and never the path or the query, which the client chose.
     let route = request.extensions().get::<MatchedPath>().cloned();
     let route = route.as_ref().map_or("none", MatchedPath::as_str);

@@ -20,7 +20,7 @@ pub(super) fn check(
         let why = "you may not install any. Ask the operator to set packages = true for your tenant";
         return Err(Failure::new(ErrorCode::PermissionDenied, why).at("packages"));
     }
-    language.check_packages(specs).map_err(|error| Failure::invalid("packages", error.to_string()))?;
+    language.check_packages(specs).map_err(|error| Failure::invalid_value("packages", &error))?;
     let limits = policy.limits_of(Stage::Install);
     Ok(limits.memory(limits.memory.unwrap_or(0).min(caller.tenant.account.max_memory())))
 }

@@ -204,14 +204,10 @@ impl AuditRecord {
             return Failure::draining();
         }
         let field = match &self.run.language {
-            _ if error.to_string().starts_with("cannot enter the working directory") => "cwd",
             _ if self.run.route == "python" => "code",
             Some(_) => "files",
             None => "command",
         };
-        // The library's hint is for the operator.
-        let error =
-            Error::new(error.code(), error.to_string().replace(", or mount its folder with --ro", ""));
         match Failure::from(error).at(field) {
             failure if matches!(failure.status().as_u16(), 403 | 404 | 409) => {
                 failure.with_status(axum::http::StatusCode::BAD_REQUEST)

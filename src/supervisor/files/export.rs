@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 
+use crate::error::Origin;
 use crate::fs::host_paths::WritableMounts;
 use crate::fs::open::{PathResolver, check_regular};
 use crate::fs::stream::{TransferError, receive_bytes};
@@ -62,9 +63,10 @@ pub(super) fn receive_into(
             return Err(too_many().into());
         }
         name_room = name_room.checked_sub(path.as_os_str().len()).ok_or_else(|| {
-            Error::too_large("the names of the files to export exceed 32 MiB. Pack the files into an archive")
+            Error::too_large("the names of the files to export exceed 32 MiB")
+                .with_hint("Pack the files into an archive")
         })?;
-        let failed = |cause| Error::file("write", destination.join(&path), cause);
+        let failed = |cause| Error::file("write", destination.join(&path), cause).with_origin(Origin::Export);
         let (parent, name) = paths::split(&path)?;
         let folder = PathResolver::beneath(root).make_folders(parent, &mut folders).map_err(failed)?;
         let old_mode = check_replaceable(&folder, name).map_err(failed)?;

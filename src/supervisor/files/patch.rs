@@ -23,7 +23,7 @@ impl Sandbox {
     pub async fn apply_patch(&self, text: impl AsRef<[u8]>) -> Result<Vec<Change>> {
         let failed = |error: Error| error.within("patch failed");
         if text.as_ref().len() > MAX_PATCH {
-            return Err(failed(Error::too_large("it is over 8 MiB. Split it")));
+            return Err(failed(Error::too_large("it is over 8 MiB").with_hint("Split it")));
         }
         let text = text.as_ref().to_vec();
         let call = FileCall::Patch { length: text.len() };

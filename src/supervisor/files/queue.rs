@@ -62,8 +62,8 @@ impl Queue {
             slot = Arc::clone(&self.streams).acquire_owned() => slot.doing("wait for a stream"),
             () = stalled => Err(Error::new(
                 ErrorCode::OverQuota,
-                format!("the sandbox has {MAX_STREAMS} streams open, and all are idle. Finish or drop one"),
-            )),
+                format!("the sandbox has {MAX_STREAMS} streams open, and all are idle"),
+            ).with_hint("Finish or drop one")),
         }
     }
 

@@ -178,7 +178,7 @@ impl FileWriter {
         match &self.connection.failure {
             Some(error) => Err(error.clone()),
             None if self.is_write_unfinished => {
-                Err(Error::request("a write was dropped half way. Start the file again"))
+                Err(Error::request("a write was dropped half way").with_hint("Start the file again"))
             }
             None => Ok(()),
         }

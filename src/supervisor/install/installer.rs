@@ -154,8 +154,8 @@ impl Installer {
                 Claim::Missing(lease) => break lease,
                 Claim::Busy if since.elapsed() < timeout => tokio::time::sleep(POLL).await,
                 Claim::Busy => {
-                    let why = "another run is still installing these packages. Try again";
-                    return Err(Error::new(ErrorCode::OverQuota, why));
+                    let why = "another run is still installing these packages";
+                    return Err(Error::new(ErrorCode::OverQuota, why).with_hint("Try again"));
                 }
             }
         };
@@ -198,7 +198,7 @@ impl Installer {
                 )
             }),
             None => open(&self.folder.clone().or_else(usual).ok_or_else(|| {
-                Error::request("there is no home folder to keep packages in. Set XDG_CACHE_HOME")
+                Error::request("there is no home folder to keep packages in").with_hint("Set XDG_CACHE_HOME")
             })?),
         }
     }
@@ -238,5 +238,5 @@ fn open(folder: &Path) -> Result<Arc<Cache>> {
 
 fn unusable(folder: &Path, cause: &io::Error) -> Error {
     Error::internal(&format!("keep packages in {folder:?}"), cause)
-        .adding("Mend that folder, or choose another")
+        .with_hint("Mend that folder, or choose another")
 }

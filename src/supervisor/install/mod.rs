@@ -71,7 +71,7 @@ impl Stockade {
         };
         let said = if out.stderr.written() == 0 { out.stdout.text() } else { out.stderr.text() };
         let end = said[said.ceil_char_boundary(said.len().saturating_sub(QUOTED))..].trim();
-        let notes = String::from_iter(out.notes(policy).iter().map(|note| format!("{}. ", note.text)));
+        let notes = String::from_iter(out.notes.iter().map(|note| format!("{}. ", note.text)));
         Err(Error::request(format!("the install failed: {notes}{} said {end:?}", language.manager()?)))
     }
 
@@ -85,9 +85,8 @@ impl Stockade {
             return self.packages_of(policy).await;
         }
         let language = self.engine.planner.language_of(task)?.ok_or_else(|| {
-            Error::request(
-                "cannot tell whose packages these are. Start the command with python3, node or dotnet",
-            )
+            Error::request("cannot tell whose packages these are")
+                .with_hint("Start the command with python3, node or dotnet")
         })?;
         self.provide(policy, language, &task.options.packages).await.map(Some)
     }

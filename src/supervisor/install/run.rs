@@ -98,8 +98,10 @@ impl Install<'_> {
         let text = out.stdout.text();
         let mut named = text.split_whitespace().filter_map(|word| Index::parse(word).ok());
         let (manager, index) = (self.manager, named.next());
-        let unknown =
-            || Error::policy(format!("{manager} names no index. Set packages.{manager} in a policy"));
+        let unknown = || {
+            Error::policy(format!("{manager} names no index"))
+                .with_hint(format!("Set packages.{manager} in a policy"))
+        };
         Ok(Ok((index.ok_or_else(unknown)?, named.next())))
     }
 
@@ -116,9 +118,8 @@ impl Install<'_> {
                 && let Some(secret) = index.authorization.take()
             {
                 if !secret.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
-                    return Err(Error::policy(format!(
-                        "the token for {index:?} is not plain ASCII. Correct it"
-                    )));
+                    return Err(Error::policy(format!("the token for {index:?} is not plain ASCII"))
+                        .with_hint("Correct it"));
                 }
                 input += &format!("{} {secret}\n", index.origin());
                 guarded.push(index);
@@ -138,8 +139,8 @@ impl Install<'_> {
                 Some(Event::Stdout(chunk)) => line += &chunk.text(),
                 Some(_) => {}
                 None => {
-                    let why = "the relay for the index's credentials did not start. Raise limits.install";
-                    return Err(Error::new(ErrorCode::OverQuota, why));
+                    let why = "the relay for the index's credentials did not start";
+                    return Err(Error::new(ErrorCode::OverQuota, why).with_hint("Raise limits.install"));
                 }
             }
         }

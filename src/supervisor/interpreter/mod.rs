@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 
 use super::Sandbox;
 use crate::language::cells::MAX_CODE;
-use crate::{CellOutput, Error, Limits, Result, Stage};
+use crate::{CellOutput, Error, ErrorCode, Limits, Result, Stage};
 
 /// Runs cells of Python, one at a time, in a process that lasts between them.
 ///
@@ -84,7 +84,7 @@ impl Interpreter {
             return Err(Error::too_large("the cell exceeds 4 MiB: put its data in a file"));
         }
         let asked = Limits { timeout, ..Limits::new() };
-        asked.check().map_err(Error::request)?;
+        asked.check(ErrorCode::InvalidRequest)?;
         let timeout = self.sandbox.policy().limits_of(Stage::Run).narrowed(&asked)?.command_limits().timeout;
         let mut state = self.state.lock().await;
         let had_state = state.session.is_some();

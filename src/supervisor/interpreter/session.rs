@@ -71,10 +71,8 @@ impl<'a> Session<'a> {
         process.started().await?;
         let Some((stdin, replies)) = pipes.stdin.zip(pipes.replies) else {
             process.wait().await?;
-            return Err(did_not_start(
-                "it was killed before its start. Check its memory and time limits",
-                "",
-            ));
+            return Err(did_not_start("it was killed before its start", "")
+                .with_hint("Check its memory and time limits"));
         };
         let cell_pipes = CellPipes::new(stdin, replies).doing("reach the interpreter")?;
         let output = OutputRelay::new([pipes.stdout, pipes.stderr], limits.output.unwrap_or(0), None)
@@ -90,7 +88,7 @@ impl<'a> Session<'a> {
             Err(exit_report) => exit_report,
         };
         let out = session.last_output(exit_report, Instant::now());
-        let why = out.notes(sandbox.policy()).into_iter().next().map(|note| note.text);
+        let why = out.notes.into_iter().next().map(|note| note.text);
         Err(did_not_start(
             why.as_deref().unwrap_or("it exited. It has to be 3.8 or later"),
             &out.stderr.text(),
@@ -105,7 +103,10 @@ impl<'a> Session<'a> {
     ) {
         loop {
             if !queued.answer.is_closed() {
+                let limits = self.limits.timeout(queued.timeout);
                 let result = self.run(cell_pipes, &mut queued).await;
+                let result = result
+                    .map(|out| CellOutput { notes: out.notes_under(self.sandbox.policy(), &limits), ..out });
                 let is_alive = result.as_ref().is_ok_and(|out| !out.state_lost);
                 let _ = queued.answer.send(Answer::Ran(Box::new(result)));
                 if !is_alive {
@@ -226,6 +227,8 @@ impl<'a> Session<'a> {
             duration: start.elapsed(),
             limits_hit: verdict::limits_hit(&used, reply.is_disk_full, is_over),
             denials: self.take_denials(),
+            // Added once the status is final.
+            notes: Vec::new(),
         };
         if is_late && out.error.as_ref().is_none_or(|error| error.name != "KeyboardInterrupt") {
             sleep(LATE_INTERRUPT_DELAY).await;
@@ -240,6 +243,7 @@ impl<'a> Session<'a> {
         let denials = self.take_denials();
         let outcome = CommandOutcome {
             stage: Stage::Run,
+            policy: self.sandbox.policy(),
             limits: &self.limits,
             host: self.sandbox.host(),
             exit_report,
@@ -268,6 +272,7 @@ impl<'a> Session<'a> {
             duration: start.elapsed(),
             limits_hit: out.limits_hit,
             denials: out.denials,
+            notes: out.notes,
         }
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{BucketKey, Pool, PoolStats, PooledSandbox};
+use crate::error::Origin;
 use crate::host::Identity;
 use crate::wire::MAX_PREWARM_AGE;
 use crate::{Error, Result};
@@ -45,7 +46,7 @@ impl Bucket {
     fn retry_at(&self) -> Option<Instant> {
         self.failure
             .as_ref()
-            .filter(|(_, error)| *error == Error::stopped())
+            .filter(|(_, error)| error.origin() == Some(Origin::StoppedSandbox))
             .map(|(at, _)| *at + LAUNCHER_RETRY_DELAY)
     }
 }

@@ -115,8 +115,8 @@ fn lines<'a>(body: &[&'a [u8]]) -> Result<Vec<HunkLine<'a>>> {
             (Some(sign), _)
                 if (old_has_ended && sign != Sign::Add) || (new_has_ended && sign != Sign::Remove) =>
             {
-                let why = "comes after \"\\ No newline at end of file\". Remove one of them";
-                return Err(Error::request(format!("{} {why}", quote(line))));
+                let why = "comes after \"\\ No newline at end of file\"";
+                return Err(Error::request(format!("{} {why}", quote(line))).with_hint("Remove one of them"));
             }
             (Some(sign), _) => {
                 let text = if without_cr(line).is_empty() { line } else { &line[1..] };
@@ -131,7 +131,7 @@ fn lines<'a>(body: &[&'a [u8]]) -> Result<Vec<HunkLine<'a>>> {
         }
     }
     if lines.iter().all(|line| line.sign == Sign::Keep) {
-        return Err(Error::request("it changes nothing. Start each changed line with - or +"));
+        return Err(Error::request("it changes nothing").with_hint("Start each changed line with - or +"));
     }
     Ok(lines)
 }

@@ -18,8 +18,10 @@ impl SearchBudget {
     }
 
     pub fn spend(&mut self, steps: usize) -> Result<()> {
-        let why = "it takes too much work. Split the patch, and give each hunk its right line numbers";
-        self.0 = self.0.checked_sub(steps).ok_or_else(|| Error::too_large(why))?;
+        let why = "it takes too much work";
+        self.0 = self.0.checked_sub(steps).ok_or_else(|| {
+            Error::too_large(why).with_hint("Split the patch, and give each hunk its right line numbers")
+        })?;
         Ok(())
     }
 }
@@ -36,9 +38,8 @@ struct Edit<'h> {
 pub(crate) fn apply(content: &[u8], section: &Section<'_>, budget: &mut SearchBudget) -> Result<Vec<u8>> {
     let file: Vec<_> = content.split_inclusive(|byte| *byte == b'\n').take(MAX_LINES + 1).collect();
     if file.len() > MAX_LINES {
-        return Err(Error::too_large(format!(
-            "it has more than {MAX_LINES} lines. Change it with a command"
-        )));
+        return Err(Error::too_large(format!("it has more than {MAX_LINES} lines"))
+            .with_hint("Change it with a command"));
     }
     budget.spend(file.len())?;
     let mut search =
@@ -51,7 +52,8 @@ pub(crate) fn apply(content: &[u8], section: &Section<'_>, budget: &mut SearchBu
     edits.sort_by_key(|edit| edit.covers.start);
     for (first, second) in edits.iter().zip(edits.iter().skip(1)) {
         if second.covers.start < first.covers.end || second.covers.start == first.covers.start {
-            let error = Error::request(format!("it overlaps hunk {}. Join the two", first.index + 1));
+            let error =
+                Error::request(format!("it overlaps hunk {}", first.index + 1)).with_hint("Join the two");
             return Err(in_hunk(second.index, section.hunks[second.index].line_number)(error));
         }
     }
@@ -145,9 +147,8 @@ impl Search<'_> {
             _ if self.file.is_empty() => Ok(0),
             // By hand, a start of 0 is as likely to mean a new file as new first lines.
             Some(at) if is_trusted && at <= self.file.len() && (at > 0 || self.is_generated) => Ok(at),
-            _ => Err(Error::request(
-                "nothing shows where it goes, and the file is not empty. Add context lines",
-            )),
+            _ => Err(Error::request("nothing shows where it goes, and the file is not empty")
+                .with_hint("Add context lines")),
         }
     }
 
@@ -167,11 +168,10 @@ impl Search<'_> {
         let later = &places[places.partition_point(|at| Some(*at) <= floor)..];
         match if later.is_empty() { &places[..] } else { later } {
             [at] => Ok(*at),
-            [first, second, ..] => Err(Error::request(format!(
-                "it fits at line {} and at line {}. Add context lines, or correct its line number",
-                first + 1,
-                second + 1
-            ))),
+            [first, second, ..] => {
+                Err(Error::request(format!("it fits at line {} and at line {}", first + 1, second + 1)))
+                    .with_hint("Add context lines, or correct its line number")
+            }
             [] => Err(self.mismatch(old.get(nearest.0).copied(), nearest.1 + nearest.0)),
         }
     }
@@ -196,9 +196,8 @@ impl Search<'_> {
             Some(line) => format!("line {} is {}", at + 1, quote(bare(line))),
             None => "the file ends".into(),
         };
-        Error::request(format!(
-            "it does not match: it expects {wanted}{note} where {found}. Read the file again"
-        ))
+        Error::request(format!("it does not match: it expects {wanted}{note} where {found}"))
+            .with_hint("Read the file again")
     }
 }
 

@@ -41,7 +41,7 @@ pub(crate) fn sections(text: &[u8]) -> Result<Vec<Section<'_>>> {
     let mut lines: Vec<_> = text.split(|byte| *byte == b'\n').take(MAX_LINES + 2).collect();
     let is_unended = lines.pop_if(|last| last.is_empty()).is_none();
     if lines.len() > MAX_LINES {
-        return Err(Error::too_large(format!("it has more than {MAX_LINES} lines. Split it")));
+        return Err(Error::too_large(format!("it has more than {MAX_LINES} lines")).with_hint("Split it"));
     }
     // When even the header lines end in CR, it is the patch that was converted, and not the files.
     if lines.iter().rev().skip(is_unended.into()).all(|line| line.ends_with(b"\r")) {
@@ -51,7 +51,9 @@ pub(crate) fn sections(text: &[u8]) -> Result<Vec<Section<'_>>> {
         (Reader { rest: &lines, total: lines.len(), is_unended, commit: 0 }, Vec::new());
     while reader.find_section()? {
         if sections.len() == MAX_PATCHED_FILES {
-            return Err(Error::too_large(format!("it has more than {MAX_PATCHED_FILES} files. Split it")));
+            return Err(
+                Error::too_large(format!("it has more than {MAX_PATCHED_FILES} files")).with_hint("Split it")
+            );
         }
         let mut section = Section { commit: reader.commit, ..Section::default() };
         reader.section(&mut section).map_err(|error| {
@@ -63,7 +65,7 @@ pub(crate) fn sections(text: &[u8]) -> Result<Vec<Section<'_>>> {
         sections.push(section);
     }
     if sections.is_empty() {
-        return Err(Error::request(format!("it names no file. {FORM}")));
+        return Err(Error::request("it names no file").with_hint(FORM));
     }
     Ok(sections)
 }
@@ -112,10 +114,10 @@ impl<'a> Reader<'_, 'a> {
     fn find_section(&mut self) -> Result<bool> {
         while let Some(line) = self.rest.first().filter(|_| !self.is_at_section()) {
             if line.starts_with(b"@@") {
-                return Err(self.refuse(&format!("starts a hunk that follows no file header. {FORM}")));
+                return Err(self.refuse("starts a hunk that follows no file header").with_hint(FORM));
             }
             if line.starts_with(b"Binary files ") || line.starts_with(b"GIT binary patch") {
-                return Err(self.refuse("is for a binary file. Write that file whole instead"));
+                return Err(self.refuse("is for a binary file").with_hint("Write that file whole instead"));
             }
             self.commit += usize::from(line.starts_with(b"From ") || line.starts_with(b"commit "));
             self.skip(1);
@@ -150,7 +152,7 @@ impl<'a> Reader<'_, 'a> {
         if needs_hunk && section.hunks.is_empty() {
             // A binary file has the better explanation.
             self.find_section()?;
-            return Err(Error::request(format!("it has no hunk. {FORM}")));
+            return Err(Error::request("it has no hunk").with_hint(FORM));
         }
         self.check_end(section)
     }
@@ -240,13 +242,14 @@ impl<'a> Reader<'_, 'a> {
             Some(hunk) => Err(in_hunk(section.hunks.len() - 1, hunk.line_number)(
                 self.refuse("does not start with a space, - or +"),
             )),
-            None => Err(self.refuse(&format!("is neither a header nor in a hunk. {FORM}"))),
+            None => Err(self.refuse("is neither a header nor in a hunk").with_hint(FORM)),
         }
     }
 }
 
 pub(super) fn cut_short() -> Error {
-    Error::request("the patch ends before this hunk has the lines that its header counts. Send it whole")
+    Error::request("the patch ends before this hunk has the lines that its header counts")
+        .with_hint("Send it whole")
 }
 
 /// Whether `label` is `name`, with or without a prefix.
@@ -257,7 +260,8 @@ fn is_named(label: &Path, name: &Path) -> bool {
 fn mode(text: &[u8]) -> Result<u32> {
     let mode = str::from_utf8(text.trim_ascii()).ok().and_then(|text| u32::from_str_radix(text, 8).ok());
     mode.filter(|mode| matches!(mode >> 12, 0 | 0o10)).map(|mode| mode & 0o777).ok_or_else(|| {
-        let why = "is not that of a regular file. Change links and submodules with a command";
+        let why = "is not that of a regular file";
         Error::request(format!("the mode {} {why}", quote(text)))
+            .with_hint("Change links and submodules with a command")
     })
 }

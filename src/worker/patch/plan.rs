@@ -82,8 +82,8 @@ impl PatchPlan {
         if action != Action::Delete {
             self.write(&path, &new, section.mode.or(old_mode), action == Action::Edit)?;
         } else if !new.is_empty() && (section.is_generated || !section.hunks.is_empty()) {
-            let why = "it is to be deleted, but has lines that no hunk removes. Read the file again";
-            return Err(in_file(Error::request(why)));
+            let why = "it is to be deleted, but has lines that no hunk removes";
+            return Err(in_file(Error::request(why).with_hint("Read the file again")));
         }
         for changed in [&path].into_iter().chain((action == Action::Rename).then_some(&source)) {
             self.commits.entry(changed.clone()).or_insert((section.commit, 0)).1 = section.commit;
@@ -109,8 +109,8 @@ impl PatchPlan {
         // In git's patches a copy is always of the file as it was before the commit.
         let (first, last) = self.commits.get(path).copied().unwrap_or((commit, commit));
         if action == Action::Copy && first < commit && last == commit {
-            let why = "two commits change it before it is copied. Apply them one at a time";
-            return Err(Error::request(format!("{path:?}: {why}")));
+            let why = "two commits change it before it is copied";
+            return Err(Error::request(format!("{path:?}: {why}")).with_hint("Apply them one at a time"));
         }
         let planned = self
             .files
@@ -175,7 +175,8 @@ pub(super) fn inspect(path: &Path) -> io::Result<Option<Metadata>> {
 fn read_whole(file: &File, metadata: &Metadata, path: &Path) -> Result<(Vec<u8>, u32)> {
     let length =
         usize::try_from(metadata.len()).ok().filter(|length| *length <= MAX_FILE).ok_or_else(|| {
-            Error::too_large(format!("cannot patch {path:?}: it is over 16 MiB. Change it with a command"))
+            Error::too_large(format!("cannot patch {path:?}: it is over 16 MiB"))
+                .with_hint("Change it with a command")
         })?;
     let mut content = vec![0; length];
     file.read_exact_at(&mut content, 0).map_err(|cause| match cause.kind() {
@@ -186,5 +187,6 @@ fn read_whole(file: &File, metadata: &Metadata, path: &Path) -> Result<(Vec<u8>,
 }
 
 pub(super) fn changed(path: &Path) -> Error {
-    Error::request(format!("{path:?} changed meanwhile, or the patch has two names for it. Try again"))
+    Error::request(format!("{path:?} changed meanwhile, or the patch has two names for it"))
+        .with_hint("Try again")
 }

@@ -85,7 +85,6 @@ fn strip(name: &Path, prefix: impl AsRef<Path>) -> Option<&Path> {
 }
 
 fn in_doubt(one: &Path, other: &Path) -> Error {
-    Error::request(format!(
-        "{one:?}: the header could also mean {other:?}. Write the right name after \"./\""
-    ))
+    Error::request(format!("{one:?}: the header could also mean {other:?}"))
+        .with_hint("Write the right name after \"./\"")
 }

@@ -1,7 +1,7 @@
 //! The limits on what an archive holds. Both directions use them, so a save passes what a resume does.
 
 use super::footprint::page_size;
-use crate::fs::RAISE_DISK;
+use crate::fs::over_disk_limit;
 use crate::{Error, Result};
 
 const MAX_NAMES: usize = 1_000_000;
@@ -23,9 +23,7 @@ impl ArchiveBudget {
         self.bytes = self.bytes.saturating_add(count);
         if self.bytes > self.most {
             let limit = self.limit;
-            return Err(Error::too_large(format!(
-                "the files exceed the disk limit of {limit} bytes. {RAISE_DISK}"
-            )));
+            return Err(over_disk_limit(format!("the files exceed the disk limit of {limit} bytes")));
         }
         Ok(())
     }
@@ -33,9 +31,8 @@ impl ArchiveBudget {
     pub fn spend_name(&mut self) -> Result<()> {
         self.names += 1;
         if self.names > MAX_NAMES {
-            return Err(Error::too_large(format!(
-                "there are more than {MAX_NAMES} files and folders. Remove some, or pack them into one"
-            )));
+            return Err(Error::too_large(format!("there are more than {MAX_NAMES} files and folders"))
+                .with_hint("Remove some, or pack them into one"));
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::member::{Member, MemberKind};
-use crate::fs::RAISE_DISK;
+use crate::fs::over_disk_limit;
 use crate::wire::files::Capacity;
 use crate::{Error, Result};
 
@@ -64,13 +64,13 @@ impl<'a> Footprint<'a> {
         }
         let Capacity { disk, memory, .. } = *self.capacity;
         if self.pages > disk.div_ceil(self.page) {
-            return Err(too_large(format!(
+            return Err(over_disk_limit(format!(
                 "in whole pages of {} bytes, the files exceed the disk limit of {disk} bytes",
                 self.page
             )));
         }
         if self.pages.saturating_mul(self.page).saturating_add(self.memory) > memory {
-            return Err(too_large(format!(
+            return Err(over_disk_limit(format!(
                 "with the kernel's records of them, the files need over {memory} bytes of memory, which \
                  is all that a resume has"
             )));
@@ -82,7 +82,7 @@ impl<'a> Footprint<'a> {
     pub fn check_names(&self) -> Result<()> {
         let most = self.capacity.inodes;
         if self.names > most {
-            return Err(too_large(format!("a resume has room for only {most} files and folders")));
+            return Err(over_disk_limit(format!("a resume has room for only {most} files and folders")));
         }
         Ok(())
     }
@@ -93,8 +93,9 @@ impl<'a> Footprint<'a> {
             |at: &&Path| at == path || at.starts_with(path) && !matches!(kind, MemberKind::Folder);
         match self.capacity.mounts.iter().map(Path::new).find(is_in_way) {
             Some(at) => Err(Error::request(format!(
-                "{path:?} is where the policy mounts {at:?}, so it could not be resumed. Rename it"
-            ))),
+                "{path:?} is where the policy mounts {at:?}, so it could not be resumed"
+            ))
+            .with_hint("Rename it")),
             None => Ok(()),
         }
     }
@@ -119,8 +120,4 @@ fn index_nodes(extents: &[Range<u64>], page_bits: u32) -> u64 {
         .take_while(|bits| last.unbounded_shr(*bits) > 0)
         .map(|bits| spans(extents, bits + INDEX_BITS))
         .sum()
-}
-
-fn too_large(why: String) -> Error {
-    Error::too_large(format!("{why}. {RAISE_DISK}"))
 }

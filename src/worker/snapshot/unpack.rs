@@ -21,7 +21,7 @@ use crate::error::Context;
 use crate::fs::damaged;
 use crate::fs::open::PathResolver;
 use crate::fs::stream::{BUFFER, TransferError, receive_bytes};
-use crate::fs::{RAISE_DISK, paths};
+use crate::fs::{over_disk_limit, paths};
 use crate::wire::WORKSPACE;
 use crate::{Error, Result};
 
@@ -138,16 +138,14 @@ fn finish(folder: &File, name: &Path, member: &Member) -> io::Result<()> {
 
 fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.kind() {
-        ErrorKind::StorageFull => {
-            Error::too_large(format!("the disk has no room for {path:?}. {RAISE_DISK}"))
-        }
+        ErrorKind::StorageFull => over_disk_limit(format!("the disk has no room for {path:?}")),
         ErrorKind::OutOfMemory => Error::internal("unpack the archive", cause),
-        ErrorKind::CrossesDevices => {
-            Error::request(format!("the policy has a mount in the way of {path:?}. Mount it elsewhere"))
+        ErrorKind::CrossesDevices => Error::request(format!("the policy has a mount in the way of {path:?}"))
+            .with_hint("Mount it elsewhere"),
+        ErrorKind::AlreadyExists => {
+            Error::request(format!("{path:?} is in it twice, or the policy has a mount in its way"))
+                .with_hint("Mount that elsewhere")
         }
-        ErrorKind::AlreadyExists => Error::request(format!(
-            "{path:?} is in it twice, or the policy has a mount in its way. Mount that elsewhere"
-        )),
         _ => damaged(format_args!("{path:?} cannot be made: {cause}")),
     }
 }

@@ -33,6 +33,7 @@ pub(crate) struct ExecOutput {
     /// Any of `memory`, `processes`, `disk` and `output`, fatal or not.
     limits_hit: Vec<String>,
     denials: Vec<Denial>,
+    notes: Vec<Note>,
     enforced: Enforced,
     /// The compile stage's own result, after it succeeded.
     #[schema(no_recursion, nullable = false)]
@@ -54,6 +55,21 @@ struct Denial {
     kind: String,
     name: String,
     count: u64,
+}
+
+/// A limit, a refusal or a signal that may explain a failure.
+#[derive(ToSchema)]
+struct Note {
+    /// One line, such as `timed out after 30s`. The words can change.
+    text: String,
+    /// What governs it in a policy: a limit's key, `syscalls` or `network`.
+    #[schema(required)]
+    key: Option<String>,
+    /// The stage whose limit it is.
+    stage: String,
+    /// How to work within the limit, for a model or anyone else who cannot change the policy.
+    #[schema(required)]
+    advice: Option<String>,
 }
 
 /// The layers that were applied. A waived one is null.
@@ -93,6 +109,7 @@ pub(crate) struct CellOutput {
     duration_ms: f64,
     limits_hit: Vec<String>,
     denials: Vec<Denial>,
+    notes: Vec<Note>,
 }
 
 /// A value in each form that it offers.

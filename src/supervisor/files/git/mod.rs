@@ -17,7 +17,7 @@ pub(crate) use parse::{check_revision, location, pointer};
 
 use super::seed::SeedItem;
 use super::snapshot::Id;
-use crate::fs::RAISE_DISK;
+use crate::fs::over_disk_limit;
 use crate::wire::PROGRAMS;
 use crate::{Command, Error, ErrorCode, ExecOutput, Limit, Result, Sandbox, Status};
 
@@ -147,16 +147,14 @@ fn failure(out: &ExecOutput) -> Error {
     if out.limits_hit.contains(&Limit::Disk)
         || ["No space left", "unable to write"].iter().any(|s| said.contains(s))
     {
-        return Error::too_large(format!(
-            "the disk has no room for the history twice and the files. {RAISE_DISK}"
-        ));
+        return over_disk_limit("the disk has no room for the history twice and the files");
     }
     if matches!(out.status, Status::TimedOut | Status::CpuLimit | Status::MemoryLimit) {
-        let message = "git ran out of time or memory. Raise limits.install in the policy";
-        return Error::new(ErrorCode::OverQuota, message);
+        let message = "git ran out of time or memory";
+        return Error::new(ErrorCode::OverQuota, message).with_hint("Raise limits.install in the policy");
     }
     if let Some((reason, name)) = out.denials.iter().find_map(|denial| Some((denial.reason?, &denial.name))) {
-        return remote::refused(reason, name);
+        return reason.to_error(name);
     }
     let said: String = said.trim().chars().take(500).collect();
     Error::request(format!("it ended with status {} and said {said:?}", out.exit_code))

@@ -28,12 +28,13 @@ pub(crate) fn location(repository: &OsStr) -> Result<Location> {
     let refuse = |why| Error::request(format!("cannot use the remote repository's URL: {why}"));
     let server = rest.split('/').next().unwrap_or_default();
     if server.contains('@') || rest.contains(['?', '#']) {
-        return Err(refuse(
-            "a guest could read its credentials or its query. Clone it on the host, and give its path",
-        ));
+        return Err(refuse("a guest could read its credentials or its query")
+            .with_hint("Clone it on the host, and give its path"));
     }
     if url.len() > MAX_URL || !url.bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err(refuse("it has at most 2048 characters of ASCII, and no space. Use percent-encoding"));
+        return Err(
+            refuse("it has at most 2048 characters of ASCII, and no space").with_hint("Use percent-encoding")
+        );
     }
     Ok(Location::Remote(url.into(), Target::parse(server, Some(port)).map_err(refuse)?))
 }
@@ -49,9 +50,8 @@ fn local_path(repository: &OsStr) -> Result<PathBuf> {
             OsString::from_vec(percent_encoding::percent_decode(path).collect())
         }
         _ if is_remote => {
-            return Err(Error::request(
-                "a remote repository needs an https:// or http:// URL. Or clone it on the host, and give its path",
-            ));
+            return Err(Error::request("a remote repository needs an https:// or http:// URL")
+                .with_hint("Or clone it on the host, and give its path"));
         }
         _ => repository.into(),
     };
@@ -62,14 +62,12 @@ fn local_path(repository: &OsStr) -> Result<PathBuf> {
 /// Git would take a leading dash for an option.
 pub(crate) fn check_revision(revision: &str) -> Result<()> {
     if revision.len() > MAX_REVISION {
-        return Err(Error::too_large(format!(
-            "a revision has at most {MAX_REVISION} bytes. Give the commit's id"
-        )));
+        return Err(Error::too_large(format!("a revision has at most {MAX_REVISION} bytes"))
+            .with_hint("Give the commit's id"));
     }
     if revision.is_empty() || revision.starts_with('-') || revision.contains(char::is_control) {
-        return Err(Error::request(format!(
-            "cannot use the revision {revision:?}. Give a branch, a tag or a commit"
-        )));
+        return Err(Error::request(format!("cannot use the revision {revision:?}"))
+            .with_hint("Give a branch, a tag or a commit"));
     }
     Ok(())
 }

@@ -23,7 +23,3 @@ pub(super) async fn fetch(sandbox: &Sandbox, url: &str, target: &Target, staging
         .env("NO_PROXY", "");
     succeed(sandbox, clone).await
 }
-
-pub(super) fn refused(reason: RefusalReason, name: &str) -> Error {
-    Error::new(ErrorCode::PermissionDenied, reason.explain(name))
-}

@@ -29,13 +29,13 @@ pub(super) fn send(
     let (own, common) = locate(&real)?;
     let has_reftable = exists(&common.join("reftable"));
     if exists(&common.join("objects/info/alternates")) {
-        let why = "it borrows objects from another repository. Name a clone made with --dissociate";
-        return Err(Error::request(why).into());
+        let why = "it borrows objects from another repository";
+        return Err(Error::request(why).with_hint("Name a clone made with --dissociate").into());
     }
     if has_reftable && own != common {
-        return Err(
-            Error::request(format!("it is a linked work tree with a reftable. Name {common:?}")).into()
-        );
+        return Err(Error::request("it is a linked work tree with a reftable")
+            .with_hint(format!("Name {common:?}"))
+            .into());
     }
     // References go first, so that a commit made meanwhile leaves none without its objects.
     for (folder, name) in [(&own, "HEAD"), (&common, "packed-refs"), (&common, "shallow")] {
@@ -72,17 +72,15 @@ fn locate(top: &Path) -> Result<(PathBuf, PathBuf)> {
         match PathResolver::REAL.handle(&dot_git, OFlags::empty()).and_then(|found| found.metadata()) {
             Ok(found) if found.is_dir() => (dot_git.clone(), dot_git),
             Ok(_) => locate_linked(&dot_git).ok_or_else(|| {
-                Error::request(
-                    "its .git file does not lead to a repository that lists it. Name the repository itself",
-                )
+                Error::request("its .git file does not lead to a repository that lists it")
+                    .with_hint("Name the repository itself")
             })?,
             Err(cause) if cause.kind() == io::ErrorKind::NotFound && exists(top) => (top.into(), top.into()),
             Err(cause) => return Err(unreadable(top)(cause)),
         };
     if !exists(&own.join("HEAD")) || !exists(&common.join("objects")) {
-        return Err(Error::request(
-            "it is not a git repository. Name the top of a work tree, or a bare repository",
-        ));
+        return Err(Error::request("it is not a git repository")
+            .with_hint("Name the top of a work tree, or a bare repository"));
     }
     Ok((own, common))
 }

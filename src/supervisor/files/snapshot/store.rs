@@ -43,11 +43,15 @@ impl Store {
         let path = std::path::absolute(path).map_err(failed)?;
         let store = Self { folder: make_folder(&path).map_err(failed)?, path };
         if store.folder.metadata().map_err(failed)?.mode() & 0o002 != 0 {
-            let why = "every user can write to it. Name a folder of its own";
-            let message = format!("cannot keep snapshots in {:?}: {why}", store.path);
-            return Err(Error::new(ErrorCode::PermissionDenied, message));
+            let why = "every user can write to it";
+            let message = format!("cannot keep snapshots in {:?}: {why}", store.real_path());
+            return Err(
+                Error::new(ErrorCode::PermissionDenied, message).with_hint("Name a folder of its own")
+            );
         }
-        store.remove_abandoned().map_err(failed)?;
+        store
+            .remove_abandoned()
+            .map_err(|cause| Error::file("keep snapshots in", store.real_path(), cause))?;
         Ok(store)
     }
 
@@ -67,7 +71,7 @@ impl Store {
     }
 
     pub fn list(&self) -> Result<Vec<Snapshot>> {
-        let names = self.names().map_err(|cause| Error::file("list", &self.path, cause))?;
+        let names = self.names().map_err(|cause| Error::file("list", self.real_path(), cause))?;
         let mut all = Vec::new();
         for id in names.iter().filter_map(|name| Id::parse(name.strip_suffix(ARCHIVE)?).ok()) {
             let handle = PathResolver::beneath(&self.folder).handle(name_of(id).as_ref(), OFlags::NOFOLLOW);
@@ -134,16 +138,22 @@ impl Store {
         entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     }
 
+    /// The folder's name in errors. It may have been opened by a path that means nothing to a reader,
+    /// such as one through `/proc/self/fd`.
+    fn real_path(&self) -> PathBuf {
+        fs::read_link(proc_fd_path(&self.folder)).unwrap_or_else(|_| self.path.clone())
+    }
+
     fn failed(&self, verb: &str, id: Id, cause: io::Error) -> Error {
         match cause.kind() {
             ErrorKind::NotFound => not_found(&id.to_string()),
-            _ => Error::file(verb, self.path(id), cause),
+            _ => Error::file(verb, self.real_path().join(name_of(id)), cause),
         }
     }
 
     /// A full host disk is no fault of the request.
     fn unwritable(&self, cause: io::Error) -> Error {
-        Error::internal(&format!("write a snapshot in {:?}", self.path), cause)
+        Error::internal(&format!("write a snapshot in {:?}", self.real_path()), cause)
     }
 }
 

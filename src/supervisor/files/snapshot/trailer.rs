@@ -4,7 +4,7 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 
 use sha2::{Digest, Sha256};
 
-use crate::error::Context;
+use crate::error::{Context, Origin};
 use crate::fs::damaged;
 use crate::fs::stream::BUFFER;
 use crate::{Error, Result};
@@ -55,8 +55,10 @@ pub(crate) fn verify<R: Read + Seek>(mut archive: R) -> Result<io::Take<R>> {
         ..=VERSION => return Err(damaged("its seal is malformed")),
         newer => {
             return Err(Error::request(format!(
-                "it has format version {newer}, and this build reads up to {VERSION}. Use a newer Stockade"
-            )));
+                "it has format version {newer}, and this build reads up to {VERSION}"
+            ))
+            .with_hint("Use a newer Stockade")
+            .with_origin(Origin::SnapshotArchive));
         }
     }
     archive.rewind().doing(READ)?;

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use super::store::PendingArchive;
 use super::trailer::{self, TrailerWriter};
 use crate::error::Context;
-use crate::fs::RAISE_DISK;
+use crate::fs::over_disk_limit;
 use crate::fs::stream::{BUFFER, TransferError};
 use crate::supervisor::files::FileState;
 use crate::supervisor::files::exchange::{LockMode, on_thread};
@@ -46,9 +46,10 @@ fn receive(
         length += count as u64;
         check_length(length, disk)?;
         if length > room {
-            let message =
-                format!("it is over the {room} bytes that are left. Delete a snapshot, or some files");
-            return Err(Error::new(ErrorCode::OverQuota, message).into());
+            let message = format!("it is over the {room} bytes that are left");
+            return Err(Error::new(ErrorCode::OverQuota, message)
+                .with_hint("Delete a snapshot, or some files")
+                .into());
         }
         writer.add(&buffer[..count]).doing(WRITE)?;
     }
@@ -57,9 +58,9 @@ fn receive(
 pub(super) async fn restore(sandbox: &Sandbox, archive: File) -> Result<()> {
     if sandbox.file_state().is_on_host() {
         return Err(Error::request(
-            "the policy mounts a host folder at /workspace, and a resume writes to no host folder. \
-             Mount it elsewhere, or unpack the archive there with tar",
-        ));
+            "the policy mounts a host folder at /workspace, and a resume writes to no host folder",
+        )
+        .with_hint("Mount it elsewhere, or unpack the archive there with tar"));
     }
     let disk = sandbox.disk();
     let send = move |stream: &UnixStream| send(stream, archive, disk);
@@ -82,8 +83,8 @@ fn send(mut stream: &UnixStream, archive: File, disk: u64) -> Result<(), Transfe
 fn check_length(length: u64, disk: u64) -> Result<()> {
     let most = disk.saturating_add(disk / 2).saturating_add(1 << 20);
     if length > most {
-        return Err(Error::too_large(format!(
-            "the archive is over {most} bytes, the most for a disk limit of {disk}. {RAISE_DISK}"
+        return Err(over_disk_limit(format!(
+            "the archive is over {most} bytes, the most for a disk limit of {disk}"
         )));
     }
     Ok(())

@@ -1,0 +1,23 @@
+//! The command's names for the settings that hints suggest.
+
+use stockade::Setting;
+
+/// For [`stockade::Error::reword`].
+pub fn flag(setting: &Setting) -> Option<String> {
+    Some(match setting {
+        Setting::Limit(key) => limit_flag(key),
+        Setting::Read => "--ro".into(),
+        Setting::Write => "--rw".into(),
+        Setting::AllowHost(host) => format!("--allow-host {host}"),
+        Setting::Language => "--lang".into(),
+        Setting::Without(layer) => format!("--without {layer}"),
+        Setting::CgroupParent => "--cgroup-parent".into(),
+        Setting::UidRange => "--uid-range".into(),
+        _ => return None,
+    })
+}
+
+/// The flag that sets a key of a policy's `[limits]`.
+pub fn limit_flag(key: &str) -> String {
+    if key == "output" { "--output-limit".into() } else { format!("--{}", key.replace('_', "-")) }
+}
