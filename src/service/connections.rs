@@ -21,9 +21,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use transport::Transport;
 
+use super::audience::Audience;
 use super::failure::{ErrorBody, Failure};
 use super::listener::{ClientStream, Listener};
-use super::audience::Audience;
 use super::request_scope::{self, RequestScope};
 use super::{Service, api};
 
@@ -117,7 +117,7 @@ fn eviction_response() -> String {
     let scope = RequestScope::new(Audience::Tenant);
     let error = scope.run_sync(|| {
         tracing::debug!("evicted an idle connection");
-        Failure::over_quota("the service has too many connections. Try again")
+        Failure::over_quota("the service has too many connections").with_hint("Try again")
     });
     let body = serde_json::json!(ErrorBody { error }).to_string();
     format!(

@@ -71,7 +71,8 @@ impl Failure {
     }
 
     pub fn draining() -> Self {
-        Self::new(ErrorCode::Unavailable, "the service is shutting down").with_hint("Try again, or try another host")
+        Self::new(ErrorCode::Unavailable, "the service is shutting down")
+            .with_hint("Try again, or try another host")
     }
 
     pub fn with_hint(mut self, hint: impl AsRef<str>) -> Self {
@@ -83,7 +84,12 @@ impl Failure {
     /// A library error about a value that the request gave in `field`, whatever the library calls it.
     pub fn invalid_value(field: &str, error: &Error) -> Self {
         let failure = Self::invalid(field, error.cause());
-        error.clone().reword(|setting| audience().name_of(setting)).hint().into_iter().fold(failure, Self::with_hint)
+        error
+            .clone()
+            .reword(|setting| audience().name_of(setting))
+            .hint()
+            .into_iter()
+            .fold(failure, Self::with_hint)
     }
 
     /// Names the field at fault, unless one is named already or this is not a client error.

@@ -93,7 +93,8 @@ impl QuotaSlot {
         let max = tenant.effective().config.max_sandboxes;
         let mut table = lock(&tenant.sandboxes.0);
         if table.by_id.len() + table.pending >= max as usize {
-            return Err(Failure::over_quota(format!("you are at your cap of {max} sandboxes. Delete one")));
+            return Err(Failure::over_quota(format!("you are at your cap of {max} sandboxes"))
+                .with_hint("Delete one"));
         }
         let slot = tenant.account.admit_sandbox()?;
         table.pending += 1;

@@ -31,6 +31,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use admission::Admission;
+use audience::Audience;
 use audit::AuditLog;
 use config::{Config, Settings};
 use connections::Connections;

@@ -60,9 +60,7 @@ impl DiskStore {
             || Snapshots::open(folder).map_err(|error| super::internal_error("open the snapshots", error));
         let done = tokio::task::spawn_blocking(|| work(open()?)).await;
         let done = done.map_err(|cause| super::internal_error("use the snapshots", cause))?;
-        done.map_err(
-            |error| if error.code() == ErrorCode::NotFound { error } else { as_internal(&error) },
-        )
+        done.map_err(|error| if error.code() == ErrorCode::NotFound { error } else { as_internal(&error) })
     }
 }
 

@@ -223,7 +223,7 @@ impl EffectiveConfig {
         let found = self.policies.iter().find(|policy| name.is_none_or(|name| policy.name == name));
         found.cloned().ok_or_else(|| {
             let names = Vec::from_iter(self.policies.iter().map(|policy| &policy.name));
-            Failure::invalid("policy", format!("you have no such policy. Name one of {names:?}"))
+            Failure::invalid("policy", "you have no such policy").with_hint(format!("Name one of {names:?}"))
         })
     }
 

@@ -70,7 +70,8 @@ async fn check_layers(mut builder: Builder, mut findings: Vec<Finding>) -> Resul
             return Err(error);
         };
         let error = error.reword(flag);
-        findings.push(Finding { fix: error.hint(), ..Finding::new(layer, Health::Failed, error.cause()) });
+        findings
+            .push(Finding { fix: error.hint(), ..Finding::new(layer, LayerStatus::Failed, error.cause()) });
         if !matches!(layer, Layer::Cgroup | Layer::Landlock) {
             return Ok(findings);
         }

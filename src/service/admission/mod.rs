@@ -101,17 +101,17 @@ impl Account {
     pub async fn admit(&self, need: Resources) -> ApiResult<Permit> {
         // Clamped, so that under a low limit on open files a command with a network can still run, alone.
         let need = need.with_descriptors(need.descriptors.min(self.scheduler().max_descriptors(self.index)));
-        let (ticket, wakeup) = self.scheduler().request(self.index, need).map_err(Failure::over_quota)?;
+        let (ticket, wakeup) = self.scheduler().request(self.index, need)?;
         let permit = Permit { account: self.clone(), ticket, need };
         let Some(wakeup) = wakeup else { return Ok(permit) };
         match tokio::time::timeout(self.admission.queue_timeout, wakeup).await {
             Ok(Ok(())) => Ok(permit),
             Ok(Err(_)) => Err(Failure::draining()),
-            Err(_) => Err(Failure::over_quota(format!(
-                "there was no room for this within {:?}. Try again, or ask for less with {}",
-                self.admission.queue_timeout,
-                need.limit_key()
-            ))),
+            Err(_) => {
+                let why = format!("there was no room for this within {:?}", self.admission.queue_timeout);
+                Err(Failure::over_quota(why)
+                    .with_hint(format!("Try again, or ask for less with {}", need.limit_key())))
+            }
         }
     }
 
@@ -119,9 +119,8 @@ impl Account {
     pub fn admit_sandbox(&self) -> ApiResult<OwnedSemaphorePermit> {
         self.admission.sandboxes.clone().try_acquire_owned().map_err(|_| {
             let max = self.admission.max_sandboxes;
-            Failure::over_quota(format!(
-                "the service is at its cap of {max} sandboxes. Delete one, or try again"
-            ))
+            Failure::over_quota(format!("the service is at its cap of {max} sandboxes"))
+                .with_hint("Delete one, or try again")
         })
     }
 

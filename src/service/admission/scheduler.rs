@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 
 use tokio::sync::oneshot;
 
+use crate::service::failure::{ApiResult, Failure};
+
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(crate) struct Resources {
     /// 1 for a command, and 0 for a file call.
@@ -140,11 +142,11 @@ impl Scheduler {
         &mut self,
         account: usize,
         need: Resources,
-    ) -> Result<(u64, Option<oneshot::Receiver<()>>), String> {
+    ) -> ApiResult<(u64, Option<oneshot::Receiver<()>>)> {
         let usage = &self.accounts[account];
         let committed = usage.queue.iter().fold(usage.reserved, |sum, waiter| sum.plus(waiter.need));
         if !committed.can_add(need, usage.quota) && usage.queue.len() >= usage.quota.queued as usize {
-            return Err(usage.refusal_message(committed, need));
+            return Err(usage.refusal(committed, need));
         }
         self.last_ticket += 1;
         if self.fits(account, need) {
@@ -155,7 +157,9 @@ impl Scheduler {
         // another.
         let is_first = self.accounts[account].queue.is_empty() && self.quota.queued > 0;
         if self.load.queued >= self.quota.queued as usize && !is_first {
-            return Err("the service is full, and so is its queue. Try again".into());
+            return Err(
+                Failure::over_quota("the service is full, and so is its queue").with_hint("Try again")
+            );
         }
         let (wake, wakeup) = oneshot::channel();
         let queue = &mut self.accounts[account].queue;
@@ -248,24 +252,24 @@ impl Scheduler {
 }
 
 impl TenantUsage {
-    fn refusal_message(&self, committed: Resources, need: Resources) -> String {
+    fn refusal(&self, committed: Resources, need: Resources) -> Failure {
         if !committed.can_add(Resources::command(0), self.quota) && need.commands > 0 {
-            return format!(
-                "you are at your cap of {} commands at once. Wait for one to end",
-                self.quota.commands
-            );
+            let why = format!("you are at your cap of {} commands at once", self.quota.commands);
+            return Failure::over_quota(why).with_hint("Wait for one to end");
         }
         if !committed.can_add(Resources::default().with_descriptors(need.descriptors), self.quota) {
-            return "your commands, interpreters and file calls have your share of the service's open files. \
-                    Wait for one to end".into();
+            let why =
+                "your commands, interpreters and file calls have your share of the service's open files";
+            return Failure::over_quota(why).with_hint("Wait for one to end");
         }
         let limit = need.limit_key();
         let [need, committed, cap] =
             [need.memory, committed.memory, self.quota.memory].map(|bytes| bytes.div_ceil(1 << 20));
-        format!(
+        Failure::over_quota(format!(
             "this needs {need} MiB of memory, and your commands, sandboxes and interpreters have {committed} of your \
-             {cap} MiB. Wait, delete a sandbox, end an interpreter, or ask for less with {limit}"
-        )
+             {cap} MiB"
+        ))
+        .with_hint(format!("Wait, delete a sandbox, end an interpreter, or ask for less with {limit}"))
     }
 }
 
@@ -312,8 +316,8 @@ mod tests {
             ],
         );
         assert!(scheduler.request(0, Resources::command(6)).unwrap().1.is_none());
-        assert!(scheduler.request(0, Resources::command(1)).unwrap_err().contains("1 commands"));
-        assert!(scheduler.request(0, Resources::memory(5)).unwrap_err().contains("memory"));
+        assert!(scheduler.request(0, Resources::command(1)).unwrap_err().message.contains("1 commands"));
+        assert!(scheduler.request(0, Resources::memory(5)).unwrap_err().message.contains("memory"));
         assert!(scheduler.request(0, Resources::memory(4)).unwrap().1.is_none());
         let answers = [(); 3]
             .map(|()| scheduler.request(1, Resources::command(1)).map(|(_, wakeup)| wakeup.is_some()).ok());
@@ -326,7 +330,7 @@ mod tests {
         assert!(scheduler.request(0, Resources::command(6)).unwrap().1.is_none());
         let (ticket, wakeup) = scheduler.request(1, Resources::command(5)).unwrap();
         assert!(wakeup.is_some());
-        assert!(scheduler.request(1, Resources::command(5)).unwrap_err().contains("queue"));
+        assert!(scheduler.request(1, Resources::command(5)).unwrap_err().message.contains("queue"));
         assert!(scheduler.request(1, Resources::command(4)).unwrap().1.is_none());
         assert!(scheduler.withdraw(1, ticket) && !scheduler.withdraw(1, ticket));
         assert_eq!(

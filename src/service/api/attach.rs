@@ -275,7 +275,7 @@ fn handle_control_message(running: &RunningJob, message: ClientMessage) -> ApiRe
         }
         ClientMessage::Cancel => running.child.cancel(),
         ClientMessage::Start(_) => {
-            return Err(Failure::invalid("type", "a WebSocket runs one command. Open another"));
+            return Err(Failure::invalid("type", "a WebSocket runs one command").with_hint("Open another"));
         }
         ClientMessage::Stdin(_) | ClientMessage::Eof => {
             return Err(Failure::invalid("type", "the input has ended"));
@@ -298,7 +298,8 @@ async fn receive(incoming: &mut SplitStream<WebSocket>) -> Option<ApiResult<Clie
             Ok(Message::Ping(_) | Message::Pong(_)) => continue,
             // axum does not export this error's type, so only its text can be matched.
             Err(cause) if cause.to_string().contains("Message too long") => {
-                Err(Failure::new(ErrorCode::TooLarge, "a message has at most 1 MiB. Send input in pieces"))
+                Err(Failure::new(ErrorCode::TooLarge, "a message has at most 1 MiB")
+                    .with_hint("Send input in pieces"))
             }
             Ok(Message::Close(_)) | Err(_) => return None,
         });

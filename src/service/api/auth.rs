@@ -79,7 +79,8 @@ pub(super) fn key_hash(headers: &HeaderMap) -> Option<KeyHash> {
 }
 
 pub(super) fn unauthorized() -> Failure {
-    Failure::new(ErrorCode::Unauthorized, "the key is missing or unknown. Send `Authorization: Bearer KEY`")
+    Failure::new(ErrorCode::Unauthorized, "the key is missing or unknown")
+        .with_hint("Send `Authorization: Bearer KEY`")
 }
 
 async fn admit_and_run(
@@ -120,22 +121,21 @@ impl Caller {
         let (effective, mut traffic) = (tenant.effective(), lock(&tenant.traffic));
         let rate = effective.config.max_requests_per_second;
         if !traffic.rate.allows(rate, Instant::now()) {
-            return Err(Failure::over_quota(format!(
-                "you are over your cap of {rate} requests a second. Slow down"
-            )));
+            return Err(Failure::over_quota(format!("you are over your cap of {rate} requests a second"))
+                .with_hint("Slow down"));
         }
         let max = u64::from(effective.config.max_concurrent.get())
             + u64::from(effective.config.max_queued)
             + EXTRA_REQUESTS;
         if traffic.requests >= max {
-            return Err(Failure::over_quota(format!(
-                "you have {max} requests in progress. Wait for one to end"
-            )));
+            return Err(Failure::over_quota(format!("you have {max} requests in progress"))
+                .with_hint("Wait for one to end"));
         }
         check_body_budget(service, &traffic, 0)?;
         let busy = connection.and_then(|connection| connection.mark_busy(traffic.requests == 0));
-        let busy = busy
-            .ok_or_else(|| Failure::over_quota("the service has too many requests in progress. Try again"))?;
+        let busy = busy.ok_or_else(|| {
+            Failure::over_quota("the service has too many requests in progress").with_hint("Try again")
+        })?;
         traffic.requests += 1;
         let (service, tenant) = (service.clone(), tenant.clone());
         Ok(Self(Arc::new(RequestContext {
@@ -183,7 +183,8 @@ impl Caller {
 
 fn check_body_budget(service: &Service, traffic: &Traffic, bytes: u64) -> ApiResult<()> {
     if traffic.body_bytes + bytes > service.settings.http.max_body.0 * MAX_BUFFERED_BODIES {
-        return Err(Failure::over_quota("you have too many large requests in progress. Wait for one to end"));
+        return Err(Failure::over_quota("you have too many large requests in progress")
+            .with_hint("Wait for one to end"));
     }
     Ok(())
 }

@@ -65,11 +65,13 @@ impl BodyReader {
     pub async fn next(&mut self) -> ApiResult<Option<Bytes>> {
         let start = Instant::now();
         let frame = tokio::time::timeout(self.time_left, self.body.frame()).await.map_err(|_| {
-            Failure::invalid("body", "it came too slowly. Send at least 64 KiB a second")
+            Failure::invalid("body", "it came too slowly")
+                .with_hint("Send at least 64 KiB a second")
                 .with_status(StatusCode::REQUEST_TIMEOUT)
         })?;
-        let frame =
-            frame.transpose().map_err(|_| Failure::invalid("body", "it was cut short. Send it again"))?;
+        let frame = frame
+            .transpose()
+            .map_err(|_| Failure::invalid("body", "it was cut short").with_hint("Send it again"))?;
         let Some(bytes) = frame.map(|frame| frame.into_data().unwrap_or_default()) else { return Ok(None) };
         let earned = TIME_PER_BYTE * u32::try_from(bytes.len()).unwrap_or(u32::MAX);
         self.time_left = (self.time_left.saturating_sub(start.elapsed()) + earned).min(self.client_timeout);

@@ -152,9 +152,8 @@ pub(super) async fn read(
     let reader = live.sandbox.open_file(&query.path.0).await.map_err(failure_at(&live, "path"))?;
     let (size, max_bytes) = (reader.size(), caller.service.settings.http.max_file.0);
     if size > max_bytes {
-        let why =
-            format!("the file has {size} bytes, and the limit for one transfer is {max_bytes}. Split it");
-        return Err(Failure::new(ErrorCode::TooLarge, why).at("path"));
+        let why = format!("the file has {size} bytes, and the limit for one transfer is {max_bytes}");
+        return Err(Failure::new(ErrorCode::TooLarge, why).at("path").with_hint("Split it"));
     }
     let chunks = futures_util::stream::try_unfold((reader, (live, permit)), async |(mut reader, held)| {
         Ok::<_, Error>(reader.next_chunk().await?.map(|chunk| (chunk, (reader, held))))

@@ -144,32 +144,33 @@ impl Job {
             ("packages", self.packages.is_some()),
         ];
         if let Some((field, _)) = for_programs.iter().find(|(_, is_given)| *is_given) {
-            return Err(Failure::invalid(field, "it cannot go with command. Leave one out"));
+            return Err(Failure::invalid(field, "it cannot go with command").with_hint("Leave one out"));
         }
         let (program, args) =
             command.split_first().filter(|(program, _)| !program.is_empty()).ok_or_else(|| {
-                Failure::invalid(
-                    "command",
-                    "it has no program. Write one and its arguments, such as [\"ls\", \"-l\"]",
-                )
+                Failure::invalid("command", "it has no program")
+                    .with_hint("Write one and its arguments, such as [\"ls\", \"-l\"]")
             })?;
         Ok(JobTask::Command(with_options!(Command::new(program).args(args), self)))
     }
 
     fn program<'a>(&mut self, stockade: &'a Stockade) -> ApiResult<(Program, &'a Language)> {
         let name = self.language.as_deref().ok_or_else(|| {
-            Failure::invalid("language", "it is missing. Give language with code or files, or give command")
+            Failure::invalid("language", "it is missing")
+                .with_hint("Give language with code or files, or give command")
         })?;
         let language = installed_language(stockade, name)?;
         let program = match (self.code.take(), self.files.take()) {
             (Some(_), Some(_)) => {
-                return Err(Failure::invalid("files", "it cannot go with code. Leave one out"));
+                return Err(Failure::invalid("files", "it cannot go with code").with_hint("Leave one out"));
             }
             (Some(_), None) if self.entry.is_some() => {
                 return Err(Failure::invalid("entry", "it goes only with files"));
             }
             (Some(code), None) => Program::new(name, code),
-            (None, None) => return Err(Failure::invalid("code", "it is missing. Give code or files")),
+            (None, None) => {
+                return Err(Failure::invalid("code", "it is missing").with_hint("Give code or files"));
+            }
             (None, Some(files)) => self.multi_file_program(language, files)?,
         };
         Ok((program, language))
@@ -220,10 +221,8 @@ impl Job {
                 return Err(Failure::new(ErrorCode::TooLarge, why).at(field));
             }
             if name.contains('\0') || text.contains('\0') {
-                return Err(Failure::invalid(
-                    field,
-                    "it holds a NUL byte. Pass binary data on stdin or in a file",
-                ));
+                return Err(Failure::invalid(field, "it holds a NUL byte")
+                    .with_hint("Pass binary data on stdin or in a file"));
             }
             if field == "env" && (name.is_empty() || name.contains('=')) {
                 return Err(Failure::invalid(
@@ -243,9 +242,10 @@ pub(super) fn installed_language<'a>(stockade: &'a Stockade, name: &str) -> ApiR
         if audience() == Audience::Parent {
             return Failure::from(error).at("language");
         }
-        let why =
-            format!("{} is not installed on this host. /v1/languages lists those that are", language.name());
-        Failure::new(ErrorCode::LanguageUnavailable, why).at("language")
+        let why = format!("{} is not installed on this host", language.name());
+        Failure::new(ErrorCode::LanguageUnavailable, why)
+            .at("language")
+            .with_hint("/v1/languages lists those that are")
     })
 }
 
@@ -263,9 +263,8 @@ fn check_distinct(files: &[Object<File>]) -> ApiResult<()> {
             }
         }
         if let Some(first) = seen.insert(names, index) {
-            let why =
-                format!("files[{first}] and files[{index}] have one path, {:?}. Leave one out", file.path);
-            return Err(Failure::invalid("files", why));
+            let why = format!("files[{first}] and files[{index}] have one path, {:?}", file.path);
+            return Err(Failure::invalid("files", why).with_hint("Leave one out"));
         }
     }
     Ok(())

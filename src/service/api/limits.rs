@@ -48,7 +48,9 @@ pub(super) fn narrow(
         _ => return Err(Failure::invalid(field, "write a number, or a string such as \"5s\" or \"64MiB\"")),
     };
     if key == "disk" && stage == Stage::Compile {
-        return Err(Failure::invalid(field, "disk is one limit for the whole sandbox. Set limits.disk"));
+        return Err(
+            Failure::invalid(field, "disk is one limit for the whole sandbox").with_hint("Set limits.disk")
+        );
     }
     let asked = Limits::new().set(key, &text).map_err(|error| Failure::invalid_value(field, &error))?;
     let limits = policy.limits_of(stage).narrowed(&asked).map_err(|error| {

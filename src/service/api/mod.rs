@@ -79,20 +79,23 @@ pub(super) fn router(service: &Arc<Service>) -> Router {
         )
         .method_not_allowed_fallback(wrong_method)
         .fallback(async || {
-            Failure::new(ErrorCode::NotFound, "there is no such route. /openapi.json lists them")
+            Failure::new(ErrorCode::NotFound, "there is no such route").with_hint("/openapi.json lists them")
         })
         .layer(from_fn_with_state(service.clone(), observe))
         .with_state(service.clone())
 }
 
 async fn wrong_method(method: Method) -> Failure {
-    let why = format!("this route has no {method}. The Allow header lists what it has");
-    Failure::new(ErrorCode::InvalidRequest, why).with_status(StatusCode::METHOD_NOT_ALLOWED)
+    let why = format!("this route has no {method}");
+    Failure::new(ErrorCode::InvalidRequest, why)
+        .with_hint("The Allow header lists what it has")
+        .with_status(StatusCode::METHOD_NOT_ALLOWED)
 }
 
 /// Gives every request an id, and counts and logs its response.
 async fn observe(State(service): ServiceState, request: Request, next: Next) -> Response {
-    let (scope, start, method) = (RequestScope::new(service.audience), Instant::now(), request.method().clone());
+    let (scope, start, method) =
+        (RequestScope::new(service.audience), Instant::now(), request.method().clone());
     // The route's pattern is logged, and never the path or the query, which the client chose.
     let route = request.extensions().get::<MatchedPath>().cloned();
     let route = route.as_ref().map_or("none", MatchedPath::as_str);

@@ -17,8 +17,9 @@ pub(super) fn check(
     specs: &[String],
 ) -> ApiResult<Limits> {
     if !caller.tenant.effective().config.packages {
-        let why = "you may not install any. Ask the operator to set packages = true for your tenant";
-        return Err(Failure::new(ErrorCode::PermissionDenied, why).at("packages"));
+        return Err(Failure::new(ErrorCode::PermissionDenied, "you may not install any")
+            .at("packages")
+            .with_hint("Ask the operator to set packages = true for your tenant"));
     }
     language.check_packages(specs).map_err(|error| Failure::invalid_value("packages", &error))?;
     let limits = policy.limits_of(Stage::Install);
@@ -34,8 +35,9 @@ pub(super) async fn for_sandbox(
 ) -> ApiResult<Policy> {
     let language = language.map(|name| installed_language(&caller.service.stockade, name)).transpose()?;
     let Some(specs @ [_, ..]) = specs else { return Ok(policy.clone()) };
-    let language = language
-        .ok_or_else(|| Failure::invalid("language", "it is missing. Say which one the packages are for"))?;
+    let language = language.ok_or_else(|| {
+        Failure::invalid("language", "it is missing").with_hint("Say which one the packages are for")
+    })?;
     let limits = check(caller, policy, language, specs)?;
     let need = Resources::command(limits.memory.unwrap_or(0)).with_descriptors(descriptors::PER_INSTALL);
     let _permit = caller.tenant.account.admit(need).await?;

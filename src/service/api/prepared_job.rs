@@ -138,12 +138,10 @@ impl PreparedJob {
 pub(super) fn memory_for(caller: &Caller, limits: &Limits) -> ApiResult<u64> {
     let (memory, max) = (limits.memory.unwrap_or(0), caller.tenant.account.max_memory());
     if memory > max {
-        let why = format!(
-            "{} MiB is more than you can ever get here. Ask for at most {} MiB",
-            memory >> 20,
-            max >> 20
+        let why = format!("{} MiB is more than you can ever get here", memory >> 20);
+        return Err(
+            Failure::invalid("limits.memory", why).with_hint(format!("Ask for at most {} MiB", max >> 20))
         );
-        return Err(Failure::invalid("limits.memory", why));
     }
     Ok(memory)
 }

@@ -94,24 +94,22 @@ pub(super) fn prepare(
     let mut policy = match live {
         Some(live) if job.policy.as_ref().is_none_or(|name| *name == live.policy.name) => live.policy.clone(),
         Some(live) => {
-            let why =
-                format!("this sandbox's policy is {:?}, and cannot change. Leave it out", live.policy.name);
-            return Err(Failure::invalid("policy", why));
+            let why = format!("this sandbox's policy is {:?}, and cannot change", live.policy.name);
+            return Err(Failure::invalid("policy", why).with_hint("Leave it out"));
         }
         None => caller.tenant.effective().policy(job.policy.as_deref())?,
     };
     let disk = policy.policy.limits_of(Stage::Run).disk;
     policy.policy = job.limits.take().unwrap_or_default().apply(policy.policy)?;
     if live.is_some() && policy.policy.limits_of(Stage::Run).disk != disk {
-        return Err(Failure::invalid(
-            "limits.disk",
-            "it is one limit for the whole sandbox. Set it when you make one",
-        ));
+        return Err(Failure::invalid("limits.disk", "it is one limit for the whole sandbox")
+            .with_hint("Set it when you make one"));
     }
     let task = job.take_task(&caller.service.stockade)?;
     let install = match (job.packages.as_deref().unwrap_or_default(), &task) {
         ([_, ..], _) if live.is_some() => {
-            return Err(Failure::invalid("packages", "a sandbox gets them when it is made. Name them there"));
+            return Err(Failure::invalid("packages", "a sandbox gets them when it is made")
+                .with_hint("Name them there"));
         }
         (specs @ [_, ..], JobTask::Program(_, language)) => {
             Some(packages::check(caller, &policy.policy, language, specs)?)

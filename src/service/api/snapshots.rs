@@ -53,9 +53,8 @@ pub(super) async fn save(
     let _permit = caller.admit_file_call().await?;
     let kept = store.list(&tenant.name).await?;
     if kept.len() >= MAX_SNAPSHOTS {
-        return Err(Failure::over_quota(format!(
-            "you are at the cap of {MAX_SNAPSHOTS} snapshots. Delete one"
-        )));
+        return Err(Failure::over_quota(format!("you are at the cap of {MAX_SNAPSHOTS} snapshots"))
+            .with_hint("Delete one"));
     }
     let max_bytes = tenant
         .effective()

@@ -71,8 +71,7 @@ fn checked(name: &[u8]) -> Result<PathBuf> {
     paths::check_limits(path)?;
     paths::check_file(path)?;
     if path.components().any(|part| part == Component::ParentDir) {
-        return Err(Error::request(format!("the name {} holds \"..\"", quote(name))))
-            .with_hint("Remove that");
+        return Err(Error::request(format!("the name {} holds \"..\"", quote(name))).with_hint("Remove that"));
     }
     Ok(path.into())
 }

@@ -169,8 +169,8 @@ impl Search<'_> {
         match if later.is_empty() { &places[..] } else { later } {
             [at] => Ok(*at),
             [first, second, ..] => {
-                Err(Error::request(format!("it fits at line {} and at line {}", first + 1, second + 1)))
-                    .with_hint("Add context lines, or correct its line number")
+                Err(Error::request(format!("it fits at line {} and at line {}", first + 1, second + 1))
+                    .with_hint("Add context lines, or correct its line number"))
             }
             [] => Err(self.mismatch(old.get(nearest.0).copied(), nearest.1 + nearest.0)),
         }

@@ -65,8 +65,9 @@ impl ExecuteRequest {
         if !fits && !any_version {
             return Err(Failure::new(
                 ErrorCode::InvalidRequest,
-                format!("{unknown}. This host has {}. Ask for that, or for *", runtime.version),
-            ));
+                format!("{unknown}. This host has {}", runtime.version),
+            )
+            .with_hint("Ask for that, or for *"));
         }
         Ok((language, runtime))
     }

@@ -6,12 +6,12 @@ use super::{git, succeed};
 use crate::output::RefusalReason;
 use crate::policy::network::Target;
 use crate::wire::PROGRAMS;
-use crate::{Error, ErrorCode, Result, Sandbox};
+use crate::{Result, Sandbox};
 
-/// Leaves a bare clone of `url`, which is on `target`, at `stage`.
+/// Leaves a bare clone of `url`, which is on `target`, at `staging`.
 pub(super) async fn fetch(sandbox: &Sandbox, url: &str, target: &Target, staging: &Path) -> Result<()> {
     if !sandbox.policy().allowlist().lists(target) {
-        return Err(refused(RefusalReason::NotListed, &target.to_string()));
+        return Err(RefusalReason::NotListed.to_error(&target.to_string()));
     }
     let clone = git(PROGRAMS.as_ref())
         .args(["clone", "--quiet", "--bare", "--", url])
