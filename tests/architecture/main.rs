@@ -11,7 +11,7 @@ use source::Source;
 
 /// A module imports from the layers after its own, and from its own where that makes no cycle.
 const LAYERS: [&[&str]; 5] = [
-    &["main", "cli", "service", "mcp", "console", "logging", "adk", "fuzzing"],
+    &["main", "cli", "service", "mcp", "console", "flags", "logging", "adk", "fuzzing"],
     &["supervisor"],
     &["jail", "language", "egress", "packages", "task", "host"],
     &["policy", "output", "worker", "fs"],
