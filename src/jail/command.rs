@@ -47,18 +47,23 @@ impl CommandProcess<'_> {
         125
     }
 
-    /// Puts up the walls that each command has for itself. The job has not been read yet.
-    /// Returns the guest's ends of its pipes.
+    /// Applies the layers that each command has for itself, before any of the job is read. Returns the
+    /// guest's ends of its pipes.
+    ///
+    /// The cgroup comes first, so that all that follows is charged to it. The filter comes last, because it
+    /// may refuse the calls that the other steps make.
     fn confine(&self) -> Result<Vec<OwnedFd>, FromCommand> {
         let InitConfig { plan, host, .. } = self.config;
         for tasks in self.tasks_files {
-            // A thread that moves itself skips the global lock that makes a move by pid slow.
+            // 0 means the writing thread. That skips `cgroup_threadgroup_rwsem`, the global lock that makes a
+            // move by pid slow.
             rustix::io::write(tasks, b"0").map_err(setup_error("join the cgroup"))?;
         }
         if host.cgroup.is_none() {
             rlimits::apply_fallback(self.id, &self.limits).map_err(setup_error("set the fallback limits"))?;
         }
         rlimits::apply().map_err(setup_error("set the process limits"))?;
+        // A new session has no controlling terminal, and makes a process group that init can signal.
         rustix::process::setsid().map_err(setup_error("start a session"))?;
         SigSet::empty().thread_set_mask().map_err(setup_error("unblock signals"))?;
         if host.landlock_abi.is_some() {
@@ -81,8 +86,11 @@ impl CommandProcess<'_> {
         Ok(pipes)
     }
 
-    /// The guest's ends, and the supervisor's: both of the input, and the reader of each other pipe. They are made here
-    /// because the kernel counts a pipe's buffers against the user who made it, and shrinks that user's next ones.
+    /// Returns the guest's ends and the supervisor's. The supervisor gets both ends of stdin, and the read
+    /// end of each other pipe.
+    ///
+    /// They are made here because the kernel counts a pipe's buffers against the user who made it
+    /// (`fs.pipe-user-pages-soft`), and shrinks the later pipes of a user who is over that limit.
     fn make_pipes(&self) -> io::Result<(Vec<OwnedFd>, Vec<OwnedFd>)> {
         if self.role == Role::Worker {
             return Ok(Default::default());

@@ -30,7 +30,8 @@ pub(super) enum Privilege {
 }
 
 impl Privilege {
-    /// Either way the launcher can make namespaces and mounts afterwards, so init has one path.
+    /// With or without root, the launcher can make namespaces and mounts afterwards, so init needs only one
+    /// way to build a sandbox.
     pub fn acquire(uids: Range<u32>) -> Result<Self> {
         if is_real_root()? {
             return Self::root(uids);
@@ -88,6 +89,7 @@ fn read_map(name: &str) -> Result<Vec<[u64; 3]>> {
 }
 
 fn map_self(uid: u32, gid: u32) -> io::Result<()> {
+    // user_namespaces(7) requires this before a process may write its own gid_map.
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("{GUEST_ID} {uid} 1"))?;
     fs::write("/proc/self/gid_map", format!("{GUEST_ID} {gid} 1"))
@@ -104,10 +106,12 @@ pub(super) fn become_guest(host_uid: Option<u32>) -> Result<()> {
         switch_user(id).applying(Layer::Identity, "switch to the sandbox's uid", NEEDS_ROOT)?;
     }
     unshare(CloneFlags::CLONE_NEWUSER).map_err(namespaces::error)?;
-    // Only a dumpable process owns its map files. No guest exists yet to take advantage.
+    // The uid change left init undumpable, which makes root the owner of its `/proc/self/uid_map`. It is
+    // dumpable only while it writes the maps, and no guest exists yet.
     prctl::set_dumpable(true).doing("own the id maps")?;
     let outside = host_uid.unwrap_or(GUEST_ID);
     map_self(outside, outside).map_err(namespaces::error)?;
+    // Keeps a guest with the same uid out of init's memory, descriptors and executable (CVE-2019-5736).
     prctl::set_dumpable(false).doing("hide init")
 }
 
@@ -115,7 +119,8 @@ fn switch_user(id: u32) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
     setgroups(&[])?;
     setresgid(gid, gid, gid)?;
-    // Some hosts give user namespaces only to CAP_SYS_ADMIN. Entering one gives it up.
+    // Some hosts let only CAP_SYS_ADMIN make a user namespace, so it is kept across the uid change. Entering
+    // the new namespace drops it on the host.
     prctl::set_keepcaps(true)?;
     setresuid(uid, uid, uid)?;
     caps::raise(None, CapSet::Effective, Capability::CAP_SYS_ADMIN).map_err(io::Error::other)
@@ -132,7 +137,8 @@ pub(super) fn drop_capabilities() -> Result<()> {
 }
 
 fn empty_capability_sets() -> io::Result<()> {
-    // By number, until the kernel knows no more: it may have capabilities that `caps` does not.
+    // The bounding set comes first, because dropping from it needs CAP_SETPCAP. It goes by number until
+    // EINVAL, since the kernel may have capabilities that the `caps` crate does not know.
     for capability in 0_u64.. {
         // SAFETY: this prctl takes only integers.
         match nix::errno::Errno::result(unsafe {

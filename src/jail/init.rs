@@ -38,8 +38,11 @@ pub(super) struct InitConfig<'a> {
     pub template_mode: TemplateMode<'a>,
 }
 
-/// Puts up every wall that the whole sandbox shares, and returns its writable tmpfs. A sandbox that is
-/// built ahead also returns the settings of that, for the launcher.
+/// Applies every layer that the whole sandbox shares. Returns its writable tmpfs and, if it is prewarmed, the
+/// `fspick(2)` context with which the launcher can shrink that.
+///
+/// The order matters. The mounts, namespaces and network sysctls need the launcher's privilege, so they come
+/// before `become_guest`. Landlock comes last, because it forbids mounting and needs `no_new_privs`.
 pub(super) fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<(OwnedFd, Option<OwnedFd>)> {
     let mut rules = LandlockRules::new(config.host.landlock_abi)?;
     rlimits::set_oom_score_adj()?;
@@ -56,7 +59,8 @@ pub(super) fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<(Owne
     if config.host.cgroup.is_some() {
         uncharged::limit_network()?;
     }
-    // The guest's user namespace owns none of its other namespaces.
+    // The user namespace is made last, so that it owns none of the others: a capability in it gives no power
+    // over the mounts or the network.
     identity::become_guest(config.host_uid)?;
     if config.host_uid.is_none() {
         rlimits::limit_inotify()?;
@@ -108,14 +112,16 @@ impl<'a> Init<'a> {
         let (tmpfs, tmpfs_context) = build(config, launcher)?;
         let proxy = config.plan.has_proxy.then(proxy::listen).transpose().doing("listen for the proxy")?;
         rustix::process::umask(Mode::from_raw_mode(0o022));
-        // A namespace is a way back out, and would keep the template's mounts for as long as the sandbox lives.
+        // A namespace descriptor is a way out through setns(2), and the template's would keep its mounts
+        // alive for as long as the sandbox.
         [config.cgroup_namespace, config.template_mode.namespace()]
             .into_iter()
             .flatten()
             .for_each(process::close_inherited);
-        // Changing uid cleared it.
+        // The kernel clears the parent-death signal when the uid changes.
         prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
-        // Pid 1 gets only the signals that it asks for, so this is the one that a guest can send.
+        // The kernel drops a signal from inside the namespace unless pid 1 handles or blocks it. So SIGCHLD
+        // is the only one that a guest can send to init.
         let mask = SigSet::from(Signal::SIGCHLD);
         mask.thread_set_mask().doing("block SIGCHLD")?;
         let sigchld = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
@@ -139,10 +145,11 @@ impl<'a> Init<'a> {
             rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
             let [has_message, has_exits] = fds.map(|fd| !fd.revents().is_empty());
             if has_exits {
+                // kill(2) and sigqueue(3) give a code of 0 or less, and only the kernel a positive one.
                 let is_from_guest = self.sigchld.read_signal()?.is_some_and(|signal| signal.ssi_code <= 0);
                 self.reap()?;
                 if is_from_guest && !has_message {
-                    // A guest sent it, and init's time is not counted against any guest.
+                    // Init's CPU time is charged to no guest, so a flood of SIGCHLD is throttled.
                     std::thread::sleep(Duration::from_millis(2));
                 }
             }
@@ -174,7 +181,8 @@ impl<'a> Init<'a> {
             .map_or(Ok(()), |last_command| self.launcher.send(&FromInit::OverAllowance { last_command }, &[]))
     }
 
-    /// Keeps the guest stopped for as long as the launcher or a survey needs that. Returns when to go on with it.
+    /// Keeps the guest stopped while the launcher or a memory scan needs that. Returns how soon to call it
+    /// again.
     fn advance_pause(&mut self) -> io::Result<Option<Duration>> {
         let pause = self.pause.as_mut();
         if pause.is_none() && !self.scanner.needs_guest_stopped() {
@@ -252,7 +260,8 @@ impl<'a> Init<'a> {
         }
     }
 
-    /// A guest can keep orphans exiting, so this does only so much before the launcher is heard again.
+    /// A guest can keep orphans exiting for ever, so this reaps a bounded number and lets `serve` read the
+    /// launcher's messages.
     fn reap(&mut self) -> io::Result<()> {
         for _ in 0..256 {
             let before = children_cpu()?;
@@ -263,7 +272,8 @@ impl<'a> Init<'a> {
             let byte = |number: i32| u8::try_from(number).ok();
             let exit = status.exit_status().and_then(byte).map(Exit::Code);
             let Some(exit) = exit.or(status.terminating_signal().and_then(byte).map(Exit::Signal)) else {
-                // A guest that stops a file call would make its caller wait.
+                // The child has only stopped. A guest that sends SIGSTOP to a worker would make the file call
+                // hang, so the worker is killed.
                 if let Some(&(id, Role::Worker)) = self.commands.get(&pid) {
                     self.signal(id, libc::SIGKILL);
                 }
@@ -279,10 +289,11 @@ impl<'a> Init<'a> {
                 self.launcher.send(&FromInit::Exited { id, exit, cpu, disk_full }, &[])?;
             }
         }
+        // SIGCHLD does not queue, so raise it again for the children that are left.
         Ok(process::kill(rustix::process::getpid().as_raw_nonzero().get(), libc::SIGCHLD)?)
     }
 
-    /// Without cgroups: kills every process that no running command has marked as its own.
+    /// Without cgroups: kills every process whose `RLIMIT_LOCKS` mark is not that of a running command.
     fn kill_leftover_processes(&self) -> io::Result<()> {
         // Everything below relies on seeing only this sandbox's processes.
         if !rustix::process::getpid().is_init() {

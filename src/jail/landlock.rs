@@ -1,4 +1,4 @@
-//! The mount plan again, as a second wall that holds even if a mount leaks.
+//! Enforces the mount plan a second time, so that it holds even if a mount leaks into the sandbox.
 
 use std::os::fd::AsFd;
 
@@ -48,8 +48,8 @@ pub(super) fn probe_abi() -> Result<u32> {
 pub(super) struct LandlockRules(Option<(ABI, RulesetCreated)>);
 
 impl LandlockRules {
-    /// Handles every file right and scope of `abi`. The network rights name single ports and so
-    /// cannot allow all of loopback; the network namespace is the wall there.
+    /// Handles every file right and scope of `abi`. The network rights name single ports and so cannot allow
+    /// all of loopback. The network is left to its namespace.
     pub fn new(abi: Option<u32>) -> Result<Self> {
         let Some(abi) = abi.map(|abi| ABI::from(abi.cast_signed())) else { return Ok(Self(None)) };
         let create = || {
@@ -113,7 +113,7 @@ pub(super) fn enter_nested_domain() -> Result<()> {
     enforce(ruleset.applying(Layer::Landlock, "make a ruleset", FIX)?)
 }
 
-/// The crate's default is to do what it can and report success.
+/// The crate's default is best effort, which reports success even on a kernel without Landlock.
 fn new_ruleset() -> Ruleset {
     Ruleset::default().set_compatibility(CompatLevel::HardRequirement)
 }

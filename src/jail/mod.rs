@@ -4,11 +4,27 @@
 //! supervisor ── spawns ──> launcher ── clones ──> init (pid 1) ── forks ──> command
 //! ```
 //!
-//! - The [`launcher`] holds the privilege: real root, or every capability in a user namespace of its
-//!   own. It makes the cgroups, keeps the clocks and does the killing. It never sees a job.
-//! - [`init`] starts with that privilege, builds the sandbox, gives all of it up, and only then
-//!   starts commands. [`init::build`] is the whole order of set-up.
-//! - A [`command`] joins its cgroup, takes the seccomp filter, and only then reads its job.
+//! - The supervisor is the caller's process. Of this module, it runs only `register_fd`, `can_reexec` and
+//!   `SeccompListener`. It trusts the launcher, and nothing that init or a command sends.
+//! - The launcher holds the privilege: real root, or every capability in a user namespace of its own. It
+//!   makes the cgroups, enforces deadlines and kills. It never reads a job. It trusts the supervisor until
+//!   `ToLauncher::Seal`, and afterwards builds only the plans on its allowlist.
+//! - Init starts with that privilege, builds the sandbox, drops all of it, and only then starts commands.
+//!   After `FromInit::Built` it shares a uid with the guest, so the launcher keeps no descriptor from it
+//!   and believes it only about its own sandbox.
+//! - A command joins its cgroup, loads the seccomp filter, and only then reads its job. It execs the guest,
+//!   which is hostile, or serves one file call as a worker, which is no more trusted.
+//!
+//! Reading order, after the messages in `src/wire/`:
+//!
+//! 1. `entry`, `executable`, `process`: how the launcher starts, and how each process is cloned.
+//! 2. `init::build`, which has every step of set-up in order. Then the steps: `root/`, `mounts`,
+//!    `namespaces`, `identity`, `uids`, `landlock`.
+//! 3. `command`, `rlimits`, `seccomp`: what each command adds before its exec.
+//! 4. `launcher/`: `mod` for the event loop, `allowlist`, `sandbox_state` with `sandboxes`, and
+//!    `command_state` with `commands`.
+//! 5. `cgroup/`, then `launcher/scans` with `uncharged/` for the memory that no cgroup counts, and
+//!    `launcher/pause` with `sigstop`.
 #![allow(unsafe_code)]
 
 mod async_fd;

@@ -46,7 +46,7 @@ pub(super) fn open_fs_context(mount: impl AsFd) -> io::Result<OwnedFd> {
     Ok(fspick(mount, "", FsPickFlags::FSPICK_CLOEXEC | FsPickFlags::FSPICK_EMPTY_PATH)?)
 }
 
-/// Changes the size of the tmpfs that these are the [`open_fs_context`] of.
+/// Resizes a tmpfs. `context` is from `open_fs_context`.
 pub(super) fn resize_tmpfs(context: impl AsFd, bytes: u64, inodes: u64) -> io::Result<()> {
     fsconfig_set_string(&context, "size", bytes.to_string())?;
     fsconfig_set_string(&context, "nr_inodes", inodes.to_string())?;
@@ -67,7 +67,8 @@ pub(super) fn clone_tree(source: impl AsFd) -> io::Result<OwnedFd> {
     Ok(open_tree(source, "", flags)?)
 }
 
-/// Sets `flags` and nosuid on a mount and on every mount beneath it, and cuts them off from the host's.
+/// Sets `flags` and nosuid on a mount and on every mount beneath it. It also makes them `MS_PRIVATE`, so that
+/// nothing that the host mounts later propagates in without those flags.
 pub(super) fn restrict(mount: impl AsFd, flags: MountAttrFlags) -> io::Result<()> {
     set_attributes(mount.as_fd(), libc::AT_RECURSIVE, flags | NOSUID, None)
 }

@@ -54,8 +54,10 @@ pub(super) fn enter_network(launcher: &Channel) -> Result<()> {
     }
 }
 
-/// The launcher's own network, which has nothing in it but loopback and goes to the next init. Making one is the
-/// slowest step of all, so the launcher does it when it is idle, and the first time while init builds the root.
+/// The network namespace that the launcher is in, which has only loopback and goes to the next init.
+///
+/// Making one is the slowest step of a build. So the launcher makes the first while init builds the root, and
+/// later ones while it is idle.
 #[derive(Default)]
 pub(super) struct SpareNetwork {
     is_unused: bool,

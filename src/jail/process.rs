@@ -75,8 +75,8 @@ pub(super) fn close_all_but(keep: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut first = 3;
     for kept in keep.into_iter().chain([u32::MAX]) {
         if kept > first {
-            // SAFETY: both callers run under `run_and_exit`, so whatever owned these descriptors
-            // is never used or dropped in this process.
+            // SAFETY: both callers, `spawn` and `launcher::main`, run under `run_and_exit`. So whatever owned
+            // these descriptors is never used or dropped in this process.
             Errno::result(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0_u32) })?;
         }
         first = first.max(kept.saturating_add(1));
@@ -107,7 +107,7 @@ pub(super) fn reset_signals() -> io::Result<()> {
 
 /// Sends any signal, the real-time ones too, to a process or (negated) a group.
 pub(super) fn kill(target: i32, signal: i32) -> nix::Result<()> {
-    // SAFETY: kill takes no pointer, and this process sends itself only SIGCHLD, which it has blocked.
+    // SAFETY: kill takes no pointer. Only init calls this, and it installs no signal handler that could run.
     Errno::result(unsafe { libc::kill(target, signal) }).map(drop)
 }
 

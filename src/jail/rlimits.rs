@@ -100,7 +100,7 @@ pub(super) fn apply_fallback(command: u64, limits: &CommandLimits) -> io::Result
         let seconds = time.as_secs().saturating_add(1);
         set(Resource::RLIMIT_CPU, seconds, seconds)?;
     }
-    // Linux ignores this limit, so it can serve as a mark that every descendant inherits.
+    // Linux does not enforce RLIMIT_LOCKS, so it can carry the command's id to every descendant.
     Ok(setrlimit(Resource::RLIMIT_LOCKS, command, command)?)
 }
 

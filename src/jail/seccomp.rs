@@ -13,6 +13,7 @@ const SECCOMP_USER_NOTIF_FLAG_CONTINUE: u32 = 1;
 
 /// Puts the calling process under `filter` for good, and returns the filter's listener.
 pub(super) fn install(filter: &[Instruction]) -> io::Result<OwnedFd> {
+    // 6 is `BPF_RET | BPF_K`.
     let allow_all = [Instruction { code: 6, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW }];
     let filter = if is_off(TestLayer::Seccomp) { &allow_all } else { filter };
     let len = u16::try_from(filter.len()).map_err(io::Error::other)?;
@@ -35,10 +36,12 @@ impl SeccompListener {
         self.0.try_clone().map(Self)
     }
 
-    /// Refuses one waiting call unless `may_continue`, and returns what that said. `None` means that no process is left
-    /// under the filter, and `WouldBlock` that no call is waiting.
+    /// Answers one waiting call: it goes on if `may_continue` says so, and otherwise gets `EPERM`. Returns
+    /// which. `None` means that no process is left under the filter, and `WouldBlock` that no call is
+    /// waiting.
     ///
-    /// The decision can rest only on the registers: the guest could change its memory before the call goes on.
+    /// The decision may rest only on the registers. With `SECCOMP_USER_NOTIF_FLAG_CONTINUE`, another thread
+    /// can change the memory behind a pointer after the check: see seccomp_unotify(2).
     pub fn respond_to_next(
         &self,
         mut may_continue: impl FnMut(&libc::seccomp_notif) -> bool,

@@ -59,7 +59,7 @@ fn read_state(pid: i32) -> Option<ProcessState> {
     let mut found = None;
     for thread in numeric_entries(tasks.as_ref()).ok()? {
         let Ok(stat) = fs::read(format!("{tasks}/{thread}/stat")) else { continue };
-        // The name before these fields may hold anything, a bracket too.
+        // The guest chooses `comm`, which may hold a `)`. So the fields are read after the last one.
         let fields = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next()?);
         let mut fields = fields.split_whitespace();
         let is_running = !matches!(fields.next()?, "T" | "t" | "Z" | "X");

@@ -34,7 +34,7 @@ impl UidAllocator {
                 File::options().append(true).create(true).mode(0o600).open(format!("{LOCK_FOLDER}/uids"))
             })
             .applying(Layer::Identity, "open /run/stockade/uids", "make /run/stockade writable by root")?;
-        // Launchers in two containers share no lock file and can have the same pid, so only chance parts them.
+        // Launchers in two containers share no lock file, so a random start makes a collision unlikely.
         let random = getrandom::u32().doing("choose the first uid")?;
         let offset = random.checked_rem(range.end.saturating_sub(range.start));
         Ok(Self { locks, next: range.start + offset.unwrap_or(0), range, held: Default::default() })

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 pub(super) struct ParentCgroup {
     fd: OwnedFd,
     pub path: PathBuf,
-    /// A sandbox has no cgroup here, and those of its commands stand in its place.
+    /// This hierarchy has no level for the sandbox: `stockade-ID/command-N` is named `stockade-ID.N`.
     pub is_flat: bool,
 }
 
@@ -97,7 +97,8 @@ impl ParentCgroup {
         if self.is_flat { cgroup.replace("/command-", ".").into() } else { cgroup.into() }
     }
 
-    /// Lets `owner` start processes in `cgroup`.
+    /// Lets `owner` start processes in `cgroup`, as `CLONE_INTO_CGROUP` from init needs. Only `cgroup.procs`
+    /// changes owner, so the limits stay the launcher's.
     pub fn delegate(&self, cgroup: &str, owner: Option<u32>) -> io::Result<()> {
         let Some(owner) = owner else { return Ok(()) };
         let procs = format!("{cgroup}/cgroup.procs");
@@ -112,7 +113,7 @@ pub(super) fn parse_field(text: &str, key: &str) -> Option<u64> {
 
 fn path_error(cause: Errno, verb: &str, path: &Path) -> io::Error {
     if [Errno::MFILE, Errno::NFILE, Errno::NOMEM].contains(&cause) {
-        // A shortage is told by its number, and has nothing to do with the path.
+        // `exhaustion::error` needs the errno, and the path has nothing to do with a shortage.
         return cause.into();
     }
     io::Error::new(cause.kind(), format!("cannot {verb} {}: {cause}", path.display()))

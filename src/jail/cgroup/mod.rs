@@ -141,7 +141,7 @@ impl Cgroups {
         }
     }
 
-    /// Fails if the command has been over the new limits, since it would not have come so far under them.
+    /// Fails if the command has already used more than the new limits, which would have stopped it.
     pub fn narrow_command(&self, leaf: &str, limits: &CommandLimits) -> io::Result<()> {
         let tasks = self.pids().read_number(leaf, "pids.current")?;
         if tasks > limits.processes.into()
@@ -256,7 +256,7 @@ impl Cgroups {
                 .ok()
                 .filter(|kills| *kills > 0 && self.has_hit_memory_limit(leaf))
                 .unwrap_or(0),
-            // Kernels differ on whether the leaf or the limiting cgroup counts. Here they are one.
+            // Linux 6.1 counts on the leaf and 6.12 on the cgroup with the limit. Here that is the leaf.
             forks_refused: self.pids().read_field(leaf, "pids.events", "max").unwrap_or(0),
         }
     }

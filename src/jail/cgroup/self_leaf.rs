@@ -1,4 +1,5 @@
-//! On v2, a cgroup cannot be divided while it has processes. Stockade's own step aside into a leaf.
+//! cgroup v2's "no internal processes" rule: a cgroup that has processes cannot enable controllers for its
+//! children. So Stockade moves its own processes into a leaf.
 
 use std::io;
 use std::time::{Duration, Instant};

@@ -72,7 +72,7 @@ impl Hierarchies {
         self.folders.get(self.freezer?)
     }
 
-    /// A frozen process does not die of SIGKILL until this.
+    /// On v1, a frozen process does not act on SIGKILL until it is thawed.
     pub fn thaw(&self, cgroup: &str) -> io::Result<()> {
         self.freezer().map_or(Ok(()), |freezer| freezer.write(cgroup, "freezer.state", "THAWED"))
     }
@@ -80,7 +80,8 @@ impl Hierarchies {
     pub fn prepare_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
         self.memory().make(sandbox)?;
         self.limit_memory(sandbox, memory)?;
-        // Inherited from the caller's cgroup, and would freeze a guest instead of killing it.
+        // `oom_kill_disable` is inherited from the caller's cgroup, and would make a guest at its limit hang
+        // instead of die.
         self.memory().write(sandbox, "memory.oom_control", 0)
     }
 
@@ -124,12 +125,14 @@ impl Hierarchies {
                 .iter()
                 .filter_map(|&pid| Some((pid, pidfd_open(pid, PidfdFlags::empty()).ok()?)))
                 .collect();
-            // A pid may have passed to a stranger before it was pinned, so it must still be listed.
+            // A pid may have been reused by a host process before its pidfd was opened. So signal only those
+            // that the cgroup still lists afterwards.
             let listed = members()?;
             for (_, pidfd) in pinned.iter().filter(|(pid, _)| listed.contains(pid)) {
                 let _ = pidfd_send_signal(pidfd, Signal::KILL);
             }
         }
+        // Last, so that a paused process wakes with SIGKILL pending and runs no more of its code.
         self.thaw(leaf)
     }
 

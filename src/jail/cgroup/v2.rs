@@ -20,7 +20,8 @@ pub(super) struct UnifiedHierarchy {
     pub parent: ParentCgroup,
     /// The controllers to enable, as `cgroup.subtree_control` takes them.
     controllers: &'static str,
-    /// Who goes back afterwards. A launcher alone does not: its scope ends with it.
+    /// Set if the supervisor was moved into the self leaf, and has to be moved back. A launcher that moved
+    /// alone stays there, because its systemd scope ends with it.
     moved: Option<SelfLeaf>,
 }
 
@@ -50,6 +51,7 @@ impl UnifiedHierarchy {
         let controllers = if has("cpu") { "+memory +pids +cpu" } else { "+memory +pids" };
         let mut unified = Self { parent, controllers, moved: None };
 
+        // Only the hierarchy's root lacks `cgroup.type`, and it is exempt from "no internal processes".
         let is_true_root = unified.parent.read(".", "cgroup.type").is_err();
         let self_leaf = SelfLeaf::new(may_move_supervisor);
         if !is_true_root && self_leaf.enter(&unified.parent)? {

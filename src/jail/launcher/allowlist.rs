@@ -42,8 +42,9 @@ impl PlanAllowlist {
         Ok(())
     }
 
-    /// The supervisor owns that folder. But a mount follows no link, and with no idmap it shows only what
-    /// any user may read.
+    /// Whether `node` mounts one entry of the package cache. The untrusted supervisor can write that folder,
+    /// but gains nothing by it: a mount's source is opened with no link followed, and without an idmap the
+    /// guest reads only what any user may.
     fn is_package_mount(&self, node: &Node) -> bool {
         let (Some(folder), NodeKind::Bind { source, access: Access::Read, idmap: false }) =
             (&self.packages, &node.kind)

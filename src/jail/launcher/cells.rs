@@ -1,7 +1,7 @@
-//! A command that lasts for many turns, each with clocks of its own: an interpreter and its cells.
+//! The clocks of an interpreter: one command that runs many cells, each with its own deadline.
 //!
-//! Only the guest knows that a turn is over, and it may lie. So a command at rest has no deadline, but is
-//! killed once it has used a turn's worth of CPU time.
+//! Only the guest knows that a cell is over, and it may lie. So between cells there is no deadline, but the
+//! command is killed once it has used as much CPU time as one cell may.
 
 use std::time::{Duration, Instant};
 

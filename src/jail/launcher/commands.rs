@@ -23,12 +23,13 @@ pub(super) struct CommandRecord {
     pub limits: CommandLimits,
     state: CommandState,
     pub clock: Clock,
-    /// What it used before it had a caller, or before this turn.
+    /// What it had used before it was claimed, or before the present cell.
     pub baseline: Counters,
     /// Its cgroup's name. Empty without cgroups.
     pub leaf: String,
     pub started: Instant,
-    /// Only held: while a filter has a listener, the kernel refuses its processes another.
+    /// Never read. While a filter's listener is open, the kernel refuses its processes a second one, with
+    /// which a guest could let its own refused calls continue.
     listener: Option<OwnedFd>,
 }
 
@@ -41,7 +42,8 @@ impl Launcher {
         job: OwnedFd,
     ) {
         if request.role == Role::Guest {
-            // The supervisor opens none during a pause, so the end of that is only not yet read.
+            // The supervisor starts no guest during a pause. So any pause has ended, and the close of its
+            // socket has just not been read yet.
             self.resume(sandbox);
         }
         let (id, now) = (self.next_id(), Instant::now());
@@ -175,13 +177,14 @@ impl Launcher {
         }
     }
 
-    /// An init speaks only for its own sandbox's commands.
+    /// `id` comes from init and is untrusted, so it must name a command of that init's own sandbox.
     fn command_in(&mut self, sandbox: u64, id: u64) -> Option<&mut CommandRecord> {
         self.commands.get_mut(&id).filter(|command| command.sandbox == sandbox && !command.has_exited())
     }
 
     pub(super) fn handle_exit(&mut self, sandbox: u64, id: u64, exit: Exit, cpu: Duration, disk_full: bool) {
-        // A quick command can end before the messages that began it have been read.
+        // A prewarmed command gets its job directly, and can exit before its `StartClocks` has been read.
+        // Read what is queued first, or its duration would include its time in the pool.
         for _ in 0..4 {
             if !self.command_in(sandbox, id).is_some_and(|command| command.clock == Clock::Prewarmed)
                 || !self.handle_command_message(id)
@@ -215,7 +218,7 @@ impl Launcher {
         }
     }
 
-    /// Answers a command that is over, kills one whose time is up, and sets the alarm for the next look.
+    /// Answers a command that is over, kills one whose time is up, and sets the timer for the next check.
     pub(super) fn check_command(&mut self, id: u64) {
         let Some(mut command) = self.commands.remove(&id) else { return };
         if command.has_exited() && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.is_empty(&command.leaf))
@@ -263,12 +266,13 @@ impl Launcher {
                 command.state.mark_for_kill(KillReason::CpuTime);
                 return None;
             }
+            // The soonest that the command could use up the rest, by running on every core.
             delay = delay.min((left / cpu_count()).max(RETRY_INTERVAL));
         }
         Some(delay.min(Duration::from_secs(3600)))
     }
 
-    /// One round of killing. Returns the pause before the next, which grows as the wait does.
+    /// One attempt to kill. Returns the delay before the next, which grows with the time since the first.
     fn kill_command(&mut self, id: u64, command: &mut CommandRecord) -> Duration {
         let Some(kill) = command.state.kill_mut() else { return RETRY_INTERVAL };
         let (waited, sandbox) = (kill.since.elapsed(), command.sandbox);
@@ -310,7 +314,7 @@ impl Launcher {
         let _ = command.control.send(&result, &[]);
         self.epoll.remove(&command.control);
         self.timers.set(id, None);
-        // Not at once: its caller's next request is likely on its way.
+        // The cgroup's removal is put off, so that it does not delay the caller's next request.
         self.timers.set_no_later_than(command.sandbox, Instant::now() + RETRY_INTERVAL);
         if let Some(sandbox) = self.sandboxes.get_mut(&command.sandbox) {
             sandbox.commands.retain(|other| *other != id);

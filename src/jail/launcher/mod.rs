@@ -1,6 +1,7 @@
 //! The one privileged process: an event loop over the supervisor, the inits and the clocks.
 //!
-//! It waits for nobody. Its sends never block, and what cannot be done at once is tried again later.
+//! One thread enforces every sandbox's deadlines, so it must never wait for a guest or a peer. Its sends
+//! never block, and what cannot be done at once is tried again from a timer.
 
 mod allowlist;
 mod cells;
@@ -74,7 +75,8 @@ impl Epoll {
         epoll::add(&self.0, fd, token, epoll::EventFlags::IN).doing("watch a socket")
     }
 
-    /// Closing is not enough: a new init holds copies of these descriptors for a moment.
+    /// Closing is not enough: epoll keeps a descriptor until every copy is closed, and a new init holds
+    /// copies for a moment.
     fn remove(&self, fd: impl AsFd) {
         let _ = epoll::delete(&self.0, fd);
     }
@@ -201,7 +203,8 @@ impl Launcher {
             self.faults.check(removed, "remove the cgroups that an earlier launcher left");
             let next_removal = self.cgroups.as_ref().and_then(Cgroups::next_stale_removal);
             let due = self.timers.take_due();
-            // Results go out before anything is cleared away.
+            // Commands first, so that results go out before their cgroups are removed. Commands and sandboxes
+            // share one id space, so each id matches in only one of the two passes.
             due.iter().for_each(|id| self.check_command(*id));
             due.iter().for_each(|id| self.check_sandbox(*id));
             let wake =
@@ -209,7 +212,7 @@ impl Launcher {
             if !supervised && self.sandboxes.values().all(|sandbox| sandbox.state.is_stuck()) {
                 break;
             }
-            // The command makes one sandbox, and would only wait for a second network.
+            // The CLI makes only one sandbox, and a spare network namespace would only delay it.
             let should_prepare_network = self.sandboxes_created > 1 && supervised && self.network.is_due();
             let wake = if should_prepare_network { Some(Instant::now()) } else { wake };
             let timeout =
@@ -251,7 +254,8 @@ impl Launcher {
                 }
                 true
             }
-            // The request's socket was dropped on the way in, and its owner sees that.
+            // No descriptor was free for the request's socket (MSG_CTRUNC). The kernel closed it, which its
+            // sender sees.
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
                 self.faults.report(format_args!("dropped a request for a sandbox: {cause}"));
                 true

@@ -48,7 +48,8 @@ impl Launcher {
         }
     }
 
-    /// The event may be an earlier pause's, so it is the present owner's socket that decides.
+    /// The event may be left over from an earlier pause, so this resumes only if the present pause's socket
+    /// has a message or has closed.
     pub(super) fn handle_pause_event(&mut self, id: u64) {
         let pause = self.sandboxes.get(&id).and_then(|sandbox| sandbox.pause.as_ref());
         if pause.is_some_and(|pause| pause.control.try_receive::<()>().is_ok()) {
@@ -61,10 +62,11 @@ impl Launcher {
             return;
         };
         self.epoll.remove(&pause.control);
-        // If this fails, the commands stay stopped until their timeouts.
+        // A failure is not retried. The commands then stay stopped until each is killed.
         self.faults.check(self.set_frozen(id, None), format_args!("resume the commands of sandbox {id}"));
         for command in self.commands_of(id) {
             if let Some(guest) = self.commands.get_mut(&command).filter(|it| it.is_guest()) {
+                // The time spent paused does not count against its timeout.
                 guest.started += pause.since.max(guest.started).elapsed();
                 self.timers.set_now(command);
             }
@@ -75,7 +77,8 @@ impl Launcher {
     pub(super) fn check_pause(&mut self, id: u64) -> Option<Instant> {
         let sandbox = self.sandboxes.get(&id)?;
         let &ActivePause { id: pause_id, since, is_complete, .. } = sandbox.pause.as_ref()?;
-        // No worker outlasts this, so a caller that has stalled holds up no deadline for good.
+        // A pause stops the guests' timeouts, so it needs a deadline of its own in case its caller stalls.
+        // This one is longer than any worker can run.
         let longest = STOP_TIMEOUT.saturating_add(sandbox.limits.worker.timeout.saturating_mul(2));
         let deadline = since.checked_add(if is_complete { longest } else { STOP_TIMEOUT })?;
         if deadline <= Instant::now() {

@@ -1,4 +1,4 @@
-//! A sandbox and a command that were made ahead, from the moment that a caller takes them.
+//! Claiming a prewarmed sandbox and its command. The caller's limits can only be narrower.
 
 use std::time::{Duration, Instant};
 
@@ -57,8 +57,8 @@ impl Launcher {
         Ok(())
     }
 
-    /// The job went straight to the command, perhaps before this was read. So the time is the sender's,
-    /// which can only be earlier.
+    /// The job went straight to the command, perhaps before this message was read. So the clock starts at
+    /// `at`, the supervisor's time. A time in the future counts as now, and gains the command nothing.
     pub(super) fn start_clocks(&mut self, id: u64, at: Duration) {
         let Some(command) = self.commands.get_mut(&id).filter(|command| command.clock == Clock::Prewarmed)
         else {

@@ -88,7 +88,8 @@ impl SandboxRecord {
     }
 }
 
-/// An init that has died is no error here: its last words say why, and go to all who wait.
+/// An init that has died is no error here. `reap_init` reads its last messages, and gives the real cause to
+/// all who wait.
 pub(super) fn send_to_init(init: &Channel, message: &ToInit, fds: &[BorrowedFd<'_>]) -> Result<()> {
     match init.send(message, fds) {
         Err(cause) if matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => Ok(()),
@@ -142,7 +143,8 @@ impl Launcher {
         if let Privilege::Root(uids) = &mut self.privilege {
             sandbox.host_uid = Some(uids.allocate()?);
         }
-        // Init and its socket begin in the launcher's network. That may be the host's, but not another guest's.
+        // Init and its socket begin in the launcher's network namespace. That may be the host's, but must not
+        // be the one that the previous sandbox was given.
         if self.sandboxes_created > 1 {
             self.network.renew()?;
         }
@@ -237,7 +239,8 @@ impl Launcher {
             Ok(None) | Err(_) => return self.handle_init_failure(id),
         };
         match (message, phase) {
-            // Until it is built no guest has run, so a descriptor is what init says it is.
+            // No guest has run before `Built`, so until then init's descriptors can be trusted. Later, a
+            // forged template would become the root of other sandboxes.
             (FromInit::Template { source_hash }, Phase::Building { nodes, .. }) => {
                 if let Some((nodes, namespace)) = nodes.take().zip(descriptor) {
                     self.templates.store(&nodes, Template { namespace, source_hash });
@@ -295,13 +298,14 @@ impl Launcher {
                 self.reap_init(id);
             }
         }
-        // What cgroup v1 has frozen cannot die.
+        // On cgroup v1 a frozen process cannot die until it is thawed, and init's exit waits for it.
         self.resume(id);
     }
 
     /// Reaps an init that has exited. By then no process of the sandbox is left.
     pub(super) fn reap_init(&mut self, id: u64) {
-        // Its last words may explain its death, and the offer of a template may stand before them.
+        // Init may have sent `Built(Err)` before it exited, with a `Template` ahead of it. Read both, so that
+        // callers get the real cause.
         self.handle_init_message(id);
         self.handle_init_message(id);
         self.handle_init_failure(id);

@@ -17,7 +17,7 @@ const MIN_ALLOWANCE: u64 = 8 << 20;
 const BYTES_PER_MICROSECOND: u64 = 2000;
 const MIN_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_millis(250);
-/// Keeps the launcher's own time on surveys small, however many commands there are.
+/// Keeps the launcher's own time on scans small, however many commands there are.
 const INTERVAL_PER_COMMAND: Duration = Duration::from_micros(100);
 /// While a thread waits in `poll`, the kernel holds a copy of each entry, and up to two places in wait queues for it.
 const POLL_ENTRY_BYTES: u64 = 136;
@@ -25,7 +25,8 @@ const POLL_ENTRY_BYTES: u64 = 136;
 #[derive(Default)]
 pub(super) struct ScanSchedule {
     due: Option<Instant>,
-    /// The commands' CPU time at the last survey, and when one last ended. Until either changes, nothing can grow.
+    /// The commands' CPU time and the sandbox's `last_used`, at the last scan. While neither changes, the
+    /// guest has not run, and the scan is skipped.
     cpu: Duration,
     last_used: Option<Instant>,
     /// Init has not answered the last one yet.
@@ -61,7 +62,7 @@ impl Launcher {
         }
     }
 
-    /// Makes a survey if one is due, and returns when the next is.
+    /// Starts a scan if one is due, and returns when the next is.
     pub(super) fn check_scan(&mut self, id: u64) -> Option<Instant> {
         let guests = self.guests_of(id).filter(|guest| guest.clock != Clock::Prewarmed && guest.is_alive());
         let memory = guests.fold(0, |sum: u64, guest| sum.saturating_add(guest.limits.memory));
@@ -106,7 +107,7 @@ impl Launcher {
             self.kill_for_memory(id, last_command);
             return None;
         };
-        // The sum falls when a command ends.
+        // The sum falls when a command ends. All of it then counts as new, which errs towards counting locks.
         let scan =
             MemoryScan { allowance, last_command, cpu: cpu.checked_sub(cpu_before).unwrap_or(cpu), metered };
         let sent = send_to_init(sandbox.state.init()?, &ToInit::ScanMemory(scan), &[]);
@@ -118,7 +119,7 @@ impl Launcher {
         Some(())
     }
 
-    /// Nothing shows whose the memory is, so every command that ran at the survey is killed.
+    /// The memory cannot be traced to one command, so every guest command that ran at the scan is killed.
     pub(super) fn kill_for_memory(&mut self, id: u64, last_command: u64) {
         for command in self.commands_of(id).into_iter().filter(|command| *command <= last_command) {
             if self.commands.get(&command).is_some_and(|it| it.is_guest() && it.clock != Clock::Prewarmed) {

@@ -10,7 +10,7 @@ pub(super) struct Timers {
 }
 
 impl Timers {
-    /// Replaces the alarm that `id` had.
+    /// Replaces the timer that `id` had.
     pub fn set(&mut self, id: u64, at: Option<Instant>) {
         if let Some(old) = self.by_id.remove(&id) {
             self.by_time.remove(&(old, id));
@@ -19,7 +19,7 @@ impl Timers {
         self.by_time.extend(at.map(|at| (at, id)));
     }
 
-    /// Keeps an alarm that is earlier.
+    /// Keeps a timer that is earlier.
     pub fn set_no_later_than(&mut self, id: u64, at: Instant) {
         self.set(id, Some(self.by_id.get(&id).map_or(at, |old| at.min(*old))));
     }

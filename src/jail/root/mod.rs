@@ -50,6 +50,8 @@ pub(super) fn enter(
         (Some(template), _) => enter_template_copy(Some(template), &common, rules)?,
         (None, Some(source_hash)) => {
             pivot_root(&build_common(&common, &mut per_sandbox, &mut LandlockRules::new(None)?)?)?;
+            // Init leaves this namespace for a copy before it attaches anything of its own, so the template
+            // never holds one sandbox's writable mounts.
             template::send_to_launcher(source_hash, per_sandbox.proc(), launcher)?;
             enter_template_copy(None, &common, rules)?
         }
@@ -126,7 +128,8 @@ fn pivot_root(tree: &RootTree) -> Result<()> {
         // With both at ".", the old root lands on top of the new one and needs no folder.
         rustix::process::pivot_root(".", ".")?;
         rustix::mount::unmount(".", UnmountFlags::DETACH)?;
-        // ".." steps onto anything still stacked there.
+        // A lookup of "/.." crosses into any mount that is still stacked on the root. So this checks that the
+        // host's tree is gone.
         if rustix::fs::stat("/..")?.st_dev == tree.device { Ok(()) } else { Err(Errno::BUSY.into()) }
     };
     pivot().setting_up(

@@ -77,7 +77,7 @@ impl<'a> SandboxMounts<'a> {
         mounts::attach(root, &self.tmpfs)
     }
 
-    /// For those that will stand on the shared tree itself, before it becomes read-only.
+    /// Makes the mount points that lie on the shared tree itself, which must happen before that is read-only.
     pub fn create_mount_points(&self, tree: &RootTree) -> Result<()> {
         let mut subtree: Option<&Path> = None;
         for (node, mount) in &self.nodes {
@@ -115,7 +115,8 @@ impl<'a> SandboxMounts<'a> {
         }
     }
 
-    /// Gives each scratch node a folder of the tmpfs, as a mount.
+    /// Gives each `NodeKind::Tmpfs` a folder of the one tmpfs, as a mount, so that one disk limit covers them
+    /// all.
     fn clone_tmpfs_folders(&mut self) -> io::Result<()> {
         for (index, (node, mount)) in self.nodes.iter_mut().enumerate() {
             let (NodeKind::Tmpfs { mode }, name) = (&node.kind, index.to_string()) else { continue };

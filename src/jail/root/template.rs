@@ -41,7 +41,8 @@ impl<'a> TemplateMode<'a> {
     }
 }
 
-/// Which file each source is now. Init asks, not the launcher, because a filesystem may not answer.
+/// Hashes each source's device, inode and mode, to detect one that was replaced. Init does this and not the
+/// launcher, because `lstat` can hang on a filesystem that does not answer.
 pub(super) fn hash_sources(nodes: &[Node]) -> u64 {
     let mut hasher = DefaultHasher::new();
     for node in nodes {

@@ -74,7 +74,8 @@ impl RootTree {
         }
     }
 
-    /// No link is followed: a host folder may hold a guest's.
+    /// No link is followed, because an earlier guest may have planted one in a writable host folder
+    /// (CVE-2021-30465).
     pub fn open(&self, at: &Path) -> Result<OwnedFd> {
         let path = Path::new(".").join(at.strip_prefix("/").map_err(|_| Errno::INVAL)?);
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
@@ -92,6 +93,7 @@ impl RootTree {
         let parent = self.mount_point(parent, writable, true)?;
         let device = fstat(&parent)?.st_dev;
         let writable = writable.filter(|writable| writable.device == device);
+        // Any other device is a host folder, in which nothing may be created.
         if device != self.device && writable.is_none() {
             return Err(Errno::NOENT);
         }

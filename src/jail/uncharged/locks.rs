@@ -39,7 +39,7 @@ pub(super) struct LockCounter {
 struct LockCount {
     lines: Lines<BufReader<File>>,
     since: Instant,
-    /// Of the survey that began it.
+    /// From the scan that began this count.
     last_command: u64,
     owned: u64,
     ofd: u64,
@@ -73,12 +73,13 @@ impl LockCounter {
         self.count.is_some()
     }
 
-    /// Metered calls are too slow to outrun a count, so ownerless locks stop nobody.
+    /// Open file description locks are left out: each takes a round trip to the supervisor, which is too slow
+    /// to outrun a count, and those in the list may be another sandbox's.
     pub fn has_found_many(&self) -> bool {
         self.count.as_ref().is_some_and(|count| count.owned > MANY_LOCKS)
     }
 
-    /// Returns the count's `last_command` command once it is over the cap.
+    /// Returns the count's `last_command` once the guest is over `MAX_LOCKS`.
     pub fn advance(&mut self) -> io::Result<Option<u64>> {
         let Some(mut count) = self.count.take() else { return Ok(None) };
         for _ in 0..LINES_AT_ONCE {

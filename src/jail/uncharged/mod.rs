@@ -1,8 +1,8 @@
 //! Init measures the memory that the kernel holds for its guest and charges to no cgroup.
 //!
-//! Nearly all of it belongs to [`sockets`] and [`locks`]. The launcher asks for a survey while the guest runs, and
-//! kills the commands if init finds too much. The work is init's, because only it sees the sandbox's `/proc`, and
-//! because the launcher waits for nothing.
+//! Nearly all of it belongs to sockets and file locks. The launcher asks for a scan while the guest runs, and
+//! kills the commands if init finds too much. The work is init's, because only it sees the sandbox's `/proc`,
+//! and because reading that could block the launcher.
 
 mod locks;
 mod sock_diag;
@@ -30,7 +30,8 @@ pub(super) struct Scanner {
     latest: MemoryScan,
     /// When the guest was first over its allowance by estimate, and what it held then.
     unconfirmed: Option<(Instant, SocketMemory)>,
-    /// The guest may hold too much, but the host has not grown by that. Others may have freed as much for a while.
+    /// The estimate is over the allowance, but the host's kernel memory may not have grown as much. Others
+    /// can hide that growth by freeing memory, so the scan must be repeated even if the guest is idle.
     pub is_provisional: bool,
 }
 
@@ -56,7 +57,7 @@ impl Scanner {
         Ok(())
     }
 
-    /// Returns the survey's `last_command` command if the guest holds too much. [`Self::advance`] may find that later.
+    /// Returns the scan's `last_command` if the guest holds too much. `advance` may find that later.
     pub fn scan(&mut self, scan: MemoryScan) -> io::Result<Option<u64>> {
         self.latest = scan;
         let host = HostMemory::read()?;
@@ -68,7 +69,7 @@ impl Scanner {
         self.check_sockets(&host)
     }
 
-    /// One short step of what a survey left to do. Returns as [`Self::scan`] does.
+    /// One short step of what a scan left to do. Returns the same as `scan`.
     pub fn advance(&mut self) -> io::Result<Option<u64>> {
         match self.locks.advance()? {
             None if self.unconfirmed.is_some() => self.check_sockets(&HostMemory::read()?),
@@ -93,7 +94,8 @@ impl Scanner {
         if memory.measured + memory.estimated.min(memory.host_growth) <= allowance {
             return Ok(None);
         }
-        // A guest can undo SIGSTOP with a timer, but not to take more.
+        // A guest can undo SIGSTOP with a timer that sends SIGCONT. If it then takes more, it loses the rest
+        // of `CONFIRM_TIMEOUT`.
         let has_grown = memory.estimated > first.estimated + allowance;
         if memory.measured > allowance || has_grown || since.elapsed() > CONFIRM_TIMEOUT {
             return Ok(Some(last_command));

@@ -71,7 +71,9 @@ impl SocketMeter {
         }
     }
 
-    /// For a guest that has set SO_RCVBUF, to a size that only the kernel knows.
+    /// For a guest that has set SO_RCVBUF. The size was behind a pointer, which the supervisor cannot safely
+    /// read, so this assumes the largest. The probe finds that, since the kernel clamps it to
+    /// `net.core.rmem_max`.
     pub fn allow_for_largest_buffer(&mut self) -> io::Result<()> {
         let probe = UnixDatagram::unbound()?;
         sockopt::set_socket_recv_buffer_size(&probe, 1 << 30)?;
