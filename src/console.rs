@@ -128,8 +128,9 @@ pub fn error_object(error: &Error) -> serde_json::Value {
     serde_json::json!({"error": object})
 }
 
-/// Reports an error, and returns its exit status.
+/// Reports an error with the flags in its hint, and returns its exit status.
 pub fn report_error(error: &Error, json: bool) -> u8 {
+    let error = &error.clone().reword(crate::flags::flag);
     if !json || StdStream::Stdout.write(format!("{}\n", error_object(error)).as_bytes()).is_err() {
         print_note(&error.to_string());
     }

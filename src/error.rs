@@ -1,5 +1,6 @@
 //! The one error type. What a guest does is never an error: see [`ExecOutput`](crate::ExecOutput).
 
+pub(crate) mod diagnosis;
 mod hint;
 mod serial;
 #[cfg(test)]
@@ -18,11 +19,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// It displays as a whole message: its [`field`](Self::field), its [`cause`](Self::cause) and its
 /// [`hint`](Self::hint). Programs should use those and the [`code`](Self::code), because the words can change.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(Box<Parts>);
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Parts {
     code: ErrorCode,
     layer: Option<Layer>,
@@ -46,7 +47,7 @@ pub enum Origin {
     StoppedSandbox,
     /// Exported files or installed packages cannot be written to their host folder.
     Export,
-    /// A snapshot's archive is damaged, or has a newer format.
+    /// A snapshot's archive cannot be read, is damaged, or has a newer format.
     SnapshotArchive,
 }
 
@@ -283,6 +284,15 @@ impl Error {
         self
     }
 
+    /// For an error from inside a sandbox, whose sender a guest may have taken over. Its text cannot act on a
+    /// terminal, and it cannot blame the host for anything but the archive that it was given.
+    pub(crate) fn sanitized(mut self) -> Self {
+        let Parts { origin, field, cause, hint, .. } = &mut *self.0;
+        origin.take_if(|origin| *origin != Origin::SnapshotArchive);
+        field.iter_mut().chain([cause]).chain(hint.strings()).for_each(|text| *text = escape_controls(text));
+        self
+    }
+
     /// The same error with one more sentence in its cause.
     pub(crate) fn adding(mut self, sentence: impl fmt::Display) -> Self {
         self.0.cause = format!("{}. {sentence}", self.0.cause);
@@ -348,6 +358,11 @@ impl<T, E: fmt::Display> Context<T> for Result<T, E> {
     fn applying(self, layer: Layer, what: &str, fix: &str) -> Result<T> {
         self.map_err(|cause| Error::unavailable(layer, format_args!("cannot {what}: {cause}"), fix))
     }
+}
+
+pub(crate) fn escape_controls(text: &str) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(escape).collect()
 }
 
 /// The start of a text that anyone may have chosen, as printable ASCII.

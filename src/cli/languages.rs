@@ -94,7 +94,7 @@ async fn add_versions(stockade: &Stockade, rows: &mut [LanguageRow]) -> Result<(
             match version {
                 Ok(version) => rows[index].version = Some(version),
                 Err(error) if error.code() == ErrorCode::LayerUnavailable => return Err(error),
-                Err(error) => rows[index].problem = Some(error.to_string()),
+                Err(error) => rows[index].problem = Some(error.reword(flag).to_string()),
             }
         }
     }

@@ -17,7 +17,6 @@ use args::CliCommand;
 use stockade::{Error, ErrorCode, Result};
 
 use crate::console::{self, StdStream};
-use crate::flags::flag;
 
 pub fn main() -> ExitCode {
     let command = match args::parse() {
@@ -27,7 +26,7 @@ pub fn main() -> ExitCode {
     let json = command.wants_json();
     let outcome = execute(command);
     crate::logging::flush();
-    outcome.unwrap_or_else(|error| console::report_error(&error.reword(flag), json)).into()
+    outcome.unwrap_or_else(|error| console::report_error(&error, json)).into()
 }
 
 /// Returns the exit status.

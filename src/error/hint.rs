@@ -51,7 +51,7 @@ impl Setting {
     /// or a language and cannot call a method, so those three name the command's flag too.
     fn in_rust(&self) -> String {
         match self {
-            Self::Limit(key) => format!("Limits::{key} or --{key}"),
+            Self::Limit(key) => format!("limits.{key} or --{key}"),
             Self::AllowHost(host) => format!("Policy::allow_host or --allow-host {host}"),
             Self::Language => "Program::language or --lang".into(),
             Self::Read => "Policy::read".into(),

@@ -3,6 +3,8 @@
 //! A binary format, as between Stockade's own processes, keeps the parts. A text format such as JSON has
 //! the whole message, and programs rely on that form.
 
+use std::fmt;
+
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Error, ErrorCode, Layer};
@@ -18,6 +20,18 @@ struct TextForm {
 impl From<&Error> for TextForm {
     fn from(error: &Error) -> Self {
         Self { code: error.code(), layer: error.layer(), message: error.to_string() }
+    }
+}
+
+/// What `unwrap` and a failed `main` print, so it has the whole message.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let TextForm { code, layer, message } = self.into();
+        f.debug_struct("Error")
+            .field("code", &code)
+            .field("layer", &layer)
+            .field("message", &message)
+            .finish()
     }
 }
 

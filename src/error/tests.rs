@@ -80,3 +80,12 @@ fn json_has_the_code_the_layer_and_the_whole_message() {
         assert_eq!(serde_json::from_value::<Error>(json).unwrap(), error);
     }
 }
+
+#[test]
+fn an_error_from_a_sandbox_has_no_control_characters_and_cannot_blame_the_host() {
+    let forged = Error::request("a\x1b[2J").with_field("b\n").with_hint("C\r").with_origin(Origin::Mount);
+    let error = forged.sanitized();
+    assert_eq!((&*error.to_string(), error.origin()), (r"b\n: a\u{1b}[2J. C\r", None));
+    let damaged = Error::request("it is damaged").with_origin(Origin::SnapshotArchive);
+    assert_eq!(damaged.sanitized().origin(), Some(Origin::SnapshotArchive));
+}

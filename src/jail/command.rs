@@ -15,9 +15,9 @@ use rustix::termios::Winsize;
 
 use super::init::InitConfig;
 use super::{landlock, rlimits, seccomp};
-use crate::error::{Hint, Setting};
+use crate::error::diagnosis::exec_error;
 use crate::wire::{Channel, ClockMode, CommandLimits, ExecSpec, FromCommand, Received, Role, TerminalSize};
-use crate::{Error, ErrorCode, Layer};
+use crate::{Error, Layer};
 
 pub(super) struct CommandProcess<'a> {
     pub id: u64,
@@ -165,57 +165,18 @@ fn search_and_exec(job: ExecSpec) -> FromCommand {
         match cause {
             Errno::ENOENT | Errno::ENOTDIR | Errno::ENAMETOOLONG => {}
             Errno::EACCES => errno = cause,
-            _ => return exec_error(&program, cause),
+            Errno::ENOMEM => return FromCommand::OutOfMemory,
+            _ => return FromCommand::Failed(exec_error(&program, cause)),
         }
     }
     // A file that exists gives ENOENT too, if what would run it does not.
     let mut found = files.iter().map(|file| OsStr::from_bytes(file.as_bytes()));
-    exec_error(
-        found.find(|file| errno == Errno::ENOENT && Path::new(file).exists()).unwrap_or(&program),
-        errno,
-    )
+    let existing = found.find(|file| errno == Errno::ENOENT && Path::new(file).exists());
+    FromCommand::Failed(exec_error(existing.unwrap_or(&program), errno))
 }
 
 fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Option<Vec<CString>> {
     strings.into_iter().map(|string| CString::new(string.into_vec()).ok()).collect()
-}
-
-fn exec_error(program: &OsStr, cause: Errno) -> FromCommand {
-    let (code, why, hint) = match cause {
-        Errno::ENOMEM => return FromCommand::OutOfMemory,
-        Errno::ENOENT if program.as_bytes().contains(&b'/') && Path::new(program).exists() => {
-            let mut magic = [0; 4];
-            let read =
-                std::fs::File::open(program).and_then(|mut file| io::Read::read_exact(&mut file, &mut magic));
-            let (why, hint) = match (read, &magic) {
-                (Ok(()), b"\x7fELF") => (
-                    "its ELF loader is not in the sandbox, as when it was built for another C library",
-                    Hint::using("Mount the loader that `readelf -l` names", Setting::Read)
-                        .or("link it statically"),
-                ),
-                _ => ("its interpreter is not in the sandbox", "Check its #! line".into()),
-            };
-            (ErrorCode::NotExecutable, why, hint)
-        }
-        Errno::EMFILE | Errno::ENFILE => (ErrorCode::Internal, cause.desc(), Hint::default()),
-        Errno::ENOENT => (
-            ErrorCode::ProgramNotFound,
-            "not found in the sandbox",
-            Hint::from("Check the name").or(Hint::using("mount its folder", Setting::Read)),
-        ),
-        Errno::E2BIG => (
-            ErrorCode::TooLarge,
-            "its arguments and environment are too long",
-            "Pass the data on stdin".into(),
-        ),
-        Errno::ENOEXEC => (
-            ErrorCode::NotExecutable,
-            "it is neither a binary for this machine nor a #! script",
-            Hint::default(),
-        ),
-        other => (ErrorCode::NotExecutable, other.desc(), Hint::default()),
-    };
-    FromCommand::Failed(Error::new(code, format!("cannot run {program:?}: {why}")).with_remedies(hint))
 }
 
 fn setup_error<E: Into<io::Error>>(what: &'static str) -> impl Fn(E) -> FromCommand {

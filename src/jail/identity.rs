@@ -12,9 +12,9 @@ use nix::unistd::{Gid, Uid, getegid, geteuid, setgroups, setresgid, setresuid};
 use rustix::fs::OFlags;
 
 use super::layer_switch::{TestLayer, is_off};
-use super::namespaces;
 use super::process::NamespaceHolder;
 use super::uids::UidAllocator;
+use crate::error::diagnosis::namespace_error;
 use crate::error::{Context, Hint, Setting};
 use crate::wire::GUEST_ID;
 use crate::{Error, Layer, Result};
@@ -37,8 +37,8 @@ impl Privilege {
             return Self::root(uids);
         }
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-        unshare(CloneFlags::CLONE_NEWUSER).map_err(namespaces::error)?;
-        map_self(uid, gid).map_err(namespaces::error)?;
+        unshare(CloneFlags::CLONE_NEWUSER).map_err(namespace_error)?;
+        map_self(uid, gid).map_err(namespace_error)?;
         Ok(Self::Rootless)
     }
 
@@ -105,12 +105,12 @@ pub(super) fn become_guest(host_uid: Option<u32>) -> Result<()> {
     if let Some(id) = host_uid {
         switch_user(id).applying(Layer::Identity, "switch to the sandbox's uid", NEEDS_ROOT)?;
     }
-    unshare(CloneFlags::CLONE_NEWUSER).map_err(namespaces::error)?;
+    unshare(CloneFlags::CLONE_NEWUSER).map_err(namespace_error)?;
     // The uid change left init undumpable, which makes root the owner of its `/proc/self/uid_map`. It is
     // dumpable only while it writes the maps, and no guest exists yet.
     prctl::set_dumpable(true).doing("own the id maps")?;
     let outside = host_uid.unwrap_or(GUEST_ID);
-    map_self(outside, outside).map_err(namespaces::error)?;
+    map_self(outside, outside).map_err(namespace_error)?;
     // Keeps a guest with the same uid out of init's memory, descriptors and executable (CVE-2019-5736).
     prctl::set_dumpable(false).doing("hide init")
 }
@@ -157,7 +157,7 @@ fn empty_capability_sets() -> io::Result<()> {
 
 /// A user namespace with no ids yet, for [`idmap_namespace`].
 pub(super) fn new_user_namespace() -> Result<NamespaceHolder> {
-    NamespaceHolder::new(CloneFlags::CLONE_NEWUSER, None).map_err(namespaces::error)
+    NamespaceHolder::new(CloneFlags::CLONE_NEWUSER, None).map_err(namespace_error)
 }
 
 /// A user namespace that maps a folder's owner and group to the sandbox's host uid, for an idmapped mount.

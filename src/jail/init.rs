@@ -162,7 +162,7 @@ impl<'a> Init<'a> {
                     ToInit::ScanMemory(scan) => {
                         let found = self.scanner.scan(scan)?;
                         self.report_over_allowance(found)?;
-                        let is_provisional = self.scanner.is_provisional;
+                        let is_provisional = self.scanner.is_provisional();
                         self.launcher.send(&FromInit::ScanDone { is_provisional }, &[])?;
                     }
                     ToInit::Signal { id, signal } => self.signal(id, signal),

@@ -32,7 +32,6 @@ mod cgroup;
 mod command;
 mod entry;
 mod executable;
-mod exhaustion;
 mod identity;
 mod init;
 mod landlock;

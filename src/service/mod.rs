@@ -84,7 +84,7 @@ pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>, log:
 }
 
 fn log_fatal(error: &Error) {
-    error!(target: STATUS, "{error}");
+    error!(target: STATUS, "{}", error.clone().reword(crate::flags::flag));
 }
 
 fn serve_and_flush_audit(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<()> {

@@ -142,7 +142,7 @@ impl Process {
                 self.was_oom_before_exec = true;
                 Ok(None)
             }
-            (FromCommand::Failed(error), _) => Err(error),
+            (FromCommand::Failed(error), _) => Err(error.sanitized()),
             _ => Err(unexpected_message()),
         }
     }

@@ -108,7 +108,9 @@ impl Channel {
     pub fn shutdown_and_drain(&self) {
         // Fails only when the peer is gone already.
         let _ = rustix::net::shutdown(&self.0, Shutdown::Both);
-        while let Ok(Some(_)) = self.receive_packet(RecvFlags::DONTWAIT) {}
+        // A packet whose descriptors do not fit is an error, and has been dropped all the same.
+        let next = || self.receive_packet(RecvFlags::DONTWAIT).map_err(|cause| Errno::from_io_error(&cause));
+        while let Ok(Some(_)) | Err(Some(Errno::MFILE | Errno::MSGSIZE)) = next() {}
     }
 
     fn send_packet(&self, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -129,7 +131,7 @@ impl Channel {
         let flags = flags | RecvFlags::CMSG_CLOEXEC;
         let packet = loop {
             match rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
-                // A peer that closes with unread mail resets once, ahead of its own last messages.
+                // A peer that closes with unread messages resets once, ahead of its own last messages.
                 Err(Errno::INTR | Errno::CONNRESET) => {}
                 other => break other?,
             }

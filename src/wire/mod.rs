@@ -117,7 +117,7 @@ pub(crate) struct MemoryScan {
     pub allowance: u64,
     /// No command with a later id has any part in what is found.
     pub last_command: u64,
-    /// The guest's CPU time since the last survey.
+    /// The guest's CPU time since the last scan.
     pub cpu: Duration,
     /// Since then, too.
     pub metered: MeteredCalls,
@@ -162,9 +162,9 @@ pub(crate) enum CommandControl {
     Narrow(CommandLimits),
     /// Starts a waiting command's clocks, from this time of [`monotonic_now`].
     StartClocks(Duration),
-    /// Starts a turn with this timeout, after which the command has [`STOP_GRACE`] to come to rest.
+    /// Starts a cell with this timeout, after which the command has [`STOP_GRACE`] to stop.
     BeginCell(Duration),
-    /// Ends a turn. Comes with a socket for what it used, as an `Option<Counters>`.
+    /// Ends a cell. Comes with a socket for what it used, as an `Option<Counters>`.
     EndCell,
 }
 
@@ -262,7 +262,7 @@ pub(crate) enum FromInit {
     },
     Paused(u64),
     ScanDone {
-        /// Only the host's figures cleared the guest, so the next survey is needed even if it stays idle.
+        /// The guest is not cleared yet, so the next scan is needed even if it stays idle.
         is_provisional: bool,
     },
     OverAllowance {

@@ -113,7 +113,7 @@ pub(super) fn parse_field(text: &str, key: &str) -> Option<u64> {
 
 fn path_error(cause: Errno, verb: &str, path: &Path) -> io::Error {
     if [Errno::MFILE, Errno::NFILE, Errno::NOMEM].contains(&cause) {
-        // `exhaustion::error` needs the errno, and the path has nothing to do with a shortage.
+        // `shortage_error` needs the errno, and the path has nothing to do with a shortage.
         return cause.into();
     }
     io::Error::new(cause.kind(), format!("cannot {verb} {}: {cause}", path.display()))

@@ -26,9 +26,10 @@ use cgroupfs::ParentCgroup;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::error::{Context, Hint, Setting};
+use crate::error::Context;
+use crate::error::diagnosis::cgroup_error;
 use crate::wire::{CommandLimits, Counters, LauncherOptions};
-use crate::{CgroupVersion, Error, Layer, Result};
+use crate::{CgroupVersion, Layer, Result};
 
 const PERIOD_MICROSECONDS: u32 = 100_000;
 /// How long the guests of a killed launcher may take to die before their cgroups count as a fault.
@@ -402,12 +403,4 @@ fn limit_swap(written: io::Result<()>) -> io::Result<()> {
         }
         other => other,
     }
-}
-
-fn cgroup_error(cause: io::Error) -> Error {
-    if let Some(error) = super::exhaustion::error("make a cgroup", &cause) {
-        return error;
-    }
-    let parent = Hint::using("name a cgroup delegated to this user", Setting::CgroupParent);
-    Error::unavailable(Layer::Cgroup, cause, Hint::from("run as root").or(parent))
 }

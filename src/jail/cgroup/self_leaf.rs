@@ -4,7 +4,8 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::{ParentCgroup, cgroup_error};
+use super::ParentCgroup;
+use crate::error::diagnosis::cgroup_error;
 use crate::error::{Hint, Setting};
 use crate::{Error, Layer, Result};
 

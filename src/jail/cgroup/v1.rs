@@ -8,7 +8,8 @@ use rustix::fs::OFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::locate::CgroupMounts;
-use super::{ParentCgroup, cgroup_error, cpu_quota, limit_swap};
+use super::{ParentCgroup, cpu_quota, limit_swap};
+use crate::error::diagnosis::cgroup_error;
 use crate::wire::CommandLimits;
 use crate::{Error, Layer, Result};
 

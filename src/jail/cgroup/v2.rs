@@ -10,8 +10,8 @@ use rustix::fs::{Mode, OFlags};
 
 use super::locate::CgroupMounts;
 use super::self_leaf::{SELF_LEAF, SelfLeaf};
-use super::{InitCgroup, PERIOD_MICROSECONDS, ParentCgroup, cgroup_error, cpu_quota, limit_swap};
-use crate::jail::namespaces;
+use super::{InitCgroup, PERIOD_MICROSECONDS, ParentCgroup, cpu_quota, limit_swap};
+use crate::error::diagnosis::{cgroup_error, namespace_error};
 use crate::jail::process::NamespaceHolder;
 use crate::wire::CommandLimits;
 use crate::{Error, Layer, Result};
@@ -74,7 +74,7 @@ impl UnifiedHierarchy {
             NamespaceHolder::new(CloneFlags::CLONE_NEWCGROUP, Some(folder.as_fd())).map_err(|cause| {
                 match cause.raw_os_error() {
                     // The namespace's errors. A cgroup that may not be entered gives EACCES.
-                    Some(libc::ENOSPC | libc::EPERM) => namespaces::error(cause),
+                    Some(libc::ENOSPC | libc::EPERM) => namespace_error(cause),
                     _ => cgroup_error(io::Error::other(format!(
                         "cannot start a process in {:?}: {cause}",
                         self.parent.path

@@ -8,6 +8,7 @@ use std::fmt::Display;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use crate::error::escape_controls;
 use crate::wire::{Channel, LauncherFault};
 
 const MAX_BYTES: usize = 512;
@@ -26,6 +27,11 @@ pub(super) struct FaultLog {
 impl FaultLog {
     pub fn new(supervisor: Rc<Channel>) -> Self {
         Self { supervisor, window: Cell::new((Instant::now(), 0)), dropped: Cell::new(0) }
+    }
+
+    /// Lets the next fault through, however many came just before it.
+    pub fn start_window(&self) {
+        self.window.set((Instant::now(), 0));
     }
 
     /// Never blocks. A fault that is over the rate, or finds the socket full, is only counted.
@@ -49,10 +55,7 @@ impl FaultLog {
 
 /// A host path in an error may hold any character.
 fn one_line(fault: impl Display) -> String {
-    let mut line = String::new();
-    for character in fault.to_string().chars() {
-        if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
-    }
+    let mut line = escape_controls(&fault.to_string());
     line.truncate(line.floor_char_boundary(MAX_BYTES));
     line
 }
@@ -85,7 +88,7 @@ mod tests {
         (0..MAX_PER_WINDOW + 5).for_each(|_| log.report("a flood"));
         assert_eq!(read().len(), MAX_PER_WINDOW as usize);
 
-        log.window.set((Instant::now(), 0));
+        log.start_window();
         let filler = LauncherFault { message: "filler".into(), dropped: 0 };
         while log.supervisor.send(&filler, &[]).is_ok() {}
         log.report("nobody reads");

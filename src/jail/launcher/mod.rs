@@ -187,7 +187,10 @@ impl Launcher {
             Err(Error::internal("handle an event", text.unwrap_or("it panicked")))
         });
         if let Err(error) = &served {
+            self.faults.start_window();
             self.faults.report(format_args!("the launcher is exiting, and its sandboxes with it: {error}"));
+            // On cgroup v1 a paused guest would outlive its init.
+            self.kill_all_sandboxes();
         }
         self.faults.check(self.cgroups.map_or(Ok(()), Cgroups::close), "restore the parent cgroup");
         i32::from(served.is_err())
@@ -263,12 +266,14 @@ impl Launcher {
             end @ (Ok(None) | Err(_)) => {
                 self.faults.check(end, "read from the supervisor, so all sandboxes are killed");
                 self.epoll.remove(supervisor);
-                Vec::from_iter(self.sandboxes.keys().copied())
-                    .into_iter()
-                    .for_each(|id| self.kill_sandbox(id, None));
+                self.kill_all_sandboxes();
                 false
             }
         }
+    }
+
+    fn kill_all_sandboxes(&mut self) {
+        Vec::from_iter(self.sandboxes.keys().copied()).into_iter().for_each(|id| self.kill_sandbox(id, None));
     }
 
     fn next_id(&mut self) -> u64 {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::{EventSource, Launcher, RETRY_INTERVAL};
 use crate::error::Context;
-use crate::wire::{Channel, ToInit};
+use crate::wire::{Channel, KillReason, ToInit};
 use crate::{Error, ErrorCode, Result};
 
 /// How long the commands may take to stop.
@@ -62,8 +62,12 @@ impl Launcher {
             return;
         };
         self.epoll.remove(&pause.control);
-        // A failure is not retried. The commands then stay stopped until each is killed.
-        self.faults.check(self.set_frozen(id, None), format_args!("resume the commands of sandbox {id}"));
+        if let Err(cause) = self.set_frozen(id, None) {
+            // They would stay frozen, and on cgroup v1 could not even die. A kill thaws, and is retried.
+            self.faults
+                .report(format_args!("cannot resume sandbox {id}, so its commands are killed: {cause}"));
+            self.mark_commands_for_kill(id, KillReason::Requested);
+        }
         for command in self.commands_of(id) {
             if let Some(guest) = self.commands.get_mut(&command).filter(|it| it.is_guest()) {
                 // The time spent paused does not count against its timeout.

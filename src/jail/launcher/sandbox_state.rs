@@ -158,7 +158,10 @@ impl SandboxState {
     pub fn reap(&mut self) -> Option<InitHandle> {
         let reaped;
         (*self, reaped) = match mem::replace(self, Self::New) {
-            Self::Dying { init, kill, .. } | Self::Stuck { init, kill } => (Self::Reaped(kill), Some(init)),
+            Self::Dying { init, kill, .. } | Self::Stuck { init, kill } => {
+                // The removal of its cgroups gets its whole time, however long the sandbox took to die.
+                (Self::Reaped(SandboxKill { at: Instant::now(), ..kill }), Some(init))
+            }
             other => (other, None),
         };
         reaped

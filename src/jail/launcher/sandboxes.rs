@@ -14,11 +14,12 @@ use super::sandbox_state::{InitHandle, Phase, SandboxState};
 use super::scans::ScanSchedule;
 use super::{EventSource, KILL_TIMEOUT, Launcher, RETRY_INTERVAL, reply};
 use crate::error::Context;
+use crate::error::diagnosis::namespace_error;
 use crate::jail::identity::Privilege;
 use crate::jail::init::{self, InitConfig};
 use crate::jail::layer_switch::{TestLayer, is_off};
+use crate::jail::process;
 use crate::jail::root::{Template, TemplateMode};
-use crate::jail::{namespaces, process};
 use crate::wire::{
     Channel, CommandLimits, FromInit, KillReason, MAX_PREWARM_AGE, Plan, Received, Role, SandboxControl,
     SandboxLimits, ToInit,
@@ -171,7 +172,7 @@ impl Launcher {
         let cgroup = init_cgroup.as_ref().map(|it| it.cgroup.as_fd());
         let pids = if is_off(TestLayer::Pids) { CloneFlags::empty() } else { CloneFlags::CLONE_NEWPID };
         let pid = process::spawn(pids, cgroup, &keep, || init::main(&config, &init_end))
-            .map_err(namespaces::error)?;
+            .map_err(namespace_error)?;
         let mut init = InitHandle { pid, pidfd: None, channel };
         let connected = self.connect_init(id, &mut init, &sandbox.control);
         let phase = Phase::Building { nodes: Some(plan.nodes.clone()), is_prewarmed };

@@ -44,9 +44,11 @@ impl ScanSchedule {
 
 impl Launcher {
     pub(super) fn add_metered(&mut self, id: u64, more: MeteredCalls) {
-        if let Some(ScanSchedule { metered, .. }) =
+        if let Some(ScanSchedule { metered, last_used, .. }) =
             self.sandboxes.get_mut(&id).map(|sandbox| &mut sandbox.scans)
         {
+            // The calls may have run before the last scan, which then did not know of them.
+            *last_used = None;
             metered.locks = metered.locks.saturating_add(more.locks);
             metered.corks = metered.corks.saturating_add(more.corks);
             metered.has_set_buffer |= more.has_set_buffer;
@@ -91,7 +93,7 @@ impl Launcher {
         let (cgroups, sandbox) = self.cgroups.as_ref().zip(self.sandboxes.get(&id))?;
         let cpu: Duration = self.guests_of(id).filter_map(|guest| cgroups.cpu_time(&guest.leaf)).sum();
         let ScanSchedule { cpu: cpu_before, last_used, metered, .. } = sandbox.scans;
-        if (cpu, Some(sandbox.last_used), metered.locks, metered.corks) == (cpu_before, last_used, 0, 0) {
+        if (cpu, Some(sandbox.last_used)) == (cpu_before, last_used) {
             return None;
         }
         let leaves =

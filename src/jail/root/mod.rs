@@ -17,16 +17,14 @@ use rustix::mount::UnmountFlags;
 pub(super) use template::{Template, TemplateMode};
 use tree::RootTree;
 
-use super::exhaustion::{self, SettingUp};
 use super::landlock::{LandlockRules, PathRights};
 use super::layer_switch::{TestLayer, is_off};
 use super::mounts::{self, NODEV, NOEXEC, READ_ONLY};
 use super::namespaces;
-use crate::error::{Context, Hint, Origin};
+use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp, layer_error, mount_error, shortage_error};
+use crate::error::{Context, Origin};
 use crate::wire::{Access, Channel, Node, NodeKind, Plan, has_mount_inside_bind};
 use crate::{Error, Layer, Result};
-
-const CHECK_HOST: &str = "let this process make mounts (see docs/getting-started/host-setup.md)";
 
 /// Enters a new mount namespace whose root is the plan's tree, and grants each node in `rules`. Returns the
 /// writable tmpfs.
@@ -92,15 +90,15 @@ fn build_common(
 ) -> Result<RootTree> {
     let sources = nodes.iter().map(|node| clone_bind_source(node)).collect::<Result<Vec<_>>>()?;
     let tree = mounts::new("tmpfs", &[("mode", "755")], NODEV).and_then(RootTree::new);
-    let tree = tree.setting_up(Layer::Root, "make a tmpfs", CHECK_HOST)?;
-    per_sandbox.stage(&tree.root).setting_up(Layer::Root, "attach the new root", CHECK_HOST)?;
+    let tree = tree.setting_up(Layer::Root, "make a tmpfs", ALLOW_MOUNTS)?;
+    per_sandbox.stage(&tree.root).setting_up(Layer::Root, "attach the new root", ALLOW_MOUNTS)?;
     rules.grant(&tree.root, PathRights::List)?;
     for (node, source) in nodes.iter().zip(sources) {
-        let added = tree.add_node(node, source, None).map_err(|cause| mount_error(node, cause))?;
+        let added = tree.add_node(node, source, None).map_err(|cause| mount_error(&node.at, &cause))?;
         added.map_or(Ok(()), |added| rules.grant(added, rights_of(node)))?;
     }
     per_sandbox.create_mount_points(&tree)?;
-    mounts::set_read_only(&tree.root).setting_up(Layer::Root, "make the root read-only", CHECK_HOST)?;
+    mounts::set_read_only(&tree.root).setting_up(Layer::Root, "make the root read-only", ALLOW_MOUNTS)?;
     Ok(tree)
 }
 
@@ -115,7 +113,7 @@ fn enter_template_copy(
     rules.grant(&tree.root, PathRights::List)?;
     for node in nodes.iter().filter(|node| !matches!(node.kind, NodeKind::Link(_))) {
         rules.grant(
-            tree.open(node.at.as_ref()).map_err(|cause| mount_error(node, cause.into()))?,
+            tree.open(node.at.as_ref()).map_err(|cause| mount_error(&node.at, &cause.into()))?,
             rights_of(node),
         )?;
     }
@@ -143,7 +141,7 @@ fn pivot_root(tree: &RootTree) -> Result<()> {
 fn clone_bind_source(node: &Node) -> Result<Option<OwnedFd>> {
     let NodeKind::Bind { source, access, .. } = &node.kind else { return Ok(None) };
     let opened = mounts::open_source(source).map_err(|cause| {
-        exhaustion::error("open a mount's source", &cause)
+        shortage_error("open a mount's source", &cause)
             .unwrap_or_else(|| Error::file("mount", source, cause).with_origin(Origin::Mount))
     })?;
     let flags = match access {
@@ -153,9 +151,7 @@ fn clone_bind_source(node: &Node) -> Result<Option<OwnedFd>> {
     };
     let mount =
         mounts::clone_tree(opened).and_then(|mount| mounts::restrict(&mount, flags).map(|()| Some(mount)));
-    mount.map_err(|cause| {
-        exhaustion::or_unavailable(Layer::Root, &format!("bind {source:?}"), &cause, CHECK_HOST)
-    })
+    mount.map_err(|cause| layer_error(Layer::Root, &format!("bind {source:?}"), &cause, ALLOW_MOUNTS))
 }
 
 fn rights_of(node: &Node) -> PathRights {
@@ -166,17 +162,4 @@ fn rights_of(node: &Node) -> PathRights {
         NodeKind::Devpts => PathRights::Host(Access::Device),
         NodeKind::File(_) | NodeKind::Link(_) => PathRights::Host(Access::Read),
     }
-}
-
-fn mount_error(node: &Node, cause: io::Error) -> Error {
-    let at = &node.at;
-    let (why, hint) = match Errno::from_io_error(&cause) {
-        Some(Errno::NOENT) => ("it is inside a host folder that lacks it", "Make it there first".into()),
-        Some(Errno::LOOP) => ("that path goes through a link", "Choose a path that does not".into()),
-        Some(Errno::NOTDIR | Errno::ISDIR | Errno::INVAL) => {
-            ("a file mounts only on a file, and a folder on a folder", Hint::default())
-        }
-        _ => return exhaustion::or_unavailable(Layer::Root, &format!("set up {at:?}"), &cause, CHECK_HOST),
-    };
-    Error::policy(format!("cannot mount at {at:?}: {why}")).with_remedies(hint).with_origin(Origin::Mount)
 }

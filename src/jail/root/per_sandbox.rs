@@ -9,8 +9,8 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use super::tree::{RootTree, WritableTmpfs, is_folder};
-use super::{CHECK_HOST, clone_bind_source, mount_error, rights_of};
-use crate::jail::exhaustion::{self, SettingUp};
+use super::{clone_bind_source, rights_of};
+use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp, layer_error, mount_error};
 use crate::jail::identity;
 use crate::jail::landlock::LandlockRules;
 use crate::jail::mounts::{self, NODEV, NOEXEC};
@@ -34,7 +34,7 @@ impl<'a> SandboxMounts<'a> {
         let (device, tmpfs) = tmpfs.and_then(|tmpfs| Ok((fstat(&tmpfs)?.st_dev, tmpfs))).setting_up(
             Layer::Root,
             "make a tmpfs",
-            CHECK_HOST,
+            ALLOW_MOUNTS,
         )?;
         // Without root, the kernel refuses a /proc whose access times are kept in another way than the host's.
         let proc =
@@ -53,7 +53,7 @@ impl<'a> SandboxMounts<'a> {
                 }
                 _ => return Ok((node, bind(node, proc.as_fd(), host_uid)?)),
             };
-            Ok((node, Some(made.map_err(|cause| mount_error(node, cause))?)))
+            Ok((node, Some(made.map_err(|cause| mount_error(&node.at, &cause))?)))
         };
         let nodes = nodes.into_iter().map(mount).collect::<Result<_>>()?;
         let writable = WritableTmpfs { device, owner: host_uid.unwrap_or(GUEST_ID) };
@@ -85,7 +85,7 @@ impl<'a> SandboxMounts<'a> {
             if let (false, Some(mount)) = (subtree.is_some_and(|subtree| at.starts_with(subtree)), mount) {
                 subtree = Some(at);
                 let point = is_folder(mount).and_then(|is_folder| tree.mount_point(at, None, is_folder));
-                point.map_err(|cause| mount_error(node, cause.into()))?;
+                point.map_err(|cause| mount_error(&node.at, &cause.into()))?;
             }
         }
         Ok(())
@@ -93,11 +93,16 @@ impl<'a> SandboxMounts<'a> {
 
     pub fn attach_all(&mut self, tree: &RootTree, rules: &mut LandlockRules) -> Result<()> {
         if !self.has_tmpfs_folders {
-            self.clone_tmpfs_folders_in_template().setting_up(Layer::Root, "divide the tmpfs", CHECK_HOST)?;
+            self.clone_tmpfs_folders_in_template().setting_up(
+                Layer::Root,
+                "divide the tmpfs",
+                ALLOW_MOUNTS,
+            )?;
         }
         for (node, mount) in self.nodes.drain(..) {
-            let added =
-                tree.add_node(node, mount, Some(self.writable)).map_err(|cause| mount_error(node, cause))?;
+            let added = tree
+                .add_node(node, mount, Some(self.writable))
+                .map_err(|cause| mount_error(&node.at, &cause))?;
             added.map_or(Ok(()), |added| rules.grant(added, rights_of(node)))?;
         }
         Ok(())
@@ -152,7 +157,7 @@ fn bind(node: &Node, proc: BorrowedFd<'_>, host_uid: Option<u32>) -> Result<Opti
             let what = format!("map the owner of {source:?} to the guest");
             let fix = "keep the folder on a filesystem with idmapped mounts (ext4, XFS, Btrfs), outside \
                        any user namespace, or run Stockade as the folder's owner and not as root";
-            return Err(exhaustion::or_unavailable(Layer::Root, &what, &cause, fix));
+            return Err(layer_error(Layer::Root, &what, &cause, fix));
         }
     }
     Ok(copy)

@@ -31,8 +31,8 @@ pub(super) struct Scanner {
     /// When the guest was first over its allowance by estimate, and what it held then.
     unconfirmed: Option<(Instant, SocketMemory)>,
     /// The estimate is over the allowance, but the host's kernel memory may not have grown as much. Others
-    /// can hide that growth by freeing memory, so the scan must be repeated even if the guest is idle.
-    pub is_provisional: bool,
+    /// can hide that growth by freeing memory.
+    is_estimate_over: bool,
 }
 
 impl Scanner {
@@ -44,7 +44,7 @@ impl Scanner {
             locks: LockCounter::default(),
             latest: MemoryScan::default(),
             unconfirmed: None,
-            is_provisional: false,
+            is_estimate_over: false,
         })
     }
 
@@ -77,6 +77,12 @@ impl Scanner {
         }
     }
 
+    /// Whether the scan must be repeated even if the guest stays idle. A count misses locks that are taken
+    /// while it runs, and no second count can begin until it ends.
+    pub fn is_provisional(&self) -> bool {
+        self.is_estimate_over || self.locks.is_counting()
+    }
+
     /// How soon to [`advance`](Self::advance).
     pub fn timeout(&self) -> Option<Duration> {
         self.locks.is_counting().then_some(Duration::ZERO).or(self.unconfirmed.map(|_| CONFIRM_INTERVAL))
@@ -90,7 +96,7 @@ impl Scanner {
         let MemoryScan { allowance, last_command, .. } = self.latest;
         let memory = self.sockets.measure(allowance, host)?;
         let (since, first) = self.unconfirmed.take().unwrap_or((Instant::now(), memory));
-        self.is_provisional = memory.measured + memory.estimated > allowance;
+        self.is_estimate_over = memory.measured + memory.estimated > allowance;
         if memory.measured + memory.estimated.min(memory.host_growth) <= allowance {
             return Ok(None);
         }

@@ -14,7 +14,7 @@ use super::Snapshot;
 use super::id::{Id, not_found};
 use crate::fs::open::{PathResolver, proc_fd_path};
 use crate::fs::temp_file::rename_to_new;
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, Origin, Result};
 
 const ARCHIVE: &str = ".tar.zst";
 const PENDING: &str = ".draft-";
@@ -147,7 +147,8 @@ impl Store {
     fn failed(&self, verb: &str, id: Id, cause: io::Error) -> Error {
         match cause.kind() {
             ErrorKind::NotFound => not_found(&id.to_string()),
-            _ => Error::file(verb, self.real_path().join(name_of(id)), cause),
+            _ => Error::file(verb, self.real_path().join(name_of(id)), cause)
+                .with_origin(Origin::SnapshotArchive),
         }
     }
 
