@@ -12,15 +12,15 @@
 //! - Init starts with that privilege, builds the sandbox, drops all of it, and only then starts commands.
 //!   After `FromInit::Built` it shares a uid with the guest, so the launcher keeps no descriptor from it
 //!   and believes it only about its own sandbox.
-//! - A command joins its cgroup, loads the seccomp filter, and only then reads its job. It execs the guest,
-//!   which is hostile, or serves one file call as a worker, which is no more trusted.
+//! - A command joins its cgroup, loads the seccomp filter, and only then reads its job, in `src/worker/`. It
+//!   execs the guest, which is hostile, or serves one file call, and is no more trusted for that.
 //!
 //! Reading order, after the messages in `src/wire/`:
 //!
 //! 1. `entry`, `executable`, `process`: how the launcher starts, and how each process is cloned.
 //! 2. `init::build`, which has every step of set-up in order. Then the steps: `root/`, `mounts`,
 //!    `namespaces`, `identity`, `uids`, `landlock`.
-//! 3. `command`, `rlimits`, `seccomp`: what each command adds before its exec.
+//! 3. `command`, `rlimits`, `seccomp`: what each command adds, before `src/worker/exec.rs`.
 //! 4. `launcher/`: `mod` for the event loop, `allowlist`, `sandbox_state` with `sandboxes`, and
 //!    `command_state` with `commands`.
 //! 5. `cgroup/`, then `launcher/scans` with `uncharged/` for the memory that no cgroup counts, and

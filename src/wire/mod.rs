@@ -298,6 +298,14 @@ pub(crate) enum FromCommand {
     Failed(Error),
 }
 
+/// The report of a step that failed before the exec. By then the memory limit applies.
+pub(crate) fn setup_error<E: Into<std::io::Error>>(what: &'static str) -> impl Fn(E) -> FromCommand {
+    move |cause| match cause.into() {
+        cause if cause.kind() == std::io::ErrorKind::OutOfMemory => FromCommand::OutOfMemory,
+        cause => FromCommand::Failed(Error::internal(what, cause)),
+    }
+}
+
 /// The two generations of the kernel's cgroups.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -1,10 +1,11 @@
 //! The worker: all of Stockade's code that runs inside a sandbox, behind every layer.
 //!
-//! One worker serves one file call, with the guest's identity and view. So no host code walks or
-//! unpacks a tree that a guest has written. `supervisor/files/` is the other end, and trusts nothing
-//! that a worker sends.
+//! A confined process either execs the guest, or serves one file call with the guest's identity and view. So
+//! no host code walks or unpacks a tree that a guest has written. `supervisor/files/` is the other end of a
+//! file call, and trusts nothing that a worker sends.
 
 mod create;
+mod exec;
 mod fingerprint;
 mod inspect;
 pub(crate) mod patch;
@@ -15,6 +16,7 @@ mod upload;
 use std::collections::HashSet;
 use std::fs::Metadata;
 use std::io::{self, BufReader, BufWriter, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -29,11 +31,18 @@ use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_fi
 use crate::fs::walk::{Mounts, Walk};
 use crate::fs::{MAX_ENTRIES, MAX_READ, over_disk_limit, too_many};
 use crate::wire::files::{EntryKind, FileCall, FileId, Fingerprint, frame, read_frame};
-use crate::wire::{Channel, Received, WORKSPACE};
+use crate::wire::{Channel, FromCommand, Received, Role, WORKSPACE};
 use crate::{Error, Result};
 
-/// Serves one call. This runs in a child of init, behind every layer.
-pub(crate) fn serve(job: &Channel) -> Result<()> {
+/// Runs in a child of init, once every layer applies to it. `pipes` are a guest's ends of its streams.
+pub(crate) fn serve(role: Role, job: &Channel, pipes: Vec<OwnedFd>) -> Result<(), FromCommand> {
+    match role {
+        Role::Guest => exec::exec(job, pipes).map(|never| match never {}),
+        Role::Worker => serve_file_call(job).map_err(FromCommand::Failed),
+    }
+}
+
+fn serve_file_call(job: &Channel) -> Result<()> {
     let received = job.receive().doing("read the file call")?;
     let Some((call, Some(stream))) = received.map(|Received { message, mut fds }| (message, fds.pop()))
     else {

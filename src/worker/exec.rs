@@ -1,0 +1,90 @@
+//! The last steps before a guest's code runs: read the job, connect its streams, and exec.
+
+use std::convert::Infallible;
+use std::ffi::{CString, OsStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use nix::errno::Errno;
+use rustix::pty::OpenptFlags;
+use rustix::termios::Winsize;
+
+use crate::Error;
+use crate::error::diagnosis::exec_error;
+use crate::wire::{Channel, ExecSpec, FromCommand, Received, TerminalSize, setup_error};
+
+/// Returns only if the guest did not start.
+pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallible, FromCommand> {
+    let received = supervisor.receive().and_then(|job| job.ok_or(io::ErrorKind::UnexpectedEof.into()));
+    let Received::<ExecSpec> { message: mut job, .. } = received.map_err(setup_error("read the job"))?;
+    let streams = match job.terminal {
+        Some(size) => open_terminal(supervisor, size).map_err(setup_error("open a terminal"))?,
+        None => pipes,
+    };
+    dup_streams(&streams, &mut job.argv).map_err(setup_error("connect the standard streams"))?;
+    rustix::process::chdir(&*job.cwd).map_err(|cause| {
+        FromCommand::Failed(Error::file("enter the working directory", &job.cwd, cause).with_field("cwd"))
+    })?;
+    Err(search_and_exec(job))
+}
+
+fn open_terminal(supervisor: &Channel, size: TerminalSize) -> io::Result<Vec<OwnedFd>> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = rustix::pty::openpt(flags)?;
+    rustix::pty::unlockpt(&master)?;
+    let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
+    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    rustix::termios::tcsetwinsize(&slave, size)?;
+    rustix::process::ioctl_tiocsctty(&slave)?;
+    supervisor.send(&FromCommand::Terminal, &[master.as_fd()])?;
+    Ok(vec![slave.try_clone()?, slave.try_clone()?, slave])
+}
+
+/// Every other descriptor is close-on-exec, so these are all that the guest inherits. An interpreter has a
+/// fourth, whose number is its last argument.
+fn dup_streams(streams: &[OwnedFd], argv: &mut Vec<OsString>) -> io::Result<()> {
+    let [stdin, stdout, stderr, more @ ..] = streams else { return Err(io::ErrorKind::InvalidData.into()) };
+    if let [replies] = more {
+        rustix::io::fcntl_setfd(replies, rustix::io::FdFlags::empty())?;
+        argv.push(replies.as_raw_fd().to_string().into());
+    }
+    rustix::stdio::dup2_stdin(stdin)?;
+    rustix::stdio::dup2_stdout(stdout)?;
+    Ok(rustix::stdio::dup2_stderr(stderr)?)
+}
+
+/// Searches the guest's `PATH` as a shell does. The guest's environment first applies in the exec.
+fn search_and_exec(job: ExecSpec) -> FromCommand {
+    let program = job.argv.first().cloned().unwrap_or_default();
+    let path = job.env.iter().find(|(name, _)| name == "PATH").map_or(OsStr::new(""), |(_, path)| path);
+    let candidates: Vec<_> = if program.as_bytes().contains(&b'/') {
+        vec![program.clone()]
+    } else {
+        std::env::split_paths(path).map(|folder| folder.join(&program).into_os_string()).collect()
+    };
+    let pairs = job.env.into_iter().map(|(name, value)| [name, value].join(OsStr::new("=")));
+    let (Some(argv), Some(env), Some(files)) = (c_strings(job.argv), c_strings(pairs), c_strings(candidates))
+    else {
+        return FromCommand::Failed(Error::request("an argument or a variable holds a NUL byte"));
+    };
+    let mut errno = Errno::ENOENT;
+    for file in &files {
+        let Err(cause) = nix::unistd::execve(file, &argv, &env);
+        match cause {
+            Errno::ENOENT | Errno::ENOTDIR | Errno::ENAMETOOLONG => {}
+            Errno::EACCES => errno = cause,
+            Errno::ENOMEM => return FromCommand::OutOfMemory,
+            _ => return FromCommand::Failed(exec_error(&program, cause)),
+        }
+    }
+    // A file that exists gives ENOENT too, if what would run it does not.
+    let mut found = files.iter().map(|file| OsStr::from_bytes(file.as_bytes()));
+    let existing = found.find(|file| errno == Errno::ENOENT && Path::new(file).exists());
+    FromCommand::Failed(exec_error(existing.unwrap_or(&program), errno))
+}
+
+fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Option<Vec<CString>> {
+    strings.into_iter().map(|string| CString::new(string.into_vec()).ok()).collect()
+}
