@@ -20,6 +20,10 @@ const MAX_GROWTH: u64 = 16 << 20;
 const BYTES_PER_MICROSECOND: u64 = 125;
 /// About one read, between which init serves its other work.
 const LINES_AT_ONCE: usize = 64;
+/// Each read resumes the list by position, so a count skips the guest's locks if a neighbour frees its own
+/// meanwhile. A count that may have needed a second read is repeated until two agree, even if the guest is idle.
+const MAX_RECOUNTS: u8 = 16;
+const FITS_ONE_READ: u64 = 32;
 
 #[derive(Default)]
 pub(super) struct LockCounter {
@@ -28,9 +32,12 @@ pub(super) struct LockCounter {
     cpu: Duration,
     calls: u64,
     /// The list shows the open file description locks of the whole host, with no owner. This many may be the guest's:
-    /// one for each metered call, and no more than the last count found. A call that splits a lock adds two, so the
+    /// one for each metered call, and no more than the last two counts found. A call that splits a lock adds two, so the
     /// guest can have twice the cap.
     max_ofd: u64,
+    last_ofd: u64,
+    last_total: u64,
+    recounts_left: u8,
     /// How long the last count took.
     cost: Duration,
     count: Option<LockCount>,
@@ -60,7 +67,9 @@ impl LockCounter {
         let has_grown =
             host.slab - self.min_slab > (scan.allowance / 2).min(MAX_GROWTH) && self.cpu > self.cost / 4;
         let was_busy = self.cpu > Duration::from_micros(scan.allowance / BYTES_PER_MICROSECOND);
-        if self.count.is_none() && (has_grown || was_busy || self.calls > MAX_LOCKS / 4) {
+        let is_needed = has_grown || was_busy || self.calls > MAX_LOCKS / 4;
+        if self.count.is_none() && (is_needed || self.recounts_left > 0) {
+            self.recounts_left = if is_needed { MAX_RECOUNTS } else { self.recounts_left - 1 };
             self.reset(host);
             self.calls = 0;
             let (lines, since) = (BufReader::new(File::open("/proc/locks")?).lines(), Instant::now());
@@ -71,6 +80,10 @@ impl LockCounter {
 
     pub fn is_counting(&self) -> bool {
         self.count.is_some()
+    }
+
+    pub fn needs_another_scan(&self) -> bool {
+        self.is_counting() || self.recounts_left > 0
     }
 
     /// Open file description locks are left out: each takes a round trip to the supervisor, which is too slow
@@ -84,7 +97,12 @@ impl LockCounter {
         let Some(mut count) = self.count.take() else { return Ok(None) };
         for _ in 0..LINES_AT_ONCE {
             let Some(line) = count.lines.next().transpose()? else {
-                self.max_ofd = self.max_ofd.min(count.ofd.saturating_add(self.calls));
+                let total = count.owned + count.ofd.min(self.max_ofd);
+                if total <= FITS_ONE_READ || total == self.last_total {
+                    self.recounts_left = 0;
+                }
+                self.max_ofd = self.max_ofd.min(count.ofd.max(self.last_ofd).saturating_add(self.calls));
+                (self.last_ofd, self.last_total) = (count.ofd, total);
                 self.cost = count.since.elapsed();
                 return Ok(None);
             };

@@ -77,10 +77,9 @@ impl Scanner {
         }
     }
 
-    /// Whether the scan must be repeated even if the guest stays idle. A count misses locks that are taken
-    /// while it runs, and no second count can begin until it ends.
+    /// Whether the scan must be repeated even if the guest stays idle.
     pub fn is_provisional(&self) -> bool {
-        self.is_estimate_over || self.locks.is_counting()
+        self.is_estimate_over || self.locks.needs_another_scan()
     }
 
     /// How soon to [`advance`](Self::advance).
