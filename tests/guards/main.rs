@@ -37,7 +37,9 @@ fn main() -> ExitCode {
     let passed = if cfg!(stockade_layer_test) {
         layers::run(&arguments, snippets)
     } else {
-        run(&arguments, snippets) & run_without_root(&arguments)
+        // The emulated guest has a boot of its own for each user.
+        let runs_again = support::is_root() && !arguments.list && !runner::is_emulated();
+        run(&arguments, snippets) & (!runs_again || run_without_root(&arguments))
     };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
@@ -75,10 +77,6 @@ fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
 
 #[cfg(feature = "cli")]
 fn run_without_root(arguments: &Arguments) -> bool {
-    // The emulated guest has a boot of its own for each user.
-    if !support::is_root() || arguments.list || runner::is_emulated() {
-        return true;
-    }
     let Some(cgroup) = support::cgroup::Cgroup::new() else { return true };
     let caller = support::caller::Caller::unprivileged(&cgroup);
     let status = caller.own_tests().args(std::env::args_os().skip(1)).status().unwrap();
