@@ -121,7 +121,10 @@ impl Hierarchies {
             Ok(list.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect())
         };
         self.pids().write(leaf, "pids.max", 0)?;
-        for batch in Vec::from_iter(members()?).chunks(256) {
+        // Lowest pid first, which is nearly always a parent. A shell that outlived its child would report that.
+        let mut pids = Vec::from_iter(members()?);
+        pids.sort_unstable_by_key(|pid| pid.as_raw_nonzero());
+        for batch in pids.chunks(256) {
             let pinned: Vec<_> = batch
                 .iter()
                 .filter_map(|&pid| Some((pid, pidfd_open(pid, PidfdFlags::empty()).ok()?)))
