@@ -153,6 +153,11 @@ def _venv(named: object) -> str:
 
 def _flags(options: Mapping[str, Any], limits: Mapping[str, Any]) -> list[str]:
     flags = [f"--{_LIMIT_FLAGS[name]}={value}" for name, value in check_options(limits, Limits).items()]
+    for layer in as_str_list("without", options.get("without", [])):
+        if layer not in ("cgroup", "landlock"):
+            raise with_hint(
+                InvalidRequestError, f"{layer!r} cannot be waived", "Only these can: cgroup, landlock", "without"
+            )
     for name, value in options.items():
         if name in _LIST_FLAGS:
             flags += [f"--{_LIST_FLAGS[name]}={one}" for one in as_str_list(name, value)]

@@ -177,6 +177,10 @@ def from_envelope(envelope: Any) -> StockadeError:
     code, message = error["code"], error["message"]
     details = {name: error.get(name) for name in ("field", "hint", "request_id")}
     kind = _BY_CODE.get(code)
+    if kind is UnauthorizedError:
+        # The service's own hint names a header, which this client sets.
+        hint = "Give the client a key of this service, as key= or in STOCKADE_API_KEY"
+        return kind(f"the key is missing or unknown. {hint}", "key", hint=hint, request_id=details["request_id"])
     return kind(message, **details) if kind else StockadeError(code, message, **details)
 
 

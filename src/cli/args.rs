@@ -85,6 +85,10 @@ pub fn parse() -> Result<CliCommand, u8> {
             ErrorKind::InvalidSubcommand if let Some(advice) = missing_run_hint() => {
                 console::report_error(&console::bad_request(advice), json)
             }
+            ErrorKind::UnknownArgument if is_stray_value(&error) => {
+                let error = console::bad_request(one_line_error(&text));
+                console::report_error(&error.with_hint("A program's own arguments go after --"), json)
+            }
             _ => console::report_error(&console::bad_request(one_line_error(&text)), json),
         }
     })
@@ -100,6 +104,13 @@ fn one_line_error(rendered: &str) -> String {
     };
     let sentences = rendered.trim_start_matches("error: ").split("\n\n").map(sentence);
     sentences.filter(|sentence| !sentence.is_empty()).collect::<Vec<_>>().join(". ")
+}
+
+/// As in `stockade run hello.py a`.
+fn is_stray_value(error: &clap::Error) -> bool {
+    let argument = error.get(clap::error::ContextKind::InvalidArg).map(ToString::to_string);
+    std::env::args_os().nth(1).is_some_and(|first| first == "run")
+        && argument.is_some_and(|argument| !argument.starts_with('-'))
 }
 
 /// Suggests `run` to a user who typed `stockade hello.py`.

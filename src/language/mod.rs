@@ -168,8 +168,8 @@ impl Languages {
             let guess = nearest(name, all().map(Language::name));
             // Most unknown names are other languages, not typing errors.
             let guess = guess.filter(|guess| likeness(name, guess) > 0.8);
-            let hint = guess.map(|guess| format!(" Did you mean {guess:?}?")).unwrap_or_default();
-            unavailable(format!("there is no language {shown:?}.{hint} {}", self.listing()))
+            let hint = guess.map(|guess| format!("Did you mean {guess:?}? ")).unwrap_or_default();
+            unavailable(format!("there is no language {shown:?}")).with_hint(hint + &self.listing())
         })
     }
 

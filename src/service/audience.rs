@@ -29,7 +29,7 @@ impl Audience {
     pub fn how_to_raise_a_limit(self) -> &'static str {
         match self {
             Self::Tenant => "Ask the operator for more",
-            Self::Parent => "Raise it in the client's limits for more",
+            Self::Parent => "Raise it in the client's limits or its policy",
         }
     }
 }

@@ -101,5 +101,6 @@ fn open_or_create(path: &Path, service_user: &ServiceUser) -> io::Result<File> {
 }
 
 fn unusable(path: &Path, cause: io::Error) -> Error {
-    config_error(format!("cannot keep state in {path:?}: {cause}. Or name another folder with state_dir"))
+    config_error(format!("cannot keep state in {path:?}: {cause}"))
+        .with_hint("Correct that, or name another folder with state_dir")
 }

@@ -24,6 +24,12 @@ fn a_sound_request_does_leave_the_mark() {
 }
 
 #[test]
+fn arguments_without_the_two_dashes_get_a_hint() {
+    let ended = stockade("run --json hello.py a");
+    assert_eq!(ended.json()["error"]["hint"], "A program's own arguments go after --");
+}
+
+#[test]
 fn bad_options() {
     let cases: [(&str, &[&str]); 12] = [
         ("--memory 5parsecs", &["--memory", "\"5parsecs\"", "512MiB"]),

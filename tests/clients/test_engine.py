@@ -287,6 +287,7 @@ def test_one_user_meets_no_quota():
         ({"read": ["/no/such"]}, "/no/such"),
         ({"allow_hosts": ["http://a/"]}, "allow_hosts"),
         ({"without": ["seccomp"]}, "cgroup, landlock"),
+        ({"without": ["cgroupz"]}, "^'cgroupz' cannot be waived"),
         ({"venv": "/no/such"}, "bin/python3"),
         ({"state_dir": "/dev/null"}, "state_dir"),
         ({"polcy": "agent"}, "polcy: there is no such option"),

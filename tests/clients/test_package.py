@@ -293,6 +293,7 @@ def test_a_wrong_address_or_key_is_explained(service, monkeypatch, tmp_path):
     for url in ("", "localhost:7878", "ftp://localhost", "http://", "http://localhost:x", "unix:", 7878):
         assert error(url=url).field == "url"
     assert {error(key=key).code for key in (None, "", "wrong", "é", "a\nb")} == {"unauthorized"}
+    assert "STOCKADE_API_KEY" in error(key="wrong").hint
     assert error(url=None).field == "key"
     assert error(read=["/srv"]).field == "read"
     assert error(url=f"unix:{tmp_path}/none").code == "unavailable"

@@ -93,6 +93,7 @@ fn the_debug_log_has_no_key_and_nothing_from_a_request_but_its_method() {
     server.with_key("SECRET").run(sh("true")).is(401);
     let log = server.log();
     assert_eq!(log.matches(" DEBUG stockade: responded method=").count(), 5, "{log}");
+    assert!(log.contains("unauthorized") && log.contains("invalid_request"), "{log}");
     for secret in ["SECRET", &key_of("acme"), &hash_of(&key_of("acme"))] {
         assert!(!log.contains(secret), "{log}");
     }
@@ -181,5 +182,25 @@ fn a_stalled_or_closed_stderr_stops_no_request_and_no_exit() {
         assert_eq!(acme.run(sh("echo hi")).stdout(), "hi\n");
         signal(server.launcher(), Signal::KILL);
         assert_eq!(server.wait().code(), Some(125));
+    }
+}
+
+#[test]
+fn an_error_has_its_field_and_a_hint_that_a_tenant_can_follow() {
+    let server = start_with("");
+    let acme = server.client("acme");
+    for (job, field, hint) in [
+        (json!({"language": "bash"}), "code", "Give code or files"),
+        (json!({"command": ["no-such"]}), "command", "Check the name"),
+        (
+            json!({"command": ["true"], "limits": {"memory": "1TiB"}}),
+            "limits.memory",
+            "Ask the operator for more",
+        ),
+    ] {
+        let error = &acme.run(job).json(400)["error"];
+        assert_eq!((&error["field"], &error["hint"]), (&json!(field), &json!(hint)), "{error}");
+        let message = error["message"].as_str().unwrap();
+        assert!(message.starts_with(&format!("{field}: ")) && message.ends_with(hint), "{error}");
     }
 }

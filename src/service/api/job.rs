@@ -216,9 +216,10 @@ impl Job {
             let length = name.len() + text.len() + 2;
             total += length + 8;
             if length > MAX_STRING || total > MAX_STRINGS {
-                let why =
-                    "each argument and variable is under 128 KiB, and all come to 2 MiB. Use stdin or a file";
-                return Err(Failure::new(ErrorCode::TooLarge, why).at(field));
+                let why = "each argument and variable is under 128 KiB, and all come to 2 MiB";
+                return Err(Failure::new(ErrorCode::TooLarge, why)
+                    .at(field)
+                    .with_hint("Use stdin or a file"));
             }
             if name.contains('\0') || text.contains('\0') {
                 return Err(Failure::invalid(field, "it holds a NUL byte")

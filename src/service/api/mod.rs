@@ -103,7 +103,10 @@ async fn observe(State(service): ServiceState, request: Request, next: Next) -> 
     service.metrics.count_response(route, response.status());
     scope.run_sync(|| {
         let (status, duration_ms) = (response.status().as_u16(), milliseconds(start.elapsed()));
-        tracing::debug!(%method, route, status, duration_ms, "responded");
+        // Only the code: a message may quote the client.
+        let error = response.extensions().get::<Failure>().map(|failure| serde_json::json!(failure.code));
+        let error = error.as_ref().and_then(serde_json::Value::as_str);
+        tracing::debug!(%method, route, status, error, duration_ms, "responded");
     });
     if let Ok(id) = HeaderValue::from_str(&scope.id) {
         response.headers_mut().insert(request_scope::HEADER, id);

@@ -39,7 +39,8 @@ pub(super) struct Committed(PendingArchive, Snapshot);
 
 impl Store {
     pub fn new(path: &Path) -> Result<Self> {
-        let failed = |cause| Error::file("keep snapshots in", path, cause);
+        let failed =
+            |cause| Error::file("keep snapshots in", path.canonicalize().as_deref().unwrap_or(path), cause);
         let path = std::path::absolute(path).map_err(failed)?;
         let store = Self { folder: make_folder(&path).map_err(failed)?, path };
         if store.folder.metadata().map_err(failed)?.mode() & 0o002 != 0 {
