@@ -16,7 +16,6 @@ from typing import IO, Any
 
 from ._errors import (
     InvalidRequestError,
-    StockadeError,
     UnavailableError,
     from_envelope,
     invalid_argument,
@@ -156,7 +155,10 @@ def _flags(options: Mapping[str, Any], limits: Mapping[str, Any]) -> list[str]:
     for layer in as_str_list("without", options.get("without", [])):
         if layer not in ("cgroup", "landlock"):
             raise with_hint(
-                InvalidRequestError, f"{layer!r} cannot be waived", "Only these can: cgroup, landlock", "without"
+                InvalidRequestError,
+                f"{layer!r} cannot be waived",
+                "Only these can: cgroup, landlock",
+                "without",
             )
     for name, value in options.items():
         if name in _LIST_FLAGS:

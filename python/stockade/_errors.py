@@ -180,7 +180,9 @@ def from_envelope(envelope: Any) -> StockadeError:
     if kind is UnauthorizedError:
         # The service's own hint names a header, which this client sets.
         hint = "Give the client a key of this service, as key= or in STOCKADE_API_KEY"
-        return kind(f"the key is missing or unknown. {hint}", "key", hint=hint, request_id=details["request_id"])
+        return kind(
+            f"the key is missing or unknown. {hint}", "key", hint=hint, request_id=details["request_id"]
+        )
     return kind(message, **details) if kind else StockadeError(code, message, **details)
 
 
