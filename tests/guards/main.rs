@@ -39,7 +39,7 @@ fn main() -> ExitCode {
     } else {
         // The emulated guest has a boot of its own for each user.
         let runs_again = support::is_root() && !arguments.list && !runner::is_emulated();
-        run(&arguments, snippets) & (!runs_again || run_without_root(&arguments))
+        run(&arguments, snippets) & (!runs_again || run_without_root())
     };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
@@ -76,7 +76,7 @@ fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
 }
 
 #[cfg(feature = "cli")]
-fn run_without_root(arguments: &Arguments) -> bool {
+fn run_without_root() -> bool {
     let Some(cgroup) = support::cgroup::Cgroup::new() else { return true };
     let caller = support::caller::Caller::unprivileged(&cgroup);
     let status = caller.own_tests().args(std::env::args_os().skip(1)).status().unwrap();
@@ -85,7 +85,7 @@ fn run_without_root(arguments: &Arguments) -> bool {
 }
 
 #[cfg(not(feature = "cli"))]
-fn run_without_root(_: &Arguments) -> bool {
+fn run_without_root() -> bool {
     support::skip("the run without root needs the cli feature");
     true
 }
