@@ -73,7 +73,7 @@ impl Language {
         Ok(&self.found()?.program)
     }
 
-    /// Checks specs for [`Program::packages`], and installs nothing.
+    /// Checks specs for [`Program::packages`](crate::Program::packages), and installs nothing.
     ///
     /// # Errors
     /// If the language has no package manager, or a spec is more than a name and versions.
