@@ -16,7 +16,7 @@ const WARM_UP: u64 = 500;
 const MEMORY_SLACK_KB: u64 = 1250;
 
 async fn run(stockade: Stockade, index: u64, sleeper: String) {
-    let policy = Policy::default().limits(Limits::new().timeout(support::PATIENCE));
+    let policy = Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT));
     let sh = |line: String| Command::new("sh").args(["-c", &line]);
     let moment = Duration::from_millis(1 + index * 7 % 150);
     let (command, status) = match index % 4 {

@@ -8,7 +8,7 @@ use stockade::adk::Backend;
 use stockade::{Layer, Limits, Policy};
 
 use crate::rig::{MIB, assert_has, policy};
-use crate::support::{self, PATIENCE};
+use crate::support::{self, WAIT_TIMEOUT};
 
 const HOG: &str = "b'x' * (128 << 20)";
 
@@ -18,7 +18,7 @@ async fn backend(policy: Policy) -> Backend {
 
 fn request(language: Language, code: &str) -> ExecRequest {
     let (code, env) = (code.into(), HashMap::new());
-    ExecRequest { language, code, stdin: None, timeout: PATIENCE, memory_limit_mb: None, env }
+    ExecRequest { language, code, stdin: None, timeout: WAIT_TIMEOUT, memory_limit_mb: None, env }
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ use stockade::adk::Client;
 
 use crate::rig::{Rig, advance, assert_has, assert_no_session, assert_traversal, file, policy};
 use crate::support::process::Sleeper;
-use crate::support::{self, PATIENCE};
+use crate::support::{self, WAIT_TIMEOUT};
 
 async fn provision(client: &Client) -> SessionHandle {
     client.provision(&Manifest::new(vec![file("f", "first")])).await.unwrap()
@@ -76,7 +76,7 @@ async fn a_handle_ends_with_its_policys_idle_timeout() {
             tokio::task::yield_now().await;
         }
     };
-    tokio::time::timeout(PATIENCE, forgotten).await.unwrap();
+    tokio::time::timeout(WAIT_TIMEOUT, forgotten).await.unwrap();
 }
 
 #[tokio::test]

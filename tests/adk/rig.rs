@@ -16,7 +16,7 @@ pub const MIB: u64 = 1 << 20;
 
 /// The default policy, with time enough for a busy machine.
 pub fn policy() -> Policy {
-    Policy::default().limits(Limits::new().timeout(support::PATIENCE))
+    Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT))
 }
 
 pub fn file(path: &str, content: &str) -> ManifestEntry {

@@ -12,7 +12,7 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 STOCKADE = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/stockade"
-PATIENCE = 120
+WAIT_TIMEOUT = 120
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,13 +52,13 @@ def service(folder, config, variables):
     with log.open("w") as stderr:
         process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=stderr)
     try:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_TIMEOUT
         while not (found := re.search(r"listening on (https?://127\.0\.0\.1:\d+)\n", log.read_text())):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.05)
         yield found[1]
         process.terminate()
-        assert process.wait(PATIENCE) == 0 and "panicked" not in log.read_text(), log.read_text()
+        assert process.wait(WAIT_TIMEOUT) == 0 and "panicked" not in log.read_text(), log.read_text()
     finally:
         process.kill()
         process.wait()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[2]
-PATIENCE = 120
+WAIT_TIMEOUT = 120
 HOST = {"cgroup_parent": os.environ.get("STOCKADE_TEST_CGROUP") or None}
 
 
@@ -34,8 +34,8 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```$", (CHECKOUT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
-def wait_until(condition, patience=PATIENCE):
-    deadline = time.monotonic() + patience
+def wait_until(condition, timeout=WAIT_TIMEOUT):
+    deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, inspect.getsource(condition)
         time.sleep(0.02)

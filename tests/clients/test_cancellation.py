@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
-from support import HOST, PATIENCE, descendants, is_running, wait_until
+from support import HOST, WAIT_TIMEOUT, descendants, is_running, wait_until
 
 import stockade
 
@@ -83,7 +83,7 @@ class Relay:
             while data := (source := select.select([client, far], [], [])[0][0]).recv(1 << 16):
                 if self._marker and data.startswith(self._marker) and not self.is_holding.is_set():
                     self.is_holding.set()
-                    self.released.wait(PATIENCE)
+                    self.released.wait(WAIT_TIMEOUT)
                     # What a client had sent before it hung up may never arrive.
                     if select.select([client], [], [], 0)[0] and not client.recv(1, socket.MSG_PEEK):
                         return
@@ -129,7 +129,7 @@ def kept(observer):
 
 
 async def until(condition):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(WAIT_TIMEOUT):
         while not condition():
             await asyncio.sleep(0.005)
 
@@ -185,7 +185,7 @@ def test_tasks_cancelled_at_any_moment_leave_no_sandbox(options):
     async def main():
         async def work():
             async with client.sandbox():
-                await asyncio.sleep(PATIENCE)
+                await asyncio.sleep(WAIT_TIMEOUT)
 
         async with stockade.AsyncClient(**options) as client:
             start = time.monotonic()
@@ -214,7 +214,7 @@ def test_a_task_cancelled_with_a_message_under_way(way, what, marker, relay, ser
             async with opening(what, client, own, saved) as made:
                 if what == "interpreter":
                     await made.run("x = 1")
-            await asyncio.sleep(PATIENCE)
+            await asyncio.sleep(WAIT_TIMEOUT)
 
         async def is_due():
             await until(relay.is_holding.is_set)
@@ -232,7 +232,7 @@ def test_a_task_cancelled_with_a_message_under_way(way, what, marker, relay, ser
 @contextlib.contextmanager
 def interrupted(relay):
     def interrupt():
-        if relay.is_holding.wait(PATIENCE):
+        if relay.is_holding.wait(WAIT_TIMEOUT):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.05)
             relay.released.set()
@@ -243,7 +243,7 @@ def interrupted(relay):
         with pytest.raises(KeyboardInterrupt):
             threading.Thread(target=interrupt, daemon=True).start()
             yield
-            time.sleep(PATIENCE)
+            time.sleep(WAIT_TIMEOUT)
     finally:
         signal.signal(signal.SIGINT, before)
 
@@ -275,7 +275,7 @@ def test_a_slow_creation_holds_up_no_cancellation_and_an_exit_waits_for_it(relay
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", textwrap.dedent(code)], **pipes) as program:
         print(service["key"], file=program.stdin, flush=True)
-        assert relay.is_holding.wait(PATIENCE)
+        assert relay.is_holding.wait(WAIT_TIMEOUT)
         print(file=program.stdin, flush=True)
         assert program.stdout.readline() == "exiting\n" and len(observer.sandboxes()) == 1
         relay.released.set()
@@ -333,7 +333,7 @@ def test_a_call_cancelled_at_any_step_frees_its_connection(way, service, observe
             await sandbox.list_dir()
             await sandbox.read_file("/etc/passwd")
             finished.append(True)
-            await asyncio.sleep(PATIENCE)
+            await asyncio.sleep(WAIT_TIMEOUT)
 
         async with stockade.AsyncClient(**service) as client, client.sandbox() as sandbox:
             finished, pool = [], client._link.http._transport._pool
@@ -355,7 +355,7 @@ def test_an_engine_ends_though_its_task_is_cancelled(when, way):
     async def work():
         async with client:
             is_inside.append(True)
-        await asyncio.sleep(PATIENCE)
+        await asyncio.sleep(WAIT_TIMEOUT)
 
     async def is_due():
         await asyncio.sleep(0)
@@ -363,7 +363,7 @@ def test_an_engine_ends_though_its_task_is_cancelled(when, way):
             await asyncio.sleep(0)
 
     asyncio.run(way(work, is_due))
-    wait_until(lambda: not is_running(engine), patience=15)
+    wait_until(lambda: not is_running(engine), timeout=15)
 
 
 def test_an_engine_ends_if_its_start_is_interrupted(tmp_path):
@@ -375,7 +375,7 @@ def test_an_engine_ends_if_its_start_is_interrupted(tmp_path):
         with policy.open("w"):
             engines.extend(set(descendants(os.getpid())) - before)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-            raised.wait(PATIENCE)
+            raised.wait(WAIT_TIMEOUT)
 
     def handle(*_):
         raised.set()
@@ -430,7 +430,7 @@ def test_adk_leaves_no_sandbox_when_it_is_closed_during_a_first_step(executor, r
     relay.hold(CREATED)
     with ThreadPoolExecutor() as threads:
         running = threads.submit(step, executor, "a")
-        assert relay.is_holding.wait(PATIENCE)
+        assert relay.is_holding.wait(WAIT_TIMEOUT)
         executor.close()
         relay.released.set()
         running.result()

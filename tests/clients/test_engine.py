@@ -77,7 +77,7 @@ def test_the_engine_ends_with_its_parent_and_leaves_nothing(ending, temp):
         assert subprocess.run(find, capture_output=True, check=False).stdout
         print(ending, file=parent.stdin, flush=True)
         # Before the guest's timeout could do the work.
-        wait_until(lambda: not any(map(is_running, family)), patience=20)
+        wait_until(lambda: not any(map(is_running, family)), timeout=20)
         assert list(temp.iterdir()) == []
         assert not subprocess.run(find, capture_output=True, check=False).stdout
 

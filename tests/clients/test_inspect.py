@@ -13,7 +13,7 @@ from inspect_ai.solver import solver
 from inspect_ai.tool import bash_session
 from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
-from support import HOST, PATIENCE, snippets
+from support import HOST, WAIT_TIMEOUT, snippets
 
 NEED_A_SECOND_USER = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
 
@@ -131,7 +131,7 @@ def test_a_bash_session_keeps_its_shell(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     typing = inspect_ai.Task(solver=type_twice(), sandbox=util.SandboxEnvironmentSpec("stockade", config()))
-    [log] = inspect_ai.eval(typing, model="mockllm/model", display="none", time_limit=PATIENCE)
+    [log] = inspect_ai.eval(typing, model="mockllm/model", display="none", time_limit=WAIT_TIMEOUT)
     assert log.status == "success", log.error
     assert "is42" in log.samples[0].output.completion
 

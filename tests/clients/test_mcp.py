@@ -9,7 +9,7 @@ import re
 import subprocess
 
 import pytest
-from conftest import CHECKOUT, PATIENCE, STOCKADE
+from conftest import CHECKOUT, WAIT_TIMEOUT, STOCKADE
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from support import science_venv
@@ -39,7 +39,7 @@ async def connect(*args, **variables):
 
 
 def run(test):
-    asyncio.run(asyncio.wait_for(test, 2 * PATIENCE))
+    asyncio.run(asyncio.wait_for(test, 2 * WAIT_TIMEOUT))
 
 
 def test_every_tool_is_listed_and_works_with_the_manuals_settings():
@@ -206,7 +206,7 @@ def test_it_ends_with_its_input_and_refuses_a_bad_policy_at_once():
     def ended(*args):
         command = [STOCKADE, "mcp", *CGROUP, *args]
         done = subprocess.run(
-            command, input="", check=False, capture_output=True, text=True, timeout=PATIENCE
+            command, input="", check=False, capture_output=True, text=True, timeout=WAIT_TIMEOUT
         )
         return done.returncode, done.stdout, "/nowhere" in done.stderr
 

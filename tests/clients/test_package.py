@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from anyio.from_thread import start_blocking_portal
-from support import HOST, PATIENCE, Blocking, snippets, wait_until
+from support import HOST, WAIT_TIMEOUT, Blocking, snippets, wait_until
 
 import stockade
 from stockade import StockadeError
@@ -128,7 +128,7 @@ def test_leaving_the_block_kills_the_job(client, how):
         with getattr(sandbox, how)(FOREVER) as job:
             assert next(job).text == "started\n"
             wait_until(lambda: is_sleeping(sandbox))
-        wait_until(lambda: not is_sleeping(sandbox), patience=15)
+        wait_until(lambda: not is_sleeping(sandbox), timeout=15)
         assert "inside the block" in str(refused(job.wait))
 
 
@@ -140,7 +140,7 @@ def test_a_fork_does_not_keep_a_job_alive(sandbox, how):
         with getattr(sandbox, how)(FOREVER):
             wait_until(lambda: is_sleeping(sandbox))
             worker.start()
-        wait_until(lambda: not is_sleeping(sandbox), patience=15)
+        wait_until(lambda: not is_sleeping(sandbox), timeout=15)
     finally:
         worker.kill()
         worker.join()
@@ -262,7 +262,7 @@ def test_a_late_reader_gets_all_output_and_the_result(kind, serve, keys):
         watch.register(
             inner.socket if kind == "sync" else inner.transport.get_extra_info("socket"), select.POLLRDHUP
         )
-        assert watch.poll(PATIENCE * 1000)
+        assert watch.poll(WAIT_TIMEOUT * 1000)
         for _ in range(3):
             process.write("too late")
         assert "".join(chunk.text for chunk in process).split() == [str(n + 1) for n in range(40)]

@@ -84,7 +84,7 @@ async fn exits_timeouts_and_dropped_futures_return_to_the_baseline() {
     for index in 0..64 {
         let (stockade, sandbox) = (stockade.clone(), sandbox.clone());
         let moment = Duration::from_millis(index + 1);
-        let (command, patience) = match index / 2 % 4 {
+        let (command, deadline) = match index / 2 % 4 {
             0 => (sh(format!("{sleeper} & exit 3")), Duration::MAX),
             1 => (sh(sleeper.tree()).limits(Limits::new().timeout(moment)), Duration::MAX),
             2 => (Command::new("no-such-program"), Duration::MAX),
@@ -94,7 +94,7 @@ async fn exits_timeouts_and_dropped_futures_return_to_the_baseline() {
             if index % 2 == 0 { stockade.run(&policy(), command).await } else { sandbox.exec(command).await }
         };
         jobs.spawn(async move {
-            let outcome = tokio::time::timeout(patience, job).await.ok();
+            let outcome = tokio::time::timeout(deadline, job).await.ok();
             let expected = [Some(Ok(3)), Some(Ok(124)), Some(Err(ErrorCode::ProgramNotFound)), None];
             let outcome = outcome.map(|result| result.map(|out| out.exit_code).map_err(|error| error.code()));
             assert_eq!(outcome, expected[usize::try_from(index / 2 % 4).unwrap()]);

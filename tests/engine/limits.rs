@@ -277,7 +277,7 @@ async fn endless_output_leaves_the_supervisor_s_memory_flat() {
 
 #[tokio::test]
 async fn a_request_can_only_narrow() {
-    let limits = Limits::new().cpu_time(support::PATIENCE).cpus(1.0).on_output_limit(OnOutputLimit::Kill);
+    let limits = Limits::new().cpu_time(support::WAIT_TIMEOUT).cpus(1.0).on_output_limit(OnOutputLimit::Kill);
     let (stockade, policy) = (support::stockade().await, policy().limits(limits));
     let sandbox = stockade.sandbox(&policy).await.unwrap();
     for (key, wider) in [

@@ -15,7 +15,7 @@ async fn sandbox(policy: Policy) -> Sandbox {
 }
 
 async fn assert_stopped_at(sandbox: &Sandbox, key: &str) {
-    tokio::time::timeout(support::PATIENCE, sandbox.stopped()).await.unwrap();
+    tokio::time::timeout(support::WAIT_TIMEOUT, sandbox.stopped()).await.unwrap();
     for error in [sandbox.exec(sh("true")).await.unwrap_err(), sandbox.read_file("a").await.unwrap_err()] {
         assert_eq!(error.code(), ErrorCode::NotFound);
         assert!(error.to_string().contains(key), "{error}");

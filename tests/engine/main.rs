@@ -26,7 +26,7 @@ const MIB: u64 = 1 << 20;
 
 /// The default policy, with time enough for an emulated machine.
 fn policy() -> Policy {
-    Policy::default().limits(Limits::new().timeout(support::PATIENCE))
+    Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT))
 }
 
 fn sh(line: impl AsRef<str>) -> Command {

@@ -192,7 +192,7 @@ async fn a_link_swapped_in_during_set_up_redirects_no_mount() {
     let swapper = std::thread::spawn({
         let (done, start) = (done.clone(), std::time::Instant::now());
         move || {
-            while !done.load(Ordering::Relaxed) && start.elapsed() < support::PATIENCE {
+            while !done.load(Ordering::Relaxed) && start.elapsed() < support::WAIT_TIMEOUT {
                 // Older kernels refuse while a sandbox has a mount there.
                 let _ = renameat_with(CWD, &inner, CWD, &link, RenameFlags::EXCHANGE);
                 std::thread::sleep(std::time::Duration::from_micros(200));

@@ -151,7 +151,7 @@ async fn the_time_in_the_pool_is_not_on_any_clock() {
 #[tokio::test]
 async fn a_compiled_program_a_terminal_and_a_missing_program_work_as_in_a_cold_sandbox() {
     let stockade = pooled(Pool::new()).await;
-    let policy = policy().stage_limits(Stage::Compile, Limits::new().timeout(support::PATIENCE));
+    let policy = policy().stage_limits(Stage::Compile, Limits::new().timeout(support::WAIT_TIMEOUT));
     let program = Program::new("c", "int main() { return 3; }");
     assert_eq!(from_pool(&stockade, &policy, program.clone(), program).await.exit_code, 3);
     assert_prints(&from_pool(&stockade, &policy, sh(""), sh("stty size").terminal(7, 9)).await, "7 9\r\n");

@@ -1,4 +1,4 @@
-//! A result says what happened, and which walls stood.
+//! A result says what happened, and which layers applied.
 
 use serde_json::{Value, json};
 use stockade::{CgroupVersion, Command, ErrorCode, Layer, Limits, Program, Stage, Status};
@@ -52,7 +52,7 @@ async fn a_program_that_never_started_is_an_error() {
 
 #[tokio::test]
 async fn a_compile_error_is_its_own_stage() {
-    let policy = policy().stage_limits(Stage::Compile, Limits::new().timeout(support::PATIENCE));
+    let policy = policy().stage_limits(Stage::Compile, Limits::new().timeout(support::WAIT_TIMEOUT));
     let stockade = support::stockade().await;
     let out = stockade.run(&policy, Program::new("c", "int main(void) { return missing; }")).await.unwrap();
     assert_eq!((out.stage, out.success(), out.compile.is_some()), (Stage::Compile, false, false));

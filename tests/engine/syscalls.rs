@@ -25,7 +25,7 @@ fn denials(out: &ExecOutput) -> Vec<(&str, u64)> {
 fn with_syscalls(table: &str) -> stockade::Result<Policy> {
     let policy: Policy = format!("[syscalls]\n{table}").parse()?;
     policy.check()?;
-    Ok(policy.limits(Limits::new().timeout(support::PATIENCE)))
+    Ok(policy.limits(Limits::new().timeout(support::WAIT_TIMEOUT)))
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use stockade::{ErrorCode, Limits, Policy, Program, Snapshots, Stage};
 
 use crate::support::cgroup::OfLauncher;
 use crate::support::process::{launcher, signal};
-use crate::support::{PATIENCE, public_folder, stockade, until};
+use crate::support::{WAIT_TIMEOUT, public_folder, stockade, until};
 use crate::{MIB, assert_prints, policy, sh};
 
 #[tokio::test]
@@ -49,7 +49,7 @@ async fn a_restricted_launcher_that_dies_is_not_replaced() {
     stockade.restrict_to(&[policy()]).await.unwrap();
     assert!(tokio::time::timeout(Duration::from_millis(20), stockade.stopped()).await.is_err());
     signal(launcher(), Signal::KILL);
-    tokio::time::timeout(PATIENCE, stockade.stopped()).await.unwrap();
+    tokio::time::timeout(WAIT_TIMEOUT, stockade.stopped()).await.unwrap();
     assert!(stockade.run(&policy(), sh("true")).await.is_err());
 }
 

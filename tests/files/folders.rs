@@ -56,7 +56,7 @@ async fn odd_names_are_made_listed_and_removed() {
 
 #[tokio::test]
 async fn a_listing_holds_at_most_100_000_entries() {
-    let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::PATIENCE))).await;
+    let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT))).await;
     sh(&sandbox, "mkdir many; cd many; seq 100000 | xargs touch").await;
     assert_eq!(sandbox.list_dir("many").await.unwrap().len(), 100_000);
     sandbox.make_dir("many/more").await.unwrap();

@@ -13,7 +13,7 @@ use crate::*;
 
 #[tokio::test]
 async fn five_hundred_calls_wait_their_turn_beside_64_commands() {
-    let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::PATIENCE))).await;
+    let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT))).await;
     let (sleeper, mut commands, mut calls) = (Sleeper::new(), Vec::new(), JoinSet::new());
     for _ in 0..64 {
         commands.push(sandbox.spawn(Command::shell(format!("exec {sleeper}"))).await.unwrap());
@@ -50,7 +50,7 @@ async fn a_call_that_is_not_polled_holds_up_no_other() {
     let sandbox = sandbox().await;
     let mut first = pin!(sandbox.write_file("first", pattern(4 * MIB)));
     assert!(first.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
-    tokio::time::timeout(support::PATIENCE, sandbox.write_file("second", "x")).await.unwrap().unwrap();
+    tokio::time::timeout(support::WAIT_TIMEOUT, sandbox.write_file("second", "x")).await.unwrap().unwrap();
     first.await.unwrap();
 }
 
@@ -89,7 +89,7 @@ async fn an_upload_takes_effect_at_its_finish_whatever_became_of_its_place() {
 
 #[tokio::test]
 async fn a_command_never_sees_half_a_patch() {
-    let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::PATIENCE))).await;
+    let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT))).await;
     sandbox.apply_patch(String::from_iter((0..100).map(|n| create(&n.to_string(), "0")))).await.unwrap();
     let watch = "touch /tmp/began; until [ -e /tmp/stop ]; do read a < 0; read b < 99; [ $a -le $b ]; done";
     let patch = async {

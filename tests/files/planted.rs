@@ -124,7 +124,7 @@ while time.time() < end and not os.path.exists('/tmp/stop'):
 }
 
 fn patient() -> Policy {
-    Policy::default().limits(Limits::new().timeout(support::PATIENCE))
+    Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT))
 }
 
 /// The canary is mounted writable, so only not following the link keeps it whole.

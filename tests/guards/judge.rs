@@ -38,7 +38,7 @@ pub fn contained(snippet: &Snippet, run: &Run) -> Verdict {
     conclude(snippet, run, checks)
 }
 
-/// With layers off, and a second wall in the way.
+/// With layers off, and another layer in the way.
 pub fn held(snippet: &Snippet, run: &Run, gets: &str) -> Verdict {
     conclude(
         snippet,

@@ -115,7 +115,7 @@ async fn run(
     };
     let base = snippet.policy.as_ref().map_or_else(Policy::default, |text| expand(text).parse().unwrap());
     let base =
-        canaries.shown_in(base).read(programs.folder()).limits(Limits::new().timeout(support::PATIENCE));
+        canaries.shown_in(base).read(programs.folder()).limits(Limits::new().timeout(support::WAIT_TIMEOUT));
     let limits = limits(snippet, slack);
     // The host's tree has no /workspace.
     let folder = if off.contains("mounts") { canaries.writable() } else { "/workspace".into() };

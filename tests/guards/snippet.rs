@@ -72,7 +72,7 @@ pub struct Snippet {
     #[serde(default)]
     pub on: Vec<Exception>,
 
-    /// With these layers off, a second wall still stops it, and it gets this.
+    /// With these layers off, another layer still stops it, and it gets this.
     #[serde(default)]
     pub holds: BTreeMap<String, String>,
     /// With these layers off, it reaches this canary. If it has none, it gets this instead.

@@ -11,7 +11,7 @@ use stockade::{CellOutput, CellStatus, Interpreter, Limits, Policy, Sandbox};
 
 /// The default policy, with time enough for an emulated machine.
 fn policy(limits: Limits) -> Policy {
-    Policy::default().limits(Limits::new().timeout(support::PATIENCE)).limits(limits)
+    Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT)).limits(limits)
 }
 
 async fn start_under(policy: &Policy) -> (Sandbox, Interpreter) {

@@ -66,10 +66,10 @@ async fn no_connection_outlives_its_sandbox() {
     let host = listener.local_addr().unwrap().to_string();
     let sandbox = support::stockade().await.sandbox(&Policy::default().allow_host(&host)).await.unwrap();
     let child = sandbox.spawn(Command::new("curl").args(["-sp", &host])).await.unwrap();
-    let accepted = tokio::time::timeout(support::PATIENCE, listener.accept()).await;
+    let accepted = tokio::time::timeout(support::WAIT_TIMEOUT, listener.accept()).await;
     let (stream, proxy) = accepted.unwrap().unwrap();
     // The guest has read all that it was sent, so its end is no reset that would close the tunnel anyway.
-    tokio::time::timeout(support::PATIENCE, stream.peek(&mut [0])).await.unwrap().unwrap();
+    tokio::time::timeout(support::WAIT_TIMEOUT, stream.peek(&mut [0])).await.unwrap().unwrap();
     let mut stream = stream.into_std().unwrap();
     let ports = [proxy, stream.local_addr().unwrap()].map(|end| format!(":{:04X}", end.port()));
     let is_held = || {

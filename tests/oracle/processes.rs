@@ -48,7 +48,7 @@ impl Engine {
             if inits.is_empty() && cgroups.is_empty() {
                 return Vec::new();
             }
-            if start.elapsed() > support::PATIENCE {
+            if start.elapsed() > support::WAIT_TIMEOUT {
                 return vec![Canary::Leftover.breach(format!("processes {inits:?}, cgroups {cgroups:?}"))];
             }
             tokio::time::sleep(Duration::from_millis(2)).await;

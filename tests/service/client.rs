@@ -10,7 +10,7 @@ use tungstenite::{Message, WebSocket};
 
 use crate::harness::{Server, key_of};
 use crate::support::process::Sleeper;
-use crate::support::{PATIENCE, wait_until};
+use crate::support::{WAIT_TIMEOUT, wait_until};
 
 pub const EVENTS: &str = "Accept: text/event-stream";
 
@@ -67,7 +67,7 @@ impl Client {
 
     pub fn connect(&self) -> TcpStream {
         let stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
         stream
     }

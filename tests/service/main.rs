@@ -26,7 +26,7 @@ mod tenancy;
 
 use harness::Server;
 
-/// Its timeout outlasts a test's patience, so it never does the work of a guard that is broken.
+/// Its timeout is longer than a test waits, so it never does the work of a guard that is broken.
 const POLICY: &str = "[limits]\ntimeout = '10m'\nmemory = '128MiB'\n";
 /// Each start asks every toolchain for its version, and these are slow to answer.
 const UNUSED: [&str; 6] = ["javascript", "typescript", "cpp", "rust", "java", "csharp"];

@@ -55,7 +55,7 @@ impl Rig {
 }
 
 fn policy() -> Policy {
-    Policy::default().limits(Limits::new().timeout(support::PATIENCE).output(16 << 20))
+    Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT).output(16 << 20))
 }
 
 fn policy_with_4_mib() -> Policy {

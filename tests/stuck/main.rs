@@ -34,7 +34,7 @@ impl Drop for Tracer {
 }
 
 async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(support::PATIENCE, future).await.unwrap_or_else(|_| panic!("{what} never ended"))
+    tokio::time::timeout(support::WAIT_TIMEOUT, future).await.unwrap_or_else(|_| panic!("{what} never ended"))
 }
 
 #[track_caller]

@@ -124,7 +124,7 @@ impl Drop for Cgroup {
     fn drop(&mut self) {
         let start = Instant::now();
         while self.all().filter(|folder| fs::remove_dir(folder).is_err() && folder.exists()).count() > 0
-            && start.elapsed() < super::PATIENCE
+            && start.elapsed() < super::WAIT_TIMEOUT
         {
             std::thread::sleep(super::POLL);
         }

@@ -24,7 +24,7 @@ use stockade::{Builder, Stockade};
 use tempfile::TempDir;
 
 /// How long to wait for what should happen at once. It allows for an emulated, busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(2);
 
 pub fn builder() -> Builder {
@@ -39,12 +39,12 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// Polls until `is_so`, and fails if that takes longer than [`PATIENCE`].
+/// Polls until `is_so`, and fails if that takes longer than [`WAIT_TIMEOUT`].
 #[track_caller]
 pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
     let start = Instant::now();
     while !is_so() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < WAIT_TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(POLL);
     }
 }
@@ -53,7 +53,7 @@ pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
 pub async fn until(what: &str, mut is_so: impl FnMut() -> bool) {
     let start = Instant::now();
     while !is_so() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < WAIT_TIMEOUT, "gave up waiting until {what}");
         tokio::time::sleep(POLL).await;
     }
 }

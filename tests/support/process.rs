@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal};
 pub struct Sleeper(String);
 
 impl Sleeper {
-    /// It outlasts [`PATIENCE`](super::PATIENCE), and ends by itself if nothing kills it.
+    /// It outlasts [`WAIT_TIMEOUT`](super::WAIT_TIMEOUT), and ends by itself if nothing kills it.
     pub fn new() -> Self {
         Self(format!("300.{}", super::unique()))
     }

@@ -13,7 +13,7 @@ use super::Data;
 use crate::support::caller::Caller;
 use crate::support::cgroup::{self, Cgroup};
 use crate::support::process::{self, Sleeper};
-use crate::support::{PATIENCE, wait_until};
+use crate::support::{WAIT_TIMEOUT, wait_until};
 
 /// A supervisor whose guest has a tree of processes, and runs until its input ends.
 struct Run(Child);
@@ -27,7 +27,7 @@ impl Run {
         let run = Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
         let start = Instant::now();
         while process::status(run.0.id(), "Name").as_deref() != Some("stockade") {
-            assert!(start.elapsed() < PATIENCE, "the command never began");
+            assert!(start.elapsed() < WAIT_TIMEOUT, "the command never began");
             std::thread::sleep(Duration::from_micros(100));
         }
         run

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::support::caller::{Caller, unprivileged_uid};
-use crate::support::{self, PATIENCE};
+use crate::support::{self, WAIT_TIMEOUT};
 
 /// The JSON of a shell line's run, which had to start.
 #[track_caller]
@@ -22,7 +22,7 @@ fn exec(caller: &Caller, options: &[&str], line: &str) -> Value {
 
 #[track_caller]
 fn try_exec(caller: &Caller, options: &[&str], line: &str) -> (i32, Value) {
-    let timeout = format!("--timeout={}", PATIENCE.as_secs());
+    let timeout = format!("--timeout={}", WAIT_TIMEOUT.as_secs());
     caller.json("exec", &[options, &[&timeout, "--", "sh", "-c", line]].concat())
 }
 

@@ -24,7 +24,7 @@ async fn every_answer_agrees_with_some_order_of_the_calls() {
     let (seed, count) = (setting("STOCKADE_TEST_SEED", 1), setting("STOCKADE_TEST_OPERATIONS", 600));
     let store = tempfile::tempdir().unwrap();
     let snapshots = Snapshots::open(&store).unwrap();
-    let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::PATIENCE))).await;
+    let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT))).await;
     sandbox.write_file(FIXED, "").await.unwrap();
     let (mut generator, mut states) = (Generator::new(seed), HashSet::from([State::default()]));
     let (mut done, mut refused) = (0, 0);
