@@ -1,5 +1,5 @@
-# shellcheck shell=bash
-# Gets the emulator, the kernels and systemd from apt. Only the emulator and its tools are installed.
+# shellcheck shell=bash disable=SC2154
+# Gets the emulator, the kernels, systemd and an arm64 system from apt. Only the emulator and its tools are installed.
 
 shopt -s inherit_errexit
 
@@ -16,8 +16,37 @@ modules=(
     9p 9pnet 9pnet_virtio netfs fscache ext4 jbd2 mbcache crc16 crc32c_generic overlay
 )
 
+# The programs of the aarch64 guest, which cannot run the host's.
+arm64_packages=(
+    base-files bash busybox-static coreutils dash diffutils findutils grep gzip hostname libc-bin mawk mount netbase
+    procps sed tar tzdata util-linux debianutils g++ git make nodejs python3 rustc-web
+)
+
+# Whose packages `run_apt` sees, by Debian's name.
+debian_arch=amd64
+
+# run_apt apt-get|apt-cache ARGS. For arm64, apt keeps its state in the cache and takes nothing to be installed.
+run_apt() {
+    local state=$cache/apt-$debian_arch options=()
+    if [[ $debian_arch != amd64 ]]; then
+        mkdir -p "$state"/{lists,archives}/partial
+        options=(
+            -o "APT::Architecture=$debian_arch" -o "APT::Architectures=$debian_arch" -o "APT::Sandbox::User=$(id -un)"
+            -o "Dir::State=$state" -o Dir::State::status=/dev/null -o "Dir::Cache=$state"
+        )
+    fi
+    "$1" "${options[@]}" "${@:2}"
+}
+
 refresh_lists() {
-    ((EUID != 0)) || apt-get update -qq >&2
+    [[ $EUID != 0 && $debian_arch == amd64 ]] || run_apt apt-get update -qq >&2
+}
+
+# Prints the packages, and those that they need and that are not installed.
+with_dependencies() {
+    local lacking
+    lacking=$(run_apt apt-get install --simulate --no-install-recommends "$@" | awk '/^Inst/ { print $2 }')
+    printf '%s\n' "$@" "$lacking" | sort -u | grep .
 }
 
 # The guest runs this host's programs, on kernels from this host's package lists.
@@ -28,15 +57,20 @@ check_host() {
     fi
 }
 
+# install_tools [PACKAGE...]: those that every guest needs, and these.
 install_tools() {
-    local missing=() program
-    local -A package_of=(
-        [qemu-system-x86_64]=qemu-system-x86 [cpio]=cpio [mke2fs]=e2fsprogs [xz]=xz-utils [zstd]=zstd
-    )
+    local missing=() program package debian_arch=amd64
+    local -A package_of=([cpio]=cpio [mke2fs]=e2fsprogs [xz]=xz-utils [zstd]=zstd)
+    case $arch in
+    x86_64) package_of[qemu-system-x86_64]=qemu-system-x86 ;;
+    aarch64) package_of[qemu-system-aarch64]=qemu-system-arm && set -- qemu-efi-aarch64 "$@" ;;
+    esac
     for program in "${!package_of[@]}"; do
         command -v "$program" >/dev/null || missing+=("${package_of[$program]}")
     done
-    dpkg-query --status busybox-static &>/dev/null || missing+=(busybox-static)
+    for package in busybox-static "$@"; do
+        dpkg-query --status "$package" &>/dev/null || missing+=("$package")
+    done
     [[ -x /usr/bin/python3 ]] || missing+=(python3)
     ((${#missing[@]})) || return 0
     ((EUID == 0)) || fail "as root, run: apt-get install ${missing[*]}"
@@ -62,18 +96,26 @@ unpack() {
     local folder package
     for folder in bin sbin lib; do
         mkdir -p "tree/usr/$folder"
-        ln -s "usr/$folder" tree/
+        ln -sf "usr/$folder" tree/
     done
-    apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$@"
+    run_apt apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$@"
     for package in *.deb; do
         dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink -C tree
         rm "$package"
     done
 }
 
+unpack_with_dependencies() {
+    local names packages
+    refresh_lists
+    names=$(with_dependencies "$@")
+    mapfile -t packages <<<"$names"
+    unpack "${packages[@]}"
+}
+
 newest_kernel() {
-    apt-cache pkgnames "linux-image-$1." | sed -En '/^linux-image-[0-9.]+(-[0-9]+|\+deb12)-amd64$/p' |
-        sort -V | tail -n 1
+    run_apt apt-cache pkgnames "linux-image-$1." |
+        sed -En '/^linux-image-[0-9.]+(-[0-9]+|\+deb12)-'"$debian_arch"'$/p' | sort -V | tail -n 1
 }
 
 provide_kernel() {
@@ -83,14 +125,17 @@ provide_kernel() {
         refresh_lists
         package=$(newest_kernel "$1")
     fi
-    [[ $package ]] || fail "apt has no Linux $1 for amd64: this needs Debian 12 with its security updates"
+    [[ $package ]] || fail "apt has no Linux $1 for $debian_arch: this needs Debian 12 with its security updates"
     provide "$package" fill_kernel "$package"
 }
 
 fill_kernel() {
     local release=${1#linux-image-} module
     unpack "$1"
-    decompress_kernel "tree/boot/vmlinuz-$release" >vmlinux
+    case $arch in
+    x86_64) decompress_kernel "tree/boot/vmlinuz-$release" >vmlinux ;;
+    aarch64) mv "tree/boot/vmlinuz-$release" vmlinux ;;
+    esac
     mkdir -p "lib/modules/$release"
     for module in "${modules[@]}"; do
         find tree/usr/lib/modules -name "$module.ko*" -exec cp -t "lib/modules/$release" {} +
@@ -122,9 +167,21 @@ fill_systemd() {
         systemd libsystemd-shared libpam-systemd
         dbus dbus-daemon dbus-system-bus-common dbus-session-bus-common dbus-user-session libdbus-1-3
     )
-    local lacking
-    refresh_lists
-    lacking=$(apt-get install --simulate --no-install-recommends "${wanted[@]}" | awk '/^Inst/ { print $2 }')
-    mapfile -t wanted < <(printf '%s\n' "${wanted[@]}" "$lacking" | sort -u | grep .)
-    unpack "${wanted[@]}"
+    unpack_with_dependencies "${wanted[@]}"
+}
+
+# Its tree stands in for the host's /usr and /etc. The name changes with the list of packages.
+provide_arm64_system() {
+    provide "system-arm64-$(cksum <<<"${arm64_packages[*]}" | cut -d ' ' -f 1)" fill_arm64_system
+}
+
+fill_arm64_system() {
+    local link
+    unpack_with_dependencies "${arm64_packages[@]}"
+    # What the packages' install scripts would do. Bytecode is the same on every architecture.
+    for link in awk:mawk cc:gcc c++:g++ which:which.debianutils; do
+        ln -s "${link#*:}" "tree/usr/bin/${link%:*}"
+    done
+    ln -s /usr/share/zoneinfo/Etc/UTC tree/etc/localtime
+    /usr/bin/python3 -m compileall -q -s tree -p / tree/usr/lib/python3.*
 }
