@@ -6,10 +6,20 @@ mod support;
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
-use stockade::{Policy, Pool, Program};
+use stockade::{Limits, Policy, Pool, Program, Stage};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workloads");
+
+/// The default, with more time in the emulated guest, where a compiler takes minutes.
+fn policy() -> Policy {
+    if std::env::var_os("STOCKADE_EMULATED").is_none() {
+        return Policy::default();
+    }
+    let limits = Limits::new().timeout(Duration::from_secs(600));
+    Policy::default().limits(limits).stage_limits(Stage::Compile, limits)
+}
 
 async fn passes(name: &str) {
     let (language, topic) = name.split_once('_').unwrap();
@@ -19,7 +29,7 @@ async fn passes(name: &str) {
     let folder = Path::new(FOLDER).join(name.replace('_', "-"));
     let program =
         Program::load(&folder).unwrap().stdin(fs::read(folder.join("stdin.txt")).unwrap_or_default());
-    let (policy, stockade) = (Policy::default(), support::builder().pool(Pool::new()).build().await.unwrap());
+    let (policy, stockade) = (policy(), support::builder().pool(Pool::new()).build().await.unwrap());
     // Cold, and then from the pool.
     for hits in 0..2 {
         let out = stockade.run(&policy, program.clone()).await.unwrap();
