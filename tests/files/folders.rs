@@ -107,7 +107,7 @@ async fn remove_takes_one_name() {
 
 #[tokio::test]
 async fn remove_all_copes_with_any_depth_and_with_locked_folders() {
-    let sandbox = sandbox().await;
+    let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT))).await;
     let script = "python3 -c \"
 import os
 os.mkdir('top')

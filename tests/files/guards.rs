@@ -103,18 +103,24 @@ async fn fifos_and_devices_are_refused_without_waiting() {
 
 #[tokio::test]
 async fn a_name_that_keeps_changing_gives_the_file_or_a_refusal() {
-    let (out, sandbox) = (tempdir().unwrap(), sandbox().await);
+    let policy = Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT));
+    let (out, sandbox) = (tempdir().unwrap(), sandbox_with(policy).await);
     sh(&sandbox, "printf plain > file; mkfifo pipe; ln -s /proc/self/maps link; ln file x").await;
     let swap = "exec python3 -c \"
 import os, time
-end = time.time() + 20
+end = time.time() + 60
 while time.time() < end and not os.path.exists('/tmp/stop'):
     for name in ('pipe', 'file', 'link', 'file'):
         os.link(name, 'next', follow_symlinks=False)
         os.rename('next', 'x')\"";
+    let has_ended = std::cell::Cell::new(false);
+    let swapping = async {
+        sh(&sandbox, swap).await;
+        has_ended.set(true);
+    };
     let read = async {
         let (mut files, mut refusals) = (0, 0);
-        for _ in 0..5000 {
+        while !has_ended.get() {
             match sandbox.read_file("x").await {
                 Ok(content) => {
                     assert_eq!(content, b"plain");
@@ -139,7 +145,7 @@ while time.time() < end and not os.path.exists('/tmp/stop'):
         sandbox.write_file("/tmp/stop", "").await.unwrap();
         assert!(files.min(refusals) > 0, "the name never changed");
     };
-    tokio::join!(sh(&sandbox, swap), read);
+    tokio::join!(swapping, read);
 }
 
 #[tokio::test]
