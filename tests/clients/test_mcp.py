@@ -9,7 +9,7 @@ import re
 import subprocess
 
 import pytest
-from conftest import CHECKOUT, WAIT_TIMEOUT, STOCKADE
+from conftest import CHECKOUT, STOCKADE, WAIT_TIMEOUT
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from support import science_venv
