@@ -177,7 +177,7 @@ def from_envelope(envelope: Any) -> StockadeError:
     code, message = error["code"], error["message"]
     details = {name: error.get(name) for name in ("field", "hint", "request_id")}
     kind = _BY_CODE.get(code)
-    if kind is UnauthorizedError:
+    if kind is UnauthorizedError and details["hint"]:
         # The service's own hint names a header, which this client sets.
         hint = "Give the client a key of this service, as key= or in STOCKADE_API_KEY"
         return kind(

@@ -6,7 +6,8 @@ from support import CHECKOUT
 
 
 def test_every_quoted_message_is_in_the_source():
-    source = "".join(path.read_text() for path in (CHECKOUT / "src").rglob("*.rs"))
+    paths = [*CHECKOUT.glob("src/**/*.rs"), *CHECKOUT.glob("python/**/*.py")]
+    source = "".join(path.read_text() for path in paths)
     # Rust continues a string on the next line after a backslash.
     source = re.sub(r"\\\n\s*", "", source)
     page = (CHECKOUT / "docs/guides/troubleshooting.md").read_text()
