@@ -1,4 +1,5 @@
-//! Stockade's speed, beside a bare exec and other sandboxes. `cargo bench --bench speed -- NAME...` runs some parts.
+//! Stockade's speed, beside a bare exec and other sandboxes. `cargo bench --profile dist --bench speed -- NAME...`
+//! runs some parts.
 //!
 //! A machine's speed drifts, so contenders take turns and only the figures of one run compare.
 
