@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use stockade::{Command, Policy};
 
 use crate::contenders::{Library, TRUE};
@@ -13,8 +12,7 @@ const COUNT: usize = 1000;
 const SETTLE: Duration = Duration::from_secs(4);
 
 pub fn idle_sandboxes() {
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    crate::support::raise_open_file_limit();
     let (library, policy) = (Library::new(|builder| builder), Policy::default());
     let starts = |times: &mut [Times; 2]| {
         for (times, pause) in times.iter_mut().zip([Duration::ZERO, REST]) {

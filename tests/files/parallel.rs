@@ -13,6 +13,7 @@ use crate::*;
 
 #[tokio::test]
 async fn five_hundred_calls_wait_their_turn_beside_64_commands() {
+    support::raise_open_file_limit();
     let sandbox = sandbox_with(Policy::default().limits(Limits::new().timeout(support::WAIT_TIMEOUT))).await;
     let (sleeper, mut commands, mut calls) = (Sleeper::new(), Vec::new(), JoinSet::new());
     for _ in 0..64 {
@@ -35,6 +36,7 @@ async fn five_hundred_calls_wait_their_turn_beside_64_commands() {
 
 #[tokio::test]
 async fn idle_streams_hold_up_no_other_call_and_one_too_many_is_refused() {
+    support::raise_open_file_limit();
     let (sandbox, mut writers) = (sandbox().await, Vec::new());
     for number in 0..63 {
         writers.push(sandbox.create_file(number.to_string()).await.unwrap());

@@ -3,7 +3,6 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use crate::client::{Answer, EVENTS, sh};
@@ -127,9 +126,7 @@ fn a_flood_of_strangers_does_not_close_a_tenants_connection() {
 
 #[test]
 fn in_a_crowd_every_request_gets_a_200_or_a_429() {
-    // The usual soft limit is too low for this and the tests beside it.
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    crate::support::raise_open_file_limit();
     let server = start(&format!("[http]\nmax_connections = 100\n{}", both("")));
     let (acme, start) = (server.client("acme"), std::sync::Barrier::new(600));
     let request =

@@ -46,11 +46,13 @@ async fn version_1_resumes() {
 #[tokio::test]
 async fn fifty_thousand_files_survive() {
     let rig = Rig::new().await;
-    let sandbox = rig.sandbox().await;
+    // Under emulation, reading them all takes minutes.
+    let policy = policy().limits(Limits::new().timeout(10 * support::WAIT_TIMEOUT));
+    let sandbox = rig.stockade.sandbox(&policy).await.unwrap();
     let fill = "import os\nfor n in range(50_000):\n if n < 100: os.mkdir(str(n))\n \
                 with open(f'{n % 100}/{n}', 'wb') as file: file.write(os.urandom(n % 700))";
     python(&sandbox, fill).await;
-    let resumed = rig.resume(&rig.save(&sandbox).await).await.unwrap();
+    let resumed = rig.snapshots.resume(&rig.stockade, &policy, &rig.save(&sandbox).await).await.unwrap();
     let (before, after) = tokio::join!(python(&sandbox, DESCRIBE), python(&resumed, DESCRIBE));
     assert_eq!(before.lines().count(), 50_100);
     assert_same(&after, &before);

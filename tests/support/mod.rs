@@ -18,6 +18,7 @@ use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 #[allow(unused_imports)]
 pub use skip::{has_language, has_program, has_toolchain, skip};
 use stockade::{Builder, Stockade};
@@ -33,6 +34,12 @@ pub fn builder() -> Builder {
 
 pub async fn stockade() -> Stockade {
     builder().build().await.unwrap()
+}
+
+/// For a test that holds hundreds of descriptors. With the tests beside it, it can pass the usual soft limit.
+pub fn raise_open_file_limit() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
 }
 
 pub fn is_root() -> bool {
