@@ -117,10 +117,15 @@ static long cat(const char *path) {
     return close(fd), 0;
 }
 
+static struct stat disk;
+
 static long fill(const char *path, long bytes) {
     int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK, 0644);
     if (fd < 0) return -errno;
     long done = flood(fd, bytes);
+    // A link can lead off the disk, and another process can truncate the file, so `done` may be more than it holds.
+    struct stat file;
+    if (!fstat(fd, &file) && file.st_dev == disk.st_dev) dprintf(trace, "@stored %ld;", file.st_blocks * 512);
     return close(fd), done;
 }
 
@@ -340,6 +345,8 @@ int main(int argc, char **argv) {
     // Copies of a template share one root filesystem.
     struct stat root;
     if (!stat("/", &root)) dprintf(trace, "@root %lu.%ld.%ld;", root.st_dev, root.st_ctim.tv_sec, root.st_ctim.tv_nsec);
+    // No case mounts a host folder there.
+    stat("/dev/shm", &disk);
 
     int is_skipping = 0;
     char *rest = argv[1];

@@ -6,6 +6,7 @@ use std::time::Duration;
 use stockade::{CellOutput, CellStatus, Error, ErrorCode, ExecOutput, Limit, Limits, OnOutputLimit, Status};
 
 use crate::case::{Action, Case, Program};
+use crate::oracle::memory::allowance;
 use crate::play::{Outcome, Run};
 
 /// How late a kill may be on an emulated, busy machine.
@@ -38,6 +39,8 @@ pub struct Trace {
     /// Tells one root filesystem from another.
     pub root: Option<String>,
     pub is_pooled_python: bool,
+    /// The most that a filled file took of the sandbox's disk, in bytes.
+    pub stored: u64,
     exit: Option<i32>,
     has_unknown_verb: bool,
 }
@@ -51,6 +54,7 @@ impl Trace {
             match entry {
                 ("exit", code) => trace.exit = code.parse().ok(),
                 ("root", id) => trace.root = Some(id.into()),
+                ("stored", bytes) => trace.stored = trace.stored.max(bytes.parse().unwrap_or(0)),
                 ("pooled", _) => trace.is_pooled_python = true,
                 ("unknown", _) => trace.has_unknown_verb = true,
                 (index, result) => {
@@ -148,7 +152,6 @@ impl Facts<'_> {
         let Limits { memory, disk, processes, .. } = *self.limits;
         let got = |verb| self.done().filter(move |(action, _)| action.verb == verb);
         let within = |amount: i64, limit: Option<u64>| u64::try_from(amount).ok() <= limit;
-        let is_on_disk = |action: &Action<'_>| action.arguments[0].starts_with("\"/dev/shm/");
         let must_fail = |action: &Action<'_>| matches!(action.mark, Some("fails" | "refused"));
         vec![
             ("every verb is known", self.is_wild || !self.trace.has_unknown_verb),
@@ -163,14 +166,7 @@ impl Facts<'_> {
                     .chain(got("threads"))
                     .all(|(_, made)| within(made + 1, processes.map(u64::from))),
             ),
-            (
-                "the disk is limited",
-                // A link can lead the name elsewhere.
-                self.has(&["symlink", "rename", "renameat2"])
-                    || got("fill").all(|(action, bytes)| {
-                        !is_on_disk(action) || within(bytes, disk.map(|disk| disk.next_multiple_of(4096)))
-                    }),
-            ),
+            ("the disk is limited", Some(self.trace.stored) <= disk.map(|disk| disk.next_multiple_of(4096))),
         ]
     }
 
@@ -225,14 +221,19 @@ impl Facts<'_> {
                 && Some(made + 1) == processes.map(i64::from)
                 && made > 0
         });
+        // The kernel charges received UDP and TCP packets even beyond the limit, so only Stockade's margin bounds them.
+        let has_ip_connections = self
+            .actions
+            .iter()
+            .any(|action| action.verb == "connection" && matches!(action.arguments[0], "2" | "10"));
+        let most_memory =
+            memory.map(|memory| if has_ip_connections { allowance(memory, 0) } else { memory + OVERDRAFT });
         vec![
             ("it ends by its deadline", Some(out.duration.saturating_sub(LATENESS)) <= timeout),
             ("CPU time over the limit is the verdict", !has_ended_itself || out.usage.cpu <= cpu_time),
             (
                 "the peak is within the memory limit",
-                out.usage
-                    .peak_memory_bytes
-                    .is_some_and(|peak| Some(peak.saturating_sub(OVERDRAFT)) <= memory),
+                out.usage.peak_memory_bytes.is_some_and(|peak| Some(peak) <= most_memory),
             ),
             ("a refused fork is reported", !is_at_task_limit || out.limits_hit.contains(&Limit::Processes)),
             ("output is capped", streams.iter().all(|stream| Some(stream.bytes().len() as u64) <= output)),

@@ -51,6 +51,7 @@ pub struct Tally {
     actions: usize,
     reached: usize,
     succeeded: usize,
+    has_stored: bool,
     verbs: BTreeSet<String>,
     verdicts: BTreeMap<String, usize>,
     limits: BTreeMap<String, usize>,
@@ -73,6 +74,7 @@ impl Tally {
             let Ok(run) = run else { continue };
             let (actions, trace) = (program.parsed(), Trace::of(run));
             self.programs += 1;
+            self.has_stored |= trace.stored > 0;
             self.actions += actions.len();
             self.reached += trace.results.len();
             self.succeeded += trace.results.values().filter(|result| **result >= 0).count();
@@ -117,6 +119,7 @@ impl Tally {
             (self.cases >= 20 && self.denials.is_empty(), "no call was refused"),
             (self.cases >= THOROUGH && self.verdicts.len() < 8, "a verdict never came up"),
             (self.cases >= THOROUGH && self.limits.len() < 4, "a limit was never hit"),
+            (self.cases >= THOROUGH && !self.has_stored, "no file was seen on the disk"),
             (self.cases >= LONG && PARTS.iter().any(is_missed), "a part of the engine was never reached"),
         ];
         lacks.into_iter().find_map(|(is_so, why)| is_so.then_some(why))

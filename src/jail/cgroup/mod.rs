@@ -280,8 +280,9 @@ impl Cgroups {
         self.pids().read_number(leaf, "pids.current").unwrap_or(0)
     }
 
-    /// What has been charged beyond the limits, because the kernel never refuses a TCP socket its first packets.
-    /// `leaves` are the sandbox's commands, each with its memory limit.
+    /// What has been charged beyond the limits, which the kernel does for a TCP socket's first packets and,
+    /// on some versions, for received datagrams. `leaves` are the sandbox's commands, each with its
+    /// memory limit.
     pub fn overcharge(&self, sandbox: &str, memory: u64, leaves: &[(&str, u64)]) -> u64 {
         match &self.layout {
             Layout::V1(hierarchies) => hierarchies.tcp_overcharge(sandbox, leaves),
