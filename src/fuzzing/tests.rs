@@ -76,6 +76,10 @@ fn the_patch_parser_survives_mutations() {
         "--- x\n+++ x\n@@\n-a\r\n+b\r\n c\r\n@@ -9,1 +9,7 @@\n-d\n--- y\n+++ /dev/null\n@@ -1 +0,0 @@\n-e\n-- \n2\n",
         "diff --git \"a/\\303\\251\\t\" \"b/\\303\\251\\t\"\nold mode 100644\nnew mode 104755\n",
         "diff --git a/x y b/z\nrename from x y\nrename to z\nindex 1..2 100644\n--- a/x y\t\n+++ b/z\n@@ -1 +1 @@\n-a\n+b",
+        "```diff\n--- x\n+++ x\n@@ class A\n@@ def f\nclass A:\n  def f():\n-    a\n+    b\n\n+    c\n```\n- one\n",
+        "--- x\n+++ x\n@@ -1 +1 @@\n-\u{feff}a\n+b\n\nText:\n+ one\n--- /dev/null\n+++ y\n@@\n+a\n\n+b\n",
+        "p <<'EOF'\n*** Begin Patch\n*** Add File: x\n+a\n\n+b\n*** Delete File: y\n*** End Patch\nEOF\n",
+        "*** Update File: x\n*** Move to: y\n a\n@@ a\n-b\n+c\n*** End of File\n*** End Patch",
     ];
     fuzz(patch, samples.map(Vec::from).into());
 }

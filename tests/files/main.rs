@@ -6,6 +6,7 @@ mod guards;
 mod linearizable;
 mod parallel;
 mod patch_forms;
+mod patch_models;
 mod patch_tools;
 mod patches;
 mod planted;

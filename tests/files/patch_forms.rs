@@ -20,6 +20,7 @@ async fn hunks_apply_where_they_are_beyond_doubt() {
         ("out of order", "a\nb\nc\n", "@@ -3 +3 @@\n-c\n+C\n@@ -1 +1 @@\n-a\n+A\n", "A\nb\nC\n"),
         ("shared context", "a\nb\nc\n", "@@\n-a\n+A\n b\n@@\n b\n-c\n+C\n", "A\nb\nC\n"),
         ("bare blank", "a\n\nb\n\n", "@@ -1,4 +1,4 @@\n a\n\n-b\n+B\n\n", "a\n\nB\n\n"),
+        ("bare context", "a\nb\nc\n", "@@ -1 +1 @@\n-a\n+A\nb\n-c\n+C\n", "A\nb\nC\n"),
         ("blanks after", "a\nb\n", "@@ -1 +1 @@\n-a\n+A\n\n\n", "A\nb\n"),
         ("unended patch", "a\nb\n", "@@ -1 +1 @@\n-a\n+A", "A\nb\n"),
         ("fenced", "a\nb\n", "@@ -1,5 +1,5 @@\n-a\n+A\n b\n```\n", "A\nb\n"),
@@ -65,7 +66,7 @@ async fn a_hunk_in_doubt_is_refused_by_name() {
         ("@@ -1 +1,2 @@\n a\n+A\n@@ -1 +1,2 @@\n a\n+A\n", 2, "overlaps hunk 1"),
         ("@@ -0,0 +1 @@\n+new\n", 1, "not empty"),
         ("@@\n+new\n", 1, "Add context"),
-        ("@@ -1 +1 @@\n-a\n+A\nb\n-c\n+C\n", 1, "\"b\", does not start with"),
+        ("@@ -1 +1 @@\n-a\n+A\nx\n-c\n+C\n", 1, "\"x\", does not start with"),
         ("@@ -1 +1,2 @@\n-a\n+A\nlost its plus\n", 1, "does not start with"),
         ("@@ -1,5 +1,5 @@\n a\n-b\n", 1, "Send it whole"),
         ("@@ -5 +5,3 @@\n d\n+cut in the mid", 1, "Send it whole"),
@@ -84,7 +85,7 @@ async fn what_is_no_usable_patch_is_refused() {
     let sandbox = sandbox().await;
     for (patch, says) in [
         ("", "names no file"),
-        ("*** Begin Patch\n*** Update File: f\n@@\n-a\n+b\n", "unified diff"),
+        ("@@\n-a\n+b\n", "unified diff"),
         (HEADER, "no hunk"),
         ("--- /dev/null\n+++ f\nbare content\n", "no hunk"),
         ("diff --git a/f b/f\nnew file mode 100644\n+a\n", "nor in a hunk"),

@@ -139,6 +139,7 @@ async fn sizes_and_work_are_limited() {
         ((0..1001).map(|n| create(&n.to_string(), "x")).collect(), "1000 files"),
         (edit("long", "", "x"), "1000000 lines"),
         (format!("--- same\n+++ same\n@@\n{}-b\n", " a\n".repeat(100_000)), "too much work"),
+        (format!("--- same\n+++ same\n{}-a\n", "@@ b\n".repeat(1000)), "too much work"),
     ] {
         assert_fails(sandbox.apply_patch(patch).await, TooLarge, says);
     }

@@ -1,6 +1,8 @@
-//! Reading one hunk. Its lines decide where it ends, and the counts in its header only break ties.
+//! Reading one hunk, in either format.
 
-use super::{quote, without_cr};
+use super::extent::{Surroundings, signed_lines};
+use super::prose::is_bullet;
+use super::{at_line, quote, without_cr};
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -10,11 +12,15 @@ pub(crate) enum Sign {
     Add,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Copy)]
 pub(crate) struct HunkLine<'a> {
     pub sign: Sign,
-    /// Without its line feed.
+    /// Without its sign and its line feed.
     pub text: &'a [u8],
+    /// With its sign, if it has one.
+    pub written: &'a [u8],
+    /// Where it is in the patch, from 1.
+    pub number: usize,
     pub lacks_newline: bool,
 }
 
@@ -24,52 +30,117 @@ pub(crate) struct Hunk<'a> {
     pub line_number: usize,
     /// How many of the file's lines come before it, if the header says.
     pub start: Option<usize>,
+    /// The text after each `@@`: lines of the file above the hunk, outermost first.
+    pub anchors: Vec<&'a [u8]>,
     pub lines: Vec<HunkLine<'a>>,
+    /// The text after it, read as more of its lines. The file has to rule that reading out.
+    pub prose: Vec<HunkLine<'a>>,
     pub is_counted_right: bool,
+    pub is_enclosed: bool,
+    /// `*** End of File` follows it.
+    pub is_at_end: bool,
     /// The patch ends in a changed line, short of the counts.
     pub may_be_cut: bool,
+}
+
+impl<'a> HunkLine<'a> {
+    fn new(sign: Sign, written: &'a [u8], number: usize) -> Self {
+        let text = if let [b' ' | b'-' | b'+', text @ ..] = written { text } else { written };
+        Self { sign, text, written, number, lacks_newline: false }
+    }
+
+    pub fn is_old(&self) -> bool {
+        self.sign != Sign::Add
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.text.trim_ascii().is_empty()
+    }
+
+    pub(super) fn refuse(&self, why: &str) -> Error {
+        at_line(self.number, self.written, why)
+    }
+
+    pub(super) fn may_be_prose(&self) -> Error {
+        self.refuse("could be a change or text after the diff")
+            .with_hint("Remove it, or count it in the hunk's header")
+    }
 }
 
 impl<'a> Hunk<'a> {
     /// The lines that the file must have.
     pub fn old(&self) -> impl Iterator<Item = &HunkLine<'a>> {
-        self.lines.iter().filter(|line| line.sign != Sign::Add)
+        self.lines.iter().filter(|line| line.is_old())
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.lines.iter().any(|line| line.sign != Sign::Keep)
     }
 
     /// Reads the hunk whose header is `header`, and says how many of the lines `after` it were used.
-    pub fn read(header: &[u8], after: &[&'a [u8]], line_number: usize) -> Result<(Self, usize)> {
+    pub(super) fn read(
+        header: &'a [u8],
+        after: &[&'a [u8]],
+        line_number: usize,
+        mut around: Surroundings<'_>,
+    ) -> Result<(Self, usize)> {
         let ranges = ranges(header);
         let stated = ranges.map(|[(_, old), (_, new)]| (old, new));
-        let mut body =
-            &after[..after.iter().take_while(|line| sign(line).is_some() || is_note(line)).count()];
-        // The header of the next file looks like two changed lines. They are that only where no
-        // context was asked for.
-        if let [before @ .., _, _] = body
-            && starts_file(&after[before.len()..])
-            && after.get(body.len()).is_some_and(|line| line.starts_with(b"@@"))
-            && (stated != Some(count(body)) || body.iter().any(|line| sign(line) == Some(Sign::Keep)))
-        {
-            body = before;
+        let is_created = around.is_new_file;
+        if ranges.is_some_and(|[old, _]| old == (0, 0)) {
+            let signed = signed_lines(&after[..around.extent(after, stated)]);
+            around.is_new_file |=
+                signed.iter().all(|it| it.trim_ascii().is_empty() || it.starts_with(b"+") || is_bullet(it));
         }
-        // So does the line above the signature of a mailed patch.
-        if let [before @ .., b"-- "] = body
-            && stated == Some(count(before))
-        {
-            body = before;
+        let body = &after[..around.extent(after, stated)];
+        let (own, rest) = body.split_at(around.own_lines(body, stated));
+        let counted = around.counted(own, stated);
+        let prose = rest.iter().zip(line_number + 1 + own.len()..);
+        let mut hunk = Self {
+            line_number,
+            start: None,
+            anchors: anchor(header).into_iter().collect(),
+            lines: lines(own, line_number + 1, around)?,
+            prose: prose
+                .filter_map(|(line, number)| Some(HunkLine::new(sign(line)?, line, number)))
+                .collect(),
+            is_counted_right: counted == Some(own.len()),
+            is_enclosed: around.is_enclosed(),
+            is_at_end: false,
+            may_be_cut: false,
+        };
+        if let Some(line) = hunk.old().next().filter(|_| is_created) {
+            return Err(line.refuse("is in a new file, but does not start with +"));
         }
-        // Blank lines at the end are context only if the counts say so.
-        let (used, (old, new)) = (body.len(), count(body));
-        let blanks = body.iter().rev().take_while(|line| without_cr(line).is_empty()).count();
-        let spare = (0..=blanks).find(|spare| stated == Some((old - spare, new - spare)));
-        let lines = lines(&body[..used - spare.unwrap_or(blanks)])?;
-        let may_be_cut = used == after.len()
-            && lines.last().is_some_and(|line| line.sign != Sign::Keep)
+        let gap = counted.filter(|end| own.get(*end).is_some_and(|line| is_empty(line)));
+        hunk.check_last_lines(gap.map(|end| line_number + 1 + end))?;
+        let (old, new) = around.count(body);
+        hunk.may_be_cut = body.len() == after.len()
+            && !hunk.has_prose()
+            && hunk.lines.last().is_some_and(|line| line.sign != Sign::Keep)
             && stated.is_some_and(|stated| stated.0 > old || stated.1 > new);
-        let mut hunk =
-            Self { line_number, start: None, lines, is_counted_right: spare.is_some(), may_be_cut };
         // An empty range names the line before it.
         hunk.start = ranges.map(|[(first, _), _]| first.saturating_sub(hunk.old().take(1).count()));
-        Ok((hunk, used))
+        Ok((hunk, body.len()))
+    }
+
+    pub(super) fn has_prose(&self) -> bool {
+        self.prose.iter().any(|line| !is_empty(line.written))
+    }
+
+    /// Refuses added lines that nothing tells from prose. `gap` is an empty line that follows the counted ones.
+    fn check_last_lines(&self, gap: Option<usize>) -> Result<()> {
+        if self.is_enclosed || self.is_counted_right {
+            return Ok(());
+        }
+        let past_gap =
+            || self.lines.iter().filter(|it| gap.is_some_and(|gap| it.number > gap) && !it.is_blank());
+        // An old line has to match the file, which prose does not.
+        let unchecked = past_gap().next().filter(|_| !past_gap().any(HunkLine::is_old));
+        match unchecked.or_else(|| self.prose.iter().find(|line| !line.is_blank())) {
+            Some(line) if line.sign == Sign::Add => Err(line.may_be_prose()),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -78,7 +149,7 @@ pub(super) fn starts_file(lines: &[&[u8]]) -> bool {
 }
 
 /// The first line and the count of each side, in `@@ -1,2 +3,4 @@`.
-fn ranges(header: &[u8]) -> Option<[(usize, usize); 2]> {
+pub(super) fn ranges(header: &[u8]) -> Option<[(usize, usize); 2]> {
     let mut words = header.split(|byte| b" @\r".contains(byte)).filter(|word| !word.is_empty());
     let mut range = |sign| {
         let range = str::from_utf8(words.next()?).ok()?.strip_prefix(sign)?;
@@ -88,40 +159,44 @@ fn ranges(header: &[u8]) -> Option<[(usize, usize); 2]> {
     Some([range('-')?, range('+')?])
 }
 
-fn sign(line: &[u8]) -> Option<Sign> {
-    match without_cr(line).first() {
-        None | Some(b' ') => Some(Sign::Keep),
-        Some(b'-') => Some(Sign::Remove),
-        Some(b'+') => Some(Sign::Add),
-        _ => None,
+/// The text in `@@ text`, `@@ text @@` or `@@ -1 +1 @@ text`.
+pub(super) fn anchor(header: &[u8]) -> Option<&[u8]> {
+    let text = match header.windows(2).position(|pair| pair == b"@@") {
+        Some(at) if ranges(header).is_some() || !header[at + 2..].trim_ascii().is_empty() => {
+            &header[at + 2..]
+        }
+        Some(at) => &header[..at],
+        None => header,
+    };
+    text.iter().any(|byte| byte.is_ascii_alphabetic() || !byte.is_ascii()).then(|| text.trim_ascii())
+}
+
+/// A line with no sign is context that lost its space. `None` is "\ No newline at end of file", in any language.
+pub(super) fn sign(line: &[u8]) -> Option<Sign> {
+    match line {
+        [b'\\', b' ', ..] => None,
+        [b'-', ..] => Some(Sign::Remove),
+        [b'+', ..] => Some(Sign::Add),
+        _ => Some(Sign::Keep),
     }
 }
 
-/// "\ No newline at end of file", in any language.
-fn is_note(line: &[u8]) -> bool {
-    line.starts_with(b"\\ ")
+pub(super) fn is_empty(line: &[u8]) -> bool {
+    without_cr(line).is_empty()
 }
 
-fn count(body: &[&[u8]]) -> (usize, usize) {
-    let without = |other| body.iter().filter_map(|line| sign(line)).filter(|sign| *sign != other).count();
-    (without(Sign::Add), without(Sign::Remove))
-}
-
-fn lines<'a>(body: &[&'a [u8]]) -> Result<Vec<HunkLine<'a>>> {
+fn lines<'a>(body: &[&'a [u8]], first_number: usize, around: Surroundings<'_>) -> Result<Vec<HunkLine<'a>>> {
     let mut lines = Vec::<HunkLine<'a>>::with_capacity(body.len());
     let (mut old_has_ended, mut new_has_ended) = (false, false);
-    for &line in body {
-        match (sign(line), lines.last_mut()) {
+    for (&line, number) in body.iter().zip(first_number..) {
+        match (around.sign(line), lines.last_mut()) {
             (Some(sign), _)
                 if (old_has_ended && sign != Sign::Add) || (new_has_ended && sign != Sign::Remove) =>
             {
                 let why = "comes after \"\\ No newline at end of file\"";
-                return Err(Error::request(format!("{} {why}", quote(line))).with_hint("Remove one of them"));
+                return Err(at_line(number, line, why).with_hint("Remove one of them"));
             }
-            (Some(sign), _) => {
-                let text = if without_cr(line).is_empty() { line } else { &line[1..] };
-                lines.push(HunkLine { sign, text, lacks_newline: false });
-            }
+            (Some(sign), _) => lines.push(HunkLine::new(sign, line, number)),
             (None, Some(last)) => {
                 last.lacks_newline = true;
                 old_has_ended |= last.sign != Sign::Add;
@@ -129,9 +204,6 @@ fn lines<'a>(body: &[&'a [u8]]) -> Result<Vec<HunkLine<'a>>> {
             }
             (None, None) => return Err(Error::request(format!("{} follows no line", quote(line)))),
         }
-    }
-    if lines.iter().all(|line| line.sign == Sign::Keep) {
-        return Err(Error::request("it changes nothing").with_hint("Start each changed line with - or +"));
     }
     Ok(lines)
 }

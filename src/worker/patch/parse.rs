@@ -2,9 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use super::envelope::{Marker, file_header};
+use super::extent::{Surroundings, starts_commit};
 use super::header::{Label, git_name, whole_name};
-use super::hunk::{Hunk, starts_file};
-use super::{quote, without_cr};
+use super::hunk::{Hunk, anchor, ranges, starts_file};
+use super::prose::{Wrapper, is_bullet, is_change, is_fence};
+use super::{BOM, at_line, quote, without_cr};
 use crate::wire::files::MAX_PATCHED_FILES;
 use crate::{Error, Result};
 
@@ -24,7 +27,7 @@ pub(crate) enum Action {
 pub(crate) struct Section<'a> {
     pub old: Option<PathBuf>,
     pub new: Option<PathBuf>,
-    /// Git's header gave the names, so they have no prefix.
+    /// Git's header or an envelope's gave the names, so they have no prefix.
     pub is_settled: bool,
     /// It has a timestamp or an index line, as what a person or a model writes seldom has.
     pub is_generated: bool,
@@ -37,7 +40,7 @@ pub(crate) struct Section<'a> {
 }
 
 pub(crate) fn sections(text: &[u8]) -> Result<Vec<Section<'_>>> {
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let text = text.strip_prefix(BOM).unwrap_or(text);
     let mut lines: Vec<_> = text.split(|byte| *byte == b'\n').take(MAX_LINES + 2).collect();
     let is_unended = lines.pop_if(|last| last.is_empty()).is_none();
     if lines.len() > MAX_LINES {
@@ -47,8 +50,19 @@ pub(crate) fn sections(text: &[u8]) -> Result<Vec<Section<'_>>> {
     if lines.iter().rev().skip(is_unended.into()).all(|line| line.ends_with(b"\r")) {
         lines.iter_mut().for_each(|line| *line = without_cr(line));
     }
-    let (mut reader, mut sections) =
-        (Reader { rest: &lines, total: lines.len(), is_unended, commit: 0 }, Vec::new());
+    dedent(&mut lines);
+    let wrapper = Wrapper::default();
+    let last_fence = lines.iter().rposition(|line| is_fence(line)).map_or(0, |at| at + 1);
+    let mut reader = Reader {
+        rest: &lines,
+        total: lines.len(),
+        is_unended,
+        commit: 0,
+        is_mail: false,
+        wrapper,
+        last_fence,
+    };
+    let mut sections = Vec::new();
     while reader.find_section()? {
         if sections.len() == MAX_PATCHED_FILES {
             return Err(
@@ -70,6 +84,13 @@ pub(crate) fn sections(text: &[u8]) -> Result<Vec<Section<'_>>> {
     Ok(sections)
 }
 
+/// Removes the spaces that all lines start with, as in an indented string or a Markdown list.
+fn dedent(lines: &mut [&[u8]]) {
+    let spaces = |line: &[u8]| line.iter().take_while(|byte| **byte == b' ').count();
+    let shared = lines.iter().filter(|line| !line.trim_ascii().is_empty()).map(|line| spaces(line)).min();
+    lines.iter_mut().for_each(|line| *line = &line[spaces(line).min(shared.unwrap_or(0))..]);
+}
+
 const FORM: &str = "Write a unified diff: \"--- OLD\", \"+++ NEW\", then hunks that start with \"@@\"";
 
 /// Names a hunk by its place in its section, from 0, and in the patch.
@@ -77,12 +98,17 @@ pub(super) fn in_hunk(index: usize, line_number: usize) -> impl Fn(Error) -> Err
     move |error| error.within(format_args!("hunk {} (line {line_number} of the patch)", index + 1))
 }
 
-struct Reader<'r, 'a> {
-    rest: &'r [&'a [u8]],
+pub(super) struct Reader<'r, 'a> {
+    pub rest: &'r [&'a [u8]],
     total: usize,
     /// The last line has no line feed.
     is_unended: bool,
     commit: usize,
+    /// `git format-patch` wrote it, so an envelope can only be a quotation in a commit message.
+    is_mail: bool,
+    wrapper: Wrapper<'a>,
+    /// The number of the last line that could close a fence.
+    last_fence: usize,
 }
 
 impl<'a> Reader<'_, 'a> {
@@ -90,7 +116,7 @@ impl<'a> Reader<'_, 'a> {
         self.total - self.rest.len() + 1
     }
 
-    fn skip(&mut self, count: usize) {
+    pub fn skip(&mut self, count: usize) {
         self.rest = self.rest.get(count..).unwrap_or_default();
     }
 
@@ -101,13 +127,24 @@ impl<'a> Reader<'_, 'a> {
         Some(without_cr(rest))
     }
 
-    fn refuse(&self, why: &str) -> Error {
-        let line = quote(self.rest.first().copied().unwrap_or_default());
-        Error::request(format!("line {} of the patch, {line}, {why}", self.line_number()))
+    pub fn refuse(&self, why: &str) -> Error {
+        at_line(self.line_number(), self.rest.first().copied().unwrap_or_default(), why)
+    }
+
+    fn envelope_header(&self) -> Option<(Action, &'a [u8])> {
+        file_header(self.rest).filter(|_| !self.is_mail)
     }
 
     fn is_at_section(&self) -> bool {
-        starts_file(self.rest) || self.rest.first().is_some_and(|line| line.starts_with(b"diff --git "))
+        starts_file(self.rest)
+            || self.rest.first().is_some_and(|line| line.starts_with(b"diff --git "))
+            || self.envelope_header().is_some()
+    }
+
+    /// A reader at each line before the next section.
+    fn before_section(&self) -> impl Iterator<Item = Self> {
+        let readers = (0..self.rest.len()).map(|at| Reader { rest: &self.rest[at..], ..*self });
+        readers.take_while(|reader| !reader.is_at_section())
     }
 
     /// Skips prose, such as a commit message.
@@ -119,13 +156,22 @@ impl<'a> Reader<'_, 'a> {
             if line.starts_with(b"Binary files ") || line.starts_with(b"GIT binary patch") {
                 return Err(self.refuse("is for a binary file").with_hint("Write that file whole instead"));
             }
-            self.commit += usize::from(line.starts_with(b"From ") || line.starts_with(b"commit "));
+            if matches!(Marker::parse(line), Some((Marker::MoveTo, _))) && !self.is_mail {
+                return Err(self.refuse("follows no \"*** Update File:\" line"));
+            }
+            self.commit += usize::from(starts_commit(line));
+            self.is_mail |= line.starts_with(b"From ") && line.ends_with(b" Mon Sep 17 00:00:00 2001");
+            self.wrapper.pass(line);
+            self.wrapper.is_fenced &= self.line_number() < self.last_fence;
             self.skip(1);
         }
         Ok(!self.rest.is_empty())
     }
 
     fn section(&mut self, section: &mut Section<'a>) -> Result<()> {
+        if let Some(header) = self.envelope_header() {
+            return self.envelope_section(section, header);
+        }
         if let Some(names) = self.take("diff --git ") {
             section.new = git_name(names)?;
             section.old.clone_from(&section.new);
@@ -210,41 +256,86 @@ impl<'a> Reader<'_, 'a> {
     }
 
     fn hunks(&mut self, section: &mut Section<'a>) -> Result<()> {
-        while let Some(header) = self.take("@@") {
-            let line_number = self.line_number() - 1;
-            let in_hunk = in_hunk(section.hunks.len(), line_number);
-            let (hunk, used) = Hunk::read(header, self.rest, line_number).map_err(&in_hunk)?;
+        // After prose, a hunk may be for another file, which only the prose names.
+        while self.is_at_hunk() && !section.hunks.last().is_some_and(Hunk::has_prose) {
+            let hunk = self.hunk(section, false)?;
+            let in_hunk = in_hunk(section.hunks.len(), hunk.line_number);
+            if !hunk.has_changes() {
+                return Err(in_hunk(changes_nothing()));
+            }
             if hunk.may_be_cut && self.is_unended {
                 return Err(in_hunk(cut_short()));
             }
-            self.skip(used);
             section.hunks.push(hunk);
         }
         Ok(())
     }
 
+    fn is_at_hunk(&self) -> bool {
+        self.rest.first().is_some_and(|line| line.starts_with(b"@@"))
+    }
+
+    /// Reads a hunk with all of its `@@` lines. In an envelope it may have none.
+    pub fn hunk(&mut self, section: &Section<'a>, is_in_envelope: bool) -> Result<Hunk<'a>> {
+        let (mut header, mut outer) = (self.take("@@").unwrap_or_default(), Vec::new());
+        while ranges(header).is_none()
+            && let Some(inner) = self.take("@@")
+        {
+            outer.extend(anchor(std::mem::replace(&mut header, inner)));
+        }
+        let line_number = self.line_number() - 1;
+        let is_new_file = section.action == Action::Create;
+        let around = Surroundings { is_new_file, is_in_envelope, wrapper: self.wrapper };
+        let (mut hunk, used) = Hunk::read(header, self.rest, line_number, around)
+            .map_err(in_hunk(section.hunks.len(), line_number))?;
+        hunk.anchors.splice(..0, outer);
+        self.skip(used);
+        Ok(hunk)
+    }
+
     /// Makes sure that what ended the section is not a line of it that lost its first character.
     fn check_end(&self, section: &Section<'a>) -> Result<()> {
         let Some(next) = self.rest.first().map(|line| without_cr(line)) else { return Ok(()) };
-        let starts = |words: &[&str]| words.iter().any(|word| next.starts_with(word.as_bytes()));
-        let between = (0..self.rest.len()).map(|at| Reader { rest: &self.rest[at..], ..*self });
-        let mut between = between.take_while(|it| !it.is_at_section()).flat_map(|it| it.rest.first());
-        let is_counted_right = section.hunks.last().is_none_or(|hunk| hunk.is_counted_right);
-        let is_sound = if is_counted_right && (next == b"-- " || starts(&["From ", "commit ", "```"])) {
-            true
-        } else if is_counted_right || starts(&["diff ", "Index: ", "Only in ", "Binary files "]) {
-            !between.any(|line| matches!(line.first(), Some(b'+' | b'-' | b'@')))
-        } else {
-            self.is_at_section() || (next == b"```" && between.skip(1).all(|it| it.trim_ascii().is_empty()))
+        let last = section.hunks.last();
+        let is_counted_right = last.is_none_or(|hunk| hunk.is_counted_right);
+        if is_counted_right && (next == b"-- " || starts_commit(next) || is_fence(next)) {
+            return Ok(());
+        }
+        let mut between = self.before_section().map(|reader| reader.rest[0]);
+        let Some(hunk) = last else {
+            return match between.any(|line| is_change(line) || line.starts_with(b"@")) {
+                true => Err(self.refuse("is neither a header nor in a hunk").with_hint(FORM)),
+                false => Ok(()),
+            };
         };
-        match section.hunks.last() {
-            _ if is_sound => Ok(()),
-            Some(hunk) => Err(in_hunk(section.hunks.len() - 1, hunk.line_number)(
-                self.refuse("does not start with a space, - or +"),
-            )),
-            None => Err(self.refuse("is neither a header nor in a hunk").with_hint(FORM)),
+        // A fence that opens a block is part of the file.
+        let closes_block = next.trim_ascii_end().iter().all(|byte| b"`~".contains(byte))
+            && (self.wrapper.is_fenced || !between.skip(1).any(is_fence));
+        if is_fence(next) && !closes_block && !hunk.has_prose() {
+            let in_hunk = in_hunk(section.hunks.len() - 1, hunk.line_number);
+            return Err(in_hunk(self.refuse("does not start with a space, - or +")));
+        }
+        self.check_no_change_follows()
+    }
+
+    /// Makes sure that the text before the next section holds no changed line.
+    pub fn check_no_change_follows(&self) -> Result<()> {
+        // `find_section` has the better explanation for a hunk with no file.
+        let mut between = self.before_section().take_while(|reader| !reader.is_at_hunk());
+        match between.find(|reader| is_change(reader.rest[0]) && !is_bullet(reader.rest[0])) {
+            Some(stray) => {
+                let end = format!("line {}, {},", self.line_number(), quote(self.rest[0]));
+                Err(stray
+                    .refuse(&format!("looks like a change, but {end} ends the diff"))
+                    .with_hint("Start each line of a hunk with a space, - or +, and remove other text"))
+            }
+            None => Ok(()),
         }
     }
+}
+
+pub(super) fn changes_nothing() -> Error {
+    Error::request("it changes nothing").with_hint("Start each changed line with - or +")
 }
 
 pub(super) fn cut_short() -> Error {
