@@ -59,10 +59,12 @@ pub use output::{
     CellOutput, CellStatus, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame, Limit, Note, Output,
     Rich, Stage, Status, Usage,
 };
-pub use policy::{Limits, OnOutputLimit, Policy};
+pub use policy::{Background, Limits, OnOutputLimit, Policy};
 pub use supervisor::files::{DirEntry, FileReader, FileWriter, Metadata, Snapshot, Snapshots};
+pub use supervisor::interpreter::{Cell, Interpreter};
 pub use supervisor::{
-    Builder, Cell, Child, ChildStdin, Chunk, Event, Interpreter, Pool, PoolStats, Sandbox, Stockade,
+    BackgroundProcess, Builder, Child, ChildStdin, Chunk, Event, Forward, Pool, PoolStats, ProcessOutput,
+    Sandbox, Shell, ShellCommand, Stockade,
 };
 pub use task::{Command, Manifest, Program, Task};
 pub use wire::CgroupVersion;

@@ -59,12 +59,12 @@ impl HostNetwork {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Proxy {
     router: Arc<Router>,
     limits: ProxyLimits,
     denial_counts: Arc<Mutex<DenialCounts>>,
-    server: Mutex<Option<Server>>,
+    server: Arc<Mutex<Option<Server>>>,
 }
 
 /// The refusals of each running command. A connection does not say whose it is, so all of them get each.
@@ -75,8 +75,8 @@ struct DenialCounts {
 }
 
 /// One command's use of the proxy. The last to be dropped closes every connection.
-pub(crate) struct ProxyGuard<'a> {
-    proxy: &'a Proxy,
+pub(crate) struct ProxyGuard {
+    proxy: Proxy,
     id: u64,
 }
 
@@ -89,18 +89,18 @@ impl Proxy {
     }
 
     fn with(router: Router, limits: ProxyLimits) -> Self {
-        Self { router: Arc::new(router), limits, denial_counts: Arc::default(), server: Mutex::default() }
+        Self { router: Arc::new(router), limits, denial_counts: Arc::default(), server: Arc::default() }
     }
 
     /// Taken before the command can connect, so that the end of another command does not close its
     /// connections.
-    pub fn guard(&self) -> ProxyGuard<'_> {
+    pub fn guard(&self) -> ProxyGuard {
         let _server = lock(&self.server);
         let mut denial_counts = lock(&self.denial_counts);
         let id = denial_counts.next;
         denial_counts.next += 1;
         denial_counts.open.insert(id, BTreeMap::new());
-        ProxyGuard { proxy: self, id }
+        ProxyGuard { proxy: self.clone(), id }
     }
 }
 
@@ -116,10 +116,10 @@ impl DenialCounts {
     }
 }
 
-impl ProxyGuard<'_> {
+impl ProxyGuard {
     /// Serves the sandbox's listening socket, unless that is being done.
     pub fn serve(&self, listener: OwnedFd) -> Result<()> {
-        let Proxy { router, limits, denial_counts, server } = self.proxy;
+        let Proxy { router, limits, denial_counts, server } = &self.proxy;
         let mut server = lock(server);
         if server.is_none() {
             let shared = connection::Shared {
@@ -140,7 +140,7 @@ impl ProxyGuard<'_> {
     }
 }
 
-impl Drop for ProxyGuard<'_> {
+impl Drop for ProxyGuard {
     fn drop(&mut self) {
         let mut server = lock(&self.proxy.server);
         let mut denial_counts = lock(&self.proxy.denial_counts);

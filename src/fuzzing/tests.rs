@@ -113,6 +113,7 @@ fn the_wire_survives_mutations() {
     let open = wire::CommandSpec {
         role: wire::Role::Guest,
         clock_mode: wire::ClockMode::FromStart,
+        keeps_background: false,
         limits: Policy::default().limits_of(Stage::Run).command_limits(),
     };
     let samples = [

@@ -37,6 +37,8 @@ struct Form<'a> {
     enforced: &'a Enforced,
     #[serde(skip_serializing_if = "Option::is_none")]
     compile: Option<Box<Form<'a>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    background: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -74,6 +76,7 @@ impl<'a> Form<'a> {
             notes: &out.notes,
             enforced: &out.enforced,
             compile: out.compile.as_deref().map(|compile| Box::new(Self::new(compile, encoding))),
+            background: out.background.as_deref(),
         }
     }
 }

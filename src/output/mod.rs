@@ -44,18 +44,29 @@ pub struct ExecOutput {
     /// What it tried and was refused.
     pub denials: Vec<Denial>,
     /// The limits, refusals and signal that may explain a failure, which the streams often do not.
-    /// A success has none, unless some of its output is missing or a host was refused.
+    /// A success has none, unless some of its output is missing, a host was refused, or a process was ended.
     pub notes: Vec<Note>,
     /// The layers that were applied to this run.
     pub enforced: Enforced,
     /// The compile step's own result, when there was one and it succeeded.
     pub compile: Option<Box<ExecOutput>>,
+    /// The id of the [`BackgroundProcess`](crate::BackgroundProcess) that holds what it left running, under
+    /// [`Background::Keep`](crate::Background::Keep).
+    pub background: Option<String>,
+    /// The notes that do not follow from the other fields.
+    pub(crate) remarks: Vec<Note>,
 }
 
 impl ExecOutput {
     /// Whether it exited by itself with code 0.
     pub fn success(&self) -> bool {
         self.status == Status::Exited && self.exit_code == 0
+    }
+
+    pub(crate) fn add_remark(&mut self, text: impl Into<String>, key: Option<&'static str>) {
+        let note = Note::new(text.into(), key, self.stage);
+        self.notes.push(note.clone());
+        self.remarks.push(note);
     }
 }
 

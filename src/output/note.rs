@@ -13,7 +13,7 @@ use crate::{Error, Setting};
 pub struct Note {
     /// One line with no full stop at its end, such as `timed out after 30s`.
     pub text: String,
-    /// What governs it in a policy: a limit's key, such as `timeout`, `syscalls` or `network`.
+    /// What governs it in a policy: a limit's key, such as `timeout`, `syscalls`, `network` or `background`.
     pub key: Option<&'static str>,
     /// The stage whose limit it is. The disk is the run stage's, also if the compiler filled it.
     pub stage: Stage,
@@ -57,6 +57,7 @@ impl Note {
             "processes" => "Run fewer processes and threads at once",
             "disk" => "Delete files that are no longer needed, in /tmp too",
             "output" => "Print less, or write to a file and read parts of it with head, tail or grep",
+            "background" => "Start a server or a watcher as a background process, and not with &",
             "syscalls" | "network" => "Trying again will not help: do the task another way",
             _ => return None,
         })

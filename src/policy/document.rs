@@ -5,19 +5,20 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::lifetime::SandboxTimeouts;
 use super::limits::StageLimits;
 use super::mount::Mount;
 use super::network::{Pattern, Scope};
+use super::sandbox::SandboxTable;
 use super::{Policy, syscalls, text};
 use crate::toml_errors::{did_you_mean, table};
 use crate::wire::Access;
 use crate::{Error, Result};
 
-pub(super) const BUILT_IN: [(&str, &str); 3] = [
+pub(super) const BUILT_IN: [(&str, &str); 4] = [
     ("default", include_str!("../../policies/default.toml")),
     ("strict", include_str!("../../policies/strict.toml")),
     ("agent", include_str!("../../policies/agent.toml")),
+    ("devbox", include_str!("../../policies/devbox.toml")),
 ];
 
 /// Where a policy's text came from, which is what gives its paths their meaning.
@@ -46,7 +47,7 @@ pub(super) struct Document {
     extends: Option<String>,
     limits: StageLimits,
     #[serde(deserialize_with = "table")]
-    sandbox: SandboxTimeouts,
+    sandbox: SandboxTable,
     #[serde(deserialize_with = "table")]
     filesystem: Filesystem,
     #[serde(deserialize_with = "table")]
@@ -118,8 +119,10 @@ pub(super) fn built_in(name: &str) -> Result<Policy> {
             "no policy is named {name:?}{guess} Give one of {names}, or a file such as \"own.toml\""
         ))
     })?;
-    let base = if name == "default" { Policy::blank() } else { Policy::default() };
-    Ok(text::parse::<Document>(text)?.apply(base, &BuiltIn))
+    match name {
+        "default" => Ok(text::parse::<Document>(text)?.apply(Policy::blank(), &BuiltIn)),
+        _ => parse(text, &BuiltIn),
+    }
 }
 
 pub(crate) fn parse(text: &str, location: &dyn Location) -> Result<Policy> {
@@ -147,7 +150,7 @@ impl Document {
             rules.limits.run = rules.limits.run.overlaid(&self.limits.run);
             rules.limits.compile = rules.limits.compile.overlaid(&self.limits.compile);
             rules.limits.install = rules.limits.install.overlaid(&self.limits.install);
-            rules.timeouts = rules.timeouts.overlaid(self.sandbox);
+            rules.sandbox = rules.sandbox.overlaid(self.sandbox);
             rules.mounts.extend(mounts);
             rules.packages.apply(self.packages, location);
             rules.toolchains.extend(self.filesystem.toolchains);
@@ -168,7 +171,7 @@ impl From<&Policy> for Document {
         Self {
             extends: None,
             limits: rules.limits,
-            sandbox: rules.timeouts,
+            sandbox: rules.sandbox.clone(),
             filesystem: Filesystem {
                 read: specs(Access::Read),
                 write: specs(Access::Write),

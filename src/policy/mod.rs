@@ -3,13 +3,13 @@
 //! A policy is plain data, and nothing here reads the host. `host/` loads policy files and resolves mounts.
 
 mod document;
-mod lifetime;
 mod limits;
 mod mount;
 pub(crate) mod network;
 mod notes;
 pub(crate) mod packages;
 mod plan;
+mod sandbox;
 pub(crate) mod strings;
 pub(crate) mod syscalls;
 pub(crate) mod text;
@@ -17,20 +17,22 @@ pub(crate) mod units;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use document::Document;
 pub(crate) use document::{Location, parse};
-use lifetime::{SandboxTimeouts, Time};
 use limits::StageLimits;
 pub use limits::{Limits, OnOutputLimit};
 pub(crate) use mount::Mount;
 use network::Allowlist;
+pub use sandbox::Background;
+use sandbox::{SandboxTable, Time};
 use serde::{Serialize, Serializer};
 use strings::check_variable;
 
-use crate::wire::Filter;
+use crate::wire::{Filter, WORKSPACE};
 use crate::{Error, ErrorCode, Result, Stage};
 
 /// What a sandbox may see and use. Cloning is cheap.
@@ -52,7 +54,7 @@ pub struct Policy(Arc<Rules>);
 #[derive(Debug, Clone, Default)]
 struct Rules {
     limits: StageLimits,
-    timeouts: SandboxTimeouts,
+    sandbox: SandboxTable,
     mounts: Vec<Mount>,
     toolchains: Vec<String>,
     network: Allowlist,
@@ -73,7 +75,8 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// A built-in policy: `default`, `strict` (for judges) or `agent` (for builds and tools).
+    /// A built-in policy: `default`, `strict` (for judges), `agent` (for builds and tools) or `devbox` (for
+    /// coding agents).
     pub fn named(name: &str) -> Result<Self> {
         document::built_in(name)
     }
@@ -108,13 +111,40 @@ impl Policy {
     /// Stops a sandbox this long after it was made. Commands that are running then time out.
     #[must_use]
     pub fn lifetime(self, time: Duration) -> Self {
-        self.change(|rules| rules.timeouts.lifetime = Some(Time(time)))
+        self.change(|rules| rules.sandbox.lifetime = Some(Time(time)))
     }
 
     /// Stops a sandbox that has had no command and no file call for this long.
     #[must_use]
     pub fn idle_timeout(self, time: Duration) -> Self {
-        self.change(|rules| rules.timeouts.idle_timeout = Some(Time(time)))
+        self.change(|rules| rules.sandbox.idle_timeout = Some(Time(time)))
+    }
+
+    /// Says what happens to the processes that a command leaves running in a long-lived sandbox.
+    #[must_use]
+    pub fn background(self, background: Background) -> Self {
+        self.change(|rules| rules.sandbox.background = Some(background))
+    }
+
+    /// Sets the working directory of every command that names none. A relative one is beneath `/workspace`.
+    #[must_use]
+    pub fn cwd(self, folder: impl AsRef<Path>) -> Self {
+        self.change(|rules| rules.sandbox.cwd = Some(folder.as_ref().into()))
+    }
+
+    pub(crate) fn keeps_background(&self) -> bool {
+        self.0.sandbox.background == Some(Background::Keep)
+    }
+
+    /// Where a command starts, if it asked for `cwd`.
+    pub(crate) fn working_directory(&self, cwd: Option<&Path>) -> PathBuf {
+        [WORKSPACE.as_ref()].into_iter().chain(cwd.or(self.0.sandbox.cwd.as_deref())).collect()
+    }
+
+    /// The run stage's limits for a process that outlasts its call. Where a command could leave one running
+    /// for ever, there is no point in a timeout.
+    pub(crate) fn background_limits(&self) -> Limits {
+        if self.keeps_background() { self.0.limits.run.timeout(Duration::MAX) } else { self.0.limits.run }
     }
 
     /// Sets a variable for every command.
@@ -149,7 +179,7 @@ impl Policy {
     fn check_values(&self) -> Result<()> {
         let StageLimits { run, compile, install } = &self.0.limits;
         [run, compile, install].into_iter().try_for_each(|limits| limits.check(ErrorCode::InvalidPolicy))?;
-        self.0.timeouts.check()?;
+        self.0.sandbox.check()?;
         self.0.network.check()?;
         self.0.packages.check()?;
         if compile.disk.is_some() {

@@ -29,7 +29,8 @@ impl ExecOutput {
     /// `limits` are the stage's, as the task narrowed them.
     pub(crate) fn notes_under(&self, policy: &Policy, limits: &Limits) -> Vec<Note> {
         let Self { status, stage, signal, ref limits_hit, ref denials, .. } = *self;
-        Clues { status, stage, is_success: self.success(), signal, limits_hit, denials }.notes(policy, limits)
+        let clues = Clues { status, stage, is_success: self.success(), signal, limits_hit, denials };
+        [clues.notes(policy, limits), self.remarks.clone()].concat()
     }
 }
 

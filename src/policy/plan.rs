@@ -31,8 +31,8 @@ impl Policy {
         self.check_values()?;
         let limits = &self.0.limits;
         let disk = limits.run.disk.unwrap_or(1);
-        let guest = limits
-            .run
+        let guest = self
+            .background_limits()
             .command_limits()
             .union(limits.compile.command_limits())
             .union(limits.install.command_limits());
@@ -49,8 +49,8 @@ impl Policy {
             disk,
             inodes: (disk / BYTES_PER_INODE).max(1024),
             memory: guest.memory + memory,
-            lifetime: Time::or_unlimited(self.0.timeouts.lifetime),
-            idle_timeout: Time::or_unlimited(self.0.timeouts.idle_timeout),
+            lifetime: Time::or_unlimited(self.0.sandbox.lifetime),
+            idle_timeout: Time::or_unlimited(self.0.sandbox.idle_timeout),
         };
         Ok(Plan {
             nodes,

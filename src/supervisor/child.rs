@@ -38,7 +38,7 @@ pub struct Child {
     /// Its standard input, unless the task came with all of it. Drop it to send an end of file.
     pub stdin: Option<ChildStdin>,
     events: mpsc::Receiver<Event>,
-    controls: mpsc::UnboundedSender<ChildControl>,
+    pub(super) controls: ChildControls,
     job: JoinHandle<Result<ExecOutput>>,
 }
 
@@ -65,6 +65,9 @@ pub struct Chunk {
     unfinished: usize,
 }
 
+#[derive(Debug, Clone)]
+pub(super) struct ChildControls(mpsc::UnboundedSender<ChildControl>);
+
 pub(super) enum ChildControl {
     Signal(i32),
     Cancel,
@@ -90,25 +93,35 @@ pub(super) struct ChildIo {
     pub resized: Option<TerminalSize>,
     /// Nobody looks at the sandbox after this job.
     pub is_last: bool,
+    /// The command line, for the background process that it may leave.
+    pub description: String,
 }
 
 impl Child {
-    pub(super) async fn start(sandbox: Sandbox, job: Job) -> Result<Self> {
+    /// Runs `job` on a task of its own, so that refused calls are answered while the caller does other things.
+    pub(super) fn new<F>(job: impl FnOnce(ChildIo) -> F) -> Self
+    where
+        F: Future<Output = Result<ExecOutput>> + Send + 'static,
+    {
         let (stdin, input) = mpsc::channel(1);
         let (event_sender, events) = mpsc::channel(BACKLOG);
         let (controls, control_receiver) = mpsc::unbounded_channel();
-        let (started, has_started) = oneshot::channel();
-        let stdin = job.task.options.stdin.is_none().then_some(ChildStdin(stdin));
-        let child_io = ChildIo {
+        let job = tokio::spawn(job(ChildIo {
             input: Input::Stream(input),
             events: Some(event_sender),
             controls: Some(control_receiver),
-            started: Some(started),
             ..ChildIo::default()
-        };
-        // A task of its own, so that refused calls are answered while the caller does other things.
-        let job = tokio::spawn(async move { job::run(&sandbox, job, child_io).await });
-        let child = Self { stdin, events, controls, job };
+        }));
+        Self { stdin: Some(ChildStdin(stdin)), events, controls: ChildControls(controls), job }
+    }
+
+    pub(super) async fn start(sandbox: Sandbox, job: Job) -> Result<Self> {
+        let (started, has_started) = oneshot::channel();
+        let has_input = job.task.options.stdin.is_some();
+        let mut child = Self::new(|child_io| async move {
+            job::run(&sandbox, job, ChildIo { started: Some(started), ..child_io }).await
+        });
+        child.stdin.take_if(|_| has_input);
         match has_started.await {
             Ok(()) => Ok(child),
             Err(_) => Err(child
@@ -129,21 +142,17 @@ impl Child {
 
     /// Sends a signal to its process group. It does nothing once the command has ended.
     pub fn signal(&self, signal: i32) -> Result<()> {
-        if !(1..=64).contains(&signal) {
-            return Err(Error::request(format!("{signal} is not a signal: give a number from 1 to 64")));
-        }
-        self.control(ChildControl::Signal(signal));
-        Ok(())
+        self.controls.signal(signal)
     }
 
     /// Sends SIGTERM, and two seconds later kills what is left. The status is then `Cancelled`.
     pub fn cancel(&self) {
-        self.control(ChildControl::Cancel);
+        self.controls.send(ChildControl::Cancel);
     }
 
     /// Changes the size of its terminal, if it has one.
     pub fn resize(&self, rows: u16, columns: u16) {
-        self.control(ChildControl::Resize(TerminalSize { rows, columns }));
+        self.controls.send(ChildControl::Resize(TerminalSize { rows, columns }));
     }
 
     /// Closes [`stdin`](Self::stdin), gives up the remaining events, and waits for the result.
@@ -152,10 +161,20 @@ impl Child {
         self.events.close();
         (&mut self.job).await.doing("wait for the command")?
     }
+}
 
-    fn control(&self, control: ChildControl) {
+impl ChildControls {
+    pub fn signal(&self, signal: i32) -> Result<()> {
+        if !(1..=64).contains(&signal) {
+            return Err(Error::request(format!("{signal} is not a signal: give a number from 1 to 64")));
+        }
+        self.send(ChildControl::Signal(signal));
+        Ok(())
+    }
+
+    pub fn send(&self, control: ChildControl) {
         // Fails only when the job has ended.
-        let _ = self.controls.send(control);
+        let _ = self.0.send(control);
     }
 }
 
@@ -186,7 +205,17 @@ impl Chunk {
 
     /// The piece as text. A character that is split between two pieces comes whole with the second.
     pub fn text(&self) -> Cow<'_, str> {
-        String::from_utf8_lossy(&self.data[..self.data.len() - self.unfinished])
+        String::from_utf8_lossy(self.whole_characters())
+    }
+
+    /// The bytes of [`text`](Self::text).
+    pub(super) fn whole_characters(&self) -> &[u8] {
+        &self.data[..self.data.len() - self.unfinished]
+    }
+
+    /// For bytes that neither start nor end inside a character.
+    pub(super) fn whole(data: Vec<u8>) -> Self {
+        Self { data, carried: 0, unfinished: 0 }
     }
 
     /// Takes what the last chunk left in `carry`, and leaves its own unfinished character there.

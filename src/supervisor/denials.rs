@@ -38,7 +38,7 @@ pub(super) struct Denials {
 
 impl Denials {
     /// Returns only if the listener fails, and the guest must then be killed.
-    pub async fn serve(&mut self, listener: Option<SeccompListener>, sandbox: &Sandbox) -> Error {
+    pub async fn serve(&mut self, listener: Option<&SeccompListener>, sandbox: &Sandbox) -> Error {
         if let Some(listener) = listener
             && let Err(cause) = self.answer_all(listener, sandbox).await
         {
@@ -47,8 +47,8 @@ impl Denials {
         std::future::pending().await
     }
 
-    async fn answer_all(&mut self, listener: SeccompListener, sandbox: &Sandbox) -> io::Result<()> {
-        let listener = crate::jail::register_fd(listener, Interest::READABLE)?;
+    async fn answer_all(&mut self, listener: &SeccompListener, sandbox: &Sandbox) -> io::Result<()> {
+        let listener = crate::jail::register_fd(listener.try_clone()?, Interest::READABLE)?;
         let filter = &sandbox.plan().guest_filter;
         let (mut total, mut burst) = (0, 0);
         loop {
@@ -104,14 +104,14 @@ impl Denials {
     }
 
     /// The refused calls by name, then what the proxy refused.
-    pub fn into_list(self, proxy_guard: Option<ProxyGuard<'_>>) -> Vec<Denial> {
+    pub fn take_list(&mut self, proxy_guard: Option<ProxyGuard>) -> Vec<Denial> {
         let denial = |(number, count)| Denial {
             kind: DenialKind::Syscall,
             name: syscalls::name(number),
             count,
             reason: None,
         };
-        let mut list: Vec<_> = self.refused.into_iter().map(denial).collect();
+        let mut list: Vec<_> = std::mem::take(self).refused.into_iter().map(denial).collect();
         list.sort_by(|a, b| a.name.cmp(&b.name));
         list.extend(proxy_guard.into_iter().flat_map(ProxyGuard::into_denials));
         list

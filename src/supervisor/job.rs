@@ -1,7 +1,6 @@
 //! A task from start to end: its files, its compile stage and its run stage.
 
 use std::ffi::OsString;
-use std::path::Path;
 
 use super::child::{ChildIo, Input};
 use super::environment::Environment;
@@ -10,7 +9,7 @@ use super::{Sandbox, step};
 use crate::language::{ProgramPaths, Step, python};
 use crate::packages::{InstallOutcome, PackageSet};
 use crate::task::{ProgramSource, TaskKind, TaskOptions};
-use crate::wire::{ClockMode, ExecSpec, WORKSPACE};
+use crate::wire::{ClockMode, ExecSpec};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 /// A task that has been checked, with its limits under a policy.
@@ -22,14 +21,20 @@ pub(super) struct Job {
 
 impl Job {
     pub fn new(policy: &Policy, task: Task) -> Result<Self> {
+        Self::within(policy, policy.limits_of(Stage::Run), task)
+    }
+
+    /// `limits` stand in for the policy's run stage.
+    pub fn within(policy: &Policy, limits: Limits, task: Task) -> Result<Self> {
         task.check()?;
-        let limits = policy.limits_of(Stage::Run).narrowed(&task.options.limits)?;
+        let limits = limits.narrowed(&task.options.limits)?;
         let compile_limits = policy.limits_of(Stage::Compile).narrowed(&task.options.compile_limits)?;
         Ok(Self { task, limits, compile_limits })
     }
 }
 
 pub(super) async fn run(sandbox: &Sandbox, job: Job, mut child_io: ChildIo) -> Result<ExecOutput> {
+    child_io.description = job.task.describe();
     let Job { task: Task { kind, mut options }, limits, compile_limits } = job;
     match sandbox.packages() {
         Some(InstallOutcome::Failed(out)) => {
@@ -139,7 +144,16 @@ async fn run_stage(
     let proxy_guard = sandbox.proxy_guard();
     let launched = match prewarmed {
         Some(prewarmed) => prewarmed.begin(sandbox, &exec, script).await?,
-        None => step::launch(sandbox, &exec, limits.command_limits(), ClockMode::FromStart).await?,
+        None => {
+            step::launch(
+                sandbox,
+                &exec,
+                limits.command_limits(),
+                ClockMode::FromStart,
+                sandbox.keeps_background(),
+            )
+            .await?
+        }
     };
     step::run(sandbox, Stage::Run, launched, proxy_guard, limits, child_io).await
 }
@@ -166,7 +180,7 @@ async fn run_step(
 ) -> Result<ExecOutput> {
     let exec = exec_in(sandbox, step, options, limits);
     let proxy_guard = sandbox.proxy_guard();
-    let launched = step::launch(sandbox, &exec, limits.command_limits(), ClockMode::FromStart).await?;
+    let launched = step::launch(sandbox, &exec, limits.command_limits(), ClockMode::FromStart, false).await?;
     step::run(sandbox, stage, launched, proxy_guard, limits, child_io).await
 }
 
@@ -185,6 +199,7 @@ pub(super) fn exec(
 ) -> ExecSpec {
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
     let proxy = crate::egress::variables(policy);
+    let cwd = policy.working_directory(options.cwd.as_deref()).into();
     let policy = policy.variables().iter().map(|(name, value)| (name.into(), value.into()));
     let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
     let variables =
@@ -195,7 +210,8 @@ pub(super) fn exec(
     ExecSpec {
         argv: [step.argv, options.args].concat(),
         env,
-        cwd: options.cwd.map_or(WORKSPACE.into(), |cwd| Path::new(WORKSPACE).join(cwd).into()),
+        cwd,
+        merges_output: options.merges_output,
         terminal: options.terminal,
     }
 }

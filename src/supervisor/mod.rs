@@ -4,6 +4,7 @@
 //! caller. Each sandbox and command has a socket to the launcher, which kills it when that closes. So
 //! dropping a handle, or the caller's death, cleans up.
 
+mod background;
 mod builder;
 mod child;
 mod denials;
@@ -11,24 +12,30 @@ mod engine;
 mod environment;
 pub(crate) mod files;
 mod install;
-mod interpreter;
+pub(crate) mod interpreter;
 mod ipc;
 mod job;
 mod launcher;
 mod pause;
 mod planner;
 mod pool;
+mod ports;
 mod prewarm;
 mod process;
 mod programs;
 mod sandbox;
+mod shell;
 mod step;
 mod streams;
+mod supervised;
 mod verdict;
 
+pub use background::{BackgroundProcess, ProcessOutput};
 pub use builder::Builder;
 pub use child::{Child, ChildStdin, Chunk, Event};
 pub use engine::Stockade;
-pub use interpreter::{Cell, Interpreter};
+pub use ports::Forward;
+pub use shell::{Shell, ShellCommand};
+
 pub use pool::{Pool, PoolStats};
 pub use sandbox::Sandbox;

@@ -47,7 +47,12 @@ impl Prewarmed {
         let (reports, theirs) = Channel::pair().doing("make a socket")?;
         let mut process = sandbox
             .open_on(
-                CommandSpec { role: Role::Guest, limits, clock_mode: ClockMode::Prewarmed },
+                CommandSpec {
+                    role: Role::Guest,
+                    limits,
+                    clock_mode: ClockMode::Prewarmed,
+                    keeps_background: false,
+                },
                 reports,
                 theirs,
             )
@@ -63,7 +68,7 @@ impl Prewarmed {
         let (files, hooked) = python::hooked(exec, modules);
         sandbox.seed(&files).await?;
         let Launched { mut process, mut pipes, listener, mut denials } =
-            step::launch(sandbox, &hooked, limits, ClockMode::Prewarmed).await?;
+            step::launch(sandbox, &hooked, limits, ClockMode::Prewarmed, false).await?;
         let listener = listener.ok_or_else(|| failed("it died"))?;
         let start_up = async {
             process.started().await?;
@@ -73,7 +78,7 @@ impl Prewarmed {
         };
         tokio::select! {
             ready = tokio::time::timeout(START_TIMEOUT, start_up) => ready.map_err(failed)??,
-            error = denials.serve(listener.try_clone().ok(), sandbox) => return Err(error),
+            error = denials.serve(Some(&listener), sandbox) => return Err(error),
         }
         process.send(CommandControl::Ready);
         let python = Some(Interpreter { exec: exec.clone(), denials });
@@ -95,7 +100,8 @@ impl Prewarmed {
     pub async fn narrowed_to(self, exec: &ExecSpec, limits: CommandLimits) -> Option<Self> {
         let can_run = self.python.as_ref().is_none_or(|Interpreter { exec: own, .. }| {
             exec.argv.starts_with(&own.argv)
-                && (&exec.env, &exec.cwd, exec.terminal) == (&own.env, &own.cwd, None)
+                && (&exec.env, &exec.cwd, exec.terminal, exec.merges_output)
+                    == (&own.env, &own.cwd, None, false)
         });
         if !can_run || !limits.is_within(&self.limits) || !self.is_waiting() {
             return None;

@@ -13,7 +13,9 @@ use super::{Sandbox, ipc};
 use crate::egress::ProxyGuard;
 use crate::error::Context;
 use crate::jail::{SeccompListener, register_fd};
-use crate::wire::{Channel, CommandControl, Counters, ExitReport, FromCommand, KillOnDrop, Received};
+use crate::wire::{
+    Channel, CommandControl, Counters, ExitReport, FromCommand, KillOnDrop, Leftovers, Received,
+};
 use crate::{Error, Result};
 
 pub(super) struct Process {
@@ -73,7 +75,7 @@ impl Process {
     }
 
     /// Has the proxy serve the sandbox, if it has a network.
-    pub fn connect(&mut self, proxy_guard: Option<&ProxyGuard<'_>>) -> Result<()> {
+    pub fn connect(&mut self, proxy_guard: Option<&ProxyGuard>) -> Result<()> {
         proxy_guard.zip(self.proxy.take()).map_or(Ok(()), |(proxy_guard, socket)| proxy_guard.serve(socket))
     }
 
@@ -86,7 +88,7 @@ impl Process {
         }
     }
 
-    /// Waits until it and all that it started are dead.
+    /// Waits until it has ended. All that it started is dead too, unless the report says that it was kept.
     pub async fn wait(&self) -> Result<ExitReport> {
         match self
             .control
@@ -96,6 +98,14 @@ impl Process {
         {
             Some(answer) => answer.message,
             None => Err(self.sandbox.failure()),
+        }
+    }
+
+    /// Waits until it and all that it started are dead. Ask for that first.
+    pub async fn wait_for_all(&self) -> Result<ExitReport> {
+        match self.wait().await? {
+            ExitReport { leftovers: Leftovers::Kept, .. } => self.wait().await,
+            report => Ok(report),
         }
     }
 

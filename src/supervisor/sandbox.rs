@@ -1,17 +1,20 @@
 //! A handle on one live sandbox.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use super::background::ProcessTable;
 use super::child::ChildIo;
 use super::environment::Environment;
 use super::job::Job;
 use super::launcher::Launcher;
 use super::pause::PauseClock;
 use super::planner::SandboxSpec;
+use super::ports::PortSlots;
 use super::prewarm::Prewarmed;
 use super::process::{Process, ProcessSockets};
 use super::programs::Programs;
+use super::shell::ShellState;
 use super::{Child, Stockade, ipc, job};
 use crate::egress::{Proxy, ProxyGuard};
 use crate::error::Context;
@@ -22,7 +25,21 @@ use crate::{Error, ExecOutput, Policy, Result, Task};
 
 /// A sandbox that keeps its files between commands. Cloning is cheap, and it stops with its last clone.
 #[derive(Debug, Clone)]
-pub struct Sandbox(Arc<Shared>);
+pub struct Sandbox(Arc<Shared>, #[expect(dead_code, reason = "it is only dropped")] Option<Arc<StopOnDrop>>);
+
+/// Shared by the caller's handles. The tasks that serve background processes have handles without it, or they
+/// would keep the sandbox alive.
+#[derive(Debug)]
+struct StopOnDrop(Weak<Shared>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        if let Some(shared) = self.0.upgrade() {
+            shared.failure.get_or_init(Error::stopped);
+            shared.channel.0.shutdown_write();
+        }
+    }
+}
 
 #[derive(Debug)]
 struct Shared {
@@ -38,13 +55,17 @@ struct Shared {
     failure: OnceLock<Error>,
     file_state: FileState,
     pause_clock: PauseClock,
+    is_one_shot: bool,
+    processes: ProcessTable,
+    shell: ShellState,
+    ports: PortSlots,
     /// The prewarmed process for its first command.
     prewarmed: Mutex<Option<Prewarmed>>,
 }
 
 impl Sandbox {
-    /// Runs a [`Command`](crate::Command) or a [`Program`](crate::Program) to its end. Its background
-    /// processes end with it, and dropping the future kills them all.
+    /// Runs a [`Command`](crate::Command) or a [`Program`](crate::Program) to its end. What it leaves running
+    /// ends with it, unless the policy [keeps](crate::Background::Keep) that. Dropping the future kills all of it.
     pub async fn exec(&self, task: impl Into<Task>) -> Result<ExecOutput> {
         job::run(self, Job::new(self.policy(), task.into())?, ChildIo::default()).await
     }
@@ -85,11 +106,12 @@ impl Sandbox {
         }
     }
 
-    /// The bytes of memory that outlast its commands: its files, shared memory and the kernel's records
-    /// of them. Without cgroups, that is not known.
+    /// The bytes of memory that outlast its commands: its files, shared memory, the kernel's records of them,
+    /// and the output of its background processes. Without cgroups, that is not known.
     pub async fn memory_held(&self) -> Result<Option<u64>> {
         let answer = ipc::ask(&self.0.channel.0, &SandboxControl::MeasureMemory).await;
-        answer.doing("read from the launcher")?.ok_or_else(|| self.failure())
+        let held: Option<u64> = answer.doing("read from the launcher")?.ok_or_else(|| self.failure())?;
+        Ok(held.map(|bytes| bytes + self.0.processes.bytes_held()))
     }
 
     pub(super) fn new(
@@ -100,7 +122,7 @@ impl Sandbox {
     ) -> Self {
         let SandboxSpec { policy, plan, environment, is_one_shot, packages, .. } = spec.clone();
         let file_state = FileState::new(&plan);
-        Self(Arc::new(Shared {
+        Self::owning(Arc::new(Shared {
             proxy: spec.proxy(stockade.group),
             stockade,
             launcher,
@@ -114,7 +136,21 @@ impl Sandbox {
             failure: OnceLock::new(),
             file_state,
             pause_clock: PauseClock::default(),
+            is_one_shot,
+            processes: ProcessTable::default(),
+            shell: ShellState::default(),
+            ports: PortSlots::default(),
         }))
+    }
+
+    fn owning(shared: Arc<Shared>) -> Self {
+        let stop = StopOnDrop(Arc::downgrade(&shared));
+        Self(shared, Some(Arc::new(stop)))
+    }
+
+    /// A handle that does not keep the sandbox from stopping with the caller's last one.
+    pub(super) fn unowned(&self) -> Self {
+        Self(self.0.clone(), None)
     }
 
     pub(super) async fn built(self) -> Result<Self> {
@@ -125,9 +161,10 @@ impl Sandbox {
     }
 
     /// Gives a sandbox that was built ahead to its one caller, whose plan is the same or narrower.
-    pub(super) async fn claimed(mut self, spec: &SandboxSpec, prewarmed: Prewarmed) -> Option<Self> {
+    pub(super) async fn claimed(self, spec: &SandboxSpec, prewarmed: Prewarmed) -> Option<Self> {
         let SandboxSpec { policy, plan, environment, .. } = spec.clone();
-        let shared = Arc::get_mut(&mut self.0)?;
+        // With the `Arc` gone first, dropping the rest of the handle stops nothing.
+        let mut shared = Arc::into_inner(self.0)?;
         let (claim, is_smaller) =
             (SandboxControl::Claim(plan.limits), plan.limits.disk != shared.plan.limits.disk);
         match is_smaller {
@@ -138,7 +175,7 @@ impl Sandbox {
         shared.proxy = spec.proxy(shared.stockade.group);
         (shared.policy, shared.plan, shared.environment) = (policy, plan, environment);
         shared.prewarmed = Some(prewarmed).into();
-        Some(self)
+        Some(Self::owning(Arc::new(shared)))
     }
 
     pub(super) fn take_prewarmed(&self, is_wanted: impl FnOnce(&mut Prewarmed) -> bool) -> Option<Prewarmed> {
@@ -168,7 +205,7 @@ impl Sandbox {
         let _running =
             if request.role == Role::Guest { Some(self.0.pause_clock.running().await) } else { None };
         self.send(&SandboxControl::StartCommand(request), &[their_control.as_fd(), theirs.as_fd()]).await?;
-        Process::new(self.clone(), ProcessSockets { control: KillOnDrop(control), reports, proxy: None })
+        Process::new(self.unowned(), ProcessSockets { control: KillOnDrop(control), reports, proxy: None })
             .doing("watch a command")
     }
 
@@ -177,6 +214,27 @@ impl Sandbox {
             Some(_) => self.failure(),
             None => Error::internal("start a command", cause),
         })
+    }
+
+    pub(super) fn is_one_shot(&self) -> bool {
+        self.0.is_one_shot
+    }
+
+    /// A sandbox for one task has nobody to keep anything for.
+    pub(super) fn keeps_background(&self) -> bool {
+        self.0.policy.keeps_background() && !self.0.is_one_shot
+    }
+
+    pub(super) fn process_table(&self) -> &ProcessTable {
+        &self.0.processes
+    }
+
+    pub(super) fn shell_state(&self) -> &ShellState {
+        &self.0.shell
+    }
+
+    pub(super) fn port_slots(&self) -> &PortSlots {
+        &self.0.ports
     }
 
     pub(super) fn plan(&self) -> &Plan {
@@ -198,7 +256,7 @@ impl Sandbox {
     }
 
     /// Keeps the proxy, if there is one, for a command that is about to start.
-    pub(super) fn proxy_guard(&self) -> Option<ProxyGuard<'_>> {
+    pub(super) fn proxy_guard(&self) -> Option<ProxyGuard> {
         self.0.proxy.as_ref().map(Proxy::guard)
     }
 
@@ -275,7 +333,12 @@ mod tests {
 
         let open = async |limits| {
             let (reports, theirs) = Channel::pair().unwrap();
-            let request = CommandSpec { role: Role::Guest, limits, clock_mode: ClockMode::Prewarmed };
+            let request = CommandSpec {
+                role: Role::Guest,
+                limits,
+                clock_mode: ClockMode::Prewarmed,
+                keeps_background: false,
+            };
             let sandbox = ahead().await;
             let mut process = sandbox.open_on(request, reports, theirs).await?;
             match process.confined().await? {

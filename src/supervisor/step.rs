@@ -1,5 +1,6 @@
 //! One stage of a job: a process, its streams, and the caller's signals and resizes, until it ends.
 
+use std::convert::Infallible;
 use std::future::pending;
 use std::os::fd::OwnedFd;
 
@@ -9,16 +10,15 @@ use super::Sandbox;
 use super::child::{ChildControl, ChildIo, Input};
 use super::denials::Denials;
 use super::process::Process;
-use super::streams::{OutputRelay, StdioPipes};
-use super::verdict::CommandOutcome;
+use super::streams::StdioPipes;
+use super::supervised::Supervised;
 use crate::egress::ProxyGuard;
 use crate::error::Context;
 use crate::jail::SeccompListener;
-use crate::output::Capture;
 use crate::wire::{
-    ClockMode, CommandControl, CommandLimits, CommandSpec, ExecSpec, ExitReport, Role, STOP_GRACE,
+    ClockMode, CommandControl, CommandLimits, CommandSpec, ExecSpec, Leftovers, Role, STOP_GRACE,
 };
-use crate::{ExecOutput, Limits, OnOutputLimit, Result, Stage};
+use crate::{ExecOutput, Limits, Result, Stage};
 
 /// A process that has been sent its job, and is confined unless it died first.
 pub(super) struct Launched {
@@ -33,8 +33,11 @@ pub(super) async fn launch(
     exec: &ExecSpec,
     limits: CommandLimits,
     clock_mode: ClockMode,
+    keeps_background: bool,
 ) -> Result<Launched> {
-    let mut process = sandbox.open(CommandSpec { role: Role::Guest, limits, clock_mode }, exec, &[]).await?;
+    let mut process = sandbox
+        .open(CommandSpec { role: Role::Guest, limits, clock_mode, keeps_background }, exec, &[])
+        .await?;
     let listener = process.confined().await?;
     Ok(Launched { listener, pipes: std::mem::take(&mut process.pipes), process, denials: Denials::default() })
 }
@@ -42,84 +45,61 @@ pub(super) async fn launch(
 pub(super) async fn run(
     sandbox: &Sandbox,
     stage: Stage,
-    Launched { mut process, pipes, listener, mut denials }: Launched,
-    proxy_guard: Option<ProxyGuard<'_>>,
+    launched: Launched,
+    proxy_guard: Option<ProxyGuard>,
     limits: &Limits,
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
-    process.connect(proxy_guard.as_ref())?;
-    let (exit_report, [stdout, stderr], was_cancelled) = tokio::select! {
-        done = supervise(&mut process, pipes, stage, limits, child_io) => done?,
-        error = denials.serve(listener, sandbox) => return Err(error),
-    };
-    let outcome = CommandOutcome {
-        stage,
-        policy: sandbox.policy(),
-        limits,
-        host: sandbox.host(),
-        exit_report,
-        was_cancelled,
-        was_oom_before_exec: process.was_oom_before_exec,
-        was_confined: process.is_confined,
-    };
-    Ok(outcome.into_output(stdout.finish(), stderr.finish(), denials.into_list(proxy_guard)))
-}
-
-async fn supervise(
-    process: &mut Process,
-    mut pipes: StdioPipes,
-    stage: Stage,
-    limits: &Limits,
-    child_io: &mut ChildIo,
-) -> Result<(ExitReport, [Capture; 2], bool)> {
-    let terminal = process.started().await?;
-    if let Some(master) = &terminal {
-        pipes = StdioPipes::terminal(master).doing("relay the terminal")?;
-    }
+    let (mut command, stdin, _) = Supervised::new(sandbox, launched, proxy_guard, *limits).await?;
     // One that died before it was confined may stand for an error, such as a sandbox that could not be built.
-    child_io.started.take_if(|_| process.is_confined).map(|started| started.send(()));
-    let (input, events) = match stage {
-        Stage::Run => (std::mem::take(&mut child_io.input), child_io.events.clone()),
-        _ => (Input::Empty, None),
-    };
-    let mut output = OutputRelay::new([pipes.stdout, pipes.stderr], limits.output.unwrap_or(0), events)
-        .doing("relay the output")?;
+    child_io.started.take_if(|_| command.process.is_confined).map(|started| started.send(()));
+    let input = if stage == Stage::Run { std::mem::take(&mut child_io.input) } else { Input::Empty };
+    command.output.set_events(child_io.events.clone().filter(|_| stage == Stage::Run));
     let feed = async {
-        if let Some(stdin) = pipes.stdin {
+        if let Some(stdin) = stdin {
             // A guest need not read its input.
             let _ = stdin.feed(input).await;
         }
         pending().await
     };
     let mut was_cancelled = false;
-    let exit_report = tokio::select! {
-        biased;
-        exit_report = process.wait() => exit_report,
-        // Before the input, which must not overtake a resize.
-        never = apply_controls(process, terminal.as_ref(), child_io, &mut was_cancelled) => never,
-        never = feed => never,
-        never = relay(process, &mut output, limits) => never,
-    }?;
+    let terminal =
+        command.terminal.as_ref().map(OwnedFd::try_clone).transpose().doing("relay the terminal")?;
+    let work = |process| {
+        let controls = apply_controls(process, terminal.as_ref(), child_io, &mut was_cancelled);
+        async {
+            tokio::select! {
+                biased;
+                // Before the input, which must not overtake a resize.
+                never = controls => never,
+                never = feed => never,
+            }
+        }
+    };
+    let Err(mut exit_report) = command.supervise(work).await?;
     child_io.started.take().map(|started| started.send(()));
-    Ok((exit_report, output.finish().await, was_cancelled))
-}
-
-/// Moves the output, and kills at an output limit that says so. It never returns.
-pub(super) async fn relay<T>(process: &Process, output: &mut OutputRelay, limits: &Limits) -> T {
-    while !(output.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
-        output.relay_once().await;
+    if exit_report.leftovers == Leftovers::Kept && was_cancelled {
+        command.kill().await?;
+        exit_report.leftovers = Leftovers::None;
     }
-    process.send(CommandControl::Kill);
-    pending().await
+    match stage {
+        Stage::Run if !sandbox.is_one_shot() && !was_cancelled => {
+            command.finish_or_keep(exit_report, std::mem::take(&mut child_io.description)).await
+        }
+        _ => {
+            command.output.finish().await;
+            Ok(command.take_result(stage, exit_report, was_cancelled))
+        }
+    }
 }
 
 /// Applies the caller's signals, cancellation and resizes. It never returns.
-async fn apply_controls<T>(
+pub(super) async fn apply_controls(
     process: &Process,
     terminal: Option<&OwnedFd>,
     child_io: &mut ChildIo,
     was_cancelled: &mut bool,
-) -> T {
+) -> Infallible {
     let Some(controls) = &mut child_io.controls else { return pending().await };
     // It begins when it is first polled.
     let mut grace = std::pin::pin!(process.sleep(STOP_GRACE));

@@ -4,6 +4,7 @@ use std::future::pending;
 use std::io;
 use std::os::fd::OwnedFd;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::SpecialCodeIndex;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -221,13 +222,38 @@ impl OutputRelay {
         }
     }
 
+    /// As [`catch_up`](Self::catch_up), with events. Dropping the future loses nothing.
+    pub async fn relay_waiting(&mut self) {
+        for index in 0..2 {
+            // A terminal counts its bytes only once a poll or a read has made it process them.
+            if let Some(reader) = &self.pipes[index].reader {
+                let _ = poll(&mut [PollFd::new(reader, PollFlags::IN)], Some(&Timespec::default()));
+            }
+            let reader = self.pipes[index].reader.as_ref();
+            let mut left = reader.and_then(|reader| rustix::io::ioctl_fionread(reader).ok()).unwrap_or(0);
+            while left > 0 && self.pipes[index].reader.is_some() {
+                left = left.saturating_sub(self.relay(index, true).await as u64);
+            }
+        }
+    }
+
+    /// Sends the events from here on to another listener, or to none.
+    pub fn set_events(&mut self, events: Option<mpsc::Sender<Event>>) {
+        self.events = events;
+    }
+
+    /// Forgets what has been captured, and keeps up to `cap` bytes of each stream from here on.
+    pub fn set_cap(&mut self, cap: u64) {
+        self.pipes.iter_mut().for_each(|pipe| pipe.capture = Capture::new(cap));
+    }
+
     /// What has been captured, with room for as much again.
     pub fn take(&mut self) -> [Capture; 2] {
         self.pipes.each_mut().map(|pipe| pipe.capture.take())
     }
 
     /// Takes what is left in the streams, now that their writers are dead.
-    pub async fn finish(mut self) -> [Capture; 2] {
+    pub async fn finish(&mut self) {
         for index in 0..2 {
             let mut total = 0;
             while self.pipes[index].reader.is_some() && total < MAX_BACKLOG {
@@ -238,7 +264,6 @@ impl OutputRelay {
                 let _ = events.send((pipe.event)(Chunk::last(std::mem::take(&mut pipe.carry)))).await;
             }
         }
-        self.pipes.map(|pipe| pipe.capture)
     }
 
     async fn relay(&mut self, index: usize, is_final: bool) -> usize {

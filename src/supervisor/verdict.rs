@@ -55,6 +55,8 @@ impl CommandOutcome<'_> {
                 cgroup: self.host.cgroup,
             },
             compile: None,
+            background: None,
+            remarks: Vec::new(),
         };
         ExecOutput { notes: out.notes_under(self.policy, self.limits), ..out }
     }

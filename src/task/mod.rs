@@ -19,6 +19,11 @@ use crate::{Error, ErrorCode, Limits, Result};
 const MAX_STRINGS: usize = 2 << 20;
 const MAX_STDIN: usize = 1 << 30;
 
+/// The start of a command line, as a list of processes shows it.
+pub(crate) fn shorten(line: &str) -> String {
+    line[..line.floor_char_boundary(1000)].into()
+}
+
 #[derive(Debug, Clone, Default)]
 pub(crate) struct TaskOptions {
     pub args: Vec<OsString>,
@@ -30,6 +35,7 @@ pub(crate) struct TaskOptions {
     pub limits: Limits,
     pub compile_limits: Limits,
     pub terminal: Option<TerminalSize>,
+    pub merges_output: bool,
 }
 
 /// The builder methods of a type that has an `options` field.
@@ -68,6 +74,13 @@ macro_rules! option_methods {
         #[must_use]
         pub fn terminal(mut self, rows: u16, columns: u16) -> Self {
             self.options.terminal = Some($crate::wire::TerminalSize { rows, columns });
+            self
+        }
+
+        /// Sends its standard error to its standard output, so that the two keep their order.
+        #[must_use]
+        pub fn merge_output(mut self) -> Self {
+            self.options.merges_output = true;
             self
         }
 
@@ -168,6 +181,16 @@ impl From<Program> for Task {
 }
 
 impl Task {
+    /// For a list of processes: a command's words, of which a long line keeps only its start.
+    pub(crate) fn describe(&self) -> String {
+        let TaskKind::Command(program) = &self.kind else { return "(a program)".into() };
+        let words = match &self.options.args[..] {
+            [flag, end, line] if flag == "-c" && end == "--" => vec![line],
+            args => Vec::from_iter([program].into_iter().chain(args)),
+        };
+        shorten(&Vec::from_iter(words.iter().map(|word| word.to_string_lossy())).join(" "))
+    }
+
     /// Refuses what no sandbox could run.
     pub(crate) fn check(&self) -> Result<()> {
         let TaskOptions { args, env, cwd, stdin, limits, compile_limits, .. } = &self.options;

@@ -57,6 +57,9 @@ pub(crate) enum FileCall {
     Pack { capacity: Capacity, is_on_host: bool },
     /// An archive comes in, and fills the workspace with up to `limit` bytes.
     Unpack { limit: u64 },
+    /// One message goes out, with new TCP sockets of the sandbox's network namespace: for IPv4, then for IPv6 if
+    /// the kernel has it.
+    Sockets,
 }
 
 /// A [`Change`] on the wire, where a path need not be UTF-8.

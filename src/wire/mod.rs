@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 7)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 8)");
 
 /// The most commands that one sandbox runs at once, and the most file calls.
 pub(crate) const MAX_COMMANDS: usize = 64;
@@ -111,6 +111,16 @@ pub(crate) struct MeteredCalls {
     pub poll_width: u32,
 }
 
+impl MeteredCalls {
+    pub fn add(&mut self, more: Self) {
+        self.locks = self.locks.saturating_add(more.locks);
+        self.corks = self.corks.saturating_add(more.corks);
+        self.has_set_buffer |= more.has_set_buffer;
+        self.pollers = self.pollers.saturating_add(more.pollers);
+        self.poll_width = self.poll_width.max(more.poll_width);
+    }
+}
+
 /// A request to measure the memory that no cgroup is charged for.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct MemoryScan {
@@ -128,6 +138,9 @@ pub(crate) struct CommandSpec {
     pub role: Role,
     pub limits: CommandLimits,
     pub clock_mode: ClockMode,
+    /// What it leaves running goes on after its report, until its socket closes or asks for a kill. A second report
+    /// then follows. It takes effect only with cgroups, and in a plan whose commands may have no timeout.
+    pub keeps_background: bool,
 }
 
 /// When a command's clocks run.
@@ -176,6 +189,23 @@ pub(crate) struct ExitReport {
     pub duration: Duration,
     pub counters: Counters,
     pub disk_full: bool,
+    pub leftovers: Leftovers,
+}
+
+impl ExitReport {
+    /// For a command that ended by itself, and of which nothing else is known yet.
+    pub fn new(exit: Exit, duration: Duration) -> Self {
+        let (counters, leftovers) = (Counters::default(), Leftovers::None);
+        Self { exit, kill_reason: None, duration, counters, disk_full: false, leftovers }
+    }
+}
+
+/// What became of the processes that outlived a command's main process. Without cgroups, none are noticed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Leftovers {
+    None,
+    Killed,
+    Kept,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -277,6 +307,8 @@ pub(crate) struct ExecSpec {
     pub env: Vec<(OsString, OsString)>,
     pub cwd: OsString,
     pub terminal: Option<TerminalSize>,
+    /// Standard error is the same pipe as standard output.
+    pub merges_output: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

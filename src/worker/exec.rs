@@ -23,7 +23,7 @@ pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallib
         Some(size) => open_terminal(supervisor, size).map_err(setup_error("open a terminal"))?,
         None => pipes,
     };
-    dup_streams(&streams, &mut job.argv).map_err(setup_error("connect the standard streams"))?;
+    dup_streams(&streams, &mut job).map_err(setup_error("connect the standard streams"))?;
     rustix::process::chdir(&*job.cwd).map_err(|cause| {
         FromCommand::Failed(Error::file("enter the working directory", &job.cwd, cause).with_field("cwd"))
     })?;
@@ -44,15 +44,15 @@ fn open_terminal(supervisor: &Channel, size: TerminalSize) -> io::Result<Vec<Own
 
 /// Every other descriptor is close-on-exec, so these are all that the guest inherits. An interpreter has a
 /// fourth, whose number is its last argument.
-fn dup_streams(streams: &[OwnedFd], argv: &mut Vec<OsString>) -> io::Result<()> {
+fn dup_streams(streams: &[OwnedFd], job: &mut ExecSpec) -> io::Result<()> {
     let [stdin, stdout, stderr, more @ ..] = streams else { return Err(io::ErrorKind::InvalidData.into()) };
     if let [replies] = more {
         rustix::io::fcntl_setfd(replies, rustix::io::FdFlags::empty())?;
-        argv.push(replies.as_raw_fd().to_string().into());
+        job.argv.push(replies.as_raw_fd().to_string().into());
     }
     rustix::stdio::dup2_stdin(stdin)?;
     rustix::stdio::dup2_stdout(stdout)?;
-    Ok(rustix::stdio::dup2_stderr(stderr)?)
+    Ok(rustix::stdio::dup2_stderr(if job.merges_output { stdout } else { stderr })?)
 }
 
 /// Searches the guest's `PATH` as a shell does. The guest's environment first applies in the exec.

@@ -11,6 +11,7 @@ mod inspect;
 pub(crate) mod patch;
 mod remove;
 mod snapshot;
+mod sockets;
 mod upload;
 
 use std::collections::HashSet;
@@ -65,6 +66,7 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         }
         FileCall::Pack { capacity, is_on_host } => pack(&stream, &capacity, is_on_host),
         FileCall::Unpack { limit } => unpack(&stream, limit),
+        FileCall::Sockets => sockets::send(stream),
     };
     Ok(outcome?)
 }

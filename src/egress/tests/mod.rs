@@ -62,7 +62,7 @@ impl Rig {
         }
     }
 
-    fn guard(&self) -> ProxyGuard<'_> {
+    fn guard(&self) -> ProxyGuard {
         let guard = self.proxy.guard();
         guard.serve(self.front.try_clone().unwrap().into()).unwrap();
         guard
@@ -132,6 +132,6 @@ fn rest(mut stream: TcpStream) -> String {
     String::from_utf8_lossy(&bytes).into()
 }
 
-fn reasons(guard: ProxyGuard<'_>) -> Vec<RefusalReason> {
+fn reasons(guard: ProxyGuard) -> Vec<RefusalReason> {
     guard.into_denials().iter().filter_map(|denial| denial.reason).collect()
 }

@@ -1,6 +1,7 @@
 //! Reading and writing the cgroups beneath one folder.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, Dir, Mode, OFlags, Uid};
 use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 pub(super) struct ParentCgroup {
     fd: OwnedFd,
@@ -91,6 +93,26 @@ impl ParentCgroup {
 
     pub fn read_field(&self, cgroup: &str, file: &str, key: &str) -> io::Result<u64> {
         Ok(parse_field(&self.read(cgroup, file)?, key).ok_or(io::ErrorKind::NotFound)?)
+    }
+
+    /// Zombies are not among them.
+    pub fn processes(&self, cgroup: &str) -> io::Result<BTreeSet<i32>> {
+        Ok(self.read(cgroup, "cgroup.procs")?.lines().filter_map(|pid| pid.parse().ok()).collect())
+    }
+
+    /// Lowest pid first, which is nearly always a parent. A shell that outlived its child would report that.
+    pub fn signal(&self, cgroup: &str, signal: Signal) -> io::Result<()> {
+        for batch in Vec::from_iter(self.processes(cgroup)?).chunks(256) {
+            let pin = |&pid| Some((pid, pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?));
+            let pinned = Vec::from_iter(batch.iter().filter_map(pin));
+            // A pid may have been reused by a host process before its pidfd was opened. So signal only those
+            // that the cgroup still lists afterwards.
+            let listed = self.processes(cgroup)?;
+            for (_, pidfd) in pinned.iter().filter(|(pid, _)| listed.contains(pid)) {
+                let _ = pidfd_send_signal(pidfd, signal);
+            }
+        }
+        Ok(())
     }
 
     fn name<'a>(&self, cgroup: &'a str) -> Cow<'a, str> {

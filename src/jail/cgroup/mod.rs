@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 
 use cgroupfs::ParentCgroup;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use crate::error::Context;
 use crate::error::diagnosis::cgroup_error;
@@ -197,6 +197,15 @@ impl Cgroups {
             Layout::V1(hierarchies) => hierarchies.kill(leaf),
             Layout::V2(unified) => unified.parent.write(leaf, "cgroup.kill", 1),
         }
+    }
+
+    /// Sends a signal that is not a real-time one to each of a command's processes.
+    pub fn signal(&self, leaf: &str, signal: i32) -> io::Result<()> {
+        self.pids().signal(leaf, Signal::from_named_raw(signal).ok_or(io::ErrorKind::InvalidInput)?)
+    }
+
+    pub fn has_processes(&self, leaf: &str) -> bool {
+        !self.is_empty(leaf) && self.pids().processes(leaf).is_ok_and(|pids| !pids.is_empty())
     }
 
     pub fn has_freezer(&self) -> bool {

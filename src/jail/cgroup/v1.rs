@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use rustix::fs::OFlags;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::Signal;
 
 use super::locate::CgroupMounts;
 use super::{ParentCgroup, cpu_quota, limit_swap};
@@ -116,26 +116,8 @@ impl Hierarchies {
 
     /// v1 has no call to kill a cgroup, so this stops its forks and kills its members one by one.
     pub fn kill(&self, leaf: &str) -> io::Result<()> {
-        let members = || -> io::Result<std::collections::HashSet<Pid>> {
-            let list = self.pids().read(leaf, "cgroup.procs")?;
-            Ok(list.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect())
-        };
         self.pids().write(leaf, "pids.max", 0)?;
-        // Lowest pid first, which is nearly always a parent. A shell that outlived its child would report that.
-        let mut pids = Vec::from_iter(members()?);
-        pids.sort_unstable_by_key(|pid| pid.as_raw_nonzero());
-        for batch in pids.chunks(256) {
-            let pinned: Vec<_> = batch
-                .iter()
-                .filter_map(|&pid| Some((pid, pidfd_open(pid, PidfdFlags::empty()).ok()?)))
-                .collect();
-            // A pid may have been reused by a host process before its pidfd was opened. So signal only those
-            // that the cgroup still lists afterwards.
-            let listed = members()?;
-            for (_, pidfd) in pinned.iter().filter(|(pid, _)| listed.contains(pid)) {
-                let _ = pidfd_send_signal(pidfd, Signal::KILL);
-            }
-        }
+        self.pids().signal(leaf, Signal::KILL)?;
         // Last, so that a paused process wakes with SIGKILL pending and runs no more of its code.
         self.thaw(leaf)
     }

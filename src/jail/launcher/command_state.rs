@@ -7,12 +7,12 @@
 //! CommandState:  Running ──> Killing ──> Exited        Clock:  Prewarmed ──> Running
 //!                   └───────────────────────^                  InCell <──> BetweenCells
 //! ```
+//!
+//! A command whose leftovers are kept stays `Running` after its exit, with the clock `Kept`.
 
 use std::time::{Duration, Instant};
 
-use crate::wire::{
-    ClockMode, CommandLimits, Counters, Exit, ExitReport, KillReason, MAX_PREWARM_AGE, STOP_GRACE,
-};
+use crate::wire::{ClockMode, CommandLimits, Exit, ExitReport, KillReason, MAX_PREWARM_AGE, STOP_GRACE};
 
 pub(super) enum CommandState {
     Running,
@@ -51,15 +51,13 @@ impl CommandState {
     }
 
     /// `Running` or `Killing` to `Exited`.
-    pub fn exit(&mut self, exit: Exit, duration: Duration, cpu: Duration, disk_full: bool) {
+    pub fn exit(&mut self, report: ExitReport) {
         let (kill_reason, kill) = match *self {
             Self::Running => (None, None),
             Self::Killing { reason, kill } => (Some(reason), Some(kill)),
             Self::Exited { .. } => return,
         };
-        let counters = Counters { cpu: Some(cpu), ..Counters::default() };
-        *self =
-            Self::Exited { outcome: ExitReport { exit, kill_reason, duration, counters, disk_full }, kill };
+        *self = Self::Exited { outcome: ExitReport { kill_reason, ..report }, kill };
     }
 
     /// The kill to make another attempt at. After an exit, the first call starts one.
@@ -85,8 +83,7 @@ impl CommandState {
             Self::Killing { reason, .. } => reason,
             Self::Exited { outcome, .. } => return outcome,
         };
-        let (exit, counters) = (Exit::KILLED, Counters::default());
-        ExitReport { exit, kill_reason: Some(reason), duration: elapsed, counters, disk_full: false }
+        ExitReport { kill_reason: Some(reason), ..ExitReport::new(Exit::KILLED, elapsed) }
     }
 }
 
@@ -100,6 +97,8 @@ pub(super) enum Clock {
     InCell { timeout: Duration },
     /// An interpreter that waits for its next cell.
     BetweenCells,
+    /// The main process has exited and been reported. What it left running has no timeout.
+    Kept,
 }
 
 impl Clock {
@@ -123,6 +122,7 @@ impl Clock {
         match self {
             Self::Running => (timeout, cpu_time),
             Self::Prewarmed => (MAX_PREWARM_AGE, cpu_time),
+            Self::Kept => (Duration::MAX, cpu_time),
             Self::InCell { timeout } => (timeout.saturating_add(STOP_GRACE), cpu_time),
             Self::BetweenCells => (Duration::MAX, Some(cpu_time.map_or(timeout, |time| time.min(timeout)))),
         }

@@ -12,7 +12,7 @@ use super::{EventSource, KILL_TIMEOUT, Launcher, RETRY_INTERVAL, reply};
 use crate::jail::cgroup::cpu_count;
 use crate::wire::{
     Channel, ClockMode, CommandControl, CommandLimits, CommandSpec, Counters, Exit, ExitReport, KillReason,
-    MAX_COMMANDS, Role, ToInit,
+    Leftovers, MAX_COMMANDS, Role, ToInit,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -20,6 +20,7 @@ pub(super) struct CommandRecord {
     pub sandbox: u64,
     control: Channel,
     role: Role,
+    keeps_background: bool,
     pub limits: CommandLimits,
     state: CommandState,
     pub clock: Clock,
@@ -54,6 +55,7 @@ impl Launcher {
             sandbox,
             control,
             role: request.role,
+            keeps_background: request.keeps_background,
             limits: request.limits,
             state: CommandState::Running,
             clock: Clock::new(request.clock_mode, &request.limits),
@@ -84,6 +86,7 @@ impl Launcher {
             .init()
             .ok_or_else(|| sandbox.state.failure().cloned().unwrap_or_else(Error::stopped))?;
         if !request.limits.is_within(sandbox.command_limits(request.role))
+            || request.keeps_background && sandbox.command_limits(request.role).timeout != Duration::MAX
             || request.clock_mode == ClockMode::Prewarmed && !sandbox.state.is_prewarmed()
         {
             return Err(Error::new(
@@ -151,6 +154,10 @@ impl Launcher {
         };
         match message {
             CommandControl::HoldListener => command.listener = descriptor,
+            // Init knows only main processes.
+            CommandControl::Signal(signal) if command.clock == Clock::Kept => {
+                _ = self.cgroups.as_ref().map(|cgroups| cgroups.signal(&command.leaf, signal));
+            }
             CommandControl::Signal(signal) => {
                 let sandbox = command.sandbox;
                 self.signal_command(sandbox, id, signal);
@@ -177,28 +184,39 @@ impl Launcher {
         }
     }
 
-    /// `id` comes from init and is untrusted, so it must name a command of that init's own sandbox.
-    fn command_in(&mut self, sandbox: u64, id: u64) -> Option<&mut CommandRecord> {
-        self.commands.get_mut(&id).filter(|command| command.sandbox == sandbox && !command.has_exited())
-    }
-
     pub(super) fn handle_exit(&mut self, sandbox: u64, id: u64, exit: Exit, cpu: Duration, disk_full: bool) {
         // A prewarmed command gets its job directly, and can exit before its `StartClocks` has been read.
         // Read what is queued first, or its duration would include its time in the pool.
         for _ in 0..4 {
-            if !self.command_in(sandbox, id).is_some_and(|command| command.clock == Clock::Prewarmed)
+            if !self
+                .commands
+                .get(&id)
+                .is_some_and(|it| it.is_awaited_from(sandbox) && it.clock == Clock::Prewarmed)
                 || !self.handle_command_message(id)
             {
                 break;
             }
         }
-        let Some(command) = self.command_in(sandbox, id) else { return };
-        command.state.exit(exit, command.started.elapsed(), cpu, disk_full);
+        let Some(command) = self.commands.get_mut(&id).filter(|it| it.is_awaited_from(sandbox)) else {
+            return;
+        };
+        let mut report = ExitReport { disk_full, ..ExitReport::new(exit, command.started.elapsed()) };
+        report.counters.cpu = Some(cpu);
+        match self.cgroups.as_ref().filter(|it| command.is_alive() && it.has_processes(&command.leaf)) {
+            // The record stays, so that they are still paused, scanned and held to the limit on CPU time.
+            Some(cgroups) if command.keeps_background => {
+                report.counters = cgroups.counters(&command.leaf).since(&command.baseline);
+                (report.leftovers, command.clock) = (Leftovers::Kept, Clock::Kept);
+                let _ = command.control.send(&Ok::<_, Error>(report), &[]);
+            }
+            Some(_) => command.state.exit(ExitReport { leftovers: Leftovers::Killed, ..report }),
+            None => command.state.exit(report),
+        }
         self.timers.set_now(id);
     }
 
     pub(super) fn handle_start_failure(&mut self, sandbox: u64, id: u64, error: Error) {
-        if self.command_in(sandbox, id).is_some()
+        if self.commands.get(&id).is_some_and(|command| command.is_awaited_from(sandbox))
             && let Some(command) = self.commands.remove(&id)
         {
             self.send_result(id, command, Err(error));
@@ -221,7 +239,9 @@ impl Launcher {
     /// Answers a command that is over, kills one whose time is up, and sets the timer for the next check.
     pub(super) fn check_command(&mut self, id: u64) {
         let Some(mut command) = self.commands.remove(&id) else { return };
-        if command.has_exited() && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.is_empty(&command.leaf))
+        if command.has_exited()
+            && !command.is_alive()
+            && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.is_empty(&command.leaf))
         {
             return self.finish_command(id, command);
         }
@@ -334,6 +354,11 @@ impl CommandRecord {
     }
 
     fn has_exited(&self) -> bool {
-        matches!(self.state, CommandState::Exited { .. })
+        matches!(self.state, CommandState::Exited { .. }) || self.clock == Clock::Kept
+    }
+
+    /// An id from init is untrusted, so it must name a command of that init's own sandbox.
+    fn is_awaited_from(&self, sandbox: u64) -> bool {
+        self.sandbox == sandbox && !self.has_exited()
     }
 }

@@ -49,11 +49,7 @@ impl Launcher {
         {
             // The calls may have run before the last scan, which then did not know of them.
             *last_used = None;
-            metered.locks = metered.locks.saturating_add(more.locks);
-            metered.corks = metered.corks.saturating_add(more.corks);
-            metered.has_set_buffer |= more.has_set_buffer;
-            metered.pollers = metered.pollers.saturating_add(more.pollers);
-            metered.poll_width = metered.poll_width.max(more.poll_width);
+            metered.add(more);
         }
     }
 

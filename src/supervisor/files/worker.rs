@@ -2,12 +2,30 @@
 
 use std::os::fd::OwnedFd;
 
+use super::exchange::detach;
+use crate::error::Context;
 use crate::supervisor::process::Process;
 use crate::supervisor::{Sandbox, denials};
-use crate::wire::{ClockMode, CommandControl, CommandSpec, Exit, ExitReport, KillReason, Role, files};
+use crate::wire::{
+    Channel, ClockMode, CommandControl, CommandSpec, Exit, ExitReport, KillReason, Role, files,
+};
 use crate::{Error, ErrorCode, Result};
 
 impl Sandbox {
+    /// The answer to [`files::FileCall::Sockets`]. It touches no file, so it takes no lock.
+    pub(in crate::supervisor) async fn new_sockets(&self) -> Result<Vec<OwnedFd>> {
+        let sandbox = self.clone();
+        // Detached, so that a caller who leaves frees the slot only once the worker is dead.
+        detach(|caller| async move {
+            let _worker = caller.unless_gone(sandbox.file_state().queue.workers.acquire()).await?;
+            let (ours, theirs) = Channel::pair().doing("make a socket")?;
+            sandbox.work(&files::FileCall::Sockets, theirs.into(), caller.gone()).await?;
+            let answer = ours.try_receive::<()>().doing("take a socket from the sandbox")?;
+            Ok(answer.map(|answer| answer.fds).unwrap_or_default())
+        })
+        .await
+    }
+
     /// Has a worker in the sandbox serve one file call, whose data travels on `data`. It is killed if
     /// `overdue` resolves first.
     pub(crate) async fn work(
@@ -20,7 +38,16 @@ impl Sandbox {
         self.take_prewarmed(|prewarmed| prewarmed.is_python());
         let limits = self.worker_limits();
         let mut worker = self
-            .open(CommandSpec { role: Role::Worker, limits, clock_mode: ClockMode::FromStart }, call, &[data])
+            .open(
+                CommandSpec {
+                    role: Role::Worker,
+                    limits,
+                    clock_mode: ClockMode::FromStart,
+                    keeps_background: false,
+                },
+                call,
+                &[data],
+            )
             .await?;
         let exit_report = tokio::select! {
             exit_report = watch(&mut worker, self) => exit_report?,
@@ -46,6 +73,6 @@ async fn watch(worker: &mut Process, sandbox: &Sandbox) -> Result<ExitReport> {
     let mut refusals = denials::Denials::default();
     tokio::select! {
         exit_report = async { worker.started().await.and(worker.wait().await) } => exit_report,
-        error = refusals.serve(listener, sandbox) => Err(error),
+        error = refusals.serve(listener.as_ref(), sandbox) => Err(error),
     }
 }

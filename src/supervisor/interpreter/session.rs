@@ -11,35 +11,24 @@ use tokio::time::sleep;
 
 use super::pipes::{CellPipes, NoReply};
 use super::{Answer, QueuedCell};
-use crate::egress::ProxyGuard;
-use crate::error::Context;
-use crate::jail::SeccompListener;
 use crate::language::cells::{self, Reply};
 use crate::output::Capture;
 use crate::packages::InstallOutcome;
-use crate::supervisor::denials::Denials;
 use crate::supervisor::process::Process;
-use crate::supervisor::step::{self, Launched};
-use crate::supervisor::streams::OutputRelay;
-use crate::supervisor::verdict::{self, CommandOutcome};
+use crate::supervisor::supervised::Supervised;
+use crate::supervisor::verdict;
 use crate::supervisor::{Sandbox, job};
 use crate::task::TaskOptions;
-use crate::wire::{ClockMode, CommandControl, Counters, ExitReport, STOP_GRACE};
-use crate::{CellOutput, CellStatus, Denial, Error, ErrorCode, Limits, OnOutputLimit, Result, Stage, Status};
+use crate::wire::{CommandControl, Counters, ExitReport, STOP_GRACE};
+use crate::{CellOutput, CellStatus, Error, ErrorCode, OnOutputLimit, Result, Stage, Status};
 
 /// An interrupt is sent again this often, because the first may come early or be swallowed.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(500);
 /// Lets a SIGINT that was sent just as a cell ended arrive before the next cell starts.
 const LATE_INTERRUPT_DELAY: Duration = Duration::from_millis(100);
 
-struct Session<'a> {
-    sandbox: &'a Sandbox,
-    limits: Limits,
-    process: Process,
-    listener: Option<SeccompListener>,
-    denials: Denials,
-    proxy_guard: Option<ProxyGuard<'a>>,
-    output: OutputRelay,
+struct Session {
+    command: Supervised,
     /// The cells so far.
     count: u32,
 }
@@ -56,33 +45,24 @@ pub(super) async fn serve(sandbox: Sandbox, mut queue: mpsc::Receiver<QueuedCell
     }
 }
 
-impl<'a> Session<'a> {
-    async fn start(sandbox: &'a Sandbox) -> Result<(Self, CellPipes)> {
+impl Session {
+    async fn start(sandbox: &Sandbox) -> Result<(Self, CellPipes)> {
         if let Some(InstallOutcome::Failed(out)) = sandbox.packages() {
             return Err(did_not_start("the sandbox's packages could not be installed", &out.stderr.text()));
         }
         let limits = sandbox.policy().limits_of(Stage::Run);
         let step = sandbox.stockade().language("python")?.interpreter_step()?;
         let exec = job::exec_in(sandbox, step, TaskOptions::default(), &limits);
-        let proxy_guard = sandbox.proxy_guard();
-        let Launched { mut process, pipes, listener, denials } =
-            step::launch(sandbox, &exec, limits.command_limits(), ClockMode::PerCell).await?;
-        process.connect(proxy_guard.as_ref())?;
-        process.started().await?;
-        let Some((stdin, replies)) = pipes.stdin.zip(pipes.replies) else {
-            process.wait().await?;
+        let Some((command, pipes)) = Supervised::per_cell(sandbox, &exec, false).await? else {
             return Err(did_not_start("it was killed before its start", "")
                 .with_hint("Check its memory and time limits"));
         };
-        let cell_pipes = CellPipes::new(stdin, replies).doing("reach the interpreter")?;
-        let output = OutputRelay::new([pipes.stdout, pipes.stderr], limits.output.unwrap_or(0), None)
-            .doing("relay the output")?;
-        let mut session = Self { sandbox, limits, process, listener, denials, proxy_guard, output, count: 0 };
+        let (mut session, cell_pipes) = (Self { command, count: 0 }, CellPipes(pipes));
         let driver_source = cells::driver_source();
-        let exit_report = match session.supervise(|_| cell_pipes.ask(0, &driver_source)).await? {
-            Ok(Ok(_)) => match session.process.rest().await {
+        let exit_report = match session.command.supervise(|_| cell_pipes.ask(0, &driver_source)).await? {
+            Ok(Ok(_)) => match session.command.process.rest().await {
                 Some(_) => return Ok((session, cell_pipes)),
-                None => session.process.wait().await?,
+                None => session.command.process.wait().await?,
             },
             Ok(Err(no_reply)) => session.end(no_reply).await?,
             Err(exit_report) => exit_report,
@@ -103,19 +83,21 @@ impl<'a> Session<'a> {
     ) {
         loop {
             if !queued.answer.is_closed() {
-                let limits = self.limits.timeout(queued.timeout);
+                let limits = self.command.limits.timeout(queued.timeout);
                 let result = self.run(cell_pipes, &mut queued).await;
-                let result = result
-                    .map(|out| CellOutput { notes: out.notes_under(self.sandbox.policy(), &limits), ..out });
+                let result = result.map(|out| CellOutput {
+                    notes: out.notes_under(self.command.sandbox.policy(), &limits),
+                    ..out
+                });
                 let is_alive = result.as_ref().is_ok_and(|out| !out.state_lost);
                 let _ = queued.answer.send(Answer::Ran(Box::new(result)));
                 if !is_alive {
                     return;
                 }
             }
-            match self.supervise(|_| queue.recv()).await {
+            match self.command.supervise(|_| queue.recv()).await {
                 Ok(Ok(Some(next))) => queued = next,
-                Ok(Ok(None)) => return drop(self.kill().await),
+                Ok(Ok(None)) => return drop(self.command.kill().await),
                 _ => return,
             }
         }
@@ -125,8 +107,8 @@ impl<'a> Session<'a> {
         let start = Instant::now();
         self.count = self.count.wrapping_add(1);
         let (number, timeout) = (self.count, queued.timeout);
-        let request = cells::request(number, self.limits.output.unwrap_or(0), &queued.code);
-        self.process.send(CommandControl::BeginCell(timeout));
+        let request = cells::request(number, self.command.limits.output.unwrap_or(0), &queued.code);
+        self.command.process.send(CommandControl::BeginCell(timeout));
         let mut was_interrupted = false;
         let (answer, flag) = (&mut queued.answer, &mut was_interrupted);
         let work = |process| async move {
@@ -144,10 +126,10 @@ impl<'a> Session<'a> {
                 never = overdue => never,
             }
         };
-        let exit_report = match self.supervise(work).await? {
-            Ok(Ok(reply)) => match self.process.rest().await {
+        let exit_report = match self.command.supervise(work).await? {
+            Ok(Ok(reply)) => match self.command.process.rest().await {
                 Some(counters) => return self.rest(*reply, counters, start, was_interrupted).await,
-                None => self.process.wait().await?,
+                None => self.command.process.wait().await?,
             },
             Ok(Err(no_reply)) => self.end(no_reply).await?,
             Err(exit_report) => exit_report,
@@ -159,37 +141,15 @@ impl<'a> Session<'a> {
         Ok(out)
     }
 
-    /// Serves the process until `work` is done, or else until its own end.
-    async fn supervise<'s, F: Future>(
-        &'s mut self,
-        work: impl FnOnce(&'s Process) -> F,
-    ) -> Result<Result<F::Output, ExitReport>> {
-        let Self { process, output, denials, listener, limits, sandbox, .. } = self;
-        let listener =
-            listener.as_ref().map(SeccompListener::try_clone).transpose().doing("watch the interpreter")?;
-        tokio::select! {
-            biased;
-            exit_report = process.wait() => exit_report.map(Err),
-            done = work(process) => Ok(Ok(done)),
-            error = denials.serve(listener, sandbox) => Err(error),
-            never = step::relay(process, output, limits) => never,
-        }
-    }
-
     /// A closed pipe usually means that the process is exiting. Its own exit status says more than a kill
     /// would.
     async fn end(&mut self, no_reply: NoReply) -> Result<ExitReport> {
         if matches!(no_reply, NoReply::Closed)
-            && let Err(exit_report) = self.supervise(|_| sleep(STOP_GRACE)).await?
+            && let Err(exit_report) = self.command.supervise(|_| sleep(STOP_GRACE)).await?
         {
             return Ok(exit_report);
         }
-        self.kill().await
-    }
-
-    async fn kill(&self) -> Result<ExitReport> {
-        self.process.send(CommandControl::Kill);
-        self.process.wait().await
+        self.command.kill().await
     }
 
     /// The result of a cell that the interpreter answered.
@@ -200,15 +160,15 @@ impl<'a> Session<'a> {
         start: Instant,
         is_late: bool,
     ) -> Result<CellOutput> {
-        self.output.catch_up();
-        let is_over = self.output.is_over();
-        let is_fatal = is_over && self.limits.on_output_limit == Some(OnOutputLimit::Kill);
-        if is_fatal || used.cpu > self.limits.cpu_time {
-            let exit_report = self.kill().await?;
+        self.command.output.catch_up();
+        let is_over = self.command.output.is_over();
+        let is_fatal = is_over && self.command.limits.on_output_limit == Some(OnOutputLimit::Kill);
+        if is_fatal || used.cpu > self.command.limits.cpu_time {
+            let exit_report = self.command.kill().await?;
             let status = if is_fatal { CellStatus::OutputLimit } else { CellStatus::CpuLimit };
             return Ok(CellOutput { status, ..self.last_output(exit_report, start) });
         }
-        let [stdout, stderr] = self.output.take().map(Capture::finish);
+        let [stdout, stderr] = self.command.output.take().map(Capture::finish);
         let out = CellOutput {
             status: match reply.error {
                 _ if is_late => CellStatus::TimedOut,
@@ -226,7 +186,7 @@ impl<'a> Session<'a> {
             exit_code: None,
             duration: start.elapsed(),
             limits_hit: verdict::limits_hit(&used, reply.is_disk_full, is_over),
-            denials: self.take_denials(),
+            denials: self.command.take_denials(),
             // Added once the status is final.
             notes: Vec::new(),
         };
@@ -238,20 +198,8 @@ impl<'a> Session<'a> {
 
     /// The result of a cell that the interpreter did not outlive.
     fn last_output(&mut self, exit_report: ExitReport, start: Instant) -> CellOutput {
-        self.output.catch_up();
-        let [stdout, stderr] = self.output.take().map(Capture::finish);
-        let denials = self.take_denials();
-        let outcome = CommandOutcome {
-            stage: Stage::Run,
-            policy: self.sandbox.policy(),
-            limits: &self.limits,
-            host: self.sandbox.host(),
-            exit_report,
-            was_cancelled: false,
-            was_oom_before_exec: self.process.was_oom_before_exec,
-            was_confined: self.process.is_confined,
-        };
-        let out = outcome.into_output(stdout, stderr, denials);
+        self.command.output.catch_up();
+        let out = self.command.take_result(Stage::Run, exit_report, false);
         CellOutput {
             status: match out.status {
                 Status::TimedOut => CellStatus::TimedOut,
@@ -274,12 +222,6 @@ impl<'a> Session<'a> {
             denials: out.denials,
             notes: out.notes,
         }
-    }
-
-    fn take_denials(&mut self) -> Vec<Denial> {
-        // Take the next guard before dropping this one, so that open connections survive.
-        let proxy_guard = std::mem::replace(&mut self.proxy_guard, self.sandbox.proxy_guard());
-        std::mem::take(&mut self.denials).into_list(proxy_guard)
     }
 }
 

@@ -38,6 +38,9 @@ pub(crate) struct ExecOutput {
     /// The compile stage's own result, after it succeeded.
     #[schema(no_recursion, nullable = false)]
     compile: Option<Box<ExecOutput>>,
+    /// The id of the background process that holds what it left running, under `background = "keep"`.
+    #[schema(nullable = false)]
+    background: Option<String>,
 }
 
 /// A figure that cannot be measured is null.

@@ -1,29 +1,46 @@
-//! A policy's `[sandbox]` table: how long a whole sandbox may last.
+//! A policy's `[sandbox]` table: how long a sandbox and its processes may last, and where commands start.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::strings::check_string;
 use super::text::Scalar;
 use super::units;
 use crate::{Error, Result};
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct SandboxTimeouts {
+pub(super) struct SandboxTable {
     pub lifetime: Option<Time>,
     pub idle_timeout: Option<Time>,
+    pub background: Option<Background>,
+    pub cwd: Option<PathBuf>,
+}
+
+/// What happens to the processes that a command leaves running when its main process exits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Background {
+    /// They are killed before its result is returned.
+    Kill,
+    /// They become a [`BackgroundProcess`](crate::BackgroundProcess), and can last until the sandbox stops.
+    Keep,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[serde(try_from = "Scalar", into = "String")]
 pub(super) struct Time(pub Duration);
 
-impl SandboxTimeouts {
-    pub fn overlaid(self, other: Self) -> Self {
+impl SandboxTable {
+    pub fn overlaid(&self, other: Self) -> Self {
         Self {
             lifetime: other.lifetime.or(self.lifetime),
             idle_timeout: other.idle_timeout.or(self.idle_timeout),
+            background: other.background.or(self.background),
+            cwd: other.cwd.or_else(|| self.cwd.clone()),
         }
     }
 
@@ -33,7 +50,11 @@ impl SandboxTimeouts {
                 return Err(Error::policy(format!("{key}: the limit must be at least 1ms, or unlimited")));
             }
         }
-        Ok(())
+        let check = |cwd: &PathBuf| check_string("the working directory", cwd.as_os_str(), 0);
+        self.cwd
+            .iter()
+            .try_for_each(check)
+            .map_err(|error| Error::policy(error.to_string()).with_field("cwd"))
     }
 }
 
