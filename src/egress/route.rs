@@ -81,7 +81,14 @@ impl Router {
                 None,
             ));
         };
-        self.check(target, &self.resolve(&target.host, PROXIED_LOOKUP_TIMEOUT).await.unwrap_or_default())?;
+        let addresses = self.resolve(&target.host, PROXIED_LOOKUP_TIMEOUT).await.unwrap_or_default();
+        // The host's proxy may know private names, and `*` must not open those.
+        if addresses.is_empty() && !self.policy.allowlist().names(target) {
+            return Err(ProxyError::gateway(format_args!(
+                "cannot resolve {target} to tell that it is public. Allow it by its name"
+            )));
+        }
+        self.check(target, &addresses)?;
         let stream = async {
             connect(&self.resolve(&upstream_proxy.at.host, TIMEOUT).await?, upstream_proxy.at.port).await
         }

@@ -72,6 +72,7 @@ struct Filesystem {
 struct Network {
     allow: Vec<Pattern>,
     allow_private: Vec<Pattern>,
+    allow_registries: Option<bool>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -156,6 +157,8 @@ impl Document {
             rules.toolchains.extend(self.filesystem.toolchains);
             rules.network.add(self.network.allow, Scope::Public);
             rules.network.add(self.network.allow_private, Scope::Private);
+            rules.network.has_registries =
+                self.network.allow_registries.unwrap_or(rules.network.has_registries);
             rules.allow.extend(self.syscalls.allow.into_iter().map(|call| call.0));
             rules.deny.extend(self.syscalls.deny.into_iter().map(|call| call.0));
             rules.env.extend(self.env.into_iter().map(|(name, value)| (name, value.0)));
@@ -180,6 +183,7 @@ impl From<&Policy> for Document {
             network: Network {
                 allow: rules.network.patterns(Scope::Public).cloned().collect(),
                 allow_private: rules.network.patterns(Scope::Private).cloned().collect(),
+                allow_registries: Some(rules.network.has_registries),
             },
             packages: rules.packages.table(),
             syscalls: Syscalls {

@@ -30,6 +30,27 @@ fn the_hosts_proxy_gets_its_credentials_and_the_guest_never_does() {
 }
 
 #[test]
+fn a_star_reaches_no_address_that_is_not_known_to_be_public() {
+    let rig = Rig::with(&["*:PORT"], |_, _| ());
+    let guard = rig.guard();
+    for target in ["a.test:PORT", "127.0.0.2:PORT"] {
+        assert!(rig.refusal(&format!("CONNECT {target} HTTP/1.1\n\n")).contains(" 403 "));
+    }
+    assert_eq!(reasons(guard), [RefusalReason::Guarded; 2]);
+
+    let behind = Rig::build(&["*"], Some("http://127.0.0.2:PORT"), |router, _| {
+        router.resolver = |name| match name {
+            "public.test" => Ok(vec![[11, 0, 0, 0].into()]),
+            _ => Err(io::Error::other("no")),
+        };
+    });
+    let _guard = behind.guard();
+    assert!(behind.refusal("CONNECT inner.test:443 HTTP/1.1\n\n").contains("Allow it by its name"));
+    let _guest = behind.send("CONNECT public.test:443 HTTP/1.1\n\n");
+    assert!(head(&mut behind.accept()).starts_with("CONNECT public.test:443 "));
+}
+
+#[test]
 fn no_proxy_and_loopback_go_direct() {
     let upstream = Upstream::new(|name| match name {
         "HTTPS_PROXY" => Some("proxy.test:3128".into()),

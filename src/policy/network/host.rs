@@ -60,8 +60,7 @@ impl Host {
         if port.starts_with("//") {
             return Err("give the host alone, with no scheme or path");
         }
-        let number = port.parse().ok().filter(|number| *number > 0 && !port.starts_with('+'));
-        Ok((Self::parse(host)?, Some(number.ok_or("a port is a number from 1 to 65535")?)))
+        Ok((Self::parse(host)?, Some(self::port(port)?)))
     }
 
     /// Whether it is a name that ends in a dot and `suffix`.
@@ -76,6 +75,11 @@ impl Host {
             Self::Address(address) => address.is_loopback(),
         }
     }
+}
+
+pub(super) fn port(text: &str) -> Result<u16, ParseError> {
+    let number = text.parse().ok().filter(|number| *number > 0 && !text.starts_with('+'));
+    number.ok_or("a port is a number from 1 to 65535")
 }
 
 fn is_number(label: &str) -> bool {

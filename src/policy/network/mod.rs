@@ -5,6 +5,7 @@ mod host;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -27,6 +28,8 @@ pub(crate) struct Allowlist {
     error: Option<Error>,
     /// It comes from `[packages]`, so a refusal has another remedy.
     pub is_for_downloads: bool,
+    /// Guests may download from the package indexes, which only the host can name.
+    pub(super) has_registries: bool,
 }
 
 /// One entry, checked as it is read so that an error has its line.
@@ -41,11 +44,13 @@ pub(super) struct Pattern {
 enum Hosts {
     One(Host),
     Beneath(String),
+    /// Whatever leads to a public address.
+    Any,
 }
 
 impl Policy {
     /// Lets guests reach a host through the proxy: a name, `*.suffix` or an address, with `:PORT` or
-    /// else on ports 80 and 443. A name has to resolve to public addresses.
+    /// else on ports 80 and 443. A name has to resolve to public addresses. `*` is any public address.
     #[must_use]
     pub fn allow_host(self, spec: impl AsRef<str>) -> Self {
         self.allow_up_to(spec.as_ref(), Scope::Public)
@@ -58,9 +63,27 @@ impl Policy {
         self.allow_up_to(spec.as_ref(), Scope::Private)
     }
 
+    /// Lets guests download from the package indexes that installs use, and points their pip, uv, npm and
+    /// cargo there. The indexes' credentials stay outside the sandbox.
+    #[must_use]
+    pub fn allow_registries(self, allow: bool) -> Self {
+        self.change(|rules| rules.network.has_registries = allow)
+    }
+
+    /// Whether [`allow_registries`](Self::allow_registries) is on.
+    pub fn allows_registries(&self) -> bool {
+        self.0.network.has_registries
+    }
+
+    /// The entries of `allow` and `allow_private`, each once. The package indexes are not among them.
+    pub fn allowed_hosts(&self) -> Vec<String> {
+        let hosts = self.0.network.rules.iter().map(|(pattern, _)| pattern.to_string());
+        BTreeSet::from_iter(hosts).into_iter().collect()
+    }
+
     /// Whether guests can reach any host outside their sandbox.
     pub fn has_network(&self) -> bool {
-        !self.0.network.rules.is_empty()
+        !self.0.network.rules.is_empty() || self.allows_registries()
     }
 
     /// For the operator's package index, which may be private or on the host's own loopback.
@@ -85,10 +108,15 @@ impl Allowlist {
         self.reach(target).is_some()
     }
 
+    /// Whether an entry other than `*` lists it.
+    pub fn names(&self, target: &Target) -> bool {
+        self.rules.iter().any(|(pattern, _)| pattern.hosts != Hosts::Any && pattern.matches(target))
+    }
+
     /// Whether `target` may lead to `address`: its rule reaches that far, or the address is listed too.
     pub fn admits(&self, target: &Target, address: IpAddr) -> bool {
         let literal = Target { host: Host::Address(address.to_canonical()), port: target.port };
-        self.reach(target).is_some_and(|reach| scope(address) <= reach || self.lists(&literal))
+        self.reach(target).is_some_and(|reach| scope(address) <= reach || self.names(&literal))
     }
 
     pub(super) fn add(&mut self, patterns: impl IntoIterator<Item = Pattern>, reach: Scope) {
@@ -102,6 +130,11 @@ impl Allowlist {
     pub(super) fn check(&self) -> Result<()> {
         if self.rules.len() > MAX_RULES {
             return Err(Error::too_large(format!("a policy allows at most {MAX_RULES} hosts: use *.suffix")));
+        }
+        if self.patterns(Scope::Private).any(|pattern| pattern.hosts == Hosts::Any) {
+            return Err(Error::policy("* stands for public addresses only")
+                .with_hint("Name each private host, or write *.suffix")
+                .with_field("network.allow_private"));
         }
         self.error.clone().map_or(Ok(()), Err)
     }
@@ -128,9 +161,15 @@ impl Pattern {
                 Err(_) => "give the host alone, with no scheme or path",
             });
         }
+        if spec == "*" {
+            return Ok(Self { hosts: Hosts::Any, port: None });
+        }
+        if let Some(port) = spec.strip_prefix("*:") {
+            return Ok(Self { hosts: Hosts::Any, port: Some(host::port(port)?) });
+        }
         let suffix = spec.strip_prefix("*.");
         if suffix.unwrap_or(spec).contains('*') {
-            return Err("a * stands only at the start, as in *.example.com");
+            return Err("a * stands alone, or at the start as in *.example.com");
         }
         if spec.contains([',', ' ']) {
             return Err("give one host at a time, with no space");
@@ -151,6 +190,7 @@ impl Pattern {
         let has_host = match &self.hosts {
             Hosts::One(host) => *host == target.host,
             Hosts::Beneath(suffix) => target.host.is_beneath(suffix),
+            Hosts::Any => true,
         };
         has_host && self.port.map_or(USUAL_PORTS.contains(&target.port), |port| port == target.port)
     }
@@ -199,6 +239,7 @@ impl fmt::Display for Pattern {
         match &self.hosts {
             Hosts::One(host) => write!(f, "{host}")?,
             Hosts::Beneath(suffix) => write!(f, "*.{suffix}")?,
+            Hosts::Any => f.write_str("*")?,
         }
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }

@@ -46,8 +46,7 @@ fn a_host_has_one_spelling_and_no_number_passes_for_a_name() {
     }
     let numbers =
         "0x7f.1 2130706433 0x7F000001 0177.0.0.1 127.1 127.0.0.1. 1.2.3.4.5 a.0x [1.2.3.4] 0.0.0.0 ff02::1";
-    let others =
-        "a..b . a.. -a é.test a/b u@a a\0b a:0 a:65536 a:+1 a: [::1 fe80::1%1 * *a.b a.*.b *.1.2.3.4 a,b";
+    let others = "a..b . a.. -a é.test a/b u@a a\0b a:0 a:65536 a:+1 a: [::1 fe80::1%1 ** *: *:0 *:* *. *a.b a.*.b *.1.2.3.4 a,b";
     for text in numbers.split(' ').chain(others.split(' ')).chain(["", &"a".repeat(64), &"a.".repeat(128)]) {
         assert!(Policy::default().allow_host(text).check().is_err(), "{text:?}");
     }
@@ -76,6 +75,31 @@ fn a_name_reaches_only_as_far_as_its_entry_or_a_listed_address() {
         let admits = |text: &&str| policy.allowlist().admits(&target(name), text.parse().unwrap());
         assert_eq!(Vec::from_iter(addresses.into_iter().filter(admits)), addresses[..count], "{name}");
     }
+}
+
+#[test]
+fn a_star_is_any_public_address_and_no_other() {
+    let policy = Policy::default().allow_host("*").allow_host("*:8080");
+    let list = policy.allowlist();
+    for name in ["a.test:80", "a.test:443", "a.test:8080", "localhost:80"] {
+        assert!(list.admits(&target(name), "11.0.0.0".parse().unwrap()), "{name}");
+    }
+    assert!(!list.lists(&target("a.test:22")));
+    for text in ["10.0.0.1", "::ffff:10.0.0.1", "127.0.0.1", "::1", "169.254.0.1", "fd00::1", "0.0.0.0"] {
+        let address = text.parse().unwrap();
+        let literal = Target { host: Host::parse(text).unwrap(), port: 80 };
+        assert!(!list.admits(&target("a.test:80"), address) && !list.admits(&literal, address), "{text}");
+    }
+    assert_eq!(policy.to_string().parse::<Policy>().unwrap().allowed_hosts(), ["*", "*:8080"]);
+    assert!(Policy::default().allow_private_host("*").check().is_err());
+}
+
+#[test]
+fn a_policy_can_close_the_registries_that_its_base_opens() {
+    let open: Policy = "[network]\nallow_registries = true".parse().unwrap();
+    assert!(open.has_network() && open.to_string().parse::<Policy>().unwrap().allows_registries());
+    let closed: Policy = "extends = 'devbox'\n[network]\nallow_registries = false".parse().unwrap();
+    assert!(!closed.has_network());
 }
 
 #[test]

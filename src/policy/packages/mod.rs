@@ -47,6 +47,7 @@ pub(crate) struct Packages {
     download_hosts: Vec<Pattern>,
     /// The bytes of installed sets that are kept.
     pub cache: u64,
+    is_writable: bool,
     /// What a sandbox of this policy is given. No file can set it.
     pub required: Option<Arc<Requirements>>,
 }
@@ -59,6 +60,7 @@ pub(super) struct Table {
     nuget: Option<SourceText>,
     download_hosts: Vec<Pattern>,
     cache: Option<Size>,
+    writable: Option<bool>,
 }
 
 /// A source, checked as it is read so that an error has its line.
@@ -79,6 +81,7 @@ impl Packages {
         self.indexes.extend(given.into_iter().filter_map(parsed));
         self.download_hosts.extend(table.download_hosts);
         self.cache = table.cache.map_or(self.cache, |size| size.0);
+        self.is_writable = table.writable.unwrap_or(self.is_writable);
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -103,11 +106,24 @@ impl Packages {
             nuget: shown(Manager::Nuget),
             download_hosts: self.download_hosts.clone(),
             cache: Some(Size(self.cache)),
+            writable: Some(self.is_writable),
         }
     }
 }
 
 impl Policy {
+    /// Has a guest's own `pip install`, `uv pip install`, `npm install -g` and `cargo install` go to its home
+    /// folder. Its Python then has none of the caller's packages.
+    #[must_use]
+    pub fn writable_installs(self, writable: bool) -> Self {
+        self.change(|rules| rules.packages.is_writable = writable)
+    }
+
+    /// Whether [`writable_installs`](Self::writable_installs) is on.
+    pub fn has_writable_installs(&self) -> bool {
+        self.0.packages.is_writable
+    }
+
     pub(crate) fn packages(&self) -> &Packages {
         &self.0.packages
     }
