@@ -87,19 +87,32 @@ pub fn patch(bytes: &[u8]) -> bool {
     })
 }
 
-/// An interpreter's reply, less its head. One that is accepted is bounded, and names no file outside the workspace.
+/// An interpreter's reply, whole or as the records of its only part. One that is accepted is bounded, and names no
+/// file outside the workspace.
 pub fn cell(bytes: &[u8]) -> bool {
-    use crate::language::cells::{ParsedReply, parse_reply};
-    parse_reply(0, bytes);
     let length = u32::try_from(bytes.len()).unwrap_or(0).to_le_bytes();
-    let ParsedReply::Complete(reply) = parse_reply(0, &[&[0; 4], &length, bytes].concat()) else {
-        return false;
-    };
+    cell_parts(bytes) | cell_parts(&[&[0; 4], &length, bytes].concat())
+}
+
+fn cell_parts(bytes: &[u8]) -> bool {
+    use crate::language::cells::{Progress, ReplyParser};
+    let (mut parser, mut unread, mut progress) =
+        (ReplyParser::new(0), Vec::new(), Some(Progress::Incomplete));
+    for piece in bytes.chunks(61) {
+        let shown = parser.reply.displays.clone();
+        unread.extend(piece);
+        progress = parser.advance(&mut unread);
+        assert!(parser.reply.displays.starts_with(&shown), "a display changed after it was passed on");
+        if progress != Some(Progress::Incomplete) {
+            break;
+        }
+    }
+    let reply = parser.reply;
     let mut parts = reply.files.iter().flat_map(|file| std::path::Path::new(file).components());
     assert!(parts.all(|part| matches!(part, std::path::Component::Normal(_))), "{:?}", reply.files);
     assert!(reply.displays.len() <= 100 && reply.files.len() <= 1000);
     assert!(reply.error.is_none_or(|error| error.frames.len() <= 100));
-    true
+    progress == Some(Progress::Complete)
 }
 
 /// Every message that a process takes from one that it does not trust.

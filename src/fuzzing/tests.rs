@@ -100,6 +100,13 @@ fn the_parser_of_cells_survives_mutations() {
         ["EValueError", "Mmessage", "Ttraceback", "F<cell 1>\x001\0<module>\0code", "X"],
     ];
     fuzz(cell, samples.map(|records| records.map(record).concat()).into());
+    let part = |records: [&str; 3]| {
+        let body = records.map(record).concat();
+        [&[0; 4], &u32::try_from(body.len()).unwrap().to_le_bytes(), &body[..]].concat()
+    };
+    let parts =
+        [["C", "Dthe first figure", "pits image"], ["C", "Da table", "h<table>"], ["Vtext", "Nabc", "X"]];
+    fuzz(cell, vec![parts.map(part).concat()]);
 }
 
 #[test]

@@ -5,11 +5,13 @@ It needs only the standard library, and nothing depends on its behaving: a cell 
 
 from __future__ import annotations
 
+import _thread
 import ast
 import base64
 import builtins
 import collections
 import contextlib
+import fcntl
 import importlib.machinery
 import io
 import json
@@ -19,6 +21,7 @@ import re
 import signal
 import struct
 import sys
+import termios
 import time
 import traceback
 import types
@@ -63,11 +66,12 @@ class Reply:
     def __init__(self, text_limit: int) -> None:
         self.text_limit = min(text_limit, MAX_TEXT)
         self.body = bytearray()
+        self.sent = 0
         self.displays = 0
         self.is_cut = False
 
     def add(self, tag: bytes, data: bytes = b"", reserve: int = 64) -> bool:
-        fits = len(self.body) + 5 + len(data) + reserve <= MAX_REPLY
+        fits = self.sent + len(self.body) + 5 + len(data) + reserve <= MAX_REPLY
         if fits:
             self.body += struct.pack("<cI", tag, len(data)) + data
         self.is_cut |= not fits
@@ -81,16 +85,16 @@ class Reply:
         gap = b"\n[... %d bytes truncated ...]\n" % (len(data) - 2 * half)
         return data[:half] + gap + data[len(data) - half :]
 
-    def rich(self, tag: bytes, value: object) -> None:
+    def rich(self, tag: bytes, text: str, forms: list[tuple[bytes, bytes]]) -> bool:
         if tag == b"D" and self.displays >= MAX_DISPLAYS:
             self.is_cut = True
-            return
-        # Both may call display(), so they come before the first record.
-        text, forms = self.text(repr(value)), forms_of(value)
-        if (tag == b"V" or self.displays < MAX_DISPLAYS) and self.add(tag, text, RESERVE):
-            self.displays += tag == b"D"
-            for form, data in forms:
-                self.add(form, data, RESERVE)
+            return False
+        if not self.add(tag, self.text(text), RESERVE):
+            return False
+        self.displays += tag == b"D"
+        for form, data in forms:
+            self.add(form, data, RESERVE)
+        return True
 
     def error(self, error: BaseException) -> None:
         report = traceback.TracebackException.from_exception(error)
@@ -197,9 +201,63 @@ def is_silenced(last: ast.stmt, lines: list[str]) -> bool:
     return line[last.end_col_offset :].lstrip().startswith(b";")
 
 
+class Order:
+    """Keeps what a streamed cell writes in order, by letting one pipe empty before another is written to."""
+
+    def __init__(self, replies: int) -> None:
+        self.inodes = {fd: os.fstat(fd).st_ino for fd in (1, 2, replies)}
+        self.streams = (sys.stdout, sys.stderr)
+        self.last: object = None
+        self.is_on = False
+
+    def switch(self, is_on: bool) -> None:
+        if is_on != self.is_on:
+            self.is_on, self.last = is_on, None
+            for stream in self.streams:
+                if is_on:
+                    vars(stream)["write"] = self.writer(stream)
+                else:
+                    vars(stream).pop("write", None)
+
+    def writer(self, stream: Any) -> object:
+        def write(text: str) -> object:
+            if self.last is not stream:
+                self.settle()
+                self.last = stream
+            count = type(stream).write(stream, text)
+            stream.flush()
+            return count
+
+        return write
+
+    def settle(self) -> None:
+        """Flushes the streams. In a streamed cell, it also waits until the supervisor has read them."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        self.last = None
+        for fd in self.inodes if self.is_on else ():
+            before, delay = 0, 0.00005
+            # One read empties a pipe, but another process may be filling it again.
+            while (now := self.unread(fd)) and now >= before:
+                time.sleep(delay)
+                before, delay = now, min(2 * delay, 0.02)
+
+    def unread(self, fd: int) -> int:
+        with contextlib.suppress(OSError):
+            # The cell may have put a file or a pipe of its own there.
+            if os.fstat(fd).st_ino == self.inodes[fd]:
+                return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+        return 0
+
+
 class Interpreter:
     def __init__(self) -> None:
-        self.replies = os.fdopen(int(sys.argv.pop()), "wb")
+        # With room for a whole reply, so that an interrupt can delay the rest of a part but never lose it.
+        self.replies = os.fdopen(int(sys.argv.pop()), "wb", MAX_REPLY + 4096)
+        self.order = Order(self.replies.fileno())
+        self.lock = _thread.RLock()
+        self.number = 0
         os.set_inheritable(self.replies.fileno(), False)
         self.requests = os.fdopen(os.dup(0), "rb")
         with open(os.devnull, "rb") as nothing:
@@ -220,23 +278,28 @@ class Interpreter:
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self.interrupt)
-        self.send(0)
+        self.send()
         while head := self.wait():
-            number, text_limit, length = struct.unpack("<III", head)
-            self.reply = Reply(text_limit)
+            number, text_limit, is_streamed, length = struct.unpack("<IIII", head)
+            with self.lock:
+                self.number, self.reply = number, Reply(text_limit)
+                self.order.switch(bool(is_streamed))
             self.run(f"<cell {number}>", self.requests.read(length).decode())
-            self.send(number)
+            self.send()
 
     def wait(self) -> bytes:
         # A cell's alarm may go off after it, with a handler that raises.
         for _ in range(1000):
             with contextlib.suppress(Exception):
-                return self.requests.read(12)
+                return self.requests.read(16)
         return b""
 
-    def send(self, number: int) -> None:
-        body = self.reply.body + (struct.pack("<cI", b"X", 0) if self.reply.is_cut else b"")
-        self.replies.write(struct.pack("<II", number, len(body)) + body)
+    def send(self) -> None:
+        with self.lock:
+            self.write_part(self.reply.body + (struct.pack("<cI", b"X", 0) if self.reply.is_cut else b""))
+
+    def write_part(self, body: bytearray) -> None:
+        self.replies.write(struct.pack("<II", self.number, len(body)) + body)
         self.replies.flush()
 
     def interrupt(self, *_: object) -> None:
@@ -246,7 +309,22 @@ class Interpreter:
     def display(self, *values: object, **_: object) -> None:
         """Adds each value to the cell's result, in every form that it has."""
         for value in values:
-            self.reply.rich(b"D", value)
+            if self.reply.displays >= MAX_DISPLAYS:
+                self.reply.is_cut = True
+            else:
+                self.show(repr(value), forms_of(value))
+
+    def show(self, text: str, forms: list[tuple[bytes, bytes]]) -> None:
+        if os.getpid() != self.pid:
+            return
+        self.order.settle()
+        with self.lock:
+            reply = self.reply
+            if reply.rich(b"D", text, forms) and self.order.is_on:
+                body, reply.body = bytearray(b"C\0\0\0\0") + reply.body, bytearray()
+                reply.sent += len(body)
+                self.write_part(body)
+        self.order.settle()
 
     def show_figures(self) -> None:
         pyplot = sys.modules.get("matplotlib.pyplot")
@@ -275,6 +353,8 @@ class Interpreter:
             error = None
         failed_figure = self.attempt(self.show_figures)
         error = failed_figure if error is None else error
+        with self.lock:
+            self.order.switch(False)
         if error is not None:
             self.report(error)
         self.list_files(before)
@@ -313,7 +393,9 @@ class Interpreter:
         self.finish(statements)
         if expression and (value := self.finish(expression)) is not None and os.getpid() == self.pid:
             vars(builtins)["_"] = value
-            self.reply.rich(b"V", value)
+            text, forms = repr(value), forms_of(value)
+            with self.lock:
+                self.reply.rich(b"V", text, forms)
 
     def finish(self, code: types.CodeType) -> Any:
         result = eval(code, self.variables)

@@ -1,8 +1,9 @@
 //! The supervisor's side of `cells.py`, the stateful interpreter. Numbers are 32 bits, little-endian.
 //!
-//! A request, on stdin, is the cell's number, the most text to return, a length and the code. A reply, on
-//! a pipe of its own, is that number, a length and records, each a tag, a length and its data. Reply 0 says
-//! that the interpreter has started. The guest can write any reply, so each part is counted and checked.
+//! A request, on stdin, is the cell's number, the most text to return, whether it is streamed, a length and the
+//! code. A reply, on a pipe of its own, has one or more parts. A part is that number, a length and records, each a
+//! tag, a length and its data. Every part but the last begins with the record `C`, and carries a display. Reply 0
+//! says that the interpreter has started. The guest can write any reply, so all of it is counted and checked.
 
 use crate::{Exception, Frame, Rich};
 
@@ -18,6 +19,9 @@ const MAX_FRAMES: usize = 100;
 const MAX_FILES: usize = 1000;
 const MAX_PATH: usize = 4096;
 const HEAD: usize = 8;
+const CONTINUES: &[u8] = b"C\0\0\0\0";
+/// Kept for the last part, so that no cut can make a failure look like a success.
+const LAST_PART_RESERVE: usize = 64 << 10;
 
 #[derive(Debug, Default)]
 pub(crate) struct Reply {
@@ -29,12 +33,22 @@ pub(crate) struct Reply {
     pub is_disk_full: bool,
 }
 
-/// What the bytes that have come so far amount to.
+/// Puts a reply together from its parts, whose limits are those of one reply.
 #[derive(Debug)]
-pub(crate) enum ParsedReply {
+pub(crate) struct ReplyParser {
+    pub reply: Reply,
+    number: u32,
+    /// How many more bytes the parts may have.
+    bytes_left: usize,
+    /// How many more bytes the reply may take as JSON.
+    room: usize,
+    parts: usize,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Progress {
     Incomplete,
-    Complete(Box<Reply>),
-    Invalid,
+    Complete,
 }
 
 /// What [`BOOT`] reads.
@@ -42,83 +56,96 @@ pub(crate) fn driver_source() -> Vec<u8> {
     format!("{}\n{DRIVER}", DRIVER.len()).into()
 }
 
-pub(crate) fn request(number: u32, text_limit: u64, code: &str) -> Vec<u8> {
-    let word = |size: u64| u32::try_from(size).unwrap_or(u32::MAX).to_le_bytes();
-    [&number.to_le_bytes(), &word(text_limit), &word(code.len() as u64), code.as_bytes()].concat()
+pub(crate) fn request(number: u32, text_limit: u64, is_streamed: bool, code: &str) -> Vec<u8> {
+    let head = [number.into(), text_limit, is_streamed.into(), code.len() as u64];
+    let head = head.map(|word| u32::try_from(word).unwrap_or(u32::MAX).to_le_bytes());
+    [head.as_flattened(), code.as_bytes()].concat()
 }
 
-pub(crate) fn parse_reply(number: u32, bytes: &[u8]) -> ParsedReply {
-    let Some((head, body)) = bytes.split_at_checked(HEAD) else { return ParsedReply::Incomplete };
-    match word(&head[4..]) {
-        Some((length, _)) if head[..4] == number.to_le_bytes() && length <= MAX_REPLY => {
-            match body.len().cmp(&length) {
-                std::cmp::Ordering::Less => ParsedReply::Incomplete,
-                std::cmp::Ordering::Equal => {
-                    parse(body).map(Box::new).map_or(ParsedReply::Invalid, ParsedReply::Complete)
+impl ReplyParser {
+    pub fn new(number: u32) -> Self {
+        Self { reply: Reply::default(), number, bytes_left: MAX_REPLY, room: MAX_REPLY, parts: 0 }
+    }
+
+    /// Takes the whole parts from the front of `bytes`. `None` means that they are no reply.
+    pub fn advance(&mut self, bytes: &mut Vec<u8>) -> Option<Progress> {
+        while let Some((head, rest)) = bytes.split_at_checked(HEAD) {
+            let (length, _) = word(&head[4..])?;
+            if head[..4] != self.number.to_le_bytes() || length > self.bytes_left || self.parts > MAX_DISPLAYS
+            {
+                return None;
+            }
+            let Some((body, after)) = rest.split_at_checked(length) else { break };
+            (self.bytes_left, self.parts) = (self.bytes_left - length, self.parts + 1);
+            let Some(records) = body.strip_prefix(CONTINUES) else {
+                self.parse(body, 0)?;
+                return after.is_empty().then_some(Progress::Complete);
+            };
+            self.parse(records, LAST_PART_RESERVE)?;
+            bytes.drain(..HEAD + length);
+        }
+        Some(Progress::Incomplete)
+    }
+
+    fn parse(&mut self, mut bytes: &[u8], reserve: usize) -> Option<()> {
+        let Self { reply, room, .. } = self;
+        // A display of an earlier part has been passed on, and gains no more forms.
+        let (mut is_in_value, shown) = (false, reply.displays.len());
+        while let Some((tag, rest)) = bytes.split_first() {
+            let (length, rest) = word(rest)?;
+            let data;
+            (data, bytes) = rest.split_at_checked(length)?;
+            let size = if b"pg".contains(tag) { data.len() } else { json_size(data) };
+            let Some(left) = room.checked_sub(size).filter(|left| *left >= reserve) else {
+                reply.is_cut = true;
+                break;
+            };
+            *room = left;
+            let text = || String::from_utf8_lossy(data).into_owned();
+            match tag {
+                b'V' => (reply.value, is_in_value) = (Some(Rich { text: text(), ..Rich::default() }), true),
+                b'D' if reply.displays.len() < MAX_DISPLAYS => {
+                    reply.displays.push(Rich { text: text(), ..Rich::default() });
+                    is_in_value = false;
                 }
-                std::cmp::Ordering::Greater => ParsedReply::Invalid,
+                b'E' => reply.error = Some(Exception { name: text(), ..Exception::default() }),
+                b'M' => reply.error.as_mut()?.message = text(),
+                b'T' => reply.error.as_mut()?.traceback = text(),
+                b'F' => reply
+                    .error
+                    .as_mut()
+                    .filter(|error| error.frames.len() < MAX_FRAMES)?
+                    .frames
+                    .push(frame(&text())?),
+                b'N' if reply.files.len() < MAX_FILES => match path(data) {
+                    Some(path) => reply.files.push(path.into()),
+                    None => reply.is_cut = true,
+                },
+                b'X' => reply.is_cut = true,
+                b'K' => reply.is_disk_full = true,
+                _ => {
+                    let rich =
+                        if is_in_value { reply.value.as_mut() } else { reply.displays[shown..].last_mut() }?;
+                    match tag {
+                        b'h' => rich.html = Some(text()),
+                        b'm' => rich.markdown = Some(text()),
+                        b'l' => rich.latex = Some(text()),
+                        b's' => rich.svg = Some(text()),
+                        b'j' => rich.json = Some(text()),
+                        b'p' => rich.png = Some(data.into()),
+                        b'g' => rich.jpeg = Some(data.into()),
+                        _ => return None,
+                    }
+                }
             }
         }
-        _ => ParsedReply::Invalid,
+        Some(())
     }
 }
 
 fn word(bytes: &[u8]) -> Option<(usize, &[u8])> {
     let (word, rest) = bytes.split_first_chunk()?;
     Some((u32::from_le_bytes(*word).try_into().ok()?, rest))
-}
-
-fn parse(mut bytes: &[u8]) -> Option<Reply> {
-    let mut reply = Reply::default();
-    let (mut is_in_value, mut room) = (false, MAX_REPLY);
-    while let Some((tag, rest)) = bytes.split_first() {
-        let (length, rest) = word(rest)?;
-        let data;
-        (data, bytes) = rest.split_at_checked(length)?;
-        let Some(left) = room.checked_sub(if b"pg".contains(tag) { data.len() } else { json_size(data) })
-        else {
-            reply.is_cut = true;
-            break;
-        };
-        room = left;
-        let text = || String::from_utf8_lossy(data).into_owned();
-        match tag {
-            b'V' => (reply.value, is_in_value) = (Some(Rich { text: text(), ..Rich::default() }), true),
-            b'D' if reply.displays.len() < MAX_DISPLAYS => {
-                reply.displays.push(Rich { text: text(), ..Rich::default() });
-                is_in_value = false;
-            }
-            b'E' => reply.error = Some(Exception { name: text(), ..Exception::default() }),
-            b'M' => reply.error.as_mut()?.message = text(),
-            b'T' => reply.error.as_mut()?.traceback = text(),
-            b'F' => reply
-                .error
-                .as_mut()
-                .filter(|error| error.frames.len() < MAX_FRAMES)?
-                .frames
-                .push(frame(&text())?),
-            b'N' if reply.files.len() < MAX_FILES => match path(data) {
-                Some(path) => reply.files.push(path.into()),
-                None => reply.is_cut = true,
-            },
-            b'X' => reply.is_cut = true,
-            b'K' => reply.is_disk_full = true,
-            _ => {
-                let rich = if is_in_value { reply.value.as_mut() } else { reply.displays.last_mut() }?;
-                match tag {
-                    b'h' => rich.html = Some(text()),
-                    b'm' => rich.markdown = Some(text()),
-                    b'l' => rich.latex = Some(text()),
-                    b's' => rich.svg = Some(text()),
-                    b'j' => rich.json = Some(text()),
-                    b'p' => rich.png = Some(data.into()),
-                    b'g' => rich.jpeg = Some(data.into()),
-                    _ => return None,
-                }
-            }
-        }
-    }
-    Some(reply)
 }
 
 /// The bytes of this text as a JSON string, which is what a service has to hold.

@@ -239,6 +239,10 @@ impl OutputRelay {
 
     /// Sends the events from here on to another listener, or to none.
     pub fn set_events(&mut self, events: Option<mpsc::Sender<Event>>) {
+        if events.is_none() {
+            // The rest of that character will go to no listener.
+            self.pipes.iter_mut().for_each(|pipe| pipe.carry.clear());
+        }
         self.events = events;
     }
 

@@ -29,6 +29,10 @@ async fn a_forged_reply_is_bounded_or_ends_the_interpreter() {
         "forge(record(b'N', b'a') * 1001)",
         "forge(record(b'E') + record(b'F', b'a\\0001\\0b\\0c') * 101)",
         "forge(record(b'h'))",
+        "for _ in range(102): forge(record(b'C'))\npass",
+        "for _ in range(2): forge(record(b'C') + record(b'D') * 51)\npass",
+        "for _ in range(2): forge(record(b'C') + record(b'D') + record(b'p', bytes(9 << 20)))\npass",
+        "forge(record(b'C') + record(b'D')); forge(record(b'h'))",
         "forge(b'V\\xff\\xff\\xff\\xff')",
         "own.replies.close()",
     ];

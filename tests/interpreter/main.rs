@@ -6,6 +6,7 @@ mod support;
 mod cells;
 mod guards;
 mod limits;
+mod streaming;
 
 use stockade::{CellOutput, CellStatus, Interpreter, Limits, Policy, Sandbox};
 

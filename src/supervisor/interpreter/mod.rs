@@ -1,11 +1,14 @@
 //! A Python interpreter that keeps its variables between cells.
 
+mod events;
 mod pipes;
 mod session;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use events::EventSender;
+pub use events::{CellEvent, RunningCell};
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
@@ -59,6 +62,7 @@ struct Handle {
 struct QueuedCell {
     code: String,
     timeout: Duration,
+    events: Option<EventSender>,
     answer: oneshot::Sender<Answer>,
 }
 
@@ -79,35 +83,32 @@ impl Sandbox {
 impl Interpreter {
     /// Runs a cell, after any that came before it. Dropping the future interrupts the cell as a timeout does.
     pub async fn run(&self, cell: impl Into<Cell>) -> Result<CellOutput> {
-        let Cell { mut code, timeout } = cell.into();
-        if code.len() > MAX_CODE {
-            return Err(Error::too_large("the cell exceeds 4 MiB: put its data in a file"));
-        }
-        let asked = Limits { timeout, ..Limits::new() };
-        asked.check(ErrorCode::InvalidRequest)?;
-        let timeout = self.sandbox.policy().limits_of(Stage::Run).narrowed(&asked)?.command_limits().timeout;
-        let mut state = self.state.lock().await;
-        let had_state = state.session.is_some();
-        // The process may have ended since the last cell. A new one never gives a cell back.
-        for _ in 0..2 {
-            let queue = state.session_in(&self.sandbox);
-            let (answer, answered) = oneshot::channel();
-            let answer = match queue.send(QueuedCell { code, timeout, answer }).await {
-                Ok(()) => answered.await,
-                Err(unsent) => Ok(Answer::Returned(unsent.0.code)),
-            };
-            match answer {
-                Ok(Answer::Ran(result)) => return state.record_result(*result, had_state),
-                Ok(Answer::Returned(returned)) => {
-                    (code, state.session, state.is_lost) = (returned, None, true)
-                }
-                Err(_) => break,
-            }
-        }
-        state.record_result(
-            Err(Error::internal("run the cell", "the interpreter's runtime has stopped")),
-            had_state,
-        )
+        let cell = cell.into();
+        let timeout = cell.checked_timeout(&self.sandbox)?;
+        self.state.lock().await.run(&self.sandbox, cell.code, timeout, None).await
+    }
+
+    /// Starts a cell, once any that came before it have ended, and gives its output and displays as they come.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> stockade::Result<()> {
+    /// # use stockade::{CellEvent, Policy, Stockade};
+    /// let python = Stockade::new().await?.sandbox(&Policy::default()).await?.interpreter();
+    /// let mut cell = python.spawn("display(6)\n6 * 7").await?;
+    /// let Some(CellEvent::Display(shown)) = cell.next_event().await else { panic!() };
+    /// assert_eq!(shown.text, "6");
+    /// assert_eq!(cell.wait().await?.value.unwrap().text, "42");
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn spawn(&self, cell: impl Into<Cell>) -> Result<RunningCell> {
+        let cell = cell.into();
+        let timeout = cell.checked_timeout(&self.sandbox)?;
+        let (mut state, sandbox) = (self.state.clone().lock_owned().await, self.sandbox.clone());
+        Ok(RunningCell::new(
+            |events| async move { state.run(&sandbox, cell.code, timeout, Some(events)).await },
+        ))
     }
 
     /// Kills the process, once any cell that is running has ended. The next cell has no variables.
@@ -122,6 +123,35 @@ impl Interpreter {
 }
 
 impl State {
+    async fn run(
+        &mut self,
+        sandbox: &Sandbox,
+        mut code: String,
+        timeout: Duration,
+        events: Option<EventSender>,
+    ) -> Result<CellOutput> {
+        let had_state = self.session.is_some();
+        // The process may have ended since the last cell. A new one never gives a cell back.
+        for _ in 0..2 {
+            let queue = self.session_in(sandbox);
+            let (answer, answered) = oneshot::channel();
+            let answer = match queue.send(QueuedCell { code, timeout, events: events.clone(), answer }).await
+            {
+                Ok(()) => answered.await,
+                Err(unsent) => Ok(Answer::Returned(unsent.0.code)),
+            };
+            match answer {
+                Ok(Answer::Ran(result)) => return self.record_result(*result, had_state),
+                Ok(Answer::Returned(returned)) => (code, self.session, self.is_lost) = (returned, None, true),
+                Err(_) => break,
+            }
+        }
+        self.record_result(
+            Err(Error::internal("run the cell", "the interpreter's runtime has stopped")),
+            had_state,
+        )
+    }
+
     fn session_in(&mut self, sandbox: &Sandbox) -> &mpsc::Sender<QueuedCell> {
         let start = || {
             let (queue, receiver) = mpsc::channel(1);
@@ -159,6 +189,15 @@ impl Cell {
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    fn checked_timeout(&self, sandbox: &Sandbox) -> Result<Duration> {
+        if self.code.len() > MAX_CODE {
+            return Err(Error::too_large("the cell exceeds 4 MiB: put its data in a file"));
+        }
+        let asked = Limits { timeout: self.timeout, ..Limits::new() };
+        asked.check(ErrorCode::InvalidRequest)?;
+        Ok(sandbox.policy().limits_of(Stage::Run).narrowed(&asked)?.command_limits().timeout)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The two pipes on which an interpreter takes cells and answers them.
 
-use crate::language::cells::{self, ParsedReply, Reply};
+use super::events::EventQueue;
+use crate::language::cells::{Progress, ReplyParser};
 use crate::supervisor::supervised::RequestPipes;
 
 pub(super) struct CellPipes(pub RequestPipes);
@@ -11,16 +12,32 @@ pub(super) enum NoReply {
 }
 
 impl CellPipes {
-    pub async fn ask(&self, number: u32, request: &[u8]) -> Result<Box<Reply>, NoReply> {
-        self.0.requests.write(request).await.map_err(|_| NoReply::Closed)?;
+    /// Returns once `parser` has the whole reply. Until then it passes on the cell's events.
+    pub async fn ask(
+        &self,
+        request: &[u8],
+        parser: &mut ReplyParser,
+        events: &mut EventQueue,
+    ) -> Result<(), NoReply> {
+        tokio::select! {
+            written = self.0.requests.write(request) => written.map_err(|_| NoReply::Closed)?,
+            never = events.forward() => never,
+        }
         let mut bytes = Vec::new();
-        while self.0.read(&mut bytes).await {
-            match cells::parse_reply(number, &bytes) {
-                ParsedReply::Incomplete => {}
-                ParsedReply::Complete(reply) => return Ok(reply),
-                ParsedReply::Invalid => return Err(NoReply::Invalid),
+        loop {
+            let is_open = tokio::select! {
+                is_open = self.0.read(&mut bytes) => is_open,
+                never = events.forward() => never,
+            };
+            if !is_open {
+                return Err(NoReply::Closed);
+            }
+            let shown = parser.reply.displays.len();
+            let progress = parser.advance(&mut bytes).ok_or(NoReply::Invalid)?;
+            events.display(&parser.reply.displays[shown..]);
+            if progress == Progress::Complete {
+                return Ok(());
             }
         }
-        Err(NoReply::Closed)
     }
 }

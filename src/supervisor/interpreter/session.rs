@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
+use super::events::EventQueue;
 use super::pipes::{CellPipes, NoReply};
 use super::{Answer, QueuedCell};
-use crate::language::cells::{self, Reply};
+use crate::language::cells::{self, Reply, ReplyParser};
 use crate::output::Capture;
 use crate::packages::InstallOutcome;
 use crate::supervisor::process::Process;
@@ -59,14 +60,18 @@ impl Session {
         };
         let (mut session, cell_pipes) = (Self { command, count: 0 }, CellPipes(pipes));
         let driver_source = cells::driver_source();
-        let exit_report = match session.command.supervise(|_| cell_pipes.ask(0, &driver_source)).await? {
-            Ok(Ok(_)) => match session.command.process.rest().await {
+        let (mut parser, mut events) =
+            (ReplyParser::new(0), EventQueue::new(None, &mut session.command.output));
+        let started = cell_pipes.ask(&driver_source, &mut parser, &mut events);
+        let exit_report = match session.command.supervise(|_| started).await? {
+            Ok(Ok(())) => match session.command.process.rest().await {
                 Some(_) => return Ok((session, cell_pipes)),
                 None => session.command.process.wait().await?,
             },
             Ok(Err(no_reply)) => session.end(no_reply).await?,
             Err(exit_report) => exit_report,
         };
+        session.command.output.catch_up();
         let out = session.last_output(exit_report, Instant::now());
         let why = out.notes.into_iter().next().map(|note| note.text);
         Err(did_not_start(
@@ -107,7 +112,12 @@ impl Session {
         let start = Instant::now();
         self.count = self.count.wrapping_add(1);
         let (number, timeout) = (self.count, queued.timeout);
-        let request = cells::request(number, self.command.limits.output.unwrap_or(0), &queued.code);
+        let text_limit = self.command.limits.output.unwrap_or(0);
+        let request = cells::request(number, text_limit, queued.events.is_some(), &queued.code);
+        let mut parser = ReplyParser::new(number);
+        let mut events = EventQueue::new(queued.events.take(), &mut self.command.output);
+        let backlog = events.backlog.clone();
+        let replied = cell_pipes.ask(&request, &mut parser, &mut events);
         self.command.process.send(CommandControl::BeginCell(timeout));
         let mut was_interrupted = false;
         let (answer, flag) = (&mut queued.answer, &mut was_interrupted);
@@ -118,23 +128,30 @@ impl Session {
                     () = answer.closed() => {}
                 }
                 *flag = true;
+                backlog.widen_for_interrupt();
                 interrupt(process).await
             };
             tokio::select! {
                 biased;
-                reply = cell_pipes.ask(number, &request) => reply,
+                reply = replied => reply,
                 never = overdue => never,
             }
         };
         let exit_report = match self.command.supervise(work).await? {
-            Ok(Ok(reply)) => match self.command.process.rest().await {
-                Some(counters) => return self.rest(*reply, counters, start, was_interrupted).await,
+            Ok(Ok(())) => match self.command.process.rest().await {
+                Some(counters) => {
+                    events.finish(&mut self.command.output).await;
+                    return self.rest(parser.reply, counters, start, was_interrupted).await;
+                }
                 None => self.command.process.wait().await?,
             },
             Ok(Err(no_reply)) => self.end(no_reply).await?,
             Err(exit_report) => exit_report,
         };
+        events.finish(&mut self.command.output).await;
         let mut out = self.last_output(exit_report, start);
+        out.displays = parser.reply.displays;
+        out.truncated |= parser.reply.is_cut;
         if was_interrupted && out.status == CellStatus::Died {
             out.status = CellStatus::TimedOut;
         }
@@ -160,13 +177,17 @@ impl Session {
         start: Instant,
         is_late: bool,
     ) -> Result<CellOutput> {
-        self.command.output.catch_up();
         let is_over = self.command.output.is_over();
         let is_fatal = is_over && self.command.limits.on_output_limit == Some(OnOutputLimit::Kill);
         if is_fatal || used.cpu > self.command.limits.cpu_time {
             let exit_report = self.command.kill().await?;
+            self.command.output.catch_up();
             let status = if is_fatal { CellStatus::OutputLimit } else { CellStatus::CpuLimit };
-            return Ok(CellOutput { status, ..self.last_output(exit_report, start) });
+            return Ok(CellOutput {
+                status,
+                displays: reply.displays,
+                ..self.last_output(exit_report, start)
+            });
         }
         let [stdout, stderr] = self.command.output.take().map(Capture::finish);
         let out = CellOutput {
@@ -198,7 +219,6 @@ impl Session {
 
     /// The result of a cell that the interpreter did not outlive.
     fn last_output(&mut self, exit_report: ExitReport, start: Instant) -> CellOutput {
-        self.command.output.catch_up();
         let out = self.command.take_result(Stage::Run, exit_report, false);
         CellOutput {
             status: match out.status {
