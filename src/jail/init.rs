@@ -22,9 +22,7 @@ use super::sigstop::{Stopper, numeric_entries};
 use super::uncharged::{self, Scanner};
 use super::{identity, mounts, namespaces, process, proxy, rlimits};
 use crate::error::Context;
-use crate::wire::{
-    Channel, ClockMode, CommandLimits, Exit, FromInit, HostLayers, Plan, Received, Role, ToInit,
-};
+use crate::wire::{Channel, CommandSpec, Exit, FromInit, HostLayers, Plan, Received, Role, ToInit};
 use crate::{CgroupVersion, Error, Result};
 
 /// What the launcher settled before it cloned init.
@@ -156,9 +154,7 @@ impl<'a> Init<'a> {
             if has_message {
                 let Some(Received { message, fds }) = self.launcher.receive()? else { return Ok(()) };
                 match message {
-                    ToInit::Start { id, role, limits, clock_mode } => {
-                        self.start(id, role, limits, clock_mode, fds)?
-                    }
+                    ToInit::Start { id, spec, is_alone } => self.start(id, spec, is_alone, fds)?,
                     ToInit::ScanMemory(scan) => {
                         let found = self.scanner.scan(scan)?;
                         self.report_over_allowance(found)?;
@@ -208,15 +204,9 @@ impl<'a> Init<'a> {
         }
     }
 
-    fn start(
-        &mut self,
-        id: u64,
-        role: Role,
-        limits: CommandLimits,
-        clock_mode: ClockMode,
-        mut fds: Vec<OwnedFd>,
-    ) -> io::Result<()> {
-        if role == Role::Guest && self.commands.values().all(|(_, other)| *other != Role::Guest) {
+    fn start(&mut self, id: u64, spec: CommandSpec, is_alone: bool, mut fds: Vec<OwnedFd>) -> io::Result<()> {
+        let CommandSpec { role, limits, clock_mode, .. } = spec;
+        if role == Role::Guest && is_alone {
             self.scanner.reset()?;
         }
         let cgroup = fds.split_off(1.min(fds.len()));

@@ -133,7 +133,7 @@ pub(crate) struct MemoryScan {
     pub metered: MeteredCalls,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct CommandSpec {
     pub role: Role,
     pub limits: CommandLimits,
@@ -257,9 +257,9 @@ pub(crate) enum ToInit {
     /// Comes with the job socket, then the descriptors that lead into the command's cgroup.
     Start {
         id: u64,
-        role: Role,
-        limits: CommandLimits,
-        clock_mode: ClockMode,
+        spec: CommandSpec,
+        /// No other guest is left in the sandbox. Init cannot tell, because it knows only main processes.
+        is_alone: bool,
     },
     Signal {
         id: u64,

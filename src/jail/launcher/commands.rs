@@ -105,12 +105,9 @@ impl Launcher {
             Some(cgroups) => cgroups.add_command(&command.leaf, &request.limits, sandbox.host_uid)?,
             None => Vec::new(),
         };
+        let is_alone = self.guests_of(command.sandbox).next().is_none();
         let fds: Vec<_> = [&job].into_iter().chain(&cgroup_fds).map(AsFd::as_fd).collect();
-        send_to_init(
-            init,
-            &ToInit::Start { id, role: request.role, limits: request.limits, clock_mode: request.clock_mode },
-            &fds,
-        )
+        send_to_init(init, &ToInit::Start { id, spec: *request, is_alone }, &fds)
     }
 
     /// A command that was asked for while its sandbox was being built does not pay for that time.
