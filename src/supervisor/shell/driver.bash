@@ -6,6 +6,9 @@
 set -m
 __stockade_status=0 __stockade_running="" __stockade_command=""
 
+# shellcheck disable=SC2016 # It is a trap's action.
+__stockade_unwind='{ ((${#BASH_SOURCE[@]})) && [[ $__stockade_running ]] && builtin return 130; } 2>/dev/null'
+
 # Gives a command the `$?` of the one before.
 __stockade_last() { builtin return "$__stockade_status"; }
 
@@ -18,9 +21,13 @@ __stockade_begin() {
     builtin local IFS=' ' uptime pid rest
     builtin read -r uptime rest </proc/uptime
     builtin read -r rest rest rest rest pid </proc/loadavg
-    # An interactive shell drops the whole command at a SIGINT, but only at one that its child dies of too.
-    # A trap runs after the child, however that ended.
-    builtin trap '[[ $__stockade_running ]] && builtin trap - INT && builtin kill -INT $$' RTMAX
+    # An interrupt. The trap runs once the foreground job has ended, and from then on each function that the command
+    # is in returns before its next statement. So does the command itself, which is a sourced file.
+    builtin trap '[[ $__stockade_running ]] && {
+        builtin set -T
+        builtin trap "$__stockade_unwind" DEBUG
+        builtin eval "$__stockade_unwind"
+    }' RTMAX
     # Under `set -e`, a failure ends the command and not the shell.
     builtin set -E
     builtin trap '{
@@ -34,10 +41,10 @@ __stockade_begin() {
 }
 
 __stockade_end() {
-    __stockade_status=$1 __stockade_running=
-    builtin set +e
+    builtin trap - DEBUG
+    builtin set +eT
     builtin local free=
     # The free blocks and inodes, which may explain a failure.
     ((__stockade_status)) && free=$(builtin command -p stat -f -c '%a %d' /run/stockade)
-    builtin echo "end $2 $__stockade_status $free" >&251
+    builtin echo "end $1  $__stockade_status $free" >&251
 }

@@ -41,7 +41,7 @@ pub(super) fn request(number: u64, line: &str, merges_output: bool) -> String {
     // While it reads a file, Bash prints no messages about the terminal that it lacks.
     format!(
         "__stockade_command=$'{quoted}'; __stockade_begin {number}; builtin source /dev/fd/252 252<<<'{script}'\n\
-         __stockade_end $? {number}\n"
+         __stockade_status=$? __stockade_running=; __stockade_end {number}\n"
     )
 }
 
