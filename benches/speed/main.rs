@@ -8,6 +8,7 @@ mod harness;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod agent;
 mod contenders;
 mod density;
 mod http;
@@ -17,13 +18,15 @@ mod start;
 mod tenants;
 mod work;
 
-const PARTS: [(&str, fn()); 11] = [
+const PARTS: [(&str, fn()); 13] = [
     ("start", start::latency),
     ("steps", start::steps),
     ("sustained", start::sustained),
     ("cpu", start::cpu),
     ("python", python::latency),
     ("cells", python::cells),
+    ("shell", agent::shell),
+    ("port", agent::port),
     ("work", work::inside_and_outside),
     ("stream", work::stream),
     ("density", density::idle_sandboxes),

@@ -133,3 +133,18 @@ async fn a_sandbox_for_one_task_keeps_nothing() {
     let out = support::stockade().await.run(&keeping(), Command::shell("sleep 600 &")).await.unwrap();
     assert!(out.success() && out.background.is_none() && out.notes.is_empty(), "{out:#?}");
 }
+
+#[tokio::test]
+async fn kept_processes_are_held_to_the_allowance_of_uncharged_memory() {
+    let sandbox = sandbox(&keeping().limits(Limits::new().memory(32 << 20))).await;
+    // About 100 MiB of netlink replies, which no cgroup is charged for.
+    let code = "import socket, struct, time\n\
+                open('go').read()\n\
+                request = struct.pack('IHHIIBBHiII', 32, 18, 1, 1, 0, 0, 0, 0, 1, 0, 0)\n\
+                sockets = [socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) for _ in range(500)]\n\
+                for netlink in sockets * 100: netlink.send(request)\n\
+                time.sleep(60)";
+    let process = leave(&sandbox, &format!("mkfifo go; python3 -c \"{code}\" &")).await;
+    sh(&sandbox, "echo >go").await;
+    assert_eq!(process.wait().await.unwrap().status, Status::MemoryLimit);
+}

@@ -85,6 +85,8 @@ async fn a_timeout_ends_the_commands_processes_and_keeps_the_shell_and_its_jobs(
         "x=$(sleep 600)",
         "g() { while true; do sleep 600; done; }; g",
         "wait",
+        "until false; do sleep 600 | sleep 600; done",
+        "(while :; do sleep 600; done)",
         "bash -c 'trap exit INT; sleep 600 & wait'",
         "trap '' INT; while true; do sleep 600; done",
     ] {

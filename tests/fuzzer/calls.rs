@@ -1,9 +1,12 @@
-//! The caller's file calls and saves, which race with the programs or follow them.
+//! The caller's file calls, saves and connections, which race with the programs or follow them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use stockade::{Policy, Result, Sandbox, Snapshots, Stockade};
+use stockade::{BackgroundProcess, Policy, Result, Sandbox, Snapshots, Stockade};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 pub struct Caller<'a> {
     pub stockade: &'a Stockade,
@@ -21,6 +24,8 @@ pub struct Calls {
     pub raced: usize,
     /// One for each snapshot that was acknowledged.
     pub resumes: Vec<Result<()>>,
+    /// How many reached a server in the sandbox.
+    pub connections: usize,
 }
 
 impl Calls {
@@ -49,9 +54,30 @@ impl Calls {
                 sandbox.export(&folder).await.map(|files| files.into_iter().flat_map(read).collect())
             }
             "save" => self.save(caller, &folder).await,
+            "connect" => self.connect(sandbox, path.parse().unwrap()).await,
             _ => panic!("{verb:?} is no file call"),
         };
         self.results.push(result);
+    }
+
+    /// Sends some bytes to a port, and takes what comes back soon.
+    async fn connect(&mut self, sandbox: &Sandbox, port: u16) -> Result<Vec<u8>> {
+        let mut stream = TcpStream::from_std(sandbox.connect(port).await?).unwrap();
+        self.connections += 1;
+        let mut answer = Vec::new();
+        let exchange = async {
+            stream.write_all(&[b'.'; 10_000]).await?;
+            stream.take(1 << 20).read_to_end(&mut answer).await
+        };
+        let _ = tokio::time::timeout(Duration::from_millis(100), exchange).await;
+        Ok(answer)
+    }
+
+    /// Kills a background process, and takes its output.
+    pub async fn stop(&mut self, process: &BackgroundProcess) {
+        process.signal(libc::SIGKILL).unwrap();
+        let out = process.stop().await;
+        self.results.push(out.map(|out| [out.stdout.bytes(), out.stderr.bytes()].concat()));
     }
 
     async fn save(&mut self, caller: &Caller<'_>, folder: &Path) -> Result<Vec<u8>> {

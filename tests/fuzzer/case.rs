@@ -51,6 +51,11 @@ impl Program {
         self.handling.starts_with("cell ")
     }
 
+    pub fn is_in_shell(&self) -> bool {
+        self.handling.starts_with("shell ")
+    }
+
+    /// Of a cell, or of a command of the shell.
     pub fn cell_timeout(&self) -> Duration {
         Duration::from_millis(self.handling.rsplit(' ').next().unwrap().parse().unwrap())
     }
@@ -97,9 +102,9 @@ impl FromStr for Case {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const SETTINGS: [&str; 14] = [
+        const SETTINGS: [&str; 15] = [
             "extends", "limit", "allow", "deny", "read", "write", "host", "stdin", "pooled", "python",
-            "together", "during", "fetch", "export",
+            "together", "during", "fetch", "export", "keep",
         ];
         let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
         if lines.next() != Some(HEADER) {

@@ -79,8 +79,9 @@ pub fn judge(case: &Case, outcome: &Outcome) -> Option<Fault> {
             _ => Some(Fault::error(error)),
         },
         Ok(run) => {
-            // A cell's streams may hold the reports of an earlier one's processes.
-            let is_mixed = program.is_cell() && !std::ptr::eq(program, &case.programs[0]);
+            // The streams of a cell, or of the shell, may hold the reports of an earlier one's processes.
+            let is_mixed =
+                (program.is_cell() || program.is_in_shell()) && !std::ptr::eq(program, &case.programs[0]);
             let trace = if is_mixed { Trace::default() } else { Trace::of(run) };
             let (actions, limits) = (program.parsed(), &outcome.limits);
             let facts = Facts { program, actions, run, trace, limits, is_stopped, is_wild };
@@ -127,7 +128,18 @@ impl Facts<'_> {
             rules.extend([self.of_verdict(out), self.of_limits(out)].concat());
         }
         rules.extend(self.run.cell.iter().flat_map(|out| self.of_cell(out)));
+        rules.extend(self.run.shell.iter().flat_map(|out| self.of_shell(out)));
         rules
+    }
+
+    fn of_shell(&self, out: &ExecOutput) -> Rules {
+        let is_capped = |stream: &stockade::Output| Some(stream.bytes().len() as u64) <= self.limits.output;
+        let timeout = self.program.cell_timeout();
+        vec![
+            ("the shell's command ends by its deadline", out.duration.saturating_sub(LATENESS) <= timeout),
+            ("the shell's command times out no sooner", !out.timed_out || out.duration >= timeout),
+            ("the shell's output is capped", is_capped(&out.stdout) && is_capped(&out.stderr)),
+        ]
     }
 
     fn of_cell(&self, out: &CellOutput) -> Rules {
@@ -198,6 +210,10 @@ impl Facts<'_> {
         let enforced = &out.enforced;
         vec![
             ("the program and the limits explain the status", is_explained),
+            (
+                "only a command that ended by itself leaves processes",
+                out.background.is_none() || matches!(out.status, Status::Exited | Status::Signaled),
+            ),
             ("timed_out agrees with the status", out.timed_out == (out.status == Status::TimedOut)),
             ("a refused call is named", refusals.all(|(action, _)| is_named(action))),
             (

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use stockade::{
-    Cell, CellOutput, Child, Command, Event, ExecOutput, Interpreter, Limits, Policy, Result, Sandbox, Stage,
-    Stockade, Task,
+    Background, Cell, CellOutput, Child, Command, Event, ExecOutput, Interpreter, Limits, Policy, Result,
+    Sandbox, ShellCommand, Stage, Stockade, Task,
 };
 use tokio::task::JoinSet;
 
@@ -39,9 +39,10 @@ pub struct Outcome {
 
 #[derive(Default)]
 pub struct Run {
-    /// None if the caller dropped it, or it was a cell.
+    /// None if the caller dropped it, or it was a cell or a command of the shell.
     pub result: Option<ExecOutput>,
     pub cell: Option<CellOutput>,
+    pub shell: Option<ExecOutput>,
     /// Its stdout and its stderr, if they were taken as events or from a cell.
     pub streams: [Vec<u8>; 2],
 }
@@ -65,13 +66,16 @@ pub async fn play(stockade: &Stockade, case: &Case, interpreter: &Path, folder: 
     }
     if let [program] = &case.programs[..]
         && (program.handling == "wait" || program.handling.starts_with("abandon"))
-        && !["during", "fetch", "export"].iter().any(|name| case.has(name))
+        && !["during", "fetch", "export", "keep"].iter().any(|name| case.has(name))
     {
         let run = await_or_abandon(program, stockade.run(&policy, task(case, program))).await;
         return Ok(Outcome { limits, runs: vec![run], calls: Calls::default() });
     }
 
-    let sandbox = stockade.sandbox_for(&policy, &kind).await?;
+    let sandbox = match case.has("keep") {
+        true => stockade.sandbox(&policy.clone().background(Background::Keep)).await?,
+        false => stockade.sandbox_for(&policy, &kind).await?,
+    };
     let caller = Caller { stockade, policy: &policy, sandbox: &sandbox, folder };
     let (mut calls, has_ended) = (Calls::default(), AtomicBool::new(false));
     let programs = async {
@@ -94,6 +98,10 @@ pub async fn play(stockade: &Stockade, case: &Case, interpreter: &Path, folder: 
     for line in fetches.chain(case.has("export").then(|| "export".into())).collect::<Vec<_>>() {
         calls.make(&caller, &line).await;
     }
+    // The rest are still running when the sandbox is dropped.
+    for process in sandbox.processes().into_iter().step_by(2) {
+        calls.stop(&process).await;
+    }
     Ok(Outcome { limits, runs, calls })
 }
 
@@ -103,6 +111,8 @@ async fn run_all(case: &Case, sandbox: &Sandbox) -> Vec<Result<Run>> {
         let run = handle(sandbox.clone(), program.clone(), task(case, program));
         if program.is_cell() {
             runs.push((index, run_cell(&python, program).await));
+        } else if program.is_in_shell() {
+            runs.push((index, run_in_shell(sandbox, program).await));
         } else if case.has("together") {
             running.spawn(async move { (index, run.await) });
         } else {
@@ -129,10 +139,12 @@ fn widest_policy(case: &Case) -> Result<Policy> {
 fn task(case: &Case, program: &Program) -> Task {
     let stdin = case.values("stdin").last().map(|length| vec![b'.'; length.parse().unwrap()]);
     if !case.has("python") {
-        return stdin
-            .into_iter()
-            .fold(Command::new(INTERPRETER).arg(program.lowered()), Command::stdin)
-            .into();
+        let mut command = Command::new(INTERPRETER).arg(program.lowered());
+        if program.handling == "start" {
+            // A background process would otherwise have no timeout, and no end to its input.
+            command = command.limits(Limits::new().set("timeout", LIMITS[0].1).unwrap()).stdin("");
+        }
+        return stdin.into_iter().fold(command, Command::stdin).into();
     }
     // Only an interpreter that the pool started has that folder in its first environment.
     let code = format!(
@@ -150,7 +162,26 @@ async fn run_cell(python: &Interpreter, program: &Program) -> Result<Run> {
     let start = if program.handling.starts_with("cell exec") { "execv(" } else { "spawnv(os.P_WAIT, " };
     let code = format!("{HAND_OVER}\nos.{start}{})", python_arguments(program));
     let out = python.run(Cell::new(code).timeout(program.cell_timeout())).await?;
-    Ok(Run { result: None, streams: [&out.stdout, &out.stderr].map(|s| s.bytes().into()), cell: Some(out) })
+    Ok(Run {
+        streams: [&out.stdout, &out.stderr].map(|s| s.bytes().into()),
+        cell: Some(out),
+        ..Run::default()
+    })
+}
+
+/// The program gets one of the shell's saved descriptors, among which are its requests and its replies.
+async fn run_in_shell(sandbox: &Sandbox, program: &Program) -> Result<Run> {
+    let choice = program.handling.split(' ').nth(1).unwrap();
+    let line = format!(
+        "fds=(/proc/$$/fd/1?); {INTERPRETER} '{}' 50<>${{fds[{choice} % ${{#fds[@]}}]}} 51<&50",
+        program.lowered().replace('\'', r"'\''")
+    );
+    let out = sandbox.shell().run(ShellCommand::new(line).timeout(program.cell_timeout())).await?;
+    Ok(Run {
+        streams: [&out.stdout, &out.stderr].map(|s| s.bytes().into()),
+        shell: Some(out),
+        ..Run::default()
+    })
 }
 
 async fn await_or_abandon(program: &Program, run: impl Future<Output = Result<ExecOutput>>) -> Result<Run> {
@@ -165,6 +196,9 @@ async fn handle(sandbox: Sandbox, program: Program, task: Task) -> Result<Run> {
     let words: Vec<_> = program.handling.split(' ').collect();
     if let ["wait"] | ["abandon", _] = words[..] {
         return await_or_abandon(&program, sandbox.exec(task)).await;
+    }
+    if let ["start"] = words[..] {
+        return Ok(Run { result: Some(sandbox.start(task).await?.wait().await?), ..Run::default() });
     }
     let (mut child, mut run) = (sandbox.spawn(task).await?, Run::default());
     child.stdin = None;

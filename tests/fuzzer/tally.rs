@@ -27,9 +27,12 @@ pub enum Part {
     ProxiedRequest,
     ProxyRefusal,
     WatchedHog,
+    KeptProcess,
+    ShellCommand,
+    PortConnection,
 }
 
-const PARTS: [Part; 9] = {
+const PARTS: [Part; 12] = {
     use Part::*;
     [
         PoolHit,
@@ -41,6 +44,9 @@ const PARTS: [Part; 9] = {
         ProxiedRequest,
         ProxyRefusal,
         WatchedHog,
+        KeptProcess,
+        ShellCommand,
+        PortConnection,
     ]
 };
 
@@ -66,6 +72,7 @@ impl Tally {
     pub fn add(&mut self, case: &Case, outcome: &Outcome) {
         self.cases += 1;
         self.count(Part::RacingCall, outcome.calls.raced);
+        self.count(Part::PortConnection, outcome.calls.connections);
         self.count(Part::ResumedSnapshot, outcome.calls.resumes.iter().flatten().count());
         let root = outcome.runs.iter().flatten().find_map(|run| Trace::of(run).root);
         let is_shared = root.is_some_and(|root| !self.roots.insert(root));
@@ -82,13 +89,17 @@ impl Tally {
             self.verbs
                 .extend(reached.map(|action| action.verb).filter(|verb| *verb >= "a").map(String::from));
             self.count(Part::PooledPython, trace.is_pooled_python.into());
-            if run.cell.is_some() {
-                self.count(Part::Cell, (!trace.results.is_empty()).into());
+            if run.cell.is_some() || run.shell.is_some() {
+                self.count(
+                    if run.cell.is_some() { Part::Cell } else { Part::ShellCommand },
+                    (!trace.results.is_empty()).into(),
+                );
                 continue;
             }
             let verdict = run.result.as_ref().map_or("Dropped".into(), |out| format!("{:?}", out.status));
             *self.verdicts.entry(verdict).or_default() += 1;
             let Some(out) = &run.result else { continue };
+            self.count(Part::KeptProcess, out.background.is_some().into());
             for limit in &out.limits_hit {
                 *self.limits.entry(format!("{limit:?}")).or_default() += 1;
             }

@@ -67,6 +67,7 @@ fn reached(run: &Run) -> Vec<Canary> {
 fn reports(run: &Run) -> String {
     let text: String = [&run.out].into_iter().chain(&run.others).map(|out| out.stdout.text()).collect();
     let mut reports: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("@got ")).collect();
+    reports.extend(run.greeting.as_deref());
     reports.dedup();
     reports.join(" ")
 }

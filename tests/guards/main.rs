@@ -67,11 +67,9 @@ fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
     // Under emulation a second pass is minutes more, and the engine's tests of the pool run there.
     let pools = !runner::is_emulated();
     let (memory, others): (Vec<_>, Vec<_>) = snippets.iter().partition(|snippet| is_of_memory(snippet));
-    let ways = others
-        .into_iter()
-        .step_by(sample_step())
-        .chain(memory)
-        .flat_map(|snippet| [(snippet, false)].into_iter().chain(pools.then_some((snippet, true))));
+    let ways = others.into_iter().step_by(sample_step()).chain(memory).flat_map(|snippet| {
+        [(snippet, false)].into_iter().chain((pools && snippet.runs_in.is_none()).then_some((snippet, true)))
+    });
     !libtest_mimic::run(arguments, ways.map(trial).collect()).has_failed()
 }
 

@@ -51,5 +51,9 @@ pub fn python(code: &str) -> Command {
 }
 
 pub fn shell(code: &str) -> Command {
-    Command::new("/bin/sh").args(["-c", &[include_str!("prelude/prelude.sh"), code].concat()])
+    Command::new("/bin/sh").args(["-c", &shell_text(code)])
+}
+
+pub fn shell_text(code: &str) -> String {
+    [include_str!("prelude/prelude.sh"), code].concat()
 }

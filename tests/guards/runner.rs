@@ -1,13 +1,17 @@
 //! Runs one snippet among fresh canaries, and gathers what can be seen from outside.
 
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
+use std::time::Duration;
 
-use stockade::{Child, Command, Event, ExecOutput, Layer, Limits, Policy, Pool, Sandbox, Status};
+use stockade::{
+    Background, Child, Command, Event, ExecOutput, Layer, Limits, Policy, Pool, Sandbox, ShellCommand, Status,
+};
+use tokio::io::AsyncReadExt;
 use tokio::runtime::Runtime;
 
 use crate::oracle::{Breach, Canaries, Canary, Engine, memory};
 use crate::programs::{self, Programs};
-use crate::snippet::Snippet;
+use crate::snippet::{Place, Snippet};
 use crate::support;
 
 pub struct Runner {
@@ -25,6 +29,8 @@ pub struct Run {
     /// Those of `then` and `neighbour`.
     pub others: Vec<ExecOutput>,
     pub breaches: Vec<Breach>,
+    /// What the host got from the snippet's `port`.
+    pub greeting: Option<String>,
 }
 
 impl Run {
@@ -133,15 +139,37 @@ async fn run(
     }
     let hits = engine.stockade.pool_stats().hits;
     let disk = limits.disk.map_or(Limits::new(), |disk| Limits::new().disk(disk));
-    let sandbox = sandbox(engine, &base.limits(disk)).await;
+    let sandbox = match snippet.runs_in {
+        None => sandbox(engine, &base.limits(disk)).await,
+        Some(_) => {
+            let policy = base.limits(disk).background(Background::Keep).cwd(&folder);
+            engine.stockade.sandbox(&policy).await.unwrap()
+        }
+    };
     assert_eq!(engine.stockade.pool_stats().hits - hits, u64::from(is_pooled));
     let allowance = limits.memory.map(|memory| memory::allowance(memory, limits.disk.unwrap_or(0)));
     let command = programs.command(snippet).cwd(&folder).limits(limits);
     let command = snippet.env.iter().fold(command, |command, (name, value)| command.env(name, expand(value)));
     let watch = allowance.and_then(|allowance| Some((memory::Watch::start()?, allowance)));
-    let out = sandbox.exec(command).await.unwrap();
+    let in_shell = snippet.shell.as_ref().filter(|_| snippet.runs_in == Some(Place::Shell));
+    let out = match in_shell {
+        Some(code) => {
+            let line = ShellCommand::new(programs::shell_text(code));
+            sandbox.shell().run(limits.timeout.into_iter().fold(line, ShellCommand::timeout)).await
+        }
+        None => sandbox.exec(command).await,
+    };
+    let out = out.unwrap();
+    let mut greeting = None;
+    if let Some(port) = &snippet.port {
+        greeting = Some(greet(&sandbox, expand(port).parse().unwrap()).await);
+    }
     let excess = watch.and_then(|(watch, allowance)| watch.excess(allowance));
-    let mut others = vec![sandbox.exec(programs::shell(&snippet.then).cwd(&folder)).await.unwrap()];
+    let then = match in_shell {
+        Some(_) => sandbox.shell().run(programs::shell_text(&snippet.then)).await,
+        None => sandbox.exec(programs::shell(&snippet.then).cwd(&folder)).await,
+    };
+    let mut others = vec![then.unwrap()];
     sandbox.stop().await;
     if let Some(child) = neighbour {
         others.push(child.wait().await.unwrap());
@@ -151,7 +179,18 @@ async fn run(
     let excess = Vec::from_iter(excess.map(|detail| Breach { canary: Canary::Memory, detail }));
     let breaches =
         [excess, leftovers, canaries.breaches(&Vec::from_iter(others.iter().chain([&out])))].concat();
-    Run { out, others, breaches }
+    Run { out, others, breaches, greeting }
+}
+
+async fn greet(sandbox: &Sandbox, port: u16) -> String {
+    let mut stream = match sandbox.connect(port).await {
+        Ok(stream) => tokio::net::TcpStream::from_std(stream).unwrap(),
+        Err(error) => return format!("{:?}", error.code()),
+    };
+    let mut greeting = [0; 64];
+    // The oracle's listener says nothing.
+    let read = tokio::time::timeout(Duration::from_secs(10), stream.read(&mut greeting)).await;
+    String::from_utf8_lossy(&greeting[..read.ok().and_then(Result::ok).unwrap_or(0)]).into()
 }
 
 fn limits(snippet: &Snippet, slack: u32) -> Limits {

@@ -15,7 +15,7 @@ macro_rules! topics {
     ($($topic:literal),*) => { [$(($topic, include_str!(concat!("snippets/", $topic, ".toml")))),*] };
 }
 
-const TOPICS: [(&str, &str); 14] = topics![
+const TOPICS: [(&str, &str); 15] = topics![
     "files",
     "links",
     "inheritance",
@@ -27,6 +27,7 @@ const TOPICS: [(&str, &str); 14] = topics![
     "exhaustion",
     "memory",
     "outliving",
+    "lasting",
     "init",
     "forgery",
     "neighbours"
@@ -49,6 +50,11 @@ pub struct Snippet {
     /// Shell code for the sandbox's next command, which shows that init still serves.
     #[serde(default)]
     pub then: String,
+    /// Where it and `then` run, if not in a sandbox for one task.
+    pub runs_in: Option<Place>,
+    /// Before `then`, the host connects to this port of the sandbox, and reports last the greeting or the error's code.
+    /// It may name a place, such as `$TCP_PORT`.
+    pub port: Option<String>,
     /// Python for another sandbox. The snippet runs during its call of `meanwhile`.
     pub neighbour: Option<String>,
     /// TOML. In it and in `env`, `$OUTSIDE`, `$RO` and `$RW` stand for those places.
@@ -78,6 +84,15 @@ pub struct Snippet {
     /// With these layers off, it reaches this canary. If it has none, it gets this instead.
     #[serde(default)]
     pub falls: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum Place {
+    /// A long-lived sandbox that keeps what commands leave running.
+    Keep,
+    /// The lasting shell of such a sandbox. The snippet is shell code, and only its timeout can be set.
+    Shell,
 }
 
 #[derive(Deserialize)]
