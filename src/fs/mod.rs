@@ -23,6 +23,16 @@ pub(crate) fn over_disk_limit(cause: impl Into<String>) -> Error {
     Error::too_large(cause).with_remedies(Hint::using("Raise the limit", Setting::Limit("disk".into())))
 }
 
+/// The longest tar archive of a folder: room for a disk full of files, their maps of holes, and their headers.
+pub(crate) fn max_archive_length(disk: u64) -> u64 {
+    disk.saturating_mul(2).saturating_add(2 << 30)
+}
+
+pub(crate) fn archive_too_long(disk: u64) -> Error {
+    let most = max_archive_length(disk);
+    over_disk_limit(format!("the archive is over {most} bytes, the most for a disk limit of {disk}"))
+}
+
 pub(crate) fn too_many() -> Error {
     Error::too_large(format!("there are more than {MAX_ENTRIES} files and folders to copy")).with_remedies(
         Hint::using("Mount the folder instead,", Setting::Read).or(Hint::using("writably", Setting::Write)),

@@ -68,11 +68,13 @@ pub(crate) fn send_exactly(
     size: u64,
 ) -> Result<(), TransferError> {
     if send_bytes(stream, source, file, size)? < size {
-        return Err(Error::request(format!("{source:?} shrank while it was being copied"))
-            .with_hint("Try again")
-            .into());
+        return Err(shrank(source).into());
     }
     Ok(())
+}
+
+pub(crate) fn shrank(source: &Path) -> Error {
+    Error::request(format!("{source:?} shrank while it was being copied")).with_hint("Try again")
 }
 
 /// Sends up to `limit` bytes of a file, and says how many there were.

@@ -31,7 +31,7 @@ pub(crate) enum FileCall {
     /// The length and the `FileId` of one file go out as three numbers of 8 bytes, and then that much of it.
     Open { path: OsString },
     /// One byte goes out when the file can be written. Chunks come in, each after its length in 8
-    /// bytes. An empty one puts the file in place, and its `Fingerprint` goes out.
+    /// bytes. An empty one puts the file in place, and a `Vec` with its `Fingerprint` goes out.
     Create { path: OsString },
     /// `FileStat` goes out.
     Stat { path: OsString },
@@ -53,10 +53,15 @@ pub(crate) enum FileCall {
         since: Option<i128>,
         limit: u64,
     },
-    /// The workspace goes out as an archive, if it fits. `is_on_host` says that it is a host folder.
-    Pack { capacity: Capacity, is_on_host: bool },
-    /// An archive comes in, and fills the workspace with up to `limit` bytes.
-    Unpack { limit: u64 },
+    /// The workspace goes out as an archive, and the home folder as a second, if they fit. `is_on_host` says
+    /// that the workspace is a host folder.
+    Pack { capacity: Capacity, is_on_host: bool, is_compressed: bool },
+    /// What `Pack` sent comes in, and fills a new sandbox. Without `has_home`, there is no second archive.
+    Unpack { capacity: Capacity, has_home: bool, is_compressed: bool },
+    /// One byte goes out when the folder is open, and then a tar archive with up to `limit` bytes of its files.
+    ReadArchive { path: OsString, limit: u64 },
+    /// As `Create`, for a tar archive with up to `limit` bytes of files, which is unpacked into the folder.
+    WriteArchive { path: OsString, limit: u64 },
     /// One message goes out, with new TCP sockets of the sandbox's network namespace: for IPv4, then for IPv6 if
     /// the kernel has it.
     Sockets,
@@ -103,6 +108,15 @@ pub(crate) struct Capacity {
     pub memory: u64,
     /// The paths of the mounts in the workspace, relative to it.
     pub mounts: Vec<OsString>,
+    /// The same for the home folder. An empty path says that a mount takes the place of all of it.
+    pub home_mounts: Vec<OsString>,
+}
+
+impl Capacity {
+    /// Whether the home folder is on the sandbox's own disk.
+    pub fn has_home(&self) -> bool {
+        !self.home_mounts.iter().any(|at| at.is_empty())
+    }
 }
 
 /// What a name in a sandbox stands for.

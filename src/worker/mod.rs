@@ -25,7 +25,6 @@ use std::path::Path;
 use rustix::fs::OFlags;
 
 use self::fingerprint::{changed_at, fingerprint};
-use self::snapshot::{pack, unpack};
 use crate::error::{Context, Hint, Setting};
 use crate::fs::open::PathResolver;
 use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_file, send_reply};
@@ -64,8 +63,14 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         FileCall::Export { seeded, since, limit } => {
             export(&stream, seeded.into_iter().collect(), since, limit)
         }
-        FileCall::Pack { capacity, is_on_host } => pack(&stream, &capacity, is_on_host),
-        FileCall::Unpack { limit } => unpack(&stream, limit),
+        FileCall::Pack { capacity, is_on_host, is_compressed } => {
+            snapshot::save(&stream, &capacity, is_on_host, is_compressed)
+        }
+        FileCall::Unpack { capacity, has_home, is_compressed } => {
+            snapshot::restore(&stream, &capacity, has_home, is_compressed)
+        }
+        FileCall::ReadArchive { path, limit } => snapshot::send_folder(&stream, Path::new(&path), limit),
+        FileCall::WriteArchive { path, limit } => snapshot::receive_folder(&stream, Path::new(&path), limit),
         FileCall::Sockets => sockets::send(stream),
     };
     Ok(outcome?)

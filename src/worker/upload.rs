@@ -71,20 +71,29 @@ impl<'a> Upload<'a> {
 }
 
 pub(super) fn receive(mut stream: &UnixStream, path: &Path) -> Result<(), TransferError> {
-    let (upload, failed) = (Upload::begin(path)?, create::failed("write", path));
-    stream.write_all(&[0])?;
+    let upload = Upload::begin(path)?;
+    receive_chunks(stream, upload.file(), path, |_| Ok(()))?;
+    let (target, file) = upload.publish()?;
+    send_reply(&mut stream, &vec![fingerprint(&target, &file)])
+}
 
-    let mut chunks = BufReader::with_capacity(BUFFER, stream);
+/// Fills `file` with all that a `FileWriter` sends for `path`. `check` sees each length that the file is to reach.
+pub(super) fn receive_chunks(
+    mut stream: &UnixStream,
+    file: &File,
+    path: &Path,
+    check: impl Fn(u64) -> Result<()>,
+) -> Result<(), TransferError> {
+    stream.write_all(&[0])?;
+    let (mut chunks, mut total) = (BufReader::with_capacity(BUFFER, stream), 0_u64);
     loop {
         let mut length = [0; 8];
         chunks.read_exact(&mut length)?;
-        match u64::from_le_bytes(length) {
-            0 => break,
-            length => receive_bytes(&mut chunks, upload.file(), length, &failed)?,
-        }
+        let length @ 1.. = u64::from_le_bytes(length) else { return Ok(()) };
+        total = total.saturating_add(length);
+        check(total)?;
+        receive_bytes(&mut chunks, file, length, create::failed("write", path))?;
     }
-    let (target, file) = upload.publish()?;
-    send_reply(&mut stream, &fingerprint(&target, &file))
 }
 
 /// Where a path leads, and the mode of the file that is there.

@@ -59,7 +59,7 @@ async fn fifty_thousand_files_survive() {
 }
 
 #[tokio::test]
-async fn each_resume_starts_from_the_snapshot_and_has_only_the_workspace() {
+async fn each_resume_starts_from_the_snapshot_and_has_only_the_workspace_and_the_home_folder() {
     let rig = Rig::new().await;
     let sandbox = rig.sandbox().await;
     let empty = rig.save(&sandbox).await;
@@ -70,7 +70,7 @@ async fn each_resume_starts_from_the_snapshot_and_has_only_the_workspace() {
     for round in 0..5 {
         let resumed = rig.resume(&id).await.unwrap();
         let seen = sh(&resumed, &format!("echo {round} >> log; cat log; find . /tmp ~ -mindepth 1")).await;
-        assert_eq!(seen, format!("saved\n{round}\n./log"));
+        assert_eq!(seen, format!("saved\n{round}\n./log\n/home/sandbox/other"));
     }
     assert_eq!(sh(&rig.resume(&empty).await.unwrap(), "ls -A").await, "");
 }

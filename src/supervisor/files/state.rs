@@ -1,6 +1,7 @@
 //! What the file calls remember about one sandbox.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -9,7 +10,7 @@ use super::queue::Queue;
 use crate::fs::MAX_ENTRIES;
 use crate::fs::host_paths::WritableMounts;
 use crate::wire::files::{Capacity, FileCall, Fingerprint};
-use crate::wire::{Node, NodeKind, Plan, WORKSPACE};
+use crate::wire::{HOME, Node, NodeKind, Plan, WORKSPACE};
 
 /// The kernel stamps files from a clock that can be one tick behind.
 const LONGEST_TICK: Duration = Duration::from_millis(10);
@@ -75,5 +76,14 @@ fn capacity(plan: &Plan) -> Capacity {
         inodes: plan.limits.inodes.saturating_sub(taken as u64),
         memory: plan.limits.worker.memory,
         mounts: mounts.map(Into::into).collect(),
+        home_mounts: home_mounts(plan),
     }
+}
+
+fn home_mounts(plan: &Plan) -> Vec<OsString> {
+    if !plan.nodes.iter().any(|node| node.at == HOME && matches!(node.kind, NodeKind::Tmpfs { .. })) {
+        return vec![OsString::new()];
+    }
+    let binds = plan.nodes.iter().filter(|node| matches!(node.kind, NodeKind::Bind { .. }));
+    binds.filter_map(|node| Some(Path::new(&node.at).strip_prefix(HOME).ok()?.into())).collect()
 }

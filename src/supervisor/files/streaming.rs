@@ -1,4 +1,4 @@
-//! The host's end of a file that is streamed into or out of a sandbox.
+//! The host's end of a file, or of a folder's archive, that is streamed into or out of a sandbox.
 
 use std::io;
 use std::path::Path;
@@ -13,8 +13,8 @@ use super::calls::read_all;
 use super::exchange::{Caller, ShutdownOnDrop, WorkerSockets, detach};
 use super::queue::Queue;
 use crate::error::Context;
-use crate::fs::paths;
 use crate::fs::stream::{BUFFER, TransferError};
+use crate::fs::{archive_too_long, max_archive_length, paths};
 use crate::wire::decode;
 use crate::wire::files::{FileCall, FileId, Fingerprint};
 use crate::{Error, Result, Sandbox};
@@ -39,6 +39,7 @@ impl Sandbox {
                 connection,
                 size,
                 left: size,
+                archive_disk: None,
             })
         };
         self.open_stream(call, reader).await
@@ -50,11 +51,41 @@ impl Sandbox {
     /// replaced in one step and keeps its permission bits. So the disk needs room for both versions,
     /// the guest must be able to write the file and its folder, and hard links keep the old content.
     pub async fn create_file(&self, path: impl AsRef<Path>) -> Result<FileWriter> {
-        let call = FileCall::Create { path: paths::locate_file(path.as_ref())?.into() };
+        self.open_writer(FileCall::Create { path: paths::locate_file(path.as_ref())?.into() }).await
+    }
+
+    /// Opens a folder as an uncompressed tar archive of all that is in it, to be read within 10 minutes. Its
+    /// names are relative to the folder, and it keeps what a [snapshot](crate::Snapshots) keeps: links as links,
+    /// modes, times and holes, but no sockets or mounts. A guest chose all of it, so unpack it with care.
+    ///
+    /// Commands and other calls go on meanwhile, and each file is taken as it is when its turn comes. One that
+    /// shrinks or is unreadable fails the stream. The limits are the sandbox's disk limit and 1,000,000 names.
+    pub async fn read_archive(&self, path: impl AsRef<Path>) -> Result<FileReader> {
+        let disk = self.disk();
+        let call = FileCall::ReadArchive { path: paths::locate(path.as_ref())?.into(), limit: disk };
+        let reader = move |mut connection: Connection| async move {
+            connection.ready().await?;
+            let left = max_archive_length(disk);
+            Ok(FileReader { connection, size: 0, left, archive_disk: Some(disk), protection: None })
+        };
+        self.open_stream(call, reader).await
+    }
+
+    /// Starts an uncompressed tar archive, to be written within 10 minutes. [`FileWriter::finish`] unpacks it
+    /// into a folder, which is made if need be. The limits are those of [`read_archive`](Self::read_archive).
+    ///
+    /// Each entry replaces a file or a link of its name, and never a folder. No link in the folder is followed,
+    /// and no mount in it is entered. An archive that is malformed, or has a name that leads out of the folder,
+    /// changes nothing. If an entry cannot be written, or `finish` is dropped, the earlier ones stay.
+    pub async fn write_archive(&self, path: impl AsRef<Path>) -> Result<FileWriter> {
+        let path = paths::locate(path.as_ref())?.into();
+        self.open_writer(FileCall::WriteArchive { path, limit: self.disk() }).await
+    }
+
+    async fn open_writer(&self, call: FileCall) -> Result<FileWriter> {
         let sandbox = self.clone();
         let writer = |mut connection: Connection| async move {
-            let ready = connection.stream.read_u8().await;
-            connection.check(ready).await?;
+            connection.ready().await?;
             Ok(FileWriter { connection, sandbox, is_write_unfinished: false })
         };
         self.open_stream(call, writer).await
@@ -81,12 +112,16 @@ impl Sandbox {
     }
 }
 
-/// A file on its way out of a sandbox, which it keeps alive. See [`Sandbox::open_file`].
+/// A file on its way out of a sandbox, which it keeps alive. See [`Sandbox::open_file`] and
+/// [`Sandbox::read_archive`].
 #[derive(Debug)]
 pub struct FileReader {
     connection: Connection,
     size: u64,
+    /// For an archive, the most that may still come.
     left: u64,
+    /// For an archive, the sandbox's disk limit.
+    archive_disk: Option<u64>,
     /// Held while bytes are left.
     protection: Option<Arc<FileId>>,
 }
@@ -97,7 +132,7 @@ impl std::panic::RefUnwindSafe for FileReader {}
 
 impl FileReader {
     /// The file's length when it was opened, which is what the chunks add up to. Holes count, so
-    /// this can be far more than the sandbox's disk holds.
+    /// this can be far more than the sandbox's disk holds. An archive's length is not known ahead, and this is 0.
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -111,16 +146,26 @@ impl FileReader {
         let _activity = self.connection.queue.activity();
         let mut chunk = Vec::with_capacity(BUFFER);
         let read = match (&mut self.connection.stream).take(self.left).read_buf(&mut chunk).await {
+            Ok(0) if self.archive_disk.is_some() => {
+                self.connection.end().await?;
+                self.left = 0;
+                return Ok(None);
+            }
             Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
             read => read,
         };
-        self.left -= self.connection.check(read).await? as u64;
+        let left = self.left - self.connection.check(read).await? as u64;
+        if let (0, Some(disk)) = (left, self.archive_disk) {
+            return Err(self.connection.fail(archive_too_long(disk)));
+        }
+        self.left = left;
         self.protection.take_if(|_| self.left == 0);
         Ok(Some(chunk))
     }
 }
 
-/// A file on its way into a sandbox, which it keeps alive. See [`Sandbox::create_file`].
+/// A file on its way into a sandbox, which it keeps alive. See [`Sandbox::create_file`] and
+/// [`Sandbox::write_archive`].
 ///
 /// Dropping it before [`finish`](Self::finish) leaves the sandbox as it was.
 #[derive(Debug)]
@@ -147,7 +192,7 @@ impl FileWriter {
         Ok(())
     }
 
-    /// Puts the file in place.
+    /// Puts the file in place, or unpacks the archive.
     pub async fn finish(self) -> Result<()> {
         self.check_whole()?;
         detach(|caller| self.publish(caller)).await
@@ -160,12 +205,15 @@ impl FileWriter {
         let reply = async {
             self.send(&[]).await?;
             self.connection.stream.flush().await?;
-            decode::<Fingerprint>(&read_all(&mut self.connection.stream, Fingerprint::SIZE as u64).await?)
+            // A count, and at most one.
+            decode::<Vec<Fingerprint>>(
+                &read_all(&mut self.connection.stream, 1 + Fingerprint::SIZE as u64).await?,
+            )
         };
         // After a failure, the check keeps the lock until the worker is dead.
-        let fingerprint = caller.unless_gone(reply).await.map_err(io::Error::other).flatten();
-        let fingerprint = self.connection.check(fingerprint).await?;
-        self.sandbox.file_state().record(vec![fingerprint]);
+        let fingerprints = caller.unless_gone(reply).await.map_err(io::Error::other).flatten();
+        let fingerprints = self.connection.check(fingerprints).await?;
+        self.sandbox.file_state().record(fingerprints);
         Ok(())
     }
 
@@ -208,6 +256,25 @@ impl Connection {
         Ok(Self { stream: BufWriter::new(stream), hang_up, worker, queue, failure: None })
     }
 
+    /// Waits for the byte that says that the worker has begun.
+    async fn ready(&mut self) -> Result<()> {
+        let ready = self.stream.read_u8().await;
+        self.check(ready).await.map(drop)
+    }
+
+    /// For a stream that has ended, and whose length was not known. Only the worker's exit shows that it was whole.
+    async fn end(&mut self) -> Result<()> {
+        self.check(Ok(())).await?;
+        let ending = (&mut self.worker).await.doing("finish a file call").flatten();
+        ending.map_err(|error| self.fail(error))
+    }
+
+    /// Every later call gets this error too.
+    fn fail(&mut self, error: Error) -> Error {
+        self.hang_up = None;
+        self.failure.insert(error).clone()
+    }
+
     /// When the stream breaks, it is the worker that knows why.
     async fn check<T>(&mut self, result: io::Result<T>) -> Result<T> {
         let cause = match (&self.failure, result) {
@@ -217,6 +284,6 @@ impl Connection {
         };
         self.hang_up = None;
         let ending = (&mut self.worker).await.doing("finish a file call").flatten();
-        Err(self.failure.insert(ending.err().unwrap_or_else(|| TransferError::Stream(cause).into())).clone())
+        Err(self.fail(ending.err().unwrap_or_else(|| TransferError::Stream(cause).into())))
     }
 }

@@ -1,14 +1,13 @@
 //! What an archive will take of a new sandbox, so that a save refuses what a resume has no room for.
 
 use std::ops::Range;
-use std::path::Path;
 
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::member::{Member, MemberKind};
+use crate::Result;
 use crate::fs::over_disk_limit;
 use crate::wire::files::Capacity;
-use crate::{Error, Result};
 
 // The kernel's memory for a tmpfs, in bytes, rounded up from its slab caches.
 const INODE: u64 = 896;
@@ -44,7 +43,6 @@ impl<'a> Footprint<'a> {
     }
 
     pub fn add(&mut self, member: &Member) -> Result<()> {
-        self.check_place(member)?;
         let name = member.path.file_name().unwrap_or_default().len() as u64;
         self.names += 1;
         self.memory += DENTRY + if name > INLINE_NAME { (name + 32).next_power_of_two() } else { 0 };
@@ -85,19 +83,6 @@ impl<'a> Footprint<'a> {
             return Err(over_disk_limit(format!("a resume has room for only {most} files and folders")));
         }
         Ok(())
-    }
-
-    /// A command can move a mount away with the folder that holds it, but a resume puts it back.
-    fn check_place(&self, Member { path, kind, .. }: &Member) -> Result<()> {
-        let is_in_way =
-            |at: &&Path| at == path || at.starts_with(path) && !matches!(kind, MemberKind::Folder);
-        match self.capacity.mounts.iter().map(Path::new).find(is_in_way) {
-            Some(at) => Err(Error::request(format!(
-                "{path:?} is where the policy mounts {at:?}, so it could not be resumed"
-            ))
-            .with_hint("Rename it")),
-            None => Ok(()),
-        }
     }
 }
 

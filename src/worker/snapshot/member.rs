@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, BufRead, Read, Write};
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use tar::{Builder, EntryType, Header};
@@ -20,6 +20,10 @@ pub(super) const BLOCK: u64 = 512;
 pub(super) const SECOND: i128 = 1_000_000_000;
 /// Room for a path and a link's target.
 const MAX_RECORDS: u64 = 16 << 10;
+/// One of each kind.
+const MAX_EXTENSIONS: usize = 4;
+/// What ends an archive.
+pub(super) const END: [u8; 1024] = [0; 1024];
 /// The latest time that a header's own field holds.
 const MAX_SECONDS: u64 = (1 << 33) - 1;
 
@@ -44,10 +48,11 @@ pub(super) enum MemberKind {
 }
 
 impl Member {
-    pub fn write(&self, archive: &mut Builder<impl Write>) -> io::Result<()> {
+    /// `prefix` goes before its name, and before the first name of a hard link.
+    pub fn write(&self, archive: &mut impl Write, prefix: &Path) -> io::Result<()> {
         let mut header = Header::new_ustar();
         let mut records = vec![("mtime", show_time(self.modified).into_bytes())];
-        let mut name = self.path.as_os_str().as_bytes().to_vec();
+        let mut name = prefix.join(&self.path).into_os_string().into_vec();
         let (mut map, mut content) = (Vec::new(), 0);
         header.set_entry_type(match &self.kind {
             MemberKind::File { size, extents } => {
@@ -78,7 +83,12 @@ impl Member {
             }
         };
         fill(&mut header.as_old_mut().name, "path", &name);
-        if let MemberKind::Symlink(target) | MemberKind::HardLink(target) = &self.kind {
+        let target = match &self.kind {
+            MemberKind::Symlink(target) => Some(target.clone()),
+            MemberKind::HardLink(first) => Some(prefix.join(first)),
+            _ => None,
+        };
+        if let Some(target) = target {
             fill(&mut header.as_old_mut().linkname, "linkpath", target.as_os_str().as_bytes());
         }
         header.set_mode(plain(self.mode));
@@ -87,29 +97,25 @@ impl Member {
         header.set_mtime(u64::try_from(self.modified / SECOND).unwrap_or(0).min(MAX_SECONDS));
         header.set_size(map.len() as u64 + content);
         header.set_cksum();
-        archive.append_pax_extensions(records.iter().map(|(key, value)| (*key, value.as_slice())))?;
-        archive.append(&header, map.as_slice())
+        // A builder ends its archive when it is dropped, which would make one that failed look whole.
+        let mut headers = Builder::new(Vec::new());
+        headers.append_pax_extensions(records.iter().map(|(key, value)| (*key, value.as_slice())))?;
+        headers.append(&header, map.as_slice())?;
+        archive.write_all(headers.get_ref())
     }
 
     /// Reads from an archive that may be hostile. `None` is its end.
     pub fn read(archive: &mut impl BufRead, budget: &mut ArchiveBudget) -> Result<Option<Self>> {
-        let Some(mut header) = read_header(archive)? else { return Ok(None) };
-        let mut text = Vec::new();
-        if header.entry_type() == EntryType::XHeader {
-            let length = header.entry_size().ok().filter(|length| *length <= MAX_RECORDS);
-            let length = length.ok_or_else(malformed)?;
-            archive.take(length).read_to_end(&mut text).map_err(damaged)?;
-            skip_padding(archive, length)?;
-            header = read_header(archive)?.ok_or_else(malformed)?;
-        }
+        let Some((extensions, header)) = Extensions::read(archive)? else { return Ok(None) };
         budget.spend_name()?;
-        let records = parse_records(&text).ok_or_else(malformed)?;
+        let records = parse_records(&extensions.records).ok_or_else(malformed)?;
         let path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
-        let target = || match records.get("linkpath") {
+        let target = || match records.get("linkpath").or(extensions.target.as_deref().as_ref()) {
             Some(target) => path(target),
             None => path(&header.link_name_bytes().unwrap_or_default()),
         };
-        let length = header.entry_size().map_err(|_| malformed())?;
+        let length = records.get("size").map_or_else(|| header.entry_size().ok(), |size| number(size));
+        let length = length.ok_or_else(malformed)?;
         let kind = match (header.entry_type(), records.get("GNU.sparse.realsize")) {
             (EntryType::Regular, Some(size)) => {
                 let size = number(size).ok_or_else(malformed)?;
@@ -123,19 +129,57 @@ impl Member {
             (EntryType::Symlink, _) if length == 0 => MemberKind::Symlink(target()),
             (EntryType::Link, _) if length == 0 => MemberKind::HardLink(target()),
             (EntryType::Fifo, _) if length == 0 => MemberKind::Fifo,
-            _ => return Err(damaged("it holds a device, or another kind of member that no snapshot has")),
+            _ => return Err(damaged("it holds a device, or another kind of member that is not supported")),
         };
         let modified = match records.get("mtime") {
             Some(time) => parse_time(time),
             None => header.mtime().ok().map(|seconds| i128::from(seconds) * SECOND),
         };
-        let name = records.get("GNU.sparse.name").or(records.get("path"));
+        let name = records.get("GNU.sparse.name").or(records.get("path")).copied();
+        let name = name.or(extensions.name.as_deref());
         Ok(Some(Self {
-            path: name.map_or_else(|| path(&header.path_bytes()), |name| path(name)),
+            path: name.map_or_else(|| path(&header.path_bytes()), path),
             mode: plain(header.mode().map_err(|_| malformed())?),
             modified: modified.ok_or_else(malformed)?,
             kind,
         }))
+    }
+}
+
+/// What the headers before a member's own say about it.
+#[derive(Default)]
+struct Extensions {
+    records: Vec<u8>,
+    /// GNU tar's own format has these in place of records.
+    name: Option<Vec<u8>>,
+    target: Option<Vec<u8>>,
+}
+
+impl Extensions {
+    /// Also returns the member's own header.
+    fn read(archive: &mut impl Read) -> Result<Option<(Self, Header)>> {
+        let mut all = Self::default();
+        for count in 0..=MAX_EXTENSIONS {
+            let Some(header) = read_header(archive)? else {
+                return if count == 0 { Ok(None) } else { Err(malformed()) };
+            };
+            let length = header.entry_size().ok().filter(|length| *length <= MAX_RECORDS);
+            let mut content = || {
+                let (length, mut bytes) = (length.ok_or_else(malformed)?, Vec::new());
+                archive.take(length).read_to_end(&mut bytes).map_err(damaged)?;
+                skip_padding(archive, length).map(|()| bytes)
+            };
+            let until_nul = |bytes: Vec<u8>| bytes.into_iter().take_while(|byte| *byte != 0).collect();
+            match header.entry_type() {
+                EntryType::XHeader => all.records = content()?,
+                // `git archive` puts the commit's name in one.
+                EntryType::XGlobalHeader => drop(content()?),
+                EntryType::GNULongName if length.is_some() => all.name = Some(until_nul(content()?)),
+                EntryType::GNULongLink if length.is_some() => all.target = Some(until_nul(content()?)),
+                _ => return Ok(Some((all, header))),
+            }
+        }
+        Err(malformed())
     }
 }
 
@@ -153,6 +197,16 @@ pub(super) fn skip_padding(archive: &mut impl Read, length: u64) -> Result<()> {
     archive.read_exact(&mut padding(length)).map_err(damaged)
 }
 
+/// Passes over the content of a member that has just been read.
+pub(super) fn skip_content(archive: &mut impl Read, member: &Member) -> Result<()> {
+    let MemberKind::File { extents, .. } = &member.kind else { return Ok(()) };
+    let length = stored(extents);
+    if io::copy(&mut archive.take(length), &mut io::sink()).map_err(damaged)? < length {
+        return Err(damaged("it ends in the middle of a file"));
+    }
+    skip_padding(archive, length)
+}
+
 /// Without setuid and setgid.
 fn plain(mode: u32) -> u32 {
     mode & 0o1777
@@ -160,9 +214,16 @@ fn plain(mode: u32) -> u32 {
 
 fn read_header(archive: &mut impl Read) -> Result<Option<Header>> {
     let mut header = Header::new_old();
-    archive.read_exact(header.as_mut_bytes()).map_err(damaged)?;
+    let mut read = |header: &mut Header| {
+        archive.read_exact(header.as_mut_bytes()).map_err(|cause| match cause.kind() {
+            io::ErrorKind::UnexpectedEof => damaged("it ends too early"),
+            _ => damaged(cause),
+        })
+    };
+    read(&mut header)?;
     if header.as_bytes() == &[0; 512] {
-        return Ok(None);
+        read(&mut header)?;
+        return if header.as_bytes() == &[0; 512] { Ok(None) } else { Err(malformed()) };
     }
     let claimed = header.cksum().ok();
     header.set_cksum();
@@ -228,7 +289,8 @@ fn show_time(time: i128) -> String {
 
 fn parse_time(text: &[u8]) -> Option<i128> {
     let (sign, text) = text.strip_prefix(b"-").map_or((1, text), |rest| (-1, rest));
-    let (seconds, fraction) = split_at_byte(text, b'.').filter(|(_, fraction)| fraction.len() == 9)?;
+    let (seconds, fraction) = split_at_byte(text, b'.').unwrap_or((text, b""));
+    let fraction = &Vec::from_iter(fraction.iter().copied().chain([b'0'; 9]).take(9));
     Some(sign * (i128::from(number::<u64>(seconds)?) * SECOND + i128::from(number::<u32>(fraction)?)))
 }
 

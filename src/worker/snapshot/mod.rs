@@ -1,11 +1,17 @@
-//! Packing the workspace into an archive, and unpacking one that may be hostile.
+//! Packing folders into tar archives, and unpacking archives that may be hostile.
+//!
+//! `pack` and `unpack` do that for one tree. `whole` uses them for snapshots and forks, and `one_folder` for the
+//! archive of any one folder.
 
 mod budget;
 mod folders;
 mod footprint;
 mod member;
+mod one_folder;
 mod pack;
+mod tree;
 mod unpack;
+mod whole;
 
-pub(super) use pack::pack;
-pub(super) use unpack::unpack;
+pub(super) use one_folder::{receive_folder, send_folder};
+pub(super) use whole::{restore, save};

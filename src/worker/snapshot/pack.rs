@@ -1,5 +1,4 @@
-//! Writing the workspace as a compressed archive. Commands are paused, but the host may be changing a
-//! folder of its own.
+//! Writing a tree as a tar archive. The host, or a command that is not paused, may be changing it.
 //!
 //! Each name is looked up once, without following a link. All else is done through that handle.
 
@@ -17,63 +16,56 @@ use rustix::io::Errno;
 
 use super::budget::ArchiveBudget;
 use super::footprint::Footprint;
-use super::member::{BLOCK, Member, MemberKind, SECOND, padding, stored};
+use super::member::{BLOCK, END, Member, MemberKind, SECOND, padding, stored};
+use super::tree::{Purpose, Tree};
+use crate::Result;
 use crate::fs::open::{PathResolver, proc_fd_path};
 use crate::fs::paths;
-use crate::fs::stream::{BUFFER, TransferError};
-use crate::wire::WORKSPACE;
-use crate::wire::files::Capacity;
-use crate::{Error, Result};
+use crate::fs::stream::{BUFFER, TransferError, shrank};
 
-const LEVEL: i32 = 3;
-
-pub(in crate::worker) fn pack(
-    stream: impl Write,
-    capacity: &Capacity,
-    is_on_host: bool,
-) -> Result<(), TransferError> {
-    let mut encoder = zstd::Encoder::new(stream, LEVEL)?;
-    encoder.include_checksum(true)?;
+/// Writes one whole archive of `tree`, which is open as `root`. Returns whether each of its mounts was found in
+/// its place. `footprint` is for an archive that has to fit a new sandbox.
+pub(super) fn pack(
+    archive: &mut impl Write,
+    (tree, root): (&Tree<'_>, &File),
+    budget: &mut ArchiveBudget,
+    footprint: Option<&mut Footprint<'_>>,
+) -> Result<bool, TransferError> {
     let mut packer = Packer {
-        archive: tar::Builder::new(encoder),
-        budget: ArchiveBudget::new(capacity.disk),
-        footprint: Footprint::new(capacity),
-        unmet_mounts: capacity.mounts.iter().map(Path::new).collect(),
-        may_unlock: !is_on_host,
+        archive,
+        tree,
+        budget,
+        footprint,
+        unmet_mounts: tree.mounts().collect(),
         first_names: HashMap::new(),
         buffer: vec![0; BUFFER],
     };
     let top = Path::new("");
-    let root = PathResolver::GUEST.handle(WORKSPACE.as_ref(), OFlags::DIRECTORY).map_err(unreadable(top))?;
-    packer.add_contents(top, &root, &root.metadata().map_err(unreadable(top))?)?;
-    // A resume makes the folders that lead to each mount, also to one that has been moved.
-    if is_on_host || !packer.unmet_mounts.is_empty() {
-        packer.footprint.check_names()?;
-    }
-    packer.archive.into_inner()?.finish()?;
-    Ok(())
+    packer.add_contents(top, root, &root.metadata().map_err(tree.unreadable(top))?)?;
+    packer.archive.write_all(&END)?;
+    Ok(packer.unmet_mounts.is_empty())
 }
 
-struct Packer<'a, W: Write> {
-    archive: tar::Builder<W>,
-    budget: ArchiveBudget,
-    footprint: Footprint<'a>,
+struct Packer<'a, 'b, W: Write> {
+    archive: W,
+    tree: &'a Tree<'a>,
+    budget: &'a mut ArchiveBudget,
+    footprint: Option<&'a mut Footprint<'b>>,
     /// The mounts that have not been found in their places.
     unmet_mounts: Vec<&'a Path>,
-    may_unlock: bool,
     /// For files with several names, by device and inode.
     first_names: HashMap<(u64, u64), PathBuf>,
     buffer: Vec<u8>,
 }
 
-impl<W: Write> Packer<'_, W> {
+impl<W: Write> Packer<'_, '_, W> {
     /// The limit on a path's depth bounds this recursion.
     fn add_contents(&mut self, path: &Path, folder: &File, metadata: &Metadata) -> Result<(), TransferError> {
-        let _unlocked = self.unlock(folder, metadata, 0o500).map_err(unreadable(path))?;
+        let _unlocked = self.unlock(folder, metadata, 0o500).map_err(self.tree.unreadable(path))?;
         let mut listed = Vec::new();
-        for entry in fs::read_dir(proc_fd_path(folder)).map_err(unreadable(path))? {
+        for entry in fs::read_dir(proc_fd_path(folder)).map_err(self.tree.unreadable(path))? {
             self.budget.spend_name()?;
-            listed.push(entry.map_err(unreadable(path))?.file_name());
+            listed.push(entry.map_err(self.tree.unreadable(path))?.file_name());
         }
         listed.sort_unstable();
         // A name that is removed and made again can be listed twice.
@@ -85,7 +77,7 @@ impl<W: Write> Packer<'_, W> {
                 Err(cause) if cause.kind() == ErrorKind::CrossesDevices => {
                     self.unmet_mounts.retain(|at| !at.starts_with(&path));
                 }
-                handle => self.add(&path, &handle.map_err(unreadable(&path))?)?,
+                handle => self.add(&path, &handle.map_err(self.tree.unreadable(&path))?)?,
             }
         }
         Ok(())
@@ -93,10 +85,13 @@ impl<W: Write> Packer<'_, W> {
 
     fn add(&mut self, path: &Path, handle: &File) -> Result<(), TransferError> {
         paths::check_limits(path)?;
-        let metadata = handle.metadata().map_err(unreadable(path))?;
+        let metadata = handle.metadata().map_err(self.tree.unreadable(path))?;
         let modified = i128::from(metadata.mtime()) * SECOND + i128::from(metadata.mtime_nsec());
         let member = |kind| Member { path: path.into(), mode: metadata.mode(), modified, kind };
         let kind = metadata.file_type();
+        if self.tree.is_cache(path) || self.tree.is_left_to_mount(path, kind.is_dir()) {
+            return Ok(());
+        }
         if kind.is_dir() {
             self.write(&member(MemberKind::Folder))?;
             return self.add_contents(path, handle, &metadata);
@@ -116,22 +111,26 @@ impl<W: Write> Packer<'_, W> {
             return self.write(&member(MemberKind::Fifo));
         }
         if kind.is_symlink() {
-            let target =
-                readlinkat(handle, "", Vec::new()).map_err(io::Error::from).map_err(unreadable(path))?;
+            let target = readlinkat(handle, "", Vec::new())
+                .map_err(io::Error::from)
+                .map_err(self.tree.unreadable(path))?;
             let target = OsStr::from_bytes(target.as_bytes()).into();
             return self.write(&member(MemberKind::Symlink(target)));
         }
         let opened =
             self.unlock(handle, &metadata, 0o400).and_then(|_unlocked| File::open(proc_fd_path(handle)));
-        let file = opened.map_err(unreadable(path))?;
+        let file = opened.map_err(self.tree.unreadable(path))?;
         let extents = self.extents(path, &file, &metadata)?;
         self.write(&member(MemberKind::File { size: metadata.len(), extents: extents.clone() }))?;
         self.add_content(path, &file, &extents)
     }
 
     fn write(&mut self, member: &Member) -> Result<(), TransferError> {
-        self.footprint.add(member)?;
-        Ok(member.write(&mut self.archive)?)
+        self.tree.check_place(member)?;
+        if let Some(footprint) = &mut self.footprint {
+            footprint.add(member)?;
+        }
+        Ok(member.write(&mut self.archive, self.tree.prefix())?)
     }
 
     /// The parts of a file that are not holes. All but the last are whole blocks, as tar expects.
@@ -147,7 +146,7 @@ impl<W: Write> Packer<'_, W> {
             let data = match if is_dense { Ok(0..size) } else { next_data(reached) } {
                 Ok(data) if data.start < size => data,
                 Ok(_) | Err(Errno::NXIO) => break,
-                Err(cause) => return Err(unreadable(path)(cause.into())),
+                Err(cause) => return Err(self.tree.unreadable(path)(cause.into())),
             };
             let start = reached.max(data.start - data.start % BLOCK);
             reached = data.end.clamp(start + 1, size).next_multiple_of(BLOCK).min(size);
@@ -161,17 +160,20 @@ impl<W: Write> Packer<'_, W> {
         for &Range { mut start, end } in extents {
             while start < end {
                 let chunk = &mut self.buffer[..usize::try_from(end - start).unwrap_or(BUFFER).min(BUFFER)];
-                let mut count = file.read_at(chunk, start).map_err(unreadable(path))?;
+                let mut count = file.read_at(chunk, start).map_err(self.tree.unreadable(path))?;
+                if count == 0 && self.tree.purpose == Purpose::Folder {
+                    return Err(shrank(&self.tree.path.join(path)).into());
+                }
                 if count == 0 {
                     // The file has shrunk, and the header has promised its old length.
                     chunk.fill(0);
                     count = chunk.len();
                 }
-                self.archive.get_mut().write_all(&chunk[..count])?;
+                self.archive.write_all(&chunk[..count])?;
                 start += count as u64;
             }
         }
-        Ok(self.archive.get_mut().write_all(&padding(stored(extents)))?)
+        Ok(self.archive.write_all(&padding(stored(extents)))?)
     }
 
     /// The worker has only the guest's rights, so it reads a locked file as the guest would have to.
@@ -182,7 +184,7 @@ impl<W: Write> Packer<'_, W> {
         rights: u32,
     ) -> io::Result<Option<Unlocked<'a>>> {
         let (before, during) = (metadata.mode(), metadata.mode() | rights);
-        if before == during || !self.may_unlock {
+        if before == during || !self.tree.may_unlock {
             return Ok(None);
         }
         set_mode(handle, during)?;
@@ -208,8 +210,4 @@ impl Drop for Unlocked<'_> {
 
 fn set_mode(handle: &File, mode: u32) -> io::Result<()> {
     fs::set_permissions(proc_fd_path(handle), Permissions::from_mode(mode & 0o7777))
-}
-
-fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| Error::file("read", Path::new(WORKSPACE).join(path), cause)
 }

@@ -1,103 +1,170 @@
-//! Filling a new sandbox's workspace from an archive that may be hostile. No command has run yet.
-//!
-//! No link is followed, no mount is entered and nothing that exists is replaced.
+//! Filling a tree from a tar archive that may be hostile. No link is followed and no mount is entered.
 
-use std::fs::{File, Permissions};
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufRead, ErrorKind, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, chmodat, linkat, mkdirat, mknodat,
-    symlinkat, utimensat,
+    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, linkat, mkdirat, mknodat, renameat,
+    symlinkat, unlinkat, utimensat,
 };
 use rustix::io::Errno;
 
 use super::budget::ArchiveBudget;
 use super::folders::Folders;
-use super::member::{Member, MemberKind, SECOND, skip_padding, stored};
+use super::member::{Member, MemberKind, SECOND, skip_content, skip_padding, stored};
+use super::tree::{Purpose, Tree};
 use crate::error::Context;
-use crate::fs::damaged;
-use crate::fs::open::PathResolver;
-use crate::fs::stream::{BUFFER, TransferError, receive_bytes};
-use crate::fs::{over_disk_limit, paths};
-use crate::wire::WORKSPACE;
+use crate::fs::open::{PathResolver, proc_fd_path};
+use crate::fs::stream::{TransferError, receive_bytes};
+use crate::fs::temp_file::hidden_name;
+use crate::fs::{damaged, over_disk_limit, paths};
+use crate::worker::create;
 use crate::{Error, Result};
 
-/// 8 MiB: the most memory that an archive can ask the decoder for.
-const MAX_WINDOW_LOG: u32 = 23;
-/// The most that may follow the end of the members.
-const MAX_TAIL: u64 = 64 << 10;
-
-pub(in crate::worker) fn unpack(stream: impl Read, limit: u64) -> Result<(), TransferError> {
-    let mut decoder = zstd::Decoder::new(stream)?;
-    decoder.window_log_max(MAX_WINDOW_LOG)?;
-    let mut archive = BufReader::with_capacity(BUFFER, decoder);
-    let root =
-        PathResolver::GUEST.handle(WORKSPACE.as_ref(), OFlags::DIRECTORY).doing("open the workspace")?;
-    let root = PathResolver::beneath(&root).on_one_mount();
-    let (mut budget, mut folders) = (ArchiveBudget::new(limit), Folders::default());
-    while let Some(member) = Member::read(&mut archive, &mut budget)? {
-        let (folder, name) = place_of(root, &member.path)?;
-        create(root, &folder, &name, &member, &mut archive)?;
-        match member.kind {
-            MemberKind::Folder => folders.push(&member),
-            _ => finish(&folder, &name, &member).map_err(failed(&member.path))?,
+/// Reads one archive to its end, into `tree`, which is open as `root`.
+pub(super) fn unpack(
+    archive: &mut impl BufRead,
+    (tree, root): (&Tree<'_>, &File),
+    budget: &mut ArchiveBudget,
+) -> Result<()> {
+    let unpacker = Unpacker { tree, root: PathResolver::beneath(root).on_one_mount() };
+    let mut folders = Folders::default();
+    while let Some(member) = next_member(archive, tree, budget)? {
+        let (folder, name) = unpacker.place_of(&member.path)?;
+        match (&member.kind, tree.purpose) {
+            (MemberKind::Folder, _) => unpacker.make_folder(&folder, &name, &member, &mut folders)?,
+            (_, Purpose::Folder) => unpacker.replace(&folder, &name, &member, archive)?,
+            _ => unpacker.create(&folder, &name, &member, archive)?,
         }
-    }
-    // Only at its end does the decoder compare its own checksum.
-    if io::copy(&mut archive.take(MAX_TAIL), &mut io::sink()).map_err(damaged)? == MAX_TAIL {
-        return Err(damaged("it goes on after its last member").into());
     }
     // Folders come last and from the inside out, as filling one needs its rights and changes its time.
     while let Some(member) = folders.pop() {
-        let (folder, name) = place_of(root, &member.path)?;
-        finish(&folder, &name, &member).map_err(failed(&member.path))?;
+        let (folder, name) = unpacker.place_of(&member.path)?;
+        finish(&folder, &name, &member).map_err(unpacker.failed(&member.path))?;
     }
     Ok(())
 }
 
-/// The folder that holds `path`, and the last name.
-fn place_of(root: PathResolver<'_>, path: &Path) -> Result<(File, PathBuf)> {
-    let normal: PathBuf = path.components().collect();
-    if !paths::is_plain(&normal) {
-        return Err(damaged(format_args!("it holds the name {path:?}, which is not allowed")));
+/// Reads one archive to its end, and makes nothing.
+pub(super) fn check(archive: &mut impl BufRead, tree: &Tree<'_>, budget: &mut ArchiveBudget) -> Result<()> {
+    while let Some(member) = next_member(archive, tree, budget)? {
+        skip_content(archive, &member)?;
     }
-    let (parent, name) = paths::split(&normal)?;
-    let parent = if parent.as_os_str().is_empty() { Path::new(".") } else { parent };
-    Ok((root.handle(parent, OFlags::DIRECTORY).map_err(failed(path))?, name.into()))
+    Ok(())
 }
 
-fn create(
-    root: PathResolver<'_>,
-    folder: &File,
-    name: &Path,
-    member: &Member,
+/// The next member that is to be made, with plain names that are relative to the tree.
+fn next_member(
     archive: &mut impl BufRead,
-) -> Result<()> {
-    let failed = failed(&member.path);
-    let made = match &member.kind {
-        MemberKind::File { size, extents } => {
-            let file = root.at(folder).create(name, false).map_err(&failed)?;
-            fill(&file, *size, extents, archive, &failed)?;
-            return file.set_permissions(Permissions::from_mode(member.mode)).map_err(failed);
+    tree: &Tree<'_>,
+    budget: &mut ArchiveBudget,
+) -> Result<Option<Member>> {
+    while let Some(mut member) = Member::read(archive, budget)? {
+        let is_folder = matches!(member.kind, MemberKind::Folder);
+        // `tar -c .` starts with the folder itself.
+        if is_folder && member.path == Path::new(".") {
+            continue;
         }
-        MemberKind::Folder => match mkdirat(folder, name, Mode::RWXU) {
-            // The folders that lead to a mount are there from the start.
+        member.path = tree.relative(&member.path)?;
+        if let MemberKind::HardLink(first) = &mut member.kind {
+            *first = tree.relative(first)?;
+        }
+        if !tree.is_left_to_mount(&member.path, is_folder) {
+            return Ok(Some(member));
+        }
+        skip_content(archive, &member)?;
+    }
+    Ok(None)
+}
+
+struct Unpacker<'a> {
+    tree: &'a Tree<'a>,
+    root: PathResolver<'a>,
+}
+
+impl Unpacker<'_> {
+    /// The folder that holds `path`, and the last name.
+    fn place_of(&self, path: &Path) -> Result<(File, PathBuf)> {
+        let (parent, name) = paths::split(path)?;
+        let parent = if parent.as_os_str().is_empty() { Path::new(".") } else { parent };
+        let folder = match self.tree.purpose {
+            // Not every program lists the folders.
+            Purpose::Folder => self.root.make_folders(parent, &mut 0),
+            _ => self.root.handle(parent, OFlags::DIRECTORY),
+        };
+        Ok((folder.map_err(self.failed(path))?, name.into()))
+    }
+
+    fn make_folder(&self, folder: &File, name: &Path, member: &Member, folders: &mut Folders) -> Result<()> {
+        let failed = self.failed(&member.path);
+        match mkdirat(folder, name, Mode::RWXU) {
+            // In a new sandbox, the folders that lead to a mount are there from the start.
             Err(Errno::EXIST) => {
-                return root.at(folder).handle(name, OFlags::DIRECTORY).map(drop).map_err(failed);
+                self.root.at(folder).handle(name, OFlags::DIRECTORY).map_err(failed)?;
+                if self.tree.purpose == Purpose::Folder {
+                    return Ok(());
+                }
             }
-            made => made,
-        },
-        MemberKind::Symlink(target) => symlinkat(target, folder, name),
-        MemberKind::HardLink(first) => {
-            let (first_folder, first_name) = place_of(root, first)?;
-            linkat(first_folder, first_name, folder, name, AtFlags::empty())
+            made => made.map_err(|cause| failed(cause.into()))?,
         }
-        MemberKind::Fifo => mknodat(folder, name, FileType::Fifo, Mode::empty(), 0),
-    };
-    made.map_err(|cause| failed(cause.into()))
+        folders.push(member);
+        Ok(())
+    }
+
+    /// Takes the place of anything but a folder, in one step.
+    fn replace(&self, folder: &File, name: &Path, member: &Member, archive: &mut impl BufRead) -> Result<()> {
+        let hidden = hidden_name().doing("make a random name")?;
+        let replaced = self.create(folder, &hidden, member, archive).and_then(|()| {
+            renameat(folder, &hidden, folder, name).map_err(|cause| self.failed(&member.path)(cause.into()))
+        });
+        // The name is left by a failure, and by a rename onto another link to the same file.
+        let _ = unlinkat(folder, &hidden, AtFlags::empty());
+        replaced
+    }
+
+    /// Makes a member that is no folder, under a name that nothing has.
+    fn create(&self, folder: &File, name: &Path, member: &Member, archive: &mut impl BufRead) -> Result<()> {
+        let failed = self.failed(&member.path);
+        let made = match &member.kind {
+            MemberKind::File { size, extents } => {
+                let file = self.root.at(folder).create(name, false).map_err(&failed)?;
+                file.set_permissions(Permissions::from_mode(member.mode)).map_err(&failed)?;
+                fill(&file, *size, extents, archive, &failed)?;
+                Ok(())
+            }
+            MemberKind::Symlink(target) => symlinkat(target, folder, name),
+            MemberKind::HardLink(first) => {
+                let (first_folder, first_name) = self.place_of(first)?;
+                linkat(first_folder, first_name, folder, name, AtFlags::empty())
+            }
+            MemberKind::Fifo => mknodat(folder, name, FileType::Fifo, Mode::empty(), 0),
+            MemberKind::Folder => Err(Errno::ISDIR),
+        };
+        made.map_err(io::Error::from).and_then(|()| finish(folder, name, member)).map_err(failed)
+    }
+
+    fn failed(&self, path: &Path) -> impl Fn(io::Error) -> Error {
+        move |cause| {
+            let path = self.tree.path.join(path);
+            match cause.kind() {
+                ErrorKind::CrossesDevices | ErrorKind::ResourceBusy => {
+                    Error::request(format!("the policy has a mount in the way of {path:?}"))
+                        .with_hint("Mount it elsewhere")
+                }
+                _ if self.tree.purpose == Purpose::Folder => create::failed("write", &path)(cause),
+                ErrorKind::StorageFull => over_disk_limit(format!("the disk has no room for {path:?}")),
+                ErrorKind::OutOfMemory => Error::internal("unpack the archive", cause),
+                ErrorKind::AlreadyExists => {
+                    Error::request(format!("{path:?} is in it twice, or the policy has a mount in its way"))
+                        .with_hint("Mount that elsewhere")
+                }
+                _ => damaged(format_args!("{path:?} cannot be made: {cause}")),
+            }
+        }
+    }
 }
 
 fn fill(
@@ -123,7 +190,9 @@ fn finish(folder: &File, name: &Path, member: &Member) -> io::Result<()> {
     match member.kind {
         MemberKind::HardLink(_) => return Ok(()),
         MemberKind::Folder | MemberKind::Fifo => {
-            chmodat(folder, name, Mode::from_raw_mode(member.mode), AtFlags::empty())?
+            // By handle, since a command may have made the name a link by now.
+            let handle = PathResolver::beneath(folder).handle(name, OFlags::empty())?;
+            fs::set_permissions(proc_fd_path(&handle), Permissions::from_mode(member.mode))?;
         }
         MemberKind::File { .. } | MemberKind::Symlink(_) => {}
     }
@@ -134,18 +203,4 @@ fn finish(folder: &File, name: &Path, member: &Member) -> io::Result<()> {
         last_modification: Timespec { tv_sec: part(seconds)?, tv_nsec: part(rest)? },
     };
     Ok(utimensat(folder, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
-}
-
-fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| match cause.kind() {
-        ErrorKind::StorageFull => over_disk_limit(format!("the disk has no room for {path:?}")),
-        ErrorKind::OutOfMemory => Error::internal("unpack the archive", cause),
-        ErrorKind::CrossesDevices => Error::request(format!("the policy has a mount in the way of {path:?}"))
-            .with_hint("Mount it elsewhere"),
-        ErrorKind::AlreadyExists => {
-            Error::request(format!("{path:?} is in it twice, or the policy has a mount in its way"))
-                .with_hint("Mount that elsewhere")
-        }
-        _ => damaged(format_args!("{path:?} cannot be made: {cause}")),
-    }
 }

@@ -1,8 +1,10 @@
-//! Saving a workspace, and starting a sandbox from one. `docs/guides/snapshots.md` gives the format.
+//! Saving a sandbox's files, and starting a sandbox from one. `docs/guides/snapshots.md` gives the format.
 //!
 //! The host never looks inside an archive: `transfer` moves its bytes, `trailer` checks them and `store`
 //! keeps them. `worker/snapshot/` packs and unpacks it.
 
+mod contents;
+mod fork;
 mod id;
 mod store;
 mod trailer;
@@ -12,15 +14,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+#[cfg(any(test, fuzzing))]
+pub(crate) use contents::Contents;
+use contents::PackageList;
 pub(crate) use id::Id;
 use store::Store;
 #[cfg(any(test, fuzzing))]
 pub(crate) use trailer::{TrailerWriter, verify};
 
 use crate::error::Context;
-use crate::{Error, Policy, Result, Sandbox, Stockade};
+use crate::{Error, Policy, Result, Sandbox, Stage, Stockade};
 
-/// A host folder of saved workspaces. Cloning is cheap, and several processes may share the folder.
+/// A host folder of saved sandboxes. Cloning is cheap, and several processes may share the folder.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -42,7 +47,7 @@ use crate::{Error, Policy, Result, Sandbox, Stockade};
 #[derive(Debug, Clone)]
 pub struct Snapshots(Arc<Store>);
 
-/// One saved workspace.
+/// One saved sandbox.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Snapshot {
@@ -61,8 +66,9 @@ impl Snapshots {
         Store::new(folder.as_ref()).map(|store| Self(Arc::new(store)))
     }
 
-    /// Saves the files in `/workspace`, without sockets and mounts. They are those of one moment:
-    /// file calls wait meanwhile, and commands are paused with their clocks.
+    /// Saves the files in `/workspace` and in the home folder, without sockets, mounts and the download caches
+    /// of pip, uv and npm. They are those of one moment: file calls wait meanwhile, and commands are paused with
+    /// their clocks. It also saves the list of the packages that [`Stockade::install`] added to the policy.
     ///
     /// When this returns, the snapshot is on the disk. If it fails or is dropped, nothing is left.
     /// The limits are the sandbox's disk limit, 1,000,000 names, and those on paths at
@@ -80,7 +86,11 @@ impl Snapshots {
         Ok(self.blocking(|_| pending.commit()).await?.keep())
     }
 
-    /// A new sandbox, as from [`Stockade::sandbox`], whose workspace holds the snapshot's files.
+    /// A new sandbox, as from [`Stockade::sandbox`], whose workspace and home folder hold the snapshot's files.
+    ///
+    /// If `policy` has no packages, the snapshot's are taken from the cache or installed. That is not done through a
+    /// [`group`](Stockade::group) or a [`tenant`](Stockade::tenant), because who may install is its service's
+    /// decision: see [`packages`](Self::packages).
     ///
     /// An unknown id is [`NotFound`](crate::ErrorCode::NotFound), and files that do not fit the
     /// policy's disk are [`TooLarge`](crate::ErrorCode::TooLarge). A damaged archive, a newer format,
@@ -90,14 +100,34 @@ impl Snapshots {
         let id = Id::parse(id)?;
         let named = |error: Error| error.within(format_args!("cannot resume the snapshot {id}"));
         let archive = self.blocking(move |store| store.open(id)).await?;
-        let sandbox = stockade.sandbox(policy).await?;
-        match transfer::restore(&sandbox, archive).await {
+        let disk = policy.limits_of(Stage::Run).disk.unwrap_or(u64::MAX);
+        let (body, contents) =
+            self.blocking(move |_| transfer::verify(archive, disk)).await.map_err(named)?;
+        let policy = match contents.packages {
+            Some(list) if policy.packages().required.is_none() && stockade.group.is_none() => {
+                stockade.install(policy, &list.language, list.specs).await.map_err(named)?
+            }
+            _ => policy.clone(),
+        };
+        let sandbox = stockade.sandbox(&policy).await?;
+        match transfer::restore(&sandbox, body, contents.home).await {
             Ok(()) => Ok(sandbox),
             Err(error) => {
                 sandbox.stop().await;
                 Err(named(error))
             }
         }
+    }
+
+    /// The language and the packages that the saved sandbox's policy had, as [`Stockade::install`] takes them.
+    /// This reads the whole file to check it, and installs nothing. Trust the list as far as you trust the file.
+    pub async fn packages(&self, id: &str) -> Result<Option<(String, Vec<String>)>> {
+        let id = Id::parse(id)?;
+        let archive = self.blocking(move |store| store.open(id)).await?;
+        let verified = self.blocking(|_| trailer::verify(archive)).await;
+        let (_, contents) =
+            verified.map_err(|error| error.within(format_args!("cannot read the snapshot {id}")))?;
+        Ok(contents.packages.map(|PackageList { language, specs }| (language, specs)))
     }
 
     /// Every snapshot in the folder, oldest first. This reads no archive, so it lists damaged ones too.
@@ -112,7 +142,7 @@ impl Snapshots {
         self.0.delete(Id::parse(id)?)
     }
 
-    /// The snapshot's file, which `tar --zstd -xf` opens.
+    /// The snapshot's file, from which `tar --zstd -xf` unpacks the workspace.
     pub fn path(&self, id: &str) -> Result<PathBuf> {
         let id = Id::parse(id)?;
         self.0.open(id).map(|_| self.0.path(id))

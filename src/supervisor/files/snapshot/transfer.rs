@@ -5,8 +5,9 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
+use super::contents::Contents;
 use super::store::PendingArchive;
-use super::trailer::{self, TrailerWriter};
+use super::trailer::{self, READ, TrailerWriter};
 use crate::error::Context;
 use crate::fs::over_disk_limit;
 use crate::fs::stream::{BUFFER, TransferError};
@@ -22,8 +23,10 @@ pub(super) async fn save(sandbox: &Sandbox, pending: PendingArchive, room: u64) 
     let call = |state: &FileState| FileCall::Pack {
         capacity: state.capacity.clone(),
         is_on_host: state.is_on_host(),
+        is_compressed: true,
     };
-    let receive = move |stream: &UnixStream| receive(stream, pending, disk, room);
+    let writer = TrailerWriter::new(pending, &Contents::of(sandbox))?;
+    let receive = move |stream: &UnixStream| receive(stream, writer, disk, room);
     // Packing changes the modes of locked files for a moment, which no other call may see.
     let packed = sandbox.exchange(LockMode::WritePaused, call, |stream| on_thread(stream, receive)).await;
     Ok(packed.map_err(|error| error.within("cannot save a snapshot"))?.0)
@@ -31,12 +34,11 @@ pub(super) async fn save(sandbox: &Sandbox, pending: PendingArchive, room: u64) 
 
 fn receive(
     mut stream: &UnixStream,
-    pending: PendingArchive,
+    mut writer: TrailerWriter<PendingArchive>,
     disk: u64,
     room: u64,
 ) -> Result<PendingArchive, TransferError> {
-    let (mut writer, mut buffer, mut length) =
-        (TrailerWriter::new(pending), vec![0; BUFFER], trailer::LENGTH);
+    let (mut buffer, mut length) = (vec![0; BUFFER], writer.overhead());
     loop {
         let count = match stream.read(&mut buffer) {
             Ok(0) => return Ok(writer.finish().doing(WRITE)?),
@@ -55,24 +57,30 @@ fn receive(
     }
 }
 
-pub(super) async fn restore(sandbox: &Sandbox, archive: File) -> Result<()> {
+/// Checks a whole archive, before anything is installed or unpacked for it.
+pub(super) fn verify(archive: File, disk: u64) -> Result<(io::Take<File>, Contents)> {
+    check_length(archive.metadata().doing(READ)?.len(), disk)?;
+    trailer::verify(archive)
+}
+
+pub(super) async fn restore(sandbox: &Sandbox, body: io::Take<File>, has_home: bool) -> Result<()> {
     if sandbox.file_state().is_on_host() {
         return Err(Error::request(
             "the policy mounts a host folder at /workspace, and a resume writes to no host folder",
         )
         .with_hint("Mount it elsewhere, or unpack the archive there with tar"));
     }
-    let disk = sandbox.disk();
-    let send = move |stream: &UnixStream| send(stream, archive, disk);
-    let call = FileCall::Unpack { limit: disk };
-    sandbox.exchange(LockMode::Write, |_| call, |stream| on_thread(stream, send)).await.map(drop)
+    let send = move |stream: &UnixStream| send(stream, body);
+    let call = move |state: &FileState| FileCall::Unpack {
+        capacity: state.capacity.clone(),
+        has_home,
+        is_compressed: true,
+    };
+    sandbox.exchange(LockMode::Write, call, |stream| on_thread(stream, send)).await.map(drop)
 }
 
-/// The worker gets no byte until the whole archive has been checked.
-fn send(mut stream: &UnixStream, archive: File, disk: u64) -> Result<(), TransferError> {
-    const READ: &str = "read the archive";
-    check_length(archive.metadata().doing(READ)?.len(), disk)?;
-    let (mut body, mut buffer) = (trailer::verify(archive)?, vec![0; BUFFER]);
+fn send(mut stream: &UnixStream, mut body: io::Take<File>) -> Result<(), TransferError> {
+    let mut buffer = vec![0; BUFFER];
     while let count @ 1.. = body.read(&mut buffer).doing(READ)? {
         stream.write_all(&buffer[..count])?;
     }

@@ -1,0 +1,50 @@
+//! The host's own record of what a snapshot holds. No guest has a part in writing it, but the file may have come
+//! from anywhere, so it is bounded when it is read, and an install checks the packages as it does any caller's.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Context;
+use crate::fs::damaged;
+use crate::{Result, Sandbox};
+
+/// Several times the longest list of packages.
+pub(super) const MAX_LENGTH: u32 = 64 << 10;
+
+/// The default is what version 1 holds.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Contents {
+    /// Whether an archive of the home folder follows that of the workspace.
+    pub home: bool,
+    pub packages: Option<PackageList>,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PackageList {
+    pub language: String,
+    pub specs: Vec<String>,
+}
+
+impl Contents {
+    pub(super) fn of(sandbox: &Sandbox) -> Self {
+        let required = sandbox.policy().packages().required.as_deref();
+        Self {
+            home: sandbox.file_state().capacity.has_home(),
+            packages: required
+                .map(|it| PackageList { language: it.language.clone(), specs: it.specs.clone() }),
+        }
+    }
+
+    pub(super) fn to_text(&self) -> Result<String> {
+        toml::to_string(self).doing("write the list of a snapshot's contents")
+    }
+
+    pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
+        toml::from_slice(bytes).map_err(|_| malformed())
+    }
+}
+
+pub(super) fn malformed() -> crate::Error {
+    damaged("its list of contents is malformed")
+}
