@@ -56,8 +56,8 @@ pub(crate) enum FileCall {
     /// The workspace goes out as an archive, and the home folder as a second, if they fit. `is_on_host` says
     /// that the workspace is a host folder.
     Pack { capacity: Capacity, is_on_host: bool, is_compressed: bool },
-    /// What `Pack` sent comes in, and fills a new sandbox. Without `has_home`, there is no second archive.
-    Unpack { capacity: Capacity, has_home: bool, is_compressed: bool },
+    /// What `Pack` sent comes in, and fills a new sandbox.
+    Unpack { capacity: Capacity, home: SavedHome, is_compressed: bool },
     /// One byte goes out when the folder is open, and then a tar archive with up to `limit` bytes of its files.
     ReadArchive { path: OsString, limit: u64 },
     /// As `Create`, for a tar archive with up to `limit` bytes of files, which is unpacked into the folder.
@@ -99,6 +99,17 @@ pub enum ChangeKind {
 
 /// A file's device and its number there.
 pub(crate) type FileId = (u64, u64);
+
+/// What a resume does with the home folder.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum SavedHome {
+    /// There is no archive of it.
+    Absent,
+    /// The archive takes the place of all that the new sandbox starts with.
+    Replace,
+    /// What the new sandbox starts with stays, unless the archive has the same name.
+    Merge,
+}
 
 /// What a resume under a sandbox's own policy has room for.
 #[derive(Debug, Clone, Serialize, Deserialize)]

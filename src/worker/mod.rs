@@ -66,8 +66,8 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         FileCall::Pack { capacity, is_on_host, is_compressed } => {
             snapshot::save(&stream, &capacity, is_on_host, is_compressed)
         }
-        FileCall::Unpack { capacity, has_home, is_compressed } => {
-            snapshot::restore(&stream, &capacity, has_home, is_compressed)
+        FileCall::Unpack { capacity, home, is_compressed } => {
+            snapshot::restore(&stream, &capacity, home, is_compressed)
         }
         FileCall::ReadArchive { path, limit } => snapshot::send_folder(&stream, Path::new(&path), limit),
         FileCall::WriteArchive { path, limit } => snapshot::receive_folder(&stream, Path::new(&path), limit),

@@ -7,9 +7,9 @@ use tar::EntryType::{self, Block, Char, Directory, Fifo, GNULongName, Link, Regu
 
 use crate::*;
 
-const END: [u8; 1024] = [0; 1024];
+pub const END: [u8; 1024] = [0; 1024];
 
-fn header(kind: EntryType, name: &str, target: &str, size: u64) -> Vec<u8> {
+pub fn header(kind: EntryType, name: &str, target: &str, size: u64) -> Vec<u8> {
     let mut header = tar::Header::new_ustar();
     header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
     header.set_link_name_literal(target).unwrap();
@@ -20,13 +20,13 @@ fn header(kind: EntryType, name: &str, target: &str, size: u64) -> Vec<u8> {
     header.as_bytes().into()
 }
 
-fn member(kind: EntryType, name: &str, content: &str) -> Vec<u8> {
+pub fn member(kind: EntryType, name: &str, content: &str) -> Vec<u8> {
     let mut bytes = [header(kind, name, "", content.len() as u64), content.into()].concat();
     bytes.resize(bytes.len().next_multiple_of(512), 0);
     bytes
 }
 
-fn file(name: &str) -> Vec<u8> {
+pub fn file(name: &str) -> Vec<u8> {
     member(Regular, name, "changed")
 }
 
@@ -36,11 +36,20 @@ fn sparse(map: &str) -> Vec<u8> {
 }
 
 /// Written from the manual's description of the format.
-fn sealed(body: &[u8]) -> Vec<u8> {
-    [body, b"\x50\x2a\x4d\x18\x2c\0\0\0", &Sha256::digest(body)[..], b"\x01\0\0\0stockade"].concat()
+pub fn sealed_as(version: u8, body: &[u8]) -> Vec<u8> {
+    [body, b"\x50\x2a\x4d\x18\x2c\0\0\0", &Sha256::digest(body)[..], &[version], b"\0\0\0stockade"].concat()
 }
 
-fn compressed(tar: &[u8]) -> Vec<u8> {
+pub fn contents_frame(text: &str) -> Vec<u8> {
+    let length = u32::try_from(text.len()).unwrap();
+    [b"\x51\x2a\x4d\x18", &(length + 4).to_le_bytes(), text.as_bytes(), &length.to_le_bytes()].concat()
+}
+
+fn sealed(body: &[u8]) -> Vec<u8> {
+    sealed_as(1, body)
+}
+
+pub fn compressed(tar: &[u8]) -> Vec<u8> {
     zstd::encode_all(tar, 1).unwrap()
 }
 
@@ -72,6 +81,25 @@ async fn no_name_or_link_leads_out_of_the_workspace() {
     ];
     for (members, says) in cases {
         assert_fails(rig.resume_bytes(&policy, &archive(&members)).await, InvalidRequest, says);
+        canary.assert_untouched();
+    }
+}
+
+#[tokio::test]
+async fn no_name_or_link_leads_out_of_the_home_folder() {
+    let (rig, canary) = (Rig::new().await, Canary::new());
+    let policy = policy().write_at(canary.path(), "/data").write_at(canary.path(), "/home/sandbox/mount");
+    let link = |kind, target| header(kind, "home/sandbox/link", target, 0);
+    for (members, says) in [
+        (vec![file("data/new")], "not allowed"),
+        (vec![file("home/sandbox/../../data/new")], "not allowed"),
+        (vec![link(Symlink, "/data"), file("home/sandbox/link/new")], "a link is in the way"),
+        (vec![link(Link, "data/secret")], "not allowed"),
+        (vec![link(Link, "home/sandbox/mount/secret")], "mount in the way"),
+    ] {
+        let body = compressed(&[&END, &members.concat()[..], &END].concat());
+        let archive = sealed_as(2, &[body, contents_frame("home = true")].concat());
+        assert_fails(rig.resume_bytes(&policy, &archive).await, InvalidRequest, says);
         canary.assert_untouched();
     }
 }

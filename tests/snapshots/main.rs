@@ -1,9 +1,13 @@
-//! Snapshots and git manifests, in real sandboxes.
+//! Snapshots, forks, archives and git manifests, in real sandboxes.
 
+mod archives;
 mod crafted;
 mod fitting;
+mod fork;
 mod git;
 mod git_guards;
+mod home;
+mod packages;
 mod round_trip;
 mod saving;
 mod store;

@@ -21,7 +21,7 @@ use crate::fs::open::{PathResolver, proc_fd_path};
 use crate::fs::stream::{TransferError, receive_bytes};
 use crate::fs::temp_file::hidden_name;
 use crate::fs::{damaged, over_disk_limit, paths};
-use crate::worker::create;
+use crate::worker::{create, remove};
 use crate::{Error, Result};
 
 /// Reads one archive to its end, into `tree`, which is open as `root`.
@@ -34,6 +34,9 @@ pub(super) fn unpack(
     let mut folders = Folders::default();
     while let Some(member) = next_member(archive, tree, budget)? {
         let (folder, name) = unpacker.place_of(&member.path)?;
+        if tree.purpose == Purpose::Home {
+            unpacker.make_way(&folder, &name, &member)?;
+        }
         match (&member.kind, tree.purpose) {
             (MemberKind::Folder, _) => unpacker.make_folder(&folder, &name, &member, &mut folders)?,
             (_, Purpose::Folder) => unpacker.replace(&folder, &name, &member, archive)?,
@@ -96,6 +99,16 @@ impl Unpacker<'_> {
             _ => self.root.handle(parent, OFlags::DIRECTORY),
         };
         Ok((folder.map_err(self.failed(path))?, name.into()))
+    }
+
+    /// Removes what a new sandbox has under the member's name, unless both are folders.
+    fn make_way(&self, folder: &File, name: &Path, member: &Member) -> Result<()> {
+        match self.root.at(folder).handle(name, OFlags::NOFOLLOW).and_then(|found| found.metadata()) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+            Err(cause) => Err(self.failed(&member.path)(cause)),
+            Ok(found) if found.is_dir() && matches!(member.kind, MemberKind::Folder) => Ok(()),
+            Ok(_) => remove::all(&self.tree.path.join(&member.path)),
+        }
     }
 
     fn make_folder(&self, folder: &File, name: &Path, member: &Member, folders: &mut Folders) -> Result<()> {

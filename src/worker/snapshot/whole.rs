@@ -14,7 +14,7 @@ use super::unpack::{check, unpack};
 use crate::Result;
 use crate::fs::damaged;
 use crate::fs::stream::{BUFFER, TransferError};
-use crate::wire::files::Capacity;
+use crate::wire::files::{Capacity, SavedHome};
 use crate::worker::remove;
 
 const LEVEL: i32 = 3;
@@ -58,26 +58,26 @@ fn pack_trees(archives: &mut impl Write, capacity: &Capacity, is_on_host: bool) 
 pub(in crate::worker) fn restore(
     stream: impl Read,
     capacity: &Capacity,
-    has_home: bool,
+    saved: SavedHome,
     is_compressed: bool,
 ) -> Result<(), TransferError> {
     if !is_compressed {
-        return Ok(unpack_trees(BufReader::with_capacity(BUFFER, stream), capacity, has_home)?);
+        return Ok(unpack_trees(BufReader::with_capacity(BUFFER, stream), capacity, saved)?);
     }
     let mut decoder = zstd::Decoder::new(stream)?;
     decoder.window_log_max(MAX_WINDOW_LOG)?;
-    Ok(unpack_trees(BufReader::with_capacity(BUFFER, decoder), capacity, has_home)?)
+    Ok(unpack_trees(BufReader::with_capacity(BUFFER, decoder), capacity, saved)?)
 }
 
-fn unpack_trees(mut archives: impl BufRead, capacity: &Capacity, has_home: bool) -> Result<()> {
+fn unpack_trees(mut archives: impl BufRead, capacity: &Capacity, saved: SavedHome) -> Result<()> {
     let (workspace, home) = (Tree::workspace(capacity, false), Tree::home(capacity));
     let mut budget = ArchiveBudget::new(capacity.disk);
     // First, because the workspace may need the room.
-    if has_home && capacity.has_home() {
+    if saved == SavedHome::Replace && capacity.has_home() {
         clear(&home, Path::new(""))?;
     }
     unpack(&mut archives, (&workspace, &workspace.open()?), &mut budget)?;
-    match (has_home, capacity.has_home()) {
+    match (saved != SavedHome::Absent, capacity.has_home()) {
         (true, true) => unpack(&mut archives, (&home, &home.open()?), &mut budget)?,
         (true, false) => check(&mut archives, &home, &mut budget)?,
         (false, _) => {}

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Context;
 use crate::fs::damaged;
-use crate::{Result, Sandbox};
+use crate::wire::files::SavedHome;
+use crate::{Policy, Result, Sandbox};
 
 /// Several times the longest list of packages.
 pub(super) const MAX_LENGTH: u32 = 64 << 10;
@@ -16,6 +17,9 @@ pub(super) const MAX_LENGTH: u32 = 64 << 10;
 pub(crate) struct Contents {
     /// Whether an archive of the home folder follows that of the workspace.
     pub home: bool,
+    /// Whether the policy had writable installs, so that its home folder started with a venv.
+    #[serde(default)]
+    pub writable_installs: bool,
     pub packages: Option<PackageList>,
 }
 
@@ -31,8 +35,18 @@ impl Contents {
         let required = sandbox.policy().packages().required.as_deref();
         Self {
             home: sandbox.file_state().capacity.has_home(),
+            writable_installs: sandbox.policy().has_writable_installs(),
             packages: required
                 .map(|it| PackageList { language: it.language.clone(), specs: it.specs.clone() }),
+        }
+    }
+
+    /// A policy with writable installs needs its venv, which a sandbox without them never had.
+    pub(super) fn home_under(&self, policy: &Policy) -> SavedHome {
+        match self.home {
+            false => SavedHome::Absent,
+            true if policy.has_writable_installs() && !self.writable_installs => SavedHome::Merge,
+            true => SavedHome::Replace,
         }
     }
 

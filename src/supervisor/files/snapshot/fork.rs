@@ -2,6 +2,7 @@
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
+use super::contents::Contents;
 use crate::error::Origin;
 use crate::fs::stream::{BUFFER, TransferError};
 use crate::supervisor::files::FileState;
@@ -41,7 +42,7 @@ impl Sandbox {
 
     /// The host keeps none of the stream, so the limits of the worker that unpacks are bound enough.
     async fn copy_files_to(&self, fork: &Self) -> Result<()> {
-        let has_home = self.file_state().capacity.has_home();
+        let home = Contents::of(self).home_under(fork.policy());
         let pack = |state: &FileState| FileCall::Pack {
             capacity: state.capacity.clone(),
             is_on_host: false,
@@ -49,7 +50,7 @@ impl Sandbox {
         };
         let unpack = move |state: &FileState| FileCall::Unpack {
             capacity: state.capacity.clone(),
-            has_home,
+            home,
             is_compressed: false,
         };
         let (sender, receiver) = tokio::io::duplex(BUFFER);

@@ -103,6 +103,7 @@ impl Snapshots {
         let disk = policy.limits_of(Stage::Run).disk.unwrap_or(u64::MAX);
         let (body, contents) =
             self.blocking(move |_| transfer::verify(archive, disk)).await.map_err(named)?;
+        let home = contents.home_under(policy);
         let policy = match contents.packages {
             Some(list) if policy.packages().required.is_none() && stockade.group.is_none() => {
                 stockade.install(policy, &list.language, list.specs).await.map_err(named)?
@@ -110,7 +111,7 @@ impl Snapshots {
             _ => policy.clone(),
         };
         let sandbox = stockade.sandbox(&policy).await?;
-        match transfer::restore(&sandbox, body, contents.home).await {
+        match transfer::restore(&sandbox, body, home).await {
             Ok(()) => Ok(sandbox),
             Err(error) => {
                 sandbox.stop().await;

@@ -13,7 +13,7 @@ use crate::fs::over_disk_limit;
 use crate::fs::stream::{BUFFER, TransferError};
 use crate::supervisor::files::FileState;
 use crate::supervisor::files::exchange::{LockMode, on_thread};
-use crate::wire::files::FileCall;
+use crate::wire::files::{FileCall, SavedHome};
 use crate::{Error, ErrorCode, Result, Sandbox};
 
 const WRITE: &str = "write the snapshot";
@@ -63,7 +63,7 @@ pub(super) fn verify(archive: File, disk: u64) -> Result<(io::Take<File>, Conten
     trailer::verify(archive)
 }
 
-pub(super) async fn restore(sandbox: &Sandbox, body: io::Take<File>, has_home: bool) -> Result<()> {
+pub(super) async fn restore(sandbox: &Sandbox, body: io::Take<File>, home: SavedHome) -> Result<()> {
     if sandbox.file_state().is_on_host() {
         return Err(Error::request(
             "the policy mounts a host folder at /workspace, and a resume writes to no host folder",
@@ -73,7 +73,7 @@ pub(super) async fn restore(sandbox: &Sandbox, body: io::Take<File>, has_home: b
     let send = move |stream: &UnixStream| send(stream, body);
     let call = move |state: &FileState| FileCall::Unpack {
         capacity: state.capacity.clone(),
-        has_home,
+        home,
         is_compressed: true,
     };
     sandbox.exchange(LockMode::Write, call, |stream| on_thread(stream, send)).await.map(drop)
