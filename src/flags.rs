@@ -1,6 +1,12 @@
-//! The command's names for the settings that hints suggest.
+//! The command's names for the settings that hints suggest, and the flags that front ends share.
 
+mod publish;
+
+pub use publish::PublishedPort;
 use stockade::Setting;
+
+/// The keys of a policy's `[limits]` that have a flag.
+pub const LIMITS: [&str; 7] = ["timeout", "cpu_time", "cpus", "memory", "disk", "processes", "output"];
 
 /// For [`stockade::Error::reword`].
 pub fn flag(setting: &Setting) -> Option<String> {

@@ -10,6 +10,8 @@ mod policy;
 mod run;
 #[cfg(feature = "service")]
 mod serve;
+mod signals;
+mod variables;
 
 use std::process::ExitCode;
 

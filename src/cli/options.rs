@@ -14,7 +14,7 @@ use crate::flags::limit_flag;
 #[derive(Args)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
-    /// default, strict, agent or a TOML file. The options below change it
+    /// default, strict, agent, devbox or a TOML file. The options below change it
     #[arg(long, value_name = "NAME|FILE", value_hint = ValueHint::FilePath)]
     pub policy: Option<OsString>,
     /// Wall time, such as 30s, 5m or unlimited
@@ -47,6 +47,9 @@ pub struct PolicyOptions {
     /// Let the program reach a name, *.suffix or address, on ports 80 and 443 or on PORT
     #[arg(long, value_name = "HOST[:PORT]", value_hint = ValueHint::Hostname)]
     pub allow_host: Vec<String>,
+    /// Like --allow-host, and the name may resolve to a private address
+    #[arg(long, value_name = "HOST[:PORT]", value_hint = ValueHint::Hostname)]
+    allow_private_host: Vec<String>,
 }
 
 impl PolicyOptions {
@@ -54,13 +57,9 @@ impl PolicyOptions {
         let mut policy = self.policy.as_deref().map_or_else(|| Ok(Policy::default()), find_policy)?;
         policy = self.ro.iter().fold(policy, Policy::read);
         policy = self.rw.iter().fold(policy, Policy::write);
-        for host in &self.allow_host {
-            Policy::default()
-                .allow_host(host)
-                .check()
-                .map_err(|error| bad_request(error.to_string()).with_field("--allow-host"))?;
-            policy = policy.allow_host(host);
-        }
+        policy = allow_each(policy, &self.allow_host, Policy::allow_host, "--allow-host")?;
+        policy =
+            allow_each(policy, &self.allow_private_host, Policy::allow_private_host, "--allow-private-host")?;
         Ok(policy.limits(self.limits()?))
     }
 
@@ -79,6 +78,20 @@ impl PolicyOptions {
             Some(value) => limits.set(key, value).map_err(|error| error.with_field(limit_flag(key))),
         })
     }
+}
+
+/// Each host is checked alone, so that an error is known to be the flag's.
+fn allow_each<'a>(
+    policy: Policy,
+    hosts: &'a [String],
+    allow: fn(Policy, &'a String) -> Policy,
+    flag: &str,
+) -> Result<Policy> {
+    hosts.iter().try_fold(policy, |policy, host| {
+        let checked = allow(Policy::default(), host).check();
+        checked.map_err(|error| bad_request(error.to_string()).with_field(flag))?;
+        Ok(allow(policy, host))
+    })
 }
 
 /// A built-in name takes precedence over a file, so that a file beside untrusted code cannot replace

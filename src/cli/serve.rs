@@ -7,7 +7,7 @@ use stockade::{Error, Result};
 
 use crate::cli::options::{HostOptions, PolicyOptions};
 use crate::console::{self, StdStream};
-use crate::flags::limit_flag;
+use crate::flags::{LIMITS, limit_flag};
 use crate::logging::LogOptions;
 use crate::service::{self, keys, local_engine};
 
@@ -73,10 +73,9 @@ impl Engine {
 /// The Python client turned its arguments into flags, so its errors name the arguments.
 fn in_python(error: Error) -> Error {
     let error = error.reword(local_engine::python_keyword);
-    let limits = ["timeout", "cpu_time", "cpus", "memory", "disk", "processes", "output"];
     let argument = match error.field() {
         Some("--allow-host") => Some("allow_hosts".into()),
-        Some(flag) => limits.iter().find(|key| limit_flag(key) == flag).map(|key| format!("limits.{key}")),
+        Some(flag) => LIMITS.iter().find(|key| limit_flag(key) == flag).map(|key| format!("limits.{key}")),
         None => None,
     };
     argument.into_iter().fold(error, Error::with_field)

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 use serde_json::json;
-use stockade::{DirEntry, Error, ErrorCode, FileKind, Result, Sandbox};
+use stockade::{DirEntry, FileKind, Result};
 
-use super::ToolResult;
 use super::image::ImageFormat;
 use super::tool_result::MAX_TEXT_BYTES;
+use super::{ToolContext, ToolResult};
+use crate::console::bad_request;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -18,6 +19,8 @@ pub(super) struct ReadFile {
     path: String,
     /// The first line to return, from 1. A long file comes in parts.
     line: Option<NonZero<usize>>,
+    /// The most lines to return.
+    count: Option<NonZero<usize>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -37,37 +40,43 @@ pub(super) struct ListDir {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ApplyPatch {
-    /// As `diff -u` or `git diff` writes it, with paths relative to /workspace.
+    /// As `diff -u` or `git diff` writes it, or in the `*** Begin Patch` form. Paths are relative to /workspace.
     patch: String,
 }
 
 /// Models expect `~` to expand as in a shell. A folder literally named `~` would invite `rm -r ~`.
-fn expand_tilde(path: &str) -> PathBuf {
+pub(super) fn expand_tilde(path: &str) -> PathBuf {
     match path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
         Some(rest) => format!("/home/sandbox{rest}").into(),
         None => path.into(),
     }
 }
 
+pub(super) fn check_is_text(bytes: &[u8]) -> Result<()> {
+    match bytes.contains(&0) {
+        true => Err(bad_request(format!("this is {} bytes of binary data", bytes.len()))
+            .with_hint("Look at it with run_python")),
+        false => Ok(()),
+    }
+}
+
 impl ReadFile {
-    pub async fn execute(self, sandbox: &Sandbox, result: &mut ToolResult) -> Result<()> {
-        let bytes = sandbox.read_file(expand_tilde(&self.path)).await?;
-        let refuse = |why: String| Error::new(ErrorCode::InvalidRequest, why);
+    pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
+        let bytes = context.sandbox.read_file(expand_tilde(&self.path)).await?;
         if ImageFormat::of(&bytes).is_some() {
             result.is_failure = !result.push_image(&bytes).await;
             return Ok(());
         }
-        if bytes.contains(&0) {
-            return Err(refuse(format!("this is {} bytes of binary data", bytes.len()))
-                .with_hint("Look at it with run_python"));
-        }
+        check_is_text(&bytes)?;
         let text = String::from_utf8_lossy(&bytes);
         let (first, count) = (self.line.map_or(1, NonZero::get), text.lines().count());
         if first > count.max(1) {
-            return Err(refuse(format!("the file has only {count} lines")).with_field("line"));
+            return Err(bad_request(format!("the file has only {count} lines")).with_field("line"));
         }
         let (mut part, mut next) = (String::new(), first);
-        for line in text.split_inclusive('\n').skip(first - 1) {
+        for line in
+            text.split_inclusive('\n').skip(first - 1).take(self.count.map_or(usize::MAX, NonZero::get))
+        {
             if next > first && part.len() + line.len() > MAX_TEXT_BYTES {
                 break;
             }
@@ -90,17 +99,18 @@ impl ReadFile {
 }
 
 impl WriteFile {
-    pub async fn execute(self, sandbox: &Sandbox, result: &mut ToolResult) -> Result<()> {
-        sandbox.write_file(expand_tilde(&self.path), &self.content).await?;
+    pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
+        let _lock = context.write_lock.lock().await;
+        context.sandbox.write_file(expand_tilde(&self.path), &self.content).await?;
         result.push_text(&format!("Wrote {} bytes to {}", self.content.len(), self.path));
         Ok(())
     }
 }
 
 impl ListDir {
-    pub async fn execute(self, sandbox: &Sandbox, result: &mut ToolResult) -> Result<()> {
+    pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         let path = self.path.as_deref().filter(|path| !path.is_empty()).unwrap_or(".");
-        let entries = sandbox.list_dir(expand_tilde(path)).await?;
+        let entries = context.sandbox.list_dir(expand_tilde(path)).await?;
         let lines = Vec::from_iter(entries.iter().map(describe)).join("\n");
         result.push_text(if entries.is_empty() { "(the folder is empty)" } else { &lines });
         Ok(())
@@ -119,8 +129,9 @@ fn describe(entry: &DirEntry) -> String {
 }
 
 impl ApplyPatch {
-    pub async fn execute(self, sandbox: &Sandbox, result: &mut ToolResult) -> Result<()> {
-        let changes = sandbox.apply_patch(self.patch).await?;
+    pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
+        let _lock = context.write_lock.lock().await;
+        let changes = context.sandbox.apply_patch(self.patch).await?;
         let lines = changes.iter().map(|change| {
             format!("{} {}", json!(change.kind).as_str().unwrap_or_default(), change.path.display())
         });

@@ -1,10 +1,20 @@
 //! A Model Context Protocol server on stdio, with one sandbox for the connection.
 
+mod edit;
 mod files;
 mod image;
+mod instructions;
+mod processes;
+mod progress;
 mod runs;
+mod session;
+mod snapshots;
 mod tool_result;
 mod tools;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, Implementation, ListToolsResult, PaginatedRequestParams,
@@ -13,64 +23,73 @@ use rmcp::model::{
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
-use stockade::{Error, ErrorCode, Interpreter, Policy, Result, Sandbox, Stockade};
-use tokio::sync::Mutex;
+use stockade::{Error, ErrorCode, Policy, Result, Stockade};
 
+use crate::flags::PublishedPort;
+use session::{Session, ToolContext};
+use snapshots::StateFolder;
 use tool_result::ToolResult;
 use tools::ToolCall;
 
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
-struct Server {
-    stockade: Stockade,
-    policy: Policy,
-    context: Mutex<ToolContext>,
-}
-
-/// The sandbox and interpreter that the tools share.
-#[derive(Clone)]
-struct ToolContext {
-    sandbox: Sandbox,
-    python: Interpreter,
-    policy: Policy,
-}
-
-/// Returns when the client has closed the connection.
-pub async fn serve(stockade: Stockade, policy: Policy) -> Result<()> {
-    // Built before the first message, so that a host that cannot sandbox fails at start-up, where the user
-    // sees it.
-    let context = ToolContext::new(&stockade, &policy).await?.into();
-    let transport = AsyncRwTransport::new_server(tokio::io::stdin(), tokio::io::stdout());
-    let failed = |cause: &dyn std::fmt::Display| {
-        Error::new(ErrorCode::InvalidRequest, format!("cannot talk MCP on stdin and stdout: {cause}"))
-    };
-    match (Server { stockade, policy, context })
-        .serve(transport.with_max_line_length(MAX_MESSAGE_BYTES))
-        .await
-    {
-        Ok(running) => running.waiting().await.map(drop).map_err(|cause| failed(&cause)),
-        Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
-        Err(cause) => Err(failed(&cause)),
-    }
-}
-
-impl ToolContext {
-    async fn new(stockade: &Stockade, policy: &Policy) -> Result<Self> {
-        let sandbox = stockade.sandbox(policy).await?;
-        Ok(Self { python: sandbox.interpreter(), sandbox, policy: policy.clone() })
-    }
+pub struct Server {
+    session: Session,
+    instructions: String,
+    /// Clients also connect only to list the tools, which leaves nothing to save.
+    was_called: AtomicBool,
 }
 
 impl Server {
-    async fn execute(&self, call: ToolCall, result: &mut ToolResult) -> Result<()> {
-        let mut context = self.context.lock().await;
-        if context.sandbox.is_stopped() {
-            *context = ToolContext::new(&self.stockade, &self.policy).await?;
-            result.push_note("the sandbox had reached the end of its time, so this is a new one. Files and variables are gone.");
+    /// Builds the sandbox before the first message, so that a host that cannot sandbox fails at start-up, where
+    /// the user sees it.
+    pub async fn start(
+        stockade: Stockade,
+        policy: Policy,
+        ports: Vec<PublishedPort>,
+        state_dir: Option<&Path>,
+    ) -> Result<Self> {
+        let state_folder = match state_dir {
+            Some(path) => {
+                Some(StateFolder::open(path).await.map_err(|error| error.with_field("--state-dir"))?)
+            }
+            None => None,
+        };
+        let (session, is_resumed) = Session::start(stockade, policy, ports, state_folder).await?;
+        Ok(Self {
+            instructions: instructions::write(&session, is_resumed),
+            session,
+            was_called: false.into(),
+        })
+    }
+
+    /// Returns when the client has closed the connection or `stop` has resolved, and the work is saved.
+    pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let server = Arc::new(self);
+        let served = tokio::select! {
+            served = server.clone().answer() => served,
+            () = stop => Ok(()),
+        };
+        let sandbox = server.session.sandbox().await;
+        if let Some(folder) = &server.session.state_folder
+            && server.was_called.load(Ordering::Relaxed)
+            && !sandbox.is_stopped()
+        {
+            folder.save(&sandbox).await?;
         }
-        let current = context.clone();
-        drop(context);
-        call.execute(&current, result).await
+        served
+    }
+
+    async fn answer(self: Arc<Self>) -> Result<()> {
+        let transport = AsyncRwTransport::new_server(tokio::io::stdin(), tokio::io::stdout());
+        let failed = |cause: &dyn std::fmt::Display| {
+            Error::new(ErrorCode::InvalidRequest, format!("cannot talk MCP on stdin and stdout: {cause}"))
+        };
+        match ServiceExt::serve(self, transport.with_max_line_length(MAX_MESSAGE_BYTES)).await {
+            Ok(running) => running.waiting().await.map(drop).map_err(|cause| failed(&cause)),
+            Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
+            Err(cause) => Err(failed(&cause)),
+        }
     }
 }
 
@@ -78,7 +97,7 @@ impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("stockade", env!("CARGO_PKG_VERSION")))
-            .with_instructions(tools::instructions(&self.policy))
+            .with_instructions(&self.instructions)
     }
 
     async fn list_tools(
@@ -86,7 +105,7 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(tools::list(&self.stockade)))
+        Ok(ListToolsResult::with_all_items(tools::list(&self.session)))
     }
 
     async fn call_tool(
@@ -97,10 +116,12 @@ impl ServerHandler for Server {
         let unknown = || ErrorData::invalid_params("there is no such tool. tools/list has their names", None);
         let call =
             ToolCall::parse(&request.name, request.arguments.unwrap_or_default()).ok_or_else(unknown)?;
+        self.was_called.store(true, Ordering::Relaxed);
         let mut result = ToolResult::default();
         // A fault goes in the result, where the model can read it and try again.
         let done = tokio::select! {
-            done = async { self.execute(call?, &mut result).await } => done,
+            done = async { call?.execute(&self.session, &mut result).await } => done,
+            never = progress::report(&context) => match never {},
             () = context.ct.cancelled() => Err(Error::new(ErrorCode::InvalidRequest, "the call was cancelled")),
         };
         Ok(CallToolResponse::Complete(result.finish(done)))

@@ -5,9 +5,11 @@ use std::time::Duration;
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 use stockade::{
-    Cell, CellStatus, Command, Error, ErrorCode, ExecOutput, Limits, Policy, Program, Result, Stage, Status,
+    Cell, CellStatus, Command, Error, ErrorCode, ExecOutput, Limits, Policy, Program, Result, ShellCommand,
+    Stage, Status,
 };
 
+use super::files::expand_tilde;
 use super::{ToolContext, ToolResult};
 
 #[derive(Deserialize, JsonSchema)]
@@ -25,6 +27,10 @@ pub(super) struct RunCode {
     code: String,
     /// All of its standard input.
     stdin: Option<String>,
+    /// The working directory.
+    cwd: Option<String>,
+    /// Return stdout and stderr as one, in their order.
+    merge_output: Option<bool>,
     /// Seconds, to stop sooner than the sandbox's own limit.
     timeout: Option<f64>,
 }
@@ -36,6 +42,19 @@ pub(super) struct Exec {
     command: String,
     /// All of its standard input.
     stdin: Option<String>,
+    /// The working directory.
+    cwd: Option<String>,
+    /// Return stdout and stderr as one, in their order.
+    merge_output: Option<bool>,
+    /// Seconds, to stop sooner than the sandbox's own limit.
+    timeout: Option<f64>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ShellCall {
+    /// Such as `cd src && export DEBUG=1`. It may have several lines.
+    command: String,
     /// Seconds, to stop sooner than the sandbox's own limit.
     timeout: Option<f64>,
 }
@@ -45,8 +64,8 @@ impl RunPython {
         let timeout = clamped_timeout(&context.policy, self.timeout)?;
         let out = context.python.run(Cell::new(self.code).timeout(timeout)).await?;
         result.is_failure = !out.success();
-        result.push_text(&out.stdout.text());
-        result.push_section("stderr", &out.stderr.text());
+        result.push_stream(None, &out.stdout);
+        result.push_stream(Some("stderr"), &out.stderr);
         let mut shown = Vec::new();
         for rich in out.displays.iter().chain(&out.value) {
             match rich.png.as_ref().or(rich.jpeg.as_ref()) {
@@ -75,7 +94,11 @@ impl RunPython {
 impl RunCode {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         let timeout = clamped_timeout(&context.policy, self.timeout)?;
-        let program = Program::new(self.language, self.code).stdin(self.stdin.unwrap_or_default());
+        let mut program = Program::new(self.language, self.code).stdin(self.stdin.unwrap_or_default());
+        program = self.cwd.as_deref().map(expand_tilde).into_iter().fold(program, Program::cwd);
+        if self.merge_output == Some(true) {
+            program = program.merge_output();
+        }
         push_output(&context.sandbox.exec(program.limits(Limits::new().timeout(timeout))).await?, result);
         Ok(())
     }
@@ -84,32 +107,57 @@ impl RunCode {
 impl Exec {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         let timeout = clamped_timeout(&context.policy, self.timeout)?;
-        let command = Command::shell(self.command).stdin(self.stdin.unwrap_or_default());
+        let mut command = bash(&self.command, self.cwd.as_deref()).stdin(self.stdin.unwrap_or_default());
+        if self.merge_output == Some(true) {
+            command = command.merge_output();
+        }
         push_output(&context.sandbox.exec(command.limits(Limits::new().timeout(timeout))).await?, result);
         Ok(())
     }
 }
 
+impl ShellCall {
+    pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
+        let timeout = clamped_timeout(&context.policy, self.timeout)?;
+        let command = ShellCommand::new(self.command).timeout(timeout).merge_output();
+        push_output(&context.sandbox.shell().run(command).await?, result);
+        Ok(())
+    }
+}
+
+pub(super) fn bash(line: &str, cwd: Option<&str>) -> Command {
+    cwd.map(expand_tilde).into_iter().fold(Command::shell(line), Command::cwd)
+}
+
 /// Models often ask for a longer timeout than the policy allows, so that is clamped and not refused.
-fn clamped_timeout(policy: &Policy, seconds: Option<f64>) -> Result<Duration> {
+pub(super) fn clamped_timeout(policy: &Policy, seconds: Option<f64>) -> Result<Duration> {
+    let max = policy.limits_of(Stage::Run).timeout.unwrap_or_default();
+    Ok(checked_timeout(seconds)?.map_or(max, |asked| asked.min(max)))
+}
+
+/// One that is too long to hold is as none.
+pub(super) fn checked_timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
     if seconds.is_some_and(|seconds| seconds < 0.001) {
         return Err(Error::new(ErrorCode::InvalidRequest, "give at least 0.001 seconds, or leave it out")
             .with_field("timeout"));
     }
-    let max = policy.limits_of(Stage::Run).timeout.unwrap_or_default();
-    let asked = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    Ok(asked.map_or(max, |asked| asked.min(max)))
+    Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
 }
 
 fn push_output(out: &ExecOutput, result: &mut ToolResult) {
     result.is_failure = !out.success();
-    result.push_text(&out.stdout.text());
-    result.push_section(if out.stage == Stage::Compile { "compiler" } else { "stderr" }, &out.stderr.text());
+    result.push_stream(None, &out.stdout);
+    result.push_stream(Some(if out.stage == Stage::Compile { "compiler" } else { "stderr" }), &out.stderr);
     if out.status == Status::Exited && out.exit_code != 0 {
         result.push_text(&format!("[exit code {}]", out.exit_code));
     }
     result.push_notes(&out.notes);
     if out.status == Status::Cancelled {
-        result.push_note("killed, because the sandbox was stopped.");
+        result.push_note("killed, because the sandbox was stopped or reset.");
+    }
+    if let Some(id) = &out.background {
+        result.push_note(&format!(
+            "what it left running is the background process {id}. Read or stop it with the process tool."
+        ));
     }
 }

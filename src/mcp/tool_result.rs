@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rmcp::model::{CallToolResult, ContentBlock};
-use stockade::{Note, Result, Setting};
+use stockade::{Note, Output, Result, Setting};
 
 use super::image;
 
@@ -23,18 +23,36 @@ pub(super) struct ToolResult {
 impl ToolResult {
     /// Adds text on a new line. Long text keeps only its start and its end.
     pub fn push_text(&mut self, text: &str) {
+        self.push_shortened(text, text.len() as u64);
+    }
+
+    /// As [`push_text`](Self::push_text), for a stream that the policy may have truncated already.
+    pub fn push_stream(&mut self, label: Option<&str>, stream: &Output) {
+        let text = stream.text();
+        if let Some(label) = label.filter(|_| !text.is_empty()) {
+            self.push_whole(&format!("[{label}]"));
+        }
+        self.push_shortened(&text, stream.written());
+    }
+
+    /// Adds text on a new line. The caller has bounded it.
+    pub fn push_whole(&mut self, text: &str) {
         if !self.text.is_empty() && !self.text.ends_with('\n') && !text.is_empty() {
             self.text.push('\n');
         }
+        self.text.push_str(text);
+    }
+
+    fn push_shortened(&mut self, text: &str, true_size: u64) {
         if text.len() <= MAX_TEXT_BYTES {
-            return self.text.push_str(text);
+            return self.push_whole(text);
         }
         let (head, tail) = (
-            text.floor_char_boundary(MAX_TEXT_BYTES / 2),
-            text.ceil_char_boundary(text.len() - MAX_TEXT_BYTES / 2),
+            &text[..text.floor_char_boundary(MAX_TEXT_BYTES / 2)],
+            &text[text.ceil_char_boundary(text.len() - MAX_TEXT_BYTES / 2)..],
         );
-        let gap = "\n[... truncated. To see it all, write it to a file and read that in parts ...]\n";
-        self.text.extend([&text[..head], gap, &text[tail..]]);
+        let advice = "To see it all, write it to a file and read that in parts";
+        self.push_whole(&format!("{head}\n[... truncated from {true_size} bytes. {advice} ...]\n{tail}"));
     }
 
     pub fn push_section(&mut self, label: &str, text: &str) {

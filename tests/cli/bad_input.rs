@@ -31,14 +31,18 @@ fn arguments_without_the_two_dashes_get_a_hint() {
 
 #[test]
 fn bad_options() {
-    let cases: [(&str, &[&str]); 12] = [
+    let cases: [(&str, &[&str]); 16] = [
         ("--memory 5parsecs", &["--memory", "\"5parsecs\"", "512MiB"]),
         ("--memory 512", &["--memory", "add a unit"]),
         ("--cpu-time -1", &["--cpu-time", "not a time"]),
         ("--timeout 0", &["--timeout", "at least 1ms"]),
         ("--output-limit 5T", &["--output-limit", "at most 4GiB"]),
         ("--timeot 5", &["--timeot", "--timeout"]),
-        ("--env NAME", &["NAME=VALUE"]),
+        ("--env NEVER_SET", &["NEVER_SET", "not set", "NAME=VALUE"]),
+        ("--publish 0", &["--publish", "1 to 65535"]),
+        ("--publish 70000:80", &["--publish", "1 to 65535"]),
+        ("--publish 0.0.0.0:80:80", &["--publish", "always 127.0.0.1"]),
+        ("--allow-private-host https://a.test", &["--allow-private-host", "no scheme"]),
         ("--env =x", &["cannot name a variable"]),
         ("--without seccomp", &["seccomp", "cgroup, landlock"]),
         ("--uid-range 5", &["--uid-range", "200000:65536"]),

@@ -4,9 +4,10 @@ mod bad_input;
 mod files;
 mod harness;
 mod inspect;
-#[cfg(feature = "mcp")]
 mod logging;
+#[cfg(feature = "mcp")]
 mod mcp;
+mod ports;
 mod running;
 mod signals;
 mod streams;

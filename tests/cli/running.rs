@@ -94,3 +94,19 @@ fn root_takes_uids_from_the_range_and_others_keep_their_own() {
     let expected = if me.is_root() { 1_900_000_000..1_900_000_004 } else { me.as_raw()..me.as_raw() + 1 };
     assert!(expected.contains(&outside), "{outside}");
 }
+
+#[test]
+fn a_bare_name_passes_on_the_callers_variable() {
+    let scene = Scene::new();
+    let mut command = scene.shell("-e ONE -e EMPTY", "echo $ONE ${EMPTY+set} ${OTHER-unset}");
+    command.envs([("ONE", "a=b"), ("EMPTY", ""), ("OTHER", "x")]);
+    assert_eq!(command.finish().ok(), "a=b set unset\n");
+}
+
+#[test]
+fn merged_streams_keep_their_order() {
+    let scene = Scene::new();
+    let script = "echo 1; echo 2 >&2; echo 3";
+    assert_eq!(scene.shell("--merge-output", script).finish().ok(), "1\n2\n3\n");
+    assert_eq!(scene.shell("--merge-output --json", script).finish().json()["stdout"], "1\n2\n3\n");
+}

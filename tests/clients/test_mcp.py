@@ -67,8 +67,13 @@ def test_every_tool_is_listed_and_works_with_the_manuals_settings():
             assert image["mimeType"] == "image/png" and base64.b64decode(image["data"]).startswith(b"\x89PNG")
             assert (await tools.call("read_file", path="n.png"))["content"][0]["type"] == "image"
 
+            await tools.text("edit_file", path="data/n.csv", old_text="41", new_text="2")
+            assert await tools.text("shell", command="tail -1 data/n.csv") == "2\n"
+            assert await tools.text("process", action="list") == "(no background processes)"
+            await tools.text("reset", target="sandbox")
+
             listed = [tool.model_dump(by_alias=True) for tool in (await tools.session.list_tools()).tools]
-            assert {tool["name"] for tool in listed} == tools.called and len(listed) == 7
+            assert {tool["name"] for tool in listed} == tools.called and len(listed) == 11
             for tool in listed:
                 names = [tool["name"], *tool["inputSchema"]["properties"]]
                 row = re.search(rf"^\| `{tool['name']}` \|.*?\|", manual, re.MULTILINE)[0]

@@ -4,7 +4,7 @@ use serde_json::json;
 use stockade::{ExecOutput, Note, Stage, Status};
 
 use super::RunOptions;
-use crate::flags::{flag, limit_flag};
+use crate::flags::{LIMITS, flag, limit_flag};
 
 pub fn notes(out: &ExecOutput, is_all_streamed: bool) -> Vec<String> {
     let is_whole = is_all_streamed && out.stage == Stage::Run && out.status != Status::OutputLimit;
@@ -30,8 +30,9 @@ pub fn loopback_hint(out: &ExecOutput, RunOptions { policy, env, .. }: &RunOptio
 }
 
 fn with_hint(Note { text, key, stage, .. }: Note) -> String {
-    match key {
-        None | Some("syscalls" | "network") => text,
+    // Any other key is not a limit's, and its note has its own hint.
+    match key.filter(|key| LIMITS.contains(key)) {
+        None => text,
         Some(key) if stage == Stage::Run => format!("{text}. Raise it with {}", limit_flag(key)),
         Some(key) => {
             let stage = json!(stage);

@@ -7,18 +7,19 @@ mod printer;
 mod progress;
 mod relay;
 mod session;
-mod signals;
 mod terminal;
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
 use stockade::{Command, Program, Result, Task};
 
 use crate::cli::options::{HostOptions, PolicyOptions};
+use crate::cli::variables;
 use crate::console::bad_request;
+use crate::flags::PublishedPort;
 use crate::logging::LogOptions;
 
 const EXIT_STATUS: &str = "\
@@ -61,8 +62,8 @@ pub struct Exec {
 
 #[derive(Args)]
 pub struct RunOptions {
-    /// Set a variable. The program inherits none
-    #[arg(short, long, value_name = "NAME=VALUE")]
+    /// Set a variable, to your own value if you give none. The program inherits no others
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
     /// The working directory in the sandbox [default: /workspace]
     #[arg(long, value_name = "DIR")]
@@ -76,6 +77,12 @@ pub struct RunOptions {
     /// Afterwards, copy the files that the run made in /workspace to this folder
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     out: Option<PathBuf>,
+    /// Let this host reach a port in the sandbox, at 127.0.0.1:HOST_PORT or at a free port
+    #[arg(long, value_name = "[HOST_PORT:]PORT")]
+    publish: Vec<PublishedPort>,
+    /// Send the program's stderr to its stdout, so that the two keep their order
+    #[arg(long)]
+    merge_output: bool,
     /// Give the program a terminal of its own. Ctrl-] three times stops it
     #[arg(short, long)]
     tty: bool,
@@ -98,8 +105,11 @@ macro_rules! task {
     ($task:expr, $args:expr, $options:expr) => {{
         let mut task = $task.args($args).packages(&$options.package);
         for variable in &$options.env {
-            let (name, value) = split_variable(variable)?;
+            let (name, value) = variables::resolve(variable)?;
             task = task.env(name, value);
+        }
+        if $options.merge_output {
+            task = task.merge_output();
         }
         if $options.tty {
             let (rows, columns) = terminal::size();
@@ -141,10 +151,4 @@ impl Exec {
         };
         session::execute(task!(Command::new(program), args, self.options), &self.options).await
     }
-}
-
-fn split_variable(variable: &OsStr) -> Result<(&OsStr, &OsStr)> {
-    let mut parts = variable.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-    let parts = parts.next().zip(parts.next());
-    parts.ok_or_else(|| bad_request(format!("--env: {variable:?} has no value: write it as NAME=VALUE")))
 }

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use stockade::Chunk;
 use tokio::sync::Notify;
 
-use super::signals::Signals;
+use crate::cli::signals::Signals;
 use crate::console::{self, StdStream};
 
 /// With this many writes queued, the guest's output is no longer read, which blocks the guest.

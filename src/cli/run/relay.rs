@@ -3,8 +3,8 @@
 use stockade::{Child, Chunk, Event, ExecOutput, Output, Result, Stage};
 
 use super::printer::{Payload, Printer};
-use super::signals::Signals;
 use super::terminal::{self, RawMode};
+use crate::cli::signals::Signals;
 use crate::console::StdStream;
 
 /// How much of each stream is shown while the program runs.

@@ -1,19 +1,22 @@
 //! One run, from the policy to the exit status.
 
-use stockade::{Child, Error, ErrorCode, ExecOutput, Limits, Policy, Result, Sandbox, Stage, Stockade, Task};
+use stockade::{
+    Child, Error, ErrorCode, ExecOutput, Forward, Limits, Policy, Result, Sandbox, Stage, Stockade, Task,
+};
 
 use super::files;
 use super::printer::{Payload, Printer};
 use super::relay::{self, Streaming};
-use super::signals::Signals;
 use super::terminal::RawMode;
 use super::{RunOptions, explain, input, progress};
+use crate::cli::signals::Signals;
 use crate::console::{self, EXIT_FAILED, StdStream};
 use crate::logging::LogLevel;
 
 struct StartedRun {
-    /// Only if files go in or out.
+    /// Only if files go in or out, or a port is published.
     sandbox: Option<Sandbox>,
+    forwards: Vec<Forward>,
     child: Child,
     raw: Option<RawMode>,
 }
@@ -73,29 +76,36 @@ fn streaming(options: &RunOptions, policy: &Policy) -> Streaming {
 }
 
 async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &RunOptions) -> Result<StartedRun> {
-    let (sandbox, mut child) = if options.file.is_empty() && options.out.is_none() {
-        // This is faster, because the command is sent while the sandbox is still being built.
-        (None, progress::show_during(&options.package, stockade.spawn(policy, task)).await?)
-    } else {
-        let manifest = files::manifest(&options.file)?;
-        let sandbox = progress::show_during(&options.package, stockade.sandbox_for(policy, &task)).await?;
-        sandbox.seed(&manifest).await?;
-        // Last, so that a request that is refused leaves no folder behind.
-        options
-            .out
-            .iter()
-            .try_for_each(|folder| sandbox.prepare_export(folder))
-            .map_err(files::name_out_option)?;
-        let child = sandbox.spawn(task).await?;
-        (Some(sandbox), child)
-    };
+    let mut forwards = Vec::new();
+    let (sandbox, mut child) =
+        if options.file.is_empty() && options.out.is_none() && options.publish.is_empty() {
+            // This is faster, because the command is sent while the sandbox is still being built.
+            (None, progress::show_during(&options.package, stockade.spawn(policy, task)).await?)
+        } else {
+            let manifest = files::manifest(&options.file)?;
+            let sandbox =
+                progress::show_during(&options.package, stockade.sandbox_for(policy, &task)).await?;
+            sandbox.seed(&manifest).await?;
+            for mut port in options.publish.iter().copied() {
+                forwards.push(port.open(&sandbox).await?);
+                console::print_note(&port.announcement());
+            }
+            // Last, so that a request that is refused leaves no folder behind.
+            options
+                .out
+                .iter()
+                .try_for_each(|folder| sandbox.prepare_export(folder))
+                .map_err(files::name_out_option)?;
+            let child = sandbox.spawn(task).await?;
+            (Some(sandbox), child)
+        };
     let raw = options.is_interactive().then(RawMode::enter).transpose()?;
     child.stdin.take().map(|guest| input::pass_through(guest, raw.is_some())).transpose()?;
-    Ok(StartedRun { sandbox, child, raw })
+    Ok(StartedRun { sandbox, forwards, child, raw })
 }
 
 async fn relay_and_report(
-    StartedRun { sandbox, child, mut raw }: StartedRun,
+    StartedRun { sandbox, forwards: _forwards, child, mut raw }: StartedRun,
     streaming: Streaming,
     options: &RunOptions,
     printer: &mut Printer,

@@ -1,0 +1,69 @@
+//! What the server tells a model about its sandbox when the connection starts.
+
+use serde_json::{Value, json};
+use stockade::{Policy, Stage};
+
+use super::session::Session;
+
+/// A policy can list a thousand.
+const MAX_HOSTS_NAMED: usize = 50;
+
+pub(super) fn write(session: &Session, is_resumed: bool) -> String {
+    let (policy, document) = (&session.policy, json!(session.policy));
+    let limits = json!(policy.limits_of(Stage::Run));
+    let limit = |key: &str| limits[key].as_str().unwrap_or_default();
+    let mut sentences = vec![
+        "All tools share one Linux sandbox, which lasts as long as this connection. Relative paths are beneath \
+         /workspace."
+            .into(),
+        format!(
+            "A call may take {} and use {} of memory, and the sandbox's own files may come to {}.",
+            limit("timeout"),
+            limit("memory"),
+            limit("disk"),
+        ),
+    ];
+    sentences.extend(document["sandbox"]["cwd"].as_str().map(|cwd| format!("Commands start in {cwd}.")));
+    sentences.push(network(policy, &document));
+    sentences.extend(policy.has_network().then(|| installing(&document)));
+    sentences.extend(session.ports.iter().map(|port| {
+        format!("The user reaches a server on port {} of the sandbox at {}.", port.port, port.address())
+    }));
+    sentences.extend(is_resumed.then(|| "It has the files that an earlier connection saved.".into()));
+    sentences.join(" ")
+}
+
+pub(super) fn keeps_background(policy: &Policy) -> bool {
+    json!(policy)["sandbox"]["background"] == "keep"
+}
+
+fn network(policy: &Policy, document: &Value) -> String {
+    if !policy.has_network() {
+        return "It has no network, so nothing can be downloaded or installed.".into();
+    }
+    let listed = ["allow", "allow_private"].map(|key| document["network"][key].as_array());
+    let listed = listed.into_iter().flatten().flatten().filter_map(Value::as_str);
+    let mut hosts = Vec::from_iter(listed.map(|host| match host.strip_prefix('*') {
+        Some("") => "any public host".into(),
+        Some(port) if port.starts_with(':') => format!("any public host on port {}", &port[1..]),
+        _ => host.to_owned(),
+    }));
+    if let Some(more @ 1..) = hosts.len().checked_sub(MAX_HOSTS_NAMED) {
+        hosts.splice(MAX_HOSTS_NAMED.., [format!("{more} more")]);
+    }
+    hosts.extend(allows_registries(document).then(|| "the package registries".into()));
+    format!("Through the proxy in its variables, it reaches these and nothing else: {}.", hosts.join(", "))
+}
+
+fn installing(document: &Value) -> String {
+    let how = "Make a venv in /workspace for pip, and run npm install without -g";
+    let from = match allows_registries(document) {
+        true => "",
+        false => " Packages can come only from those hosts.",
+    };
+    format!("{how}. There is no root, so sudo and apt-get do not work.{from}")
+}
+
+fn allows_registries(document: &Value) -> bool {
+    document["network"]["allow_registries"] == true
+}
