@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum, ValueHint};
-use stockade::{Builder, Layer, Limits, Policy, Result, Stockade};
+use stockade::{Builder, Error, Layer, Limits, Policy, Result, Stockade};
 
 use crate::console::bad_request;
 use crate::flags::limit_flag;
@@ -44,12 +44,15 @@ pub struct PolicyOptions {
     /// Like --ro, and the program can change what is there
     #[arg(long, value_name = "PATH[:AT]", value_hint = ValueHint::AnyPath)]
     rw: Vec<OsString>,
-    /// Let the program reach a name, *.suffix or address, on ports 80 and 443 or on PORT
+    /// Let the program reach a name, *.suffix, address or * for any public one, on ports 80 and 443 or on PORT
     #[arg(long, value_name = "HOST[:PORT]", value_hint = ValueHint::Hostname)]
     pub allow_host: Vec<String>,
     /// Like --allow-host, and the name may resolve to a private address
     #[arg(long, value_name = "HOST[:PORT]", value_hint = ValueHint::Hostname)]
     allow_private_host: Vec<String>,
+    /// Let the program's own pip, uv, npm and cargo download from the indexes that --package uses
+    #[arg(long)]
+    allow_registries: bool,
 }
 
 impl PolicyOptions {
@@ -60,6 +63,9 @@ impl PolicyOptions {
         policy = allow_each(policy, &self.allow_host, Policy::allow_host, "--allow-host")?;
         policy =
             allow_each(policy, &self.allow_private_host, Policy::allow_private_host, "--allow-private-host")?;
+        if self.allow_registries {
+            policy = policy.allow_registries(true);
+        }
         Ok(policy.limits(self.limits()?))
     }
 
@@ -89,7 +95,10 @@ fn allow_each<'a>(
 ) -> Result<Policy> {
     hosts.iter().try_fold(policy, |policy, host| {
         let checked = allow(Policy::default(), host).check();
-        checked.map_err(|error| bad_request(error.to_string()).with_field(flag))?;
+        let refusal = |error: Error| {
+            error.hint().into_iter().fold(bad_request(error.cause()).with_field(flag), Error::with_hint)
+        };
+        checked.map_err(refusal)?;
         Ok(allow(policy, host))
     })
 }

@@ -1,6 +1,6 @@
 //! What the server tells a model about its sandbox when the connection starts.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use stockade::{Policy, Stage};
 
 use super::session::Session;
@@ -24,8 +24,8 @@ pub(super) fn write(session: &Session, is_resumed: bool) -> String {
         ),
     ];
     sentences.extend(document["sandbox"]["cwd"].as_str().map(|cwd| format!("Commands start in {cwd}.")));
-    sentences.push(network(policy, &document));
-    sentences.extend(policy.has_network().then(|| installing(&document)));
+    sentences.push(network(policy));
+    sentences.extend(policy.has_network().then(|| installing(policy)));
     sentences.extend(session.ports.iter().map(|port| {
         format!("The user reaches a server on port {} of the sandbox at {}.", port.port, port.address())
     }));
@@ -37,33 +37,29 @@ pub(super) fn keeps_background(policy: &Policy) -> bool {
     json!(policy)["sandbox"]["background"] == "keep"
 }
 
-fn network(policy: &Policy, document: &Value) -> String {
+fn network(policy: &Policy) -> String {
     if !policy.has_network() {
         return "It has no network, so nothing can be downloaded or installed.".into();
     }
-    let listed = ["allow", "allow_private"].map(|key| document["network"][key].as_array());
-    let listed = listed.into_iter().flatten().flatten().filter_map(Value::as_str);
-    let mut hosts = Vec::from_iter(listed.map(|host| match host.strip_prefix('*') {
+    let mut hosts = Vec::from_iter(policy.allowed_hosts().iter().map(|host| match host.strip_prefix('*') {
         Some("") => "any public host".into(),
         Some(port) if port.starts_with(':') => format!("any public host on port {}", &port[1..]),
-        _ => host.to_owned(),
+        _ => host.clone(),
     }));
     if let Some(more @ 1..) = hosts.len().checked_sub(MAX_HOSTS_NAMED) {
         hosts.splice(MAX_HOSTS_NAMED.., [format!("{more} more")]);
     }
-    hosts.extend(allows_registries(document).then(|| "the package registries".into()));
+    hosts.extend(policy.allows_registries().then(|| "the package registries".into()));
     format!("Through the proxy in its variables, it reaches these and nothing else: {}.", hosts.join(", "))
 }
 
-fn installing(document: &Value) -> String {
-    let how = "Make a venv in /workspace for pip, and run npm install without -g";
-    let from = match allows_registries(document) {
-        true => "",
-        false => " Packages can come only from those hosts.",
+fn installing(policy: &Policy) -> String {
+    let how = match policy.has_writable_installs() {
+        true => "Install as usual, with pip install, uv, npm install or cargo install",
+        false => {
+            "Installed software is read-only, so make a venv in /workspace for pip, and run npm install without -g"
+        }
     };
-    format!("{how}. There is no root, so sudo and apt-get do not work.{from}")
-}
-
-fn allows_registries(document: &Value) -> bool {
-    document["network"]["allow_registries"] == true
+    let from = if policy.allows_registries() { "" } else { " Packages can come only from those hosts." };
+    format!("{how}.{from} There is no root, so sudo and apt-get do not work.")
 }

@@ -201,9 +201,7 @@ def test_an_edit_changes_only_its_text_or_says_what_is_wrong(tmp_path):
 
 def test_a_published_port_keeps_its_address_through_resets():
     async def test():
-        hosts = ["--allow-host", "a.test", "--allow-private-host", "b.test:81"]
-        async with connect("mcp", "--publish", "8000", *hosts) as tools:
-            assert "nothing else: a.test, b.test:81." in tools.greeting.instructions
+        async with connect("mcp", "--publish", "8000") as tools:
             address = re.search(
                 r"port 8000 of the sandbox at (127\.0\.0\.1:\d+)", tools.greeting.instructions
             )[1]
@@ -211,7 +209,10 @@ def test_a_published_port_keeps_its_address_through_resets():
                 await tools.text("write_file", path="page", content=content)
                 said = await tools.text("process", action="start", command="python3 -um http.server 8000")
                 await read_until(tools, "p1", "Serving", said)
-                with urllib.request.urlopen(f"http://{address}/page", timeout=WAIT_TIMEOUT) as page:
+                page = await asyncio.to_thread(
+                    urllib.request.urlopen, f"http://{address}/page", None, WAIT_TIMEOUT
+                )
+                with page:
                     assert page.read().decode() == content
                 running = asyncio.ensure_future(
                     tools.text("exec", fails=True, command="touch begun; sleep 1000")
@@ -274,5 +275,47 @@ def test_work_is_saved_at_sigterm_and_a_folder_serves_one_server(tmp_path):
     async def test():
         async with connect(*arguments) as tools:
             assert await tools.text("read_file", path="work") == "kept"
+
+    run(test())
+
+
+def test_the_instructions_name_the_hosts_and_say_how_to_install(tmp_path):
+    (tmp_path / "writable.toml").write_text("packages.writable = true\nsandbox.cwd = '/tmp'")
+    many = [f"--allow-host=h{n}.test" for n in range(60)]
+    cases = [
+        (
+            ["--allow-host", "a.test", "--allow-private-host", "b.test:81"],
+            r"a.test, b.test:81\. .*venv.*only from those",
+        ),
+        (["--allow-host", "*", "--allow-host", "*:22"], "any public host, any public host on port 22"),
+        (many, r"\.test, 10 more\."),
+        (
+            ["--policy", str(tmp_path / "writable.toml"), "--allow-registries"],
+            "start in /tmp.*package registries.*as usual",
+        ),
+    ]
+
+    async def test():
+        for options, words in cases:
+            async with connect("mcp", *options) as tools:
+                assert re.search(words, tools.greeting.instructions)
+
+    run(test())
+
+
+def test_a_sandbox_that_expires_comes_back_with_its_snapshot_its_mount_and_its_port(tmp_path):
+    (tmp_path / "policy.toml").write_text("sandbox.idle_timeout = '1s'")
+    (project := tmp_path / "project").mkdir()
+    options = [f"--policy={tmp_path}/policy.toml", f"--state-dir={tmp_path}", f"--rw={project}:/workspace/p"]
+
+    async def test():
+        async with connect("mcp", "--publish", "8000", *options) as tools:
+            await tools.text("exec", command="touch saved p/mine")
+            await tools.text("snapshot", action="save")
+            while True:
+                await asyncio.sleep(1.5)
+                if "a new one" in (said := await tools.text("exec", command="echo * p/*")):
+                    break
+            assert said.endswith("snapshot. Variables and processes are gone.\np saved p/mine\n")
 
     run(test())

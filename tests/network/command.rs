@@ -98,3 +98,13 @@ fn policy_show_prints_the_merged_lists_and_refuses_a_bad_host() {
     let (code, _, stderr) = show("https://a.test");
     assert!(code == 125 && stderr.contains("no scheme"), "{stderr}");
 }
+
+#[test]
+fn flags_allow_any_public_host_a_private_one_and_the_registries() {
+    let show = |flags: &str| finish(Command::new(STOCKADE).args(["policy", "show"]).args(flags.split(' ')));
+    let (_, shown, _) = show("--allow-host * --allow-private-host p.test:81 --allow-registries");
+    let table = "[network]\nallow = [\"*\"]\nallow_private = [\"p.test:81\"]\nallow_registries = true\n";
+    assert!(shown.contains(table), "{shown}");
+    let (code, _, stderr) = show("--allow-private-host *");
+    assert!(code == 125 && stderr.starts_with("stockade: --allow-private-host: * stands for"), "{stderr}");
+}
