@@ -1,5 +1,6 @@
 //! The tool that replaces exact text in a file, and changes no other byte.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use rmcp::schemars::{self, JsonSchema};
@@ -134,7 +135,7 @@ impl EditFile {
         let starts = text.lines().enumerate();
         let starts =
             starts.filter(|(_, line)| wanted.first().is_some_and(|first| squeeze(line).contains(first)));
-        match starts.map(|(index, _)| index).take(MAX_CANDIDATES).max_by_key(score) {
+        match starts.map(|(index, _)| index).take(MAX_CANDIDATES).min_by_key(|first| Reverse(score(first))) {
             Some(first) => {
                 let quoted = Vec::from_iter(lines_from(first)).join("\n");
                 let quoted = &quoted[..quoted.floor_char_boundary(1000)];

@@ -46,8 +46,7 @@ pub(super) struct ProcessCall {
     signal: Option<Value>,
     /// Read the output from this byte on. Without it, you get what is new since your last call.
     offset: Option<u64>,
-    /// Seconds. For start, when to kill the process. For read and input, how long to wait for output. For
-    /// wait, how long to wait for the end, 30 by default.
+    /// Seconds. For start, when to kill the process. Otherwise, how long to wait for output or the end.
     timeout: Option<f64>,
 }
 
@@ -177,6 +176,7 @@ impl ProcessCall {
         // The result's own copy of the output is not what the model reads.
         let is_relevant = |key| key != Some("output") || out.status == Status::OutputLimit;
         result.push_notes(&Vec::from_iter(out.notes.iter().filter(|note| is_relevant(note.key)).cloned()));
+        result.push_background(&out);
         let was_asked_for =
             out.status == Status::Cancelled || matches!(self.action, Action::Signal | Action::Stop);
         result.is_failure = !out.success() && !was_asked_for;

@@ -5,17 +5,22 @@ use std::time::Duration;
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 use stockade::{
-    Cell, CellStatus, Command, Error, ErrorCode, ExecOutput, Limits, Policy, Program, Result, ShellCommand,
-    Stage, Status,
+    Cell, CellEvent, CellStatus, Command, Error, ErrorCode, ExecOutput, Limits, Policy, Program, Result,
+    RunningCell, ShellCommand, Stage, Status,
 };
 
 use super::files::expand_tilde;
+use super::tool_result::MAX_TEXT_BYTES;
 use super::{ToolContext, ToolResult};
+
+const STOPPED: &str = "killed, because the sandbox was stopped or reset.";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RunPython {
     code: String,
+    /// Return stdout and stderr as one, in their order.
+    merge_output: Option<bool>,
     /// Seconds, to stop sooner than the sandbox's own limit.
     timeout: Option<f64>,
 }
@@ -62,10 +67,18 @@ pub(super) struct ShellCall {
 impl RunPython {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         let timeout = clamped_timeout(&context.policy, self.timeout)?;
-        let out = context.python.run(Cell::new(self.code).timeout(timeout)).await?;
+        let cell = Cell::new(self.code).timeout(timeout);
+        let out = if self.merge_output == Some(true) {
+            let mut running = context.python.spawn(cell).await?;
+            push_merged(&mut running, result).await;
+            running.wait().await?
+        } else {
+            let out = context.python.run(cell).await?;
+            result.push_stream(None, &out.stdout);
+            result.push_stream(Some("stderr"), &out.stderr);
+            out
+        };
         result.is_failure = !out.success();
-        result.push_stream(None, &out.stdout);
-        result.push_stream(Some("stderr"), &out.stderr);
         let mut shown = Vec::new();
         for rich in out.displays.iter().chain(&out.value) {
             match rich.png.as_ref().or(rich.jpeg.as_ref()) {
@@ -77,6 +90,10 @@ impl RunPython {
         out.error.iter().for_each(|error| result.push_text(&error.traceback));
         result.push_section("files written", &out.files.join("\n"));
         result.push_notes(&out.notes);
+        if out.state_lost && context.sandbox.is_stopped() {
+            result.push_note(STOPPED);
+            return Ok(());
+        }
         if let (CellStatus::Died, Some(code)) = (out.status, out.exit_code) {
             result.push_note(&format!("the interpreter exited with code {code}."));
         }
@@ -89,6 +106,23 @@ impl RunPython {
         }
         Ok(())
     }
+}
+
+/// Adds both streams as they come. It holds only the two ends of a long output, which is all that is shown.
+async fn push_merged(cell: &mut RunningCell, result: &mut ToolResult) {
+    let (mut text, mut size) = (String::new(), 0);
+    while let Some(event) = cell.next_event().await {
+        let (CellEvent::Stdout(chunk) | CellEvent::Stderr(chunk)) = event else { continue };
+        size += chunk.bytes().len() as u64;
+        text.push_str(&chunk.text());
+        if text.len() > 4 * MAX_TEXT_BYTES {
+            text.drain(
+                text.floor_char_boundary(MAX_TEXT_BYTES)
+                    ..text.floor_char_boundary(text.len() - MAX_TEXT_BYTES),
+            );
+        }
+    }
+    result.push_shortened(&text, size);
 }
 
 impl RunCode {
@@ -153,11 +187,7 @@ fn push_output(out: &ExecOutput, result: &mut ToolResult) {
     }
     result.push_notes(&out.notes);
     if out.status == Status::Cancelled {
-        result.push_note("killed, because the sandbox was stopped or reset.");
+        result.push_note(STOPPED);
     }
-    if let Some(id) = &out.background {
-        result.push_note(&format!(
-            "what it left running is the background process {id}. Read or stop it with the process tool."
-        ));
-    }
+    result.push_background(out);
 }

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rmcp::model::{CallToolResult, ContentBlock};
-use stockade::{Note, Output, Result, Setting};
+use stockade::{ExecOutput, Note, Output, Result, Setting};
 
 use super::image;
 
@@ -43,7 +43,8 @@ impl ToolResult {
         self.text.push_str(text);
     }
 
-    fn push_shortened(&mut self, text: &str, true_size: u64) {
+    /// As [`push_text`](Self::push_text), for what is left of a text of `true_size` bytes.
+    pub fn push_shortened(&mut self, text: &str, true_size: u64) {
         if text.len() <= MAX_TEXT_BYTES {
             return self.push_whole(text);
         }
@@ -68,6 +69,15 @@ impl ToolResult {
 
     pub fn push_notes(&mut self, notes: &[Note]) {
         notes.iter().for_each(|note| self.push_note(&note.with_advice()));
+    }
+
+    /// Names the background process that holds what a command left running, if there is one.
+    pub fn push_background(&mut self, out: &ExecOutput) {
+        if let Some(id) = &out.background {
+            self.push_note(&format!(
+                "what it left running is the background process {id}. Read or stop it with the process tool."
+            ));
+        }
     }
 
     /// Adds an image. If it is rejected, adds a note with the reason and returns false.

@@ -93,7 +93,7 @@ def test_limits_refusals_and_mistakes_are_explained():
         ("run_python", {"code": "b'x' * (256 << 20)"}, "limit of 64MiB. Hold less.*earlier calls are gone"),
         ("run_python", {"code": "import os; os._exit(3)"}, "exited with code 3"),
         ("run_python", {"code": "import os; os.chroot('')"}, "refused the system call chroot.*another way"),
-        ("run_python", {"source": "1"}, "unknown field `source`, expected `code`"),
+        ("run_python", {"source": "1"}, "unknown field `source`, expected one of `code`"),
         ("run_python", {"code": "1", "timeout": -1}, "timeout: give at least"),
         ("exec", {"command": "echo oops >&2; exit 3"}, r"\[stderr\]\noops\n\[exit code 3\]"),
         ("exec", {"command": ["ls"]}, "command: invalid type"),

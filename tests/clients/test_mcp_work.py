@@ -55,6 +55,13 @@ def test_a_call_has_a_folder_ordered_streams_true_sizes_and_progress():
             assert await tools.text("exec", command=line, cwd="/tmp", merge_output=True) == "1\n/tmp\n3\n"
             said = await tools.text("run_code", language="bash", code=line, cwd="~", merge_output=True)
             assert said == "1\n/home/sandbox\n3\n"
+            code = "import sys; print(1); print(2, file=sys.stderr); print(3)"
+            assert await tools.text("run_python", code=code, merge_output=True) == "1\n2\n3\n"
+            said = await tools.text("run_python", code="print('a' + '€' * 100000 + 'z')", merge_output=True)
+            assert re.match(r"a€+\n\[... truncated from 300003 bytes.*\]\n€+z\n", said) and len(said) < 9000
+            code = "import time; open('begun', 'w'); time.sleep(1000)"
+            await cancel_once_begun(tools, "run_python", code=code, merge_output=True)
+            assert await tools.text("run_python", code="time.__name__") == "'time'"
             assert "nowhere" in await tools.text("exec", fails=True, command="true", cwd="nowhere")
             assert "truncated from 588895 bytes" in await tools.text("exec", command="seq 100000 | tee n")
             part = await tools.text("read_file", path="n", line=5, count=2)
@@ -112,6 +119,9 @@ def test_background_processes_are_started_read_fed_signalled_and_stopped():
             started = await asyncio.gather(*(process("start", command="sleep 1000") for _ in range(4)))
             ids = {re.search(r"\[(p\d+) is running", said)[1] for said in started}
             assert len(ids) == 4
+            await process("start", command="sleep 1000 &")
+            assert "background process p10" in await process("wait", id="p9")
+            ids.add("p10")
             for arguments, words in [
                 ({"action": "start"}, "needs `command`"),
                 ({"action": "read"}, "needs `id`"),
@@ -304,7 +314,7 @@ def test_the_instructions_name_the_hosts_and_say_how_to_install(tmp_path):
 
 
 def test_a_sandbox_that_expires_comes_back_with_its_snapshot_its_mount_and_its_port(tmp_path):
-    (tmp_path / "policy.toml").write_text("sandbox.idle_timeout = '1s'")
+    (tmp_path / "policy.toml").write_text("sandbox.idle_timeout = '2s'")
     (project := tmp_path / "project").mkdir()
     options = [f"--policy={tmp_path}/policy.toml", f"--state-dir={tmp_path}", f"--rw={project}:/workspace/p"]
 
@@ -313,7 +323,7 @@ def test_a_sandbox_that_expires_comes_back_with_its_snapshot_its_mount_and_its_p
             await tools.text("exec", command="touch saved p/mine")
             await tools.text("snapshot", action="save")
             while True:
-                await asyncio.sleep(1.5)
+                await asyncio.sleep(2.5)
                 if "a new one" in (said := await tools.text("exec", command="echo * p/*")):
                     break
             assert said.endswith("snapshot. Variables and processes are gone.\np saved p/mine\n")
