@@ -16,7 +16,7 @@ const MAX_QUEUED_LINES: usize = 65_536;
 pub(super) struct AuditLog(LineQueue);
 
 /// What is known of a run before it starts.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub(super) struct RunInfo {
     pub id: String,
     pub request_id: Arc<str>,
@@ -25,6 +25,8 @@ pub(super) struct RunInfo {
     pub policy: String,
     pub sandbox: Option<String>,
     pub language: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<String>,
 }
 
 #[derive(Serialize)]

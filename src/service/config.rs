@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use stockade::{Limits, Result};
 
+use super::addresses::WildcardOrigin;
 use super::config_error;
 use super::keys::{self, KeyHash};
 use super::reloadable_file::ReloadableFile;
@@ -36,6 +37,7 @@ pub(super) struct Settings {
     pub host: HostConfig,
     pub http: HttpConfig,
     pub pool: PoolConfig,
+    pub ports: PortsConfig,
 }
 
 #[derive(Default, Deserialize)]
@@ -52,6 +54,8 @@ struct ConfigFile {
     http: HttpConfig,
     #[serde(deserialize_with = "table")]
     pool: PoolConfig,
+    #[serde(deserialize_with = "table")]
+    ports: PortsConfig,
     tenants: BTreeMap<TenantName, Table<TenantConfig>>,
 }
 
@@ -91,6 +95,14 @@ pub(super) struct PoolConfig {
     pub preload: Vec<String>,
 }
 
+/// The addresses that browsers get for sandboxes' ports.
+#[derive(PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct PortsConfig {
+    pub origin: Option<WildcardOrigin>,
+    pub max_lifetime: Timeout,
+}
+
 /// What one tenant may do.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -101,6 +113,7 @@ pub(super) struct TenantConfig {
     pub max_concurrent: NonZero<u32>,
     pub max_queued: u32,
     pub max_sandboxes: u32,
+    pub max_port_connections: u32,
     pub max_memory: Option<ByteSize>,
     pub max_snapshot_bytes: ByteSize,
     pub max_requests_per_second: NonZero<u32>,
@@ -158,6 +171,12 @@ impl Default for HttpConfig {
     }
 }
 
+impl Default for PortsConfig {
+    fn default() -> Self {
+        Self { origin: None, max_lifetime: Timeout(Duration::from_secs(86_400)) }
+    }
+}
+
 impl Default for TenantConfig {
     fn default() -> Self {
         Self {
@@ -166,6 +185,7 @@ impl Default for TenantConfig {
             max_concurrent: count(8),
             max_queued: 0,
             max_sandboxes: 16,
+            max_port_connections: 256,
             max_memory: None,
             max_snapshot_bytes: ByteSize(1 << 30),
             max_requests_per_second: count(1000),
@@ -306,6 +326,7 @@ impl ConfigFile {
             host: self.host,
             http: self.http,
             pool: self.pool,
+            ports: self.ports,
         };
         Config { settings, tenants, metrics_keys: self.metrics_key_sha256 }
     }

@@ -7,7 +7,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::http::{HeaderValue, Request, StatusCode, header};
 use hyper::server::conn::http1;
 use hyper::service::{Service as _, service_fn};
@@ -21,11 +20,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use transport::Transport;
 
+use super::Service;
+use super::api::Routers;
 use super::audience::Audience;
 use super::failure::{ErrorBody, Failure};
 use super::listener::{ClientStream, Listener};
 use super::request_scope::{self, RequestScope};
-use super::{Service, api};
 
 const MAX_HEADER_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;
@@ -63,7 +63,7 @@ impl Connections {
 
 /// While the connection table is full, new clients wait in the listen backlog.
 pub(super) async fn accept(service: Arc<Service>, listener: Listener) {
-    let router = api::router(&service);
+    let router = Routers::new(&service);
     let mut is_failing = false;
     loop {
         let accepted = listener.accept().await;
@@ -91,7 +91,7 @@ pub(super) async fn accept(service: Arc<Service>, listener: Listener) {
 
 async fn serve_until_evicted(
     service: Arc<Service>,
-    router: Router,
+    router: Routers,
     stream: ClientStream,
     connection: Arc<Connection>,
 ) {
@@ -132,15 +132,15 @@ fn eviction_response() -> String {
 /// When the client goes away, the request's future or body is dropped, and that kills its command.
 async fn serve(
     service: &Service,
-    router: Router,
+    router: Routers,
     transport: &mut Transport,
     connection: &Arc<Connection>,
 ) -> Option<()> {
-    let (router, shared, for_requests) =
-        (TowerToHyperService::new(router), transport.clone(), connection.clone());
+    let (shared, for_requests) = (transport.clone(), connection.clone());
     let handler = service_fn(move |mut request: Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(for_requests.clone());
-        let (response, transport, connection) = (router.call(request), shared.clone(), for_requests.clone());
+        let response = TowerToHyperService::new(router.for_request(&request)).call(request);
+        let (transport, connection) = (shared.clone(), for_requests.clone());
         transport.expect_response(true);
         async move {
             let response = response.await;

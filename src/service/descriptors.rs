@@ -10,13 +10,15 @@ use super::config_error;
 use super::connections::SPARE_CONNECTIONS;
 
 /// A command's streams, sockets, seccomp listener and one-shot sandbox, and a few more while it starts.
-const PER_COMMAND: u64 = 16;
+pub(super) const PER_COMMAND: u64 = 16;
 /// The proxy's runtime, and both ends of its 64 connections.
 const PER_PROXY: u64 = 136;
 /// The install, the relay for an index's credentials, their proxy, and the copy to the cache.
 pub(super) const PER_INSTALL: u64 = 2 * PER_COMMAND + PER_PROXY + PER_FILE_CALL;
 /// The worker's sockets and listener, its stream, and a snapshot's folder and file.
 pub(super) const PER_FILE_CALL: u64 = 10;
+/// Both ends. Counting the client's keeps one tenant's port connections from taking all of the service's.
+pub(super) const PER_PORT_CONNECTION: u64 = 2;
 /// A long-lived sandbox in which nothing runs.
 const PER_SANDBOX: u64 = 3;
 /// A prewarmed sandbox, with an interpreter started.

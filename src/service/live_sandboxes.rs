@@ -1,22 +1,24 @@
 //! One tenant's long-lived sandboxes: their number, their memory and their idle time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use stockade::{Error, ErrorCode, Interpreter, Sandbox};
-use tokio::sync::{Notify, OwnedSemaphorePermit};
+use stockade::{Error, ErrorCode, Sandbox};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 use super::admission::Permit;
 use super::failure::{ApiResult, Failure};
+use super::interpreters::Interpreters;
+use super::reservation::{Adoptions, Reservation};
+use super::sandbox_account::SandboxAccount;
 use super::tenants::{NamedPolicy, Tenant};
 use super::{keys, lock};
 
-/// Held memory is rounded down to this, so that an empty sandbox counts as zero and a cap of 1GiB fits two
-/// commands of 512MiB.
-const MEMORY_GRANULARITY: u64 = 1 << 20;
+const MAX_PORT_CONNECTIONS: usize = 128;
 
 #[derive(Default)]
 pub(super) struct SandboxTable(Mutex<Entries>);
@@ -30,13 +32,16 @@ struct Entries {
 pub(super) struct LiveSandbox {
     pub id: String,
     pub created: SystemTime,
-    /// With the limits that the request narrowed.
+    /// With the limits that the request narrowed, and its variables and folder.
     pub policy: NamedPolicy,
     pub sandbox: Sandbox,
-    pub interpreter: Interpreter,
-    /// Reserves the interpreter's whole memory limit while it lives, since it can allocate between cells too.
-    pub interpreter_memory: tokio::sync::Mutex<Option<Permit>>,
-    held_memory: tokio::sync::Mutex<Permit>,
+    pub labels: BTreeMap<String, String>,
+    pub account: Arc<SandboxAccount>,
+    pub adoptions: Adoptions,
+    pub interpreters: Interpreters,
+    /// The shell's whole memory limit while it lives, since its jobs run between commands. A command holds the lock.
+    pub shell: tokio::sync::Mutex<Option<Reservation>>,
+    port_connections: Arc<Semaphore>,
     /// The requests that use it now, and when the last one ended.
     activity: Mutex<(usize, Instant)>,
     config_changed: Notify,
@@ -44,6 +49,7 @@ pub(super) struct LiveSandbox {
     slot: Mutex<Option<OwnedSemaphorePermit>>,
     /// It was deleted, was idle, or lost its policy.
     is_removed: AtomicBool,
+    stopped: CancellationToken,
 }
 
 /// A slot under the tenant's and the host's caps, for a sandbox that is being created.
@@ -52,13 +58,13 @@ pub(super) struct QuotaSlot(Arc<Tenant>, Option<OwnedSemaphorePermit>);
 /// Keeps a sandbox from counting as idle.
 pub(super) struct ActivityGuard(Arc<LiveSandbox>);
 
-/// One request's permit. In a long-lived sandbox it is released only after the memory that the request left
-/// behind has been measured, so that no memory goes uncounted in between.
-pub(super) struct Reservation(Option<(Permit, Option<ActivityGuard>)>);
-
 impl SandboxTable {
     pub fn get(&self, id: &str) -> ApiResult<Arc<LiveSandbox>> {
         lock(&self.0).by_id.get(id).cloned().ok_or_else(no_such_sandbox)
+    }
+
+    pub fn has(&self, id: &str) -> bool {
+        lock(&self.0).by_id.contains_key(id)
     }
 
     pub fn remove(&self, id: &str) -> ApiResult<Arc<LiveSandbox>> {
@@ -107,23 +113,28 @@ impl QuotaSlot {
         mut self,
         sandbox: Sandbox,
         policy: NamedPolicy,
+        labels: BTreeMap<String, String>,
         restore_permit: Option<Permit>,
     ) -> ApiResult<Arc<LiveSandbox>> {
         let live = Arc::new(LiveSandbox {
             id: keys::new_id()?,
             created: SystemTime::now(),
+            account: SandboxAccount::new(&self.0.account, sandbox.clone(), &policy.policy),
             policy,
-            interpreter: sandbox.interpreter(),
-            interpreter_memory: Default::default(),
             sandbox,
-            held_memory: tokio::sync::Mutex::new(self.0.account.empty_permit()),
+            labels,
+            adoptions: Adoptions::default(),
+            interpreters: Interpreters::default(),
+            shell: tokio::sync::Mutex::default(),
+            port_connections: Semaphore::new(MAX_PORT_CONNECTIONS).into(),
+            stopped: CancellationToken::new(),
             activity: Mutex::new((0, Instant::now())),
             config_changed: Notify::new(),
             slot: Mutex::new(self.1.take()),
             is_removed: AtomicBool::new(false),
         });
         if restore_permit.is_some() {
-            live.update_held_memory().await;
+            live.account.measure().await;
         }
         lock(&self.0.sandboxes.0).by_id.insert(live.id.clone(), live.clone());
         tokio::spawn(stop_when_expired(self.0.clone(), live.clone()));
@@ -177,9 +188,24 @@ impl LiveSandbox {
 
     async fn stop(&self) {
         self.sandbox.stop().await;
-        self.held_memory.lock().await.resize(0);
-        self.interpreter_memory.lock().await.take();
+        self.account.close();
+        // First, so that a command that waits for room gives up the shell's lock.
+        self.stopped.cancel();
+        self.interpreters.clear();
+        self.shell.lock().await.take();
         lock(&self.slot).take();
+    }
+
+    /// Unlike [`Sandbox::stopped`], it takes no descriptor.
+    pub async fn stopped(&self) {
+        self.stopped.cancelled().await;
+    }
+
+    pub fn admit_port_connection(&self) -> ApiResult<OwnedSemaphorePermit> {
+        self.port_connections.clone().try_acquire_owned().map_err(|_| {
+            Failure::over_quota(format!("the sandbox has {MAX_PORT_CONNECTIONS} port connections"))
+                .with_hint("Close one")
+        })
     }
 
     /// A call's error becomes a 404 if the sandbox stopped under it. Other errors go through `otherwise`.
@@ -192,20 +218,6 @@ impl LiveSandbox {
             no_such_sandbox()
         } else {
             failure
-        }
-    }
-
-    /// Releases the interpreter's reservation, after measuring what it left in the sandbox.
-    pub async fn release_interpreter(&self, reserved: &mut Option<Permit>) {
-        self.update_held_memory().await;
-        *reserved = None;
-    }
-
-    /// Brings the tenant's account up to date with what the sandbox holds.
-    pub async fn update_held_memory(&self) {
-        let mut held_memory = self.held_memory.lock().await;
-        if let Ok(Some(bytes)) = self.sandbox.memory_held().await {
-            held_memory.resize(bytes / MEMORY_GRANULARITY * MEMORY_GRANULARITY);
         }
     }
 }
@@ -222,32 +234,5 @@ impl Drop for ActivityGuard {
     fn drop(&mut self) {
         let mut activity = lock(&self.0.activity);
         *activity = (activity.0 - 1, Instant::now());
-    }
-}
-
-impl Reservation {
-    pub fn new(permit: Permit, live: Option<&Arc<LiveSandbox>>) -> Self {
-        Self(Some((permit, live.map(LiveSandbox::mark_active))))
-    }
-
-    /// Call this before responding, so that the client's next request finds the resources free.
-    pub async fn release(mut self) {
-        if let Some((_, Some(live))) = &self.0 {
-            live.update_held_memory().await;
-        }
-        self.0 = None;
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        if let (Some((permit, Some(live))), Ok(runtime)) =
-            (self.0.take(), tokio::runtime::Handle::try_current())
-        {
-            runtime.spawn(async move {
-                live.update_held_memory().await;
-                drop(permit);
-            });
-        }
     }
 }

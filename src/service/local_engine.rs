@@ -100,7 +100,7 @@ async fn start(
     policy.check()?;
     let mut policies = Policies::from([(source.into(), policy.clone())]);
     let mut sources = vec![source.to_owned()];
-    for name in ["default", "strict", "agent"] {
+    for name in ["default", "strict", "agent", "devbox"] {
         if source.file_stem().is_none_or(|stem| stem != name) {
             policies.insert(name.into(), Policy::named(name)?);
             sources.push(name.into());
@@ -125,6 +125,8 @@ async fn start(
         metrics: Metrics::new().map_err(|cause| internal_error("set up the metrics", cause))?,
         audit: AuditLog::start().map_err(|cause| internal_error("start the audit log", cause))?,
         requests: TaskTracker::new(),
+        lasting: TaskTracker::new(),
+        addresses: None,
         // Querying each toolchain would dominate the start-up time, and only the routes that list languages
         // need it.
         versions: BTreeMap::new(),
@@ -158,6 +160,7 @@ fn tenant_config(key: &str, policies: Vec<PathBuf>) -> TenantConfig {
         policies,
         max_concurrent: NonZero::<u32>::MAX,
         max_sandboxes: u32::MAX,
+        max_port_connections: u32::MAX,
         max_snapshot_bytes: UNLIMITED,
         max_requests_per_second: NonZero::<u32>::MAX,
         max_stream_bytes_per_second: ByteSize(u64::MAX),

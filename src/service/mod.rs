@@ -2,6 +2,7 @@
 //!
 //! [`start`] is the whole order of set-up. No connection is accepted before root is given up.
 
+mod addresses;
 mod admission;
 mod api;
 mod audience;
@@ -10,6 +11,7 @@ mod config;
 mod connections;
 mod descriptors;
 mod failure;
+mod interpreters;
 pub mod keys;
 mod listener;
 mod live_sandboxes;
@@ -20,6 +22,8 @@ mod privilege;
 mod rate;
 mod reloadable_file;
 mod request_scope;
+mod reservation;
+mod sandbox_account;
 mod state;
 mod store;
 mod tenants;
@@ -30,9 +34,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use addresses::Addresses;
 use admission::Admission;
 use audience::Audience;
-use audit::AuditLog;
+use audit::{AuditLog, Outcome, RunInfo};
 use config::{Config, Settings};
 use connections::Connections;
 use descriptors::DescriptorBudget;
@@ -71,7 +76,18 @@ struct Service {
     readiness: api::Readiness,
     /// Tenants' requests that are being served. It is closed when the service drains.
     requests: TaskTracker,
+    /// What a drain does not wait for, since it may end only with its sandbox: background processes, and the
+    /// requests that follow one or are connected to a port.
+    lasting: TaskTracker,
+    addresses: Option<Addresses>,
     tls: Option<Tls>,
+}
+
+impl Service {
+    fn record_run(&self, run: &RunInfo, outcome: &Outcome<'_>) {
+        self.audit.record(run, outcome);
+        self.metrics.count_run(&run.tenant, outcome);
+    }
 }
 
 /// Serves until SIGTERM or SIGINT, and returns the exit status.
@@ -160,7 +176,11 @@ async fn run(
 async fn shut_down(service: &Service) {
     service.admission.close();
     service.stockade.clone().shutdown().await;
-    let responses_sent = async { tokio::join!(service.requests.wait(), service.connections.close()) };
+    service.lasting.close();
+    let responses_sent = async {
+        tokio::join!(service.requests.wait(), service.connections.close());
+        service.lasting.wait().await;
+    };
     let _ = tokio::time::timeout(SHUTDOWN_GRACE, responses_sent).await;
 }
 
@@ -194,6 +214,8 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
         metrics: Metrics::new().map_err(|cause| internal_error("set up the metrics", cause))?,
         audit: AuditLog::start().map_err(|cause| internal_error("start the audit log", cause))?,
         requests: TaskTracker::new(),
+        lasting: TaskTracker::new(),
+        addresses: settings.ports.origin.clone().map(Addresses::new).transpose()?,
         audience: Audience::Tenant,
         stockade,
         settings,

@@ -52,6 +52,8 @@ pub(super) struct Tenant {
 pub(super) struct Traffic {
     pub rate: RequestLimiter,
     pub requests: u64,
+    /// These are not among `requests`, so that visitors to a port leave room for the tenant's own calls.
+    pub port_connections: u32,
     /// The request and response bodies that are in memory.
     pub body_bytes: u64,
     pub stream: ByteThrottle,

@@ -15,15 +15,25 @@ SPELLING = r"entry: it is not the path of one|files: .* leads out of the workspa
 PACKAGES = r"packages: a sandbox gets them|language: it is missing"
 # Nor does it know which programs and folders a sandbox has.
 JOB = rf"{POLICY}|{SPELLING}|command: cannot run|cwd: cannot enter|files: cannot (write|make|create)"
+# JSON Schema takes 1.0 for an integer.
+FLOAT = r"[\w.]+: invalid type: floating point"
 REASONS = {
     "run": JOB,
     "exec": rf"{JOB}|{PACKAGES}",
-    "run_cell": r"timeout: ",
+    "start_process": rf"{JOB}|{PACKAGES}|{FLOAT}",
+    "signal_process": FLOAT,
+    "run_cell": r"timeout: |cwd: cannot enter",
+    "run_in_shell": r"timeout: |cwd: cannot enter",
+    # A pattern cannot compare times.
+    "get_process": r"wait: ",
+    "read_output": r"wait: |offset: number too large",
+    "create_address": rf"expires_in: |{FLOAT}",
     "create_sandbox": rf"{POLICY}|{PACKAGES}",
     # A diff counts its own lines, so no pattern describes one.
     "apply_patch": r"body: .*patch failed",
     # OpenAPI cannot describe a WebSocket.
     "attach": r"Upgrade: ",
+    "tunnel": r"Upgrade: ",
     # Piston gives a 400 for a version that it lacks, and for a limit over its own.
     "piston_execute": r"(?s).* runtime is unknown\. This host has|(run|compile)_\w+: |files: ",
 }
@@ -44,6 +54,9 @@ def real_id(url, method, path):
     with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {os.environ['KEY']}"}) as client:
         sandbox = client.post("/v1/sandboxes").json()["id"]
         client.put(f"/v1/sandboxes/{sandbox}/files?path=notes.txt", content="notes").raise_for_status()
+        if "{process}" in path:
+            # It ends at once, so that no request waits for it.
+            client.post(f"/v1/sandboxes/{sandbox}/processes", json={"command": ["echo"]}).raise_for_status()
         if path.startswith("/v1/snapshots"):
             return client.post(f"/v1/sandboxes/{sandbox}/snapshots").json()["id"]
         return sandbox
@@ -56,3 +69,5 @@ def before_call(ctx, case, kwargs):
         path = case.meta.components.get("path")
         if not path or path.mode.is_positive:
             case.path_parameters = {"id": real_id(os.environ["URL"], case.method, case.path)}
+            if "{process}" in case.path:
+                case.path_parameters["process"] = "p1"

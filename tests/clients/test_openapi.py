@@ -10,6 +10,9 @@ import httpx
 
 HERE = Path(__file__).parent
 CONFIG = """
+[ports]
+origin = "http://*.localhost"
+
 [tenants.fuzzer]
 key_sha256 = ["{key_sha256}"]
 max_sandboxes = 1000
@@ -31,5 +34,6 @@ def test_schemathesis_finds_nothing(serve, keys, tmp_path):
     # With made-up ids, each of these would give only a 404.
     with_id = {route for route in httpx.get(f"{url}/openapi.json").json()["paths"] if "{id}" in route}
     served = {route for route, status in answers if status.startswith("2")}
-    assert with_id - served == {"/v1/sandboxes/{id}/attach"}
-    assert ("/v1/sandboxes/{id}/attach", "400") in answers
+    websockets = {"/v1/sandboxes/{id}/attach", "/v1/sandboxes/{id}/tunnel"}
+    assert with_id - served == websockets
+    assert {(route, "400") for route in websockets} <= answers

@@ -96,3 +96,20 @@ fn what_an_interpreter_leaves_between_cells_still_counts_after_its_end() {
     assert!(acme.post(&small, json!({"code": "1"})).text().contains("did not start"));
     server.until_metric("memory_reserved_bytes", 0);
 }
+
+#[test]
+fn named_interpreters_have_variables_of_their_own_up_to_a_cap() {
+    let server = start(&both(""));
+    let acme = server.client("acme");
+    let python = acme.sandbox(json!({})) + "/python";
+    let cell = |query: &str, code: &str| acme.post(&format!("{python}{query}"), json!({"code": code}));
+    let queries = Vec::from_iter((0..8).map(|number| format!("?name=n{number}")).chain([String::new()]));
+    queries.iter().for_each(|query| _ = cell(query, &format!("x = {query:?}")).is(200));
+    cell("?name=more", "1").over_quota("8 named interpreters");
+    acme.delete(&format!("{python}?name=n0")).is(204);
+    assert_eq!(cell("?name=more", "x").json(200)["error"]["name"], "NameError");
+    for query in &queries[1..] {
+        assert_eq!(cell(query, "print(x, end='')").json(200)["stdout"], *query);
+    }
+    assert_eq!(cell("?name=a.b", "1").error(400, "invalid_request")["field"], "name");
+}

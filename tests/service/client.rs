@@ -6,6 +6,7 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 use tungstenite::client::IntoClientRequest;
+use tungstenite::protocol::frame::coding::CloseCode;
 use tungstenite::{Message, WebSocket};
 
 use crate::harness::{Server, key_of};
@@ -13,10 +14,13 @@ use crate::support::process::Sleeper;
 use crate::support::{WAIT_TIMEOUT, wait_until};
 
 pub const EVENTS: &str = "Accept: text/event-stream";
+pub const UPGRADE: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
+                           Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==";
 
 #[derive(Clone)]
 pub struct Client {
     address: String,
+    host: String,
     headers: Vec<String>,
 }
 
@@ -41,7 +45,7 @@ pub fn with(mut job: Value, more: Value) -> Value {
 
 impl Server {
     pub fn stranger(&self) -> Client {
-        Client { address: self.address().into(), headers: Vec::new() }
+        Client { address: self.address().into(), host: "test".into(), headers: Vec::new() }
     }
 
     pub fn with_key(&self, key: &str) -> Client {
@@ -62,7 +66,12 @@ impl Server {
 
 impl Client {
     pub fn header(&self, line: &str) -> Self {
-        Self { address: self.address.clone(), headers: [&self.headers[..], &[line.into()]].concat() }
+        Self { headers: [&self.headers[..], &[line.into()]].concat(), ..self.clone() }
+    }
+
+    /// Changes only the header. The connection still goes to the service.
+    pub fn host(&self, host: &str) -> Self {
+        Self { host: host.into(), ..self.clone() }
     }
 
     pub fn connect(&self) -> TcpStream {
@@ -80,7 +89,7 @@ impl Client {
         }
         let mut stream = self.connect();
         stream
-            .write_all(format!("{method} {path} HTTP/1.1\r\nHost: test\r\n{headers}\r\n").as_bytes())
+            .write_all(format!("{method} {path} HTTP/1.1\r\nHost: {}\r\n{headers}\r\n", self.host).as_bytes())
             .unwrap();
         stream
     }
@@ -122,6 +131,16 @@ impl Client {
         format!("/v1/sandboxes/{}", self.post("/v1/sandboxes", fields).id())
     }
 
+    /// The path of a new background process.
+    #[track_caller]
+    pub fn process(&self, sandbox: &str, job: Value) -> String {
+        format!("{sandbox}/processes/{}", self.post(&format!("{sandbox}/processes"), job).id())
+    }
+
+    pub fn shell(&self, sandbox: &str, line: impl Display) -> Answer {
+        self.post(&format!("{sandbox}/shell"), json!({"command": line.to_string()}))
+    }
+
     pub fn save(&self, sandbox: &str) -> Answer {
         self.send("POST", &format!("{sandbox}/snapshots"), "")
     }
@@ -142,9 +161,14 @@ impl Client {
     }
 
     pub fn attach(&self, sandbox: &str) -> Socket {
-        let mut request = format!("ws://{}{sandbox}/attach", self.address).into_client_request().unwrap();
-        let key = self.headers[0].strip_prefix("Authorization: ").unwrap();
-        request.headers_mut().insert("authorization", key.parse().unwrap());
+        self.websocket(&format!("{sandbox}/attach"))
+    }
+
+    pub fn websocket(&self, path: &str) -> Socket {
+        let mut request = format!("ws://{}{path}", self.host).into_client_request().unwrap();
+        if let Some(key) = self.headers.iter().find_map(|line| line.strip_prefix("Authorization: ")) {
+            request.headers_mut().insert("authorization", key.parse().unwrap());
+        }
         Socket(tungstenite::client(request, self.connect()).unwrap().0)
     }
 }
@@ -257,6 +281,14 @@ impl Socket {
         loop {
             if let Message::Text(text) = self.0.read().unwrap() {
                 return serde_json::from_str(&text).unwrap();
+            }
+        }
+    }
+
+    pub fn close_code(&mut self) -> CloseCode {
+        loop {
+            if let Message::Close(frame) = self.0.read().unwrap() {
+                return frame.unwrap().code;
             }
         }
     }

@@ -12,13 +12,17 @@ mod descriptors;
 mod disconnects;
 mod harness;
 mod host_faults;
+mod lasting_work;
 mod logging;
 mod network;
 mod operations;
 mod pool;
+mod ports;
 mod privilege;
+mod processes;
 mod quotas;
 mod routes;
+mod shell;
 mod slips;
 mod starting;
 mod state;
@@ -41,6 +45,11 @@ fn both(terms: &str) -> String {
     tenant("acme", terms) + &tenant("bolt", terms)
 }
 
+/// The same two, whose second policy keeps what a command leaves running.
+fn both_keeping(terms: &str) -> String {
+    both(terms).replace("'patient.toml'", "'patient.toml', 'keeping.toml'")
+}
+
 /// A server that has not been launched.
 fn prepared() -> Server {
     let absent = |name| {
@@ -50,6 +59,7 @@ fn prepared() -> Server {
     };
     let mut server = Server::new();
     server.write("patient.toml", POLICY).write("languages.toml", UNUSED.map(absent).concat());
+    server.write("keeping.toml", format!("{POLICY}[sandbox]\nbackground = 'keep'\n"));
     server
 }
 

@@ -9,7 +9,7 @@ use crate::client::{Answer, EVENTS, sh, with};
 use crate::harness::key_of;
 use crate::support::process::{Sleeper, heap_kb, signal};
 use crate::support::wait_until;
-use crate::{both, start, tenant};
+use crate::{both, both_keeping, start, tenant};
 
 #[test]
 fn a_run_takes_code_files_or_a_command() {
@@ -39,7 +39,7 @@ fn a_run_takes_code_files_or_a_command() {
 
 #[test]
 fn a_real_result_has_the_keys_of_its_schema() {
-    let server = start(&both(""));
+    let server = start(&both_keeping(""));
     let document = server.stranger().get("/openapi.json").json(200);
     let code = "#include <unistd.h>\nint main(void) { return chroot(\"\") == 0; }";
     let result = server.client("acme").run(json!({"language": "c", "code": code})).json(200);
@@ -49,7 +49,9 @@ fn a_real_result_has_the_keys_of_its_schema() {
         None => schema["properties"].clone(),
     };
     let fields = resolved(&document["components"]["schemas"]["ExecOutput"]);
-    assert_eq!(keys(&result), keys(&fields));
+    let sandbox = server.client("acme").sandbox(json!({"policy": "keeping"}));
+    let with_background = server.client("acme").exec(&sandbox, sh("sleep 200 &")).json(200);
+    assert_eq!(&keys(&result) | &keys(&with_background), keys(&fields));
     for part in ["usage", "enforced"] {
         assert_eq!(keys(&result[part]), keys(&resolved(&fields[part])));
     }

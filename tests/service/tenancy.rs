@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::client::{Answer, Client, sh, with};
+use crate::client::{Answer, Client, UPGRADE, sh, with};
 use crate::harness::{hash_of, key_of};
+use crate::ports::{ORIGIN, serving};
 use crate::{both, start};
 
 const UNKNOWN: &str = "0123456789abcdef0123456789abcdef";
@@ -16,15 +17,24 @@ fn operations(client: &Client) -> Vec<(String, String)> {
         let methods = item.as_object().unwrap().iter().filter(|(_, one)| one["responses"].is_object());
         all.extend(methods.map(|(method, _)| (method.to_uppercase(), path.clone())));
     }
+    // OpenAPI cannot describe these.
+    all.extend(
+        [("GET", ""), ("PUT", "/"), ("GET", "/a/b")]
+            .map(|(method, rest)| (method.into(), format!("/v1/sandboxes/{{id}}/ports/8000{rest}"))),
+    );
     all
 }
 
 /// A request that would work for the id's owner.
 fn attempt(client: &Client, method: &str, path: &str, id: &str) -> Answer {
-    let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
-                   Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==";
     let (client, query, body) = match (method, path.rsplit('/').next().unwrap()) {
-        (_, "attach") => (client.header(upgrade), "", String::new()),
+        (_, "attach") => (client.header(UPGRADE), "", String::new()),
+        (_, "tunnel") => (client.header(UPGRADE), "?port=8000", String::new()),
+        (_, "addresses") => (client.clone(), "", json!({"port": 8000}).to_string()),
+        ("POST", "processes") => (client.clone(), "", sh("echo changed > file").to_string()),
+        ("POST", "shell") => (client.clone(), "", json!({"command": "echo changed > file"}).to_string()),
+        (_, "signal") => (client.clone(), "", json!({"signal": 9}).to_string()),
+        (_, "stdin") => (client.clone(), "", json!({"data": "x"}).to_string()),
         (_, "exec") => (client.clone(), "", sh("echo changed > file").to_string()),
         ("POST", "python") => (client.clone(), "", json!({"code": "open('file', 'w')"}).to_string()),
         (_, "patch") => (client.clone(), "", "--- /dev/null\n+++ added\n@@ -0,0 +1 @@\n+hi\n".into()),
@@ -32,24 +42,24 @@ fn attempt(client: &Client, method: &str, path: &str, id: &str) -> Answer {
         (_, "dir") => (client.clone(), "?path=folder", String::new()),
         _ => (client.clone(), "", String::new()),
     };
-    client.send(method, &(path.replace("{id}", id) + query), body)
+    client.send(method, &(path.replace("{id}", id).replace("{process}", "p1") + query), body)
 }
 
-/// The ids of a new sandbox and a snapshot of it.
+/// The ids of a new sandbox, whose process `p1` listens on a port, and of a snapshot of it.
 fn belongings(client: &Client) -> [String; 2] {
-    let id = client.post("/v1/sandboxes", json!({})).id();
-    let sandbox = format!("/v1/sandboxes/{id}");
+    let sandbox = serving(client);
+    let id = sandbox.rsplit('/').next().unwrap().to_owned();
     client.exec(&sandbox, sh("echo secret > file; mkdir folder")).stdout();
     [id, client.save(&sandbox).id()]
 }
 
 #[test]
 fn on_every_route_another_tenants_id_is_an_unknown_id() {
-    let server = start(&both("max_sandboxes = 100"));
+    let server = start(&(ORIGIN.to_owned() + &both("max_sandboxes = 100")));
     let (acme, bolt) = (server.client("acme"), server.client("bolt"));
     let (theirs, own) = (belongings(&acme), belongings(&bolt));
     let with_id = Vec::from_iter(operations(&bolt).into_iter().filter(|(_, path)| path.contains('{')));
-    assert!(with_id.len() >= 14, "{with_id:?}");
+    assert!(with_id.len() >= 28, "{with_id:?}");
     let disguised = [format!("..%2Facme%2F{}", theirs[1]), format!("%2E%2E%2Facme%2F{}.tar.zst", theirs[1])];
     for (method, path) in &with_id {
         let unknown = attempt(&bolt, method, path, UNKNOWN).error(404, "not_found").to_string();
@@ -68,11 +78,22 @@ fn on_every_route_another_tenants_id_is_an_unknown_id() {
     }
     let look = acme.exec(&format!("/v1/sandboxes/{}", theirs[0]), sh("ls; cat file"));
     assert_eq!(look.stdout(), "file\nfolder\nsecret\n");
+    let processes = acme.get(&format!("/v1/sandboxes/{}/processes", theirs[0])).json(200);
+    assert_eq!(
+        (&processes["processes"][0]["state"], &processes["processes"][1]),
+        (&json!("running"), &Value::Null)
+    );
+    // A port and a process's id mean something only within one sandbox.
+    let empty = bolt.sandbox(json!({}));
+    bolt.get(&format!("{empty}/ports/8000")).error(502, "not_found");
+    bolt.get(&format!("{empty}/processes/p1")).error(404, "not_found");
     // The same requests work for the owner, so it is the id that was refused.
     for (method, path) in &with_id {
-        let id = &belongings(&acme)[usize::from(path.starts_with("/v1/snapshots"))];
+        let ids = belongings(&acme);
+        let id = &ids[usize::from(path.starts_with("/v1/snapshots"))];
         let answer = attempt(&acme, method, path, id);
         assert!(answer.status < 300, "{method} {path}: {}", answer.text());
+        acme.delete(&format!("/v1/sandboxes/{}", ids[0]));
     }
 }
 

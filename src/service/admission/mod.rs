@@ -10,7 +10,7 @@ use std::time::Duration;
 use scheduler::Scheduler;
 pub(super) use scheduler::{Load, Quota, Resources};
 use stockade::Result;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::config::HostConfig;
 use super::descriptors::DescriptorBudget;
@@ -39,6 +39,9 @@ pub(super) struct Permit {
     ticket: u64,
     need: Resources,
 }
+
+/// A request that is waiting for room.
+pub(super) struct Queued(Permit, oneshot::Receiver<()>);
 
 impl Admission {
     pub fn new(host: &HostConfig) -> Result<Self> {
@@ -96,23 +99,33 @@ impl Account {
         self.scheduler().max_memory(self.index)
     }
 
+    pub fn max_descriptors(&self) -> u64 {
+        self.scheduler().max_descriptors(self.index)
+    }
+
     /// Waits while the host is full. Over the tenant's own caps it fails at once, unless the tenant has a
     /// queue.
     pub async fn admit(&self, need: Resources) -> ApiResult<Permit> {
-        // Clamped, so that under a low limit on open files a command with a network can still run, alone.
-        let need = need.with_descriptors(need.descriptors.min(self.scheduler().max_descriptors(self.index)));
+        match self.request(need)? {
+            Ok(permit) => Ok(permit),
+            Err(queued) => queued.wait().await,
+        }
+    }
+
+    /// The part of [`admit`](Self::admit) that does not wait.
+    pub fn request(&self, need: Resources) -> ApiResult<Result<Permit, Queued>> {
+        let need = self.clamped(need);
         let (ticket, wakeup) = self.scheduler().request(self.index, need)?;
         let permit = Permit { account: self.clone(), ticket, need };
-        let Some(wakeup) = wakeup else { return Ok(permit) };
-        match tokio::time::timeout(self.admission.queue_timeout, wakeup).await {
-            Ok(Ok(())) => Ok(permit),
-            Ok(Err(_)) => Err(Failure::draining()),
-            Err(_) => {
-                let why = format!("there was no room for this within {:?}", self.admission.queue_timeout);
-                Err(Failure::over_quota(why)
-                    .with_hint(format!("Try again, or ask for less with {}", need.limit_key())))
-            }
-        }
+        Ok(match wakeup {
+            None => Ok(permit),
+            Some(wakeup) => Err(Queued(permit, wakeup)),
+        })
+    }
+
+    /// So that under a low limit on open files, a command with a network can still run, alone.
+    fn clamped(&self, need: Resources) -> Resources {
+        need.with_descriptors(need.descriptors.min(self.max_descriptors()))
     }
 
     /// Takes a slot under the host's cap on long-lived sandboxes. It never waits.
@@ -124,7 +137,7 @@ impl Account {
         })
     }
 
-    /// A permit for nothing, to be [resized](Permit::resize) to memory that is already in use.
+    /// A permit for nothing, to be [set](Permit::set) to what is already in use.
     pub fn empty_permit(&self) -> Permit {
         Permit { account: self.clone(), ticket: 0, need: Resources::default() }
     }
@@ -134,14 +147,41 @@ impl Account {
     }
 }
 
+impl Queued {
+    pub async fn wait(self) -> ApiResult<Permit> {
+        let Self(permit, wakeup) = self;
+        let queue_timeout = permit.account.admission.queue_timeout;
+        match tokio::time::timeout(queue_timeout, wakeup).await {
+            Ok(Ok(())) => Ok(permit),
+            Ok(Err(_)) => Err(Failure::draining()),
+            Err(_) => {
+                Err(Failure::over_quota(format!("there was no room for this within {queue_timeout:?}"))
+                    .with_hint(format!("Try again, or ask for less with {}", permit.need.limit_key())))
+            }
+        }
+    }
+}
+
 impl Permit {
-    pub fn resize(&mut self, memory: u64) {
-        let old = std::mem::replace(&mut self.need.memory, memory);
-        self.account.scheduler().replace(
-            self.account.index,
-            Resources::memory(old),
-            Resources::memory(memory),
-        );
+    pub fn resources(&self) -> Resources {
+        self.need
+    }
+
+    pub fn covers(&self, need: Resources) -> bool {
+        self.account.clamped(need).minus(self.need) == Resources::default()
+    }
+
+    /// No cap is checked, so it may grow only by what is in use already.
+    pub fn set(&mut self, need: Resources) {
+        let old = std::mem::replace(&mut self.need, need);
+        self.account.scheduler().replace(self.account.index, old, need);
+    }
+
+    /// Moves up to `amount` from another permit of the same account, whose total stays as it is.
+    pub fn take_from(&mut self, other: &mut Self, amount: Resources) {
+        let left = other.need.minus(amount);
+        self.need = self.need.plus(other.need.minus(left));
+        other.need = left;
     }
 }
 

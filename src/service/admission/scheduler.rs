@@ -73,7 +73,7 @@ impl Resources {
         if self.commands > 0 { "limits.memory" } else { "the sandbox's limits.disk" }
     }
 
-    fn plus(self, other: Self) -> Self {
+    pub fn plus(self, other: Self) -> Self {
         Self {
             commands: self.commands + other.commands,
             memory: self.memory.saturating_add(other.memory),
@@ -81,11 +81,12 @@ impl Resources {
         }
     }
 
-    fn minus(self, other: Self) -> Self {
+    /// Each resource stops at zero.
+    pub fn minus(self, other: Self) -> Self {
         Self {
-            commands: self.commands - other.commands,
+            commands: self.commands.saturating_sub(other.commands),
             memory: self.memory.saturating_sub(other.memory),
-            descriptors: self.descriptors - other.descriptors,
+            descriptors: self.descriptors.saturating_sub(other.descriptors),
         }
     }
 
@@ -258,18 +259,17 @@ impl TenantUsage {
             return Failure::over_quota(why).with_hint("Wait for one to end");
         }
         if !committed.can_add(Resources::default().with_descriptors(need.descriptors), self.quota) {
-            let why =
-                "your commands, interpreters and file calls have your share of the service's open files";
+            let why = "your commands, processes, port connections and file calls have your share of the service's open files";
             return Failure::over_quota(why).with_hint("Wait for one to end");
         }
         let limit = need.limit_key();
         let [need, committed, cap] =
             [need.memory, committed.memory, self.quota.memory].map(|bytes| bytes.div_ceil(1 << 20));
         Failure::over_quota(format!(
-            "this needs {need} MiB of memory, and your commands, sandboxes and interpreters have {committed} of your \
-             {cap} MiB"
+            "this needs {need} MiB of memory, and your sandboxes and all that runs for you have {committed} of \
+             your {cap} MiB"
         ))
-        .with_hint(format!("Wait, delete a sandbox, end an interpreter, or ask for less with {limit}"))
+        .with_hint(format!("Wait, delete a sandbox, end a process, a shell or an interpreter, or ask for less with {limit}"))
     }
 }
 

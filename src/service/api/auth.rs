@@ -1,15 +1,15 @@
 //! Middleware for tenants' routes: authenticates the API key, and applies the tenant's limits on requests.
 
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequestParts, RawPathParams, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hyper::body::{Frame, SizeHint};
@@ -43,7 +43,8 @@ pub(super) struct RequestContext {
     pub scope: RequestScope,
     body_bytes: AtomicU64,
     busy: BusyGuard,
-    _drain: TaskTrackerToken,
+    is_port_connection: AtomicBool,
+    drain: Mutex<TaskTrackerToken>,
 }
 
 /// The `{id}` of the route.
@@ -53,7 +54,7 @@ pub(super) struct PathId(pub String);
 pub(super) struct TenantSandbox(pub ActivityGuard);
 
 pub(super) async fn require_key(State(service): ServiceState, request: Request, next: Next) -> Response {
-    let tenant = key_hash(request.headers()).and_then(|key| service.tenants.table().owner_of(&key).cloned());
+    let tenant = key_of(request.headers()).and_then(|key| service.tenants.table().owner_of(&key).cloned());
     admit_and_run(service, tenant, request, next).await
 }
 
@@ -64,13 +65,17 @@ pub(super) async fn require_key_or_keyless(
     next: Next,
 ) -> Response {
     let table = service.tenants.table();
-    let tenant = key_hash(request.headers()).map_or(table.keyless.as_ref(), |key| table.owner_of(&key));
+    let tenant = key_of(request.headers()).map_or(table.keyless.as_ref(), |key| table.owner_of(&key));
     admit_and_run(service, tenant.cloned(), request, next).await
 }
 
+pub(super) fn key_of(headers: &HeaderMap) -> Option<KeyHash> {
+    key_hash(headers.get(header::AUTHORIZATION)?)
+}
+
 /// Piston's clients send the key with no "Bearer" in front, or an empty header when they have none.
-pub(super) fn key_hash(headers: &HeaderMap) -> Option<KeyHash> {
-    let value = headers.get(header::AUTHORIZATION)?.as_bytes();
+pub(super) fn key_hash(authorization: &HeaderValue) -> Option<KeyHash> {
+    let value = authorization.as_bytes();
     let key = match value.split_at_checked(7) {
         Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => key.trim_ascii(),
         _ => value,
@@ -83,7 +88,7 @@ pub(super) fn unauthorized() -> Failure {
         .with_hint("Send `Authorization: Bearer KEY`")
 }
 
-async fn admit_and_run(
+pub(super) async fn admit_and_run(
     service: Arc<Service>,
     tenant: Option<Arc<Tenant>>,
     mut request: Request,
@@ -132,7 +137,8 @@ impl Caller {
                 .with_hint("Wait for one to end"));
         }
         check_body_budget(service, &traffic, 0)?;
-        let busy = connection.and_then(|connection| connection.mark_busy(traffic.requests == 0));
+        let is_only = traffic.requests == 0 && traffic.port_connections == 0;
+        let busy = connection.and_then(|connection| connection.mark_busy(is_only));
         let busy = busy.ok_or_else(|| {
             Failure::over_quota("the service has too many requests in progress").with_hint("Try again")
         })?;
@@ -144,13 +150,34 @@ impl Caller {
             scope,
             body_bytes: AtomicU64::new(0),
             busy,
-            _drain: drain,
+            is_port_connection: AtomicBool::new(false),
+            drain: Mutex::new(drain),
         })))
     }
 
     /// Admits a file call that adds nothing to a sandbox's memory.
     pub async fn admit_file_call(&self) -> ApiResult<Permit> {
         self.tenant.account.admit(Resources::file_call(0)).await
+    }
+
+    /// For a request that may end only with its sandbox. It is still served during a drain, but does not prolong it.
+    pub fn exempt_from_drain(&self) {
+        *lock(&self.drain) = self.service.lasting.token();
+    }
+
+    /// Moves the request from the tenant's cap on requests in progress to that on port connections.
+    pub fn count_as_port_connection(&self) -> ApiResult<()> {
+        let max = self.tenant.effective().config.max_port_connections;
+        let mut traffic = lock(&self.tenant.traffic);
+        if traffic.port_connections >= max {
+            return Err(Failure::over_quota(format!("you are at your cap of {max} port connections"))
+                .with_hint("Close one"));
+        }
+        if !self.is_port_connection.swap(true, Ordering::Relaxed) {
+            traffic.requests -= 1;
+            traffic.port_connections += 1;
+        }
+        Ok(())
     }
 
     /// Resolves once the client has stopped sending on this connection. It may or may not have gone.
@@ -172,9 +199,13 @@ impl Caller {
     /// Waits until the tenant's streaming rate allows this event. The rate is limited because encoding uses
     /// the service's CPU time, which no tenant's cgroup counts.
     pub async fn throttle(&self, job_event: &JobEvent) {
+        self.throttle_bytes(job_event.throttle_cost()).await;
+    }
+
+    /// As [`throttle`](Self::throttle), for output that a client can ask for again and again.
+    pub async fn throttle_bytes(&self, bytes: usize) {
         let rate = self.tenant.effective().config.max_stream_bytes_per_second.0;
-        let send_time =
-            lock(&self.tenant.traffic).stream.send_time(job_event.throttle_cost(), rate, Instant::now());
+        let send_time = lock(&self.tenant.traffic).stream.send_time(bytes, rate, Instant::now());
         if let Some(send_time) = send_time {
             tokio::time::sleep_until(send_time.into()).await;
         }
@@ -200,7 +231,10 @@ impl std::ops::Deref for Caller {
 impl Drop for RequestContext {
     fn drop(&mut self) {
         let mut traffic = lock(&self.tenant.traffic);
-        traffic.requests -= 1;
+        match self.is_port_connection.get_mut() {
+            true => traffic.port_connections -= 1,
+            false => traffic.requests -= 1,
+        }
         traffic.body_bytes -= *self.body_bytes.get_mut();
     }
 }
@@ -213,13 +247,17 @@ impl<S: Sync> FromRequestParts<S> for Caller {
     }
 }
 
+/// One that is not UTF-8 becomes the empty string, and so a 404.
+pub(super) async fn path_parameter(parts: &mut Parts, name: &str) -> String {
+    let found = RawPathParams::from_request_parts(parts, &()).await.ok();
+    found.iter().flatten().find(|(key, _)| *key == name).map(|(_, value)| value.into()).unwrap_or_default()
+}
+
 impl<S: Send + Sync> FromRequestParts<S> for PathId {
     type Rejection = Failure;
 
-    /// An id that is not UTF-8 becomes the empty string, and so a 404.
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
-        let found = RawPathParams::from_request_parts(parts, state).await.ok();
-        Ok(Self(found.iter().flatten().map(|(_, id)| id).collect()))
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
+        Ok(Self(path_parameter(parts, "id").await))
     }
 }
 

@@ -1,22 +1,42 @@
-//! The Python interpreter of a long-lived sandbox.
+//! The Python interpreters of a long-lived sandbox.
 
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::Value;
-use stockade::Stage;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
+use super::audit_record::AuditRecord;
 use super::auth::{Caller, TenantSandbox};
-use super::body::JsonBody;
-use super::limits::narrow;
-use super::offload;
+use super::body::{JsonBody, Query};
 use super::openapi::results::CellOutput;
-use super::prepared_job::{AuditRecord, memory_for};
-use crate::service::admission::Resources;
-use crate::service::descriptors;
+use super::{limits, offload, session};
 use crate::service::failure::ApiResult;
-use crate::service::live_sandboxes::{Reservation, no_such_sandbox};
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct InterpreterQuery {
+    /// One of up to 8 more interpreters, each with variables of its own.
+    #[param(value_type = Option<String>, nullable = false, pattern = "^[A-Za-z0-9_-]{1,64}$")]
+    name: Option<InterpreterName>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct InterpreterName(String);
+
+impl TryFrom<String> for InterpreterName {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        match name.len() {
+            1..=64 if is_plain => Ok(Self(name)),
+            _ => Err("write 1 to 64 ASCII letters, digits, dashes and underscores"),
+        }
+    }
+}
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -31,45 +51,32 @@ pub(super) struct Cell {
 /// Variables last between cells, which run one at a time. Whatever the guest does is a 200. A timeout, or a
 /// client that disconnects, interrupts the cell.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/python", operation_id = "run_cell", tag = "runs", request_body = Cell,
+    params(InterpreterQuery),
     responses((status = 200, description = "What it did", body = CellOutput))
 )]
 pub(super) async fn run(
     caller: Caller,
     TenantSandbox(live): TenantSandbox,
+    Query(query): Query<InterpreterQuery>,
     JsonBody(Cell { code, timeout }): JsonBody<Cell>,
 ) -> ApiResult<Response> {
-    let mut policy = live.policy.policy.clone();
-    if let Some(timeout) = timeout {
-        policy = narrow(policy, Stage::Run, "timeout", &timeout, "timeout")?;
-    }
-    let limits = policy.limits_of(Stage::Run);
-    let cell = limits.timeout.into_iter().fold(stockade::Cell::new(code), stockade::Cell::timeout);
-    let memory = memory_for(&caller, &limits)?;
+    let timeout = limits::timeout(&live.policy.policy, timeout.as_ref())?;
+    let cell = timeout.into_iter().fold(stockade::Cell::new(code), stockade::Cell::timeout);
     let mut record =
         AuditRecord::new(&caller, "python", Some(&live), live.policy.name.clone(), Some("python".into()))?;
-    // The command slot is taken last, so a cell holds none while it waits for an earlier cell or for memory.
-    let account = &caller.tenant.account;
-    let mut reserved = live.interpreter_memory.lock().await;
+    let python = live.interpreters.get_or_add(&live.sandbox, query.name.map(|name| name.0))?;
+    let mut reserved = python.reserved.clone().lock_owned().await;
     let is_first = reserved.is_none();
-    let admit = async {
-        let need = Resources::memory(memory).with_descriptors(descriptors::for_command(&policy));
-        let fresh = if is_first { Some(account.admit(need).await?) } else { None };
-        ApiResult::Ok((fresh, account.admit(Resources::command(0)).await?))
-    };
-    let (fresh, permit) = tokio::select! {
-        biased;
-        admitted = admit => admitted?,
-        () = live.sandbox.stopped() => return Err(no_such_sandbox()),
-    };
-    *reserved = reserved.take().or(fresh);
-    let reservation = Reservation::new(permit, Some(&live));
-    record.open();
-    let result = live.interpreter.run(cell).await;
-    if result.as_ref().map_or_else(|_| is_first || live.sandbox.is_stopped(), |out| out.exit_code.is_some()) {
-        live.release_interpreter(&mut reserved).await;
+    let slot = session::admit(&caller, &live, &mut reserved, &mut record).await?;
+    let result = record.close(python.interpreter.run(cell).await);
+    let has_ended =
+        result.as_ref().map_or_else(|_| is_first || live.sandbox.is_stopped(), |out| out.exit_code.is_some());
+    if let Some(reservation) = reserved.take_if(|_| has_ended) {
+        reservation.release().await;
     }
     drop(reserved);
-    record.close(reservation, result).await.map(|out| offload::json(output_size(&out), out))
+    slot.release().await;
+    result.map(|out| offload::json(output_size(&out), out))
 }
 
 fn output_size(out: &stockade::CellOutput) -> usize {
@@ -91,11 +98,19 @@ fn output_size(out: &stockade::CellOutput) -> usize {
 ///
 /// It waits for a cell that is running. The next cell has no variables.
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/python", operation_id = "restart_python", tag = "runs",
+    params(InterpreterQuery),
     responses((status = 204, description = "Its memory is free"))
 )]
-pub(super) async fn restart(TenantSandbox(live): TenantSandbox) -> StatusCode {
-    let mut reserved = live.interpreter_memory.lock().await;
-    live.interpreter.restart().await;
-    live.release_interpreter(&mut reserved).await;
+pub(super) async fn restart(
+    TenantSandbox(live): TenantSandbox,
+    Query(query): Query<InterpreterQuery>,
+) -> StatusCode {
+    if let Some(python) = live.interpreters.get(&query.name.map(|name| name.0)) {
+        let mut reserved = python.reserved.lock().await;
+        python.interpreter.restart().await;
+        if let Some(reservation) = reserved.take() {
+            reservation.release().await;
+        }
+    }
     StatusCode::NO_CONTENT
 }

@@ -11,16 +11,24 @@ use crate::service::failure::{ApiResult, Failure};
 pub(super) struct EncodedOutput(pub ExecOutput, pub Encoding);
 
 #[derive(Serialize)]
+pub(super) struct Piece {
+    pub data: String,
+    /// Where a background process's output goes on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_offset: Option<u64>,
+}
+
+#[derive(Serialize)]
 #[serde(untagged)]
 pub(super) enum JobEvent {
     Start {
         id: String,
     },
-    Stdout {
-        data: String,
-    },
-    Stderr {
-        data: String,
+    Stdout(Piece),
+    Stderr(Piece),
+    /// This much of a background process's output was gone before it could be sent.
+    Skipped {
+        bytes: u64,
     },
     Result(Box<EncodedOutput>),
     Error {
@@ -44,16 +52,16 @@ impl Serialize for EncodedOutput {
 impl JobEvent {
     /// `None` for a chunk that holds only the start of a UTF-8 character.
     pub fn from_event(event: &Event, encoding: Encoding) -> Option<Self> {
-        let (chunk, job_event): (_, fn(String) -> Self) = match event {
-            Event::Stdout(chunk) => (chunk, |data| Self::Stdout { data }),
-            Event::Stderr(chunk) => (chunk, |data| Self::Stderr { data }),
+        let (chunk, job_event): (_, fn(Piece) -> Self) = match event {
+            Event::Stdout(chunk) => (chunk, Self::Stdout),
+            Event::Stderr(chunk) => (chunk, Self::Stderr),
             _ => return None,
         };
         let data = match encoding {
             Encoding::Utf8 => chunk.text().into_owned(),
             Encoding::Base64 => BASE64_STANDARD.encode(chunk.bytes()),
         };
-        (!data.is_empty()).then(|| job_event(data))
+        (!data.is_empty()).then(|| job_event(Piece { data, next_offset: None }))
     }
 
     pub fn from_result(result: ApiResult<ExecOutput>, encoding: Encoding) -> Self {
@@ -66,7 +74,7 @@ impl JobEvent {
     /// Its approximate length as JSON, plus a fixed cost for each event.
     pub fn throttle_cost(&self) -> usize {
         match self {
-            Self::Stdout { data } | Self::Stderr { data } => 1024 + escaped_length(data.as_bytes()),
+            Self::Stdout(piece) | Self::Stderr(piece) => 1024 + escaped_length(piece.data.as_bytes()),
             _ => 1024,
         }
     }
@@ -74,17 +82,22 @@ impl JobEvent {
     /// The bytes of guest output in it.
     pub fn size(&self) -> usize {
         match self {
-            Self::Stdout { data } | Self::Stderr { data } => data.len(),
+            Self::Stdout(piece) | Self::Stderr(piece) => piece.data.len(),
             Self::Result(result) => super::offload::output_size(&result.0),
             _ => 0,
         }
     }
 
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Result(_) | Self::Error { .. })
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Start { .. } => "start",
-            Self::Stdout { .. } => "stdout",
-            Self::Stderr { .. } => "stderr",
+            Self::Stdout(_) => "stdout",
+            Self::Stderr(_) => "stderr",
+            Self::Skipped { .. } => "skipped",
             Self::Result(_) => "result",
             Self::Error { .. } => "error",
             Self::Rejected { .. } => "rejected",

@@ -18,7 +18,8 @@ use crate::logging::timestamp;
 use crate::service::admission::Resources;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::internal_error;
-use crate::service::live_sandboxes::{ActivityGuard, Reservation};
+use crate::service::live_sandboxes::ActivityGuard;
+use crate::service::reservation::Reservation;
 
 /// The patch worker's own memory. It also holds the old and the new version of each file, up to the disk
 /// limit.
@@ -129,11 +130,8 @@ async fn with_reservation<T>(
     growth: u64,
     call: impl Future<Output = ApiResult<T>>,
 ) -> ApiResult<T> {
-    let account = &caller.tenant.account;
-    let reservation = Reservation::new(
-        account.admit(Resources::file_call(growth.min(account.max_memory()))).await?,
-        Some(live),
-    );
+    let need = Resources::file_call(growth.min(caller.tenant.account.max_memory()));
+    let reservation = Reservation::from(live.account.claim(need).await?);
     let result = call.await;
     reservation.release().await;
     result

@@ -99,7 +99,7 @@ pub(super) async fn metrics(
     headers: HeaderMap,
 ) -> ApiResult<impl IntoResponse> {
     let table = service.tenants.table();
-    let shown = match auth::key_hash(&headers) {
+    let shown = match auth::key_of(&headers) {
         None => Vec::new(),
         Some(key) if key.is_among(&table.metrics_keys) => table.tenants.values().cloned().collect(),
         Some(key) => vec![table.owner_of(&key).ok_or_else(auth::unauthorized)?.clone()],

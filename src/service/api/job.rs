@@ -5,10 +5,11 @@ use std::path::{Component, Path};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use stockade::{Command, ErrorCode, Language, Manifest, Program, Stockade};
 use utoipa::ToSchema;
 
-use super::body::Object;
+use super::body::{self, Object};
 use super::limits::RequestedLimits;
 use crate::service::audience::Audience;
 use crate::service::failure::{ApiResult, Failure, audience};
@@ -56,9 +57,20 @@ pub(super) struct Job {
     pub limits: Option<RequestedLimits>,
     /// The encoding of the output.
     pub encoding: Option<Encoding>,
-    /// Rows and columns. Only a WebSocket can ask for one.
+    /// Whether both streams arrive as `stdout`, in the order that they were written.
+    pub merge_output: Option<bool>,
+    /// Only a WebSocket or a background process can ask for one.
     #[serde(skip)]
-    pub terminal: Option<(u16, u16)>,
+    pub terminal: Option<TerminalSize>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct TerminalSize {
+    #[schema(maximum = 65535)]
+    pub rows: u16,
+    #[schema(maximum = 65535)]
+    pub columns: u16,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -98,6 +110,13 @@ impl TryFrom<String> for Encoding {
 }
 
 impl Encoding {
+    pub fn encode(self, bytes: &[u8]) -> String {
+        match self {
+            Self::Utf8 => String::from_utf8_lossy(bytes).into(),
+            Self::Base64 => BASE64_STANDARD.encode(bytes),
+        }
+    }
+
     pub fn decode(self, text: String, field: &str) -> ApiResult<Vec<u8>> {
         match self {
             Self::Utf8 => Ok(text.into()),
@@ -117,7 +136,8 @@ macro_rules! with_options {
         let mut task = $task.args($job.args.iter().flatten());
         task = $job.env.iter().flatten().fold(task, |task, (name, value)| task.env(name, value));
         task = $job.cwd.iter().fold(task, |task, cwd| task.cwd(cwd));
-        task = $job.terminal.iter().fold(task, |task, (rows, columns)| task.terminal(*rows, *columns));
+        task = $job.terminal.iter().fold(task, |task, size| task.terminal(size.rows, size.columns));
+        task = if $job.merge_output == Some(true) { task.merge_output() } else { task };
         match $job.stdin.take() {
             Some(text) => task.stdin($job.stdin_encoding.unwrap_or_default().decode(text, "stdin")?),
             None => task,
@@ -126,6 +146,16 @@ macro_rules! with_options {
 }
 
 impl Job {
+    /// Reads a job that may have a `terminal`. An error that is no one field's names `whole`.
+    pub fn with_terminal(mut fields: Map<String, Value>, whole: &str) -> ApiResult<Self> {
+        #[derive(Deserialize)]
+        struct Extra {
+            terminal: Option<Object<TerminalSize>>,
+        }
+        let Extra { terminal } = body::read(Value::from_iter(fields.remove_entry("terminal")), whole)?;
+        Ok(Self { terminal: terminal.map(|Object(size)| size), ..body::read(Value::Object(fields), whole)? })
+    }
+
     /// Takes the source and the input out of the request.
     pub fn take_task<'a>(&mut self, stockade: &'a Stockade) -> ApiResult<JobTask<'a>> {
         self.check_strings()?;
@@ -204,7 +234,7 @@ impl Job {
     }
 
     /// The library checks these too, but cannot say which field is at fault.
-    fn check_strings(&self) -> ApiResult<()> {
+    pub fn check_strings(&self) -> ApiResult<()> {
         let lists = [("command", &self.command), ("args", &self.args)];
         let words = lists
             .into_iter()

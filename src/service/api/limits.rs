@@ -1,5 +1,7 @@
 //! A request's `limits`, which can only narrow its policy.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use stockade::{Limits, Policy, Stage};
@@ -17,6 +19,11 @@ const STAGES: [(&str, Stage); 2] = [("compile", Stage::Compile), ("install", Sta
 pub(super) struct RequestedLimits(Map<String, Value>);
 
 impl RequestedLimits {
+    /// For a background process, whose timeout the library checks, since it may be above the policy's.
+    pub fn take_timeout(&mut self) -> ApiResult<Option<Duration>> {
+        self.0.remove("timeout").map(|value| time(&value, "limits.timeout")).transpose()
+    }
+
     pub fn apply(&self, mut policy: Policy) -> ApiResult<Policy> {
         for (key, value) in &self.0 {
             let field = format!("limits.{key}");
@@ -42,11 +49,7 @@ pub(super) fn narrow(
     value: &Value,
     field: &str,
 ) -> ApiResult<Policy> {
-    let text = match value {
-        Value::String(text) => text.clone(),
-        Value::Number(number) => number.to_string(),
-        _ => return Err(Failure::invalid(field, "write a number, or a string such as \"5s\" or \"64MiB\"")),
-    };
+    let text = text_of(value, field)?;
     if key == "disk" && stage == Stage::Compile {
         return Err(
             Failure::invalid(field, "disk is one limit for the whole sandbox").with_hint("Set limits.disk")
@@ -57,6 +60,29 @@ pub(super) fn narrow(
         Failure::invalid_value(field, &error.with_hint(audience().how_to_raise_a_limit()))
     })?;
     Ok(policy.stage_limits(stage, limits))
+}
+
+/// A request's own `timeout` field, which can only narrow the policy's.
+pub(super) fn timeout(policy: &Policy, asked: Option<&Value>) -> ApiResult<Option<Duration>> {
+    let Some(asked) = asked else { return Ok(None) };
+    Ok(narrow(policy.clone(), Stage::Run, "timeout", asked, "timeout")?.limits_of(Stage::Run).timeout)
+}
+
+pub(super) fn time(value: &Value, field: &str) -> ApiResult<Duration> {
+    parse_time(&text_of(value, field)?).map_err(|error| Failure::invalid_value(field, &error))
+}
+
+/// With the syntax of a policy's `timeout`.
+pub(super) fn parse_time(text: &str) -> stockade::Result<Duration> {
+    Ok(Limits::new().set("timeout", text)?.timeout.unwrap_or_default())
+}
+
+fn text_of(value: &Value, field: &str) -> ApiResult<String> {
+    match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Number(number) => Ok(number.to_string()),
+        _ => Err(Failure::invalid(field, "write a number, or a string such as \"5s\" or \"64MiB\"")),
+    }
 }
 
 /// The JSON Schema of `limits`. Its keys come from the library, so the two cannot drift apart.

@@ -1,6 +1,7 @@
 //! The routes. Each is declared once, for the router and for the OpenAPI document.
 
 mod attach;
+mod audit_record;
 mod auth;
 mod body;
 mod cells;
@@ -13,10 +14,17 @@ mod offload;
 mod openapi;
 mod packages;
 mod piston;
+mod ports;
 mod prepared_job;
+mod process_output;
+mod processes;
 mod run;
 mod sandboxes;
+mod session;
+mod shell;
 mod snapshots;
+mod sse;
+mod websocket;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -39,15 +47,48 @@ use super::request_scope::{self, RequestScope};
 
 type ServiceState = State<Arc<Service>>;
 
-pub(super) fn router(service: &Arc<Service>) -> Router {
-    let for_tenants = OpenApiRouter::new()
+/// A request's host chooses between them, so that the API is never served on an origin that has a guest's pages.
+#[derive(Clone)]
+pub(super) struct Routers {
+    service: Arc<Service>,
+    api: Router,
+    addresses: Router,
+}
+
+impl Routers {
+    pub fn new(service: &Arc<Service>) -> Self {
+        let addresses = Router::new()
+            .fallback(ports::signed::pass)
+            .layer(from_fn_with_state(service.clone(), ports::signed::require_address))
+            .layer(from_fn_with_state(service.clone(), observe));
+        Self { service: service.clone(), api: router(service), addresses }
+    }
+
+    pub fn for_request<B>(&self, request: &Request<B>) -> Router {
+        let is_address = ports::signed::label(&self.service, request).is_some();
+        if is_address { self.addresses.clone() } else { self.api.clone() }
+    }
+}
+
+fn router(service: &Arc<Service>) -> Router {
+    let for_tenants = ports::ROUTES
+        .iter()
+        .fold(OpenApiRouter::new(), |router, path| router.route(path, routing::any(ports::pass)))
         .routes(routes!(run::run))
         .routes(routes!(run::languages))
         .routes(routes!(sandboxes::create, sandboxes::list))
         .routes(routes!(sandboxes::show, sandboxes::delete))
         .routes(routes!(run::exec))
         .routes(routes!(cells::run, cells::restart))
+        .routes(routes!(shell::run, shell::reset))
         .routes(routes!(attach::attach))
+        .routes(routes!(processes::start, processes::list))
+        .routes(routes!(processes::show, processes::stop))
+        .routes(routes!(process_output::read))
+        .routes(routes!(processes::write_stdin))
+        .routes(routes!(processes::signal))
+        .routes(routes!(ports::tunnel::open))
+        .routes(routes!(ports::signed::create))
         .routes(routes!(files::read, files::write, files::remove))
         .routes(routes!(files::list, files::make_dir, files::remove_dir))
         .routes(routes!(files::stat))

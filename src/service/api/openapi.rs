@@ -17,7 +17,7 @@ use crate::service::failure::ErrorBody;
 #[openapi(
     info(title = "Stockade", description = "Runs untrusted code. Another tenant's id is a 404."),
     security(("key" = [])),
-    components(schemas(ErrorBody, piston::PistonError))
+    components(schemas(ErrorBody, piston::PistonError, super::job::TerminalSize))
 )]
 struct BaseDocument;
 
@@ -32,19 +32,28 @@ pub(super) fn base_document() -> OpenApi {
 /// Adds what cannot be derived, and returns the JSON.
 pub(super) fn finish(document: &OpenApi, service: &Service) -> String {
     let mut document = json!(document);
-    let mut on_sandbox = Map::new();
+    let (mut on_sandbox, mut on_process) = (Map::new(), Map::new());
     for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
         for (method, operation) in item.as_object_mut().into_iter().flatten() {
             complete_operation(path, method, operation);
             if let Some(name) = operation["operationId"].as_str()
                 && path.starts_with("/v1/sandboxes/{id}")
             {
-                on_sandbox.insert(name.into(), link(name));
+                if path.contains("{process}") {
+                    let parameters = json!({"id": "$request.path.id", "process": NEW_ID});
+                    on_process.insert(name.into(), json!({"operationId": name, "parameters": parameters}));
+                } else {
+                    on_sandbox.insert(name.into(), link(name));
+                }
             }
         }
     }
     let paths = &mut document["paths"];
     paths["/v1/sandboxes"]["post"]["responses"]["201"]["links"] = on_sandbox.into();
+    let start_process = &mut paths["/v1/sandboxes/{id}/processes"]["post"];
+    start_process["responses"]["201"]["links"] = on_process.into();
+    start_process["requestBody"]["content"]["application/json"]["schema"] =
+        constraints::reference("ProcessJob");
     paths["/v1/sandboxes/{id}/snapshots"]["post"]["responses"]["201"]["links"] = json!({
         "delete_snapshot": link("delete_snapshot"),
         "resume": {"operationId": "create_sandbox", "requestBody": {"snapshot": NEW_ID}},
@@ -59,7 +68,7 @@ fn link(operation: &str) -> Value {
     json!({"operationId": operation, "parameters": {"id": NEW_ID}})
 }
 
-/// Adds the `id` parameter, the pattern of the `path` parameter, the error responses and the
+/// Adds the ids in the path, the pattern of the `path` parameter, the error responses and the
 /// header that every response has.
 fn complete_operation(path: &str, method: &str, operation: &mut Value) {
     let form = if path.starts_with("/api/") { piston::PistonError::name() } else { ErrorBody::name() };
@@ -86,8 +95,10 @@ fn complete_operation(path: &str, method: &str, operation: &mut Value) {
         }
     }
     if path.contains("{id}") {
-        let id = json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string"}});
-        let mut parameters = vec![id];
+        let ids = ["id", "process"].into_iter().filter(|name| path.contains(&format!("{{{name}}}")));
+        let describe =
+            |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
+        let mut parameters = Vec::from_iter(ids.map(describe));
         parameters.extend(operation["parameters"].as_array().into_iter().flatten().cloned());
         for parameter in parameters.iter_mut().filter(|parameter| parameter["name"] == "path") {
             let form = if method == "delete" { pattern::REMOVABLE } else { pattern::NAME };

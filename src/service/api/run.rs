@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::{HeaderMap, header};
-use axum::response::sse::{self, KeepAlive, Sse};
+use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::stream;
 use serde::Serialize;
 use stockade::Stage;
 use utoipa::ToSchema;
@@ -17,13 +16,10 @@ use super::body::JsonBody;
 use super::events::{EncodedOutput, JobEvent};
 use super::job::{Encoding, Job, JobTask};
 use super::openapi::results::ExecOutput;
-use super::prepared_job::{PreparedJob, RunningJob};
-use super::{offload, packages};
+use super::prepared_job::PreparedJob;
+use super::{offload, packages, sse};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::live_sandboxes::LiveSandbox;
-
-/// The OpenAPI document leaves this type out, or a generated client would not know a result from a string.
-const EVENT_STREAM: &str = "text/event-stream";
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Languages {
@@ -51,12 +47,13 @@ pub(super) async fn run(
     headers: HeaderMap,
     JsonBody(job): JsonBody<Job>,
 ) -> ApiResult<Response> {
-    respond(&headers, prepare(&caller, "run", None, job)?).await
+    respond(&caller, &headers, prepare(&caller, "run", None, job)?).await
 }
 
 /// Run a program or a command in a long-lived sandbox
 ///
-/// As `/v1/run`. The sandbox keeps its files, and the command's background processes end with it.
+/// As `/v1/run`. The sandbox keeps its files. What the command leaves running ends with it, unless the policy has
+/// `background = "keep"`.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", tag = "runs", request_body = Job, responses(
     (status = 200, description = "What it did", body = ExecOutput)
 ))]
@@ -66,7 +63,7 @@ pub(super) async fn exec(
     headers: HeaderMap,
     JsonBody(job): JsonBody<Job>,
 ) -> ApiResult<Response> {
-    respond(&headers, prepare(&caller, "exec", Some(&live), job)?).await
+    respond(&caller, &headers, prepare(&caller, "exec", Some(&live), job)?).await
 }
 
 /// List the languages that this host runs
@@ -122,46 +119,25 @@ pub(super) fn prepare(
     ))
 }
 
-async fn respond(headers: &HeaderMap, (job, encoding): (PreparedJob, Encoding)) -> ApiResult<Response> {
-    let id = job.id().to_owned();
-    let id_header = [("stockade-run-id", id.clone())];
-    let mut accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
-    if !accepted.any(|kinds| kinds.to_ascii_lowercase().contains(EVENT_STREAM)) {
+async fn respond(
+    caller: &Caller,
+    headers: &HeaderMap,
+    (job, encoding): (PreparedJob, Encoding),
+) -> ApiResult<Response> {
+    let (id, id_header) = (job.id().to_owned(), job.id_header());
+    if !sse::is_wanted(headers) {
         let out = job.run().await?;
         return Ok((id_header, offload::json(offload::output_size(&out), EncodedOutput(out, encoding)))
             .into_response());
     }
     let mut running = job.spawn().await?;
     running.child.stdin = None;
-    let job_events = stream::iter([Some(JobEvent::Start { id })]).chain(job_events(running, encoding));
-    let events = job_events.map(|job_event| {
-        let Some(job_event) = job_event else { return Ok(sse::Event::default().comment("")) };
-        // Not `json_data`, which is many times slower on text that is mostly escapes.
-        let event = |json| sse::Event::default().event(job_event.name()).data(json);
-        offload::if_large(job_event.size(), || serde_json::to_string(&job_event).map(event))
+    let events = stream::unfold(Some(running), move |running| async move {
+        let mut running = running?;
+        Some(match running.next_event(encoding).await {
+            Some(event) => (event, Some(running)),
+            None => (JobEvent::from_result(running.finish().await, encoding), None),
+        })
     });
-    // nginx would hold the events back until its buffer is full.
-    Ok((id_header, [("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new()))
-        .into_response())
-}
-
-/// `None` stands for an SSE comment, written once after a half-close to find out whether the client has
-/// disconnected.
-fn job_events(running: RunningJob, encoding: Encoding) -> impl Stream<Item = Option<JobEvent>> {
-    stream::unfold(Some((running, false)), move |state| async move {
-        let (mut running, has_probed) = state?;
-        let caller = running.caller().clone();
-        loop {
-            let event = tokio::select! {
-                event = running.child.next_event() => event,
-                () = caller.half_closed(), if !has_probed => return Some((None, Some((running, true)))),
-            };
-            let Some(event) = event else { break };
-            if let Some(job_event) = JobEvent::from_event(&event, encoding) {
-                caller.throttle(&job_event).await;
-                return Some((Some(job_event), Some((running, has_probed))));
-            }
-        }
-        Some((Some(JobEvent::from_result(running.finish().await, encoding)), None))
-    })
+    Ok((id_header, sse::respond(caller.clone(), id, events)).into_response())
 }

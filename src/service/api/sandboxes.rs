@@ -1,18 +1,29 @@
 //! Making, listing and stopping long-lived sandboxes.
 
+use std::collections::BTreeMap;
+
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use stockade::{Limits, Stage};
+use stockade::{ErrorCode, Limits, Policy, Stage};
 use utoipa::ToSchema;
 
 use super::auth::{Caller, PathId};
 use super::body::JsonBody;
+use super::job::Job;
 use super::limits::RequestedLimits;
 use super::packages;
 use crate::logging::timestamp;
 use crate::service::admission::Resources;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::live_sandboxes::{LiveSandbox, QuotaSlot};
+
+/// A sandbox keeps these in the service's memory.
+const MAX_SETTINGS_BYTES: usize = 256 << 10;
+pub(super) const MAX_LABELS: usize = 32;
+pub(super) const MAX_LABEL_NAME: usize = 64;
+pub(super) const MAX_LABEL_VALUE: usize = 256;
+
+type Labels = BTreeMap<String, String>;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -27,6 +38,12 @@ pub(super) struct NewSandbox {
     packages: Option<Vec<String>>,
     /// The language that `packages` are for.
     language: Option<String>,
+    /// Environment variables for its jobs, its shell and its interpreters.
+    env: Option<BTreeMap<String, String>>,
+    /// The folder that they start in. A relative one is beneath `/workspace`.
+    cwd: Option<String>,
+    /// Strings for your own use, which come back with the sandbox.
+    labels: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -39,6 +56,8 @@ pub(super) struct Sandbox {
     limits: Limits,
     #[schema(format = DateTime)]
     created: String,
+    #[schema(required = false)]
+    labels: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -52,7 +71,46 @@ fn describe(live: &LiveSandbox) -> Sandbox {
         policy: live.policy.name.clone(),
         limits: live.policy.policy.limits_of(Stage::Run),
         created: timestamp(live.created),
+        labels: live.labels.clone(),
     }
+}
+
+/// Checks a sandbox's `env` and `cwd`, and returns what adds them to a policy.
+fn settings(
+    env: Option<BTreeMap<String, String>>,
+    cwd: Option<String>,
+) -> ApiResult<impl Fn(Policy) -> Policy> {
+    let job = Job { env, cwd, ..Job::default() };
+    job.check_strings()?;
+    let (env, cwd) = (job.env.unwrap_or_default(), job.cwd);
+    if env.iter().flat_map(|(name, value)| [name, value]).chain(&cwd).map(String::len).sum::<usize>()
+        > MAX_SETTINGS_BYTES
+    {
+        return Err(Failure::new(
+            ErrorCode::TooLarge,
+            "a sandbox's variables and folder come to at most 256 KiB",
+        )
+        .at("env")
+        .with_hint("Use a file"));
+    }
+    Ok(move |policy| {
+        let policy = env.iter().fold(policy, |policy: Policy, (name, value)| policy.env(name, value));
+        cwd.iter().fold(policy, Policy::cwd)
+    })
+}
+
+fn checked(labels: Labels) -> ApiResult<Labels> {
+    let fits = |(name, value): (&String, &String)| {
+        (1..=MAX_LABEL_NAME).contains(&name.chars().count()) && value.chars().count() <= MAX_LABEL_VALUE
+    };
+    if labels.len() > MAX_LABELS || !labels.iter().all(fits) {
+        let why = format!(
+            "give at most {MAX_LABELS}, with names of 1 to {MAX_LABEL_NAME} characters and values of up to \
+             {MAX_LABEL_VALUE}"
+        );
+        return Err(Failure::invalid("labels", why));
+    }
+    Ok(labels)
 }
 
 /// Make a sandbox that keeps its files between commands
@@ -69,10 +127,14 @@ pub(super) async fn create(
     let tenant = &caller.tenant;
     let mut policy = tenant.effective().policy(new.policy.as_deref())?;
     policy.policy = new.limits.unwrap_or_default().apply(policy.policy)?;
+    let (with_settings, labels) = (settings(new.env, new.cwd)?, checked(new.labels.unwrap_or_default())?);
     let slot = QuotaSlot::reserve(tenant)?;
     let with_packages =
         packages::for_sandbox(&caller, &policy.policy, new.language.as_deref(), new.packages.as_deref())
             .await?;
+    // Only now, since a request's variables must not steer the install, which has the indexes' credentials.
+    let with_packages = with_settings(with_packages);
+    policy.policy = with_settings(policy.policy);
     let (sandbox, restore_permit) = match &new.snapshot {
         None => (tenant.stockade.sandbox(&with_packages).await?, None),
         Some(id) => {
@@ -84,7 +146,10 @@ pub(super) async fn create(
             (resumed.map_err(|error| Failure::from(error).at("snapshot"))?, Some(permit))
         }
     };
-    Ok((StatusCode::CREATED, axum::Json(describe(&*slot.register(sandbox, policy, restore_permit).await?))))
+    Ok((
+        StatusCode::CREATED,
+        axum::Json(describe(&*slot.register(sandbox, policy, labels, restore_permit).await?)),
+    ))
 }
 
 /// List your sandboxes

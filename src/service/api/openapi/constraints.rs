@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::super::sandboxes::{MAX_LABEL_NAME, MAX_LABEL_VALUE, MAX_LABELS};
 use super::super::{limits, piston};
 use super::pattern::{self, FILE, HEX, NAME, NO_NUL, VARIABLE};
 use crate::service::Service;
@@ -20,8 +21,13 @@ pub fn add_to(schemas: &mut Value, service: &Service) {
     let one_of = |names: Vec<String>| format!("^{}$", pattern::any_of(names.iter().map(String::as_str)));
 
     schemas["Limits"] = limits::schema();
-    schemas["Cell"]["properties"]["timeout"] =
-        json!({"anyOf": [schemas["Limits"]["properties"]["timeout"], {"type": "null"}]});
+    let time = json!({"anyOf": [schemas["Limits"]["properties"]["timeout"], {"type": "null"}]});
+    for (name, field) in [("Cell", "timeout"), ("ShellCommand", "timeout"), ("NewAddress", "expires_in")] {
+        schemas[name]["properties"][field] = time.clone();
+    }
+    schemas["ShellCommand"]["properties"]["command"]["pattern"] = NO_NUL.into();
+    schemas["ProcessInput"]["allOf"] =
+        json!([pattern_if_encoded("data", "encoding", "base64", &pattern::base64())]);
     schemas["File"]["properties"]["path"]["pattern"] = FILE.into();
     schemas["File"]["allOf"] =
         json!([pattern_if_encoded("content", "encoding", "base64", &pattern::base64())]);
@@ -47,19 +53,39 @@ pub fn add_to(schemas: &mut Value, service: &Service) {
     fields["args"]["items"]["pattern"] = NO_NUL.into();
     fields["env"]["propertyNames"]["pattern"] = VARIABLE.into();
     fields["env"]["additionalProperties"]["pattern"] = NO_NUL.into();
+    let new_sandbox = &mut schemas["NewSandbox"]["properties"];
+    new_sandbox["cwd"]["pattern"] = NO_NUL.into();
+    for part in ["propertyNames", "additionalProperties"] {
+        new_sandbox["env"][part] = fields["env"][part].clone();
+    }
+    bound_labels(&mut new_sandbox["labels"]);
+    let mut process_fields = fields.clone();
+    process_fields["encoding"] = json!({"type": "null"});
+    process_fields["terminal"] = json!({"oneOf": [reference("TerminalSize"), {"type": "null"}]});
     let variants = [
         ("CodeJob", &["language", "code"][..], &["packages"][..]),
         ("FilesJob", &["language", "files"], &["entry", "packages"]),
         ("CommandJob", &["command"], &[]),
     ];
-    for (name, required, optional) in variants {
-        schemas[name] = job_variant(fields.clone(), required, optional);
+    let (description, examples) = (schemas["Job"]["description"].take(), schemas["Job"]["examples"].take());
+    for (prefix, fields) in [("", fields), ("Process", process_fields)] {
+        for (name, required, optional) in variants {
+            schemas[format!("{prefix}{name}")] = job_variant(fields.clone(), required, optional);
+        }
+        let one_of = variants.map(|(name, ..)| reference(&format!("{prefix}{name}")));
+        schemas[format!("{prefix}Job")] =
+            json!({"description": description, "examples": examples, "oneOf": one_of});
     }
-    schemas["Job"] = json!({
-        "description": schemas["Job"]["description"],
-        "examples": schemas["Job"]["examples"],
-        "oneOf": variants.map(|(name, ..)| json!({"$ref": format!("#/components/schemas/{name}")})),
-    });
+}
+
+pub fn reference(name: &str) -> Value {
+    json!({"$ref": format!("#/components/schemas/{name}")})
+}
+
+fn bound_labels(labels: &mut Value) {
+    labels["maxProperties"] = MAX_LABELS.into();
+    labels["propertyNames"] = json!({"type": "string", "minLength": 1, "maxLength": MAX_LABEL_NAME});
+    labels["additionalProperties"]["maxLength"] = MAX_LABEL_VALUE.into();
 }
 
 fn job_variant(mut fields: Value, required: &[&str], optional: &[&str]) -> Value {
