@@ -123,16 +123,7 @@ Shown()";
 
 #[tokio::test]
 async fn figures_come_as_png_and_a_data_frame_as_html() {
-    if !support::has_toolchain("science") {
-        return;
-    }
-    let tools = std::env::var_os("STOCKADE_TOOLCHAINS").unwrap();
-    let venv = std::path::Path::new(&tools).join("science");
-    let packages = std::fs::read_dir(venv.join("lib")).unwrap().next().unwrap().unwrap().path();
-    let policy = policy(Limits::new())
-        .read_at(packages.join("site-packages"), "/science")
-        .env("PYTHONPATH", "/science");
-    let (_, python) = start_under(&policy).await;
+    let Some(python) = crate::displays::start_with("science").await else { return };
     let code = "import matplotlib; matplotlib.use('Agg')\nimport matplotlib.pyplot as plt, pandas\n\
                 plt.plot([1, 2]); plt.show()\nplt.bar([1], [2])\npandas.DataFrame({'price': [3]})";
     let out = ok(&python, code).await;

@@ -4,8 +4,10 @@
 mod support;
 
 mod cells;
+mod displays;
 mod guards;
 mod limits;
+mod magics;
 mod streaming;
 
 use stockade::{CellOutput, CellStatus, Interpreter, Limits, Policy, Sandbox};

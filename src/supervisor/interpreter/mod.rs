@@ -131,6 +131,8 @@ impl State {
         events: Option<EventSender>,
     ) -> Result<CellOutput> {
         let had_state = self.session.is_some();
+        // The process of a sandbox that is stopping may live long enough to take a cell.
+        self.session.take_if(|_| sandbox.is_stopped());
         // The process may have ended since the last cell. A new one never gives a cell back.
         for _ in 0..2 {
             let queue = self.session_in(sandbox);

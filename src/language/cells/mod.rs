@@ -1,13 +1,28 @@
-//! The supervisor's side of `cells.py`, the stateful interpreter. Numbers are 32 bits, little-endian.
+//! The supervisor's side of the stateful interpreter, whose Python is in this folder.
 //!
 //! A request, on stdin, is the cell's number, the most text to return, whether it is streamed, a length and the
 //! code. A reply, on a pipe of its own, has one or more parts. A part is that number, a length and records, each a
 //! tag, a length and its data. Every part but the last begins with the record `C`, and carries a display. Reply 0
-//! says that the interpreter has started. The guest can write any reply, so all of it is counted and checked.
+//! says that the interpreter has started. Numbers are 32 bits, little-endian. The guest can write any reply, so all
+//! of it is counted and checked.
 
 use crate::{Exception, Frame, Rich};
 
-const DRIVER: &str = include_str!("cells.py");
+const LOADER: &str = include_str!("__init__.py");
+const MODULES: [(&str, &str); 12] = [
+    ("autoreload", include_str!("autoreload.py")),
+    ("commands", include_str!("commands.py")),
+    ("evaluator", include_str!("evaluator.py")),
+    ("files", include_str!("files.py")),
+    ("forms", include_str!("forms.py")),
+    ("imports", include_str!("imports.py")),
+    ("interpreter", include_str!("interpreter.py")),
+    ("ipython", include_str!("ipython.py")),
+    ("magics", include_str!("magics.py")),
+    ("order", include_str!("order.py")),
+    ("reply", include_str!("reply.py")),
+    ("syntax", include_str!("syntax.py")),
+];
 /// Takes the working directory off the search path, so that no file there stands in for the driver's imports.
 pub(super) const BOOT: &str = "import sys; sys.path[:] = filter(None, sys.path); i = sys.stdin.buffer; \
                                exec(compile(i.read(int(i.readline())), '<interpreter>', 'exec'), dict())";
@@ -53,7 +68,9 @@ pub(crate) enum Progress {
 
 /// What [`BOOT`] reads.
 pub(crate) fn driver_source() -> Vec<u8> {
-    format!("{}\n{DRIVER}", DRIVER.len()).into()
+    // Rust's way to quote printable text is Python's too.
+    let driver = format!("{LOADER}\nstart(dict({MODULES:?}))");
+    format!("{}\n{driver}", driver.len()).into()
 }
 
 pub(crate) fn request(number: u32, text_limit: u64, is_streamed: bool, code: &str) -> Vec<u8> {
