@@ -75,4 +75,5 @@ pub use wire::files::{Change, ChangeKind, FileKind};
 #[doc = include_str!("../docs/guides/rust.md")]
 #[doc = include_str!("../docs/guides/interpreter.md")]
 #[doc = include_str!("../docs/guides/pool.md")]
+#[doc = include_str!("../docs/guides/background.md")]
 struct Manual;
