@@ -111,7 +111,7 @@ impl Denials {
             count,
             reason: None,
         };
-        let mut list: Vec<_> = std::mem::take(self).refused.into_iter().map(denial).collect();
+        let mut list: Vec<_> = std::mem::take(&mut self.refused).into_iter().map(denial).collect();
         list.sort_by(|a, b| a.name.cmp(&b.name));
         list.extend(proxy_guard.into_iter().flat_map(ProxyGuard::into_denials));
         list

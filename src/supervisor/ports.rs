@@ -10,8 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketType, sockopt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::error::Context;
@@ -23,6 +25,8 @@ const MAX_FORWARDS: usize = 32;
 const MAX_CONNECTIONS: usize = 128;
 /// A server whose backlog is full neither accepts nor refuses.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// With no byte, once one direction has ended. Otherwise a server that hangs would come to hold every slot.
+const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(300);
 const BUFFER: usize = 256 << 10;
 
 /// A port on the host's loopback that leads to one in a sandbox. Dropping it closes the port and its connections.
@@ -146,6 +150,8 @@ fn checked(socket: OwnedFd, address: IpAddr) -> io::Result<TcpSocket> {
     if (sockopt::socket_domain(&socket)?, sockopt::socket_type(&socket)?) != (family, SocketType::STREAM) {
         return Err(io::ErrorKind::InvalidData.into());
     }
+    // Its buffers count as the sandbox's memory, and would grow to several MiB behind a server that does not read.
+    sockopt::set_socket_send_buffer_size(&socket, BUFFER / 2)?;
     rustix::io::ioctl_fionbio(&socket, true)?;
     Ok(TcpSocket::from_std_stream(socket.into()))
 }
@@ -172,7 +178,25 @@ async fn serve(sandbox: &Sandbox, listener: TcpListener, port: u16) {
 async fn relay(sandbox: &Sandbox, mut client: TcpStream, port: u16) -> io::Result<()> {
     let mut server = sandbox.connect_inside(port).await.map_err(io::Error::other)?;
     client.set_nodelay(true)?;
-    tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER, BUFFER).await.map(drop)
+    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+    let has_ended = Notify::new();
+    tokio::try_join!(copy(from_client, to_server, &has_ended), copy(from_server, to_client, &has_ended))
+        .map(drop)
+}
+
+/// One direction of a connection. Each tells the other of its end through `has_ended`.
+async fn copy(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, has_ended: &Notify) -> io::Result<()> {
+    let (mut buffer, mut timeout) = (Vec::with_capacity(BUFFER), Duration::MAX);
+    loop {
+        buffer.clear();
+        tokio::select! {
+        read = tokio::time::timeout(timeout, from.read_buf(&mut buffer)) => if read?? == 0 { break },
+        () = has_ended.notified() => timeout = HALF_CLOSED_TIMEOUT,
+        }
+        tokio::time::timeout(timeout, to.write_all(&buffer)).await??;
+    }
+    has_ended.notify_one();
+    to.shutdown().await
 }
 
 impl Forward {

@@ -84,7 +84,13 @@ pub(super) async fn run(
     }
     match stage {
         Stage::Run if !sandbox.is_one_shot() && !was_cancelled => {
-            command.finish_or_keep(exit_report, std::mem::take(&mut child_io.description)).await
+            command
+                .finish_or_keep(
+                    exit_report,
+                    std::mem::take(&mut child_io.description),
+                    child_io.events.clone(),
+                )
+                .await
         }
         _ => {
             command.output.finish().await;

@@ -9,6 +9,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::Sandbox;
+use super::background::ProcessTable;
 use super::denials::Denials;
 use super::process::Process;
 use super::step::{self, Launched};
@@ -29,6 +30,8 @@ pub(super) struct Supervised {
     /// The master side, if it has a terminal.
     pub terminal: Option<OwnedFd>,
     pub listener: Option<SeccompListener>,
+    /// Its output is read at the pace of a background process.
+    pub is_paced: bool,
     denials: Denials,
     proxy_guard: Option<ProxyGuard>,
 }
@@ -77,7 +80,17 @@ impl Supervised {
         let output = OutputRelay::new([pipes.stdout, pipes.stderr], limits.output.unwrap_or(0), None)
             .doing("relay the output")?;
         let sandbox = sandbox.unowned();
-        let this = Self { sandbox, limits, process, output, terminal, listener, denials, proxy_guard };
+        let this = Self {
+            sandbox,
+            limits,
+            process,
+            output,
+            terminal,
+            listener,
+            is_paced: false,
+            denials,
+            proxy_guard,
+        };
         Ok((this, pipes.stdin, pipes.replies))
     }
 
@@ -90,7 +103,8 @@ impl Supervised {
     ) -> Result<Option<(Self, RequestPipes)>> {
         let (limits, proxy_guard) = (sandbox.policy().limits_of(Stage::Run), sandbox.proxy_guard());
         // Between requests, the launcher allows as much CPU time as this timeout.
-        let lasting = sandbox.policy().background_limits().command_limits();
+        let lasting =
+            if keeps_background { sandbox.policy().background_limits() } else { limits }.command_limits();
         let launched = step::launch(sandbox, exec, lasting, ClockMode::PerCell, keeps_background).await?;
         launched.process.send(CommandControl::BeginCell(limits.timeout.unwrap_or(Duration::ZERO)));
         let (this, stdin, replies) = Self::new(sandbox, launched, proxy_guard, limits).await?;
@@ -107,13 +121,13 @@ impl Supervised {
         &'s mut self,
         work: impl FnOnce(&'s Process) -> F,
     ) -> Result<Result<F::Output, ExitReport>> {
-        let Self { process, output, denials, listener, limits, sandbox, .. } = self;
+        let Self { process, output, denials, listener, limits, sandbox, is_paced, .. } = self;
         tokio::select! {
             biased;
             exit_report = process.wait() => exit_report.map(Err),
             done = work(process) => Ok(Ok(done)),
             error = denials.serve(listener.as_ref(), sandbox) => Err(error),
-            never = relay(process, output, limits) => never,
+            never = relay(process, output, limits, is_paced.then(|| sandbox.process_table())) => never,
         }
     }
 
@@ -148,9 +162,17 @@ impl Supervised {
 }
 
 /// Moves the output, and kills at an output limit that says so. It never returns.
-async fn relay<T>(process: &Process, output: &mut OutputRelay, limits: &Limits) -> T {
+async fn relay<T>(
+    process: &Process,
+    output: &mut OutputRelay,
+    limits: &Limits,
+    paced_by: Option<&ProcessTable>,
+) -> T {
     while !(output.is_over() && limits.on_output_limit == Some(OnOutputLimit::Kill)) {
         output.relay_once().await;
+        if let Some(table) = paced_by {
+            table.pace().await;
+        }
     }
     process.send(CommandControl::Kill);
     pending().await

@@ -121,9 +121,9 @@ async fn beyond_the_cap_it_is_ended_with_a_note() {
 #[tokio::test]
 async fn a_terminal_outlasts_its_command() {
     let sandbox = sandbox(&keeping()).await;
-    let line = "trap '' HUP; mkfifo go; cat go & echo early";
+    let line = "trap '' HUP; mkfifo go; cat go & printf %10000s early";
     let out = sandbox.exec(Command::shell(line).terminal(24, 80)).await.unwrap();
-    assert_prints(&out, "early\r\n");
+    assert_prints(&out, &format!("{:>10000}", "early"));
     sh(&sandbox, "echo late >go").await;
     until_printed(&sandbox.process(&out.background.unwrap()).unwrap(), "late").await;
 }
@@ -147,4 +147,28 @@ async fn kept_processes_are_held_to_the_allowance_of_uncharged_memory() {
     let process = leave(&sandbox, &format!("mkfifo go; python3 -c \"{code}\" &")).await;
     sh(&sandbox, "echo >go").await;
     assert_eq!(process.wait().await.unwrap().status, Status::MemoryLimit);
+}
+
+#[tokio::test]
+async fn it_is_listed_and_served_while_its_commands_events_wait() {
+    let sandbox = sandbox(&keeping()).await;
+    let line = "sleep 600 & for n in 1 2 3 4 5 6 7 8; do echo $n; sleep 0.02; done";
+    let mut child = sandbox.spawn(Command::shell(line)).await.unwrap();
+    support::until("it is kept", || !sandbox.processes().is_empty()).await;
+    let mut events = Vec::new();
+    while let Some(event) = child.next_event().await {
+        events.push(event);
+    }
+    assert_eq!(text(&events), "1\n2\n3\n4\n5\n6\n7\n8\n");
+    assert_eq!(child.wait().await.unwrap().background.as_deref(), Some(sandbox.processes()[0].id()));
+}
+
+#[tokio::test]
+async fn an_interpreter_still_gets_one_timeout_of_cpu_time_between_cells() {
+    let sandbox = sandbox(&keeping().limits(Limits::new().timeout(Duration::from_secs(3)))).await;
+    let python = sandbox.interpreter();
+    let spin = "import threading\nthreading.Thread(target=exec, args=['while True: pass']).start()";
+    assert!(python.run(spin).await.unwrap().success());
+    until_count(&sandbox, "python3", 0).await;
+    assert!(python.run("1").await.unwrap().state_lost);
 }

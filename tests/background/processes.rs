@@ -127,3 +127,14 @@ async fn a_policys_working_directory_is_the_default() {
     assert_prints(&sandbox.shell().run("pwd").await.unwrap(), "/workspace/app\n");
     assert_prints(&sandbox.exec(Command::new("pwd").cwd(".")).await.unwrap(), "/workspace\n");
 }
+
+#[tokio::test]
+async fn an_output_limit_that_kills_stays_where_the_policy_has_it() {
+    let limits = Limits::new().output(3 << 20).on_output_limit(stockade::OnOutputLimit::Kill);
+    let sandbox = sandbox(&policy().limits(limits)).await;
+    assert!(start(&sandbox, "head -c 2M /dev/zero").await.wait().await.unwrap().success());
+    assert_eq!(
+        start(&sandbox, "head -c 4M /dev/zero").await.wait().await.unwrap().status,
+        Status::OutputLimit
+    );
+}

@@ -60,6 +60,10 @@ async fn mistakes_end_the_command_and_not_the_shell() {
         ("set -e; (exit 4); echo no", 4),
         ("set -eo pipefail; g() { false | true; echo no; }; g; echo no", 1),
         ("false; true", 0),
+        ("set -e\necho (a)", 2),
+        ("exec >/dev/null", 0),
+        ("unset -f __stockade_end", 1),
+        ("ulimit -n 100", 0),
         ("exec 3>/dev/null 2>&1 0<&-", 0),
         ("IFS=x; unset PATH; false", 1),
         ("unset IFS; export PATH=/usr/bin:/bin; sh -c 'kill -ABRT $$'", 134),
@@ -145,7 +149,8 @@ async fn a_shell_that_ends_is_replaced_and_a_note_says_so() {
     let (sandbox, shell) = shell_with_state(&policy()).await;
     sh(&sandbox, &format!("kill -9 {}", run(&shell, "echo $$").await.stdout.text())).await;
     support::until("the shell has ended", || !shell.is_running()).await;
-    assert!(run(&shell, "true").await.notes[0].text.contains("ran in a new one"));
+    let notes = run(&shell, "true").await.notes;
+    assert!(notes[0].text.contains("ran in a new one") && notes[1].text.contains("SIGKILL"), "{notes:?}");
 }
 
 #[tokio::test]
@@ -203,6 +208,7 @@ async fn bad_input_is_refused_and_costs_no_state() {
     assert_eq!(shell.run("#".repeat((1 << 20) + 1)).await.unwrap_err().code(), ErrorCode::TooLarge);
     let too_long = ShellCommand::new("true").timeout(Duration::from_secs(3600));
     assert_eq!(shell.run(too_long).await.unwrap_err().field(), Some("timeout"));
+    run(&shell, "set -a").await;
     assert_prints(&run(&shell, &format!("wc -c <<E\n{}\nE", "x".repeat(200_000))).await, "200001\n");
     assert_has_state(&shell).await;
     sandbox.stop().await;

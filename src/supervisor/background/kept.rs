@@ -1,17 +1,20 @@
 //! What a command leaves running: killed with a note, or kept as a background process.
 
 use tokio::io::Interest;
+use tokio::sync::mpsc;
 
-use super::{MAX_RESULT_OUTPUT, adopt};
+use super::{adopt, cap_output};
 use crate::error::Context;
 use crate::jail::SeccompListener;
 use crate::supervisor::child::ChildIo;
 use crate::supervisor::step::apply_controls;
 use crate::supervisor::supervised::Supervised;
 use crate::wire::{ExitReport, KillReason, Leftovers};
-use crate::{Child, ExecOutput, Result, Stage, Status};
+use crate::{Child, Event, ExecOutput, Result, Stage, Status};
 
 const KILLED: &str = "ended the processes that the command left running";
+/// A terminal holds up to 68 KiB, and shows only 4 KiB of that at a time.
+const TERMINAL_READS: usize = 20;
 
 impl Supervised {
     /// The result of a command in a long-lived sandbox, whose main process has exited.
@@ -19,12 +22,13 @@ impl Supervised {
         mut self,
         exit_report: ExitReport,
         description: String,
+        events: Option<mpsc::Sender<Event>>,
     ) -> Result<ExecOutput> {
         let sandbox = self.sandbox.clone();
         let why_killed = match exit_report.leftovers {
             Leftovers::Kept => match sandbox.process_table().reserve() {
                 Ok(slot) => {
-                    self.output.relay_waiting().await;
+                    let waiting = self.take_waiting().await;
                     let mut out = self.take_result(Stage::Run, exit_report, false);
                     // The verdict can be a limit that it passed before it could be killed.
                     if matches!(out.status, Status::Exited | Status::Signaled) {
@@ -33,6 +37,12 @@ impl Supervised {
                         out.background = Some(adopt(&sandbox, child, description, slot).id().into());
                     } else {
                         self.kill().await?;
+                    }
+                    // Only now, or a caller who is slow to take them would leave the processes unserved.
+                    if let Some(events) = events {
+                        for event in waiting {
+                            let _ = events.send(event).await;
+                        }
                     }
                     return Ok(out);
                 }
@@ -49,9 +59,23 @@ impl Supervised {
         Ok(out)
     }
 
+    /// The output that was written before the main process exited.
+    async fn take_waiting(&mut self) -> Vec<Event> {
+        let ((sender, mut receiver), mut waiting) = (mpsc::channel(1), Vec::new());
+        self.output.set_events(Some(sender));
+        let relay = async {
+            for _ in 0..if self.terminal.is_some() { TERMINAL_READS } else { 1 } {
+                self.output.relay_waiting().await;
+            }
+            self.output.set_events(None);
+        };
+        tokio::join!(relay, async { while receiver.recv_many(&mut waiting, 1).await > 0 {} });
+        waiting
+    }
+
     /// Serves the processes until the last has ended. `first` is the report on the command's main process.
     async fn keep(mut self, first: ExitReport, mut child_io: ChildIo) -> Result<ExecOutput> {
-        self.limits.output = self.limits.output.min(Some(MAX_RESULT_OUTPUT));
+        cap_output(&mut self.limits);
         self.output.set_cap(self.limits.output.unwrap_or(0));
         self.output.set_events(child_io.events.take());
         let listener = self.listener.as_ref().map(SeccompListener::try_clone);

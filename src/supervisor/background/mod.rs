@@ -18,10 +18,7 @@ use tokio::time::Instant;
 use super::child::{ChildControl, ChildControls};
 use super::job::Job;
 use crate::wire::TerminalSize;
-use crate::{Child, ChildStdin, Error, ErrorCode, ExecOutput, Result, Sandbox, Task};
-
-/// The most of each stream that a result holds, since a sandbox remembers many.
-const MAX_RESULT_OUTPUT: u64 = buffer::CAPACITY as u64;
+use crate::{Child, ChildStdin, Error, ErrorCode, ExecOutput, Limits, OnOutputLimit, Result, Sandbox, Task};
 
 /// A process that goes on when its handle is dropped, until it ends or its sandbox stops. Cloning is cheap.
 ///
@@ -65,7 +62,7 @@ impl Sandbox {
     /// Otherwise the policy's timeout applies, as to any command.
     pub async fn start(&self, task: impl Into<Task>) -> Result<BackgroundProcess> {
         let mut job = Job::within(self.policy(), self.policy().background_limits(), task.into())?;
-        job.limits.output = job.limits.output.min(Some(MAX_RESULT_OUTPUT));
+        cap_output(&mut job.limits);
         let (slot, command) = (self.process_table().reserve()?, job.task.describe());
         Ok(adopt(self, Child::start(self.unowned(), job).await?, command, slot))
     }
@@ -84,6 +81,13 @@ impl Sandbox {
     }
 }
 
+/// A sandbox remembers many results, so each holds less. A limit that kills has to stay where the policy put it.
+fn cap_output(limits: &mut Limits) {
+    if limits.on_output_limit == Some(OnOutputLimit::Truncate) {
+        limits.output = limits.output.min(Some(buffer::CAPACITY as u64));
+    }
+}
+
 fn adopt(
     sandbox: &Sandbox,
     mut child: Child,
@@ -99,6 +103,7 @@ fn adopt(
     tokio::spawn(async move {
         while let Some(event) = child.next_event().await {
             recorder.0.0.state.send_modify(|state| state.output.push(&event));
+            sandbox.process_table().pace().await;
         }
         let result = child.wait().await;
         // First, so that whoever waits for the end can start another.

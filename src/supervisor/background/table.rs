@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 use super::BackgroundProcess;
 use crate::wire::MAX_COMMANDS;
@@ -13,11 +14,17 @@ use crate::{Error, ErrorCode, Result};
 const MAX_RUNNING: usize = MAX_COMMANDS / 2;
 const MAX_ENDED: usize = 32;
 const RETENTION: Duration = Duration::from_secs(3600);
+/// The supervisor's time on their output is charged to no cgroup, and no timeout bounds it. So after a burst, all of a
+/// sandbox's background processes together get one read, of up to 64 KiB, in this time.
+const READ_INTERVAL: Duration = Duration::from_millis(1);
+const READ_BURST: Duration = Duration::from_millis(256);
 
 #[derive(Debug)]
 pub(in crate::supervisor) struct ProcessTable {
     slots: Arc<Semaphore>,
     entries: Mutex<Entries>,
+    /// When the reads so far will have been paid for, as in GCRA.
+    reads_due: Mutex<Instant>,
 }
 
 #[derive(Debug, Default)]
@@ -29,7 +36,11 @@ struct Entries {
 
 impl Default for ProcessTable {
     fn default() -> Self {
-        Self { slots: Arc::new(Semaphore::new(MAX_RUNNING)), entries: Mutex::default() }
+        Self {
+            slots: Arc::new(Semaphore::new(MAX_RUNNING)),
+            entries: Mutex::default(),
+            reads_due: Instant::now().into(),
+        }
     }
 }
 
@@ -59,6 +70,19 @@ impl ProcessTable {
         self.current().processes.clone()
     }
 
+    /// Waits for the next turn to read a background process's output.
+    pub async fn pace(&self) {
+        let wait = {
+            let mut due = self.reads_due.lock().unwrap_or_else(PoisonError::into_inner);
+            let now = Instant::now();
+            *due = now.max(*due) + READ_INTERVAL;
+            (*due - now).saturating_sub(READ_BURST)
+        };
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+    }
+
     pub fn bytes_held(&self) -> u64 {
         self.current().processes.iter().map(|process| process.size() as u64).sum()
     }
@@ -69,7 +93,7 @@ impl ProcessTable {
         let mut ends = Vec::from_iter(entries.processes.iter().filter_map(BackgroundProcess::ended_at));
         ends.sort_unstable();
         let too_old = ends.iter().rev().nth(MAX_ENDED).copied();
-        let is_remembered = |at: tokio::time::Instant| Some(at) > too_old && at.elapsed() < RETENTION;
+        let is_remembered = |at: Instant| Some(at) > too_old && at.elapsed() < RETENTION;
         entries.processes.retain(|process| process.ended_at().is_none_or(is_remembered));
         entries
     }

@@ -12,7 +12,8 @@ const MAX_PATCH: usize = 8 << 20;
 const REPLY_SIZE: usize = 8 << 10;
 
 impl Sandbox {
-    /// Applies a plain or git-style unified diff, or a `*** Begin Patch` envelope,, and returns its changes in its own order.
+    /// Applies a plain or git-style unified diff, or a `*** Begin Patch` envelope, and returns its changes in its own
+    /// order.
     ///
     /// The patch applies whole or not at all, even if this future is dropped, and commands are paused
     /// meanwhile. A failure's message starts with "patch failed" and names the file and the hunk. A patch

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# The first input of the lasting shell. Its own stderr is /dev/null, where its prompts go. Descriptor 250 is the
-# commands' stderr, and 251 takes the replies.
+# The first input of the lasting shell. Its own stderr is /dev/null, where its prompts go. Descriptors 39 and 40 are
+# the commands' stdout and stderr, and 41 takes the replies.
 
 # Each job gets a process group, so that `kill %1` ends all of it, as in a terminal.
 set -m
@@ -18,6 +18,8 @@ __stockade_check() {
 
 # Sets the traps anew for each command, and reports the time and the last pid: later processes are this command's.
 __stockade_begin() {
+    # Under `set -a`, a long command would leave no room for any program's arguments.
+    builtin export -n __stockade_command
     builtin local IFS=' ' uptime pid rest
     builtin read -r uptime rest </proc/uptime
     builtin read -r rest rest rest rest pid </proc/loadavg
@@ -37,7 +39,7 @@ __stockade_begin() {
         fi
     } 2>/dev/null' ERR
     __stockade_running=1
-    builtin echo "begin $1 $$ ${uptime/./} $pid" >&251
+    builtin echo "begin $1 $$ ${uptime/./} $pid" >&41
 }
 
 __stockade_end() {
@@ -46,5 +48,7 @@ __stockade_end() {
     builtin local free=
     # The free blocks and inodes, which may explain a failure.
     ((__stockade_status)) && free=$(builtin command -p stat -f -c '%a %d' /run/stockade)
-    builtin echo "end $1  $__stockade_status $free" >&251
+    builtin echo "end $1  $__stockade_status $free" >&41
 }
+
+readonly -f __stockade_last __stockade_check __stockade_begin __stockade_end

@@ -8,6 +8,7 @@ use std::time::Duration;
 use session::{Answer, Request};
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
+use crate::error::Context;
 use crate::{Error, ErrorCode, ExecOutput, Limits, Result, Sandbox, Stage};
 
 const MAX_LINE: usize = 1 << 20;
@@ -46,6 +47,8 @@ pub(super) struct ShellState {
     queue: Mutex<Option<mpsc::Sender<Request>>>,
     /// Apart from `queue`, so that a reset need not wait for a command. The session holds the receiver.
     reset: std::sync::Mutex<Option<watch::Sender<bool>>>,
+    /// The result of a shell that ended between two commands.
+    unreported: std::sync::Mutex<Option<ExecOutput>>,
 }
 
 impl Sandbox {
@@ -64,31 +67,44 @@ impl Shell {
         let command: ShellCommand = command.into();
         let timeout = command.checked_timeout(&self.0)?;
         let mut queue = self.0.shell_state().queue.lock().await;
-        let mut has_restarted = false;
-        loop {
-            let is_new = queue.is_none();
-            let (answer, answered) = oneshot::channel();
-            let request =
-                Request { line: command.line.clone(), timeout, merges_output: command.merges_output, answer };
+        let request = || {
+            let (ShellCommand { line, merges_output, .. }, (answer, answered)) =
+                (command.clone(), oneshot::channel());
+            (Request { line, timeout, merges_output, answer }, answered)
+        };
+        let (mut answer, mut has_restarted) = (None, false);
+        if let Some(queue) = &*queue {
+            let (request, mut answered) = request();
+            let _ = queue.send(request).await;
             // A request that is not answered did not reach the shell, which had ended since the last command.
-            let _ = queue.get_or_insert_with(|| self.start()).send(request).await;
-            match answered.await {
-                Ok(Answer { mut result, has_shell_ended }) => {
-                    queue.take_if(|_| has_shell_ended);
-                    result
-                        .iter_mut()
-                        .filter(|_| has_restarted)
-                        .for_each(|out| out.add_remark(RESTARTED, None));
-                    return result;
-                }
-                Err(_) if is_new => {
-                    return Err(Error::internal("run the command", "the runtime has stopped"));
-                }
-                Err(_) => {
-                    (*queue, has_restarted) = (None, self.reset_sender().is_some_and(|it| !*it.borrow()))
-                }
-            }
+            answer = tokio::select! {
+                        answer = &mut answered => answer.ok(),
+            () = queue.closed() => answered.try_recv().ok(),
+                        };
+            has_restarted = answer.is_none() && self.reset_sender().is_some_and(|reset| !*reset.borrow());
         }
+        let Answer { result, has_shell_ended } = match answer {
+            Some(answer) => answer,
+            None => {
+                let (request, answered) = request();
+                *queue = Some(self.start(request));
+                answered.await.doing("wait for the shell")?
+            }
+        };
+        queue.take_if(|_| has_shell_ended);
+        result.map(|out| if has_restarted { self.with_restart_notes(out) } else { out })
+    }
+
+    /// Says that the shell before had ended, and what its own result would have said.
+    fn with_restart_notes(&self, mut out: ExecOutput) -> ExecOutput {
+        out.add_remark(RESTARTED, None);
+        if let Some(last) = self.0.shell_state().unreported.lock().ok().and_then(|mut last| last.take()) {
+            last.notes
+                .into_iter()
+                .for_each(|note| out.add_remark(format!("the earlier shell: {}", note.text), note.key));
+            out.background = out.background.or(last.background);
+        }
+        out
     }
 
     /// Kills the shell with all of its jobs and any command that is running, and waits until they are dead.
@@ -109,10 +125,10 @@ impl Shell {
     }
 
     /// A task of its own, so that refused calls are answered and output is taken between commands too.
-    fn start(&self) -> mpsc::Sender<Request> {
+    fn start(&self, first: Request) -> mpsc::Sender<Request> {
         let ((queue, requests), (reset, resets)) = (mpsc::channel(1), watch::channel(false));
         self.0.shell_state().reset.lock().into_iter().for_each(|mut own| *own = Some(reset.clone()));
-        tokio::spawn(session::serve(self.0.unowned(), requests, resets));
+        tokio::spawn(session::serve(self.0.unowned(), first, requests, resets));
         queue
     }
 }

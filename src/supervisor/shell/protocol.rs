@@ -16,7 +16,7 @@ pub(super) const MAX_LINE: usize = 128;
 
 /// Its one further argument is the number of the pipe for replies.
 pub(super) fn step() -> Step {
-    let script = r#"exec 250>&2 251>&"$0" 2>/dev/null; eval "exec $0>&-"
+    let script = r#"exec 39>&1 40>&2 41>&"$0" 2>/dev/null; eval "exec $0>&-"
         exec -a bash /bin/bash --norc --noprofile --noediting +H +o history -i"#;
     Step { argv: vec![BASH.into(), "-c".into(), script.into()], env: Vec::new() }
 }
@@ -30,17 +30,18 @@ pub(super) fn request(number: u64, line: &str, merges_output: bool) -> String {
             _ => _ = write!(quoted, "\\x{byte:02x}"),
         }
     }
-    let stderr = if merges_output { 1 } else { 250 };
-    let redirections = format!("2>&{stderr} 250>&- 251>&- 252<&-");
+    let stderr = if merges_output { 1 } else { 40 };
+    let redirections = format!(">&39 2>&{stderr} 39>&- 40>&- 41>&- 42<&-");
     let mut script =
         format!(r#"__stockade_last && :; builtin eval -- "$__stockade_command" </dev/null {redirections}"#);
-    // An unclosed substitution corrupts the heap of Bash 5.2, so another Bash parses the command first.
-    if ["$(", "<(", ">("].iter().any(|start| line.contains(start)) {
+    // An unclosed substitution corrupts the heap of Bash 5.2, and under `set -e` any syntax error ends the shell.
+    // So another Bash parses such a command first.
+    if ["$(", "<(", ">(", "set -"].iter().any(|start| line.contains(start)) {
         script = format!("__stockade_check {redirections} || builtin return; {script}");
     }
     // While it reads a file, Bash prints no messages about the terminal that it lacks.
     format!(
-        "__stockade_command=$'{quoted}'; __stockade_begin {number}; builtin source /dev/fd/252 252<<<'{script}'\n\
+        "__stockade_command=$'{quoted}'; __stockade_begin {number}; builtin source /dev/fd/42 42<<<'{script}'\n\
          __stockade_status=$? __stockade_running=; __stockade_end {number}\n"
     )
 }

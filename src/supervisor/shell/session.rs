@@ -56,10 +56,10 @@ enum End {
 /// Returns once nothing of the shell is left. `reset` kills it, and so does the end of `queue`.
 pub(super) async fn serve(
     sandbox: Sandbox,
+    first: Request,
     mut queue: mpsc::Receiver<Request>,
     reset: watch::Receiver<bool>,
 ) {
-    let Some(first) = queue.recv().await else { return };
     let last = match Session::start(&sandbox).await {
         Ok(session) => session.run_all(first, &mut queue, &reset).await,
         Err(result) => Some((first, *result)),
@@ -121,17 +121,24 @@ impl Session {
                     let _ = request.answer.send(Answer { result: Ok(out), has_shell_ended: false });
                 }
                 Ok(End::ShellEnded(exit_report)) => {
-                    let mut result = self.command.finish_or_keep(exit_report, shorten(&request.line)).await;
+                    let mut result =
+                        self.command.finish_or_keep(exit_report, shorten(&request.line), None).await;
                     result.iter_mut().for_each(|out| out.add_remark(ENDED, None));
                     return Some((request, result));
                 }
                 Err(error) => return Some((request, Err(error))),
             }
-            match self.command.supervise(|_| next_request(queue, reset)).await.ok()? {
+            self.command.is_paced = true;
+            let next = self.command.supervise(|_| next_request(queue, reset)).await.ok()?;
+            self.command.is_paced = false;
+            match next {
                 Ok(Some(next)) => request = next,
                 Ok(None) => return self.command.kill().await.ok().and(None),
                 Err(exit_report) => {
-                    let _ = self.command.finish_or_keep(exit_report, "(the shell's jobs)".into()).await;
+                    let sandbox = self.command.sandbox.clone();
+                    let last =
+                        self.command.finish_or_keep(exit_report, "(the shell's jobs)".into(), None).await;
+                    *sandbox.shell_state().unreported.lock().ok()? = last.ok();
                     return None;
                 }
             }
@@ -188,7 +195,9 @@ impl Session {
         let mark = mark.borrow().filter(|_| was_interrupted);
         if let (End::Replied(_), Some(mark)) = (&end, mark) {
             // The shell's reply can come while the command's own background jobs still run.
-            let _ = command.supervise(|_| sandbox.exec(mark.interrupt("KILL"))).await?;
+            if let Err(exit_report) = command.supervise(|_| sandbox.exec(mark.interrupt("KILL"))).await? {
+                end = End::ShellEnded(ExitReport { kill_reason: Some(KillReason::Timeout), ..exit_report });
+            }
         }
         command.output.catch_up();
         Ok(end)
