@@ -6,6 +6,8 @@ use std::io;
 use crate::error::{Setting, excerpt};
 use crate::output::RefusalReason;
 
+const MAX_CAUSE: usize = 512;
+
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum ProxyError {
     /// The policy's answer, which is counted as a denial. The name is safe to print.
@@ -19,6 +21,15 @@ pub(crate) enum ProxyError {
 impl ProxyError {
     pub(super) fn refused(name: impl Display, reason: RefusalReason) -> Self {
         Self::Refused(excerpt(&name.to_string()), reason)
+    }
+
+    /// The name is the cause, which goes into a status line.
+    pub(super) fn no_index(cause: &crate::Error) -> Self {
+        let printable = |c: char| if c == ' ' || c.is_ascii_graphic() { c } else { '?' };
+        Self::Refused(
+            cause.to_string().chars().take(MAX_CAUSE).map(printable).collect(),
+            RefusalReason::NoIndex,
+        )
     }
 
     pub(super) fn bad(why: impl Display) -> Self {

@@ -27,10 +27,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub(crate) use certificates::only_certificates;
 pub(crate) use error::ProxyError;
+pub(crate) use route::{IndexRoutes, Pending};
 use route::{Lookups, Router};
 use server::{ProxyLimits, Server};
 use upstream::Upstream;
-pub(crate) use variables::variables;
+pub(crate) use variables::{is_bypassed, variables};
 
 use crate::error::Context;
 use crate::output::RefusalReason;
@@ -41,7 +42,7 @@ use crate::{Denial, DenialKind, Policy, Result};
 const MAX_DENIALS: usize = 32;
 
 /// How the host itself reaches the network.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct HostNetwork {
     upstream: Arc<Upstream>,
     lookups: Lookups,
@@ -81,11 +82,16 @@ pub(crate) struct ProxyGuard {
 }
 
 impl Proxy {
-    pub fn new(policy: &Policy, host_network: &HostNetwork, group: Option<u64>) -> Self {
-        Self::with(
-            Router::new(policy.clone(), host_network.upstream.clone(), host_network.lookups.of(group)),
-            ProxyLimits::DEFAULT,
-        )
+    pub fn new(
+        policy: &Policy,
+        host_network: &HostNetwork,
+        group: Option<u64>,
+        indexes: Option<Box<dyn IndexRoutes>>,
+    ) -> Self {
+        let mut router =
+            Router::new(policy.clone(), host_network.upstream.clone(), host_network.lookups.of(group));
+        router.indexes = indexes;
+        Self::with(router, ProxyLimits::DEFAULT)
     }
 
     fn with(router: Router, limits: ProxyLimits) -> Self {

@@ -1,8 +1,10 @@
 //! From a target to a socket: check it, resolve it once, check each address, and connect to one of those.
 
 use std::collections::HashMap;
+use std::fmt::Debug;
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::pin::Pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -14,7 +16,7 @@ use tokio::time::timeout;
 use super::upstream::{Traffic, Upstream, UpstreamProxy};
 use super::{ProxyError, RefusalReason, lock};
 use crate::Policy;
-use crate::policy::network::{Host, Scope, Target, scope};
+use crate::policy::network::{Allowlist, Host, Scope, Target, scope};
 
 /// Each blocks a thread, which cannot be stopped.
 pub(super) const MAX_LOOKUPS: usize = 4;
@@ -29,11 +31,23 @@ const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 pub(super) type Resolver = fn(&str) -> io::Result<Vec<IpAddr>>;
 
+pub(crate) type Pending<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// The ways to the package indexes, under `allow_registries`.
+pub(crate) trait IndexRoutes: Debug + Send + Sync {
+    /// A connection to the relay, if `target` is an index's alias.
+    fn relayed<'a>(&'a self, target: &'a Target) -> Option<Pending<'a, crate::Result<TcpStream>>>;
+
+    /// `policy` with the hosts of the indexes, as far as they are needed to judge `target`.
+    fn widened<'a>(&'a self, policy: &'a Policy, target: &'a Target) -> Pending<'a, Policy>;
+}
+
 #[derive(Debug)]
 pub(super) struct Router {
     policy: Policy,
     upstream: Arc<Upstream>,
     pub resolver: Resolver,
+    pub indexes: Option<Box<dyn IndexRoutes>>,
     /// The limits on concurrent lookups: the sandbox's, and its group's.
     lookups: [Arc<Semaphore>; 2],
 }
@@ -57,7 +71,13 @@ impl Lookups {
 impl Router {
     pub fn new(policy: Policy, upstream: Arc<Upstream>, group_lookups: Arc<Semaphore>) -> Self {
         let resolver = |name: &str| Ok((name, 0).to_socket_addrs()?.map(|found| found.ip()).collect());
-        Self { policy, upstream, resolver, lookups: [Arc::new(Semaphore::new(MAX_LOOKUPS)), group_lookups] }
+        Self {
+            policy,
+            upstream,
+            resolver,
+            indexes: None,
+            lookups: [Arc::new(Semaphore::new(MAX_LOOKUPS)), group_lookups],
+        }
     }
 
     /// A socket to `target`, or to the host's proxy if one comes with it.
@@ -66,15 +86,23 @@ impl Router {
         target: &Target,
         traffic: Traffic,
     ) -> Result<(TcpStream, Option<&UpstreamProxy>), ProxyError> {
+        let policy = match &self.indexes {
+            Some(indexes) => match indexes.relayed(target) {
+                Some(relay) => return Ok((relay.await.map_err(|error| ProxyError::no_index(&error))?, None)),
+                None => indexes.widened(&self.policy, target).await,
+            },
+            None => self.policy.clone(),
+        };
+        let allowlist = policy.allowlist();
         // Before any lookup, which would itself carry a message out.
-        if !self.policy.allowlist().lists(target) {
+        if !allowlist.lists(target) {
             return Err(self.refuse(target, RefusalReason::NotListed));
         }
         let Some(upstream_proxy) = self.upstream.proxy_for(target, traffic) else {
             let addresses = self.resolve(&target.host, TIMEOUT).await;
             let addresses = addresses
                 .map_err(|why| ProxyError::gateway(format_args!("cannot resolve {target}: {why}")))?;
-            self.check(target, &addresses)?;
+            self.check(allowlist, target, &addresses)?;
             let stream = connect(&addresses, target.port).await;
             return Ok((
                 stream.map_err(|why| ProxyError::gateway(format_args!("cannot reach {target}: {why}")))?,
@@ -83,12 +111,12 @@ impl Router {
         };
         let addresses = self.resolve(&target.host, PROXIED_LOOKUP_TIMEOUT).await.unwrap_or_default();
         // The host's proxy may know private names, and `*` must not open those.
-        if addresses.is_empty() && !self.policy.allowlist().names(target) {
+        if addresses.is_empty() && !allowlist.names(target) {
             return Err(ProxyError::gateway(format_args!(
                 "cannot resolve {target} to tell that it is public. Allow it by its name"
             )));
         }
-        self.check(target, &addresses)?;
+        self.check(allowlist, target, &addresses)?;
         let stream = async {
             connect(&self.resolve(&upstream_proxy.at.host, TIMEOUT).await?, upstream_proxy.at.port).await
         }
@@ -102,8 +130,13 @@ impl Router {
     }
 
     /// One address that is out of bounds refuses them all.
-    pub fn check(&self, target: &Target, addresses: &[IpAddr]) -> Result<(), ProxyError> {
-        let refused = addresses.iter().filter(|address| !self.policy.allowlist().admits(target, **address));
+    pub fn check(
+        &self,
+        allowlist: &Allowlist,
+        target: &Target,
+        addresses: &[IpAddr],
+    ) -> Result<(), ProxyError> {
+        let refused = addresses.iter().filter(|address| !allowlist.admits(target, **address));
         match refused.map(|address| scope(*address)).max() {
             None => Ok(()),
             Some(Scope::Private) => Err(self.refuse(target, RefusalReason::Private)),

@@ -40,7 +40,7 @@ pub(super) struct FoundToolchain {
 type Attempt = Result<FoundToolchain, String>;
 
 pub(super) fn find(definition: &Definition) -> Result<FoundToolchain> {
-    let folders = search_folders(definition.search.as_deref().unwrap_or(&["$PATH".to_owned()]));
+    let folders = folders_of(definition);
     let mut lacks = Vec::new();
     for (index, choice) in definition.toolchain.iter().enumerate() {
         match attempt(index, choice, &folders)? {
@@ -102,7 +102,7 @@ fn stamp(path: &PathBuf) -> String {
 }
 
 /// The first folder that has any of the names wins, as a venv's `python` does over the system's `python3`.
-fn locate(names: &[String], folders: &[PathBuf]) -> Result<Option<PathBuf>> {
+pub(super) fn locate(names: &[String], folders: &[PathBuf]) -> Result<Option<PathBuf>> {
     let candidates = folders.iter().flat_map(|folder| names.iter().map(move |name| (folder, name)));
     candidates
         .map(|(folder, name)| version_managers::resolve(folder, name))
@@ -111,9 +111,9 @@ fn locate(names: &[String], folders: &[PathBuf]) -> Result<Option<PathBuf>> {
 }
 
 /// Relative folders are left out: the working directory may hold the untrusted code.
-fn search_folders(search: &[String]) -> Vec<PathBuf> {
+pub(super) fn folders_of(definition: &Definition) -> Vec<PathBuf> {
     let mut folders = Vec::new();
-    for entry in search {
+    for entry in definition.search.as_deref().unwrap_or(&["$PATH".to_owned()]) {
         let Some(entry) = entry.strip_prefix('$') else {
             folders.extend(pattern::matches(entry.as_ref()));
             continue;

@@ -5,12 +5,14 @@
 pub(crate) mod cells;
 mod definition;
 mod discover;
+pub(crate) mod home;
 mod java;
 mod mounts;
 mod pattern;
 pub(crate) mod python;
 mod recipe;
 mod template;
+mod venv;
 mod version_managers;
 
 use std::collections::BTreeMap;
@@ -41,6 +43,7 @@ pub struct Language {
     definition: Definition,
     is_built_in: bool,
     found: OnceLock<Result<FoundToolchain>>,
+    venv: OnceLock<Option<venv::Venv>>,
 }
 
 impl Language {
@@ -119,6 +122,7 @@ impl Language {
     /// Searches now and caches a failure too, for a process that is about to give up root.
     pub(crate) fn preload(&self) {
         self.found.get_or_init(|| self.search());
+        self.venv();
     }
 
     fn search(&self) -> Result<FoundToolchain> {
@@ -215,6 +219,7 @@ pub(crate) fn parse(toml: &str) -> Result<Vec<Language>> {
             definition,
             is_built_in: false,
             found: OnceLock::new(),
+            venv: OnceLock::new(),
         })
     };
     let mut all = Vec::from_iter(text::parse::<BTreeMap<Spanned<String>, Definition>>(toml)?);

@@ -148,7 +148,7 @@ impl Language {
     }
 
     /// A definition of the user's own may run anything.
-    fn is_python(&self) -> bool {
+    pub(super) fn is_python(&self) -> bool {
         self.is_built_in && self.name == "python"
     }
 

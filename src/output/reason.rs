@@ -17,6 +17,8 @@ pub(crate) enum RefusalReason {
     OtherHost,
     /// The traffic named no host, or hid it.
     Unnamed,
+    /// A package index could not be served. The name says why.
+    NoIndex,
     Others,
 }
 
@@ -57,6 +59,12 @@ impl RefusalReason {
             }
             Self::Unnamed => {
                 ("the tunnel did not start with TLS that shows its server name", Hint::default())
+            }
+            Self::NoIndex => {
+                return Error::new(
+                    ErrorCode::PermissionDenied,
+                    format!("refused a package download: {name}"),
+                );
             }
             Self::Others => {
                 return Error::new(

@@ -4,20 +4,24 @@
 //! its own. A sandbox gets its set read-only at [`PACKAGES`].
 
 pub(crate) mod cache;
+pub(crate) mod registries;
 pub(crate) mod settings;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::policy::packages::{Manager, PackageSource};
+use crate::policy::packages::{Index, Manager, PackageSource};
 use crate::wire::{Access, Node, NodeKind, PACKAGES};
 use crate::{Error, ExecOutput, Result};
+
+/// cargo's name for its own registry.
+const CARGO_DEFAULT: &str = "crates-io";
 
 /// All that one manager installs from.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct PackageSources {
-    /// Each with its role: an option of pip's, a key of npm's, or a NuGet source's name.
+    /// Each with its role: an option of pip's, a key of npm's, or the name of a source of NuGet's or cargo's.
     pub list: Vec<(String, PackageSource)>,
     /// Whether the manager's own index is wanted as well.
     pub with_default: bool,
@@ -44,6 +48,26 @@ pub(crate) struct PackageSet {
     pub _lease: cache::Lease,
 }
 
+impl PackageSources {
+    pub fn indexes(&self) -> impl Iterator<Item = &Index> {
+        self.list.iter().filter_map(|(_, source)| match source {
+            PackageSource::Index(index) => Some(index),
+            PackageSource::Folder(_) => None,
+        })
+    }
+
+    /// Whether the manager has to be asked for its own index. pip's has a download host, also where a file
+    /// names that index.
+    pub fn needs_default(&self, manager: Manager) -> bool {
+        self.with_default || manager == Manager::Pip && self.indexes().any(|index| index.is_tls)
+    }
+
+    /// Whether the manager's own index is among them.
+    pub fn includes(&self, default: &Index) -> bool {
+        self.with_default || self.indexes().any(|index| index.endpoint() == default.endpoint())
+    }
+}
+
 impl Manager {
     /// What an operator's one source is to this manager.
     pub fn role(self, source: &PackageSource) -> &'static str {
@@ -52,6 +76,7 @@ impl Manager {
             (Self::Pip, PackageSource::Folder(_)) => "find-links",
             (Self::Npm, _) => "registry",
             (Self::Nuget, _) => "feed",
+            (Self::Cargo, _) => CARGO_DEFAULT,
         }
     }
 
@@ -90,7 +115,7 @@ impl PackageSet {
         let paths: &[_] = match self.manager {
             Manager::Pip => &[("PATH", "python/bin"), ("PYTHONPATH", "python")],
             Manager::Npm => &[("PATH", "node_modules/.bin")],
-            Manager::Nuget => &[],
+            Manager::Nuget | Manager::Cargo => &[],
         };
         for &(name, folder) in paths {
             let old = env.iter().position(|(set, _)| set == name).map(|index| env.remove(index).1);

@@ -3,6 +3,7 @@
 //! A policy is plain data, and nothing here reads the host. `host/` loads policy files and resolves mounts.
 
 mod document;
+mod install_notes;
 mod limits;
 mod mount;
 pub(crate) mod network;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use nix::sys::signal::Signal;
 
-use super::{Policy, syscalls};
+use super::{Policy, install_notes, syscalls};
 use crate::{CellOutput, CellStatus, Denial, DenialKind, ExecOutput, Limit, Limits, Note, Stage, Status};
 
 /// The most refused calls that a note names, and the most refused hosts that get one.
@@ -30,7 +30,9 @@ impl ExecOutput {
     pub(crate) fn notes_under(&self, policy: &Policy, limits: &Limits) -> Vec<Note> {
         let Self { status, stage, signal, ref limits_hit, ref denials, .. } = *self;
         let clues = Clues { status, stage, is_success: self.success(), signal, limits_hit, denials };
-        [clues.notes(policy, limits), self.remarks.clone()].concat()
+        let installs =
+            (stage == Stage::Run).then(|| install_notes::notes(policy, [&self.stdout, &self.stderr]));
+        [clues.notes(policy, limits), installs.unwrap_or_default(), self.remarks.clone()].concat()
     }
 }
 
@@ -51,8 +53,8 @@ impl CellOutput {
         let Self { limits_hit, denials, .. } = self;
         // A cell often goes on after a child of its own was killed or refused.
         let is_success = self.success() && limits_hit.is_empty();
-        Clues { status, stage: Stage::Run, is_success, signal: None, limits_hit, denials }
-            .notes(policy, limits)
+        let clues = Clues { status, stage: Stage::Run, is_success, signal: None, limits_hit, denials };
+        [clues.notes(policy, limits), install_notes::notes(policy, [&self.stdout, &self.stderr])].concat()
     }
 }
 

@@ -18,9 +18,13 @@ fn memory_for_files(disk: u64) -> u64 {
 }
 
 impl Policy {
-    /// Whether `tree` gives the same for both. A network brings the host's certificates.
+    /// Whether `tree` gives the same for both. A network brings the host's certificates, and registries bring
+    /// their managers' configuration.
     pub(crate) fn has_mounts_of(&self, other: &Self) -> bool {
-        self.0.mounts == other.0.mounts && self.has_network() == other.has_network()
+        let switches = |it: &Self| (it.has_network(), it.has_writable_installs(), it.allows_registries());
+        self.0.mounts == other.0.mounts
+            && switches(self) == switches(other)
+            && (!self.allows_registries() || self.packages().indexes == other.packages().indexes)
     }
 
     pub(crate) fn has_mounts(&self) -> bool {

@@ -150,6 +150,7 @@ impl Stockade {
             return Err(Error::request("the launcher is restricted already, and that cannot be changed"));
         }
         let mut plans = self.engine.planner.preload(policies)?;
+        plans.extend(self.registry_plans(policies));
         let packages = self.preload_packages(policies, &mut plans)?;
         // First, so that no unrestricted launcher can follow one that dies half way.
         self.engine.is_restricted.store(true, Ordering::Relaxed);
@@ -249,14 +250,15 @@ impl Stockade {
             }
             other => other,
         };
-        created.doing("ask the launcher for a sandbox")
+        drop(launcher);
+        created.doing("ask the launcher for a sandbox")?.with_home().await
     }
 
     /// The pool never starts a launcher, or one could outlast a shutdown.
     pub(super) async fn create_prewarmed(&self, spec: &SandboxSpec) -> Result<Sandbox> {
         let launcher = self.engine.launcher.lock().await.clone();
         let created = self.request_sandbox(&launcher, spec, true).await;
-        created.map_err(|_| Error::stopped())?.built().await
+        created.map_err(|_| Error::stopped())?.built().await?.with_home().await
     }
 
     async fn request_sandbox(

@@ -3,8 +3,9 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
 
-use crate::language::Toolchain;
+use crate::language::home::{HomeEntry, Tools, venv_python};
 use crate::wire::{CommandLimits, HOME};
 
 const PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
@@ -31,10 +32,16 @@ const THREAD_COUNTS: [&str; 8] = [
 ];
 
 #[derive(Debug)]
-pub(super) struct Environment(BTreeMap<OsString, OsString>);
+pub(super) struct Environment {
+    variables: BTreeMap<OsString, OsString>,
+    /// What the variables expect in the home folder.
+    pub home: Vec<(PathBuf, HomeEntry)>,
+    replaced_python: Option<PathBuf>,
+}
 
 impl Environment {
-    pub fn new(toolchains: &[&Toolchain], certificates: &[(OsString, OsString)]) -> Self {
+    pub fn new(tools: Tools, certificates: &[(OsString, OsString)]) -> Self {
+        let Tools { toolchains, home, replaced_python } = tools;
         let mut path: Vec<&OsStr> = Vec::new();
         let folders =
             toolchains.iter().flat_map(|toolchain| &toolchain.path).map(|folder| folder.as_os_str());
@@ -48,7 +55,16 @@ impl Environment {
         variables.extend(toolchains.iter().rev().flat_map(|toolchain| toolchain.env.iter().cloned()));
         variables.extend(certificates.iter().cloned());
         variables.insert("PATH".into(), path.join(OsStr::new(":")));
-        Self(variables)
+        Self { variables, home, replaced_python }
+    }
+
+    /// Has a language's step use the venv's Python. A caller's own command is a program alone, and stays.
+    pub fn redirect(&self, step: &mut [OsString]) {
+        if let ([program, _, ..], Some(replaced)) = (step, &self.replaced_python)
+            && program == replaced
+        {
+            *program = venv_python().into();
+        }
     }
 
     /// The variables of one command. Later `extra` ones replace earlier ones.
@@ -58,7 +74,7 @@ impl Environment {
         extra: impl Iterator<Item = (OsString, OsString)>,
     ) -> Vec<(OsString, OsString)> {
         let threads = OsString::from(limits.thread_count().to_string());
-        let mut variables = self.0.clone();
+        let mut variables = self.variables.clone();
         variables.extend(THREAD_COUNTS.map(|name| (name.into(), threads.clone())));
         variables.extend(extra);
         variables.into_iter().collect()

@@ -137,7 +137,8 @@ async fn run_stage(
         && let Err(error) = sandbox.seed(&files.manifest).await
     {
         // Pass the code as an argument instead. It may be the very program that frees the full disk.
-        let inline = files.inline.clone().filter(|_| error.code() == ErrorCode::TooLarge).ok_or(error)?;
+        let mut inline = files.inline.clone().filter(|_| error.code() == ErrorCode::TooLarge).ok_or(error)?;
+        sandbox.environment().redirect(&mut inline);
         exec.argv.splice(own_args, inline);
         prewarmed = None;
     }
@@ -193,10 +194,11 @@ pub(super) fn exec(
     policy: &Policy,
     environment: &Environment,
     set: Option<&PackageSet>,
-    step: Step,
+    mut step: Step,
     options: TaskOptions,
     limits: &Limits,
 ) -> ExecSpec {
+    environment.redirect(&mut step.argv);
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
     let proxy = crate::egress::variables(policy);
     let cwd = policy.working_directory(options.cwd.as_deref()).into();

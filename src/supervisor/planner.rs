@@ -3,12 +3,16 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::environment::Environment;
-use crate::egress::{HostNetwork, Proxy};
+use super::install::GuestRoutes;
+use crate::egress::{HostNetwork, IndexRoutes, Proxy};
 use crate::language::Languages;
+use crate::language::home::Tools;
 use crate::packages::InstallOutcome;
+use crate::packages::registries::Registries;
+use crate::packages::settings::HostSettings;
 use crate::task::TaskKind;
 use crate::wire::{Node, Plan};
-use crate::{Language, Limits, Policy, Result, Task};
+use crate::{Language, Limits, Policy, Result, Stockade, Task};
 
 /// Trees that are remembered without being preloaded.
 const MAX_CACHED_TREES: usize = 64;
@@ -19,6 +23,8 @@ pub(super) struct Planner {
     system: Vec<Node>,
     known: Mutex<Vec<CachedTree>>,
     host_network: OnceLock<Result<Arc<HostNetwork>>>,
+    /// For each set of indexes that a policy has named.
+    registries: Mutex<Vec<(Policy, Arc<Registries>)>>,
 }
 
 /// All that is needed to make one sandbox.
@@ -30,6 +36,7 @@ pub(super) struct SandboxSpec {
     pub is_one_shot: bool,
     pub packages: Option<Arc<InstallOutcome>>,
     host_network: Option<Arc<HostNetwork>>,
+    registries: Option<Arc<Registries>>,
 }
 
 impl SandboxSpec {
@@ -40,8 +47,11 @@ impl SandboxSpec {
         Ok(Self { packages, ..self })
     }
 
-    pub fn proxy(&self, group: Option<u64>) -> Option<Proxy> {
-        self.host_network.as_ref().map(|host_network| Proxy::new(&self.policy, host_network, group))
+    pub fn proxy(&self, stockade: &Stockade) -> Option<Proxy> {
+        let indexes = self.registries.clone().map(|registries| -> Box<dyn IndexRoutes> {
+            Box::new(GuestRoutes::new(stockade.clone(), self.policy.clone(), registries))
+        });
+        Some(Proxy::new(&self.policy, self.host_network.as_ref()?, stockade.group, indexes))
     }
 }
 
@@ -53,11 +63,18 @@ struct CachedTree {
     languages: Arc<[String]>,
     tree: Arc<[Node]>,
     environment: Arc<Environment>,
+    registries: Option<Arc<Registries>>,
 }
 
 impl Planner {
     pub fn new(system: Vec<Node>, languages: Languages) -> Self {
-        Self { languages, system, known: Mutex::default(), host_network: OnceLock::new() }
+        Self {
+            languages,
+            system,
+            known: Mutex::default(),
+            host_network: OnceLock::new(),
+            registries: Mutex::default(),
+        }
     }
 
     pub fn for_workspace(&self, policy: &Policy) -> Result<SandboxSpec> {
@@ -103,7 +120,7 @@ impl Planner {
     }
 
     pub fn spec(&self, policy: Policy, languages: &[&Language], is_one_shot: bool) -> Result<SandboxSpec> {
-        let CachedTree { tree, environment, .. } = self.tree(&policy, languages, false)?;
+        let CachedTree { tree, environment, registries, .. } = self.tree(&policy, languages, false)?;
         let host_network = self.host_network(&policy)?;
         Ok(SandboxSpec {
             plan: Arc::new(policy.plan(tree)?),
@@ -112,6 +129,7 @@ impl Planner {
             is_one_shot,
             packages: None,
             host_network,
+            registries,
         })
     }
 
@@ -137,7 +155,10 @@ impl Planner {
         if let Some(found) = known().iter().find(is_it) {
             return Ok(found.clone());
         }
-        let toolchains = languages.iter().map(|language| language.toolchain()).collect::<Result<Vec<_>>>()?;
+        let (mut tools, registries) = (Tools::new(policy, languages)?, self.registries(policy, is_permanent));
+        tools.toolchains.extend(registries.iter().map(|registries| registries.toolchain.clone()));
+        let feeds = registries.iter().flat_map(|registries| &registries.feeds);
+        let with_feeds = feeds.fold(policy.clone(), |policy, (folder, at)| policy.read_at(folder, at));
         let host_network = self.host_network(policy)?;
         let (certificates, variables) =
             host_network.as_ref().map(|it| (&it.nodes[..], &it.env[..])).unwrap_or_default();
@@ -145,14 +166,15 @@ impl Planner {
             // A set that was remembered could never leave the cache.
             policy: policy.clone().requiring(None),
             languages: names().map(str::to_owned).collect(),
-            tree: policy.tree(
+            tree: with_feeds.tree(
                 &self.system,
-                toolchains.iter().flat_map(|toolchain| &toolchain.nodes).chain(certificates),
+                tools.toolchains.iter().flat_map(|toolchain| &toolchain.nodes).chain(certificates),
             )?,
-            environment: Arc::new(Environment::new(&toolchains, variables)),
+            environment: Arc::new(Environment::new(tools, variables)),
+            registries,
         };
         let mut known = known();
-        if is_permanent || !policy.has_mounts() && known.len() < MAX_CACHED_TREES {
+        if is_permanent || !with_feeds.has_mounts() && known.len() < MAX_CACHED_TREES {
             known.push(made.clone());
         }
         Ok(made)
@@ -160,9 +182,32 @@ impl Planner {
 
     /// Looked at once, and only for a policy that has a network.
     fn host_network(&self, policy: &Policy) -> Result<Option<Arc<HostNetwork>>> {
-        let detect =
-            || self.host_network.get_or_init(|| HostNetwork::detect(&self.system).map(Arc::new)).clone();
-        policy.has_network().then(detect).transpose()
+        match policy.has_network().then(|| self.detected_network()) {
+            // Only downloads fail then, and they say why.
+            Some(Err(_)) if !policy.lists_hosts() => Ok(Some(Arc::default())),
+            detected => detected.transpose(),
+        }
+    }
+
+    fn detected_network(&self) -> Result<Arc<HostNetwork>> {
+        self.host_network.get_or_init(|| HostNetwork::detect(&self.system).map(Arc::new)).clone()
+    }
+
+    /// The host's settings are read once, so that a pooled or preloaded plan stays the one that is asked for.
+    fn registries(&self, policy: &Policy, is_permanent: bool) -> Option<Arc<Registries>> {
+        let indexes = policy.allows_registries().then(|| &policy.packages().indexes)?;
+        let mut known = self.registries.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, found)) = known.iter().find(|(other, _)| other.packages().indexes == *indexes) {
+            return Some(found.clone());
+        }
+        let host = HostSettings::new();
+        let made = Arc::new(Registries::new(|manager| {
+            self.detected_network().and_then(|_| host.sources(manager, indexes.get(&manager)))
+        }));
+        if is_permanent || known.len() < MAX_CACHED_TREES {
+            known.push((policy.clone().requiring(None), made.clone()));
+        }
+        Some(made)
     }
 
     /// The languages whose toolchains a sandbox has, in the order of their place in `PATH`.

@@ -123,7 +123,7 @@ impl Sandbox {
         let SandboxSpec { policy, plan, environment, is_one_shot, packages, .. } = spec.clone();
         let file_state = FileState::new(&plan);
         Self::owning(Arc::new(Shared {
-            proxy: spec.proxy(stockade.group),
+            proxy: spec.proxy(&stockade),
             stockade,
             launcher,
             channel: KillOnDrop(channel),
@@ -172,7 +172,7 @@ impl Sandbox {
             false => shared.channel.0.send(&claim, &[]).ok()?,
         }
         shared.file_state = FileState::new(&plan);
-        shared.proxy = spec.proxy(shared.stockade.group);
+        shared.proxy = spec.proxy(&shared.stockade);
         (shared.policy, shared.plan, shared.environment) = (policy, plan, environment);
         shared.prewarmed = Some(prewarmed).into();
         Some(Self::owning(Arc::new(shared)))

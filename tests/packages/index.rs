@@ -18,6 +18,8 @@ pub const ENCODED: &str = "bWU6aHVudGVyMi1jYW5hcnk=";
 
 pub struct Index {
     pub port: u16,
+    address: &'static str,
+    is_guarded: bool,
     folder: TempDir,
     /// A path for each connection.
     asked: Arc<Mutex<Vec<String>>>,
@@ -26,7 +28,18 @@ pub struct Index {
 impl Index {
     /// With no packages. A guarded one wants the password.
     pub fn empty(is_guarded: bool) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self::listen("127.0.0.1", is_guarded)
+    }
+
+    /// At another loopback address, which a guest does not take for its own.
+    pub fn on(address: &'static str) -> Self {
+        let index = Self::listen(address, false);
+        index.publish("", &[index.url("")]);
+        index
+    }
+
+    fn listen(address: &'static str, is_guarded: bool) -> Self {
+        let listener = TcpListener::bind((address, 0)).unwrap();
         let (port, folder) = (listener.local_addr().unwrap().port(), support::public_folder());
         let asked = Arc::<Mutex<Vec<_>>>::default();
         let (top, log) = (folder.path().to_owned(), asked.clone());
@@ -41,7 +54,7 @@ impl Index {
                 answer(stream, is_let_in.then(|| top.join(path.trim_start_matches('/'))), &head);
             }
         });
-        Self { port, folder, asked }
+        Self { port, address, is_guarded, folder, asked }
     }
 
     /// For pip and npm. The install scripts aim at these canaries.
@@ -73,7 +86,7 @@ impl Index {
     }
 
     pub fn url(&self, path: &str) -> String {
-        format!("http://127.0.0.1:{}{path}", self.port)
+        format!("http://{}:{}{path}", self.address, self.port)
     }
 
     pub fn with_password(&self, path: &str) -> String {
@@ -87,6 +100,17 @@ impl Index {
 
     pub fn policy(&self, more: &str) -> Policy {
         (self.table() + more).parse().unwrap()
+    }
+
+    /// `devbox` with this as every manager's index, so that none can reach a public one.
+    pub fn devbox_text(&self) -> String {
+        let url = |path| if self.is_guarded { self.with_password(path) } else { self.url(path) };
+        let [pip, npm, cargo] = ["/simple", "/npm/", "/cargo/"].map(url);
+        format!("extends = 'devbox'\n[packages]\npip = '{pip}'\nnpm = '{npm}'\ncargo = '{cargo}'\n")
+    }
+
+    pub fn devbox(&self) -> Policy {
+        self.devbox_text().parse().unwrap()
     }
 
     /// Since the last call.

@@ -12,9 +12,11 @@ mod command;
 #[path = "../service/harness.rs"]
 mod harness;
 
+mod devbox;
 mod guards;
 mod index;
 mod managers;
+mod registries;
 mod service;
 
 use std::process::Command;

@@ -1,4 +1,6 @@
-"""Fills a folder with small packages: `publish.py FOLDER URL` for pip and npm, `publish.py FOLDER` for NuGet."""
+"""Fills a folder with small packages: `publish.py FOLDER URL` for pip, npm and cargo, and
+`publish.py FOLDER` for NuGet.
+"""
 
 import base64
 import glob
@@ -74,6 +76,16 @@ def for_npm(name, files, **fields):
     put(f"npm/{name}/index.json", json.dumps(page))
 
 
+def for_cargo(name, code):
+    manifest = f'[package]\nname = "{name}"\nversion = "1.0.0"\nedition = "2021"\n'
+    content = tarred(f"{name}-1.0.0", {"Cargo.toml": manifest, "src/main.rs": code})
+    put(f"api/crates/{name}/1.0.0/download", content)
+    digest = hashlib.sha256(content).hexdigest()
+    entry = {"name": name, "vers": "1.0.0", "deps": [], "cksum": digest, "features": {}, "yanked": False}
+    put(f"cargo/{name[:2]}/{name[2:4]}/{name}", json.dumps(entry))
+    put("cargo/config.json", json.dumps({"dl": f"{sys.argv[2]}/api/crates", "auth-required": True}))
+
+
 def for_nuget(name, code, needs=None):
     root = os.environ["DOTNET_ROOT"]
     references = glob.glob(f"{root}/packs/Microsoft.NETCore.App.Ref/*/ref/*/System.Runtime.dll")[-1:]
@@ -128,3 +140,5 @@ greeter = {
 }
 for_npm("greeter", greeter, dependencies={"words": "1"}, bin={"greet": "cli.js"})
 for_npm("nosy", {"probe.py": probe}, scripts={"postinstall": "python3 probe.py >report.json"})
+
+for_cargo("salute", 'fn main() { println!("hello") }')

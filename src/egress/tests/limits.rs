@@ -73,7 +73,7 @@ fn lookups_that_outlast_their_sandboxes_are_capped_for_each_group() {
         HostNetwork { upstream: Arc::default(), lookups: Lookups::default(), nodes: vec![], env: vec![] };
     let sandbox_of = |group, expected| {
         let rig = Rig::with(&[], |router, _| {
-            *router = Arc::into_inner(Proxy::new(&policy, &outside, group).router).unwrap();
+            *router = Arc::into_inner(Proxy::new(&policy, &outside, group, None).router).unwrap();
             router.resolver = |_| {
                 STARTED.fetch_add(1, Ordering::SeqCst);
                 drop(lock(&GATE));

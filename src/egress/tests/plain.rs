@@ -49,13 +49,13 @@ fn behind_the_hosts_proxy_a_names_addresses_are_checked_too() {
 
 #[test]
 fn one_private_address_among_public_ones_refuses_the_name() {
-    let router =
-        Router::new(Policy::default().allow_host("a.test"), Arc::default(), Lookups::default().of(None));
+    let policy = Policy::default().allow_host("a.test");
+    let router = Router::new(policy.clone(), Arc::default(), Lookups::default().of(None));
     let target = crate::policy::network::Target::parse("a.test:80", None).unwrap();
     let [public, private] = [[11, 0, 0, 0], [10, 0, 0, 1]].map(IpAddr::from);
-    assert_eq!(router.check(&target, &[public]), Ok(()));
+    assert_eq!(router.check(policy.allowlist(), &target, &[public]), Ok(()));
     assert_eq!(
-        router.check(&target, &[public, private, public]),
+        router.check(policy.allowlist(), &target, &[public, private, public]),
         Err(ProxyError::refused(&target, RefusalReason::Private))
     );
 }

@@ -1,9 +1,10 @@
-//! The host's own pip, npm and NuGet settings, read as files and variables.
+//! The host's own pip, npm, NuGet and cargo settings, read as files and variables.
 //!
 //! No relative path counts, and no project's or venv's file: those may lie beside the untrusted code.
 //! A file that is there and cannot be used is an error. It may name a private index, and whoever has
 //! taken that index's package names on the public one would get to run code.
 
+mod cargo;
 mod npm;
 mod nuget;
 mod pip;
@@ -67,6 +68,7 @@ impl HostSettings {
             Manager::Pip => pip::sources(self),
             Manager::Npm => npm::sources(self),
             Manager::Nuget => nuget::sources(self),
+            Manager::Cargo => cargo::sources(self),
         }?;
         if sources.list.len() > MAX_SOURCES {
             return Err(format!("they name more than {MAX_SOURCES} sources"));
@@ -79,6 +81,7 @@ impl HostSettings {
             Manager::Pip => pip::settings(self)?.remove("cert"),
             Manager::Npm => npm::settings(self)?.remove("cafile"),
             Manager::Nuget => None,
+            Manager::Cargo => cargo::certificates(self)?,
         };
         let Some(file) = named.map(|file| self.path(&file)).filter(|file| file.is_file()) else {
             return Ok(String::new());

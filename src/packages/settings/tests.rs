@@ -76,6 +76,10 @@ fn naming(manager: Manager, url: &str) -> (String, String) {
             nuget(&format!(r#"<packageSources><add key="own" value="{url}"/></packageSources>"#)),
             format!("own {url}"),
         ),
+        Manager::Cargo => (
+            format!("source.crates-io.replace-with = 'a'\nsource.a.registry = 'sparse+{url}'"),
+            format!("crates-io {url}"),
+        ),
     }
 }
 
@@ -267,4 +271,26 @@ fn nuget_leaves_out_disabled_sources() {
         listed(Manager::Nuget, ".nuget/NuGet/NuGet.Config", text, &[("WORD", "p@")]),
         ["local /usr", "my feed https://a.test/index.json Basic dTpwQA=="]
     );
+}
+
+#[test]
+fn cargo_has_its_replacement_and_its_named_registries_with_their_tokens() {
+    let machine = Machine::new();
+    assert_eq!(machine.listed(Manager::Cargo, &[]), ["default"]);
+    let config = "source.crates-io.replace-with = 'a'\nsource.a.registry = 'sparse+https://a.test/'\n\
+                  registries.my-own.index = 'sparse+https://b.test/'\nregistries.git.index = 'https://c.test/'";
+    machine.write("home/.cargo/config.toml", config);
+    machine.write("home/.cargo/credentials.toml", "registries.my-own.token = 'filed'");
+    let listed = |token| ["crates-io https://a.test/".into(), format!("my-own https://b.test/ {token}")];
+    assert_eq!(machine.listed(Manager::Cargo, &[]), listed("filed"));
+    assert_eq!(machine.listed(Manager::Cargo, &[("CARGO_REGISTRIES_MY_OWN_TOKEN", "set")]), listed("set"));
+
+    for (text, why) in [
+        ("source.crates-io.replace-with = 'a'\nsource.a.directory = 'vendor'", "not a sparse registry"),
+        ("source.crates-io.replace-with = 'a'\nsource.a.replace-with = 'crates-io'", "not a sparse registry"),
+        ("\nregistries.a.token = secret", "line 2"),
+    ] {
+        let refusal = machine.write("home/.cargo/config.toml", text).refusal(Manager::Cargo, &[]);
+        assert!(refusal.contains(why) && !refusal.contains("secret"), "{refusal}");
+    }
 }

@@ -83,7 +83,11 @@ impl Policy {
 
     /// Whether guests can reach any host outside their sandbox.
     pub fn has_network(&self) -> bool {
-        !self.0.network.rules.is_empty() || self.allows_registries()
+        self.lists_hosts() || self.allows_registries()
+    }
+
+    pub(crate) fn lists_hosts(&self) -> bool {
+        !self.0.network.rules.is_empty()
     }
 
     /// For the operator's package index, which may be private or on the host's own loopback.

@@ -5,6 +5,7 @@ pub(crate) mod spec;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -16,12 +17,19 @@ use super::text::Scalar;
 use super::{Location, Policy, units};
 use crate::{Error, Limits, Result};
 
+/// Where a guest's own installs go: Python's, and npm's.
+pub(crate) const VENV: &str = "/home/sandbox/.venv";
+pub(crate) const LOCAL: &str = "/home/sandbox/.local";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Manager {
     Pip,
     Npm,
     Nuget,
+    /// It installs no set, so no language names it. Only a guest runs it.
+    #[serde(skip)]
+    Cargo,
 }
 
 impl fmt::Display for Manager {
@@ -30,6 +38,7 @@ impl fmt::Display for Manager {
             Self::Pip => "pip",
             Self::Npm => "npm",
             Self::Nuget => "nuget",
+            Self::Cargo => "cargo",
         })
     }
 }
@@ -58,6 +67,7 @@ pub(super) struct Table {
     pip: Option<SourceText>,
     npm: Option<SourceText>,
     nuget: Option<SourceText>,
+    cargo: Option<SourceText>,
     download_hosts: Vec<Pattern>,
     cache: Option<Size>,
     writable: Option<bool>,
@@ -74,7 +84,12 @@ struct Size(u64);
 
 impl Packages {
     pub(super) fn apply(&mut self, table: Table, location: &dyn Location) {
-        let given = [(Manager::Pip, table.pip), (Manager::Npm, table.npm), (Manager::Nuget, table.nuget)];
+        let given = [
+            (Manager::Pip, table.pip),
+            (Manager::Npm, table.npm),
+            (Manager::Nuget, table.nuget),
+            (Manager::Cargo, table.cargo),
+        ];
         let parsed = |(manager, text): (_, Option<SourceText>)| {
             Some((manager, PackageSource::parse(&text?.0).ok()?.located(location)))
         };
@@ -85,10 +100,12 @@ impl Packages {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        if matches!(self.indexes.get(&Manager::Npm), Some(PackageSource::Folder(_))) {
-            return Err(Error::policy("npm cannot install from a folder")
-                .with_hint("Write a registry's URL")
-                .with_field("packages.npm"));
+        for manager in [Manager::Npm, Manager::Cargo] {
+            if matches!(self.indexes.get(&manager), Some(PackageSource::Folder(_))) {
+                return Err(Error::policy(format!("{manager} cannot install from a folder"))
+                    .with_hint("Write a registry's URL")
+                    .with_field(format!("packages.{manager}")));
+            }
         }
         Ok(())
     }
@@ -104,6 +121,7 @@ impl Packages {
             pip: shown(Manager::Pip),
             npm: shown(Manager::Npm),
             nuget: shown(Manager::Nuget),
+            cargo: shown(Manager::Cargo),
             download_hosts: self.download_hosts.clone(),
             cache: Some(Size(self.cache)),
             writable: Some(self.is_writable),
@@ -124,6 +142,19 @@ impl Policy {
         self.0.packages.is_writable
     }
 
+    /// Stockade adds nothing to a host folder, so a mount where installs go turns them off.
+    pub(crate) fn installs_at_home(&self) -> bool {
+        let overlaps = |place: &Path| {
+            [VENV, LOCAL].iter().any(|own| place.starts_with(own) || Path::new(own).starts_with(place))
+        };
+        self.has_writable_installs() && !self.mounts().iter().any(|mount| overlaps(&mount.place()))
+    }
+
+    /// With its own download hosts on its allowlist.
+    pub(crate) fn with_download_hosts(self) -> Self {
+        self.change(|rules| rules.network.add(rules.packages.download_hosts.clone(), Scope::Public))
+    }
+
     pub(crate) fn packages(&self) -> &Packages {
         &self.0.packages
     }
@@ -140,12 +171,14 @@ impl Policy {
         })
     }
 
-    /// The install stage's limits and the calls that are denied, and nothing that this policy grants.
+    /// The install stage's limits and the calls that are denied, and nothing that this policy grants. It has the
+    /// same Python, which a set's commands name in their first line.
     pub(crate) fn for_installing(&self) -> Self {
         let install = self.0.limits.install;
         Self::default().change(|rules| {
             rules.limits = StageLimits { run: install, compile: Limits { disk: None, ..install }, install };
             rules.deny.clone_from(&self.0.deny);
+            rules.packages.is_writable = self.installs_at_home();
         })
     }
 }

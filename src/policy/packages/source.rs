@@ -61,7 +61,7 @@ impl PackageSource {
 
 impl Index {
     pub fn parse(url: &str) -> Result<Self, &'static str> {
-        let (is_tls, rest) = match url.split_once("://") {
+        let (is_tls, rest) = match url.trim_start_matches("sparse+").split_once("://") {
             Some(("https", rest)) => (true, rest),
             Some(("http", rest)) => (false, rest),
             _ => return Err("an index's URL starts with https:// or http://"),

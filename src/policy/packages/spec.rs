@@ -22,6 +22,7 @@ pub(crate) fn checked(manager: Manager, specs: &[String]) -> Result<Vec<String>>
         Manager::Pip => (is_pip, "name, name==1.2 or name[extra]>=1,<2"),
         Manager::Npm => (is_npm, "name, name@1.2.3 or @scope/name@^1"),
         Manager::Nuget => (is_nuget, "Name, Name@1.2.3 or Name@1.*"),
+        Manager::Cargo => return Err(Error::request("cargo installs no package set")),
     };
     if let Some(spec) = specs.iter().find(|spec| !is_valid(spec)) {
         return Err(Error::request(format!("{spec:?} is not a package for {manager}"))

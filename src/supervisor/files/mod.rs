@@ -7,6 +7,7 @@ mod calls;
 mod exchange;
 mod export;
 pub(crate) mod git;
+mod home;
 mod metadata;
 mod patch;
 mod queue;

@@ -124,11 +124,15 @@ impl Installer {
         let specs = spec::checked(manager, specs)?;
         let (cache, sources) = (self.cache()?, self.sources(policy, manager)?);
         let places = Vec::from_iter(sources.list.iter().map(|(role, source)| format!("{role} {source}")));
+        // A set's commands name their interpreter, which may be the guest's venv.
+        let program = language.program_under(policy)?;
+        let venv = if program == language.locate()? { "".into() } else { program.to_string_lossy() };
+        let fingerprint = format!("{}{venv}", language.fingerprint()?);
         // With no credentials in it: a guest can read the name of its set's folder.
         let key = (
             owner.salt,
             manager.to_string(),
-            language.fingerprint()?,
+            fingerprint,
             places,
             policy.packages().download_hosts(),
             sources.with_default,

@@ -1,15 +1,19 @@
 //! The calls that install packages, and the plans that a restricted launcher needs for them.
 
 mod installer;
+mod registries;
+mod relay;
 mod run;
 
 use std::ffi::OsString;
 use std::sync::Arc;
 
 pub(super) use installer::{Installer, Owner};
+pub(super) use registries::GuestRoutes;
 
 use super::{Sandbox, Stockade};
 use crate::packages::InstallOutcome;
+use crate::packages::registries::MANAGERS;
 use crate::policy::packages::{Manager, Requirements};
 use crate::wire::Plan;
 use crate::{Error, Language, Policy, Result, Task};
@@ -105,6 +109,20 @@ impl Stockade {
 
     async fn sandbox_to_install(&self, policy: Policy, language: &Language) -> Result<Sandbox> {
         self.create(&self.engine.planner.for_installing(policy, language, false)?).await?.built().await
+    }
+
+    /// The plans of the sandboxes that serve a guest's own downloads. They exist only for installed toolchains.
+    pub(super) fn registry_plans(&self, policies: &[Policy]) -> Vec<Arc<Plan>> {
+        let mut plans = Vec::new();
+        for policy in policies.iter().filter(|policy| policy.allows_registries()) {
+            let asking = MANAGERS.map(|manager| (policy.for_installing().writable_installs(false), manager));
+            let relaying = (registries::helper_policy(policy, "localhost"), Manager::Pip);
+            plans.extend(asking.into_iter().chain([relaying]).filter_map(|(policy, manager)| {
+                let language = registries::language_of(self, manager).ok()?;
+                Some(self.engine.planner.for_installing(policy, language, true).ok()?.plan)
+            }));
+        }
+        plans
     }
 
     /// Adds the plans that packages need, and returns the folder of their sets, if there is a cache.

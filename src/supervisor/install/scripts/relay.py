@@ -1,7 +1,10 @@
 """Holds the indexes' credentials, so that no package manager and no install script ever has them.
 
-It is a command of its own in the install sandbox. Each line of its input is an index's origin and the
-value of its Authorization header. It answers with one line: the local origins that stand for them.
+Each line of its input is an index's URL and the value of its Authorization header, which may be empty. It answers
+with one line: the local origins that stand for them. It sends nothing but GET.
+
+With no argument, it is a command of its own in the install sandbox. With one, it is alone in a sandbox, and serves
+another's guest, which knows the index by that host name.
 """
 
 import contextlib
@@ -11,14 +14,30 @@ import shutil
 import sys
 import threading
 import urllib.error
+import urllib.parse
 import urllib.request
 
-ADDRESS = "127.0.1.1"
+ALIAS = sys.argv[1] if len(sys.argv) > 1 else None
+ADDRESS = "127.0.0.1" if ALIAS else "127.0.1.1"
 PR_SET_DUMPABLE = 4
+PACKAGE_FILE = re.compile(
+    r"(\.(whl|tar\.gz|tar\.bz2|tgz|zip|crate)(\.metadata)?|/\d+\.\d+\.[^/]+/download)\Z"
+)
 
 
-def serve(origin: str, authorization: str) -> str:
-    scheme, host = origin.split("://")
+def is_download(url: str, index_path: str) -> bool:
+    """The index's host may serve more to these credentials, such as its API."""
+    path = urllib.parse.unquote(url.partition("?")[0])
+    # A server might read these as another path.
+    if re.search(r"/\.\.|[;\\%#?\x00-\x1f]", path):
+        return False
+    is_beneath = f"{path}/".startswith(urllib.parse.unquote(index_path).rstrip("/") + "/")
+    return is_beneath or bool(PACKAGE_FILE.search(path))
+
+
+def serve(url: str, authorization: str) -> str:
+    scheme, host, index_path, *_ = urllib.parse.urlsplit(url)
+    origin = f"{scheme}://{host}"
     usual_port = "(?::443)?" if scheme == "https" else "(?::80)?"
     # An index may repeat the credentials in its links.
     spelled = re.compile(rf"{scheme}://(?:[^/@\s\"]*@)?{re.escape(host)}{usual_port}(?=/)".encode())
@@ -28,17 +47,31 @@ def serve(origin: str, authorization: str) -> str:
         opener.add_handler(kind())
 
     def redacted(text: bytes) -> bytes:
-        return text.replace(authorization.split()[-1].encode(), b"***")
+        return text.replace(authorization.split()[-1].encode(), b"***") if authorization.strip() else text
 
     def local(text: bytes) -> bytes:
-        return redacted(spelled.sub(own.encode(), text))
+        # cargo would ask for a token of its own.
+        text = re.sub(rb'("auth-required"\s*:\s*)true', rb"\1false", text)
+        return redacted(spelled.sub((f"http://{ALIAS}" if ALIAS else own).encode(), text))
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def log_message(self, format: str, *args: object) -> None:
             """Nobody reads it, and a full pipe would stop the relay."""
 
+        def refuse(self) -> None:
+            # A body that was left unread would reset the connection before the client had the answer.
+            self.rfile.read(min(int(self.headers.get("Content-Length", "0")), 1 << 20))
+            self.send_error(405, "stockade: this index is open for downloads only")
+
+        do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = refuse
+
         def do_GET(self) -> None:
-            headers = {"Authorization": authorization, "Accept": self.headers.get("Accept", "*/*")}
+            if ALIAS and not is_download(self.path, index_path):
+                self.send_error(403, "stockade: that is neither in the index nor a package's file")
+                return
+            headers = {"Accept": self.headers.get("Accept", "*/*")}
+            if authorization:
+                headers["Authorization"] = authorization
             try:
                 # The slash keeps a path from changing the host.
                 request = urllib.request.Request(f"{origin}/{self.path.lstrip('/')}", headers=headers)
@@ -48,7 +81,9 @@ def serve(origin: str, authorization: str) -> str:
                 return
             with answer:
                 kind = answer.headers.get("Content-Type", "")
-                is_page = re.search("json|html|xml", kind, re.IGNORECASE)
+                is_page = re.search("json|html|xml", kind, re.IGNORECASE) or self.path.endswith(
+                    "/config.json"
+                )
                 is_text = is_page or kind.lower().startswith("text/")
                 self.send_response(answer.status)
                 self.send_header("Content-Type", kind)
