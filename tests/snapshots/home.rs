@@ -122,3 +122,25 @@ async fn the_workspace_and_the_home_folder_share_the_disk() {
     sh(&sandbox, "cp large ~").await;
     assert_fails(rig.snapshots.save(&sandbox).await, TooLarge, "limits.disk");
 }
+
+#[tokio::test]
+async fn what_a_new_sandbox_starts_with_gives_way_to_the_snapshot() {
+    let (rig, writable) = (Rig::new().await, policy().writable_installs(true));
+    let resume = async |id: String| rig.snapshots.resume(&rig.stockade, &writable, &id).await.unwrap();
+    let sandbox = rig.stockade.sandbox(&writable).await.unwrap();
+    let first_names = sh(&sandbox, LIST).await;
+    assert!(first_names.contains(".venv/bin/python3"), "{first_names}");
+    sh(&sandbox, "cd; rm -r .local .venv/lib64; mkdir .venv/lib64; echo changed > .venv/bin/pip").await;
+    let before = describe_home(&sandbox).await;
+    for copy in [resume(rig.save(&sandbox).await).await, sandbox.fork().await.unwrap()] {
+        assert_same(&describe_home(&copy).await, &before);
+    }
+
+    // These never had a venv, so they get the new sandbox's.
+    let old = rig.resume_bytes(&writable, include_bytes!("version-1.tar.zst")).await.unwrap();
+    assert_eq!(sh(&old, LIST).await, first_names);
+    let plain = rig.sandbox().await;
+    sh(&plain, "cd; echo own > .local; mkdir -p .venv/lib64").await;
+    let look = "cd; cat .local; stat -c %F .venv/lib64; python3 -c 'import sys; print(sys.prefix)'";
+    assert_eq!(sh(&resume(rig.save(&plain).await).await, look).await, "own\ndirectory\n/home/sandbox/.venv");
+}
