@@ -21,19 +21,22 @@ from ._options import (
     JobOptions,
     SandboxOptions,
     StrPath,
+    as_int,
     as_limits,
     as_str,
     as_str_list,
     check_options,
     encode_utf8,
 )
-from ._results import Cell, Change, Entry, Result
+from ._pack import pack
+from ._results import Address, Change, Entry, Result
 
 T = TypeVar("T")
 Content: TypeAlias = str | bytes | IO[bytes] | Iterable[bytes]
 
 MAX_READ = 64 << 20
 CHUNK_SIZE = 256 << 10
+EVENT_STREAM = "text/event-stream"
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,12 @@ class Call(Generic[T]):
             raise unexpected_response(repr(response.content[:200])) from error
 
 
-def _ignore_body(_: object) -> None:
+def ignore_body(_: object) -> None:
     return None
+
+
+def without_none(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def encode(body: Mapping[str, Any]) -> bytes:
@@ -88,7 +95,24 @@ def _with_defaults(defaults: Mapping[str, Any], options: dict[str, Any]) -> dict
         limits["timeout"] = options.pop("timeout")
     if "packages" in options:
         options["packages"] = as_str_list("packages", options["packages"])
+    if "cwd" in options:
+        options["cwd"] = as_str("cwd", options["cwd"])
+    for name in ("env", "labels"):
+        if isinstance(options.get(name), Mapping):
+            options[name] = dict(options[name])
     return {**defaults, **options, "limits": limits}
+
+
+def with_terminal(job: Any, terminal: tuple[int, int] | None) -> Any:
+    if terminal is None:
+        return job
+    if not isinstance(terminal, tuple | list) or len(terminal) != 2:
+        raise invalid_argument("terminal", "give its rows and columns, such as (24, 80)")
+    return job | {"terminal": {"rows": terminal[0], "columns": terminal[1]}}
+
+
+def _described_sandbox(data: Any) -> Any:
+    return {"id": str(data["id"]), "labels": data.get("labels", {})}
 
 
 def _read_chunks(content: Any) -> Iterator[bytes]:
@@ -109,7 +133,7 @@ def _encode_path(path: object) -> bytes:
     return as_str("path", name).encode()
 
 
-def _check_code(code: object) -> str:
+def check_code(code: object) -> str:
     if isinstance(code, os.PathLike):
         raise invalid_argument("code", "give the source, not its path: path.read_text()")
     return as_str("code", code)
@@ -137,17 +161,13 @@ class JobCalls:
             )
             job["files"] = [dict(zip(("path", "content", "encoding"), file, strict=True)) for file in files]
         else:
-            job["code"] = _check_code(code)
+            job["code"] = check_code(code)
         if command is None:
             job["language"] = language
         if "stdin" in job:
             job["stdin"], job["stdin_encoding"] = _encode_content("stdin", job["stdin"])
         if "args" in job:
             job["args"] = as_str_list("args", job["args"])
-        if "cwd" in job:
-            job["cwd"] = as_str("cwd", job["cwd"])
-        if isinstance(job.get("env"), Mapping):
-            job["env"] = dict(job["env"])
         return job
 
     def _run(self, code: Code, language: str = "python", **options: Unpack[JobOptions]) -> Call[Result]:
@@ -161,7 +181,7 @@ class JobCalls:
         return Call("POST", self._job_route, _results.result, encode(self._job(command, None, "", options)))
 
     def _stream(self, job: Any) -> Call[None]:
-        return Call("POST", self._job_route, _ignore_body, encode(job), accept="text/event-stream")
+        return Call("POST", self._job_route, ignore_body, encode(job), accept=EVENT_STREAM)
 
 
 class HasId(Protocol):
@@ -172,16 +192,16 @@ class HasId(Protocol):
 class ClientCalls(JobCalls):
     _job_route = "/v1/run"
 
-    def _create(self, snapshot: HasId | str | None, options: SandboxOptions) -> Call[str]:
+    def _create(self, snapshot: HasId | str | None, options: SandboxOptions) -> Call[Any]:
         body = _with_defaults(self._defaults, check_options(options, SandboxOptions))
         if body.get("packages"):
             body.setdefault("language", "python")
         if snapshot is not None:
             body["snapshot"] = getattr(snapshot, "id", snapshot)
-        return Call("POST", "/v1/sandboxes", lambda data: str(data["id"]), encode(body))
+        return Call("POST", "/v1/sandboxes", _described_sandbox, encode(body))
 
-    def _sandboxes(self) -> Call[list[str]]:
-        return Call("GET", "/v1/sandboxes", lambda data: [one["id"] for one in data["sandboxes"]])
+    def _sandboxes(self) -> Call[list[Any]]:
+        return Call("GET", "/v1/sandboxes", lambda data: list(map(_described_sandbox, data["sandboxes"])))
 
     def _snapshots(self) -> Call[list[Any]]:
         return Call("GET", "/v1/snapshots", lambda data: list(data["snapshots"]))
@@ -189,9 +209,10 @@ class ClientCalls(JobCalls):
 
 class SandboxCalls(JobCalls):
     id: str
+    labels: Mapping[str, str]
 
-    def __init__(self, id: str) -> None:
-        self.id = id
+    def __init__(self, id: str, labels: Mapping[str, str] | None = None) -> None:
+        self.id, self.labels = id, labels or {}
         self._route = f"/v1/sandboxes/{quote(id, safe='')}"
         self._job_route, self._defaults = f"{self._route}/exec", {}
 
@@ -204,19 +225,19 @@ class SandboxCalls(JobCalls):
         return Call(method, f"{self._route}/{tail}", parse, body, {"path": _encode_path(path)})
 
     def _download(self, path: StrPath) -> Call[None]:
-        return self._file_call("GET", "files", path, _ignore_body)
+        return self._file_call("GET", "files", path, ignore_body)
 
     def _write_file(self, path: StrPath, content: Content) -> Call[None]:
         """Writes a text, bytes, a binary file or chunks of bytes, atomically. Makes its folders."""
         if isinstance(content, str):
             content = encode_utf8("content", content)
         if isinstance(content, bytes | bytearray | memoryview):
-            return self._file_call("PUT", "files", path, _ignore_body, bytes(content))
+            return self._file_call("PUT", "files", path, ignore_body, bytes(content))
         if not isinstance(content, Iterable) and not hasattr(content, "read"):
             raise invalid_argument(
                 "content", f"give a string, bytes or a binary file, not {type(content).__name__}"
             )
-        return self._file_call("PUT", "files", path, _ignore_body, _read_chunks(content))
+        return self._file_call("PUT", "files", path, ignore_body, _read_chunks(content))
 
     def _list_dir(self, path: StrPath = ".") -> Call[list[Entry]]:
         """Lists a folder, sorted by name. Links are not followed."""
@@ -230,7 +251,7 @@ class SandboxCalls(JobCalls):
 
     def _make_dir(self, path: StrPath) -> Call[None]:
         """Makes a folder and its parents."""
-        return self._file_call("PUT", "dir", path, _ignore_body)
+        return self._file_call("PUT", "dir", path, ignore_body)
 
     def _remove(self, path: StrPath, *, recursive: bool = False) -> Call[None]:
         """Removes a file, a link or an empty folder, or with `recursive` a whole tree."""
@@ -238,34 +259,39 @@ class SandboxCalls(JobCalls):
             "path": _encode_path(path),
             "recursive": "true" if recursive else "false",
         }
-        return Call("DELETE", f"{self._route}/files", _ignore_body, query=query)
+        return Call("DELETE", f"{self._route}/files", ignore_body, query=query)
 
     def _apply_patch(self, diff: str | bytes) -> Call[list[Change]]:
-        """Applies a unified diff, whole or not at all."""
+        """Applies a unified diff or a `*** Begin Patch` envelope, whole or not at all."""
         body = diff if isinstance(diff, bytes) else as_str("diff", diff).encode()
         return Call(
             "POST", f"{self._route}/patch", lambda data: list(map(_results.change, data["changes"])), body
         )
 
+    def _read_archive(self, path: StrPath) -> Call[None]:
+        return self._file_call("GET", "tar", path, ignore_body)
+
+    def _upload(self, folder: StrPath, path: StrPath = ".") -> Call[None]:
+        """Copies what a local folder holds into the folder `path`, which it makes or adds to. Links stay links."""
+        return self._file_call("PUT", "tar", path, ignore_body, pack(folder, CHUNK_SIZE))
+
+    def _address(self, port: int, *, expires_in: float | str | None = None) -> Call[Address]:
+        """Makes an address at which a browser reaches a port with no key, by default for an hour."""
+        body = without_none(port=as_int("port", port, 1, 65535), expires_in=expires_in)
+        return Call("POST", f"{self._route}/addresses", _results.address, encode(body))
+
+    def _describe(self) -> Call[None]:
+        return Call("GET", self._route, ignore_body)
+
+    def _fork(self, labels: Mapping[str, str] | None) -> Call[Any]:
+        body = without_none(labels=dict(labels) if isinstance(labels, Mapping) else labels)
+        return Call("POST", f"{self._route}/fork", _described_sandbox, encode(body))
+
     def _save(self) -> Call[Any]:
         return Call("POST", f"{self._route}/snapshots", dict)
 
     def _delete(self) -> Call[None]:
-        return Call("DELETE", self._route, _ignore_body)
-
-
-class InterpreterCalls:
-    def __init__(self, sandbox: SandboxCalls) -> None:
-        self._route = f"{sandbox._route}/python"
-
-    def _run(self, code: str, *, timeout: float | str | None = None) -> Call[Cell]:
-        """Runs a cell. Its variables stay for the next, also after an exception or a timeout."""
-        body = {"code": _check_code(code)} | ({} if timeout is None else {"timeout": timeout})
-        return Call("POST", self._route, _results.cell, encode(body))
-
-    def _reset(self) -> Call[None]:
-        """Forgets all variables. The sandbox's files stay."""
-        return Call("DELETE", self._route, _ignore_body)
+        return Call("DELETE", self._route, ignore_body)
 
 
 class SnapshotCalls:
@@ -282,11 +308,11 @@ class SnapshotCalls:
 
     def _delete(self) -> Call[None]:
         """Deletes it. Sandboxes that were made from it keep their files."""
-        return Call("DELETE", f"/v1/snapshots/{quote(self.id, safe='')}", _ignore_body)
+        return Call("DELETE", f"/v1/snapshots/{quote(self.id, safe='')}", ignore_body)
 
 
-def delete_sandbox(id: str) -> Call[None]:
-    return SandboxCalls(id)._delete()
+def delete_sandbox(data: Any) -> Call[None]:
+    return SandboxCalls(data["id"])._delete()
 
 
 def delete_snapshot(data: Any) -> Call[None]:

@@ -23,7 +23,13 @@ from ._errors import (
 )
 from ._options import Limits, as_str, as_str_list, check_options
 
-_LIST_FLAGS = {"read": "ro", "write": "rw", "allow_hosts": "allow-host", "without": "without"}
+_LIST_FLAGS = {
+    "read": "ro",
+    "write": "rw",
+    "allow_hosts": "allow-host",
+    "allow_private_hosts": "allow-private-host",
+    "without": "without",
+}
 _PATH_FLAGS = {"policy": "policy", "state_dir": "state-dir", "cgroup_parent": "cgroup-parent"}
 _LIMIT_FLAGS = {name: name.replace("_", "-") for name in Limits.__annotations__} | {"output": "output-limit"}
 _STOP_TIMEOUT = 30
@@ -165,4 +171,7 @@ def _flags(options: Mapping[str, Any], limits: Mapping[str, Any]) -> list[str]:
             flags += [f"--{_LIST_FLAGS[name]}={one}" for one in as_str_list(name, value)]
         elif name in _PATH_FLAGS:
             flags.append(f"--{_PATH_FLAGS[name]}={as_str(name, value)}")
-    return flags
+    allow_registries = options.get("allow_registries", False)
+    if not isinstance(allow_registries, bool):
+        raise invalid_argument("allow_registries", "give True or False")
+    return [*flags, "--allow-registries"] if allow_registries else flags

@@ -4,11 +4,11 @@ import base64
 import codecs
 import json
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 from . import _results
-from ._calls import CHUNK_SIZE, encode
+from ._calls import CHUNK_SIZE, encode, with_terminal
 from ._errors import (
     StockadeError,
     TooLargeError,
@@ -18,30 +18,34 @@ from ._errors import (
     with_hint,
 )
 from ._options import encode_utf8
-from ._results import Chunk, Result
+from ._results import Cell, Chunk, Result, Rich
 
-BLOCK_ENDED = "the job was killed when its block ended. Wait for it inside the block"
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
 _MAX_MESSAGE = 1 << 20
 
 
-class EventParser:
+class EventParser(Generic[Item, Outcome]):
     """Parses server-sent events or WebSocket messages into chunks of output, and then the result."""
 
-    def __init__(self) -> None:
-        self.result: Result | None = None
+    def __init__(self, parse_result: Callable[[Any], Outcome], is_base64: bool, after_block: str) -> None:
+        self._parse_result, self._is_base64, self._after_block = parse_result, is_base64, after_block
+        self.result: Outcome | None = None
         self._failure: StockadeError | None = None
-        self._pending: deque[Chunk | StockadeError] = deque()
+        self._pending: deque[Any] = deque()
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
         self._line, self._name = bytearray(), ""
+        self._skipped = 0
 
     @property
     def needs_data(self) -> bool:
         return not (self._pending or self.result or self._failure)
 
-    def next(self) -> Chunk | None:
+    def next(self) -> Item | None:
         """`None` after the last."""
-        item = self._pending.popleft() if self._pending else self._failure
+        item: Item | StockadeError | None = self._pending.popleft() if self._pending else self._failure
         if isinstance(item, StockadeError):
             raise item
         return item
@@ -68,20 +72,49 @@ class EventParser:
         if self._failure:
             raise self._failure
 
+    def end_block(self) -> None:
+        self.abort(self._after_block)
+
     def abort(self, why: str) -> None:
         if not (self.result or self._failure):
             self._failure = UnavailableError(why)
 
     def _handle_event(self, name: Any, data: Any) -> None:
         if name in self._decoders:
-            piece = base64.b64decode(data["data"])
-            self._pending.append(Chunk(stream=name, data=piece, text=self._decoders[name].decode(piece)))
+            piece = base64.b64decode(data["data"]) if self._is_base64 else data["data"].encode()
+            text, offset = self._decoders[name].decode(piece), data.get("next_offset")
+            self._pending.append(
+                Chunk(stream=name, data=piece, text=text, next_offset=offset, skipped=self._skipped)
+            )
+            self._skipped = 0
+        elif name == "skipped":
+            self._skipped += data["bytes"]
+            for decoder in self._decoders.values():
+                decoder.reset()
+        elif name == "display":
+            self._pending.append(_results.rich(data))
         elif name == "result":
-            self.result = _results.result(data)
+            self.result = self._parse_result(data)
         elif name == "error":
             self._failure = from_envelope(data)
         elif name == "rejected":
             self._pending.append(from_envelope(data))
+
+
+def of_job() -> EventParser[Chunk, Result]:
+    return EventParser(
+        _results.result, True, "the job was killed when its block ended. Wait for it inside the block"
+    )
+
+
+def of_process() -> EventParser[Chunk, Result]:
+    return EventParser(_results.result, True, "its block has ended, and the process goes on. Follow it again")
+
+
+def of_cell() -> EventParser[Chunk | Rich, Cell]:
+    return EventParser(
+        _results.cell, False, "the cell was interrupted when its block ended. Wait for it inside the block"
+    )
 
 
 def message(type: str, **fields: Any) -> str:
@@ -89,11 +122,7 @@ def message(type: str, **fields: Any) -> str:
 
 
 def start(job: Any, terminal: tuple[int, int] | None) -> str:
-    if terminal is not None:
-        if not isinstance(terminal, tuple | list) or len(terminal) != 2:
-            raise invalid_argument("terminal", "give its rows and columns, such as (24, 80)")
-        job["terminal"] = {"rows": terminal[0], "columns": terminal[1]}
-    first = message("start", **job)
+    first = message("start", **with_terminal(job, terminal))
     # The service would disconnect in the middle of a longer message, and its error would be lost.
     if len(first.encode()) > _MAX_MESSAGE:
         hint = "Send its input with write, and its code with write_file"

@@ -1,4 +1,4 @@
-"""Requests that create or delete a sandbox or a snapshot, and so must not be interrupted.
+"""Requests that create or delete a sandbox, a snapshot or a background process, which must not be interrupted.
 
 A client that disconnects during one cannot know whether it took effect. So they run on background threads,
 which neither a cancellation nor a KeyboardInterrupt reaches. If the caller has gone by the time something

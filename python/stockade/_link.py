@@ -28,12 +28,13 @@ _MAX_SOCKET_PATH = 107
 
 @dataclass
 class _Background:
-    """One process's threads for create and delete requests, and the HTTP client that they share."""
+    """One process's threads for create and delete requests, the HTTP client that they share, and its forwards."""
 
     thread_pools: dict[str, ThreadPool] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
     http: httpx2.Client | None = None
     users: int = 0
+    forwards: dict[Callable[[], None], str] = field(default_factory=dict)
 
     def close_if_unused(self) -> None:
         with self.lock:
@@ -121,6 +122,16 @@ class Link(Generic[Pool]):
         """Each kind of work has its own, so that slow creations hold up no deletion."""
         return self._background.thread_pools.setdefault(kind, ThreadPool())
 
+    @property
+    def forwards(self) -> dict[Callable[[], None], str]:
+        """What ends each of this process's forwards, with the id of its sandbox."""
+        return self._background.forwards
+
+    def end_forwards(self, sandbox: str | None = None) -> None:
+        for end, owner in self.forwards.copy().items():
+            if sandbox in (None, owner):
+                end()
+
     @contextmanager
     def blocking_http(self) -> Iterator[httpx2.Client]:
         """The background threads have their own, so that a deletion never queues behind the jobs that it ends."""
@@ -174,6 +185,7 @@ class Link(Generic[Pool]):
     def release(self) -> Pool | None:
         """Refuses further requests, and returns this process's connections for closing."""
         self._is_closed = True
+        self.end_forwards()
         self._background.close_if_unused()
         return self._pools.pop(os.getpid(), None)
 

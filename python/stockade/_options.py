@@ -1,5 +1,6 @@
 """The keyword arguments that several calls share, and their checks."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict
@@ -29,6 +30,8 @@ class LocalOptions(TypedDict, total=False):
     read: Sequence[StrPath]
     write: Sequence[StrPath]
     allow_hosts: Sequence[str]
+    allow_private_hosts: Sequence[str]
+    allow_registries: bool
     venv: StrPath | None
     state_dir: StrPath | None
     without: Sequence[Literal["cgroup", "landlock"]]
@@ -40,6 +43,9 @@ class SandboxOptions(TypedDict, total=False):
     limits: Limits | None
     packages: Sequence[str] | None
     language: str
+    env: Mapping[str, str] | None
+    cwd: StrPath | None
+    labels: Mapping[str, str] | None
 
 
 class JobOptions(TypedDict, total=False):
@@ -47,6 +53,7 @@ class JobOptions(TypedDict, total=False):
     stdin: str | bytes | None
     env: Mapping[str, str] | None
     cwd: StrPath | None
+    merge_output: bool | None
     timeout: float | str | None
     limits: Limits | None
     policy: str | None
@@ -66,6 +73,21 @@ def as_limits(limits: object) -> dict[str, Any]:
     if limits is not None and not isinstance(limits, Mapping):
         raise invalid_argument("limits", 'give a dict, such as {"memory": "1GiB"}')
     return dict(limits or {})
+
+
+def as_int(field: str, value: object, lowest: int, highest: int) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or not lowest <= value <= highest:
+        raise invalid_argument(field, f"give a whole number from {lowest} to {highest}")
+    return value
+
+
+def as_seconds(field: str, value: object) -> float:
+    """`None` is no limit. Less than 0 is 0, which a caller that counts down to a deadline reaches."""
+    if value is None:
+        return math.inf
+    if not isinstance(value, int | float) or math.isnan(value):
+        raise invalid_argument(field, "give a number of seconds")
+    return max(value, 0)
 
 
 def as_str(field: str, value: object) -> str:

@@ -62,6 +62,8 @@ class Result:
     """The layers that were applied. A waived one is `None`."""
     compile: "Result | None" = field(repr=False)
     """After a successful compile, its own result."""
+    background: str | None = None
+    """The id of the background process that holds what it left running, under a policy that keeps that."""
 
     @property
     def ok(self) -> bool:
@@ -77,6 +79,35 @@ class Chunk:
     data: bytes
     text: str
     """A character that is split between two pieces is in the second."""
+    next_offset: int | None = None
+    """From a background process: the offset of what follows this piece."""
+    skipped: int = 0
+    """From a background process: how many bytes before this piece were gone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """What a background process wrote from an offset on."""
+
+    stdout: str
+    stderr: str
+    raw_stdout: bytes = field(repr=False)
+    raw_stderr: bytes = field(repr=False)
+    next_offset: int
+    """The offset to read from next."""
+    skipped: int
+    """How many bytes from the offset on were gone. The last 1 MiB is kept."""
+    ended: bool
+    """Whether the process has ended, so that no more will come."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Address:
+    """Where a browser reaches a port of a sandbox."""
+
+    url: str = field(repr=False)
+    """Whoever has it can reach the port, with no key."""
+    expires: datetime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +231,18 @@ def result(data: Any) -> Result:
     return _from_json(Result, data | data["usage"], compile=compiled, **streams, **_shared_fields(data))
 
 
+def output(data: Any) -> Output:
+    streams: dict[str, Any] = {}
+    for name in ("stdout", "stderr"):
+        raw = base64.b64decode(data[name])
+        streams |= {name: raw.decode(errors="replace"), f"raw_{name}": raw}
+    return _from_json(Output, data, ended=data["state"] == "ended", **streams)
+
+
+def address(data: Any) -> Address:
+    return _from_json(Address, data, expires=datetime.fromisoformat(data["expires"]))
+
+
 def entry(data: Any) -> Entry:
     if escaped := data.get("escaped_name"):
         data = data | {"name": unquote(escaped, errors="surrogateescape")}
@@ -210,7 +253,7 @@ def change(data: Any) -> Change:
     return _from_json(Change, data, source=data.get("from"))
 
 
-def _rich(data: Any) -> Rich:
+def rich(data: Any) -> Rich:
     images = {form: base64.b64decode(data[form]) for form in ("png", "jpeg") if data.get(form)}
     return _from_json(Rich, data, **images)
 
@@ -220,8 +263,8 @@ def cell(data: Any) -> Cell:
     return _from_json(
         Cell,
         data,
-        value=value and _rich(value),
-        displays=tuple(map(_rich, data["displays"])),
+        value=value and rich(value),
+        displays=tuple(map(rich, data["displays"])),
         error=error
         and _from_json(CellError, error, frames=tuple(_from_json(Frame, one) for one in error["frames"])),
         files=tuple(data["files"]),

@@ -9,6 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
+from anyio.from_thread import start_blocking_portal
+from support import HOST, Blocking
+
+import stockade
 
 CHECKOUT = Path(__file__).parents[2]
 STOCKADE = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/stockade"
@@ -37,6 +41,39 @@ def serve(tmp_path_factory):
         yield lambda config=None, **variables: running.enter_context(
             service(tmp_path_factory.mktemp("service"), config, variables)
         )
+
+
+@pytest.fixture(scope="session")
+def devbox_service(tmp_path_factory, keys):
+    config = f"""
+        ports.origin = "http://*.localhost"
+        [tenants.one]
+        key_sha256 = ["{keys["key_sha256"]}"]
+        policies = ["devbox", "default"]
+        max_queued = 100
+        max_requests_per_second = 100000
+    """
+    with service(tmp_path_factory.mktemp("service"), config, {}) as url:
+        yield {"url": url, "key": keys["key"]}
+
+
+@pytest.fixture(scope="module", params=["sync-local", "async-local", "sync-service", "async-service"])
+def devbox_client(request, devbox_service):
+    """Each kind of client, used as the sync one is."""
+    options = devbox_service if request.param.endswith("service") else HOST
+    options = options | {"policy": "devbox", "limits": {"memory": "256MiB", "disk": "256MiB"}}
+    if request.param.startswith("sync"):
+        with stockade.Client(**options) as client:
+            yield client
+    else:
+        with start_blocking_portal() as portal, Blocking(portal, stockade.AsyncClient(**options)) as client:
+            yield client
+
+
+@pytest.fixture
+def devbox(devbox_client):
+    with devbox_client.sandbox() as sandbox:
+        yield sandbox
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from stockade import StockadeError
+
 CHECKOUT = Path(__file__).parents[2]
 WAIT_TIMEOUT = 120
 HOST = {"cgroup_parent": os.environ.get("STOCKADE_TEST_CGROUP") or None}
@@ -39,6 +41,17 @@ def wait_until(condition, timeout=WAIT_TIMEOUT):
     while not condition():
         assert time.monotonic() < deadline, inspect.getsource(condition)
         time.sleep(0.02)
+
+
+def refused(call):
+    with pytest.raises(StockadeError) as caught:
+        call()
+    return caught.value
+
+
+def entered(manager):
+    with manager:
+        pass
 
 
 def is_running(pid):

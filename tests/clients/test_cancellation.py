@@ -105,13 +105,15 @@ MOMENTS = [
     ("snapshot", CREATED),
     ("snapshot", DELETE),
     ("interpreter", DELETE),
+    ("start", CREATED),
+    ("start", DELETE),
 ]
 
 
 def opening(what, client, sandbox, saved):
     if what in ("sandbox", "resume"):
         return client.sandbox(snapshot=saved.id if what == "resume" else None)
-    return getattr(sandbox, what)()
+    return sandbox.start("sleep 600") if what == "start" else getattr(sandbox, what)()
 
 
 @pytest.fixture
@@ -124,6 +126,7 @@ def kept(observer):
         assert [one.id for one in observer.sandboxes()] == [sandbox.id]
         assert [one.id for one in observer.snapshots()] == [saved.id]
         assert what != "interpreter" or sandbox.interpreter().run("x").error.name == "NameError"
+        assert what != "start" or [one.wait(0).status for one in sandbox.processes()] == ["cancelled"]
 
     return saved, check
 
@@ -373,6 +376,9 @@ def test_an_engine_ends_if_its_start_is_interrupted(tmp_path):
 
     def interrupt():
         with policy.open("w"):
+            # On a busy host, the engine can get this far before Popen has returned.
+            main = threading.main_thread().ident
+            wait_until(lambda: sys._current_frames()[main].f_code.co_name == "_read_handshake")
             engines.extend(set(descendants(os.getpid())) - before)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
             raised.wait(WAIT_TIMEOUT)

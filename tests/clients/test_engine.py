@@ -181,9 +181,9 @@ def test_allowed_hosts(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         address = f"127.0.0.1:{server.server_port}"
-        for hosts, said in (([address], "reached"), ([], "")):
+        for hosts, said in (([address], "reached"), ([], ""), (["*"], "")):
             with stockade.Client(allow_hosts=hosts, **HOST) as client:
-                assert client.exec(["curl", "-s", "--noproxy", "", f"http://{address}/page"]).stdout == said
+                assert client.exec(["curl", "-sf", "--noproxy", "", f"http://{address}/page"]).stdout == said
         server.shutdown()
 
 
@@ -200,6 +200,9 @@ def test_packages(tmp_path, monkeypatch):
     with stockade.Client(policy=policy, **HOST) as client, client.sandbox(packages=["answer"]) as sandbox:
         assert sandbox.run(code).stdout == client.run(code, packages=["answer"]).stdout == "42\n"
         assert sandbox.interpreter().run(code).stdout == "42\n"
+        assert not sandbox.exec("ls /feeds/*/answer-1*").ok
+    with stockade.Client(policy=policy, allow_registries=True, **HOST) as client:
+        assert client.exec("ls /feeds/*/answer-1*").ok
 
 
 def test_snapshots_last_in_a_state_folder(tmp_path):
@@ -286,6 +289,8 @@ def test_one_user_meets_no_quota():
         ({"read": "/srv"}, "read: give a list"),
         ({"read": ["/no/such"]}, "/no/such"),
         ({"allow_hosts": ["http://a/"]}, "allow_hosts"),
+        ({"allow_private_hosts": ["http://a/"]}, "allow.private.host"),
+        ({"allow_registries": "no"}, "allow_registries: give True or False"),
         ({"without": ["seccomp"]}, "cgroup, landlock"),
         ({"without": ["cgroupz"]}, "^'cgroupz' cannot be waived"),
         ({"venv": "/no/such"}, "bin/python3"),

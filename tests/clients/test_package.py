@@ -16,10 +16,9 @@ from pathlib import Path
 
 import pytest
 from anyio.from_thread import start_blocking_portal
-from support import HOST, WAIT_TIMEOUT, Blocking, snippets, wait_until
+from support import HOST, WAIT_TIMEOUT, Blocking, entered, refused, snippets, wait_until
 
 import stockade
-from stockade import StockadeError
 
 FOREVER = "echo started; exec sleep 600"
 
@@ -44,17 +43,6 @@ def client(request, service):
 def sandbox(client):
     with client.sandbox() as sandbox:
         yield sandbox
-
-
-def refused(call):
-    with pytest.raises(StockadeError) as caught:
-        call()
-    return caught.value
-
-
-def entered(manager):
-    with manager:
-        pass
 
 
 def is_sleeping(sandbox):
@@ -306,7 +294,7 @@ def test_a_wrong_address_or_key_is_explained(service, monkeypatch, tmp_path):
     assert "closed" in str(refused(lambda: client.exec("true")))
 
 
-@pytest.mark.parametrize("index", range(2))
+@pytest.mark.parametrize("index", range(3))
 def test_the_manual(index, tmp_path):
     subprocess.run(
         [sys.executable, "-W", "error", "-c", snippets("docs/guides/python.md")[index]],

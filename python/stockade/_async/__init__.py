@@ -1,0 +1,1 @@
+"""The client for asyncio. `_sync` has the same names, and the modules beside the two what they share."""

@@ -1,0 +1,94 @@
+"""The client itself."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self, Unpack
+
+import httpx2
+
+from .. import _events
+from .._calls import ClientCalls, delete_sandbox
+from .._lifecycle import Creation, Shutdown
+from .._link import Link
+from .._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
+from .sandbox import Sandbox, Snapshot
+from .streams import Stream, open_events
+from .transport import method, run_operation, send
+
+
+class Client(ClientCalls):
+    """With no `url`, starts a private engine on this host. Threads can share a client.
+
+    Args:
+        url: A service, as `http://HOST:PORT`, `https://HOST` or `unix:PATH`.
+        key: The service's key, by default `STOCKADE_API_KEY`.
+        policy: Locally a built-in name or a file. On a service, the name of one of your policies.
+        limits: Locally they replace the policy's. On a service they can only narrow them.
+        local: For a local engine: `read` and `write` (host paths, as `PATH` or `PATH:AT`), `allow_hosts`,
+            `allow_private_hosts`, `allow_registries`, `venv` (the guest's Python, by default this one),
+            `state_dir`, `without` and `cgroup_parent`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        key: str | None = None,
+        policy: StrPath | None = None,
+        limits: Limits | None = None,
+        **local: Unpack[LocalOptions],
+    ) -> None:
+        self._link = Link((httpx2.Client, httpx2.HTTPTransport), url, key, policy, limits, local)
+        self._defaults = self._link.defaults
+        try:
+            self._link.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    run = method(ClientCalls._run)
+    exec = method(ClientCalls._exec)
+
+    @contextmanager
+    def stream(
+        self,
+        command: Command | None = None,
+        *,
+        code: Code | None = None,
+        language: str = "python",
+        **options: Unpack[JobOptions],
+    ) -> Iterator[Stream]:
+        """As `Sandbox.stream`, in a sandbox of its own."""
+        call = self._stream(self._job(command, code, language, options))
+        with open_events(self._link, call, _events.of_job()) as source:
+            yield Stream(*source)
+
+    def sandbox(
+        self, *, snapshot: Snapshot | str | None = None, **options: Unpack[SandboxOptions]
+    ) -> Sandbox:
+        """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`."""
+        creation = Creation(self._link, self._create(snapshot, options), delete_sandbox)
+        return Sandbox(self._link, **run_operation(creation))
+
+    def sandboxes(self) -> list[Sandbox]:
+        """Your live sandboxes, oldest first."""
+        return [Sandbox(self._link, **data) for data in send(self._link, self._sandboxes())]
+
+    def snapshots(self) -> list[Snapshot]:
+        """Your snapshots, oldest first."""
+        return [Snapshot(self._link, data) for data in send(self._link, self._snapshots())]
+
+    def close(self) -> None:
+        """Closes the connections, and stops a local engine with all of its sandboxes."""
+        pool = self._link.release()
+        try:
+            run_operation(Shutdown(self._link))
+        finally:
+            if pool:
+                pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
