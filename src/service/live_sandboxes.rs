@@ -13,8 +13,9 @@ use tokio_util::sync::CancellationToken;
 use super::admission::Permit;
 use super::failure::{ApiResult, Failure};
 use super::interpreters::Interpreters;
-use super::reservation::{Adoptions, Reservation};
+use super::reservation::Adoptions;
 use super::sandbox_account::SandboxAccount;
+use super::shell_reservation::ShellReservation;
 use super::tenants::{NamedPolicy, Tenant};
 use super::{keys, lock};
 
@@ -39,8 +40,7 @@ pub(super) struct LiveSandbox {
     pub account: Arc<SandboxAccount>,
     pub adoptions: Adoptions,
     pub interpreters: Interpreters,
-    /// The shell's whole memory limit while it lives, since its jobs run between commands. A command holds the lock.
-    pub shell: tokio::sync::Mutex<Option<Reservation>>,
+    pub shell: ShellReservation,
     port_connections: Arc<Semaphore>,
     /// The requests that use it now, and when the last one ended.
     activity: Mutex<(usize, Instant)>,
@@ -125,7 +125,7 @@ impl QuotaSlot {
             labels,
             adoptions: Adoptions::default(),
             interpreters: Interpreters::default(),
-            shell: tokio::sync::Mutex::default(),
+            shell: ShellReservation::default(),
             port_connections: Semaphore::new(MAX_PORT_CONNECTIONS).into(),
             stopped: CancellationToken::new(),
             activity: Mutex::new((0, Instant::now())),
@@ -192,7 +192,7 @@ impl LiveSandbox {
         // First, so that a command that waits for room gives up the shell's lock.
         self.stopped.cancel();
         self.interpreters.clear();
-        self.shell.lock().await.take();
+        self.shell.reserved.lock().await.take();
         lock(&self.slot).take();
     }
 

@@ -24,6 +24,7 @@ mod reloadable_file;
 mod request_scope;
 mod reservation;
 mod sandbox_account;
+mod shell_reservation;
 mod state;
 mod store;
 mod tenants;

@@ -31,6 +31,9 @@ pub(super) trait SnapshotStore: Send + Sync {
         id: &'a str,
         on: (&'a Stockade, &'a Policy),
     ) -> StoreFuture<'a, Sandbox>;
+    /// The language and the packages that the saved sandbox had.
+    fn packages<'a>(&'a self, tenant: &'a str, id: &'a str)
+    -> StoreFuture<'a, Option<(String, Vec<String>)>>;
     /// Oldest first.
     fn list<'a>(&'a self, tenant: &'a str) -> StoreFuture<'a, Vec<SnapshotInfo>>;
     fn delete<'a>(&'a self, tenant: &'a str, id: &'a str) -> StoreFuture<'a, ()>;
@@ -62,6 +65,17 @@ impl DiskStore {
         let done = done.map_err(|cause| super::internal_error("use the snapshots", cause))?;
         done.map_err(|error| if error.code() == ErrorCode::NotFound { error } else { as_internal(&error) })
     }
+
+    /// The tenant's snapshots, if this one of them can be read.
+    async fn holding(&self, tenant: &str, id: &str) -> Result<Snapshots> {
+        let id = id.to_owned();
+        self.with_snapshots(tenant, move |snapshots| snapshots.path(&id).map(|_| snapshots)).await
+    }
+}
+
+/// Only the service writes archives, so a damaged one is never the client's fault.
+fn blame_archive(error: Error) -> Error {
+    if error.origin() == Some(Origin::SnapshotArchive) { as_internal(&error) } else { error }
 }
 
 fn as_internal(error: &Error) -> Error {
@@ -91,14 +105,16 @@ impl SnapshotStore for DiskStore {
         id: &'a str,
         on: (&'a Stockade, &'a Policy),
     ) -> StoreFuture<'a, Sandbox> {
-        let named = id.to_owned();
-        let readable = move |snapshots: Snapshots| snapshots.path(&named).map(|_| snapshots);
-        // Only the service writes archives, so a damaged one is never the client's fault.
-        let classify = |error: Error| match error.origin() {
-            Some(Origin::SnapshotArchive) => as_internal(&error),
-            _ => error,
-        };
-        async move { self.with_snapshots(tenant, readable).await?.resume(on.0, on.1, id).await.map_err(classify) }.boxed()
+        async move { self.holding(tenant, id).await?.resume(on.0, on.1, id).await.map_err(blame_archive) }
+            .boxed()
+    }
+
+    fn packages<'a>(
+        &'a self,
+        tenant: &'a str,
+        id: &'a str,
+    ) -> StoreFuture<'a, Option<(String, Vec<String>)>> {
+        async move { self.holding(tenant, id).await?.packages(id).await.map_err(blame_archive) }.boxed()
     }
 
     fn list<'a>(&'a self, tenant: &'a str) -> StoreFuture<'a, Vec<SnapshotInfo>> {

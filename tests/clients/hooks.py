@@ -6,6 +6,7 @@ import re
 
 import httpx
 import schemathesis
+from schemathesis.openapi.checks import UseAfterFree
 
 # What a request may ask for depends on its key's policies and on its sandbox, and the document is public.
 POLICY = r"policy: |limits\.[\w.]+: "
@@ -26,11 +27,13 @@ REASONS = {
     "run_in_shell": r"timeout: |cwd: cannot enter",
     # A pattern cannot compare times.
     "get_process": r"wait: ",
-    "read_output": r"wait: |offset: number too large",
+    "read_output": r"wait: ",
     "create_address": rf"expires_in: |{FLOAT}",
     "create_sandbox": rf"{POLICY}|{PACKAGES}",
     # A diff counts its own lines, so no pattern describes one.
     "apply_patch": r"body: .*patch failed",
+    # Nor does one describe an archive.
+    "write_archive": r"body: ",
     # OpenAPI cannot describe a WebSocket.
     "attach": r"Upgrade: ",
     "tunnel": r"Upgrade: ",
@@ -46,6 +49,12 @@ def refused_for_a_known_reason(ctx, response, case):
         message = body.get("error", body)["message"]
         reason = REASONS.get(case.operation.definition.raw["operationId"])
         assert reason and re.match(reason, message), f"A valid request was refused: {message}"
+
+
+@schemathesis.hook
+def filter_failure(ctx, failure, case, response):
+    """DELETE stops a process, whose result and output stay."""
+    return not (isinstance(failure, UseAfterFree) and "/processes/" in failure.free)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::client::sh;
+use crate::client::{EVENTS, sh};
 use crate::support::process::{Sleeper, signal};
 use crate::support::wait_until;
 use crate::{both, start};
@@ -112,4 +112,33 @@ fn named_interpreters_have_variables_of_their_own_up_to_a_cap() {
         assert_eq!(cell(query, "print(x, end='')").json(200)["stdout"], *query);
     }
     assert_eq!(cell("?name=a.b", "1").error(400, "invalid_request")["field"], "name");
+}
+
+#[test]
+fn a_cells_events_come_in_order_and_a_client_that_leaves_them_interrupts_it() {
+    let server = start(&both(""));
+    let (acme, sleeper) = (server.client("acme").header(EVENTS), Sleeper::new());
+    let python = acme.sandbox(json!({})) + "/python";
+    let code = format!("import os; x = 6; print('early', flush=True); os.system('{sleeper}')");
+    let stream = acme.open("POST", &python, json!({"code": code}).to_string());
+    wait_until("its output arrives while it runs", || {
+        let mut seen = [0; 4096];
+        stream.peek(&mut seen).unwrap();
+        String::from_utf8_lossy(&seen).contains("early") && sleeper.count() == 1
+    });
+    drop(stream);
+    wait_until("it is interrupted", || sleeper.count() == 0);
+
+    let code = "os.write(1, b'a'); display(x); os.write(2, b'b'); x * 7";
+    let mut events = acme.post(&python, json!({"code": code})).events();
+    let (name, result) = events.pop().unwrap();
+    assert_eq!((name.as_str(), &result["value"]["text"]), ("result", &json!("42")));
+    assert_eq!(
+        json!(events[1..]),
+        json!([["stdout", {"data": "a"}], ["display", {"text": "6"}], ["stderr", {"data": "b"}]])
+    );
+    assert_eq!(
+        acme.post(&python, json!({"code": "#".repeat(5 << 20)})).error(413, "too_large")["field"],
+        "code"
+    );
 }

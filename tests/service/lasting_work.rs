@@ -78,6 +78,9 @@ fn the_shell_keeps_its_memory_reserved_until_it_ends() {
     let server = start(&both_keeping("max_memory = '200MiB'"));
     let acme = server.client("acme");
     let sandbox = acme.sandbox(json!({}));
+    acme.shell(&sandbox, "(until rm go; do sleep 0.01; done; kill -9 $$) &").stdout();
+    acme.send("PUT", &format!("{sandbox}/files?path=go"), "").is(204);
+    wait_until("its end between commands is noticed", || reserved_mib(&server) < 8);
     let ends: [&dyn Fn() -> Answer; 3] =
         [&|| acme.shell(&sandbox, "exit"), &|| acme.delete(&format!("{sandbox}/shell")), &|| {
             acme.delete(&sandbox)

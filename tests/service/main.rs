@@ -8,6 +8,7 @@ mod bad_input;
 mod cells;
 mod client;
 mod connections;
+mod copies;
 mod descriptors;
 mod disconnects;
 mod harness;

@@ -39,6 +39,7 @@ fn attempt(client: &Client, method: &str, path: &str, id: &str) -> Answer {
         ("POST", "python") => (client.clone(), "", json!({"code": "open('file', 'w')"}).to_string()),
         (_, "patch") => (client.clone(), "", "--- /dev/null\n+++ added\n@@ -0,0 +1 @@\n+hi\n".into()),
         (_, "files" | "stat") => (client.clone(), "?path=file", String::new()),
+        ("PUT", "tar") => (client.clone(), "", "\0".repeat(1024)),
         (_, "dir") => (client.clone(), "?path=folder", String::new()),
         _ => (client.clone(), "", String::new()),
     };
@@ -59,7 +60,7 @@ fn on_every_route_another_tenants_id_is_an_unknown_id() {
     let (acme, bolt) = (server.client("acme"), server.client("bolt"));
     let (theirs, own) = (belongings(&acme), belongings(&bolt));
     let with_id = Vec::from_iter(operations(&bolt).into_iter().filter(|(_, path)| path.contains('{')));
-    assert!(with_id.len() >= 28, "{with_id:?}");
+    assert!(with_id.len() >= 31, "{with_id:?}");
     let disguised = [format!("..%2Facme%2F{}", theirs[1]), format!("%2E%2E%2Facme%2F{}.tar.zst", theirs[1])];
     for (method, path) in &with_id {
         let unknown = attempt(&bolt, method, path, UNKNOWN).error(404, "not_found").to_string();

@@ -1,17 +1,24 @@
 //! The Python interpreters of a long-lived sandbox.
 
-use axum::http::StatusCode;
-use axum::response::Response;
+use std::sync::Arc;
+
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::sync::OwnedMutexGuard;
 use utoipa::{IntoParams, ToSchema};
 
 use super::audit_record::AuditRecord;
 use super::auth::{Caller, TenantSandbox};
 use super::body::{JsonBody, Query};
+use super::events::JobEvent;
 use super::openapi::results::CellOutput;
-use super::{limits, offload, session};
+use super::{limits, offload, session, sse};
 use crate::service::failure::ApiResult;
+use crate::service::interpreters::LiveInterpreter;
+use crate::service::reservation::Reservation;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -46,10 +53,37 @@ pub(super) struct Cell {
     timeout: Option<Value>,
 }
 
+/// A cell that has been admitted, and has the interpreter to itself.
+struct Turn {
+    python: Arc<LiveInterpreter>,
+    reserved: OwnedMutexGuard<Option<Reservation>>,
+    /// The interpreter starts with this cell.
+    is_first: bool,
+    slot: Reservation,
+    record: AuditRecord,
+}
+
+impl Turn {
+    async fn finish(
+        mut self,
+        result: stockade::Result<stockade::CellOutput>,
+    ) -> ApiResult<stockade::CellOutput> {
+        let result = self.record.close(result);
+        let has_ended = result.as_ref().map_or(self.is_first, |out| out.exit_code.is_some());
+        if let Some(reservation) = self.reserved.take_if(|_| has_ended) {
+            reservation.release().await;
+        }
+        drop(self.reserved);
+        self.slot.release().await;
+        result
+    }
+}
+
 /// Run a cell in the sandbox's Python interpreter
 ///
 /// Variables last between cells, which run one at a time. Whatever the guest does is a 200. A timeout, or a
-/// client that disconnects, interrupts the cell.
+/// client that disconnects, interrupts the cell. With `Accept: text/event-stream` the answer is the events `start`,
+/// `stdout`, `stderr` and `display`, then `result` or `error`.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/python", operation_id = "run_cell", tag = "runs", request_body = Cell,
     params(InterpreterQuery),
     responses((status = 200, description = "What it did", body = CellOutput))
@@ -57,6 +91,7 @@ pub(super) struct Cell {
 pub(super) async fn run(
     caller: Caller,
     TenantSandbox(live): TenantSandbox,
+    headers: HeaderMap,
     Query(query): Query<InterpreterQuery>,
     JsonBody(Cell { code, timeout }): JsonBody<Cell>,
 ) -> ApiResult<Response> {
@@ -68,30 +103,35 @@ pub(super) async fn run(
     let mut reserved = python.reserved.clone().lock_owned().await;
     let is_first = reserved.is_none();
     let slot = session::admit(&caller, &live, &mut reserved, &mut record).await?;
-    let result = record.close(python.interpreter.run(cell).await);
-    let has_ended =
-        result.as_ref().map_or_else(|_| is_first || live.sandbox.is_stopped(), |out| out.exit_code.is_some());
-    if let Some(reservation) = reserved.take_if(|_| has_ended) {
-        reservation.release().await;
-    }
-    drop(reserved);
-    slot.release().await;
-    result.map(|out| offload::json(output_size(&out), out))
+    let (id, id_header) = (record.run.id.clone(), record.id_header());
+    let turn = Turn { python, reserved, is_first, slot, record };
+    let result = match sse::is_wanted(&headers) {
+        false => turn.python.interpreter.run(cell).await,
+        true => match turn.python.interpreter.spawn(cell).await {
+            Ok(running) => {
+                return Ok((id_header, sse::respond(caller, id, events(running, turn))).into_response());
+            }
+            Err(error) => Err(error),
+        },
+    };
+    let out = turn.finish(result).await?;
+    Ok((id_header, offload::json(offload::cell_size(&out), out)).into_response())
 }
 
-fn output_size(out: &stockade::CellOutput) -> usize {
-    let of_rich = |rich: &stockade::Rich| {
-        let texts = [&rich.html, &rich.markdown, &rich.latex, &rich.svg, &rich.json].into_iter().flatten();
-        let images = rich.png.iter().chain(&rich.jpeg).map(Vec::len);
-        texts.chain([&rich.text]).map(String::len).chain(images).sum::<usize>()
-    };
-    let of_error = |error: &stockade::Exception| {
-        let frames = error.frames.iter().flat_map(|frame| [&frame.file, &frame.function, &frame.code]);
-        frames.chain([&error.name, &error.message, &error.traceback]).map(String::len).sum::<usize>()
-    };
-    let streams = [out.stdout.bytes().len(), out.stderr.bytes().len()];
-    let shown = out.value.iter().chain(&out.displays).map(of_rich);
-    shown.chain(out.error.iter().map(of_error)).chain(out.files.iter().map(String::len)).chain(streams).sum()
+fn events(running: stockade::RunningCell, turn: Turn) -> impl stream::Stream<Item = JobEvent> {
+    stream::unfold(Some((running, turn)), async |state| {
+        let (mut running, turn) = state?;
+        while let Some(event) = running.next_event().await {
+            if let Some(job_event) = JobEvent::from_cell_event(event) {
+                return Some((job_event, Some((running, turn))));
+            }
+        }
+        let result = turn.finish(running.wait().await).await;
+        Some((
+            result.map_or_else(|error| JobEvent::Error { error }, |out| JobEvent::CellResult(out.into())),
+            None,
+        ))
+    })
 }
 
 /// End the sandbox's Python interpreter

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer};
-use stockade::{Event, ExecOutput};
+use stockade::{CellEvent, CellOutput, Chunk, Event, ExecOutput, Rich};
 
 use super::job::Encoding;
 use crate::service::failure::{ApiResult, Failure};
@@ -30,7 +30,9 @@ pub(super) enum JobEvent {
     Skipped {
         bytes: u64,
     },
+    Display(Box<Rich>),
     Result(Box<EncodedOutput>),
+    CellResult(Box<CellOutput>),
     Error {
         error: Failure,
     },
@@ -52,11 +54,23 @@ impl Serialize for EncodedOutput {
 impl JobEvent {
     /// `None` for a chunk that holds only the start of a UTF-8 character.
     pub fn from_event(event: &Event, encoding: Encoding) -> Option<Self> {
-        let (chunk, job_event): (_, fn(Piece) -> Self) = match event {
-            Event::Stdout(chunk) => (chunk, Self::Stdout),
-            Event::Stderr(chunk) => (chunk, Self::Stderr),
-            _ => return None,
-        };
+        match event {
+            Event::Stdout(chunk) => Self::from_chunk(chunk, encoding, Self::Stdout),
+            Event::Stderr(chunk) => Self::from_chunk(chunk, encoding, Self::Stderr),
+            _ => None,
+        }
+    }
+
+    pub fn from_cell_event(event: CellEvent) -> Option<Self> {
+        match event {
+            CellEvent::Stdout(chunk) => Self::from_chunk(&chunk, Encoding::Utf8, Self::Stdout),
+            CellEvent::Stderr(chunk) => Self::from_chunk(&chunk, Encoding::Utf8, Self::Stderr),
+            CellEvent::Display(rich) => Some(Self::Display(rich)),
+            _ => None,
+        }
+    }
+
+    fn from_chunk(chunk: &Chunk, encoding: Encoding, job_event: fn(Piece) -> Self) -> Option<Self> {
         let data = match encoding {
             Encoding::Utf8 => chunk.text().into_owned(),
             Encoding::Base64 => BASE64_STANDARD.encode(chunk.bytes()),
@@ -75,7 +89,7 @@ impl JobEvent {
     pub fn throttle_cost(&self) -> usize {
         match self {
             Self::Stdout(piece) | Self::Stderr(piece) => 1024 + escaped_length(piece.data.as_bytes()),
-            _ => 1024,
+            _ => 1024 + self.size(),
         }
     }
 
@@ -84,12 +98,14 @@ impl JobEvent {
         match self {
             Self::Stdout(piece) | Self::Stderr(piece) => piece.data.len(),
             Self::Result(result) => super::offload::output_size(&result.0),
+            Self::Display(rich) => super::offload::rich_size(rich),
+            Self::CellResult(out) => super::offload::cell_size(out),
             _ => 0,
         }
     }
 
     pub fn is_last(&self) -> bool {
-        matches!(self, Self::Result(_) | Self::Error { .. })
+        matches!(self, Self::Result(_) | Self::CellResult(_) | Self::Error { .. })
     }
 
     pub fn name(&self) -> &'static str {
@@ -98,7 +114,8 @@ impl JobEvent {
             Self::Stdout(_) => "stdout",
             Self::Stderr(_) => "stderr",
             Self::Skipped { .. } => "skipped",
-            Self::Result(_) => "result",
+            Self::Display(_) => "display",
+            Self::Result(_) | Self::CellResult(_) => "result",
             Self::Error { .. } => "error",
             Self::Rejected { .. } => "rejected",
         }

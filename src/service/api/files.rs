@@ -49,6 +49,12 @@ pub(super) struct FolderQuery {
     path: Option<GuestPath>,
 }
 
+impl FolderQuery {
+    pub fn into_path(self) -> std::path::PathBuf {
+        self.path.map_or(".".into(), |path| path.0)
+    }
+}
+
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
@@ -109,9 +115,9 @@ pub(super) struct Changes {
 /// Raw bytes.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
-struct Content(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
+pub(super) struct Content(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
 
-fn failure_at<'a>(live: &'a ActivityGuard, field: &'a str) -> impl Fn(Error) -> Failure + 'a {
+pub(super) fn failure_at<'a>(live: &'a ActivityGuard, field: &'a str) -> impl Fn(Error) -> Failure + 'a {
     move |error| live.to_failure(error, |error| Failure::from(error).at(field))
 }
 
@@ -119,12 +125,12 @@ fn escaped_name(entry: &stockade::DirEntry) -> Option<String> {
     entry.name.to_str().is_none().then(|| percent_encode(entry.name.as_bytes(), RESERVED).to_string())
 }
 
-fn disk_limit(live: &ActivityGuard) -> u64 {
+pub(super) fn disk_limit(live: &ActivityGuard) -> u64 {
     live.policy.policy.limits_of(Stage::Run).disk.unwrap_or(0)
 }
 
 /// Reserves `growth` bytes for a call that changes files, and afterwards measures the sandbox's memory again.
-async fn with_reservation<T>(
+pub(super) async fn with_reservation<T>(
     caller: &Caller,
     live: &ActivityGuard,
     growth: u64,
@@ -135,6 +141,22 @@ async fn with_reservation<T>(
     let result = call.await;
     reservation.release().await;
     result
+}
+
+/// `body_faults` are the errors at the end that the content causes, and not the path.
+pub(super) async fn upload(
+    live: &ActivityGuard,
+    open: impl Future<Output = stockade::Result<stockade::FileWriter>>,
+    mut incoming: BodyReader,
+    body_faults: &[ErrorCode],
+) -> ApiResult<()> {
+    let mut writer = open.await.map_err(failure_at(live, "path"))?;
+    while let Some(bytes) = incoming.next().await? {
+        writer.write(bytes).await.map_err(failure_at(live, "body"))?;
+    }
+    writer.finish().await.map_err(|error| {
+        failure_at(live, if body_faults.contains(&error.code()) { "body" } else { "path" })(error)
+    })
 }
 
 /// Download a file
@@ -177,17 +199,9 @@ pub(super) async fn write(
 ) -> ApiResult<StatusCode> {
     // The file will be in a tmpfs, so it cannot be larger than the memory that the tenant can reserve.
     let max_bytes = caller.service.settings.http.max_file.0.min(caller.tenant.account.max_memory());
-    let mut incoming = BodyReader::new(&caller, body, max_bytes)?;
+    let incoming = BodyReader::new(&caller, body, max_bytes)?;
     let growth = incoming.length().unwrap_or(u64::MAX).min(disk_limit(&live));
-    let upload = async {
-        let mut writer = live.sandbox.create_file(&query.path.0).await.map_err(failure_at(&live, "path"))?;
-        while let Some(bytes) = incoming.next().await? {
-            writer.write(bytes).await.map_err(failure_at(&live, "body"))?;
-        }
-        writer.finish().await.map_err(|error| {
-            failure_at(&live, if error.code() == ErrorCode::TooLarge { "body" } else { "path" })(error)
-        })
-    };
+    let upload = upload(&live, live.sandbox.create_file(&query.path.0), incoming, &[ErrorCode::TooLarge]);
     with_reservation(&caller, &live, growth.max(1), upload).await.map(|()| StatusCode::NO_CONTENT)
 }
 
@@ -220,11 +234,7 @@ pub(super) async fn list(
 ) -> ApiResult<Response> {
     let _lock = caller.tenant.list_lock.lock().await;
     let _permit = caller.admit_file_call().await?;
-    let entries = live
-        .sandbox
-        .list_dir(query.path.map_or(".".into(), |path| path.0))
-        .await
-        .map_err(failure_at(&live, "path"))?;
+    let entries = live.sandbox.list_dir(query.into_path()).await.map_err(failure_at(&live, "path"))?;
     let length = |entry: &stockade::DirEntry| {
         100 + escaped_length(entry.name.to_string_lossy().as_bytes())
             + escaped_name(entry).map_or(0, |name| 20 + name.len())

@@ -1,5 +1,6 @@
 //! The routes. Each is declared once, for the router and for the OpenAPI document.
 
+mod archives;
 mod attach;
 mod audit_record;
 mod auth;
@@ -78,6 +79,7 @@ fn router(service: &Arc<Service>) -> Router {
         .routes(routes!(run::languages))
         .routes(routes!(sandboxes::create, sandboxes::list))
         .routes(routes!(sandboxes::show, sandboxes::delete))
+        .routes(routes!(sandboxes::fork))
         .routes(routes!(run::exec))
         .routes(routes!(cells::run, cells::restart))
         .routes(routes!(shell::run, shell::reset))
@@ -91,6 +93,7 @@ fn router(service: &Arc<Service>) -> Router {
         .routes(routes!(ports::signed::create))
         .routes(routes!(files::read, files::write, files::remove))
         .routes(routes!(files::list, files::make_dir, files::remove_dir))
+        .routes(routes!(archives::read, archives::write))
         .routes(routes!(files::stat))
         .routes(routes!(files::patch))
         .routes(routes!(snapshots::save))

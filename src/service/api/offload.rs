@@ -20,6 +20,22 @@ pub(super) fn output_size(out: &stockade::ExecOutput) -> usize {
     out.stdout.bytes().len() + out.stderr.bytes().len() + out.compile.as_deref().map_or(0, output_size)
 }
 
+pub(super) fn cell_size(out: &stockade::CellOutput) -> usize {
+    let of_error = |error: &stockade::Exception| {
+        let frames = error.frames.iter().flat_map(|frame| [&frame.file, &frame.function, &frame.code]);
+        frames.chain([&error.name, &error.message, &error.traceback]).map(String::len).sum::<usize>()
+    };
+    let streams = [out.stdout.bytes().len(), out.stderr.bytes().len()];
+    let shown = out.value.iter().chain(&out.displays).map(rich_size);
+    shown.chain(out.error.iter().map(of_error)).chain(out.files.iter().map(String::len)).chain(streams).sum()
+}
+
+pub(super) fn rich_size(rich: &stockade::Rich) -> usize {
+    let texts = [&rich.html, &rich.markdown, &rich.latex, &rich.svg, &rich.json].into_iter().flatten();
+    let images = rich.png.iter().chain(&rich.jpeg).map(Vec::len);
+    texts.chain([&rich.text]).map(String::len).chain(images).sum::<usize>()
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

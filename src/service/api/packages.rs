@@ -45,3 +45,21 @@ pub(super) async fn for_sandbox(
     let with_packages = caller.tenant.stockade.install(&policy, language.name(), specs).await;
     with_packages.map_err(|error| Failure::from(error).at("packages"))
 }
+
+/// `policy`, with the packages that a snapshot lists. The list is checked as if the request had given it.
+pub(super) async fn for_resume(
+    caller: &Caller,
+    policy: &Policy,
+    language: &str,
+    specs: &[String],
+) -> ApiResult<Policy> {
+    if !caller.tenant.effective().config.packages {
+        return Err(Failure::new(
+            ErrorCode::PermissionDenied,
+            "it has packages, and you may not install any",
+        )
+        .at("snapshot")
+        .with_hint("Resume it without them by giving an empty list of packages, or ask the operator"));
+    }
+    for_sandbox(caller, policy, Some(language), Some(specs)).await
+}

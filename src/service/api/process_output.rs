@@ -15,14 +15,16 @@ use super::events::{JobEvent, Piece};
 use super::job::Encoding;
 use super::processes::{ProcessState, TenantProcess, Wait};
 use super::{offload, sse};
+use crate::service::failure::{ApiResult, Failure};
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct OutputQuery {
     /// Counts the bytes of both streams. Without it, 0.
-    #[param(nullable = false)]
-    offset: Option<u64>,
+    // Signed, as OpenAPI's integers are.
+    #[param(nullable = false, minimum = 0)]
+    offset: Option<i64>,
     /// How long to wait for any output or for the end: seconds or `1.5s`, up to `10m`.
     #[param(value_type = Option<String>, nullable = false, example = "1s")]
     wait: Option<Wait>,
@@ -66,8 +68,10 @@ pub(super) async fn read(
     found: TenantProcess,
     headers: HeaderMap,
     Query(query): Query<OutputQuery>,
-) -> Response {
-    let (offset, encoding) = (query.offset.unwrap_or(0), query.encoding.unwrap_or_default());
+) -> ApiResult<Response> {
+    let offset =
+        u64::try_from(query.offset.unwrap_or(0)).map_err(|_| Failure::invalid("offset", "it is negative"))?;
+    let encoding = query.encoding.unwrap_or_default();
     if sse::is_wanted(&headers) {
         let id = found.process.id().to_owned();
         let events =
@@ -78,7 +82,7 @@ pub(super) async fn read(
                     None => (follower.finish().await, None),
                 })
             });
-        return sse::respond(caller, id, events);
+        return Ok(sse::respond(caller, id, events));
     }
     query.wait.unwrap_or_default().on(&caller, found.process.follow(offset)).await;
     let output = found.process.read(offset);
@@ -98,7 +102,7 @@ pub(super) async fn read(
     let [stdout, stderr] = [stdout, stderr].map(|bytes| encoding.encode(&bytes));
     let (next_offset, skipped, state) =
         (output.next_offset, output.skipped, ProcessState::of(output.has_ended));
-    offload::json(size, ProcessOutput { stdout, stderr, encoding, next_offset, skipped, state })
+    Ok(offload::json(size, ProcessOutput { stdout, stderr, encoding, next_offset, skipped, state }))
 }
 
 impl Follower {

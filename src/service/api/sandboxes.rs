@@ -1,4 +1,4 @@
-//! Making, listing and stopping long-lived sandboxes.
+//! Making, forking, listing and stopping long-lived sandboxes.
 
 use std::collections::BTreeMap;
 
@@ -7,13 +7,14 @@ use serde::{Deserialize, Serialize};
 use stockade::{ErrorCode, Limits, Policy, Stage};
 use utoipa::ToSchema;
 
-use super::auth::{Caller, PathId};
+use super::auth::{Caller, PathId, TenantSandbox};
 use super::body::JsonBody;
 use super::job::Job;
 use super::limits::RequestedLimits;
 use super::packages;
 use crate::logging::timestamp;
-use crate::service::admission::Resources;
+use crate::service::admission::{Permit, Resources};
+use crate::service::descriptors::PER_FILE_CALL;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::live_sandboxes::{LiveSandbox, QuotaSlot};
 
@@ -31,7 +32,7 @@ pub(super) struct NewSandbox {
     /// The name of one of your policies. Without it, that is the first.
     policy: Option<String>,
     limits: Option<RequestedLimits>,
-    /// The id of a snapshot to fill the workspace from.
+    /// The id of a snapshot to resume. Its packages are installed too, unless `packages` is given.
     snapshot: Option<String>,
     /// Packages for all of its commands, such as `numpy==2.*`. A failed install is a 400.
     #[schema(max_items = 64)]
@@ -43,6 +44,13 @@ pub(super) struct NewSandbox {
     /// The folder that they start in. A relative one is beneath `/workspace`.
     cwd: Option<String>,
     /// Strings for your own use, which come back with the sandbox.
+    labels: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct NewFork {
+    /// In place of the original's.
     labels: Option<BTreeMap<String, String>>,
 }
 
@@ -129,27 +137,63 @@ pub(super) async fn create(
     policy.policy = new.limits.unwrap_or_default().apply(policy.policy)?;
     let (with_settings, labels) = (settings(new.env, new.cwd)?, checked(new.labels.unwrap_or_default())?);
     let slot = QuotaSlot::reserve(tenant)?;
-    let with_packages =
+    let mut with_packages =
         packages::for_sandbox(&caller, &policy.policy, new.language.as_deref(), new.packages.as_deref())
             .await?;
+    let at_snapshot = |error| Failure::from(error).at("snapshot");
+    let mut restore_permit = None;
+    if let Some(id) = &new.snapshot {
+        restore_permit = Some(admit_restore(&caller, &policy.policy, 1).await?);
+        if new.packages.is_none()
+            && let Some((language, specs)) =
+                caller.service.store.packages(&tenant.name, id).await.map_err(at_snapshot)?
+        {
+            // The install may need all of the tenant's memory.
+            drop(restore_permit);
+            with_packages = packages::for_resume(&caller, &policy.policy, &language, &specs).await?;
+            restore_permit = Some(admit_restore(&caller, &policy.policy, 1).await?);
+        }
+    }
     // Only now, since a request's variables must not steer the install, which has the indexes' credentials.
     let with_packages = with_settings(with_packages);
     policy.policy = with_settings(policy.policy);
-    let (sandbox, restore_permit) = match &new.snapshot {
-        None => (tenant.stockade.sandbox(&with_packages).await?, None),
+    let sandbox = match &new.snapshot {
+        None => tenant.stockade.sandbox(&with_packages).await?,
         Some(id) => {
-            let disk = policy.policy.limits_of(Stage::Run).disk.unwrap_or(0);
-            let permit =
-                tenant.account.admit(Resources::file_call(disk.min(tenant.account.max_memory()))).await?;
-            let resumed =
-                caller.service.store.resume(&tenant.name, id, (&tenant.stockade, &with_packages)).await;
-            (resumed.map_err(|error| Failure::from(error).at("snapshot"))?, Some(permit))
+            let resumed = caller.service.store.resume(&tenant.name, id, (&tenant.stockade, &with_packages));
+            resumed.await.map_err(at_snapshot)?
         }
     };
-    Ok((
-        StatusCode::CREATED,
-        axum::Json(describe(&*slot.register(sandbox, policy, labels, restore_permit).await?)),
-    ))
+    let live = slot.register(sandbox, policy, labels, restore_permit).await?;
+    Ok((StatusCode::CREATED, axum::Json(describe(&live))))
+}
+
+/// Reserves what a new sandbox's files could take, and the descriptors of the `workers` that copy them.
+async fn admit_restore(caller: &Caller, policy: &Policy, workers: u64) -> ApiResult<Permit> {
+    let (account, disk) = (&caller.tenant.account, policy.limits_of(Stage::Run).disk.unwrap_or(0));
+    account
+        .admit(Resources::memory(disk.min(account.max_memory())).with_descriptors(workers * PER_FILE_CALL))
+        .await
+}
+
+/// Make a sandbox with a copy of another's files
+///
+/// It has the same policy, limits, packages, `env` and `cwd`. No process is copied.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", operation_id = "fork_sandbox", tag = "sandboxes",
+    request_body = Option<NewFork>,
+    responses((status = 201, description = "The new sandbox", body = Sandbox))
+)]
+pub(super) async fn fork(
+    caller: Caller,
+    TenantSandbox(original): TenantSandbox,
+    JsonBody(new): JsonBody<NewFork>,
+) -> ApiResult<(StatusCode, axum::Json<Sandbox>)> {
+    let labels = checked(new.labels.unwrap_or_else(|| original.labels.clone()))?;
+    let slot = QuotaSlot::reserve(&caller.tenant)?;
+    let permit = admit_restore(&caller, &original.policy.policy, 2).await?;
+    let sandbox = original.sandbox.fork().await.map_err(|error| original.to_failure(error, Failure::from))?;
+    let live = slot.register(sandbox, original.policy.clone(), labels, Some(permit)).await?;
+    Ok((StatusCode::CREATED, axum::Json(describe(&live))))
 }
 
 /// List your sandboxes

@@ -7,7 +7,6 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::Value;
-use stockade::Shell;
 use utoipa::ToSchema;
 
 use super::audit_record::AuditRecord;
@@ -19,6 +18,7 @@ use super::openapi::results::ExecOutput;
 use super::{limits, offload, session};
 use crate::service::failure::ApiResult;
 use crate::service::reservation::Reservation;
+use crate::service::shell_reservation::{release_if_ended, take_turn};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -52,8 +52,7 @@ pub(super) async fn run(
     let mut record = AuditRecord::new(&caller, "shell", Some(&live), live.policy.name.clone(), None)?;
     let (shell, id_header) = (live.sandbox.shell(), record.id_header());
 
-    let mut reserved = live.shell.lock().await;
-    release_if_ended(&shell, &mut reserved).await;
+    let mut reserved = take_turn(&live).await;
     let slot = session::admit(&caller, &live, &mut reserved, &mut record).await?;
     let mut running = pin!(shell.run(command));
     // If the shell turns out to have just ended, `run` starts another, beside any jobs that the old one left.
@@ -76,12 +75,6 @@ pub(super) async fn run(
     Ok((id_header, offload::json(offload::output_size(&out.0), out)).into_response())
 }
 
-async fn release_if_ended(shell: &Shell, reserved: &mut Option<Reservation>) {
-    if let Some(reservation) = reserved.take_if(|_| !shell.is_running()) {
-        reservation.release().await;
-    }
-}
-
 /// End the sandbox's lasting shell
 ///
 /// It kills the shell, its jobs and any command that is running. The next command starts a new one.
@@ -89,8 +82,7 @@ async fn release_if_ended(shell: &Shell, reserved: &mut Option<Reservation>) {
     responses((status = 204, description = "Its memory is free"))
 )]
 pub(super) async fn reset(TenantSandbox(live): TenantSandbox) -> StatusCode {
-    let shell = live.sandbox.shell();
-    shell.reset().await;
-    release_if_ended(&shell, &mut *live.shell.lock().await).await;
+    live.sandbox.shell().reset().await;
+    drop(take_turn(&live).await);
     StatusCode::NO_CONTENT
 }

@@ -37,7 +37,7 @@ fn describe(saved: SnapshotInfo) -> Snapshot {
     Snapshot { id: saved.id, size: saved.size, created: timestamp(saved.created) }
 }
 
-/// Save a sandbox's workspace
+/// Save a sandbox's workspace, home folder and list of packages
 ///
 /// Once this is answered, the snapshot outlasts a crash of the service or its host.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/snapshots", operation_id = "save_snapshot", tag = "snapshots", responses(

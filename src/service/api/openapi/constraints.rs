@@ -59,6 +59,7 @@ pub fn add_to(schemas: &mut Value, service: &Service) {
         new_sandbox["env"][part] = fields["env"][part].clone();
     }
     bound_labels(&mut new_sandbox["labels"]);
+    bound_labels(&mut schemas["NewFork"]["properties"]["labels"]);
     let mut process_fields = fields.clone();
     process_fields["encoding"] = json!({"type": "null"});
     process_fields["terminal"] = json!({"oneOf": [reference("TerminalSize"), {"type": "null"}]});
