@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use stockade::{BackgroundProcess, Policy, Result, Sandbox, Snapshots, Stockade};
+use stockade::{BackgroundProcess, ErrorCode, Policy, Result, Sandbox, Snapshots, Stockade};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -54,6 +54,8 @@ impl Calls {
                 sandbox.export(&folder).await.map(|files| files.into_iter().flat_map(read).collect())
             }
             "save" => self.save(caller, &folder).await,
+            "fork" => sandbox.fork().await.map(drop).map(nothing),
+            "archive" => copy_as_archive(sandbox, path).await,
             "connect" => self.connect(sandbox, path.parse().unwrap()).await,
             _ => panic!("{verb:?} is no file call"),
         };
@@ -90,4 +92,22 @@ impl Calls {
 
 async fn patch(sandbox: &Sandbox, text: String) -> Result<Vec<u8>> {
     sandbox.apply_patch(text).await.map(|changes| format!("{changes:?}").into())
+}
+
+/// Takes a folder out, and puts it back at `y`.
+async fn copy_as_archive(sandbox: &Sandbox, path: &str) -> Result<Vec<u8>> {
+    let (mut reader, mut archive) = (sandbox.read_archive(path).await?, Vec::new());
+    while let Some(chunk) = reader.next_chunk().await? {
+        archive.extend(chunk);
+    }
+    let put_back = async {
+        let mut writer = sandbox.write_archive("y").await?;
+        writer.write(&archive).await?;
+        writer.finish().await
+    };
+    // Either way the bytes are searched for secrets.
+    match put_back.await {
+        Err(error) if error.code() == ErrorCode::Internal => Err(error),
+        _ => Ok(archive),
+    }
 }
