@@ -14,6 +14,7 @@ pub fn flag(setting: &Setting) -> Option<String> {
         Setting::Limit(key) => limit_flag(key),
         Setting::Read => "--ro".into(),
         Setting::Write => "--rw".into(),
+        Setting::AllowPrivateHost(host) => format!("--allow-private-host {host}"),
         Setting::AllowHost(host) => format!("--allow-host {host}"),
         Setting::Language => "--lang".into(),
         Setting::Without(layer) => format!("--without {layer}"),

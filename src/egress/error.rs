@@ -60,6 +60,7 @@ impl ProxyError {
 /// The proxy does not know which front started it, and the guest's output is most often read in a terminal.
 fn flag(setting: &Setting) -> Option<String> {
     match setting {
+        Setting::AllowPrivateHost(host) => Some(format!("--allow-private-host {host}")),
         Setting::AllowHost(host) => Some(format!("--allow-host {host}")),
         _ => None,
     }

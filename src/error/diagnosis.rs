@@ -127,6 +127,11 @@ pub(crate) fn exec_error(program: &OsStr, cause: Errno) -> Error {
             (ErrorCode::NotExecutable, why, hint)
         }
         Errno::EMFILE | Errno::ENFILE => (ErrorCode::Internal, cause.desc(), Hint::default()),
+        Errno::ENOENT if program == "sudo" => (
+            ErrorCode::ProgramNotFound,
+            "not found in the sandbox, which has no root user",
+            "Run the command without sudo".into(),
+        ),
         Errno::ENOENT => (
             ErrorCode::ProgramNotFound,
             "not found in the sandbox",

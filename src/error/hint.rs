@@ -20,6 +20,8 @@ pub enum Setting {
     Write,
     /// This entry on the network allowlist.
     AllowHost(String),
+    /// The same, for a name that may resolve to a private address.
+    AllowPrivateHost(String),
     /// The program's language.
     Language,
     /// The waiver of a layer.
@@ -42,6 +44,7 @@ impl Setting {
             Self::Read => "filesystem.read",
             Self::Write => "filesystem.write",
             Self::AllowHost(_) => "network.allow",
+            Self::AllowPrivateHost(_) => "network.allow_private",
             _ => return None,
         };
         Some(format!("{key} in a policy"))
@@ -53,6 +56,9 @@ impl Setting {
         match self {
             Self::Limit(key) => format!("limits.{key} or --{key}"),
             Self::AllowHost(host) => format!("Policy::allow_host or --allow-host {host}"),
+            Self::AllowPrivateHost(host) => {
+                format!("Policy::allow_private_host or --allow-private-host {host}")
+            }
             Self::Language => "Program::language or --lang".into(),
             Self::Read => "Policy::read".into(),
             Self::Write => "Policy::write".into(),
@@ -109,7 +115,9 @@ impl Hint {
     pub(super) fn strings(&mut self) -> impl Iterator<Item = &mut String> {
         self.0.iter_mut().flatten().flat_map(|Remedy { action, setting }| {
             let value = match setting {
-                Some(Setting::Limit(value) | Setting::AllowHost(value)) => Some(value),
+                Some(
+                    Setting::Limit(value) | Setting::AllowHost(value) | Setting::AllowPrivateHost(value),
+                ) => Some(value),
                 _ => None,
             };
             std::iter::once(action).chain(value)

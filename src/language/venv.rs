@@ -51,7 +51,7 @@ impl Venv {
         }
         nodes.extend(mounts.into_nodes());
         // Without VIRTUAL_ENV, so that uv still prefers a `.venv` in the working directory.
-        let env = vec![("UV_PROJECT_ENVIRONMENT".into(), VENV.into())];
+        let env = Vec::new();
         Some(Self {
             toolchain: Toolchain { nodes, path: vec![Path::new(VENV).join("bin"), COMMANDS.into()], env },
             entries: entries(&base, library.file_name()?.to_str()?, &search_path)?,

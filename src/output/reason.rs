@@ -44,7 +44,7 @@ impl RefusalReason {
             Self::NotAHost => ("that is not a valid host and port", Hint::default()),
             Self::Private => (
                 "it resolves to a private address",
-                "List it under [network] allow_private in a policy".into(),
+                Hint::using("Allow that", Setting::AllowPrivateHost(name.into())),
             ),
             Self::Guarded => (
                 "it resolves to a loopback, link-local or reserved address",

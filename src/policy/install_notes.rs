@@ -26,10 +26,6 @@ const READ_ONLY: Signs = &[
     ("npm ", "mkdir '/usr/"),
 ];
 const USER_SITE: Signs = &[("ERROR: Can not perform a '--user' install", "")];
-/// In a project, `uv venv` aims at the sandbox's own venv, and its hint would remove pip from that.
-const UV_VENV: Signs = &[("", "already exists at: /home/sandbox/.venv")];
-const KEEP_VENV: &str = "uv already uses the sandbox's own venv, so do not clear that. For a .venv in the project, \
-                         unset UV_PROJECT_ENVIRONMENT first";
 
 /// A pipe to `tail` hides an exit code, so these do not wait for a failure.
 pub(super) fn notes(policy: &Policy, streams: [&Output; 2]) -> Vec<Note> {
@@ -50,7 +46,6 @@ pub(super) fn notes(policy: &Policy, streams: [&Output; 2]) -> Vec<Note> {
         shows(READ_ONLY)
             .then(|| format!("the host's toolchains are read-only. To install, {}", remedy(policy))),
         shows(USER_SITE).then(|| "this Python is in a venv of its own. Install without --user".into()),
-        shows(UV_VENV).then(|| KEEP_VENV.into()),
     ];
     texts.into_iter().flatten().map(|text| Note::new(text, None, Stage::Run)).collect()
 }

@@ -100,14 +100,13 @@ fn uv_installs_into_the_same_venv() {
     }
     let (scene, index) = (Scene::new(), Index::new(true));
     scene.write("own.toml", index.devbox_text());
-    let script = "uv pip install -q words && python -c 'import words' && uv init -q --bare && uv add -q greeter && greet";
+    let script = "uv pip install -q words && python -c 'import words' && uv init -q --bare && uv add -q greeter && uv run -q greet";
     let mut command = scene.at_home("exec --policy own.toml -- sh -c");
     let path = format!("{}:{}", std::env::var("PATH").unwrap(), tools.display());
-    let script = format!("{script} && ! uv venv && unset UV_PROJECT_ENVIRONMENT && uv venv && ls -d .venv");
+    let script = format!("{script} && ls -d .venv");
     let ended = command.arg(script).env("PATH", path).finish();
     let (code, stdout, stderr) = ended.all();
     assert_eq!((code, stdout), (0, "hello\n.venv\n"), "{stderr}");
-    assert_has(stderr, &["unset UV_PROJECT_ENVIRONMENT first"]);
 }
 
 #[tokio::test]
