@@ -152,6 +152,8 @@ fn checked(socket: OwnedFd, address: IpAddr) -> io::Result<TcpSocket> {
     }
     // Its buffers count as the sandbox's memory, and would grow to several MiB behind a server that does not read.
     sockopt::set_socket_send_buffer_size(&socket, BUFFER / 2)?;
+    // With a linger time, closing it would block the thread.
+    sockopt::set_socket_linger(&socket, None)?;
     rustix::io::ioctl_fionbio(&socket, true)?;
     Ok(TcpSocket::from_std_stream(socket.into()))
 }

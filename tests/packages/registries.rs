@@ -37,6 +37,7 @@ async fn a_guest_can_download_with_the_credentials_and_never_has_them() {
     {
         assert_eq!(status(format!("'{ALIAS}/{path}'")).await, "403", "{path}");
     }
+    assert_eq!(status(format!("{ALIAS}/simple/-/npm/v1/tokens")).await, "403");
     assert_eq!(status(format!("--noproxy '' {}", index.url("/simple/"))).await, "403");
     assert_eq!(index.asked(), [""; 0]);
 }
@@ -105,4 +106,22 @@ fn a_restricted_launcher_serves_an_index_and_a_folder() {
         assert_eq!(acme.exec(&sandbox, client::sh("pip install -q greeter && greet")).stdout(), "hello\n");
         assert_eq!(!index.asked().is_empty(), is_asked);
     }
+}
+
+#[tokio::test]
+async fn the_credentials_fetch_no_archive_elsewhere_on_the_host_unless_the_index_links_to_it() {
+    let index = Index::new(true);
+    let page = index.path("own/simple/index.html");
+    std::fs::create_dir_all(page.parent().unwrap()).unwrap();
+    let links =
+        format!(r#"<a href="../../files/a.whl#sha256=0"><a href="https://me:{PASSWORD}@b.test/b.whl">"#);
+    std::fs::write(page, links).unwrap();
+    let policy = index.devbox_text().replace("/simple'", "/own/simple'").parse().unwrap();
+    let sandbox = support::stockade().await.sandbox(&policy).await.unwrap();
+    let paths = "other/archive.zip own/files/a.whl files/a.whl own/simple/ files/a.whl files/b.whl";
+    let script =
+        format!("for path in {paths}; do curl -s -o - -w '%{{stderr}}%{{http_code}} ' {ALIAS}/$path; done");
+    let out = sandbox.exec(Command::shell(script)).await.unwrap();
+    assert_eq!(out.stderr.text(), "403 404 403 200 404 403 ");
+    assert!(out.stdout.text().contains("https://b.test/b.whl"));
 }

@@ -47,6 +47,8 @@ async fn packages_follow_a_resume_and_a_fork_but_a_tenant_has_to_ask() {
     let gone = with_list("home = false\npackages = { language = 'python', specs = ['gone'] }");
     assert_fails(rig.resume_bytes(&plain, &gone).await, InvalidRequest, "the install failed");
     assert_eq!(sh(&rig.resume_bytes(&with_packages, &gone).await.unwrap(), GREET).await, "hello");
+    let with_none = rig.stockade.install(&plain, "python", [""; 0]).await.unwrap();
+    assert_eq!(sh(&rig.resume_bytes(&with_none, &gone).await.unwrap(), GREET).await, "missing");
 }
 
 fn with_list(text: &str) -> Vec<u8> {

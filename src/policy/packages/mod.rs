@@ -59,6 +59,8 @@ pub(crate) struct Packages {
     is_writable: bool,
     /// What a sandbox of this policy is given. No file can set it.
     pub required: Option<Arc<Requirements>>,
+    /// `Stockade::install` has decided that, even if it is nothing. A resume then does not use a snapshot's list.
+    pub is_chosen: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -157,6 +159,10 @@ impl Policy {
 
     pub(crate) fn packages(&self) -> &Packages {
         &self.0.packages
+    }
+
+    pub(crate) fn with_chosen_packages(self) -> Self {
+        self.change(|rules| rules.packages.is_chosen = true)
     }
 
     pub(crate) fn requiring(self, required: Option<Arc<Requirements>>) -> Self {

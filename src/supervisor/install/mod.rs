@@ -45,7 +45,10 @@ impl Stockade {
     ) -> Result<Policy> {
         let (language, specs) = (self.language(language)?, Vec::from_iter(specs.into_iter().map(Into::into)));
         let required = Requirements { language: language.name().into(), specs };
-        let policy = policy.clone().requiring((!required.specs.is_empty()).then(|| required.into()));
+        let policy = policy
+            .clone()
+            .requiring((!required.specs.is_empty()).then(|| required.into()))
+            .with_chosen_packages();
         self.packages_of(&policy).await?;
         Ok(policy)
     }

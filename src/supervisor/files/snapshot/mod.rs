@@ -105,7 +105,7 @@ impl Snapshots {
             self.blocking(move |_| transfer::verify(archive, disk)).await.map_err(named)?;
         let home = contents.home_under(policy);
         let policy = match contents.packages {
-            Some(list) if policy.packages().required.is_none() && stockade.group.is_none() => {
+            Some(list) if !policy.packages().is_chosen && stockade.group.is_none() => {
                 stockade.install(policy, &list.language, list.specs).await.map_err(named)?
             }
             _ => policy.clone(),

@@ -21,7 +21,11 @@ use crate::error::Context;
 use crate::packages::registries::{DefaultIndex, ManagerIndexes, Registries};
 use crate::policy::network::{Host, Target};
 use crate::policy::packages::{Index, Manager};
-use crate::{Error, Language, Limits, Policy, Result, Sandbox, Stockade};
+use crate::{Error, Language, Limits, Policy, Result, Sandbox, Stage, Stockade};
+
+/// A guest decides how hard its relay works, and that memory is outside the guest's own limits.
+const MAX_HELPER_MEMORY: u64 = 256 << 20;
+const HELPER_DISK: u64 = 16 << 20;
 
 /// One sandbox's routes.
 #[derive(Debug)]
@@ -44,8 +48,13 @@ struct Relay {
 
 /// Of the sandboxes that talk to an index for a guest. A plan does not say which hosts are allowed.
 pub(super) fn helper_policy(policy: &Policy, endpoint: &str) -> Policy {
-    let lasting = Limits::new().timeout(Duration::MAX);
-    policy.for_installing().writable_installs(false).limits(lasting).allow_index_host(endpoint)
+    let memory = policy.limits_of(Stage::Install).memory.unwrap_or(0).min(MAX_HELPER_MEMORY);
+    let small = Limits::new().memory(memory);
+    let helper = [Stage::Compile, Stage::Install]
+        .into_iter()
+        .fold(policy.for_installing(), |helper, stage| helper.stage_limits(stage, small));
+    let lasting = small.timeout(Duration::MAX).disk(HELPER_DISK);
+    helper.writable_installs(false).limits(lasting).allow_index_host(endpoint)
 }
 
 /// The built-in language whose toolchain has the manager.

@@ -20,19 +20,29 @@ import urllib.request
 ALIAS = sys.argv[1] if len(sys.argv) > 1 else None
 ADDRESS = "127.0.0.1" if ALIAS else "127.0.1.1"
 PR_SET_DUMPABLE = 4
+MAX_LINKS = 200_000
+LINK = re.compile(rb"""["']([^"'#?\s<>]+\.(?:whl|gz|bz2|tgz|zip|crate))[#?"']""")
+# A page is held whole while it is rewritten.
+PAGE_SLOTS = threading.Semaphore(2)
 PACKAGE_FILE = re.compile(
     r"(\.(whl|tar\.gz|tar\.bz2|tgz|zip|crate)(\.metadata)?|/\d+\.\d+\.[^/]+/download)\Z"
 )
 
 
-def is_download(url: str, index_path: str) -> bool:
-    """The index's host may serve more to these credentials, such as its API."""
-    path = urllib.parse.unquote(url.partition("?")[0])
-    # A server might read these as another path.
-    if re.search(r"/\.\.|[;\\%#?\x00-\x1f]", path):
+def is_beneath(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(folder.rstrip("/") + "/")
+
+
+def is_download(url: str, index_path: str, linked: set[int]) -> bool:
+    """The index's host may serve more to these credentials, such as its API and other projects' archives."""
+    path, index_path = urllib.parse.unquote(url.partition("?")[0]), urllib.parse.unquote(index_path)
+    # A server might read the first as another path. The second is npm's API for accounts and tokens.
+    if re.search(r"/\.\.|[;\\%#?\x00-\x1f]", path) or re.search(r"/-/+(npm|user|whoami|org|team)/", f"{path}/"):
         return False
-    is_beneath = f"{path}/".startswith(urllib.parse.unquote(index_path).rstrip("/") + "/")
-    return is_beneath or bool(PACKAGE_FILE.search(path))
+    # A lock file names a package's file with no page before it. Most indexes keep those beside their pages.
+    beside = index_path.rstrip("/").rpartition("/")[0]
+    is_known = is_beneath(path, beside) or hash(path) in linked
+    return is_beneath(path, index_path) or (is_known and bool(PACKAGE_FILE.search(path)))
 
 
 def serve(url: str, authorization: str) -> str:
@@ -46,12 +56,25 @@ def serve(url: str, authorization: str) -> str:
     for kind in (urllib.request.ProxyHandler, urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         opener.add_handler(kind())
 
+    # The hashes of the paths that the index has led to.
+    linked: set[int] = set()
+
+    def remember(page: str, links: list[bytes]) -> None:
+        if len(linked) > MAX_LINKS:
+            linked.clear()
+        for link in links:
+            with contextlib.suppress(ValueError):
+                path = urllib.parse.urlsplit(urllib.parse.urljoin(page, link.decode())).path
+                linked.update(hash(urllib.parse.unquote(path) + end) for end in ("", ".metadata"))
+
     def redacted(text: bytes) -> bytes:
         return text.replace(authorization.split()[-1].encode(), b"***") if authorization.strip() else text
 
     def local(text: bytes) -> bytes:
         # cargo would ask for a token of its own.
         text = re.sub(rb'("auth-required"\s*:\s*)true', rb"\1false", text)
+        # A link to another host, or with another scheme, may have the password too.
+        text = re.sub(rb"(?<=://)[^/@\s\"':]*:[^/@\s\"']*@", b"", text)
         return redacted(spelled.sub((f"http://{ALIAS}" if ALIAS else own).encode(), text))
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -66,7 +89,7 @@ def serve(url: str, authorization: str) -> str:
         do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = refuse
 
         def do_GET(self) -> None:
-            if ALIAS and not is_download(self.path, index_path):
+            if ALIAS and not is_download(self.path, index_path, linked):
                 self.send_error(403, "stockade: that is neither in the index nor a package's file")
                 return
             headers = {"Accept": self.headers.get("Accept", "*/*")}
@@ -88,14 +111,18 @@ def serve(url: str, authorization: str) -> str:
                 self.send_response(answer.status)
                 self.send_header("Content-Type", kind)
                 if "Location" in answer.headers:
+                    remember(self.path, [answer.headers["Location"].encode()])
                     self.send_header("Location", local(answer.headers["Location"].encode()).decode())
                 if answer.status == 200 and not is_text and "Content-Length" in answer.headers:
                     self.send_header("Content-Length", answer.headers["Content-Length"])
                 self.end_headers()
                 # An error's page may quote the request.
                 if answer.status == 200 and is_text:
-                    # Other text may have a hash, as a wheel's metadata does, so its links stay.
-                    self.wfile.write((local if is_page else redacted)(answer.read()))
+                    with PAGE_SLOTS:
+                        text = answer.read()
+                        remember(self.path, LINK.findall(text) if is_page and ALIAS else [])
+                        # Other text may have a hash, as a wheel's metadata does, so its links stay.
+                        self.wfile.write((local if is_page else redacted)(text))
                 elif answer.status == 200:
                     shutil.copyfileobj(answer, self.wfile)
 
