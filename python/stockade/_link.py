@@ -147,6 +147,11 @@ class Link(Generic[Pool]):
             if self._is_closed:
                 background.close_if_unused()
 
+    def new_async_http(self) -> httpx2.AsyncClient:
+        self.wait_until_ready()
+        http: httpx2.AsyncClient = self._connect(httpx2.AsyncClient, httpx2.AsyncHTTPTransport)
+        return http
+
     @property
     def _background(self) -> _Background:
         return self._backgrounds.setdefault(os.getpid(), _Background())

@@ -105,6 +105,7 @@ MOMENTS = [
     ("snapshot", CREATED),
     ("snapshot", DELETE),
     ("interpreter", DELETE),
+    ("fork", CREATED),
     ("start", CREATED),
     ("start", DELETE),
 ]

@@ -48,6 +48,13 @@ async def send(link: Link[httpx2.AsyncClient], call: Call[T]) -> T:
         return call.read(await (await ready_http(link)).request(**call.request(async_trace), content=body))
 
 
+async def send_once(link: Link[httpx2.Client], call: Call[T]) -> T:
+    """Sends a blocking client's call from any event loop, on a connection of its own."""
+    with link.translate_errors():
+        async with link.new_async_http() as http:
+            return call.read(await http.request(**call.request(async_trace), content=call.body))
+
+
 async def run_deletion(link: Link[httpx2.AsyncClient], call: Call[None]) -> None:
     """Shielded, so that it also runs in a task that is being cancelled."""
     with anyio.move_on_after(DELETE_TIMEOUT, shield=True):
