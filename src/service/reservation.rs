@@ -94,7 +94,9 @@ impl Reservation {
                 parent.audit(&process, &result);
             }
             claim.account.measure().await;
-            drop(claim);
+            // It may have left processes in its turn, as a daemon that forks does. They get a line of their own.
+            let run = RunInfo { id: keys::new_id().unwrap_or_default(), ..parent.run.clone() };
+            Parent { run, ..parent.clone() }.release_after_orphans(claim);
             parent.adoptions.mark_released(process.id());
         });
     }

@@ -30,7 +30,7 @@ fn whatever_is_left_running_keeps_its_memory_reserved_but_no_command_slot() {
     let (acme, sleeper) = (server.client("acme"), Sleeper::new());
     let sandbox = small_sandbox(&acme);
     let job = || sh(format!("{sleeper} &"));
-    let ways: [&dyn Fn() -> Value; 6] = [
+    let ways: [&dyn Fn() -> Value; 7] = [
         &|| acme.post(&format!("{sandbox}/processes"), sh(&sleeper)).json(201)["id"].take(),
         &|| acme.exec(&sandbox, job()).json(200)["background"].take(),
         &|| acme.header(EVENTS).exec(&sandbox, job()).events().pop().unwrap().1["background"].take(),
@@ -47,6 +47,10 @@ fn whatever_is_left_running_keeps_its_memory_reserved_but_no_command_slot() {
             acme.shell(&sandbox, "true").over_quota("memory");
             json!("p6")
         },
+        &|| {
+            let daemon = acme.process(&sandbox, job());
+            acme.get(&format!("{daemon}?wait=10m")).json(200)["result"]["background"].take()
+        },
     ];
     for leave_running in ways {
         let id = leave_running();
@@ -59,8 +63,8 @@ fn whatever_is_left_running_keeps_its_memory_reserved_but_no_command_slot() {
     }
     let processes =
         || Vec::from_iter(server.audit(0).into_iter().filter_map(|line| line.get("process").cloned()));
-    wait_until("each has its line", || processes().len() >= 6);
-    assert_eq!(processes(), ["p1", "p2", "p3", "p4", "p5", "p6"]);
+    wait_until("each has its line", || processes().len() >= 8);
+    assert_eq!(processes(), ["p1", "p2", "p3", "p4", "p5", "p6", "p7", "p8"]);
 }
 
 #[test]
@@ -139,4 +143,19 @@ fn a_queued_process_is_paid_for_although_the_work_beside_it_has_ended() {
     drop(holder);
     Answer::read(queued).id();
     assert!((128..136).contains(&reserved_mib(&server)));
+}
+
+#[test]
+fn a_shell_that_replaces_a_dead_one_keeps_its_own_reservation() {
+    let server = start(&both_keeping(""));
+    let (acme, sleeper) = (server.client("acme"), Sleeper::new());
+    let sandbox = small_sandbox(&acme);
+    acme.shell(&sandbox, format!("{sleeper} & (until rm go; do sleep 0.01; done; kill -9 $$) &")).stdout();
+    acme.send("PUT", &format!("{sandbox}/files?path=go"), "").is(204);
+    wait_until("its jobs are a process", || acme.get(&format!("{sandbox}/processes/p1")).status == 200);
+    let notes = acme.shell(&sandbox, "true").json(200)["notes"].to_string();
+    assert!(notes.contains("background process p1"), "{notes}");
+    acme.delete(&format!("{sandbox}/processes/p1")).is(200);
+    wait_until("the jobs' part is released", || reserved_mib(&server) < 200);
+    assert!(reserved_mib(&server) >= 128);
 }

@@ -102,7 +102,9 @@ impl Shell {
             last.notes
                 .into_iter()
                 .for_each(|note| out.add_remark(format!("the earlier shell: {}", note.text), note.key));
-            out.background = out.background.or(last.background);
+            if let Some(id) = last.background {
+                out.add_remark(format!("the earlier shell's jobs are now the background process {id}"), None);
+            }
         }
         out
     }
