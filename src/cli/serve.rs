@@ -75,6 +75,7 @@ fn in_python(error: Error) -> Error {
     let error = error.reword(local_engine::python_keyword);
     let argument = match error.field() {
         Some("--allow-host") => Some("allow_hosts".into()),
+        Some("--allow-private-host") => Some("allow_private_hosts".into()),
         Some(flag) => LIMITS.iter().find(|key| limit_flag(key) == flag).map(|key| format!("limits.{key}")),
         None => None,
     };

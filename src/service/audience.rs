@@ -19,6 +19,9 @@ impl Audience {
             (Self::Tenant, _) => None,
             (Self::Parent, Setting::Limit(key)) => Some(format!("limits.{key}")),
             (Self::Parent, Setting::AllowHost(host)) => Some(format!("allow_hosts=[{host:?}]")),
+            (Self::Parent, Setting::AllowPrivateHost(host)) => {
+                Some(format!("allow_private_hosts=[{host:?}]"))
+            }
             (Self::Parent, Setting::Without(layer)) => Some(format!("without=[\"{layer}\"]")),
             (Self::Parent, Setting::CgroupParent) => Some("cgroup_parent=".into()),
             (Self::Parent, _) => setting.in_policy(),

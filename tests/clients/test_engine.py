@@ -289,7 +289,7 @@ def test_one_user_meets_no_quota():
         ({"read": "/srv"}, "read: give a list"),
         ({"read": ["/no/such"]}, "/no/such"),
         ({"allow_hosts": ["http://a/"]}, "allow_hosts"),
-        ({"allow_private_hosts": ["http://a/"]}, "allow.private.host"),
+        ({"allow_private_hosts": ["http://a/"]}, "allow_private_hosts"),
         ({"allow_registries": "no"}, "allow_registries: give True or False"),
         ({"without": ["seccomp"]}, "cgroup, landlock"),
         ({"without": ["cgroupz"]}, "^'cgroupz' cannot be waived"),

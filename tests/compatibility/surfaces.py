@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 RELEASED = Path(__file__).parent / "released"
-PYTHON_MODULES = ["stockade", "stockade.adk", "stockade.inspect"]
+PYTHON_MODULES = ["stockade", "stockade.adk", "stockade.deepagents", "stockade.inspect"]
 # With the dataclasses, the only classes that a program constructs. It gets the others from calls.
-CONSTRUCTED = {"AsyncClient", "Client", "StockadeError"}
+CONSTRUCTED = {"AsyncClient", "Client", "StockadeError", "StockadeSandbox"}
 LOWER_BOUNDS = {"minimum", "exclusiveMinimum", "minLength", "minItems"}
 UPPER_BOUNDS = {"maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"}
 
