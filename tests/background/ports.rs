@@ -123,3 +123,22 @@ async fn bad_ports_and_too_many_are_refused() {
     forwards.pop();
     sandbox.forward(33).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_client_that_leaves_during_a_download_frees_its_connection() {
+    let sandbox = sandbox(&policy()).await;
+    let code = "import socket\nserver = socket.create_server(('127.0.0.1', 8000))\nprint('ready')\n\
+                client = server.accept()[0]\nwhile True: client.sendall(bytes(65536))";
+    let server = sandbox.start(Command::new("python3").args(["-c", code])).await.unwrap();
+    until_printed(&server, "ready").await;
+    let forward = sandbox.forward(8000).await.unwrap();
+    let mut client = TcpStream::connect(forward.address()).await.unwrap();
+    client.shutdown().await.unwrap();
+    client.read_exact(&mut [0; 200_000]).await.unwrap();
+    drop(client);
+    let out = server.wait().await.unwrap();
+    assert!(
+        ["ConnectionResetError", "BrokenPipeError"].iter().any(|name| out.stderr.text().contains(name)),
+        "{out:#?}"
+    );
+}

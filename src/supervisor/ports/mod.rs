@@ -3,6 +3,8 @@
 //! A worker makes a socket in the sandbox's network namespace, and the supervisor connects it to the loopback there.
 //! So the guest gains no interface, and can open no connection of its own to the host.
 
+mod relay;
+
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -10,11 +12,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketType, sockopt};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::tcp::{ReadHalf, WriteHalf};
+
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::error::Context;
 use crate::wire::PROXY;
@@ -25,17 +25,15 @@ const MAX_FORWARDS: usize = 32;
 const MAX_CONNECTIONS: usize = 128;
 /// A server whose backlog is full neither accepts nor refuses.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// With no byte, once one direction has ended. Otherwise a server that hangs would come to hold every slot.
-const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(300);
-const BUFFER: usize = 256 << 10;
+const SEND_BUFFER: usize = 128 << 10;
 
 /// A port on the host's loopback that leads to one in a sandbox. Dropping it closes the port and its connections.
 ///
-/// It lives on the runtime of the call that made it, and closes when the sandbox stops.
+/// It has a thread of its own, and also closes when the sandbox stops.
 #[derive(Debug)]
 pub struct Forward {
     address: SocketAddr,
-    task: JoinHandle<()>,
+    _stop: oneshot::Sender<()>,
     _slot: OwnedSemaphorePermit,
 }
 
@@ -100,14 +98,10 @@ impl Sandbox {
             Error::request(format!("cannot listen on port {host_port} of the host: {cause}"))
                 .with_hint("Choose another, or let one be chosen")
         })?;
-        let (address, sandbox) = (listener.local_addr().doing("listen on the host")?, self.unowned());
-        let task = tokio::spawn(async move {
-            tokio::select! {
-                () = sandbox.stopped() => {}
-                () = serve(&sandbox, listener, port) => {}
-            }
-        });
-        Ok(Forward { address, task, _slot: slot })
+        let address = listener.local_addr().doing("listen on the host")?;
+        let stop =
+            relay::start(self.unowned(), listener.into_std().doing("listen on the host")?, port).await?;
+        Ok(Forward { address, _stop: stop, _slot: slot })
     }
 
     fn check_port(&self, port: u16) -> Result<()> {
@@ -151,65 +145,16 @@ fn checked(socket: OwnedFd, address: IpAddr) -> io::Result<TcpSocket> {
         return Err(io::ErrorKind::InvalidData.into());
     }
     // Its buffers count as the sandbox's memory, and would grow to several MiB behind a server that does not read.
-    sockopt::set_socket_send_buffer_size(&socket, BUFFER / 2)?;
+    sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER)?;
     // With a linger time, closing it would block the thread.
     sockopt::set_socket_linger(&socket, None)?;
     rustix::io::ioctl_fionbio(&socket, true)?;
     Ok(TcpSocket::from_std_stream(socket.into()))
 }
 
-async fn serve(sandbox: &Sandbox, listener: TcpListener, port: u16) {
-    let mut connections = JoinSet::new();
-    loop {
-        let Ok((client, _)) = listener.accept().await else {
-            // A lack of descriptors or memory, which may pass.
-            tokio::time::sleep(Duration::from_millis(10)).await;
-            continue;
-        };
-        let Ok(slot) = sandbox.port_slots().connections.clone().acquire_owned().await else { return };
-        while connections.try_join_next().is_some() {}
-        let sandbox = sandbox.clone();
-        connections.spawn(async move {
-            // The client sees a failure as the end of its connection.
-            let _ = relay(&sandbox, client, port).await;
-            drop(slot);
-        });
-    }
-}
-
-async fn relay(sandbox: &Sandbox, mut client: TcpStream, port: u16) -> io::Result<()> {
-    let mut server = sandbox.connect_inside(port).await.map_err(io::Error::other)?;
-    client.set_nodelay(true)?;
-    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let has_ended = Notify::new();
-    tokio::try_join!(copy(from_client, to_server, &has_ended), copy(from_server, to_client, &has_ended))
-        .map(drop)
-}
-
-/// One direction of a connection. Each tells the other of its end through `has_ended`.
-async fn copy(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, has_ended: &Notify) -> io::Result<()> {
-    let (mut buffer, mut timeout) = (Vec::with_capacity(BUFFER), Duration::MAX);
-    loop {
-        buffer.clear();
-        tokio::select! {
-        read = tokio::time::timeout(timeout, from.read_buf(&mut buffer)) => if read?? == 0 { break },
-        () = has_ended.notified() => timeout = HALF_CLOSED_TIMEOUT,
-        }
-        tokio::time::timeout(timeout, to.write_all(&buffer)).await??;
-    }
-    has_ended.notify_one();
-    to.shutdown().await
-}
-
 impl Forward {
     /// Where it listens on the host.
     pub fn address(&self) -> SocketAddr {
         self.address
-    }
-}
-
-impl Drop for Forward {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }
