@@ -30,6 +30,13 @@ pub(super) fn write(session: &Session, is_resumed: bool) -> String {
         format!("The user reaches a server on port {} of the sandbox at {}.", port.port, port.address())
     }));
     sentences.extend(is_resumed.then(|| "It has the files that an earlier connection saved.".into()));
+    if let Some(folder) = &session.state_folder {
+        let lost =
+            "The last connection ended before its work was saved, so its latest changes may be missing.";
+        sentences.extend(folder.has_unsaved_work().then(|| lost.into()));
+        sentences
+            .push("Save with the snapshot tool after each step that matters, and before you finish.".into());
+    }
     sentences.join(" ")
 }
 

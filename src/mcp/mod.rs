@@ -117,6 +117,7 @@ impl ServerHandler for Server {
         let call =
             ToolCall::parse(&request.name, request.arguments.unwrap_or_default()).ok_or_else(unknown)?;
         self.was_called.store(true, Ordering::Relaxed);
+        self.session.state_folder.iter().for_each(StateFolder::mark_unsaved);
         let mut result = ToolResult::default();
         // A fault goes in the result, where the model can read it and try again.
         let done = tokio::select! {

@@ -126,8 +126,6 @@ impl Current {
         let old = std::mem::replace(&mut self.context, context);
         self.forwards.fill_with(|| None);
         old.sandbox.stop().await;
-        // A dropped forward frees its port when the runtime next turns to its task.
-        tokio::task::yield_now().await;
     }
 
     /// A port that cannot be opened is tried again at the next call.

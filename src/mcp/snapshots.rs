@@ -1,7 +1,7 @@
 //! Work that lasts between connections: the state folder, and the tool for its snapshots.
 
 use std::fs::{File, TryLockError};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rmcp::schemars::{self, JsonSchema};
@@ -24,6 +24,8 @@ pub(super) struct StateFolder {
     pub snapshots: Snapshots,
     /// One save at a time, so that parallel calls do not multiply the room that is needed.
     saving: Mutex<()>,
+    /// A file that exists from a call until the next save, and so outlasts a server that is killed in between.
+    unsaved_marker: PathBuf,
     /// Two servers would each delete the other's work as old.
     _lock: File,
 }
@@ -54,7 +56,10 @@ impl StateFolder {
         let (lock, start) = (File::open(&path).map_err(failed)?, Instant::now());
         loop {
             match lock.try_lock() {
-                Ok(()) => return Ok(Self { snapshots, saving: Mutex::default(), _lock: lock }),
+                Ok(()) => {
+                    let unsaved_marker = state_dir.join("mcp.unsaved");
+                    return Ok(Self { snapshots, saving: Mutex::default(), unsaved_marker, _lock: lock });
+                }
                 Err(TryLockError::Error(cause)) => return Err(failed(cause)),
                 Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_TIMEOUT => sleep(LOCK_INTERVAL).await,
                 Err(TryLockError::WouldBlock) => {
@@ -65,6 +70,15 @@ impl StateFolder {
         }
     }
 
+    pub fn mark_unsaved(&self) {
+        // A folder that takes no file takes no snapshot either, and the save reports that.
+        let _ = File::create(&self.unsaved_marker);
+    }
+
+    pub fn has_unsaved_work(&self) -> bool {
+        self.unsaved_marker.exists()
+    }
+
     pub fn newest(&self) -> Result<Option<String>> {
         Ok(self.snapshots.list()?.pop().map(|snapshot| snapshot.id))
     }
@@ -73,6 +87,7 @@ impl StateFolder {
     pub async fn save(&self, sandbox: &Sandbox) -> Result<String> {
         let _saving = self.saving.lock().await;
         let id = self.snapshots.save(sandbox).await?.id;
+        let _ = std::fs::remove_file(&self.unsaved_marker);
         // By id too, because after the clock is set back the new one sorts as old.
         let others = self.snapshots.list()?.into_iter().filter(|snapshot| snapshot.id != id);
         others.rev().skip(MAX_SNAPSHOTS - 1).try_for_each(|old| self.snapshots.delete(&old.id))?;

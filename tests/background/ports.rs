@@ -120,8 +120,8 @@ async fn bad_ports_and_too_many_are_refused() {
         forwards.push(sandbox.forward(port).await.unwrap());
     }
     assert_eq!(sandbox.forward(33).await.unwrap_err().code(), ErrorCode::OverQuota);
-    forwards.pop();
-    sandbox.forward(33).await.unwrap();
+    let freed = forwards.pop().unwrap().address().port();
+    sandbox.forward_from(freed, 33).await.unwrap();
 }
 
 #[tokio::test]

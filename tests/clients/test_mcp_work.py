@@ -7,6 +7,7 @@ import signal
 import subprocess
 import urllib.request
 
+import pytest
 from conftest import CHECKOUT, STOCKADE, WAIT_TIMEOUT
 from test_mcp import CGROUP, connect, run
 
@@ -265,7 +266,8 @@ def test_work_is_saved_restored_and_resumed_by_the_next_connection(tmp_path):
     run(test())
 
 
-def test_work_is_saved_at_sigterm_and_a_folder_serves_one_server(tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_work_is_saved_at_sigterm_or_its_loss_is_told_and_a_folder_serves_one_server(tmp_path, ending):
     arguments = ["mcp", "--state-dir", str(tmp_path)]
     command = [STOCKADE, *arguments, *CGROUP]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
@@ -279,12 +281,14 @@ def test_work_is_saved_at_sigterm_and_a_folder_serves_one_server(tmp_path):
             assert "result" in json.loads(server.stdout.readline())
         second = subprocess.run(command, input="", check=False, capture_output=True, text=True)
         assert second.returncode == 125 and "another stockade mcp" in second.stderr
-        server.terminate()
-        assert server.wait(WAIT_TIMEOUT) == 128 + signal.SIGTERM
+        server.send_signal(ending)
+        is_saved = ending == signal.SIGTERM
+        assert server.wait(WAIT_TIMEOUT) == (128 + ending if is_saved else -ending)
 
     async def test():
         async with connect(*arguments) as tools:
-            assert await tools.text("read_file", path="work") == "kept"
+            assert ("before its work was saved" in tools.greeting.instructions) != is_saved
+            assert (await tools.text("read_file", fails=not is_saved, path="work") == "kept") == is_saved
 
     run(test())
 

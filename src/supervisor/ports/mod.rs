@@ -14,7 +14,7 @@ use std::time::Duration;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::Context;
 use crate::wire::PROXY;
@@ -33,7 +33,7 @@ const SEND_BUFFER: usize = 128 << 10;
 #[derive(Debug)]
 pub struct Forward {
     address: SocketAddr,
-    _stop: oneshot::Sender<()>,
+    _thread: relay::RelayThread,
     _slot: OwnedSemaphorePermit,
 }
 
@@ -99,9 +99,9 @@ impl Sandbox {
                 .with_hint("Choose another, or let one be chosen")
         })?;
         let address = listener.local_addr().doing("listen on the host")?;
-        let stop =
+        let thread =
             relay::start(self.unowned(), listener.into_std().doing("listen on the host")?, port).await?;
-        Ok(Forward { address, _stop: stop, _slot: slot })
+        Ok(Forward { address, _thread: thread, _slot: slot })
     }
 
     fn check_port(&self, port: u16) -> Result<()> {

@@ -4,6 +4,7 @@
 //! needs a thread that blocks the signal.
 
 use std::io;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
@@ -20,12 +21,25 @@ use crate::{Result, Sandbox};
 const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_SPLICE: usize = 1 << 20;
 
-/// The thread ends, with its connections, when the result is dropped or the sandbox stops.
+/// Dropping it waits until the port and its connections are closed, which nothing can delay.
+#[derive(Debug)]
+pub(super) struct RelayThread(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
+
+impl Drop for RelayThread {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// The thread also ends when the sandbox stops.
 pub(super) async fn start(
     sandbox: Sandbox,
     listener: std::net::TcpListener,
     port: u16,
-) -> Result<oneshot::Sender<()>> {
+) -> Result<RelayThread> {
     let ((stop, stopped), (started, has_started)) = (oneshot::channel(), oneshot::channel());
     let set_up = || {
         SigSet::from(Signal::SIGPIPE).thread_block()?;
@@ -46,8 +60,8 @@ pub(super) async fn start(
             }
         });
     });
-    thread.doing("start a thread for the port")?;
-    has_started.await.doing("serve the port")?.doing("serve the port").map(|()| stop)
+    let thread = RelayThread(Some((stop, thread.doing("start a thread for the port")?)));
+    has_started.await.doing("serve the port")?.doing("serve the port").map(|()| thread)
 }
 
 async fn accept(sandbox: &Sandbox, listener: TcpListener, port: u16) {
