@@ -97,6 +97,15 @@ pub(crate) fn cgroup_error(cause: io::Error) -> Error {
     Error::unavailable(Layer::Cgroup, cause, Hint::from("run as root").or(parent))
 }
 
+/// The kernel charges a new cgroup to its parent, which for a command is the one with its sandbox's memory limit.
+pub(crate) fn command_cgroup_error(cause: io::Error) -> Error {
+    if cause.kind() != io::ErrorKind::OutOfMemory {
+        return cgroup_error(cause);
+    }
+    Error::new(ErrorCode::OverQuota, "the sandbox has no memory left for another process")
+        .with_hint("Wait for one of its commands to end, or stop one")
+}
+
 pub(crate) fn mount_error(at: &OsStr, cause: &io::Error) -> Error {
     let (why, hint) = match cause.raw_os_error().map(Errno::from_raw) {
         Some(Errno::ENOENT) => ("it is inside a host folder that lacks it", "Make it there first".into()),

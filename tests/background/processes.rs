@@ -138,3 +138,19 @@ async fn an_output_limit_that_kills_stays_where_the_policy_has_it() {
         Status::OutputLimit
     );
 }
+
+#[tokio::test]
+async fn a_sandbox_at_its_memory_limit_refuses_calls_as_over_quota() {
+    let stage = Limits::new().memory(64 << 20);
+    let stages = [stockade::Stage::Compile, stockade::Stage::Install];
+    let small =
+        stages.into_iter().fold(policy().limits(stage.disk(1 << 20)), |all, it| all.stage_limits(it, stage));
+    let sandbox = sandbox(&small).await;
+    for _ in 0..5 {
+        start(&sandbox, "for _ in $(seq 200); do dd if=/dev/zero of=/dev/null bs=50M count=3; done").await;
+    }
+    for _ in 0..60 {
+        let error = sandbox.exec(Command::new("true")).await.err();
+        assert!(error.as_ref().is_none_or(|error| error.code() == ErrorCode::OverQuota), "{error:?}");
+    }
+}

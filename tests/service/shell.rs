@@ -35,7 +35,10 @@ fn the_shell_keeps_its_state_through_a_timeout_and_a_disconnect_until_a_reset() 
     }
 
     let running = occupy();
+    let waiting = acme.open("POST", &shell, json!({"command": sleeper.to_string()}).to_string());
+    acme.get(&sandbox).is(200);
     acme.delete(&shell).is(204);
+    drop(waiting);
     assert_ne!(Answer::read(running).json(200)["exit_code"], 0);
     assert_eq!(acme.shell(&sandbox, "echo $PWD $A").stdout(), "/workspace\n");
     assert_eq!(server.audit(1)[0]["route"], "shell");

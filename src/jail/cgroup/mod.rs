@@ -27,7 +27,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use crate::error::Context;
-use crate::error::diagnosis::cgroup_error;
+use crate::error::diagnosis::{cgroup_error, command_cgroup_error};
 use crate::wire::{CommandLimits, Counters, LauncherOptions};
 use crate::{CgroupVersion, Layer, Result};
 
@@ -132,7 +132,7 @@ impl Cgroups {
             Layout::V1(hierarchies) => hierarchies.add_command(leaf, limits),
             Layout::V2(unified) => unified.add_command(leaf, limits, owner),
         }
-        .map_err(cgroup_error)
+        .map_err(command_cgroup_error)
     }
 
     pub fn narrow_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {

@@ -35,6 +35,7 @@ pub(super) struct Scheduler {
     /// The accounts with queued requests. The one that was served last is at the back.
     round_robin: VecDeque<usize>,
     last_ticket: u64,
+    is_closed: bool,
 }
 
 #[derive(Default)]
@@ -107,6 +108,7 @@ impl Scheduler {
             accounts: Vec::new(),
             round_robin: VecDeque::new(),
             last_ticket: 0,
+            is_closed: false,
         }
     }
 
@@ -130,7 +132,8 @@ impl Scheduler {
     }
 
     pub fn max_memory(&self, account: usize) -> u64 {
-        self.accounts[account].quota.memory.min(self.quota.memory)
+        // Once it is closed, no request is to blame for its size.
+        if self.is_closed { u64::MAX } else { self.accounts[account].quota.memory.min(self.quota.memory) }
     }
 
     pub fn max_descriptors(&self, account: usize) -> u64 {
@@ -144,6 +147,9 @@ impl Scheduler {
         account: usize,
         need: Resources,
     ) -> ApiResult<(u64, Option<oneshot::Receiver<()>>)> {
+        if self.is_closed {
+            return Err(Failure::draining());
+        }
         let usage = &self.accounts[account];
         let committed = usage.queue.iter().fold(usage.reserved, |sum, waiter| sum.plus(waiter.need));
         if !committed.can_add(need, usage.quota) && usage.queue.len() >= usage.quota.queued as usize {
@@ -188,7 +194,7 @@ impl Scheduler {
     }
 
     pub fn close(&mut self) {
-        self.quota = Quota::default();
+        (self.quota, self.is_closed) = (Quota::default(), true);
         self.accounts.iter_mut().flat_map(|usage| &mut usage.queue).for_each(|waiter| waiter.wake = None);
     }
 
@@ -286,6 +292,14 @@ mod tests {
             scheduler.set_quota(account, quota);
         }
         scheduler
+    }
+
+    #[test]
+    fn a_request_after_the_close_is_told_to_try_again_whatever_its_size() {
+        let mut scheduler = scheduler(LARGE, [LARGE; 2]);
+        scheduler.close();
+        assert!(scheduler.max_memory(0) >= LARGE.memory);
+        assert_eq!(scheduler.request(0, Resources::command(1)).unwrap_err().status(), 503);
     }
 
     #[test]

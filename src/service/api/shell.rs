@@ -77,12 +77,25 @@ pub(super) async fn run(
 
 /// End the sandbox's lasting shell
 ///
-/// It kills the shell, its jobs and any command that is running. The next command starts a new one.
+/// It kills the shell, its jobs and any command that is running or waiting. The next command starts a new one.
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/shell", operation_id = "reset_shell", tag = "runs",
     responses((status = 204, description = "Its memory is free"))
 )]
 pub(super) async fn reset(TenantSandbox(live): TenantSandbox) -> StatusCode {
-    live.sandbox.shell().reset().await;
-    drop(take_turn(&live).await);
+    let shell = live.sandbox.shell();
+    // Each command that was waiting starts another shell, and would hold this call up for its whole timeout.
+    let end_each = async {
+        loop {
+            shell.reset().await;
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+    };
+    let mut reserved = tokio::select! {
+    biased;
+    reserved = take_turn(&live) => reserved,
+    never = end_each => never,
+    };
+    shell.reset().await;
+    release_if_ended(&shell, &mut reserved).await;
     StatusCode::NO_CONTENT
 }
