@@ -6,7 +6,8 @@ use crate::Policy;
 use crate::policy::network::Host;
 use crate::wire::PROXY;
 
-const BYPASS: &str = "localhost,127.0.0.1,::1";
+/// Servers print their address as 0.0.0.0, and `stockade` is the sandbox's host name.
+const BYPASS: &str = "localhost,127.0.0.1,::1,0.0.0.0,stockade";
 
 /// Whether a guest takes this host for its own, and does not ask the proxy.
 pub(crate) fn is_bypassed(host: &Host) -> bool {
@@ -18,7 +19,7 @@ pub(crate) fn variables(policy: &Policy) -> Vec<(OsString, OsString)> {
     if !policy.has_network() {
         return Vec::new();
     }
-    let java_bypass = "localhost|127.0.0.1|[::1]";
+    let java_bypass = "localhost|127.0.0.1|[::1]|0.0.0.0|stockade";
     let url = format!("http://{PROXY}");
     let java = ["http", "https"]
         .map(|scheme| format!("-D{scheme}.proxyHost={} -D{scheme}.proxyPort={}", PROXY.ip(), PROXY.port()));

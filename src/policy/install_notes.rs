@@ -39,7 +39,7 @@ pub(super) fn notes(policy: &Policy, streams: [&Output; 2]) -> Vec<Note> {
         tails.iter().flat_map(|tail| tail.lines()).any(is_sign)
     };
     let texts = [
-        shows(SUDO).then(|| "a sandbox has no root user. Run the command without sudo".into()),
+        shows(SUDO).then(|| format!("a sandbox has no root user, so run the command without sudo. In place of system packages, {}", remedy(policy))),
         shows(APT).then(|| {
             format!("system packages can be installed only on the host. In the sandbox, {}", remedy(policy))
         }),

@@ -185,7 +185,7 @@ impl Task {
     pub(crate) fn describe(&self) -> String {
         let TaskKind::Command(program) = &self.kind else { return "(a program)".into() };
         let words = match &self.options.args[..] {
-            [flag, end, line] if flag == "-c" && end == "--" => vec![line],
+            [flag, end, line] | [flag, end, line, _] if flag == "-c" && end == "--" => vec![line],
             args => Vec::from_iter([program].into_iter().chain(args)),
         };
         shorten(&Vec::from_iter(words.iter().map(|word| word.to_string_lossy())).join(" "))

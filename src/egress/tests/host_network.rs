@@ -90,5 +90,8 @@ fn only_the_sandboxs_own_loopback_bypasses_the_proxy() {
     let bypass =
         |policy| variables(&policy).into_iter().find(|(name, _)| name == "no_proxy").map(|pair| pair.1);
     assert_eq!(bypass(Policy::default()), None);
-    assert_eq!(bypass(Policy::default().allow_host("localhost")).unwrap(), "localhost,127.0.0.1,::1");
+    assert_eq!(
+        bypass(Policy::default().allow_host("localhost")).unwrap(),
+        "localhost,127.0.0.1,::1,0.0.0.0,stockade"
+    );
 }

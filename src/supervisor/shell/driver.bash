@@ -44,7 +44,7 @@ __stockade_begin() {
 
 __stockade_end() {
     builtin trap - DEBUG
-    builtin set +eT
+    builtin set +euT +o pipefail
     builtin local free=
     # The free blocks and inodes, which may explain a failure.
     ((__stockade_status)) && free=$(builtin command -p stat -f -c '%a %d' /run/stockade)
