@@ -64,7 +64,10 @@ fn whatever_is_left_running_keeps_its_memory_reserved_but_no_command_slot() {
     let processes =
         || Vec::from_iter(server.audit(0).into_iter().filter_map(|line| line.get("process").cloned()));
     wait_until("each has its line", || processes().len() >= 8);
-    assert_eq!(processes(), ["p1", "p2", "p3", "p4", "p5", "p6", "p7", "p8"]);
+    // A daemon can be numbered before the process that left it.
+    let mut processes = processes();
+    processes.sort_by_key(Value::to_string);
+    assert_eq!(processes, ["p1", "p2", "p3", "p4", "p5", "p6", "p7", "p8"]);
 }
 
 #[test]
