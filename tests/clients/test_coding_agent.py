@@ -27,6 +27,11 @@ def project(tmp_path, monkeypatch):
         yield lambda text: text.replace("https://", "http://").replace("git.example.com", address), log
 
 
+def fetch(url):
+    with urllib.request.urlopen(url, timeout=WAIT_TIMEOUT) as page:
+        return page.read()
+
+
 def test_through_python(project):
     localize, log = project
     [code] = snippets(GUIDE)
@@ -56,8 +61,7 @@ def test_through_mcp(project, tmp_path):
             for command in (commit, serve, wait):
                 await tools.text("shell", command=command)
             address = re.search(r"port 8000 .* (127\.0\.0\.1:\d+)", tools.greeting.instructions)[1]
-            with urllib.request.urlopen(f"http://{address}/", timeout=WAIT_TIMEOUT) as page:
-                assert page.read() == b"The total is 6"
+            assert fetch(f"http://{address}/") == b"The total is 6"
             assert await tools.text("run_python", code="import shop\nshop.total(4, 5)") == "20"
             await tools.text("snapshot", action="save")
         log.write_text("")

@@ -37,7 +37,9 @@ def is_download(url: str, index_path: str, linked: set[int]) -> bool:
     """The index's host may serve more to these credentials, such as its API and other projects' archives."""
     path, index_path = urllib.parse.unquote(url.partition("?")[0]), urllib.parse.unquote(index_path)
     # A server might read the first as another path. The second is npm's API for accounts and tokens.
-    if re.search(r"/\.\.|[;\\%#?\x00-\x1f]", path) or re.search(r"/-/+(npm|user|whoami|org|team)/", f"{path}/"):
+    if re.search(r"/\.\.|[;\\%#?\x00-\x1f]", path) or re.search(
+        r"/-/+(npm|user|whoami|org|team)/", f"{path}/"
+    ):
         return False
     # A lock file names a package's file with no page before it. Most indexes keep those beside their pages.
     beside = index_path.rstrip("/").rpartition("/")[0]
