@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
-use rustix::pipe::{PipeFlags, SpliceFlags, pipe_with, splice};
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, oneshot};
@@ -19,7 +19,10 @@ use crate::{Result, Sandbox};
 
 /// With no byte, once one direction has ended. Otherwise a server that hangs would come to hold every slot.
 const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(300);
-const MAX_SPLICE: usize = 1 << 20;
+const BULK: usize = 1 << 20;
+const PIPE_IDLE_TIMEOUT: Duration = Duration::from_millis(20);
+/// As much as the sandbox's end can have received.
+const MAX_SPLICE: usize = 256 << 10;
 
 /// Dropping it waits until the port and its connections are closed, which nothing can delay.
 #[derive(Debug)]
@@ -103,17 +106,28 @@ async fn pass(from: &TcpStream, to: &TcpStream, has_ended: &Notify) -> io::Resul
     }
 }
 
-/// Moves what `from` has now, and returns false at its end. The pipe lasts only this long, so that an idle
+/// Moves bytes until `from` pauses, and returns false at its end. The pipe lasts only this long, so that an idle
 /// connection holds no descriptors for one.
 async fn pass_waiting(from: &TcpStream, to: &TcpStream, write_timeout: Duration) -> io::Result<bool> {
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    let mut moved: usize = 0;
     loop {
         let fill = || Ok(splice(from, None, &writer, None, MAX_SPLICE, SpliceFlags::NONBLOCK)?);
         let mut left = match from.try_io(Interest::READABLE, fill) {
             Ok(0) => return Ok(false),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(true),
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                match timeout(PIPE_IDLE_TIMEOUT, from.readable()).await {
+                    Ok(ready) => ready.map(|()| 0)?,
+                    Err(_) => return Ok(true),
+                }
+            }
             filled => filled?,
         };
+        // Only a bulk transfer gets a larger pipe, since pipes draw on the caller's quota. Without one it is only slower.
+        if moved < BULK && moved + left >= BULK {
+            let _ = fcntl_setpipe_size(&writer, MAX_SPLICE);
+        }
+        moved = moved.saturating_add(left);
         while left > 0 {
             let drain = || Ok(splice(&reader, None, to, None, left, SpliceFlags::NONBLOCK)?);
             left -= timeout(write_timeout, to.async_io(Interest::WRITABLE, drain)).await??;
