@@ -17,6 +17,7 @@ pub(crate) mod sni;
 mod stream;
 #[cfg(test)]
 pub(crate) mod tests;
+mod thread;
 pub(crate) mod upstream;
 mod variables;
 
@@ -29,7 +30,8 @@ pub(crate) use certificates::only_certificates;
 pub(crate) use error::ProxyError;
 pub(crate) use route::{IndexRoutes, Pending};
 use route::{Lookups, Router};
-use server::{ProxyLimits, Server};
+use server::ProxyLimits;
+pub(crate) use thread::ServerThread;
 use upstream::Upstream;
 pub(crate) use variables::{is_bypassed, variables};
 
@@ -65,7 +67,7 @@ pub(crate) struct Proxy {
     router: Arc<Router>,
     limits: ProxyLimits,
     denial_counts: Arc<Mutex<DenialCounts>>,
-    server: Arc<Mutex<Option<Server>>>,
+    server: Arc<Mutex<Option<ServerThread>>>,
 }
 
 /// The refusals of each running command. A connection does not say whose it is, so all of them get each.
@@ -133,7 +135,7 @@ impl ProxyGuard {
                 limits: *limits,
                 denial_counts: denial_counts.clone(),
             };
-            *server = Some(Server::start(listener, shared).doing("start the network proxy")?);
+            *server = Some(server::start(listener, shared).doing("start the network proxy")?);
         }
         Ok(())
     }

@@ -3,12 +3,13 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+
 use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, oneshot};
 
+use super::ServerThread;
 use super::connection::{self, Shared};
 
 /// Connections that are taken at full speed. After these, a flood gets one each millisecond.
@@ -37,30 +38,13 @@ impl ProxyLimits {
     };
 }
 
-/// Dropping it waits until every connection is closed, which nothing can delay.
-#[derive(Debug)]
-pub(super) struct Server(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
-
-impl Server {
-    pub fn start(listener: OwnedFd, shared: Shared) -> io::Result<Self> {
-        let (stop, stopped) = oneshot::channel();
-        let (started, has_started) = std::sync::mpsc::channel();
-        let thread = std::thread::Builder::new().name("stockade-proxy".into()).spawn(move || {
-            let _ = run(listener, shared, stopped, || drop(started.send(Ok(()))))
-                .map_err(|cause| started.send(Err(cause)));
-        })?;
-        let server = Self(Some((stop, thread)));
-        has_started.recv().map_err(io::Error::other)?.map(|()| server)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.0.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
-    }
+pub(super) fn start(listener: OwnedFd, shared: Shared) -> io::Result<ServerThread> {
+    let (started, has_started) = std::sync::mpsc::channel();
+    let thread = ServerThread::spawn("stockade-proxy", move |stopped| {
+        let _ = run(listener, shared, stopped, || drop(started.send(Ok(()))))
+            .map_err(|cause| started.send(Err(cause)));
+    })?;
+    has_started.recv().map_err(io::Error::other)?.map(|()| thread)
 }
 
 fn run(

@@ -17,6 +17,8 @@ pub(crate) const PACKAGES: &str = "/packages";
 pub(crate) const PROGRAMS: &str = "/run/stockade";
 /// On the sandbox's own loopback, above the ports that the kernel hands out.
 pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
+/// Every kernel has Reno, and lets any user choose it. A host's BBR would pace the packets, which only slows loopback.
+pub(crate) const LOOPBACK_CONGESTION_CONTROL: &str = "reno";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Plan {

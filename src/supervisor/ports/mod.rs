@@ -16,8 +16,9 @@ use rustix::net::{AddressFamily, SocketType, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::egress::ServerThread;
 use crate::error::Context;
-use crate::wire::PROXY;
+use crate::wire::{LOOPBACK_CONGESTION_CONTROL, PROXY};
 use crate::{Error, ErrorCode, Result, Sandbox};
 
 const MAX_FORWARDS: usize = 32;
@@ -33,7 +34,7 @@ const SEND_BUFFER: usize = 128 << 10;
 #[derive(Debug)]
 pub struct Forward {
     address: SocketAddr,
-    _thread: relay::RelayThread,
+    _thread: ServerThread,
     _slot: OwnedSemaphorePermit,
 }
 
@@ -98,6 +99,8 @@ impl Sandbox {
             Error::request(format!("cannot listen on port {host_port} of the host: {cause}"))
                 .with_hint("Choose another, or let one be chosen")
         })?;
+        // Its connections inherit this.
+        sockopt::set_tcp_congestion(&listener, LOOPBACK_CONGESTION_CONTROL).doing("listen on the host")?;
         let address = listener.local_addr().doing("listen on the host")?;
         let thread =
             relay::start(self.unowned(), listener.into_std().doing("listen on the host")?, port).await?;

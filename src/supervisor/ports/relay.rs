@@ -4,7 +4,7 @@
 //! needs a thread that blocks the signal.
 
 use std::io;
-use std::thread::JoinHandle;
+
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
@@ -14,6 +14,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::timeout;
 
+use crate::egress::ServerThread;
 use crate::error::Context;
 use crate::{Result, Sandbox};
 
@@ -24,32 +25,19 @@ const PIPE_IDLE_TIMEOUT: Duration = Duration::from_millis(20);
 /// As much as the sandbox's end can have received.
 const MAX_SPLICE: usize = 256 << 10;
 
-/// Dropping it waits until the port and its connections are closed, which nothing can delay.
-#[derive(Debug)]
-pub(super) struct RelayThread(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
-
-impl Drop for RelayThread {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.0.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
-    }
-}
-
 /// The thread also ends when the sandbox stops.
 pub(super) async fn start(
     sandbox: Sandbox,
     listener: std::net::TcpListener,
     port: u16,
-) -> Result<RelayThread> {
-    let ((stop, stopped), (started, has_started)) = (oneshot::channel(), oneshot::channel());
+) -> Result<ServerThread> {
+    let (started, has_started) = oneshot::channel();
     let set_up = || {
         SigSet::from(Signal::SIGPIPE).thread_block()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         io::Result::Ok((runtime.block_on(async { TcpListener::from_std(listener) })?, runtime))
     };
-    let thread = std::thread::Builder::new().name("stockade-port".into()).spawn(move || {
+    let thread = ServerThread::spawn("stockade-port", move |stopped| {
         let (listener, runtime) = match set_up() {
             Ok(ready) => ready,
             Err(cause) => return drop(started.send(Err(cause))),
@@ -63,7 +51,7 @@ pub(super) async fn start(
             }
         });
     });
-    let thread = RelayThread(Some((stop, thread.doing("start a thread for the port")?)));
+    let thread = thread.doing("start a thread for the port")?;
     has_started.await.doing("serve the port")?.doing("serve the port").map(|()| thread)
 }
 
