@@ -9,7 +9,7 @@ use super::{Sandbox, step};
 use crate::language::{ProgramPaths, Step, python};
 use crate::packages::{InstallOutcome, PackageSet};
 use crate::task::{ProgramSource, TaskKind, TaskOptions};
-use crate::wire::{ClockMode, ExecSpec};
+use crate::wire::{ClockMode, CommandSpec, ExecSpec};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 /// A task that has been checked, with its limits under a policy.
@@ -146,14 +146,9 @@ async fn run_stage(
     let launched = match prewarmed {
         Some(prewarmed) => prewarmed.begin(sandbox, &exec, script).await?,
         None => {
-            step::launch(
-                sandbox,
-                &exec,
-                limits.command_limits(),
-                ClockMode::FromStart,
-                sandbox.keeps_background(),
-            )
-            .await?
+            let spec = CommandSpec::guest(limits.command_limits(), ClockMode::FromStart);
+            step::launch(sandbox, &exec, CommandSpec { keeps_background: sandbox.keeps_background(), ..spec })
+                .await?
         }
     };
     step::run(sandbox, Stage::Run, launched, proxy_guard, limits, child_io).await
@@ -181,7 +176,9 @@ async fn run_step(
 ) -> Result<ExecOutput> {
     let exec = exec_in(sandbox, step, options, limits);
     let proxy_guard = sandbox.proxy_guard();
-    let launched = step::launch(sandbox, &exec, limits.command_limits(), ClockMode::FromStart, false).await?;
+    let launched =
+        step::launch(sandbox, &exec, CommandSpec::guest(limits.command_limits(), ClockMode::FromStart))
+            .await?;
     step::run(sandbox, stage, launched, proxy_guard, limits, child_io).await
 }
 

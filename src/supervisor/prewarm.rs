@@ -68,7 +68,7 @@ impl Prewarmed {
         let (files, hooked) = python::hooked(exec, modules);
         sandbox.seed(&files).await?;
         let Launched { mut process, mut pipes, listener, mut denials } =
-            step::launch(sandbox, &hooked, limits, ClockMode::Prewarmed, false).await?;
+            step::launch(sandbox, &hooked, CommandSpec::guest(limits, ClockMode::Prewarmed)).await?;
         let listener = listener.ok_or_else(|| failed("it died"))?;
         let start_up = async {
             process.started().await?;

@@ -15,9 +15,7 @@ use super::supervised::Supervised;
 use crate::egress::ProxyGuard;
 use crate::error::Context;
 use crate::jail::SeccompListener;
-use crate::wire::{
-    ClockMode, CommandControl, CommandLimits, CommandSpec, ExecSpec, Leftovers, Role, STOP_GRACE,
-};
+use crate::wire::{CommandControl, CommandSpec, ExecSpec, Leftovers, STOP_GRACE};
 use crate::{ExecOutput, Limits, Result, Stage};
 
 /// A process that has been sent its job, and is confined unless it died first.
@@ -28,16 +26,8 @@ pub(super) struct Launched {
     pub denials: Denials,
 }
 
-pub(super) async fn launch(
-    sandbox: &Sandbox,
-    exec: &ExecSpec,
-    limits: CommandLimits,
-    clock_mode: ClockMode,
-    keeps_background: bool,
-) -> Result<Launched> {
-    let mut process = sandbox
-        .open(CommandSpec { role: Role::Guest, limits, clock_mode, keeps_background }, exec, &[])
-        .await?;
+pub(super) async fn launch(sandbox: &Sandbox, exec: &ExecSpec, spec: CommandSpec) -> Result<Launched> {
+    let mut process = sandbox.open(spec, exec, &[]).await?;
     let listener = process.confined().await?;
     Ok(Launched { listener, pipes: std::mem::take(&mut process.pipes), process, denials: Denials::default() })
 }

@@ -19,7 +19,7 @@ use crate::egress::ProxyGuard;
 use crate::error::Context;
 use crate::jail::SeccompListener;
 use crate::output::Capture;
-use crate::wire::{ClockMode, CommandControl, ExecSpec, ExitReport};
+use crate::wire::{ClockMode, CommandControl, CommandSpec, ExecSpec, ExitReport};
 use crate::{Denial, ExecOutput, Limits, OnOutputLimit, Result, Stage};
 
 pub(super) struct Supervised {
@@ -105,7 +105,8 @@ impl Supervised {
         // Between requests, the launcher allows as much CPU time as this timeout.
         let lasting =
             if keeps_background { sandbox.policy().background_limits() } else { limits }.command_limits();
-        let launched = step::launch(sandbox, exec, lasting, ClockMode::PerCell, keeps_background).await?;
+        let spec = CommandSpec { keeps_background, ..CommandSpec::guest(lasting, ClockMode::PerCell) };
+        let launched = step::launch(sandbox, exec, spec).await?;
         launched.process.send(CommandControl::BeginCell(limits.timeout.unwrap_or(Duration::ZERO)));
         let (this, stdin, replies) = Self::new(sandbox, launched, proxy_guard, limits).await?;
         let Some((stdin, replies)) = stdin.zip(replies) else {

@@ -143,6 +143,13 @@ pub(crate) struct CommandSpec {
     pub keeps_background: bool,
 }
 
+impl CommandSpec {
+    /// For a guest whose processes all end with its main one.
+    pub fn guest(limits: CommandLimits, clock_mode: ClockMode) -> Self {
+        Self { role: Role::Guest, limits, clock_mode, keeps_background: false }
+    }
+}
+
 /// When a command's clocks run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum ClockMode {

@@ -1,14 +1,16 @@
 //! A folder of a long-lived sandbox as a tar stream. A worker in the sandbox packs and unpacks it.
 
 use axum::body::Body;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use futures_util::stream;
-use stockade::{Error, ErrorCode};
+use axum::http::StatusCode;
+use axum::response::Response;
+
+use stockade::ErrorCode;
 
 use super::auth::{Caller, TenantSandbox};
-use super::body::{BodyReader, Query};
-use super::files::{Content, FolderQuery, disk_limit, failure_at, upload, with_reservation};
+use super::body::Query;
+use super::files::{
+    Content, FolderQuery, disk_limit, download, failure_at, file_body, upload, with_reservation,
+};
 use crate::service::failure::ApiResult;
 
 /// Download a folder as an uncompressed tar archive
@@ -25,16 +27,7 @@ pub(super) async fn read(
 ) -> ApiResult<Response> {
     let permit = caller.admit_file_call().await?;
     let reader = live.sandbox.read_archive(query.into_path()).await.map_err(failure_at(&live, "path"))?;
-    let room = caller.service.settings.http.max_file.0;
-    let chunks = stream::try_unfold((reader, room, (live, permit)), async |(mut reader, room, held)| {
-        let Some(chunk) = reader.next_chunk().await? else { return Ok(None) };
-        let room = room.checked_sub(chunk.len() as u64);
-        let room =
-            room.ok_or_else(|| Error::new(ErrorCode::TooLarge, "the archive is over http.max_file"))?;
-        Ok::<_, Error>(Some((chunk, (reader, room, held))))
-    });
-    let kind = [(header::CONTENT_TYPE, "application/x-tar"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((kind, Body::from_stream(chunks)).into_response())
+    Ok(download(&caller, reader, "application/x-tar", (live, permit)))
 }
 
 /// Unpack an uncompressed tar archive into a folder
@@ -51,8 +44,7 @@ pub(super) async fn write(
     Query(query): Query<FolderQuery>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    let max_bytes = caller.service.settings.http.max_file.0.min(caller.tenant.account.max_memory());
-    let incoming = BodyReader::new(&caller, body, max_bytes)?;
+    let incoming = file_body(&caller, body)?;
     let body_faults = [ErrorCode::TooLarge, ErrorCode::InvalidRequest];
     let unpack = upload(&live, live.sandbox.write_archive(query.into_path()), incoming, &body_faults);
     // Its length does not bound what it adds: each name costs the kernel more than its header.

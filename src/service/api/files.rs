@@ -159,6 +159,35 @@ pub(super) async fn upload(
     })
 }
 
+/// The content will be in a tmpfs, so it cannot be larger than the memory that the tenant can reserve.
+pub(super) fn file_body(caller: &Caller, body: Body) -> ApiResult<BodyReader> {
+    BodyReader::new(
+        caller,
+        body,
+        caller.service.settings.http.max_file.0.min(caller.tenant.account.max_memory()),
+    )
+}
+
+/// Streams `reader`, and cuts it short beyond `http.max_file`. `held` lives as long as the stream.
+pub(super) fn download(
+    caller: &Caller,
+    reader: stockade::FileReader,
+    content_type: &'static str,
+    held: impl Send + 'static,
+) -> Response {
+    let room = caller.service.settings.http.max_file.0;
+    let chunks = futures_util::stream::try_unfold((reader, room, held), async |(mut reader, room, held)| {
+        let Some(chunk) = reader.next_chunk().await? else { return Ok(None) };
+        let room = room.checked_sub(chunk.len() as u64);
+        let room =
+            room.ok_or_else(|| Error::new(ErrorCode::TooLarge, "the download is over http.max_file"))?;
+        Ok::<_, Error>(Some((chunk, (reader, room, held))))
+    });
+    // A guest chose the bytes, so a browser must not render them as a page.
+    let headers = [(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    (headers, Body::from_stream(chunks)).into_response()
+}
+
 /// Download a file
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files", operation_id = "read_file", tag = "files", params(PathQuery), responses(
     (status = 200, description = "Its bytes", body = Content, content_type = "application/octet-stream")
@@ -175,13 +204,8 @@ pub(super) async fn read(
         let why = format!("the file has {size} bytes, and the limit for one transfer is {max_bytes}");
         return Err(Failure::new(ErrorCode::TooLarge, why).at("path").with_hint("Split it"));
     }
-    let chunks = futures_util::stream::try_unfold((reader, (live, permit)), async |(mut reader, held)| {
-        Ok::<_, Error>(reader.next_chunk().await?.map(|chunk| (chunk, (reader, held))))
-    });
-    // A guest chose the bytes, so a browser must not render them as a page.
-    let kind =
-        [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((kind, [(header::CONTENT_LENGTH, size)], Body::from_stream(chunks)).into_response())
+    let response = download(&caller, reader, "application/octet-stream", (live, permit));
+    Ok(([(header::CONTENT_LENGTH, size)], response).into_response())
 }
 
 /// Upload a file
@@ -197,9 +221,7 @@ pub(super) async fn write(
     Query(query): Query<PathQuery>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    // The file will be in a tmpfs, so it cannot be larger than the memory that the tenant can reserve.
-    let max_bytes = caller.service.settings.http.max_file.0.min(caller.tenant.account.max_memory());
-    let incoming = BodyReader::new(&caller, body, max_bytes)?;
+    let incoming = file_body(&caller, body)?;
     let growth = incoming.length().unwrap_or(u64::MAX).min(disk_limit(&live));
     let upload = upload(&live, live.sandbox.create_file(&query.path.0), incoming, &[ErrorCode::TooLarge]);
     with_reservation(&caller, &live, growth.max(1), upload).await.map(|()| StatusCode::NO_CONTENT)
