@@ -9,7 +9,7 @@ use crate::{Error, ErrorCode, Result};
 /// Under the kernel's 4096 by enough to put the workspace in front.
 const MAX_PATH: usize = 4000;
 const MAX_NAME: usize = 255;
-const MAX_DEPTH: usize = 128;
+pub(crate) const MAX_DEPTH: usize = 128;
 
 /// The absolute path in the sandbox for a caller's path.
 pub(crate) fn locate(path: &Path) -> Result<PathBuf> {

@@ -3,11 +3,13 @@
 
 mod egress;
 mod files;
+mod layer;
 #[cfg(test)]
 mod tests;
 
 pub use egress::{hello, host, http, outside};
 pub use files::{repository, snapshot};
+pub use layer::layer;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

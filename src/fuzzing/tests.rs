@@ -183,3 +183,13 @@ fn the_parsers_of_the_hosts_settings_survive_mutations() {
                   -----BEGIN CERTIFICATE-----\nAA\n-----END CERTIFICATE-----\n";
     fuzz(outside, ["http://me:p%40ss@proxy.test:3128/", "[::1]:80", bundle].map(Vec::from).into());
 }
+
+#[test]
+fn the_layer_reader_survives_mutations() {
+    use crate::worker::layer::tests::{compact_layer, gzip};
+    let entries =
+        ["up/canary=new", "b -> up", "b/.wh.canary=", "c => up/canary", "absolute/d/", ".wh..wh..opq="];
+    let mut samples = Vec::from_iter([&entries[..4], &entries[4..]].map(compact_layer));
+    samples.extend([gzip(&samples[0]), zstd::encode_all(&samples[1][..], 1).unwrap()]);
+    fuzz(layer, samples);
+}

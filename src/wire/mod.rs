@@ -6,6 +6,7 @@
 
 mod channel;
 pub(crate) mod files;
+pub(crate) mod layer;
 mod plan;
 
 use std::ffi::OsString;

@@ -4,10 +4,12 @@
 //! no host code walks or unpacks a tree that a guest has written. `supervisor/files/` is the other end of a
 //! file call, and trusts nothing that a worker sends.
 
+mod archive;
 mod create;
 mod exec;
 mod fingerprint;
 mod inspect;
+pub(crate) mod layer;
 pub(crate) mod patch;
 mod remove;
 mod snapshot;

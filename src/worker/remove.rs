@@ -28,18 +28,23 @@ pub(super) fn one(path: &Path) -> Result<()> {
 /// Removes all that it can, and reports the first failure.
 pub(super) fn all(path: &Path) -> Result<()> {
     let (parent, name) = open_parent(path)?;
+    all_in(&parent, name, path)
+}
+
+/// As [`all`], for a name in a folder that is open. `path` is what errors call it.
+pub(super) fn all_in(parent: &File, name: &Path, path: &Path) -> Result<()> {
     // Trying this first leaves the content alone if the folder itself may not go.
-    match unlink(&parent, name) {
+    match unlink(parent, name) {
         Err(cause) if cause.kind() == ErrorKind::DirectoryNotEmpty => {}
         other => return other.map_err(failed(path)),
     }
-    let top = unlock(&parent, name).map_err(failed(path))?;
+    let top = unlock(parent, name).map_err(failed(path))?;
     let mut removal = TreeRemoval { top: &top, moved: Vec::new(), failure: None };
     removal.empty(&top, path, 0).map_err(failed(path))?;
     while let Some(moved) = removal.moved.pop() {
         removal.remove(&top, &moved, path, 0);
     }
-    removal.failure.map_or_else(|| unlink(&parent, name).map_err(failed(path)), Err)
+    removal.failure.map_or_else(|| unlink(parent, name).map_err(failed(path)), Err)
 }
 
 struct TreeRemoval<'a> {
@@ -77,14 +82,16 @@ impl TreeRemoval<'_> {
 
     fn descend(&mut self, parent: &File, name: &Path, path: &Path, level: usize) -> io::Result<()> {
         let folder = unlock(parent, name)?;
-        if level < MAX_LEVELS {
-            self.empty(&folder, path, level + 1)?;
-            return unlink(parent, name);
+        if level >= MAX_LEVELS {
+            let moved = hidden_name()?;
+            match rename_to_new(parent, name, self.top, &moved) {
+                // An overlay without redirects cannot move an image's folder, whose depth is limited.
+                Err(cause) if cause.kind() == ErrorKind::CrossesDevices && level < paths::MAX_DEPTH => {}
+                renamed => return renamed.map(|()| self.moved.push(moved)),
+            }
         }
-        let moved = hidden_name()?;
-        rename_to_new(parent, name, self.top, &moved)?;
-        self.moved.push(moved);
-        Ok(())
+        self.empty(&folder, path, level + 1)?;
+        unlink(parent, name)
     }
 }
 

@@ -119,7 +119,11 @@ async fn devices_and_malformed_members_are_refused() {
     let cases = [
         (archive(&[member(Char, "device", "")]), "a device"),
         (archive(&[member(Block, "device", "")]), "a device"),
-        (archive(&[header(GNULongName, "name", "", 1 << 40)]), "kind of member"),
+        (
+            archive(&[header(GNULongName, "name", "", 1 << 40)]),
+            "an extended header is malformed, or over 1048576 bytes",
+        ),
+        (archive(&[member(tar::EntryType::new(b'V'), "label", "")]), "a kind that is not supported"),
         (archive(&[header(XHeader, "x", "", 1 << 40)]), "malformed"),
         (archive(&[member(XHeader, "x", "0 path=a\n"), file("file")]), "malformed"),
         (archive(&[miscounted]), "malformed"),

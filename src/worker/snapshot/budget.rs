@@ -2,6 +2,7 @@
 
 use super::footprint::page_size;
 use crate::fs::over_disk_limit;
+use crate::worker::archive::Budget;
 use crate::{Error, Result};
 
 const MAX_NAMES: usize = 1_000_000;
@@ -18,9 +19,11 @@ impl ArchiveBudget {
     pub fn new(limit: u64) -> Self {
         Self { limit, most: limit.checked_next_multiple_of(page_size()).unwrap_or(limit), bytes: 0, names: 0 }
     }
+}
 
-    pub fn spend_bytes(&mut self, count: u64) -> Result<()> {
-        self.bytes = self.bytes.saturating_add(count);
+impl Budget for ArchiveBudget {
+    fn spend_extent(&mut self, length: u64) -> Result<()> {
+        self.bytes = self.bytes.saturating_add(length);
         if self.bytes > self.most {
             let limit = self.limit;
             return Err(over_disk_limit(format!("the files exceed the disk limit of {limit} bytes")));
@@ -28,7 +31,7 @@ impl ArchiveBudget {
         Ok(())
     }
 
-    pub fn spend_name(&mut self) -> Result<()> {
+    fn spend_name(&mut self) -> Result<()> {
         self.names += 1;
         if self.names > MAX_NAMES {
             return Err(Error::too_large(format!("there are more than {MAX_NAMES} files and folders"))

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use nix::unistd::{SysconfVar, sysconf};
 
-use super::member::{Member, MemberKind};
 use crate::Result;
 use crate::fs::over_disk_limit;
 use crate::wire::files::Capacity;
+use crate::worker::archive::{Member, MemberKind, spans};
 
 // The kernel's memory for a tmpfs, in bytes, rounded up from its slab caches.
 const INODE: u64 = 896;
@@ -48,7 +48,7 @@ impl<'a> Footprint<'a> {
         self.memory += DENTRY + if name > INLINE_NAME { (name + 32).next_power_of_two() } else { 0 };
         match &member.kind {
             MemberKind::HardLink(_) => {}
-            MemberKind::Fifo => self.memory += INODE,
+            MemberKind::Fifo | MemberKind::Device => self.memory += INODE,
             MemberKind::Folder => self.memory += INODE + FOLDER + name,
             MemberKind::Symlink(target) => {
                 self.memory += INODE + INLINE_LINK + 1;
@@ -84,17 +84,6 @@ impl<'a> Footprint<'a> {
         }
         Ok(())
     }
-}
-
-/// How many aligned runs of 2^`bits` bytes the extents touch. They are in order, and none is empty.
-fn spans(extents: &[Range<u64>], bits: u32) -> u64 {
-    let (mut count, mut next) = (0, 0);
-    for extent in extents {
-        let end = (extent.end - 1).unbounded_shr(bits) + 1;
-        count += end - extent.start.unbounded_shr(bits).max(next);
-        next = end;
-    }
-    count
 }
 
 /// The index has another level for as long as one entry does not cover the file.

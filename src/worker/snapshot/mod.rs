@@ -4,9 +4,7 @@
 //! archive of any one folder.
 
 mod budget;
-mod folders;
 mod footprint;
-mod member;
 mod one_folder;
 mod pack;
 mod tree;

@@ -4,11 +4,11 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{OFlags, SeekFrom, readlinkat, seek};
@@ -16,12 +16,14 @@ use rustix::io::Errno;
 
 use super::budget::ArchiveBudget;
 use super::footprint::Footprint;
-use super::member::{BLOCK, END, Member, MemberKind, SECOND, padding, stored};
-use super::tree::{Purpose, Tree};
+use super::tree::{PLAIN_MODE, Purpose, Tree};
 use crate::Result;
 use crate::fs::open::{PathResolver, proc_fd_path};
 use crate::fs::paths;
 use crate::fs::stream::{BUFFER, TransferError, shrank};
+use crate::worker::archive::{
+    BLOCK, Budget, END, Member, MemberKind, Owner, SECOND, padding, set_mode, stored,
+};
 
 /// Writes one whole archive of `tree`, which is open as `root`. Returns whether each of its mounts was found in
 /// its place. `footprint` is for an archive that has to fit a new sandbox.
@@ -87,7 +89,14 @@ impl<W: Write> Packer<'_, '_, W> {
         paths::check_limits(path)?;
         let metadata = handle.metadata().map_err(self.tree.unreadable(path))?;
         let modified = i128::from(metadata.mtime()) * SECOND + i128::from(metadata.mtime_nsec());
-        let member = |kind| Member { path: path.into(), mode: metadata.mode(), modified, kind };
+        let member = |kind| Member {
+            path: path.into(),
+            mode: metadata.mode() & PLAIN_MODE,
+            owner: Owner::default(),
+            modified,
+            is_literal: false,
+            kind,
+        };
         let kind = metadata.file_type();
         if self.tree.is_cache(path) || self.tree.is_left_to_mount(path, kind.is_dir()) {
             return Ok(());
@@ -150,7 +159,7 @@ impl<W: Write> Packer<'_, '_, W> {
             };
             let start = reached.max(data.start - data.start % BLOCK);
             reached = data.end.clamp(start + 1, size).next_multiple_of(BLOCK).min(size);
-            self.budget.spend_bytes(reached - start)?;
+            self.budget.spend_extent(reached - start)?;
             extents.push(start..reached);
         }
         Ok(extents)
@@ -206,8 +215,4 @@ impl Drop for Unlocked<'_> {
             let _ = set_mode(self.handle, self.before);
         }
     }
-}
-
-fn set_mode(handle: &File, mode: u32) -> io::Result<()> {
-    fs::set_permissions(proc_fd_path(handle), Permissions::from_mode(mode & 0o7777))
 }

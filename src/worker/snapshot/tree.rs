@@ -7,16 +7,19 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 
-use super::member::{Member, MemberKind};
 use crate::fs::open::PathResolver;
 use crate::fs::{damaged, paths};
 use crate::wire::files::Capacity;
 use crate::wire::{HOME, WORKSPACE};
+use crate::worker::archive::{Member, MemberKind};
 use crate::{Error, Result};
 
 /// Downloads that are fetched again when they are missed. The rest of `.cache` is kept, because tools such as
 /// Poetry install there.
 const CACHES: [&str; 3] = [".cache/pip", ".cache/uv", ".npm/_cacache"];
+
+/// The bits of a mode that are kept: all but setuid and setgid.
+pub(super) const PLAIN_MODE: u32 = 0o1777;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {

@@ -1,26 +1,20 @@
 //! Filling a tree from a tar archive that may be hostile. No link is followed and no mount is entered.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, ErrorKind, Seek, SeekFrom};
-use std::ops::Range;
+use std::fs::{File, Permissions};
+use std::io::{self, BufRead, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, linkat, mkdirat, mknodat, renameat,
-    symlinkat, unlinkat, utimensat,
-};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, linkat, mkdirat, mknodat, renameat, symlinkat, unlinkat};
 use rustix::io::Errno;
 
 use super::budget::ArchiveBudget;
-use super::folders::Folders;
-use super::member::{Member, MemberKind, SECOND, skip_content, skip_padding, stored};
-use super::tree::{Purpose, Tree};
+use super::tree::{PLAIN_MODE, Purpose, Tree};
 use crate::error::Context;
-use crate::fs::open::{PathResolver, proc_fd_path};
-use crate::fs::stream::{TransferError, receive_bytes};
+use crate::fs::open::PathResolver;
 use crate::fs::temp_file::hidden_name;
 use crate::fs::{damaged, over_disk_limit, paths};
+use crate::worker::archive::{Folders, Member, MemberKind, fill, set_mode, set_time, skip_content};
 use crate::worker::{create, remove};
 use crate::{Error, Result};
 
@@ -66,6 +60,10 @@ fn next_member(
     budget: &mut ArchiveBudget,
 ) -> Result<Option<Member>> {
     while let Some(mut member) = Member::read(archive, budget)? {
+        if matches!(member.kind, MemberKind::Device) {
+            return Err(damaged("it holds a device, or another kind of member that is not supported"));
+        }
+        member.mode &= PLAIN_MODE;
         let is_folder = matches!(member.kind, MemberKind::Folder);
         // `tar -c .` starts with the folder itself.
         if is_folder && member.path == Path::new(".") {
@@ -155,6 +153,7 @@ impl Unpacker<'_> {
             }
             MemberKind::Fifo => mknodat(folder, name, FileType::Fifo, Mode::empty(), 0),
             MemberKind::Folder => Err(Errno::ISDIR),
+            MemberKind::Device => Err(Errno::PERM),
         };
         made.map_err(io::Error::from).and_then(|()| finish(folder, name, member)).map_err(failed)
     }
@@ -180,40 +179,14 @@ impl Unpacker<'_> {
     }
 }
 
-fn fill(
-    mut file: &File,
-    size: u64,
-    extents: &[Range<u64>],
-    archive: &mut impl BufRead,
-    failed: impl Fn(io::Error) -> Error,
-) -> Result<()> {
-    for extent in extents {
-        file.seek(SeekFrom::Start(extent.start)).map_err(&failed)?;
-        receive_bytes(archive, file, extent.end - extent.start, &failed).map_err(|fault| match fault {
-            TransferError::Local(error) => error,
-            TransferError::Stream(cause) => damaged(cause),
-        })?;
-    }
-    file.set_len(size).map_err(failed)?;
-    skip_padding(archive, stored(extents))
-}
-
 /// Sets the time, and the mode of what has none yet.
 fn finish(folder: &File, name: &Path, member: &Member) -> io::Result<()> {
     match member.kind {
         MemberKind::HardLink(_) => return Ok(()),
         MemberKind::Folder | MemberKind::Fifo => {
-            // By handle, since a command may have made the name a link by now.
-            let handle = PathResolver::beneath(folder).handle(name, OFlags::empty())?;
-            fs::set_permissions(proc_fd_path(&handle), Permissions::from_mode(member.mode))?;
+            set_mode(&PathResolver::beneath(folder).handle(name, OFlags::empty())?, member.mode)?;
         }
-        MemberKind::File { .. } | MemberKind::Symlink(_) => {}
+        _ => {}
     }
-    let part = |part: i128| i64::try_from(part).map_err(io::Error::other);
-    let (seconds, rest) = (member.modified.div_euclid(SECOND), member.modified.rem_euclid(SECOND));
-    let times = Timestamps {
-        last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
-        last_modification: Timespec { tv_sec: part(seconds)?, tv_nsec: part(rest)? },
-    };
-    Ok(utimensat(folder, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    set_time(folder, name, member.modified)
 }
