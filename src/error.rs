@@ -88,7 +88,7 @@ pub enum ErrorCode {
     NotEmpty,
     /// The service got no key, or one that it does not know.
     Unauthorized,
-    /// The service is shutting down, or is not ready.
+    /// The service is shutting down or is not ready, or an image's registry cannot be used now.
     Unavailable,
 }
 

@@ -42,6 +42,7 @@ mod fs;
 #[doc(hidden)]
 pub mod fuzzing;
 mod host;
+mod image;
 mod jail;
 mod language;
 mod output;

@@ -155,7 +155,11 @@ impl Connection<'_> {
 }
 
 /// Has the host's proxy carry a tunnel.
-async fn extend(proxy: &mut Peer, target: &Target, upstream_proxy: &UpstreamProxy) -> Result<(), ProxyError> {
+pub(super) async fn extend(
+    proxy: &mut Peer,
+    target: &Target,
+    upstream_proxy: &UpstreamProxy,
+) -> Result<(), ProxyError> {
     let request =
         format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", upstream_proxy.credentials());
     proxy.to.write_all(request.as_bytes()).await?;

@@ -9,6 +9,8 @@
 
 pub(crate) mod certificates;
 mod connection;
+#[cfg(feature = "registry")]
+pub(crate) mod dial;
 mod error;
 pub(crate) mod http;
 mod route;

@@ -34,6 +34,12 @@ impl Peer {
         let (half, to) = stream.into_split();
         Self { from: Inbound { half, ahead: Vec::with_capacity(MAX_HEAD), pulse: pulse.clone() }, to }
     }
+
+    /// Drops what was read ahead, so it is for a protocol in which this end speaks next.
+    #[cfg(feature = "registry")]
+    pub fn into_stream(self) -> Result<TcpStream, ProxyError> {
+        self.from.half.reunite(self.to).map_err(|_| ProxyError::Closed)
+    }
 }
 
 impl Inbound {

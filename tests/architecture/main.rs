@@ -13,7 +13,7 @@ use source::Source;
 const LAYERS: [&[&str]; 5] = [
     &["main", "cli", "service", "mcp", "console", "flags", "logging", "adk", "fuzzing"],
     &["supervisor"],
-    &["jail", "language", "egress", "packages", "task", "host"],
+    &["jail", "language", "egress", "packages", "image", "task", "host"],
     &["policy", "output", "worker", "fs"],
     &["wire", "error", "toml_errors"],
 ];

@@ -78,7 +78,7 @@ impl Caller {
     /// `stockade SUBCOMMAND`, with the option that says where its cgroups go.
     pub fn command(&self, subcommand: &str) -> Command {
         let mut command = self.wrapped(&self.program);
-        command.arg(subcommand);
+        command.args(subcommand.split(' '));
         if let Some(parent) = &self.cgroup_parent {
             command.arg("--cgroup-parent").arg(parent);
         }

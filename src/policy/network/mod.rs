@@ -90,9 +90,27 @@ impl Policy {
         !self.0.network.rules.is_empty()
     }
 
-    /// For the operator's package index, which may be private or on the host's own loopback.
+    /// For the operator's package index or image registry, which may be private or on the host's own loopback.
     pub(crate) fn allow_index_host(self, spec: &str) -> Self {
         self.allow_up_to(spec, Scope::Loopback)
+    }
+
+    /// What the host may reach to pull an image: any public address at `port`, and the private hosts. An
+    /// address in `allow` is for guests only.
+    #[cfg(feature = "registry")]
+    pub(crate) fn for_pulls(&self, port: u16) -> Self {
+        self.clone().change(|rules| {
+            let rules = &mut rules.network.rules;
+            rules.retain(|(pattern, reach)| {
+                *reach == Scope::Private || !matches!(pattern.hosts, Hosts::One(Host::Address(_)))
+            });
+            rules.push((Pattern { hosts: Hosts::Any, port: Some(port) }, Scope::Public));
+        })
+    }
+
+    #[cfg(feature = "registry")]
+    pub(crate) fn lists_as_private(&self, target: &Target) -> bool {
+        self.0.network.patterns(Scope::Private).any(|pattern| pattern.matches(target))
     }
 
     pub(crate) fn allowlist(&self) -> &Allowlist {
