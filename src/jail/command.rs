@@ -3,28 +3,51 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use nix::sched::CloneFlags;
 use nix::sys::signal::SigSet;
 use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::Pid;
 
 use super::init::InitConfig;
-use super::{landlock, rlimits, seccomp};
-use crate::wire::{Channel, ClockMode, CommandLimits, FromCommand, Role, setup_error};
-use crate::{Error, Layer};
+use super::{landlock, process, rlimits, seccomp};
+use crate::wire::{Channel, ClockMode, CommandLimits, CommandSpec, FromCommand, Role, setup_error};
+use crate::{CgroupVersion, Error, Layer};
 
-pub(super) struct CommandProcess<'a> {
-    pub id: u64,
-    pub role: Role,
-    pub limits: CommandLimits,
-    pub clock_mode: ClockMode,
-    pub config: &'a InitConfig<'a>,
+/// Forks a command from init. `fds` are its job socket, then the descriptors that lead into its cgroup.
+pub(super) fn spawn(
+    config: &InitConfig<'_>,
+    proxy: Option<BorrowedFd<'_>>,
+    id: u64,
+    spec: CommandSpec,
+    mut fds: Vec<OwnedFd>,
+) -> io::Result<Pid> {
+    let CommandSpec { role, limits, clock_mode, .. } = spec;
+    let cgroup = fds.split_off(1.min(fds.len()));
+    let job = Channel::from(fds.pop().ok_or(io::ErrorKind::InvalidData)?);
+    let (leaf, tasks_files) = match config.host.cgroup {
+        Some(CgroupVersion::V2) => (Some(cgroup.first().ok_or(io::ErrorKind::InvalidData)?.as_fd()), &[][..]),
+        _ => (None, &cgroup[..]),
+    };
+    let proxy = proxy.filter(|_| role == Role::Guest);
+    let keep: Vec<_> = tasks_files.iter().map(AsFd::as_fd).chain([job.as_fd()]).chain(proxy).collect();
+    let command = CommandProcess { id, role, limits, clock_mode, config, tasks_files, job: &job, proxy };
+    process::spawn(CloneFlags::empty(), leaf, &keep, || command.main())
+}
+
+struct CommandProcess<'a> {
+    id: u64,
+    role: Role,
+    limits: CommandLimits,
+    clock_mode: ClockMode,
+    config: &'a InitConfig<'a>,
     /// On cgroup v1, the command's `tasks` file in each hierarchy. On v2 it was born in its cgroup.
-    pub tasks_files: &'a [OwnedFd],
-    pub job: &'a Channel,
-    pub proxy: Option<BorrowedFd<'a>>,
+    tasks_files: &'a [OwnedFd],
+    job: &'a Channel,
+    proxy: Option<BorrowedFd<'a>>,
 }
 
 impl CommandProcess<'_> {
-    pub fn main(&self) -> i32 {
+    fn main(&self) -> i32 {
         let outcome = self.confine().and_then(|pipes| crate::worker::serve(self.role, self.job, pipes));
         let report = match outcome {
             Ok(()) => return 0,

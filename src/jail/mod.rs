@@ -23,8 +23,8 @@
 //! 3. `command`, `rlimits`, `seccomp`: what each command adds, before `src/worker/exec.rs`.
 //! 4. `launcher/`: `mod` for the event loop, `allowlist`, `sandbox_state` with `sandboxes`, and
 //!    `command_state` with `commands`.
-//! 5. `cgroup/`, then `launcher/scans` with `uncharged/` for the memory that no cgroup counts, and
-//!    `launcher/pause` with `sigstop`.
+//! 5. `cgroup/`, then `launcher/scans` for the memory that no cgroup counts, and `launcher/pause`. Init's
+//!    side of both needs no privilege, and is in `src/worker/init/`.
 #![allow(unsafe_code)]
 
 mod async_fd;
@@ -44,9 +44,8 @@ mod proxy;
 mod rlimits;
 mod root;
 mod seccomp;
-mod sigstop;
+
 mod uids;
-mod uncharged;
 
 pub(crate) use async_fd::register_fd;
 pub(crate) use entry::{LAUNCHER_ENV_VAR, can_reexec};

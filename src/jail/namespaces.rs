@@ -12,8 +12,11 @@ use rustix::net::{AddressFamily, SocketType};
 use super::layer_switch::{TestLayer, is_off};
 use crate::error::Context;
 use crate::error::diagnosis::namespace_error;
-use crate::wire::{Channel, Received, ToInit};
-use crate::{Error, Result};
+use crate::wire::{Channel, LOOPBACK_CONGESTION_CONTROL, MAX_TCP_BUFFER, Received, ToInit};
+use crate::{Error, Layer, Result};
+
+/// Connections in TIME_WAIT, of 256 bytes each. Further ones close at once.
+const MAX_TIME_WAIT: &str = "8192";
 
 /// A copy of the host's mounts in which nothing that init does shows on the host, or the reverse.
 pub(super) fn unshare_mounts() -> Result<()> {
@@ -51,6 +54,24 @@ pub(super) fn enter_network(launcher: &Channel) -> Result<()> {
         }
         _ => Err(Error::internal("enter the network", "the launcher sent none")),
     }
+}
+
+/// Sets the limits of the present network namespace that the memory scan relies on, and its congestion control.
+pub(super) fn limit_network() -> Result<()> {
+    let buffers = format!("4096 {} {MAX_TCP_BUFFER}", MAX_TCP_BUFFER / 2);
+    [
+        ("tcp_rmem", &*buffers),
+        ("tcp_max_tw_buckets", MAX_TIME_WAIT),
+        ("tcp_congestion_control", LOOPBACK_CONGESTION_CONTROL),
+    ]
+    .into_iter()
+    .filter(|_| !is_off(TestLayer::Network))
+    .try_for_each(|(name, value)| std::fs::write(format!("/proc/sys/net/ipv4/{name}"), value))
+    .applying(
+        Layer::Cgroup,
+        "limit the sandbox's TCP buffers",
+        "let this process write its own network's sysctls",
+    )
 }
 
 /// The network namespace that the launcher is in, which has only loopback and goes to the next init.

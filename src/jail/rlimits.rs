@@ -5,7 +5,6 @@ use std::io;
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use rustix::process::Pid;
 
 use crate::error::Context;
 use crate::wire::CommandLimits;
@@ -102,18 +101,6 @@ pub(super) fn apply_fallback(command: u64, limits: &CommandLimits) -> io::Result
     }
     // Linux does not enforce RLIMIT_LOCKS, so it can carry the command's id to every descendant.
     Ok(setrlimit(Resource::RLIMIT_LOCKS, command, command)?)
-}
-
-/// The command that `apply_fallback` marked a process with. A process can only lower its mark.
-pub(super) fn command_of(pid: Pid) -> Option<u64> {
-    let limits = std::fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_nonzero())).ok()?;
-    limits
-        .lines()
-        .find_map(|line| line.strip_prefix("Max file locks"))?
-        .split_whitespace()
-        .nth(1)?
-        .parse()
-        .ok()
 }
 
 fn set(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {

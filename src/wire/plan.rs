@@ -19,6 +19,8 @@ pub(crate) const PROGRAMS: &str = "/run/stockade";
 pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 /// Every kernel has Reno, and lets any user choose it. A host's BBR would pace the packets, which only slows loopback.
 pub(crate) const LOOPBACK_CONGESTION_CONTROL: &str = "reno";
+/// The most that a TCP receive buffer grows to, which is ample on loopback.
+pub(crate) const MAX_TCP_BUFFER: u64 = 256 << 10;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Plan {

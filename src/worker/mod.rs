@@ -1,6 +1,6 @@
 //! The worker: all of Stockade's code that runs inside a sandbox, behind every layer.
 //!
-//! A confined process either execs the guest, or serves one file call with the guest's identity and view. So
+//! Init serves the launcher from here, once it has no privilege. Any other confined process either execs the guest, or serves one file call with the guest's identity and view. So
 //! no host code walks or unpacks a tree that a guest has written. `supervisor/files/` is the other end of a
 //! file call, and trusts nothing that a worker sends.
 
@@ -8,6 +8,7 @@ mod archive;
 mod create;
 mod exec;
 mod fingerprint;
+mod init;
 mod inspect;
 pub(crate) mod layer;
 pub(crate) mod patch;
@@ -27,6 +28,7 @@ use std::path::Path;
 use rustix::fs::OFlags;
 
 use self::fingerprint::{changed_at, fingerprint};
+pub(crate) use self::init::serve_init;
 use crate::error::{Context, Hint, Setting};
 use crate::fs::open::PathResolver;
 use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_file, send_reply};

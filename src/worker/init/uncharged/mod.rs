@@ -14,7 +14,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use locks::LockCounter;
-pub(super) use sockets::limit_network;
+
 use sockets::{SocketMemory, SocketMeter};
 
 use crate::wire::MemoryScan;

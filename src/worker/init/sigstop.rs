@@ -8,7 +8,8 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
-use super::process;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 #[derive(Default)]
 pub(super) struct Stopper {
@@ -35,7 +36,7 @@ impl Stopper {
         for (&pid, process) in processes.iter().filter(|(_, process)| process.is_running) {
             is_done = false;
             if processes.get(&process.parent).is_none_or(|parent| !parent.is_running) {
-                let _ = process::kill(pid, libc::SIGSTOP);
+                let _ = kill(Pid::from_raw(pid), Signal::SIGSTOP);
                 if self.known.insert(pid) {
                     self.stopped.push(pid);
                 }
@@ -48,7 +49,7 @@ impl Stopper {
 
     pub fn resume(&mut self) {
         for pid in std::mem::take(self).stopped.into_iter().rev() {
-            let _ = process::kill(pid, libc::SIGCONT);
+            let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
         }
     }
 }

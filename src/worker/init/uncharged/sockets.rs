@@ -12,39 +12,14 @@ use rustix::net::sockopt;
 
 use super::sock_diag::{self, Protocol};
 use super::{HostMemory, table_number};
-use crate::error::Context;
-use crate::jail::layer_switch::{TestLayer, is_off};
-use crate::wire::LOOPBACK_CONGESTION_CONTROL;
-use crate::{Layer, Result};
+use crate::wire::MAX_TCP_BUFFER;
 
-/// The most that a TCP receive buffer grows to, which is ample on loopback.
-const MAX_TCP_BUFFER: u64 = 256 << 10;
-/// Connections in TIME_WAIT, of 256 bytes each. Further ones close at once.
-const MAX_TIME_WAIT: &str = "8192";
 /// The largest datagram, with its headers.
 const CORK_BYTES: u64 = 68 << 10;
 /// The kernel's record of a connection.
 const CONNECTION_BYTES: u64 = 3 << 10;
 /// The records that one packet can leave behind: itself, and its timestamps in the sender's error queue.
 const PACKET_BYTES: u64 = 4 << 10;
-
-/// Sets the limits of the caller's network namespace that the figures here rely on, and its congestion control.
-pub(in crate::jail) fn limit_network() -> Result<()> {
-    let buffers = format!("4096 {} {MAX_TCP_BUFFER}", MAX_TCP_BUFFER / 2);
-    [
-        ("tcp_rmem", &*buffers),
-        ("tcp_max_tw_buckets", MAX_TIME_WAIT),
-        ("tcp_congestion_control", LOOPBACK_CONGESTION_CONTROL),
-    ]
-    .into_iter()
-    .filter(|_| !is_off(TestLayer::Network))
-    .try_for_each(|(name, value)| fs::write(format!("/proc/sys/net/ipv4/{name}"), value))
-    .applying(
-        Layer::Cgroup,
-        "limit the sandbox's TCP buffers",
-        "let this process write its own network's sysctls",
-    )
-}
 
 pub(super) struct SocketMeter {
     /// The most that an IP socket can hold.

@@ -1,0 +1,248 @@
+//! Pid 1 of a sandbox, once it has given up its privilege: it starts, signals, pauses and reaps commands.
+//!
+//! It runs with the guest's identity, so the launcher believes it only about its own sandbox.
+
+mod sigstop;
+mod uncharged;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::time::TimeValLike;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, WaitOptions};
+use sigstop::{Stopper, numeric_entries};
+use uncharged::Scanner;
+
+use crate::Error;
+use crate::wire::{Channel, CommandSpec, Exit, FromInit, Received, Role, ToInit};
+
+/// Forks a command, given its id and the descriptors of [`ToInit::Start`].
+type Spawn<'a> = &'a dyn Fn(u64, CommandSpec, Vec<OwnedFd>) -> io::Result<Pid>;
+/// kill(2), with any signal number.
+type Kill = fn(i32, i32) -> nix::Result<()>;
+
+/// Serves the launcher until its socket closes. `disk` is the sandbox's writable filesystem.
+pub(crate) fn serve_init(
+    launcher: &Channel,
+    disk: OwnedFd,
+    has_cgroups: bool,
+    spawn: Spawn<'_>,
+    kill: Kill,
+) -> io::Result<()> {
+    // The kernel drops a signal from inside the namespace unless pid 1 handles or blocks it. So SIGCHLD
+    // is the only one that a guest can send to init.
+    let mask = SigSet::from(Signal::SIGCHLD);
+    mask.thread_set_mask()?;
+    let sigchld = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let (scanner, commands, stopper) = (Scanner::new(launcher)?, HashMap::new(), Stopper::default());
+    Init { launcher, disk, has_cgroups, spawn, kill, sigchld, commands, stopper, pause: None, scanner }
+        .serve()
+}
+
+struct Init<'a> {
+    launcher: &'a Channel,
+    disk: OwnedFd,
+    has_cgroups: bool,
+    spawn: Spawn<'a>,
+    kill: Kill,
+    sigchld: SignalFd,
+    /// The main process of each running command.
+    commands: HashMap<Pid, (u64, Role)>,
+    stopper: Stopper,
+    pause: Option<StopRequest>,
+    scanner: Scanner,
+}
+
+/// The launcher's request to stop the guest.
+struct StopRequest {
+    id: u64,
+    since: Instant,
+    is_complete: bool,
+}
+
+impl Init<'_> {
+    fn serve(&mut self) -> io::Result<()> {
+        loop {
+            let found = self.scanner.advance()?;
+            self.report_over_allowance(found)?;
+            let timeout = self.advance_pause()?.into_iter().chain(self.scanner.timeout()).min();
+            let timeout = timeout.and_then(|time| Timespec::try_from(time).ok());
+            let mut fds =
+                [PollFd::new(self.launcher, PollFlags::IN), PollFd::new(&self.sigchld, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+            let [has_message, has_exits] = fds.map(|fd| !fd.revents().is_empty());
+            if has_exits {
+                // kill(2) and sigqueue(3) give a code of 0 or less, and only the kernel a positive one.
+                let is_from_guest = self.sigchld.read_signal()?.is_some_and(|signal| signal.ssi_code <= 0);
+                self.reap()?;
+                if is_from_guest && !has_message {
+                    // Init's CPU time is charged to no guest, so a flood of SIGCHLD is throttled.
+                    std::thread::sleep(Duration::from_millis(2));
+                }
+            }
+            if has_message {
+                let Some(Received { message, fds }) = self.launcher.receive()? else { return Ok(()) };
+                match message {
+                    ToInit::Start { id, spec, is_alone } => self.start(id, spec, is_alone, fds)?,
+                    ToInit::ScanMemory(scan) => {
+                        let found = self.scanner.scan(scan)?;
+                        self.report_over_allowance(found)?;
+                        let is_provisional = self.scanner.is_provisional();
+                        self.launcher.send(&FromInit::ScanDone { is_provisional }, &[])?;
+                    }
+                    ToInit::Signal { id, signal } => self.signal(id, signal),
+                    ToInit::Pause(id) => {
+                        self.pause =
+                            id.map(|id| StopRequest { id, since: Instant::now(), is_complete: false });
+                    }
+                    ToInit::Network => return Err(io::ErrorKind::InvalidData.into()),
+                }
+            }
+        }
+    }
+
+    fn report_over_allowance(&self, over_allowance: Option<u64>) -> io::Result<()> {
+        over_allowance
+            .map_or(Ok(()), |last_command| self.launcher.send(&FromInit::OverAllowance { last_command }, &[]))
+    }
+
+    /// Keeps the guest stopped while the launcher or a memory scan needs that. Returns how soon to call it
+    /// again.
+    fn advance_pause(&mut self) -> io::Result<Option<Duration>> {
+        let pause = self.pause.as_mut();
+        if pause.is_none() && !self.scanner.needs_guest_stopped() {
+            self.stopper.resume();
+            return Ok(None);
+        }
+        if pause.as_ref().is_some_and(|pause| pause.is_complete) {
+            return Ok(None);
+        }
+        let workers = self.commands.iter().filter(|(_, (_, role))| *role == Role::Worker);
+        let is_stopped =
+            self.stopper.advance(&Vec::from_iter(workers.map(|(pid, _)| pid.as_raw_nonzero().get())))?;
+        match pause {
+            Some(pause) if is_stopped => {
+                pause.is_complete = true;
+                self.launcher.send(&FromInit::Paused(pause.id), &[]).map(|()| None)
+            }
+            _ if is_stopped => Ok(None),
+            pause => {
+                let waited = pause.map_or(Duration::ZERO, |pause| pause.since.elapsed());
+                Ok(Some((waited / 8).clamp(Duration::from_micros(200), Duration::from_millis(20))))
+            }
+        }
+    }
+
+    fn start(&mut self, id: u64, spec: CommandSpec, is_alone: bool, fds: Vec<OwnedFd>) -> io::Result<()> {
+        let role = spec.role;
+        if role == Role::Guest && is_alone {
+            self.scanner.reset()?;
+        }
+        match (self.spawn)(id, spec, fds) {
+            Ok(pid) => {
+                self.commands.insert(pid, (id, role));
+                Ok(())
+            }
+            Err(cause) => {
+                let error = Error::internal("start a process in the sandbox", cause);
+                self.launcher.send(&FromInit::NotStarted { id, error }, &[])
+            }
+        }
+    }
+
+    /// Signals the command's process group, as a terminal would.
+    fn signal(&self, id: u64, signal: i32) {
+        if let Some(pid) = self.commands.iter().find(|(_, command)| command.0 == id).map(|(pid, _)| pid) {
+            let pid = pid.as_raw_nonzero().get();
+            // A command that has only just been forked has no group yet.
+            let _ = (self.kill)(-pid, signal).or_else(|_| (self.kill)(pid, signal));
+        }
+    }
+
+    /// A guest can keep orphans exiting for ever, so this reaps a bounded number and lets `serve` read the
+    /// launcher's messages.
+    fn reap(&mut self) -> io::Result<()> {
+        for _ in 0..256 {
+            let before = children_cpu()?;
+            let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+            else {
+                return Ok(());
+            };
+            let byte = |number: i32| u8::try_from(number).ok();
+            let exit = status.exit_status().and_then(byte).map(Exit::Code);
+            let Some(exit) = exit.or(status.terminating_signal().and_then(byte).map(Exit::Signal)) else {
+                // The child has only stopped. A guest that sends SIGSTOP to a worker would make the file call
+                // hang, so the worker is killed.
+                if let Some(&(id, Role::Worker)) = self.commands.get(&pid) {
+                    self.signal(id, libc::SIGKILL);
+                }
+                continue;
+            };
+            if let Some((id, _)) = self.commands.remove(&pid) {
+                let cpu = children_cpu()?.saturating_sub(before);
+                if !self.has_cgroups {
+                    self.kill_leftover_processes()?;
+                }
+                let space = rustix::fs::fstatvfs(&self.disk)?;
+                let disk_full = space.f_bavail == 0 || space.f_favail == 0;
+                self.launcher.send(&FromInit::Exited { id, exit, cpu, disk_full }, &[])?;
+            }
+        }
+        // SIGCHLD does not queue, so raise it again for the children that are left.
+        Ok((self.kill)(rustix::process::getpid().as_raw_nonzero().get(), libc::SIGCHLD)?)
+    }
+
+    /// Without cgroups: kills every process whose `RLIMIT_LOCKS` mark is not that of a running command.
+    fn kill_leftover_processes(&self) -> io::Result<()> {
+        // Everything below relies on seeing only this sandbox's processes.
+        if !rustix::process::getpid().is_init() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        if self.commands.is_empty() {
+            // One step for the whole namespace, which no fork can slip past.
+            let _ = (self.kill)(-1, libc::SIGKILL);
+            return Ok(());
+        }
+        let mut killed = std::collections::HashSet::new();
+        // Bounded: what outruns this dies with the sandbox's last command.
+        for _ in 0..100 {
+            let known = killed.len();
+            for pid in numeric_entries("/proc".as_ref())?.map(Pid::from_raw) {
+                let Some(pid) = pid.filter(|pid| !pid.is_init() && !self.commands.contains_key(pid)) else {
+                    continue;
+                };
+                let mark = command_of(pid);
+                if !self.commands.values().any(|(id, _)| Some(*id) == mark) && killed.insert(pid) {
+                    let _ = (self.kill)(pid.as_raw_nonzero().get(), libc::SIGKILL);
+                }
+            }
+            if killed.len() == known {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn children_cpu() -> io::Result<Duration> {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+    Ok(Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds().unsigned_abs()))
+}
+
+/// The command whose id a process carries in its `RLIMIT_LOCKS`. A process can only lower its mark.
+fn command_of(pid: Pid) -> Option<u64> {
+    let limits = std::fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_nonzero())).ok()?;
+    limits
+        .lines()
+        .find_map(|line| line.strip_prefix("Max file locks"))?
+        .split_whitespace()
+        .nth(1)?
+        .parse()
+        .ok()
+}
