@@ -58,10 +58,11 @@ pub use error::{Error, ErrorCode, Layer, Origin, Result, Setting};
 pub use language::Language;
 pub use output::{
     CellOutput, CellStatus, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame, Limit, Note, Output,
-    Rich, Stage, Status, Usage,
+    Rich, RootInside, Stage, Status, Usage,
 };
 pub use policy::{Background, Limits, OnOutputLimit, Policy};
 pub use supervisor::files::{DirEntry, FileReader, FileWriter, Metadata, Snapshot, Snapshots};
+pub use supervisor::images::{Image, Images, PullProgress};
 pub use supervisor::interpreter::{Cell, CellEvent, Interpreter, RunningCell};
 pub use supervisor::{
     BackgroundProcess, Builder, Child, ChildStdin, Chunk, Event, Forward, Pool, PoolStats, ProcessOutput,

@@ -34,14 +34,25 @@ const COPIES: &str = "/etc/stockade/certificates";
 const MAX_BYTES: usize = 4 << 20;
 const MAX_LINKS: usize = 16;
 
-type Variables = Vec<(OsString, OsString)>;
+/// The copies, and the variables that name them.
+pub(crate) type Certificates = (Vec<Node>, Vec<(OsString, OsString)>);
 
-pub(super) fn detect(
+pub(super) fn detect(system: &[Node], variable: impl Fn(&str) -> Option<OsString>) -> Result<Certificates> {
+    collect(system, &STORES, variable)
+}
+
+/// Only those that a variable names, for a sandbox that has none of the host's files.
+pub(super) fn named(variable: impl Fn(&str) -> Option<OsString>) -> Result<Certificates> {
+    collect(&[], &[], variable)
+}
+
+fn collect(
     system: &[Node],
+    stores: &[&str],
     variable: impl Fn(&str) -> Option<OsString>,
-) -> Result<(Vec<Node>, Variables)> {
+) -> Result<Certificates> {
     let mut collector = Collector { system, copies: BTreeMap::new(), places: BTreeMap::new(), bytes: 0 };
-    STORES.iter().try_for_each(|store| collector.add_store(store.as_ref()))?;
+    stores.iter().try_for_each(|store| collector.add_store(store.as_ref()))?;
     let mut env = Vec::new();
     for name in VARIABLES {
         let paths = variable(name).unwrap_or_default();

@@ -24,10 +24,11 @@ pub(crate) mod upstream;
 mod variables;
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use certificates::Certificates;
 pub(crate) use certificates::only_certificates;
 pub(crate) use error::ProxyError;
 pub(crate) use route::{IndexRoutes, Pending};
@@ -51,16 +52,19 @@ pub(crate) struct HostNetwork {
     upstream: Arc<Upstream>,
     lookups: Lookups,
     /// The certificates that a sandbox would otherwise lack, and the variables that name them.
-    pub nodes: Vec<Node>,
-    pub env: Vec<(OsString, OsString)>,
+    pub certificates: Certificates,
+    /// The same for an image, which keeps its own system store.
+    pub image_certificates: Certificates,
 }
 
 impl HostNetwork {
     /// `system` is what every sandbox has.
     pub fn detect(system: &[Node]) -> Result<Self> {
         let upstream = Arc::new(Upstream::new(|name| std::env::var(name).ok())?);
-        let (nodes, env) = certificates::detect(system, |name| std::env::var_os(name))?;
-        Ok(Self { upstream, lookups: Lookups::default(), nodes, env })
+        let variable = |name: &str| std::env::var_os(name);
+        let (certificates, image_certificates) =
+            (certificates::detect(system, variable)?, certificates::named(variable)?);
+        Ok(Self { upstream, lookups: Lookups::default(), certificates, image_certificates })
     }
 }
 

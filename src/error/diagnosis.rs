@@ -106,6 +106,21 @@ pub(crate) fn command_cgroup_error(cause: io::Error) -> Error {
         .with_hint("Wait for one of its commands to end, or stop one")
 }
 
+/// The filesystem of an overlay's upper took no extended attribute. That is the sandbox's disk, or else the cache.
+pub(crate) fn overlay_probe_error(is_disk: bool, cause: rustix::io::Errno) -> Error {
+    let (what, fix) = match is_disk {
+        true => (
+            "give the image a writable layer, since this kernel's tmpfs lacks the attributes that an overlay needs",
+            "use Linux 6.6 or later, run as root, or set image.read_only in a policy",
+        ),
+        false => (
+            "unpack an image, since its cache's filesystem lacks the attributes that an overlay needs",
+            "keep the image cache on ext4, XFS or Btrfs",
+        ),
+    };
+    layer_error(Layer::Root, what, &cause.into(), fix)
+}
+
 pub(crate) fn mount_error(at: &OsStr, cause: &io::Error) -> Error {
     let (why, hint) = match cause.raw_os_error().map(Errno::from_raw) {
         Some(Errno::ENOENT) => ("it is inside a host folder that lacks it", "Make it there first".into()),

@@ -34,6 +34,8 @@ pub enum Setting {
     UidRange,
     /// Reading a file as a stream.
     OpenFile,
+    /// The host uids that images and their sandboxes get.
+    ImageUidRange,
 }
 
 impl Setting {
@@ -66,6 +68,7 @@ impl Setting {
             Self::CgroupParent => "Builder::cgroup_parent".into(),
             Self::MayMoveProcess => "Builder::may_move_process".into(),
             Self::UidRange => "Builder::uid_range".into(),
+            Self::ImageUidRange => "Builder::image_uid_range".into(),
             Self::OpenFile => "Sandbox::open_file".into(),
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! Both ends of a file call use them: `worker/` in the sandbox, and `supervisor/files/` on the host.
 
+pub(crate) mod cache;
 pub(crate) mod host_paths;
 pub(crate) mod open;
 pub(crate) mod paths;

@@ -12,25 +12,25 @@ const MAX_NAME: usize = 255;
 pub(crate) const MAX_DEPTH: usize = 128;
 
 /// The absolute path in the sandbox for a caller's path.
-pub(crate) fn locate(path: &Path) -> Result<PathBuf> {
+pub(crate) fn locate(workspace: &Path, path: &Path) -> Result<PathBuf> {
     if path.is_absolute() {
         check_limits(path)?
     } else {
         check_relative(path)?
     }
-    Ok(Path::new(WORKSPACE).join(path))
+    Ok(workspace.join(path))
 }
 
 /// As [`locate`], for a path that must be able to name a file.
-pub(crate) fn locate_file(path: &Path) -> Result<PathBuf> {
-    let located = locate(path)?;
+pub(crate) fn locate_file(workspace: &Path, path: &Path) -> Result<PathBuf> {
+    let located = locate(workspace, path)?;
     check_file(path)?;
     Ok(located)
 }
 
 /// As [`locate`], for a path whose last name is to be removed.
-pub(crate) fn locate_name(path: &Path) -> Result<PathBuf> {
-    let located = locate(path)?;
+pub(crate) fn locate_name(workspace: &Path, path: &Path) -> Result<PathBuf> {
+    let located = locate(workspace, path)?;
     match path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').find(|name| !name.is_empty()) {
         None | Some(b"." | b"..") => {
             Err(refuse(path, "it does not end in a name").with_hint("Name what to remove"))

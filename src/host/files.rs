@@ -80,6 +80,13 @@ impl Policy {
         })
     }
 
+    /// Makes an OCI image the root, beneath a private writable layer: a registry's reference, a built tag, `oci:DIR` or
+    /// `docker-archive:FILE`. It is pulled if it is not in the [cache](crate::Images).
+    #[must_use]
+    pub fn image(self, name: impl Into<String>) -> Self {
+        self.with_image(name.into(), &Folder::current())
+    }
+
     /// Reads text that may extend no file.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn parse_alone(text: &str) -> Result<Self> {

@@ -3,11 +3,13 @@
 //! This only reads, and needs no privilege. `policy/` has the parts that do not look at the host.
 
 mod files;
+mod image_system;
 mod mounts;
 mod system;
 mod tree;
 
 pub(crate) use files::{Folder, read_text};
+pub(crate) use image_system::ImageSystem;
 pub(crate) use mounts::Identity;
 pub(crate) use system::system_nodes;
 

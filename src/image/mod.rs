@@ -1,11 +1,11 @@
-//! OCI images: their names, and where they come from.
-
-#![allow(dead_code, unused_imports, reason = "nothing pulls an image yet")]
+//! OCI images: their names, where they come from, and their cache on the host.
 
 mod config;
 mod reference;
 mod source;
+mod store;
 
 pub(crate) use config::ImageConfig;
 pub(crate) use reference::Reference;
-pub(crate) use source::{LayerDescriptor, RegistryAccess, Source};
+pub(crate) use source::{RegistryAccess, Source};
+pub(crate) use store::{ImageRecord, Layer, LayerRecord, Store};

@@ -8,35 +8,42 @@ use rustix::fs::Mode;
 
 use super::landlock::LandlockRules;
 use super::root::{self, TemplateMode};
+use super::uids::HostIds;
 use super::{command, identity, mounts, namespaces, process, proxy, rlimits};
 use crate::Result;
 use crate::error::Context;
-use crate::wire::{Channel, FromInit, HostLayers, Plan};
+use crate::wire::{Channel, FromInit, HostLayers, ImagePlan, Plan};
 
 /// What the launcher settled before it cloned init.
 pub(super) struct InitConfig<'a> {
     pub plan: &'a Plan,
     pub host: HostLayers,
-    /// The sandbox's own uid on the host. There is none without root.
-    pub host_uid: Option<u32>,
+    /// There are none without root.
+    pub host_ids: Option<HostIds>,
     pub cgroup_namespace: Option<BorrowedFd<'a>>,
     pub is_prewarmed: bool,
     pub template_mode: TemplateMode<'a>,
 }
 
-/// Applies every layer that the whole sandbox shares. Returns its writable tmpfs and, if it is prewarmed, the
-/// `fspick(2)` context with which the launcher can shrink that.
+/// The sandbox's writable filesystem.
+struct Disk {
+    mount: OwnedFd,
+    /// If it is prewarmed, the `fspick(2)` context with which the launcher can shrink it.
+    context: Option<OwnedFd>,
+}
+
+/// Applies every layer that the whole sandbox shares.
 ///
 /// The order matters. The mounts, namespaces and network sysctls need the launcher's privilege, so they come
 /// before `become_guest`. Landlock comes last, because it forbids mounting and needs `no_new_privs`.
-pub(super) fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<(OwnedFd, Option<OwnedFd>)> {
+fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<Disk> {
     let mut rules = LandlockRules::new(config.host.landlock_abi)?;
     rlimits::set_oom_score_adj()?;
     namespaces::enter_cgroup_namespace(config.cgroup_namespace)?;
-    let tmpfs = root::enter(config.plan, config.host_uid, (config.template_mode, launcher), &mut rules)?;
-    let tmpfs_context = config
+    let mount = root::enter(config.plan, config.host_ids, (config.template_mode, launcher), &mut rules)?;
+    let context = config
         .is_prewarmed
-        .then(|| mounts::open_fs_context(&tmpfs))
+        .then(|| mounts::open_fs_context(&mount))
         .transpose()
         .doing("open the disk's settings")?;
     namespaces::unshare_ipc_and_uts()?;
@@ -45,39 +52,39 @@ pub(super) fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<(Owne
     if config.host.cgroup.is_some() {
         namespaces::limit_network()?;
     }
+    if config.plan.image.is_some() {
+        namespaces::allow_low_ports()?;
+    }
     // The user namespace is made last, so that it owns none of the others: a capability in it gives no power
     // over the mounts or the network.
-    identity::become_guest(config.host_uid)?;
-    if config.host_uid.is_none() {
+    let kept = identity::become_guest(config.host_ids, config.plan.image.as_ref().map(ImagePlan::identity))?;
+    if config.host_ids.is_none() {
         rlimits::limit_inotify()?;
     }
-    identity::drop_capabilities()?;
+    identity::drop_capabilities(kept)?;
     rules.enforce()?;
-    Ok((tmpfs, tmpfs_context))
+    Ok(Disk { mount, context })
 }
 
 pub(super) fn main(config: &InitConfig<'_>, launcher: &Channel) -> i32 {
-    let ((tmpfs, tmpfs_context), proxy) = match set_up(config, launcher) {
+    let (Disk { mount, context }, proxy) = match set_up(config, launcher) {
         Ok(built) => built,
         Err(error) => {
             let _ = launcher.send(&FromInit::Built(Err(error.shortened())), &[]);
             return 1;
         }
     };
-    let sent = launcher.send(&FromInit::Built(Ok(())), tmpfs_context.as_ref().map(AsFd::as_fd).as_slice());
-    drop(tmpfs_context);
+    let sent = launcher.send(&FromInit::Built(Ok(())), context.as_ref().map(AsFd::as_fd).as_slice());
+    drop(context);
     let spawn = |id, spec, fds| command::spawn(config, proxy.as_ref().map(AsFd::as_fd), id, spec, fds);
     let serve =
-        |()| crate::worker::serve_init(launcher, tmpfs, config.host.cgroup.is_some(), &spawn, process::kill);
+        |()| crate::worker::serve_init(launcher, mount, config.host.cgroup.is_some(), &spawn, process::kill);
     // If the launcher died before the death signal was set, that send is what notices.
     i32::from(sent.and_then(serve).is_err())
 }
 
-/// Returns what `build` does, and the proxy's listening socket.
-fn set_up(
-    config: &InitConfig<'_>,
-    launcher: &Channel,
-) -> Result<((OwnedFd, Option<OwnedFd>), Option<OwnedFd>)> {
+/// Returns the disk, and the proxy's listening socket.
+fn set_up(config: &InitConfig<'_>, launcher: &Channel) -> Result<(Disk, Option<OwnedFd>)> {
     prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
     rustix::process::setsid().doing("start a session")?;
     rustix::process::umask(Mode::empty());

@@ -74,6 +74,12 @@ pub(super) fn limit_network() -> Result<()> {
     )
 }
 
+/// Lets any user of the present network namespace listen below port 1024. No capability could: the guest's user
+/// namespace does not own the network.
+pub(super) fn allow_low_ports() -> Result<()> {
+    std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").doing("open the ports below 1024")
+}
+
 /// The network namespace that the launcher is in, which has only loopback and goes to the next init.
 ///
 /// Making one is the slowest step of a build. So the launcher makes the first while init builds the root, and

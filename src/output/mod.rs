@@ -168,4 +168,22 @@ pub struct Enforced {
     pub seccomp: bool,
     /// The kind of cgroup that held the limits.
     pub cgroup: Option<CgroupVersion>,
+    /// The digest of the image that was the root.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// How the guest was root, if its policy [chose that](crate::Policy::allow_root). Otherwise it had one id and no
+    /// capability.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub root_inside: Option<RootInside>,
+}
+
+/// What root inside an image is, which depends on the host.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RootInside {
+    /// Under host root: 65,536 ids of the sandbox's own, and seven capabilities over them.
+    IdRange,
+    /// Without host root: uid 0 with no capability. Changes of owner and of user succeed and have no effect.
+    OneId,
 }

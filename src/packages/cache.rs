@@ -1,21 +1,17 @@
 //! Installed sets on the host, shared safely between processes.
 //!
-//! A set is the folder `packages-1/TENANT.KEY`, which is written as `TENANT.KEY.draft` and renamed. Beside
-//! it, `TENANT.KEY.lock` holds its size, and its time is that of the last use. Users hold that file's
-//! shared lock, and whoever makes or removes the set holds it alone. No guest sees that file.
-//!
-//! A policy may have let a guest write here all the same, so no file is opened through a link.
+//! A set is the entry `packages-1/TENANT.KEY`, which is written as `TENANT.KEY.draft`. Its lock file holds its size.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use rustix::fs::OFlags;
 
+use crate::fs::cache::{CacheFolder, unless_absent};
+pub(crate) use crate::fs::cache::{Claim, Lease};
 use crate::fs::open::{PathResolver, proc_fd_path};
 
 /// The number is the format's version. Another version has another folder.
@@ -23,52 +19,19 @@ const FOLDER: &str = "packages-1";
 const BLOCK: u64 = 4096;
 
 #[derive(Debug)]
-pub(crate) struct Cache {
-    /// The folder of the sets, as the launcher finds it. It follows no link there.
-    pub real: PathBuf,
-    /// The folder above. A process that has given up root may have no other way to it.
-    above: File,
-}
+pub(crate) struct Cache(CacheFolder);
 
-/// A set's lock, held.
-#[derive(Debug)]
-pub(crate) struct Lease(File);
+impl std::ops::Deref for Cache {
+    type Target = CacheFolder;
 
-pub(crate) enum Claim {
-    Ready(Lease),
-    /// It is missing, and the holder is the one to make it.
-    Missing(Lease),
-    /// Someone else is making or removing it.
-    Busy,
+    fn deref(&self) -> &CacheFolder {
+        &self.0
+    }
 }
 
 impl Cache {
-    /// Touches nothing inside `folder`, which may be a less privileged user's.
     pub fn open(folder: &Path) -> io::Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let folder = folder.canonicalize()?;
-        Ok(Self { above: File::open(&folder)?, real: folder.join(FOLDER) })
-    }
-
-    pub fn claim(&self, name: &str) -> io::Result<Claim> {
-        DirBuilder::new().recursive(true).mode(0o700).create(self.path(""))?;
-        let folder = fs::symlink_metadata(self.path("").components().as_path())?;
-        if !folder.is_dir()
-            || folder.uid() != rustix::process::geteuid().as_raw()
-            || folder.mode() & 0o022 != 0
-        {
-            return Err(io::Error::other("it is a link, or another user owns it or can write to it"));
-        }
-        let is_there = || self.path(name).is_dir();
-        let was_there = is_there();
-        Ok(match self.lock(name, if was_there { File::try_lock_shared } else { File::try_lock })? {
-            Some(lease) if was_there && is_there() => {
-                lease.0.set_modified(SystemTime::now())?;
-                Claim::Ready(lease)
-            }
-            Some(lease) if !was_there && !is_there() => Claim::Missing(lease),
-            _ => Claim::Busy,
-        })
+        CacheFolder::open(folder, FOLDER).map(Self)
     }
 
     /// An empty folder for a missing set's files.
@@ -101,11 +64,9 @@ impl Cache {
     /// in `limit`. A set that is in use stays.
     pub fn evict(&self, tenant: &str, limit: u64) -> io::Result<()> {
         let mut sets = Vec::new();
-        for entry in fs::read_dir(self.path(""))? {
-            let file = entry?.file_name().to_string_lossy().into_owned();
-            let name = file.strip_suffix(".lock").filter(|name| name.split('.').next() == Some(tenant));
-            let Some(name) = name else { continue };
-            let Ok((lock, found)) = self.open_lock(name, OFlags::RDONLY) else { continue };
+        for file in self.names(tenant)? {
+            let Some(name) = file.strip_suffix(".lock") else { continue };
+            let Ok((lock, found)) = self.open_file(&file, OFlags::RDONLY) else { continue };
             let size = io::read_to_string(lock.take(BLOCK)).ok().and_then(|text| text.trim().parse().ok());
             sets.push((found.modified()?, name.to_owned(), size.unwrap_or(0)));
         }
@@ -127,47 +88,22 @@ impl Cache {
         Ok(())
     }
 
-    fn lock(&self, name: &str, how: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<Lease>> {
-        let (file, _) = self.open_lock(name, OFlags::RDWR | OFlags::CREATE)?;
-        match how(&file) {
-            // A file that was removed meanwhile guards nothing.
-            Ok(()) => Ok((file.metadata()?.nlink() > 0).then_some(Lease(file))),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(cause)) => Err(cause),
-        }
-    }
-
-    fn open_lock(&self, name: &str, flags: OFlags) -> io::Result<(File, fs::Metadata)> {
-        PathResolver::beneath(&self.above).regular(format!("{FOLDER}/{name}.lock").as_ref(), flags)
-    }
-
     fn open_draft(&self, name: &str) -> io::Result<File> {
-        PathResolver::beneath(&self.above).listing(format!("{FOLDER}/{name}.draft").as_ref())
+        self.open_folder(&format!("{name}.draft"))
     }
 
     fn clear_draft(&self, name: &str) -> io::Result<PathBuf> {
         let draft = self.path(&format!("{name}.draft"));
         unless_absent(fs::remove_dir_all(&draft)).map(|()| draft)
     }
-
-    fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{FOLDER}/{name}", self.above.as_raw_fd()).into()
-    }
-}
-
-impl Drop for Lease {
-    /// Closing would not be enough, since a fork of the caller may hold a copy of the descriptor.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
-}
-
-fn unless_absent(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) })
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs::DirBuilder;
+    use std::os::unix::fs::DirBuilderExt;
+    use std::time::SystemTime;
+
     use super::*;
 
     fn make(cache: &Cache, name: &str) -> Lease {

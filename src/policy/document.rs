@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::image::ImageTable;
 use super::limits::StageLimits;
 use super::mount::Mount;
 use super::network::{Pattern, Scope};
@@ -50,6 +51,8 @@ pub(super) struct Document {
     sandbox: SandboxTable,
     #[serde(deserialize_with = "table")]
     filesystem: Filesystem,
+    #[serde(deserialize_with = "table")]
+    image: ImageTable,
     #[serde(deserialize_with = "table")]
     network: Network,
     #[serde(deserialize_with = "table")]
@@ -153,6 +156,7 @@ impl Document {
             rules.limits.install = rules.limits.install.overlaid(&self.limits.install);
             rules.sandbox = rules.sandbox.overlaid(self.sandbox);
             rules.mounts.extend(mounts);
+            rules.image.apply(self.image, location);
             rules.packages.apply(self.packages, location);
             rules.toolchains.extend(self.filesystem.toolchains);
             rules.network.add(self.network.allow, Scope::Public);
@@ -180,6 +184,7 @@ impl From<&Policy> for Document {
                 write: specs(Access::Write),
                 toolchains: rules.toolchains.clone(),
             },
+            image: rules.image.clone(),
             network: Network {
                 allow: rules.network.patterns(Scope::Public).cloned().collect(),
                 allow_private: rules.network.patterns(Scope::Private).cloned().collect(),

@@ -17,6 +17,7 @@ const SUDO: Signs = &[
     ("sudo: ", "must be owned by uid 0"),
     ("sudo: ", "effective uid is not 0"),
 ];
+const NOT_ROOT: Signs = &[("dpkg: ", "requires superuser privilege"), ("Error: ", "superuser privileges")];
 const READ_ONLY: Signs = &[
     ("ERROR: Could not install packages", "Read-only file system"),
     ("error: externally-managed-environment", ""),
@@ -38,6 +39,16 @@ pub(super) fn notes(policy: &Policy, streams: [&Output; 2]) -> Vec<Note> {
             |line: &str| signs.iter().any(|(start, part)| line.starts_with(start) && line.contains(part));
         tails.iter().flat_map(|tail| tail.lines()).any(is_sign)
     };
+    if policy.has_image() {
+        let text = match policy.allows_root() {
+            true => shows(SUDO)
+                .then_some("sudo cannot raise a user in a sandbox. Run the command as root, without it"),
+            false => (shows(SUDO) || shows(APT) || shows(NOT_ROOT)).then_some(
+                "this sandbox has no root user. Set image.user = \"root\" in a policy, or pass --user root",
+            ),
+        };
+        return Vec::from_iter(text.map(|text| Note::new(text.into(), None, Stage::Run)));
+    }
     let texts = [
         shows(SUDO).then(|| format!("a sandbox has no root user, so run the command without sudo. In place of system packages, {}", remedy(policy))),
         shows(APT).then(|| {

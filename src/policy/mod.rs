@@ -3,6 +3,7 @@
 //! A policy is plain data, and nothing here reads the host. `host/` loads policy files and resolves mounts.
 
 mod document;
+pub(crate) mod image;
 mod install_notes;
 mod limits;
 mod mount;
@@ -19,7 +20,7 @@ pub(crate) mod units;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use document::Document;
@@ -33,7 +34,6 @@ use sandbox::{SandboxTable, Time};
 use serde::{Serialize, Serializer};
 use strings::check_variable;
 
-use crate::wire::{Filter, WORKSPACE};
 use crate::{Error, ErrorCode, Result, Stage};
 
 /// What a sandbox may see and use. Cloning is cheap.
@@ -63,7 +63,9 @@ struct Rules {
     deny: Vec<String>,
     env: BTreeMap<String, String>,
     packages: packages::Packages,
-    filter: OnceLock<Result<Filter>>,
+    image: image::ImageTable,
+    /// Shared with the policies that are made from this one, while their calls are the same.
+    filters: Arc<syscalls::Filters>,
 }
 
 impl Default for Policy {
@@ -127,7 +129,7 @@ impl Policy {
         self.change(|rules| rules.sandbox.background = Some(background))
     }
 
-    /// Sets the working directory of every command that names none. A relative one is beneath `/workspace`.
+    /// Sets the working directory of every command that names none. A relative one is beneath the workspace.
     #[must_use]
     pub fn cwd(self, folder: impl AsRef<Path>) -> Self {
         self.change(|rules| rules.sandbox.cwd = Some(folder.as_ref().into()))
@@ -137,9 +139,9 @@ impl Policy {
         self.0.sandbox.background == Some(Background::Keep)
     }
 
-    /// Where a command starts, if it asked for `cwd`.
-    pub(crate) fn working_directory(&self, cwd: Option<&Path>) -> PathBuf {
-        [WORKSPACE.as_ref()].into_iter().chain(cwd.or(self.0.sandbox.cwd.as_deref())).collect()
+    /// Where a command starts, if it asked for `cwd`. `base` is where it starts by default.
+    pub(crate) fn working_directory(&self, base: &Path, cwd: Option<&Path>) -> PathBuf {
+        [base].into_iter().chain(cwd.or(self.0.sandbox.cwd.as_deref())).collect()
     }
 
     /// The run stage's limits for a process that outlasts its call. Where a command could leave one running
@@ -181,6 +183,7 @@ impl Policy {
         let StageLimits { run, compile, install } = &self.0.limits;
         [run, compile, install].into_iter().try_for_each(|limits| limits.check(ErrorCode::InvalidPolicy))?;
         self.0.sandbox.check()?;
+        self.0.image.check()?;
         self.0.network.check()?;
         self.0.packages.check()?;
         if compile.disk.is_some() {
@@ -203,7 +206,7 @@ impl Policy {
         let calls = rules.allow.len() + rules.deny.len();
         change(rules);
         if rules.allow.len() + rules.deny.len() != calls {
-            rules.filter.take();
+            rules.filters = Arc::default();
         }
         self
     }

@@ -3,14 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Policy, Time, syscalls};
+use super::syscalls::{self, Modes};
+use super::{Policy, Time};
 use crate::Result;
-use crate::wire::{CommandLimits, Node, Plan, SandboxLimits};
+use crate::wire::{Access, CommandLimits, ImagePlan, ImagePurpose, Node, NodeKind, Plan, SandboxLimits};
 
 /// Memory for Stockade's file workers, and for the kernel's records of each file.
 const HEADROOM: u64 = 64 << 20;
 const BYTES_PER_INODE: u64 = 2048;
 const FILE_CALL_TIMEOUT: Duration = Duration::from_secs(600);
+/// For one layer, with its download.
+const UNPACK_TIMEOUT: Duration = Duration::from_secs(4 * 3600);
+/// What a disk that is not in memory counts as. The kernel can write out and drop the rest of its pages.
+const DISK_CACHE: u64 = 256 << 20;
 
 /// The memory that a command needs to fill a disk of this size.
 fn memory_for_files(disk: u64) -> u64 {
@@ -21,7 +26,14 @@ impl Policy {
     /// Whether `tree` gives the same for both. A network brings the host's certificates, and registries bring
     /// their managers' configuration.
     pub(crate) fn has_mounts_of(&self, other: &Self) -> bool {
-        let switches = |it: &Self| (it.has_network(), it.has_writable_installs(), it.allows_registries());
+        let switches = |it: &Self| {
+            (
+                it.has_network(),
+                it.has_writable_installs(),
+                it.allows_registries(),
+                it.has_image().then(|| it.0.image.is_read_only()),
+            )
+        };
         self.0.mounts == other.0.mounts
             && switches(self) == switches(other)
             && (!self.allows_registries() || self.packages().indexes == other.packages().indexes)
@@ -31,8 +43,27 @@ impl Policy {
         !self.0.mounts.is_empty()
     }
 
+    /// The plan of a sandbox on the host's root.
     pub(crate) fn plan(&self, nodes: Arc<[Node]>) -> Result<Plan> {
+        self.plan_with(nodes, None, false)
+    }
+
+    pub(crate) fn plan_with(
+        &self,
+        nodes: Arc<[Node]>,
+        image: Option<ImagePlan>,
+        has_host_root: bool,
+    ) -> Result<Plan> {
         self.check_values()?;
+        let has_root = image.as_ref().is_some_and(
+            |image| matches!(image.purpose, ImagePurpose::Root { identity, .. } if identity.has_root),
+        );
+        let is_writable = |node: &Node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. });
+        let modes = Modes {
+            has_root,
+            allows_set_id: has_root && !nodes.iter().any(is_writable),
+            has_one_id: has_root && !has_host_root,
+        };
         let limits = &self.0.limits;
         let disk = limits.run.disk.unwrap_or(1);
         let guest = self
@@ -40,11 +71,16 @@ impl Policy {
             .command_limits()
             .union(limits.compile.command_limits())
             .union(limits.install.command_limits());
-        let memory = memory_for_files(disk);
+        let is_in_memory = image.as_ref().and_then(ImagePlan::disk_folder).is_none();
+        let memory = memory_for_files(if is_in_memory { disk } else { disk.min(DISK_CACHE) });
         let sandbox_limits = SandboxLimits {
             guest,
             worker: CommandLimits {
-                timeout: FILE_CALL_TIMEOUT,
+                timeout: if image.as_ref().is_some_and(|image| !image.is_root()) {
+                    UNPACK_TIMEOUT
+                } else {
+                    FILE_CALL_TIMEOUT
+                },
                 cpu_time: None,
                 cpus: None,
                 memory,
@@ -59,13 +95,10 @@ impl Policy {
         Ok(Plan {
             nodes,
             has_proxy: self.has_network(),
+            image,
             limits: sandbox_limits,
-            guest_filter: self
-                .0
-                .filter
-                .get_or_init(|| syscalls::guest_filter(&self.0.allow, &self.0.deny))
-                .clone()?,
-            worker_filter: syscalls::worker_filter()?,
+            guest_filter: self.0.filters.for_guest(&self.0.allow, &self.0.deny, modes)?,
+            worker_filter: syscalls::worker_filter(modes)?,
         })
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use tokio::sync::Mutex;
 
 use super::child::ChildIo;
+use super::images::ImageState;
 use super::install::{Installer, Owner};
 use super::job::Job;
 use super::launcher::Launcher;
@@ -30,7 +31,8 @@ pub struct Stockade {
 
 #[derive(Debug)]
 pub(super) struct Engine {
-    builder: Builder,
+    pub builder: Builder,
+    pub images: ImageState,
     launcher: Mutex<Arc<Launcher>>,
     pub planner: Planner,
     pub installer: Installer,
@@ -64,8 +66,9 @@ impl Stockade {
         let engine = Engine {
             installer: Installer::new(builder.package_cache.clone()),
             builder,
+            images: ImageState::default(),
+            planner: Planner::new(system?, languages, launcher.host.has_root),
             launcher: Mutex::new(Arc::new(launcher)),
-            planner: Planner::new(system?, languages),
             groups: AtomicU64::new(0),
             is_restricted: AtomicBool::new(false),
         };
@@ -93,7 +96,7 @@ impl Stockade {
 
     /// A sandbox for many commands, with the toolchain of every installed language.
     pub async fn sandbox(&self, policy: &Policy) -> Result<Sandbox> {
-        let spec = self.engine.planner.for_workspace(policy)?;
+        let spec = self.engine.planner.for_workspace(policy, self.images().root_for(policy).await?)?;
         self.create(&spec.with_packages(self.packages_of(policy).await?)?).await?.built().await
     }
 
@@ -119,7 +122,8 @@ impl Stockade {
             return Err(Error::request("the pool has no sandboxes with packages")
                 .with_hint("Stockade::install fills their cache"));
         }
-        let (spec, _) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
+        let image = self.images().root_for(policy).await?;
+        let (spec, _) = self.engine.planner.for_task(policy, image, &job.task, &job.limits)?;
         pool.prepare(pool.candidates(self.group, spec, &job, self.registry())).await
     }
 
@@ -152,6 +156,7 @@ impl Stockade {
         let mut plans = self.engine.planner.preload(policies)?;
         plans.extend(self.registry_plans(policies));
         let packages = self.preload_packages(policies, &mut plans)?;
+        plans.extend(self.images().preload(policies)?);
         // First, so that no unrestricted launcher can follow one that dies half way.
         self.engine.is_restricted.store(true, Ordering::Relaxed);
         for message in plans.into_iter().map(ToLauncher::Allow).chain([ToLauncher::Seal { packages }]) {
@@ -190,7 +195,8 @@ impl Stockade {
             step.argv.split_first().ok_or_else(|| Error::policy("the version command is empty"))?;
         let command =
             step.env.iter().fold(Command::new(program).args(args), |command, (k, v)| command.env(k, v));
-        let sandbox = self.create(&self.engine.planner.spec(Policy::default(), &[language], true)?).await?;
+        let sandbox =
+            self.create(&self.engine.planner.spec(Policy::default(), &[language], None, true)?).await?;
         let out = sandbox.exec(command).await?;
         let text = format!("{}{}", out.stdout.text(), out.stderr.text());
         language.version_in(&text).filter(|_| out.success()).ok_or_else(|| {
@@ -221,7 +227,8 @@ impl Stockade {
     /// The guard is there if the sandbox came from the pool. Otherwise the launcher may still be building
     /// it.
     async fn create_for(&self, policy: &Policy, job: &Job) -> Result<(Sandbox, Option<RefillGuard>)> {
-        let (spec, narrowed) = self.engine.planner.for_task(policy, &job.task, &job.limits)?;
+        let image = self.images().root_for(policy).await?;
+        let (spec, narrowed) = self.engine.planner.for_task(policy, image, &job.task, &job.limits)?;
         let narrowed = narrowed.with_packages(self.packages_for(policy, &job.task).await?)?;
         if let Some(pool) = &self.pool
             && narrowed.packages.is_none()

@@ -6,7 +6,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use crate::language::home::{HomeEntry, Tools, venv_python};
-use crate::wire::{CommandLimits, HOME};
+use crate::wire::{Account, CommandLimits, HOME};
 
 const PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 const FIXED: [(&str, &str); 6] = [
@@ -19,6 +19,7 @@ const FIXED: [(&str, &str); 6] = [
     // Node would try io_uring at every start, and the refusal would be in every result.
     ("UV_USE_IO_URING", "0"),
 ];
+const USER_VARIABLES: [&str; 3] = ["HOME", "USER", "LOGNAME"];
 /// These libraries start a thread for each of the host's cores unless they are told otherwise.
 const THREAD_COUNTS: [&str; 8] = [
     "OMP_NUM_THREADS",
@@ -58,6 +59,15 @@ impl Environment {
         Self { variables, home, replaced_python }
     }
 
+    /// The same in an image, whose own variables come first.
+    pub fn in_image(&self, account: &Account, own: &[(String, String)]) -> Self {
+        let mut variables = self.variables.clone();
+        let user = USER_VARIABLES.into_iter().zip([&account.home, &account.name, &account.name]);
+        variables.extend(user.map(|(name, value)| (name.into(), value.into())));
+        variables.extend(own.iter().map(|(name, value)| (name.into(), value.into())));
+        Self { variables, home: Vec::new(), replaced_python: None }
+    }
+
     /// Has a language's step use the venv's Python. A caller's own command is a program alone, and stays.
     pub fn redirect(&self, step: &mut [OsString]) {
         if let ([program, _, ..], Some(replaced)) = (step, &self.replaced_python)
@@ -67,15 +77,22 @@ impl Environment {
         }
     }
 
-    /// The variables of one command. Later `extra` ones replace earlier ones.
+    /// The variables of one command. Later `extra` ones replace earlier ones. For one that names its user, the worker
+    /// fills in those that describe the user.
     pub fn with(
         &self,
         limits: &CommandLimits,
+        names_user: bool,
         extra: impl Iterator<Item = (OsString, OsString)>,
     ) -> Vec<(OsString, OsString)> {
         let threads = OsString::from(limits.thread_count().to_string());
         let mut variables = self.variables.clone();
-        variables.extend(THREAD_COUNTS.map(|name| (name.into(), threads.clone())));
+        for name in THREAD_COUNTS {
+            variables.entry(name.into()).or_insert_with(|| threads.clone());
+        }
+        if names_user {
+            variables.retain(|name, _| !USER_VARIABLES.iter().any(|own| name == own));
+        }
         variables.extend(extra);
         variables.into_iter().collect()
     }

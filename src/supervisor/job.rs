@@ -4,12 +4,13 @@ use std::ffi::OsString;
 
 use super::child::{ChildIo, Input};
 use super::environment::Environment;
+use super::images::RootImage;
 use super::prewarm::Prewarmed;
 use super::{Sandbox, step};
 use crate::language::{ProgramPaths, Step, python};
 use crate::packages::{InstallOutcome, PackageSet};
 use crate::task::{ProgramSource, TaskKind, TaskOptions};
-use crate::wire::{ClockMode, CommandSpec, ExecSpec};
+use crate::wire::{ClockMode, CommandSpec, ExecSpec, User, WORKSPACE};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 /// A task that has been checked, with its limits under a policy.
@@ -184,12 +185,13 @@ async fn run_step(
 
 pub(super) fn exec_in(sandbox: &Sandbox, step: Step, options: TaskOptions, limits: &Limits) -> ExecSpec {
     let set = sandbox.packages().and_then(InstallOutcome::set);
-    exec(sandbox.policy(), sandbox.environment(), set, step, options, limits)
+    exec(sandbox.policy(), sandbox.environment(), sandbox.image(), set, step, options, limits)
 }
 
 pub(super) fn exec(
     policy: &Policy,
     environment: &Environment,
+    image: Option<&RootImage>,
     set: Option<&PackageSet>,
     mut step: Step,
     options: TaskOptions,
@@ -198,12 +200,14 @@ pub(super) fn exec(
     environment.redirect(&mut step.argv);
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
     let proxy = crate::egress::variables(policy);
-    let cwd = policy.working_directory(options.cwd.as_deref()).into();
+    let cwd = policy
+        .working_directory(image.map_or(WORKSPACE.as_ref(), |image| &image.cwd), options.cwd.as_deref())
+        .into();
     let policy = policy.variables().iter().map(|(name, value)| (name.into(), value.into()));
     let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
     let variables =
         terminal.into_iter().chain(proxy).chain(step.env).chain(policy).chain(options.env.iter().cloned());
-    let mut env = environment.with(&limits.command_limits(), variables);
+    let mut env = environment.with(&limits.command_limits(), options.user.is_some(), variables);
     set.inspect(|set| set.extend(&mut env));
     env.retain(|(name, _)| !is_unset(name));
     ExecSpec {
@@ -212,5 +216,6 @@ pub(super) fn exec(
         cwd,
         merges_output: options.merges_output,
         terminal: options.terminal,
+        user: options.user.map(User::Named).or(image.map(RootImage::default_user)),
     }
 }

@@ -11,6 +11,7 @@ mod denials;
 mod engine;
 mod environment;
 pub(crate) mod files;
+pub(crate) mod images;
 mod install;
 pub(crate) mod interpreter;
 mod ipc;

@@ -1,17 +1,20 @@
 //! Which toolchains a sandbox gets, and the plan that follows from them and its policy.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::environment::Environment;
+use super::images::RootImage;
 use super::install::GuestRoutes;
 use crate::egress::{HostNetwork, IndexRoutes, Proxy};
+use crate::host::ImageSystem;
 use crate::language::Languages;
 use crate::language::home::Tools;
 use crate::packages::InstallOutcome;
 use crate::packages::registries::Registries;
 use crate::packages::settings::HostSettings;
 use crate::task::TaskKind;
-use crate::wire::{Node, Plan};
+use crate::wire::{ImagePlan, Node, NodeKind, Plan, WORKSPACE};
 use crate::{Language, Limits, Policy, Result, Stockade, Task};
 
 /// Trees that are remembered without being preloaded.
@@ -20,7 +23,9 @@ const MAX_CACHED_TREES: usize = 64;
 #[derive(Debug)]
 pub(super) struct Planner {
     pub languages: Languages,
+    pub has_host_root: bool,
     system: Vec<Node>,
+    image_system: OnceLock<ImageSystem>,
     known: Mutex<Vec<CachedTree>>,
     host_network: OnceLock<Result<Arc<HostNetwork>>>,
     /// For each set of indexes that a policy has named.
@@ -35,6 +40,7 @@ pub(super) struct SandboxSpec {
     pub environment: Arc<Environment>,
     pub is_one_shot: bool,
     pub packages: Option<Arc<InstallOutcome>>,
+    pub image: Option<Arc<RootImage>>,
     host_network: Option<Arc<HostNetwork>>,
     registries: Option<Arc<Registries>>,
 }
@@ -45,6 +51,10 @@ impl SandboxSpec {
             self.plan = Arc::new(Plan { nodes: set.added_to(&self.plan.nodes)?, ..Plan::clone(&self.plan) });
         }
         Ok(Self { packages, ..self })
+    }
+
+    pub fn workspace(&self) -> &Path {
+        self.image.as_ref().map_or(WORKSPACE.as_ref(), |image| &image.workspace)
     }
 
     pub fn proxy(&self, stockade: &Stockade) -> Option<Proxy> {
@@ -67,31 +77,38 @@ struct CachedTree {
 }
 
 impl Planner {
-    pub fn new(system: Vec<Node>, languages: Languages) -> Self {
+    pub fn new(system: Vec<Node>, languages: Languages, has_host_root: bool) -> Self {
         Self {
             languages,
+            has_host_root,
             system,
+            image_system: OnceLock::new(),
             known: Mutex::default(),
             host_network: OnceLock::new(),
             registries: Mutex::default(),
         }
     }
 
-    pub fn for_workspace(&self, policy: &Policy) -> Result<SandboxSpec> {
-        self.spec(policy.clone(), &self.toolchains(policy, None, true)?, false)
+    pub fn for_workspace(&self, policy: &Policy, image: Option<Arc<RootImage>>) -> Result<SandboxSpec> {
+        self.spec(policy.clone(), &self.toolchains(policy, None, true)?, image, false)
     }
 
     /// The spec for `policy` as it is, and the one with the task's own limits.
     pub fn for_task(
         &self,
         policy: &Policy,
+        image: Option<Arc<RootImage>>,
         task: &Task,
         limits: &Limits,
     ) -> Result<(SandboxSpec, SandboxSpec)> {
         let narrowed = policy.clone().limits(*limits);
         let own = self.language_of(task)?;
-        let spec = self.spec(policy.clone(), &self.toolchains(policy, own, false)?, true)?;
-        let plan = Arc::new(narrowed.plan(spec.plan.nodes.clone())?);
+        let spec = self.spec(policy.clone(), &self.toolchains(policy, own, false)?, image, true)?;
+        let plan = Arc::new(narrowed.plan_with(
+            spec.plan.nodes.clone(),
+            spec.plan.image.clone(),
+            self.has_host_root,
+        )?);
         Ok((spec.clone(), SandboxSpec { policy: narrowed, plan, ..spec }))
     }
 
@@ -116,14 +133,44 @@ impl Planner {
         if is_permanent {
             self.tree(&policy, &languages, true)?;
         }
-        self.spec(policy, &languages, true)
+        self.spec(policy, &languages, None, true)
     }
 
-    pub fn spec(&self, policy: Policy, languages: &[&Language], is_one_shot: bool) -> Result<SandboxSpec> {
-        let CachedTree { tree, environment, registries, .. } = self.tree(&policy, languages, false)?;
+    /// For the sandbox that fills or empties one layer of the image cache. It has nothing of the host's.
+    pub fn for_layer(&self, image: ImagePlan) -> Result<SandboxSpec> {
+        let nodes = [("/proc", NodeKind::Proc), (WORKSPACE, NodeKind::Tmpfs { mode: 0o755 })];
+        let nodes = nodes.map(|(at, kind)| Node { at: at.into(), kind });
+        let plan = Policy::default().plan_with(nodes.into(), Some(image), self.has_host_root)?;
+        Ok(SandboxSpec { plan: plan.into(), ..self.spec(Policy::default(), &[], None, true)? })
+    }
+
+    pub fn image_system(&self) -> &ImageSystem {
+        self.image_system.get_or_init(|| ImageSystem::new(&self.system))
+    }
+
+    pub fn preload_image(&self, policy: &Policy, image: ImagePlan) -> Result<Arc<Plan>> {
+        policy.plan_with(self.tree(policy, &[], true)?.tree, Some(image), self.has_host_root).map(Arc::new)
+    }
+
+    pub fn spec(
+        &self,
+        policy: Policy,
+        languages: &[&Language],
+        image: Option<Arc<RootImage>>,
+        is_one_shot: bool,
+    ) -> Result<SandboxSpec> {
+        let CachedTree { tree, mut environment, registries, .. } = self.tree(&policy, languages, false)?;
+        if let Some(root) = &image {
+            environment = environment.in_image(&root.account, &root.image.record.config.env).into();
+        }
         let host_network = self.host_network(&policy)?;
         Ok(SandboxSpec {
-            plan: Arc::new(policy.plan(tree)?),
+            plan: Arc::new(policy.plan_with(
+                tree,
+                image.as_ref().map(|root| root.plan.clone()),
+                self.has_host_root,
+            )?),
+            image,
             policy,
             environment,
             is_one_shot,
@@ -139,7 +186,7 @@ impl Planner {
         let mut plans = Vec::new();
         for (own, all) in self.installed().map(|own| (Some(own), false)).chain([(None, false), (None, true)])
         {
-            for policy in policies {
+            for policy in policies.iter().filter(|policy| !policy.has_image()) {
                 let known = self.tree(policy, &self.toolchains(policy, own, all)?, true)?;
                 plans.push(Arc::new(policy.plan(known.tree)?));
             }
@@ -160,14 +207,21 @@ impl Planner {
         let feeds = registries.iter().flat_map(|registries| &registries.feeds);
         let with_feeds = feeds.fold(policy.clone(), |policy, (folder, at)| policy.read_at(folder, at));
         let host_network = self.host_network(policy)?;
+        let certificates = host_network
+            .as_ref()
+            .map(|it| if policy.has_image() { &it.image_certificates } else { &it.certificates });
         let (certificates, variables) =
-            host_network.as_ref().map(|it| (&it.nodes[..], &it.env[..])).unwrap_or_default();
+            certificates.map(|(nodes, env)| (&nodes[..], &env[..])).unwrap_or_default();
+        let system = match policy.has_image() {
+            true => self.image_system().nodes(policy.image_table().is_read_only()),
+            false => &self.system,
+        };
         let made = CachedTree {
             // A set that was remembered could never leave the cache.
             policy: policy.clone().requiring(None),
             languages: names().map(str::to_owned).collect(),
             tree: with_feeds.tree(
-                &self.system,
+                system,
                 tools.toolchains.iter().flat_map(|toolchain| &toolchain.nodes).chain(certificates),
             )?,
             environment: Arc::new(Environment::new(tools, variables)),
@@ -217,6 +271,10 @@ impl Planner {
         own: Option<&'a Language>,
         mut all: bool,
     ) -> Result<Vec<&'a Language>> {
+        // An image has its own.
+        if policy.has_image() {
+            return Ok(Vec::new());
+        }
         let mut toolchains = Vec::from_iter(own);
         for name in policy.toolchains() {
             match name.as_str() {

@@ -1,11 +1,13 @@
 //! A handle on one live sandbox.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::background::ProcessTable;
 use super::child::ChildIo;
 use super::environment::Environment;
+use super::images::RootImage;
 use super::job::Job;
 use super::launcher::Launcher;
 use super::pause::PauseClock;
@@ -20,7 +22,9 @@ use crate::egress::{Proxy, ProxyGuard};
 use crate::error::Context;
 use crate::packages::InstallOutcome;
 use crate::supervisor::files::FileState;
-use crate::wire::{Channel, CommandLimits, CommandSpec, HostLayers, KillOnDrop, Plan, Role, SandboxControl};
+use crate::wire::{
+    Channel, CommandLimits, CommandSpec, HostLayers, KillOnDrop, Plan, Role, SandboxControl, WORKSPACE,
+};
 use crate::{Error, ExecOutput, Policy, Result, Task};
 
 /// A sandbox that keeps its files between commands. Cloning is cheap, and it stops with its last clone.
@@ -50,6 +54,7 @@ struct Shared {
     environment: Arc<Environment>,
     plan: Arc<Plan>,
     packages: Option<Arc<InstallOutcome>>,
+    image: Option<Arc<RootImage>>,
     programs: Programs,
     proxy: Option<Proxy>,
     failure: OnceLock<Error>,
@@ -114,14 +119,23 @@ impl Sandbox {
         Ok(held.map(|bytes| bytes + self.0.processes.bytes_held()))
     }
 
+    /// Where commands start, and what a relative path in a file call is beneath: `/workspace`, or an image's `WORKDIR`.
+    pub fn workspace(&self) -> &Path {
+        &self.0.file_state.workspace
+    }
+
+    pub(super) fn image(&self) -> Option<&RootImage> {
+        self.0.image.as_deref()
+    }
+
     pub(super) fn new(
         stockade: Stockade,
         launcher: Arc<Launcher>,
         channel: Channel,
         spec: &SandboxSpec,
     ) -> Self {
-        let SandboxSpec { policy, plan, environment, is_one_shot, packages, .. } = spec.clone();
-        let file_state = FileState::new(&plan);
+        let SandboxSpec { policy, plan, environment, is_one_shot, packages, image, .. } = spec.clone();
+        let file_state = FileState::new(&plan, spec.workspace());
         Self::owning(Arc::new(Shared {
             proxy: spec.proxy(&stockade),
             stockade,
@@ -132,7 +146,11 @@ impl Sandbox {
             environment,
             plan,
             packages,
-            programs: Programs::new(is_one_shot, !file_state.is_on_host()),
+            image,
+            programs: Programs::new(
+                is_one_shot,
+                !file_state.is_on_host() && spec.workspace() == Path::new(WORKSPACE),
+            ),
             failure: OnceLock::new(),
             file_state,
             pause_clock: PauseClock::default(),
@@ -162,7 +180,7 @@ impl Sandbox {
 
     /// Gives a sandbox that was built ahead to its one caller, whose plan is the same or narrower.
     pub(super) async fn claimed(self, spec: &SandboxSpec, prewarmed: Prewarmed) -> Option<Self> {
-        let SandboxSpec { policy, plan, environment, .. } = spec.clone();
+        let SandboxSpec { policy, plan, environment, image, .. } = spec.clone();
         // With the `Arc` gone first, dropping the rest of the handle stops nothing.
         let mut shared = Arc::into_inner(self.0)?;
         let (claim, is_smaller) =
@@ -171,7 +189,7 @@ impl Sandbox {
             true => ipc::ask::<Result<()>>(&shared.channel.0, &claim).await.ok()??.ok()?,
             false => shared.channel.0.send(&claim, &[]).ok()?,
         }
-        shared.file_state = FileState::new(&plan);
+        (shared.file_state, shared.image) = (FileState::new(&plan, spec.workspace()), image);
         shared.proxy = spec.proxy(&shared.stockade);
         (shared.policy, shared.plan, shared.environment) = (policy, plan, environment);
         shared.prewarmed = Some(prewarmed).into();
@@ -309,7 +327,7 @@ mod tests {
         let parent = std::env::var_os("STOCKADE_TEST_CGROUP").filter(|path| !path.is_empty());
         let builder = parent.into_iter().fold(Stockade::builder(), crate::Builder::cgroup_parent);
         let stockade = builder.build().await.unwrap();
-        let spec = stockade.engine.planner.spec(Policy::default(), &[], true).unwrap();
+        let spec = stockade.engine.planner.spec(Policy::default(), &[], None, true).unwrap();
         let ahead = async || stockade.create_prewarmed(&spec).await.unwrap();
         let code = |answer: Result<()>| answer.err().map(|error| error.code());
         let (sandbox_limits, refused) = (spec.plan.limits, Some(ErrorCode::PermissionDenied));

@@ -147,6 +147,7 @@ impl Supervised {
             policy: self.sandbox.policy(),
             limits: &self.limits,
             host: self.sandbox.host(),
+            image: self.sandbox.image(),
             exit_report,
             was_cancelled,
             was_oom_before_exec: self.process.was_oom_before_exec,

@@ -1,5 +1,6 @@
 //! Decides why a command ended, from what the kernel and the launcher recorded.
 
+use super::images::RootImage;
 use crate::wire::{Counters, Exit, ExitReport, HostLayers, KillReason};
 use crate::{
     Denial, Enforced, ExecOutput, Limit, Limits, OnOutputLimit, Output, Policy, Stage, Status, Usage,
@@ -15,6 +16,7 @@ pub(super) struct CommandOutcome<'a> {
     pub policy: &'a Policy,
     pub limits: &'a Limits,
     pub host: HostLayers,
+    pub image: Option<&'a RootImage>,
     pub exit_report: ExitReport,
     pub was_cancelled: bool,
     pub was_oom_before_exec: bool,
@@ -53,6 +55,8 @@ impl CommandOutcome<'_> {
                 landlock_abi: self.host.landlock_abi,
                 seccomp: self.was_confined,
                 cgroup: self.host.cgroup,
+                image: self.image.map(|root| root.image.record.digest.clone()),
+                root_inside: self.image.and_then(|root| root.root_inside),
             },
             compile: None,
             background: None,

@@ -11,6 +11,7 @@ pub use manifest::Manifest;
 pub use program::Program;
 pub(crate) use program::ProgramSource;
 
+use crate::policy::image::check_user;
 use crate::policy::strings::{check_string, check_variable};
 use crate::wire::TerminalSize;
 use crate::{Error, ErrorCode, Limits, Result};
@@ -36,6 +37,7 @@ pub(crate) struct TaskOptions {
     pub compile_limits: Limits,
     pub terminal: Option<TerminalSize>,
     pub merges_output: bool,
+    pub user: Option<String>,
 }
 
 /// The builder methods of a type that has an `options` field.
@@ -84,10 +86,18 @@ macro_rules! option_methods {
             self
         }
 
-        /// Sets the working directory in the sandbox. A relative one is beneath `/workspace`.
+        /// Sets the working directory in the sandbox. A relative one is beneath the workspace.
         #[must_use]
         pub fn cwd(mut self, folder: impl AsRef<std::path::Path>) -> Self {
             self.options.cwd = Some(folder.as_ref().to_owned());
+            self
+        }
+
+        /// Runs it as another user of an image: `NAME` or `UID`, with `:GROUP` or `:GID` if need be. That takes
+        /// [root inside](crate::Policy::allow_root), on a host where Stockade is root.
+        #[must_use]
+        pub fn user(mut self, user: impl Into<String>) -> Self {
+            self.options.user = Some(user.into());
             self
         }
 
@@ -193,7 +203,8 @@ impl Task {
 
     /// Refuses what no sandbox could run.
     pub(crate) fn check(&self) -> Result<()> {
-        let TaskOptions { args, env, cwd, stdin, limits, compile_limits, .. } = &self.options;
+        let TaskOptions { args, env, cwd, stdin, limits, compile_limits, user, .. } = &self.options;
+        user.as_deref().map_or(Ok(()), check_user)?;
         [limits, compile_limits]
             .into_iter()
             .try_for_each(|limits| limits.check(ErrorCode::InvalidRequest))?;

@@ -9,7 +9,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::decode;
+use super::layer::LayerRules;
+use super::{SetupRequest, User, decode};
 
 /// Room for a path and a link's target.
 const MAX_FRAME: usize = 9 << 10;
@@ -18,7 +19,14 @@ pub(crate) const MAX_LISTED: usize = 100_000;
 /// The most files in one patch. The worker holds two descriptors for each.
 pub(crate) const MAX_PATCHED_FILES: usize = 1000;
 
-/// Supervisor to a worker, with one end of a stream socket.
+/// Supervisor to a worker, with one end of a stream socket. `C` is a [`FileCall`], or a reference to one.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FileRequest<C> {
+    pub call: C,
+    pub workspace: OsString,
+    pub user: Option<User>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum FileCall {
     /// Entries come in. Once all are in place, a `Vec<Fingerprint>` for the files goes out.
@@ -65,6 +73,10 @@ pub(crate) enum FileCall {
     /// One message goes out, with new TCP sockets of the sandbox's network namespace: for IPv4, then for IPv6 if
     /// the kernel has it.
     Sockets,
+    /// An OCI layer comes in, and is applied to the workspace. An `AppliedLayer` goes out.
+    ApplyLayer(LayerRules),
+    /// Adds the setup layer to the image that is the workspace. A `Setup` goes out.
+    SetUpImage(SetupRequest),
 }
 
 /// A [`Change`] on the wire, where a path need not be UTF-8.

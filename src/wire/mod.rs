@@ -6,6 +6,7 @@
 
 mod channel;
 pub(crate) mod files;
+mod image;
 pub(crate) mod layer;
 mod plan;
 
@@ -15,13 +16,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use channel::{Channel, KillOnDrop, Received, decode};
+pub(crate) use image::*;
 pub(crate) use plan::*;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 8)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 9)");
 
 /// The most commands that one sandbox runs at once, and the most file calls.
 pub(crate) const MAX_COMMANDS: usize = 64;
@@ -46,6 +48,8 @@ pub(crate) struct LauncherOptions {
     /// Whether the supervisor's process may be moved into a leaf cgroup.
     pub may_move_supervisor: bool,
     pub uids: Range<u32>,
+    /// Whole multiples of [`IMAGE_IDS`]. The first own the cache's files, and the others go to sandboxes.
+    pub image_uids: Range<u32>,
 }
 
 /// What the launcher will apply to every sandbox.
@@ -53,6 +57,8 @@ pub(crate) struct LauncherOptions {
 pub(crate) struct HostLayers {
     pub landlock_abi: Option<u32>,
     pub cgroup: Option<CgroupVersion>,
+    /// The launcher is real root.
+    pub has_root: bool,
 }
 
 /// Launcher to supervisor, at any time after its answer to [`LauncherOptions`]: a fault that the operator should know of.
@@ -317,6 +323,7 @@ pub(crate) struct ExecSpec {
     pub terminal: Option<TerminalSize>,
     /// Standard error is the same pipe as standard output.
     pub merges_output: bool,
+    pub user: Option<User>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The guest's uid and gid inside every sandbox.
+use super::ImagePlan;
+
+/// The guest's uid and gid inside every sandbox that has no image.
 pub(crate) const GUEST_ID: u32 = 1000;
 pub(crate) const WORKSPACE: &str = "/workspace";
 pub(crate) const HOME: &str = "/home/sandbox";
@@ -30,6 +32,7 @@ pub(crate) struct Plan {
     pub worker_filter: Filter,
     /// Init listens at [`PROXY`], for the supervisor to serve.
     pub has_proxy: bool,
+    pub image: Option<ImagePlan>,
     pub limits: SandboxLimits,
 }
 
@@ -52,9 +55,9 @@ pub(crate) struct SandboxLimits {
 impl Plan {
     /// Whether this is `other`, with at most its limits.
     pub fn is_within(&self, other: &Self) -> bool {
-        let Self { nodes, guest_filter, worker_filter, has_proxy, limits } = other;
+        let Self { nodes, guest_filter, worker_filter, has_proxy, image, limits } = other;
         self.limits.is_within(limits)
-            && self.has_proxy == *has_proxy
+            && (self.has_proxy, &self.image) == (*has_proxy, image)
             && (&self.nodes, &self.guest_filter, &self.worker_filter) == (nodes, guest_filter, worker_filter)
     }
 }

@@ -8,12 +8,13 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use nix::errno::Errno;
+use rustix::fs::Mode;
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
 use crate::Error;
 use crate::error::diagnosis::exec_error;
-use crate::wire::{Channel, ExecSpec, FromCommand, Received, TerminalSize, setup_error};
+use crate::wire::{Channel, ExecSpec, FromCommand, Received, TerminalSize, User, setup_error};
 
 /// Returns only if the guest did not start.
 pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallible, FromCommand> {
@@ -24,10 +25,32 @@ pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallib
         None => pipes,
     };
     dup_streams(&streams, &mut job).map_err(setup_error("connect the standard streams"))?;
+    if let Some(user) = job.user.take() {
+        switch_user(user, &streams, &mut job).map_err(FromCommand::Failed)?;
+    }
     rustix::process::chdir(&*job.cwd).map_err(|cause| {
         FromCommand::Failed(Error::file("enter the working directory", &job.cwd, cause).with_field("cwd"))
     })?;
     Err(search_and_exec(job))
+}
+
+/// The user's own variables go in where the job has none.
+fn switch_user(user: User, streams: &[OwnedFd], job: &mut ExecSpec) -> Result<(), Error> {
+    let account = user.look_up()?;
+    // Lets `/dev/stdout` be opened after any change of user. A pipe has no name, so no other user can reach it. A
+    // terminal has one, and goes to its user instead. Where these fail, there is only one user.
+    for stream in streams {
+        let _ = match job.terminal {
+            Some(_) => std::os::unix::fs::fchown(stream, Some(account.ids.uid), None),
+            None => rustix::fs::fchmod(stream, Mode::from_raw_mode(0o666)).map_err(Into::into),
+        };
+    }
+    for (name, value) in [("HOME", &account.home), ("USER", &account.name), ("LOGNAME", &account.name)] {
+        if !job.env.iter().any(|(set, _)| set == name) {
+            job.env.push((name.into(), value.into()));
+        }
+    }
+    super::users::switch_to(&account)
 }
 
 fn open_terminal(supervisor: &Channel, size: TerminalSize) -> io::Result<Vec<OwnedFd>> {

@@ -13,9 +13,11 @@ mod inspect;
 pub(crate) mod layer;
 pub(crate) mod patch;
 mod remove;
+mod setup_layer;
 mod snapshot;
 mod sockets;
 mod upload;
+mod users;
 
 use std::collections::HashSet;
 use std::fs::Metadata;
@@ -34,8 +36,8 @@ use crate::fs::open::PathResolver;
 use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_file, send_reply};
 use crate::fs::walk::{Mounts, Walk};
 use crate::fs::{MAX_ENTRIES, MAX_READ, over_disk_limit, too_many};
-use crate::wire::files::{EntryKind, FileCall, FileId, Fingerprint, frame, read_frame};
-use crate::wire::{Channel, FromCommand, Received, Role, WORKSPACE};
+use crate::wire::files::{EntryKind, FileCall, FileId, FileRequest, Fingerprint, frame, read_frame};
+use crate::wire::{Channel, FromCommand, Received, Role};
 use crate::{Error, Result};
 
 /// Runs in a child of init, once every layer applies to it. `pipes` are a guest's ends of its streams.
@@ -48,11 +50,17 @@ pub(crate) fn serve(role: Role, job: &Channel, pipes: Vec<OwnedFd>) -> Result<()
 
 fn serve_file_call(job: &Channel) -> Result<()> {
     let received = job.receive().doing("read the file call")?;
-    let Some((call, Some(stream))) = received.map(|Received { message, mut fds }| (message, fds.pop()))
+    let Some((FileRequest { call, workspace, user }, Some(stream))) =
+        received.map(|Received { message, mut fds }| (message, fds.pop()))
     else {
         return Err(Error::internal("read the file call", "it is incomplete"));
     };
-    let stream = UnixStream::from(stream);
+    if let Some(user) = user {
+        users::switch_to(&user.look_up()?)?;
+    }
+    let (stream, workspace) = (UnixStream::from(stream), Path::new(&workspace));
+    let root =
+        || PathResolver::GUEST.listing(workspace).map_err(|cause| Error::file("open", workspace, cause));
     let outcome = match call {
         FileCall::Seed { protected } => seed(&stream, &protected),
         FileCall::Read { path } => read(&stream, Path::new(&path)),
@@ -63,9 +71,9 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         FileCall::MakeFolder { path } => Ok(create::new_folder(Path::new(&path))?),
         FileCall::Remove { path } => Ok(remove::one(Path::new(&path))?),
         FileCall::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),
-        FileCall::Patch { length } => patch::serve(&stream, length),
+        FileCall::Patch { length } => patch::serve(&stream, workspace, length),
         FileCall::Export { seeded, since, limit } => {
-            export(&stream, seeded.into_iter().collect(), since, limit)
+            export(&stream, workspace, seeded.into_iter().collect(), since, limit)
         }
         FileCall::Pack { capacity, is_on_host, is_compressed } => {
             snapshot::save(&stream, &capacity, is_on_host, is_compressed)
@@ -76,6 +84,8 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         FileCall::ReadArchive { path, limit } => snapshot::send_folder(&stream, Path::new(&path), limit),
         FileCall::WriteArchive { path, limit } => snapshot::receive_folder(&stream, Path::new(&path), limit),
         FileCall::Sockets => sockets::send(stream),
+        FileCall::ApplyLayer(rules) => send_reply(&mut &stream, &layer::apply(&root()?, &stream, &rules)?),
+        FileCall::SetUpImage(request) => send_reply(&mut &stream, &setup_layer::add(&root()?, &request)?),
     };
     Ok(outcome?)
 }
@@ -126,11 +136,11 @@ fn open(mut stream: &UnixStream, path: &Path) -> Result<(), TransferError> {
 /// Sends all that it can before it reports a failure, so that one bad file does not cost the rest.
 fn export(
     stream: &UnixStream,
+    root: &Path,
     seeded: HashSet<Fingerprint>,
     since: Option<i128>,
     limit: u64,
 ) -> Result<(), TransferError> {
-    let root = Path::new(WORKSPACE);
     let is_new = |path: &Path, file: &Metadata| {
         file.is_file()
             && since.is_none_or(|since| changed_at(file) >= since)

@@ -3,5 +3,6 @@
 mod fixtures;
 #[path = "../support/images.rs"]
 mod images;
+mod root;
 #[path = "../support/mod.rs"]
 mod support;

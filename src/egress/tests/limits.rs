@@ -70,7 +70,7 @@ fn lookups_that_outlast_their_sandboxes_are_capped_for_each_group() {
     static GATE: Mutex<()> = Mutex::new(());
     let (_closed, policy) = (lock(&GATE), Policy::default().allow_host("a.test"));
     let outside =
-        HostNetwork { upstream: Arc::default(), lookups: Lookups::default(), nodes: vec![], env: vec![] };
+        HostNetwork { upstream: Arc::default(), lookups: Lookups::default(), ..HostNetwork::default() };
     let sandbox_of = |group, expected| {
         let rig = Rig::with(&[], |router, _| {
             *router = Arc::into_inner(Proxy::new(&policy, &outside, group, None).router).unwrap();

@@ -29,11 +29,18 @@ impl PlanAllowlist {
     }
 
     pub fn check(&self, plan: &Plan) -> Result<()> {
-        let without_packages = match plan.nodes.split_last() {
-            Some((last, rest)) if self.is_package_mount(last) => &Plan { nodes: rest.into(), ..plan.clone() },
-            _ => plan,
-        };
-        if self.is_sealed && !self.plans.iter().any(|allowed| without_packages.is_within(allowed)) {
+        let mut general = plan.clone();
+        if let Some((_, rest)) = plan.nodes.split_last().filter(|(last, _)| self.is_package_mount(last)) {
+            general.nodes = rest.into();
+        }
+        // The untrusted supervisor can write the image cache, and so choose any image. But a layer is opened with no
+        // link followed, and its mount gives the guest rights only over the files of the cache's own ids.
+        if let Some(image) = &mut general.image {
+            *image = image
+                .for_any_image()
+                .ok_or_else(|| Error::request("the image has too many layers, or an id over 65535"))?;
+        }
+        if self.is_sealed && !self.plans.iter().any(|allowed| general.is_within(allowed)) {
             return Err(Error::new(
                 ErrorCode::PermissionDenied,
                 "the launcher builds only the policies that it was restricted to, or narrower ones",

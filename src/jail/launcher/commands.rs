@@ -102,7 +102,7 @@ impl Launcher {
         }
         self.epoll.add(&command.control, EventSource::Command, id)?;
         let cgroup_fds = match &self.cgroups {
-            Some(cgroups) => cgroups.add_command(&command.leaf, &request.limits, sandbox.host_uid)?,
+            Some(cgroups) => cgroups.add_command(&command.leaf, &request.limits, sandbox.init_uid())?,
             None => Vec::new(),
         };
         let is_alone = self.guests_of(command.sandbox).next().is_none();

@@ -161,10 +161,14 @@ impl Launcher {
         let cgroups = options.cgroup.then(|| Cgroups::open(&options)).transpose()?;
         let landlock_abi = options.landlock.then(landlock::probe_abi).transpose()?;
         let was_guest_writable = executable::is_guest_writable();
-        let privilege = Privilege::acquire(options.uids)?;
+        let privilege = Privilege::acquire(&options)?;
         executable::check(was_guest_writable)?;
         Ok(Self {
-            host: HostLayers { landlock_abi, cgroup: cgroups.as_ref().map(Cgroups::version) },
+            host: HostLayers {
+                landlock_abi,
+                cgroup: cgroups.as_ref().map(Cgroups::version),
+                has_root: matches!(privilege, Privilege::Root(_)),
+            },
             privilege,
             allowlist: PlanAllowlist::default(),
             cgroups,

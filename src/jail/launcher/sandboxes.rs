@@ -20,6 +20,7 @@ use crate::jail::init::{self, InitConfig};
 use crate::jail::layer_switch::{TestLayer, is_off};
 use crate::jail::process;
 use crate::jail::root::{Template, TemplateMode};
+use crate::jail::uids::HostIds;
 use crate::wire::{
     Channel, CommandLimits, FromInit, KillReason, MAX_PREWARM_AGE, Plan, Received, Role, SandboxControl,
     SandboxLimits, ToInit,
@@ -32,7 +33,7 @@ const BUILD_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) struct SandboxRecord {
     /// To the supervisor. It closes once nothing of the sandbox is left.
     control: Channel,
-    pub host_uid: Option<u32>,
+    pub host_ids: Option<HostIds>,
     /// Its cgroup's name. Empty without cgroups.
     pub cgroup: String,
     pub limits: SandboxLimits,
@@ -80,6 +81,10 @@ impl SandboxRecord {
         }
     }
 
+    pub fn init_uid(&self) -> Option<u32> {
+        self.host_ids.map(|ids| ids.init.uid)
+    }
+
     /// The most that a process with this role may ask for.
     pub fn command_limits(&self, role: Role) -> &CommandLimits {
         match role {
@@ -114,7 +119,7 @@ impl Launcher {
         self.sandboxes_created += 1;
         let mut sandbox = SandboxRecord {
             control,
-            host_uid: None,
+            host_ids: None,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.sandbox_name(group, id)).unwrap_or_default(),
             limits: plan.limits,
             state: SandboxState::New,
@@ -142,7 +147,7 @@ impl Launcher {
         sandbox: &mut SandboxRecord,
     ) -> Result<()> {
         if let Privilege::Root(uids) = &mut self.privilege {
-            sandbox.host_uid = Some(uids.allocate()?);
+            sandbox.host_ids = Some(uids.allocate(plan.image.as_ref())?);
         }
         // Init and its socket begin in the launcher's network namespace. That may be the host's, but must not
         // be the one that the previous sandbox was given.
@@ -150,19 +155,20 @@ impl Launcher {
             self.network.renew()?;
         }
         let init_cgroup = match &mut self.cgroups {
-            Some(cgroups) => cgroups.prepare_init(&sandbox.cgroup, sandbox.host_uid)?,
+            Some(cgroups) => cgroups.prepare_init(&sandbox.cgroup, sandbox.init_uid())?,
             None => None,
         };
         let cgroup_namespace = init_cgroup.as_ref().map(|it| it.namespace.as_fd());
         // Without root, a new /proc can be mounted only beside an old one, which a template lacks.
-        let may_use_template = sandbox.host_uid.is_some() && !is_off(TestLayer::Mounts);
+        // An image's root is one sandbox's own.
+        let may_use_template = self.host.has_root && plan.image.is_none() && !is_off(TestLayer::Mounts);
         let template_mode =
             if may_use_template { self.templates.look_up(&plan.nodes) } else { TemplateMode::Skip };
         let config = InitConfig {
             template_mode,
             plan,
             host: self.host,
-            host_uid: sandbox.host_uid,
+            host_ids: sandbox.host_ids,
             cgroup_namespace,
             is_prewarmed,
         };
@@ -352,8 +358,8 @@ impl Launcher {
         self.timers.set(id, None);
         let left = self.cgroups.as_mut().map_or(Ok(()), |cgroups| cgroups.leave_group(&sandbox.cgroup));
         self.faults.check(left, format_args!("remove the cgroup of the group of sandbox {id}"));
-        if let (Privilege::Root(uids), Some(uid)) = (&mut self.privilege, sandbox.host_uid) {
-            self.faults.check(uids.release(uid), format_args!("release the host uid {uid}"));
+        if let (Privilege::Root(uids), Some(ids)) = (&mut self.privilege, sandbox.host_ids) {
+            self.faults.check(uids.release(ids), format_args!("release the host uid {}", ids.init.uid));
         }
     }
 

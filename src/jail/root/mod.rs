@@ -3,6 +3,8 @@
 //! Most of a tree is read-only and the same for every sandbox of a plan. Under root, the launcher can keep
 //! that part as a [`Template`], of which init takes a copy. What can be written is always made anew.
 
+mod disk;
+mod image;
 mod per_sandbox;
 mod template;
 mod tree;
@@ -21,16 +23,17 @@ use super::landlock::{LandlockRules, PathRights};
 use super::layer_switch::{TestLayer, is_off};
 use super::mounts::{self, NODEV, NOEXEC, READ_ONLY};
 use super::namespaces;
+use super::uids::HostIds;
 use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp, layer_error, mount_error, shortage_error};
 use crate::error::{Context, Origin};
-use crate::wire::{Access, Channel, Node, NodeKind, Plan, has_mount_inside_bind};
+use crate::wire::{Access, Channel, ImagePurpose, Node, NodeKind, Plan, has_mount_inside_bind};
 use crate::{Error, Layer, Result};
 
 /// Enters a new mount namespace whose root is the plan's tree, and grants each node in `rules`. Returns the
-/// writable tmpfs.
+/// disk.
 pub(super) fn enter(
     plan: &Plan,
-    host_uid: Option<u32>,
+    host_ids: Option<HostIds>,
     (template_mode, launcher): (TemplateMode<'_>, &Channel),
     rules: &mut LandlockRules,
 ) -> Result<OwnedFd> {
@@ -43,7 +46,7 @@ pub(super) fn enter(
         namespaces::unshare_mounts()?;
     }
     // Host paths are all opened before the staging mounts can hide or join any of them.
-    let mut per_sandbox = SandboxMounts::new(plan, per_sandbox, host_uid)?;
+    let mut per_sandbox = SandboxMounts::new(plan, per_sandbox, host_ids)?;
     let tree = match (template, source_hash) {
         (Some(template), _) => enter_template_copy(Some(template), &common, rules)?,
         (None, Some(source_hash)) => {
@@ -61,7 +64,7 @@ pub(super) fn enter(
     } else if source_hash.is_none() {
         pivot_root(&tree)?;
     }
-    Ok(per_sandbox.into_tmpfs())
+    Ok(per_sandbox.into_disk())
 }
 
 /// The nodes that are the same in every sandbox, and those that are one sandbox's or lie beneath such a one.
@@ -82,23 +85,28 @@ fn partition_nodes(nodes: &[Node]) -> (Vec<&Node>, Vec<&Node>) {
     })
 }
 
-/// A read-only tree with the shared nodes, and a place for each of the others.
+/// A tree with the shared nodes, and a place for each of the others. It is read-only, unless it is an image.
 fn build_common(
     nodes: &[&Node],
     per_sandbox: &mut SandboxMounts<'_>,
     rules: &mut LandlockRules,
 ) -> Result<RootTree> {
     let sources = nodes.iter().map(|node| clone_bind_source(node)).collect::<Result<Vec<_>>>()?;
-    let tree = mounts::new("tmpfs", &[("mode", "755")], NODEV).and_then(RootTree::new);
-    let tree = tree.setting_up(Layer::Root, "make a tmpfs", ALLOW_MOUNTS)?;
-    per_sandbox.stage(&tree.root).setting_up(Layer::Root, "attach the new root", ALLOW_MOUNTS)?;
-    rules.grant(&tree.root, PathRights::List)?;
+    let tree = per_sandbox.stage()?;
+    let rights = match per_sandbox.image_purpose() {
+        Some(ImagePurpose::Root { is_read_only: false, .. }) => PathRights::Tmpfs,
+        Some(ImagePurpose::Root { .. }) => PathRights::Host(Access::Read),
+        _ => PathRights::List,
+    };
+    rules.grant(&tree.root, rights)?;
     for (node, source) in nodes.iter().zip(sources) {
         let added = tree.add_node(node, source, None).map_err(|cause| mount_error(&node.at, &cause))?;
         added.map_or(Ok(()), |added| rules.grant(added, rights_of(node)))?;
     }
     per_sandbox.create_mount_points(&tree)?;
-    mounts::set_read_only(&tree.root).setting_up(Layer::Root, "make the root read-only", ALLOW_MOUNTS)?;
+    if !matches!(rights, PathRights::Tmpfs) {
+        mounts::set_read_only(&tree.root).setting_up(Layer::Root, "make the root read-only", ALLOW_MOUNTS)?;
+    }
     Ok(tree)
 }
 

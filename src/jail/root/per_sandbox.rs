@@ -1,4 +1,4 @@
-//! The mounts that are one sandbox's alone: its tmpfs, its /proc, its terminals and the folders of its policy.
+//! The mounts that are one sandbox's alone: its disk, its /proc, its terminals and the folders of its policy.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,34 +8,33 @@ use rustix::fs::{Mode, OFlags, fstat};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use super::tree::{RootTree, WritableTmpfs, is_folder};
-use super::{clone_bind_source, rights_of};
+use super::tree::{RootTree, WritableDisk, chown, is_folder};
+use super::{clone_bind_source, disk, image, rights_of};
+use crate::error::Context;
 use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp, layer_error, mount_error};
 use crate::jail::identity;
 use crate::jail::landlock::LandlockRules;
 use crate::jail::mounts::{self, NODEV, NOEXEC};
-use crate::wire::{Access, GUEST_ID, Node, NodeKind, Plan};
+use crate::jail::uids::HostIds;
+use crate::wire::{Access, Ids, ImagePurpose, Node, NodeKind, Plan, WORKSPACE};
 use crate::{Layer, Result};
 
 pub(super) struct SandboxMounts<'a> {
+    plan: &'a Plan,
+    host_ids: Option<HostIds>,
     /// Each with its mount, once that has been made.
     nodes: Vec<(&'a Node, Option<OwnedFd>)>,
-    tmpfs: OwnedFd,
-    writable: WritableTmpfs,
+    disk: OwnedFd,
+    writable: WritableDisk,
     proc: OwnedFd,
-    has_tmpfs_folders: bool,
+    has_disk_folders: bool,
 }
 
 impl<'a> SandboxMounts<'a> {
     /// Makes the mounts that need the host's tree in view. None is attached yet.
-    pub fn new(plan: &Plan, nodes: Vec<&'a Node>, host_uid: Option<u32>) -> Result<Self> {
-        let (size, inodes) = (plan.limits.disk.to_string(), plan.limits.inodes.to_string());
-        let tmpfs = mounts::new("tmpfs", &[("mode", "700"), ("size", &size), ("nr_inodes", &inodes)], NODEV);
-        let (device, tmpfs) = tmpfs.and_then(|tmpfs| Ok((fstat(&tmpfs)?.st_dev, tmpfs))).setting_up(
-            Layer::Root,
-            "make a tmpfs",
-            ALLOW_MOUNTS,
-        )?;
+    pub fn new(plan: &'a Plan, nodes: Vec<&'a Node>, host_ids: Option<HostIds>) -> Result<Self> {
+        let disk = disk::new(plan)?;
+        let device = fstat(&disk).doing("inspect the disk")?.st_dev;
         // Without root, the kernel refuses a /proc whose access times are kept in another way than the host's.
         let proc =
             mounts::atime_flags("/proc").and_then(|atime| mounts::new("proc", &[], NODEV | NOEXEC | atime));
@@ -51,13 +50,13 @@ impl<'a> SandboxMounts<'a> {
                 NodeKind::Devpts => {
                     mounts::new("devpts", &[("ptmxmode", "666"), ("mode", "620"), ("max", "32")], NOEXEC)
                 }
-                _ => return Ok((node, bind(node, proc.as_fd(), host_uid)?)),
+                _ => return Ok((node, bind(node, proc.as_fd(), host_ids)?)),
             };
             Ok((node, Some(made.map_err(|cause| mount_error(&node.at, &cause))?)))
         };
         let nodes = nodes.into_iter().map(mount).collect::<Result<_>>()?;
-        let writable = WritableTmpfs { device, owner: host_uid.unwrap_or(GUEST_ID) };
-        Ok(Self { nodes, tmpfs, writable, proc, has_tmpfs_folders: false })
+        let writable = WritableDisk { device, owner: host_ids.map_or(identity::GUEST, |ids| ids.user) };
+        Ok(Self { plan, host_ids, nodes, disk, writable, proc, has_disk_folders: false })
     }
 
     pub fn proc(&self) -> BorrowedFd<'_> {
@@ -65,16 +64,46 @@ impl<'a> SandboxMounts<'a> {
     }
 
     /// Init checks it for space after each command.
-    pub fn into_tmpfs(self) -> OwnedFd {
-        self.tmpfs
+    pub fn into_disk(self) -> OwnedFd {
+        self.disk
     }
 
-    /// Older kernels mount only from and onto attached mounts. Every host has a /proc to stack them on,
-    /// and it goes away with the old root.
-    pub fn stage(&mut self, root: &OwnedFd) -> io::Result<()> {
-        mounts::attach(&self.tmpfs, mounts::open_source("/proc".as_ref())?)?;
-        self.clone_tmpfs_folders()?;
-        mounts::attach(root, &self.tmpfs)
+    pub fn image_purpose(&self) -> Option<&ImagePurpose> {
+        self.plan.image.as_ref().map(|image| &image.purpose)
+    }
+
+    /// Makes the root, and attaches it. Older kernels mount only from and onto attached mounts. Every host has a
+    /// /proc to stack them on, and it goes away with the old root.
+    pub fn stage(&mut self) -> Result<RootTree> {
+        const ATTACH: &str = "attach the new root";
+        let image = self.plan.image.as_ref();
+        let cache = image.map(|image| image::open_cache(image, self.proc(), self.host_ids)).transpose()?;
+        mounts::open_source("/proc".as_ref())
+            .and_then(|point| mounts::attach(&self.disk, point))
+            .and_then(|()| self.clone_disk_folders())
+            .setting_up(Layer::Root, ATTACH, ALLOW_MOUNTS)?;
+        if let Some((image, cache)) = image.zip(cache) {
+            let (mount, owner) = image::mount(image, cache, &self.disk, self.proc(), self.host_ids)?;
+            if image.is_root() {
+                return Ok(RootTree {
+                    owner: Some(owner),
+                    ..RootTree::new(mount).doing("open the new root")?
+                });
+            }
+            let workspace = self.nodes.iter_mut().find(|(node, _)| node.at == WORKSPACE);
+            workspace.ok_or("the plan has no workspace").doing(ATTACH)?.1 =
+                Some(mounts::clone_tree(mount).doing(ATTACH)?);
+        }
+        let root = mounts::new("tmpfs", &[("mode", "755")], NODEV).setting_up(
+            Layer::Root,
+            "make a tmpfs",
+            ALLOW_MOUNTS,
+        )?;
+        mounts::attach(&root, &self.disk).and_then(|()| RootTree::new(root)).setting_up(
+            Layer::Root,
+            ATTACH,
+            ALLOW_MOUNTS,
+        )
     }
 
     /// Makes the mount points that lie on the shared tree itself, which must happen before that is read-only.
@@ -92,8 +121,8 @@ impl<'a> SandboxMounts<'a> {
     }
 
     pub fn attach_all(&mut self, tree: &RootTree, rules: &mut LandlockRules) -> Result<()> {
-        if !self.has_tmpfs_folders {
-            self.clone_tmpfs_folders_in_template().setting_up(
+        if !self.has_disk_folders {
+            self.clone_disk_folders_in_template().setting_up(
                 Layer::Root,
                 "divide the tmpfs",
                 ALLOW_MOUNTS,
@@ -109,51 +138,45 @@ impl<'a> SandboxMounts<'a> {
     }
 
     /// Before Linux 6.15 the tmpfs has to be attached for a moment. A template's /proc is an empty folder.
-    fn clone_tmpfs_folders_in_template(&mut self) -> io::Result<()> {
-        match self.clone_tmpfs_folders() {
+    fn clone_disk_folders_in_template(&mut self) -> io::Result<()> {
+        match self.clone_disk_folders() {
             Err(cause) if Errno::from_io_error(&cause) == Some(Errno::INVAL) => {
-                mounts::attach(&self.tmpfs, mounts::open_source("/proc".as_ref())?)?;
-                self.clone_tmpfs_folders()?;
+                mounts::attach(&self.disk, mounts::open_source("/proc".as_ref())?)?;
+                self.clone_disk_folders()?;
                 Ok(rustix::mount::unmount("/proc", UnmountFlags::DETACH)?)
             }
             done => done,
         }
     }
 
-    /// Gives each `NodeKind::Tmpfs` a folder of the one tmpfs, as a mount, so that one disk limit covers them
+    /// Gives each `NodeKind::Tmpfs` a folder of the one disk, as a mount, so that one disk limit covers them
     /// all.
-    fn clone_tmpfs_folders(&mut self) -> io::Result<()> {
+    fn clone_disk_folders(&mut self) -> io::Result<()> {
         for (index, (node, mount)) in self.nodes.iter_mut().enumerate() {
             let (NodeKind::Tmpfs { mode }, name) = (&node.kind, index.to_string()) else { continue };
-            match rustix::fs::mkdirat(&self.tmpfs, &name, Mode::from_raw_mode(*mode)) {
-                Ok(()) | Err(Errno::EXIST) => self.writable.chown_to_guest(&self.tmpfs, name.as_ref())?,
+            match rustix::fs::mkdirat(&self.disk, &name, Mode::from_raw_mode(*mode)) {
+                Ok(()) | Err(Errno::EXIST) => chown(&self.disk, name.as_ref(), self.writable.owner)?,
                 Err(cause) => return Err(cause.into()),
             }
-            let folder =
-                rustix::fs::openat(&self.tmpfs, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            let folder = rustix::fs::openat(&self.disk, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
             *mount = Some(mounts::clone_tree(folder)?);
         }
-        self.has_tmpfs_folders = true;
+        self.has_disk_folders = true;
         Ok(())
     }
 }
 
 /// A copy of a bind's source, in which the guest stands in for the owner if the plan says so.
-fn bind(node: &Node, proc: BorrowedFd<'_>, host_uid: Option<u32>) -> Result<Option<OwnedFd>> {
+fn bind(node: &Node, proc: BorrowedFd<'_>, host_ids: Option<HostIds>) -> Result<Option<OwnedFd>> {
     let copy = clone_bind_source(node)?;
-    if let (NodeKind::Bind { source, access, idmap: true }, Some(mount), Some(host_uid)) =
-        (&node.kind, &copy, host_uid)
+    if let (NodeKind::Bind { source, access, idmap: true }, Some(mount), Some(host_ids)) =
+        (&node.kind, &copy, host_ids)
     {
-        let namespace = identity::new_user_namespace()?;
-        let map_owner = || {
-            let stat = fstat(mount)?;
-            mounts::idmap(
-                mount,
-                identity::idmap_namespace(&namespace, proc, (stat.st_uid, stat.st_gid), host_uid)?.as_fd(),
-            )
-        };
+        let stat = fstat(mount).doing("inspect a mount")?;
+        let namespace =
+            identity::idmap_namespace(proc, Ids { uid: stat.st_uid, gid: stat.st_gid }, host_ids)?;
         // Unmapped, the guest reads what any user may read, which is less and so is safe.
-        if let (Err(cause), Access::Write) = (map_owner(), access) {
+        if let (Err(cause), Access::Write) = (mounts::idmap(mount, namespace.as_fd()), access) {
             let what = format!("map the owner of {source:?} to the guest");
             let fix = "keep the folder on a filesystem with idmapped mounts (ext4, XFS, Btrfs), outside \
                        any user namespace, or run Stockade as the folder's owner and not as root";

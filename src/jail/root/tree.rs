@@ -8,23 +8,25 @@ use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, fstat}
 use rustix::io::{Errno, Result};
 
 use crate::jail::mounts;
-use crate::wire::{Node, NodeKind};
+use crate::wire::{Ids, Node, NodeKind};
 
 pub(super) struct RootTree {
     pub root: OwnedFd,
     pub device: u64,
+    /// Who gets the names that are added to an image.
+    pub owner: Option<Ids>,
 }
 
-/// The writable tmpfs: the one filesystem beside the tree's own that names may be added to.
+/// The disk: the one filesystem beside the tree's own that names may be added to.
 #[derive(Clone, Copy)]
-pub(super) struct WritableTmpfs {
+pub(super) struct WritableDisk {
     pub device: u64,
-    pub owner: u32,
+    pub owner: Ids,
 }
 
 impl RootTree {
     pub fn new(root: OwnedFd) -> io::Result<Self> {
-        Ok(Self { device: fstat(&root)?.st_dev, root })
+        Ok(Self { device: fstat(&root)?.st_dev, root, owner: None })
     }
 
     /// Puts a node in place, with `mount` if it is one. Returns what a rule can be made for.
@@ -32,12 +34,16 @@ impl RootTree {
         &self,
         node: &Node,
         mount: Option<OwnedFd>,
-        writable: Option<WritableTmpfs>,
+        writable: Option<WritableDisk>,
     ) -> io::Result<Option<OwnedFd>> {
         let at = Path::new(&node.at);
         match (&node.kind, mount) {
             (NodeKind::File(text), _) => {
-                let file = self.add_name(at, writable, create_file)?;
+                let file = self.add_name(at, writable, |parent, name| {
+                    // An image may have a file of its own there.
+                    self.owner.map(|_| rustix::fs::unlinkat(parent, name, AtFlags::empty()));
+                    create_file(parent, name)
+                })?;
                 rustix::io::write(&file, text.as_bytes())?;
                 Ok(Some(file))
             }
@@ -56,12 +62,7 @@ impl RootTree {
     }
 
     /// Finds or makes the place for a mount.
-    pub fn mount_point(
-        &self,
-        at: &Path,
-        writable: Option<WritableTmpfs>,
-        is_folder: bool,
-    ) -> Result<OwnedFd> {
+    pub fn mount_point(&self, at: &Path, writable: Option<WritableDisk>, is_folder: bool) -> Result<OwnedFd> {
         match self.open(at) {
             Err(Errno::NOENT) if is_folder => {
                 self.add_name(at, writable, |parent, name| {
@@ -86,7 +87,7 @@ impl RootTree {
     fn add_name<T>(
         &self,
         at: &Path,
-        writable: Option<WritableTmpfs>,
+        writable: Option<WritableDisk>,
         create: impl FnOnce(&OwnedFd, &Path) -> Result<T>,
     ) -> Result<T> {
         let (parent, name) = at.parent().zip(at.file_name()).ok_or(Errno::INVAL)?;
@@ -98,15 +99,14 @@ impl RootTree {
             return Err(Errno::NOENT);
         }
         let made = create(&parent, name.as_ref())?;
-        writable.map_or(Ok(()), |writable| writable.chown_to_guest(&parent, name.as_ref())).map(|()| made)
+        let owner = writable.map(|writable| writable.owner).or(self.owner);
+        owner.map_or(Ok(()), |owner| chown(&parent, name.as_ref(), owner)).map(|()| made)
     }
 }
 
-impl WritableTmpfs {
-    pub fn chown_to_guest(self, parent: &OwnedFd, name: &Path) -> Result<()> {
-        let (uid, gid) = (Uid::from_raw(self.owner), Gid::from_raw(self.owner));
-        rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)
-    }
+pub(super) fn chown(parent: &OwnedFd, name: &Path, owner: Ids) -> Result<()> {
+    let (uid, gid) = (Uid::from_raw(owner.uid), Gid::from_raw(owner.gid));
+    rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)
 }
 
 pub(super) fn is_folder(file: &OwnedFd) -> Result<bool> {

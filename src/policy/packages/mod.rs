@@ -80,9 +80,9 @@ pub(super) struct Table {
 #[serde(try_from = "String")]
 struct SourceText(String);
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Scalar", into = "String")]
-struct Size(u64);
+pub(super) struct Size(pub u64);
 
 impl Packages {
     pub(super) fn apply(&mut self, table: Table, location: &dyn Location) {
@@ -144,12 +144,15 @@ impl Policy {
         self.0.packages.is_writable
     }
 
-    /// Stockade adds nothing to a host folder, so a mount where installs go turns them off.
+    /// Stockade adds nothing to a host folder, so a mount where installs go turns them off. An image is
+    /// writable as it is.
     pub(crate) fn installs_at_home(&self) -> bool {
         let overlaps = |place: &Path| {
             [VENV, LOCAL].iter().any(|own| place.starts_with(own) || Path::new(own).starts_with(place))
         };
-        self.has_writable_installs() && !self.mounts().iter().any(|mount| overlaps(&mount.place()))
+        self.has_writable_installs()
+            && !self.has_image()
+            && !self.mounts().iter().any(|mount| overlaps(&mount.place()))
     }
 
     /// With its own download hosts on its allowlist.

@@ -20,21 +20,66 @@ use crate::toml_errors::nearest;
 use crate::wire::Filter;
 use crate::{Error, Result};
 
-/// The filter for a guest whose policy allows and denies these names. Deny beats allow.
-pub(crate) fn guest_filter(allow: &[String], deny: &[String]) -> Result<Filter> {
-    static DEFAULT: OnceLock<Result<Filter>> = OnceLock::new();
-    if allow.is_empty() && deny.is_empty() {
-        return DEFAULT.get_or_init(|| compile(Arch::NATIVE, &[], &[])).clone();
+/// Which of the table's modes apply.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Modes {
+    pub has_root: bool,
+    pub allows_set_id: bool,
+    pub has_one_id: bool,
+}
+
+/// A filter for each value of [`Modes`], compiled when it is first needed.
+#[derive(Debug, Default)]
+pub(crate) struct Filters([OnceLock<Result<Filter>>; 8]);
+
+impl Filters {
+    const fn new() -> Self {
+        Self([const { OnceLock::new() }; 8])
     }
-    allow.iter().try_for_each(|name| check_allow(name))?;
-    deny.iter().try_for_each(|name| check_deny(name))?;
-    compile(Arch::NATIVE, allow, deny)
+
+    /// The filter for a guest whose policy allows and denies these names, which must be the same in every call. Deny
+    /// beats allow.
+    pub fn for_guest(&self, allow: &[String], deny: &[String], modes: Modes) -> Result<Filter> {
+        static DEFAULT: Filters = Filters::new();
+
+        let check = || {
+            allow
+                .iter()
+                .try_for_each(|name| check_allow(name))
+                .and(deny.iter().try_for_each(|name| check_deny(name)))
+        };
+        let filters = if allow.is_empty() && deny.is_empty() { &DEFAULT } else { self };
+        filters.get(allow, deny, modes, check)
+    }
+
+    fn get(
+        &self,
+        allow: &[String],
+        deny: &[String],
+        modes: Modes,
+        check: impl Fn() -> Result<()>,
+    ) -> Result<Filter> {
+        let modes =
+            [("@root", modes.has_root), ("@set_id", modes.allows_set_id), ("@one_id", modes.has_one_id)];
+        let index = modes.iter().fold(0, |index, (_, is_on)| index * 2 + usize::from(*is_on));
+        let names = modes.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.into());
+        let make = || {
+            check()?;
+            compile(Arch::NATIVE, &Vec::from_iter(allow.iter().cloned().chain(names)), deny)
+        };
+        self.0[index].get_or_init(make).clone()
+    }
 }
 
 /// The filter for Stockade's own file worker, which confines its paths with `openat2`.
-pub(crate) fn worker_filter() -> Result<Filter> {
-    static WORKER: OnceLock<Result<Filter>> = OnceLock::new();
-    WORKER.get_or_init(|| compile(Arch::NATIVE, &["openat2".into()], &[])).clone()
+pub(crate) fn worker_filter(modes: Modes) -> Result<Filter> {
+    static WORKER: Filters = Filters::new();
+    WORKER.get(
+        &["openat2".into()],
+        &[],
+        Modes { allows_set_id: modes.allows_set_id, ..Modes::default() },
+        || Ok(()),
+    )
 }
 
 /// Checks one name in a policy's `allow` list.

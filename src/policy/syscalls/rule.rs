@@ -61,6 +61,7 @@ impl TryFrom<&str> for Action {
             "ENOTSUP" => Self::errno(libc::ENOTSUP),
             "ENOPROTOOPT" => Self::errno(libc::ENOPROTOOPT),
             "ENOTTY" => Self::errno(libc::ENOTTY),
+            "EPROTONOSUPPORT" => Self::errno(libc::EPROTONOSUPPORT),
             "EPERM" => Self::errno(libc::EPERM),
             _ => {
                 return Err(format!(

@@ -24,6 +24,7 @@ pub(super) struct Table {
     rules: HashMap<Name, Vec<Rule>>,
     parts: BTreeMap<Name, Vec<Rule>>,
     unless: BTreeMap<Name, HashMap<Name, Vec<Rule>>>,
+    modes: BTreeMap<Name, HashMap<Name, Vec<Rule>>>,
 }
 
 /// What happens to one call: the first rule that matches decides, and `otherwise` if none does.
@@ -62,7 +63,7 @@ impl Table {
         self.parts.keys().copied()
     }
 
-    /// The treatment of each number from 0 to the architecture's last call.
+    /// The treatment of each number from 0 to the architecture's last call. `allow` also names the modes.
     pub fn treatments(&self, arch: Arch, allow: &[String], deny: &[String]) -> Vec<Treatment<'_>> {
         let deny: HashSet<_> = deny.iter().map(String::as_str).collect();
         let mut actions = HashMap::with_capacity(self.allow.values().map(Vec::len).sum());
@@ -77,7 +78,9 @@ impl Table {
         let denied_parts = self.parts.iter().filter(|(part, _)| deny.contains(*part));
         let denied_parts: Vec<_> =
             denied_parts.filter_map(|(part, rules)| Some((part.split_once(':')?.0, rules))).collect();
-        let kept = self.unless.iter().filter(|(key, _)| !allow.iter().any(|name| name == *key));
+        let is_allowed = |key: &str| allow.iter().any(|name| name == key);
+        let modes = self.modes.iter().filter(|(key, _)| is_allowed(key));
+        let kept = modes.chain(self.unless.iter().filter(|(key, _)| !is_allowed(key)));
         let kept: Vec<_> = kept.map(|(_, rules)| rules).collect();
         let treat = |name| match actions.get(name).copied().unwrap_or(Action::REFUSE) {
             Action::ALLOW => {

@@ -21,7 +21,7 @@ use crate::wire::files::{FileCall, FileStat, MAX_LISTED};
 use crate::{Result, Sandbox};
 
 /// File calls run inside the sandbox with the guest's permissions. A path is relative to
-/// `/workspace`, or absolute as the guest sees it, and has the limits given at [`Manifest`](crate::Manifest). Only
+/// the [workspace](Self::workspace), or absolute as the guest sees it, and has the limits given at [`Manifest`](crate::Manifest). Only
 /// regular files are read or written, and none in `/proc`.
 ///
 /// Calls that are made at once wait their turn, and each sees the others whole or not at all.
@@ -33,20 +33,21 @@ impl Sandbox {
     /// [`create_file`](Self::create_file). A file that a [`FileReader`](crate::FileReader) is still
     /// reading is replaced as by that call, or refused if it has other hard links.
     pub async fn write_file(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
-        let item = SeedItem::file(path.as_ref(), Arc::new(content.as_ref().to_vec()), false)?;
+        let item =
+            SeedItem::file(self.workspace(), path.as_ref(), Arc::new(content.as_ref().to_vec()), false)?;
         self.put(vec![item]).await
     }
 
     /// Reads a whole file. One over 64 MiB is [`TooLarge`](crate::ErrorCode::TooLarge).
     pub async fn read_file(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
-        let call = FileCall::Read { path: paths::locate_file(path.as_ref())?.into() };
+        let call = FileCall::Read { path: paths::locate_file(self.workspace(), path.as_ref())?.into() };
         self.exchange(LockMode::Read, |_| call, |stream| async { Ok(read_all(stream, MAX_READ).await?) })
             .await
     }
 
     /// Describes what is at a path, following links.
     pub async fn stat(&self, path: impl AsRef<Path>) -> Result<Metadata> {
-        let call = FileCall::Stat { path: paths::locate(path.as_ref())?.into() };
+        let call = FileCall::Stat { path: paths::locate(self.workspace(), path.as_ref())?.into() };
         let reply = |stream| async { Ok(decode(&read_all(stream, FileStat::SIZE as u64).await?)?) };
         self.exchange(LockMode::Read, |_| call, reply).await.map(Metadata::new)
     }
@@ -54,7 +55,7 @@ impl Sandbox {
     /// A folder's entries, sorted by the bytes of their names. More than 100,000 are
     /// [`TooLarge`](crate::ErrorCode::TooLarge).
     pub async fn list_dir(&self, path: impl AsRef<Path>) -> Result<Vec<DirEntry>> {
-        let call = FileCall::List { path: paths::locate(path.as_ref())?.into() };
+        let call = FileCall::List { path: paths::locate(self.workspace(), path.as_ref())?.into() };
         let replies = |stream| read_replies(stream, MAX_LISTED, FileStat::SIZE);
         let listed = self.exchange(LockMode::Read, |_| call, replies).await?;
         let entries: Option<Vec<_>> = listed.into_iter().map(DirEntry::new).collect();
@@ -68,12 +69,18 @@ impl Sandbox {
 
     /// Makes a folder and its parents. A folder that exists is no error.
     pub async fn make_dir(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.call_without_data(FileCall::MakeFolder { path: paths::locate(path.as_ref())?.into() }).await
+        self.call_without_data(FileCall::MakeFolder {
+            path: paths::locate(self.workspace(), path.as_ref())?.into(),
+        })
+        .await
     }
 
     /// Removes a file, a link or an empty folder. A link's target stays.
     pub async fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.call_without_data(FileCall::Remove { path: paths::locate_name(path.as_ref())?.into() }).await
+        self.call_without_data(FileCall::Remove {
+            path: paths::locate_name(self.workspace(), path.as_ref())?.into(),
+        })
+        .await
     }
 
     /// As [`remove`](Self::remove), with all that a folder holds, at any depth.
@@ -82,10 +89,13 @@ impl Sandbox {
     /// made them unreadable or read-only. If something cannot be removed, the rest is, and the error
     /// names it.
     pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.call_without_data(FileCall::RemoveAll { path: paths::locate_name(path.as_ref())?.into() }).await
+        self.call_without_data(FileCall::RemoveAll {
+            path: paths::locate_name(self.workspace(), path.as_ref())?.into(),
+        })
+        .await
     }
 
-    /// Copies the files in `/workspace` that commands made or changed to a host folder, which is
+    /// Copies the files in the workspace that commands made or changed to a host folder, which is
     /// made if need be. Returns their paths relative to that folder. Commands are paused meanwhile.
     ///
     /// Only regular files and the folders that hold them are written, never through a link. Links,
@@ -127,9 +137,21 @@ impl Sandbox {
         export::prepare(host_dir.as_ref(), &self.file_state().writable)
     }
 
+    /// Makes a call that changes files, while `host_end` serves the other end of its stream.
+    pub(in crate::supervisor) async fn write_with<T: Send + 'static, F>(
+        &self,
+        call: FileCall,
+        host_end: impl FnOnce(UnixStream) -> F + Send + 'static,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T, TransferError>> + Send + 'static,
+    {
+        self.exchange(LockMode::Write, |_| call, host_end).await
+    }
+
     /// A call that moves no data.
     async fn call_without_data(&self, call: FileCall) -> Result<()> {
-        self.exchange(LockMode::Write, |_| call, |_| async { Ok(()) }).await
+        self.write_with(call, |_| async { Ok(()) }).await
     }
 }
 
@@ -150,7 +172,10 @@ pub(super) async fn read_replies<T: DeserializeOwned>(
     Ok(replies)
 }
 
-pub(super) async fn read_all(stream: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8>> {
+pub(in crate::supervisor) async fn read_all(
+    stream: impl AsyncRead + Unpin,
+    limit: u64,
+) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if stream.take(limit + 1).read_to_end(&mut bytes).await? as u64 > limit {
         return Err(io::ErrorKind::FileTooLarge.into());

@@ -17,7 +17,7 @@ impl Sandbox {
                 HomeEntry::Folder => bare(EntryKind::Folder),
                 HomeEntry::Link(target) => bare(EntryKind::Link(target.into())),
                 HomeEntry::File { text, executable } => {
-                    SeedItem::file(path, Arc::new(text.clone().into()), *executable)?
+                    SeedItem::file(self.workspace(), path, Arc::new(text.clone().into()), *executable)?
                 }
             });
         }

@@ -17,6 +17,7 @@ mod state;
 mod streaming;
 mod worker;
 
+pub(super) use calls::read_all;
 pub use metadata::{DirEntry, Metadata};
 pub use snapshot::{Snapshot, Snapshots};
 pub(crate) use state::FileState;

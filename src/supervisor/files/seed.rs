@@ -43,7 +43,7 @@ impl Sandbox {
     /// The manifest's paths are checked before anything is written. After any later failure, such
     /// as a full disk, the files before the one that failed remain.
     pub async fn seed(&self, manifest: &Manifest) -> Result<()> {
-        for step in steps(manifest)? {
+        for step in steps(self.workspace(), manifest)? {
             match step {
                 SeedStep::Put(items) => self.put(items).await?,
                 SeedStep::Clone(checkout) => checkout.run(self).await?,
@@ -67,7 +67,7 @@ impl Sandbox {
     }
 }
 
-fn steps(manifest: &Manifest) -> Result<Vec<SeedStep<'_>>> {
+fn steps<'a>(workspace: &Path, manifest: &'a Manifest) -> Result<Vec<SeedStep<'a>>> {
     if manifest.items().len() > MAX_ENTRIES {
         return Err(too_many());
     }
@@ -75,19 +75,22 @@ fn steps(manifest: &Manifest) -> Result<Vec<SeedStep<'_>>> {
     for (path, source) in manifest.items() {
         let item = match source {
             ManifestItem::Bytes { content, executable } => {
-                SeedItem::file(path, Arc::clone(content), *executable)?
+                SeedItem::file(workspace, path, Arc::clone(content), *executable)?
             }
             ManifestItem::Folder => {
-                let entry = StreamEntry { path: paths::locate(path)?.into(), kind: EntryKind::Folder };
+                let entry =
+                    StreamEntry { path: paths::locate(workspace, path)?.into(), kind: EntryKind::Folder };
                 SeedItem::InMemory(entry, Arc::default())
             }
-            ManifestItem::Host(source) => {
-                SeedItem::OnHost { source: source.clone(), at: paths::locate(path)?, send: send_copy }
-            }
+            ManifestItem::Host(source) => SeedItem::OnHost {
+                source: source.clone(),
+                at: paths::locate(workspace, path)?,
+                send: send_copy,
+            },
             ManifestItem::Git { repository, revision } => {
                 steps.push(SeedStep::Clone(Checkout::new(
                     repository,
-                    paths::locate(path)?,
+                    paths::locate(workspace, path)?,
                     revision.as_deref(),
                 )?));
                 continue;
@@ -102,9 +105,9 @@ fn steps(manifest: &Manifest) -> Result<Vec<SeedStep<'_>>> {
 }
 
 impl SeedItem {
-    pub fn file(path: &Path, content: Arc<Vec<u8>>, executable: bool) -> Result<Self> {
+    pub fn file(workspace: &Path, path: &Path, content: Arc<Vec<u8>>, executable: bool) -> Result<Self> {
         let kind = EntryKind::File { size: content.len() as u64, executable };
-        Ok(Self::InMemory(StreamEntry { path: paths::locate_file(path)?.into(), kind }, content))
+        Ok(Self::InMemory(StreamEntry { path: paths::locate_file(workspace, path)?.into(), kind }, content))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -18,8 +18,10 @@ const LONGEST_TICK: Duration = Duration::from_millis(10);
 /// What the file calls remember about one sandbox. It is made before any command runs.
 #[derive(Debug)]
 pub(crate) struct FileState {
-    /// When the sandbox was made, if its workspace is a host folder and so has older files.
+    /// When the sandbox was made, if its workspace is a host folder or an image's, and so has older files.
     since: Option<i128>,
+    is_on_host: bool,
+    pub workspace: PathBuf,
     seeded: Mutex<HashMap<u64, u64>>,
     pub writable: WritableMounts,
     pub(super) queue: Arc<Queue>,
@@ -27,12 +29,16 @@ pub(crate) struct FileState {
 }
 
 impl FileState {
-    pub fn new(plan: &Plan) -> Self {
-        let is_mounted = |node: &Node| node.at == WORKSPACE && matches!(node.kind, NodeKind::Bind { .. });
+    pub fn new(plan: &Plan, workspace: &Path) -> Self {
+        let is_mounted =
+            |node: &Node| workspace.starts_with(&node.at) && matches!(node.kind, NodeKind::Bind { .. });
+        let is_on_host = plan.nodes.iter().any(is_mounted);
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let since = now.saturating_sub(LONGEST_TICK).as_nanos().cast_signed();
         Self {
-            since: plan.nodes.iter().any(is_mounted).then_some(since),
+            since: (is_on_host || plan.image.is_some()).then_some(since),
+            is_on_host,
+            workspace: workspace.into(),
             seeded: Mutex::default(),
             writable: WritableMounts::of(plan),
             queue: Arc::new(Queue::new()),
@@ -42,7 +48,7 @@ impl FileState {
 
     /// Whether the workspace is a host folder.
     pub fn is_on_host(&self) -> bool {
-        self.since.is_some()
+        self.is_on_host
     }
 
     /// Past the limit a file goes unrecorded, so it is exported needlessly but never lost.

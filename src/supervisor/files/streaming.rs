@@ -26,7 +26,7 @@ impl Sandbox {
     /// A sandbox has up to 63 streams open, and another waits for one to end. If all of them are idle for
     /// 5 seconds, that is [`OverQuota`](crate::ErrorCode::OverQuota).
     pub async fn open_file(&self, path: impl AsRef<Path>) -> Result<FileReader> {
-        let call = FileCall::Open { path: paths::locate_file(path.as_ref())?.into() };
+        let call = FileCall::Open { path: paths::locate_file(self.workspace(), path.as_ref())?.into() };
         let reader = |mut connection: Connection| async move {
             let stream = &mut connection.stream;
             let header = async {
@@ -51,7 +51,10 @@ impl Sandbox {
     /// replaced in one step and keeps its permission bits. So the disk needs room for both versions,
     /// the guest must be able to write the file and its folder, and hard links keep the old content.
     pub async fn create_file(&self, path: impl AsRef<Path>) -> Result<FileWriter> {
-        self.open_writer(FileCall::Create { path: paths::locate_file(path.as_ref())?.into() }).await
+        self.open_writer(FileCall::Create {
+            path: paths::locate_file(self.workspace(), path.as_ref())?.into(),
+        })
+        .await
     }
 
     /// Opens a folder as an uncompressed tar archive of all that is in it, to be read within 10 minutes. Its
@@ -62,7 +65,10 @@ impl Sandbox {
     /// shrinks or is unreadable fails the stream. The limits are the sandbox's disk limit and 1,000,000 names.
     pub async fn read_archive(&self, path: impl AsRef<Path>) -> Result<FileReader> {
         let disk = self.disk();
-        let call = FileCall::ReadArchive { path: paths::locate(path.as_ref())?.into(), limit: disk };
+        let call = FileCall::ReadArchive {
+            path: paths::locate(self.workspace(), path.as_ref())?.into(),
+            limit: disk,
+        };
         let reader = move |mut connection: Connection| async move {
             connection.ready().await?;
             let left = max_archive_length(disk);
@@ -78,7 +84,7 @@ impl Sandbox {
     /// and no mount in it is entered. An archive that is malformed, or has a name that leads out of the folder,
     /// changes nothing. If an entry cannot be written, or `finish` is dropped, the earlier ones stay.
     pub async fn write_archive(&self, path: impl AsRef<Path>) -> Result<FileWriter> {
-        let path = paths::locate(path.as_ref())?.into();
+        let path = paths::locate(self.workspace(), path.as_ref())?.into();
         self.open_writer(FileCall::WriteArchive { path, limit: self.disk() }).await
     }
 

@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 
 use super::exchange::detach;
 use crate::error::Context;
+use crate::supervisor::images::RootImage;
 use crate::supervisor::process::Process;
 use crate::supervisor::{Sandbox, denials};
 use crate::wire::{
@@ -45,7 +46,11 @@ impl Sandbox {
                     clock_mode: ClockMode::FromStart,
                     keeps_background: false,
                 },
-                call,
+                &files::FileRequest {
+                    call,
+                    workspace: self.workspace().into(),
+                    user: self.image().map(RootImage::default_user),
+                },
                 &[data],
             )
             .await?;

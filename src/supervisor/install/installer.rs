@@ -39,13 +39,13 @@ struct Preloaded {
     sources: Vec<(Manager, Option<PackageSource>, Result<PackageSources>)>,
 }
 
-/// Whose sets these are.
+/// Whose packages and images these are.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Owner {
     /// Sets with one name share a size limit.
     name: Arc<str>,
     /// Keeps apart the groups that have no name.
-    salt: u64,
+    pub salt: u64,
 }
 
 impl Owner {
@@ -64,7 +64,7 @@ impl Owner {
     }
 
     /// No tenant can have the name that the caller's own sets go by.
-    fn prefix(&self) -> &str {
+    pub fn prefix(&self) -> &str {
         if self.name.is_empty() { "@own" } else { &self.name }
     }
 }
@@ -189,21 +189,18 @@ impl Installer {
     }
 
     fn cache(&self) -> Result<Arc<Cache>> {
-        let usual = || {
-            let named =
-                std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-            let folder = named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
-            Some(folder.join("stockade")).filter(|folder| folder.is_absolute())
-        };
         match self.preloaded.get() {
             Some(preloaded) => preloaded.cache.clone().ok_or_else(|| {
                 Error::request(
                     "a restricted launcher has packages only if Builder::package_cache names a folder",
                 )
             }),
-            None => open(&self.folder.clone().or_else(usual).ok_or_else(|| {
-                Error::request("there is no home folder to keep packages in").with_hint("Set XDG_CACHE_HOME")
-            })?),
+            None => {
+                open(&self.folder.clone().or_else(crate::fs::cache::default_location).ok_or_else(|| {
+                    Error::request("there is no home folder to keep packages in")
+                        .with_hint("Set XDG_CACHE_HOME")
+                })?)
+            }
         }
     }
 

@@ -104,6 +104,12 @@ impl Stockade {
         language: &Language,
         specs: &[String],
     ) -> Result<Arc<InstallOutcome>> {
+        if policy.has_image() {
+            return Err(Error::request(
+                "packages are installed with the host's toolchains, which an image does not have",
+            )
+            .with_hint("Install them in the sandbox, or build an image that has them"));
+        }
         // Boxed, so that the future of a run with no packages stays small.
         Box::pin(self.engine.installer.provide(self, &self.owner, policy, language, specs))
             .await

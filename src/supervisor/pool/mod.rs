@@ -117,18 +117,21 @@ impl PoolHandle {
         languages: &Languages,
     ) -> Candidates {
         let mut kinds = Vec::new();
-        let TaskOptions { env, unset, cwd, terminal, .. } = &job.task.options;
+        let TaskOptions { env, unset, cwd, terminal, user, .. } = &job.task.options;
         // An interpreter has read these by the time that it waits.
-        let is_usual = env.is_empty() && unset.is_empty() && cwd.is_none() && terminal.is_none();
+        let is_usual =
+            env.is_empty() && unset.is_empty() && cwd.is_none() && terminal.is_none() && user.is_none();
         if let (TaskKind::Program(source), true) = (&job.task.kind, is_usual)
             && let Some(step) = languages.of(source).ok().and_then(|language| language.prewarm_step(source))
             // A guest could leave a module there, which would then run with no caller and no deadline.
             && !spec.plan.nodes.iter().any(|node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. }))
-            && !FileState::new(&spec.plan).is_on_host()
+            && !FileState::new(&spec.plan, spec.workspace()).is_on_host()
+&& spec.image.is_none()
         {
             let exec = Arc::new(job::exec(
                 &spec.policy,
                 &spec.environment,
+                spec.image.as_deref(),
                 None,
                 step,
                 TaskOptions::default(),

@@ -28,7 +28,6 @@ const OVERFLOW_ID: u32 = 65534;
 const MAX_FOLDER_NAMES: usize = 64 << 20;
 
 /// Reads `layer` to its end. Nothing else may be changing `root`, which a failure leaves half changed.
-#[cfg_attr(not(any(test, fuzzing)), expect(dead_code))]
 pub(crate) fn apply(
     root: &File,
     layer: impl Read,

@@ -12,5 +12,4 @@ mod stream;
 pub(crate) mod tests;
 mod written;
 
-#[cfg_attr(not(any(test, fuzzing)), expect(unused_imports))]
 pub(crate) use apply::apply;

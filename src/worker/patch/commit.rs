@@ -13,7 +13,7 @@ use super::plan::{Files, PlannedFile, changed, inspect};
 use crate::Result;
 use crate::fs::open::PathResolver;
 use crate::fs::temp_file::{hidden_name, is_absent, rename_to_new};
-use crate::wire::WORKSPACE;
+
 use crate::worker::create::failed;
 use crate::worker::remove;
 
@@ -22,7 +22,7 @@ enum CommitStep<'a> {
     Made(&'a Path),
 }
 
-pub(super) fn all(files: &Files) -> Result<()> {
+pub(super) fn all(workspace: &Path, files: &Files) -> Result<()> {
     let mut steps = Vec::new();
     // Deletions come first, since they may free a name for a folder, or empty one.
     let (kept, deleted): (Vec<_>, Vec<_>) = files.iter().partition(|(_, slot)| slot.after.is_some());
@@ -39,7 +39,7 @@ pub(super) fn all(files: &Files) -> Result<()> {
             let _ = remove::all(&path.with_file_name(hidden));
         }
     }
-    deleted.iter().filter(|(_, slot)| slot.before.is_some()).for_each(|(path, _)| prune(path));
+    deleted.iter().filter(|(_, slot)| slot.before.is_some()).for_each(|(path, _)| prune(workspace, path));
     Ok(())
 }
 
@@ -85,8 +85,8 @@ fn undo(step: &CommitStep<'_>) -> Result<()> {
 }
 
 /// Removes the workspace's folders that a deletion left empty, as git and patch do.
-fn prune(path: &Path) {
-    for folder in path.ancestors().skip(1).take_while(|it| it.starts_with(WORKSPACE) && *it != WORKSPACE) {
+fn prune(workspace: &Path, path: &Path) {
+    for folder in path.ancestors().skip(1).take_while(|it| it.starts_with(workspace) && *it != workspace) {
         if at(folder, |parent, name| Ok(unlinkat(parent, name, AtFlags::REMOVEDIR)?)).is_err() {
             return;
         }

@@ -21,17 +21,19 @@ mod target;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 
+use std::path::Path;
+
 use crate::Error;
 use crate::fs::stream::{TransferError, send_reply};
 use crate::wire::files::{Change, ChangeReply};
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
-pub(super) fn serve(mut stream: &UnixStream, length: usize) -> Result<(), TransferError> {
+pub(super) fn serve(mut stream: &UnixStream, workspace: &Path, length: usize) -> Result<(), TransferError> {
     let mut text = vec![0; length];
     stream.read_exact(&mut text)?;
-    let (changes, files) = plan::prepare(&parse::sections(&text)?)?;
-    commit::all(&files)?;
+    let (changes, files) = plan::prepare(workspace, &parse::sections(&text)?)?;
+    commit::all(workspace, &files)?;
     for Change { path, kind, from } in changes {
         let reply: ChangeReply = (path.into(), kind, from.map(Into::into));
         send_reply(&mut stream, &reply)?;

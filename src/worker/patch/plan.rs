@@ -15,7 +15,7 @@ use super::target::{self, PatchTarget};
 use crate::fs::open::{PathResolver, check_regular};
 use crate::fs::temp_file::{TempFile, is_absent};
 use crate::fs::walk::{Mounts, Walk};
-use crate::wire::WORKSPACE;
+
 use crate::wire::files::{Change, ChangeKind};
 use crate::worker::create::failed;
 use crate::{Error, Result};
@@ -32,20 +32,26 @@ pub(super) struct PlannedFile {
 }
 
 struct PatchPlan {
+    workspace: PathBuf,
     files: Files,
     /// The first and the last commit of a series to change each file so far.
     commits: BTreeMap<PathBuf, (usize, usize)>,
     budget: SearchBudget,
 }
 
-pub(super) fn prepare(sections: &[Section<'_>]) -> Result<(Vec<Change>, Files)> {
+pub(super) fn prepare(workspace: &Path, sections: &[Section<'_>]) -> Result<(Vec<Change>, Files)> {
     let (mut plan, mut changes) = (
-        PatchPlan { files: Files::new(), commits: BTreeMap::new(), budget: SearchBudget::full() },
+        PatchPlan {
+            workspace: workspace.into(),
+            files: Files::new(),
+            commits: BTreeMap::new(),
+            budget: SearchBudget::full(),
+        },
         Vec::new(),
     );
     let has_prefixes = target::has_prefixes(sections);
     for section in sections {
-        let target = target::settle(section, has_prefixes, |name| plan.exists(&locate(name)))?;
+        let target = target::settle(section, has_prefixes, |name| plan.exists(&locate(workspace, name)))?;
         changes.push(plan.add(section, &target)?);
     }
     for (path, slot) in &plan.files {
@@ -62,7 +68,7 @@ impl PatchPlan {
     }
 
     fn add(&mut self, section: &Section<'_>, target: &PatchTarget) -> Result<Change> {
-        let (path, source) = (locate(&target.path), locate(&target.source));
+        let (path, source) = (locate(&self.workspace, &target.path), locate(&self.workspace, &target.source));
         let only_adds =
             matches!(&section.hunks[..], [hunk] if hunk.start == Some(0) && hunk.old().count() == 0);
         let action = match target.action {
@@ -160,8 +166,8 @@ impl PatchPlan {
     }
 }
 
-fn locate(name: &Path) -> PathBuf {
-    Path::new(WORKSPACE).join(name).components().collect()
+fn locate(workspace: &Path, name: &Path) -> PathBuf {
+    workspace.join(name).components().collect()
 }
 
 /// What has the name, which may be a link.

@@ -15,7 +15,7 @@ use proptest::test_runner::RngSeed;
 use super::arch::Arch;
 use super::rule::{Action, Rule};
 use super::table::Treatment;
-use super::{bpf, compile, guest_filter, worker_filter};
+use super::{Filters, Modes, bpf, compile, worker_filter};
 use crate::wire::Filter;
 
 const X32: u32 = 0x4000_0000;
@@ -94,9 +94,21 @@ fn the_widest_and_the_narrowest_filter_match_the_data() {
 fn the_entry_points_compile_for_this_machine() {
     let (allow, deny) = (list(&["ptrace", "sync"]), list(&["flock", "fcntl:locks"]));
     for (allow, deny) in [(&[][..], &[][..]), (&allow, &[]), (&[], &deny), (&allow, &deny)] {
-        assert_matches_oracle(&guest_filter(allow, deny).unwrap(), Arch::NATIVE, allow, deny, 7);
+        assert_matches_oracle(
+            &Filters::default().for_guest(allow, deny, Modes::default()).unwrap(),
+            Arch::NATIVE,
+            allow,
+            deny,
+            7,
+        );
     }
-    assert_matches_oracle(&worker_filter().unwrap(), Arch::NATIVE, &list(&["openat2"]), &[], 7);
+    assert_matches_oracle(
+        &worker_filter(Modes::default()).unwrap(),
+        Arch::NATIVE,
+        &list(&["openat2"]),
+        &[],
+        7,
+    );
 }
 
 #[test]

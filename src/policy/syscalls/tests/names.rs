@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::super::{check_allow, check_deny, guest_filter, name};
+use super::super::{Filters, Modes, check_allow, check_deny, name};
 use super::oracle::{DATA, number, section, strings};
 use super::{Arch, list, names_not_in};
 use crate::ErrorCode;
@@ -76,7 +76,7 @@ fn a_bad_name_is_a_short_error_with_its_fix() {
         (&["ptrace", "mount"], &[], "\"mount\" cannot be allowed"),
         (&[], &["flock", "execve"], "\"execve\" cannot be denied"),
     ] {
-        let error = guest_filter(&list(allow), &list(deny)).unwrap_err();
+        let error = Filters::default().for_guest(&list(allow), &list(deny), Modes::default()).unwrap_err();
         let message = error.to_string();
         assert_eq!(error.code(), ErrorCode::InvalidPolicy);
         assert!(message.contains(expected) && message.len() < 160, "{message}");

@@ -84,6 +84,12 @@ struct Enforced {
     seccomp: bool,
     #[schema(required)]
     cgroup: Option<String>,
+    /// The digest of the image that was the root.
+    #[schema(nullable = false)]
+    image: Option<String>,
+    /// `id_range` or `one_id`, if the guest was root inside its image.
+    #[schema(nullable = false)]
+    root_inside: Option<String>,
 }
 
 /// What a cell did. The guest chooses `value`, `displays`, `error` and `files`, as it does its streams.

@@ -1,0 +1,238 @@
+//! Making and removing the cache's layers, each in a sandbox of its own that runs nothing but a worker.
+
+use std::io::ErrorKind;
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::{Images, unusable};
+use crate::error::Context;
+use crate::fs::cache::{Claim, Lease, unless_absent};
+use crate::fs::stream::TransferError;
+use crate::image::{Layer, LayerRecord, Store};
+use crate::policy::units::show_size;
+use crate::wire::files::FileCall;
+use crate::wire::layer::{AppliedLayer, LayerRules};
+use crate::wire::{ImagePlan, ImagePurpose, LAYER_FILES, LAYER_WORK, MAX_LAYERS, decode};
+use crate::{Error, ErrorCode, Policy, Result, Sandbox};
+
+const POLL: Duration = Duration::from_millis(10);
+/// For each tenant. Each can fill the room that its image has left in the cache.
+const MAX_UNPACKING: usize = 2;
+const MAX_ENTRIES: u64 = 4_000_000;
+const MAX_REPLY: u64 = 64 << 10;
+
+pub(in crate::supervisor) enum LayerSlot {
+    Ready(Arc<Layer>),
+    Missing(Box<Draft>),
+}
+
+/// A layer that this caller alone is making. If it is dropped, the next eviction clears it away.
+pub(in crate::supervisor) struct Draft {
+    images: Images,
+    name: String,
+    parent: Option<String>,
+    sandbox: Sandbox,
+    limit: u64,
+    rules: LayerRules,
+    lease: Lease,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Images {
+    /// The layer that `key` names on top of `parents`. It waits while another caller is making that.
+    pub(in crate::supervisor) async fn claim_layer(
+        &self,
+        policy: &Policy,
+        parents: &[Arc<Layer>],
+        key: &(impl Serialize + Sync),
+    ) -> Result<LayerSlot> {
+        if parents.len() >= MAX_LAYERS {
+            return Err(Error::too_large(format!(
+                "an image has at most {MAX_LAYERS} layers, with those of forks"
+            )));
+        }
+        let (store, parent) = (self.store()?, parents.last().map(|layer| layer.name.clone()));
+        let (name, unusable) =
+            (self.key(&("layer", &parent, key))?, |cause| unusable(&store.folder.real, &cause));
+        let lease = loop {
+            match store.folder.claim(&name).map_err(unusable)? {
+                Claim::Ready(lease) => {
+                    return Ok(LayerSlot::Ready(Layer::new(name, lease).map_err(unusable)?.into()));
+                }
+                Claim::Missing(lease) => break lease,
+                Claim::Busy => tokio::time::sleep(POLL).await,
+            }
+        };
+        let slot = self.unpack_slots().acquire_owned().await.doing("wait to unpack a layer")?;
+        // Before as well as after. Otherwise a caller that always cancels would fill the disk.
+        let limit = policy.image_table().cache();
+        self.evict(limit).await?;
+        let purpose = ImagePurpose::Unpack(store.draft(&name).map_err(unusable)?);
+        let sandbox = self.sandbox_for(plan(&store, parents, purpose)).await?;
+        let rules = LayerRules {
+            max_bytes: limit.saturating_sub(bytes_of(parents)),
+            max_entries: MAX_ENTRIES,
+            keeps_owners: self.stockade.engine.planner.has_host_root,
+            keeps_set_id: false,
+        };
+        Ok(LayerSlot::Missing(Box::new(Draft {
+            images: self.clone(),
+            name,
+            parent,
+            sandbox,
+            limit,
+            rules,
+            lease,
+            _slot: slot,
+        })))
+    }
+
+    /// Returns the bytes that are left, which are over `limit` only if no layer could go.
+    pub(super) async fn evict(&self, limit: u64) -> Result<u64> {
+        let evict = || {
+            let owner = self.stockade.owner.clone();
+            self.on_thread(move |store| store.evict(owner.prefix(), owner.salt, limit))
+        };
+        let mut total = evict().await?;
+        if total > limit {
+            self.recent().clear();
+            total = evict().await?;
+        }
+        // What cannot be removed now must not keep every other image out.
+        if let Err(error) = self.empty_trash().await {
+            tracing::warn!(error = error.to_string(), "cannot remove an unused layer");
+        }
+        Ok(total)
+    }
+
+    pub(super) async fn empty_trash(&self) -> Result<()> {
+        let (store, tenant) = (self.store()?, self.tenant().to_owned());
+        for name in self.on_thread(move |store| store.trash(&tenant)).await? {
+            // The lock keeps a second process from working on the same one.
+            let Some(_lock) = store.folder.open_folder(&name).ok().filter(|folder| folder.try_lock().is_ok())
+            else {
+                continue;
+            };
+            if !store.folder.path(&name).exists() {
+                continue;
+            }
+            let sandbox = self.sandbox_for(plan(&store, &[], ImagePurpose::Remove(name.clone()))).await?;
+            for part in [LAYER_FILES, LAYER_WORK] {
+                sandbox
+                    .remove_all(part)
+                    .await
+                    .or_else(|error| if error.code() == ErrorCode::NotFound { Ok(()) } else { Err(error) })?;
+            }
+            sandbox.stop().await;
+            unless_absent(std::fs::remove_dir(store.folder.path(&name)))
+                .map_err(|cause| unusable(&store.folder.real, &cause))?;
+        }
+        Ok(())
+    }
+
+    async fn sandbox_for(&self, plan: ImagePlan) -> Result<Sandbox> {
+        self.stockade.create(&self.stockade.engine.planner.for_layer(plan)?).await?.built().await
+    }
+
+    fn unpack_slots(&self) -> Arc<Semaphore> {
+        let mut slots =
+            self.stockade.engine.images.unpack_slots.lock().unwrap_or_else(PoisonError::into_inner);
+        slots.entry(self.tenant().into()).or_insert_with(|| Semaphore::new(MAX_UNPACKING).into()).clone()
+    }
+}
+
+impl Draft {
+    /// Has a worker apply the OCI layer that `send` writes, and puts the result in the cache. With `diff_id`, the
+    /// uncompressed layer must have that digest.
+    pub async fn unpack<F>(
+        self,
+        diff_id: Option<&str>,
+        send: impl FnOnce(UnixStream) -> F + Send + 'static,
+    ) -> Result<Arc<Layer>>
+    where
+        F: Future<Output = Result<UnixStream, TransferError>> + Send + 'static,
+    {
+        let applied = self.ask::<AppliedLayer, _>(FileCall::ApplyLayer(self.rules.clone()), send).await;
+        let record = applied.and_then(|applied| match diff_id {
+            Some(wanted) if wanted != applied.diff_id => Err(Error::request(format!(
+                "its content does not have the digest {wanted} that the image's config gives"
+            ))
+            .with_hint("Build or push the image again")),
+            _ => Ok(LayerRecord {
+                bytes: applied.bytes,
+                diff_id: Some(applied.diff_id),
+                ..LayerRecord::default()
+            }),
+        });
+        self.finish(record).await
+    }
+
+    /// Makes one call of the worker. `send` writes its input and gives the stream back.
+    pub(super) async fn ask<T: DeserializeOwned + Send + 'static, F>(
+        &self,
+        call: FileCall,
+        send: impl FnOnce(UnixStream) -> F + Send + 'static,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<UnixStream, TransferError>> + Send + 'static,
+    {
+        self.sandbox
+            .write_with(call, |stream| async {
+                let mut stream = send(stream).await?;
+                stream.shutdown().await.or_else(|cause| {
+                    if cause.kind() == ErrorKind::NotConnected { Ok(()) } else { Err(cause) }
+                })?;
+                Ok(decode(&crate::supervisor::files::read_all(stream, MAX_REPLY).await?)?)
+            })
+            .await
+    }
+
+    /// Publishes the layer, or clears away what a failure left.
+    pub(super) async fn finish(self, record: Result<LayerRecord>) -> Result<Arc<Layer>> {
+        let Self { images, name, parent, sandbox, limit, lease, .. } = self;
+        sandbox.stop().await;
+        let is_full = |error: &Error| error.code() == ErrorCode::TooLarge;
+        let hint = format!("Remove an image, or raise image.cache in a policy from {}", show_size(limit));
+        let layer = match record {
+            Ok(record) => {
+                images
+                    .on_thread(move |store| store.publish(name, lease, LayerRecord { parent, ..record }))
+                    .await
+            }
+            Err(error) => {
+                drop(lease);
+                Err(if is_full(&error) { error.with_hint(&hint) } else { error })
+            }
+        };
+        let total = images.evict(limit).await;
+        let layer = layer?;
+        if total? > limit {
+            drop(layer);
+            images.evict(limit).await?;
+            return Err(Error::new(
+                ErrorCode::OverQuota,
+                "the image cache is full of images that are built or in use",
+            )
+            .with_hint(hint));
+        }
+        Ok(layer.into())
+    }
+}
+
+pub(super) fn plan(store: &Store, layers: &[Arc<Layer>], purpose: ImagePurpose) -> ImagePlan {
+    ImagePlan {
+        cache: store.folder.real.clone().into(),
+        layers: layers.iter().map(|layer| layer.name.clone()).collect(),
+        purpose,
+    }
+}
+
+pub(super) fn bytes_of(layers: &[Arc<Layer>]) -> u64 {
+    layers.iter().fold(0, |total, layer| total.saturating_add(layer.record.bytes))
+}
