@@ -3,12 +3,14 @@
 
 mod egress;
 mod files;
+mod image;
 mod layer;
 #[cfg(test)]
 mod tests;
 
 pub use egress::{hello, host, http, outside};
 pub use files::{repository, snapshot};
+pub use image::{manifest, reference};
 pub use layer::layer;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -152,6 +152,25 @@ fn the_repository_parsers_survive_mutations() {
 }
 
 #[test]
+fn the_parser_of_images_names_survives_mutations() {
+    let pinned = format!("[::1]:5000/a/b:1@sha256:{}", "a".repeat(64));
+    fuzz(reference, ["python:3.12-slim", "A.test./a__b/c.d", "oci:a/b:app:1", &pinned].map(Vec::from).into());
+}
+
+#[test]
+fn the_manifest_parser_survives_mutations() {
+    let digest = format!("sha256:{}", "a".repeat(64));
+    let layer = serde_json::json!({ "mediaType": "application/vnd.oci.image.layer.v1.tar", "digest": digest, "size": 1 });
+    let config = serde_json::json!({
+        "os": "linux",
+        "architecture": std::env::consts::ARCH,
+        "rootfs": { "diff_ids": [digest] },
+        "config": { "Env": ["PATH=/usr/local/bin:/usr/bin:/bin", "LANG=C.UTF-8"], "User": "someone", "Cmd": ["sh"] },
+    });
+    fuzz(manifest, vec![format!(r#"{{"config": $, "layers": [{layer}]}}|{config}"#).into()]);
+}
+
+#[test]
 fn the_host_parser_survives_mutations() {
     fuzz(
         host,
