@@ -113,6 +113,17 @@ fn shortened(text: &str) -> Cow<'_, str> {
     format!("{}…{}", &text[..start], &text[end..]).into()
 }
 
+/// Pads every column but the last.
+pub fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let lines = Vec::from_iter([heading.map(String::from)].into_iter().chain(rows));
+    let width = |column: usize| lines.iter().map(|cells| cells[column].chars().count()).max().unwrap_or(0);
+    let line = |cells: &[String; N]| {
+        let padded = (0..N - 1).map(|column| format!("{:1$}  ", cells[column], width(column)));
+        padded.collect::<String>() + &cells[N - 1] + "\n"
+    };
+    lines.iter().map(line).collect()
+}
+
 pub fn json_line(value: &impl Serialize) -> Result<String> {
     let failed = |cause| Error::new(ErrorCode::Internal, format!("cannot write the answer as JSON: {cause}"));
     Ok(serde_json::to_string(value).map_err(failed)? + "\n")

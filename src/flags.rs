@@ -20,6 +20,7 @@ pub fn flag(setting: &Setting) -> Option<String> {
         Setting::Without(layer) => format!("--without {layer}"),
         Setting::CgroupParent => "--cgroup-parent".into(),
         Setting::UidRange => "--uid-range".into(),
+        Setting::ImageUidRange => "--image-uid-range".into(),
         _ => return None,
     })
 }

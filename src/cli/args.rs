@@ -4,7 +4,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use crate::cli::{doctor, languages, policy, run};
+use crate::cli::{doctor, image, languages, policy, run};
 use crate::console::{self, StdStream};
 
 const EXAMPLES: &str = "\
@@ -12,6 +12,7 @@ Examples:
   stockade run hello.py
   stockade run --lang python -c 'print(6 * 7)'
   stockade exec --rw .:/workspace --timeout 5m -- make test
+  stockade exec --image python:3.12-slim -- python -V
   stockade doctor";
 
 /// Run untrusted code behind namespaces, Landlock, a seccomp allowlist and cgroups
@@ -22,8 +23,11 @@ Examples:
 pub enum CliCommand {
     /// Run a source file, a folder or a snippet, compiling it if need be
     Run(run::Run),
-    /// Run a program that is installed on this host
+    /// Run a program that is installed on this host, or in an image
     Exec(run::Exec),
+    /// Pull, list and remove images
+    #[command(subcommand)]
+    Image(image::ImageCommand),
     /// Try each layer on this host, and say how to fix those that fail
     Doctor(doctor::Doctor),
     /// List the languages, with their toolchains or what to install
@@ -56,6 +60,7 @@ impl CliCommand {
         match self {
             Self::Run(run) => run.options.json,
             Self::Exec(exec) => exec.options.json,
+            Self::Image(command) => command.wants_json(),
             Self::Doctor(doctor) => doctor.json,
             Self::Languages(languages) => languages.json,
             Self::Policy(command) => command.wants_json(),

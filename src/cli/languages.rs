@@ -102,12 +102,8 @@ async fn add_versions(stockade: &Stockade, rows: &mut [LanguageRow]) -> Result<(
 }
 
 fn table(rows: &[LanguageRow]) -> String {
-    let heading = ["LANGUAGE", "ALIASES", "EXTENSIONS", "VERSION", "TOOLCHAIN"].map(String::from);
-    let lines: Vec<_> = [heading].into_iter().chain(rows.iter().map(LanguageRow::cells)).collect();
-    let width = |column: usize| lines.iter().map(|cells| cells[column].chars().count()).max().unwrap_or(0);
-    let line = |cells: &[String; 5]| {
-        let padded = (0..4).map(|column| format!("{:1$}  ", cells[column], width(column)));
-        padded.collect::<String>() + &cells[4] + "\n"
-    };
-    lines.iter().map(line).collect()
+    console::table(
+        ["LANGUAGE", "ALIASES", "EXTENSIONS", "VERSION", "TOOLCHAIN"],
+        rows.iter().map(LanguageRow::cells),
+    )
 }

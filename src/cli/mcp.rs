@@ -8,7 +8,7 @@ use stockade::{Policy, Result};
 
 use crate::cli::options::{HostOptions, PolicyOptions};
 use crate::cli::signals::Signals;
-use crate::cli::variables;
+use crate::cli::{progress, variables};
 use crate::console::bad_request;
 use crate::flags::PublishedPort;
 use crate::logging::{LogLevel, LogOptions};
@@ -42,6 +42,7 @@ impl Mcp {
         let policy = self.env.iter().try_fold(self.policy.load()?, set_variable)?;
         let stockade = self.host.builder().build().await?;
         let served = async {
+            progress::pull_ahead(&stockade, &policy).await?;
             let policy = match self.package.is_empty() {
                 true => policy,
                 false => stockade.install(&policy, "python", self.package).await?,

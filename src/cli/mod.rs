@@ -2,11 +2,13 @@
 
 mod args;
 mod doctor;
+mod image;
 mod languages;
 #[cfg(feature = "mcp")]
 mod mcp;
 mod options;
 mod policy;
+mod progress;
 mod run;
 #[cfg(feature = "service")]
 mod serve;
@@ -37,6 +39,7 @@ fn execute(command: CliCommand) -> Result<u8> {
         CliCommand::Run(run) => block_on(run.execute()),
         CliCommand::Exec(exec) => block_on(exec.execute()),
         CliCommand::Doctor(doctor) => block_on(doctor.execute()),
+        CliCommand::Image(command) => block_on(command.execute()),
         CliCommand::Languages(languages) => block_on(languages.execute()),
         CliCommand::Policy(command) => command.execute(),
         #[cfg(feature = "service")]

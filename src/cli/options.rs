@@ -17,6 +17,12 @@ pub struct PolicyOptions {
     /// default, strict, agent, devbox or a TOML file. The options below change it
     #[arg(long, value_name = "NAME|FILE", value_hint = ValueHint::FilePath)]
     pub policy: Option<OsString>,
+    /// Use this image as the root: a registry's, oci:DIR[:TAG] or docker-archive:FILE[:TAG]
+    #[arg(long, value_name = "REF")]
+    image: Option<String>,
+    /// The user in the image, in place of its USER. root can install packages there
+    #[arg(long, value_name = "NAME|UID")]
+    user: Option<String>,
     /// Wall time, such as 30s, 5m or unlimited
     #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
     pub timeout: Option<String>,
@@ -57,7 +63,14 @@ pub struct PolicyOptions {
 
 impl PolicyOptions {
     pub fn load(&self) -> Result<Policy> {
-        let mut policy = self.policy.as_deref().map_or_else(|| Ok(Policy::default()), find_policy)?;
+        let mut policy = find_policy(self.policy.as_deref())?;
+        policy = self.image.iter().fold(policy, Policy::image);
+        policy = self.user.iter().fold(policy, Policy::user);
+        if self.user.is_some() && policy.image_name().is_none() {
+            return Err(bad_request("only an image has users")
+                .with_field("--user")
+                .with_hint("Name one with --image"));
+        }
         policy = self.ro.iter().fold(policy, Policy::read);
         policy = self.rw.iter().fold(policy, Policy::write);
         policy = allow_each(policy, &self.allow_host, Policy::allow_host, "--allow-host")?;
@@ -87,7 +100,7 @@ impl PolicyOptions {
 }
 
 /// Each host is checked alone, so that an error is known to be the flag's.
-fn allow_each<'a>(
+pub fn allow_each<'a>(
     policy: Policy,
     hosts: &'a [String],
     allow: fn(Policy, &'a String) -> Policy,
@@ -105,7 +118,8 @@ fn allow_each<'a>(
 
 /// A built-in name takes precedence over a file, so that a file beside untrusted code cannot replace
 /// `strict`.
-fn find_policy(given: &OsStr) -> Result<Policy> {
+pub fn find_policy(given: Option<&OsStr>) -> Result<Policy> {
+    let Some(given) = given else { return Ok(Policy::default()) };
     if given.as_bytes().iter().any(|byte| b"/.".contains(byte)) {
         return Policy::load(given);
     }
@@ -127,6 +141,9 @@ pub struct HostOptions {
     /// Under root, the host uids that sandboxes get
     #[arg(long, value_name = "FIRST:COUNT", value_parser = uid_range)]
     uid_range: Option<Range<u32>>,
+    /// Under root, the host uids that images and their sandboxes get
+    #[arg(long, value_name = "FIRST:COUNT", value_parser = uid_range)]
+    image_uid_range: Option<Range<u32>>,
     #[command(flatten)]
     languages: LanguageOptions,
 }
@@ -155,6 +172,7 @@ impl HostOptions {
         let mut builder = self.languages.builder().may_move_process(true);
         builder = self.waived().fold(builder, Builder::without);
         builder = default_parent.iter().chain(&self.cgroup_parent).fold(builder, Builder::cgroup_parent);
+        builder = self.image_uid_range.iter().cloned().fold(builder, Builder::image_uid_range);
         self.uid_range.iter().cloned().fold(builder, Builder::uid_range)
     }
 

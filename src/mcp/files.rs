@@ -33,14 +33,14 @@ pub(super) struct WriteFile {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ListDir {
-    /// Without it, /workspace.
+    /// Without it, the workspace.
     path: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ApplyPatch {
-    /// As `diff -u` or `git diff` writes it, or in the `*** Begin Patch` form. Paths are relative to /workspace.
+    /// As `diff -u` or `git diff` writes it, or in the `*** Begin Patch` form. Paths are relative to the workspace.
     patch: String,
 }
 

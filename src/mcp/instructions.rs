@@ -1,5 +1,7 @@
 //! What the server tells a model about its sandbox when the connection starts.
 
+use std::path::Path;
+
 use serde_json::json;
 use stockade::{Policy, Stage};
 
@@ -8,14 +10,15 @@ use super::session::Session;
 /// A policy can list a thousand.
 const MAX_HOSTS_NAMED: usize = 50;
 
-pub(super) fn write(session: &Session, is_resumed: bool) -> String {
+pub(super) fn write(session: &Session, workspace: &Path, is_resumed: bool) -> String {
     let (policy, document) = (&session.policy, json!(session.policy));
     let limits = json!(policy.limits_of(Stage::Run));
     let limit = |key: &str| limits[key].as_str().unwrap_or_default();
     let mut sentences = vec![
-        "All tools share one Linux sandbox, which lasts as long as this connection. Relative paths are beneath \
-         /workspace."
-            .into(),
+        format!(
+            "All tools share one Linux sandbox, which lasts as long as this connection. Relative paths are beneath {}.",
+            workspace.display()
+        ),
         format!(
             "A call may take {} and use {} of memory, and the sandbox's own files may come to {}.",
             limit("timeout"),
@@ -23,6 +26,7 @@ pub(super) fn write(session: &Session, is_resumed: bool) -> String {
             limit("disk"),
         ),
     ];
+    sentences.extend(policy.image_name().map(|name| format!("It is made from the image {name}.")));
     sentences.extend(document["sandbox"]["cwd"].as_str().map(|cwd| format!("Commands start in {cwd}.")));
     sentences.push(network(policy));
     sentences.extend(policy.has_network().then(|| installing(policy)));
@@ -61,12 +65,17 @@ fn network(policy: &Policy) -> String {
 }
 
 fn installing(policy: &Policy) -> String {
-    let how = match policy.has_writable_installs() {
+    let has_writable_root = policy.image_name().is_some() && json!(policy)["image"]["read_only"] != true;
+    let how = match has_writable_root || policy.has_writable_installs() {
         true => "Install as usual, with pip install, uv, npm install or cargo install",
         false => {
             "Installed software is read-only, so make a venv in /workspace for pip, and run npm install without -g"
         }
     };
     let from = if policy.allows_registries() { "" } else { " Packages can come only from those hosts." };
-    format!("{how}.{from} There is no root, so sudo and apt-get do not work.")
+    let root = match has_writable_root && policy.allows_root() {
+        true => "The image's package manager works for root, but sudo does not.",
+        false => "There is no root, so sudo and apt-get do not work.",
+    };
+    format!("{how}.{from} {root}")
 }

@@ -1,8 +1,20 @@
 //! OCI images: where they come from, the cache, and sandboxes that have one as their root.
 
+#[cfg(all(feature = "cli", feature = "registry"))]
+mod command;
+#[cfg(all(feature = "cli", feature = "registry"))]
+mod debian;
 mod fixtures;
 #[path = "../support/images.rs"]
 mod images;
+#[cfg(all(feature = "cli", feature = "registry"))]
+mod options;
+#[cfg(all(feature = "cli", feature = "registry"))]
+mod pull;
+#[cfg(all(feature = "cli", feature = "registry"))]
+mod pull_cache;
+#[cfg(all(feature = "cli", feature = "registry"))]
+mod pull_guards;
 mod root;
 #[path = "../support/mod.rs"]
 mod support;

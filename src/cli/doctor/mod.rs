@@ -1,9 +1,11 @@
 //! `stockade doctor`: sets a sandbox up for real, then looks at each layer from inside it.
 
+mod images;
 mod probes;
 mod warnings;
 
 use clap::Args;
+use images::ImageFinding;
 use serde::Serialize;
 use stockade::{Builder, Layer, Policy, Result, Stockade};
 
@@ -13,6 +15,7 @@ use crate::flags::flag;
 
 const LAYERS: [Layer; 6] =
     [Layer::Namespaces, Layer::Identity, Layer::Root, Layer::Landlock, Layer::Seccomp, Layer::Cgroup];
+const UNTRIED: &str = "no sandbox could be made to try it in";
 
 #[derive(Args)]
 pub struct Doctor {
@@ -27,6 +30,7 @@ pub struct Doctor {
 struct Report {
     ok: bool,
     layers: Vec<Finding>,
+    images: ImageFinding,
     /// Host settings that weaken the sandbox even though every layer applies.
     warnings: Vec<String>,
 }
@@ -52,7 +56,7 @@ enum LayerStatus {
 impl Doctor {
     pub async fn execute(self) -> Result<u8> {
         let waived = self.host.waived().map(|layer| Finding::new(layer, LayerStatus::Waived, "by --without"));
-        let report = Report::new(check_layers(self.host.builder(), waived.collect()).await?);
+        let report = check_layers(self.host.builder(), waived.collect()).await?;
         let text = if self.json { console::json_line(&report)? } else { report.text() };
         console::print_result(StdStream::Stdout, text, u8::from(!report.ok))
     }
@@ -60,10 +64,10 @@ impl Doctor {
 
 /// If a layer that can be waived fails, tries again without it, so that one run finds as many faults as it
 /// can.
-async fn check_layers(mut builder: Builder, mut findings: Vec<Finding>) -> Result<Vec<Finding>> {
+async fn check_layers(mut builder: Builder, mut findings: Vec<Finding>) -> Result<Report> {
     loop {
         let error = match try_layers(builder.clone(), &mut findings).await {
-            Ok(()) => return Ok(findings),
+            Ok(images) => return Ok(Report::new(findings, images)),
             Err(error) => error,
         };
         let Some(layer) = error.layer().filter(|layer| !is_known(&findings, *layer)) else {
@@ -73,20 +77,21 @@ async fn check_layers(mut builder: Builder, mut findings: Vec<Finding>) -> Resul
         findings
             .push(Finding { fix: error.hint(), ..Finding::new(layer, LayerStatus::Failed, error.cause()) });
         if !matches!(layer, Layer::Cgroup | Layer::Landlock) {
-            return Ok(findings);
+            let images = ImageFinding { status: LayerStatus::Untried, detail: UNTRIED.into(), fix: None };
+            return Ok(Report::new(findings, images));
         }
         builder = builder.without(layer);
     }
 }
 
-async fn try_layers(builder: Builder, findings: &mut Vec<Finding>) -> Result<()> {
+async fn try_layers(builder: Builder, findings: &mut Vec<Finding>) -> Result<ImageFinding> {
     let stockade = builder.build().await?;
     let probed = probe_remaining(&stockade, findings).await;
     stockade.shutdown().await;
     probed
 }
 
-async fn probe_remaining(stockade: &Stockade, findings: &mut Vec<Finding>) -> Result<()> {
+async fn probe_remaining(stockade: &Stockade, findings: &mut Vec<Finding>) -> Result<ImageFinding> {
     let sandbox = stockade.sandbox_for(&Policy::default(), &probes::shell("").into()).await?;
     // The sandbox above mounts no toolchain, so also try one that mounts them all.
     if let Err(error) = stockade.sandbox(&Policy::default()).await {
@@ -103,7 +108,7 @@ async fn probe_remaining(stockade: &Stockade, findings: &mut Vec<Finding>) -> Re
             });
         }
     }
-    Ok(())
+    Ok(images::probe(stockade).await)
 }
 
 fn is_known(findings: &[Finding], layer: Layer) -> bool {
@@ -121,30 +126,37 @@ impl Finding {
 }
 
 impl Report {
-    fn new(mut findings: Vec<Finding>) -> Self {
+    fn new(mut findings: Vec<Finding>, images: ImageFinding) -> Self {
         let ok = findings.iter().all(|finding| finding.status != LayerStatus::Failed);
         let take = |layer| match findings.iter().position(|finding| finding.layer == layer) {
             Some(index) => findings.swap_remove(index),
-            None => Finding::new(layer, LayerStatus::Untried, "no sandbox could be made to try it in"),
+            None => Finding::new(layer, LayerStatus::Untried, UNTRIED),
         };
-        Self { ok, layers: LAYERS.map(take).into(), warnings: warnings::all() }
+        Self { ok, layers: LAYERS.map(take).into(), images, warnings: warnings::all() }
     }
 
     fn text(&self) -> String {
-        let lines = |Finding { layer, status, detail, fix }: &Finding| {
-            let status = match status {
-                LayerStatus::Ok => "ok",
-                LayerStatus::Failed => "FAILED",
-                LayerStatus::Waived => "waived",
-                LayerStatus::Untried => "untried",
-            };
-            let fix = fix.as_deref().map(|fix| format!("{:21}Fix: {}\n", "", console::escape(fix)));
-            format!("{layer:12}{status:9}{}\n{}", console::escape(detail), fix.unwrap_or_default())
+        let layer = |found: &Finding| row(found.layer, found.status, &found.detail, found.fix.as_deref());
+        let layers: String = self.layers.iter().map(layer).collect();
+        let images = row("images", self.images.status, &self.images.detail, self.images.fix.as_deref());
+        let verdict = match (self.ok, self.images.status) {
+            (true, LayerStatus::Ok) => "This host can run sandboxes.",
+            (true, _) => "This host can run sandboxes. Those of an image need the fix above.",
+            (false, _) => "Fix what failed, then try again.",
         };
-        let verdict =
-            if self.ok { "This host can run sandboxes." } else { "Fix what failed, then try again." };
         let warning = |text: &String| format!("\nWarning: {}\n", console::escape(text));
         let warnings: String = self.warnings.iter().map(warning).collect();
-        format!("{}{warnings}\n{verdict}\n", self.layers.iter().map(lines).collect::<String>())
+        format!("{layers}{images}{warnings}\n{verdict}\n")
     }
+}
+
+fn row(name: impl std::fmt::Display, status: LayerStatus, detail: &str, fix: Option<&str>) -> String {
+    let status = match status {
+        LayerStatus::Ok => "ok",
+        LayerStatus::Failed => "FAILED",
+        LayerStatus::Waived => "waived",
+        LayerStatus::Untried => "untried",
+    };
+    let fix = fix.map(|fix| format!("{:21}Fix: {}\n", "", console::escape(fix)));
+    format!("{name:12}{status:9}{}\n{}", console::escape(detail), fix.unwrap_or_default())
 }

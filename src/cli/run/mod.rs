@@ -4,7 +4,6 @@ mod explain;
 mod files;
 mod input;
 mod printer;
-mod progress;
 mod relay;
 mod session;
 mod terminal;
@@ -65,7 +64,7 @@ pub struct RunOptions {
     /// Set a variable, to your own value if you give none. The program inherits no others
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
-    /// The working directory in the sandbox [default: /workspace]
+    /// The working directory in the sandbox [default: /workspace, or the image's WORKDIR]
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
     /// Copy a file or a folder into /workspace

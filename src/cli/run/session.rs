@@ -8,7 +8,8 @@ use super::files;
 use super::printer::{Payload, Printer};
 use super::relay::{self, Streaming};
 use super::terminal::RawMode;
-use super::{RunOptions, explain, input, progress};
+use super::{RunOptions, explain, input};
+use crate::cli::progress;
 use crate::cli::signals::Signals;
 use crate::console::{self, EXIT_FAILED, StdStream};
 use crate::logging::LogLevel;
@@ -76,15 +77,15 @@ fn streaming(options: &RunOptions, policy: &Policy) -> Streaming {
 }
 
 async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &RunOptions) -> Result<StartedRun> {
+    progress::pull_ahead(stockade, policy).await?;
     let mut forwards = Vec::new();
     let (sandbox, mut child) =
         if options.file.is_empty() && options.out.is_none() && options.publish.is_empty() {
             // This is faster, because the command is sent while the sandbox is still being built.
-            (None, progress::show_during(&options.package, stockade.spawn(policy, task)).await?)
+            (None, progress::installing(&options.package, stockade.spawn(policy, task)).await?)
         } else {
             let manifest = files::manifest(&options.file)?;
-            let sandbox =
-                progress::show_during(&options.package, stockade.sandbox_for(policy, &task)).await?;
+            let sandbox = progress::installing(&options.package, stockade.sandbox_for(policy, &task)).await?;
             sandbox.seed(&manifest).await?;
             for mut port in options.publish.iter().copied() {
                 forwards.push(port.open(&sandbox).await?);
