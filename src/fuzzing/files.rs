@@ -15,7 +15,7 @@ use crate::supervisor::files::snapshot::{Contents, Id, TrailerWriter, verify};
 pub fn snapshot(bytes: &[u8]) -> bool {
     let body_of = |archive: &[u8]| {
         let mut body = Vec::new();
-        verify(Cursor::new(archive))?.0.read_to_end(&mut body).expect("memory reads");
+        verify(Cursor::new(archive))?.body.read_to_end(&mut body).expect("memory reads");
         Ok::<_, crate::Error>(body)
     };
     assert_eq!(body_of(&with_trailer(bytes)).as_deref(), Ok(bytes));

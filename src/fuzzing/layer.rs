@@ -9,8 +9,13 @@ use crate::fs::temp_file::hidden_name;
 use crate::wire::layer::LayerRules;
 use crate::worker::layer::apply;
 
-const RULES: LayerRules =
-    LayerRules { max_bytes: 1 << 20, max_entries: 100, keeps_owners: false, keeps_set_id: false };
+const RULES: LayerRules = LayerRules {
+    max_bytes: 1 << 20,
+    max_entries: 100,
+    keeps_owners: false,
+    keeps_modes: false,
+    keeps_set_id: false,
+};
 
 /// Whether or not a layer is accepted, it changes nothing beside the root, and makes no device or set-id file.
 ///

@@ -4,6 +4,7 @@
 //! images-1-OWNER/TENANT.KEY/files     a layer, made as TENANT.KEY.draft. Its key covers all the layers beneath it
 //!                TENANT.KEY.lock      its LayerRecord
 //!                TENANT.KEY.image     an ImageRecord. Its key is from the image's name
+//!                TENANT.KEY.pin       the ImageRecord of a snapshot's image, which keeps no layer from going
 //!                TENANT.KEY.trash     a layer or a draft, for a worker to empty
 //! ```
 //!
@@ -54,6 +55,8 @@ pub(crate) struct LayerRecord {
     /// Of the uncompressed archive that it was made from.
     pub diff_id: Option<String>,
     pub setup: Option<Setup>,
+    /// For a sandbox's state, when it was begun, in nanoseconds of Unix time. Such a layer stays only while it is in use.
+    pub state_since: Option<u64>,
 }
 
 /// A layer that stays in the cache while this lives.
@@ -99,7 +102,9 @@ impl Store {
     pub fn publish(&self, name: String, lease: Lease, record: LayerRecord) -> io::Result<Layer> {
         lease.0.set_len(0)?;
         lease.0.write_all_at(&serde_json::to_vec(&record)?, 0)?;
-        rustix::fs::syncfs(&lease.0)?;
+        if record.state_since.is_none() {
+            rustix::fs::syncfs(&lease.0)?;
+        }
         fs::rename(self.folder.path(&format!("{name}.draft")), self.folder.path(&name))?;
         lease.0.lock_shared()?;
         Ok(Layer { name, record, lease })
@@ -107,7 +112,19 @@ impl Store {
 
     /// `None` if there is none. A damaged one counts as none, so that a pull replaces it.
     pub fn image(&self, key: &str) -> io::Result<Option<ImageRecord>> {
-        match self.folder.open_file(&format!("{key}.image"), OFlags::RDONLY) {
+        self.read_record(&format!("{key}.image"))
+    }
+
+    pub fn pinned(&self, key: &str) -> io::Result<Option<ImageRecord>> {
+        self.read_record(&format!("{key}.pin"))
+    }
+
+    pub fn pin(&self, key: &str, record: &ImageRecord) -> io::Result<()> {
+        self.pinned(key)?.map_or_else(|| self.write_record(&format!("{key}.pin"), record), |_| Ok(()))
+    }
+
+    fn read_record(&self, name: &str) -> io::Result<Option<ImageRecord>> {
+        match self.folder.open_file(name, OFlags::RDONLY) {
             Ok((file, _)) => Ok(read_json(&file).ok()),
             Err(cause) => unless_absent(Err(cause)).map(|()| None),
         }
@@ -124,13 +141,17 @@ impl Store {
     }
 
     pub fn save_image(&self, key: &str, record: &ImageRecord) -> io::Result<()> {
+        self.write_record(&format!("{key}.image"), record)
+    }
+
+    fn write_record(&self, name: &str, record: &ImageRecord) -> io::Result<()> {
         self.folder.check()?;
-        let draft = format!("{key}.{:x}.new", getrandom::u64().map_err(io::Error::other)?);
+        let draft = format!("{name}.{:x}.new", getrandom::u64().map_err(io::Error::other)?);
         let (file, _) = self.folder.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
         let saved = file
             .write_all_at(&serde_json::to_vec(record)?, 0)
             .and_then(|()| file.sync_all())
-            .and_then(|()| fs::rename(self.folder.path(&draft), self.folder.path(&format!("{key}.image"))));
+            .and_then(|()| fs::rename(self.folder.path(&draft), self.folder.path(name)));
         saved.inspect_err(|_| _ = fs::remove_file(self.folder.path(&draft)))
     }
 
@@ -162,7 +183,9 @@ impl Store {
         layers.sort_by_key(|(used, ..)| *used);
         let mut total = layers.iter().fold(0, |total: u64, (.., layer)| total.saturating_add(layer.bytes));
         for (_, name, layer) in layers {
-            let is_spare = total > limit && !built.contains(&name) || !self.folder.path(&name).exists();
+            let is_spare = total > limit && !built.contains(&name)
+                || layer.state_since.is_some()
+                || !self.folder.path(&name).exists();
             if is_spare && self.discard_unless_used(&name)? {
                 total = total.saturating_sub(layer.bytes);
             }
@@ -170,6 +193,11 @@ impl Store {
         for (key, image) in &images {
             if !self.is_whole(image) && self.image(key)?.as_ref() == Some(image) {
                 unless_absent(fs::remove_file(self.folder.path(&format!("{key}.image"))))?;
+            }
+        }
+        for name in self.folder.names(tenant)?.iter().filter(|name| name.ends_with(".pin")) {
+            if self.read_record(name)?.is_none_or(|image| !self.is_whole(&image)) {
+                unless_absent(fs::remove_file(self.folder.path(name)))?;
             }
         }
         Ok(total)

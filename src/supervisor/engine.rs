@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use tokio::sync::Mutex;
 
 use super::child::ChildIo;
-use super::images::ImageState;
+use super::images::{ImageState, RootImage};
 use super::install::{Installer, Owner};
 use super::job::Job;
 use super::launcher::Launcher;
@@ -96,7 +96,12 @@ impl Stockade {
 
     /// A sandbox for many commands, with the toolchain of every installed language.
     pub async fn sandbox(&self, policy: &Policy) -> Result<Sandbox> {
-        let spec = self.engine.planner.for_workspace(policy, self.images().root_for(policy).await?)?;
+        self.sandbox_on(policy, self.images().root_for(policy).await?).await
+    }
+
+    /// The same on a root that has been found already.
+    pub(super) async fn sandbox_on(&self, policy: &Policy, root: Option<Arc<RootImage>>) -> Result<Sandbox> {
+        let spec = self.engine.planner.for_workspace(policy, root)?;
         self.create(&spec.with_packages(self.packages_of(policy).await?)?).await?.built().await
     }
 

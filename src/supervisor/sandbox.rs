@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use super::background::ProcessTable;
 use super::child::ChildIo;
 use super::environment::Environment;
-use super::images::RootImage;
+use super::images::{RootImage, StoredState};
 use super::job::Job;
 use super::launcher::Launcher;
 use super::pause::PauseClock;
@@ -55,6 +55,7 @@ struct Shared {
     plan: Arc<Plan>,
     packages: Option<Arc<InstallOutcome>>,
     image: Option<Arc<RootImage>>,
+    stored_state: StoredState,
     programs: Programs,
     proxy: Option<Proxy>,
     failure: OnceLock<Error>,
@@ -128,6 +129,10 @@ impl Sandbox {
         self.0.image.as_deref()
     }
 
+    pub(super) fn stored_state(&self) -> &StoredState {
+        &self.0.stored_state
+    }
+
     pub(super) fn new(
         stockade: Stockade,
         launcher: Arc<Launcher>,
@@ -135,7 +140,8 @@ impl Sandbox {
         spec: &SandboxSpec,
     ) -> Self {
         let SandboxSpec { policy, plan, environment, is_one_shot, packages, image, .. } = spec.clone();
-        let file_state = FileState::new(&plan, spec.workspace());
+        let state_since = image.as_deref().and_then(RootImage::state_since);
+        let file_state = FileState::new(&plan, spec.workspace()).with_state_since(state_since);
         Self::owning(Arc::new(Shared {
             proxy: spec.proxy(&stockade),
             stockade,
@@ -147,6 +153,7 @@ impl Sandbox {
             plan,
             packages,
             image,
+            stored_state: StoredState::default(),
             programs: Programs::new(
                 is_one_shot,
                 !file_state.is_on_host() && spec.workspace() == Path::new(WORKSPACE),

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::layer::LayerRules;
+use super::layer::{DiffRequest, LayerRules};
 use super::{SetupRequest, User, decode};
 
 /// Room for a path and a link's target.
@@ -77,6 +77,17 @@ pub(crate) enum FileCall {
     ApplyLayer(LayerRules),
     /// Adds the setup layer to the image that is the workspace. A `Setup` goes out.
     SetUpImage(SetupRequest),
+    /// One message comes in, with a socket to a worker that serves `ListPristine`. The changes go out as an OCI layer.
+    WriteLayer(DiffRequest),
+    /// Paths of folders come in, and the entries of each go out.
+    ListPristine { root: OsString },
+}
+
+impl FileCall {
+    /// Whether it reads every user's files, and so runs as root if there is root inside.
+    pub fn is_for_all_users(&self) -> bool {
+        matches!(self, Self::WriteLayer(_) | Self::ListPristine { .. })
+    }
 }
 
 /// A [`Change`] on the wire, where a path need not be UTF-8.

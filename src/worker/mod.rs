@@ -60,7 +60,7 @@ fn serve_file_call(job: &Channel) -> Result<()> {
     }
     let (stream, workspace) = (UnixStream::from(stream), Path::new(&workspace));
     let root =
-        || PathResolver::GUEST.listing(workspace).map_err(|cause| Error::file("open", workspace, cause));
+        |path: &Path| PathResolver::GUEST.listing(path).map_err(|cause| Error::file("open", path, cause));
     let outcome = match call {
         FileCall::Seed { protected } => seed(&stream, &protected),
         FileCall::Read { path } => read(&stream, Path::new(&path)),
@@ -84,8 +84,19 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         FileCall::ReadArchive { path, limit } => snapshot::send_folder(&stream, Path::new(&path), limit),
         FileCall::WriteArchive { path, limit } => snapshot::receive_folder(&stream, Path::new(&path), limit),
         FileCall::Sockets => sockets::send(stream),
-        FileCall::ApplyLayer(rules) => send_reply(&mut &stream, &layer::apply(&root()?, &stream, &rules)?),
-        FileCall::SetUpImage(request) => send_reply(&mut &stream, &setup_layer::add(&root()?, &request)?),
+        FileCall::ApplyLayer(rules) => {
+            send_reply(&mut &stream, &layer::apply(&root(workspace)?, &stream, &rules)?)
+        }
+        FileCall::WriteLayer(request) => {
+            layer::send_changes(&stream, &root(request.root.as_ref())?, &request)
+        }
+        FileCall::ListPristine { root: path } => {
+            layer::answer_listings(&stream, &root(path.as_ref())?);
+            Ok(())
+        }
+        FileCall::SetUpImage(request) => {
+            send_reply(&mut &stream, &setup_layer::add(&root(workspace)?, &request)?)
+        }
     };
     Ok(outcome?)
 }

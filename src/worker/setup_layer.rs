@@ -54,6 +54,7 @@ pub(super) fn add(root: &File, request: &SetupRequest) -> Result<Setup, Transfer
         max_bytes: 64 << 20,
         max_entries: 4096,
         keeps_owners: request.has_all_ids,
+        keeps_modes: false,
         keeps_set_id: false,
     };
     Ok(Setup { account, owner, bytes: layer::apply(root, &layer.archive.into_inner()?[..], &rules)?.bytes })

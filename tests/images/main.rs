@@ -16,5 +16,6 @@ mod pull_cache;
 #[cfg(all(feature = "cli", feature = "registry"))]
 mod pull_guards;
 mod root;
+mod saved;
 #[path = "../support/mod.rs"]
 mod support;

@@ -77,7 +77,8 @@ async fn a_harmed_archive_is_refused_and_leaves_no_sandbox() {
         (changed(end - 52, 1), InvalidRequest, "damaged"),
         (changed(end - 12, 1), InvalidRequest, "damaged"),
         (changed(end - 12, 3), InvalidRequest, "list of contents"),
-        (changed(end - 12, 2), InvalidRequest, "version 3"),
+        (changed(end - 12, 2), InvalidRequest, "list of contents"),
+        (changed(end - 12, 5), InvalidRequest, "version 4"),
         ([&vec![0; 8 << 20], good].concat(), TooLarge, "limits.disk"),
     ];
     for (archive, code, says) in cases {

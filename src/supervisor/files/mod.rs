@@ -4,6 +4,7 @@
 //! all that it sends is bounded and checked here.
 
 mod calls;
+mod changes;
 mod exchange;
 mod export;
 pub(crate) mod git;
@@ -18,7 +19,8 @@ mod streaming;
 mod worker;
 
 pub(super) use calls::read_all;
+pub(super) use changes::Changes;
 pub use metadata::{DirEntry, Metadata};
 pub use snapshot::{Snapshot, Snapshots};
-pub(crate) use state::FileState;
+pub(crate) use state::{FileState, LONGEST_TICK};
 pub use streaming::{FileReader, FileWriter};

@@ -13,7 +13,7 @@ use crate::wire::files::{Capacity, FileCall, Fingerprint};
 use crate::wire::{HOME, Node, NodeKind, Plan, WORKSPACE};
 
 /// The kernel stamps files from a clock that can be one tick behind.
-const LONGEST_TICK: Duration = Duration::from_millis(10);
+pub(crate) const LONGEST_TICK: Duration = Duration::from_millis(10);
 
 /// What the file calls remember about one sandbox. It is made before any command runs.
 #[derive(Debug)]
@@ -44,6 +44,11 @@ impl FileState {
             queue: Arc::new(Queue::new()),
             capacity: capacity(plan),
         }
+    }
+
+    /// For a sandbox that starts with another's files, which are new from that time on.
+    pub fn with_state_since(self, since: Option<i128>) -> Self {
+        Self { since: since.filter(|_| !self.is_on_host).or(self.since), ..self }
     }
 
     /// Whether the workspace is a host folder.

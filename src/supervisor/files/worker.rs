@@ -49,7 +49,7 @@ impl Sandbox {
                 &files::FileRequest {
                     call,
                     workspace: self.workspace().into(),
-                    user: self.image().map(RootImage::default_user),
+                    user: self.image().filter(|_| !call.is_for_all_users()).map(RootImage::default_user),
                 },
                 &[data],
             )

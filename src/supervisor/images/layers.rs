@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 use std::sync::{Arc, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,6 +16,7 @@ use crate::fs::cache::{Claim, Lease, unless_absent};
 use crate::fs::stream::TransferError;
 use crate::image::{Layer, LayerRecord, Store};
 use crate::policy::units::show_size;
+use crate::supervisor::files::LONGEST_TICK;
 use crate::wire::files::FileCall;
 use crate::wire::layer::{AppliedLayer, LayerRules};
 use crate::wire::{ImagePlan, ImagePurpose, LAYER_FILES, LAYER_WORK, MAX_LAYERS, decode};
@@ -40,6 +41,7 @@ pub(in crate::supervisor) struct Draft {
     sandbox: Sandbox,
     limit: u64,
     rules: LayerRules,
+    state_since: Option<u64>,
     lease: Lease,
     _slot: OwnedSemaphorePermit,
 }
@@ -75,12 +77,7 @@ impl Images {
         self.evict(limit).await?;
         let purpose = ImagePurpose::Unpack(store.draft(&name).map_err(unusable)?);
         let sandbox = self.sandbox_for(plan(&store, parents, purpose)).await?;
-        let rules = LayerRules {
-            max_bytes: limit.saturating_sub(bytes_of(parents)),
-            max_entries: MAX_ENTRIES,
-            keeps_owners: self.stockade.engine.planner.has_host_root,
-            keeps_set_id: false,
-        };
+        let rules = self.rules_over(policy, parents);
         Ok(LayerSlot::Missing(Box::new(Draft {
             images: self.clone(),
             name,
@@ -88,9 +85,41 @@ impl Images {
             sandbox,
             limit,
             rules,
+            state_since: None,
             lease,
             _slot: slot,
         })))
+    }
+
+    /// For a layer on top of `parents`.
+    pub(in crate::supervisor) fn rules_over(&self, policy: &Policy, parents: &[Arc<Layer>]) -> LayerRules {
+        LayerRules {
+            max_bytes: policy.image_table().cache().saturating_sub(bytes_of(parents)),
+            max_entries: MAX_ENTRIES,
+            keeps_owners: self.stockade.engine.planner.has_host_root,
+            keeps_modes: false,
+            keeps_set_id: false,
+        }
+    }
+
+    /// A sandbox that has `layers` as its workspace, for its worker to read. Its upper is a draft under a `key` that
+    /// nothing else has, which the first eviction after the lease's end clears away.
+    pub(super) async fn view(
+        &self,
+        layers: &[Arc<Layer>],
+        key: &(impl Serialize + Sync),
+    ) -> Result<(Sandbox, Lease)> {
+        let (store, name) = (self.store()?, self.key(&("view", key))?);
+        let unusable = |cause| unusable(&store.folder.real, &cause);
+        let lease = loop {
+            match store.folder.claim(&name).map_err(unusable)? {
+                Claim::Missing(lease) => break lease,
+                // An eviction has taken the new lock first.
+                _ => tokio::time::sleep(POLL).await,
+            }
+        };
+        let purpose = ImagePurpose::Unpack(store.draft(&name).map_err(unusable)?);
+        Ok((self.sandbox_for(plan(&store, layers, purpose)).await?, lease))
     }
 
     /// Returns the bytes that are left, which are over `limit` only if no layer could go.
@@ -148,6 +177,13 @@ impl Images {
 }
 
 impl Draft {
+    /// For a sandbox's state, which keeps its modes exactly, and is discarded once nothing uses it.
+    pub(super) fn for_state(self) -> Self {
+        let since = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(LONGEST_TICK).as_nanos();
+        let rules = LayerRules { keeps_modes: true, ..self.rules };
+        Self { rules, state_since: Some(since.try_into().unwrap_or(0)), ..self }
+    }
+
     /// Has a worker apply the OCI layer that `send` writes, and puts the result in the cache. With `diff_id`, the
     /// uncompressed layer must have that digest.
     pub async fn unpack<F>(
@@ -195,14 +231,18 @@ impl Draft {
 
     /// Publishes the layer, or clears away what a failure left.
     pub(super) async fn finish(self, record: Result<LayerRecord>) -> Result<Arc<Layer>> {
-        let Self { images, name, parent, sandbox, limit, lease, .. } = self;
+        let Self { images, name, parent, sandbox, limit, state_since, lease, .. } = self;
+        // Whatever is written on top of it then has a later ctime, by which its changes are found.
+        let next_tick = tokio::time::sleep(LONGEST_TICK);
         sandbox.stop().await;
         let is_full = |error: &Error| error.code() == ErrorCode::TooLarge;
         let hint = format!("Remove an image, or raise image.cache in a policy from {}", show_size(limit));
         let layer = match record {
             Ok(record) => {
                 images
-                    .on_thread(move |store| store.publish(name, lease, LayerRecord { parent, ..record }))
+                    .on_thread(move |store| {
+                        store.publish(name, lease, LayerRecord { parent, state_since, ..record })
+                    })
                     .await
             }
             Err(error) => {
@@ -221,6 +261,7 @@ impl Draft {
             )
             .with_hint(hint));
         }
+        next_tick.await;
         Ok(layer.into())
     }
 }

@@ -1,10 +1,13 @@
 //! The image cache of one caller or tenant.
 //!
 //! `pull` fills it, through the sandboxes in `layers`. `root` makes a cached image into a sandbox's root.
+//! `state` and `saved` are for forks and snapshots.
 
 mod layers;
 mod pull;
 mod root;
+mod saved;
+mod state;
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
@@ -14,8 +17,10 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use pull::PullProgress;
 pub(super) use root::RootImage;
+pub(crate) use saved::SavedImage;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
+pub(super) use state::{StoredState, WholeChanges};
 use tokio::sync::Semaphore;
 
 use super::Stockade;

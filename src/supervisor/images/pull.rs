@@ -110,7 +110,7 @@ impl Images {
     }
 
     /// `None` if one has been evicted.
-    fn lease(&self, names: &[String]) -> Result<Option<Vec<Arc<Layer>>>> {
+    pub(super) fn lease(&self, names: &[String]) -> Result<Option<Vec<Arc<Layer>>>> {
         let store = self.store()?;
         let lease = |name: &String| match store.folder.claim(name)? {
             Claim::Ready(lease) => Ok(Some(Layer::new(name.clone(), lease)?.into())),
@@ -146,7 +146,7 @@ impl Images {
         draft.unpack(Some(&descriptor.diff_id), send).await
     }
 
-    async fn open_source(&self, policy: &Policy, reference: &Reference) -> Result<Arc<Source>> {
+    pub(super) async fn open_source(&self, policy: &Policy, reference: &Reference) -> Result<Arc<Source>> {
         // A tenant must not pull with the operator's own logins, or name a private address.
         let is_own = self.stockade.group.is_none();
         let access = RegistryAccess {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::layers::{LayerSlot, plan};
 use super::pull::{CachedImage, Found};
+use super::state::State;
 use super::{Images, reference_of};
 use crate::error::Context;
 use crate::fs::paths;
@@ -23,6 +24,8 @@ pub(in crate::supervisor) struct RootImage {
     pub image: CachedImage,
     /// The image's, and then the setup layer.
     pub layers: Vec<Arc<Layer>>,
+    /// On top of those, in a fork or a resumed sandbox.
+    pub(super) state: State,
     pub plan: ImagePlan,
     /// The default user.
     pub account: Account,
@@ -31,10 +34,14 @@ pub(in crate::supervisor) struct RootImage {
     /// Where a command starts. It differs from the workspace only if the root is read-only.
     pub cwd: PathBuf,
     /// Of the policy that it was made for.
-    table: ImageTable,
+    pub(super) table: ImageTable,
 }
 
 impl RootImage {
+    pub fn is_read_only(&self) -> bool {
+        self.table.is_read_only()
+    }
+
     /// Whom a command runs as if it names no user, and each file call.
     pub fn default_user(&self) -> User {
         User::Known(self.account.clone())
@@ -128,6 +135,7 @@ impl Images {
             }),
             image,
             layers,
+            state: State::default(),
             account,
             workspace,
             cwd,

@@ -55,7 +55,7 @@ impl Folders {
             mode,
             owner: Owner::default(),
             modified,
-            is_literal: false,
+            is_whiteout: None,
             kind: MemberKind::Folder,
         })
     }
@@ -78,7 +78,7 @@ mod tests {
                 mode,
                 owner: Owner::default(),
                 modified: 0,
-                is_literal: false,
+                is_whiteout: None,
                 kind: MemberKind::Folder,
             });
         }

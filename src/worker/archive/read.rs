@@ -9,7 +9,7 @@ use std::str::FromStr;
 use tar::{EntryType, Header};
 
 use super::content::skip_padding;
-use super::member::{LITERAL, Member, MemberKind, Owner, SECOND};
+use super::member::{GUESS_RECORD, Id, Member, MemberKind, Owner, SECOND, WHITEOUT_RECORD};
 use super::sparse::read_map;
 use crate::fs::damaged;
 use crate::{Error, Result};
@@ -42,7 +42,10 @@ impl Member {
             None => path(&header.link_name_bytes().unwrap_or_default()),
         };
         let value = |key, bytes: &[u8]| records.get(key).map_or_else(|| field::<u64>(bytes), number);
-        let id = |key, bytes: &[u8]| value(key, bytes).and_then(|id| id.try_into().ok()).unwrap_or(u32::MAX);
+        let id = |key, letter, bytes: &[u8]| Id {
+            number: value(key, bytes).and_then(|id| id.try_into().ok()).unwrap_or(u32::MAX),
+            is_guess: records.get(GUESS_RECORD).is_some_and(|letters| letters.contains(&letter)),
+        };
         let length = value("size", &fields.size).ok_or_else(malformed)?;
         let mode = field::<u32>(&fields.mode).ok_or_else(malformed)?;
         // Only a file has content, whatever length another member gives.
@@ -70,9 +73,9 @@ impl Member {
         Ok(Some(Self {
             path: name,
             mode: mode & 0o7777,
-            owner: Owner { uid: id("uid", &fields.uid), gid: id("gid", &fields.gid) },
+            owner: Owner { uid: id("uid", b'u', &fields.uid), gid: id("gid", b'g', &fields.gid) },
             modified: modified.ok_or_else(malformed)?,
-            is_literal: records.get(LITERAL).is_some(),
+            is_whiteout: records.get(WHITEOUT_RECORD).map(|value| value == b"1"),
             kind,
         }))
     }

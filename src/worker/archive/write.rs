@@ -6,11 +6,12 @@ use std::path::Path;
 
 use tar::{Builder, EntryType, Header};
 
-use super::member::{LITERAL, Member, MemberKind, SECOND, stored};
+use super::member::{GUESS_RECORD, Member, MemberKind, SECOND, WHITEOUT_RECORD, stored};
 use super::sparse::show_map;
 
 /// The latest time that a header's own field holds.
 const MAX_SECONDS: u64 = (1 << 33) - 1;
+const LEVEL: i32 = 3;
 
 impl Member {
     /// `prefix` goes before its name, and before the first name of a hard link.
@@ -57,12 +58,13 @@ impl Member {
         if let Some(target) = target {
             fill(&mut header.as_old_mut().linkname, "linkpath", target.as_os_str().as_bytes());
         }
-        if self.is_literal {
-            records.push((LITERAL, "1".into()));
-        }
+        records.extend(self.is_whiteout.map(|is| (WHITEOUT_RECORD, if is { "1" } else { "0" }.into())));
+        let ids = [(b'u', self.owner.uid), (b'g', self.owner.gid)].into_iter();
+        let guessed = Vec::from_iter(ids.filter(|(_, id)| id.is_guess).map(|(letter, _)| letter));
+        records.extend((!guessed.is_empty()).then_some((GUESS_RECORD, guessed)));
         header.set_mode(self.mode);
-        header.set_uid(self.owner.uid.into());
-        header.set_gid(self.owner.gid.into());
+        header.set_uid(self.owner.uid.number.into());
+        header.set_gid(self.owner.gid.number.into());
         header.set_mtime(u64::try_from(self.modified / SECOND).unwrap_or(0).min(MAX_SECONDS));
         header.set_size(map.len() as u64 + content);
         header.set_cksum();
@@ -76,4 +78,11 @@ impl Member {
 
 fn show_time(time: i128) -> String {
     format!("{}{}.{:09}", if time < 0 { "-" } else { "" }, time.abs() / SECOND, time.abs() % SECOND)
+}
+
+/// Zstandard, with a checksum.
+pub(in crate::worker) fn compressor<W: Write>(out: W) -> io::Result<zstd::Encoder<'static, W>> {
+    let mut encoder = zstd::Encoder::new(out, LEVEL)?;
+    encoder.include_checksum(true)?;
+    Ok(encoder)
 }

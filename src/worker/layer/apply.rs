@@ -5,7 +5,9 @@ use std::io::{self, BufRead, ErrorKind, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid, chownat, linkat, mkdirat, mknodat, symlinkat};
+use rustix::fs::{
+    AtFlags, FileType, Gid, Mode, OFlags, Uid, chownat, linkat, mkdirat, mknodat, statat, symlinkat,
+};
 
 use super::budget::{LayerBudget, over_limit};
 use super::name::{Change, relative};
@@ -17,13 +19,15 @@ use crate::fs::open::proc_fd_path;
 use crate::fs::stream::TransferError;
 use crate::fs::{damaged, paths};
 use crate::wire::layer::{AppliedLayer, LayerRules};
-use crate::worker::archive::{Budget, Folders, Member, MemberKind, fill, set_mode, set_time, skip_content};
+use crate::worker::archive::{
+    Budget, Folders, Id, Member, MemberKind, Owner, fill, set_mode, set_time, skip_content,
+};
 use crate::worker::remove;
 use crate::{Error, Result};
 
 /// The last id of a sandbox's range, and the one that stands for any beyond it.
 const MAX_ID: u32 = 65535;
-const OVERFLOW_ID: u32 = 65534;
+pub(super) const OVERFLOW_ID: u32 = 65534;
 /// The most memory for the paths of the folders that wait for their modes and times.
 const MAX_FOLDER_NAMES: usize = 64 << 20;
 
@@ -88,7 +92,8 @@ impl Applier<'_> {
     fn make(&mut self, path: &Path, member: Member, archive: &mut impl BufRead) -> Result<()> {
         let (parent, name) = paths::split(path)?;
         let Place { handle: folder, path: parent } = self.make_parents(parent)?;
-        let member = Member { path: parent.join(name), mode: self.mode(&member), ..member };
+        let owner = owner_in(&folder, name, member.owner);
+        let member = Member { path: parent.join(name), mode: self.mode(&member), owner, ..member };
         let (path, failed) = (&member.path, failed(&member.path));
         paths::check_limits(path)?;
         self.add_written(path)?;
@@ -144,6 +149,12 @@ impl Applier<'_> {
             replacing(parent, &member.path, || Ok(mkdirat(parent, name, Mode::RWXU)?))?;
         }
         self.set_owner(parent, name, member)?;
+        if self.rules.keeps_modes && !self.rules.keeps_owners {
+            // A lower layer may have locked it, and this worker has no capability.
+            open_folder(parent, name)
+                .and_then(|folder| set_mode(&folder, 0o700))
+                .map_err(failed(&member.path))?;
+        }
         self.folders.push(member);
         if self.folders.name_bytes() > MAX_FOLDER_NAMES {
             return Err(over_limit(format!("the names of its folders are over {MAX_FOLDER_NAMES} bytes")));
@@ -235,7 +246,7 @@ impl Applier<'_> {
 
     fn mode(&self, member: &Member) -> u32 {
         let owners_rights = match member.kind {
-            _ if self.rules.keeps_owners => 0,
+            _ if self.rules.keeps_owners || self.rules.keeps_modes => 0,
             MemberKind::Folder => 0o700,
             _ => 0o600,
         };
@@ -246,11 +257,21 @@ impl Applier<'_> {
         if !self.rules.keeps_owners {
             return Ok(());
         }
-        let mapped = |id| if id > MAX_ID { OVERFLOW_ID } else { id };
+        let mapped = |id: Id| if id.number > MAX_ID { OVERFLOW_ID } else { id.number };
         let (uid, gid) = (Uid::from_raw(mapped(member.owner.uid)), Gid::from_raw(mapped(member.owner.gid)));
         chownat(folder, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)
             .map_err(|cause| failed(&member.path)(cause.into()))
     }
+}
+
+/// Replaces each id that is a guess with that of the entry which has the name now.
+fn owner_in(folder: &File, name: &Path, owner: Owner) -> Owner {
+    let has_guess = owner.uid.is_guess || owner.gid.is_guess;
+    let Some(Ok(found)) = has_guess.then(|| statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)) else {
+        return owner;
+    };
+    let known = |id: Id, number| if id.is_guess { Id { number, is_guess: false } } else { id };
+    Owner { uid: known(owner.uid, found.st_uid), gid: known(owner.gid, found.st_gid) }
 }
 
 /// Runs `make`, and if something in `folder` has the last name of `path`, removes that and runs it again.

@@ -1,11 +1,14 @@
 //! The layers of an OCI image, as image-spec's `layer.md` defines them.
 //!
 //! A layer is applied to the merged view of an overlay, so a whiteout is a plain removal here, and the kernel
-//! records it in the upper folder.
+//! records it in the upper folder. `diff` makes a layer from a sandbox's changes, also from the merged view.
 
 mod apply;
 mod budget;
+mod diff;
 mod name;
+mod owners;
+mod pristine;
 mod resolve;
 mod stream;
 #[cfg(test)]
@@ -13,3 +16,5 @@ pub(crate) mod tests;
 mod written;
 
 pub(crate) use apply::apply;
+pub(super) use diff::send_changes;
+pub(super) use pristine::answer_listings;

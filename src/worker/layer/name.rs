@@ -1,6 +1,6 @@
 //! What the name of an entry in a layer stands for.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -8,7 +8,7 @@ use crate::Result;
 use crate::fs::{damaged, paths};
 use crate::worker::archive::Member;
 
-pub(super) const WHITEOUT: &str = ".wh.";
+const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
 /// AUFS kept its own records under such names, and old images have them.
 const RESERVED: &str = ".wh..wh.";
@@ -31,9 +31,9 @@ impl Change {
         let is_reserved = |name| starts_with(name, RESERVED);
         let hidden = name.as_bytes().strip_prefix(WHITEOUT.as_bytes());
         let change = match hidden {
-            _ if member.is_literal => Self::Make(path),
-            _ if name == OPAQUE => Self::Opaque(folder.into()),
-            _ if is_reserved(name) => Self::Nothing,
+            _ if member.is_whiteout == Some(false) => Self::Make(path),
+            _ if member.is_whiteout.is_none() && name == OPAQUE => Self::Opaque(folder.into()),
+            _ if member.is_whiteout.is_none() && is_reserved(name) => Self::Nothing,
             Some(b"" | b"." | b"..") => {
                 return Err(damaged(format_args!("the whiteout {:?} names nothing", member.path)));
             }
@@ -49,6 +49,18 @@ impl Change {
         }
         Ok(change)
     }
+}
+
+/// The name of the entry that removes `path`.
+pub(super) fn whiteout_of(path: &Path) -> PathBuf {
+    let mut name = OsString::from(WHITEOUT);
+    name.extend(path.file_name());
+    path.with_file_name(name)
+}
+
+/// Whether an entry for `path`, or its whiteout, has to say which of the two it is.
+pub(super) fn is_ambiguous(path: &Path) -> bool {
+    path.iter().any(|name| name.as_bytes().starts_with(WHITEOUT.as_bytes()))
 }
 
 /// A name in a layer starts at the root, whether or not it is absolute. The root's own is empty.

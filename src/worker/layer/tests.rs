@@ -15,8 +15,13 @@ use crate::fs::stream::TransferError;
 use crate::wire::layer::{AppliedLayer, LayerRules};
 use crate::{Error, ErrorCode, Result};
 
-const RULES: LayerRules =
-    LayerRules { max_bytes: 8 << 20, max_entries: 1000, keeps_owners: false, keeps_set_id: false };
+const RULES: LayerRules = LayerRules {
+    max_bytes: 8 << 20,
+    max_entries: 1000,
+    keeps_owners: false,
+    keeps_modes: false,
+    keeps_set_id: false,
+};
 
 /// `folder/`, `file=content`, `link -> target`, `hard link => first`, `fifo|` or `device!`.
 fn entry(text: &str, edit: impl Fn(&mut Header)) -> Vec<u8> {

@@ -3,26 +3,21 @@
 //! Each name is looked up once, without following a link. All else is done through that handle.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Write};
-use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{OFlags, SeekFrom, readlinkat, seek};
-use rustix::io::Errno;
+use rustix::fs::OFlags;
 
 use super::budget::ArchiveBudget;
 use super::footprint::Footprint;
 use super::tree::{PLAIN_MODE, Purpose, Tree};
-use crate::Result;
 use crate::fs::open::{PathResolver, proc_fd_path};
 use crate::fs::paths;
 use crate::fs::stream::{BUFFER, TransferError, shrank};
 use crate::worker::archive::{
-    BLOCK, Budget, END, Member, MemberKind, Owner, SECOND, padding, set_mode, stored,
+    Budget, END, Member, MemberKind, Owner, Unlocked, extents_of, link_target, modified_at, write_content,
 };
 
 /// Writes one whole archive of `tree`, which is open as `root`. Returns whether each of its mounts was found in
@@ -88,13 +83,13 @@ impl<W: Write> Packer<'_, '_, W> {
     fn add(&mut self, path: &Path, handle: &File) -> Result<(), TransferError> {
         paths::check_limits(path)?;
         let metadata = handle.metadata().map_err(self.tree.unreadable(path))?;
-        let modified = i128::from(metadata.mtime()) * SECOND + i128::from(metadata.mtime_nsec());
+        let modified = modified_at(&metadata);
         let member = |kind| Member {
             path: path.into(),
             mode: metadata.mode() & PLAIN_MODE,
             owner: Owner::default(),
             modified,
-            is_literal: false,
+            is_whiteout: None,
             kind,
         };
         let kind = metadata.file_type();
@@ -120,18 +115,25 @@ impl<W: Write> Packer<'_, '_, W> {
             return self.write(&member(MemberKind::Fifo));
         }
         if kind.is_symlink() {
-            let target = readlinkat(handle, "", Vec::new())
-                .map_err(io::Error::from)
-                .map_err(self.tree.unreadable(path))?;
-            let target = OsStr::from_bytes(target.as_bytes()).into();
+            let target = link_target(handle).map_err(self.tree.unreadable(path))?;
             return self.write(&member(MemberKind::Symlink(target)));
         }
         let opened =
             self.unlock(handle, &metadata, 0o400).and_then(|_unlocked| File::open(proc_fd_path(handle)));
         let file = opened.map_err(self.tree.unreadable(path))?;
-        let extents = self.extents(path, &file, &metadata)?;
+        let extents = extents_of((&file, &metadata), self.budget, self.tree.unreadable(path))?;
         self.write(&member(MemberKind::File { size: metadata.len(), extents: extents.clone() }))?;
-        self.add_content(path, &file, &extents)
+        let on_shrink = || match self.tree.purpose {
+            Purpose::Folder => Err(shrank(&self.tree.path.join(path))),
+            _ => Ok(()),
+        };
+        write_content(
+            &mut self.archive,
+            (&file, &extents),
+            &mut self.buffer,
+            self.tree.unreadable(path),
+            on_shrink,
+        )
     }
 
     fn write(&mut self, member: &Member) -> Result<(), TransferError> {
@@ -142,77 +144,12 @@ impl<W: Write> Packer<'_, '_, W> {
         Ok(member.write(&mut self.archive, self.tree.prefix())?)
     }
 
-    /// The parts of a file that are not holes. All but the last are whole blocks, as tar expects.
-    fn extents(&mut self, path: &Path, file: &File, metadata: &Metadata) -> Result<Vec<Range<u64>>> {
-        let size = metadata.len();
-        let is_dense = metadata.blocks().saturating_mul(BLOCK) >= size;
-        let next_data = |from| {
-            let start = seek(file, SeekFrom::Data(from))?;
-            Ok(start..seek(file, SeekFrom::Hole(start))?)
-        };
-        let (mut extents, mut reached) = (Vec::new(), 0);
-        while reached < size {
-            let data = match if is_dense { Ok(0..size) } else { next_data(reached) } {
-                Ok(data) if data.start < size => data,
-                Ok(_) | Err(Errno::NXIO) => break,
-                Err(cause) => return Err(self.tree.unreadable(path)(cause.into())),
-            };
-            let start = reached.max(data.start - data.start % BLOCK);
-            reached = data.end.clamp(start + 1, size).next_multiple_of(BLOCK).min(size);
-            self.budget.spend_extent(reached - start)?;
-            extents.push(start..reached);
-        }
-        Ok(extents)
-    }
-
-    fn add_content(&mut self, path: &Path, file: &File, extents: &[Range<u64>]) -> Result<(), TransferError> {
-        for &Range { mut start, end } in extents {
-            while start < end {
-                let chunk = &mut self.buffer[..usize::try_from(end - start).unwrap_or(BUFFER).min(BUFFER)];
-                let mut count = file.read_at(chunk, start).map_err(self.tree.unreadable(path))?;
-                if count == 0 && self.tree.purpose == Purpose::Folder {
-                    return Err(shrank(&self.tree.path.join(path)).into());
-                }
-                if count == 0 {
-                    // The file has shrunk, and the header has promised its old length.
-                    chunk.fill(0);
-                    count = chunk.len();
-                }
-                self.archive.write_all(&chunk[..count])?;
-                start += count as u64;
-            }
-        }
-        Ok(self.archive.write_all(&padding(stored(extents)))?)
-    }
-
-    /// The worker has only the guest's rights, so it reads a locked file as the guest would have to.
     fn unlock<'a>(
         &self,
         handle: &'a File,
         metadata: &Metadata,
         rights: u32,
     ) -> io::Result<Option<Unlocked<'a>>> {
-        let (before, during) = (metadata.mode(), metadata.mode() | rights);
-        if before == during || !self.tree.may_unlock {
-            return Ok(None);
-        }
-        set_mode(handle, during)?;
-        Ok(Some(Unlocked { handle, before, during }))
-    }
-}
-
-/// Puts a mode back, unless another has been set meanwhile.
-struct Unlocked<'a> {
-    handle: &'a File,
-    before: u32,
-    during: u32,
-}
-
-impl Drop for Unlocked<'_> {
-    fn drop(&mut self) {
-        if self.handle.metadata().is_ok_and(|now| now.mode() == self.during) {
-            // The same call has just succeeded on this file.
-            let _ = set_mode(self.handle, self.before);
-        }
+        if self.tree.may_unlock { Unlocked::new(handle, metadata, rights) } else { Ok(None) }
     }
 }

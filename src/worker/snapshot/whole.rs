@@ -15,9 +15,9 @@ use crate::Result;
 use crate::fs::damaged;
 use crate::fs::stream::{BUFFER, TransferError};
 use crate::wire::files::{Capacity, SavedHome};
+use crate::worker::archive::compressor;
 use crate::worker::remove;
 
-const LEVEL: i32 = 3;
 /// 8 MiB: the most memory that an archive can ask the decoder for.
 const MAX_WINDOW_LOG: u32 = 23;
 /// The most that may follow the end of the members.
@@ -34,8 +34,7 @@ pub(in crate::worker) fn save(
         pack_trees(&mut archives, capacity, is_on_host)?;
         return Ok(archives.flush()?);
     }
-    let mut encoder = zstd::Encoder::new(stream, LEVEL)?;
-    encoder.include_checksum(true)?;
+    let mut encoder = compressor(stream)?;
     pack_trees(&mut encoder, capacity, is_on_host)?;
     encoder.finish()?;
     Ok(())

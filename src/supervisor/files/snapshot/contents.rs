@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Context;
 use crate::fs::damaged;
+use crate::supervisor::images::SavedImage;
 use crate::wire::files::SavedHome;
 use crate::{Policy, Result, Sandbox};
 
@@ -21,6 +22,8 @@ pub(crate) struct Contents {
     #[serde(default)]
     pub writable_installs: bool,
     pub packages: Option<PackageList>,
+    /// Only in version 3.
+    pub image: Option<SavedImage>,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,12 +36,20 @@ pub(crate) struct PackageList {
 impl Contents {
     pub(super) fn of(sandbox: &Sandbox) -> Self {
         let required = sandbox.policy().packages().required.as_deref();
+        let image = sandbox.image().map(SavedImage::of);
         Self {
-            home: sandbox.file_state().capacity.has_home(),
+            home: sandbox.file_state().capacity.has_home()
+                && image.as_ref().is_none_or(|image| image.read_only),
+            image,
             writable_installs: sandbox.policy().has_writable_installs(),
             packages: required
                 .map(|it| PackageList { language: it.language.clone(), specs: it.specs.clone() }),
         }
+    }
+
+    /// Whether the body is the layer of all that differs from the image.
+    pub(super) fn has_layer(&self) -> bool {
+        self.image.as_ref().is_some_and(|image| !image.read_only)
     }
 
     /// A policy with writable installs needs its venv, which a sandbox without them never had.

@@ -1,4 +1,5 @@
-//! Copying a sandbox: what one worker packs goes straight to another that unpacks it.
+//! Copying a sandbox: what one worker packs goes straight to another that unpacks it. For an image, see
+//! `supervisor/images/state.rs`.
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
@@ -16,6 +17,9 @@ impl Sandbox {
     /// within the same limits, but nothing is stored on the host. No process is copied, and the policy's mounts
     /// show the same host folders in both.
     ///
+    /// In an [image](crate::Policy::image) that is not read-only, the changes are stored in the image cache, where all
+    /// forks of one state share them.
+    ///
     /// A sandbox whose workspace is a host folder is [`InvalidRequest`](crate::ErrorCode::InvalidRequest), because
     /// the two would share it. If this fails or is dropped, no new sandbox is left.
     pub async fn fork(&self) -> Result<Self> {
@@ -30,7 +34,11 @@ impl Sandbox {
                 ),
             ));
         }
-        let fork = self.stockade().sandbox(self.policy()).await?;
+        if let Some(root) = self.image().filter(|root| !root.is_read_only()) {
+            let root = Box::pin(self.root_as_it_is(root)).await.map_err(named)?;
+            return self.stockade().sandbox_on(self.policy(), Some(root.into())).await;
+        }
+        let fork = self.stockade().sandbox_on(self.policy(), self.image().cloned().map(Into::into)).await?;
         match self.copy_files_to(&fork).await {
             Ok(()) => Ok(fork),
             Err(error) => {

@@ -19,11 +19,13 @@ pub(crate) use contents::Contents;
 use contents::PackageList;
 pub(crate) use id::Id;
 use store::Store;
+use trailer::Verified;
 #[cfg(any(test, fuzzing))]
 pub(crate) use trailer::{TrailerWriter, verify};
+use transfer::LengthLimit;
 
 use crate::error::Context;
-use crate::{Error, Policy, Result, Sandbox, Stage, Stockade};
+use crate::{Error, Policy, Result, Sandbox, Stockade};
 
 /// A host folder of saved sandboxes. Cloning is cheap, and several processes may share the folder.
 ///
@@ -70,6 +72,9 @@ impl Snapshots {
     /// of pip, uv and npm. They are those of one moment: file calls wait meanwhile, and commands are paused with
     /// their clocks. It also saves the list of the packages that [`Stockade::install`] added to the policy.
     ///
+    /// In an [image](Policy::image) that is not read-only, it saves all that differs from the image, deletions included,
+    /// with the image's name and digest. The limit is then the room that the image leaves in the policy's `image.cache`.
+    ///
     /// When this returns, the snapshot is on the disk. If it fails or is dropped, nothing is left.
     /// The limits are the sandbox's disk limit, 1,000,000 names, and those on paths at
     /// [`Manifest`](crate::Manifest). Files that a resume under the same limits would have no room for are
@@ -92,6 +97,9 @@ impl Snapshots {
     /// [`group`](Stockade::group) or a [`tenant`](Stockade::tenant), because who may install is its service's
     /// decision: see [`packages`](Self::packages).
     ///
+    /// `policy` has to name the [image](Policy::image) that the snapshot was saved on, if any. The sandbox gets that very
+    /// image, even if the tag has moved since.
+    ///
     /// An unknown id is [`NotFound`](crate::ErrorCode::NotFound), and files that do not fit the
     /// policy's disk are [`TooLarge`](crate::ErrorCode::TooLarge). A damaged archive, a newer format,
     /// and a policy that mounts a host folder where files would go are
@@ -100,9 +108,20 @@ impl Snapshots {
         let id = Id::parse(id)?;
         let named = |error: Error| error.within(format_args!("cannot resume the snapshot {id}"));
         let archive = self.blocking(move |store| store.open(id)).await?;
-        let disk = policy.limits_of(Stage::Run).disk.unwrap_or(u64::MAX);
-        let (body, contents) =
-            self.blocking(move |_| transfer::verify(archive, disk)).await.map_err(named)?;
+        let limit = LengthLimit::of(policy);
+        let Verified { body, contents, checksum } =
+            self.blocking(move |_| transfer::verify(archive, limit)).await.map_err(named)?;
+        let root = match &contents.image {
+            Some(image) => {
+                Some(Box::pin(stockade.images().root_for_saved(policy, image)).await.map_err(named)?)
+            }
+            None if policy.has_image() => {
+                let error = Error::request("it was saved with no image, and the policy names one");
+                return Err(named(error.with_field("image").with_hint("Name no image")));
+            }
+            None => None,
+        };
+        let has_layer = contents.has_layer();
         let home = contents.home_under(policy);
         let policy = match contents.packages {
             Some(list) if !policy.packages().is_chosen && stockade.group.is_none() => {
@@ -110,7 +129,11 @@ impl Snapshots {
             }
             _ => policy.clone(),
         };
-        let sandbox = stockade.sandbox(&policy).await?;
+        if let Some(root) = root.as_deref().filter(|_| has_layer) {
+            let root = Box::pin(transfer::restore_layer(stockade, (&policy, root), (body, checksum))).await;
+            return stockade.sandbox_on(&policy, Some(root.map_err(named)?.into())).await;
+        }
+        let sandbox = stockade.sandbox_on(&policy, root).await?;
         match transfer::restore(&sandbox, body, home).await {
             Ok(()) => Ok(sandbox),
             Err(error) => {
@@ -126,7 +149,7 @@ impl Snapshots {
         let id = Id::parse(id)?;
         let archive = self.blocking(move |store| store.open(id)).await?;
         let verified = self.blocking(|_| trailer::verify(archive)).await;
-        let (_, contents) =
+        let Verified { contents, .. } =
             verified.map_err(|error| error.within(format_args!("cannot read the snapshot {id}")))?;
         Ok(contents.packages.map(|PackageList { language, specs }| (language, specs)))
     }

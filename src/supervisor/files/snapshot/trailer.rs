@@ -11,7 +11,8 @@ use crate::fs::damaged;
 use crate::fs::stream::BUFFER;
 use crate::{Error, Result};
 
-const VERSION: u32 = 2;
+/// Only the snapshot of an image has it. Others keep version 2, so that an older release can read them.
+const VERSION: u32 = 3;
 /// The magic number of the skippable frame that holds the contents.
 const CONTENTS_MAGIC: [u8; 4] = [0x51, 0x2a, 0x4d, 0x18];
 /// A skippable frame's magic number, and the length of the checksum, the version and `MAGIC`.
@@ -26,6 +27,14 @@ pub(crate) struct TrailerWriter<W> {
     out: W,
     hash: Sha256,
     contents: Vec<u8>,
+    version: u32,
+}
+
+/// An archive whose checksum matches.
+pub(crate) struct Verified<R> {
+    pub body: io::Take<R>,
+    pub contents: Contents,
+    pub checksum: [u8; 32],
 }
 
 impl<W: Write> TrailerWriter<W> {
@@ -36,7 +45,7 @@ impl<W: Write> TrailerWriter<W> {
         let length = u32::try_from(text.len()).ok().filter(|length| *length <= contents::MAX_LENGTH);
         let length = length.ok_or_else(|| Error::too_large("the list of packages is too long"))?;
         let frame = [&CONTENTS_MAGIC, &(length + 4).to_le_bytes(), text.as_bytes(), &length.to_le_bytes()];
-        Ok(Self { out, hash: Sha256::new(), contents: frame.concat() })
+        Ok(Self { out, hash: Sha256::new(), contents: frame.concat(), version: version_for(contents) })
     }
 
     /// How many bytes will follow the body.
@@ -52,14 +61,15 @@ impl<W: Write> TrailerWriter<W> {
     pub fn finish(mut self) -> io::Result<W> {
         let contents = std::mem::take(&mut self.contents);
         self.add(&contents)?;
-        self.out
-            .write_all(&[&FRAME[..], &self.hash.finalize()[..], &VERSION.to_le_bytes(), MAGIC].concat())?;
+        self.out.write_all(
+            &[&FRAME[..], &self.hash.finalize()[..], &self.version.to_le_bytes(), MAGIC].concat(),
+        )?;
         Ok(self.out)
     }
 }
 
-/// Checks a whole archive, and returns its body and what that holds.
-pub(crate) fn verify<R: Read + Seek>(mut archive: R) -> Result<(io::Take<R>, Contents)> {
+/// Checks a whole archive.
+pub(crate) fn verify<R: Read + Seek>(mut archive: R) -> Result<Verified<R>> {
     let no_trailer = || damaged("it is truncated, or is not a Stockade snapshot");
     let length = archive.seek(SeekFrom::End(0)).doing(READ)?.checked_sub(LENGTH).ok_or_else(no_trailer)?;
     let (mut frame, mut checksum, mut version, mut magic) = ([0; 8], [0; 32], [0; 4], [0; 8]);
@@ -90,8 +100,15 @@ pub(crate) fn verify<R: Read + Seek>(mut archive: R) -> Result<(io::Take<R>, Con
     }
     let (length, contents) =
         if version == 1 { (length, Contents::default()) } else { read_contents(&mut archive, length)? };
+    if version > 1 && version != version_for(&contents) {
+        return Err(contents::malformed());
+    }
     archive.rewind().doing(READ)?;
-    Ok((archive.take(length), contents))
+    Ok(Verified { body: archive.take(length), contents, checksum })
+}
+
+fn version_for(contents: &Contents) -> u32 {
+    if contents.image.is_some() { VERSION } else { 2 }
 }
 
 /// Reads the frame that ends at `end`, and says where it starts.

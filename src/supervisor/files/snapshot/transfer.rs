@@ -7,35 +7,46 @@ use std::os::unix::net::UnixStream;
 
 use super::contents::Contents;
 use super::store::PendingArchive;
-use super::trailer::{self, READ, TrailerWriter};
+use super::trailer::{self, READ, TrailerWriter, Verified};
 use crate::error::Context;
 use crate::fs::over_disk_limit;
 use crate::fs::stream::{BUFFER, TransferError};
 use crate::supervisor::files::FileState;
 use crate::supervisor::files::exchange::{LockMode, on_thread};
+use crate::supervisor::images::{RootImage, WholeChanges};
 use crate::wire::files::{FileCall, SavedHome};
-use crate::{Error, ErrorCode, Result, Sandbox};
+use crate::{Error, ErrorCode, Policy, Result, Sandbox, Stage, Stockade};
 
 const WRITE: &str = "write the snapshot";
 
 pub(super) async fn save(sandbox: &Sandbox, pending: PendingArchive, room: u64) -> Result<PendingArchive> {
-    let disk = sandbox.disk();
-    let call = |state: &FileState| FileCall::Pack {
-        capacity: state.capacity.clone(),
-        is_on_host: state.is_on_host(),
-        is_compressed: true,
+    let (contents, limit) = (Contents::of(sandbox), LengthLimit::of(sandbox.policy()));
+    let writer = TrailerWriter::new(pending, &contents)?;
+    let receive = move |stream| on_thread(stream, move |stream| receive(stream, writer, limit, room));
+    let packed = async {
+        if let Some(root) = sandbox.image() {
+            sandbox.stockade().images().pin(root).await?;
+            if contents.has_layer() {
+                let WholeChanges { mut changes, held: _held } = Box::pin(sandbox.whole_changes(root)).await?;
+                changes.request.is_compressed = true;
+                return changes.read(receive).await;
+            }
+        }
+        let call = |state: &FileState| FileCall::Pack {
+            capacity: state.capacity.clone(),
+            is_on_host: state.is_on_host(),
+            is_compressed: true,
+        };
+        // Packing changes the modes of locked files for a moment, which no other call may see.
+        sandbox.exchange(LockMode::WritePaused, call, receive).await
     };
-    let writer = TrailerWriter::new(pending, &Contents::of(sandbox))?;
-    let receive = move |stream: &UnixStream| receive(stream, writer, disk, room);
-    // Packing changes the modes of locked files for a moment, which no other call may see.
-    let packed = sandbox.exchange(LockMode::WritePaused, call, |stream| on_thread(stream, receive)).await;
-    Ok(packed.map_err(|error| error.within("cannot save a snapshot"))?.0)
+    Ok(packed.await.map_err(|error| error.within("cannot save a snapshot"))?.0)
 }
 
 fn receive(
     mut stream: &UnixStream,
     mut writer: TrailerWriter<PendingArchive>,
-    disk: u64,
+    limit: LengthLimit,
     room: u64,
 ) -> Result<PendingArchive, TransferError> {
     let (mut buffer, mut length) = (vec![0; BUFFER], writer.overhead());
@@ -46,7 +57,7 @@ fn receive(
             count => count?,
         };
         length += count as u64;
-        check_length(length, disk)?;
+        limit.check(length)?;
         if length > room {
             let message = format!("it is over the {room} bytes that are left");
             return Err(Error::new(ErrorCode::OverQuota, message)
@@ -58,8 +69,8 @@ fn receive(
 }
 
 /// Checks a whole archive, before anything is installed or unpacked for it.
-pub(super) fn verify(archive: File, disk: u64) -> Result<(io::Take<File>, Contents)> {
-    check_length(archive.metadata().doing(READ)?.len(), disk)?;
+pub(super) fn verify(archive: File, limit: LengthLimit) -> Result<Verified<File>> {
+    limit.check(archive.metadata().doing(READ)?.len())?;
     trailer::verify(archive)
 }
 
@@ -79,6 +90,16 @@ pub(super) async fn restore(sandbox: &Sandbox, body: io::Take<File>, home: Saved
     sandbox.exchange(LockMode::Write, call, |stream| on_thread(stream, send)).await.map(drop)
 }
 
+/// `root` with a body that is a layer on top.
+pub(super) async fn restore_layer(
+    stockade: &Stockade,
+    on: (&Policy, &RootImage),
+    (body, checksum): (io::Take<File>, [u8; 32]),
+) -> Result<RootImage> {
+    let send = |stream| async { Ok(on_thread(stream, |stream| send(stream, body)).await?.1) };
+    stockade.images().with_saved_state(on, checksum, send).await
+}
+
 fn send(mut stream: &UnixStream, mut body: io::Take<File>) -> Result<(), TransferError> {
     let mut buffer = vec![0; BUFFER];
     while let count @ 1.. = body.read(&mut buffer).doing(READ)? {
@@ -87,13 +108,34 @@ fn send(mut stream: &UnixStream, mut body: io::Take<File>) -> Result<(), Transfe
     Ok(stream.shutdown(Shutdown::Write)?)
 }
 
-/// Leaves room for a disk full of bytes that do not compress, and for the names.
-fn check_length(length: u64, disk: u64) -> Result<()> {
-    let most = disk.saturating_add(disk / 2).saturating_add(1 << 20);
-    if length > most {
-        return Err(over_disk_limit(format!(
-            "the archive is over {most} bytes, the most for a disk limit of {disk}"
-        )));
+/// The policy's setting that bounds an archive.
+#[derive(Clone, Copy)]
+pub(super) enum LengthLimit {
+    Disk(u64),
+    ImageCache(u64),
+}
+
+impl LengthLimit {
+    pub fn of(policy: &Policy) -> Self {
+        match policy.has_image() && !policy.image_table().is_read_only() {
+            true => Self::ImageCache(policy.image_table().cache()),
+            false => Self::Disk(policy.limits_of(Stage::Run).disk.unwrap_or(u64::MAX)),
+        }
     }
-    Ok(())
+
+    fn check(self, length: u64) -> Result<()> {
+        // Leaves room for a disk full of bytes that do not compress, and for the names.
+        let most = |disk: u64| disk.saturating_add(disk / 2).saturating_add(1 << 20);
+        match self {
+            Self::Disk(disk) if length > most(disk) => Err(over_disk_limit(format!(
+                "the archive is over {} bytes, the most for a disk limit of {disk}",
+                most(disk)
+            ))),
+            Self::ImageCache(cache) if length > cache => {
+                Err(Error::too_large(format!("the archive is over {cache} bytes, the image cache's limit"))
+                    .with_hint("Raise image.cache in the policy"))
+            }
+            _ => Ok(()),
+        }
+    }
 }
