@@ -42,7 +42,7 @@ pub fn idle_sandboxes() {
 }
 
 /// With the pages that each CPU keeps at hand, which `MemFree` leaves out.
-fn free_kb() -> u64 {
+pub fn free_kb() -> u64 {
     std::thread::sleep(SETTLE);
     let page_size = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).unwrap().unwrap().unsigned_abs();
     let zones = std::fs::read_to_string("/proc/zoneinfo").unwrap();

@@ -5,6 +5,8 @@
 
 #[path = "../../tests/service/harness.rs"]
 mod harness;
+#[path = "../../tests/support/images.rs"]
+mod images;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
@@ -12,13 +14,14 @@ mod agent;
 mod contenders;
 mod density;
 mod http;
+mod image;
 mod python;
 mod rounds;
 mod start;
 mod tenants;
 mod work;
 
-const PARTS: [(&str, fn()); 13] = [
+const PARTS: [(&str, fn()); 14] = [
     ("start", start::latency),
     ("steps", start::steps),
     ("sustained", start::sustained),
@@ -27,6 +30,7 @@ const PARTS: [(&str, fn()); 13] = [
     ("cells", python::cells),
     ("shell", agent::shell),
     ("port", agent::port),
+    ("image", image::start),
     ("work", work::inside_and_outside),
     ("stream", work::stream),
     ("density", density::idle_sandboxes),

@@ -196,7 +196,8 @@ impl Damage {
 
 #[must_use]
 pub struct Image {
-    base: Option<PathBuf>,
+    /// A layout, and the tag of an image with one layer in it.
+    base: Option<(PathBuf, &'static str)>,
     layers: Vec<Layer>,
     config: Value,
 }
@@ -213,7 +214,11 @@ impl Image {
     }
 
     pub fn from_busybox() -> Option<Self> {
-        Some(Self { base: Some(folder()?.join("busybox")), ..Self::from_scratch() })
+        Some(Self { base: Some((folder()?.join("busybox"), "latest")), ..Self::from_scratch() })
+    }
+
+    pub fn from_debian() -> Option<Self> {
+        Some(Self { base: Some((folder()?.join("debian"), "base")), ..Self::from_scratch() })
     }
 
     pub fn layer(mut self, layer: Layer) -> Self {
@@ -242,8 +247,8 @@ impl Image {
     /// Adds it to a layout with no tag, and returns the descriptor of its manifest.
     pub fn write(mut self, layout: &Layout) -> Value {
         let mut layers = Vec::new();
-        if let Some(base) = &self.base {
-            let manifest = read_json(&blob_in(base, &tagged(base, "latest")));
+        if let Some((base, tag)) = &self.base {
+            let manifest = read_json(&blob_in(base, &tagged(base, tag)));
             let layer = &manifest["layers"][0];
             fs::copy(blob_in(base, layer), layout.blob(layer)).unwrap();
             layers.push(layer.clone());
