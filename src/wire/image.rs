@@ -10,7 +10,7 @@ pub(crate) const IMAGE_IDS: u32 = 65_536;
 pub(crate) const MAX_LAYERS: usize = 256;
 /// In a layer's folder: the overlay's upper while it is unpacked, and one of its lowers afterwards.
 pub(crate) const LAYER_FILES: &str = "files";
-/// Beside it: the work folder of the overlay that it was unpacked through.
+/// Beside it, while it is unpacked: that overlay's work folder.
 pub(crate) const LAYER_WORK: &str = "work";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

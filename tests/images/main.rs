@@ -5,6 +5,7 @@ mod command;
 #[cfg(all(feature = "cli", feature = "registry"))]
 mod debian;
 mod fixtures;
+mod format;
 #[path = "../support/images.rs"]
 mod images;
 #[cfg(all(feature = "cli", feature = "registry"))]

@@ -285,6 +285,16 @@ async fn removing_an_image_frees_its_layers_and_spares_a_running_sandbox() {
 }
 
 #[tokio::test]
+async fn a_cache_can_be_deleted_by_hand_while_its_engine_runs() {
+    let Some(image) = with_users() else { return };
+    let (layout, engine) = (image.build(), Engine::new().await);
+    for _ in 0..2 {
+        assert_eq!(said(&engine.sandbox(&policy(&layout, "")).await, sh("cat /srv/app/own")).await, "own");
+        std::fs::remove_dir_all(&engine.cache).unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_restricted_launcher_takes_any_image_and_no_root_that_its_policies_lack() {
     let Some(image) = with_users() else { return };
     let (layout, engine) = (image.build(), Engine::new().await);

@@ -151,17 +151,24 @@ impl Images {
             if !store.folder.path(&name).exists() {
                 continue;
             }
-            let sandbox = self.sandbox_for(plan(&store, &[], ImagePurpose::Remove(name.clone()))).await?;
-            for part in [LAYER_FILES, LAYER_WORK] {
-                sandbox
-                    .remove_all(part)
-                    .await
-                    .or_else(|error| if error.code() == ErrorCode::NotFound { Ok(()) } else { Err(error) })?;
-            }
-            sandbox.stop().await;
+            self.remove_parts(&name, &[LAYER_FILES, LAYER_WORK]).await?;
             unless_absent(std::fs::remove_dir(store.folder.path(&name)))
                 .map_err(|cause| unusable(&store.folder.real, &cause))?;
         }
+        Ok(())
+    }
+
+    /// Has a worker remove these folders of one entry in the cache.
+    async fn remove_parts(&self, name: &str, parts: &[&str]) -> Result<()> {
+        let plan = plan(&*self.store()?, &[], ImagePurpose::Remove(name.into()));
+        let sandbox = self.sandbox_for(plan).await?;
+        for part in parts {
+            sandbox
+                .remove_all(part)
+                .await
+                .or_else(|error| if error.code() == ErrorCode::NotFound { Ok(()) } else { Err(error) })?;
+        }
+        sandbox.stop().await;
         Ok(())
     }
 
@@ -235,6 +242,11 @@ impl Draft {
         // Whatever is written on top of it then has a later ctime, by which its changes are found.
         let next_tick = tokio::time::sleep(LONGEST_TICK);
         sandbox.stop().await;
+        // The kernel leaves folders there that have no permissions, which would stop a user's `rm -r` of the cache.
+        let record = match record {
+            Ok(record) => images.remove_parts(&format!("{name}.draft"), &[LAYER_WORK]).await.map(|()| record),
+            failed => failed,
+        };
         let is_full = |error: &Error| error.code() == ErrorCode::TooLarge;
         let hint = format!("Remove an image, or raise image.cache in a policy from {}", show_size(limit));
         let layer = match record {
