@@ -206,6 +206,10 @@ impl Error {
         self
     }
 
+    pub(crate) fn remedies(&self) -> Hint {
+        self.0.hint.clone()
+    }
+
     /// As [`with_hint`](Self::with_hint), for a change to the host.
     pub(crate) fn with_host_fix(mut self, fix: impl Into<Hint>) -> Self {
         self.0.is_host_fix = true;

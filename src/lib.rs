@@ -62,7 +62,7 @@ pub use output::{
 };
 pub use policy::{Background, Limits, OnOutputLimit, Policy};
 pub use supervisor::files::{DirEntry, FileReader, FileWriter, Metadata, Snapshot, Snapshots};
-pub use supervisor::images::{Image, Images, PullProgress};
+pub use supervisor::images::{Build, BuildEvent, Image, Images, PullProgress};
 pub use supervisor::interpreter::{Cell, CellEvent, Interpreter, RunningCell};
 pub use supervisor::{
     BackgroundProcess, Builder, Child, ChildStdin, Chunk, Event, Forward, Pool, PoolStats, ProcessOutput,

@@ -25,7 +25,7 @@ pub enum CliCommand {
     Run(run::Run),
     /// Run a program that is installed on this host, or in an image
     Exec(run::Exec),
-    /// Pull, list and remove images
+    /// Pull, build, list and remove images
     #[command(subcommand)]
     Image(image::ImageCommand),
     /// Try each layer on this host, and say how to fix those that fail

@@ -6,6 +6,7 @@ use clap::{Args, Subcommand, ValueHint};
 use serde::Serialize;
 use stockade::{Image, Policy, Result, Stockade};
 
+use crate::cli::image_build::ImageBuild;
 use crate::cli::options::{self, HostOptions};
 use crate::cli::progress;
 use crate::cli::signals::Signals;
@@ -16,6 +17,14 @@ const SHORT_DIGEST: usize = 19;
 
 #[derive(Subcommand)]
 pub enum ImageCommand {
+    /// Build an image from a Dockerfile, with each RUN in a sandbox
+    Build(Box<ImageBuild>),
+    #[command(flatten)]
+    Cache(Box<CacheCommand>),
+}
+
+#[derive(Subcommand)]
+pub enum CacheCommand {
     /// Put an image in the cache, or follow its tag if that has moved
     Pull(Pull),
     /// List the images in the cache
@@ -59,10 +68,22 @@ pub struct CommonOptions {
 
 impl ImageCommand {
     pub fn wants_json(&self) -> bool {
-        self.common().json
+        match self {
+            Self::Build(build) => build.json,
+            Self::Cache(command) => command.common().json,
+        }
     }
 
     pub async fn execute(self) -> Result<u8> {
+        match self {
+            Self::Build(build) => build.execute().await,
+            Self::Cache(command) => command.execute().await,
+        }
+    }
+}
+
+impl CacheCommand {
+    async fn execute(self) -> Result<u8> {
         let stockade = self.common().host.builder().build().await?;
         let mut signals = Signals::watch()?;
         let answer = tokio::select! {
@@ -97,7 +118,7 @@ impl ImageCommand {
     }
 
     fn format(&self, json: &impl Serialize, text: String) -> Result<String> {
-        if self.wants_json() { console::json_line(json) } else { Ok(text) }
+        if self.common().json { console::json_line(json) } else { Ok(text) }
     }
 
     fn common(&self) -> &CommonOptions {

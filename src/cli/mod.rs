@@ -3,6 +3,7 @@
 mod args;
 mod doctor;
 mod image;
+mod image_build;
 mod languages;
 #[cfg(feature = "mcp")]
 mod mcp;

@@ -14,15 +14,15 @@ use crate::flags::limit_flag;
 #[derive(Args)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
-    /// default, strict, agent, devbox or a TOML file. The options below change it
+    /// default, strict, agent, devbox, build or a TOML file. The options below change it
     #[arg(long, value_name = "NAME|FILE", value_hint = ValueHint::FilePath)]
     pub policy: Option<OsString>,
     /// Use this image as the root: a registry's, oci:DIR[:TAG] or docker-archive:FILE[:TAG]
     #[arg(long, value_name = "REF")]
-    image: Option<String>,
+    pub image: Option<String>,
     /// The user in the image, in place of its USER. root can install packages there
     #[arg(long, value_name = "NAME|UID")]
-    user: Option<String>,
+    pub user: Option<String>,
     /// Wall time, such as 30s, 5m or unlimited
     #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
     pub timeout: Option<String>,

@@ -3,6 +3,9 @@
 //! Both ends of a file call use them: `worker/` in the sandbox, and `supervisor/files/` on the host.
 
 pub(crate) mod cache;
+pub(crate) mod copy_sources;
+pub(crate) mod dockerignore;
+pub(crate) mod glob;
 pub(crate) mod host_paths;
 pub(crate) mod open;
 pub(crate) mod paths;

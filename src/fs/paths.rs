@@ -105,6 +105,11 @@ pub(crate) fn normalize(path: &Path) -> PathBuf {
     normal
 }
 
+/// The path relative to a root, at which `..` stops.
+pub(crate) fn within_root(path: &Path) -> PathBuf {
+    normalize(path).components().filter(|part| matches!(part, Component::Normal(_))).collect()
+}
+
 /// A path's folder and its last name.
 pub(crate) fn split(path: &Path) -> Result<(&Path, &Path)> {
     let parts = path.parent().zip(path.file_name().map(Path::new));

@@ -1,6 +1,7 @@
 //! What must hold for any bytes that reach a parser. The `cargo fuzz` targets and the seeded tests
 //! share these checks. Each returns whether the bytes were accepted.
 
+mod dockerfile;
 mod egress;
 mod files;
 mod image;
@@ -8,6 +9,7 @@ mod layer;
 #[cfg(test)]
 mod tests;
 
+pub use dockerfile::dockerfile;
 pub use egress::{hello, host, http, outside};
 pub use files::{repository, snapshot};
 pub use image::{manifest, reference};

@@ -212,3 +212,13 @@ fn the_layer_reader_survives_mutations() {
     samples.extend([gzip(&samples[0]), zstd::encode_all(&samples[1][..], 1).unwrap()]);
     fuzz(layer, samples);
 }
+
+#[test]
+fn the_dockerfile_parser_survives_mutations() {
+    let samples = [
+        "# escape=`\nARG A\nFROM ${B:-a} AS x\nENV A=\"${A#a*}\" `\n C=${A//[a-b]/c}\nWORKDIR ../$A\nFROM x\nUSER 1:2",
+        "FROM a\nRUN <<-E\n\t#!/bin/sh -e\n\tE\nRUN cat <<'E' >a\n$1\nE\nSHELL [\"sh\"]\nCMD a\nRUN [\"a\"]",
+        "FROM a\nFROM scratch\nCOPY --from=0 --chmod=755 **/[^a]? ../\nADD --chown=1 <<E ..\n${A%.*}\nE",
+    ];
+    fuzz(dockerfile, samples.map(Vec::from).into());
+}

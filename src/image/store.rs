@@ -34,7 +34,7 @@ pub(crate) struct Store {
     pub folder: CacheFolder,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ImageRecord {
     pub name: String,
     pub digest: String,
@@ -57,6 +57,16 @@ pub(crate) struct LayerRecord {
     pub setup: Option<Setup>,
     /// For a sandbox's state, when it was begun, in nanoseconds of Unix time. Such a layer stays only while it is in use.
     pub state_since: Option<u64>,
+    pub step: Option<StepKey>,
+}
+
+/// Which step of a build made a layer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct StepKey {
+    /// Of the step's inputs and the layers beneath.
+    pub digest: String,
+    /// Higher for each time that the step was run again in spite of the cache.
+    pub generation: u64,
 }
 
 /// A layer that stays in the cache while this lives.
@@ -210,6 +220,12 @@ impl Store {
     /// The names of what has been discarded.
     pub fn trash(&self, tenant: &str) -> io::Result<Vec<String>> {
         Ok(self.folder.names(tenant)?.into_iter().filter(|name| name.ends_with(".trash")).collect())
+    }
+
+    /// The steps of builds that have a layer.
+    pub fn steps(&self, tenant: &str) -> io::Result<Vec<StepKey>> {
+        self.folder.check()?;
+        Ok(self.layers(tenant)?.into_iter().filter_map(|(.., layer)| layer.step).collect())
     }
 
     /// Each with the time of its last use. One that is still being made has an empty record.

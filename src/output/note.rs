@@ -32,6 +32,10 @@ impl Note {
             .reword(Setting::in_policy)
     }
 
+    pub(crate) fn refusal(&self) -> Option<&Error> {
+        self.refusal.as_ref()
+    }
+
     /// Words any hint in the text for the users of another front, as [`Error::reword`] does.
     #[must_use]
     pub fn reword(mut self, name: impl Fn(&Setting) -> Option<String>) -> Self {

@@ -15,11 +15,12 @@ use crate::toml_errors::{did_you_mean, table};
 use crate::wire::Access;
 use crate::{Error, Result};
 
-pub(super) const BUILT_IN: [(&str, &str); 4] = [
+pub(super) const BUILT_IN: [(&str, &str); 5] = [
     ("default", include_str!("../../policies/default.toml")),
     ("strict", include_str!("../../policies/strict.toml")),
     ("agent", include_str!("../../policies/agent.toml")),
     ("devbox", include_str!("../../policies/devbox.toml")),
+    ("build", include_str!("../../policies/build.toml")),
 ];
 
 /// Where a policy's text came from, which is what gives its paths their meaning.

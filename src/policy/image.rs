@@ -110,6 +110,15 @@ impl Policy {
         self.change(|rules| rules.image.name = Some(located(name, location)))
     }
 
+    /// For one `RUN` of a build, whose image is not found by its name.
+    pub(crate) fn for_build_step(self, user: &str) -> Self {
+        self.change(|rules| {
+            let (name, user) = (Some("build".into()), Some(user.into()));
+            rules.image = ImageTable { name, user, allow_root: None, read_only: None, ..rules.image.clone() };
+            rules.network.names_refusals = true;
+        })
+    }
+
     pub(crate) fn image_table(&self) -> &ImageTable {
         &self.0.image
     }

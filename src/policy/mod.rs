@@ -78,8 +78,8 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// A built-in policy: `default`, `strict` (for judges), `agent` (for builds and tools) or `devbox` (for
-    /// coding agents).
+    /// A built-in policy: `default`, `strict` (for judges), `agent` (for builds and tools), `devbox` (for
+    /// coding agents) or `build` (for [building images](crate::Images::build)).
     pub fn named(name: &str) -> Result<Self> {
         document::built_in(name)
     }

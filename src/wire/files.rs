@@ -7,8 +7,10 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::path::PathBuf;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::copy::CopyTarget;
 use super::layer::{DiffRequest, LayerRules};
 use super::{SetupRequest, User, decode};
 
@@ -77,6 +79,10 @@ pub(crate) enum FileCall {
     ApplyLayer(LayerRules),
     /// Adds the setup layer to the image that is the workspace. A `Setup` goes out.
     SetUpImage(SetupRequest),
+    /// A `CopyEntry` goes out for all that the patterns match in the workspace. The stream's last frame does not.
+    CopyOut { patterns: Vec<String>, max_bytes: u64 },
+    /// Such entries come in, and go to the target in the image that is the workspace. Their bytes on disk go out.
+    CopyIn(CopyTarget, LayerRules),
     /// One message comes in, with a socket to a worker that serves `ListPristine`. The changes go out as an OCI layer.
     WriteLayer(DiffRequest),
     /// Paths of folders come in, and the entries of each go out.
@@ -211,6 +217,11 @@ pub(crate) enum EntryKind {
 
 /// The frame for an entry, or for the end.
 pub(crate) fn frame(entry: Option<&StreamEntry>) -> io::Result<Vec<u8>> {
+    frame_of(entry)
+}
+
+/// The same in a stream with another type of entry.
+pub(crate) fn frame_of(entry: Option<&impl Serialize>) -> io::Result<Vec<u8>> {
     let message = postcard::to_stdvec(&entry).map_err(io::Error::other)?;
     let length = u16::try_from(message.len()).map_err(io::Error::other)?;
     Ok([&length.to_le_bytes(), message.as_slice()].concat())
@@ -218,6 +229,10 @@ pub(crate) fn frame(entry: Option<&StreamEntry>) -> io::Result<Vec<u8>> {
 
 /// Reads one frame from a peer that may be hostile. `None` is the end.
 pub(crate) fn read_frame(stream: &mut impl Read) -> io::Result<Option<StreamEntry>> {
+    read_frame_of(stream)
+}
+
+pub(crate) fn read_frame_of<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<Option<T>> {
     let mut length = [0; 2];
     stream.read_exact(&mut length)?;
     let length = usize::from(u16::from_le_bytes(length));

@@ -5,6 +5,7 @@
 //! pass along unread, which keeps guest code and data out of their memory.
 
 mod channel;
+pub(crate) mod copy;
 pub(crate) mod files;
 mod image;
 pub(crate) mod layer;

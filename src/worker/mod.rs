@@ -94,6 +94,12 @@ fn serve_file_call(job: &Channel) -> Result<()> {
             layer::answer_listings(&stream, &root(path.as_ref())?);
             Ok(())
         }
+        FileCall::CopyOut { patterns, max_bytes } => {
+            layer::copy_out(root(workspace)?, &stream, &patterns, max_bytes)
+        }
+        FileCall::CopyIn(target, rules) => {
+            send_reply(&mut &stream, &layer::copy_in(&root(workspace)?, &stream, &target, &rules)?)
+        }
         FileCall::SetUpImage(request) => {
             send_reply(&mut &stream, &setup_layer::add(&root(workspace)?, &request)?)
         }

@@ -22,8 +22,7 @@ const APT_SETTINGS: (&str, &str) = ("/etc/apt/apt.conf.d", "APT::Sandbox::User \
 
 pub(super) fn add(root: &File, request: &SetupRequest) -> Result<Setup, TransferError> {
     let mut layer = SetupLayer { root, archive: tar::Builder::new(Vec::new()) };
-    let users =
-        UserDatabase::read(|name| layer.open(&format!("/etc/{name}"), OFlags::NONBLOCK | OFlags::NOCTTY))?;
+    let users = users_of(root)?;
     let (account, owner) = default_user(&users, request)?;
     for folder in &request.folders {
         layer.folder(folder, OFlags::NOFOLLOW, 0o755, ROOT)?;
@@ -47,7 +46,7 @@ pub(super) fn add(root: &File, request: &SetupRequest) -> Result<Setup, Transfer
             layer.file("/etc/group", &with_line(&users.group, &format!("{name}:x:{gid}:")))?;
         }
     }
-    if request.has_root && !request.has_all_ids && layer.open(APT_SETTINGS.0, OFlags::DIRECTORY).is_ok() {
+    if request.has_root && !request.has_all_ids && open_in(root, APT_SETTINGS.0, OFlags::DIRECTORY).is_ok() {
         layer.file(&format!("{}/00stockade", APT_SETTINGS.0), APT_SETTINGS.1)?;
     }
     let rules = LayerRules {
@@ -58,6 +57,15 @@ pub(super) fn add(root: &File, request: &SetupRequest) -> Result<Setup, Transfer
         keeps_set_id: false,
     };
     Ok(Setup { account, owner, bytes: layer::apply(root, &layer.archive.into_inner()?[..], &rules)?.bytes })
+}
+
+pub(super) fn users_of(root: &File) -> Result<UserDatabase, Error> {
+    UserDatabase::read(|name| open_in(root, &format!("/etc/{name}"), OFlags::NONBLOCK | OFlags::NOCTTY))
+}
+
+fn open_in(root: &File, path: &str, flags: OFlags) -> io::Result<File> {
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | ResolveFlags::NO_XDEV;
+    Ok(rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)?.into())
 }
 
 /// The user as it is called inside, and the image's ids whose files it owns.
@@ -83,14 +91,9 @@ struct SetupLayer<'a> {
 }
 
 impl SetupLayer<'_> {
-    fn open(&self, path: &str, flags: OFlags) -> io::Result<File> {
-        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | ResolveFlags::NO_XDEV;
-        Ok(rustix::fs::openat2(self.root, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)?.into())
-    }
-
     /// A folder that the image has already stays as it is.
     fn folder(&mut self, path: &str, flags: OFlags, mode: u32, owner: Ids) -> io::Result<()> {
-        if self.open(path, flags | OFlags::PATH | OFlags::DIRECTORY).is_ok() {
+        if open_in(self.root, path, flags | OFlags::PATH | OFlags::DIRECTORY).is_ok() {
             return Ok(());
         }
         self.archive.append_data(&mut header(EntryType::Directory, mode, owner), relative(path), io::empty())

@@ -1,5 +1,7 @@
 //! OCI images: where they come from, the cache, and sandboxes that have one as their root.
 
+#[cfg(feature = "cli")]
+mod build;
 #[cfg(all(feature = "cli", feature = "registry"))]
 mod command;
 #[cfg(all(feature = "cli", feature = "registry"))]

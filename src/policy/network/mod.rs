@@ -30,6 +30,8 @@ pub(crate) struct Allowlist {
     pub is_for_downloads: bool,
     /// Guests may download from the package indexes, which only the host can name.
     pub(super) has_registries: bool,
+    /// There is a proxy even if nothing is allowed, so that a refusal can name its host.
+    pub(super) names_refusals: bool,
 }
 
 /// One entry, checked as it is read so that an error has its line.
@@ -83,7 +85,7 @@ impl Policy {
 
     /// Whether guests can reach any host outside their sandbox.
     pub fn has_network(&self) -> bool {
-        self.lists_hosts() || self.allows_registries()
+        self.lists_hosts() || self.allows_registries() || self.0.network.names_refusals
     }
 
     pub(crate) fn lists_hosts(&self) -> bool {
@@ -126,6 +128,12 @@ impl Policy {
 }
 
 impl Allowlist {
+    /// Differs for two that allow different things.
+    pub fn fingerprint(&self) -> String {
+        let rules = self.rules.iter().map(|(pattern, reach)| format!("{pattern} {reach:?}"));
+        format!("{:?} {}", BTreeSet::from_iter(rules), self.has_registries)
+    }
+
     pub fn lists(&self, target: &Target) -> bool {
         self.reach(target).is_some()
     }

@@ -187,7 +187,7 @@ async fn join_ends<T>(
 }
 
 /// Runs blocking work on the stream in another thread. Shutting the stream down ends that work.
-pub(super) async fn on_thread<T: Send + 'static>(
+pub(in crate::supervisor) async fn on_thread<T: Send + 'static>(
     stream: UnixStream,
     work: impl FnOnce(&BlockingStream) -> Result<T, TransferError> + Send + 'static,
 ) -> Result<(T, UnixStream), TransferError> {

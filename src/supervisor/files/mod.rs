@@ -20,6 +20,7 @@ mod worker;
 
 pub(super) use calls::read_all;
 pub(super) use changes::Changes;
+pub(super) use exchange::on_thread;
 pub use metadata::{DirEntry, Metadata};
 pub use snapshot::{Snapshot, Snapshots};
 pub(crate) use state::{FileState, LONGEST_TICK};

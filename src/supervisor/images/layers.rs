@@ -14,7 +14,7 @@ use super::{Images, unusable};
 use crate::error::Context;
 use crate::fs::cache::{Claim, Lease, unless_absent};
 use crate::fs::stream::TransferError;
-use crate::image::{Layer, LayerRecord, Store};
+use crate::image::{Layer, LayerRecord, StepKey, Store};
 use crate::policy::units::show_size;
 use crate::supervisor::files::LONGEST_TICK;
 use crate::wire::files::FileCall;
@@ -33,6 +33,17 @@ pub(in crate::supervisor) enum LayerSlot {
     Missing(Box<Draft>),
 }
 
+/// A [`LayerSlot`] that has no sandbox yet, and so keeps no other layer waiting.
+pub(super) enum Reserved {
+    Ready(Arc<Layer>),
+    Missing(Reservation),
+}
+
+pub(super) struct Reservation {
+    name: String,
+    lease: Lease,
+}
+
 /// A layer that this caller alone is making. If it is dropped, the next eviction clears it away.
 pub(in crate::supervisor) struct Draft {
     images: Images,
@@ -40,8 +51,9 @@ pub(in crate::supervisor) struct Draft {
     parent: Option<String>,
     sandbox: Sandbox,
     limit: u64,
-    rules: LayerRules,
+    pub(super) rules: LayerRules,
     state_since: Option<u64>,
+    pub(super) step: Option<StepKey>,
     lease: Lease,
     _slot: OwnedSemaphorePermit,
 }
@@ -54,6 +66,19 @@ impl Images {
         parents: &[Arc<Layer>],
         key: &(impl Serialize + Sync),
     ) -> Result<LayerSlot> {
+        Ok(match self.reserve_layer(parents, key).await? {
+            Reserved::Ready(layer) => LayerSlot::Ready(layer),
+            Reserved::Missing(reservation) => {
+                LayerSlot::Missing(self.draft(policy, parents, reservation).await?)
+            }
+        })
+    }
+
+    pub(super) async fn reserve_layer(
+        &self,
+        parents: &[Arc<Layer>],
+        key: &(impl Serialize + Sync),
+    ) -> Result<Reserved> {
         if parents.len() >= MAX_LAYERS {
             return Err(Error::too_large(format!(
                 "an image has at most {MAX_LAYERS} layers, with those of forks"
@@ -62,15 +87,25 @@ impl Images {
         let (store, parent) = (self.store()?, parents.last().map(|layer| layer.name.clone()));
         let (name, unusable) =
             (self.key(&("layer", &parent, key))?, |cause| unusable(&store.folder.real, &cause));
-        let lease = loop {
+        loop {
             match store.folder.claim(&name).map_err(unusable)? {
                 Claim::Ready(lease) => {
-                    return Ok(LayerSlot::Ready(Layer::new(name, lease).map_err(unusable)?.into()));
+                    return Ok(Reserved::Ready(Layer::new(name, lease).map_err(unusable)?.into()));
                 }
-                Claim::Missing(lease) => break lease,
+                Claim::Missing(lease) => return Ok(Reserved::Missing(Reservation { name, lease })),
                 Claim::Busy => tokio::time::sleep(POLL).await,
             }
-        };
+        }
+    }
+
+    pub(super) async fn draft(
+        &self,
+        policy: &Policy,
+        parents: &[Arc<Layer>],
+        Reservation { name, lease }: Reservation,
+    ) -> Result<Box<Draft>> {
+        let (store, parent) = (self.store()?, parents.last().map(|layer| layer.name.clone()));
+        let unusable = |cause| unusable(&store.folder.real, &cause);
         let slot = self.unpack_slots().acquire_owned().await.doing("wait to unpack a layer")?;
         // Before as well as after. Otherwise a caller that always cancels would fill the disk.
         let limit = policy.image_table().cache();
@@ -78,7 +113,7 @@ impl Images {
         let purpose = ImagePurpose::Unpack(store.draft(&name).map_err(unusable)?);
         let sandbox = self.sandbox_for(plan(&store, parents, purpose)).await?;
         let rules = self.rules_over(policy, parents);
-        Ok(LayerSlot::Missing(Box::new(Draft {
+        Ok(Box::new(Draft {
             images: self.clone(),
             name,
             parent,
@@ -86,9 +121,10 @@ impl Images {
             limit,
             rules,
             state_since: None,
+            step: None,
             lease,
             _slot: slot,
-        })))
+        }))
     }
 
     /// For a layer on top of `parents`.
@@ -238,7 +274,7 @@ impl Draft {
 
     /// Publishes the layer, or clears away what a failure left.
     pub(super) async fn finish(self, record: Result<LayerRecord>) -> Result<Arc<Layer>> {
-        let Self { images, name, parent, sandbox, limit, state_since, lease, .. } = self;
+        let Self { images, name, parent, sandbox, limit, state_since, step, lease, .. } = self;
         // Whatever is written on top of it then has a later ctime, by which its changes are found.
         let next_tick = tokio::time::sleep(LONGEST_TICK);
         sandbox.stop().await;
@@ -253,7 +289,7 @@ impl Draft {
             Ok(record) => {
                 images
                     .on_thread(move |store| {
-                        store.publish(name, lease, LayerRecord { parent, state_since, ..record })
+                        store.publish(name, lease, LayerRecord { parent, state_since, step, ..record })
                     })
                     .await
             }

@@ -1,8 +1,9 @@
 //! The image cache of one caller or tenant.
 //!
 //! `pull` fills it, through the sandboxes in `layers`. `root` makes a cached image into a sandbox's root.
-//! `state` and `saved` are for forks and snapshots.
+//! `state` and `saved` are for forks and snapshots, and `build` is for Dockerfiles.
 
+mod build;
 mod layers;
 mod pull;
 mod root;
@@ -15,6 +16,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+pub use build::{Build, BuildEvent};
 pub use pull::PullProgress;
 pub(super) use root::RootImage;
 pub(crate) use saved::SavedImage;
@@ -30,7 +32,7 @@ use crate::{Error, ErrorCode, Policy, Result};
 
 type Report = dyn Fn(&PullProgress) + Send + Sync;
 
-/// Pulls, lists and removes images. It comes from [`Stockade::images`].
+/// Pulls, builds, lists and removes images. It comes from [`Stockade::images`].
 ///
 /// A sandbox pulls its [image](Policy::image) by itself if the cache lacks it, so this is needed only to pull ahead,
 /// to follow a tag that has moved, or to free space.

@@ -6,7 +6,7 @@ use super::layers::{LayerSlot, bytes_of};
 use super::{Image, Images, reference_of, unusable};
 use crate::fs::cache::Claim;
 use crate::image::{ImageRecord, Layer, Reference, RegistryAccess, Source};
-use crate::{Policy, Result};
+use crate::{Error, ErrorCode, Policy, Result};
 
 /// How far a pull has got. A layer that is in the cache already is not reported.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -38,11 +38,13 @@ pub(super) enum Found {
 impl Images {
     /// Pulls the [image](Policy::image) that `policy` names, within the policy's `image.cache`. It asks the registry
     /// even for a tag that is in the cache, since a tag can move, and fetches only the layers that are missing.
+    /// An image that was [built](Self::build) here stays as it is.
     pub async fn pull(&self, policy: &Policy) -> Result<Image> {
         let reference = reference_of(policy)?;
-        let found = match reference.digest() {
-            Some(_) => self.find(policy, &reference).await?,
-            None => Found::Source(self.open_source(policy, &reference).await?),
+        let is_built = self.record(&reference.to_string())?.is_some_and(|record| record.is_built);
+        let found = match is_built || reference.digest().is_some() {
+            true => self.find(policy, &reference).await?,
+            false => Found::Source(self.open_source(policy, &reference).await?),
         };
         Ok(Image::from_record(&self.load(policy, &reference, found).await?.record))
     }
@@ -80,6 +82,10 @@ impl Images {
             Found::Source(source) => source,
             Found::Record(record) => match self.lease(&record.layers)? {
                 Some(layers) => return Ok(CachedImage { record: *record, layers }),
+                None if record.is_built => {
+                    let cause = format!("the cache has lost a layer of {reference}, which was built here");
+                    return Err(Error::new(ErrorCode::NotFound, cause).with_hint("Build it again"));
+                }
                 None => self.open_source(policy, reference).await?,
             },
         };

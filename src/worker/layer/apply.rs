@@ -38,13 +38,7 @@ pub(crate) fn apply(
     rules: &LayerRules,
 ) -> Result<AppliedLayer, TransferError> {
     let fault = Fault::default();
-    let applier = Applier {
-        root,
-        rules,
-        budget: LayerBudget::new(rules),
-        written: Written::default(),
-        folders: Folders::default(),
-    };
+    let applier = Applier::new(root, rules);
     let applied = LayerStream::new(layer, rules.max_bytes, &fault).and_then(|stream| applier.run(stream));
     applied.map_err(|error| fault.take().unwrap_or_else(|| as_layers(error).into()))
 }
@@ -59,15 +53,25 @@ fn as_layers(error: Error) -> Error {
     }
 }
 
-struct Applier<'a> {
+pub(super) struct Applier<'a> {
     root: &'a File,
     rules: &'a LayerRules,
-    budget: LayerBudget<'a>,
+    pub budget: LayerBudget<'a>,
     written: Written,
     folders: Folders,
 }
 
-impl Applier<'_> {
+impl<'a> Applier<'a> {
+    pub fn new(root: &'a File, rules: &'a LayerRules) -> Self {
+        Self {
+            root,
+            rules,
+            budget: LayerBudget::new(rules),
+            written: Written::default(),
+            folders: Folders::default(),
+        }
+    }
+
     fn run(mut self, mut stream: LayerStream<'_>) -> Result<AppliedLayer> {
         while let Some(member) = stream.next_member(&mut self.budget)? {
             self.budget.spend_content(&member)?;
@@ -89,7 +93,7 @@ impl Applier<'_> {
         Ok(AppliedLayer { diff_id: stream.finish()?, bytes: self.budget.bytes, entries: self.budget.entries })
     }
 
-    fn make(&mut self, path: &Path, member: Member, archive: &mut impl BufRead) -> Result<()> {
+    pub fn make(&mut self, path: &Path, member: Member, archive: &mut impl BufRead) -> Result<()> {
         let (parent, name) = paths::split(path)?;
         let Place { handle: folder, path: parent } = self.make_parents(parent)?;
         let owner = owner_in(&folder, name, member.owner);
@@ -229,7 +233,7 @@ impl Applier<'_> {
     }
 
     /// Last, because filling a folder changes its time. Of two entries for one folder, the later counts.
-    fn finish_folders(&mut self) -> Result<()> {
+    pub fn finish_folders(&mut self) -> Result<()> {
         while let Some(Member { path, mode, modified, .. }) = self.folders.pop() {
             if self.written.set(&path, Mark::Finished) == Some(Mark::Finished) {
                 continue;

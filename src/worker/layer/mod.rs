@@ -5,6 +5,7 @@
 
 mod apply;
 mod budget;
+mod copy;
 mod diff;
 mod name;
 mod owners;
@@ -16,5 +17,6 @@ pub(crate) mod tests;
 mod written;
 
 pub(crate) use apply::apply;
+pub(super) use copy::{copy_in, copy_out};
 pub(super) use diff::send_changes;
 pub(super) use pristine::answer_listings;
