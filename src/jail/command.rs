@@ -9,7 +9,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
 
 use super::init::InitConfig;
-use super::{landlock, process, rlimits, seccomp};
+use super::{identity, landlock, process, rlimits, seccomp};
 use crate::wire::{Channel, ClockMode, CommandLimits, CommandSpec, FromCommand, Role, setup_error};
 use crate::{CgroupVersion, Error, Layer};
 
@@ -70,6 +70,9 @@ impl CommandProcess<'_> {
             // 0 means the writing thread. That skips `cgroup_threadgroup_rwsem`, the global lock that makes a
             // move by pid slow.
             rustix::io::write(tasks, b"0").map_err(setup_error("join the cgroup"))?;
+        }
+        if plan.image.is_some() {
+            identity::drop_inits_capability().map_err(setup_error("drop a capability"))?;
         }
         if host.cgroup.is_none() {
             rlimits::apply_fallback(self.id, &self.limits).map_err(setup_error("set the fallback limits"))?;

@@ -185,13 +185,23 @@ fn limit_capability_sets(kept: &[Capability]) -> io::Result<()> {
             Err(cause) => return Err(cause.into()),
         }
     }
-    let kept = CapsHashSet::from_iter(kept.iter().copied());
+    // With many ids, init needs one more to count its guests' descriptors. Each command drops it at once.
+    let kept =
+        CapsHashSet::from_iter(kept.iter().copied().chain(kept.first().map(|_| Capability::CAP_SYS_PTRACE)));
     [CapSet::Ambient, CapSet::Inheritable]
         .into_iter()
         .try_for_each(|set| caps::clear(None, set))
         .and_then(|()| {
             [CapSet::Effective, CapSet::Permitted].into_iter().try_for_each(|set| caps::set(None, set, &kept))
         })
+        .map_err(io::Error::other)
+}
+
+/// For a command with root inside, whose init has one capability more than a guest.
+pub(super) fn drop_inits_capability() -> io::Result<()> {
+    [CapSet::Effective, CapSet::Permitted]
+        .into_iter()
+        .try_for_each(|set| caps::drop(None, set, Capability::CAP_SYS_PTRACE))
         .map_err(io::Error::other)
 }
 

@@ -10,7 +10,7 @@
 //!   makes the cgroups, enforces deadlines and kills. It never reads a job. It trusts the supervisor until
 //!   `ToLauncher::Seal`, and afterwards builds only the plans on its allowlist.
 //! - Init starts with that privilege, builds the sandbox, drops all of it, and only then starts commands. With
-//!   root inside an image it keeps seven capabilities, which hold only in the sandbox's own user namespace.
+//!   root inside an image it keeps a few capabilities, which hold only in the sandbox's own user namespace.
 //!   After `FromInit::Built` it shares a uid with the guest, so the launcher keeps no descriptor from it
 //!   and believes it only about its own sandbox.
 //! - A command joins its cgroup, loads the seccomp filter, and only then reads its job, in `src/worker/`. It

@@ -90,6 +90,11 @@ pub(super) fn apply() -> io::Result<()> {
     set(Resource::RLIMIT_NICE, 0, 0)
 }
 
+/// `RLIMIT_NPROC` counts each uid apart. But the soft limit of whoever makes a user namespace caps all of its uids.
+pub(super) fn limit_tasks_of_next_namespace(processes: u32) -> io::Result<()> {
+    set(Resource::RLIMIT_NPROC, u64::from(processes) + 2, u64::MAX)
+}
+
 /// What can be done without cgroups: a count of tasks, and CPU time for each process.
 pub(super) fn apply_fallback(command: u64, limits: &CommandLimits) -> io::Result<()> {
     // Init counts too.

@@ -60,6 +60,9 @@ impl Policy {
         );
         let is_writable = |node: &Node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. });
         let modes = Modes {
+            has_writable_layer: image
+                .as_ref()
+                .is_some_and(|image| matches!(image.purpose, ImagePurpose::Root { is_read_only: false, .. })),
             has_root,
             allows_set_id: has_root && !nodes.iter().any(is_writable),
             has_one_id: has_root && !has_host_root,

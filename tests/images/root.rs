@@ -5,7 +5,10 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use stockade::{Builder, Command, ErrorCode, Limit, Limits, Manifest, Policy, RootInside, Sandbox, Stockade};
+use stockade::{
+    Builder, Command, ErrorCode, Limit, Limits, Manifest, Policy, RootInside, Sandbox, Stage, Status,
+    Stockade,
+};
 use tar::EntryType;
 use tempfile::TempDir;
 
@@ -295,6 +298,65 @@ async fn a_cache_can_be_deleted_by_hand_while_its_engine_runs() {
 }
 
 #[tokio::test]
+async fn a_guest_that_locks_its_root_does_not_end_init() {
+    let Some(image) = with_users() else { return };
+    let (layout, engine) = (image.build(), Engine::new().await);
+    let sandbox = engine.sandbox(&policy(&layout, "").limits(Limits::new().memory(16 << 20))).await;
+    // The loop lasts for many of init's scans.
+    let line = "chmod 0 /; i=0; while [ $i -lt 100000 ]; do i=$((i + 1)); done; echo done";
+    assert_eq!(said(&sandbox, sh(line)).await, "done");
+}
+
+/// Each round makes the overlay keep another listing of about 2 MB, and 100 rounds are the most.
+#[tokio::test]
+async fn listings_of_open_folders_count_against_the_allowance() {
+    const HOG: &str = "
+import os, socket, sys, time
+way = sys.argv[1]
+for number in range(4000): open(f'/tmp/{number:0240}', 'w').close()
+if way == 'another user': os.setuid(7)
+sender, receiver = socket.socketpair()
+for _ in range(100):
+    open('/tmp/change', 'w').close(); os.remove('/tmp/change')
+    folder = os.open('/tmp', os.O_RDONLY); next(os.scandir(folder))
+    if way == 'queued': socket.send_fds(sender, [b'x'], [folder])
+    if way in ('queued', 'closed'): os.close(folder)
+while time.process_time() < 3 and way != 'closed': pass
+";
+    let (Some(image), engine) = (crate::images::debian("python"), Engine::new().await) else { return };
+    let policy = Policy::default().image(image).user("root").limits(Limits::new().memory(48 << 20));
+    for way in ["open", "queued", "another user", "closed"] {
+        let out = engine.stockade.run(&policy, Command::new("python3").args(["-c", HOG, way])).await.unwrap();
+        assert_eq!(
+            out.status,
+            if way == "closed" { Status::Exited } else { Status::MemoryLimit },
+            "{way}: {out:#?}"
+        );
+        assert_eq!(out.stderr.text(), "");
+    }
+}
+
+#[tokio::test]
+async fn without_cgroups_the_process_limit_covers_all_ids_together() {
+    let Some(image) = with_users().filter(|_| is_root()) else { return };
+    let users = String::from_iter((1..=40).map(|id| format!("u{id}:x:{id}:{id}::/:/bin/sh\n")));
+    let layout = image.layer(Layer::new().file("etc/passwd", users)).build();
+    let engine = Engine::with(|builder| builder.without(stockade::Layer::Cgroup)).await;
+    let few = |policy: Policy, stage| policy.stage_limits(stage, Limits::new().processes(8));
+    let sandbox = engine
+        .sandbox(
+            &[Stage::Run, Stage::Compile, Stage::Install]
+                .into_iter()
+                .fold(policy(&layout, "user = 'root'"), few),
+        )
+        .await;
+    // Each child has changed its user before the next is forked.
+    let line = "for i in $(seq 40); do su u$i -c 'exec sleep 60' & until [ -e /proc/$! ] && [ ! -O /proc/$! ]; do :; done; done";
+    let out = sandbox.exec(sh(line)).await.unwrap();
+    assert!(out.stderr.text().contains("can't fork"), "{out:#?}");
+}
+
+#[tokio::test]
 async fn a_restricted_launcher_takes_any_image_and_no_root_that_its_policies_lack() {
     let Some(image) = with_users() else { return };
     let (layout, engine) = (image.build(), Engine::new().await);
@@ -320,7 +382,7 @@ fn the_same_holds_for_an_ordinary_user() {
     let Some(cgroup) = is_root().then(Cgroup::new).flatten() else { return };
     let out = Caller::unprivileged(&cgroup)
         .own_tests()
-        .args(["root::", "--skip", "the_same_holds", "--skip", "many_layers"])
+        .args(["root::", "--skip", "the_same_holds", "--skip", "many_layers", "--skip", "listings"])
         .output()
         .unwrap();
     let said = String::from_utf8_lossy(&out.stdout);

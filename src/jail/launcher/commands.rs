@@ -86,6 +86,7 @@ impl Launcher {
             .init()
             .ok_or_else(|| sandbox.state.failure().cloned().unwrap_or_else(Error::stopped))?;
         if !request.limits.is_within(sandbox.command_limits(request.role))
+            || request.role == Role::Guest && !sandbox.takes_guests
             || request.keeps_background && sandbox.command_limits(request.role).timeout != Duration::MAX
             || request.clock_mode == ClockMode::Prewarmed && !sandbox.state.is_prewarmed()
         {

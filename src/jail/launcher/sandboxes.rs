@@ -22,8 +22,8 @@ use crate::jail::process;
 use crate::jail::root::{Template, TemplateMode};
 use crate::jail::uids::HostIds;
 use crate::wire::{
-    Channel, CommandLimits, FromInit, KillReason, MAX_PREWARM_AGE, Plan, Received, Role, SandboxControl,
-    SandboxLimits, ToInit,
+    Channel, CommandLimits, FromInit, ImagePlan, KillReason, MAX_PREWARM_AGE, Plan, Received, Role,
+    SandboxControl, SandboxLimits, ToInit,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -37,6 +37,8 @@ pub(super) struct SandboxRecord {
     /// Its cgroup's name. Empty without cgroups.
     pub cgroup: String,
     pub limits: SandboxLimits,
+    /// False for one that has the image cache's own ids, where only a worker may run.
+    pub takes_guests: bool,
     pub state: SandboxState,
     /// When it was asked for, or claimed.
     pub created_at: Instant,
@@ -122,6 +124,7 @@ impl Launcher {
             host_ids: None,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.sandbox_name(group, id)).unwrap_or_default(),
             limits: plan.limits,
+            takes_guests: plan.image.as_ref().is_none_or(ImagePlan::is_root),
             state: SandboxState::New,
             created_at: Instant::now(),
             commands: Vec::new(),

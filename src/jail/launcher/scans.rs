@@ -1,6 +1,6 @@
 //! Holds a sandbox's commands to an allowance of the kernel memory that their cgroups do not limit.
 //!
-//! Init measures most of it, in [`uncharged`](crate::jail::uncharged). The launcher decides when, and does the killing.
+//! Init measures most of it, in `src/worker/init/uncharged/`. The launcher decides when, and does the killing.
 
 use std::time::{Duration, Instant};
 

@@ -23,6 +23,7 @@ use crate::{Error, Result};
 /// Which of the table's modes apply.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Modes {
+    pub has_writable_layer: bool,
     pub has_root: bool,
     pub allows_set_id: bool,
     pub has_one_id: bool,
@@ -30,11 +31,11 @@ pub(crate) struct Modes {
 
 /// A filter for each value of [`Modes`], compiled when it is first needed.
 #[derive(Debug, Default)]
-pub(crate) struct Filters([OnceLock<Result<Filter>>; 8]);
+pub(crate) struct Filters([OnceLock<Result<Filter>>; 16]);
 
 impl Filters {
     const fn new() -> Self {
-        Self([const { OnceLock::new() }; 8])
+        Self([const { OnceLock::new() }; 16])
     }
 
     /// The filter for a guest whose policy allows and denies these names, which must be the same in every call. Deny
@@ -59,8 +60,12 @@ impl Filters {
         modes: Modes,
         check: impl Fn() -> Result<()>,
     ) -> Result<Filter> {
-        let modes =
-            [("@root", modes.has_root), ("@set_id", modes.allows_set_id), ("@one_id", modes.has_one_id)];
+        let modes = [
+            ("@writable", modes.has_writable_layer),
+            ("@root", modes.has_root),
+            ("@set_id", modes.allows_set_id),
+            ("@one_id", modes.has_one_id),
+        ];
         let index = modes.iter().fold(0, |index, (_, is_on)| index * 2 + usize::from(*is_on));
         let names = modes.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.into());
         let make = || {

@@ -35,12 +35,14 @@ pub(crate) fn serve_init(
     spawn: Spawn<'_>,
     kill: Kill,
 ) -> io::Result<()> {
+    // Every path in this module is relative to it, since the guest of an image can take away the right to enter `/`.
+    rustix::process::chdir("/proc")?;
     // The kernel drops a signal from inside the namespace unless pid 1 handles or blocks it. So SIGCHLD
     // is the only one that a guest can send to init.
     let mask = SigSet::from(Signal::SIGCHLD);
     mask.thread_set_mask()?;
     let sigchld = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let (scanner, commands, stopper) = (Scanner::new(launcher)?, HashMap::new(), Stopper::default());
+    let (scanner, commands, stopper) = (Scanner::new(launcher, &disk)?, HashMap::new(), Stopper::default());
     Init { launcher, disk, has_cgroups, spawn, kill, sigchld, commands, stopper, pause: None, scanner }
         .serve()
 }
@@ -91,7 +93,9 @@ impl Init<'_> {
                 match message {
                     ToInit::Start { id, spec, is_alone } => self.start(id, spec, is_alone, fds)?,
                     ToInit::ScanMemory(scan) => {
-                        let found = self.scanner.scan(scan)?;
+                        let commands =
+                            Vec::from_iter(self.commands.keys().map(|pid| pid.as_raw_nonzero().get()));
+                        let found = self.scanner.scan(scan, &commands)?;
                         self.report_over_allowance(found)?;
                         let is_provisional = self.scanner.is_provisional();
                         self.launcher.send(&FromInit::ScanDone { is_provisional }, &[])?;
@@ -213,7 +217,7 @@ impl Init<'_> {
         // Bounded: what outruns this dies with the sandbox's last command.
         for _ in 0..100 {
             let known = killed.len();
-            for pid in numeric_entries("/proc".as_ref())?.map(Pid::from_raw) {
+            for pid in numeric_entries(".".as_ref())?.map(Pid::from_raw) {
                 let Some(pid) = pid.filter(|pid| !pid.is_init() && !self.commands.contains_key(pid)) else {
                     continue;
                 };
@@ -237,7 +241,7 @@ fn children_cpu() -> io::Result<Duration> {
 
 /// The command whose id a process carries in its `RLIMIT_LOCKS`. A process can only lower its mark.
 fn command_of(pid: Pid) -> Option<u64> {
-    let limits = std::fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_nonzero())).ok()?;
+    let limits = std::fs::read_to_string(format!("{}/limits", pid.as_raw_nonzero())).ok()?;
     limits
         .lines()
         .find_map(|line| line.strip_prefix("Max file locks"))?

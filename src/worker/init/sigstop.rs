@@ -30,7 +30,7 @@ impl Stopper {
         if !rustix::process::getpid().is_init() {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        let pids = numeric_entries(Path::new("/proc"))?.filter(|pid| *pid != 1 && !exempt.contains(pid));
+        let pids = numeric_entries(Path::new("."))?.filter(|pid| *pid != 1 && !exempt.contains(pid));
         let processes: HashMap<_, _> = pids.filter_map(|pid| Some((pid, read_state(pid)?))).collect();
         let mut is_done = true;
         for (&pid, process) in processes.iter().filter(|(_, process)| process.is_running) {
@@ -44,7 +44,7 @@ impl Stopper {
         }
         // A process that ended after the listing may have left a child that is not in it.
         let is_listed = |pid: i32| pid == 1 || exempt.contains(&pid) || processes.contains_key(&pid);
-        Ok(is_done && numeric_entries(Path::new("/proc"))?.all(is_listed))
+        Ok(is_done && numeric_entries(Path::new("."))?.all(is_listed))
     }
 
     pub fn resume(&mut self) {
@@ -56,7 +56,7 @@ impl Stopper {
 
 /// `None` if it has gone. It is running while any of its threads is.
 fn read_state(pid: i32) -> Option<ProcessState> {
-    let tasks = format!("/proc/{pid}/task");
+    let tasks = format!("{pid}/task");
     let mut found = None;
     for thread in numeric_entries(tasks.as_ref()).ok()? {
         let Ok(stat) = fs::read(format!("{tasks}/{thread}/stat")) else { continue };

@@ -72,7 +72,7 @@ impl LockCounter {
             self.recounts_left = if is_needed { MAX_RECOUNTS } else { self.recounts_left - 1 };
             self.reset(host);
             self.calls = 0;
-            let (lines, since) = (BufReader::new(File::open("/proc/locks")?).lines(), Instant::now());
+            let (lines, since) = (BufReader::new(File::open("locks")?).lines(), Instant::now());
             self.count = Some(LockCount { lines, since, last_command: scan.last_command, owned: 0, ofd: 0 });
         }
         Ok(())

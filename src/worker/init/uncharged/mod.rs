@@ -1,18 +1,20 @@
 //! Init measures the memory that the kernel holds for its guest and charges to no cgroup.
 //!
-//! Nearly all of it belongs to sockets and file locks. The launcher asks for a scan while the guest runs, and
-//! kills the commands if init finds too much. The work is init's, because only it sees the sandbox's `/proc`,
-//! and because reading that could block the launcher.
+//! Nearly all of it belongs to sockets, file locks and an image's open folders. The launcher asks for a scan while
+//! the guest runs, and kills the commands if init finds too much. The work is init's, because only it sees the
+//! sandbox's `/proc`, and because reading that could block the launcher.
 
+mod listings;
 mod locks;
 mod sock_diag;
 mod sockets;
 
 use std::fs;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use listings::ListingMeter;
 use locks::LockCounter;
 
 use sockets::{SocketMemory, SocketMeter};
@@ -27,6 +29,7 @@ const CONFIRM_INTERVAL: Duration = Duration::from_millis(4);
 pub(super) struct Scanner {
     sockets: SocketMeter,
     locks: LockCounter,
+    listings: Option<ListingMeter>,
     latest: MemoryScan,
     /// When the guest was first over its allowance by estimate, and what it held then.
     unconfirmed: Option<(Instant, SocketMemory)>,
@@ -37,11 +40,12 @@ pub(super) struct Scanner {
 
 impl Scanner {
     /// `socket` is any that has the host's default buffer size.
-    pub fn new(socket: impl AsFd) -> io::Result<Self> {
+    pub fn new(socket: impl AsFd, disk: &OwnedFd) -> io::Result<Self> {
         let sockets = SocketMeter::new(rustix::net::sockopt::socket_recv_buffer_size(socket)? as u64);
         Ok(Self {
             sockets,
             locks: LockCounter::default(),
+            listings: ListingMeter::new(disk)?,
             latest: MemoryScan::default(),
             unconfirmed: None,
             is_estimate_over: false,
@@ -53,14 +57,21 @@ impl Scanner {
         let host = HostMemory::read()?;
         self.sockets.reset(&host)?;
         self.locks.reset(&host);
+        self.listings.iter_mut().for_each(|listings| listings.reset(&host));
         self.unconfirmed = None;
         Ok(())
     }
 
     /// Returns the scan's `last_command` if the guest holds too much. `advance` may find that later.
-    pub fn scan(&mut self, scan: MemoryScan) -> io::Result<Option<u64>> {
+    /// `commands` are the pids of the main processes.
+    pub fn scan(&mut self, scan: MemoryScan, commands: &[i32]) -> io::Result<Option<u64>> {
         self.latest = scan;
         let host = HostMemory::read()?;
+        if let Some(listings) = &mut self.listings
+            && listings.is_over(&scan, &host, commands)?
+        {
+            return Ok(Some(scan.last_command));
+        }
         self.locks.start_count_if_needed(&scan, &host)?;
         self.sockets.corked = self.sockets.corked.saturating_add(scan.metered.corks);
         if scan.metered.has_set_buffer {
@@ -79,7 +90,9 @@ impl Scanner {
 
     /// Whether the scan must be repeated even if the guest stays idle.
     pub fn is_provisional(&self) -> bool {
-        self.is_estimate_over || self.locks.needs_another_scan()
+        self.is_estimate_over
+            || self.locks.needs_another_scan()
+            || self.listings.as_ref().is_some_and(|listings| listings.is_suspect)
     }
 
     /// How soon to [`advance`](Self::advance).
@@ -120,7 +133,7 @@ struct HostMemory {
 
 impl HostMemory {
     fn read() -> io::Result<Self> {
-        let text = fs::read_to_string("/proc/meminfo")?;
+        let text = fs::read_to_string("meminfo")?;
         let bytes = |key| Ok::<_, io::Error>(table_number(&text, key, 0)? << 10);
         let others = ["MemFree:", "Active:", "Inactive:", "Unevictable:", "SReclaimable:"];
         let others: u64 = others.into_iter().map(bytes).sum::<io::Result<_>>()?;

@@ -68,9 +68,9 @@ impl SocketMeter {
     /// Looks no closer once the IP sockets are too few to fill `allowance`.
     pub fn measure(&mut self, allowance: u64, host: &HostMemory) -> io::Result<SocketMemory> {
         let few = allowance / self.capacity;
-        let mut unlisted = table_number(&fs::read_to_string("/proc/net/sockstat")?, "sockets: used", 0)?;
+        let mut unlisted = table_number(&fs::read_to_string("net/sockstat")?, "sockets: used", 0)?;
         if unlisted > 0 {
-            let protocols = fs::read_to_string("/proc/net/protocols")?;
+            let protocols = fs::read_to_string("net/protocols")?;
             let unix = table_number(&protocols, "UNIX ", 1)? + table_number(&protocols, "UNIX-STREAM ", 1)?;
             unlisted = unlisted.saturating_sub(unix);
         }
@@ -94,7 +94,7 @@ impl SocketMeter {
 /// How many netlink sockets the guest has bound, and the bytes of their replies and unfinished requests.
 fn netlink() -> io::Result<(u64, u64)> {
     let (mut count, mut bytes) = (0, 0);
-    for row in fs::read_to_string("/proc/net/netlink")?.lines().skip(1) {
+    for row in fs::read_to_string("net/netlink")?.lines().skip(1) {
         if let [_, _, port, _, queued, ..] = Vec::from_iter(row.split_whitespace())[..] {
             // Port 0 is the kernel's own end, which keeps the request of a dump until that has been read.
             count += u64::from(port != "0");
@@ -117,6 +117,6 @@ fn for_each_listed(mut add: impl FnMut(u64)) {
 
 /// The most memory that all the packets so far could take.
 fn traffic() -> io::Result<u64> {
-    let devices = fs::read_to_string("/proc/net/dev")?;
+    let devices = fs::read_to_string("net/dev")?;
     Ok(2 * table_number(&devices, "lo:", 0)? + PACKET_BYTES * table_number(&devices, "lo:", 1)?)
 }
