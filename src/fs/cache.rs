@@ -24,6 +24,8 @@ pub(crate) struct CacheFolder {
     /// The folder above. A process that has given up root may have no other way to it.
     above: File,
     name: String,
+    /// The permission bits that it must not have.
+    forbidden: u32,
 }
 
 /// An entry's lock, held.
@@ -40,10 +42,10 @@ pub(crate) enum Claim {
 
 impl CacheFolder {
     /// Touches nothing inside `above`, which may be a less privileged user's.
-    pub fn open(above: &Path, name: &str) -> io::Result<Self> {
+    pub fn open(above: &Path, name: &str, forbidden: u32) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(above)?;
         let above = above.canonicalize()?;
-        Ok(Self { above: File::open(&above)?, real: above.join(name), name: name.into() })
+        Ok(Self { above: File::open(&above)?, real: above.join(name), name: name.into(), forbidden })
     }
 
     /// Makes the folder if need be, and checks that it is this user's alone.
@@ -52,9 +54,13 @@ impl CacheFolder {
         let folder = fs::symlink_metadata(self.path("").components().as_path())?;
         if !folder.is_dir()
             || folder.uid() != rustix::process::geteuid().as_raw()
-            || folder.mode() & 0o022 != 0
+            || folder.mode() & self.forbidden != 0
         {
-            return Err(io::Error::other("it is a link, or another user owns it or can write to it"));
+            return Err(io::Error::other(if self.forbidden & 0o011 == 0 {
+                "it is a link, or another user owns it or can write to it"
+            } else {
+                "it is a link, or another user owns it or can enter it"
+            }));
         }
         Ok(())
     }

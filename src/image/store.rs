@@ -28,6 +28,10 @@ use crate::wire::{LAYER_FILES, LAYER_WORK, Setup};
 /// The number is the format's version. Another version has another folder.
 const FOLDER: &str = "images-1";
 const MAX_RECORD: u64 = 16 << 20;
+/// For each tenant, since every eviction reads them all. A record counts as at least `MIN_RECORD`.
+const MAX_RECORDS: u64 = 32 << 20;
+const MIN_RECORD: u64 = 8 << 10;
+const MAX_CACHED_LAYERS: usize = 16_384;
 
 #[derive(Debug)]
 pub(crate) struct Store {
@@ -93,7 +97,8 @@ impl Drop for Layer {
 impl Store {
     pub fn open(above: &Path, first_uid: Option<u32>) -> io::Result<Self> {
         let owner = first_uid.map_or("own".into(), |uid| uid.to_string());
-        CacheFolder::open(above, &format!("{FOLDER}-{owner}")).map(|folder| Self { folder })
+        // Whoever can enter it can write to a layer's top folder.
+        CacheFolder::open(above, &format!("{FOLDER}-{owner}"), 0o077).map(|folder| Self { folder })
     }
 
     /// Makes the empty folders for a missing layer, and returns their name.
@@ -112,7 +117,8 @@ impl Store {
     pub fn publish(&self, name: String, lease: Lease, record: LayerRecord) -> io::Result<Layer> {
         lease.0.set_len(0)?;
         lease.0.write_all_at(&serde_json::to_vec(&record)?, 0)?;
-        if record.state_since.is_none() {
+        // Neither outlasts a restart of the host, and a tenant can ask for any number of both.
+        if record.state_since.is_none() && record.setup.is_none() {
             rustix::fs::syncfs(&lease.0)?;
         }
         fs::rename(self.folder.path(&format!("{name}.draft")), self.folder.path(&name))?;
@@ -156,13 +162,41 @@ impl Store {
 
     fn write_record(&self, name: &str, record: &ImageRecord) -> io::Result<()> {
         self.folder.check()?;
+        let text = serde_json::to_vec(record)?;
+        self.make_room_for_record(name, text.len() as u64)?;
         let draft = format!("{name}.{:x}.new", getrandom::u64().map_err(io::Error::other)?);
         let (file, _) = self.folder.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
         let saved = file
-            .write_all_at(&serde_json::to_vec(record)?, 0)
+            .write_all_at(&text, 0)
             .and_then(|()| file.sync_all())
             .and_then(|()| fs::rename(self.folder.path(&draft), self.folder.path(name)));
         saved.inspect_err(|_| _ = fs::remove_file(self.folder.path(&draft)))
+    }
+
+    /// Forgets the images that were pulled longest ago. Their layers stay, so pulling one again is quick.
+    fn make_room_for_record(&self, name: &str, bytes: u64) -> io::Result<()> {
+        let mut records = Vec::new();
+        for other in self.folder.names(name.split('.').next().unwrap_or_default())? {
+            if other != name
+                && [".image", ".pin", ".new"].iter().any(|end| other.ends_with(end))
+                && let Ok(found) = self.folder.path(&other).symlink_metadata()
+            {
+                records.push((found.modified()?, found.len().max(MIN_RECORD), other));
+            }
+        }
+        records.sort();
+        let mut total = records.iter().fold(bytes, |total, (_, bytes, _)| total.saturating_add(*bytes));
+        for (_, bytes, other) in records {
+            if total > MAX_RECORDS && self.read_record(&other)?.is_none_or(|record| !record.is_built) {
+                unless_absent(fs::remove_file(self.folder.path(&other)))?;
+                total -= bytes;
+            }
+        }
+        if total > MAX_RECORDS {
+            Err(io::Error::other("it has too many built images: remove some"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Forgets an image, and discards the layers that only it had, with all that was made on top of them. One that is
@@ -192,12 +226,13 @@ impl Store {
         let mut layers = self.layers(tenant)?;
         layers.sort_by_key(|(used, ..)| *used);
         let mut total = layers.iter().fold(0, |total: u64, (.., layer)| total.saturating_add(layer.bytes));
+        let mut count = layers.len();
         for (_, name, layer) in layers {
-            let is_spare = total > limit && !built.contains(&name)
+            let is_spare = (total > limit || count > MAX_CACHED_LAYERS) && !built.contains(&name)
                 || layer.state_since.is_some()
                 || !self.folder.path(&name).exists();
             if is_spare && self.discard_unless_used(&name)? {
-                total = total.saturating_sub(layer.bytes);
+                (total, count) = (total.saturating_sub(layer.bytes), count - 1);
             }
         }
         for (key, image) in &images {
@@ -259,4 +294,45 @@ impl Store {
 
 fn read_json<T: DeserializeOwned>(file: &File) -> io::Result<T> {
     Ok(serde_json::from_str(&io::read_to_string(file.take(MAX_RECORD))?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tenants_records_are_bounded_and_built_ones_stay() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path(), None).unwrap();
+        let record = |is_built| {
+            let (name, config) = ("n".repeat(7 << 20), ImageConfig::default());
+            ImageRecord {
+                name,
+                digest: String::new(),
+                config,
+                layers: Vec::new(),
+                bytes: 0,
+                is_built,
+                salt: 0,
+            }
+        };
+        for (key, is_built) in
+            [("b.0", false), ("a.0", true), ("a.1", false), ("a.2", true), ("a.3", true), ("a.4", true)]
+        {
+            store.save_image(key, &record(is_built)).unwrap();
+        }
+        assert!(store.save_image("a.5", &record(false)).is_err());
+        let kept = ["b.0", "a.0", "a.1", "a.4", "a.5"]
+            .map(|key| store.folder.path(&format!("{key}.image")).exists());
+        assert_eq!(kept, [true, true, false, true, false]);
+    }
+
+    #[test]
+    fn a_cache_that_other_users_can_enter_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path(), None).unwrap();
+        store.folder.check().unwrap();
+        fs::set_permissions(&store.folder.real, Permissions::from_mode(0o711)).unwrap();
+        assert!(store.folder.claim("a.0").is_err());
+    }
 }

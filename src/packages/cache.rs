@@ -31,7 +31,7 @@ impl std::ops::Deref for Cache {
 
 impl Cache {
     pub fn open(folder: &Path) -> io::Result<Self> {
-        CacheFolder::open(folder, FOLDER).map(Self)
+        CacheFolder::open(folder, FOLDER, 0o022).map(Self)
     }
 
     /// An empty folder for a missing set's files.

@@ -105,7 +105,9 @@ impl Images {
             workspace: cwd.to_string_lossy().into(),
             ..planner.image_system().setup.clone()
         };
-        let layer = match self.claim_layer(policy, &image.layers, &request).await.map_err(within)? {
+        // It is not synced to the disk, so one from before a crash must not be used.
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").doing("read the boot id")?;
+        let layer = match self.claim_layer(policy, &image.layers, &(&request, boot)).await.map_err(within)? {
             LayerSlot::Ready(layer) => layer,
             LayerSlot::Missing(draft) => {
                 let setup =

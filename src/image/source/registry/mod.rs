@@ -126,6 +126,10 @@ impl Registry {
 
     async fn find_credentials(&self) -> Result<Option<Credentials>> {
         let registry = &self.reference.registry;
+        // Whoever is on the path could have made TLS fail.
+        if !self.origin.is_tls && !self.origin.target.host.is_loopback() {
+            return Err(Error::request("none are sent without TLS, except on loopback"));
+        }
         match self.access.credentials.iter().find(|(key, ..)| docker_config::is_key_of(key, registry)) {
             Some((_, user, password)) => {
                 Ok(Some(Credentials::Password { user: user.clone(), password: password.clone() }))
