@@ -49,6 +49,8 @@ pub enum Origin {
     Export,
     /// A snapshot's archive cannot be read, is damaged, or has a newer format.
     SnapshotArchive,
+    /// An image at a path on the host, `oci:` or `docker-archive:`, cannot be read or unpacked.
+    LocalImage,
 }
 
 /// The kind of an [`Error`], for programs to match on.

@@ -10,6 +10,7 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 /// Serde would also take a list for a struct, and so read `packages = ["numpy"]` as pip's index.
+#[derive(Debug, Clone)]
 pub(crate) struct Table<T>(pub T);
 
 pub(crate) fn table<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<T, D::Error> {

@@ -25,8 +25,10 @@ from ._options import (
     as_limits,
     as_str,
     as_str_list,
+    as_user,
     check_options,
     encode_utf8,
+    with_absolute_path,
 )
 from ._pack import pack
 from ._results import Address, Change, Entry, Result
@@ -37,6 +39,7 @@ Content: TypeAlias = str | bytes | IO[bytes] | Iterable[bytes]
 MAX_READ = 64 << 20
 CHUNK_SIZE = 256 << 10
 EVENT_STREAM = "text/event-stream"
+_BASH_OR_SH = 'shell=sh; command -v bash >/dev/null && shell=bash; exec $shell -c -- "$0" $shell "$@"'
 
 
 @dataclass(frozen=True)
@@ -89,20 +92,6 @@ def _encode_content(field: str, content: object) -> tuple[str, str]:
     raise invalid_argument(field, f"give a string or bytes, not {type(content).__name__}")
 
 
-def _with_defaults(defaults: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    limits = defaults.get("limits", {}) | as_limits(options.get("limits"))
-    if "timeout" in options:
-        limits["timeout"] = options.pop("timeout")
-    if "packages" in options:
-        options["packages"] = as_str_list("packages", options["packages"])
-    if "cwd" in options:
-        options["cwd"] = as_str("cwd", options["cwd"])
-    for name in ("env", "labels"):
-        if isinstance(options.get(name), Mapping):
-            options[name] = dict(options[name])
-    return {**defaults, **options, "limits": limits}
-
-
 def with_terminal(job: Any, terminal: tuple[int, int] | None) -> Any:
     if terminal is None:
         return job
@@ -112,7 +101,7 @@ def with_terminal(job: Any, terminal: tuple[int, int] | None) -> Any:
 
 
 def _described_sandbox(data: Any) -> Any:
-    return {"id": str(data["id"]), "labels": data.get("labels", {})}
+    return {"id": str(data["id"]), "labels": data.get("labels", {}), "described": data}
 
 
 def _read_chunks(content: Any) -> Iterator[bytes]:
@@ -144,13 +133,35 @@ class JobCalls:
 
     _job_route: str
     _defaults: Mapping[str, Any]
+    _is_local = False
+    _has_image = False
+
+    def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
+        limits = self._defaults.get("limits", {}) | as_limits(options.get("limits"))
+        if "timeout" in options:
+            limits["timeout"] = options.pop("timeout")
+        if "packages" in options:
+            options["packages"] = as_str_list("packages", options["packages"])
+        if "cwd" in options:
+            options["cwd"] = as_str("cwd", options["cwd"])
+        if "user" in options:
+            options["user"] = as_user(options["user"])
+        if "image" in options:
+            image = as_str("image", options["image"])
+            options["image"] = with_absolute_path(image) if self._is_local else image
+        for name in ("env", "labels"):
+            if isinstance(options.get(name), Mapping):
+                options[name] = dict(options[name])
+        return {**self._defaults, **options, "limits": limits}
 
     def _job(self, command: Command | None, code: Code | None, language: str, options: JobOptions) -> Any:
-        job = _with_defaults(self._defaults, check_options(options, JobOptions))
+        job = self._with_defaults(check_options(options, JobOptions))
         job["encoding"] = "base64"
         if (command is None) == (code is None):
             raise invalid_argument("command", "give either a command or code")
-        if isinstance(command, str):
+        if isinstance(command, str) and (self._has_image or "image" in job):
+            job["command"] = ["sh", "-c", _BASH_OR_SH, command]
+        elif isinstance(command, str):
             # With -c, the next argument becomes $0, so that the job's `args` start at $1.
             job["command"] = ["bash", "-c", "--", command, "bash"]
         elif command is not None:
@@ -193,12 +204,20 @@ class ClientCalls(JobCalls):
     _job_route = "/v1/run"
 
     def _create(self, snapshot: HasId | str | None, options: SandboxOptions) -> Call[Any]:
-        body = _with_defaults(self._defaults, check_options(options, SandboxOptions))
+        body = self._with_defaults(check_options(options, SandboxOptions))
         if body.get("packages"):
             body.setdefault("language", "python")
         if snapshot is not None:
             body["snapshot"] = getattr(snapshot, "id", snapshot)
         return Call("POST", "/v1/sandboxes", _described_sandbox, encode(body))
+
+    def _pull_for(self, options: SandboxOptions) -> Call[None] | None:
+        """Fetches a new sandbox's image first. Unlike the creation, this stops if its caller is cancelled."""
+        if options.get("image") is None:
+            return None
+        asked = self._with_defaults(without_none(image=options["image"], policy=options.get("policy")))
+        body = without_none(image=asked["image"], policy=asked.get("policy"), if_missing=True)
+        return Call("POST", "/v1/images", ignore_body, encode(body))
 
     def _sandboxes(self) -> Call[list[Any]]:
         return Call("GET", "/v1/sandboxes", lambda data: list(map(_described_sandbox, data["sandboxes"])))
@@ -210,9 +229,26 @@ class ClientCalls(JobCalls):
 class SandboxCalls(JobCalls):
     id: str
     labels: Mapping[str, str]
+    workspace: str
+    """Where commands start, and what a relative path is beneath: `/workspace`, or an image's `WORKDIR`."""
+    image: str | None
+    """The full name of its image."""
+    digest: str | None
+    """The digest of its image."""
+    user: str | None
+    """In an image, who runs the file calls and each command that names no user."""
+    enforced: Mapping[str, Any]
+    """The layers that its commands get, as in a result. It has `root_inside` if the guest can be root."""
 
-    def __init__(self, id: str, labels: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, id: str, labels: Mapping[str, str] | None = None, described: Mapping[str, Any] | None = None
+    ) -> None:
         self.id, self.labels = id, labels or {}
+        # An older service sends none of these.
+        known = described or {}
+        self.workspace, self.enforced = known.get("workspace", "/workspace"), known.get("enforced", {})
+        self.image, self.digest, self.user = known.get("image"), known.get("digest"), known.get("user")
+        self._has_image = self.digest is not None
         self._route = f"/v1/sandboxes/{quote(id, safe='')}"
         self._job_route, self._defaults = f"{self._route}/exec", {}
 

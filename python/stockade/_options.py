@@ -46,6 +46,9 @@ class SandboxOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
     cwd: StrPath | None
     labels: Mapping[str, str] | None
+    image: str | None
+    user: str | int | None
+    allow_root: bool | None
 
 
 class JobOptions(TypedDict, total=False):
@@ -58,6 +61,8 @@ class JobOptions(TypedDict, total=False):
     limits: Limits | None
     policy: str | None
     packages: Sequence[str] | None
+    image: str | None
+    user: str | int | None
 
 
 def check_options(options: Mapping[str, Any], kind: Any) -> dict[str, Any]:
@@ -73,6 +78,19 @@ def as_limits(limits: object) -> dict[str, Any]:
     if limits is not None and not isinstance(limits, Mapping):
         raise invalid_argument("limits", 'give a dict, such as {"memory": "1GiB"}')
     return dict(limits or {})
+
+
+def as_user(user: object) -> str:
+    is_uid = isinstance(user, int) and not isinstance(user, bool)
+    return str(user) if is_uid else as_str("user", user)
+
+
+def with_absolute_path(image: str) -> str:
+    """A local engine stays in the folder that it started in, while its caller may move."""
+    kind, _, path = image.partition(":")
+    if kind not in ("oci", "docker-archive") or not path or path.startswith(("/", "~/")):
+        return image
+    return f"{kind}:{os.path.join(os.getcwd(), path)}"
 
 
 def as_int(field: str, value: object, lowest: int, highest: int) -> int:

@@ -37,6 +37,11 @@ class StockadeSandbox(BaseSandbox):
     def id(self) -> str:
         return self._sandbox.id
 
+    @property
+    def workspace(self) -> str:
+        """Where commands start. The file tools take absolute paths, so tell the model this one."""
+        return self._sandbox.workspace
+
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """Runs a line in a new Bash. Without `timeout`, or with 0, it has the policy's."""
         try:

@@ -50,6 +50,11 @@ impl Reference {
         !matches!(self, Self::Registry(_))
     }
 
+    /// Whether it is in the registry `HOST` or `HOST:PORT`, in any spelling.
+    pub fn is_at(&self, registry: &str) -> bool {
+        matches!(self, Self::Registry(own) if canonical_registry(registry).is_ok_and(|host| host == own.registry))
+    }
+
     /// The digest that it names, which may be an index's.
     pub fn digest(&self) -> Option<&str> {
         match self {

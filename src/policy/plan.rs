@@ -43,6 +43,26 @@ impl Policy {
         !self.0.mounts.is_empty()
     }
 
+    /// How much of the `disk` limit counts as memory: all of it, or at most 256 MiB of a disk in `image.disk_folder`.
+    pub fn disk_in_memory(&self) -> u64 {
+        let disk = self.0.limits.run.disk.unwrap_or(1);
+        if self.has_image() && self.0.image.disk_folder.is_some() { disk.min(DISK_CACHE) } else { disk }
+    }
+
+    /// The most memory that all of one sandbox's commands, file calls and files take together.
+    pub fn sandbox_memory(&self) -> u64 {
+        self.guest_limits().memory + memory_for_files(self.disk_in_memory())
+    }
+
+    /// The widest of all stages.
+    fn guest_limits(&self) -> CommandLimits {
+        let limits = &self.0.limits;
+        self.background_limits()
+            .command_limits()
+            .union(limits.compile.command_limits())
+            .union(limits.install.command_limits())
+    }
+
     /// The plan of a sandbox on the host's root.
     pub(crate) fn plan(&self, nodes: Arc<[Node]>) -> Result<Plan> {
         self.plan_with(nodes, None, false)
@@ -67,17 +87,9 @@ impl Policy {
             allows_set_id: has_root && !nodes.iter().any(is_writable),
             has_one_id: has_root && !has_host_root,
         };
-        let limits = &self.0.limits;
-        let disk = limits.run.disk.unwrap_or(1);
-        let guest = self
-            .background_limits()
-            .command_limits()
-            .union(limits.compile.command_limits())
-            .union(limits.install.command_limits());
-        let is_in_memory = image.as_ref().and_then(ImagePlan::disk_folder).is_none();
-        let memory = memory_for_files(if is_in_memory { disk } else { disk.min(DISK_CACHE) });
+        let disk = self.0.limits.run.disk.unwrap_or(1);
         let sandbox_limits = SandboxLimits {
-            guest,
+            guest: self.guest_limits(),
             worker: CommandLimits {
                 timeout: if image.as_ref().is_some_and(|image| !image.is_root()) {
                     UNPACK_TIMEOUT
@@ -86,12 +98,12 @@ impl Policy {
                 },
                 cpu_time: None,
                 cpus: None,
-                memory,
+                memory: memory_for_files(self.disk_in_memory()),
                 processes: 1,
             },
             disk,
             inodes: (disk / BYTES_PER_INODE).max(1024),
-            memory: guest.memory + memory,
+            memory: self.sandbox_memory(),
             lifetime: Time::or_unlimited(self.0.sandbox.lifetime),
             idle_timeout: Time::or_unlimited(self.0.sandbox.idle_timeout),
         };

@@ -1,11 +1,14 @@
-//! One JSON line on stdout for each run. It holds no text that a client or a guest chose.
+//! One JSON line on stdout for each run. Of the text that a client or a guest chose, it holds only the checked
+//! names of an image and a user.
 
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
-use stockade::{CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Limit, Stage, Status};
+use stockade::{
+    CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Limit, Sandbox, Stage, Status,
+};
 
 use crate::console::StdStream;
 use crate::logging::{LineQueue, timestamp};
@@ -27,6 +30,20 @@ pub(super) struct RunInfo {
     pub language: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+}
+
+impl RunInfo {
+    /// Takes the image from the sandbox that it runs in, and the user too unless it names its own.
+    pub fn set_sandbox(&mut self, sandbox: &Sandbox) {
+        (self.image, self.digest) = sandbox.base_image().map(|image| (image.name, image.digest)).unzip();
+        self.user = self.user.take().or_else(|| sandbox.user().map(Into::into));
+    }
 }
 
 #[derive(Serialize)]

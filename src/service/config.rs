@@ -11,7 +11,9 @@ use stockade::{Limits, Result};
 
 use super::addresses::WildcardOrigin;
 use super::config_error;
+use super::images::{ImagePattern, RegistryName};
 use super::keys::{self, KeyHash};
+use super::registry_logins::RegistryLogin;
 use super::reloadable_file::ReloadableFile;
 use crate::toml_errors::{self, Table, locate, table};
 
@@ -120,6 +122,8 @@ pub(super) struct TenantConfig {
     pub max_stream_bytes_per_second: ByteSize,
     pub idle_timeout: Timeout,
     pub packages: bool,
+    pub images: Vec<ImagePattern>,
+    pub registries: BTreeMap<RegistryName, Table<RegistryLogin>>,
     pub keyless: bool,
     pub piston_any_version: bool,
 }
@@ -192,6 +196,8 @@ impl Default for TenantConfig {
             max_stream_bytes_per_second: ByteSize(16 << 20),
             idle_timeout: Timeout(Duration::from_secs(600)),
             packages: false,
+            images: Vec::new(),
+            registries: BTreeMap::new(),
             keyless: false,
             piston_any_version: false,
         }
@@ -311,6 +317,9 @@ impl ConfigFile {
         };
         let mut tenants: BTreeMap<_, _> =
             self.tenants.into_iter().map(|(name, tenant)| (name.0, tenant.0)).collect();
+        for Table(login) in tenants.values_mut().flat_map(|tenant| tenant.registries.values_mut()) {
+            login.password_file = locate(folder, &login.password_file);
+        }
         let policies = tenants.values_mut().flat_map(|tenant| &mut tenant.policies);
         // As with `--policy`, a word with no dot and no slash is a built-in name.
         for file in

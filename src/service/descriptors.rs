@@ -3,7 +3,7 @@
 //! The limit is per process, so each cost here is the larger of the two processes' costs.
 
 use rustix::process::{Resource, getrlimit};
-use stockade::{Policy, Result};
+use stockade::{Image, Policy, Result};
 
 use super::config::{self, Config};
 use super::config_error;
@@ -17,6 +17,8 @@ const PER_PROXY: u64 = 136;
 pub(super) const PER_INSTALL: u64 = 2 * PER_COMMAND + PER_PROXY + PER_FILE_CALL;
 /// The worker's sockets and listener, its stream, and a snapshot's folder and file.
 pub(super) const PER_FILE_CALL: u64 = 10;
+/// The sandbox that unpacks a layer, the registry's connection, and the locks on a usual number of layers.
+pub(super) const PER_PULL: u64 = PER_COMMAND + PER_FILE_CALL + 32;
 /// Both ends. Counting the client's keeps one tenant's port connections from taking all of the service's.
 pub(super) const PER_PORT_CONNECTION: u64 = 2;
 /// A long-lived sandbox in which nothing runs.
@@ -43,6 +45,11 @@ pub(super) struct DescriptorBudget {
 /// What a command or an interpreter reserves.
 pub(super) fn for_command(policy: &Policy) -> u64 {
     PER_COMMAND + if policy.has_network() { PER_PROXY } else { 0 }
+}
+
+/// What keeps an image in the cache for one sandbox: a lock on each layer, and on the one that sets it up.
+pub(super) fn for_image(image: &Image) -> u64 {
+    image.layers as u64 + 1
 }
 
 impl DescriptorBudget {

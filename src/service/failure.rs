@@ -92,6 +92,28 @@ impl Failure {
             .fold(failure, Self::with_hint)
     }
 
+    /// An error of a pull. A registry's fault is not this host's, so the tenant is told the cause.
+    pub fn of_pull(error: Error) -> Self {
+        match (error.code(), error.origin()) {
+            (code @ ErrorCode::Unavailable, None) => {
+                let worded = error.reword(|setting| audience().name_of(setting));
+                Self::shown(code, &worded.with_field("image")).with_status(StatusCode::BAD_GATEWAY)
+            }
+            // On the routes that run something, a 404 means an unknown sandbox or snapshot.
+            _ => match Self::from(error).at("image") {
+                failure if failure.status == StatusCode::NOT_FOUND => {
+                    failure.with_status(StatusCode::BAD_REQUEST)
+                }
+                failure => failure,
+            },
+        }
+    }
+
+    fn shown(code: ErrorCode, error: &Error) -> Self {
+        let (field, hint) = (error.field().map(printable), error.hint().as_deref().map(printable));
+        Self { field, hint, ..Self::new(code, error.to_string()) }
+    }
+
     /// Names the field at fault, unless one is named already or this is not a client error.
     pub fn at(mut self, field: &str) -> Self {
         if self.field.is_none() && self.status.is_client_error() && self.code != ErrorCode::OverQuota {
@@ -117,10 +139,12 @@ pub(super) fn audience() -> Audience {
 }
 
 /// The code of an error under the service, where some that a library's caller could cause are the host's fault.
-fn code_of(error: &Error) -> ErrorCode {
+fn code_of(error: &Error, audience: Audience) -> ErrorCode {
     match error.origin() {
         // Mounts are the policy's. A sandbox that neither the service nor its policy stopped has lost its launcher.
         Some(Origin::Mount | Origin::StoppedSandbox) => ErrorCode::Unavailable,
+        // Only an operator's policy names one for a tenant.
+        Some(Origin::LocalImage) if audience == Audience::Tenant => ErrorCode::Unavailable,
         // The service exports only to its own package cache.
         Some(Origin::Export) => ErrorCode::Internal,
         _ => error.code(),
@@ -130,15 +154,15 @@ fn code_of(error: &Error) -> ErrorCode {
 impl From<Error> for Failure {
     /// What is wrong with the host is for the operator, and may name host paths.
     fn from(error: Error) -> Self {
-        let (code, audience) = (code_of(&error), audience());
+        let audience = audience();
+        let code = code_of(&error, audience);
         let worded = error.clone().reword(|setting| audience.name_of(setting));
-        let failure = Self::new(code, worded.to_string());
+        let failure = Self::shown(code, &worded);
         if failure.status.is_server_error() && audience == Audience::Tenant {
             tracing::error!("{}", error.reword(crate::flags::flag));
             return Self::new(code, "the service could not do this. Its log has the cause");
         }
-        let (field, hint) = (worded.field().map(printable), worded.hint().as_deref().map(printable));
-        Self { field, hint, ..failure }
+        failure
     }
 }
 

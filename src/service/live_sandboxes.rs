@@ -47,6 +47,8 @@ pub(super) struct LiveSandbox {
     config_changed: Notify,
     /// Its slot under the host's cap, held until it has stopped.
     slot: Mutex<Option<OwnedSemaphorePermit>>,
+    /// For the descriptors that keep its image in the cache.
+    image_permit: Mutex<Option<Permit>>,
     /// It was deleted, was idle, or lost its policy.
     is_removed: AtomicBool,
     stopped: CancellationToken,
@@ -115,6 +117,7 @@ impl QuotaSlot {
         policy: NamedPolicy,
         labels: BTreeMap<String, String>,
         restore_permit: Option<Permit>,
+        image_permit: Option<Permit>,
     ) -> ApiResult<Arc<LiveSandbox>> {
         let live = Arc::new(LiveSandbox {
             id: keys::new_id()?,
@@ -131,6 +134,7 @@ impl QuotaSlot {
             activity: Mutex::new((0, Instant::now())),
             config_changed: Notify::new(),
             slot: Mutex::new(self.1.take()),
+            image_permit: Mutex::new(image_permit),
             is_removed: AtomicBool::new(false),
         });
         if restore_permit.is_some() {
@@ -155,7 +159,7 @@ async fn stop_when_expired(tenant: Arc<Tenant>, live: Arc<LiveSandbox>) {
             let (effective, now) = (tenant.effective(), Instant::now());
             let (users, since) = *lock(&live.activity);
             let deadline = if users == 0 { since } else { now } + effective.config.idle_timeout.0;
-            if deadline <= now || !effective.has(&live.policy) {
+            if deadline <= now || !tenant.has(&live.policy) {
                 break;
             }
             tokio::select! {
@@ -166,7 +170,7 @@ async fn stop_when_expired(tenant: Arc<Tenant>, live: Arc<LiveSandbox>) {
     };
     tokio::select! {
         () = expired => {
-            tracing::info!(tenant = tenant.name, sandbox = live.id, "stopping a sandbox that is idle or has lost its policy");
+            tracing::info!(tenant = tenant.name, sandbox = live.id, "stopping a sandbox that is idle or has lost its policy or its image");
             live.is_removed.store(true, Ordering::Relaxed);
         }
         () = live.sandbox.stopped() => {}
@@ -194,6 +198,7 @@ impl LiveSandbox {
         self.interpreters.clear();
         self.shell.reserved.lock().await.take();
         lock(&self.slot).take();
+        lock(&self.image_permit).take();
     }
 
     /// Unlike [`Sandbox::stopped`], it takes no descriptor.

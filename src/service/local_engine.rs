@@ -24,10 +24,12 @@ use super::audience::Audience;
 use super::audit::AuditLog;
 use super::config::{ByteSize, HostConfig, HttpConfig, NO_TIMEOUT, Settings, TenantConfig, Timeout};
 use super::connections::{self, Connections};
+use super::images::ImageCache;
 use super::keys::{self, KeyHash};
 use super::listener::Listener;
 use super::metrics::Metrics;
 use super::privilege::{self, ServiceUser};
+use super::registry_logins::PasswordFiles;
 use super::store::DiskStore;
 use super::tenants::{Policies, Tenants};
 use super::{Service, api, config_error, internal_error, pool, state};
@@ -118,7 +120,7 @@ async fn start(
     let stockade = pool::configure(builder, &settings.pool).build().await?;
     let readiness = api::Readiness::new(&stockade, [&policy].into_iter()).await?;
     let admission = Admission::new(&settings.host)?;
-    let tenants = Tenants::new(stockade.clone(), admission.clone(), policies);
+    let tenants = Tenants::new(stockade.clone(), admission.clone(), policies, Some(ImageCache::Callers));
     tenants.update(BTreeMap::from([("local".into(), tenant_config(key, sources))]), Vec::new())?;
     Ok(Service {
         connections: Connections::new(settings.http.max_connections.get()),
@@ -132,6 +134,7 @@ async fn start(
         versions: BTreeMap::new(),
         store: Box::new(store),
         tls: None,
+        password_files: PasswordFiles::default(),
         audience: Audience::Parent,
         stockade,
         settings,

@@ -11,6 +11,7 @@ mod config;
 mod connections;
 mod descriptors;
 mod failure;
+mod images;
 mod interpreters;
 pub mod keys;
 mod listener;
@@ -20,6 +21,7 @@ mod metrics;
 mod pool;
 mod privilege;
 mod rate;
+mod registry_logins;
 mod reloadable_file;
 mod request_scope;
 mod reservation;
@@ -42,9 +44,11 @@ use audit::{AuditLog, Outcome, RunInfo};
 use config::{Config, Settings};
 use connections::Connections;
 use descriptors::DescriptorBudget;
+use images::ImageCache;
 use listener::Listener;
 use metrics::Metrics;
 use privilege::ServiceUser;
+use registry_logins::PasswordFiles;
 use reloadable_file::ReloadableFile;
 use sd_notify::NotifyState;
 use stockade::{Builder, Error, ErrorCode, Result, Stockade};
@@ -82,6 +86,7 @@ struct Service {
     lasting: TaskTracker,
     addresses: Option<Addresses>,
     tls: Option<Tls>,
+    password_files: PasswordFiles,
 }
 
 impl Service {
@@ -189,22 +194,29 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let made_key = config.ensure_a_tenant()?;
     let budget = DescriptorBudget::new(&config.settings)?;
     config.warnings().chain(budget.shortfall(&config)).for_each(|warning| warn!("{warning}"));
-    let Config { settings, tenants: tenant_configs, metrics_keys } = config;
+    let Config { settings, tenants: mut tenant_configs, metrics_keys } = config;
     let policies = tenants::load_policies(&tenant_configs)?;
+    let password_files = PasswordFiles::default();
+    password_files.read_into(&mut tenant_configs)?;
     let service_user = ServiceUser::choose(settings.user.as_deref())?;
     let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
     let state_path = state::folder_path(settings.state_dir.as_deref())?;
-    let stockade = pool::configure(builder, &budget.pool).package_cache(&state_path).build().await?;
+    let builder = pool::configure(builder, &budget.pool).package_cache(&state_path);
+    // Only then, since the cache lets this process ask the launcher for more.
+    let has_images = tenant_configs.values().any(|tenant| !tenant.images.is_empty())
+        || policies.values().any(|policy| policy.image_name().is_some());
+    let stockade = if has_images { builder.image_cache(&state_path) } else { builder }.build().await?;
     let readiness = api::Readiness::new(&stockade, policies.values()).await?;
     let versions = language_versions(&stockade).await;
     let admission = Admission::new(&settings.host)?.with_descriptor_budget(&budget);
     let folder = state::StateFolder::open(state_path, &service_user)?;
 
-    stockade.restrict_to(&Vec::from_iter(policies.values().cloned())).await?;
+    stockade.restrict_to(&Vec::from_iter(policies.values().chain(readiness.stand_in()).cloned())).await?;
     service_user.switch_to()?;
 
     let store = Box::new(folder.into_store()?);
-    let tenants = Tenants::new(stockade.clone(), admission.clone(), policies);
+    let image_cache = has_images.then_some(ImageCache::PerTenant);
+    let tenants = Tenants::new(stockade.clone(), admission.clone(), policies, image_cache);
     tenants.update(tenant_configs, metrics_keys)?;
     if let Some(key) = made_key {
         // Output for the operator, who has no other way to get the key. It is never a `tracing` event.
@@ -226,6 +238,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
         store,
         readiness,
         tls,
+        password_files,
     })
 }
 
@@ -244,7 +257,8 @@ async fn language_versions(stockade: &Stockade) -> BTreeMap<String, String> {
 fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
     let Some(config_file) = config_file else { return warn!("there is no config file to reload") };
     let certificate = service.tls.as_ref().map_or(Ok(()), Tls::reload);
-    let reloaded = Config::read(config_file).and_then(|config| {
+    let reloaded = Config::read(config_file).and_then(|mut config| {
+        service.password_files.read_into(&mut config.tenants)?;
         let has_files =
             config.tenants.values().flat_map(|tenant| &tenant.policies).any(|one| one.is_absolute());
         let warnings = Vec::from_iter(config.warnings());

@@ -28,10 +28,18 @@ pub(super) async fn prewarm(service: Arc<Service>) {
         [String::new()].into_iter().chain(imports).filter(|_| service.versions.contains_key("python"));
     let programs = snippets.map(|code| Task::from(Program::new("python", code)));
     let tasks = Vec::from_iter([Command::new("/bin/true").into()].into_iter().chain(programs));
-    for tenant in service.tenants.table().tenants.values().take(PREWARMED_TENANTS) {
-        let Some(policy) = tenant.effective().first_policy().cloned() else { continue };
-        for task in &tasks {
-            match tenant.stockade.prepare(&policy, task.clone()).await {
+    let table = service.tenants.table();
+    let tenants = table.tenants.values().take(PREWARMED_TENANTS);
+    let mut tenants = Vec::from_iter(
+        tenants.filter_map(|tenant| Some((tenant, tenant.effective().first_policy()?.clone()))),
+    );
+    // An image comes last, since it may have to be pulled.
+    tenants.sort_by_key(|(_, policy)| policy.image_name().is_some());
+    for (tenant, policy) in tenants {
+        // It may also have no Python.
+        let count = if policy.image_name().is_some() && config.preload.is_empty() { 1 } else { tasks.len() };
+        for task in tasks.iter().take(count) {
+            match tenant.stockade_for(&policy).prepare(&policy, task.clone()).await {
                 Err(_) if service.requests.is_closed() => return,
                 Err(error) => tracing::warn!("some of {}'s runs will start cold: {error}", tenant.name),
                 Ok(()) => {}

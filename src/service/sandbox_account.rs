@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use stockade::{Policy, Sandbox, Stage};
+use stockade::{Policy, Sandbox};
 
 use super::admission::{Account, Permit, Resources};
 use super::failure::ApiResult;
@@ -48,14 +48,6 @@ pub(super) struct Claim {
     own: Permit,
 }
 
-/// The limit of the cgroup around all of a sandbox's commands and file workers, as the library's plan sets it. A
-/// test compares the two.
-fn memory_limit(policy: &Policy) -> u64 {
-    let stages = [Stage::Run, Stage::Compile, Stage::Install].map(|stage| policy.limits_of(stage).memory);
-    let disk = policy.limits_of(Stage::Run).disk.unwrap_or(0);
-    stages.into_iter().flatten().max().unwrap_or(0) + disk + disk / 2 + (64 << 20)
-}
-
 impl SandboxAccount {
     pub fn new(tenant: &Account, sandbox: Sandbox, policy: &Policy) -> Arc<Self> {
         let for_command = descriptors::for_command(policy).min(tenant.max_descriptors());
@@ -63,7 +55,7 @@ impl SandboxAccount {
         Arc::new(Self {
             sandbox,
             tenant: tenant.clone(),
-            memory_limit: memory_limit(policy),
+            memory_limit: policy.sandbox_memory(),
             proxy_descriptors: for_command.saturating_sub(descriptors::PER_COMMAND),
             measuring: tokio::sync::Mutex::default(),
             balance: Mutex::new(Balance { held: 0, claimed: Demand::default(), permit, is_closed: false }),

@@ -1,6 +1,6 @@
 //! The tenants, and their keys and quotas as of the last reload.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -9,10 +9,12 @@ use stockade::{Error, Policy, Result, Stage, Stockade};
 use super::admission::{Account, Admission, Quota};
 use super::config::{ByteSize, TenantConfig};
 use super::failure::{ApiResult, Failure};
+use super::images::{ImageCache, ImagePattern, Pulls, RegistryName};
 use super::keys::KeyHash;
 use super::live_sandboxes::SandboxTable;
 use super::rate::{ByteThrottle, RequestLimiter};
 use super::{config_error, lock};
+use crate::toml_errors::Table;
 
 /// By built-in name or by path.
 pub(super) type Policies = BTreeMap<PathBuf, Policy>;
@@ -21,6 +23,8 @@ pub(super) struct Tenants {
     stockade: Stockade,
     admission: Admission,
     policies: Policies,
+    /// `None` if the launcher was sealed without images.
+    pub image_cache: Option<ImageCache>,
     table: Mutex<Arc<TenantTable>>,
 }
 
@@ -37,6 +41,9 @@ pub(super) struct Tenant {
     pub name: String,
     /// Its own share of the CPU, and its own packages.
     pub stockade: Stockade,
+    /// The handle that has the caller's own images, under the local engine.
+    own_images: Option<Stockade>,
+    pub pulls: Pulls,
     pub account: Account,
     pub sandboxes: SandboxTable,
     pub traffic: Mutex<Traffic>,
@@ -66,6 +73,8 @@ pub(super) struct EffectiveConfig {
     descriptors: u64,
     /// The first is the tenant's default.
     policies: Vec<NamedPolicy>,
+    /// Those that its patterns and its policies name literally.
+    registries: BTreeSet<RegistryName>,
 }
 
 #[derive(Clone)]
@@ -73,7 +82,7 @@ pub(super) struct NamedPolicy {
     pub name: String,
     pub source: PathBuf,
     pub policy: Policy,
-    /// As the operator gave it, before any request narrowed it.
+    /// With the operator's limits, before any request narrowed them.
     pub original: Policy,
 }
 
@@ -97,15 +106,20 @@ pub(super) fn load_policies(tenants: &BTreeMap<String, TenantConfig>) -> Result<
 }
 
 impl Tenants {
-    pub fn new(stockade: Stockade, admission: Admission, policies: Policies) -> Self {
-        Self { stockade, admission, policies, table: Mutex::default() }
+    pub fn new(
+        stockade: Stockade,
+        admission: Admission,
+        policies: Policies,
+        image_cache: Option<ImageCache>,
+    ) -> Self {
+        Self { stockade, admission, policies, image_cache, table: Mutex::default() }
     }
 
     pub fn table(&self) -> Arc<TenantTable> {
         lock(&self.table).clone()
     }
 
-    /// All or nothing. A sandbox stops if its tenant or its policy has been taken away.
+    /// All or nothing. A sandbox stops if its tenant, its policy or its image has been taken away.
     pub fn update(&self, tenants: BTreeMap<String, TenantConfig>, metrics_keys: Vec<KeyHash>) -> Result<()> {
         if tenants.is_empty() {
             return Err(config_error("the file has no tenant"));
@@ -136,6 +150,9 @@ impl Tenants {
     /// Resolves the config of one of `count` tenants. Without `max_memory`, it gets its share of the host's
     /// memory, or enough for one sandbox if that is more.
     fn resolve(&self, mut config: TenantConfig, count: usize) -> Result<EffectiveConfig, String> {
+        if self.image_cache.is_none() && !config.images.is_empty() {
+            return Err("no tenant had images at the start, and only a restart can turn them on".into());
+        }
         let host = self.admission.host().1;
         let usual_memory = (count > 1).then(|| share_of(host.memory, count));
         let mut policies: Vec<NamedPolicy> = Vec::new();
@@ -159,19 +176,25 @@ impl Tenants {
                 original: policy.clone(),
             });
         }
-        let needs = policies.iter().map(|named| named.policy.limits_of(Stage::Run));
-        let needs = needs.filter_map(|limits| Some(limits.memory? + limits.disk?));
+        let of_policies = policies.iter().filter_map(|named| RegistryName::of(named.policy.image_name()?));
+        let registries =
+            config.images.iter().filter_map(ImagePattern::registry).cloned().chain(of_policies).collect();
+        let needs = policies.iter().filter_map(|NamedPolicy { policy, .. }| {
+            Some(policy.limits_of(Stage::Run).memory? + policy.disk_in_memory())
+        });
         config.max_memory =
             config.max_memory.or(usual_memory.map(|usual| ByteSize(needs.fold(usual, u64::max))));
         let sandboxes = share_of(self.admission.max_sandboxes.into(), count);
         config.max_sandboxes = config.max_sandboxes.min(sandboxes.try_into().unwrap_or(u32::MAX));
-        Ok(EffectiveConfig { config, descriptors: share_of(host.descriptors, count), policies })
+        Ok(EffectiveConfig { config, descriptors: share_of(host.descriptors, count), policies, registries })
     }
 
     fn new_tenant(&self, name: &str) -> Result<Arc<Tenant>> {
         Ok(Arc::new(Tenant {
             name: name.into(),
             stockade: self.stockade.tenant(name)?,
+            own_images: (self.image_cache == Some(ImageCache::Callers)).then(|| self.stockade.clone()),
+            pulls: Pulls::default(),
             account: self.admission.open_account(),
             sandboxes: SandboxTable::default(),
             traffic: Mutex::default(),
@@ -205,6 +228,40 @@ impl Tenant {
         lock(&self.effective).clone()
     }
 
+    /// The handle that has its images, and can reach the registries that the operator named for it.
+    pub fn with_images(&self) -> Stockade {
+        self.own_images.clone().unwrap_or_else(|| {
+            let EffectiveConfig { config, registries, .. } = &*self.effective();
+            let named = registries.iter().map(|registry| (registry, None));
+            let logins =
+                config.registries.iter().map(|(registry, Table(login))| (registry, Some(login.pair())));
+            let add = |handle: Stockade, (registry, login): (&RegistryName, _)| {
+                handle.with_registry(registry.as_str(), login)
+            };
+            logins.chain(named).fold(self.stockade.clone(), add)
+        })
+    }
+
+    /// The handle that makes its sandboxes of `policy`.
+    pub fn stockade_for(&self, policy: &Policy) -> Stockade {
+        if policy.image_name().is_some() { self.with_images() } else { self.stockade.clone() }
+    }
+
+    /// Whether a request may name the image whose canonical name this is.
+    pub fn may_name(&self, image: &str) -> bool {
+        self.own_images.is_some()
+            || self.effective().config.images.iter().any(|pattern| pattern.matches(image))
+    }
+
+    /// Whether it could still get a sandbox of `policy`.
+    pub fn has(&self, named: &NamedPolicy) -> bool {
+        let image = named.policy.image_name();
+        let allows = |own: &NamedPolicy| {
+            own.policy.image_name() == image || image.is_some_and(|name| self.may_name(name))
+        };
+        self.effective().policies.iter().any(|own| own.source == named.source && allows(own))
+    }
+
     fn set_effective(&self, effective: Arc<EffectiveConfig>) {
         let TenantConfig { max_concurrent, max_memory, max_queued, .. } = effective.config;
         let memory = max_memory.map_or(u64::MAX, |size| size.0);
@@ -231,9 +288,5 @@ impl EffectiveConfig {
 
     pub fn first_policy(&self) -> Option<&Policy> {
         self.policies.first().map(|named| &named.policy)
-    }
-
-    pub fn has(&self, policy: &NamedPolicy) -> bool {
-        self.policies.iter().any(|own| own.source == policy.source)
     }
 }

@@ -225,6 +225,10 @@ impl Stockade {
         &self.engine.planner.languages
     }
 
+    pub(super) fn clear_pooled_images(&self) {
+        self.pool.iter().for_each(|pool| pool.clear_images(self.group));
+    }
+
     pub(super) fn in_group(&self, group: Option<u64>) -> Self {
         Self { group, ..self.clone() }
     }

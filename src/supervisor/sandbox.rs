@@ -120,6 +120,11 @@ impl Sandbox {
         Ok(held.map(|bytes| bytes + self.0.processes.bytes_held()))
     }
 
+    /// The layers that its commands get, as each result shows them.
+    pub fn enforced(&self) -> crate::Enforced {
+        super::verdict::enforced(self.host(), self.image())
+    }
+
     /// Where commands start, and what a relative path in a file call is beneath: `/workspace`, or an image's `WORKDIR`.
     pub fn workspace(&self) -> &Path {
         &self.0.file_state.workspace

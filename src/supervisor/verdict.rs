@@ -11,6 +11,17 @@ const NAMESPACES: [&str; 7] = ["user", "mount", "pid", "net", "ipc", "uts", "cgr
 const TIMED_OUT: i32 = 124;
 const KILLED: i32 = 128 + libc::SIGKILL;
 
+pub(super) fn enforced(host: HostLayers, image: Option<&RootImage>) -> Enforced {
+    Enforced {
+        namespaces: &NAMESPACES,
+        landlock_abi: host.landlock_abi,
+        seccomp: true,
+        cgroup: host.cgroup,
+        image: image.map(|root| root.image.record.digest.clone()),
+        root_inside: image.and_then(|root| root.root_inside),
+    }
+}
+
 pub(super) struct CommandOutcome<'a> {
     pub stage: Stage,
     pub policy: &'a Policy,
@@ -50,14 +61,7 @@ impl CommandOutcome<'_> {
             limits_hit: limits_hit(&Counters { oom_kills, ..counters }, disk_full, is_cut),
             denials,
             notes: Vec::new(),
-            enforced: Enforced {
-                namespaces: &NAMESPACES,
-                landlock_abi: self.host.landlock_abi,
-                seccomp: self.was_confined,
-                cgroup: self.host.cgroup,
-                image: self.image.map(|root| root.image.record.digest.clone()),
-                root_inside: self.image.and_then(|root| root.root_inside),
-            },
+            enforced: Enforced { seccomp: self.was_confined, ..enforced(self.host, self.image) },
             compile: None,
             background: None,
             remarks: Vec::new(),

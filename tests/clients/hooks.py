@@ -14,8 +14,10 @@ POLICY = r"policy: |limits\.[\w.]+: "
 SPELLING = r"entry: it is not the path of one|files: .* leads out of the workspace|files: .* have one path"
 # Packages go with a language and with a new sandbox.
 PACKAGES = r"packages: a sandbox gets them|language: it is missing"
+# A user goes with an image. The fuzzer's tenant may name none, so no request leaves this host.
+IMAGE = r"image: |user: |allow_root: "
 # Nor does it know which programs and folders a sandbox has.
-JOB = rf"{POLICY}|{SPELLING}|command: cannot run|cwd: cannot enter|files: cannot (write|make|create)"
+JOB = rf"{POLICY}|{IMAGE}|{SPELLING}|command: cannot run|cwd: cannot enter|files: cannot (write|make|create)"
 # JSON Schema takes 1.0 for an integer.
 FLOAT = r"[\w.]+: invalid type: floating point"
 REASONS = {
@@ -29,7 +31,9 @@ REASONS = {
     "get_process": r"wait: ",
     "read_output": r"wait: ",
     "create_address": rf"expires_in: |{FLOAT}",
-    "create_sandbox": rf"{POLICY}|{PACKAGES}",
+    "create_sandbox": rf"{POLICY}|{PACKAGES}|{IMAGE}",
+    "pull_image": rf"{POLICY}|image: ",
+    "remove_image": r"image: ",
     # A diff counts its own lines, so no pattern describes one.
     "apply_patch": r"body: .*patch failed",
     # Nor does one describe an archive.

@@ -3,6 +3,9 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../support/images.rs"]
+mod test_images;
+
 mod attach;
 mod bad_input;
 mod cells;
@@ -13,6 +16,8 @@ mod descriptors;
 mod disconnects;
 mod harness;
 mod host_faults;
+mod image_pulls;
+mod images;
 mod lasting_work;
 mod logging;
 mod network;

@@ -35,7 +35,7 @@ class AsyncClient(ClientCalls):
         **local: Unpack[LocalOptions],
     ) -> None:
         self._link = Link((httpx2.AsyncClient, httpx2.AsyncHTTPTransport), url, key, policy, limits, local)
-        self._defaults = self._link.defaults
+        self._defaults, self._is_local = self._link.defaults, url is None
 
     run = method(ClientCalls._run)
     exec = method(ClientCalls._exec)
@@ -57,10 +57,15 @@ class AsyncClient(ClientCalls):
     def sandbox(
         self, *, snapshot: AsyncSnapshot | str | None = None, **options: Unpack[SandboxOptions]
     ) -> AwaitableContext[AsyncSandbox]:
-        """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`."""
+        """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`.
+
+        With `image`, that is its root, and is pulled if need be. `user="root"` or `allow_root` gives root inside it.
+        """
 
         async def create() -> AsyncSandbox:
             creation = Creation(self._link, self._create(snapshot, options), delete_sandbox)
+            if pull := self._pull_for(options):
+                await send(self._link, pull)
             return AsyncSandbox(self._link, **await run_operation(creation))
 
         return AwaitableContext(create)

@@ -57,9 +57,13 @@ class AsyncSandbox(SandboxCalls):
     """As `Sandbox`."""
 
     def __init__(
-        self, link: Link[httpx2.AsyncClient], id: str, labels: Mapping[str, str] | None = None
+        self,
+        link: Link[httpx2.AsyncClient],
+        id: str,
+        labels: Mapping[str, str] | None = None,
+        described: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(id, labels)
+        super().__init__(id, labels, described)
         self._link = link
 
     run = method(SandboxCalls._run)

@@ -39,7 +39,7 @@ class Client(ClientCalls):
         **local: Unpack[LocalOptions],
     ) -> None:
         self._link = Link((httpx2.Client, httpx2.HTTPTransport), url, key, policy, limits, local)
-        self._defaults = self._link.defaults
+        self._defaults, self._is_local = self._link.defaults, url is None
         try:
             self._link.wait_until_ready()
         except BaseException:
@@ -66,8 +66,13 @@ class Client(ClientCalls):
     def sandbox(
         self, *, snapshot: Snapshot | str | None = None, **options: Unpack[SandboxOptions]
     ) -> Sandbox:
-        """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`."""
+        """Makes a sandbox, empty or from a snapshot. Its `packages` are Python's, or those of `language`.
+
+        With `image`, that is its root, and is pulled if need be. `user="root"` or `allow_root` gives root inside it.
+        """
         creation = Creation(self._link, self._create(snapshot, options), delete_sandbox)
+        if pull := self._pull_for(options):
+            send(self._link, pull)
         return Sandbox(self._link, **run_operation(creation))
 
     def sandboxes(self) -> list[Sandbox]:

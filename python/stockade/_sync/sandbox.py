@@ -51,10 +51,16 @@ class Forward(Forwarder):
 
 
 class Sandbox(SandboxCalls):
-    """A sandbox that keeps its files between commands. A path is relative to `/workspace`, or absolute."""
+    """A sandbox that keeps its files between commands. A path is relative to its `workspace`, or absolute."""
 
-    def __init__(self, link: Link[httpx2.Client], id: str, labels: Mapping[str, str] | None = None) -> None:
-        super().__init__(id, labels)
+    def __init__(
+        self,
+        link: Link[httpx2.Client],
+        id: str,
+        labels: Mapping[str, str] | None = None,
+        described: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(id, labels, described)
         self._link = link
 
     run = method(SandboxCalls._run)

@@ -9,7 +9,7 @@ use stockade::ErrorCode;
 use super::auth::{Caller, TenantSandbox};
 use super::body::Query;
 use super::files::{
-    Content, FolderQuery, disk_limit, download, failure_at, file_body, upload, with_reservation,
+    Content, FolderQuery, disk_in_memory, download, failure_at, file_body, upload, with_reservation,
 };
 use crate::service::failure::ApiResult;
 
@@ -44,9 +44,9 @@ pub(super) async fn write(
     Query(query): Query<FolderQuery>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    let incoming = file_body(&caller, body)?;
+    let incoming = file_body(&caller, &live, body)?;
     let body_faults = [ErrorCode::TooLarge, ErrorCode::InvalidRequest];
     let unpack = upload(&live, live.sandbox.write_archive(query.into_path()), incoming, &body_faults);
     // Its length does not bound what it adds: each name costs the kernel more than its header.
-    with_reservation(&caller, &live, disk_limit(&live), unpack).await.map(|()| StatusCode::NO_CONTENT)
+    with_reservation(&caller, &live, disk_in_memory(&live), unpack).await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -33,7 +33,7 @@ impl AuditRecord {
     ) -> ApiResult<Self> {
         let (tenant, sandbox) = (caller.tenant.name.clone(), live.map(|live| live.id.clone()));
         let request_id = caller.scope.id.clone();
-        let run = RunInfo {
+        let mut run = RunInfo {
             id: keys::new_id()?,
             request_id,
             tenant,
@@ -42,7 +42,11 @@ impl AuditRecord {
             sandbox,
             language,
             process: None,
+            image: None,
+            digest: None,
+            user: None,
         };
+        live.inspect(|live| run.set_sandbox(&live.sandbox));
         Ok(Self { caller: caller.clone(), live: live.map(LiveSandbox::mark_active), run, is_open: false })
     }
 

@@ -35,7 +35,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct PathQuery {
-    /// Relative to `/workspace`, or absolute as the guest sees it.
+    /// Relative to the workspace, or absolute as the guest sees it.
     #[param(min_length = 1, example = "notes.txt", value_type = String)]
     path: GuestPath,
 }
@@ -44,7 +44,7 @@ pub(super) struct PathQuery {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct FolderQuery {
-    /// Without it, `/workspace`.
+    /// Without it, the workspace.
     #[param(min_length = 1, example = ".", nullable = false, value_type = Option<String>)]
     path: Option<GuestPath>,
 }
@@ -59,7 +59,7 @@ impl FolderQuery {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct RemoveQuery {
-    /// Relative to `/workspace`, or absolute as the guest sees it.
+    /// Relative to the workspace, or absolute as the guest sees it.
     #[param(min_length = 1, example = "notes.txt", value_type = String)]
     path: GuestPath,
     /// Also remove all that a folder holds.
@@ -125,8 +125,9 @@ fn escaped_name(entry: &stockade::DirEntry) -> Option<String> {
     entry.name.to_str().is_none().then(|| percent_encode(entry.name.as_bytes(), RESERVED).to_string())
 }
 
-pub(super) fn disk_limit(live: &ActivityGuard) -> u64 {
-    live.policy.policy.limits_of(Stage::Run).disk.unwrap_or(0)
+/// The most memory that the sandbox's files can take.
+pub(super) fn disk_in_memory(live: &ActivityGuard) -> u64 {
+    live.policy.policy.disk_in_memory()
 }
 
 /// Reserves `growth` bytes for a call that changes files, and afterwards measures the sandbox's memory again.
@@ -159,13 +160,11 @@ pub(super) async fn upload(
     })
 }
 
-/// The content will be in a tmpfs, so it cannot be larger than the memory that the tenant can reserve.
-pub(super) fn file_body(caller: &Caller, body: Body) -> ApiResult<BodyReader> {
-    BodyReader::new(
-        caller,
-        body,
-        caller.service.settings.http.max_file.0.min(caller.tenant.account.max_memory()),
-    )
+/// Content that will be in a tmpfs cannot be larger than the memory that the tenant can reserve.
+pub(super) fn file_body(caller: &Caller, live: &ActivityGuard, body: Body) -> ApiResult<BodyReader> {
+    let is_on_disk = Some(disk_in_memory(live)) < live.policy.policy.limits_of(Stage::Run).disk;
+    let room = if is_on_disk { u64::MAX } else { caller.tenant.account.max_memory() };
+    BodyReader::new(caller, body, caller.service.settings.http.max_file.0.min(room))
 }
 
 /// Streams `reader`, and cuts it short beyond `http.max_file`. `held` lives as long as the stream.
@@ -221,8 +220,8 @@ pub(super) async fn write(
     Query(query): Query<PathQuery>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    let incoming = file_body(&caller, body)?;
-    let growth = incoming.length().unwrap_or(u64::MAX).min(disk_limit(&live));
+    let incoming = file_body(&caller, &live, body)?;
+    let growth = incoming.length().unwrap_or(u64::MAX).min(disk_in_memory(&live));
     let upload = upload(&live, live.sandbox.create_file(&query.path.0), incoming, &[ErrorCode::TooLarge]);
     with_reservation(&caller, &live, growth.max(1), upload).await.map(|()| StatusCode::NO_CONTENT)
 }
@@ -340,7 +339,7 @@ pub(super) async fn patch(
 ) -> ApiResult<Json<Changes>> {
     let diff = body::read_all(&caller, body).await?;
     let call = async { live.sandbox.apply_patch(diff).await.map_err(failure_at(&live, "body")) };
-    let changes = with_reservation(&caller, &live, disk_limit(&live) + PATCH_WORKER_MEMORY, call).await?;
+    let changes = with_reservation(&caller, &live, disk_in_memory(&live) + PATCH_WORKER_MEMORY, call).await?;
     let text = |path: std::path::PathBuf| path.to_string_lossy().into_owned();
     let describe = |change: stockade::Change| Change {
         path: text(change.path),

@@ -22,6 +22,7 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Readiness {
     stockade: Stockade,
     policies: Vec<Policy>,
+    stand_in: Option<Policy>,
     last: tokio::sync::Mutex<(Instant, bool)>,
 }
 
@@ -31,16 +32,23 @@ pub(super) struct Health {
 }
 
 impl Readiness {
-    /// Fails if a policy's sandbox cannot be built on this host.
+    /// Fails if a policy's sandbox cannot be built on this host. Those with an image are left out: each tenant has its
+    /// own copy of that, and a registry's outage is not this host's.
     pub async fn new(stockade: &Stockade, policies: impl Iterator<Item = &Policy>) -> Result<Self> {
-        let policies = policies.cloned().collect();
-        let readiness = Self { stockade: stockade.group(), policies, last: (Instant::now(), true).into() };
+        let policies = Vec::from_iter(policies.filter(|policy| policy.image_name().is_none()).cloned());
+        let (stand_in, last) = (policies.is_empty().then(Policy::default), (Instant::now(), true).into());
+        let readiness = Self { stockade: stockade.group(), policies, stand_in, last };
         readiness.check().await.map(|()| readiness)
+    }
+
+    /// The policy that is checked if all of the operator's have an image. The launcher has to allow it.
+    pub fn stand_in(&self) -> Option<&Policy> {
+        self.stand_in.as_ref()
     }
 
     /// The command's exit status is ignored: it depends on the policy's limits, and not on the host's health.
     async fn check(&self) -> Result<()> {
-        for policy in &self.policies {
+        for policy in self.policies.iter().chain(&self.stand_in) {
             // `sandbox` bypasses the pool. A prewarmed sandbox would not prove that one can be built now.
             let run =
                 async { self.stockade.sandbox(policy).await?.exec(Command::new("/bin/true").cwd("/")).await };

@@ -6,7 +6,7 @@ use std::path::{Component, Path};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use stockade::{Command, ErrorCode, Language, Manifest, Program, Stockade};
+use stockade::{Command, ErrorCode, Language, Manifest, Policy, Program, Stockade};
 use utoipa::ToSchema;
 
 use super::body::{self, Object};
@@ -50,10 +50,14 @@ pub(super) struct Job {
     pub stdin_encoding: Option<Encoding>,
     /// Environment variables.
     pub env: Option<BTreeMap<String, String>>,
-    /// The working directory. A relative one is beneath `/workspace`.
+    /// The working directory. A relative one is beneath the workspace.
     pub cwd: Option<String>,
     /// The name of one of your policies. Without it, that is the first, or the sandbox's.
     pub policy: Option<String>,
+    /// An image to run in, such as `python:3.12`. It is pulled if need be. Only `/v1/run` takes one.
+    pub image: Option<String>,
+    /// Whom to run as in an image: `NAME` or `UID`, with `:GROUP` or `:GID` if need be.
+    pub user: Option<String>,
     pub limits: Option<RequestedLimits>,
     /// The encoding of the output.
     pub encoding: Option<Encoding>,
@@ -136,6 +140,7 @@ macro_rules! with_options {
         let mut task = $task.args($job.args.iter().flatten());
         task = $job.env.iter().flatten().fold(task, |task, (name, value)| task.env(name, value));
         task = $job.cwd.iter().fold(task, |task, cwd| task.cwd(cwd));
+        task = $job.user.iter().fold(task, |task, user| task.user(user));
         task = $job.terminal.iter().fold(task, |task, size| task.terminal(size.rows, size.columns));
         task = if $job.merge_output == Some(true) { task.merge_output() } else { task };
         match $job.stdin.take() {
@@ -157,10 +162,10 @@ impl Job {
     }
 
     /// Takes the source and the input out of the request.
-    pub fn take_task<'a>(&mut self, stockade: &'a Stockade) -> ApiResult<JobTask<'a>> {
+    pub fn take_task<'a>(&mut self, stockade: &'a Stockade, policy: &Policy) -> ApiResult<JobTask<'a>> {
         self.check_strings()?;
         let Some(command) = self.command.take() else {
-            let (program, language) = self.program(stockade)?;
+            let (program, language) = self.program(stockade, policy)?;
             return Ok(JobTask::Program(
                 with_options!(program, self).packages(self.packages.iter().flatten()),
                 language,
@@ -184,12 +189,12 @@ impl Job {
         Ok(JobTask::Command(with_options!(Command::new(program).args(args), self)))
     }
 
-    fn program<'a>(&mut self, stockade: &'a Stockade) -> ApiResult<(Program, &'a Language)> {
+    fn program<'a>(&mut self, stockade: &'a Stockade, policy: &Policy) -> ApiResult<(Program, &'a Language)> {
         let name = self.language.as_deref().ok_or_else(|| {
             Failure::invalid("language", "it is missing")
                 .with_hint("Give language with code or files, or give command")
         })?;
-        let language = installed_language(stockade, name)?;
+        let language = installed_language(stockade, policy, name)?;
         let program = match (self.code.take(), self.files.take()) {
             (Some(_), Some(_)) => {
                 return Err(Failure::invalid("files", "it cannot go with code").with_hint("Leave one out"));
@@ -266,8 +271,16 @@ impl Job {
     }
 }
 
-pub(super) fn installed_language<'a>(stockade: &'a Stockade, name: &str) -> ApiResult<&'a Language> {
+/// Whether an image has it shows only in a sandbox.
+pub(super) fn installed_language<'a>(
+    stockade: &'a Stockade,
+    policy: &Policy,
+    name: &str,
+) -> ApiResult<&'a Language> {
     let language = stockade.language(name).map_err(|error| Failure::from(error).at("language"))?;
+    if policy.image_name().is_some() {
+        return Ok(language);
+    }
     // The library's reason names host paths.
     language.locate().map(|_| language).map_err(|error| {
         if audience() == Audience::Parent {

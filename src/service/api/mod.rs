@@ -9,6 +9,8 @@ mod cells;
 mod events;
 mod files;
 mod health;
+mod image_choice;
+mod images;
 mod job;
 mod limits;
 mod offload;
@@ -99,6 +101,7 @@ fn router(service: &Arc<Service>) -> Router {
         .routes(routes!(snapshots::save))
         .routes(routes!(snapshots::list))
         .routes(routes!(snapshots::delete))
+        .routes(routes!(images::list, images::pull, images::remove))
         .route_layer(from_fn_with_state(service.clone(), auth::require_key));
     let piston = OpenApiRouter::new()
         .routes(routes!(piston::runtimes))

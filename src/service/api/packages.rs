@@ -21,6 +21,10 @@ pub(super) fn check(
             .at("packages")
             .with_hint("Ask the operator to set packages = true for your tenant"));
     }
+    if policy.image_name().is_some() {
+        return Err(Failure::invalid("packages", "they cannot go with an image")
+            .with_hint("Install them in the sandbox, or name an image that has them"));
+    }
     language.check_packages(specs).map_err(|error| Failure::invalid_value("packages", &error))?;
     let limits = policy.limits_of(Stage::Install);
     Ok(limits.memory(limits.memory.unwrap_or(0).min(caller.tenant.account.max_memory())))
@@ -33,7 +37,8 @@ pub(super) async fn for_sandbox(
     language: Option<&str>,
     specs: Option<&[String]>,
 ) -> ApiResult<Policy> {
-    let language = language.map(|name| installed_language(&caller.service.stockade, name)).transpose()?;
+    let language =
+        language.map(|name| installed_language(&caller.service.stockade, policy, name)).transpose()?;
     let Some(specs @ [_, ..]) = specs else { return Ok(policy.clone()) };
     let language = language.ok_or_else(|| {
         Failure::invalid("language", "it is missing").with_hint("Say which one the packages are for")

@@ -10,11 +10,11 @@ use super::auth::Caller;
 use super::events::JobEvent;
 use super::job::{Encoding, JobTask};
 use crate::service::admission::Resources;
-use crate::service::descriptors;
 use crate::service::failure::{ApiResult, Failure, audience};
 use crate::service::live_sandboxes::{LiveSandbox, no_such_sandbox};
 use crate::service::reservation::Reservation;
 use crate::service::tenants::NamedPolicy;
+use crate::service::{descriptors, images};
 
 /// A validated job, with its final limits.
 pub(super) struct PreparedJob {
@@ -64,7 +64,7 @@ impl PreparedJob {
                     let compiler = compile.memory.unwrap_or(0).min(max);
                     program = program.compile_limits(compile).compile_limits(Limits::new().memory(compiler));
                     // The compiler's output stays in a tmpfs while the program runs.
-                    memory = (memory + run.disk.unwrap_or(0).min(compiler)).max(compiler).min(max);
+                    memory = (memory + policy.policy.disk_in_memory().min(compiler)).max(compiler).min(max);
                 }
                 (JobKind::Program(program), Some(language.name().to_owned()))
             }
@@ -85,6 +85,12 @@ impl PreparedJob {
         let Some(limits) = limits else { return self };
         let policy = self.needs.policy.stage_limits(Stage::Install, limits);
         Self { needs: Needs { install_memory: limits.memory, policy, ..self.needs }, ..self }
+    }
+
+    /// For a job that names a user other than its sandbox's.
+    pub fn with_user(mut self, user: Option<String>) -> Self {
+        self.record.run.user = user.or(self.record.run.user.take());
+        self
     }
 
     /// The id that its audit line has.
@@ -156,7 +162,7 @@ impl JobKind {
 }
 
 impl Needs {
-    /// Also returns the sandbox to run in, if the job names one or has packages to install.
+    /// Also returns the sandbox to run in, if the job names one, has packages to install or has an image.
     async fn admit(
         &self,
         record: &mut AuditRecord,
@@ -172,12 +178,17 @@ impl Needs {
         let need = Resources::command(self.memory.max(self.install_memory.unwrap_or(0)));
         let descriptors =
             self.install_memory.map_or(descriptors::for_command(&self.policy), |_| descriptors::PER_INSTALL);
+        // First, so that a pull holds no slot under `max_concurrent`.
+        let image = images::provide(&tenant, &self.policy).await?;
+        let descriptors = descriptors + image.as_ref().map_or(0, descriptors::for_image);
         let mut permit = tenant.account.admit(need.with_descriptors(descriptors)).await?;
         record.open();
         let mut sandbox = None;
-        if self.install_memory.is_some() {
-            let made = tenant.stockade.sandbox_for(&self.policy, task).await;
-            sandbox = Some(made.map_err(|error| record.fail(error))?);
+        if self.install_memory.is_some() || image.is_some() {
+            (record.run.image, record.run.digest) = image.map(|image| (image.name, image.digest)).unzip();
+            let made = tenant.stockade_for(&self.policy).sandbox_for(&self.policy, task).await;
+            let made = sandbox.insert(made.map_err(|error| record.fail(error))?);
+            record.run.set_sandbox(made);
             permit.set(Resources { memory: self.memory, ..permit.resources() });
         }
         Ok((permit.into(), sandbox))

@@ -14,6 +14,7 @@ use super::ServiceState;
 use super::auth::{Caller, TenantSandbox};
 use super::body::JsonBody;
 use super::events::{EncodedOutput, JobEvent};
+use super::image_choice::{self, ImageChoice};
 use super::job::{Encoding, Job, JobTask};
 use super::openapi::results::ExecOutput;
 use super::prepared_job::PreparedJob;
@@ -102,7 +103,13 @@ pub(super) fn prepare(
         return Err(Failure::invalid("limits.disk", "it is one limit for the whole sandbox")
             .with_hint("Set it when you make one"));
     }
-    let task = job.take_task(&caller.service.stockade)?;
+    match live {
+        Some(_) => image_choice::check_job(&job, &policy.policy)?,
+        // As the sandbox's default user, it needs no root inside, and owns the program's files.
+        None => ImageChoice { image: job.image.take(), user: job.user.take(), allow_root: None }
+            .apply(caller, &mut policy)?,
+    }
+    let task = job.take_task(&caller.service.stockade, &policy.policy)?;
     let install = match (job.packages.as_deref().unwrap_or_default(), &task) {
         ([_, ..], _) if live.is_some() => {
             return Err(Failure::invalid("packages", "a sandbox gets them when it is made")
@@ -114,7 +121,7 @@ pub(super) fn prepare(
         _ => None,
     };
     Ok((
-        PreparedJob::new(caller, route, live, policy, task)?.with_install_limits(install),
+        PreparedJob::new(caller, route, live, policy, task)?.with_install_limits(install).with_user(job.user),
         job.encoding.unwrap_or_default(),
     ))
 }

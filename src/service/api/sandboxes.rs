@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use stockade::{ErrorCode, Limits, Policy, Stage};
+use stockade::{ErrorCode, Image, Limits, Policy, Stage};
 use utoipa::ToSchema;
 
 use super::auth::{Caller, PathId, TenantSandbox};
 use super::body::JsonBody;
+use super::image_choice::ImageChoice;
 use super::job::Job;
 use super::limits::RequestedLimits;
+use super::openapi::results;
 use super::packages;
 use crate::logging::timestamp;
 use crate::service::admission::{Permit, Resources};
-use crate::service::descriptors::PER_FILE_CALL;
+use crate::service::descriptors::{self, PER_FILE_CALL};
 use crate::service::failure::{ApiResult, Failure};
+use crate::service::images;
 use crate::service::live_sandboxes::{LiveSandbox, QuotaSlot};
 
 /// A sandbox keeps these in the service's memory.
@@ -32,6 +35,12 @@ pub(super) struct NewSandbox {
     /// The name of one of your policies. Without it, that is the first.
     policy: Option<String>,
     limits: Option<RequestedLimits>,
+    /// An image to be its root, such as `python:3.12`. It is pulled if need be.
+    image: Option<String>,
+    /// Its default user, in place of the image's: `NAME` or `UID`, with `:GROUP` or `:GID` if need be.
+    user: Option<String>,
+    /// Whether its jobs can name any user, root included. It can only narrow the policy.
+    allow_root: Option<bool>,
     /// The id of a snapshot to resume. Its packages are installed too, unless `packages` is given.
     snapshot: Option<String>,
     /// Packages for all of its commands, such as `numpy==2.*`. A failed install is a 400.
@@ -41,7 +50,7 @@ pub(super) struct NewSandbox {
     language: Option<String>,
     /// Environment variables for its jobs, its shell and its interpreters.
     env: Option<BTreeMap<String, String>>,
-    /// The folder that they start in. A relative one is beneath `/workspace`.
+    /// The folder that they start in. A relative one is beneath the workspace.
     cwd: Option<String>,
     /// Strings for your own use, which come back with the sandbox.
     labels: Option<BTreeMap<String, String>>,
@@ -66,6 +75,23 @@ pub(super) struct Sandbox {
     created: String,
     #[schema(required = false)]
     labels: BTreeMap<String, String>,
+    /// Where jobs start, and what a relative path is beneath: `/workspace`, or an image's `WORKDIR`.
+    #[schema(required = false)]
+    workspace: String,
+    /// The full name of its image, unless that is a path on the host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    image: Option<String>,
+    /// The digest of its image.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    digest: Option<String>,
+    /// In an image, who runs the file calls and each job that names no user.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    user: Option<String>,
+    #[schema(required = false, value_type = results::Enforced)]
+    enforced: stockade::Enforced,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -74,12 +100,18 @@ pub(super) struct Sandboxes {
 }
 
 fn describe(live: &LiveSandbox) -> Sandbox {
+    let (image, digest) = live.sandbox.base_image().map(|image| (image.name, image.digest)).unzip();
     Sandbox {
         id: live.id.clone(),
         policy: live.policy.name.clone(),
         limits: live.policy.policy.limits_of(Stage::Run),
         created: timestamp(live.created),
         labels: live.labels.clone(),
+        workspace: live.sandbox.workspace().to_string_lossy().into(),
+        image: image.filter(|name| images::is_shown(name)),
+        digest,
+        user: live.sandbox.user().map(Into::into),
+        enforced: live.sandbox.enforced(),
     }
 }
 
@@ -135,11 +167,14 @@ pub(super) async fn create(
     let tenant = &caller.tenant;
     let mut policy = tenant.effective().policy(new.policy.as_deref())?;
     policy.policy = new.limits.unwrap_or_default().apply(policy.policy)?;
+    ImageChoice { image: new.image, user: new.user, allow_root: new.allow_root }
+        .apply(&caller, &mut policy)?;
     let (with_settings, labels) = (settings(new.env, new.cwd)?, checked(new.labels.unwrap_or_default())?);
     let slot = QuotaSlot::reserve(tenant)?;
     let mut with_packages =
         packages::for_sandbox(&caller, &policy.policy, new.language.as_deref(), new.packages.as_deref())
             .await?;
+    let image_permit = admit_image(&caller, images::provide(tenant, &policy.policy).await?).await?;
     let at_snapshot = |error| Failure::from(error).at("snapshot");
     let mut restore_permit = None;
     if let Some(id) = &new.snapshot {
@@ -157,28 +192,39 @@ pub(super) async fn create(
     // Only now, since a request's variables must not steer the install, which has the indexes' credentials.
     let with_packages = with_settings(with_packages);
     policy.policy = with_settings(policy.policy);
+    let stockade = tenant.stockade_for(&with_packages);
     let sandbox = match &new.snapshot {
-        None => tenant.stockade.sandbox(&with_packages).await?,
+        None => stockade.sandbox(&with_packages).await?,
         Some(id) => {
-            let resumed = caller.service.store.resume(&tenant.name, id, (&tenant.stockade, &with_packages));
+            let resumed = caller.service.store.resume(&tenant.name, id, (&stockade, &with_packages));
             resumed.await.map_err(at_snapshot)?
         }
     };
-    let live = slot.register(sandbox, policy, labels, restore_permit).await?;
+    let live = slot.register(sandbox, policy, labels, restore_permit, image_permit).await?;
     Ok((StatusCode::CREATED, axum::Json(describe(&live))))
 }
 
 /// Reserves what a new sandbox's files could take, and the descriptors of the `workers` that copy them.
 async fn admit_restore(caller: &Caller, policy: &Policy, workers: u64) -> ApiResult<Permit> {
-    let (account, disk) = (&caller.tenant.account, policy.limits_of(Stage::Run).disk.unwrap_or(0));
+    let (account, disk) = (&caller.tenant.account, policy.disk_in_memory());
     account
         .admit(Resources::memory(disk.min(account.max_memory())).with_descriptors(workers * PER_FILE_CALL))
         .await
 }
 
+async fn admit_image(caller: &Caller, image: Option<Image>) -> ApiResult<Option<Permit>> {
+    let Some(image) = image else { return Ok(None) };
+    caller
+        .tenant
+        .account
+        .admit(Resources::default().with_descriptors(descriptors::for_image(&image)))
+        .await
+        .map(Some)
+}
+
 /// Make a sandbox with a copy of another's files
 ///
-/// It has the same policy, limits, packages, `env` and `cwd`. No process is copied.
+/// It has the same policy, limits, image, user, packages, `env` and `cwd`. No process is copied.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", operation_id = "fork_sandbox", tag = "sandboxes",
     request_body = Option<NewFork>,
     responses((status = 201, description = "The new sandbox", body = Sandbox))
@@ -190,9 +236,10 @@ pub(super) async fn fork(
 ) -> ApiResult<(StatusCode, axum::Json<Sandbox>)> {
     let labels = checked(new.labels.unwrap_or_else(|| original.labels.clone()))?;
     let slot = QuotaSlot::reserve(&caller.tenant)?;
+    let image_permit = admit_image(&caller, original.sandbox.base_image()).await?;
     let permit = admit_restore(&caller, &original.policy.policy, 2).await?;
     let sandbox = original.sandbox.fork().await.map_err(|error| original.to_failure(error, Failure::from))?;
-    let live = slot.register(sandbox, original.policy.clone(), labels, Some(permit)).await?;
+    let live = slot.register(sandbox, original.policy.clone(), labels, Some(permit), image_permit).await?;
     Ok((StatusCode::CREATED, axum::Json(describe(&live))))
 }
 

@@ -166,7 +166,7 @@ impl Images {
         };
         let mut total = evict().await?;
         if total > limit {
-            self.recent().clear();
+            self.release_unused();
             total = evict().await?;
         }
         // What cannot be removed now must not keep every other image out.

@@ -6,6 +6,7 @@
 mod build;
 mod layers;
 mod pull;
+mod registries;
 mod root;
 mod saved;
 mod state;
@@ -18,6 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use build::{Build, BuildEvent};
 pub use pull::PullProgress;
+pub(super) use registries::NamedRegistry;
 pub(super) use root::RootImage;
 pub(crate) use saved::SavedImage;
 use serde::Serialize;
@@ -28,7 +30,7 @@ use tokio::sync::Semaphore;
 use super::Stockade;
 use crate::error::Context;
 use crate::image::{ImageRecord, Reference, Store};
-use crate::{Error, ErrorCode, Policy, Result};
+use crate::{Error, ErrorCode, Policy, Result, Sandbox};
 
 type Report = dyn Fn(&PullProgress) + Send + Sync;
 
@@ -52,6 +54,9 @@ pub struct Image {
     pub digest: String,
     /// Of its unpacked layers. Other images may share them.
     pub size_bytes: u64,
+    /// How many layers it has.
+    #[serde(skip)]
+    pub layers: usize,
     /// Whether it was built here. Such an image is never evicted.
     pub built: bool,
 }
@@ -93,17 +98,25 @@ impl Images {
         Ok(images)
     }
 
+    /// The image of this name, if the cache has it. Its source is not looked at.
+    pub async fn get(&self, name: &str) -> Result<Option<Image>> {
+        let key = self.image_key(&Image::canonical_name(name)?)?;
+        let found =
+            self.on_thread(move |store| Ok(store.image(&key)?.filter(|record| store.is_whole(record))));
+        Ok(found.await?.as_ref().map(Image::from_record))
+    }
+
     /// Removes an image, and the layers that no other has. Sandboxes that use it keep running, and their layers are
     /// evicted later.
     ///
     /// # Errors
     /// [`NotFound`](ErrorCode::NotFound) if the cache has no image of this name.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        let name = reference_of(&Policy::default().image(name))?.to_string();
+        let name = Image::canonical_name(name)?;
         let (key, record) = (self.image_key(&name)?, self.record(&name)?);
         let record = record
             .ok_or_else(|| Error::new(ErrorCode::NotFound, format!("the cache has no image {name:?}")))?;
-        self.recent().clear();
+        self.release_unused();
         let tenant = self.tenant().to_owned();
         self.on_thread(move |store| store.remove_image(&tenant, &key, &record)).await?;
         self.empty_trash().await
@@ -127,6 +140,12 @@ impl Images {
 
     fn tenant(&self) -> &str {
         self.stockade.owner.prefix()
+    }
+
+    /// Lets go of the layers that are held only to make the next sandbox faster.
+    fn release_unused(&self) {
+        self.recent().clear();
+        self.stockade.clear_pooled_images();
     }
 
     fn recent(&self) -> MutexGuard<'_, VecDeque<Arc<RootImage>>> {
@@ -174,12 +193,31 @@ impl fmt::Debug for Images {
     }
 }
 
+impl Sandbox {
+    /// The [image](Policy::image) that is its root.
+    pub fn base_image(&self) -> Option<Image> {
+        self.image().map(|root| Image::from_record(&root.image.record))
+    }
+
+    /// In an image, the name of the user who runs file calls, and the commands that name no user.
+    pub fn user(&self) -> Option<&str> {
+        self.image().map(|root| root.account.name.as_str())
+    }
+}
+
 impl Image {
+    /// The one spelling of an image's name, such as `docker.io/library/python:latest` for `python`. It starts with
+    /// `oci:` or `docker-archive:` if it names a path on the host.
+    pub fn canonical_name(name: &str) -> Result<String> {
+        Ok(reference_of(&Policy::default().image(name))?.to_string())
+    }
+
     fn from_record(record: &ImageRecord) -> Self {
         Self {
             name: record.name.clone(),
             digest: record.digest.clone(),
             size_bytes: record.bytes,
+            layers: record.layers.len(),
             built: record.is_built,
         }
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::layers::{LayerSlot, bytes_of};
 use super::{Image, Images, reference_of, unusable};
 use crate::fs::cache::Claim;
-use crate::image::{ImageRecord, Layer, Reference, RegistryAccess, Source};
-use crate::{Error, ErrorCode, Policy, Result};
+use crate::image::{ImageRecord, Layer, Reference, Source};
+use crate::{Error, ErrorCode, Origin, Policy, Result};
 
 /// How far a pull has got. A layer that is in the cache already is not reported.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -93,7 +93,7 @@ impl Images {
         for index in 0..source.layers.len() {
             let layer = self.fetch(policy, &source, index, &layers).await;
             layers.push(layer.map_err(|error| {
-                error.within(format_args!("cannot pull layer {} of {reference}", index + 1))
+                blame(reference, error.within(format_args!("cannot pull layer {} of {reference}", index + 1)))
             })?);
         }
         self.save(reference.to_string(), source.digest.clone(), source.config.clone(), layers, false).await
@@ -153,15 +153,15 @@ impl Images {
     }
 
     pub(super) async fn open_source(&self, policy: &Policy, reference: &Reference) -> Result<Arc<Source>> {
-        // A tenant must not pull with the operator's own logins, or name a private address.
-        let is_own = self.stockade.group.is_none();
-        let access = RegistryAccess {
-            policy: policy.clone(),
-            uses_docker_credentials: is_own,
-            credentials: Vec::new(),
-            is_name_trusted: is_own,
-        };
+        let access = self.stockade.registry_access(policy, reference);
         // Boxed, so that the future of a run with no image stays small.
-        Box::pin(Source::open(reference, &access)).await.map(Arc::new)
+        Box::pin(Source::open(reference, &access))
+            .await
+            .map(Arc::new)
+            .map_err(|error| blame(reference, error))
     }
+}
+
+fn blame(reference: &Reference, error: Error) -> Error {
+    if reference.is_local() { error.with_origin(Origin::LocalImage) } else { error }
 }

@@ -91,7 +91,11 @@ impl Images {
     ) -> Result<RootImage> {
         let (table, config, planner) =
             (policy.image_table(), &image.record.config, &self.stockade.engine.planner);
-        let within = |error: crate::Error| error.within(format_args!("cannot use {}", image.record.name));
+        let within = |error: crate::Error| match error.field() {
+            Some("user") if table.user.is_some() => error,
+            // Not by its name, which may be a path on the host.
+            _ => error.within("cannot use the image").with_field("image"),
+        };
         let user =
             table.user.as_deref().or(Some(&*config.user).filter(|user| !user.is_empty())).unwrap_or("0");
         let cwd = paths::normalize(&Path::new("/").join(&config.working_dir));

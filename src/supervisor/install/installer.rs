@@ -13,6 +13,7 @@ use crate::packages::cache::{Cache, Claim};
 use crate::packages::settings::HostSettings;
 use crate::packages::{InstallOutcome, PackageSet, PackageSources};
 use crate::policy::packages::{Manager, PackageSource, Requirements, spec};
+use crate::supervisor::images::NamedRegistry;
 use crate::wire::PACKAGES;
 use crate::{Error, ErrorCode, Language, Policy, Result, Stage, Stockade};
 
@@ -46,13 +47,14 @@ pub(crate) struct Owner {
     name: Arc<str>,
     /// Keeps apart the groups that have no name.
     pub salt: u64,
+    pub(in crate::supervisor) registries: Vec<NamedRegistry>,
 }
 
 impl Owner {
     pub fn named(name: &str) -> Result<Self> {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         match name.len() {
-            1..=64 if is_plain => Ok(Self { name: name.into(), salt: 0 }),
+            1..=64 if is_plain => Ok(Self { name: name.into(), ..Self::default() }),
             _ => Err(Error::request(
                 "a tenant's name is 1 to 64 ASCII letters, digits, dashes and underscores",
             )),

@@ -77,6 +77,10 @@ impl Buckets {
         self.buckets.clear();
     }
 
+    pub fn clear_images(&mut self, group: Option<u64>) {
+        self.buckets.retain(|bucket| bucket.key.group != group || bucket.key.spec.image.is_none());
+    }
+
     /// Takes a sandbox for the first of `keys` whose builds are not failing. Also says whether its bucket is
     /// now empty.
     pub fn take(&mut self, keys: Vec<BucketKey>, mounts: &[Identity]) -> (Option<PooledSandbox>, bool) {

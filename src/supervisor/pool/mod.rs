@@ -179,6 +179,12 @@ impl PoolHandle {
         self.0.buckets().stats()
     }
 
+    /// Drops the group's sandboxes of images, which keep their layers in the cache.
+    pub fn clear_images(&self, group: Option<u64>) {
+        self.0.buckets().clear_images(group);
+        self.0.built.notify_waiters();
+    }
+
     pub fn clear(&self) {
         self.0.buckets().clear();
         self.0.changed.notify_one();

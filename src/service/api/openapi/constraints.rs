@@ -14,10 +14,13 @@ const VARIANT_FIELDS: [&str; 6] = ["language", "code", "files", "entry", "packag
 const SPEC: &str = r"^[A-Za-z0-9@][A-Za-z0-9@/._*+!~^<>=,\[\]-]{0,199}$";
 
 pub fn add_to(schemas: &mut Value, service: &Service) {
-    let installed = service.stockade.languages().iter().filter(|language| language.locate().is_ok());
+    // An image may have any language.
+    let has_images = service.tenants.image_cache.is_some();
+    let installed =
+        service.stockade.languages().iter().filter(|language| has_images || language.locate().is_ok());
     let native_names =
         installed.flat_map(|language| [&[language.name().to_owned()], language.aliases()].concat());
-    let piston_names = piston::installed(service).flat_map(|(_, runtime)| runtime.into_names());
+    let piston_names = piston::installed(service, has_images).flat_map(|(_, runtime)| runtime.into_names());
     let one_of = |names: Vec<String>| format!("^{}$", pattern::any_of(names.iter().map(String::as_str)));
 
     schemas["Limits"] = limits::schema();
@@ -61,6 +64,7 @@ pub fn add_to(schemas: &mut Value, service: &Service) {
     bound_labels(&mut new_sandbox["labels"]);
     bound_labels(&mut schemas["NewFork"]["properties"]["labels"]);
     let mut process_fields = fields.clone();
+    process_fields["image"] = json!({"type": "null"});
     process_fields["encoding"] = json!({"type": "null"});
     process_fields["terminal"] = json!({"oneOf": [reference("TerminalSize"), {"type": "null"}]});
     let variants = [

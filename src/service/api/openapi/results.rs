@@ -77,7 +77,7 @@ struct Note {
 
 /// The layers that were applied. A waived one is null.
 #[derive(ToSchema)]
-struct Enforced {
+pub(in crate::service::api) struct Enforced {
     namespaces: Vec<String>,
     #[schema(required)]
     landlock_abi: Option<u32>,

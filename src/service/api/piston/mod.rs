@@ -4,7 +4,6 @@ mod request;
 mod result;
 
 use axum::Json;
-use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use request::ExecuteRequest;
@@ -14,9 +13,9 @@ use stockade::Language;
 use utoipa::ToSchema;
 
 use super::auth::Caller;
+use super::body;
 use super::offload;
 use super::prepared_job::PreparedJob;
-use super::{ServiceState, body};
 use crate::service::Service;
 use crate::service::failure::{ApiResult, Failure};
 
@@ -51,11 +50,12 @@ impl Runtime {
     }
 }
 
-pub(super) fn installed(service: &Service) -> impl Iterator<Item = (&Language, Runtime)> {
-    service.stockade.languages().iter().filter_map(|language| {
+/// An image may have any language, and its versions are not known.
+pub(super) fn installed(service: &Service, has_image: bool) -> impl Iterator<Item = (&Language, Runtime)> {
+    service.stockade.languages().iter().filter_map(move |language| {
+        let version = if has_image { "0" } else { service.versions.get(language.name())? };
         // Piston's versions are semver, so pad or cut ours to three numbers.
-        let numbers =
-            service.versions.get(language.name())?.split('.').map(|part| part.parse().unwrap_or(0_u64));
+        let numbers = version.split('.').map(|part| part.parse().unwrap_or(0_u64));
         let version =
             Vec::from_iter(numbers.chain([0, 0]).take(3).map(|number| number.to_string())).join(".");
         let theirs = NAMES.iter().filter(|(ours, _)| *ours == language.name()).flat_map(|(_, names)| *names);
@@ -71,8 +71,9 @@ pub(super) fn installed(service: &Service) -> impl Iterator<Item = (&Language, R
 #[utoipa::path(get, path = "/api/v2/runtimes", operation_id = "piston_runtimes", tag = "piston", responses(
     (status = 200, description = "Those that are installed", body = Vec<Runtime>)
 ))]
-pub(super) async fn runtimes(State(service): ServiceState) -> Json<Vec<Runtime>> {
-    Json(installed(&service).map(|(_, runtime)| runtime).collect())
+pub(super) async fn runtimes(caller: Caller) -> ApiResult<Json<Vec<Runtime>>> {
+    let has_image = caller.tenant.effective().policy(None)?.policy.image_name().is_some();
+    Ok(Json(installed(&caller.service, has_image).map(|(_, runtime)| runtime).collect()))
 }
 
 /// Run a program, as Piston does, under your first policy
@@ -94,12 +95,13 @@ pub(super) async fn execute(
     }
     let request: ExecuteRequest = body::parse(&body::read_all(&caller, body).await?)?;
     let effective = caller.tenant.effective();
-    let (language, runtime) =
-        request.runtime(installed(&caller.service), effective.config.piston_any_version)?;
     let mut policy = effective.policy(None)?;
+    let has_image = policy.policy.image_name().is_some();
+    let any_version = effective.config.piston_any_version || has_image;
+    let (language, runtime) = request.runtime(installed(&caller.service, has_image), any_version)?;
     policy.policy = request.narrow(policy.policy)?;
     let mut interleaved = InterleavedOutput::new(&policy.policy);
-    let task = request.into_job(language)?.take_task(&caller.service.stockade)?;
+    let task = request.into_job(language)?.take_task(&caller.service.stockade, &policy.policy)?;
     let mut running = PreparedJob::new(&caller, "piston", None, policy, task)?.spawn().await?;
     while let Some(event) = running.child.next_event().await {
         interleaved.add(&event);

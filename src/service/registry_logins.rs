@@ -1,0 +1,71 @@
+//! Tenants' credentials for image registries. No error or `Debug` output has a password.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use serde::Deserialize;
+use stockade::Result;
+
+use super::config::TenantConfig;
+use super::reloadable_file::ReloadableFile;
+use super::{config_error, lock};
+use crate::toml_errors::Table;
+
+const MAX_PASSWORD: usize = 64 << 10;
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RegistryLogin {
+    user: String,
+    pub password_file: PathBuf,
+    #[serde(skip)]
+    password: String,
+}
+
+/// They stay open, so that a file that only root can open can still be reloaded.
+#[derive(Default)]
+pub(super) struct PasswordFiles(Mutex<BTreeMap<PathBuf, ReloadableFile>>);
+
+impl RegistryLogin {
+    pub fn pair(&self) -> (&str, &str) {
+        (&self.user, &self.password)
+    }
+}
+
+impl fmt::Debug for RegistryLogin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RegistryLogin").field("password_file", &self.password_file).finish_non_exhaustive()
+    }
+}
+
+impl PasswordFiles {
+    pub fn read_into(&self, tenants: &mut BTreeMap<String, TenantConfig>) -> Result<()> {
+        for (name, tenant) in tenants {
+            for (registry, Table(login)) in &mut tenant.registries {
+                let key = format!("tenants.{name}.registries.{:?}", registry.as_str());
+                login.password = self.read(login).map_err(|error| error.within(key))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&self, RegistryLogin { user, password_file, .. }: &RegistryLogin) -> Result<String> {
+        // HTTP's Basic scheme ends the user at the first colon.
+        if user.is_empty() || user.len() > 1024 || user.contains(':') {
+            return Err(config_error("a user has 1 to 1024 bytes, and no colon"));
+        }
+        let bytes = match lock(&self.0).entry(password_file.clone()) {
+            Entry::Occupied(file) => file.get().read(),
+            Entry::Vacant(place) => place.insert(ReloadableFile::open(password_file)?).read(),
+        }?;
+        let password = str::from_utf8(&bytes).unwrap_or_default().trim_start_matches('\u{feff}');
+        match password.trim_end_matches(['\r', '\n']) {
+            password if (1..=MAX_PASSWORD).contains(&password.len()) => Ok(password.into()),
+            _ => Err(config_error(format!("{password_file:?} is empty, is over 64 KiB, or is not UTF-8"))
+                .with_hint("Put only the password or the token in it")),
+        }
+    }
+}
