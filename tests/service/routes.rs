@@ -52,10 +52,15 @@ fn a_real_result_has_the_keys_of_its_schema() {
     let sandbox = server.client("acme").sandbox(json!({"policy": "keeping"}));
     let with_background = server.client("acme").exec(&sandbox, sh("sleep 200 &")).json(200);
     assert_eq!(&keys(&result) | &keys(&with_background), keys(&fields));
-    for part in ["usage", "enforced"] {
-        assert_eq!(keys(&result[part]), keys(&resolved(&fields[part])));
-    }
+    assert_eq!(keys(&result["usage"]), keys(&resolved(&fields["usage"])));
     assert_eq!(keys(&result["denials"][0]), keys(&resolved(&fields["denials"]["items"])));
+
+    let Some(image) = crate::test_images::busybox() else { return };
+    let mut server = crate::prepared();
+    server.write("patient.toml", format!("[image]\nname = '{image}'\nallow_root = true\n"));
+    let in_image = server.started(&both("")).client("acme").run(sh("true")).json(200);
+    let enforced = &keys(&result["enforced"]) | &keys(&in_image["enforced"]);
+    assert_eq!(enforced, keys(&resolved(&fields["enforced"])));
 }
 
 #[test]
