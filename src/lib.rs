@@ -35,6 +35,7 @@ compile_error!("Stockade runs only on Linux, on x86_64 and aarch64");
 
 #[cfg(feature = "adk")]
 pub mod adk;
+mod discovery;
 mod egress;
 mod error;
 mod fs;

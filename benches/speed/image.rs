@@ -18,7 +18,7 @@ pub fn start() {
     let layer = |number| {
         (0..5000).fold(Layer::new(), |layer, file| layer.file(&format!("data/{number}/{file}"), [0; 8192]))
     };
-    let large = (0..19).map(layer).fold(Image::from_debian().unwrap(), Image::layer).build();
+    let large = (0..19).map(layer).fold(Image::from_debian("base").unwrap(), Image::layer).build();
     let pushed = |from: &str, name| Policy::default().image(registry.push(from, name));
     let (small, large) =
         (pushed(&images::debian("base").unwrap(), "small:1"), pushed(&large.reference(), "large:1"));

@@ -32,9 +32,13 @@ impl Backend {
         Self { stockade, policy }
     }
 
+    /// Only a sandbox can tell what an image has, so a language that it lacks fails when it is run.
     fn is_installed(&self, language: Language) -> bool {
-        let name = language.to_string();
-        self.stockade.languages().iter().any(|known| known.name() == name && known.locate().is_ok())
+        let (name, has_image) = (language.to_string(), self.policy.image_name().is_some());
+        self.stockade
+            .languages()
+            .iter()
+            .any(|known| known.name() == name && (has_image || known.locate().is_ok()))
     }
 
     /// As in adk-rust's own backend, the compiler and the program each get the whole timeout.

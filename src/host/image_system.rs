@@ -36,8 +36,8 @@ impl ImageSystem {
                 }
                 kind => {
                     if let (NodeKind::Tmpfs { mode }, PROGRAMS) = (kind, &*at) {
-                        // Any user may have to read a program's sources.
-                        *mode = 0o755;
+                        // A program's folder belongs to the user that it runs as.
+                        *mode = 0o1777;
                     }
                     let above = Path::new(&at).ancestors().filter(|folder| folder.parent().is_some());
                     folders.extend(above.map(|folder| folder.to_string_lossy().into_owned()));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::template;
+use crate::discovery::{AtLeast, Query, Requirements, template};
 use crate::{Error, Manifest, Result};
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -42,21 +42,23 @@ pub(super) struct ToolchainDefinition {
     pub run_env: BTreeMap<String, String>,
 }
 
-/// A floor on the number that follows `after` in `file`.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct AtLeast {
-    pub version: u64,
-    pub file: String,
-    pub after: String,
-}
-
 /// What is known once the programs are found, and what only a program to run adds.
 const OF_TOOLCHAIN: [&str; 2] = ["program", "bin"];
 const OF_RECIPE: [&str; 9] =
     ["entry", "sources", "class", "folder", "build", "packages", "heap_mb", "young_mb", "threads"];
 
 impl Definition {
+    pub fn query(&self) -> Query {
+        let requirements = self.toolchain.iter().cloned().map(|choice| {
+            let ToolchainDefinition { program, needs, at_least, newest, every, .. } = choice;
+            Requirements { program, needs, at_least, newest, every }
+        });
+        Query {
+            search: self.search.clone().unwrap_or_else(|| vec!["$PATH".into()]),
+            toolchains: requirements.collect(),
+        }
+    }
+
     pub fn check(&self, name: &str) -> Result<()> {
         let is_word = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_graphic() && c != '/');
         require(is_word(name), "a name is one word, with no slash")?;

@@ -1,19 +1,16 @@
-//! Finds the first of a language's toolchains that this host has.
+//! A language's toolchain on this host, with what a sandbox needs in order to run it.
 
-use std::env;
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::definition::{AtLeast, Definition, ToolchainDefinition};
+use super::definition::Definition;
 use super::mounts::ToolchainMounts;
-use super::template::Values;
-use super::{pattern, unavailable, version_managers};
+use super::{unavailable, version_managers};
 use crate::Result;
+use crate::discovery::{Found, STANDARD_PATH, System, pattern};
 use crate::wire::Node;
-
-/// On every guest's `PATH`, and searched last, for a caller that has no `PATH` of its own.
-const STANDARD_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 
 /// What a toolchain adds to a sandbox.
 #[derive(Debug, Clone, Default)]
@@ -26,124 +23,63 @@ pub(crate) struct Toolchain {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct FoundToolchain {
-    /// Which of the definition's toolchains this is.
-    pub choice: usize,
+pub(super) struct HostToolchain {
+    pub found: Arc<Found>,
     pub program: PathBuf,
-    pub values: Values,
     /// Changes when the toolchain does.
     pub fingerprint: String,
     pub toolchain: Toolchain,
 }
 
-/// A toolchain, or what this host lacks for it.
-type Attempt = Result<FoundToolchain, String>;
+/// Its files are the operator's, so a search of them has no limit.
+pub(super) struct Host;
 
-pub(super) fn find(definition: &Definition) -> Result<FoundToolchain> {
-    let folders = folders_of(definition);
-    let mut lacks = Vec::new();
-    for (index, choice) in definition.toolchain.iter().enumerate() {
-        match attempt(index, choice, &folders)? {
-            Ok(found) => return Ok(found),
-            Err(lack) if lacks.contains(&lack) => {}
-            Err(lack) => lacks.push(lack),
-        }
+impl System for Host {
+    fn variable(&self, name: &str) -> Option<OsString> {
+        std::env::var_os(name)
     }
+
+    fn program(&self, folder: &Path, name: &str) -> Result<Option<PathBuf>> {
+        version_managers::resolve(folder, name)
+    }
+
+    fn count_step(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) fn find(definition: &Definition) -> Result<HostToolchain> {
     let fix = definition.install.as_deref().unwrap_or("install it, and put its folder on PATH");
-    Err(unavailable(lacks.join("; ")).with_host_fix(fix))
-}
-
-fn attempt(index: usize, choice: &ToolchainDefinition, folders: &[PathBuf]) -> Result<Attempt> {
-    let Some(program) = locate(&choice.program, folders)? else {
-        return Ok(Err(format!("found no {}", choice.program.join(" or "))));
-    };
-    let (mut mounts, mut values) = (ToolchainMounts::default(), Values::default());
-    let real = mounts.program(&program)?;
-    values.set("program", &program);
-    values.set("bin", real.parent().unwrap_or(&real));
-    let mut programs = vec![program.clone()];
-    for name in &choice.needs {
-        let Some(needed) = locate(std::slice::from_ref(name), folders)? else {
-            return Ok(Err(format!("found no {name}")));
-        };
-        mounts.program(&needed)?;
-        values.set(name, &needed);
-        programs.push(needed);
-    }
-    if let Some(floor) = choice.at_least.as_ref().filter(|floor| !reaches(floor, &values)) {
-        return Ok(Err(format!("{program:?} is older than version {}", floor.version)));
-    }
-    let mut parts = programs.clone();
-    for (name, template) in &choice.newest {
-        let wanted = values.text(template);
-        let Some(path) = pattern::newest(wanted.as_ref()) else {
-            return Ok(Err(format!("found no {wanted:?}")));
-        };
-        parts.push(path.clone());
-        values.set(name, path);
-    }
-    for (name, template) in &choice.every {
-        values.set_list(name, pattern::matches(values.text(template).as_ref()));
-    }
+    let found = definition.query().find(&Host)?.map_err(|lacks| unavailable(lacks).with_host_fix(fix))?;
+    let (choice, values) = (&definition.toolchain[found.choice], &found.values);
+    let mut mounts = ToolchainMounts::default();
+    found.programs.iter().try_for_each(|program| mounts.program(program.as_ref()).map(drop))?;
     values.argv(&choice.mount).iter().try_for_each(|path| mounts.path(path.as_ref()))?;
-    let toolchain =
-        Toolchain { nodes: mounts.into_nodes(), path: path_of(&programs), env: values.env(&choice.env) };
-    Ok(Ok(FoundToolchain {
-        choice: index,
-        program,
-        values,
-        fingerprint: parts.iter().map(stamp).collect(),
-        toolchain,
-    }))
+    let newest = choice.newest.keys().map(|name| values.get(name));
+    Ok(HostToolchain {
+        program: values.get("program").into(),
+        fingerprint: found.programs.iter().cloned().chain(newest).map(stamp).collect(),
+        toolchain: Toolchain {
+            nodes: mounts.into_nodes(),
+            path: path_of(&found),
+            env: values.env(&choice.env),
+        },
+        found: found.into(),
+    })
 }
 
-fn stamp(path: &PathBuf) -> String {
-    format!("{path:?} {:?}\n", path.metadata().ok().map(|found| (found.len(), found.mtime())))
+/// The newest host path that matches.
+pub(super) fn newest(pattern: &Path) -> Option<PathBuf> {
+    pattern::matches(&Host, pattern).ok()?.into_iter().next()
 }
 
-/// The first folder that has any of the names wins, as a venv's `python` does over the system's `python3`.
-pub(super) fn locate(names: &[String], folders: &[PathBuf]) -> Result<Option<PathBuf>> {
-    let candidates = folders.iter().flat_map(|folder| names.iter().map(move |name| (folder, name)));
-    candidates
-        .map(|(folder, name)| version_managers::resolve(folder, name))
-        .find_map(Result::transpose)
-        .transpose()
+fn stamp(path: OsString) -> String {
+    format!("{path:?} {:?}\n", Path::new(&path).metadata().ok().map(|found| (found.len(), found.mtime())))
 }
 
-/// Relative folders are left out: the working directory may hold the untrusted code.
-pub(super) fn folders_of(definition: &Definition) -> Vec<PathBuf> {
-    let mut folders = Vec::new();
-    for entry in definition.search.as_deref().unwrap_or(&["$PATH".to_owned()]) {
-        let Some(entry) = entry.strip_prefix('$') else {
-            folders.extend(pattern::matches(entry.as_ref()));
-            continue;
-        };
-        match entry.split_once('/') {
-            Some((variable, rest)) => {
-                folders.extend(
-                    version_managers::folder_in(variable)
-                        .iter()
-                        .flat_map(|top| pattern::matches(&top.join(rest))),
-                );
-            }
-            None => folders.extend(env::split_paths(&env::var_os(entry).unwrap_or_default())),
-        }
-    }
-    folders.retain(|folder| folder.is_absolute());
-    folders.extend(STANDARD_PATH.map(PathBuf::from));
-    folders
-}
-
-fn reaches(floor: &AtLeast, values: &Values) -> bool {
-    let text = version_managers::settings(values.text(&floor.file).as_ref());
-    let number = text.split_once(&floor.after).and_then(|(_, rest)| {
-        rest.split(|c: char| !c.is_ascii_digit()).find(|run| !run.is_empty())?.parse::<u64>().ok()
-    });
-    number.is_some_and(|number| number >= floor.version)
-}
-
-fn path_of(programs: &[PathBuf]) -> Vec<PathBuf> {
-    let folders = programs.iter().filter_map(|program| program.parent());
+/// The folders of the programs, apart from the system's.
+pub(super) fn path_of(found: &Found) -> Vec<PathBuf> {
+    let folders = found.programs.iter().filter_map(|program| Path::new(program).parent());
     let is_standard = |folder: &Path| STANDARD_PATH.iter().any(|standard| folder == Path::new(standard));
     let mut path: Vec<_> = folders.filter(|folder| !is_standard(folder)).map(Path::to_owned).collect();
     path.dedup();

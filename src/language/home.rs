@@ -1,4 +1,4 @@
-//! Where a guest's own installs go: a venv, and the prefixes of npm and cargo, all in its home folder.
+//! Where a guest's own installs go. On the host's root, that is a venv, and the prefixes of npm and cargo, all in its home folder.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -17,6 +17,13 @@ const VARIABLES: [(&str, &str); 5] = [
     ("UV_CACHE_DIR", "/tmp/.cache/uv"),
     // No hard link crosses from there to another mount.
     ("UV_LINK_MODE", "copy"),
+];
+
+/// In an image, installs go to its own folders. The layer is private, so PEP 668 has no system to protect.
+const IMAGE_VARIABLES: [(&str, &str); 3] = [
+    ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
+    ("UV_BREAK_SYSTEM_PACKAGES", "1"),
+    ("PIP_ROOT_USER_ACTION", "ignore"),
 ];
 
 /// What is written at one path.
@@ -45,6 +52,10 @@ impl Tools {
             let env = VARIABLES.map(|(name, value)| (OsString::from(name), value.into())).into();
             tools.toolchains.push(Toolchain { nodes: Vec::new(), path, env });
             tools.home.push((Path::new(LOCAL).join("lib"), HomeEntry::Folder));
+        }
+        if policy.has_writable_installs() && policy.has_image() {
+            let env = IMAGE_VARIABLES.map(|(name, value)| (OsString::from(name), value.into())).into();
+            tools.toolchains.push(Toolchain { env, ..Toolchain::default() });
         }
         for language in languages {
             match language.venv_under(policy) {

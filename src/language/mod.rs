@@ -1,17 +1,16 @@
 //! Languages as data: where a toolchain is, and the steps that compile and run a program with it.
 //!
-//! Nothing here executes anything on the host. Toolchains are found by reading folders and links.
+//! Nothing here executes anything on the host. [`crate::discovery`] finds toolchains by reading folders and links.
 
 pub(crate) mod cells;
 mod definition;
 mod discover;
 pub(crate) mod home;
+mod installed;
 mod java;
 mod mounts;
-mod pattern;
 pub(crate) mod python;
 mod recipe;
-mod template;
 mod venv;
 mod version_managers;
 
@@ -23,8 +22,9 @@ use std::sync::OnceLock;
 use toml::Spanned;
 
 use definition::Definition;
-use discover::FoundToolchain;
+use discover::HostToolchain;
 pub(crate) use discover::Toolchain;
+pub(crate) use installed::{Installed, Variables};
 pub(crate) use recipe::{ProgramPaths, Step};
 
 use crate::error::{Hint, Setting};
@@ -42,7 +42,7 @@ pub struct Language {
     name: String,
     definition: Definition,
     is_built_in: bool,
-    found: OnceLock<Result<FoundToolchain>>,
+    found: OnceLock<Result<HostToolchain>>,
     venv: OnceLock<Option<venv::Venv>>,
 }
 
@@ -64,7 +64,7 @@ impl Language {
 
     /// Whether a compile stage comes before the run, with the installed toolchain if there is one.
     pub fn is_compiled(&self) -> bool {
-        let chosen = self.found().map_or(0, |found| found.choice);
+        let chosen = self.found().map_or(0, |host| host.found.choice);
         self.definition.toolchain.get(chosen).is_some_and(|choice| choice.compile.is_some())
     }
 
@@ -98,7 +98,7 @@ impl Language {
         Ok(&self.found()?.toolchain)
     }
 
-    /// The version number in the output of [`Self::version_step`].
+    /// The version number in the output of [`Installed::version_step`].
     pub(crate) fn version_in(&self, output: &str) -> Option<String> {
         let numbers = || {
             let runs = output.split(|c: char| !c.is_ascii_digit() && c != '.');
@@ -108,7 +108,7 @@ impl Language {
     }
 
     /// Only success is kept, so a long-lived process notices a toolchain that is installed later.
-    fn found(&self) -> Result<&FoundToolchain> {
+    fn found(&self) -> Result<&HostToolchain> {
         let found = match self.found.get() {
             Some(found) => found,
             None => {
@@ -125,7 +125,7 @@ impl Language {
         self.venv();
     }
 
-    fn search(&self) -> Result<FoundToolchain> {
+    fn search(&self) -> Result<HostToolchain> {
         discover::find(&self.definition)
             .map_err(|error| error.within(format_args!("{} is not available", self.name)))
     }

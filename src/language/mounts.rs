@@ -7,8 +7,9 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::io::Errno;
 
-use super::version_managers::{folder_in, setting, settings};
-use super::{pattern, unavailable};
+use super::version_managers::{folder_in, setting};
+use super::{discover, unavailable};
+use crate::discovery::settings;
 use crate::wire::{Access, HOME, Node, NodeKind, WORKSPACE};
 use crate::{Error, Result};
 
@@ -106,7 +107,7 @@ impl ToolchainMounts {
         // A venv made with --copies has no link that leads to its base.
         let config = settings(&venv.join("pyvenv.cfg"));
         let base =
-            setting(&config, "home").and_then(|home| pattern::newest(&Path::new(home).join("python3")));
+            setting(&config, "home").and_then(|home| discover::newest(&Path::new(home).join("python3")));
         base.map_or(Ok(()), |base| self.installed(&base).map(drop))
     }
 

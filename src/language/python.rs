@@ -9,7 +9,7 @@ use std::path::Path;
 
 use crate::Manifest;
 use crate::task::ProgramSource;
-use crate::wire::{ExecSpec, PROGRAMS, WORKSPACE};
+use crate::wire::{ExecSpec, PROGRAMS};
 
 const HOOK: &str = include_str!("sitecustomize.py");
 const SEARCH_PATH: &str = "PYTHONPATH";
@@ -49,11 +49,10 @@ pub(crate) fn request(args: &[OsString], script: Option<&[u8]>) -> Vec<u8> {
     [&(body.len() as u64).to_le_bytes(), &body[..]].concat()
 }
 
-/// The text of `files`, if that is one script whose writing cannot fail.
-pub(crate) fn lone_script(files: &Manifest, disk: u64) -> Option<&[u8]> {
+/// The text of `files`, if that is one script in `sources`, whose writing cannot fail.
+pub(crate) fn lone_script<'a>(files: &'a Manifest, sources: &Path, disk: u64) -> Option<&'a [u8]> {
     let (path, text) = files.lone_file()?;
-    (path.parent() == Some(WORKSPACE.as_ref()) && text.len() <= MAX_SCRIPT && text.len() as u64 <= disk)
-        .then_some(text)
+    (path.parent() == Some(sources) && text.len() <= MAX_SCRIPT && text.len() as u64 <= disk).then_some(text)
 }
 
 /// Whether a program is one file with an import line that names one of `modules`. Other programs get an

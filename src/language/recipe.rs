@@ -4,10 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::Language;
-use super::definition::ToolchainDefinition;
 use super::java::Outline;
-use super::template::Values;
+use super::{Installed, Language};
+use crate::discovery::template::Values;
 use crate::fs::host_paths::WritableMounts;
 use crate::policy::packages::Manager;
 use crate::task::program::{BOM, Body, MAX_INSPECTED, ProgramSource};
@@ -22,6 +21,7 @@ const MAX_INLINE: usize = 100 << 10;
 pub(crate) struct ProgramPaths {
     pub sources: PathBuf,
     pub build: PathBuf,
+    pub workspace: PathBuf,
     /// The host folders in which no link is followed to a source file.
     pub writable: WritableMounts,
     /// Whose packages the sandbox has.
@@ -44,23 +44,24 @@ pub(crate) struct Step {
     pub env: Vec<(OsString, OsString)>,
 }
 
-impl Language {
+impl Installed<'_> {
     /// A command that prints the toolchain's version.
-    pub(crate) fn version_step(&self) -> Result<Step> {
-        let (choice, values) = self.chosen()?;
+    pub fn version_step(&self) -> Step {
         let usual = ["{program}", "--version"].map(str::to_owned);
-        Ok(Step { argv: values.argv(choice.version.as_deref().unwrap_or(&usual)), env: Vec::new() })
+        Step {
+            argv: self.values().argv(self.choice.version.as_deref().unwrap_or(&usual)),
+            env: self.toolchain_env(),
+        }
     }
 
-    pub(crate) fn recipe(
+    pub fn recipe(
         &self,
         source: &ProgramSource,
         paths: &ProgramPaths,
         compile: &CommandLimits,
         run: &CommandLimits,
     ) -> Result<Recipe> {
-        let (choice, values) = self.chosen()?;
-        let mut values = values.clone();
+        let (language, choice, mut values) = (self.language, self.choice, self.values().clone());
         let entry = self.entry_of(source)?;
         let given = source.files(&entry);
         given.check_relative()?;
@@ -68,14 +69,14 @@ impl Language {
         if matches!(source.body, Body::Files { .. }) && !names.contains(&entry) {
             return Err(Error::request(format!("the entry {entry:?} is not one of the program's files")));
         }
-        let others: Vec<_> = names.iter().filter(|name| **name != entry && self.builds(name)).collect();
+        let others: Vec<_> = names.iter().filter(|name| **name != entry && language.builds(name)).collect();
         let read = |name| given.read(name, MAX_INSPECTED, &paths.writable);
         let mut files = given.beneath(&paths.sources);
-        if !self.is_python() {
+        if !language.is_python() {
             files = files.folder(&paths.build);
         }
 
-        if self.definition.tidy {
+        if language.definition.tidy {
             for name in others.iter().copied().chain([&entry]) {
                 if let Some((text, executable)) = read(name).filter(|(text, _)| has_bom_or_crlf(text)) {
                     files = files.file_with_mode(
@@ -88,10 +89,10 @@ impl Language {
         }
         let mut entry_at = paths.sources.join(&entry);
         values.set("class", entry.file_stem().unwrap_or_default());
-        if let Some((text, _)) = self.definition.named_by_class.then(|| read(&entry)).flatten() {
+        if let Some((text, _)) = language.definition.named_by_class.then(|| read(&entry)).flatten() {
             // The compiler insists on a file name that the author of a snippet never chose.
             let outline = Outline::of(&String::from_utf8_lossy(&text), &entry);
-            let name = Path::new(outline.file_stem()).with_extension(self.extension());
+            let name = Path::new(outline.file_stem()).with_extension(language.extension());
             if !entry.ends_with(&name) {
                 entry_at = paths.build.join(name);
                 files = files.file(&entry_at, without_bom_or_crlf(&text));
@@ -104,23 +105,21 @@ impl Language {
         values.set("entry", entry_at);
         values.set("folder", &paths.sources);
         values.set("build", &paths.build);
-        let packages = paths.packages.filter(|manager| self.definition.packages == Some(*manager));
+        let packages = paths.packages.filter(|manager| language.definition.packages == Some(*manager));
         values.set_list("packages", packages.map(|_| crate::wire::PACKAGES));
 
         size_runtime(&mut values, compile);
-        let compile = choice.compile.as_ref().map(|argv| Step { argv: values.argv(argv), env: Vec::new() });
+        let compile =
+            choice.compile.as_ref().map(|argv| Step { argv: values.argv(argv), env: self.toolchain_env() });
         size_runtime(&mut values, run);
-        for (name, template) in &self.definition.files {
+        for (name, template) in &language.definition.files {
             files = files.file(paths.build.join(name), values.text(template).into_vec());
         }
-        let mut env = values.env(&choice.run_env);
-        if paths.sources != Path::new(crate::wire::WORKSPACE) {
-            env.extend(self.definition.workspace_env.iter().map(|(name, value)| (name.into(), value.into())));
-        }
+        let env = self.run_env(&values, &paths.sources, &paths.workspace);
         let run = Step { argv: values.argv(&choice.run), env };
         let code = source.text().filter(|code| code.len() <= MAX_INLINE && !code.contains(&0));
         let inline = choice.run_inline.as_ref().zip(code).map(|(argv, code)| {
-            let code = if self.definition.tidy {
+            let code = if language.definition.tidy {
                 without_bom_or_crlf(code)
             } else {
                 code.strip_prefix(BOM).unwrap_or(code).into()
@@ -131,50 +130,48 @@ impl Language {
         Ok(Recipe { files, compile, run, inline })
     }
 
-    /// The step that would run `source` from `/workspace`, for an interpreter that can be prewarmed.
-    pub(crate) fn prewarm_step(&self, source: &ProgramSource) -> Option<Step> {
-        let (choice, values) = self.chosen().ok().filter(|_| self.is_python())?;
-        let mut values = values.clone();
+    /// The step that would run `source`, for a Python that is prewarmed.
+    pub fn prewarm_step(&self, source: &ProgramSource, sources: &Path, workspace: &Path) -> Option<Step> {
         let entry = self.entry_of(source).ok().filter(|entry| entry.as_os_str().len() < 256)?;
-        values.set("entry", Path::new(crate::wire::WORKSPACE).join(entry));
-        Some(Step { argv: values.argv(&choice.run), env: values.env(&choice.run_env) })
+        let mut values = self.values().clone();
+        values.set("entry", sources.join(entry));
+        Some(Step { argv: values.argv(&self.choice.run), env: self.run_env(&values, sources, workspace) })
     }
 
     /// The command that starts the stateful interpreter.
-    pub(crate) fn interpreter_step(&self) -> Result<Step> {
-        let (choice, values) = self.chosen()?;
-        let argv = ["{program}", "-c", super::cells::BOOT].map(str::to_owned);
-        Ok(Step { argv: values.argv(&argv), env: values.env(&choice.run_env) })
-    }
-
-    /// A definition of the user's own may run anything.
-    pub(super) fn is_python(&self) -> bool {
-        self.is_built_in && self.name == "python"
-    }
-
-    fn chosen(&self) -> Result<(&ToolchainDefinition, &Values)> {
-        let found = self.found()?;
-        Ok((&self.definition.toolchain[found.choice], &found.values))
-    }
-
-    fn extension(&self) -> &str {
-        self.extensions().first().map_or("", String::as_str)
+    pub fn interpreter_step(&self) -> Step {
+        let (values, argv) = (self.values(), ["{program}", "-c", super::cells::BOOT].map(str::to_owned));
+        Step {
+            argv: values.argv(&argv),
+            env: [self.toolchain_env(), values.env(&self.choice.run_env)].concat(),
+        }
     }
 
     /// The entry's name in the sandbox.
     fn entry_of(&self, source: &ProgramSource) -> Result<PathBuf> {
-        let given = source.entry(|file| self.owns(file))?;
+        let given = source.entry(|file| self.language.owns(file))?;
         let mut entry: PathBuf = given.components().filter(|part| *part != Component::CurDir).collect();
         let needs_extension = match source.body {
             Body::Snippet(_) => true,
             // Compilers go by the extension.
-            Body::File { .. } => self.is_compiled() && !self.owns(&entry),
+            Body::File { .. } => self.choice.compile.is_some() && !self.language.owns(&entry),
             Body::Folder { .. } | Body::Files { .. } => false,
         };
         if needs_extension {
-            entry.add_extension(self.extension());
+            entry.add_extension(self.language.extension());
         }
         Ok(entry)
+    }
+}
+
+impl Language {
+    /// A definition of the user's own may run anything.
+    pub(crate) fn is_python(&self) -> bool {
+        self.is_built_in && self.name == "python"
+    }
+
+    fn extension(&self) -> &str {
+        self.extensions().first().map_or("", String::as_str)
     }
 
     /// Whether this is one of the language's files, outside hidden and ignored folders.

@@ -53,6 +53,7 @@ def wait() -> None:
     count, has_script, rest = read(int.from_bytes(read(8), "little")).split(b"\0", 2)
     *args, script = rest.split(b"\0", int(count))
     if has_script == b"1":
+        os.makedirs(os.path.dirname(sys.argv[0]), exist_ok=True)
         file = os.open(sys.argv[0], os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
         while script:
             script = script[os.write(file, script) :]

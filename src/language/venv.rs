@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use super::definition::Definition;
 use super::home::{HomeEntry, venv_python};
 use super::mounts::ToolchainMounts;
-use super::version_managers::{setting, settings};
-use super::{Toolchain, discover, pattern};
+use super::version_managers::setting;
+use super::{Toolchain, discover};
+use crate::discovery::{locate, settings};
 use crate::policy::packages::VENV;
 use crate::wire::{Node, NodeKind};
 
@@ -92,14 +93,14 @@ fn base_of(python: &Path) -> Option<PathBuf> {
     let Some(home) = setting(&config, "home").map(Path::new) else { return Some(real) };
     let version = setting(&config, "version").and_then(|full| Some(full.rsplit_once('.')?.0));
     let names = [format!("python{}", version.unwrap_or("3")), "python3".into()];
-    names.iter().find_map(|name| pattern::newest(&home.join(name)))
+    names.iter().find_map(|name| discover::newest(&home.join(name)))
 }
 
 fn standard_library(base: &Path) -> Option<PathBuf> {
     let prefix = base.ancestors().nth(2)?;
     let names = [base.file_name()?.to_str()?, "python3.*", "pypy3.*"];
     let landmark =
-        names.iter().find_map(|name| pattern::newest(&prefix.join("lib*").join(name).join("os.py")));
+        names.iter().find_map(|name| discover::newest(&prefix.join("lib*").join(name).join("os.py")));
     Some(landmark?.parent()?.into())
 }
 
@@ -109,16 +110,17 @@ fn installed_pip(library: &Path) -> Option<Vec<PathBuf>> {
     let sites =
         [prefix.join("lib").join(name).join("site-packages"), prefix.join("lib/python3/dist-packages")];
     let site = sites.into_iter().find(|site| site.join("pip/__main__.py").is_file())?;
-    Some([site.join("pip")].into_iter().chain(pattern::newest(&site.join("pip-*.dist-info"))).collect())
+    Some([site.join("pip")].into_iter().chain(discover::newest(&site.join("pip-*.dist-info"))).collect())
 }
 
 fn pip_wheel(library: &Path) -> Option<PathBuf> {
     let folders = [library.join("ensurepip/_bundled"), "/usr/share/python-wheels".into()];
-    folders.iter().find_map(|folder| pattern::newest(&folder.join("pip-*.whl")))
+    folders.iter().find_map(|folder| discover::newest(&folder.join("pip-*.whl")))
 }
 
 /// The caller's uv, which is one file. A link in a venv may be an earlier guest's, so it leads only to a `uv`.
 fn uv(definition: &Definition) -> Option<PathBuf> {
-    let found = discover::locate(&["uv".into()], &discover::folders_of(definition)).ok()??;
+    let found = locate(&discover::Host, &["uv".into()], &definition.query().folders(&discover::Host).ok()?)
+        .ok()??;
     fs::canonicalize(found).ok().filter(|real| real.ends_with("uv"))
 }

@@ -1,16 +1,12 @@
 //! Sees through version managers by reading their settings, as they would from a neutral folder.
 
 use std::env;
-use std::fs::{self, File};
-use std::io::Read;
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{pattern, unavailable};
+use super::{discover, unavailable};
 use crate::Result;
-
-/// Settings files are small; no more than this is read of one.
-const MAX_SETTINGS: u64 = 64 << 10;
+use crate::discovery::{is_program, settings};
 
 /// Programs that choose a version as they run, from state that no sandbox has.
 const DISPATCHERS: [&str; 3] = ["mise", "snap", "volta-shim"];
@@ -34,13 +30,6 @@ pub(super) fn resolve(folder: &Path, name: &str) -> Result<Option<PathBuf>> {
     Ok((!dispatches).then_some(path))
 }
 
-/// The start of a text file, or nothing if it cannot be read.
-pub(super) fn settings(path: &Path) -> String {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_SETTINGS).read_to_end(&mut bytes));
-    read.map(|_| String::from_utf8_lossy(&bytes).into_owned()).unwrap_or_default()
-}
-
 /// The value on a `key = value` line, without its quotes.
 pub(super) fn setting<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     let (_, value) =
@@ -51,10 +40,6 @@ pub(super) fn setting<'a>(text: &'a str, key: &str) -> Option<&'a str> {
 /// A variable that holds an absolute path. A relative one would depend on the working directory.
 pub(super) fn folder_in(variable: &str) -> Option<PathBuf> {
     env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
-}
-
-fn is_program(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
 }
 
 fn chosen_by(variable: &str) -> Option<String> {
@@ -71,7 +56,7 @@ fn behind_shim(shim: &Path, name: &str) -> Result<Option<PathBuf>> {
     let versions =
         chosen.lines().filter(|line| !line.starts_with('#')).flat_map(|line| line.split([':', ' ']));
     for version in versions.filter(|version| !version.is_empty()).take_while(|version| *version != "system") {
-        let installed = |name: &str| pattern::newest(&root.join("versions").join(name));
+        let installed = |name: &str| discover::newest(&root.join("versions").join(name));
         let prefix = installed(version).or_else(|| installed(&format!("{version}.*"))).ok_or_else(|| {
             unavailable(format!("{root:?} has no version {version:?}"))
                 .with_hint(format!("Install it, or set {variable} to another"))
@@ -91,7 +76,7 @@ fn behind_rustup(proxies: &Path, name: &str) -> Result<Option<PathBuf>> {
     let Some(root) = folder_in("RUSTUP_HOME").or_else(usual) else { return Ok(None) };
     let default = || setting(&settings(&root.join("settings.toml")), "default_toolchain").map(str::to_owned);
     let Some(chosen) = chosen_by("RUSTUP_TOOLCHAIN").or_else(default) else { return Ok(None) };
-    let installed = |name: &str| pattern::newest(&root.join("toolchains").join(name));
+    let installed = |name: &str| discover::newest(&root.join("toolchains").join(name));
     let prefix = installed(&chosen).or_else(|| installed(&format!("{chosen}-{}-*", env::consts::ARCH)));
     let prefix = prefix.ok_or_else(|| {
         unavailable(format!("{root:?} has no toolchain {chosen:?}"))

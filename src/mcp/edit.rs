@@ -7,7 +7,7 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 use stockade::{Error, ErrorCode, Result};
 
-use super::files::{check_is_text, expand_tilde};
+use super::files::check_is_text;
 use super::{ToolContext, ToolResult};
 use crate::console::bad_request;
 
@@ -32,7 +32,7 @@ pub(super) struct EditFile {
 impl EditFile {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         let (lock, sandbox) = (context.write_lock.clone().lock_owned().await, context.sandbox.clone());
-        let (path, name) = (expand_tilde(&self.path), self.path.clone());
+        let (path, name) = (context.expand_tilde(&self.path), self.path.clone());
         let failed = |cause| Error::new(ErrorCode::Internal, format!("cannot edit the file: {cause}"));
         let bytes = sandbox.read_file(&path).await?;
         let (edited, places) =

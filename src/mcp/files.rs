@@ -1,7 +1,6 @@
 //! The tools for files.
 
 use std::num::NonZero;
-use std::path::PathBuf;
 
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
@@ -44,14 +43,6 @@ pub(super) struct ApplyPatch {
     patch: String,
 }
 
-/// Models expect `~` to expand as in a shell. A folder literally named `~` would invite `rm -r ~`.
-pub(super) fn expand_tilde(path: &str) -> PathBuf {
-    match path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
-        Some(rest) => format!("/home/sandbox{rest}").into(),
-        None => path.into(),
-    }
-}
-
 pub(super) fn check_is_text(bytes: &[u8]) -> Result<()> {
     match bytes.contains(&0) {
         true => Err(bad_request(format!("this is {} bytes of binary data", bytes.len()))
@@ -62,7 +53,7 @@ pub(super) fn check_is_text(bytes: &[u8]) -> Result<()> {
 
 impl ReadFile {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
-        let bytes = context.sandbox.read_file(expand_tilde(&self.path)).await?;
+        let bytes = context.sandbox.read_file(context.expand_tilde(&self.path)).await?;
         if ImageFormat::of(&bytes).is_some() {
             result.is_failure = !result.push_image(&bytes).await;
             return Ok(());
@@ -101,7 +92,7 @@ impl ReadFile {
 impl WriteFile {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         let _lock = context.write_lock.lock().await;
-        context.sandbox.write_file(expand_tilde(&self.path), &self.content).await?;
+        context.sandbox.write_file(context.expand_tilde(&self.path), &self.content).await?;
         result.push_text(&format!("Wrote {} bytes to {}", self.content.len(), self.path));
         Ok(())
     }
@@ -110,7 +101,7 @@ impl WriteFile {
 impl ListDir {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         let path = self.path.as_deref().filter(|path| !path.is_empty()).unwrap_or(".");
-        let entries = context.sandbox.list_dir(expand_tilde(path)).await?;
+        let entries = context.sandbox.list_dir(context.expand_tilde(path)).await?;
         let lines = Vec::from_iter(entries.iter().map(describe)).join("\n");
         result.push_text(if entries.is_empty() { "(the folder is empty)" } else { &lines });
         Ok(())

@@ -1,23 +1,24 @@
 //! What the server tells a model about its sandbox when the connection starts.
 
-use std::path::Path;
-
 use serde_json::json;
 use stockade::{Policy, Stage};
 
+use super::guest::Guest;
 use super::session::Session;
 
 /// A policy can list a thousand.
 const MAX_HOSTS_NAMED: usize = 50;
 
-pub(super) fn write(session: &Session, workspace: &Path, is_resumed: bool) -> String {
+pub(super) fn write(session: &Session, is_resumed: bool) -> String {
     let (policy, document) = (&session.policy, json!(session.policy));
+    let guest = &session.guest;
+    let is_read_only = document["image"]["read_only"] == true;
     let limits = json!(policy.limits_of(Stage::Run));
     let limit = |key: &str| limits[key].as_str().unwrap_or_default();
     let mut sentences = vec![
         format!(
             "All tools share one Linux sandbox, which lasts as long as this connection. Relative paths are beneath {}.",
-            workspace.display()
+            guest.workspace
         ),
         format!(
             "A call may take {} and use {} of memory, and the sandbox's own files may come to {}.",
@@ -26,10 +27,13 @@ pub(super) fn write(session: &Session, workspace: &Path, is_resumed: bool) -> St
             limit("disk"),
         ),
     ];
-    sentences.extend(policy.image_name().map(|name| format!("It is made from the image {name}.")));
+    sentences.extend(guest.image.as_ref().map(|image| {
+        let access = if is_read_only { "read-only" } else { "with a private writable layer" };
+        format!("Its root is the image {image}, {access}, and commands run as the user {}.", guest.user)
+    }));
     sentences.extend(document["sandbox"]["cwd"].as_str().map(|cwd| format!("Commands start in {cwd}.")));
     sentences.push(network(policy));
-    sentences.extend(policy.has_network().then(|| installing(policy)));
+    sentences.extend(policy.has_network().then(|| installing(policy, guest, is_read_only)));
     sentences.extend(session.ports.iter().map(|port| {
         format!("The user reaches a server on port {} of the sandbox at {}.", port.port, port.address())
     }));
@@ -64,18 +68,29 @@ fn network(policy: &Policy) -> String {
     format!("Through the proxy in its variables, it reaches these and nothing else: {}.", hosts.join(", "))
 }
 
-fn installing(policy: &Policy) -> String {
-    let has_writable_root = policy.image_name().is_some() && json!(policy)["image"]["read_only"] != true;
-    let how = match has_writable_root || policy.has_writable_installs() {
-        true => "Install as usual, with pip install, uv, npm install or cargo install",
-        false => {
-            "Installed software is read-only, so make a venv in /workspace for pip, and run npm install without -g"
+fn installing(policy: &Policy, guest: &Guest, is_read_only: bool) -> String {
+    let is_writable = if guest.image.is_some() { !is_read_only } else { policy.has_writable_installs() };
+    let how = match (is_writable, &guest.image) {
+        (true, None) => "Install as usual, with pip install, uv, npm install or cargo install".into(),
+        (true, Some(_)) => {
+            "Install with the image's own tools, such as pip or npm, wherever this user may write".into()
         }
+        (false, _) => format!(
+            "Installed software is read-only, so make a venv in {} for pip, and run npm install without -g",
+            guest.workspace
+        ),
     };
     let from = if policy.allows_registries() { "" } else { " Packages can come only from those hosts." };
-    let root = match has_writable_root && policy.allows_root() {
-        true => "The image's package manager works for root, but sudo does not.",
-        false => "There is no root, so sudo and apt-get do not work.",
+    let system = match (guest.is_root, guest.installer.filter(|_| is_writable)) {
+        (true, Some(installer)) => {
+            format!(
+                "Run {installer} without sudo. It works only if its mirror is one of the hosts named here."
+            )
+        }
+        (true, None) => "Commands need no sudo.".into(),
+        (false, _) => {
+            format!("There is no root, so sudo and {} do not work.", guest.installer.unwrap_or("apt-get"))
+        }
     };
-    format!("{how}.{from} {root}")
+    format!("{how}.{from} {system}")
 }

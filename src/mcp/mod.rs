@@ -2,6 +2,7 @@
 
 mod edit;
 mod files;
+mod guest;
 mod image;
 mod instructions;
 mod processes;
@@ -57,7 +58,7 @@ impl Server {
         };
         let (session, is_resumed) = Session::start(stockade, policy, ports, state_folder).await?;
         Ok(Self {
-            instructions: instructions::write(&session, session.sandbox().await.workspace(), is_resumed),
+            instructions: instructions::write(&session, is_resumed),
             session,
             was_called: false.into(),
         })

@@ -12,7 +12,7 @@ use stockade::{BackgroundProcess, Error, Event, ExecOutput, Limits, Result, Stat
 use tokio::time::timeout;
 
 use super::instructions::keeps_background;
-use super::runs::{bash, checked_timeout, clamped_timeout};
+use super::runs::{checked_timeout, clamped_timeout, shell_command};
 use super::tool_result::MAX_TEXT_BYTES;
 use super::{ToolContext, ToolResult};
 use crate::console::bad_request;
@@ -103,7 +103,7 @@ impl ProcessCall {
 
     async fn start(&self, context: &ToolContext) -> Result<BackgroundProcess> {
         let line = self.command.as_deref().ok_or_else(|| missing("command"))?;
-        let mut command = bash(line, self.cwd.as_deref()).merge_output();
+        let mut command = shell_command(context, line, self.cwd.as_deref()).merge_output();
         if self.terminal == Some(true) {
             command = command.terminal(TERMINAL_SIZE.0, TERMINAL_SIZE.1);
         }

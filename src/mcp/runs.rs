@@ -9,7 +9,6 @@ use stockade::{
     RunningCell, ShellCommand, Stage, Status,
 };
 
-use super::files::expand_tilde;
 use super::tool_result::MAX_TEXT_BYTES;
 use super::{ToolContext, ToolResult};
 
@@ -129,7 +128,8 @@ impl RunCode {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         let timeout = clamped_timeout(&context.policy, self.timeout)?;
         let mut program = Program::new(self.language, self.code).stdin(self.stdin.unwrap_or_default());
-        program = self.cwd.as_deref().map(expand_tilde).into_iter().fold(program, Program::cwd);
+        program =
+            self.cwd.as_deref().map(|cwd| context.expand_tilde(cwd)).into_iter().fold(program, Program::cwd);
         if self.merge_output == Some(true) {
             program = program.merge_output();
         }
@@ -141,7 +141,8 @@ impl RunCode {
 impl Exec {
     pub async fn execute(self, context: &ToolContext, result: &mut ToolResult) -> Result<()> {
         let timeout = clamped_timeout(&context.policy, self.timeout)?;
-        let mut command = bash(&self.command, self.cwd.as_deref()).stdin(self.stdin.unwrap_or_default());
+        let mut command =
+            shell_command(context, &self.command, self.cwd.as_deref()).stdin(self.stdin.unwrap_or_default());
         if self.merge_output == Some(true) {
             command = command.merge_output();
         }
@@ -159,8 +160,8 @@ impl ShellCall {
     }
 }
 
-pub(super) fn bash(line: &str, cwd: Option<&str>) -> Command {
-    cwd.map(expand_tilde).into_iter().fold(Command::shell(line), Command::cwd)
+pub(super) fn shell_command(context: &ToolContext, line: &str, cwd: Option<&str>) -> Command {
+    cwd.map(|cwd| context.expand_tilde(cwd)).into_iter().fold(Command::shell(line), Command::cwd)
 }
 
 /// Models often ask for a longer timeout than the policy allows, so that is clamped and not refused.

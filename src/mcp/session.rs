@@ -1,5 +1,7 @@
 //! The connection's one sandbox: its start, its replacement, and the ports that lead to it.
 
+use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rmcp::schemars::{self, JsonSchema};
@@ -8,6 +10,7 @@ use stockade::{Forward, Interpreter, Policy, Result, Sandbox, Stockade};
 use tokio::sync::Mutex;
 
 use super::ToolResult;
+use super::guest::Guest;
 use super::processes::ReadOffsets;
 use super::snapshots::StateFolder;
 use crate::console::print_note;
@@ -16,6 +19,7 @@ use crate::flags::PublishedPort;
 pub(super) struct Session {
     pub stockade: Stockade,
     pub policy: Policy,
+    pub guest: Guest,
     pub ports: Vec<PublishedPort>,
     pub state_folder: Option<StateFolder>,
     current: Mutex<Current>,
@@ -54,6 +58,14 @@ enum ResetTarget {
 }
 
 impl ToolContext {
+    /// Models expect `~` to expand as in a shell. A folder literally named `~` would invite `rm -r ~`.
+    pub fn expand_tilde(&self, path: &str) -> PathBuf {
+        match path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+            Some(rest) => [self.sandbox.home().as_os_str(), rest.as_ref()].join(OsStr::new("")).into(),
+            None => path.into(),
+        }
+    }
+
     fn new(sandbox: Sandbox, policy: &Policy) -> Self {
         let (python, policy) = (sandbox.interpreter(), policy.clone());
         Self { sandbox, python, policy, read_offsets: Arc::default(), write_lock: Arc::default() }
@@ -74,8 +86,9 @@ impl Session {
             forwards.push(Some(port.open(&sandbox).await?));
             print_note(&port.announcement());
         }
+        let guest = Guest::of(&sandbox, &policy).await?;
         let current = Current { context: ToolContext::new(sandbox, &policy), forwards }.into();
-        Ok((Self { stockade, policy, ports, state_folder, current }, is_resumed))
+        Ok((Self { stockade, policy, guest, ports, state_folder, current }, is_resumed))
     }
 
     /// The sandbox as it is, even if it has stopped.

@@ -5,7 +5,7 @@ use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 use rmcp::schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use stockade::{Error, ErrorCode, Result};
+use stockade::{Error, ErrorCode, Language, Result};
 
 use super::ToolResult;
 use super::edit::EditFile;
@@ -75,8 +75,12 @@ fn arguments<T: DeserializeOwned>(given: JsonObject) -> Result<T> {
 }
 
 pub(super) fn list(session: &Session) -> Vec<Tool> {
-    let installed = session.stockade.languages().iter().filter(|language| language.locate().is_ok());
-    let languages = Vec::from_iter(installed.map(stockade::Language::name)).join(", ");
+    let guest = &session.guest;
+    let needing = |language: &str, name: &str| match guest.lacks(language) {
+        true => format!(" The image has no {name}, so this works only once that is installed."),
+        false => String::new(),
+    };
+    let shell = if guest.lacks("bash") { "an sh" } else { "a Bash" };
     let reads = || ToolAnnotations::new().read_only(true).open_world(false);
     let (leftovers, lifetime) = match keeps_background(&session.policy) {
         true => ("What it leaves running becomes a background process", "until it ends or is stopped"),
@@ -85,28 +89,32 @@ pub(super) fn list(session: &Session) -> Vec<Tool> {
     let mut tools = vec![
         tool::<RunPython>(
             "run_python",
-            "Run Python as a notebook cell. Variables and imports last between calls, and top-level await works. \
+            format!(
+                "Run Python as a notebook cell. Variables and imports last between calls, and top-level await works. \
              Returns what it printed, the value of its last expression, and matplotlib figures as images. \
-             `!command` runs a shell command, and magics such as %pip, %cd, %env, %%time and %%bash work.",
+             `!command` runs a shell command, and magics such as %pip, %cd, %env, %%time and %%bash work.{}",
+                needing("python", "Python")
+            ),
         ),
         tool::<RunCode>(
             "run_code",
-            format!(
-                "Compile if need be and run a whole program, in a new process. The languages are {languages}."
-            ),
+            format!("Compile if need be and run a whole program, in a new process. {}", languages(session)),
         ),
         tool::<Exec>(
             "exec",
             format!(
-                "Run a Bash command line in a new shell, beside any other calls. Files last between calls, and \
+                "Run {shell} command line in a new shell, beside any other calls. Files last between calls, and \
                  variables and the working directory do not. {leftovers}."
             ),
         ),
         tool::<ShellCall>(
             "shell",
-            "Run a command line in the one lasting Bash, as in a terminal: the working directory, variables, \
+            format!(
+                "Run a command line in the one lasting Bash, as in a terminal: the working directory, variables, \
              functions, an activated venv and & jobs carry over. Calls take turns. Stdin is empty, and stdout and \
-             stderr come in their order. A timeout interrupts the command and keeps the shell.",
+             stderr come in their order. A timeout interrupts the command and keeps the shell.{}",
+                needing("bash", "Bash")
+            ),
         ),
         tool::<ProcessCall>(
             "process",
@@ -143,6 +151,18 @@ pub(super) fn list(session: &Session) -> Vec<Tool> {
         tool::<SnapshotCall>("snapshot", about)
     }));
     tools
+}
+
+fn languages(session: &Session) -> String {
+    let (guest, all) = (&session.guest, session.stockade.languages().iter().map(Language::name));
+    let has = match guest.languages.join(", ") {
+        none if none.is_empty() => "No language is installed.".into(),
+        names => format!("The languages are {names}."),
+    };
+    match Vec::from_iter(all.filter(|name| guest.lacks(name))).join(", ") {
+        none if none.is_empty() => has,
+        others => format!("{has} These work once they are installed: {others}."),
+    }
 }
 
 fn tool<T: JsonSchema + 'static>(name: &'static str, about: impl Into<String>) -> Tool {

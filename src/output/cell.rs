@@ -28,7 +28,7 @@ pub struct CellOutput {
     pub displays: Vec<Rich>,
     /// The exception that ended it.
     pub error: Option<Exception>,
-    /// Up to 1,000 files that it made or changed, relative to `/workspace`. None has a `..` in it.
+    /// Up to 1,000 files that it made or changed, relative to the [workspace](crate::Sandbox::workspace). None has a `..` in it.
     pub files: Vec<String>,
     /// Whether anything was cut short or left out to fit a limit.
     pub truncated: bool,

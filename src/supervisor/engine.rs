@@ -10,12 +10,15 @@ use super::child::ChildIo;
 use super::images::{ImageState, RootImage};
 use super::install::{Installer, Owner};
 use super::job::Job;
+use super::languages::KnownToolchains;
 use super::launcher::Launcher;
 use super::planner::{Planner, SandboxSpec};
-use super::pool::{PoolHandle, RefillGuard};
+use super::pool::{Candidates, PoolHandle, RefillGuard};
 use super::{Builder, Child, Pool, PoolStats, Sandbox, job};
 use crate::error::Context;
+use crate::image::ImageRecord;
 use crate::language::Languages;
+use crate::task::TaskKind;
 use crate::wire::ToLauncher;
 use crate::{Command, Error, ErrorCode, ExecOutput, Language, Layer, Policy, Result, Task, host};
 
@@ -35,6 +38,7 @@ pub(super) struct Engine {
     pub images: ImageState,
     launcher: Mutex<Arc<Launcher>>,
     pub planner: Planner,
+    pub toolchains: KnownToolchains,
     pub installer: Installer,
     groups: AtomicU64,
     /// The launcher accepts only the plans that it was given, and is not replaced.
@@ -69,6 +73,7 @@ impl Stockade {
             images: ImageState::default(),
             planner: Planner::new(system?, languages, launcher.host.has_root),
             launcher: Mutex::new(Arc::new(launcher)),
+            toolchains: KnownToolchains::default(),
             groups: AtomicU64::new(0),
             is_restricted: AtomicBool::new(false),
         };
@@ -107,7 +112,7 @@ impl Stockade {
 
     /// The sandbox that [`run`](Self::run) would make for `task`, for a caller that also wants to add
     /// files or take files out. It has only the toolchains that the task and the
-    /// policy name, and a program's sources go into `/workspace`.
+    /// policy name, and a program's sources go into `/workspace`, unless that is a host folder or an image has a `WORKDIR`.
     pub async fn sandbox_for(&self, policy: &Policy, task: &Task) -> Result<Sandbox> {
         match self.create_for(policy, &Job::new(policy, task.clone())?).await? {
             (pooled, Some(_)) => Ok(pooled),
@@ -129,7 +134,7 @@ impl Stockade {
         }
         let image = self.images().root_for(policy).await?;
         let (spec, _) = self.engine.planner.for_task(policy, image, &job.task, &job.limits)?;
-        pool.prepare(pool.candidates(self.group, spec, &job, self.registry())).await
+        pool.prepare(self.candidates(pool, spec, &job).await?).await
     }
 
     /// What the [pool](Builder::pool) has and has done, for all groups together.
@@ -195,7 +200,7 @@ impl Stockade {
     /// The version of a language's toolchain, which is run in a sandbox to find out.
     pub async fn language_version(&self, name: &str) -> Result<String> {
         let language = self.engine.planner.languages.named(name)?;
-        let step = language.version_step()?;
+        let step = language.on_host()?.version_step();
         let (program, args) =
             step.argv.split_first().ok_or_else(|| Error::policy("the version command is empty"))?;
         let command =
@@ -225,10 +230,6 @@ impl Stockade {
         &self.engine.planner.languages
     }
 
-    pub(super) fn clear_pooled_images(&self) {
-        self.pool.iter().for_each(|pool| pool.clear_images(self.group));
-    }
-
     pub(super) fn in_group(&self, group: Option<u64>) -> Self {
         Self { group, ..self.clone() }
     }
@@ -241,13 +242,34 @@ impl Stockade {
         let narrowed = narrowed.with_packages(self.packages_for(policy, &job.task).await?)?;
         if let Some(pool) = &self.pool
             && narrowed.packages.is_none()
-            && let Some((ready, refill_guard)) =
-                pool.take(pool.candidates(self.group, spec, job, self.registry()))
+            && let Some((ready, refill_guard)) = pool.take(self.candidates(pool, spec, job).await?)
             && let Some(sandbox) = ready.claim(&narrowed).await
         {
             return Ok((sandbox, Some(refill_guard)));
         }
-        Ok((self.create(&narrowed).await?, None))
+        let sandbox = self.create(&narrowed).await?;
+        if let Some(language) = self.unknown_language(&narrowed, job) {
+            self.engine.toolchains.learn(language, &narrowed, &sandbox).await?;
+        }
+        Ok((sandbox, None))
+    }
+
+    async fn candidates(&self, pool: &PoolHandle, spec: SandboxSpec, job: &Job) -> Result<Candidates> {
+        if let Some(language) = self.unknown_language(&spec, job) {
+            self.engine.toolchains.learn(language, &spec, &self.create(&spec).await?).await?;
+        }
+        Ok(pool.candidates(self, spec, job))
+    }
+
+    /// The language of a program, if its image has yet to be asked for that.
+    fn unknown_language(&self, spec: &SandboxSpec, job: &Job) -> Option<&Language> {
+        let (TaskKind::Program(source), Some(_)) = (&job.task.kind, &spec.image) else { return None };
+        self.registry().of(source).ok().filter(|language| self.engine.toolchains.lacks(language, spec))
+    }
+
+    /// Stops the pool's sandboxes of these images of this tenant, which would keep their layers in the cache.
+    pub(super) fn release_pooled(&self, is_unwanted: impl Fn(&ImageRecord) -> bool) {
+        self.pool.iter().for_each(|pool| pool.release(&self.owner, &is_unwanted));
     }
 
     /// Asks a new launcher if the last one has died.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
+use crate::language::Variables;
 use crate::language::home::{HomeEntry, Tools, venv_python};
 use crate::wire::{Account, CommandLimits, HOME};
 
@@ -34,7 +35,7 @@ const THREAD_COUNTS: [&str; 8] = [
 
 #[derive(Debug)]
 pub(super) struct Environment {
-    variables: BTreeMap<OsString, OsString>,
+    variables: Variables,
     /// What the variables expect in the home folder.
     pub home: Vec<(PathBuf, HomeEntry)>,
     replaced_python: Option<PathBuf>,
@@ -66,6 +67,10 @@ impl Environment {
         variables.extend(user.map(|(name, value)| (name.into(), value.into())));
         variables.extend(own.iter().map(|(name, value)| (name.into(), value.into())));
         Self { variables, home: Vec::new(), replaced_python: None }
+    }
+
+    pub fn variables(&self) -> &Variables {
+        &self.variables
     }
 
     /// Has a language's step use the venv's Python. A caller's own command is a program alone, and stays.

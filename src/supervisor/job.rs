@@ -1,12 +1,13 @@
 //! A task from start to end: its files, its compile stage and its run stage.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use super::child::{ChildIo, Input};
 use super::environment::Environment;
 use super::images::RootImage;
 use super::prewarm::Prewarmed;
-use super::{Sandbox, step};
+use super::{Sandbox, programs, step};
 use crate::language::{ProgramPaths, Step, python};
 use crate::packages::{InstallOutcome, PackageSet};
 use crate::task::{ProgramSource, TaskKind, TaskOptions};
@@ -63,7 +64,7 @@ pub(super) async fn run(sandbox: &Sandbox, job: Job, mut child_io: ChildIo) -> R
         TaskKind::Program(source) => {
             let programs = sandbox.programs();
             programs.clear(sandbox).await;
-            let (guard, paths) = programs.new_folder(sandbox);
+            let (guard, paths) = programs.new_folder(sandbox, options.user.clone())?;
             let out =
                 run_program(sandbox, &source, &paths, options, &limits, &compile_limits, &mut child_io).await;
             drop(guard);
@@ -82,14 +83,14 @@ async fn run_program(
     compile_limits: &Limits,
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
-    let language = sandbox.stockade().registry().of(source)?;
+    let language = sandbox.installed(sandbox.stockade().registry().of(source)?).await?;
     let recipe =
         language.recipe(source, paths, &compile_limits.command_limits(), &limits.command_limits())?;
     let mut compile = None;
     if let Some(step) = recipe.compile {
-        sandbox.seed(&recipe.files).await?;
-        let mut out =
-            run_step(sandbox, Stage::Compile, step, TaskOptions::default(), compile_limits, child_io).await?;
+        programs::seed(sandbox, &recipe.files, options.user.as_ref()).await?;
+        let as_user = TaskOptions { user: options.user.clone(), ..TaskOptions::default() };
+        let mut out = run_step(sandbox, Stage::Compile, step, as_user, compile_limits, child_io).await?;
         if !out.success() {
             // Some compilers write their diagnostics to stdout.
             if out.stderr.written() == 0 {
@@ -101,8 +102,11 @@ async fn run_program(
     }
     // Code that even an empty disk could not hold is over its limit.
     let fits = |argv: &Vec<OsString>| argv.iter().all(|arg| arg.len() as u64 <= sandbox.disk());
-    let files =
-        compile.is_none().then(|| Files { manifest: recipe.files, inline: recipe.inline.filter(fits) });
+    let files = compile.is_none().then(|| Files {
+        manifest: recipe.files,
+        sources: paths.sources.clone(),
+        inline: recipe.inline.filter(fits),
+    });
     let out = run_stage(sandbox, recipe.run, files, options, limits, child_io).await?;
     Ok(ExecOutput { compile, ..out })
 }
@@ -110,6 +114,7 @@ async fn run_program(
 /// What a program that is not compiled needs in place.
 struct Files {
     manifest: Manifest,
+    sources: PathBuf,
     /// A command line that holds the code itself, for when the files cannot be written.
     inline: Option<Vec<OsString>>,
 }
@@ -123,7 +128,7 @@ async fn run_stage(
     limits: &Limits,
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
-    let own_args = ..step.argv.len();
+    let (own_args, user) = (..step.argv.len(), options.user.clone());
     let mut exec = exec_in(sandbox, step, options, limits);
     exec.terminal = exec.terminal.map(|size| child_io.resized.unwrap_or(size));
     let mut prewarmed = match sandbox.take_prewarmed(|_| true) {
@@ -133,9 +138,10 @@ async fn run_stage(
     // An interpreter can write its own script, which saves a worker. But an export would then take that for output.
     let writes_it = child_io.is_last && prewarmed.as_ref().is_some_and(Prewarmed::is_python);
     let script = files.as_ref().filter(|_| writes_it);
-    let script = script.and_then(|files| python::lone_script(&files.manifest, sandbox.disk()));
+    let script =
+        script.and_then(|files| python::lone_script(&files.manifest, &files.sources, sandbox.disk()));
     if let (Some(files), None) = (&files, script)
-        && let Err(error) = sandbox.seed(&files.manifest).await
+        && let Err(error) = programs::seed(sandbox, &files.manifest, user.as_ref()).await
     {
         // Pass the code as an argument instead. It may be the very program that frees the full disk.
         let mut inline = files.inline.clone().filter(|_| error.code() == ErrorCode::TooLarge).ok_or(error)?;
@@ -162,7 +168,7 @@ pub(super) async fn install(sandbox: &Sandbox, command: Command) -> Result<ExecO
     run_step(sandbox, Stage::Install, bare(program), options, &limits, &mut ChildIo::default()).await
 }
 
-fn bare(program: OsString) -> Step {
+pub(super) fn bare(program: OsString) -> Step {
     Step { argv: vec![program], env: Vec::new() }
 }
 
@@ -211,6 +217,7 @@ pub(super) fn exec(
     set.inspect(|set| set.extend(&mut env));
     env.retain(|(name, _)| !is_unset(name));
     ExecSpec {
+        fallbacks: options.fallbacks,
         argv: [step.argv, options.args].concat(),
         env,
         cwd,

@@ -16,6 +16,7 @@ mod install;
 pub(crate) mod interpreter;
 mod ipc;
 mod job;
+mod languages;
 mod launcher;
 mod pause;
 mod planner;

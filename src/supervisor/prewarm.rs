@@ -76,8 +76,10 @@ impl Prewarmed {
                 Some(wait_for_ready(pipes.stdout.take()).await.ok_or_else(|| start_up_error(&pipes))?);
             Result::<()>::Ok(())
         };
+        // An image's Python gets no longer than it would have in a run.
+        let timeout = sandbox.image().map_or(START_TIMEOUT, |_| START_TIMEOUT.min(limits.timeout));
         tokio::select! {
-            ready = tokio::time::timeout(START_TIMEOUT, start_up) => ready.map_err(failed)??,
+            ready = tokio::time::timeout(timeout, start_up) => ready.map_err(failed)??,
             error = denials.serve(Some(&listener), sandbox) => return Err(error),
         }
         process.send(CommandControl::Ready);

@@ -1,5 +1,6 @@
 //! A handle on one live sandbox.
 
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -23,13 +24,18 @@ use crate::error::Context;
 use crate::packages::InstallOutcome;
 use crate::supervisor::files::FileState;
 use crate::wire::{
-    Channel, CommandLimits, CommandSpec, HostLayers, KillOnDrop, Plan, Role, SandboxControl, WORKSPACE,
+    Channel, CommandLimits, CommandSpec, HOME, HostLayers, KillOnDrop, Plan, Role, SandboxControl, User,
 };
 use crate::{Error, ExecOutput, Policy, Result, Task};
 
 /// A sandbox that keeps its files between commands. Cloning is cheap, and it stops with its last clone.
 #[derive(Debug, Clone)]
-pub struct Sandbox(Arc<Shared>, #[expect(dead_code, reason = "it is only dropped")] Option<Arc<StopOnDrop>>);
+pub struct Sandbox(
+    Arc<Shared>,
+    Option<Arc<StopOnDrop>>,
+    /// Whom its file calls run as, in place of the default user.
+    Option<String>,
+);
 
 /// Shared by the caller's handles. The tasks that serve background processes have handles without it, or they
 /// would keep the sandbox alive.
@@ -130,6 +136,15 @@ impl Sandbox {
         &self.0.file_state.workspace
     }
 
+    /// The default user's home folder: `/home/sandbox`, or the one that an image gives.
+    pub fn home(&self) -> &Path {
+        self.0.environment.variables().get(OsStr::new("HOME")).map_or(HOME.as_ref(), Path::new)
+    }
+
+    pub(super) fn shared_image(&self) -> Option<&Arc<RootImage>> {
+        self.0.image.as_ref()
+    }
+
     pub(super) fn image(&self) -> Option<&RootImage> {
         self.0.image.as_deref()
     }
@@ -159,10 +174,7 @@ impl Sandbox {
             packages,
             image,
             stored_state: StoredState::default(),
-            programs: Programs::new(
-                is_one_shot,
-                !file_state.is_on_host() && spec.workspace() == Path::new(WORKSPACE),
-            ),
+            programs: Programs::new(spec, &file_state),
             failure: OnceLock::new(),
             file_state,
             pause_clock: PauseClock::default(),
@@ -175,12 +187,21 @@ impl Sandbox {
 
     fn owning(shared: Arc<Shared>) -> Self {
         let stop = StopOnDrop(Arc::downgrade(&shared));
-        Self(shared, Some(Arc::new(stop)))
+        Self(shared, Some(Arc::new(stop)), None)
     }
 
     /// A handle that does not keep the sandbox from stopping with the caller's last one.
     pub(super) fn unowned(&self) -> Self {
-        Self(self.0.clone(), None)
+        Self(self.0.clone(), None, None)
+    }
+
+    /// A handle whose file calls run as `user`, or as the default user.
+    pub(super) fn with_file_user(&self, user: Option<String>) -> Self {
+        Self(self.0.clone(), self.1.clone(), user)
+    }
+
+    pub(super) fn file_user(&self) -> Option<User> {
+        self.2.clone().map(User::Named).or_else(|| self.image().map(RootImage::default_user))
     }
 
     pub(super) async fn built(self) -> Result<Self> {
@@ -202,6 +223,7 @@ impl Sandbox {
             false => shared.channel.0.send(&claim, &[]).ok()?,
         }
         (shared.file_state, shared.image) = (FileState::new(&plan, spec.workspace()), image);
+        shared.programs = Programs::new(spec, &shared.file_state);
         shared.proxy = spec.proxy(&shared.stockade);
         (shared.policy, shared.plan, shared.environment) = (policy, plan, environment);
         shared.prewarmed = Some(prewarmed).into();

@@ -119,6 +119,12 @@ impl Manifest {
         Self { items: Arc::new(items.collect()) }
     }
 
+    /// The items that are beneath `folder`, and the others.
+    pub(crate) fn split_at(&self, folder: &Path) -> (Self, Self) {
+        let (inside, outside) = self.items.iter().cloned().partition(|(path, _)| path.starts_with(folder));
+        (Self { items: Arc::new(inside) }, Self { items: Arc::new(outside) })
+    }
+
     /// The paths of the regular files, sorted and each once. This blocks while it walks the copies.
     pub(crate) fn file_names(&self) -> Result<Vec<PathBuf>> {
         let mut files = Vec::new();

@@ -27,6 +27,8 @@ pub(crate) fn shorten(line: &str) -> String {
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct TaskOptions {
+    /// As in [`ExecSpec`](crate::wire::ExecSpec).
+    pub fallbacks: Vec<OsString>,
     pub args: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,
     pub unset: Vec<OsString>,
@@ -152,10 +154,17 @@ impl Command {
         Self { program: program.as_ref().to_owned(), options: TaskOptions::default() }
     }
 
-    /// A command line for Bash, or for `sh` on a host that has no Bash.
+    /// A command line for Bash, or for `sh` in a sandbox that has no Bash.
     pub fn shell(line: impl AsRef<OsStr>) -> Self {
-        let has_bash = std::path::Path::new("/bin/bash").exists();
-        Self::new(if has_bash { "/bin/bash" } else { "/bin/sh" }).args(["-c", "--"]).arg(line)
+        let mut shell = Self::bash();
+        shell.options.fallbacks.push("/bin/sh".into());
+        shell.args(["-c", "--"]).arg(line)
+    }
+
+    /// Bash, which some images have only in another folder of their `PATH`.
+    pub(crate) fn bash() -> Self {
+        let options = TaskOptions { fallbacks: vec!["bash".into()], ..TaskOptions::default() };
+        Self { program: "/bin/bash".into(), options }
     }
 
     pub(crate) fn into_parts(self) -> (OsString, TaskOptions) {

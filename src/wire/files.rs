@@ -75,6 +75,8 @@ pub(crate) enum FileCall {
     /// One message goes out, with new TCP sockets of the sandbox's network namespace: for IPv4, then for IPv6 if
     /// the kernel has it.
     Sockets,
+    /// A request for languages comes in, and an outcome for each goes out.
+    FindToolchains,
     /// An OCI layer comes in, and is applied to the workspace. An `AppliedLayer` goes out.
     ApplyLayer(LayerRules),
     /// Adds the setup layer to the image that is the workspace. A `Setup` goes out.

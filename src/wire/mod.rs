@@ -318,6 +318,8 @@ pub(crate) enum FromInit {
 /// Supervisor to a command, on its job socket.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ExecSpec {
+    /// Programs to try in turn, if the sandbox lacks the first of `argv`.
+    pub fallbacks: Vec<OsString>,
     pub argv: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,
     pub cwd: OsString,

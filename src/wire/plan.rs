@@ -53,6 +53,11 @@ pub(crate) struct SandboxLimits {
 // The patterns below have no `..`, so that a new field cannot go unchecked.
 
 impl Plan {
+    /// Whether a guest can write to a host folder.
+    pub fn has_writable_mount(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. }))
+    }
+
     /// Whether this is `other`, with at most its limits.
     pub fn is_within(&self, other: &Self) -> bool {
         let Self { nodes, guest_filter, worker_filter, has_proxy, image, limits } = other;

@@ -12,9 +12,9 @@ use rustix::fs::Mode;
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
-use crate::Error;
 use crate::error::diagnosis::exec_error;
 use crate::wire::{Channel, ExecSpec, FromCommand, Received, TerminalSize, User, setup_error};
+use crate::{Error, ErrorCode};
 
 /// Returns only if the guest did not start.
 pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallible, FromCommand> {
@@ -31,7 +31,17 @@ pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallib
     rustix::process::chdir(&*job.cwd).map_err(|cause| {
         FromCommand::Failed(Error::file("enter the working directory", &job.cwd, cause).with_field("cwd"))
     })?;
-    Err(search_and_exec(job))
+    let mut fallbacks = std::mem::take(&mut job.fallbacks).into_iter();
+    loop {
+        match (search_and_exec(&job), fallbacks.next(), job.argv.first_mut()) {
+            (FromCommand::Failed(error), Some(next), Some(program))
+                if error.code() == ErrorCode::ProgramNotFound =>
+            {
+                *program = next
+            }
+            (failure, ..) => return Err(failure),
+        }
+    }
 }
 
 /// The user's own variables go in where the job has none.
@@ -79,7 +89,7 @@ fn dup_streams(streams: &[OwnedFd], job: &mut ExecSpec) -> io::Result<()> {
 }
 
 /// Searches the guest's `PATH` as a shell does. The guest's environment first applies in the exec.
-fn search_and_exec(job: ExecSpec) -> FromCommand {
+fn search_and_exec(job: &ExecSpec) -> FromCommand {
     let program = job.argv.first().cloned().unwrap_or_default();
     let path = job.env.iter().find(|(name, _)| name == "PATH").map_or(OsStr::new(""), |(_, path)| path);
     let candidates: Vec<_> = if program.as_bytes().contains(&b'/') {
@@ -87,8 +97,9 @@ fn search_and_exec(job: ExecSpec) -> FromCommand {
     } else {
         std::env::split_paths(path).map(|folder| folder.join(&program).into_os_string()).collect()
     };
-    let pairs = job.env.into_iter().map(|(name, value)| [name, value].join(OsStr::new("=")));
-    let (Some(argv), Some(env), Some(files)) = (c_strings(job.argv), c_strings(pairs), c_strings(candidates))
+    let pairs = job.env.iter().map(|(name, value)| [&**name, value].join(OsStr::new("=")));
+    let (Some(argv), Some(env), Some(files)) =
+        (c_strings(job.argv.iter().cloned()), c_strings(pairs), c_strings(candidates))
     else {
         return FromCommand::Failed(Error::request("an argument or a variable holds a NUL byte"));
     };

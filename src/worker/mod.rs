@@ -16,6 +16,7 @@ mod remove;
 mod setup_layer;
 mod snapshot;
 mod sockets;
+mod toolchains;
 mod upload;
 mod users;
 
@@ -83,6 +84,7 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         }
         FileCall::ReadArchive { path, limit } => snapshot::send_folder(&stream, Path::new(&path), limit),
         FileCall::WriteArchive { path, limit } => snapshot::receive_folder(&stream, Path::new(&path), limit),
+        FileCall::FindToolchains => toolchains::find(&stream),
         FileCall::Sockets => sockets::send(stream),
         FileCall::ApplyLayer(rules) => {
             send_reply(&mut &stream, &layer::apply(&root(workspace)?, &stream, &rules)?)

@@ -14,7 +14,7 @@ const LAYERS: [&[&str]; 5] = [
     &["main", "cli", "service", "mcp", "console", "flags", "logging", "adk", "fuzzing"],
     &["supervisor"],
     &["jail", "language", "egress", "packages", "image", "task", "host"],
-    &["policy", "output", "worker", "fs"],
+    &["policy", "output", "worker", "discovery", "fs"],
     &["wire", "error", "toml_errors"],
 ];
 /// What a security reviewer has to read.

@@ -6,6 +6,7 @@ mod build;
 mod command;
 #[cfg(all(feature = "cli", feature = "registry"))]
 mod debian;
+mod everyday;
 mod fixtures;
 mod format;
 #[path = "../support/images.rs"]

@@ -64,7 +64,7 @@ fn mcp_tells_the_model_of_its_image_and_runs_commands_there() {
         "initialize",
         json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }),
     );
-    for part in ["beneath /app.", &layout.reference(), "works for root"] {
+    for part in ["beneath /app.", &layout.reference(), "the user root.", "need no sudo"] {
         assert!(hello["instructions"].as_str().unwrap().contains(part), "{hello}");
     }
     let result =

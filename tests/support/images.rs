@@ -41,7 +41,8 @@ pub fn busybox() -> Option<String> {
     Some(format!("oci:{}/busybox", folder()?.display()))
 }
 
-/// The reference of Debian 12: `base`, or `python`, which adds python3, git and procps.
+/// The reference of Debian 12: `base`, or `python`, which adds python3, git and procps. Only
+/// `scripts/test-release images` makes `tools`.
 pub fn debian(tag: &str) -> Option<String> {
     Some(format!("oci:{}/debian:{tag}", folder()?.display()))
 }
@@ -196,7 +197,7 @@ impl Damage {
 
 #[must_use]
 pub struct Image {
-    /// A layout, and the tag of an image with one layer in it.
+    /// A layout and a tag.
     base: Option<(PathBuf, &'static str)>,
     layers: Vec<Layer>,
     config: Value,
@@ -217,8 +218,8 @@ impl Image {
         Some(Self { base: Some((folder()?.join("busybox"), "latest")), ..Self::from_scratch() })
     }
 
-    pub fn from_debian() -> Option<Self> {
-        Some(Self { base: Some((folder()?.join("debian"), "base")), ..Self::from_scratch() })
+    pub fn from_debian(tag: &'static str) -> Option<Self> {
+        Some(Self { base: Some((folder()?.join("debian"), tag)), ..Self::from_scratch() })
     }
 
     pub fn layer(mut self, layer: Layer) -> Self {
@@ -249,9 +250,10 @@ impl Image {
         let mut layers = Vec::new();
         if let Some((base, tag)) = &self.base {
             let manifest = read_json(&blob_in(base, &tagged(base, tag)));
-            let layer = &manifest["layers"][0];
-            fs::copy(blob_in(base, layer), layout.blob(layer)).unwrap();
-            layers.push(layer.clone());
+            for layer in manifest["layers"].as_array().unwrap() {
+                fs::copy(blob_in(base, layer), layout.blob(layer)).unwrap();
+                layers.push(layer.clone());
+            }
             self.config["rootfs"] = read_json(&blob_in(base, &manifest["config"]))["rootfs"].take();
         }
         for (descriptor, diff_id) in self.layers.into_iter().map(|layer| layer.write(layout)) {

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.machinery
+import os
 import sys
 import types
 
@@ -34,6 +35,7 @@ class Loader:
             sys.path = path
 
 
-def start(sources: dict[str, str]) -> None:
+def start(sources: dict[str, str], workspace: bytes) -> None:
     sys.meta_path.insert(0, Loader(sources))
+    vars(importlib.import_module(f"{PACKAGE}.files"))["WORKSPACE"] = os.fsdecode(workspace)
     importlib.import_module(f"{PACKAGE}.interpreter").Interpreter().serve()

@@ -10,7 +10,8 @@ import time
 
 from .reply import Reply
 
-WORKSPACE = "/workspace"
+# The loader sets it.
+WORKSPACE = ""
 MAX_FILES = 1000
 MAX_SCANNED = 10_000
 UNSCANNED = re.compile(r"\.|__pycache__$|node_modules$")

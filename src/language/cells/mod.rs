@@ -6,6 +6,8 @@
 //! says that the interpreter has started. Numbers are 32 bits, little-endian. The guest can write any reply, so all
 //! of it is counted and checked.
 
+use std::path::Path;
+
 use crate::{Exception, Frame, Rich};
 
 const LOADER: &str = include_str!("__init__.py");
@@ -67,9 +69,10 @@ pub(crate) enum Progress {
 }
 
 /// What [`BOOT`] reads.
-pub(crate) fn driver_source() -> Vec<u8> {
+pub(crate) fn driver_source(workspace: &Path) -> Vec<u8> {
     // Rust's way to quote printable text is Python's too.
-    let driver = format!("{LOADER}\nstart(dict({MODULES:?}))");
+    let driver =
+        format!("{LOADER}\nstart(dict({MODULES:?}), bytes({:?}))", workspace.as_os_str().as_encoded_bytes());
     format!("{}\n{driver}", driver.len()).into()
 }
 

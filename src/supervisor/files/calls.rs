@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::exchange::{LockMode, on_thread};
@@ -147,6 +147,21 @@ impl Sandbox {
         F: Future<Output = Result<T, TransferError>> + Send + 'static,
     {
         self.exchange(LockMode::Write, |_| call, host_end).await
+    }
+
+    /// Makes a call that changes nothing. `request` goes in, and one message of up to `limit` bytes comes out.
+    pub(in crate::supervisor) async fn query<T: DeserializeOwned + Send + 'static>(
+        &self,
+        call: FileCall,
+        request: Vec<u8>,
+        limit: usize,
+    ) -> Result<T> {
+        let host_end = move |mut stream: UnixStream| async move {
+            stream.write_all(&request).await?;
+            stream.shutdown().await?;
+            Ok(decode(&read_all(stream, limit as u64).await?)?)
+        };
+        self.exchange(LockMode::Read, |_| call, host_end).await
     }
 
     /// A call that moves no data.

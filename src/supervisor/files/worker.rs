@@ -4,7 +4,6 @@ use std::os::fd::OwnedFd;
 
 use super::exchange::detach;
 use crate::error::Context;
-use crate::supervisor::images::RootImage;
 use crate::supervisor::process::Process;
 use crate::supervisor::{Sandbox, denials};
 use crate::wire::{
@@ -49,7 +48,7 @@ impl Sandbox {
                 &files::FileRequest {
                     call,
                     workspace: self.workspace().into(),
-                    user: self.image().filter(|_| !call.is_for_all_users()).map(RootImage::default_user),
+                    user: self.file_user().filter(|_| !call.is_for_all_users()),
                 },
                 &[data],
             )

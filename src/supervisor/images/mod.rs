@@ -145,7 +145,7 @@ impl Images {
     /// Lets go of the layers that are held only to make the next sandbox faster.
     fn release_unused(&self) {
         self.recent().clear();
-        self.stockade.clear_pooled_images();
+        self.stockade.release_pooled(|_| true);
     }
 
     fn recent(&self) -> MutexGuard<'_, VecDeque<Arc<RootImage>>> {

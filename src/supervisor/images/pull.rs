@@ -112,6 +112,9 @@ impl Images {
         let (bytes, salt) = (bytes_of(&layers), self.stockade.owner.salt);
         let record = ImageRecord { name, digest, config, layers: names, bytes, is_built, salt };
         let record = self.on_thread(move |store| store.save_image(&key, &record).map(|()| record)).await?;
+        self.stockade.release_pooled(|pooled| {
+            (&pooled.name, pooled.salt) == (&record.name, salt) && *pooled != record
+        });
         Ok(CachedImage { record, layers })
     }
 

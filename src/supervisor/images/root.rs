@@ -42,6 +42,12 @@ impl RootImage {
         self.table.is_read_only()
     }
 
+    /// Whether the workspace is the image's `WORKDIR`, and so may have files of the image's.
+    pub fn is_workspace_its_own(&self) -> bool {
+        let named = paths::normalize(&Path::new("/").join(&self.image.record.config.working_dir));
+        named.file_name().is_some() && !self.table.is_read_only()
+    }
+
     /// Whom a command runs as if it names no user, and each file call.
     pub fn default_user(&self) -> User {
         User::Known(self.account.clone())

@@ -52,14 +52,14 @@ impl Session {
             return Err(did_not_start("the sandbox's packages could not be installed", &out.stderr.text()));
         }
         let limits = sandbox.policy().limits_of(Stage::Run);
-        let step = sandbox.stockade().language("python")?.interpreter_step()?;
+        let step = sandbox.installed(sandbox.stockade().language("python")?).await?.interpreter_step();
         let exec = job::exec_in(sandbox, step, TaskOptions::default(), &limits);
         let Some((command, pipes)) = Supervised::per_cell(sandbox, &exec, false).await? else {
             return Err(did_not_start("it was killed before its start", "")
                 .with_hint("Check its memory and time limits"));
         };
         let (mut session, cell_pipes) = (Self { command, count: 0 }, CellPipes(pipes));
-        let driver_source = cells::driver_source();
+        let driver_source = cells::driver_source(sandbox.workspace());
         let (mut parser, mut events) =
             (ReplyParser::new(0), EventQueue::new(None, &mut session.command.output));
         let started = cell_pipes.ask(&driver_source, &mut parser, &mut events);

@@ -77,8 +77,8 @@ impl Buckets {
         self.buckets.clear();
     }
 
-    pub fn clear_images(&mut self, group: Option<u64>) {
-        self.buckets.retain(|bucket| bucket.key.group != group || bucket.key.spec.image.is_none());
+    pub fn remove(&mut self, is_unwanted: impl Fn(&BucketKey) -> bool) {
+        self.buckets.retain(|bucket| !is_unwanted(&bucket.key));
     }
 
     /// Takes a sandbox for the first of `keys` whose builds are not failing. Also says whether its bucket is

@@ -14,16 +14,20 @@ use buckets::Buckets;
 pub use options::{Pool, PoolStats};
 use tokio::sync::Notify;
 
+use super::install::Owner;
 use super::job::Job;
+use super::pause::Pause;
 use super::planner::SandboxSpec;
 use super::prewarm::Prewarmed;
+use super::programs::Programs;
 use super::{Sandbox, Stockade, job};
 use crate::error::Context;
 use crate::host::Identity;
-use crate::language::{Languages, python};
+use crate::image::ImageRecord;
+use crate::language::{Step, python};
 use crate::supervisor::files::FileState;
-use crate::task::{TaskKind, TaskOptions};
-use crate::wire::{Access, CommandLimits, ExecSpec, NodeKind, has_mount_inside_bind};
+use crate::task::{ProgramSource, TaskKind, TaskOptions};
+use crate::wire::{CommandLimits, ExecSpec, has_mount_inside_bind};
 use crate::{Error, Result, Stage};
 
 /// The caller's end of the pool. Dropping it empties the pool and ends its thread.
@@ -45,6 +49,8 @@ struct Shared {
 struct BucketKey {
     /// No sandbox passes between groups, because it is built inside its group's cgroup.
     group: Option<u64>,
+    /// Whose image it has.
+    owner: Owner,
     spec: SandboxSpec,
     kind: PrewarmKind,
 }
@@ -62,6 +68,8 @@ pub(super) struct Candidates(Vec<BucketKey>);
 pub(super) struct PooledSandbox {
     sandbox: Sandbox,
     prewarmed: Prewarmed,
+    /// An image's Python is its author's code, which must not run while no caller pays for it.
+    pause: Option<Pause>,
     since: Instant,
     mounts: Vec<Identity>,
 }
@@ -109,24 +117,14 @@ impl PoolHandle {
         Ok(Self(shared))
     }
 
-    pub fn candidates(
-        &self,
-        group: Option<u64>,
-        spec: SandboxSpec,
-        job: &Job,
-        languages: &Languages,
-    ) -> Candidates {
+    pub fn candidates(&self, stockade: &Stockade, spec: SandboxSpec, job: &Job) -> Candidates {
         let mut kinds = Vec::new();
         let TaskOptions { env, unset, cwd, terminal, user, .. } = &job.task.options;
         // An interpreter has read these by the time that it waits.
         let is_usual =
             env.is_empty() && unset.is_empty() && cwd.is_none() && terminal.is_none() && user.is_none();
         if let (TaskKind::Program(source), true) = (&job.task.kind, is_usual)
-            && let Some(step) = languages.of(source).ok().and_then(|language| language.prewarm_step(source))
-            // A guest could leave a module there, which would then run with no caller and no deadline.
-            && !spec.plan.nodes.iter().any(|node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. }))
-            && !FileState::new(&spec.plan, spec.workspace()).is_on_host()
-&& spec.image.is_none()
+            && let Some(step) = prewarm_step(stockade, &spec, source)
         {
             let exec = Arc::new(job::exec(
                 &spec.policy,
@@ -148,7 +146,17 @@ impl PoolHandle {
             );
         }
         kinds.push(PrewarmKind::Plain);
-        Candidates(kinds.into_iter().map(|kind| BucketKey { group, spec: spec.clone(), kind }).collect())
+        Candidates(
+            kinds
+                .into_iter()
+                .map(|kind| BucketKey {
+                    group: stockade.group,
+                    owner: stockade.owner.clone(),
+                    spec: spec.clone(),
+                    kind,
+                })
+                .collect(),
+        )
     }
 
     pub fn take(&self, Candidates(keys): Candidates) -> Option<(PooledSandbox, RefillGuard)> {
@@ -179,9 +187,12 @@ impl PoolHandle {
         self.0.buckets().stats()
     }
 
-    /// Drops the group's sandboxes of images, which keep their layers in the cache.
-    pub fn clear_images(&self, group: Option<u64>) {
-        self.0.buckets().clear_images(group);
+    /// Drops the buckets of some of `owner`'s images.
+    pub fn release(&self, owner: &Owner, is_unwanted: impl Fn(&ImageRecord) -> bool) {
+        self.0.buckets().remove(|key| {
+            key.owner.prefix() == owner.prefix()
+                && key.spec.image.as_ref().is_some_and(|root| is_unwanted(&root.image.record))
+        });
         self.0.built.notify_waiters();
     }
 
@@ -190,6 +201,18 @@ impl PoolHandle {
         self.0.changed.notify_one();
         self.0.built.notify_waiters();
     }
+}
+
+/// The command of an interpreter that can be started before `source` is known.
+fn prewarm_step(stockade: &Stockade, spec: &SandboxSpec, source: &ProgramSource) -> Option<Step> {
+    let language = stockade.registry().of(source).ok().filter(|language| language.is_python())?;
+    let files = FileState::new(&spec.plan, spec.workspace());
+    // A guest could leave a module there, which would then run with no caller and no deadline.
+    if spec.plan.has_writable_mount() || files.is_on_host() {
+        return None;
+    }
+    let sources = Programs::new(spec, &files).first_sources();
+    stockade.engine.toolchains.get(language, spec)?.prewarm_step(source, &sources, spec.workspace())
 }
 
 impl Drop for PoolHandle {
@@ -202,6 +225,7 @@ impl Drop for PoolHandle {
 impl PooledSandbox {
     /// `None` if it has died, or cannot be narrowed.
     pub async fn claim(self, spec: &SandboxSpec) -> Option<Sandbox> {
+        drop(self.pause);
         self.sandbox.claimed(spec, self.prewarmed).await
     }
 }

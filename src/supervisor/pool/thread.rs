@@ -29,7 +29,8 @@ async fn refill(shared: &Arc<Shared>, stockade: &Stockade) {
     while !shared.buckets().is_closed {
         let (keys, wake) = shared.buckets().plan_builds();
         for key in keys {
-            let (shared, stockade) = (shared.clone(), stockade.in_group(key.group));
+            let (shared, mut stockade) = (shared.clone(), stockade.in_group(key.group));
+            stockade.owner = key.owner.clone();
             builds.spawn(async move {
                 let built = build(&stockade, &key, &shared.options.preload).await;
                 // A launcher that has stopped is logged once where that is noticed, and not at each retry here.
@@ -58,5 +59,9 @@ async fn build(stockade: &Stockade, key: &BucketKey, modules: &[String]) -> Resu
             Prewarmed::python(&sandbox, exec, if *preloads { modules } else { &[] }).await?
         }
     };
-    Ok(PooledSandbox { sandbox, prewarmed, since, mounts })
+    let pause = match prewarmed.is_python() && key.spec.image.is_some() {
+        true => Some(sandbox.pause().await?),
+        false => None,
+    };
+    Ok(PooledSandbox { sandbox, prewarmed, pause, since, mounts })
 }

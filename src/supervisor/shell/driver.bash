@@ -5,6 +5,9 @@
 # Each job gets a process group, so that `kill %1` ends all of it, as in a terminal.
 set -m
 __stockade_status=0 __stockade_running="" __stockade_command=""
+# A command may change PATH and BASH.
+__stockade_bash=/bin/bash
+[[ -x $__stockade_bash ]] || __stockade_bash=$BASH
 
 # shellcheck disable=SC2016 # It is a trap's action.
 __stockade_unwind='{ ((${#BASH_SOURCE[@]})) && [[ $__stockade_running ]] && builtin return 130; } 2>/dev/null'
@@ -13,7 +16,7 @@ __stockade_unwind='{ ((${#BASH_SOURCE[@]})) && [[ $__stockade_running ]] && buil
 __stockade_last() { builtin return "$__stockade_status"; }
 
 __stockade_check() {
-    { builtin printf '%s\n' "$__stockade_command" | (builtin exec -ca bash /bin/bash -n -O extglob 2>&3); } 3>&2 2>/dev/null
+    { builtin printf '%s\n' "$__stockade_command" | (builtin exec -ca bash "$__stockade_bash" -n -O extglob 2>&3); } 3>&2 2>/dev/null
 }
 
 # Sets the traps anew for each command, and reports the time and the last pid: later processes are this command's.

@@ -7,18 +7,16 @@
 use std::fmt::Write;
 
 use crate::Command;
-use crate::language::Step;
 
-pub(super) const BASH: &str = "/bin/bash";
 pub(super) const DRIVER: &str = include_str!("driver.bash");
 /// The longest reply.
 pub(super) const MAX_LINE: usize = 128;
 
 /// Its one further argument is the number of the pipe for replies.
-pub(super) fn step() -> Step {
+pub(super) fn command() -> Command {
     let script = r#"exec 39>&1 40>&2 41>&"$0" 2>/dev/null; eval "exec $0>&-"
-        exec -a bash /bin/bash --norc --noprofile --noediting +H +o history -i"#;
-    Step { argv: vec![BASH.into(), "-c".into(), script.into()], env: Vec::new() }
+        exec -a bash "$BASH" --norc --noprofile --noediting +H +o history -i"#;
+    Command::bash().args(["-c", script])
 }
 
 /// An interrupt drops the rest of the line that is running, so the reply has a line of its own.
@@ -57,7 +55,7 @@ pub(super) struct Mark {
 impl Mark {
     /// A command that makes the shell drop its own, and sends this signal to the processes of that.
     pub fn interrupt(self, signal: &str) -> Command {
-        Command::new(BASH)
+        Command::bash()
             .args(["--norc", "-p", "-c", include_str!("interrupt.bash"), "interrupt"])
             .args([self.shell, self.ticks, self.last_pid].map(|number| number.to_string()))
             .arg(signal)

@@ -14,7 +14,7 @@ use crate::packages::InstallOutcome;
 use crate::supervisor::process::Process;
 use crate::supervisor::supervised::{RequestPipes, Supervised};
 use crate::supervisor::{Sandbox, job};
-use crate::task::{TaskOptions, shorten};
+use crate::task::shorten;
 use crate::wire::{CommandControl, Exit, ExitReport, KillReason, STOP_GRACE};
 use crate::{Error, ErrorCode, ExecOutput, Result, Stage};
 
@@ -96,8 +96,17 @@ impl Session {
             return Err(Box::new(Ok(ExecOutput::clone(out))));
         }
         let limits = sandbox.policy().limits_of(Stage::Run);
-        let exec = job::exec_in(sandbox, protocol::step(), TaskOptions::default(), &limits);
+        let (program, options) = protocol::command().into_parts();
+        let exec = job::exec_in(sandbox, job::bare(program), options, &limits);
         let started = Supervised::per_cell(sandbox, &exec, sandbox.keeps_background()).await;
+        let started = started.map_err(|error| match sandbox.policy().image_name() {
+            Some(image) if error.code() == ErrorCode::ProgramNotFound => Error::new(
+                error.code(),
+                format!("the lasting shell needs Bash, which the image {image} does not have"),
+            )
+            .with_hint("Install Bash, or run each command line by itself, which takes only sh"),
+            _ => error,
+        });
         let killed = || {
             Error::new(ErrorCode::OverQuota, "the shell was killed before its start")
                 .with_hint("Check its memory and time limits")

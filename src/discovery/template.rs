@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
+use serde::{Deserialize, Serialize};
+
 use crate::toml_errors::nearest;
 use crate::{Error, Result};
 
 /// What each placeholder stands for: one value, or a list.
-#[derive(Debug, Clone, Default)]
-pub(super) struct Values(BTreeMap<String, Vec<OsString>>);
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Values(BTreeMap<String, Vec<OsString>>);
 
 impl Values {
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
@@ -17,6 +19,11 @@ impl Values {
 
     pub fn set_list(&mut self, name: &str, values: impl IntoIterator<Item = impl Into<OsString>>) {
         self.0.insert(name.to_owned(), values.into_iter().map(Into::into).collect());
+    }
+
+    /// What `{name}` stands for.
+    pub fn get(&self, name: &str) -> OsString {
+        self.0.get(name).map(|all| all.join(":".as_ref())).unwrap_or_default()
     }
 
     /// One text, in which a list is joined by colons.
@@ -47,9 +54,9 @@ impl Values {
         let mut filled = OsString::new();
         while let Some((before, name, after)) = split(template) {
             filled.push(before);
-            match (item, self.0.get(name)) {
-                (Some((list, item)), _) if list == name => filled.push(item),
-                (_, values) => filled.push(values.map(|all| all.join(":".as_ref())).unwrap_or_default()),
+            match item {
+                Some((list, item)) if list == name => filled.push(item),
+                _ => filled.push(self.get(name)),
             }
             template = after;
         }
@@ -59,7 +66,7 @@ impl Values {
 }
 
 /// Refuses a placeholder that is not among `known`.
-pub(super) fn check<'a>(templates: impl Iterator<Item = &'a String>, known: &[&str]) -> Result<()> {
+pub(crate) fn check<'a>(templates: impl Iterator<Item = &'a String>, known: &[&str]) -> Result<()> {
     let Some(unknown) = templates.flat_map(|template| names(template)).find(|name| !known.contains(name))
     else {
         return Ok(());
