@@ -55,9 +55,9 @@ fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<Disk> {
     if config.plan.image.is_some() {
         namespaces::allow_low_ports()?;
     }
-    if config.host.cgroup.is_none() && config.host_ids.is_some_and(|ids| ids.image.is_some()) {
-        rlimits::limit_tasks_of_next_namespace(config.plan.limits.guest.processes)
-            .doing("limit the processes")?;
+    if config.host_ids.is_some_and(|ids| ids.image.is_some()) {
+        let processes = config.host.cgroup.is_none().then_some(config.plan.limits.guest.processes);
+        rlimits::limit_next_namespace(processes).doing("limit the sandbox's users")?;
     }
     // The user namespace is made last, so that it owns none of the others: a capability in it gives no power
     // over the mounts or the network.

@@ -83,16 +83,22 @@ pub(super) fn apply() -> io::Result<()> {
     for resource in [Resource::RLIMIT_AS, Resource::RLIMIT_DATA, Resource::RLIMIT_FSIZE] {
         set(resource, u64::MAX, u64::MAX)?;
     }
-    // Without root these two draw on the caller's own quota, and must leave some of it.
-    set(Resource::RLIMIT_SIGPENDING, 4096, 4096)?;
-    set(Resource::RLIMIT_MSGQUEUE, 400 << 10, 400 << 10)?;
+    limit_queues()?;
     set(Resource::RLIMIT_RTPRIO, 0, 0)?;
     set(Resource::RLIMIT_NICE, 0, 0)
 }
 
-/// `RLIMIT_NPROC` counts each uid apart. But the soft limit of whoever makes a user namespace caps all of its uids.
-pub(super) fn limit_tasks_of_next_namespace(processes: u32) -> io::Result<()> {
-    set(Resource::RLIMIT_NPROC, u64::from(processes) + 2, u64::MAX)
+/// Without root these two draw on the caller's own quota, and must leave some of it.
+fn limit_queues() -> io::Result<()> {
+    set(Resource::RLIMIT_SIGPENDING, 4096, 4096)?;
+    set(Resource::RLIMIT_MSGQUEUE, 400 << 10, 400 << 10)
+}
+
+/// These limits count each uid apart. But the soft limits of whoever makes a user namespace cap all of its uids.
+/// `processes` is for a host without cgroups.
+pub(super) fn limit_next_namespace(processes: Option<u32>) -> io::Result<()> {
+    processes.map_or(Ok(()), |processes| set(Resource::RLIMIT_NPROC, u64::from(processes) + 2, u64::MAX))?;
+    limit_queues()
 }
 
 /// What can be done without cgroups: a count of tasks, and CPU time for each process.

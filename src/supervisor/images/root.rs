@@ -1,6 +1,6 @@
 //! A cached image as the root of sandboxes: with its setup layer, its user and its workspace.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::layers::{LayerSlot, plan};
@@ -105,6 +105,8 @@ impl Images {
         let user =
             table.user.as_deref().or(Some(&*config.user).filter(|user| !user.is_empty())).unwrap_or("0");
         let cwd = paths::normalize(&Path::new("/").join(&config.working_dir));
+        // The root is its own parent.
+        let cwd = PathBuf::from_iter(cwd.components().filter(|part| *part != Component::ParentDir));
         let cwd = if cwd.file_name().is_some() { cwd } else { WORKSPACE.into() };
         check_user(user).and(paths::check_limits(&cwd)).map_err(within)?;
         let has_root = policy.allows_root();

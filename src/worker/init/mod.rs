@@ -193,8 +193,7 @@ impl Init<'_> {
                 if !self.has_cgroups {
                     self.kill_leftover_processes()?;
                 }
-                let space = rustix::fs::fstatvfs(&self.disk)?;
-                let disk_full = space.f_bavail == 0 || space.f_favail == 0;
+                let disk_full = is_full(&self.disk)?;
                 self.launcher.send(&FromInit::Exited { id, exit, cpu, disk_full }, &[])?;
             }
         }
@@ -232,6 +231,14 @@ impl Init<'_> {
         }
         Ok(())
     }
+}
+
+fn is_full(disk: &OwnedFd) -> io::Result<bool> {
+    let space = rustix::fs::fstatfs(disk)?;
+    // ext4 refuses a write before its last blocks are gone.
+    let is_ext4 = i128::from(space.f_type) == i128::from(libc::EXT4_SUPER_MAGIC);
+    let spare = if is_ext4 { (space.f_blocks / 16).min(512) } else { 0 };
+    Ok(space.f_bavail <= spare || space.f_ffree == 0)
 }
 
 fn children_cpu() -> io::Result<Duration> {
