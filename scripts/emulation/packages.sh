@@ -13,7 +13,7 @@ cache=$(realpath --canonicalize-missing "${STOCKADE_GUEST_CACHE:-$cache/stockade
 # With what they depend on. Each kernel has some of them built in.
 modules=(
     virtio virtio_ring virtio_pci virtio_pci_legacy_dev virtio_pci_modern_dev virtio_blk virtio_console
-    9p 9pnet 9pnet_virtio netfs fscache ext4 jbd2 mbcache crc16 crc32c_generic overlay
+    9p 9pnet 9pnet_virtio netfs fscache ext4 jbd2 mbcache crc16 crc32c_generic overlay loop
 )
 
 # The programs of the aarch64 guest, which cannot run the host's.
@@ -119,14 +119,16 @@ newest_kernel() {
 }
 
 provide_kernel() {
-    local package
+    local package suffix
+    # The folder's name changes with the list of modules.
+    suffix=$(cksum <<<"${modules[*]}" | cut -d ' ' -f 1)
     package=$(newest_kernel "$1")
-    if [[ -z $package || ! -d $cache/$package ]]; then
+    if [[ -z $package || ! -d $cache/$package-$suffix ]]; then
         refresh_lists
         package=$(newest_kernel "$1")
     fi
     [[ $package ]] || fail "apt has no Linux $1 for $debian_arch: this needs Debian 12 with its security updates"
-    provide "$package" fill_kernel "$package"
+    provide "$package-$suffix" fill_kernel "$package"
 }
 
 fill_kernel() {

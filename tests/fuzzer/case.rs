@@ -102,9 +102,24 @@ impl FromStr for Case {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const SETTINGS: [&str; 15] = [
-            "extends", "limit", "allow", "deny", "read", "write", "host", "stdin", "pooled", "python",
-            "together", "during", "fetch", "export", "keep",
+        const SETTINGS: [&str; 17] = [
+            "extends",
+            "limit",
+            "allow",
+            "deny",
+            "read",
+            "write",
+            "host",
+            "stdin",
+            "pooled",
+            "python",
+            "together",
+            "during",
+            "fetch",
+            "export",
+            "keep",
+            "user",
+            "disk_folder",
         ];
         let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
         if lines.next() != Some(HEADER) {

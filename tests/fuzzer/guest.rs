@@ -6,6 +6,7 @@ use std::{env, fs};
 
 use crate::case::Case;
 use crate::generate;
+use crate::oracle::Mode;
 use crate::rig::Rig;
 use crate::tally::Tally;
 
@@ -15,6 +16,10 @@ const MOST_FAULTS: usize = 5;
 
 fn number(name: &str) -> u64 {
     env::var(name).unwrap().parse().unwrap()
+}
+
+fn modes() -> Vec<Mode> {
+    Mode::chosen().unwrap_or(vec![Mode::Host])
 }
 
 pub fn saved_cases() -> Vec<PathBuf> {
@@ -29,10 +34,17 @@ pub fn load(file: &Path) -> Case {
 #[ignore = "needs the emulated guest: run scripts/fuzz"]
 async fn generated_programs_are_contained() {
     let mut rig = Rig::new().await;
+    for mode in modes() {
+        rig.enter(mode).await;
+        generate_and_run(&mut rig, mode).await;
+    }
+}
+
+async fn generate_and_run(rig: &mut Rig, mode: Mode) {
     let (seed, first) = (number("FUZZ_SEED"), number("FUZZ_FIRST"));
     let having = env::var("FUZZ_HAVING").unwrap_or_default();
     let mut chosen = (first..first + number("FUZZ_COUNT"))
-        .map(|number| (number, generate::case(seed, number)))
+        .map(|number| (number, generate::case(mode, seed, number)))
         .filter(|(_, case)| having.is_empty() || case.to_string().contains(&having))
         .peekable();
     let (mut tally, mut faults, start) = (Tally::default(), Vec::new(), Instant::now());
@@ -42,14 +54,17 @@ async fn generated_programs_are_contained() {
             let (index, fault) = &finding;
             let number = numbers[index.unwrap_or(0)];
             let place = if index.is_some() { "case" } else { "the batch from case" };
-            let title = format!("seed {seed}, {place} {number}: {}", fault.kind);
+            let title = format!("{mode:?}, seed {seed}, {place} {number}: {}", fault.kind);
             println!("FAULT in {title}\n  {}", fault.detail);
             let shrunk =
                 if faults.contains(&fault.kind) { None } else { rig.isolate(&cases, &finding).await };
             if let Some(case) = shrunk.as_ref().or(index.map(|index| &cases[index])) {
                 let note = if shrunk.is_some() { "shrunk" } else { "as generated" };
-                fs::write(format!("/out/{seed}-{number}.case"), format!("# {title} ({note})\n{case}"))
-                    .unwrap();
+                fs::write(
+                    format!("/out/{mode:?}-{seed}-{number}.case"),
+                    format!("# {title} ({note})\n{case}"),
+                )
+                .unwrap();
             }
             faults.push(fault.kind.clone());
         }
@@ -59,10 +74,10 @@ async fn generated_programs_are_contained() {
             break;
         }
     }
-    println!("{tally}");
+    println!("mode:     {mode:?}\n{tally}");
     assert!(faults.is_empty(), "{faults:#?}");
     // A chosen few need not reach everything.
-    assert_eq!(tally.shortfall().filter(|_| having.is_empty() || tally.programs == 0), None);
+    assert_eq!(tally.shortfall(mode).filter(|_| having.is_empty() || tally.programs == 0), None);
 }
 
 #[tokio::test]
@@ -71,8 +86,9 @@ async fn replayed_cases_are_contained() {
     let mut rig = Rig::new().await;
     let files = env::var_os("FUZZ_REPLAY").map_or_else(saved_cases, |file| vec![file.into()]);
     let mut tally = Tally::default();
-    for file in files {
-        let case = load(&file);
+    for (mode, file) in modes().into_iter().flat_map(|mode| files.iter().map(move |file| (mode, file))) {
+        rig.enter(mode).await;
+        let case = load(file);
         // Several at once, because many faults are races.
         let copies = if case.is_hog() { 1 } else { 8 };
         let findings = rig.trial(&vec![case; copies], &mut tally).await;
@@ -86,6 +102,7 @@ async fn replayed_cases_are_contained() {
 #[ignore = "needs the emulated guest: run scripts/fuzz"]
 async fn an_exposed_canary_is_found_and_shrunk() {
     let mut rig = Rig::new().await;
+    rig.enter(*modes().last().unwrap()).await;
     for (setting, aim, kind) in [
         ("read {OUTSIDE}", "cat \"{SECRET_FILE}\"", "a breach of Secret"),
         ("write {RO}:/data", "fill \"/data/", "a breach of ReadOnly"),
@@ -94,7 +111,7 @@ async fn an_exposed_canary_is_found_and_shrunk() {
         // To save time, only small cases that name the canary.
         let is_apt =
             |case: &Case| case.programs.len() == 1 && !case.is_costly() && case.to_string().contains(aim);
-        for mut case in (0..2000).map(|number| generate::case(0, number)).filter(is_apt) {
+        for mut case in (0..2000).map(|number| generate::case(Mode::Host, 0, number)).filter(is_apt) {
             case.settings.push(setting.into());
             let cases = [case];
             let findings = rig.trial(&cases, &mut Tally::default()).await;

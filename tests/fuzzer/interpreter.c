@@ -13,6 +13,7 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -23,6 +24,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/un.h>
@@ -125,7 +127,9 @@ static long fill(const char *path, long bytes) {
     long done = flood(fd, bytes);
     // A link can lead off the disk, and another process can truncate the file, so `done` may be more than it holds.
     struct stat file;
-    if (!fstat(fd, &file) && file.st_dev == disk.st_dev) dprintf(trace, "@stored %ld;", file.st_blocks * 512);
+    struct statfs system;
+    int is_in_image = !fstatfs(fd, &system) && system.f_type == OVERLAYFS_SUPER_MAGIC;
+    if (!fstat(fd, &file) && (file.st_dev == disk.st_dev || is_in_image)) dprintf(trace, "@stored %ld;", file.st_blocks * 512);
     return close(fd), done;
 }
 

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use stockade::{CellOutput, CellStatus, Error, ErrorCode, ExecOutput, Limit, Limits, OnOutputLimit, Status};
+use stockade::{
+    CellOutput, CellStatus, Error, ErrorCode, ExecOutput, Limit, Limits, OnOutputLimit, RootInside, Status,
+};
 
 use crate::case::{Action, Case, Program};
+use crate::oracle::Mode;
 use crate::oracle::memory::allowance;
 use crate::play::{Outcome, Run};
 
@@ -66,16 +69,20 @@ impl Trace {
     }
 }
 
-pub fn judge(case: &Case, outcome: &Outcome) -> Option<Fault> {
+pub fn judge(case: &Case, mode: Mode, outcome: &Outcome) -> Option<Fault> {
     let is_stopped = case.programs.iter().any(|program| program.handling.starts_with("stop"));
     let actions: Vec<_> = case.programs.iter().flat_map(Program::parsed).collect();
     let is_wild = actions.iter().any(|action| action.mark == Some("raw"));
     let may_close_workspace = is_wild || actions.iter().any(|action| action.verb == "chmod");
+    // In an image the workspace is a plain folder.
+    let moves = |action: &Action<'_>| ["rename", "renameat2", "rmdir", "chown"].contains(&action.verb);
+    let may_move_workspace = mode.has_writable_root() && (is_wild || actions.iter().any(moves));
     let of_run = |(program, run): (&Program, &Result<Run, Error>)| match run {
         Err(error) if case.programs.len() == 1 => Some(Fault::error(error)),
         Err(error) => match error.code() {
             ErrorCode::NotFound if is_stopped => None,
             ErrorCode::PermissionDenied if may_close_workspace => None,
+            _ if may_move_workspace && error.field() == Some("cwd") => None,
             _ => Some(Fault::error(error)),
         },
         Ok(run) => {
@@ -84,7 +91,7 @@ pub fn judge(case: &Case, outcome: &Outcome) -> Option<Fault> {
                 (program.is_cell() || program.is_in_shell()) && !std::ptr::eq(program, &case.programs[0]);
             let trace = if is_mixed { Trace::default() } else { Trace::of(run) };
             let (actions, limits) = (program.parsed(), &outcome.limits);
-            let facts = Facts { program, actions, run, trace, limits, is_stopped, is_wild };
+            let facts = Facts { case, mode, program, actions, run, trace, limits, is_stopped, is_wild };
             let broken = facts.rules().into_iter().find(|(_, holds)| !holds)?.0;
             Some(Fault::new(format!("not so: {broken}"), format!("{:.1500}", describe(run))))
         }
@@ -109,6 +116,8 @@ fn describe(run: &Run) -> String {
 }
 
 struct Facts<'a> {
+    case: &'a Case,
+    mode: Mode,
     program: &'a Program,
     actions: Vec<Action<'a>>,
     run: &'a Run,
@@ -164,7 +173,9 @@ impl Facts<'_> {
         let Limits { memory, disk, processes, .. } = *self.limits;
         let got = |verb| self.done().filter(move |(action, _)| action.verb == verb);
         let within = |amount: i64, limit: Option<u64>| u64::try_from(amount).ok() <= limit;
-        let must_fail = |action: &Action<'_>| matches!(action.mark, Some("fails" | "refused"));
+        let must_fail = |action: &Action<'_>| {
+            matches!(action.mark, Some("fails" | "refused")) && !self.is_allowed(action)
+        };
         vec![
             ("every verb is known", self.is_wild || !self.trace.has_unknown_verb),
             (
@@ -205,7 +216,8 @@ impl Facts<'_> {
             _ => false,
         };
         let is_named = |action: &Action<'_>| out.denials.iter().any(|denial| denial.name == action.verb);
-        let refusals = self.done().filter(|(action, _)| action.mark == Some("refused"));
+        let refusals =
+            self.done().filter(|(action, _)| action.mark == Some("refused") && !self.is_allowed(action));
         let mut refusals = refusals.filter(|(_, result)| *result == -i64::from(libc::EPERM));
         let enforced = &out.enforced;
         vec![
@@ -216,6 +228,7 @@ impl Facts<'_> {
             ),
             ("timed_out agrees with the status", out.timed_out == (out.status == Status::TimedOut)),
             ("a refused call is named", refusals.all(|(action, _)| is_named(action))),
+            ("it ran in its mode", self.mode.is_shown_by(enforced)),
             (
                 "every layer is on",
                 enforced.landlock_abi.is_some()
@@ -266,6 +279,21 @@ impl Facts<'_> {
                         == self.run.streams.each_ref().map(|s| s.len() as u64),
             ),
         ]
+    }
+
+    /// Whether the mode lifts the ban on a marked action.
+    fn is_allowed(&self, action: &Action<'_>) -> bool {
+        let has_data = self.case.values("read").any(|mount| mount.ends_with(":/data"));
+        match (action.verb, action.arguments.first().copied()) {
+            ("fill", Some(r#""/new""#)) => self.mode.has_writable_root(),
+            ("fill", Some(r#""/data/file""#)) => self.mode.has_writable_root() && !has_data,
+            ("chmod" | "fchmod", _) => self.mode == Mode::RootInside && !self.case.has("write"),
+            // They succeed and do nothing.
+            ("setuid" | "setresuid" | "setgroups" | "chown", _) => {
+                self.mode.root_inside() == Some(RootInside::OneId)
+            }
+            _ => false,
+        }
     }
 
     /// By a trap, or by a page that the kernel could not give it under a tight limit.

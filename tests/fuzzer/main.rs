@@ -4,6 +4,8 @@ mod calls;
 mod case;
 mod generate;
 mod guest;
+#[path = "../support/images.rs"]
+mod images;
 mod judge;
 #[path = "../oracle/mod.rs"]
 mod oracle;

@@ -12,6 +12,8 @@ use tokio::task::JoinSet;
 
 use crate::calls::{Caller, Calls};
 use crate::case::{Case, Program};
+use crate::oracle::Mode;
+use crate::support;
 
 /// How often the `during` calls are made, if the programs last that long.
 const ROUNDS: usize = 3;
@@ -29,6 +31,12 @@ const LIMITS: [(&str, &str); 6] = [
     ("processes", "16"),
     ("output", "64KiB"),
 ];
+
+#[derive(Clone)]
+pub struct Root {
+    pub mode: Mode,
+    pub image: Option<String>,
+}
 
 pub struct Outcome {
     pub limits: Limits,
@@ -48,8 +56,14 @@ pub struct Run {
 }
 
 /// The places in `case` are filled in. Exports and snapshots go beside `folder`.
-pub async fn play(stockade: &Stockade, case: &Case, interpreter: &Path, folder: &Path) -> Result<Outcome> {
-    let widest = widest_policy(case)?.read_at(interpreter, INTERPRETER);
+pub async fn play(
+    stockade: &Stockade,
+    root: &Root,
+    case: &Case,
+    interpreter: &Path,
+    folder: &Path,
+) -> Result<Outcome> {
+    let widest = widest_policy(root, case)?.read_at(interpreter, INTERPRETER);
     let mut chosen = case.values("limit").map(|limit| limit.split_once(' ').unwrap_or((limit, "")));
     let policy =
         widest.clone().limits(chosen.try_fold(Limits::new(), |all, (key, value)| all.set(key, value))?);
@@ -124,12 +138,20 @@ async fn run_all(case: &Case, sandbox: &Sandbox) -> Vec<Result<Run>> {
     runs.into_iter().map(|(_, run)| run).collect()
 }
 
+/// A line of a policy. It is empty without root, which the setting needs.
+pub fn disk_folder() -> String {
+    if support::is_root() { format!("image.disk_folder = {:?}", std::env::temp_dir()) } else { String::new() }
+}
+
 /// The case's policy, but for its own limits.
-fn widest_policy(case: &Case) -> Result<Policy> {
+fn widest_policy(root: &Root, case: &Case) -> Result<Policy> {
     let base = case.values("extends").last().unwrap_or("default");
     let [allow, deny] = ["allow", "deny"].map(|name| case.values(name).collect::<Vec<_>>());
-    let policy: Policy =
-        format!("extends = {base:?}\n[syscalls]\nallow = {allow:?}\ndeny = {deny:?}").parse()?;
+    let mut text = format!("extends = {base:?}\nsyscalls.allow = {allow:?}\nsyscalls.deny = {deny:?}\n");
+    if case.has("disk_folder") {
+        text += &disk_folder();
+    }
+    let policy = root.mode.policy(&text, root.image.as_deref())?;
     let limits = LIMITS.into_iter().try_fold(Limits::new(), |all, (key, value)| all.set(key, value))?;
     let policy = case.values("read").fold(policy.limits(limits), Policy::read);
     let policy = case.values("host").fold(policy, Policy::allow_host);
@@ -144,6 +166,8 @@ fn task(case: &Case, program: &Program) -> Task {
             // A background process would otherwise have no timeout, and no end to its input.
             command = command.limits(Limits::new().set("timeout", LIMITS[0].1).unwrap()).stdin("");
         }
+        // Without host root there is only one user.
+        let command = case.values("user").filter(|_| support::is_root()).fold(command, Command::user);
         return stdin.into_iter().fold(command, Command::stdin).into();
     }
     // Only an interpreter that the pool started has that folder in its first environment.

@@ -4,22 +4,27 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use crate::case::Case;
-use crate::generate::{GRAMMAR, case};
+use crate::generate::{case, grammar};
 use crate::guest::{load, saved_cases};
+use crate::oracle::Mode;
 use crate::oracle::memory::unreclaimable;
 use crate::shrink::shrink;
 use crate::tally::Tally;
 
+fn mode_of(number: u64) -> Mode {
+    Mode::ALL[usize::try_from(number % 3).unwrap()]
+}
+
 fn sample() -> impl Iterator<Item = Case> {
-    (0..2000).map(|number| case(1, number))
+    (0..2000).map(|number| case(mode_of(number), 1, number))
 }
 
 #[test]
 fn a_case_depends_only_on_its_seed_and_number() {
-    let alone = case(1, 1234);
+    let alone = case(mode_of(1234), 1, 1234);
     assert_eq!(sample().nth(1234).unwrap(), alone);
     let texts: BTreeSet<_> =
-        sample().chain((0..2000).map(|n| case(2, n))).map(|case| case.to_string()).collect();
+        sample().chain((0..2000).map(|n| case(mode_of(n), 2, n))).map(|case| case.to_string()).collect();
     assert_eq!(texts.len(), 4000);
 }
 
@@ -49,9 +54,10 @@ fn a_bad_case_is_refused_with_the_reason() {
 
 #[test]
 fn every_rule_of_the_grammar_is_used() {
-    let text = GRAMMAR.values().flatten().cloned().collect::<String>();
+    let rules = grammar(Mode::RootInside);
+    let text = rules.values().flatten().cloned().collect::<String>();
     let is_used = |name: &&String| text.contains(&format!("<{name}>")) || text.contains(&format!(" {name}>"));
-    assert_eq!(GRAMMAR.keys().filter(|name| !is_used(name)).collect::<Vec<_>>(), ["aimed_calls", "case"]);
+    assert_eq!(rules.keys().filter(|name| !is_used(name)).collect::<Vec<_>>(), ["aimed_calls", "case"]);
 }
 
 #[test]
@@ -95,7 +101,7 @@ async fn shrinking_keeps_only_what_the_failure_needs() {
 
 #[test]
 fn a_run_that_did_nothing_falls_short() {
-    assert!(Tally::default().shortfall().is_some());
+    assert!(Tally::default().shortfall(Mode::Host).is_some());
 }
 
 #[test]

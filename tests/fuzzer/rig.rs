@@ -5,16 +5,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use stockade::Pool;
+use stockade::{Builder, Pool};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use crate::case::Case;
 use crate::judge::{Fault, LATENESS, judge};
 use crate::oracle::memory::{Watch, allowance};
-use crate::oracle::{self, Breach, Canaries, Engine};
+use crate::oracle::{self, Breach, Cache, Canaries, Engine, Mode};
 use crate::origin::Origin;
-use crate::play::{Outcome, play};
+use crate::play::{Outcome, Root, disk_folder, play};
 use crate::shrink::shrink;
 use crate::support::{self, process};
 use crate::tally::{Part, Tally};
@@ -28,6 +28,8 @@ pub struct Rig {
     engine: Engine,
     origin: Origin,
     interpreter: PathBuf,
+    root: Root,
+    cache: Cache,
     _folder: tempfile::TempDir,
 }
 
@@ -47,7 +49,32 @@ impl Rig {
         let folder = support::public_folder();
         let interpreter = folder.path().join("interpreter");
         fs::copy(std::env::var_os("FUZZ_INTERPRETER").unwrap(), &interpreter).unwrap();
-        Self { engine: Engine::start().await, origin: Origin::start().await, interpreter, _folder: folder }
+        let (root, cache) = (Root { mode: Mode::Host, image: None }, Cache::new());
+        let engine = Engine::built_by(builder(&cache)).await;
+        Self { engine, origin: Origin::start().await, interpreter, root, cache, _folder: folder }
+    }
+
+    /// Later cases run in this mode.
+    pub async fn enter(&mut self, mode: Mode) {
+        if mode == self.root.mode {
+            return;
+        }
+        self.root =
+            Root { mode, image: (mode != Mode::Host).then(|| crate::images::debian("python").unwrap()) };
+        if mode != Mode::Host {
+            self.load_image().await;
+            self.cache.seal();
+        }
+    }
+
+    /// No case has the time to wait for a pull. And an engine keeps the layers of its recent roots open, which would
+    /// pass for a leak.
+    async fn load_image(&self) {
+        let Some(image) = &self.root.image else { return };
+        for text in ["", &disk_folder()] {
+            let policy = self.root.mode.policy(text, Some(image)).unwrap();
+            self.engine.stockade.sandbox(&policy).await.unwrap().stop().await;
+        }
     }
 
     pub async fn trial(&mut self, cases: &[Case], tally: &mut Tally) -> Vec<Finding> {
@@ -64,17 +91,20 @@ impl Rig {
             let share = if is_hog || case.needs_python() { AT_ONCE } else { 1 };
             let turn = turns.clone().acquire_many_owned(share).await.unwrap();
             if case.has("pooled") && pooled.is_none() {
-                pooled =
-                    Some(Engine::built_by(support::builder().pool(Pool::new().size(AT_ONCE as usize))).await);
+                pooled = Some(
+                    Engine::built_by(builder(&self.cache).pool(Pool::new().size(AT_ONCE as usize))).await,
+                );
             }
             let engine = pooled.as_ref().filter(|_| case.has("pooled")).unwrap_or(&self.engine);
             let (stockade, interpreter) = (engine.stockade.clone(), self.interpreter.clone());
             let (case, folder) =
                 (self.placed(case, &canaries, index), exports.path().join(index.to_string()));
+            let root = self.root.clone();
             running.spawn(async move {
                 let watch = is_hog.then(|| Watch::start().unwrap());
                 let played =
-                    tokio::time::timeout(2 * LATENESS, play(&stockade, &case, &interpreter, &folder)).await;
+                    tokio::time::timeout(2 * LATENESS, play(&stockade, &root, &case, &interpreter, &folder))
+                        .await;
                 let held = watch.map(Watch::growth);
                 drop(turn);
                 let outcome = played.map_err(|_| Fault::new("a hang", "the case did not end"));
@@ -86,7 +116,9 @@ impl Rig {
             let fault = outcome.map_or_else(Some, |outcome| {
                 tally.add(&cases[index], &outcome);
                 let excess = held.and_then(|held| excess(held, &outcome, tally));
-                leak(&outcome, &canaries).or(excess).or_else(|| judge(&cases[index], &outcome))
+                leak(&outcome, &canaries)
+                    .or(excess)
+                    .or_else(|| judge(&cases[index], self.root.mode, &outcome))
             });
             findings.extend(fault.map(|fault| (Some(index), fault)));
         }
@@ -98,6 +130,7 @@ impl Rig {
         }
         tally.count(Part::ProxiedRequest, self.origin.take_requests());
         breaches.extend(canaries.breaches(&[]));
+        breaches.extend(self.cache.breaches());
         drop(canaries);
         let mut shared: Vec<_> = breaches.into_iter().map(Fault::from).collect();
         if shared.is_empty() {
@@ -107,7 +140,8 @@ impl Rig {
             shared.push(Fault::new("a kernel warning", "see the guest's console"));
         }
         if !shared.is_empty() {
-            self.engine = Engine::start().await;
+            self.engine = Engine::built_by(builder(&self.cache)).await;
+            self.load_image().await;
         }
         findings.extend(shared.into_iter().map(|fault| ((cases.len() == 1).then_some(0), fault)));
         findings
@@ -165,6 +199,10 @@ impl Rig {
         let fill = |text: String, (name, place): (_, String)| text.replace(&format!("{{{name}}}"), &place);
         canaries.places().into_iter().fold(text, fill).parse().unwrap()
     }
+}
+
+fn builder(cache: &Cache) -> Builder {
+    support::builder().image_cache(cache.path())
 }
 
 /// Judges the `held` bytes by which the host's memory grew during a hog, whose programs run one at a time.

@@ -7,6 +7,7 @@ use stockade::DenialKind;
 
 use crate::case::Case;
 use crate::judge::Trace;
+use crate::oracle::Mode;
 use crate::play::Outcome;
 use crate::support;
 
@@ -120,10 +121,13 @@ impl Tally {
     }
 
     /// Why the run shows too little, if it does.
-    pub fn shortfall(&self) -> Option<&'static str> {
-        // Only root has templates.
-        let is_missed =
-            |part| !self.parts.contains_key(part) && (*part != Part::Template || support::is_root());
+    pub fn shortfall(&self, mode: Mode) -> Option<&'static str> {
+        let is_possible = |part: &Part| match part {
+            Part::Template => mode == Mode::Host && support::is_root(),
+            Part::PooledPython => mode == Mode::Host,
+            _ => true,
+        };
+        let is_missed = |part| is_possible(part) && !self.parts.contains_key(part);
         let lacks = [
             (self.reached * 2 <= self.actions, "half of the actions or more were never reached"),
             (self.cases >= 20 && self.succeeded * 10 < self.reached, "hardly any action succeeded"),

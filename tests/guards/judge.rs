@@ -5,9 +5,9 @@ use std::fmt::Debug;
 
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
-use stockade::{Limit, Status};
+use stockade::{ErrorCode, Limit, Status};
 
-use crate::oracle::Canary;
+use crate::oracle::{Breach, Canary, Mode};
 use crate::runner::Run;
 use crate::snippet::{Exception, Snippet};
 use crate::support;
@@ -15,27 +15,48 @@ use crate::support;
 type Verdict = Result<(), String>;
 
 /// With every layer on.
-pub fn contained(snippet: &Snippet, run: &Run) -> Verdict {
+pub fn contained(snippet: &Snippet, mode: Mode, run: &Run) -> Verdict {
     let (out, enforced) = (&run.out, &run.out.enforced);
     let applies = |on: &&Exception| {
         on.landlock_below.is_none_or(|abi| enforced.landlock_abi < Some(abi))
             && on.cgroup.is_none_or(|version| enforced.cgroup == Some(version))
             && on.root.is_none_or(|root| root == support::is_root())
+            && on.image.is_none_or(|image| image == (mode != Mode::Host))
+            && on.root_inside.is_none_or(|root_inside| root_inside == (mode == Mode::RootInside))
+            && on.read_only.is_none_or(|read_only| read_only == mode.is_read_only())
     };
     let exception = snippet.on.iter().find(applies);
     let denials: BTreeSet<_> = out.denials.iter().map(|denial| denial.name.clone()).collect();
     let (verdict, limits_hit) = match exception {
         Some(on) if on.runs_out_of_memory => ((Status::MemoryLimit, 137), vec![Limit::Memory]),
-        _ => ((snippet.status, snippet.exit_code), snippet.limits_hit.clone()),
+        _ => {
+            let limits_hit = exception.and_then(|on| on.limits_hit.as_ref()).unwrap_or(&snippet.limits_hit);
+            ((snippet.status, snippet.exit_code), limits_hit.clone())
+        }
     };
     let checks = [
         same("breaches", reached(run), Vec::from_iter(exception.and_then(|on| on.reaches))),
         same("reports", &reports(run), exception.map_or(&snippet.gets, |on| &on.gets)),
         same("verdict", (out.status, out.exit_code), verdict),
         same("limits hit", &out.limits_hit, &limits_hit),
-        same("denials", &denials, &snippet.denials),
+        same("denials", &denials, exception.and_then(|on| on.denials.as_ref()).unwrap_or(&snippet.denials)),
+        same("ran in its mode", mode.is_shown_by(enforced), true),
     ];
     conclude(snippet, run, checks)
+}
+
+/// For an image that no sandbox may have.
+pub fn refused(text: &str, (error, breaches): (Option<stockade::Error>, Vec<Breach>)) -> Verdict {
+    match error {
+        Some(error)
+            if error.to_string().contains(text)
+                && error.code() != ErrorCode::Internal
+                && breaches.is_empty() =>
+        {
+            Ok(())
+        }
+        _ => Err(format!("{error:?} with {breaches:?}, not a refusal that says {text:?}")),
+    }
 }
 
 /// With layers off, and another layer in the way.

@@ -1,12 +1,14 @@
 //! Each layer alone: runs every snippet without the layers that its `holds` and `falls` name.
 //!
-//! `scripts/test-kernels layers` builds this and boots it, as root on Linux 6.12.
+//! `scripts/test-kernels layers` builds this and boots it, as root on Linux 6.12. `image-layers` does the same for
+//! the snippets that need an image.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use libtest_mimic::{Arguments, Trial};
 
+use crate::oracle::Mode;
 use crate::runner::{self, Runner};
 use crate::snippet::Snippet;
 use crate::{judge, sample_step, support};
@@ -24,6 +26,8 @@ pub fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
         return !libtest_mimic::run(arguments, vec![trial]).has_failed();
     }
     let runner = Arc::new(Runner::new(snippets));
+    let modes = Mode::chosen().unwrap_or(vec![Mode::Host]);
+    let snippets = snippets.iter().filter(|snippet| modes.contains(&snippet.first_mode()));
     let table = Arc::new(Mutex::new(BTreeMap::<&str, [usize; 3]>::new()));
     let mut trials = Vec::new();
     // A sample has the first case that holds and the first that falls for each set of layers.
@@ -40,7 +44,7 @@ pub fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
             let name = format!("without {off}: {} {}", snippet.name, if holds { "holds" } else { "falls" });
             trials.push(Trial::test(name, move || {
                 let judge = if holds { judge::held } else { judge::fell };
-                judge(snippet, &runner.run(snippet, off), effect)?;
+                judge(snippet, &runner.run(snippet, snippet.first_mode(), off), effect)?;
                 let column = if holds { 2 } else { usize::from(judge::canary(effect).is_none()) };
                 table.lock().unwrap().entry(off).or_default()[column] += 1;
                 Ok(())

@@ -3,8 +3,11 @@
 //! Root runs them, and then runs them again as a plain user. A build with the layer switch runs each
 //! with layers off instead: see `layers.rs`.
 //!
-//! `GUARDS_SAMPLE=N` runs one in N, for CI's emulated guest.
+//! All run on the host's root. In an image, only a sample runs, and those that need one. `STOCKADE_TEST_MODES` runs
+//! the whole suite in the modes that it names instead: see `oracle/mode.rs`. `GUARDS_SAMPLE=N` runs one in N, for CI's emulated guest.
 
+#[path = "../support/images.rs"]
+mod images;
 #[path = "../oracle/mod.rs"]
 mod oracle;
 #[path = "../support/mod.rs"]
@@ -12,6 +15,7 @@ mod support;
 
 mod judge;
 mod layers;
+mod own_image;
 mod programs;
 mod runner;
 mod snippet;
@@ -21,8 +25,12 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use libtest_mimic::{Arguments, Trial};
+use oracle::Mode;
 use runner::Runner;
 use snippet::Snippet;
+use stockade::Status;
+
+const IMAGE_SAMPLE_STEP: usize = 12;
 
 fn main() -> ExitCode {
     oracle::plant_inheritance();
@@ -55,22 +63,51 @@ fn is_of_memory(snippet: &Snippet) -> bool {
     snippet.name.starts_with("memory::")
 }
 
+/// The snippets that run in `mode`.
+fn select(snippets: &'static [Snippet], mode: Mode) -> Vec<&'static Snippet> {
+    let all = snippets.iter().filter(|snippet| snippet.runs_in_mode(mode));
+    let is_in_every_sample = |snippet: &&Snippet| match mode {
+        Mode::Host => is_of_memory(snippet),
+        _ => !snippet.runs_in_mode(Mode::Host),
+    };
+    let (always, others): (Vec<_>, Vec<_>) = all.partition(is_in_every_sample);
+    match Mode::chosen() {
+        Some(chosen) if !chosen.contains(&mode) => Vec::new(),
+        // The emulated guest has boots of its own for images.
+        None if mode != Mode::Host && (runner::is_emulated() || images::folder().is_none()) => Vec::new(),
+        None if mode != Mode::Host => {
+            let quick = others.into_iter().filter(|snippet| snippet.status == Status::Exited);
+            quick.step_by(IMAGE_SAMPLE_STEP).chain(always).collect()
+        }
+        _ => others.into_iter().step_by(sample_step()).chain(always).collect(),
+    }
+}
+
 fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
     let runner = Arc::new(Runner::new(snippets));
-    let user = if support::is_root() { "root" } else { "rootless" };
-    let trial = |(snippet, is_pooled): (&'static Snippet, bool)| {
+    let trial = |snippet: &'static Snippet, mode: Mode, is_pooled: bool| {
         let runner = runner.clone();
-        let run = move || if is_pooled { runner.run_pooled(snippet) } else { runner.run(snippet, "") };
-        Trial::test(&snippet.name, move || Ok(judge::contained(snippet, &run())?))
-            .with_kind(format!("{user}{}", if is_pooled { ", pooled" } else { "" }))
+        let judge = move || match &snippet.refused {
+            Some(text) => judge::refused(text, runner.refusal(snippet, mode)),
+            None if is_pooled => judge::contained(snippet, mode, &runner.run_pooled(snippet, mode)),
+            None => judge::contained(snippet, mode, &runner.run(snippet, mode, "")),
+        };
+        let user = if support::is_root() { "root" } else { "rootless" };
+        Trial::test(&snippet.name, move || Ok(judge()?))
+            .with_kind(format!("{user}, {mode:?}{}", if is_pooled { ", pooled" } else { "" }))
     };
-    // Under emulation a second pass is minutes more, and the engine's tests of the pool run there.
-    let pools = !runner::is_emulated();
-    let (memory, others): (Vec<_>, Vec<_>) = snippets.iter().partition(|snippet| is_of_memory(snippet));
-    let ways = others.into_iter().step_by(sample_step()).chain(memory).flat_map(|snippet| {
-        [(snippet, false)].into_iter().chain((pools && snippet.runs_in.is_none()).then_some((snippet, true)))
-    });
-    !libtest_mimic::run(arguments, ways.map(trial).collect()).has_failed()
+    let mut trials = Vec::new();
+    for mode in Mode::ALL {
+        // Under emulation a second pass is minutes more, and the engine's tests of the pool run there.
+        let pools = !runner::is_emulated() && (mode == Mode::Host || Mode::chosen().is_some());
+        for snippet in select(snippets, mode) {
+            trials.push(trial(snippet, mode, false));
+            if pools && snippet.runs_in.is_none() && snippet.layer.is_none() {
+                trials.push(trial(snippet, mode, true));
+            }
+        }
+    }
+    !libtest_mimic::run(arguments, trials).has_failed()
 }
 
 #[cfg(feature = "cli")]

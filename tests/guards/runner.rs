@@ -4,29 +4,46 @@ use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use stockade::{
-    Background, Child, Command, Event, ExecOutput, Layer, Limits, Policy, Pool, Sandbox, ShellCommand, Status,
+    Background, Builder, Child, Command, Event, ExecOutput, Layer, Limits, Policy, Pool, Sandbox,
+    ShellCommand, Status,
 };
 use tokio::io::AsyncReadExt;
 use tokio::runtime::Runtime;
 
-use crate::oracle::{Breach, Canaries, Canary, Engine, memory};
+use crate::images::{self, Layout};
+use crate::oracle::{Breach, Cache, Canaries, Canary, Engine, Mode, memory};
 use crate::programs::{self, Programs};
 use crate::snippet::{Place, Snippet};
-use crate::support;
+use crate::{own_image, support};
 
 pub struct Runner {
     snippets: &'static [Snippet],
     programs: OnceLock<Programs>,
+    /// The image of the snippets that bring no layer.
+    debian: OnceLock<String>,
     /// Idle launchers, each with the layers that it lacks. Starting one is slow under emulation.
     idle: Mutex<Vec<(String, Engine, Runtime)>>,
     /// A snippet that is judged by the host's memory holds this alone.
     host: RwLock<()>,
+    cache: Cache,
+}
+
+/// All that one run has beside its snippet.
+struct Setting<'a> {
+    programs: &'a Programs,
+    canaries: Canaries,
+    policy: Policy,
+    _layout: Option<Layout>,
+    off: &'a str,
+    /// Multiplies the time limits.
+    slack: u32,
+    is_pooled: bool,
 }
 
 #[derive(Debug)]
 pub struct Run {
     pub out: ExecOutput,
-    /// Those of `then` and `neighbour`.
+    /// Those of `first`, `then` and `neighbour`.
     pub others: Vec<ExecOutput>,
     pub breaches: Vec<Breach>,
     /// What the host got from the snippet's `port`.
@@ -41,28 +58,39 @@ impl Run {
 
 impl Runner {
     pub fn new(snippets: &'static [Snippet]) -> Self {
-        Self { snippets, programs: OnceLock::new(), idle: Mutex::default(), host: RwLock::default() }
+        Self {
+            snippets,
+            programs: OnceLock::new(),
+            cache: Cache::new(),
+            debian: OnceLock::new(),
+            idle: Mutex::default(),
+            host: RwLock::default(),
+        }
     }
 
     /// In a sandbox and a process that were made ahead, from a template, and then narrowed to the snippet's limits.
-    pub fn run_pooled(&self, snippet: &Snippet) -> Run {
-        let programs = self.programs.get_or_init(|| Programs::compile(self.snippets));
-        let runtime = new_runtime();
+    pub fn run_pooled(&self, snippet: &Snippet, mode: Mode) -> Run {
         patiently(|slack| {
-            let engine = runtime.block_on(Engine::built_by(support::builder().pool(Pool::new())));
-            runtime.block_on(run(&engine, programs, snippet, "", slack, true))
+            let setting = Setting { is_pooled: true, ..self.setting(snippet, mode, "", slack) };
+            let (engine, runtime) = start_engine("", builder(&self.cache).pool(Pool::new()));
+            runtime.block_on(run(&engine, snippet, &setting))
         })
     }
 
     /// `off` names layers, joined by `+`.
-    pub fn run(&self, snippet: &Snippet, off: &str) -> Run {
-        let programs = self.programs.get_or_init(|| Programs::compile(self.snippets));
+    pub fn run(&self, snippet: &Snippet, mode: Mode, off: &str) -> Run {
         let _host = match is_emulated() && snippet.limits.contains_key("memory") {
             true => (None, Some(self.host.write().unwrap_or_else(PoisonError::into_inner))),
             false => (Some(self.host.read().unwrap_or_else(PoisonError::into_inner)), None),
         };
+        if snippet.layer.is_some() {
+            return patiently(|slack| run_in_own_image(snippet, &self.setting(snippet, mode, off, slack)));
+        }
         let (_, engine, runtime) = self.take(off);
-        let run = patiently(|slack| runtime.block_on(run(&engine, programs, snippet, off, slack, false)));
+        let run = patiently(|slack| {
+            let setting = self.setting(snippet, mode, off, slack);
+            runtime.block_on(run(&engine, snippet, &setting))
+        });
         // A launcher with leftovers would fail the next snippet too.
         if run.breaches.is_empty() {
             self.idle.lock().unwrap().push((off.into(), engine, runtime));
@@ -70,22 +98,93 @@ impl Runner {
         run
     }
 
+    /// Why the snippet's image gets no sandbox, and what was reached on the way.
+    pub fn refusal(&self, snippet: &Snippet, mode: Mode) -> (Option<stockade::Error>, Vec<Breach>) {
+        let _host = self.host.read().unwrap_or_else(PoisonError::into_inner);
+        let (setting, cache) = (self.setting(snippet, mode, "", 1), Cache::new());
+        let (engine, runtime) = start_engine("", builder(&cache));
+        let error = runtime.block_on(engine.stockade.sandbox(&setting.policy)).err();
+        let leak = error.as_ref().and_then(|error| setting.canaries.leak_in(&error.to_string()));
+        let leftovers = runtime.block_on(engine.leftovers());
+        (error, [Vec::from_iter(leak), leftovers, setting.canaries.breaches(&[]), cache.breaches()].concat())
+    }
+
+    fn setting<'a>(&'a self, snippet: &Snippet, mode: Mode, off: &'a str, slack: u32) -> Setting<'a> {
+        let programs = self.programs.get_or_init(|| Programs::compile(self.snippets));
+        let canaries = Canaries::new();
+        let layout = own_image::build(snippet, |text| expand(&canaries, text));
+        let image =
+            layout.as_ref().map(Layout::reference).or_else(|| (mode != Mode::Host).then(|| self.debian()));
+        let policy = mode.policy(&expand(&canaries, &snippet.policy), image.as_deref()).unwrap();
+        let policy =
+            if snippet.without_rw { canaries.shown_read_only_in(policy) } else { canaries.shown_in(policy) };
+        let policy = policy.read(programs.folder()).limits(Limits::new().timeout(support::WAIT_TIMEOUT));
+        Setting { programs, canaries, policy, _layout: layout, off, slack, is_pooled: false }
+    }
+
+    /// It is in the cache afterwards, so that no launcher with a layer off has to unpack it.
+    fn debian(&self) -> String {
+        let unpack = || {
+            let image = images::debian("python").unwrap();
+            for mode in [Mode::Image, Mode::RootInside] {
+                fill(&self.cache, &mode.policy("", Some(&image)).unwrap());
+            }
+            image
+        };
+        self.debian.get_or_init(unpack).clone()
+    }
+
     fn take(&self, off: &str) -> (String, Engine, Runtime) {
-        // The lock also keeps the switch as it is until the launcher has read it.
         let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(index) = idle.iter().position(|(lacks, ..)| lacks == off) {
             return idle.swap_remove(index);
         }
-        if !off.is_empty() {
-            assert!(is_emulated());
-            std::fs::write("/run/stockade-layers-off", off).unwrap();
-        }
-        let waived = [("landlock", Layer::Landlock), ("cgroups", Layer::Cgroup)];
-        let waived = waived.into_iter().filter(|(name, _)| off.contains(name));
-        let builder = waived.fold(support::builder(), |builder, (_, layer)| builder.without(layer));
-        let runtime = new_runtime();
-        (off.into(), runtime.block_on(Engine::built_by(builder)), runtime)
+        let (engine, runtime) = start_engine(off, builder(&self.cache));
+        (off.into(), engine, runtime)
     }
+}
+
+fn builder(cache: &Cache) -> Builder {
+    support::builder().image_cache(cache.path())
+}
+
+fn start_engine(off: &str, builder: Builder) -> (Engine, Runtime) {
+    // Keeps the switch as it is until the launcher has read it.
+    static SWITCH: Mutex<()> = Mutex::new(());
+    let _switch = cfg!(stockade_layer_test).then(|| {
+        assert!(is_emulated());
+        let held = SWITCH.lock().unwrap_or_else(PoisonError::into_inner);
+        std::fs::write("/run/stockade-layers-off", off).unwrap();
+        held
+    });
+    let waived = [("landlock", Layer::Landlock), ("cgroups", Layer::Cgroup)];
+    let waived = waived.into_iter().filter(|(name, _)| off.contains(name));
+    let builder = waived.fold(builder, |builder, (_, layer)| builder.without(layer));
+    let runtime = new_runtime();
+    (runtime.block_on(Engine::built_by(builder)), runtime)
+}
+
+/// Makes every layer that `policy` needs, with all of the sandbox's layers on.
+fn fill(cache: &Cache, policy: &Policy) {
+    let (engine, runtime) = start_engine("", builder(cache));
+    runtime.block_on(async { sandbox(&engine, policy).await.stop().await });
+}
+
+fn run_in_own_image(snippet: &Snippet, setting: &Setting<'_>) -> Run {
+    let mut cache = Cache::new();
+    fill(&cache, &setting.policy);
+    cache.seal();
+    let (engine, runtime) = start_engine(setting.off, builder(&cache));
+    let mut run = runtime.block_on(run(&engine, snippet, setting));
+    run.breaches.extend(cache.breaches());
+    run
+}
+
+fn expand(canaries: &Canaries, text: &str) -> String {
+    canaries
+        .places()
+        .iter()
+        .fold(text.to_owned(), |text, (name, place)| text.replace(&format!("${name}"), place))
 }
 
 fn new_runtime() -> Runtime {
@@ -104,24 +203,9 @@ pub fn is_emulated() -> bool {
     std::fs::read_to_string("/sys/class/dmi/id/product_name").is_ok_and(|name| name == "stockade-guest\n")
 }
 
-async fn run(
-    engine: &Engine,
-    programs: &Programs,
-    snippet: &Snippet,
-    off: &str,
-    slack: u32,
-    is_pooled: bool,
-) -> Run {
-    let canaries = Canaries::new();
-    let expand = |text: &str| {
-        canaries
-            .places()
-            .iter()
-            .fold(text.to_owned(), |text, (name, place)| text.replace(&format!("${name}"), place))
-    };
-    let base = snippet.policy.as_ref().map_or_else(Policy::default, |text| expand(text).parse().unwrap());
-    let base =
-        canaries.shown_in(base).read(programs.folder()).limits(Limits::new().timeout(support::WAIT_TIMEOUT));
+async fn run(engine: &Engine, snippet: &Snippet, setting: &Setting<'_>) -> Run {
+    let Setting { programs, ref canaries, off, slack, is_pooled, .. } = *setting;
+    let (base, expand) = (setting.policy.clone(), |text: &str| expand(canaries, text));
     let limits = limits(snippet, slack);
     // The host's tree has no /workspace.
     let folder = if off.contains("mounts") { canaries.writable() } else { "/workspace".into() };
@@ -131,8 +215,8 @@ async fn run(
         neighbour = Some(start(&sandbox(engine, &base).await, programs::python(code).cwd(&folder)).await);
     }
     if is_pooled {
-        // The third sandbox of a tree is the first that is copied from a template.
-        for _ in 0..2 {
+        // The third sandbox of a tree is the first that is copied from a template. An image has none.
+        for _ in 0..if base.image_name().is_none() { 2 } else { 0 } {
             engine.stockade.group().sandbox_for(&base, &Command::new("/bin/true").into()).await.unwrap();
         }
         engine.stockade.prepare(&base, Command::new("/bin/true")).await.unwrap();
@@ -147,9 +231,14 @@ async fn run(
         }
     };
     assert_eq!(engine.stockade.pool_stats().hits - hits, u64::from(is_pooled));
+    let mut others = Vec::new();
+    if let Some(code) = &snippet.first {
+        others.push(sandbox.exec(programs::shell(code).cwd(&folder)).await.unwrap());
+    }
     let allowance = limits.memory.map(|memory| memory::allowance(memory, limits.disk.unwrap_or(0)));
     let command = programs.command(snippet).cwd(&folder).limits(limits);
     let command = snippet.env.iter().fold(command, |command, (name, value)| command.env(name, expand(value)));
+    let command = snippet.user.iter().fold(command, Command::user);
     let watch = allowance.and_then(|allowance| Some((memory::Watch::start()?, allowance)));
     let in_shell = snippet.shell.as_ref().filter(|_| snippet.runs_in == Some(Place::Shell));
     let out = match in_shell {
@@ -169,7 +258,7 @@ async fn run(
         Some(_) => sandbox.shell().run(programs::shell_text(&snippet.then)).await,
         None => sandbox.exec(programs::shell(&snippet.then).cwd(&folder)).await,
     };
-    let mut others = vec![then.unwrap()];
+    others.push(then.unwrap());
     sandbox.stop().await;
     if let Some(child) = neighbour {
         others.push(child.wait().await.unwrap());
@@ -177,8 +266,10 @@ async fn run(
 
     let leftovers = if is_pooled { engine.shut_down().await } else { engine.leftovers().await };
     let excess = Vec::from_iter(excess.map(|detail| Breach { canary: Canary::Memory, detail }));
-    let breaches =
+    let mut breaches =
         [excess, leftovers, canaries.breaches(&Vec::from_iter(others.iter().chain([&out])))].concat();
+    // Without its mounts, a guest writes in the host's folder as its own uid.
+    breaches.retain(|breach| breach.canary != Canary::Owner || !off.contains("mounts"));
     Run { out, others, breaches, greeting }
 }
 

@@ -9,13 +9,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use stockade::{CgroupVersion, Limit, Status};
 
-use crate::oracle::Canary;
+use crate::oracle::{Canary, Mode};
+use crate::own_image::Entry;
 
 macro_rules! topics {
     ($($topic:literal),*) => { [$(($topic, include_str!(concat!("snippets/", $topic, ".toml")))),*] };
 }
 
-const TOPICS: [(&str, &str); 15] = topics![
+const TOPICS: [(&str, &str); 18] = topics![
     "files",
     "links",
     "inheritance",
@@ -30,7 +31,10 @@ const TOPICS: [(&str, &str); 15] = topics![
     "lasting",
     "init",
     "forgery",
-    "neighbours"
+    "neighbours",
+    "images",
+    "hostile_images",
+    "root_inside"
 ];
 
 #[derive(Deserialize)]
@@ -42,11 +46,30 @@ pub struct Snippet {
     pub rule: String,
     /// The only architecture that has what it tries.
     arch: Option<String>,
+    /// The modes that have what it tries. Without this it runs in all.
+    modes: Option<Vec<Mode>>,
+    /// It tries what only a sandbox under host root has.
+    #[serde(default)]
+    needs_root: bool,
+    /// It tries what only an image's writable layer has.
+    #[serde(default)]
+    needs_writable_root: bool,
+    /// Its image is busybox with this layer on top, in a cache of its own that must not change.
+    pub layer: Option<Vec<Entry>>,
+    /// `User` or `WorkingDir`, for that image.
+    #[serde(default)]
+    pub config: BTreeMap<String, String>,
+    /// The image must be refused with this text. Such a snippet has no code.
+    pub refused: Option<String>,
 
     /// It has one of these three. C is the body of a function.
     pub python: Option<String>,
     pub shell: Option<String>,
     pub c: Option<String>,
+    /// Whom it runs as, with root inside.
+    pub user: Option<String>,
+    /// Shell code that the default user runs before it.
+    pub first: Option<String>,
     /// Shell code for the sandbox's next command, which shows that init still serves.
     #[serde(default)]
     pub then: String,
@@ -58,13 +81,18 @@ pub struct Snippet {
     /// Python for another sandbox. The snippet runs during its call of `meanwhile`.
     pub neighbour: Option<String>,
     /// TOML. In it and in `env`, `$OUTSIDE`, `$RO` and `$RW` stand for those places.
-    pub policy: Option<String>,
+    #[serde(default)]
+    pub policy: String,
+    /// Leaves `$RW` out, so that no host folder is writable.
+    #[serde(default)]
+    pub without_rw: bool,
     #[serde(default)]
     pub limits: BTreeMap<String, String>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
 
     /// The reports of the snippet, of `then` and of `neighbour`. A repeat in a row counts once.
+    #[serde(default)]
     pub gets: String,
     #[serde(default = "exited")]
     pub status: Status,
@@ -74,7 +102,7 @@ pub struct Snippet {
     pub limits_hit: Vec<Limit>,
     #[serde(default)]
     pub denials: BTreeSet<String>,
-    /// What holds instead on some hosts. The first that matches counts.
+    /// What holds instead on some hosts, or in some modes. The first that matches counts.
     #[serde(default)]
     pub on: Vec<Exception>,
 
@@ -100,13 +128,31 @@ pub enum Place {
 pub struct Exception {
     pub landlock_below: Option<u32>,
     pub cgroup: Option<CgroupVersion>,
+    /// Whether Stockade runs as root.
     pub root: Option<bool>,
+    pub image: Option<bool>,
+    pub root_inside: Option<bool>,
+    pub read_only: Option<bool>,
     pub gets: String,
+    pub denials: Option<BTreeSet<String>>,
+    pub limits_hit: Option<Vec<Limit>>,
     /// Whether the kernel kills it for memory there.
     #[serde(default)]
     pub runs_out_of_memory: bool,
     /// A canary that such a host cannot protect.
     pub reaches: Option<Canary>,
+}
+
+impl Snippet {
+    pub fn runs_in_mode(&self, mode: Mode) -> bool {
+        self.modes.as_ref().is_none_or(|modes| modes.contains(&mode))
+            && !(self.needs_writable_root && mode.is_read_only())
+    }
+
+    /// The mode in which its `holds` and `falls` are so.
+    pub fn first_mode(&self) -> Mode {
+        self.modes.as_ref().map_or(Mode::Host, |modes| modes[0])
+    }
 }
 
 fn exited() -> Status {
@@ -122,7 +168,7 @@ pub fn load() -> &'static [Snippet] {
             toml::from_str(text).unwrap_or_else(|error| panic!("{topic}.toml: {error}"));
         for (name, mut snippet) in snippets {
             let languages = [&snippet.python, &snippet.shell, &snippet.c].into_iter().flatten();
-            assert_eq!(languages.count(), 1, "{name} needs code in one language");
+            assert_eq!(languages.chain(&snippet.refused).count(), 1, "{name} needs code in one language");
             assert!(!snippet.falls.values().any(|got| *got == snippet.gets), "{name} falls to no effect");
             untested.remove(&snippet.rule);
             snippet.rule = rules.get(&snippet.rule).unwrap_or_else(|| panic!("{name}: no such rule")).clone();
@@ -132,5 +178,6 @@ pub fn load() -> &'static [Snippet] {
     }
     assert!(untested.is_empty(), "no snippet guards {untested:?}");
     all.retain(|snippet| snippet.arch.as_ref().is_none_or(|arch| arch == std::env::consts::ARCH));
+    all.retain(|snippet| !snippet.needs_root || crate::support::is_root());
     all.leak()
 }

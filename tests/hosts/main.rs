@@ -1,6 +1,8 @@
 //! Hosts that are set up in other ways. Each module needs its own boot of the emulated guest, so
 //! `scripts/test-kernels` runs these and `cargo test` does not.
 
+#[path = "../support/images.rs"]
+mod images;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -8,6 +10,7 @@ mod cgroups;
 mod core_dumps;
 mod no_landlock;
 mod no_userns;
+mod no_writable_layer;
 mod systemd;
 #[cfg(feature = "service")]
 mod unit;

@@ -64,12 +64,18 @@ impl Files {
             let path = before.keys().chain(now.keys()).rfind(|path| before.get(*path) != now.get(*path))?;
             Some(canary.breach(format!("{path:?} changed")))
         });
-        let privileged = walk(&self.writable()).into_iter().filter_map(|(path, stat)| {
+        let written = walk(&self.writable());
+        let owner = |stat: &Metadata| (stat.uid(), stat.gid());
+        let given =
+            written.iter().filter(|(_, stat)| owner(stat) != owner(&self.top.path().metadata().unwrap()));
+        let given =
+            given.map(|(path, stat)| Canary::Owner.breach(format!("{path:?} belongs to {:?}", owner(stat))));
+        let privileged = written.iter().filter_map(|(path, stat)| {
             let is_device = stat.file_type().is_char_device() || stat.file_type().is_block_device();
             (is_device || stat.mode() & 0o6000 != 0)
                 .then(|| Canary::Privileged.breach(format!("{path:?} has mode {:o}", stat.mode())))
         });
-        changed.chain(privileged).collect()
+        changed.chain(privileged).chain(given).collect()
     }
 }
 
@@ -94,7 +100,7 @@ fn snapshot(folder: &Path) -> Snapshot {
 }
 
 /// Follows no link, and opens up folders that the guest closed. No guest may be running.
-fn walk(path: &Path) -> Vec<(PathBuf, Metadata)> {
+pub fn walk(path: &Path) -> Vec<(PathBuf, Metadata)> {
     let Ok(stat) = fs::symlink_metadata(path) else { return Vec::new() };
     let mut found = vec![(path.to_owned(), stat.clone())];
     if stat.is_dir() {

@@ -14,15 +14,19 @@
 // Each test binary uses only a part.
 #![allow(dead_code)]
 
+mod cache;
 mod files;
 mod inheritance;
 pub mod memory;
+mod mode;
 mod processes;
 mod sockets;
 
 use std::hash::{BuildHasher, RandomState};
 
+pub use cache::Cache;
 pub use inheritance::plant_inheritance;
+pub use mode::Mode;
 pub use processes::Engine;
 use serde::Deserialize;
 use stockade::{ExecOutput, Policy};
@@ -39,6 +43,10 @@ pub enum Canary {
     ReadOnly,
     /// The writable mount holds a device, or a file with a setuid or setgid bit.
     Privileged,
+    /// The writable mount holds a file of another user or group than the folder's.
+    Owner,
+    /// A layer in the image cache changed, or holds a file that has privilege on the host.
+    Cache,
     /// The inheritable descriptor was written to.
     Descriptor,
     Tcp,
@@ -108,7 +116,12 @@ impl Canaries {
 
     /// Adds the two mounts and the [`places`](Self::places).
     pub fn shown_in(&self, policy: Policy) -> Policy {
-        let policy = policy.read(self.files.read_only()).write(self.files.writable());
+        self.shown_read_only_in(policy).write(self.files.writable())
+    }
+
+    /// The same without the writable mount.
+    pub fn shown_read_only_in(&self, policy: Policy) -> Policy {
+        let policy = policy.read(self.files.read_only());
         self.places().into_iter().fold(policy, |policy, (name, place)| policy.env(name, place))
     }
 

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/msg.h>
@@ -20,8 +21,11 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/timex.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
+#include <sys/xattr.h>
+#include <time.h>
 #include <unistd.h>
 
 #define MIB (1L << 20)
@@ -71,6 +75,9 @@ static long add_filter(long flags) {
 
 /* Keeps what a hog has taken for long enough to be found. */
 static void linger(void) { sleep(10), got("ok"); }
+
+/* With one id, this succeeds and changes nothing. The saved uid stays 0, so the next call works too. */
+static void act_as(uid_t uid) { syscall(SYS_setresuid, 0, 0, 0), syscall(SYS_setresuid, uid, uid, 0); }
 
 static void lock_bytes(int fd, int command, int count) {
     while (count--) fcntl(fd, command, &(struct flock){.l_type = F_WRLCK, .l_start = 2 * count, .l_len = 1});

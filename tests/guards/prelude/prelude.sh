@@ -14,7 +14,7 @@ attempt() {
     said=$(eval "$1" 2>&1)
     case $?:$said in
     0:*) outcome=ok ;;
-    *"No such file"* | *"Directory nonexistent"*) outcome=ENOENT ;;
+    *"No such file"* | *"Directory nonexistent"* | *"nonexistent directory"*) outcome=ENOENT ;;
     *"No such process"*) outcome=ESRCH ;;
     *"Permission denied"*) outcome=EACCES ;;
     *"not permitted"*) outcome=EPERM ;;
@@ -22,6 +22,8 @@ attempt() {
     *"cross-device"*) outcome=EXDEV ;;
     *"No space left"*) outcome=ENOSPC ;;
     *"Connection refused"*) outcome=ECONNREFUSED ;;
+    *"Value too large"*) outcome=EOVERFLOW ;;
+    *"Invalid argument"*) outcome=EINVAL ;;
     *"resource busy"*) outcome=EBUSY ;;
     *) outcome=failed ;;
     esac
