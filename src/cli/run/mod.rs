@@ -64,7 +64,7 @@ pub struct RunOptions {
     /// Set a variable, to your own value if you give none. The program inherits no others
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
-    /// The working directory in the sandbox [default: /workspace, or the image's WORKDIR]
+    /// The working directory in the sandbox, by default an image's WORKDIR if it has one [default: /workspace]
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
     /// Copy a file or a folder into /workspace
