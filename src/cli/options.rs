@@ -14,7 +14,7 @@ use crate::flags::limit_flag;
 #[derive(Args)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
-    /// default, strict, agent, devbox, build or a TOML file. The options below change it
+    /// default, strict, agent, devbox, build, container or a TOML file. The options below change it
     #[arg(long, value_name = "NAME|FILE", value_hint = ValueHint::FilePath)]
     pub policy: Option<OsString>,
     /// Use this image as the root: a registry's, oci:DIR[:TAG] or docker-archive:FILE[:TAG]

@@ -15,12 +15,13 @@ use crate::toml_errors::{did_you_mean, table};
 use crate::wire::Access;
 use crate::{Error, Result};
 
-pub(super) const BUILT_IN: [(&str, &str); 5] = [
+pub(super) const BUILT_IN: [(&str, &str); 6] = [
     ("default", include_str!("../../policies/default.toml")),
     ("strict", include_str!("../../policies/strict.toml")),
     ("agent", include_str!("../../policies/agent.toml")),
     ("devbox", include_str!("../../policies/devbox.toml")),
     ("build", include_str!("../../policies/build.toml")),
+    ("container", include_str!("../../policies/container.toml")),
 ];
 
 /// Where a policy's text came from, which is what gives its paths their meaning.

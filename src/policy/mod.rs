@@ -79,7 +79,7 @@ impl Default for Policy {
 
 impl Policy {
     /// A built-in policy: `default`, `strict` (for judges), `agent` (for builds and tools), `devbox` (for
-    /// coding agents) or `build` (for [building images](crate::Images::build)).
+    /// coding agents), `build` (for [building images](crate::Images::build)) or `container` (for Docker's tasks).
     pub fn named(name: &str) -> Result<Self> {
         document::built_in(name)
     }

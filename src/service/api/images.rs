@@ -38,6 +38,14 @@ pub(super) struct Image {
     digest: String,
     /// The bytes of its unpacked layers. Your other images may share them.
     size: u64,
+    /// Its `USER`.
+    user: Option<String>,
+    /// Its `WORKDIR`.
+    working_dir: Option<String>,
+    /// Its `ENTRYPOINT`, which a sandbox does not run by itself.
+    entrypoint: Vec<String>,
+    /// Its `CMD`, likewise.
+    cmd: Vec<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -46,7 +54,8 @@ pub(super) struct Images {
 }
 
 fn describe(image: stockade::Image) -> Image {
-    Image { name: image.name, digest: image.digest, size: image.size_bytes }
+    let stockade::Image { name, digest, size_bytes: size, user, working_dir, entrypoint, cmd, .. } = image;
+    Image { name, digest, size, user, working_dir, entrypoint, cmd }
 }
 
 /// List the images in your cache

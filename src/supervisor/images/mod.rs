@@ -59,6 +59,14 @@ pub struct Image {
     pub layers: usize,
     /// Whether it was built here. Such an image is never evicted.
     pub built: bool,
+    /// Its `USER`.
+    pub user: Option<String>,
+    /// Its `WORKDIR`.
+    pub working_dir: Option<String>,
+    /// Its `ENTRYPOINT`, which a sandbox does not run by itself.
+    pub entrypoint: Vec<String>,
+    /// Its `CMD`, likewise.
+    pub cmd: Vec<String>,
 }
 
 /// What the handles of one engine share.
@@ -213,12 +221,17 @@ impl Image {
     }
 
     fn from_record(record: &ImageRecord) -> Self {
+        let if_set = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
         Self {
             name: record.name.clone(),
             digest: record.digest.clone(),
             size_bytes: record.bytes,
             layers: record.layers.len(),
             built: record.is_built,
+            user: if_set(&record.config.user),
+            working_dir: if_set(&record.config.working_dir),
+            entrypoint: record.config.entrypoint.clone(),
+            cmd: record.config.cmd.clone(),
         }
     }
 }
