@@ -211,13 +211,16 @@ class ClientCalls(JobCalls):
             body["snapshot"] = getattr(snapshot, "id", snapshot)
         return Call("POST", "/v1/sandboxes", _described_sandbox, encode(body))
 
-    def _pull_for(self, options: SandboxOptions) -> Call[None] | None:
+    def _pull_for(self, options: SandboxOptions) -> Call[Any] | None:
         """Fetches a new sandbox's image first. Unlike the creation, this stops if its caller is cancelled."""
         if options.get("image") is None:
             return None
-        asked = self._with_defaults(without_none(image=options["image"], policy=options.get("policy")))
-        body = without_none(image=asked["image"], policy=asked.get("policy"), if_missing=True)
-        return Call("POST", "/v1/images", ignore_body, encode(body))
+        return self._pull(options["image"], options.get("policy"), if_missing=True)
+
+    def _pull(self, image: str | None, policy: str | None, *, if_missing: bool) -> Call[Any]:
+        asked = self._with_defaults(without_none(image=image, policy=policy))
+        body = without_none(image=asked["image"], policy=asked.get("policy"), if_missing=if_missing)
+        return Call("POST", "/v1/images", dict, encode(body))
 
     def _sandboxes(self) -> Call[list[Any]]:
         return Call("GET", "/v1/sandboxes", lambda data: list(map(_described_sandbox, data["sandboxes"])))

@@ -39,7 +39,7 @@ class Engine:
     """The process is spawned at once. Only `address` waits for it to be ready."""
 
     def __init__(self, options: Mapping[str, Any], limits: Mapping[str, Any]) -> None:
-        command = [_find_binary(), "engine", "--json", f"--parent={os.getpid()}", *_flags(options, limits)]
+        command = [find_binary(), "engine", "--json", f"--parent={os.getpid()}", *as_flags(options, limits)]
         environment = os.environ | {"VIRTUAL_ENV": _venv(options.get("venv"))}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -131,7 +131,7 @@ def _stop(process: "subprocess.Popen[bytes]", owner: int, handshake: dict[str, A
     log.close()
 
 
-def _find_binary() -> str:
+def find_binary() -> str:
     """The `stockade` command that was installed with this package, never another version from the PATH."""
     candidates = []
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -156,7 +156,7 @@ def _venv(named: object) -> str:
     return str(folder)
 
 
-def _flags(options: Mapping[str, Any], limits: Mapping[str, Any]) -> list[str]:
+def as_flags(options: Mapping[str, Any], limits: Mapping[str, Any]) -> list[str]:
     flags = [f"--{_LIMIT_FLAGS[name]}={value}" for name, value in check_options(limits, Limits).items()]
     for layer in as_str_list("without", options.get("without", [])):
         if layer not in ("cgroup", "landlock"):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from anyio.from_thread import start_blocking_portal
-from support import HOST, Blocking
+from support import HOST, Blocking, skip
 
 import stockade
 
@@ -32,6 +32,23 @@ def no_proxy():
 def keys():
     """A `key` and its `key_sha256`."""
     return json.loads(subprocess.check_output([STOCKADE, "keygen", "--json"]))
+
+
+@pytest.fixture(scope="session")
+def images():
+    if not os.path.isdir(folder := os.environ.get("STOCKADE_TEST_IMAGES", "")):
+        skip("scripts/install-toolchains has not provided images")
+    return Path(folder)
+
+
+@pytest.fixture(scope="module")
+def image_cache(tmp_path_factory):
+    """One for the whole run, so that each image is unpacked once, and none of Docker's logins."""
+    (folder := tmp_path_factory.getbasetemp() / "cache").mkdir(exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        patch.setenv("DOCKER_CONFIG", str(folder))
+        yield
 
 
 @pytest.fixture(scope="module")

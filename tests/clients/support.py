@@ -1,5 +1,6 @@
 """What the tests of the Python package share."""
 
+import contextlib
 import inspect
 import os
 import re
@@ -22,6 +23,11 @@ def skip(reason):
         with open(path, "a") as skips:
             skips.write(f"{os.environ['PYTEST_CURRENT_TEST'].rpartition(' ')[0]}\t{reason}\n")
     pytest.skip(reason)
+
+
+def needs_root():
+    if os.geteuid() != 0:
+        skip("a second user needs root")
 
 
 def science_venv():
@@ -62,7 +68,12 @@ def is_running(pid):
 
 
 def descendants(pid):
-    lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+    lists = []
+    # A thread or a process may end meanwhile.
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                lists.append((thread / "children").read_text())
     return [one for child in " ".join(lists).split() for one in (int(child), *descendants(child))]
 
 

@@ -13,20 +13,15 @@ from pathlib import Path
 import httpx
 import pytest
 from anyio.from_thread import start_blocking_portal
-from support import HOST, WAIT_TIMEOUT, Blocking, refused, skip, snippets, wait_until
+from support import HOST, WAIT_TIMEOUT, Blocking, needs_root, refused, snippets, wait_until
+from test_inspect import task
 
 import stockade
 from stockade.deepagents import StockadeSandbox
+from stockade.inspect import StockadeConfig
 
 USER, PASSWORD = "reader", "open-sesame"
 PASSWORD_HASH = "$2b$04$StockadeTestSaltStockesvLYc.zqJC9r0CLYrTZNGp0laCr2o9i"
-
-
-@pytest.fixture(scope="module")
-def images():
-    if not os.path.isdir(folder := os.environ.get("STOCKADE_TEST_IMAGES", "")):
-        skip("scripts/install-toolchains has not provided images")
-    return Path(folder)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -110,11 +105,6 @@ def client(request, service):
             yield client
 
 
-def needs_root():
-    if os.geteuid() != 0:
-        skip("a second user needs root")
-
-
 def test_a_sandbox_and_a_run_have_their_image_and_their_users(client, image):
     result = client.exec('echo "$PWD" $(id -u) "$1"', args=["a b"], image=image, user="root")
     assert result.stdout == "/srv 0 a b\n"
@@ -178,6 +168,19 @@ def test_deepagents_works_in_the_images_workspace(image):
         backend = StockadeSandbox(sandbox)
         assert backend.upload_files([(f"{backend.workspace}/notes", b"kept")])[0].error is None
         assert backend.execute("pwd; cat notes").output == "/srv\nkept"
+
+
+def test_inspect_runs_an_image_on_a_service(image, service, monkeypatch):
+    async def main():
+        async with (
+            task(StockadeConfig(url=service["url"], policy="rooted", image=image)) as sample,
+            sample() as box,
+        ):
+            await box.write_file("notes", "kept")
+            assert (await box.exec(["sh", "-c", "cat /srv/notes; whoami"])).stdout == "keptroot\n"
+
+    monkeypatch.setenv("STOCKADE_API_KEY", service["key"])
+    asyncio.run(main())
 
 
 def test_the_manual(images):
