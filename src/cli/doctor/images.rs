@@ -49,7 +49,8 @@ async fn try_sandbox(stockade: &Stockade) -> Result<()> {
 
 impl EmptyImage {
     fn write() -> io::Result<Self> {
-        let path = std::env::temp_dir().join(format!("stockade-doctor-{:x}", getrandom::u64()?));
+        let path = std::env::temp_dir()
+            .join(format!("stockade-doctor-{:x}", getrandom::u64().map_err(io::Error::other)?));
         DirBuilder::new().mode(0o700).create(&path)?;
         let image = Self(path);
         fs::create_dir_all(image.0.join("blobs/sha256"))?;
