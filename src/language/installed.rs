@@ -38,16 +38,15 @@ impl Language {
         self.definition.query()
     }
 
-    /// Takes a worker's answer about a sandbox of `image`. A guest may have written it, which decides no more than
+    /// Takes a worker's answer about a sandbox of an image. A guest may have written it, which decides no more than
     /// what runs in that sandbox.
     pub(crate) fn in_image<'a>(
         &'a self,
-        image: &str,
         outcome: Result<Arc<Found>, String>,
         variables: &'a Variables,
     ) -> Result<Installed<'a>> {
         let lacking = |why: &str| {
-            unavailable(format!("{} is not available in the image {image}: {why}", self.name))
+            unavailable(format!("{} is not available in the image: {why}", self.name))
                 .with_hint("Use an image that has it, or install it in a long-lived sandbox first")
                 .shortened()
                 .sanitized()

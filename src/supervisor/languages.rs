@@ -67,9 +67,11 @@ impl PartialEq for Key {
 impl KnownToolchains {
     /// The toolchain that a new sandbox of `spec` would have, if that is known without making one.
     pub fn get<'a>(&self, language: &'a Language, spec: &'a SandboxSpec) -> Option<Installed<'a>> {
-        let Some(image) = &spec.image else { return language.on_host().ok() };
+        if spec.image.is_none() {
+            return language.on_host().ok();
+        }
         let found = self.find(&Key::of(language, spec)?)?;
-        language.in_image(&image.image.record.name, Ok(found), spec.environment.variables()).ok()
+        language.in_image(Ok(found), spec.environment.variables()).ok()
     }
 
     /// Whether [`learn`](Self::learn) has anything to do.
@@ -132,7 +134,7 @@ impl Sandbox {
                 .doing("find a language")?
                 .map(Arc::new),
         };
-        language.in_image(&image.image.record.name, outcome, self.environment().variables())
+        language.in_image(outcome, self.environment().variables())
     }
 
     async fn search(&self, languages: &[&Language]) -> Result<Vec<Outcome>> {
