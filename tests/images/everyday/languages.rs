@@ -47,10 +47,9 @@ async fn a_language_that_the_image_lacks_is_an_error_about_the_image() {
         (sandbox.exec(Program::new("shout", "")).await.unwrap_err(), "older than version 2"),
     ] {
         assert_eq!(error.code(), ErrorCode::LanguageUnavailable);
-        assert_has(
-            &error.to_string(),
-            &["in the image", &layout.reference(), why, "Use an image that has it"],
-        );
+        assert_has(&error.to_string(), &["in the image", why, "Use an image that has it"]);
+        // A service passes the error on, and the name can be a host path.
+        assert!(!error.to_string().contains(&layout.reference()), "{error}");
     }
 }
 
