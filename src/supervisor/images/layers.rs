@@ -283,7 +283,7 @@ impl Draft {
             Ok(record) => images.remove_parts(&format!("{name}.draft"), &[LAYER_WORK]).await.map(|()| record),
             failed => failed,
         };
-        let is_full = |error: &Error| error.code() == ErrorCode::TooLarge;
+
         let hint = format!("Remove an image, or raise image.cache in a policy from {}", show_size(limit));
         let layer = match record {
             Ok(record) => {
@@ -295,7 +295,7 @@ impl Draft {
             }
             Err(error) => {
                 drop(lease);
-                Err(if is_full(&error) { error.with_hint(&hint) } else { error })
+                Err(error)
             }
         };
         let total = images.evict(limit).await;

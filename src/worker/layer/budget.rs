@@ -53,7 +53,8 @@ impl Budget for LayerBudget<'_> {
 }
 
 pub(super) fn too_long(max_bytes: u64) -> Error {
-    over_limit(format!("it unpacks to more than {max_bytes} bytes"))
+    Error::too_large(format!("it unpacks to more than {max_bytes} bytes"))
+        .with_hint("Use a smaller image, or raise image.cache in a policy")
 }
 
 pub(super) fn over_limit(cause: String) -> Error {
