@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import anyio
+from anyio.abc import Process
 
 from ._engine import as_flags, find_binary
 from ._errors import InternalError, NotFoundError, StockadeError, from_envelope
@@ -100,24 +101,34 @@ def _try_lock(file: IO[bytes]) -> bool:
 
 
 async def _run(command: list[str], build: Build) -> None:
-    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as log:
-        process = await anyio.open_process(command, stdin=subprocess.DEVNULL, stdout=answer, stderr=log)
+    log = bytearray()
+    with tempfile.TemporaryFile() as answer:
+        process = await anyio.open_process(command, stdin=subprocess.DEVNULL, stdout=answer)
         try:
-            await process.wait()
+            await _wait_keeping_tail(process, log)
         finally:
-            if process.returncode is None:
-                # Unlike SIGKILL, this lets it remove its cgroups.
-                with suppress(ProcessLookupError):
-                    process.terminate()
-                with anyio.move_on_after(_STOP_TIMEOUT, shield=True):
-                    await process.aclose()
+            with anyio.move_on_after(_STOP_TIMEOUT, shield=True):
+                async with process:
+                    if process.returncode is None:
+                        # Unlike SIGKILL, this lets it remove its cgroups.
+                        with suppress(ProcessLookupError):
+                            process.terminate()
+                        await _wait_keeping_tail(process, log)
         if process.returncode != 0:
             error = _read_error(answer, process.returncode)
-            log.seek(max(0, log.seek(0, 2) - _LOG_TAIL))
             # A harness shows only the message, and the last output usually holds the cause.
-            output = log.read().decode(errors="replace")
+            output = log.decode(errors="replace")
             error.args = (f"cannot build {build.dockerfile}: {error}\n{output}".rstrip(),)
             raise error
+
+
+async def _wait_keeping_tail(process: Process, log: bytearray) -> None:
+    """A step's output has no limit, so only its end is kept."""
+    assert process.stderr
+    async for piece in process.stderr:
+        log += piece
+        del log[:-_LOG_TAIL]
+    await process.wait()
 
 
 def _read_error(answer: IO[bytes], status: int | None) -> StockadeError:
