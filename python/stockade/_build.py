@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -72,11 +73,16 @@ class Builder:
         return [
             *(find_binary(), "image", "build", "--json", str(build.context)),
             *(f"--tag={build.tag}", f"--file={build.dockerfile}"),
-            *(f"--build-arg={name}={value}" for name, value in build.args),
+            *(_build_arg(name, value) for name, value in build.args),
             *([f"--target={build.target}"] if build.target else []),
             *(["--no-cache"] if build.no_cache else []),
             *as_flags(options, {}),
         ]
+
+
+def _build_arg(name: str, value: str) -> str:
+    """Every user of the host can read a command line. So a variable of the caller's goes by its name alone."""
+    return f"--build-arg={name}" if os.environ.get(name) == value else f"--build-arg={name}={value}"
 
 
 @asynccontextmanager

@@ -35,3 +35,12 @@ def test_a_cancelled_build_can_write_while_it_cleans_up(tmp_path):
         assert building.cancelled() and (tmp_path / "cleaned").exists()
 
     asyncio.run(main())
+
+
+def test_a_variable_of_the_callers_is_not_on_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(_build, "find_binary", lambda: "stockade")
+    monkeypatch.setenv("TOKEN", "canary")
+    monkeypatch.setenv("MODE", "the caller's")
+    build = _build.Build(tmp_path, tmp_path / "Dockerfile", (("MODE", "own"), ("TOKEN", "canary")))
+    flags = [flag for flag in _build.Builder({}, None)._command(build) if flag.startswith("--build-arg")]
+    assert flags == ["--build-arg=MODE=own", "--build-arg=TOKEN"]
