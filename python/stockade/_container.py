@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import anyio
@@ -81,6 +81,12 @@ async def run_container(
     spec: ContainerSpec, options: Mapping[str, Any], builder: Builder, *, files_as_root: bool = False
 ) -> AsyncIterator[Container]:
     """Starts its main process, and waits until that is healthy. File calls run as its user or as root."""
+    if options.get("allow_private_hosts") and "allow_hosts" not in options and "*" not in spec.allow_hosts:
+        # The image may come from those hosts, but an engine that has them would open them to the sandbox too.
+        if isinstance(spec.image, str):
+            async with connect(spec, options) as client:
+                await provide_image(client, spec, builder)
+        spec, options = replace(spec, always_pull=False), {**options, "allow_private_hosts": ()}
     async with connect(spec, options) as client:
         image = await provide_image(client, spec, builder)
         name = spec.image if isinstance(spec.image, str) else spec.image.tag

@@ -91,8 +91,6 @@ class StockadeEnvironment(BaseEnvironment):
         if isinstance(spec.image, Build):
             with _as_build_failure():
                 await builder.build(spec.image)
-        if not self._network_is_public:
-            options.pop("allow_private_hosts", None)
         try:
             self._started = await self._exit_stack.enter_async_context(
                 run_container(spec, options, builder, files_as_root=True)

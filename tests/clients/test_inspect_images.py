@@ -202,6 +202,27 @@ def test_a_service_that_cannot_start_says_why_and_leaves_nothing(keys, said, ima
     assert not any(map(is_running, set(descendants(os.getpid())) - before))
 
 
+@pytest.mark.parametrize("mode", ["bridge", "none"])
+def test_only_a_service_with_a_network_reaches_the_operators_private_host(mode, images, tmp_path):
+    (path := tmp_path / "compose.yaml").write_text(
+        f"services: {{default: {{image: 'oci:{images}/busybox', network_mode: {mode}}}}}"
+    )
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.0 200 OK\r\n\r\nreached")
+        writer.close()
+
+    async def main():
+        async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+            address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            settings = config(container=str(path), allow_private_hosts=(address,))
+            async with task(settings) as sample, sample() as box:
+                return (await box.exec(["sh", "-c", f"wget -qO- http://{address}/ 2>&1"])).stdout
+
+    assert {"bridge": "reached", "none": "Connection refused"}[mode] in asyncio.run(main())
+
+
 def test_parallel_samples_share_one_build_until_the_task_changes(images, tmp_path):
     text = f"FROM oci:{images}/busybox\nCOPY input /\nRUN cat /proc/sys/kernel/random/uuid >/built"
     settings = written(tmp_path, input="one", Dockerfile=text)
