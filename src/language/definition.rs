@@ -17,6 +17,7 @@ pub(super) struct Definition {
     pub packages: Option<crate::policy::packages::Manager>,
     pub search: Option<Vec<String>>,
     pub ignore: Vec<String>,
+    pub packaged: Vec<String>,
     pub tidy: bool,
     pub named_by_class: bool,
     pub workspace_env: BTreeMap<String, String>,
@@ -69,6 +70,10 @@ impl Definition {
         require(
             self.search.iter().flatten().all(|folder| folder.starts_with(['/', '$'])),
             "each folder in `search` starts with / or with a variable, such as $HOME",
+        )?;
+        require(
+            self.packaged.iter().all(|path| path.starts_with("/etc/") || path.starts_with("/var/")),
+            "each path in `packaged` is beneath /etc or /var, as in [\"/etc/php\"]",
         )?;
         require(
             !self.toolchain.is_empty(),
