@@ -50,6 +50,7 @@ pub enum Origin {
     /// A snapshot's archive cannot be read, is damaged, or has a newer format.
     SnapshotArchive,
     /// An image at a path on the host, `oci:` or `docker-archive:`, cannot be read or unpacked.
+    #[doc(hidden)]
     LocalImage,
 }
 

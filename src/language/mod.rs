@@ -68,6 +68,12 @@ impl Language {
         self.definition.toolchain.get(chosen).is_some_and(|choice| choice.compile.is_some())
     }
 
+    /// Whether any of its toolchains compiles. The service reserves memory by it.
+    #[doc(hidden)]
+    pub fn may_compile(&self) -> bool {
+        self.definition.toolchain.iter().any(|choice| choice.compile.is_some())
+    }
+
     /// The interpreter or compiler on this host.
     ///
     /// # Errors

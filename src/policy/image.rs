@@ -89,6 +89,7 @@ impl Policy {
 
     /// Turns on root inside an [image](Self::image), and leaves its `USER` as the default. A command can then name any
     /// [user](crate::Command::user), and root has the few capabilities that installing packages takes.
+    /// A default [`user`](Self::user) of `root` turns it on too, whatever this says.
     #[must_use]
     pub fn allow_root(self, allow: bool) -> Self {
         self.change(|rules| rules.image.allow_root = Some(allow))

@@ -44,12 +44,14 @@ impl Policy {
     }
 
     /// How much of the `disk` limit counts as memory: all of it, or at most 256 MiB of a disk in `image.disk_folder`.
+    #[doc(hidden)]
     pub fn disk_in_memory(&self) -> u64 {
         let disk = self.0.limits.run.disk.unwrap_or(1);
         if self.has_image() && self.0.image.disk_folder.is_some() { disk.min(DISK_CACHE) } else { disk }
     }
 
     /// The most memory that all of one sandbox's commands, file calls and files take together.
+    #[doc(hidden)]
     pub fn sandbox_memory(&self) -> u64 {
         self.guest_limits().memory + memory_for_files(self.disk_in_memory())
     }

@@ -235,8 +235,9 @@ impl Tenant {
             let named = registries.iter().map(|registry| (registry, None));
             let logins =
                 config.registries.iter().map(|(registry, Table(login))| (registry, Some(login.pair())));
-            let add = |handle: Stockade, (registry, login): (&RegistryName, _)| {
-                handle.with_registry(registry.as_str(), login)
+            let add = |handle: Stockade, (registry, login): (&RegistryName, _)| match login {
+                Some((user, password)) => handle.with_registry_login(registry.as_str(), user, password),
+                None => handle.with_registry(registry.as_str()),
             };
             logins.chain(named).fold(self.stockade.clone(), add)
         })

@@ -35,6 +35,9 @@ pub(crate) const MAX_PREWARM_AGE: Duration = Duration::from_secs(600);
 /// How long a command that has been asked to stop has, before it is killed.
 pub(crate) const STOP_GRACE: Duration = Duration::from_secs(2);
 
+/// About the most that one core can make the kernel take in a microsecond.
+pub(crate) const BYTES_PER_MICROSECOND: u64 = 2000;
+
 /// A time that means the same in every process.
 pub(crate) fn monotonic_now() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()

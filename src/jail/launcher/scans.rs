@@ -8,13 +8,11 @@ use super::Launcher;
 use super::command_state::Clock;
 use super::sandboxes::send_to_init;
 use crate::jail::cgroup::cpu_count;
-use crate::wire::{KillReason, MemoryScan, MeteredCalls, ToInit};
+use crate::wire::{BYTES_PER_MICROSECOND, KillReason, MemoryScan, MeteredCalls, ToInit};
 
 /// The allowance is this part of the commands' memory limits, and at least `MIN_ALLOWANCE`.
 const ALLOWANCE_DIVISOR: u64 = 4;
 const MIN_ALLOWANCE: u64 = 8 << 20;
-/// About the most that one core can make the kernel take in a microsecond.
-const BYTES_PER_MICROSECOND: u64 = 2000;
 const MIN_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_millis(250);
 /// Keeps the launcher's own time on scans small, however many commands there are.

@@ -59,7 +59,8 @@ impl PreparedJob {
         let (task, language) = match task {
             JobTask::Command(command) => (JobKind::Command(command), None),
             JobTask::Program(mut program, language) => {
-                if language.is_compiled() {
+                // An image's toolchain may compile what the host's does not.
+                if language.is_compiled() || policy.policy.image_name().is_some() && language.may_compile() {
                     // Clamped to the tenant's cap, so that a tenant with a small cap can still compile.
                     let compiler = compile.memory.unwrap_or(0).min(max);
                     program = program.compile_limits(compile).compile_limits(Limits::new().memory(compiler));

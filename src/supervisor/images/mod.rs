@@ -56,6 +56,7 @@ pub struct Image {
     pub size_bytes: u64,
     /// How many layers it has.
     #[serde(skip)]
+    #[doc(hidden)]
     pub layers: usize,
     /// Whether it was built here. Such an image is never evicted.
     pub built: bool,

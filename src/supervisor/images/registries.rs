@@ -14,13 +14,20 @@ pub(crate) struct NamedRegistry {
 
 impl Stockade {
     /// A handle whose pulls may reach `registry`, which is `HOST` or `HOST:PORT`, even if it is private or on
-    /// loopback. `login` is a user and a password for it, and the first that is given for a registry counts.
+    /// loopback.
     ///
     /// A [`group`](Self::group) or a [`tenant`](Self::tenant) starts with none of these, and never has Docker's
     /// logins. No guest gains anything.
     #[must_use]
-    pub fn with_registry(mut self, registry: &str, login: Option<(&str, &str)>) -> Self {
-        let login = login.map(|(user, password)| (user.into(), password.into()));
+    pub fn with_registry(mut self, registry: &str) -> Self {
+        self.owner.registries.push(NamedRegistry { host: registry.into(), login: None });
+        self
+    }
+
+    /// As [`with_registry`](Self::with_registry), with a login. The first that is given for a registry counts.
+    #[must_use]
+    pub fn with_registry_login(mut self, registry: &str, user: &str, password: &str) -> Self {
+        let login = Some((user.into(), password.into()));
         self.owner.registries.push(NamedRegistry { host: registry.into(), login });
         self
     }

@@ -99,10 +99,11 @@ impl Session {
         let (program, options) = protocol::command().into_parts();
         let exec = job::exec_in(sandbox, job::bare(program), options, &limits);
         let started = Supervised::per_cell(sandbox, &exec, sandbox.keeps_background()).await;
-        let started = started.map_err(|error| match sandbox.policy().image_name() {
-            Some(image) if error.code() == ErrorCode::ProgramNotFound => Error::new(
+        let started = started.map_err(|error| match sandbox.image() {
+            // The image's name may be a host path.
+            Some(_) if error.code() == ErrorCode::ProgramNotFound => Error::new(
                 error.code(),
-                format!("the lasting shell needs Bash, which the image {image} does not have"),
+                "the lasting shell needs Bash, which the image does not have",
             )
             .with_hint("Install Bash, or run each command line by itself, which takes only sh"),
             _ => error,

@@ -168,7 +168,7 @@ async fn a_shell_command_takes_the_images_bash_or_else_its_sh() {
     let sandbox = stockade.sandbox(&Policy::default().image(&busybox)).await.unwrap();
     let error = sandbox.shell().run("true").await.unwrap_err();
     assert_eq!(error.code(), ErrorCode::ProgramNotFound);
-    assert_has(error.cause(), &["needs Bash", &busybox]);
+    assert_eq!(error.cause(), "the lasting shell needs Bash, which the image does not have");
     sh(&sandbox, "rm /bin/sh").await;
     assert_has(sandbox.exec(line()).await.unwrap_err().cause(), &["\"/bin/sh\": not found"]);
 }

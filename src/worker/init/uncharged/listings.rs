@@ -9,11 +9,12 @@ use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::Duration;
 
 use rustix::fs::StatVfsMountFlags;
 
 use super::{HostMemory, table_number};
-use crate::wire::MemoryScan;
+use crate::wire::{BYTES_PER_MICROSECOND, MemoryScan};
 use crate::worker::init::sigstop::numeric_entries;
 
 const OVERLAYFS_SUPER_MAGIC: rustix::fs::FsWord = 0x794c_7630;
@@ -23,6 +24,8 @@ const NAME_BYTES: u64 = 512;
 const IMAGE_NAMES: u64 = 8192;
 /// About the least that making a name and removing it takes.
 const MICROSECONDS_PER_NAME: u128 = 8;
+/// The most descriptors that one scan looks at, since init serves nothing else meanwhile. The rest count as folders.
+const MAX_INSPECTED: u64 = 16_384;
 /// In `/proc/PID/stat`, for a process that has not called exec since its fork.
 const PF_FORKNOEXEC: u64 = 0x40;
 
@@ -34,6 +37,8 @@ pub(super) struct ListingMeter {
     most_names: u64,
     /// The least that the host has had since the guest last had too few folders open to matter.
     min_slab: u64,
+    /// The guest's CPU time since then, which bounds its share of the growth.
+    cpu: Duration,
     /// The last count was over the allowance. It takes two, since an exiting process hides its descriptors.
     pub is_suspect: bool,
 }
@@ -47,11 +52,11 @@ impl ListingMeter {
             return Ok(None);
         }
         let (device, disk) = (fs::metadata("/")?.dev(), disk.try_clone()?);
-        Ok(Some(Self { device, disk, most_names: 0, min_slab: u64::MAX, is_suspect: false }))
+        Ok(Some(Self { device, disk, most_names: 0, min_slab: u64::MAX, cpu: Duration::ZERO, is_suspect: false }))
     }
 
     pub fn reset(&mut self, host: &HostMemory) {
-        (self.min_slab, self.is_suspect) = (host.slab, false);
+        (self.min_slab, self.cpu, self.is_suspect) = (host.slab, Duration::ZERO, false);
     }
 
     /// `commands` are the main processes, which are Stockade's own until their exec.
@@ -61,14 +66,17 @@ impl ListingMeter {
         let names = disk.f_files.saturating_sub(disk.f_ffree).saturating_add(unseen).min(disk.f_files);
         self.most_names = self.most_names.max(names);
         self.min_slab = self.min_slab.min(host.slab);
-        let (growth, was_suspect) = (host.slab - self.min_slab, std::mem::take(&mut self.is_suspect));
+        self.cpu = self.cpu.saturating_add(scan.cpu);
+        let most = u64::try_from(self.cpu.as_micros()).unwrap_or(u64::MAX).saturating_mul(BYTES_PER_MICROSECOND);
+        let (growth, was_suspect) = ((host.slab - self.min_slab).min(most), std::mem::take(&mut self.is_suspect));
         if growth <= scan.allowance / 2 {
             return Ok(false);
         }
         let few = scan.allowance / ((self.most_names + IMAGE_NAMES) * NAME_BYTES);
         let mut guests = numeric_entries(".".as_ref())?
             .filter(|pid| *pid != 1 && !(commands.contains(pid) && is_before_exec(*pid)));
-        if guests.try_fold(few, |room, pid| room.checked_sub(self.open_folders(pid))).is_some() {
+        let mut budget = MAX_INSPECTED;
+        if guests.try_fold(few, |room, pid| room.checked_sub(self.open_folders(pid, &mut budget))).is_some() {
             self.reset(host);
             return Ok(false);
         }
@@ -78,7 +86,7 @@ impl ListingMeter {
 
     /// The most that a process can have open. Its threads share one table, which the filter sees to, but the first
     /// thread may have exited.
-    fn open_folders(&self, pid: i32) -> u64 {
+    fn open_folders(&self, pid: i32, budget: &mut u64) -> u64 {
         let threads = numeric_entries(format!("{pid}/task").as_ref()).into_iter().flatten();
         let table_size = |thread| {
             let task = format!("{pid}/task/{thread}");
@@ -98,7 +106,12 @@ impl ListingMeter {
             Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => 1,
             _ => 0,
         };
-        descriptors.map(count).fold(0, u64::saturating_add)
+        let mut folders: u64 = 0;
+        for fd in descriptors {
+            let Some(left) = budget.checked_sub(1) else { return folders.saturating_add(size) };
+            (*budget, folders) = (left, folders.saturating_add(count(fd)));
+        }
+        folders
     }
 }
 
