@@ -6,7 +6,8 @@ pub use publish::PublishedPort;
 use stockade::Setting;
 
 /// The keys of a policy's `[limits]` that have a flag.
-pub const LIMITS: [&str; 7] = ["timeout", "cpu_time", "cpus", "memory", "disk", "processes", "output"];
+pub const LIMITS: [&str; 8] =
+    ["timeout", "cpu_time", "cpus", "memory", "stack", "disk", "processes", "output"];
 
 /// For [`stockade::Error::reword`].
 pub fn flag(setting: &Setting) -> Option<String> {

@@ -21,6 +21,7 @@ class Limits(TypedDict, total=False):
     cpu_time: float | str
     cpus: float | str
     memory: int | str
+    stack: int | str
     disk: int | str
     processes: int
     output: int | str

@@ -35,6 +35,9 @@ pub struct PolicyOptions {
     /// Memory, with the files that the program writes, such as 512MiB
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
     memory: Option<String>,
+    /// The stack of each process, such as 256MiB
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    stack: Option<String>,
     /// Room for the sandbox's own files, such as 256MiB
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
     disk: Option<String>,
@@ -88,6 +91,7 @@ impl PolicyOptions {
             ("cpu_time", &self.cpu_time),
             ("cpus", &self.cpus),
             ("memory", &self.memory),
+            ("stack", &self.stack),
             ("disk", &self.disk),
             ("processes", &self.processes),
             ("output", &self.output_limit),

@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::error::Context;
-use crate::wire::CommandLimits;
+use crate::wire::{CommandLimits, DEFAULT_STACK};
 use crate::{Error, Layer, Result};
 
 /// The launcher holds a few descriptors for each sandbox.
@@ -79,7 +79,7 @@ pub(super) fn limit_inotify() -> Result<()> {
 /// The same limits for every guest, as far as the caller's hard limits allow.
 pub(super) fn apply() -> io::Result<()> {
     set(Resource::RLIMIT_NOFILE, 4096, 65536)?;
-    set(Resource::RLIMIT_STACK, 8 << 20, u64::MAX)?;
+    set(Resource::RLIMIT_STACK, DEFAULT_STACK, u64::MAX)?;
     for resource in [Resource::RLIMIT_AS, Resource::RLIMIT_DATA, Resource::RLIMIT_FSIZE] {
         set(resource, u64::MAX, u64::MAX)?;
     }

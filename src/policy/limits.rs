@@ -13,8 +13,8 @@ use crate::toml_errors::nearest;
 use crate::wire::CommandLimits;
 use crate::{Error, ErrorCode, Result};
 
-const KEYS: [&str; 8] =
-    ["timeout", "cpu_time", "cpus", "memory", "disk", "processes", "output", "on_output_limit"];
+const KEYS: [&str; 9] =
+    ["timeout", "cpu_time", "cpus", "memory", "stack", "disk", "processes", "output", "on_output_limit"];
 
 /// Limits to change. One that is `None` stays as the policy has it.
 ///
@@ -38,6 +38,8 @@ pub struct Limits {
     pub cpus: Option<f64>,
     /// Bytes of memory for each command, with the files that it writes.
     pub memory: Option<u64>,
+    /// Bytes of stack for each process. What it uses of them counts as `memory`.
+    pub stack: Option<u64>,
     /// Bytes for the sandbox's own files. Host folders do not count.
     pub disk: Option<u64>,
     /// Processes and threads at once, for each command.
@@ -80,8 +82,8 @@ macro_rules! fields {
 }
 
 fields!(
-    timeout: Duration, cpu_time: Duration, cpus: f64, memory: u64, disk: u64, processes: u32, output: u64,
-    on_output_limit: OnOutputLimit
+    timeout: Duration, cpu_time: Duration, cpus: f64, memory: u64, stack: u64, disk: u64, processes: u32,
+    output: u64, on_output_limit: OnOutputLimit
 );
 
 impl Limits {
@@ -97,6 +99,7 @@ impl Limits {
             "cpu_time" => units::time(value).map(|time| self.cpu_time(time)),
             "cpus" => units::cpus(value).map(|cpus| self.cpus(cpus)),
             "memory" => units::size(value).map(|size| self.memory(size)),
+            "stack" => units::size(value).map(|size| self.stack(size)),
             "disk" => units::size(value).map(|size| self.disk(size)),
             "processes" => units::count(value).map(|count| self.processes(count)),
             "output" => units::size(value).map(|size| self.output(size)),
@@ -129,6 +132,7 @@ impl Limits {
             ("cpu_time", outside(self.cpu_time, millisecond, forever), "at least 1ms, or unlimited"),
             ("cpus", outside(cpus, 0.01, 4096.0), "from 0.01 to 4096, or unlimited"),
             ("memory", outside(self.memory, 1, 1 << 50), "from 1B to 1024TiB"),
+            ("stack", outside(self.stack, 256 << 10, 4 << 30), "from 256KiB to 4GiB"),
             ("disk", outside(self.disk, 1, 1 << 50), "from 1B to 1024TiB"),
             ("processes", outside(self.processes, 1, 1 << 22), "from 1 to 4194304"),
             ("output", outside(self.output, 0, 4 << 30), "at most 4GiB"),
@@ -152,6 +156,7 @@ impl Limits {
             request.cpu_time > self.cpu_time,
             request.cpus > self.cpus,
             request.memory > self.memory,
+            request.stack > self.stack,
             request.disk > self.disk,
             request.processes > self.processes,
             request.output > self.output,
@@ -184,6 +189,7 @@ impl Limits {
             self.cpu_time.map(|time| show_time(time).into()),
             self.cpus.map(|cpus| if cpus.is_finite() { cpus.into() } else { UNLIMITED.into() }),
             self.memory.map(|size| show_size(size).into()),
+            self.stack.map(|size| show_size(size).into()),
             self.disk.map(|size| show_size(size).into()),
             self.processes.map(Into::into),
             self.output.map(|size| show_size(size).into()),
@@ -220,9 +226,9 @@ pub(super) struct StageLimits {
 
 impl<'de> Deserialize<'de> for StageLimits {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        const ALL: [&str; 10] = {
-            let [a, b, c, d, e, f, g, h] = KEYS;
-            [a, b, c, d, e, f, g, h, "compile", "install"]
+        const ALL: [&str; 11] = {
+            let [a, b, c, d, e, f, g, h, i] = KEYS;
+            [a, b, c, d, e, f, g, h, i, "compile", "install"]
         };
         deserializer.deserialize_map(Table(&ALL))
     }

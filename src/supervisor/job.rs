@@ -11,7 +11,7 @@ use super::{Sandbox, programs, step};
 use crate::language::{ProgramPaths, Step, python};
 use crate::packages::{InstallOutcome, PackageSet};
 use crate::task::{ProgramSource, TaskKind, TaskOptions};
-use crate::wire::{ClockMode, CommandSpec, ExecSpec, User, WORKSPACE};
+use crate::wire::{ClockMode, CommandSpec, DEFAULT_STACK, ExecSpec, User, WORKSPACE};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 /// A task that has been checked, with its limits under a policy.
@@ -222,6 +222,7 @@ pub(super) fn exec(
         env,
         cwd,
         merges_output: options.merges_output,
+        stack: limits.stack.unwrap_or(DEFAULT_STACK),
         terminal: options.terminal,
         user: options.user.map(User::Named).or(image.map(RootImage::default_user)),
     }

@@ -102,8 +102,8 @@ impl Prewarmed {
     pub async fn narrowed_to(self, exec: &ExecSpec, limits: CommandLimits) -> Option<Self> {
         let can_run = self.python.as_ref().is_none_or(|Interpreter { exec: own, .. }| {
             exec.argv.starts_with(&own.argv)
-                && (&exec.env, &exec.cwd, &exec.user, exec.terminal, exec.merges_output)
-                    == (&own.env, &own.cwd, &own.user, None, false)
+                && (&exec.env, &exec.cwd, &exec.user, exec.stack, exec.terminal, exec.merges_output)
+                    == (&own.env, &own.cwd, &own.user, own.stack, None, false)
         });
         if !can_run || !limits.is_within(&self.limits) || !self.is_waiting() {
             return None;

@@ -329,6 +329,8 @@ pub(crate) struct ExecSpec {
     pub terminal: Option<TerminalSize>,
     /// Standard error is the same pipe as standard output.
     pub merges_output: bool,
+    /// The soft `RLIMIT_STACK`.
+    pub stack: u64,
     pub user: Option<User>,
 }
 

@@ -17,6 +17,8 @@ pub(crate) const HOME: &str = "/home/sandbox";
 pub(crate) const PACKAGES: &str = "/packages";
 /// Holds the sources and build products that do not belong in the workspace.
 pub(crate) const PROGRAMS: &str = "/run/stockade";
+/// The soft `RLIMIT_STACK` that each command starts with.
+pub(crate) const DEFAULT_STACK: u64 = 8 << 20;
 /// On the sandbox's own loopback, above the ports that the kernel hands out.
 pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 /// Every kernel has Reno, and lets any user choose it. A host's BBR would pace the packets, which only slows loopback.

@@ -8,12 +8,13 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustix::fs::Mode;
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
 use crate::error::diagnosis::exec_error;
-use crate::wire::{Channel, ExecSpec, FromCommand, Received, TerminalSize, User, setup_error};
+use crate::wire::{Channel, DEFAULT_STACK, ExecSpec, FromCommand, Received, TerminalSize, User, setup_error};
 use crate::{Error, ErrorCode};
 
 /// Returns only if the guest did not start.
@@ -31,6 +32,10 @@ pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallib
     rustix::process::chdir(&*job.cwd).map_err(|cause| {
         FromCommand::Failed(Error::file("enter the working directory", &job.cwd, cause).with_field("cwd"))
     })?;
+    // A policy may deny the call, which matters only if it also changes the limit.
+    if job.stack != DEFAULT_STACK {
+        set_stack(job.stack).map_err(FromCommand::Failed)?;
+    }
     let mut fallbacks = std::mem::take(&mut job.fallbacks).into_iter();
     loop {
         match (search_and_exec(&job), fallbacks.next(), job.argv.first_mut()) {
@@ -42,6 +47,15 @@ pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallib
             (failure, ..) => return Err(failure),
         }
     }
+}
+
+fn set_stack(bytes: u64) -> Result<(), Error> {
+    let set = |(_, hard)| setrlimit(Resource::RLIMIT_STACK, bytes, hard);
+    getrlimit(Resource::RLIMIT_STACK).and_then(set).map_err(|cause| {
+        Error::request(format!("cannot set the limit: {cause}")).with_field("stack").with_hint(
+            "Start Stockade with a higher `ulimit -Hs`, under a policy that does not deny prlimit64",
+        )
+    })
 }
 
 /// The user's own variables go in where the job has none.

@@ -301,3 +301,17 @@ async fn a_request_can_only_narrow() {
     let the_same = policy.limits_of(stockade::Stage::Run);
     assert_prints(&sandbox.exec(sh("ls").limits(the_same)).await.unwrap(), "");
 }
+
+#[tokio::test]
+async fn the_stack_limit_decides_how_deep_a_program_goes() {
+    let code = "#include <stdio.h>
+int depth(int left) { volatile char frame[1024] = {1}; return left ? depth(left - 1) + frame[0] : 0; }
+int main(void) { printf(\"%d\\n\", depth(20000)); }";
+    let deep = || stockade::Program::new("c", code);
+    assert_eq!(run_under(&policy(), deep()).await.signal, Some(libc::SIGSEGV));
+    let roomy = policy().limits(Limits::new().stack(64 * MIB));
+    assert_prints(&run_under(&roomy, deep()).await, "20000\n");
+    assert_prints(&run_under(&roomy, sh("ulimit -s").limits(Limits::new().stack(MIB))).await, "1024\n");
+    let wider = sh("true").limits(Limits::new().stack(65 * MIB));
+    assert_eq!(crate::support::stockade().await.run(&roomy, wider).await.unwrap_err().field(), Some("stack"));
+}

@@ -121,7 +121,7 @@ fn schema_of(key: &str) -> Value {
         }
         _ => (
             "number",
-            4096.0,
+            if key == "stack" { 262_144.0 } else { 4096.0 },
             format!(r"{NUMBER}\s*([kKmMgGtT][iI]?[bB]?|{})?", any_of(["b", "byte", "bytes"])),
         ),
     };

@@ -101,11 +101,10 @@ impl Session {
         let started = Supervised::per_cell(sandbox, &exec, sandbox.keeps_background()).await;
         let started = started.map_err(|error| match sandbox.image() {
             // The image's name may be a host path.
-            Some(_) if error.code() == ErrorCode::ProgramNotFound => Error::new(
-                error.code(),
-                "the lasting shell needs Bash, which the image does not have",
-            )
-            .with_hint("Install Bash, or run each command line by itself, which takes only sh"),
+            Some(_) if error.code() == ErrorCode::ProgramNotFound => {
+                Error::new(error.code(), "the lasting shell needs Bash, which the image does not have")
+                    .with_hint("Install Bash, or run each command line by itself, which takes only sh")
+            }
             _ => error,
         });
         let killed = || {

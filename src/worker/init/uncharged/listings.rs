@@ -52,7 +52,14 @@ impl ListingMeter {
             return Ok(None);
         }
         let (device, disk) = (fs::metadata("/")?.dev(), disk.try_clone()?);
-        Ok(Some(Self { device, disk, most_names: 0, min_slab: u64::MAX, cpu: Duration::ZERO, is_suspect: false }))
+        Ok(Some(Self {
+            device,
+            disk,
+            most_names: 0,
+            min_slab: u64::MAX,
+            cpu: Duration::ZERO,
+            is_suspect: false,
+        }))
     }
 
     pub fn reset(&mut self, host: &HostMemory) {
@@ -67,8 +74,10 @@ impl ListingMeter {
         self.most_names = self.most_names.max(names);
         self.min_slab = self.min_slab.min(host.slab);
         self.cpu = self.cpu.saturating_add(scan.cpu);
-        let most = u64::try_from(self.cpu.as_micros()).unwrap_or(u64::MAX).saturating_mul(BYTES_PER_MICROSECOND);
-        let (growth, was_suspect) = ((host.slab - self.min_slab).min(most), std::mem::take(&mut self.is_suspect));
+        let most =
+            u64::try_from(self.cpu.as_micros()).unwrap_or(u64::MAX).saturating_mul(BYTES_PER_MICROSECOND);
+        let (growth, was_suspect) =
+            ((host.slab - self.min_slab).min(most), std::mem::take(&mut self.is_suspect));
         if growth <= scan.allowance / 2 {
             return Ok(false);
         }
