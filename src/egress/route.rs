@@ -29,6 +29,9 @@ const PROXIED_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long one address has before the next is tried beside it.
 const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
+/// A guest's name for the host's 127.0.0.1. Its clients take that address for their own, and do not ask the proxy.
+const HOST_ALIAS: &str = "host.stockade.internal";
+
 pub(super) type Resolver = fn(&str) -> io::Result<Vec<IpAddr>>;
 
 pub(crate) type Pending<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -86,6 +89,9 @@ impl Router {
         target: &Target,
         traffic: Traffic,
     ) -> Result<(TcpStream, Option<&UpstreamProxy>), ProxyError> {
+        let loopback = Target { host: Host::Address([127, 0, 0, 1].into()), port: target.port };
+        let is_alias = matches!(&target.host, Host::Name(name) if name == HOST_ALIAS);
+        let target = if is_alias { &loopback } else { target };
         let policy = match &self.indexes {
             Some(indexes) => match indexes.relayed(target) {
                 Some(relay) => return Ok((relay.await.map_err(|error| ProxyError::no_index(&error))?, None)),

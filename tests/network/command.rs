@@ -28,21 +28,36 @@ fn a_refusal_says_why_and_which_option_would_allow_it() {
 }
 
 #[test]
-fn a_failure_to_reach_the_hosts_loopback_says_what_is_missing() {
+fn the_hint_on_the_hosts_loopback_keeps_the_guests_own_servers_working() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let host = listener.local_addr().unwrap().to_string();
-    let fetch = |options: &[&str]| {
-        let mut command = Caller::new().command("exec");
-        finish(command.args(options).args(["--allow-host", &host, "--", "curl", "-sf", &host]))
+    let port = listener.local_addr().unwrap().port();
+    let (own, alias) = (format!("127.0.0.1:{port}"), format!("host.stockade.internal:{port}"));
+    let run = |allowed: &str, script: &str| {
+        finish(Caller::new().command("exec").args(["--allow-host", allowed, "--", "sh", "-c", script]))
     };
-    let hint = "--env no_proxy= --env NO_PROXY=";
-    let (code, _, stderr) = fetch(&[]);
-    assert!(code == 7 && stderr.contains(hint), "{stderr}");
-    // It hangs up, so curl fails again, and this time the hint would be wrong.
-    let server = std::thread::spawn(move || listener.accept().is_ok());
-    let (code, _, stderr) = fetch(&Vec::from_iter(hint.split(' ')));
-    assert!(![0, 7].contains(&code) && !stderr.contains(hint), "{code} {stderr}");
-    assert!(server.join().unwrap());
+    let (code, _, stderr) = run(&own, &format!("curl -sf {own}"));
+    assert!(code == 7 && stderr.ends_with(&format!("{alias}\n")), "{stderr}");
+    // The name opens no more than the address does.
+    for allowed in ["127.0.0.1:1", &alias, "*"] {
+        let (_, stdout, stderr) = run(allowed, &format!("curl -si {alias}"));
+        assert!(
+            stdout.starts_with("HTTP/1.1 403 ") && stderr.contains(&format!("--allow-host {own}")),
+            "{stderr}"
+        );
+    }
+
+    let server = std::thread::spawn(move || {
+        let (stream, _) = listener.accept().unwrap();
+        BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+        std::io::Write::write_all(&mut &stream, b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhost\n")
+            .unwrap();
+    });
+    let script = format!(
+        "echo own > index.html; python3 -m http.server -b 127.0.0.1 {port} >/dev/null 2>&1 &
+         until curl -sf {own}; do sleep 0.1; done; curl -sf localhost:{port} {alias}"
+    );
+    assert_eq!(run(&own, &script).1, "own\nown\nhost\n");
+    server.join().unwrap();
 }
 
 #[test]

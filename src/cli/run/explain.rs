@@ -14,19 +14,25 @@ pub fn notes(out: &ExecOutput, is_all_streamed: bool) -> Vec<String> {
 
 /// HTTP clients skip the proxy for `localhost` and reach the sandbox's own loopback. The proxy then has no
 /// denial to report, so this hint stands in for one.
-pub fn loopback_hint(out: &ExecOutput, RunOptions { policy, env, .. }: &RunOptions) -> Option<&'static str> {
-    let is_bypassed = |host: &String| {
-        let bare = host.rsplit_once(':').map_or(host.as_str(), |(bare, _port)| bare);
-        [host, bare].iter().any(|host| ["localhost", "127.0.0.1", "::1", "[::1]"].contains(host))
+pub fn loopback_hint(out: &ExecOutput, RunOptions { policy, env, .. }: &RunOptions) -> Option<String> {
+    let loopback_port = |host: &String| {
+        let (bare, port) = host
+            .rsplit_once(':')
+            .filter(|_| !host.ends_with("::1") && !host.ends_with(']'))
+            .unwrap_or((host, "80"));
+        ["localhost", "127.0.0.1", "::1", "[::1]"].contains(&bare).then(|| port.to_owned())
     };
-    // A policy file may set `no_proxy` too.
-    let may_be_set = policy.policy.is_some()
-        || env
-            .iter()
-            .any(|variable| variable.as_encoded_bytes().to_ascii_lowercase().starts_with(b"no_proxy="));
+    let port = policy.allow_host.iter().find_map(loopback_port)?;
+    let is_no_proxy_set =
+        env.iter().any(|variable| variable.as_encoded_bytes().to_ascii_lowercase().starts_with(b"no_proxy="));
     let has_failed = out.status == Status::Exited && out.stage == Stage::Run && !out.success();
-    (has_failed && !may_be_set && policy.allow_host.iter().any(is_bypassed))
-        .then_some("loopback is the sandbox's own. To reach the host's, add --env no_proxy= --env NO_PROXY=")
+    // A policy file may set `no_proxy` too.
+    (has_failed && !is_no_proxy_set && policy.policy.is_none()).then(|| {
+        format!(
+            "loopback is the sandbox's own. With --allow-host 127.0.0.1:{port}, the host's is at \
+             host.stockade.internal:{port}"
+        )
+    })
 }
 
 fn with_hint(Note { text, key, stage, .. }: Note) -> String {

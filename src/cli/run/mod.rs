@@ -3,6 +3,7 @@
 mod explain;
 mod files;
 mod input;
+mod missing;
 mod printer;
 mod relay;
 mod session;

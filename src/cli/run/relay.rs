@@ -2,6 +2,7 @@
 
 use stockade::{Child, Chunk, Event, ExecOutput, Output, Result, Stage};
 
+use super::missing::Tail;
 use super::printer::{Payload, Printer};
 use super::terminal::{self, RawMode};
 use crate::cli::signals::Signals;
@@ -16,19 +17,21 @@ pub enum Streaming {
     Nothing,
 }
 
+/// Also returns the ends of stderr and stdout.
 pub async fn until_end(
     mut child: Child,
     streaming: Streaming,
     mut raw: Option<&mut RawMode>,
     printer: &mut Printer,
     signals: &mut Signals,
-) -> Result<ExecOutput> {
+) -> Result<(ExecOutput, [Tail; 2])> {
     let live = match streaming {
         Streaming::All => u64::MAX,
         Streaming::First(bytes) => bytes,
         Streaming::Nothing => 0,
     };
     let (mut stdout_left, mut stderr_left) = (live, live);
+    let [mut stdout_tail, mut stderr_tail] = <[Tail; 2]>::default();
     let mut has_failed = false;
     loop {
         let (has_capacity, is_stopping) = (printer.has_capacity(), signals.status().is_some());
@@ -42,8 +45,14 @@ pub async fn until_end(
             },
             (rows, columns) = terminal::resized(raw.as_deref_mut()) => child.resize(rows, columns),
             event = child.next_event(), if has_capacity => match event {
-                Some(Event::Stdout(chunk)) => printer.write(StdStream::Stdout, take_up_to(&mut stdout_left, chunk)),
-                Some(Event::Stderr(chunk)) => printer.write(StdStream::Stderr, take_up_to(&mut stderr_left, chunk)),
+                Some(Event::Stdout(chunk)) => {
+                    stdout_tail.push(chunk.bytes());
+                    printer.write(StdStream::Stdout, take_up_to(&mut stdout_left, chunk));
+                }
+                Some(Event::Stderr(chunk)) => {
+                    stderr_tail.push(chunk.bytes());
+                    printer.write(StdStream::Stderr, take_up_to(&mut stderr_left, chunk));
+                }
                 Some(_) => {}
                 None => break,
             },
@@ -64,7 +73,7 @@ pub async fn until_end(
         }
         Streaming::All => {}
     }
-    Ok(out)
+    Ok((out, [stderr_tail, stdout_tail]))
 }
 
 /// The rest of the tree dies with the main process.

@@ -5,10 +5,11 @@ use stockade::{
 };
 
 use super::files;
+use super::missing::Request;
 use super::printer::{Payload, Printer};
 use super::relay::{self, Streaming};
 use super::terminal::RawMode;
-use super::{RunOptions, explain, input};
+use super::{RunOptions, explain, input, missing};
 use crate::cli::progress;
 use crate::cli::signals::Signals;
 use crate::console::{self, EXIT_FAILED, StdStream};
@@ -39,11 +40,14 @@ pub async fn execute(task: Task, options: &RunOptions) -> Result<u8> {
     let mut signals = Signals::watch()?;
     let status = tokio::select! {
         biased;
-        started = start(&stockade, &policy, task, options) => started,
+        started = start(&stockade, &policy, task.clone(), options) => started,
         () = signals.next() => Err(interrupted("before the program started")),
     };
     let status = match status {
-        Ok(started) => relay_and_report(started, streaming, options, &mut printer, &mut signals).await,
+        Ok(started) => {
+            let request = Request { stockade: &stockade, policy: &policy, task: &task };
+            relay_and_report(started, request, streaming, options, &mut printer, &mut signals).await
+        }
         Err(error) => Err(error),
     };
     stockade.clone().shutdown().await;
@@ -107,12 +111,13 @@ async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &RunOp
 
 async fn relay_and_report(
     StartedRun { sandbox, forwards: _forwards, child, mut raw }: StartedRun,
+    request: Request<'_>,
     streaming: Streaming,
     options: &RunOptions,
     printer: &mut Printer,
     signals: &mut Signals,
 ) -> Result<u8> {
-    let out = relay::until_end(child, streaming, raw.as_mut(), printer, signals).await?;
+    let (out, tails) = relay::until_end(child, streaming, raw.as_mut(), printer, signals).await?;
     if raw.is_some() {
         if out.status != stockade::Status::Exited && rustix::termios::isatty(rustix::stdio::stdout()) {
             printer.write(StdStream::Stdout, Payload::Bytes(super::terminal::RESET.into()));
@@ -122,7 +127,12 @@ async fn relay_and_report(
     }
     if signals.status().is_none() && printer.failure().is_none() {
         explain::notes(&out, streaming == Streaming::All).iter().for_each(|note| printer.print_note(note));
-        explain::loopback_hint(&out, options).into_iter().for_each(|note| printer.print_note(note));
+        explain::loopback_hint(&out, options).iter().for_each(|note| printer.print_note(note));
+        tokio::select! {
+            biased;
+            notes = missing::notes(request, &out, tails) => notes.iter().for_each(|note| printer.print_note(note)),
+            () = signals.next() => {}
+        }
     }
     let exported = match options.out.as_ref().zip(sandbox) {
         Some((folder, sandbox)) => tokio::select! {
