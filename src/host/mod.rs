@@ -1,16 +1,18 @@
 //! What a policy means on this host: its files, its mounts and the system's own files.
 //!
-//! This only reads, and needs no privilege. `policy/` has the parts that do not look at the host.
+//! This needs no privilege, and writes only the cache of `packaged/`. `policy/` has the parts that do not look at the host.
 
 mod files;
 mod image_system;
 mod mounts;
+mod packaged;
 mod system;
 mod tree;
 
 pub(crate) use files::{Folder, read_text};
 pub(crate) use image_system::ImageSystem;
 pub(crate) use mounts::Identity;
+pub(crate) use packaged::{ALL_PARTS, PackagedCopy, PackagedFiles};
 pub(crate) use system::system_nodes;
 
 use crate::policy::packages::PackageSource;

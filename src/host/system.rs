@@ -1,6 +1,8 @@
 //! The files that every sandbox has: `policies/root.toml`, matched against this host.
 
 use std::collections::BTreeMap;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -9,19 +11,37 @@ use crate::Result;
 use crate::policy::text;
 use crate::wire::{Access, HOME, Node, NodeKind, PROGRAMS, WORKSPACE};
 
+pub(super) const ROOT_TOML: &str = include_str!("../../policies/root.toml");
+const MAX_COPIED_BYTES: u64 = 4096;
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Data {
-    read: Vec<String>,
-    hidden: Vec<PathBuf>,
+pub(super) struct Data {
+    pub read: Vec<String>,
+    pub hidden: Vec<PathBuf>,
+    pub packaged: PackagedRules,
+    copied: Vec<String>,
     devices: Vec<String>,
     masked: Vec<String>,
-    links: BTreeMap<String, String>,
-    files: BTreeMap<String, String>,
+    pub links: BTreeMap<String, String>,
+    pub files: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct PackagedRules {
+    pub generated: Vec<String>,
+    pub skipped: Vec<String>,
+}
+
+impl Data {
+    pub fn parse() -> Result<Self> {
+        text::parse(ROOT_TOML)
+    }
 }
 
 pub(crate) fn system_nodes() -> Result<Vec<Node>> {
-    let data: Data = text::parse(include_str!("../../policies/root.toml"))?;
+    let data = Data::parse()?;
     let node = |at: &str, kind| Node { at: at.into(), kind };
     let device =
         |source: &str| NodeKind::Bind { source: source.into(), access: Access::Device, idmap: false };
@@ -39,10 +59,19 @@ pub(crate) fn system_nodes() -> Result<Vec<Node>> {
     nodes.extend(data.masked.iter().filter(exists).map(|path| node(path, device("/dev/null"))));
     nodes.extend(data.links.into_iter().map(|(at, target)| node(&at, NodeKind::Link(target.into()))));
     nodes.extend(data.files.into_iter().map(|(at, text)| node(&at, NodeKind::File(text))));
+    nodes.extend(data.copied.iter().filter_map(|at| Some(node(at, NodeKind::File(public_text(at)?)))));
     Ok(nodes)
 }
 
-fn matches(pattern: &str) -> Vec<PathBuf> {
+fn public_text(path: &str) -> Option<String> {
+    let file = std::fs::File::open(path).ok()?;
+    let found = file.metadata().ok()?;
+    let mut text = String::new();
+    (found.mode() & 0o004 != 0 && found.len() <= MAX_COPIED_BYTES).then_some(())?;
+    file.take(found.len()).read_to_string(&mut text).ok().map(|_| text)
+}
+
+pub(super) fn matches(pattern: &str) -> Vec<PathBuf> {
     let Some((folder, start)) = pattern.strip_suffix('*').and_then(|rest| rest.rsplit_once('/')) else {
         return vec![pattern.into()];
     };

@@ -43,7 +43,7 @@ impl Policy {
 }
 
 /// Whether the tree has `path` already, or has a host folder or a link above it.
-fn is_provided(tree: &BTreeMap<PathBuf, NodeKind>, path: &Path) -> bool {
+pub(super) fn is_provided(tree: &BTreeMap<PathBuf, NodeKind>, path: &Path) -> bool {
     let nearest = path.ancestors().find_map(|folder| tree.get(folder));
     tree.contains_key(path) || nearest.is_some_and(|kind| !matches!(kind, NodeKind::Tmpfs { .. }))
 }

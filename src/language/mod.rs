@@ -96,6 +96,11 @@ impl Language {
         })
     }
 
+    /// The parts of `/etc` and `/var` that its toolchain needs.
+    pub(crate) fn packaged(&self) -> &[String] {
+        &self.definition.packaged
+    }
+
     pub(crate) fn fingerprint(&self) -> Result<&str> {
         Ok(&self.found()?.fingerprint)
     }

@@ -7,7 +7,7 @@ use super::environment::Environment;
 use super::images::RootImage;
 use super::install::GuestRoutes;
 use crate::egress::{HostNetwork, IndexRoutes, Proxy};
-use crate::host::ImageSystem;
+use crate::host::{ALL_PARTS, ImageSystem, PackagedCopy, PackagedFiles};
 use crate::language::Languages;
 use crate::language::home::Tools;
 use crate::packages::InstallOutcome;
@@ -26,6 +26,7 @@ pub(super) struct Planner {
     pub has_host_root: bool,
     system: Vec<Node>,
     image_system: OnceLock<ImageSystem>,
+    packaged: PackagedFiles,
     known: Mutex<Vec<CachedTree>>,
     host_network: OnceLock<Result<Arc<HostNetwork>>>,
     /// For each set of indexes that a policy has named.
@@ -41,6 +42,8 @@ pub(super) struct SandboxSpec {
     pub is_one_shot: bool,
     pub packages: Option<Arc<InstallOutcome>>,
     pub image: Option<Arc<RootImage>>,
+    /// Kept in the cache for as long as the sandbox lives.
+    pub packaged: Option<Arc<PackagedCopy>>,
     host_network: Option<Arc<HostNetwork>>,
     registries: Option<Arc<Registries>>,
 }
@@ -71,9 +74,24 @@ impl SandboxSpec {
 struct CachedTree {
     policy: Policy,
     languages: Arc<[String]>,
+    packaged: Option<PackagedParts>,
     tree: Arc<[Node]>,
     environment: Arc<Environment>,
     registries: Option<Arc<Registries>>,
+}
+
+/// What a sandbox has of the files that packages keep in `/etc` and `/var`.
+#[derive(Debug, Clone)]
+struct PackagedParts {
+    copy: Arc<PackagedCopy>,
+    /// Otherwise it has those that its languages name.
+    has_all: bool,
+}
+
+impl PartialEq for PackagedParts {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.copy, &other.copy) && self.has_all == other.has_all
+    }
 }
 
 impl Planner {
@@ -83,6 +101,7 @@ impl Planner {
             has_host_root,
             system,
             image_system: OnceLock::new(),
+            packaged: PackagedFiles::default(),
             known: Mutex::default(),
             host_network: OnceLock::new(),
             registries: Mutex::default(),
@@ -131,9 +150,9 @@ impl Planner {
         let python = self.installed().filter(|other| other.name() == "python" && language.name() != "python");
         let languages = Vec::from_iter([language].into_iter().chain(python));
         if is_permanent {
-            self.tree(&policy, &languages, true)?;
+            self.tree(&policy, &languages, None, true)?;
         }
-        self.spec(policy, &languages, None, true)
+        self.spec_with(policy, &languages, None, None, true)
     }
 
     /// For the sandbox that fills or empties one layer of the image cache. It has nothing of the host's.
@@ -149,7 +168,9 @@ impl Planner {
     }
 
     pub fn preload_image(&self, policy: &Policy, image: ImagePlan) -> Result<Arc<Plan>> {
-        policy.plan_with(self.tree(policy, &[], true)?.tree, Some(image), self.has_host_root).map(Arc::new)
+        policy
+            .plan_with(self.tree(policy, &[], None, true)?.tree, Some(image), self.has_host_root)
+            .map(Arc::new)
     }
 
     pub fn spec(
@@ -159,7 +180,20 @@ impl Planner {
         image: Option<Arc<RootImage>>,
         is_one_shot: bool,
     ) -> Result<SandboxSpec> {
-        let CachedTree { tree, mut environment, registries, .. } = self.tree(&policy, languages, false)?;
+        let packaged = self.packaged_parts(&policy, languages);
+        self.spec_with(policy, languages, packaged, image, is_one_shot)
+    }
+
+    fn spec_with(
+        &self,
+        policy: Policy,
+        languages: &[&Language],
+        packaged: Option<PackagedParts>,
+        image: Option<Arc<RootImage>>,
+        is_one_shot: bool,
+    ) -> Result<SandboxSpec> {
+        let CachedTree { tree, mut environment, registries, packaged, .. } =
+            self.tree(&policy, languages, packaged, false)?;
         if let Some(root) = &image {
             environment = environment.in_image(&root.account, &root.image.record.config.env).into();
         }
@@ -175,6 +209,7 @@ impl Planner {
             environment,
             is_one_shot,
             packages: None,
+            packaged: packaged.map(|parts| parts.copy),
             host_network,
             registries,
         })
@@ -183,22 +218,43 @@ impl Planner {
     /// Every plan that these policies can lead to. From here on, no toolchain is looked for.
     pub fn preload(&self, policies: &[Policy]) -> Result<Vec<Arc<Plan>>> {
         self.languages.all().iter().for_each(Language::preload);
-        let mut plans = Vec::new();
+        let mut choices = Vec::new();
         for (own, all) in self.installed().map(|own| (Some(own), false)).chain([(None, false), (None, true)])
         {
             for policy in policies.iter().filter(|policy| !policy.has_image()) {
-                let known = self.tree(policy, &self.toolchains(policy, own, all)?, true)?;
-                plans.push(Arc::new(policy.plan(known.tree)?));
+                choices.push((policy, self.toolchains(policy, own, all)?));
+            }
+        }
+        self.packaged.freeze(choices.iter().any(|(policy, languages)| wants_packaged(policy, languages)));
+        let mut plans = Vec::new();
+        for (policy, languages) in choices {
+            // Also with none, in case the cache is deleted.
+            for packaged in self.packaged_parts(policy, &languages).map(Some).into_iter().chain([None]) {
+                plans.push(Arc::new(policy.plan(self.tree(policy, &languages, packaged, true)?.tree)?));
             }
         }
         Ok(plans)
     }
 
-    fn tree(&self, policy: &Policy, languages: &[&Language], is_permanent: bool) -> Result<CachedTree> {
+    fn packaged_parts(&self, policy: &Policy, languages: &[&Language]) -> Option<PackagedParts> {
+        let copy = wants_packaged(policy, languages).then(|| self.packaged.current())??;
+        Some(PackagedParts { copy, has_all: has_every_toolchain(policy) })
+    }
+
+    fn tree(
+        &self,
+        policy: &Policy,
+        languages: &[&Language],
+        packaged: Option<PackagedParts>,
+        is_permanent: bool,
+    ) -> Result<CachedTree> {
         let names = || languages.iter().map(|language| language.name());
         let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_it =
-            |known: &&CachedTree| known.policy.has_mounts_of(policy) && known.languages.iter().eq(names());
+        let is_it = |known: &&CachedTree| {
+            known.policy.has_mounts_of(policy)
+                && known.packaged == packaged
+                && known.languages.iter().eq(names())
+        };
         if let Some(found) = known().iter().find(is_it) {
             return Ok(found.clone());
         }
@@ -216,18 +272,28 @@ impl Planner {
             true => self.image_system().nodes(policy.image_table().is_read_only()),
             false => &self.system,
         };
+        let mut tree = with_feeds.tree(
+            system,
+            tools.toolchains.iter().flat_map(|toolchain| &toolchain.nodes).chain(certificates),
+        )?;
+        if let Some(PackagedParts { copy, has_all }) = &packaged {
+            let named = languages.iter().flat_map(|language| language.packaged()).map(String::as_str);
+            tree = copy.added_to(tree, &if *has_all { ALL_PARTS.into() } else { Vec::from_iter(named) });
+        }
         let made = CachedTree {
             // A set that was remembered could never leave the cache.
             policy: policy.clone().requiring(None),
             languages: names().map(str::to_owned).collect(),
-            tree: with_feeds.tree(
-                system,
-                tools.toolchains.iter().flat_map(|toolchain| &toolchain.nodes).chain(certificates),
-            )?,
+            packaged,
+            tree,
             environment: Arc::new(Environment::new(tools, variables)),
             registries,
         };
         let mut known = known();
+        if let Some(new) = &made.packaged {
+            // A tree that was remembered would keep an older copy in the cache.
+            known.retain(|old| old.packaged.as_ref().is_none_or(|old| Arc::ptr_eq(&old.copy, &new.copy)));
+        }
         if is_permanent || !with_feeds.has_mounts() && known.len() < MAX_CACHED_TREES {
             known.push(made.clone());
         }
@@ -291,4 +357,13 @@ impl Planner {
     fn installed(&self) -> impl Iterator<Item = &Language> {
         self.languages.all().iter().filter(|language| language.toolchain().is_ok())
     }
+}
+
+fn has_every_toolchain(policy: &Policy) -> bool {
+    policy.toolchains().iter().any(|name| name == "*")
+}
+
+fn wants_packaged(policy: &Policy, languages: &[&Language]) -> bool {
+    !policy.has_image()
+        && (has_every_toolchain(policy) || languages.iter().any(|language| !language.packaged().is_empty()))
 }

@@ -21,6 +21,7 @@ use super::shell::ShellState;
 use super::{Child, Stockade, ipc, job};
 use crate::egress::{Proxy, ProxyGuard};
 use crate::error::Context;
+use crate::host::PackagedCopy;
 use crate::packages::InstallOutcome;
 use crate::supervisor::files::FileState;
 use crate::wire::{
@@ -61,6 +62,7 @@ struct Shared {
     plan: Arc<Plan>,
     packages: Option<Arc<InstallOutcome>>,
     image: Option<Arc<RootImage>>,
+    _packaged: Option<Arc<PackagedCopy>>,
     stored_state: StoredState,
     programs: Programs,
     proxy: Option<Proxy>,
@@ -173,6 +175,7 @@ impl Sandbox {
             plan,
             packages,
             image,
+            _packaged: spec.packaged.clone(),
             stored_state: StoredState::default(),
             programs: Programs::new(spec, &file_state),
             failure: OnceLock::new(),
