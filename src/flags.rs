@@ -18,6 +18,8 @@ pub fn flag(setting: &Setting) -> Option<String> {
         Setting::AllowPrivateHost(host) => format!("--allow-private-host {host}"),
         Setting::AllowHost(host) => format!("--allow-host {host}"),
         Setting::Language => "--lang".into(),
+        Setting::Command => "stockade exec".into(),
+        Setting::Languages => "--languages FILE".into(),
         Setting::Without(layer) => format!("--without {layer}"),
         Setting::CgroupParent => "--cgroup-parent".into(),
         Setting::UidRange => "--uid-range".into(),

@@ -6,7 +6,7 @@
 pub(crate) mod pattern;
 pub(crate) mod template;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs;
 use std::io::Read;
@@ -42,6 +42,8 @@ pub(crate) trait System {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Query {
     pub search: Vec<String>,
+    /// Only the programs that a toolchain needs may come from the system's folders.
+    pub is_pinned: bool,
     pub toolchains: Vec<Requirements>,
 }
 
@@ -55,7 +57,7 @@ pub(crate) struct Requirements {
 }
 
 /// A floor on the number that follows `after` in `file`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct AtLeast {
     pub version: u64,
@@ -85,10 +87,12 @@ pub(crate) struct Request {
 impl Query {
     /// The first of the toolchains that `system` has.
     pub fn find(&self, system: &dyn System) -> Result<Outcome> {
-        let folders = self.folders(system)?;
+        let own = self.own_folders(system)?;
+        let all = with_standard(own.clone());
+        let first = if self.is_pinned { &own } else { &all };
         let mut lacks = Vec::new();
         for (choice, requirements) in self.toolchains.iter().enumerate() {
-            match requirements.attempt(system, choice, &folders)? {
+            match requirements.attempt(system, choice, first, &all)? {
                 Ok(found) => return Ok(Ok(found)),
                 Err(lack) if lacks.contains(&lack) => {}
                 Err(lack) => lacks.push(lack),
@@ -102,8 +106,12 @@ impl Query {
         self.search.iter().filter_map(|entry| entry.strip_prefix('$')?.split('/').next())
     }
 
-    /// Relative folders are left out: the working directory may hold the untrusted code.
     pub fn folders(&self, system: &dyn System) -> Result<Vec<PathBuf>> {
+        self.own_folders(system).map(with_standard)
+    }
+
+    /// Relative folders are left out: the working directory may hold the untrusted code.
+    fn own_folders(&self, system: &dyn System) -> Result<Vec<PathBuf>> {
         let mut folders = Vec::new();
         for entry in &self.search {
             let pattern = match entry.strip_prefix('$').map(|entry| entry.split_once('/').ok_or(entry)) {
@@ -117,14 +125,28 @@ impl Query {
             folders.extend(pattern::matches(system, &pattern.unwrap_or_default())?);
         }
         folders.retain(|folder| folder.is_absolute());
-        folders.extend(STANDARD_PATH.map(PathBuf::from));
         Ok(folders)
     }
 }
 
+/// With the system's folders last, and each folder once.
+fn with_standard(mut folders: Vec<PathBuf>) -> Vec<PathBuf> {
+    let mut seen = BTreeSet::new();
+    folders.extend(STANDARD_PATH.map(PathBuf::from));
+    folders.retain(|folder| seen.insert(folder.clone()));
+    folders
+}
+
 impl Requirements {
-    fn attempt(&self, system: &dyn System, choice: usize, folders: &[PathBuf]) -> Result<Outcome> {
-        let Some(program) = locate(system, &self.program, folders)? else {
+    /// The program is in one of `first`, and those that it needs in `folders`.
+    fn attempt(
+        &self,
+        system: &dyn System,
+        choice: usize,
+        first: &[PathBuf],
+        folders: &[PathBuf],
+    ) -> Result<Outcome> {
+        let Some(program) = locate(system, &self.program, first)? else {
             return Ok(Err(format!("found no {}", self.program.join(" or "))));
         };
         let (real, mut values) = (fs::canonicalize(&program), Values::default());

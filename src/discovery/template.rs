@@ -71,7 +71,7 @@ pub(crate) fn check<'a>(templates: impl Iterator<Item = &'a String>, known: &[&s
     else {
         return Ok(());
     };
-    let guess = nearest(unknown, known.iter().copied()).unwrap_or_default();
+    let guess = nearest(unknown, known.iter().copied()).unwrap_or_default().escape_debug();
     Err(Error::policy(format!("{{{unknown}}} is not a placeholder here"))
         .with_hint(format!("Did you mean {{{guess}}}?")))
 }

@@ -36,6 +36,10 @@ pub enum Setting {
     OpenFile,
     /// The host uids that images and their sandboxes get.
     ImageUidRange,
+    /// Running a command, which needs no language.
+    Command,
+    /// A file of the user's own languages.
+    Languages,
 }
 
 impl Setting {
@@ -53,7 +57,7 @@ impl Setting {
     }
 
     /// The wording of an error that no front has reworded. A program's own users often meet a limit, a host
-    /// or a language and cannot call a method, so those three name the command's flag too.
+    /// or a language and cannot call a method, so those name the command's flag too.
     fn in_rust(&self) -> String {
         match self {
             Self::Limit(key) => format!("limits.{key} or --{key}"),
@@ -62,6 +66,8 @@ impl Setting {
                 format!("Policy::allow_private_host or --allow-private-host {host}")
             }
             Self::Language => "Program::language or --lang".into(),
+            Self::Command => "Command or stockade exec".into(),
+            Self::Languages => "Builder::languages or --languages".into(),
             Self::Read => "Policy::read".into(),
             Self::Write => "Policy::write".into(),
             Self::Without(layer) => format!("Builder::without(Layer::{layer:?})"),

@@ -7,9 +7,9 @@ use serde::Deserialize;
 use crate::discovery::{AtLeast, Query, Requirements, template};
 use crate::{Error, Manifest, Result};
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Definition {
+pub(crate) struct Definition {
     pub aliases: Vec<String>,
     pub extensions: Vec<String>,
     pub commands: Vec<String>,
@@ -23,12 +23,17 @@ pub(super) struct Definition {
     pub workspace_env: BTreeMap<String, String>,
     pub files: BTreeMap<String, String>,
     pub toolchain: Vec<ToolchainDefinition>,
+    /// For a further version, in place of its toolchains' own.
+    pub program: Vec<String>,
+    /// The program is in a folder of `search`. One in the system's folders would be another version.
+    #[serde(skip)]
+    pub is_pinned: bool,
 }
 
 /// One toolchain that can run the language. The first that is installed is used.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct ToolchainDefinition {
+pub(crate) struct ToolchainDefinition {
     pub program: Vec<String>,
     pub needs: Vec<String>,
     pub at_least: Option<AtLeast>,
@@ -45,8 +50,21 @@ pub(super) struct ToolchainDefinition {
 
 /// What is known once the programs are found, and what only a program to run adds.
 const OF_TOOLCHAIN: [&str; 2] = ["program", "bin"];
-const OF_RECIPE: [&str; 9] =
-    ["entry", "sources", "class", "folder", "build", "packages", "heap_mb", "young_mb", "threads"];
+const OF_RECIPE: [&str; 13] = [
+    "entry",
+    "entry_folder",
+    "sources",
+    "class",
+    "folder",
+    "build",
+    "packages",
+    "heap_mb",
+    "jvm_heap_mb",
+    "young_mb",
+    "stack_kb",
+    "stack_bytes",
+    "threads",
+];
 
 impl Definition {
     pub fn query(&self) -> Query {
@@ -56,20 +74,41 @@ impl Definition {
         });
         Query {
             search: self.search.clone().unwrap_or_else(|| vec!["$PATH".into()]),
+            is_pinned: self.is_pinned,
             toolchains: requirements.collect(),
         }
+    }
+
+    /// A further version of this language, which differs in where its toolchain is.
+    pub fn with(&self, changes: Self) -> Self {
+        let Self { aliases, search, program, .. } = changes;
+        let mut version =
+            Self { aliases, install: changes.install, is_pinned: search.is_some(), ..self.clone() };
+        version.search = search.or(version.search);
+        if !program.is_empty() {
+            version.toolchain.iter_mut().for_each(|choice| choice.program.clone_from(&program));
+            version.commands.extend(program);
+        }
+        version
     }
 
     pub fn check(&self, name: &str) -> Result<()> {
         let is_word = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_graphic() && c != '/');
         require(is_word(name), "a name is one word, with no slash")?;
         require(
-            !self.extensions.is_empty() && self.extensions.iter().all(|it| is_word(it) && !it.contains('.')),
-            "`extensions` needs one or more, without the dot, as in [\"rb\"]",
-        )?;
-        require(
             self.search.iter().flatten().all(|folder| folder.starts_with(['/', '$'])),
             "each folder in `search` starts with / or with a variable, such as $HOME",
+        )?;
+        if self.toolchain.is_empty() && name.contains('@') {
+            return self.check_version(name);
+        }
+        require(
+            self.program.is_empty(),
+            &format!("`program` goes in [[{name}.toolchain]], except in a version such as [\"python@3.12\"]"),
+        )?;
+        require(
+            !self.extensions.is_empty() && self.extensions.iter().all(|it| is_word(it) && !it.contains('.')),
+            "`extensions` needs one or more, without the dot, as in [\"rb\"]",
         )?;
         require(
             self.packaged.iter().all(|path| path.starts_with("/etc/") || path.starts_with("/var/")),
@@ -83,15 +122,30 @@ impl Definition {
         files.check_relative().map_err(|cause| Error::policy(format!("`files`: {cause}")))?;
         self.toolchain.iter().try_for_each(|choice| choice.check(&self.files))
     }
+
+    fn check_version(&self, name: &str) -> Result<()> {
+        require(
+            name.split_once('@').is_some_and(|(_, label)| !label.is_empty() && !label.contains('@')),
+            "a version's name is a language, @ and the version, as in [\"python@3.12\"]",
+        )?;
+        require(
+            self.search.is_some() || !self.program.is_empty(),
+            "a version needs `search` or `program`, as in search = [\"/opt/python3.12/bin\"]",
+        )?;
+        check_names(&self.program)?;
+        let Self { aliases, install, search, program, .. } = self.clone();
+        require(
+            *self == Self { aliases, install, search, program, ..Self::default() },
+            "a version with no `toolchain` of its own takes only `search`, `program`, `aliases` and `install`",
+        )
+    }
 }
 
 impl ToolchainDefinition {
     fn check(&self, files: &BTreeMap<String, String>) -> Result<()> {
         require(!self.program.is_empty(), "`program` needs one or more names, as in [\"ruby\"]")?;
-        require(
-            self.program.iter().chain(&self.needs).all(|name| !name.is_empty() && !name.contains('/')),
-            "`program` and `needs` take bare names. Put their folder in `search`",
-        )?;
+        check_names(&self.program)?;
+        check_names(&self.needs)?;
         require(!self.run.is_empty(), "`run` needs a command, as in [\"{program}\", \"{entry}\"]")?;
         require(
             self.compile
@@ -119,6 +173,13 @@ impl ToolchainDefinition {
         known.push("code");
         template::check(self.run_inline.iter().flatten(), &known)
     }
+}
+
+fn check_names(programs: &[String]) -> Result<()> {
+    require(
+        programs.iter().all(|name| !name.is_empty() && !name.contains('/')),
+        "`program` and `needs` take bare names. Put their folder in `search`",
+    )
 }
 
 fn require(holds: bool, rule: &str) -> Result<()> {

@@ -39,6 +39,8 @@ pub(crate) enum HomeEntry {
 pub(crate) struct Tools {
     /// In the order of their place in `PATH`.
     pub toolchains: Vec<Toolchain>,
+    /// Goes behind the system's folders in `PATH`.
+    pub last_path: Vec<PathBuf>,
     pub home: Vec<(PathBuf, HomeEntry)>,
     /// The host's Python, if the venv's stands in for it.
     pub replaced_python: Option<PathBuf>,
@@ -57,9 +59,16 @@ impl Tools {
             let env = IMAGE_VARIABLES.map(|(name, value)| (OsString::from(name), value.into())).into();
             tools.toolchains.push(Toolchain { env, ..Toolchain::default() });
         }
-        for language in languages {
+        for (index, language) in languages.iter().enumerate() {
             match language.venv_under(policy) {
-                None => tools.toolchains.push(language.toolchain()?.clone()),
+                None => {
+                    let mut toolchain = language.toolchain()?.clone();
+                    // A second Python must not take `python3` from the first, which may be the system's.
+                    if languages[..index].iter().any(|earlier| earlier.shares_an_extension(language)) {
+                        tools.last_path.append(&mut toolchain.path);
+                    }
+                    tools.toolchains.push(toolchain);
+                }
                 Some(_) if tools.replaced_python.is_some() => {}
                 Some(venv) => {
                     tools.toolchains.insert(0, venv.toolchain.clone());
@@ -80,6 +89,10 @@ impl Language {
     /// The interpreter or compiler, as a sandbox of `policy` names it.
     pub(crate) fn program_under(&self, policy: &Policy) -> Result<PathBuf> {
         self.venv_under(policy).map_or_else(|| self.locate().map(Path::to_owned), |_| Ok(venv_python()))
+    }
+
+    fn shares_an_extension(&self, other: &Self) -> bool {
+        self.extensions().iter().any(|extension| other.extensions().contains(extension))
     }
 
     fn venv_under(&self, policy: &Policy) -> Option<&Venv> {

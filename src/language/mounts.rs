@@ -39,7 +39,7 @@ const OWN: [&str; 8] = ["/etc", "/home", HOME, "/run", "/tmp", "/var", "/var/tmp
 const VENV_PARTS: [&str; 6] = ["pyvenv.cfg", "bin", "include", "lib", "lib64", "share"];
 
 /// The kernel's limit on the links in one path.
-const MAX_LINKS: u32 = 40;
+pub(super) const MAX_LINKS: u32 = 40;
 
 #[derive(Debug, Default)]
 pub(super) struct ToolchainMounts {
@@ -154,7 +154,12 @@ impl ToolchainMounts {
 /// The folder that was installed with a program: a conda prefix, a `node_modules`, or the parent
 /// of `bin` and `lib`. A program that lies anywhere else stands alone.
 fn installation(program: &Path) -> Option<&Path> {
-    let above = || program.ancestors().skip(1).take_while(|folder| !is_shared(folder));
+    // Most programs are here, and every check below costs system calls.
+    if program.parent() == Some("/usr/bin".as_ref()) {
+        return None;
+    }
+    let folders = Vec::from_iter(program.ancestors().skip(1).take_while(|folder| !is_shared(folder)));
+    let above = || folders.iter().copied();
     let is_prefix = |folder: &&Path| {
         program.parent() == Some(&folder.join("bin"))
             && folder.join("lib").is_dir()
@@ -162,7 +167,7 @@ fn installation(program: &Path) -> Option<&Path> {
     };
     above()
         .find(|folder| folder.join("conda-meta").is_dir())
-        .or_else(|| above().filter(|folder| folder.ends_with("node_modules")).last())
+        .or_else(|| above().rfind(|folder| folder.ends_with("node_modules")))
         .or_else(|| above().find(is_prefix))
 }
 
@@ -173,13 +178,13 @@ fn is_python(program: &Path) -> bool {
 
 /// Whether this is a home folder, holds one, or is another place where unrelated things gather.
 fn is_shared(folder: &Path) -> bool {
-    let home = folder_in("HOME").and_then(|home| fs::canonicalize(home).ok());
-    home.is_some_and(|home| home.starts_with(folder))
+    let home = || folder_in("HOME").and_then(|home| fs::canonicalize(home).ok());
+    SHARED.iter().any(|shared| folder == Path::new(shared))
+        || SHARED_NAMES.iter().any(|name| folder.ends_with(name))
         || folder.ancestors().take(2).any(|folder| folder.ends_with("home"))
+        || home().is_some_and(|home| home.starts_with(folder))
         || fs::canonicalize("/home")
             .is_ok_and(|homes| folder.ancestors().take(2).any(|folder| folder == homes))
-        || SHARED.iter().any(|shared| folder == Path::new(shared))
-        || SHARED_NAMES.iter().any(|name| folder.ends_with(name))
 }
 
 /// Whether only the owner's rights would let the guest read it.

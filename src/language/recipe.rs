@@ -9,12 +9,16 @@ use super::{Installed, Language};
 use crate::discovery::template::Values;
 use crate::fs::host_paths::WritableMounts;
 use crate::policy::packages::Manager;
-use crate::task::program::{BOM, Body, MAX_INSPECTED, ProgramSource};
-use crate::wire::CommandLimits;
-use crate::{Error, Manifest, Result};
+use crate::task::program::{BOM, Body, MAX_INSPECTED, ProgramSource, decoded, is_utf16};
+use crate::wire::DEFAULT_STACK;
+use crate::{Error, Limits, Manifest, Result};
 
 /// The most code that goes in an argument. The kernel takes 128 KiB in one.
 const MAX_INLINE: usize = 100 << 10;
+/// With more sources than this, only the entry is checked for UTF-16: each check opens a file.
+const MAX_CHECKED: usize = 500;
+/// The largest heap with which the JVM still compresses its pointers, with some to spare.
+const JVM_HEAP_MB: u64 = 30 << 10;
 
 /// Absolute guest folders for a program's own files and for what is built from them.
 #[derive(Debug, Clone)]
@@ -58,8 +62,8 @@ impl Installed<'_> {
         &self,
         source: &ProgramSource,
         paths: &ProgramPaths,
-        compile: &CommandLimits,
-        run: &CommandLimits,
+        compile: &Limits,
+        run: &Limits,
     ) -> Result<Recipe> {
         let (language, choice, mut values) = (self.language, self.choice, self.values().clone());
         let entry = self.entry_of(source)?;
@@ -76,20 +80,22 @@ impl Installed<'_> {
             files = files.folder(&paths.build);
         }
 
-        if language.definition.tidy {
-            for name in others.iter().copied().chain([&entry]) {
-                if let Some((text, executable)) = read(name).filter(|(text, _)| has_bom_or_crlf(text)) {
-                    files = files.file_with_mode(
-                        &paths.sources.join(name),
-                        without_bom_or_crlf(&text),
-                        executable,
-                    );
-                }
+        let tidy = language.definition.tidy;
+        let checked = if tidy || others.len() < MAX_CHECKED { &others[..] } else { &[] };
+        for name in checked.iter().copied().chain([&entry]) {
+            let start = || given.read_start(name, 4, &paths.writable);
+            let is_wanted = tidy || start().is_some_and(|(start, _)| is_utf16(&start));
+            let needs_change = |(text, _): &(Vec<u8>, _)| is_utf16(text) || has_bom_or_crlf(text);
+            if let Some((text, executable)) = is_wanted.then(|| read(name)).flatten().filter(needs_change) {
+                let text = decoded(name, text)?;
+                let text = if tidy { without_bom_or_crlf(&text) } else { text };
+                files = files.file_with_mode(&paths.sources.join(name), text, executable);
             }
         }
         let mut entry_at = paths.sources.join(&entry);
         values.set("class", entry.file_stem().unwrap_or_default());
         if let Some((text, _)) = language.definition.named_by_class.then(|| read(&entry)).flatten() {
+            let text = decoded(&entry, text)?;
             // The compiler insists on a file name that the author of a snippet never chose.
             let outline = Outline::of(&String::from_utf8_lossy(&text), &entry);
             let name = Path::new(outline.file_stem()).with_extension(language.extension());
@@ -102,6 +108,7 @@ impl Installed<'_> {
 
         let others = others.iter().map(|name| paths.sources.join(name));
         values.set_list("sources", [entry_at.clone()].into_iter().chain(others));
+        values.set("entry_folder", entry_at.parent().unwrap_or(&paths.sources));
         values.set("entry", entry_at);
         values.set("folder", &paths.sources);
         values.set("build", &paths.build);
@@ -167,7 +174,7 @@ impl Installed<'_> {
 impl Language {
     /// A definition of the user's own may run anything.
     pub(crate) fn is_python(&self) -> bool {
-        self.is_built_in && self.name == "python"
+        self.definition.is_built_in() && self.name == "python"
     }
 
     fn extension(&self) -> &str {
@@ -184,9 +191,16 @@ impl Language {
 
 /// A runtime's own cap lies above the limit, so that the verdict is the cgroup's. Its young
 /// generation is small, so that garbage is collected before it can fill the limit.
-fn size_runtime(values: &mut Values, limits: &CommandLimits) {
+fn size_runtime(values: &mut Values, limits: &Limits) {
+    let (stack, limits) = (limits.stack.unwrap_or(DEFAULT_STACK), limits.command_limits());
     let limit = (limits.memory >> 20).min(1 << 20);
     values.set("heap_mb", (limit * 2).max(64).to_string());
+    // The JVM refuses an array that is larger than its cap before it touches any memory.
+    values.set("jvm_heap_mb", (limit * 2).max(JVM_HEAP_MB).to_string());
+    // A runtime that checks its own depth needs room for the frames beyond that check. The JVM takes at most 1 GiB.
+    let stack = (stack - (stack / 4).min(512 << 10)).min(1 << 30);
+    values.set("stack_kb", (stack >> 10).to_string());
+    values.set("stack_bytes", stack.to_string());
     values.set("young_mb", (limit / 8).clamp(8, 256).to_string());
     values.set("threads", limits.thread_count().to_string());
 }

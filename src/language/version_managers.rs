@@ -4,6 +4,7 @@ use std::env;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::mounts::MAX_LINKS;
 use super::{discover, unavailable};
 use crate::Result;
 use crate::discovery::{is_program, settings};
@@ -22,11 +23,13 @@ pub(super) fn resolve(folder: &Path, name: &str) -> Result<Option<PathBuf>> {
     }
     // A proxy is a link to rustup or a copy of it.
     let size = |path: &Path| fs::metadata(path).ok().map(|found| found.len());
-    if size(&folder.join("rustup")) == size(&path) {
+    if size(&folder.join("rustup")).is_some_and(|rustup| size(&path) == Some(rustup)) {
         return behind_rustup(folder, name);
     }
-    let dispatches =
-        fs::canonicalize(&path).is_ok_and(|real| DISPATCHERS.iter().any(|name| real.ends_with(name)));
+    // Only the last name matters, so the folders on the way are not resolved.
+    let next = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    let real = std::iter::successors(Some(path.clone()), next).take(MAX_LINKS as usize + 1).last();
+    let dispatches = real.is_some_and(|real| DISPATCHERS.iter().any(|name| real.ends_with(name)));
     Ok((!dispatches).then_some(path))
 }
 

@@ -116,7 +116,7 @@ impl ToolResult {
 /// A model has its tools and their arguments, and cannot change the policy or the host.
 fn for_a_model(setting: &Setting) -> Option<String> {
     match setting {
-        Setting::OpenFile => Some("exec".into()),
+        Setting::OpenFile | Setting::Command => Some("exec".into()),
         Setting::Language => Some("language".into()),
         _ => None,
     }

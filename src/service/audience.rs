@@ -16,6 +16,8 @@ impl Audience {
     pub fn name_of(self, setting: &Setting) -> Option<String> {
         match (self, setting) {
             (_, Setting::Language) => Some("language".into()),
+            (Self::Tenant, Setting::Command) => Some("the field command".into()),
+            (Self::Parent, Setting::Command) => Some("exec()".into()),
             (Self::Tenant, _) => None,
             (Self::Parent, Setting::Limit(key)) => Some(format!("limits.{key}")),
             (Self::Parent, Setting::AllowHost(host)) => Some(format!("allow_hosts=[{host:?}]")),

@@ -20,7 +20,7 @@ use crate::image::ImageRecord;
 use crate::language::Languages;
 use crate::task::TaskKind;
 use crate::wire::ToLauncher;
-use crate::{Command, Error, ErrorCode, ExecOutput, Language, Layer, Policy, Result, Task, host};
+use crate::{Error, ExecOutput, Language, Layer, Policy, Result, Task, host};
 
 /// Makes sandboxes. Keep one for the life of the program; cloning is cheap.
 #[derive(Debug, Clone)]
@@ -84,7 +84,7 @@ impl Stockade {
         })
     }
 
-    /// Runs one [`Command`] or [`Program`](crate::Program) in a new sandbox, which ends with it.
+    /// Runs one [`Command`](crate::Command) or [`Program`](crate::Program) in a new sandbox, which ends with it.
     pub async fn run(&self, policy: &Policy, task: impl Into<Task>) -> Result<ExecOutput> {
         let job = Job::new(policy, task.into())?;
         // The job is sent while the sandbox is still being built.
@@ -132,6 +132,7 @@ impl Stockade {
             return Err(Error::request("the pool has no sandboxes with packages")
                 .with_hint("Stockade::install fills their cache"));
         }
+        self.learn_versions_for(policy, &job).await?;
         let image = self.images().root_for(policy).await?;
         let (spec, _) = self.engine.planner.for_task(policy, image, &job.task, &job.limits)?;
         pool.prepare(self.candidates(pool, spec, &job).await?).await
@@ -193,29 +194,11 @@ impl Stockade {
     }
 
     /// The language with this name or alias, in any case.
+    ///
+    /// `NAME@VERSION` chooses among versions. This runs nothing, so it knows a version only from a language's name,
+    /// or once a run or [`language_version`](Self::language_version) has asked the toolchain.
     pub fn language(&self, name: &str) -> Result<&Language> {
         self.engine.planner.languages.named(name)
-    }
-
-    /// The version of a language's toolchain, which is run in a sandbox to find out.
-    pub async fn language_version(&self, name: &str) -> Result<String> {
-        let language = self.engine.planner.languages.named(name)?;
-        let step = language.on_host()?.version_step();
-        let (program, args) =
-            step.argv.split_first().ok_or_else(|| Error::policy("the version command is empty"))?;
-        let command =
-            step.env.iter().fold(Command::new(program).args(args), |command, (k, v)| command.env(k, v));
-        let sandbox =
-            self.create(&self.engine.planner.spec(Policy::default(), &[language], None, true)?).await?;
-        let out = sandbox.exec(command).await?;
-        let text = format!("{}{}", out.stdout.text(), out.stderr.text());
-        language.version_in(&text).filter(|_| out.success()).ok_or_else(|| {
-            let said: String = text.chars().take(300).collect();
-            Error::new(
-                ErrorCode::LanguageUnavailable,
-                format!("{name} does not start in a sandbox: {said:?}"),
-            )
-        })
     }
 
     /// Stops every sandbox, also those of this value's clones, and waits until nothing of them is left.
@@ -237,6 +220,7 @@ impl Stockade {
     /// The guard is there if the sandbox came from the pool. Otherwise the launcher may still be building
     /// it.
     async fn create_for(&self, policy: &Policy, job: &Job) -> Result<(Sandbox, Option<RefillGuard>)> {
+        self.learn_versions_for(policy, job).await?;
         let image = self.images().root_for(policy).await?;
         let (spec, narrowed) = self.engine.planner.for_task(policy, image, &job.task, &job.limits)?;
         let narrowed = narrowed.with_packages(self.packages_for(policy, &job.task).await?)?;

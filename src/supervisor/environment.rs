@@ -43,11 +43,13 @@ pub(super) struct Environment {
 
 impl Environment {
     pub fn new(tools: Tools, certificates: &[(OsString, OsString)]) -> Self {
-        let Tools { toolchains, home, replaced_python } = tools;
+        let Tools { toolchains, last_path, home, replaced_python } = tools;
         let mut path: Vec<&OsStr> = Vec::new();
         let folders =
             toolchains.iter().flat_map(|toolchain| &toolchain.path).map(|folder| folder.as_os_str());
-        for folder in folders.chain(PATH.map(OsStr::new)) {
+        for folder in
+            folders.chain(PATH.map(OsStr::new)).chain(last_path.iter().map(|folder| folder.as_os_str()))
+        {
             if !path.contains(&folder) {
                 path.push(folder);
             }

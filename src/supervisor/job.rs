@@ -37,6 +37,7 @@ impl Job {
 
 pub(super) async fn run(sandbox: &Sandbox, job: Job, mut child_io: ChildIo) -> Result<ExecOutput> {
     child_io.description = job.task.describe();
+    sandbox.stockade().learn_versions_for(sandbox.policy(), &job).await?;
     let Job { task: Task { kind, mut options }, limits, compile_limits } = job;
     match sandbox.packages() {
         Some(InstallOutcome::Failed(out)) => {
@@ -84,8 +85,7 @@ async fn run_program(
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
     let language = sandbox.installed(sandbox.stockade().registry().of(source)?).await?;
-    let recipe =
-        language.recipe(source, paths, &compile_limits.command_limits(), &limits.command_limits())?;
+    let recipe = language.recipe(source, paths, compile_limits, limits)?;
     let mut compile = None;
     if let Some(step) = recipe.compile {
         programs::seed(sandbox, &recipe.files, options.user.as_ref()).await?;

@@ -31,6 +31,7 @@ mod step;
 mod streams;
 mod supervised;
 mod verdict;
+mod versions;
 
 pub use background::{BackgroundProcess, ProcessOutput};
 pub use builder::Builder;

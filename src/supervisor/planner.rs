@@ -345,7 +345,7 @@ impl Planner {
         for name in policy.toolchains() {
             match name.as_str() {
                 "*" => all = true,
-                name => toolchains.push(self.languages.named(name)?),
+                name => toolchains.push(self.languages.by_name(name)?),
             }
         }
         if all {

@@ -158,15 +158,27 @@ impl Manifest {
     /// The content of one of [`Self::file_names`], unless it is over `limit` or cannot be read, and
     /// whether it is executable. This blocks.
     pub(crate) fn read(&self, name: &Path, limit: u64, writable: &WritableMounts) -> Option<(Vec<u8>, bool)> {
+        self.read_start(name, limit.saturating_add(1), writable)
+            .filter(|(content, _)| content.len() as u64 <= limit)
+    }
+
+    /// As [`Self::read`], but only the first `length` bytes.
+    pub(crate) fn read_start(
+        &self,
+        name: &Path,
+        length: u64,
+        writable: &WritableMounts,
+    ) -> Option<(Vec<u8>, bool)> {
         let open = |path: PathBuf| {
             let (file, found) = PathResolver::REAL.regular(&path, OFlags::RDONLY).ok()?;
             let mut content = Vec::new();
-            file.take(limit.saturating_add(1)).read_to_end(&mut content).ok()?;
+            file.take(length).read_to_end(&mut content).ok()?;
             Some((content, is_executable(&found)))
         };
-        let found = self.items.iter().rev().find_map(|(at, source)| match source {
+        self.items.iter().rev().find_map(|(at, source)| match source {
             ManifestItem::Bytes { content, executable } => {
-                (paths::normalize(at) == name).then(|| (content.to_vec(), *executable))
+                let end = content.len().min(usize::try_from(length).unwrap_or(usize::MAX));
+                (paths::normalize(at) == name).then(|| (content[..end].to_vec(), *executable))
             }
             ManifestItem::Folder | ManifestItem::Git { .. } => None,
             ManifestItem::Host(source) if source.is_dir() => {
@@ -177,8 +189,7 @@ impl Manifest {
                 open(writable.real_path(source).ok()?)
             }
             ManifestItem::Host(_) => None,
-        });
-        found.filter(|(content, _)| content.len() as u64 <= limit)
+        })
     }
 
     pub(crate) fn items(&self) -> &[(PathBuf, ManifestItem)] {

@@ -13,6 +13,25 @@ pub(crate) const MAX_INSPECTED: u64 = 16 << 20;
 
 pub(crate) const BOM: &[u8] = b"\xEF\xBB\xBF";
 
+/// Whether `text` starts with a byte-order mark of UTF-16. That of UTF-32 has two more bytes, both zero.
+pub(crate) fn is_utf16(text: &[u8]) -> bool {
+    matches!(text, [0xFE, 0xFF, ..] | [0xFF, 0xFE, ..]) && text.get(2..4) != Some(&[0, 0])
+}
+
+/// The text of a source file as UTF-8 if it was UTF-16, and otherwise as it is.
+pub(crate) fn decoded(name: &Path, text: Vec<u8>) -> Result<Vec<u8>> {
+    if !is_utf16(&text) {
+        return Ok(text);
+    }
+    let unit = if text.starts_with(&[0xFF]) { u16::from_le_bytes } else { u16::from_be_bytes };
+    let (pairs, rest) = text.as_chunks();
+    let units = Vec::from_iter(pairs.iter().skip(1).copied().map(unit));
+    String::from_utf16(&units).ok().filter(|_| rest.is_empty()).map(String::into_bytes).ok_or_else(|| {
+        Error::request(format!("{name:?} starts as UTF-16, but is not valid UTF-16"))
+            .with_hint("Save it as UTF-8")
+    })
+}
+
 /// Source code, with the arguments, input and limits of its run.
 ///
 /// ```
@@ -54,7 +73,7 @@ pub(crate) enum Body {
 }
 
 impl Program {
-    /// A snippet in the language with this name or alias.
+    /// A snippet in the language with this name or alias. One such as `python@3.12` also chooses a version.
     pub fn new(language: impl Into<String>, code: impl Into<Vec<u8>>) -> Self {
         Self::of(Body::Snippet(code.into())).language(language)
     }
@@ -135,6 +154,7 @@ impl ProgramSource {
     /// The command on a file's `#!` line.
     pub(crate) fn interpreter(&self, file: &Path) -> Option<String> {
         let (text, _) = self.files(file).read(file, MAX_INSPECTED, &WritableMounts::default())?;
+        let text = decoded(file, text).ok()?;
         let line = text
             .strip_prefix(BOM)
             .unwrap_or(&text)

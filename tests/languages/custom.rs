@@ -39,6 +39,18 @@ fn a_users_language_replaces_a_built_in_one() {
 }
 
 #[test]
+fn a_users_language_keeps_what_a_later_built_in_one_also_claims() {
+    let own = "[gem]\naliases = ['ruby']\nextensions = ['rb']\n\
+               [[gem.toolchain]]\nprogram = ['cat']\nrun = ['cat', '{entry}']";
+    let tree = Tree::new(&[("own.toml", own), ("a.rb", "puts 1")]);
+    assert_eq!(tree.stockade().printed("run", &[OPTION, "own.toml", "a.rb"]), "puts 1");
+    assert_eq!(
+        tree.stockade().printed("run", &[OPTION, "own.toml", "--lang", "ruby", "-c", "puts 2"]),
+        "puts 2"
+    );
+}
+
+#[test]
 fn a_missing_toolchain_says_what_to_install() {
     let own = "[zed]\nextensions = ['z']\ninstall = 'get zed'\n[[zed.toolchain]]\nprogram = ['no-zed']\nrun = ['x']";
     let tree = Tree::new(&[("own.toml", own), ("a.z", "")]);

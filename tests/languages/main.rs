@@ -9,5 +9,7 @@ mod runtimes;
 #[path = "../support/skip.rs"]
 mod skip;
 mod sources;
+mod stack;
 mod support;
 mod typescript;
+mod versions;

@@ -133,6 +133,45 @@ fn a_run_leaves_no_build_products() {
 
 #[tokio::test]
 async fn another_language_gets_the_list_and_no_guess() {
-    let message = refusal(Program::new("go", ""), ErrorCode::LanguageUnavailable).await;
-    assert!(message.starts_with("there is no language \"go\". The languages are python"), "{message}");
+    let message = refusal(Program::new("cobol", ""), ErrorCode::LanguageUnavailable).await;
+    assert!(message.starts_with("there is no language \"cobol\". The languages are python"), "{message}");
+    assert_mentions(&message, &["Command", "Builder::languages"]);
+    let message = Tree::new(&[]).stockade().refused("language_unavailable", &["--lang", "cobol", "-c", ""]);
+    assert_mentions(&message, &["with stockade exec", "with --languages FILE"]);
+}
+
+#[tokio::test]
+async fn a_main_of_a_later_language_does_not_make_the_entry_ambiguous() {
+    let tree = Tree::new(&[("main.sh", "cat main.sql"), ("main.sql", "select 1;")]);
+    assert_eq!(printed(Program::load(tree.at("")).unwrap()).await, "select 1;");
+}
+
+fn utf16(text: &str, bytes_of: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(bytes_of).collect()
+}
+
+#[tokio::test]
+async fn sources_in_utf16_run() {
+    let tree = Tree::new(&[]);
+    tree.write("py/main.py", utf16("import lib\r\nprint(lib.WORD)\r\n", u16::to_le_bytes));
+    tree.write("py/lib.py", utf16("WORD = 'é😀'", u16::to_be_bytes));
+    tree.write("script", utf16("#!/bin/sh\r\necho é😀\r\n", u16::to_le_bytes));
+    let c =
+        Program::new("c", utf16("#include <stdio.h>\nint main(void) { puts(\"é😀\"); }", u16::to_le_bytes));
+    let java = "public class A { public static void main(String[] a) { System.out.println(\"é😀\"); } }";
+    let java = crate::skip::has_language("java").then(|| Program::new("java", utf16(java, u16::to_be_bytes)));
+    let loaded = ["py", "script"].map(|name| Program::load(tree.at(name)).unwrap());
+    for program in loaded.into_iter().chain([c]).chain(java) {
+        assert_eq!(printed(program).await, "é😀\n");
+    }
+}
+
+#[tokio::test]
+async fn damaged_utf16_is_named() {
+    for code in [&b"\xFF\xFEa\0b"[..], b"\xFF\xFE\0\xD8a\0"] {
+        assert_mentions(
+            &refusal(Program::new("python", code), ErrorCode::InvalidRequest).await,
+            &["main.py", "UTF-16"],
+        );
+    }
 }

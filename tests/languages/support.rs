@@ -11,7 +11,11 @@ use tempfile::TempDir;
 pub type Files<'a> = &'a [(&'a str, &'a str)];
 
 pub async fn try_run(program: Program) -> Result<ExecOutput> {
-    Stockade::new().await.unwrap().run(&Policy::default(), program).await
+    try_run_under(&Policy::default(), program).await
+}
+
+pub async fn try_run_under(policy: &Policy, program: Program) -> Result<ExecOutput> {
+    Stockade::new().await.unwrap().run(policy, program).await
 }
 
 /// The standard output of a program that must succeed.
@@ -77,11 +81,13 @@ impl Tree {
 }
 
 /// The variables through which the tester's own set-up would choose a toolchain.
-const CHOOSERS: [&str; 10] = [
+const CHOOSERS: [&str; 12] = [
     "CARGO_HOME",
     "CONDA_PREFIX",
     "DOTNET_ROOT",
+    "GOROOT",
     "JAVA_HOME",
+    "KOTLIN_HOME",
     "NVM_DIR",
     "PYENV_VERSION",
     "RUSTUP_HOME",

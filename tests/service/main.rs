@@ -39,7 +39,25 @@ use harness::Server;
 /// Its timeout is longer than a test waits, so it never does the work of a guard that is broken.
 const POLICY: &str = "[limits]\ntimeout = '10m'\nmemory = '128MiB'\n";
 /// Each start asks every toolchain for its version, and these are slow to answer.
-const UNUSED: [&str; 6] = ["javascript", "typescript", "cpp", "rust", "java", "csharp"];
+const UNUSED: [&str; 17] = [
+    "javascript",
+    "typescript",
+    "cpp",
+    "rust",
+    "java",
+    "csharp",
+    "go",
+    "ruby",
+    "php",
+    "perl",
+    "lua",
+    "r",
+    "kotlin",
+    "haskell",
+    "pascal",
+    "fortran",
+    "sql",
+];
 
 /// A tenant with [`POLICY`].
 fn tenant(name: &str, terms: &str) -> String {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 
@@ -206,4 +207,39 @@ fn every_body_in_the_openapi_document_has_one_type_and_a_schema() {
     }
     let result = &document["paths"]["/v1/run"]["post"]["responses"]["200"]["content"]["application/json"];
     assert_eq!(result["schema"]["$ref"], "#/components/schemas/ExecOutput");
+}
+
+#[test]
+fn a_version_of_a_language_is_chosen_natively_and_as_piston_does() {
+    let mut server = crate::prepared();
+    let mut languages = std::fs::read_to_string(server.path("languages.toml")).unwrap();
+    for version in ["90.1.2", "90.10.0"] {
+        let program = format!("{version}/bin/bash");
+        server.write(&program, format!("#!/bin/sh\necho {version}"));
+        std::fs::set_permissions(server.path(&program), PermissionsExt::from_mode(0o755)).unwrap();
+        languages +=
+            &format!("['bash@{version}']\nsearch = [{:?}]\n", server.path(&format!("{version}/bin")));
+    }
+    server.write("languages.toml", languages);
+    let server = server.started(&both(""));
+    let acme = server.client("acme");
+    let native = |language| {
+        acme.run(json!({"language": language, "files": [{"path": "a.sh", "content": "echo first"}]}))
+    };
+    let piston = |version| {
+        acme.post(
+            "/api/v2/execute",
+            json!({"language": "sh", "version": version, "files": [{"content": "echo first"}]}),
+        )
+    };
+    for (language, range, expected) in
+        [("sh", "*", "first\n"), ("sh@90.1", "90.1", "90.1.2\n"), ("bash@90", "90", "90.10.0\n")]
+    {
+        assert_eq!(native(language).stdout(), expected);
+        assert_eq!(piston(range).json(200)["run"]["stdout"], expected);
+    }
+    for refusal in [native("bash@91"), piston("91")] {
+        let refusal = refusal.json(400).to_string();
+        assert!(refusal.contains("90.1.2") && refusal.contains("90.10.0"), "{refusal}");
+    }
 }

@@ -42,8 +42,16 @@ pub fn has_language(language: &str) -> bool {
     match language {
         "cpp" => has_program("c++"),
         "csharp" | "cs" => has_toolchain("dotnet"),
+        "fortran" => has_program("gfortran"),
+        "go" | "php" | "ruby" => has_program(language),
+        "haskell" => has_program("ghc"),
         "java" => has_program("javac"),
         "javascript" | "js" => has_program("node"),
+        "kotlin" => has_toolchain("kotlin"),
+        "lua" => has_program("lua5.4"),
+        "pascal" => has_program("fpc"),
+        "r" => has_program("Rscript"),
+        "sql" => has_program("sqlite3"),
         "typescript" | "ts" => has_program("node") && has_toolchain("esbuild"),
         _ => true,
     }

@@ -40,7 +40,7 @@ pub struct Run {
     /// Arguments for the program
     #[arg(last = true)]
     args: Vec<OsString>,
-    /// The language of -c, or of a file whose extension does not tell
+    /// The language of -c, or of a file whose extension does not tell. NAME@VERSION chooses a version
     #[arg(short, long, value_name = "LANGUAGE")]
     lang: Option<String>,
     /// Run this code instead of a file

@@ -26,7 +26,7 @@ const MAX_STRINGS: usize = 2 << 20;
 #[serde(deny_unknown_fields)]
 #[schema(examples(json!({"language": "python", "code": "print(6 * 7)"}), json!({"command": ["uname", "-s"]})))]
 pub(super) struct Job {
-    /// A name or an alias from `/v1/languages`.
+    /// A name or an alias from `/v1/languages`, which may end in a version, as `python@3.12` does.
     pub language: Option<String>,
     /// The program's source.
     pub code: Option<String>,
@@ -206,12 +206,17 @@ impl Job {
             (None, None) => {
                 return Err(Failure::invalid("code", "it is missing").with_hint("Give code or files"));
             }
-            (None, Some(files)) => self.multi_file_program(language, files)?,
+            (None, Some(files)) => self.multi_file_program(name, language, files)?,
         };
         Ok((program, language))
     }
 
-    fn multi_file_program(&self, language: &Language, files: Vec<Object<File>>) -> ApiResult<Program> {
+    fn multi_file_program(
+        &self,
+        name: &str,
+        language: &Language,
+        files: Vec<Object<File>>,
+    ) -> ApiResult<Program> {
         if !(1..=MAX_FILES).contains(&files.len()) {
             return Err(Failure::invalid("files", format!("give from 1 to {MAX_FILES} of them")));
         }
@@ -235,7 +240,7 @@ impl Job {
                 file.encoding.unwrap_or_default().decode(file.content, &format!("files[{index}].content"))?;
             manifest = manifest.file(file.path, content);
         }
-        Ok(Program::from_files(language.name(), entry, manifest))
+        Ok(Program::from_files(name, entry, manifest))
     }
 
     /// The library checks these too, but cannot say which field is at fault.
@@ -277,7 +282,16 @@ pub(super) fn installed_language<'a>(
     policy: &Policy,
     name: &str,
 ) -> ApiResult<&'a Language> {
-    let language = stockade.language(name).map_err(|error| Failure::from(error).at("language"))?;
+    let found = stockade.language(name);
+    // The local engine has asked no toolchain for its version, and the host's say nothing of an image's. So the run
+    // chooses, and until then the language's first version stands in.
+    if (audience() == Audience::Parent || policy.image_name().is_some())
+        && let (Err(_), Some((base, _))) = (&found, name.split_once('@'))
+        && let Ok(first) = stockade.language(base)
+    {
+        return Ok(first);
+    }
+    let language = found.map_err(|error| Failure::from(error).at("language"))?;
     if policy.image_name().is_some() {
         return Ok(language);
     }

@@ -34,11 +34,10 @@ pub(super) fn check(
 pub(super) async fn for_sandbox(
     caller: &Caller,
     policy: &Policy,
-    language: Option<&str>,
+    name: Option<&str>,
     specs: Option<&[String]>,
 ) -> ApiResult<Policy> {
-    let language =
-        language.map(|name| installed_language(&caller.service.stockade, policy, name)).transpose()?;
+    let language = name.map(|name| installed_language(&caller.service.stockade, policy, name)).transpose()?;
     let Some(specs @ [_, ..]) = specs else { return Ok(policy.clone()) };
     let language = language.ok_or_else(|| {
         Failure::invalid("language", "it is missing").with_hint("Say which one the packages are for")
@@ -47,7 +46,7 @@ pub(super) async fn for_sandbox(
     let need = Resources::command(limits.memory.unwrap_or(0)).with_descriptors(descriptors::PER_INSTALL);
     let _permit = caller.tenant.account.admit(need).await?;
     let policy = policy.clone().stage_limits(Stage::Install, limits);
-    let with_packages = caller.tenant.stockade.install(&policy, language.name(), specs).await;
+    let with_packages = caller.tenant.stockade.install(&policy, name.unwrap_or_default(), specs).await;
     with_packages.map_err(|error| Failure::from(error).at("packages"))
 }
 

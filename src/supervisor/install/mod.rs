@@ -43,6 +43,7 @@ impl Stockade {
         language: &str,
         specs: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<Policy> {
+        self.learn_versions(policy, language).await?;
         let (language, specs) = (self.language(language)?, Vec::from_iter(specs.into_iter().map(Into::into)));
         let required = Requirements { language: language.name().into(), specs };
         let policy = policy

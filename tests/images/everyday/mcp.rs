@@ -59,7 +59,7 @@ fn it_names_the_images_workspace_user_languages_and_way_to_install() {
         assert_has(
             &tools,
             &[
-                "The languages are python, bash. These work once they are installed: javascript",
+                "The languages are python, bash, perl. These work once they are installed: javascript",
                 "Run a Bash command",
             ],
         );

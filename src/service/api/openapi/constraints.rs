@@ -1,6 +1,7 @@
 //! Adds to the derived schemas the constraints that the service checks in code.
 
 use serde_json::{Value, json};
+use stockade::Language;
 
 use super::super::sandboxes::{MAX_LABEL_NAME, MAX_LABEL_VALUE, MAX_LABELS};
 use super::super::{limits, piston};
@@ -13,13 +14,25 @@ const VARIANT_FIELDS: [&str; 6] = ["language", "code", "files", "entry", "packag
 /// What the specs of all package managers have in common.
 const SPEC: &str = r"^[A-Za-z0-9@][A-Za-z0-9@/._*+!~^<>=,\[\]-]{0,199}$";
 
+/// Its name and aliases, and those of its first version with each prefix of its own.
+fn names_of(language: &Language, service: &Service) -> Vec<String> {
+    let names = |language: &Language| [&[language.name().to_owned()], language.aliases()].concat();
+    let version = service.versions.get(language.name()).map_or("", String::as_str);
+    let ends = version.match_indices('.').map(|(at, _)| at).chain([version.len()]).filter(|end| *end > 0);
+    let first = names(piston::first_version(service, language));
+    let versioned = ends.flat_map(|end| first.iter().map(move |name| format!("{name}@{}", &version[..end])));
+    names(language)
+        .into_iter()
+        .chain(versioned.filter(|name| service.stockade.language(name).is_ok()))
+        .collect()
+}
+
 pub fn add_to(schemas: &mut Value, service: &Service) {
     // An image may have any language.
     let has_images = service.tenants.image_cache.is_some();
     let installed =
         service.stockade.languages().iter().filter(|language| has_images || language.locate().is_ok());
-    let native_names =
-        installed.flat_map(|language| [&[language.name().to_owned()], language.aliases()].concat());
+    let native_names = installed.flat_map(|language| names_of(language, service));
     let piston_names = piston::installed(service, has_images).flat_map(|(_, runtime)| runtime.into_names());
     let one_of = |names: Vec<String>| format!("^{}$", pattern::any_of(names.iter().map(String::as_str)));
 

@@ -3,6 +3,8 @@
 mod request;
 mod result;
 
+use std::collections::HashSet;
+
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -21,13 +23,17 @@ use crate::service::failure::{ApiResult, Failure};
 
 /// Piston's names for the built-in languages, where they differ from Stockade's. The first is the canonical
 /// one.
-const NAMES: [(&str, &[&str]); 6] = [
+const NAMES: [(&str, &[&str]); 10] = [
     ("python", &["python", "py3", "python3.10"]),
     ("javascript", &["javascript", "node-javascript", "node-js"]),
     ("typescript", &["typescript", "node-ts", "tsc", "typescript5", "ts5"]),
     ("c", &["c", "gcc"]),
     ("cpp", &["c++", "g++"]),
     ("csharp", &["csharp", "mono", "mono-csharp", "mono-c#", "mono-cs", "csharp.net", "c#.net"]),
+    ("ruby", &["ruby", "ruby3"]),
+    ("r", &["rscript"]),
+    ("pascal", &["pascal", "pp"]),
+    ("sql", &["sqlite3"]),
 ];
 
 #[derive(Serialize, ToSchema)]
@@ -50,6 +56,12 @@ impl Runtime {
     }
 }
 
+/// `python` for `python@3.12`, and any other language for itself.
+pub(super) fn first_version<'a>(service: &'a Service, language: &'a Language) -> &'a Language {
+    let base = language.name().split_once('@').and_then(|(base, _)| service.stockade.language(base).ok());
+    base.unwrap_or(language)
+}
+
 /// An image may have any language, and its versions are not known.
 pub(super) fn installed(service: &Service, has_image: bool) -> impl Iterator<Item = (&Language, Runtime)> {
     service.stockade.languages().iter().filter_map(move |language| {
@@ -58,11 +70,14 @@ pub(super) fn installed(service: &Service, has_image: bool) -> impl Iterator<Ite
         let numbers = version.split('.').map(|part| part.parse().unwrap_or(0_u64));
         let version =
             Vec::from_iter(numbers.chain([0, 0]).take(3).map(|number| number.to_string())).join(".");
-        let theirs = NAMES.iter().filter(|(ours, _)| *ours == language.name()).flat_map(|(_, names)| *names);
-        let mut names =
-            theirs.copied().chain([language.name()]).chain(language.aliases().iter().map(String::as_str));
-        let name = names.next()?;
-        let aliases = names.filter(|alias| *alias != name).map(str::to_owned).collect();
+        let first = first_version(service, language);
+        let theirs = NAMES.iter().filter(|(ours, _)| *ours == first.name()).flat_map(|(_, names)| *names);
+        let ours = [first, language]
+            .into_iter()
+            .flat_map(|one| [one.name()].into_iter().chain(one.aliases().iter().map(String::as_str)));
+        let mut seen = HashSet::new();
+        let mut names = theirs.copied().chain(ours).filter(|name| seen.insert(*name));
+        let (name, aliases) = (names.next()?, names.map(str::to_owned).collect());
         Some((language, Runtime { language: name.into(), version, aliases }))
     })
 }

@@ -1,5 +1,6 @@
 //! Converts Piston's request to a job. As in Piston, unknown fields are ignored.
 
+use std::cmp::Reverse;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -48,28 +49,36 @@ struct PistonFile {
 impl ExecuteRequest {
     pub(super) fn runtime<'a>(
         &self,
-        mut installed: impl Iterator<Item = (&'a Language, Runtime)>,
+        installed: impl Iterator<Item = (&'a Language, Runtime)>,
         any_version: bool,
     ) -> ApiResult<(&'a Language, Runtime)> {
         // Clients look for these words.
         let unknown = format!("{}-{} runtime is unknown", self.language, self.version);
         let is_named = |name: &String| name.eq_ignore_ascii_case(&self.language);
-        let found = installed
-            .find(|(_, runtime)| is_named(&runtime.language) || runtime.aliases.iter().any(is_named));
-        let (language, runtime) = found.ok_or_else(|| Failure::new(ErrorCode::InvalidRequest, &unknown))?;
+        let mut named = Vec::from_iter(
+            installed
+                .filter(|(_, runtime)| is_named(&runtime.language) || runtime.aliases.iter().any(is_named)),
+        );
+        if named.is_empty() {
+            return Err(Failure::new(ErrorCode::InvalidRequest, &unknown));
+        }
+        // The first is the one that the bare name selects. After it, the newest is preferred.
+        named[1..].sort_by_cached_key(|(_, runtime)| Reverse(Version::parse(&runtime.version).ok()));
         let range = Some(self.version.trim()).filter(|range| range.len() <= MAX_RANGE);
         let range = range.and_then(|range| Range::parse(if range.is_empty() { "*" } else { range }).ok());
-        let fits = range
-            .zip(Version::parse(&runtime.version).ok())
-            .is_some_and(|(range, ours)| range.satisfies(&ours));
-        if !fits && !any_version {
-            return Err(Failure::new(
-                ErrorCode::InvalidRequest,
-                format!("{unknown}. This host has {}", runtime.version),
-            )
-            .with_hint("Ask for that, or for *"));
+        let fits = |(_, runtime): &(_, Runtime)| {
+            let ours = Version::parse(&runtime.version).ok();
+            range.as_ref().zip(ours).is_some_and(|(range, ours)| range.satisfies(&ours))
+        };
+        match named.iter().position(fits).or(any_version.then_some(0)) {
+            Some(index) => Ok(named.swap_remove(index)),
+            None => {
+                let versions =
+                    Vec::from_iter(named.iter().map(|(_, runtime)| runtime.version.as_str())).join(", ");
+                Err(Failure::new(ErrorCode::InvalidRequest, format!("{unknown}. This host has {versions}"))
+                    .with_hint("Ask for that, or for *"))
+            }
         }
-        Ok((language, runtime))
     }
 
     pub(super) fn narrow(&self, policy: Policy) -> ApiResult<Policy> {
