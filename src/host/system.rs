@@ -47,7 +47,11 @@ pub(crate) fn system_nodes() -> Result<Vec<Node>> {
         |source: &str| NodeKind::Bind { source: source.into(), access: Access::Device, idmap: false };
     let exists = |path: &&String| Path::new(path).exists();
 
-    let mut nodes = vec![node("/proc", NodeKind::Proc), node("/dev/pts", NodeKind::Devpts)];
+    let mut nodes = vec![
+        node("/proc", NodeKind::Proc),
+        node("/dev/pts", NodeKind::Devpts),
+        node("/sys/fs/cgroup", NodeKind::Limits),
+    ];
     for (at, mode) in
         [(WORKSPACE, 0o755), (HOME, 0o700), (PROGRAMS, 0o700), ("/tmp", 0o1777), ("/dev/shm", 0o1777)]
     {

@@ -13,13 +13,15 @@ use super::{identity, landlock, process, rlimits, seccomp};
 use crate::wire::{Channel, ClockMode, CommandLimits, CommandSpec, FromCommand, Role, setup_error};
 use crate::{CgroupVersion, Error, Layer};
 
-/// Forks a command from init. `fds` are its job socket, then the descriptors that lead into its cgroup.
+/// Forks a command from init. `fds` are its job socket, then the descriptors that lead into its cgroup. It sends
+/// its seccomp listener to init on `calls`, and then gives that socket to the supervisor.
 pub(super) fn spawn(
     config: &InitConfig<'_>,
     proxy: Option<BorrowedFd<'_>>,
     id: u64,
     spec: CommandSpec,
     mut fds: Vec<OwnedFd>,
+    calls: &Channel,
 ) -> io::Result<Pid> {
     let CommandSpec { role, limits, clock_mode, .. } = spec;
     let cgroup = fds.split_off(1.min(fds.len()));
@@ -29,8 +31,10 @@ pub(super) fn spawn(
         _ => (None, &cgroup[..]),
     };
     let proxy = proxy.filter(|_| role == Role::Guest);
-    let keep: Vec<_> = tasks_files.iter().map(AsFd::as_fd).chain([job.as_fd()]).chain(proxy).collect();
-    let command = CommandProcess { id, role, limits, clock_mode, config, tasks_files, job: &job, proxy };
+    let keep: Vec<_> =
+        tasks_files.iter().map(AsFd::as_fd).chain([job.as_fd(), calls.as_fd()]).chain(proxy).collect();
+    let command =
+        CommandProcess { id, role, limits, clock_mode, config, tasks_files, job: &job, calls, proxy };
     process::spawn(CloneFlags::empty(), leaf, &keep, || command.main())
 }
 
@@ -43,6 +47,7 @@ struct CommandProcess<'a> {
     /// On cgroup v1, the command's `tasks` file in each hierarchy. On v2 it was born in its cgroup.
     tasks_files: &'a [OwnedFd],
     job: &'a Channel,
+    calls: &'a Channel,
     proxy: Option<BorrowedFd<'a>>,
 }
 
@@ -94,10 +99,14 @@ impl CommandProcess<'_> {
                 "use a kernel with CONFIG_SECCOMP_FILTER, outside any sandbox that has a seccomp listener",
             )),
         })?;
+        // Init keeps it open for as long as a process is under the filter. Meanwhile the kernel refuses them a second
+        // one, with which a guest could let its own refused calls continue.
+        self.calls.send(&(), &[listener.as_fd()]).map_err(setup_error("hand over the seccomp listener"))?;
         let fds = Vec::from_iter(
-            supervisor_ends.iter().map(AsFd::as_fd).chain(self.proxy).chain([listener.as_fd()]),
+            supervisor_ends.iter().map(AsFd::as_fd).chain(self.proxy).chain([self.calls.as_fd()]),
         );
-        self.job.send(&FromCommand::Confined, &fds).map_err(setup_error("hand over the seccomp listener"))?;
+        self.job.send(&FromCommand::Confined, &fds).map_err(setup_error("hand over the streams"))?;
+        process::close_inherited(self.calls.as_fd());
         Ok(pipes)
     }
 

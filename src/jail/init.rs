@@ -9,10 +9,11 @@ use rustix::fs::Mode;
 use super::landlock::LandlockRules;
 use super::root::{self, TemplateMode};
 use super::uids::HostIds;
-use super::{command, identity, mounts, namespaces, process, proxy, rlimits};
+use super::{command, identity, mounts, namespaces, process, proxy, rlimits, seccomp};
 use crate::Result;
 use crate::error::Context;
-use crate::wire::{Channel, FromInit, HostLayers, ImagePlan, Plan};
+use crate::wire::{Channel, FromInit, HostLayers, ImagePlan, LimitFiles, Plan};
+use crate::worker::{InitSetup, RawCalls};
 
 /// What the launcher settled before it cloned init.
 pub(super) struct InitConfig<'a> {
@@ -36,11 +37,12 @@ struct Disk {
 ///
 /// The order matters. The mounts, namespaces and network sysctls need the launcher's privilege, so they come
 /// before `become_guest`. Landlock comes last, because it forbids mounting and needs `no_new_privs`.
-fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<Disk> {
+fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<(Disk, LimitFiles)> {
     let mut rules = LandlockRules::new(config.host.landlock_abi)?;
     rlimits::set_oom_score_adj()?;
     namespaces::enter_cgroup_namespace(config.cgroup_namespace)?;
-    let mount = root::enter(config.plan, config.host_ids, (config.template_mode, launcher), &mut rules)?;
+    let (mount, files) =
+        root::enter(config.plan, config.host_ids, (config.template_mode, launcher), &mut rules)?;
     let context = config
         .is_prewarmed
         .then(|| mounts::open_fs_context(&mount))
@@ -67,11 +69,11 @@ fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<Disk> {
     }
     identity::drop_capabilities(kept)?;
     rules.enforce()?;
-    Ok(Disk { mount, context })
+    Ok((Disk { mount, context }, files))
 }
 
 pub(super) fn main(config: &InitConfig<'_>, launcher: &Channel) -> i32 {
-    let (Disk { mount, context }, proxy) = match set_up(config, launcher) {
+    let ((Disk { mount, context }, files), proxy) = match set_up(config, launcher) {
         Ok(built) => built,
         Err(error) => {
             let _ = launcher.send(&FromInit::Built(Err(error.shortened())), &[]);
@@ -80,15 +82,18 @@ pub(super) fn main(config: &InitConfig<'_>, launcher: &Channel) -> i32 {
     };
     let sent = launcher.send(&FromInit::Built(Ok(())), context.as_ref().map(AsFd::as_fd).as_slice());
     drop(context);
-    let spawn = |id, spec, fds| command::spawn(config, proxy.as_ref().map(AsFd::as_fd), id, spec, fds);
+    let proxy = proxy.as_ref().map(AsFd::as_fd);
+    let spawn = |id, spec, fds, calls: &Channel| command::spawn(config, proxy, id, spec, fds, calls);
+    let raw = RawCalls { kill: process::kill, receive: seccomp::receive, respond: seccomp::respond };
+    let (plan, has_cgroups) = (config.plan, config.host.cgroup.is_some());
     let serve =
-        |()| crate::worker::serve_init(launcher, mount, config.host.cgroup.is_some(), &spawn, process::kill);
+        |()| InitSetup { launcher, plan, disk: mount, files, has_cgroups, spawn: &spawn, raw }.serve();
     // If the launcher died before the death signal was set, that send is what notices.
     i32::from(sent.and_then(serve).is_err())
 }
 
-/// Returns the disk, and the proxy's listening socket.
-fn set_up(config: &InitConfig<'_>, launcher: &Channel) -> Result<(Disk, Option<OwnedFd>)> {
+/// Returns what `build` does, and the proxy's listening socket.
+fn set_up(config: &InitConfig<'_>, launcher: &Channel) -> Result<((Disk, LimitFiles), Option<OwnedFd>)> {
     prctl::set_pdeathsig(Signal::SIGKILL).doing("tie init to the launcher")?;
     rustix::process::setsid().doing("start a session")?;
     rustix::process::umask(Mode::empty());

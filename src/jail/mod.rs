@@ -4,15 +4,15 @@
 //! supervisor ── spawns ──> launcher ── clones ──> init (pid 1) ── forks ──> command
 //! ```
 //!
-//! - The supervisor is the caller's process. Of this module, it runs only `register_fd`, `can_reexec` and
-//!   `SeccompListener`. It trusts the launcher, and nothing that init or a command sends.
+//! - The supervisor is the caller's process. Of this module, it runs only `register_fd` and
+//!   `can_reexec`. It trusts the launcher, and nothing that init or a command sends.
 //! - The launcher holds the privilege: real root, or every capability in a user namespace of its own. It
 //!   makes the cgroups, enforces deadlines and kills. It never reads a job. It trusts the supervisor until
 //!   `ToLauncher::Seal`, and afterwards builds only the plans on its allowlist.
 //! - Init starts with that privilege, builds the sandbox, drops all of it, and only then starts commands. With
 //!   root inside an image it keeps a few capabilities, which hold only in the sandbox's own user namespace.
 //!   After `FromInit::Built` it shares a uid with the guest, so the launcher keeps no descriptor from it
-//!   and believes it only about its own sandbox.
+//!   and believes it only about its own sandbox. It has no filter, and holds the listener of each command's.
 //! - A command joins its cgroup, loads the seccomp filter, and only then reads its job, in `src/worker/`. It
 //!   execs the guest, which is hostile, or serves one file call, and is no more trusted for that.
 //!
@@ -50,4 +50,3 @@ mod uids;
 
 pub(crate) use async_fd::register_fd;
 pub(crate) use entry::{LAUNCHER_ENV_VAR, can_reexec};
-pub(crate) use seccomp::SeccompListener;

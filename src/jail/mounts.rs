@@ -67,6 +67,11 @@ pub(super) fn clone_tree(source: impl AsFd) -> io::Result<OwnedFd> {
     Ok(open_tree(source, "", flags)?)
 }
 
+/// A detached mount of one file in `folder`, with the flags of that folder's mount.
+pub(super) fn clone_file(folder: impl AsFd, name: &str) -> io::Result<OwnedFd> {
+    Ok(open_tree(folder, name, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
+}
+
 /// Sets `flags` and nosuid on a mount and on every mount beneath it. It also makes them `MS_PRIVATE`, so that
 /// nothing that the host mounts later propagates in without those flags.
 pub(super) fn restrict(mount: impl AsFd, flags: MountAttrFlags) -> io::Result<()> {

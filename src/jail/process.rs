@@ -86,8 +86,8 @@ pub(super) fn close_all_but(keep: &[BorrowedFd<'_>]) -> io::Result<()> {
 
 /// Closes a descriptor that [`spawn`] kept, once the child is done with it.
 pub(super) fn close_inherited(fd: BorrowedFd<'_>) {
-    // SAFETY: its owner is in the parent's frames, which this process never returns to, and the one caller
-    // does not use it again.
+    // SAFETY: its owner is in the parent's frames, which this process never returns to, and no caller
+    // uses it again.
     unsafe { libc::close(fd.as_raw_fd()) };
 }
 
@@ -114,15 +114,34 @@ pub(super) fn kill(target: i32, signal: i32) -> nix::Result<()> {
 /// An idle child that exists so that a namespace can be made without entering it.
 pub(super) struct NamespaceHolder {
     pid: Pid,
-    /// The child ends when this closes, even if its parent is killed.
-    _write_end: OwnedFd,
+    /// A fork ends when this closes, even if its parent is killed.
+    _write_end: Option<OwnedFd>,
+    /// Freed only after `drop` has reaped the child that runs on it.
+    _stack: Vec<u8>,
 }
 
 impl NamespaceHolder {
     pub fn new(namespace: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Self> {
         let (read_end, write_end) = rustix::pipe::pipe()?;
         let wait = || i32::from(rustix::io::read(&read_end, &mut [0]).is_err());
-        Ok(Self { pid: spawn(namespace, cgroup, &[read_end.as_fd()], wait)?, _write_end: write_end })
+        let pid = spawn(namespace, cgroup, &[read_end.as_fd()], wait)?;
+        Ok(Self { pid, _write_end: Some(write_end), _stack: Vec::new() })
+    }
+
+    /// For init, whose death ends the child too. It shares init's memory, which takes far less time than a fork.
+    pub fn of_user_namespace() -> io::Result<Self> {
+        extern "C" fn wait(_: *mut libc::c_void) -> libc::c_int {
+            loop {
+                rustix::event::pause();
+            }
+        }
+        let mut stack = Vec::<u8>::with_capacity(64 << 10);
+        let top = stack.spare_capacity_mut().as_mut_ptr_range().end.map_addr(|address| address & !15);
+        let flags = libc::CLONE_NEWUSER | libc::CLONE_VM | libc::CLONE_FILES | libc::SIGCHLD;
+        // SAFETY: the child touches no memory but `stack`, which outlives it. Its one call is made without the C
+        // library, so it does not even write errno, and init has installed no signal handler that it could run.
+        let pid = Errno::result(unsafe { libc::clone(wait, top.cast(), flags, std::ptr::null_mut()) })?;
+        Ok(Self { pid: Pid::from_raw(pid).ok_or(Errno::ESRCH)?, _write_end: None, _stack: stack })
     }
 
     /// Opens a file in the child's folder of `proc`, which must be for this pid namespace.

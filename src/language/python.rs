@@ -9,7 +9,7 @@ use std::path::Path;
 
 use crate::Manifest;
 use crate::task::ProgramSource;
-use crate::wire::{ExecSpec, PROGRAMS};
+use crate::wire::{ExecSpec, InputFile, PROGRAMS};
 
 const HOOK: &str = include_str!("sitecustomize.py");
 const SEARCH_PATH: &str = "PYTHONPATH";
@@ -30,7 +30,8 @@ pub(crate) fn hooked(exec: &ExecSpec, modules: &[String]) -> (Manifest, ExecSpec
     let files = Manifest::new()
         .file(folder.join("sitecustomize.py"), HOOK)
         .file(folder.join("modules"), modules.join(" "));
-    let (mut hooked, mut first) = (exec.clone(), folder.into_os_string());
+    let (mut hooked, mut first) =
+        (ExecSpec { input_file: InputFile::Spare, ..exec.clone() }, folder.into_os_string());
     match hooked.env.iter_mut().find(|(name, _)| name == SEARCH_PATH) {
         Some((_, path)) => {
             first.extend([":".as_ref(), path.as_os_str()]);
@@ -42,8 +43,9 @@ pub(crate) fn hooked(exec: &ExecSpec, modules: &[String]) -> (Manifest, ExecSpec
 }
 
 /// What goes ahead of the program's input: a length, then NUL-ended fields, then the script if it is to be written.
-pub(crate) fn request(args: &[OsString], script: Option<&[u8]>) -> Vec<u8> {
-    let mut body = format!("{}\0{}\0", args.len(), u8::from(script.is_some())).into_bytes();
+pub(crate) fn request(args: &[OsString], script: Option<&[u8]>, has_input_file: bool) -> Vec<u8> {
+    let [has_script, has_input_file] = [script.is_some(), has_input_file].map(u8::from);
+    let mut body = format!("{}\0{has_script}\0{has_input_file}\0", args.len()).into_bytes();
     args.iter().for_each(|arg| body.extend(arg.as_bytes().iter().chain(&[0])));
     body.extend(script.unwrap_or_default());
     [&(body.len() as u64).to_le_bytes(), &body[..]].concat()

@@ -48,9 +48,22 @@ def read(length: int) -> bytes:
     return data
 
 
-def wait() -> None:
+def read_from(file: int) -> None:
+    """Makes `file` the standard input. The old object would go on saying that it cannot seek."""
+    os.dup2(file, 0)
+    old = sys.stdin
+    new = open(0, encoding=old.encoding, errors=old.errors, newline="\n", closefd=False)  # noqa: SIM115
+    new.buffer.raw.name = "<stdin>"
+    vars(sys).update(stdin=new, __stdin__=new)
+
+
+def wait(input_file: "str | None") -> None:
     os.write(1, b"\x06")
-    count, has_script, rest = read(int.from_bytes(read(8), "little")).split(b"\0", 2)
+    count, has_script, has_input_file, rest = read(int.from_bytes(read(8), "little")).split(b"\0", 3)
+    if input_file:
+        if has_input_file == b"1":
+            read_from(int(input_file))
+        os.close(int(input_file))
     *args, script = rest.split(b"\0", int(count))
     if has_script == b"1":
         os.makedirs(os.path.dirname(sys.argv[0]), exist_ok=True)
@@ -64,6 +77,7 @@ def wait() -> None:
 
 def hold() -> None:
     try:
+        input_file = os.environ.pop("STOCKADE_INPUT", None)
         modules = vanish(os.path.dirname(__file__))
         own = sys.modules.pop(__name__)
         try:
@@ -75,7 +89,7 @@ def hold() -> None:
                 raise
             missing = error
         preload(modules)
-        wait()
+        wait(input_file)
     except BaseException as error:  # noqa: BLE001
         # `site` would print this and go on, and the script might not be there.
         os.write(2, f"{type(error).__name__}: {error}\n".encode())

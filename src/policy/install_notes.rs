@@ -1,5 +1,7 @@
 //! Notes for installs that cannot work in a sandbox, which are known by what their programs print.
 
+use std::borrow::Cow;
+
 use super::Policy;
 use crate::{Note, Output, Stage};
 
@@ -30,10 +32,7 @@ const USER_SITE: Signs = &[("ERROR: Can not perform a '--user' install", "")];
 
 /// A pipe to `tail` hides an exit code, so these do not wait for a failure.
 pub(super) fn notes(policy: &Policy, streams: [&Output; 2]) -> Vec<Note> {
-    let tails = streams.map(|stream| {
-        let bytes = stream.bytes();
-        String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(TAIL)..])
-    });
+    let tails = streams.map(tail);
     let shows = |signs: Signs| {
         let is_sign =
             |line: &str| signs.iter().any(|(start, part)| line.starts_with(start) && line.contains(part));
@@ -59,6 +58,16 @@ pub(super) fn notes(policy: &Policy, streams: [&Output; 2]) -> Vec<Note> {
         shows(USER_SITE).then(|| "this Python is in a venv of its own. Install without --user".into()),
     ];
     texts.into_iter().flatten().map(|text| Note::new(text, None, Stage::Run)).collect()
+}
+
+/// Go and Node write the C library's words in lower case.
+pub(super) fn shows_no_space(streams: [&Output; 2]) -> bool {
+    streams.map(tail).iter().any(|tail| tail.contains("o space left on device"))
+}
+
+fn tail(stream: &Output) -> Cow<'_, str> {
+    let bytes = stream.bytes();
+    String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(TAIL)..])
 }
 
 fn remedy(policy: &Policy) -> &'static str {

@@ -16,6 +16,8 @@ struct Clues<'a> {
     stage: Stage,
     is_success: bool,
     signal: Option<i32>,
+    /// By what it printed.
+    has_run_out_of_space: bool,
     limits_hit: &'a [Limit],
     denials: &'a [Denial],
 }
@@ -29,7 +31,16 @@ impl ExecOutput {
     /// `limits` are the stage's, as the task narrowed them.
     pub(crate) fn notes_under(&self, policy: &Policy, limits: &Limits) -> Vec<Note> {
         let Self { status, stage, signal, ref limits_hit, ref denials, .. } = *self;
-        let clues = Clues { status, stage, is_success: self.success(), signal, limits_hit, denials };
+        let has_run_out_of_space = install_notes::shows_no_space([&self.stdout, &self.stderr]);
+        let clues = Clues {
+            status,
+            stage,
+            is_success: self.success(),
+            signal,
+            has_run_out_of_space,
+            limits_hit,
+            denials,
+        };
         let installs =
             (stage == Stage::Run).then(|| install_notes::notes(policy, [&self.stdout, &self.stderr]));
         [clues.notes(policy, limits), installs.unwrap_or_default(), self.remarks.clone()].concat()
@@ -53,7 +64,15 @@ impl CellOutput {
         let Self { limits_hit, denials, .. } = self;
         // A cell often goes on after a child of its own was killed or refused.
         let is_success = self.success() && limits_hit.is_empty();
-        let clues = Clues { status, stage: Stage::Run, is_success, signal: None, limits_hit, denials };
+        let clues = Clues {
+            status,
+            stage: Stage::Run,
+            is_success,
+            signal: None,
+            has_run_out_of_space: false,
+            limits_hit,
+            denials,
+        };
         [clues.notes(policy, limits), install_notes::notes(policy, [&self.stdout, &self.stderr])].concat()
     }
 }
@@ -74,17 +93,21 @@ impl Clues<'_> {
             note("output", "the output was truncated to");
         }
         let refusals = self.network_notes();
-        if self.is_success {
-            return [notes, refusals].concat();
-        }
+        // A shell or a build tool may go on without the process, and its result is then wrong.
         if hit(Limit::Memory) && self.status != Status::MemoryLimit {
             note("memory", "a process was killed at the memory limit of");
+        }
+        if self.is_success {
+            return [notes, refusals].concat();
         }
         if hit(Limit::Processes) {
             note("processes", "a new process or thread was refused at the limit of");
         }
         if hit(Limit::Disk) {
             note("disk", "the sandbox's disk is full, at its limit of");
+        } else if self.has_run_out_of_space {
+            // A compiler that fails removes its temporary files.
+            note("disk", "a write found no space. The sandbox's disk has a limit of");
         }
         notes.extend(self.denial_notes(policy));
         notes.extend(refusals);
@@ -104,7 +127,10 @@ impl Clues<'_> {
     /// One for each remedy.
     fn denial_notes(&self, policy: &Policy) -> Vec<Note> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for denial in self.denials.iter().filter(|denial| denial.kind == DenialKind::Syscall) {
+        let calls = self.denials.iter().filter(|denial| denial.kind == DenialKind::Syscall);
+        let (foreign, native): (Vec<_>, Vec<_>) =
+            calls.partition(|denial| denial.name == syscalls::FOREIGN_CALLS);
+        for denial in native {
             groups
                 .entry(syscalls::remedy(&denial.name, &policy.0.deny))
                 .or_default()
@@ -117,7 +143,11 @@ impl Clues<'_> {
             let text = format!("refused the system call{plural} {}{more}. {remedy}", names.join(", "));
             Note::new(text, Some("syscalls"), self.stage)
         };
-        groups.into_iter().map(note).collect()
+        let foreign = foreign.first().map(|_| {
+            let text = "a 32-bit program cannot run in a sandbox. Build it for 64 bits";
+            Note::new(text.into(), Some("syscalls"), self.stage)
+        });
+        groups.into_iter().map(note).chain(foreign).collect()
     }
 }
 

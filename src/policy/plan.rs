@@ -39,6 +39,11 @@ impl Policy {
             && (!self.allows_registries() || self.packages().indexes == other.packages().indexes)
     }
 
+    /// For a call that is refused by default.
+    pub(crate) fn allows_call(&self, name: &str) -> bool {
+        [&self.0.allow, &self.0.deny].map(|list| list.iter().any(|listed| listed == name)) == [true, false]
+    }
+
     pub(crate) fn has_mounts(&self) -> bool {
         !self.0.mounts.is_empty()
     }
@@ -86,12 +91,14 @@ impl Policy {
                 .as_ref()
                 .is_some_and(|image| matches!(image.purpose, ImagePurpose::Root { is_read_only: false, .. })),
             has_root,
-            allows_set_id: has_root && !nodes.iter().any(is_writable),
+            allows_set_id: !nodes.iter().any(is_writable),
             has_one_id: has_root && !has_host_root,
+            has_own_id: !has_root,
         };
         let disk = self.0.limits.run.disk.unwrap_or(1);
         let sandbox_limits = SandboxLimits {
             guest: self.guest_limits(),
+            run_cpus: self.0.limits.run.command_limits().thread_count_on(u32::MAX),
             worker: CommandLimits {
                 timeout: if image.as_ref().is_some_and(|image| !image.is_root()) {
                     UNPACK_TIMEOUT

@@ -1,117 +1,85 @@
-//! Answers the system calls that a filter refers to the supervisor. Most are refused, and named in the result. A
-//! metered one goes on, and the launcher is told of the kernel memory that it may take.
+//! Takes init's reports on one command's system calls, and names the refused ones in its result.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::io;
-use std::time::Duration;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use tokio::io::Interest;
 
-use super::Sandbox;
+use super::pipe::SpliceGate;
 use crate::egress::ProxyGuard;
-use crate::jail::SeccompListener;
-use crate::policy::syscalls::{self, Meter};
-use crate::wire::{Instruction, MeteredCalls, SandboxControl};
+use crate::jail::register_fd;
+use crate::policy::syscalls;
+use crate::wire::{CallReport, Channel};
 use crate::{Denial, DenialKind, Error};
 
-/// A guest that floods gets this many answers a millisecond, so that it cannot delay other sandboxes.
-const BURST: u64 = 16;
-/// Refusals that are answered at full speed first.
-const UNTHROTTLED_REFUSALS: u64 = 1024;
-/// A refusal counts as this many metered calls, which honest programs make in bulk.
-const REFUSAL_COST: u64 = 8;
-/// Calls are reported to the launcher in batches of this size, each as soon as its first call is made.
-const LOCK_BATCH: u64 = 256;
-const CORK_BATCH: u64 = 16;
-/// Once this many thread ids are remembered, each wide poll counts as another thread's.
-const MAX_POLLERS: usize = 4096;
+/// More than there are system calls, and than the socket can hold reports.
+const MAX_REPORTS: usize = 4096;
 
+/// The default is for a command that died before it was confined.
 #[derive(Debug, Default)]
 pub(super) struct Denials {
-    /// Counts by call number. The filter refers only numbers that it knows, which bounds the map.
-    refused: BTreeMap<i32, u64>,
-    metered: MeteredCalls,
-    pollers: HashSet<u32>,
-    /// How much of that the launcher knows.
-    reported: MeteredCalls,
+    /// To init.
+    channel: Option<Channel>,
+    gate: Arc<SpliceGate>,
+    counts: BTreeMap<CallReport, u64>,
 }
 
 impl Denials {
-    /// Returns only if the listener fails, and the guest must then be killed.
-    pub async fn serve(&mut self, listener: Option<&SeccompListener>, sandbox: &Sandbox) -> Error {
-        if let Some(listener) = listener
-            && let Err(cause) = self.answer_all(listener, sandbox).await
-        {
-            return Error::internal("answer a refused system call", cause);
-        }
-        std::future::pending().await
+    pub fn new(socket: OwnedFd, gate: Arc<SpliceGate>) -> Self {
+        Self { channel: Some(socket.into()), gate, counts: BTreeMap::new() }
     }
 
-    async fn answer_all(&mut self, listener: &SeccompListener, sandbox: &Sandbox) -> io::Result<()> {
-        let listener = crate::jail::register_fd(listener.try_clone()?, Interest::READABLE)?;
-        let filter = &sandbox.plan().guest_filter;
-        let (mut total, mut burst) = (0, 0);
-        loop {
-            self.report(sandbox).await;
-            let answer =
-                |listener: &SeccompListener| listener.respond_to_next(|call| self.count(filter, call));
-            let Some(went_on) = listener.async_io(Interest::READABLE, answer).await? else { return Ok(()) };
-            let cost = if went_on { 1 } else { REFUSAL_COST };
-            (total, burst) = (total + cost, burst + cost);
-            if burst >= BURST * REFUSAL_COST {
-                burst = 0;
-                if total > UNTHROTTLED_REFUSALS * REFUSAL_COST {
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                } else {
-                    tokio::task::yield_now().await;
-                }
+    /// Returns only if the socket fails, and the guest must then be killed. Dropping the future loses nothing.
+    pub async fn serve(&mut self) -> Error {
+        match self.take_all().await {
+            Ok(()) => std::future::pending().await,
+            Err(cause) => Error::internal("hear of refused system calls", cause),
+        }
+    }
+
+    async fn take_all(&mut self) -> io::Result<()> {
+        let Some(watched) = self.socket()? else { return Ok(()) };
+        let watched = register_fd(watched, Interest::READABLE)?;
+        while watched.async_io(Interest::READABLE, |_| self.take_one()).await? {
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok(())
+    }
+
+    /// Returns false at the end.
+    fn take_one(&mut self) -> io::Result<bool> {
+        let Some(channel) = &self.channel else { return Ok(false) };
+        match channel.try_receive()?.map(|received| received.message) {
+            None => return Ok(false),
+            Some(CallReport::Splice) => {
+                self.gate.open();
+                // It fails only once the command has ended.
+                let _ = channel.send(&(), &[]);
             }
+            Some(report) if self.counts.len() < MAX_REPORTS => *self.counts.entry(report).or_default() += 1,
+            Some(_) => return Err(io::ErrorKind::InvalidData.into()),
         }
+        Ok(true)
     }
 
-    /// Returns whether the call may go on.
-    fn count(&mut self, filter: &[Instruction], call: &libc::seccomp_notif) -> bool {
-        let meter = syscalls::meter(filter, &call.data);
-        match meter {
-            Some(Meter::Lock) => self.metered.locks += 1,
-            Some(Meter::Cork) => self.metered.corks += 1,
-            Some(Meter::Buffer) => self.metered.has_set_buffer = true,
-            Some(Meter::Poll { width }) => {
-                self.metered.poll_width = self.metered.poll_width.max(width);
-                self.metered.pollers +=
-                    u64::from(self.pollers.len() == MAX_POLLERS || self.pollers.insert(call.pid));
-            }
-            None => *self.refused.entry(call.data.nr).or_default() += 1,
-        }
-        meter.is_some()
-    }
-
-    async fn report(&mut self, sandbox: &Sandbox) {
-        let MeteredCalls { locks, corks, pollers, .. } = self.metered;
-        let (locks, corks) = (locks.next_multiple_of(LOCK_BATCH), corks.next_multiple_of(CORK_BATCH));
-        let due = MeteredCalls { locks, corks, ..self.metered };
-        if due != self.reported {
-            let increase = MeteredCalls {
-                locks: locks - self.reported.locks,
-                corks: corks - self.reported.corks,
-                pollers: pollers - self.reported.pollers,
-                ..due
-            };
-            // It fails only once the sandbox has stopped.
-            let _ = sandbox.send(&SandboxControl::Metered(increase), &[]).await;
-            self.reported = due;
-        }
+    /// A copy of the socket, which hangs up once no process is left under the command's filter.
+    pub fn socket(&self) -> io::Result<Option<OwnedFd>> {
+        self.channel.as_ref().map(|channel| channel.as_fd().try_clone_to_owned()).transpose()
     }
 
     /// The refused calls by name, then what the proxy refused.
     pub fn take_list(&mut self, proxy_guard: Option<ProxyGuard>) -> Vec<Denial> {
-        let denial = |(number, count)| Denial {
-            kind: DenialKind::Syscall,
-            name: syscalls::name(number),
-            count,
-            reason: None,
+        let _ = (0..MAX_REPORTS).find(|_| !matches!(self.take_one(), Ok(true)));
+        let denial = |(report, count)| {
+            let name = match report {
+                CallReport::Refused(number) => syscalls::name(number),
+                _ => syscalls::FOREIGN_CALLS.into(),
+            };
+            Denial { kind: DenialKind::Syscall, name, count, reason: None }
         };
-        let mut list: Vec<_> = std::mem::take(&mut self.refused).into_iter().map(denial).collect();
+        let mut list: Vec<_> = std::mem::take(&mut self.counts).into_iter().map(denial).collect();
         list.sort_by(|a, b| a.name.cmp(&b.name));
         list.extend(proxy_guard.into_iter().flat_map(ProxyGuard::into_denials));
         list

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use super::child::{ChildIo, Input};
 use super::environment::Environment;
 use super::images::RootImage;
+use super::input_file::StdinFile;
 use super::prewarm::Prewarmed;
 use super::{Sandbox, programs, step};
+use crate::error::Context;
 use crate::language::{ProgramPaths, Step, python};
 use crate::packages::{InstallOutcome, PackageSet};
 use crate::task::{ProgramSource, TaskKind, TaskOptions};
-use crate::wire::{ClockMode, CommandSpec, DEFAULT_STACK, ExecSpec, User, WORKSPACE};
+use crate::wire::{ClockMode, CommandSpec, DEFAULT_STACK, ExecSpec, InputFile, User, WORKSPACE};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 /// A task that has been checked, with its limits under a policy.
@@ -131,7 +133,15 @@ async fn run_stage(
     let (own_args, user) = (..step.argv.len(), options.user.clone());
     let mut exec = exec_in(sandbox, step, options, limits);
     exec.terminal = exec.terminal.map(|size| child_io.resized.unwrap_or(size));
-    let mut prewarmed = match sandbox.take_prewarmed(|_| true) {
+    let whole_input = match std::mem::take(&mut child_io.input) {
+        Input::Bytes(bytes) if exec.terminal.is_none() && StdinFile::suits(&bytes) => Some(bytes),
+        other => {
+            child_io.input = other;
+            None
+        }
+    };
+    let prewarmed = sandbox.take_prewarmed(|_| true);
+    let mut prewarmed = match prewarmed.filter(|it| whole_input.is_none() || it.takes_input_file()) {
         Some(prewarmed) => prewarmed.narrowed_to(&exec, limits.command_limits()).await,
         None => None,
     };
@@ -150,12 +160,17 @@ async fn run_stage(
         prewarmed = None;
     }
     let proxy_guard = sandbox.proxy_guard();
+    let mut input_file = None;
+    if let Some(bytes) = whole_input {
+        let empty = prewarmed.as_mut().and_then(Prewarmed::take_input_file).map_or_else(StdinFile::empty, Ok);
+        input_file = Some(empty.doing("copy the input")?.filled(bytes).await.doing("copy the input")?);
+    }
     let launched = match prewarmed {
-        Some(prewarmed) => prewarmed.begin(sandbox, &exec, script).await?,
+        Some(prewarmed) => prewarmed.begin(sandbox, &exec, script, input_file.as_ref()).await?,
         None => {
             let spec = CommandSpec::guest(limits.command_limits(), ClockMode::FromStart);
-            step::launch(sandbox, &exec, CommandSpec { keeps_background: sandbox.keeps_background(), ..spec })
-                .await?
+            let spec = CommandSpec { keeps_background: sandbox.keeps_background(), ..spec };
+            step::launch(sandbox, &exec, spec, input_file.as_ref()).await?
         }
     };
     step::run(sandbox, Stage::Run, launched, proxy_guard, limits, child_io).await
@@ -184,7 +199,7 @@ async fn run_step(
     let exec = exec_in(sandbox, step, options, limits);
     let proxy_guard = sandbox.proxy_guard();
     let launched =
-        step::launch(sandbox, &exec, CommandSpec::guest(limits.command_limits(), ClockMode::FromStart))
+        step::launch(sandbox, &exec, CommandSpec::guest(limits.command_limits(), ClockMode::FromStart), None)
             .await?;
     step::run(sandbox, stage, launched, proxy_guard, limits, child_io).await
 }
@@ -209,10 +224,17 @@ pub(super) fn exec(
     let cwd = policy
         .working_directory(image.map_or(WORKSPACE.as_ref(), |image| &image.cwd), options.cwd.as_deref())
         .into();
+    // LeakSanitizer traces the program at its exit, and fails it if it cannot.
+    let leaks = (!policy.allows_call("ptrace")).then(|| ("LSAN_OPTIONS".into(), "detect_leaks=0".into()));
     let policy = policy.variables().iter().map(|(name, value)| (name.into(), value.into()));
     let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
-    let variables =
-        terminal.into_iter().chain(proxy).chain(step.env).chain(policy).chain(options.env.iter().cloned());
+    let variables = terminal
+        .into_iter()
+        .chain(leaks)
+        .chain(proxy)
+        .chain(step.env)
+        .chain(policy)
+        .chain(options.env.iter().cloned());
     let mut env = environment.with(&limits.command_limits(), options.user.is_some(), variables);
     set.inspect(|set| set.extend(&mut env));
     env.retain(|(name, _)| !is_unset(name));
@@ -224,6 +246,7 @@ pub(super) fn exec(
         merges_output: options.merges_output,
         stack: limits.stack.unwrap_or(DEFAULT_STACK),
         terminal: options.terminal,
+        input_file: InputFile::Stdin,
         user: options.user.map(User::Named).or(image.map(RootImage::default_user)),
     }
 }

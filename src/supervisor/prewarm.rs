@@ -2,18 +2,19 @@
 //!
 //! A plain one waits just before its exec. A Python one has been executed, and waits in `sitecustomize.py`.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use tokio::io::Interest;
 
 use super::denials::Denials;
+use super::input_file::StdinFile;
+use super::pipe::PipeEnd;
 use super::process::{Process, ProcessSockets};
 use super::step::{self, Launched};
-use super::streams::{self, StdioPipes};
+use super::streams::StdioPipes;
 use super::{Sandbox, ipc};
 use crate::error::Context;
-use crate::jail::SeccompListener;
 use crate::language::python;
 use crate::wire::{
     self, Channel, ClockMode, CommandControl, CommandLimits, CommandSpec, ExecSpec, ExitReport,
@@ -27,7 +28,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub(super) struct Prewarmed {
     sockets: ProcessSockets,
-    listener: SeccompListener,
+    denials: Denials,
     pipes: StdioPipes,
     limits: CommandLimits,
     since: Instant,
@@ -38,7 +39,9 @@ pub(super) struct Prewarmed {
 struct Interpreter {
     /// The command that it was started as, without a program's arguments.
     exec: ExecSpec,
-    denials: Denials,
+    /// It cannot be sent a descriptor later, so it has had this one from its start. An image's Python has none, since
+    /// it could hold up the supervisor's write.
+    input_file: Option<StdinFile>,
 }
 
 impl Prewarmed {
@@ -57,38 +60,57 @@ impl Prewarmed {
                 theirs,
             )
             .await?;
-        let listener = process.confined().await?.ok_or_else(|| failed("it died"))?;
+        let denials = process.confined().await?;
+        if !process.is_confined {
+            return Err(failed("it died"));
+        }
         process.send(CommandControl::Ready);
         let pipes = std::mem::take(&mut process.pipes);
-        Ok(Self { sockets: process.into_sockets(), listener, pipes, limits, since, python: None })
+        Ok(Self { sockets: process.into_sockets(), denials, pipes, limits, since, python: None })
     }
 
     pub async fn python(sandbox: &Sandbox, exec: &ExecSpec, modules: &[String]) -> Result<Self> {
         let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).command_limits());
         let (files, hooked) = python::hooked(exec, modules);
         sandbox.seed(&files).await?;
-        let Launched { mut process, mut pipes, listener, mut denials } =
-            step::launch(sandbox, &hooked, CommandSpec::guest(limits, ClockMode::Prewarmed)).await?;
-        let listener = listener.ok_or_else(|| failed("it died"))?;
+        let input_file = sandbox.image().is_none().then(StdinFile::empty).transpose().doing("make a file")?;
+        let Launched { mut process, mut pipes, mut denials } = step::launch(
+            sandbox,
+            &hooked,
+            CommandSpec::guest(limits, ClockMode::Prewarmed),
+            input_file.as_ref(),
+        )
+        .await?;
         let start_up = async {
             process.started().await?;
-            pipes.stdout =
-                Some(wait_for_ready(pipes.stdout.take()).await.ok_or_else(|| start_up_error(&pipes))?);
-            Result::<()>::Ok(())
+            pipes.stdout = wait_for_ready(pipes.stdout.take()).await;
+            match pipes.stdout {
+                Some(_) => Ok(()),
+                None => Err(start_up_error(pipes.stderr.take()).await),
+            }
         };
         // An image's Python gets no longer than it would have in a run.
         let timeout = sandbox.image().map_or(START_TIMEOUT, |_| START_TIMEOUT.min(limits.timeout));
         tokio::select! {
             ready = tokio::time::timeout(timeout, start_up) => ready.map_err(failed)??,
-            error = denials.serve(Some(&listener), sandbox) => return Err(error),
+            error = denials.serve() => return Err(error),
         }
         process.send(CommandControl::Ready);
-        let python = Some(Interpreter { exec: exec.clone(), denials });
-        Ok(Self { sockets: process.into_sockets(), listener, pipes, limits, since, python })
+        let python = Some(Interpreter { exec: exec.clone(), input_file });
+        Ok(Self { sockets: process.into_sockets(), denials, pipes, limits, since, python })
     }
 
     pub fn is_python(&self) -> bool {
         self.python.is_some()
+    }
+
+    pub fn takes_input_file(&self) -> bool {
+        self.python.as_ref().is_none_or(|python| python.input_file.is_some())
+    }
+
+    /// The file that an interpreter will read from, if it is told to.
+    pub fn take_input_file(&mut self) -> Option<StdinFile> {
+        self.python.as_mut()?.input_file.take()
     }
 
     /// Whether it is alive, and not about to be ended for having waited too long.
@@ -119,45 +141,48 @@ impl Prewarmed {
     }
 
     /// Starts the clocks, and then hands over the job. An interpreter first writes `script`, if there is one.
-    pub async fn begin(self, sandbox: &Sandbox, exec: &ExecSpec, script: Option<&[u8]>) -> Result<Launched> {
+    pub async fn begin(
+        self,
+        sandbox: &Sandbox,
+        exec: &ExecSpec,
+        script: Option<&[u8]>,
+        input: Option<&StdinFile>,
+    ) -> Result<Launched> {
         // If the process has died meanwhile both sends fail, and its exit status reports that.
         let _ = ipc::send(&self.sockets.control.0, &CommandControl::StartClocks(wire::monotonic_now()), &[])
             .await;
         let mut pipes = self.pipes;
-        let denials = match self.python {
-            Some(Interpreter { exec: own, denials }) => {
+        match self.python {
+            Some(Interpreter { exec: own, .. }) => {
                 let args = exec.argv.get(own.argv.len()..).unwrap_or_default();
-                pipes.stdin.iter_mut().for_each(|stdin| stdin.preface = python::request(args, script));
-                denials
+                let request = || python::request(args, script, input.is_some());
+                pipes.stdin.iter_mut().for_each(|stdin| stdin.preface = request());
             }
-            None => match ipc::send(&self.sockets.reports, exec, &[]).await {
-                Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
-                    Err(cause).doing("send the job")?
-                }
-                _ => Denials::default(),
+            None => match ipc::send(&self.sockets.reports, exec, input.map(AsFd::as_fd).as_slice()).await {
+                Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => {}
+                sent => sent.doing("send the job")?,
             },
-        };
+        }
         let mut process = Process::new(sandbox.clone(), self.sockets).doing("watch a command")?;
         process.is_confined = true;
-        Ok(Launched { process, pipes, listener: Some(self.listener), denials })
+        Ok(Launched { process, pipes, denials: self.denials })
     }
 }
 
 /// Returns stdout once the interpreter has written its ready byte, or `None` if anything else came first.
-async fn wait_for_ready(stdout: Option<OwnedFd>) -> Option<OwnedFd> {
-    let (stdout, mut sign) = (streams::watch(stdout?, Interest::READABLE).ok()?, [0]);
-    let length = stdout.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut sign)?)).await.ok()?;
-    (sign[..length] == python::READY).then(|| stdout.into_inner())
+async fn wait_for_ready(stdout: Option<PipeEnd>) -> Option<PipeEnd> {
+    let (mut stdout, mut sign) = (stdout?.watch(Interest::READABLE).ok()?, Vec::new());
+    stdout.read(&mut sign).await.ok()?;
+    (sign == python::READY).then(|| stdout.unwatch())
 }
 
-fn start_up_error(pipes: &StdioPipes) -> Error {
-    let mut said = [0; 1000];
-    let stderr = pipes.stderr.as_ref().filter(|stderr| rustix::io::ioctl_fionbio(stderr, true).is_ok());
-    let length = stderr.and_then(|stderr| rustix::io::read(stderr, &mut said).ok()).unwrap_or(0);
-    failed(format_args!(
-        "it printed or exited, and said {:?}",
-        String::from_utf8_lossy(&said[..length]).trim()
-    ))
+async fn start_up_error(stderr: Option<PipeEnd>) -> Error {
+    let mut said = Vec::new();
+    if let Some(Ok(mut stderr)) = stderr.map(|stderr| stderr.watch(Interest::READABLE)) {
+        let _ = stderr.read_now(&mut said).await;
+    }
+    said.truncate(1000);
+    failed(format_args!("it printed or exited, and said {:?}", String::from_utf8_lossy(&said).trim()))
 }
 
 fn failed(why: impl std::fmt::Display) -> Error {

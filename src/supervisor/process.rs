@@ -2,17 +2,18 @@
 //! has ended.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::denials::Denials;
 use super::streams::StdioPipes;
 use super::{Sandbox, ipc};
 use crate::egress::ProxyGuard;
 use crate::error::Context;
-use crate::jail::{SeccompListener, register_fd};
+use crate::jail::register_fd;
 use crate::wire::{
     Channel, CommandControl, Counters, ExitReport, FromCommand, KillOnDrop, Leftovers, Received,
 };
@@ -65,13 +66,11 @@ impl Process {
         }
     }
 
-    /// Waits until the filter is on. There is no listener if the process died first.
-    pub async fn confined(&mut self) -> Result<Option<SeccompListener>> {
-        let Some(listener) = self.next_descriptor().await? else { return Ok(None) };
+    /// Waits until the filter is on, or the process has died.
+    pub async fn confined(&mut self) -> Result<Denials> {
+        let Some(socket) = self.next_descriptor().await? else { return Ok(Denials::default()) };
         self.is_confined = true;
-        // The launcher keeps a copy, so that the listener outlives the guest even if this future does not.
-        let _ = self.control.get_ref().0.send(&CommandControl::HoldListener, &[listener.as_fd()]);
-        Ok(Some(listener.into()))
+        Ok(Denials::new(socket, self.sandbox.splice_gate().clone()))
     }
 
     /// Has the proxy serve the sandbox, if it has a network.
@@ -144,7 +143,7 @@ impl Process {
         match (message, fds.pop()) {
             (FromCommand::Confined, Some(fd)) if !self.is_confined => {
                 self.proxy = fds.pop_if(|_| self.sandbox.plan().has_proxy);
-                self.pipes = StdioPipes::pipes(fds);
+                self.pipes = StdioPipes::pipes(fds, self.sandbox.splice_gate());
                 Ok(Some(fd))
             }
             (FromCommand::Terminal, Some(fd)) if self.is_confined => Ok(Some(fd)),

@@ -12,6 +12,7 @@ use super::images::{RootImage, StoredState};
 use super::job::Job;
 use super::launcher::Launcher;
 use super::pause::PauseClock;
+use super::pipe::SpliceGate;
 use super::planner::SandboxSpec;
 use super::ports::PortSlots;
 use super::prewarm::Prewarmed;
@@ -69,6 +70,7 @@ struct Shared {
     failure: OnceLock<Error>,
     file_state: FileState,
     pause_clock: PauseClock,
+    splice_gate: Arc<SpliceGate>,
     is_one_shot: bool,
     processes: ProcessTable,
     shell: ShellState,
@@ -181,6 +183,7 @@ impl Sandbox {
             failure: OnceLock::new(),
             file_state,
             pause_clock: PauseClock::default(),
+            splice_gate: Arc::default(),
             is_one_shot,
             processes: ProcessTable::default(),
             shell: ShellState::default(),
@@ -257,8 +260,13 @@ impl Sandbox {
         theirs: Channel,
     ) -> Result<Process> {
         let (control, their_control) = Channel::pair().doing("make a socket")?;
-        let _running =
-            if request.role == Role::Guest { Some(self.0.pause_clock.running().await) } else { None };
+        let _running = match request.role {
+            Role::Guest => {
+                self.0.splice_gate.check_room()?;
+                Some(self.0.pause_clock.running().await)
+            }
+            Role::Worker => None,
+        };
         self.send(&SandboxControl::StartCommand(request), &[their_control.as_fd(), theirs.as_fd()]).await?;
         Process::new(self.unowned(), ProcessSockets { control: KillOnDrop(control), reports, proxy: None })
             .doing("watch a command")
@@ -294,6 +302,10 @@ impl Sandbox {
 
     pub(super) fn plan(&self) -> &Plan {
         &self.0.plan
+    }
+
+    pub(super) fn splice_gate(&self) -> &Arc<SpliceGate> {
+        &self.0.splice_gate
     }
 
     pub(super) fn pause_clock(&self) -> &PauseClock {
@@ -396,9 +408,10 @@ mod tests {
             };
             let sandbox = ahead().await;
             let mut process = sandbox.open_on(request, reports, theirs).await?;
-            match process.confined().await? {
-                Some(_) => Ok((sandbox, process)),
-                None => Err(process.wait().await.unwrap_err()),
+            process.confined().await?;
+            match process.is_confined {
+                true => Ok((sandbox, process)),
+                false => Err(process.wait().await.unwrap_err()),
             }
         };
         assert_eq!(code(open(wider).await.map(drop)), refused);

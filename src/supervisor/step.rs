@@ -2,19 +2,19 @@
 
 use std::convert::Infallible;
 use std::future::pending;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::termios::Winsize;
 
 use super::Sandbox;
 use super::child::{ChildControl, ChildIo, Input};
 use super::denials::Denials;
+use super::input_file::StdinFile;
 use super::process::Process;
 use super::streams::StdioPipes;
 use super::supervised::Supervised;
 use crate::egress::ProxyGuard;
 use crate::error::Context;
-use crate::jail::SeccompListener;
 use crate::wire::{CommandControl, CommandSpec, ExecSpec, Leftovers, STOP_GRACE};
 use crate::{ExecOutput, Limits, Result, Stage};
 
@@ -22,14 +22,19 @@ use crate::{ExecOutput, Limits, Result, Stage};
 pub(super) struct Launched {
     pub process: Process,
     pub pipes: StdioPipes,
-    pub listener: Option<SeccompListener>,
     pub denials: Denials,
 }
 
-pub(super) async fn launch(sandbox: &Sandbox, exec: &ExecSpec, spec: CommandSpec) -> Result<Launched> {
-    let mut process = sandbox.open(spec, exec, &[]).await?;
-    let listener = process.confined().await?;
-    Ok(Launched { listener, pipes: std::mem::take(&mut process.pipes), process, denials: Denials::default() })
+pub(super) async fn launch(
+    sandbox: &Sandbox,
+    exec: &ExecSpec,
+    spec: CommandSpec,
+    input: Option<&StdinFile>,
+) -> Result<Launched> {
+    let input = input.map(|file| file.as_fd().try_clone_to_owned()).transpose().doing("pass the input")?;
+    let mut process = sandbox.open(spec, exec, input.as_slice()).await?;
+    let denials = process.confined().await?;
+    Ok(Launched { pipes: std::mem::take(&mut process.pipes), process, denials })
 }
 
 pub(super) async fn run(

@@ -3,76 +3,72 @@
 use std::future::pending;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::SpecialCodeIndex;
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc;
 
 use super::child::Input;
+use super::pipe::{Pipe, PipeEnd, SpliceGate};
 use super::{Chunk, Event};
 use crate::output::Capture;
 
 const EOF_INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
-const CHUNK: usize = 64 << 10;
 /// More than a pipe can hold. It bounds the last read if another command was handed the pipe.
-const MAX_BACKLOG: usize = 16 << 20;
+const MAX_BACKLOG: u64 = 16 << 20;
 
 /// The supervisor's ends of the streams.
 #[derive(Debug, Default)]
 pub(super) struct StdioPipes {
     pub stdin: Option<StdinPipe>,
-    pub stdout: Option<OwnedFd>,
-    pub stderr: Option<OwnedFd>,
+    pub stdout: Option<PipeEnd>,
+    pub stderr: Option<PipeEnd>,
     /// An interpreter's.
-    pub replies: Option<OwnedFd>,
+    pub replies: Option<PipeEnd>,
 }
 
 #[derive(Debug)]
 pub(super) struct StdinPipe {
     /// Goes ahead of the input.
     pub preface: Vec<u8>,
-    writer: OwnedFd,
+    writer: PipeEnd,
     /// A pipe that keeps a reader never raises SIGPIPE, which the caller may not ignore.
     /// A terminal has none.
-    reader: Option<OwnedFd>,
+    reader: Option<PipeEnd>,
 }
 
 /// A [`StdinPipe`] for many writes.
 pub(super) struct StdinWriter {
-    writer: AsyncFd<OwnedFd>,
-    _reader: Option<OwnedFd>,
+    writer: Pipe,
+    _reader: Option<PipeEnd>,
 }
 
 impl StdioPipes {
     /// From the descriptors that a command sends, in their order.
-    pub fn pipes(fds: Vec<OwnedFd>) -> Self {
-        let mut fds = fds.into_iter();
+    pub fn pipes(fds: Vec<OwnedFd>, gate: &Arc<SpliceGate>) -> Self {
+        let mut fds = fds.into_iter().map(|fd| PipeEnd::new(fd, gate));
         let stdin = fds.next().map(|writer| StdinPipe { preface: Vec::new(), writer, reader: fds.next() });
         Self { stdin, stdout: fds.next(), stderr: fds.next(), replies: fds.next() }
     }
 
+    /// Nothing holds a terminal's lock while it sleeps, so its gate never opens.
     pub fn terminal(master: &OwnedFd) -> io::Result<Self> {
-        let stdin = Some(StdinPipe { preface: Vec::new(), writer: master.try_clone()?, reader: None });
-        Ok(Self { stdin, stdout: Some(master.try_clone()?), ..Self::default() })
+        let end = || master.try_clone().map(|fd| PipeEnd::new(fd, &Arc::default()));
+        let stdin = Some(StdinPipe { preface: Vec::new(), writer: end()?, reader: None });
+        Ok(Self { stdin, stdout: Some(end()?), ..Self::default() })
     }
-}
-
-pub(super) fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
-    rustix::io::ioctl_fionbio(&fd, true)?;
-    crate::jail::register_fd(fd, interest)
 }
 
 impl StdinWriter {
     pub async fn write(&self, bytes: &[u8]) -> io::Result<()> {
-        write_all(&self.writer, bytes).await
+        self.writer.write_all(bytes).await
     }
 }
 
 impl StdinPipe {
     pub fn open(self) -> io::Result<StdinWriter> {
-        Ok(StdinWriter { writer: watch(self.writer, Interest::WRITABLE)?, _reader: self.reader })
+        Ok(StdinWriter { writer: self.writer.watch(Interest::WRITABLE)?, _reader: self.reader })
     }
 
     /// Writes all of `input`, then an end of file.
@@ -81,84 +77,61 @@ impl StdinPipe {
         if !preface.is_empty() {
             // Written without yielding to the runtime. The pipe is empty, so it takes `PIPE_BUF` bytes at
             // once.
-            preface =
-                &preface[rustix::io::write(&self.writer, &preface[..preface.len().min(libc::PIPE_BUF)])?..];
+            preface = &preface[self.writer.write_now(&preface[..preface.len().min(libc::PIPE_BUF)])?..];
         }
         if preface.is_empty() && matches!(input, Input::Empty) && self.reader.is_some() {
             return Ok(());
         }
-        let writer = watch(self.writer, Interest::WRITABLE)?;
-        write_all(&writer, preface).await?;
+        let writer = self.writer.watch(Interest::WRITABLE)?;
+        writer.write_all(preface).await?;
         match input {
             Input::Empty => {}
-            Input::Bytes(bytes) => write_all(&writer, &bytes).await?,
+            Input::Bytes(bytes) => writer.write_all(&bytes).await?,
             Input::Stream(mut chunks) => {
                 while let Some(bytes) = chunks.recv().await {
                     if self.reader.is_none() {
                         // Yield, so that a resize that was requested before this input is applied before it.
                         tokio::task::yield_now().await;
                     }
-                    write_all(&writer, &bytes).await?;
+                    writer.write_all(&bytes).await?;
                 }
             }
         }
         // A pipe's end lasts, but a Ctrl-D is used up by one read, or lost when the mode changes.
         while self.reader.is_none() {
             let end = rustix::termios::tcgetattr(&writer)?.special_codes[SpecialCodeIndex::VEOF];
-            write_all(&writer, &[end]).await?;
+            writer.write_all(&[end]).await?;
             tokio::time::sleep(EOF_INTERVAL).await;
         }
         Ok(())
     }
 }
 
-async fn write_all(writer: &AsyncFd<OwnedFd>, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        let mut ready = writer.writable().await?;
-        // `EPOLLHUP` never clears, so waiting for room after one would spin.
-        let is_closed = ready.ready().is_write_closed();
-        match ready.try_io(|fd| Ok(rustix::io::write(fd, bytes)?)) {
-            Ok(written) => bytes = &bytes[written?..],
-            Err(_) if is_closed => return Err(io::ErrorKind::BrokenPipe.into()),
-            Err(_) => {}
-        }
-        tokio::task::coop::consume_budget().await;
-    }
-    Ok(())
-}
-
 /// One output stream.
 struct OutputPipe {
-    reader: Option<AsyncFd<OwnedFd>>,
+    reader: Option<Pipe>,
     capture: Capture,
     event: fn(Chunk) -> Event,
     /// The start of a character that the last chunk left unfinished.
     carry: Vec<u8>,
-    /// `EPOLLHUP` never clears, so a stream that is opened again after one is not waited on.
-    is_hung_up: bool,
 }
 
 impl OutputPipe {
     /// Resolves when a read may find something.
     async fn wait(&mut self) {
-        match &self.reader {
-            // Readiness is cleared only by a read that finds nothing.
-            Some(reader) => {
-                self.is_hung_up =
-                    reader.readable().await.map_or(true, |ready| ready.ready().is_read_closed());
-            }
+        match &mut self.reader {
+            Some(reader) => reader.readable().await,
             None => pending().await,
         }
     }
 
     /// Reads once. `is_final` asks the kernel even if the runtime has seen no event yet.
-    fn read(&mut self, buffer: &mut Vec<u8>, is_final: bool) -> usize {
-        let Some(reader) = &self.reader else { return 0 };
+    async fn read(&mut self, buffer: &mut Vec<u8>, is_final: bool) -> usize {
+        let Some(reader) = &mut self.reader else { return 0 };
         buffer.clear();
-        let mut read = |fd: &OwnedFd| Ok(rustix::io::read(fd, rustix::buffer::spare_capacity(buffer))?);
-        match if is_final { read(reader.get_ref()) } else { reader.try_io(Interest::READABLE, read) } {
+        match if is_final { reader.read_now(buffer).await } else { reader.try_read(buffer) } {
             Ok(1..) => self.capture.push(buffer),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && !is_final && !self.is_hung_up => {}
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             // A terminal ends with EIO.
             _ => self.reader = None,
         }
@@ -175,23 +148,17 @@ pub(super) struct OutputRelay {
 
 impl OutputRelay {
     pub fn new(
-        readers: [Option<OwnedFd>; 2],
+        readers: [Option<PipeEnd>; 2],
         cap: u64,
         events: Option<mpsc::Sender<Event>>,
     ) -> io::Result<Self> {
-        let pipe = |reader: Option<OwnedFd>, event: fn(Chunk) -> Event| {
-            let reader = reader.map(|fd| watch(fd, Interest::READABLE)).transpose()?;
-            io::Result::Ok(OutputPipe {
-                reader,
-                capture: Capture::new(cap),
-                event,
-                carry: Vec::new(),
-                is_hung_up: false,
-            })
+        let pipe = |reader: Option<PipeEnd>, event: fn(Chunk) -> Event| {
+            let reader = reader.map(|end| end.watch(Interest::READABLE)).transpose()?;
+            io::Result::Ok(OutputPipe { reader, capture: Capture::new(cap), event, carry: Vec::new() })
         };
         let [stdout, stderr] = readers;
         let pipes = [pipe(stdout, Event::Stdout)?, pipe(stderr, Event::Stderr)?];
-        Ok(Self { pipes, events, buffer: Vec::with_capacity(CHUNK) })
+        Ok(Self { pipes, events, buffer: Vec::new() })
     }
 
     /// Moves one chunk from each stream that has one. Dropping the future loses nothing.
@@ -211,28 +178,25 @@ impl OutputRelay {
         self.pipes.iter().any(|pipe| pipe.capture.is_over())
     }
 
-    /// Captures what has been written so far, and sends no events.
-    pub fn catch_up(&mut self) {
-        for pipe in &mut self.pipes {
-            let waiting = pipe.reader.as_ref().and_then(|reader| rustix::io::ioctl_fionread(reader).ok());
-            let mut left = waiting.unwrap_or(0);
-            while left > 0 && pipe.reader.is_some() {
-                left = left.saturating_sub(pipe.read(&mut self.buffer, true) as u64);
-            }
+    /// Takes what has been written so far. Dropping the future loses nothing.
+    pub async fn relay_waiting(&mut self) {
+        for index in 0..2 {
+            self.drain(index, self.pipes[index].reader.as_ref().map_or(0, Pipe::waiting)).await;
         }
     }
 
-    /// As [`catch_up`](Self::catch_up), with events. Dropping the future loses nothing.
-    pub async fn relay_waiting(&mut self) {
-        for index in 0..2 {
-            // A terminal counts its bytes only once a poll or a read has made it process them.
-            if let Some(reader) = &self.pipes[index].reader {
-                let _ = poll(&mut [PollFd::new(reader, PollFlags::IN)], Some(&Timespec::default()));
-            }
-            let reader = self.pipes[index].reader.as_ref();
-            let mut left = reader.and_then(|reader| rustix::io::ioctl_fionread(reader).ok()).unwrap_or(0);
-            while left > 0 && self.pipes[index].reader.is_some() {
-                left = left.saturating_sub(self.relay(index, true).await as u64);
+    /// As [`relay_waiting`](Self::relay_waiting), with no events.
+    pub async fn catch_up(&mut self) {
+        let events = self.events.take();
+        self.relay_waiting().await;
+        self.events = events;
+    }
+
+    async fn drain(&mut self, index: usize, mut most: u64) {
+        while most > 0 {
+            match self.relay(index, true).await {
+                0 => return,
+                length => most = most.saturating_sub(length as u64),
             }
         }
     }
@@ -259,10 +223,8 @@ impl OutputRelay {
     /// Takes what is left in the streams, now that their writers are dead.
     pub async fn finish(&mut self) {
         for index in 0..2 {
-            let mut total = 0;
-            while self.pipes[index].reader.is_some() && total < MAX_BACKLOG {
-                total += self.relay(index, true).await;
-            }
+            self.drain(index, MAX_BACKLOG).await;
+            self.pipes[index].reader = None;
             let pipe = &mut self.pipes[index];
             if let Some(events) = self.events.as_ref().filter(|_| !pipe.carry.is_empty()) {
                 let _ = events.send((pipe.event)(Chunk::last(std::mem::take(&mut pipe.carry)))).await;
@@ -271,6 +233,9 @@ impl OutputRelay {
     }
 
     async fn relay(&mut self, index: usize, is_final: bool) -> usize {
+        if self.pipes[index].reader.is_none() {
+            return 0;
+        }
         // Reserve room in the channel before reading. That gives backpressure, and a cancelled wait loses no
         // chunk.
         let permit = match &self.events {
@@ -278,7 +243,7 @@ impl OutputRelay {
             None => None,
         };
         let pipe = &mut self.pipes[index];
-        let length = pipe.read(&mut self.buffer, is_final);
+        let length = pipe.read(&mut self.buffer, is_final).await;
         if let Some(permit) = permit.filter(|_| length > 0) {
             permit.send((pipe.event)(Chunk::after(&mut pipe.carry, &self.buffer)));
         }

@@ -1,4 +1,4 @@
-//! A running command with all that the supervisor does for it: answering its refused calls, serving its proxy and
+//! A running command with all that the supervisor does for it: counting its refused calls, serving its proxy and
 //! taking its output. A stage of a job, an interpreter, the shell and kept processes each have one.
 
 use std::future::pending;
@@ -6,18 +6,18 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::sync::Mutex;
 
 use super::Sandbox;
 use super::background::ProcessTable;
 use super::denials::Denials;
+use super::pipe::{Pipe, PipeEnd};
 use super::process::Process;
 use super::step::{self, Launched};
-use super::streams::{self, OutputRelay, StdinPipe, StdinWriter, StdioPipes};
+use super::streams::{OutputRelay, StdinPipe, StdinWriter, StdioPipes};
 use super::verdict::CommandOutcome;
 use crate::egress::ProxyGuard;
 use crate::error::Context;
-use crate::jail::SeccompListener;
 use crate::output::Capture;
 use crate::wire::{ClockMode, CommandControl, CommandSpec, ExecSpec, ExitReport};
 use crate::{Denial, ExecOutput, Limits, OnOutputLimit, Result, Stage};
@@ -29,34 +29,23 @@ pub(super) struct Supervised {
     pub output: OutputRelay,
     /// The master side, if it has a terminal.
     pub terminal: Option<OwnedFd>,
-    pub listener: Option<SeccompListener>,
     /// Its output is read at the pace of a background process.
     pub is_paced: bool,
-    denials: Denials,
+    pub denials: Denials,
     proxy_guard: Option<ProxyGuard>,
 }
 
 /// The pipes on which a command with [`ClockMode::PerCell`] takes requests and answers them.
 pub(super) struct RequestPipes {
     pub requests: StdinWriter,
-    replies: AsyncFd<OwnedFd>,
+    replies: Mutex<Pipe>,
 }
 
 impl RequestPipes {
     /// Adds the next bytes of the replies to `bytes`. Returns false once the pipe has closed.
     pub async fn read(&self, bytes: &mut Vec<u8>) -> bool {
-        bytes.reserve(64 << 10);
         tokio::task::coop::consume_budget().await;
-        while let Ok(mut ready) = self.replies.readable().await {
-            // `EPOLLHUP` never clears, so waiting for more after one would spin.
-            let is_hung_up = ready.ready().is_read_closed();
-            match ready.try_io(|fd| Ok(rustix::io::read(fd, rustix::buffer::spare_capacity(bytes))?)) {
-                Ok(Ok(1..)) => return true,
-                Err(_) if !is_hung_up => {}
-                _ => break,
-            }
-        }
-        false
+        matches!(self.replies.lock().await.read(bytes).await, Ok(1..))
     }
 }
 
@@ -64,15 +53,15 @@ impl Supervised {
     /// Waits for the exec. Also returns the command's input, and its pipe for replies.
     pub async fn new(
         sandbox: &Sandbox,
-        Launched { mut process, mut pipes, listener, mut denials }: Launched,
+        Launched { mut process, mut pipes, mut denials }: Launched,
         proxy_guard: Option<ProxyGuard>,
         limits: Limits,
-    ) -> Result<(Self, Option<StdinPipe>, Option<OwnedFd>)> {
+    ) -> Result<(Self, Option<StdinPipe>, Option<PipeEnd>)> {
         process.connect(proxy_guard.as_ref())?;
         let terminal = tokio::select! {
             biased;
             terminal = process.started() => terminal?,
-            error = denials.serve(listener.as_ref(), sandbox) => return Err(error),
+            error = denials.serve() => return Err(error),
         };
         if let Some(master) = &terminal {
             pipes = StdioPipes::terminal(master).doing("relay the terminal")?;
@@ -80,17 +69,7 @@ impl Supervised {
         let output = OutputRelay::new([pipes.stdout, pipes.stderr], limits.output.unwrap_or(0), None)
             .doing("relay the output")?;
         let sandbox = sandbox.unowned();
-        let this = Self {
-            sandbox,
-            limits,
-            process,
-            output,
-            terminal,
-            listener,
-            is_paced: false,
-            denials,
-            proxy_guard,
-        };
+        let this = Self { sandbox, limits, process, output, terminal, is_paced: false, denials, proxy_guard };
         Ok((this, pipes.stdin, pipes.replies))
     }
 
@@ -106,14 +85,14 @@ impl Supervised {
         let lasting =
             if keeps_background { sandbox.policy().background_limits() } else { limits }.command_limits();
         let spec = CommandSpec { keeps_background, ..CommandSpec::guest(lasting, ClockMode::PerCell) };
-        let launched = step::launch(sandbox, exec, spec).await?;
+        let launched = step::launch(sandbox, exec, spec, None).await?;
         launched.process.send(CommandControl::BeginCell(limits.timeout.unwrap_or(Duration::ZERO)));
         let (this, stdin, replies) = Self::new(sandbox, launched, proxy_guard, limits).await?;
         let Some((stdin, replies)) = stdin.zip(replies) else {
             return this.process.wait().await.map(|_| None);
         };
         let requests = stdin.open().doing("open a command's input")?;
-        let replies = streams::watch(replies, Interest::READABLE).doing("watch for replies")?;
+        let replies = replies.watch(Interest::READABLE).doing("watch for replies")?.into();
         Ok(Some((this, RequestPipes { requests, replies })))
     }
 
@@ -122,12 +101,12 @@ impl Supervised {
         &'s mut self,
         work: impl FnOnce(&'s Process) -> F,
     ) -> Result<Result<F::Output, ExitReport>> {
-        let Self { process, output, denials, listener, limits, sandbox, is_paced, .. } = self;
+        let Self { process, output, denials, limits, sandbox, is_paced, .. } = self;
         tokio::select! {
             biased;
             exit_report = process.wait() => exit_report.map(Err),
             done = work(process) => Ok(Ok(done)),
-            error = denials.serve(listener.as_ref(), sandbox) => Err(error),
+            error = denials.serve() => Err(error),
             never = relay(process, output, limits, is_paced.then(|| sandbox.process_table())) => never,
         }
     }

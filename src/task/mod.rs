@@ -19,6 +19,8 @@ use crate::{Error, ErrorCode, Limits, Result};
 /// The kernel's limit on all arguments and variables, under the guest's 8 MiB stack.
 const MAX_STRINGS: usize = 2 << 20;
 const MAX_STDIN: usize = 1 << 30;
+/// The most input that a guest gets as a regular file.
+pub(crate) const MAX_STDIN_FILE: usize = 256 << 20;
 
 /// The start of a command line, as a list of processes shows it.
 pub(crate) fn shorten(line: &str) -> String {
@@ -103,7 +105,7 @@ macro_rules! option_methods {
             self
         }
 
-        /// Gives all of its standard input, at most 1 GiB.
+        /// Gives all of its standard input, at most 1 GiB. Up to 256 MiB, it is a regular file, and not a pipe.
         #[must_use]
         pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
             self.options.stdin = Some(std::sync::Arc::new(bytes.into()));

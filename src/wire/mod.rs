@@ -9,6 +9,7 @@ pub(crate) mod copy;
 pub(crate) mod files;
 mod image;
 pub(crate) mod layer;
+mod limit_files;
 mod plan;
 
 use std::ffi::OsString;
@@ -18,13 +19,14 @@ use std::time::Duration;
 
 pub(crate) use channel::{Channel, KillOnDrop, Received, decode};
 pub(crate) use image::*;
+pub(crate) use limit_files::*;
 pub(crate) use plan::*;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 9)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 10)");
 
 /// The most commands that one sandbox runs at once, and the most file calls.
 pub(crate) const MAX_COMMANDS: usize = 64;
@@ -105,31 +107,6 @@ pub(crate) enum SandboxControl {
     /// Comes with a socket, which gets a `Result<()>` once every guest command has stopped. They continue when it
     /// closes, or when another is opened.
     Pause,
-    Metered(MeteredCalls),
-}
-
-/// Calls whose cost in kernel memory nothing in `/proc` shows, so the supervisor counts them as they are made.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct MeteredCalls {
-    /// Those that take or release an open file description lock.
-    pub locks: u64,
-    /// Those that send with `MSG_MORE`.
-    pub corks: u64,
-    /// Whether one has set `SO_RCVBUF`.
-    pub has_set_buffer: bool,
-    /// The threads that have called `poll` or `select` on over a thousand descriptors, and the most in one call.
-    pub pollers: u64,
-    pub poll_width: u32,
-}
-
-impl MeteredCalls {
-    pub fn add(&mut self, more: Self) {
-        self.locks = self.locks.saturating_add(more.locks);
-        self.corks = self.corks.saturating_add(more.corks);
-        self.has_set_buffer |= more.has_set_buffer;
-        self.pollers = self.pollers.saturating_add(more.pollers);
-        self.poll_width = self.poll_width.max(more.poll_width);
-    }
 }
 
 /// A request to measure the memory that no cgroup is charged for.
@@ -140,8 +117,8 @@ pub(crate) struct MemoryScan {
     pub last_command: u64,
     /// The guest's CPU time since the last scan.
     pub cpu: Duration,
-    /// Since then, too.
-    pub metered: MeteredCalls,
+    /// Its processes and threads.
+    pub tasks: u64,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -185,8 +162,6 @@ pub(crate) enum Role {
 pub(crate) enum CommandControl {
     Signal(i32),
     Kill,
-    /// Comes with the seccomp listener, for the launcher to hold until the command is dead.
-    HoldListener,
     /// A waiting command has come to rest. The CPU time that it has used so far is not its caller's.
     Ready,
     /// Narrows a waiting command's limits. It may come with a socket for a `Result<()>`.
@@ -283,6 +258,11 @@ pub(crate) enum ToInit {
         id: u64,
         signal: i32,
     },
+    /// A waiting command's limits have been narrowed. It may come with a socket for a `Result<()>`.
+    Narrow {
+        id: u64,
+        limits: CommandLimits,
+    },
     /// Stops every process but the workers for the pause with this id. With none, they continue.
     Pause(Option<u64>),
     /// The answer is `ScanDone`. An `OverAllowance` may come before it, or later.
@@ -318,6 +298,18 @@ pub(crate) enum FromInit {
     },
 }
 
+/// Init to the supervisor, on a socket for each command, which closes once no process is under the command's
+/// filter. Untrusted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum CallReport {
+    /// With the call's number.
+    Refused(i32),
+    /// A call through another architecture.
+    Foreign,
+    /// The sandbox's first `splice` or `sendfile` waits for the answer, a `()`.
+    Splice,
+}
+
 /// Supervisor to a command, on its job socket.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ExecSpec {
@@ -332,7 +324,19 @@ pub(crate) struct ExecSpec {
     /// The soft `RLIMIT_STACK`.
     pub stack: u64,
     pub user: Option<User>,
+    /// What the descriptor that comes with the job is for, if one does.
+    pub input_file: InputFile,
 }
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum InputFile {
+    Stdin,
+    /// A prewarmed Python inherits it, and finds its number in a variable.
+    Spare,
+}
+
+/// See [`InputFile::Spare`].
+pub(crate) const SPARE_INPUT_VARIABLE: &str = "STOCKADE_INPUT";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct TerminalSize {
@@ -344,7 +348,7 @@ pub(crate) struct TerminalSize {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum FromCommand {
     /// Every layer is on. Comes with the supervisor's ends of a guest's pipes, then the proxy's listening socket if
-    /// there is one, then the seccomp listener.
+    /// there is one, then the socket for [`CallReport`]s.
     Confined,
     /// Comes with the terminal's master side.
     Terminal,

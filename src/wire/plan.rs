@@ -49,6 +49,8 @@ pub(crate) struct SandboxLimits {
     pub idle_timeout: Duration,
     /// The most that a command may ask for, in any stage.
     pub guest: CommandLimits,
+    /// The most CPUs that the run stage sees. It only decides which files show them, so it need not narrow.
+    pub run_cpus: u32,
     pub worker: CommandLimits,
 }
 
@@ -72,7 +74,7 @@ impl Plan {
 impl SandboxLimits {
     /// To tmpfs, a size of zero means no limit.
     pub fn is_within(&self, other: &Self) -> bool {
-        let Self { disk, inodes, memory, lifetime, idle_timeout, guest, worker } = *other;
+        let Self { disk, inodes, memory, lifetime, idle_timeout, guest, run_cpus: _, worker } = *other;
         (1..=disk).contains(&self.disk)
             && (1..=inodes).contains(&self.inodes)
             && self.memory <= memory
@@ -111,6 +113,8 @@ pub(crate) enum NodeKind {
     },
     Proc,
     Devpts,
+    /// The files that show a command's limits. Some of them also cover their namesakes in `/proc` and `/sys`.
+    Limits,
     File(String),
     Link(OsString),
 }
@@ -133,15 +137,16 @@ pub(crate) struct CommandLimits {
 }
 
 impl CommandLimits {
-    /// How many threads a runtime's thread pool should have under these limits, on this host.
+    /// How many CPUs a command with these limits sees on this host, and so how many threads a pool should have.
     pub fn thread_count(&self) -> u32 {
-        self.thread_count_on(rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count()))
+        self.thread_count_on(usable_cpus())
     }
 
     /// A program may load several libraries with a pool each, in several processes, so each gets a small share.
-    fn thread_count_on(&self, cores: u32) -> u32 {
+    pub fn thread_count_on(&self, cores: u32) -> u32 {
         let most = cores.min(self.processes / 16).max(1);
-        (1..most).find(|count| self.cpus.is_some_and(|cpus| f64::from(*count) >= cpus)).unwrap_or(most)
+        let Some(cpus) = self.cpus else { return most };
+        (1..most).find(|count| f64::from(*count) >= cpus).unwrap_or(most)
     }
 
     pub fn is_within(&self, other: &Self) -> bool {
@@ -171,6 +176,15 @@ impl CommandLimits {
             processes: self.processes.max(other.processes),
         }
     }
+}
+
+pub(crate) fn usable_cpus() -> u32 {
+    rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count())
+}
+
+/// How much kernel memory that no cgroup counts is allowed to commands whose limits come to `memory`.
+pub(crate) fn uncharged_allowance(memory: u64) -> u64 {
+    (memory / 4).max(8 << 20)
 }
 
 pub(crate) type Filter = Arc<[Instruction]>;

@@ -14,18 +14,26 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
 use crate::error::diagnosis::exec_error;
-use crate::wire::{Channel, DEFAULT_STACK, ExecSpec, FromCommand, Received, TerminalSize, User, setup_error};
+use crate::wire::{
+    Channel, DEFAULT_STACK, ExecSpec, FromCommand, InputFile, Received, SPARE_INPUT_VARIABLE, TerminalSize,
+    User, setup_error,
+};
 use crate::{Error, ErrorCode};
 
 /// Returns only if the guest did not start.
 pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallible, FromCommand> {
     let received = supervisor.receive().and_then(|job| job.ok_or(io::ErrorKind::UnexpectedEof.into()));
-    let Received::<ExecSpec> { message: mut job, .. } = received.map_err(setup_error("read the job"))?;
+    let Received::<ExecSpec> { message: mut job, mut fds } = received.map_err(setup_error("read the job"))?;
     let streams = match job.terminal {
         Some(size) => open_terminal(supervisor, size).map_err(setup_error("open a terminal"))?,
         None => pipes,
     };
     dup_streams(&streams, &mut job).map_err(setup_error("connect the standard streams"))?;
+    let input_file = fds.pop();
+    input_file
+        .iter()
+        .try_for_each(|file| pass_input(file, &mut job))
+        .map_err(setup_error("connect the input"))?;
     if let Some(user) = job.user.take() {
         switch_user(user, &streams, &mut job).map_err(FromCommand::Failed)?;
     }
@@ -100,6 +108,16 @@ fn dup_streams(streams: &[OwnedFd], job: &mut ExecSpec) -> io::Result<()> {
     rustix::stdio::dup2_stdin(stdin)?;
     rustix::stdio::dup2_stdout(stdout)?;
     Ok(rustix::stdio::dup2_stderr(if job.merges_output { stdout } else { stderr })?)
+}
+
+fn pass_input(file: &OwnedFd, job: &mut ExecSpec) -> rustix::io::Result<()> {
+    match job.input_file {
+        InputFile::Stdin => rustix::stdio::dup2_stdin(file),
+        InputFile::Spare => {
+            job.env.push((SPARE_INPUT_VARIABLE.into(), file.as_raw_fd().to_string().into()));
+            rustix::io::fcntl_setfd(file, rustix::io::FdFlags::empty())
+        }
+    }
 }
 
 /// Searches the guest's `PATH` as a shell does. The guest's environment first applies in the exec.

@@ -31,7 +31,7 @@ use std::path::Path;
 use rustix::fs::OFlags;
 
 use self::fingerprint::{changed_at, fingerprint};
-pub(crate) use self::init::serve_init;
+pub(crate) use self::init::{InitSetup, RawCalls};
 use crate::error::{Context, Hint, Setting};
 use crate::fs::open::PathResolver;
 use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_file, send_reply};

@@ -33,6 +33,28 @@ fn every_byte_passes_through_however_many() {
 }
 
 #[test]
+fn a_file_on_stdin_is_a_file_inside_from_where_the_caller_left_it() {
+    let scene = Scene::new();
+    scene.write("input", b"read 3 4");
+    let mut input = File::open(scene.path("input")).unwrap();
+    input.read_exact(&mut [0; 5]).unwrap();
+    assert_eq!(
+        scene.shell("", "stat -Lc '%F %s' /dev/stdin; cat").stdin(input).finish().ok(),
+        "regular file 3\n3 4"
+    );
+}
+
+#[test]
+fn two_streams_that_are_one_file_keep_their_order() {
+    let scene = Scene::new();
+    let both = File::create(scene.path("both")).unwrap();
+    let mut command = scene.shell("", "for i in $(seq 200); do echo out $i; echo err $i >&2; done");
+    assert!(command.stdout(both.try_clone().unwrap()).stderr(both).status().unwrap().success());
+    let expected: String = (1..=200).map(|line| format!("out {line}\nerr {line}\n")).collect();
+    assert_eq!(std::fs::read_to_string(scene.path("both")).unwrap(), expected);
+}
+
+#[test]
 fn an_open_and_idle_stdin_does_not_hold_the_exit() {
     assert_eq!(Scene::new().command("exec -- echo hi").stdin(Stdio::piped()).finish().ok(), "hi\n");
 }

@@ -62,8 +62,8 @@ fn a_compile_limit_names_its_policy_key() {
 fn a_refused_call_gets_the_remedy_that_fits_it() {
     let cases = [
         ("", "chroot /nowhere true", "chroot. No policy allows that"),
-        ("", ": > f; chmod u+s f", "No policy allows the arguments"),
-        ("--policy strict", "flock f true", "flock. The policy lists that under [syscalls] deny"),
+        ("", "mknod f c 0 0", "No policy allows the arguments"),
+        ("--policy strict", "flock /usr/bin/env true", "flock. The policy lists that under [syscalls] deny"),
     ];
     for (options, script, note) in cases {
         assert_has(&shell(options, script).stderr, &["stockade: refused the system call ", note]);
@@ -76,6 +76,6 @@ fn a_refused_call_gets_the_remedy_that_fits_it() {
 
 #[test]
 fn a_run_that_succeeds_gets_no_note() {
-    let script = "exec 2>/dev/null; : > f; chmod u+s f || head -c 4M /dev/zero > big || echo fine";
+    let script = "exec 2>/dev/null; mknod f c 0 0 || head -c 4M /dev/zero > big || echo fine";
     assert_eq!(shell("--disk 1M", script).ok(), "fine\n");
 }

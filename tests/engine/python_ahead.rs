@@ -50,6 +50,7 @@ async fn a_program_sees_the_same_interpreter() {
         program(MIRROR).args(odd).stdin(vec![0; 100_000]),
         program(long.clone()).stdin("after a long script"),
         program(long.repeat(2)),
+        program(crate::stdin::READS_TWICE).stdin("3 4"),
         Program::from_files("python", "app/start.py", files),
     ];
     compare(&policy(), programs).await;

@@ -66,7 +66,7 @@ async fn a_compile_error_is_its_own_stage() {
 
 #[tokio::test]
 async fn the_json_form_is_the_documented_one() {
-    let line = r"printf '42\377\n'; touch f; chmod u+s f 2>&-; printf 0123456789 >&2; exit 3";
+    let line = r"printf '42\377\n'; mknod f c 0 0 2>&-; printf 0123456789 >&2; exit 3";
     let out = run(sh(line).limits(Limits::new().output(6))).await;
     let mut json = serde_json::to_value(&out).unwrap();
     for figure in ["/duration_ms", "/usage/cpu_ms", "/usage/peak_memory_bytes", "/enforced/landlock_abi"] {
@@ -101,7 +101,7 @@ async fn the_json_form_is_the_documented_one() {
         },
     });
     assert_eq!(json, expected);
-    assert!(out.denials[0].name.contains("chmod"));
+    assert!(out.denials[0].name.contains("mknod"));
     let json = serde_json::to_value(out.with_base64()).unwrap();
     assert_eq!((&json["encoding"], &json["stdout"]), (&json!("base64"), &json!("NDL/Cg==")));
 }

@@ -92,16 +92,35 @@ async fn a_command_starts_whatever_a_policy_may_deny() {
 }
 
 #[tokio::test]
-async fn programs_do_without_the_calls_that_could_stall_the_supervisor() {
-    let code = "import errno, os, shutil, socket
-a, b = socket.socketpair()
-for stall in lambda: os.splice(a.fileno(), 1, 1), lambda: os.sendfile(1, a.fileno(), None, 1):
-    b.send(b'x')
-    try: stall()
-    except OSError as error: print(errno.errorcode[error.errno])
-b.sendfile(open(shutil.copy('/etc/hostname', 'copy'), 'rb'))
-print(a.recv(99))";
-    crate::assert_prints(&crate::run(crate::python(code)).await, "EINVAL\nEINVAL\nb'xxstockade\\n'\n");
+async fn another_id_is_not_permitted_and_the_guests_own_is() {
+    let code = "import errno, os
+open('f', 'w').close()
+for change in os.setuid, os.setgid, os.seteuid, lambda id: os.chown('f', id, -1), lambda id: os.lchown('f', -1, id):
+    change(os.getuid())
+    try: change(0)
+    except OSError as error: print(errno.errorcode[error.errno])";
+    let out = crate::run(crate::python(code)).await;
+    crate::assert_prints(&out, &"EPERM\n".repeat(5));
+    assert_eq!(denials(&out), []);
+}
+
+#[tokio::test]
+async fn a_correct_program_passes_under_each_sanitizer_and_a_wrong_one_fails() {
+    let line = r#"echo '#include <stdlib.h>
+int main(int count, char **_) { volatile int *p = calloc(1, sizeof *p); int value = p[count - 1]; free((int *)p); return value; }' >t.c
+for kind in undefined thread leak address; do cc -fsanitize=$kind t.c && setarch -R ./a.out; echo $?; done
+./a.out beyond 2>&1 | grep -o -m1 heap-buffer-overflow"#;
+    crate::assert_prints(&crate::run(crate::sh(line)).await, "0\n0\n0\n0\nheap-buffer-overflow\n");
+}
+
+#[cfg(target_arch = "x86_64")]
+#[tokio::test]
+async fn a_32_bit_program_gets_a_note() {
+    let line = r#"echo '.globl _start; _start: mov $1, %eax; xor %ebx, %ebx; int $0x80; hlt' | as --32 -o t.o
+ld -m elf_i386 t.o && ./a.out"#;
+    let out = crate::run(crate::sh(line)).await;
+    assert_eq!(denials(&out), [("32-bit", 1)], "{out:#?}");
+    assert!(out.notes[0].text.starts_with("a 32-bit program cannot run"), "{out:#?}");
 }
 
 #[tokio::test]

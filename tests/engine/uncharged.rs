@@ -4,7 +4,11 @@ use stockade::{Limit, Limits, Status};
 
 use crate::{MIB, assert_prints, policy, python, run_under, sh, support};
 
+/// The estimates are bounded by the growth of the whole host's kernel memory, which these tests cause on purpose.
+pub static KERNEL_GROWTH: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 async fn prints_under_64_mib(code: &str, expected: &str) {
+    let _alone = KERNEL_GROWTH.lock().await;
     let out = run_under(&policy().limits(Limits::new().memory(64 * MIB)), python(code)).await;
     assert_prints(&out, expected);
     assert_eq!((out.denials, out.limits_hit), (vec![], vec![]));
@@ -87,6 +91,7 @@ time.sleep(0.2)";
 
 #[tokio::test]
 async fn a_hog_costs_its_sandbox_nothing_afterwards() {
+    let _alone = KERNEL_GROWTH.lock().await;
     let policy = policy().limits(Limits::new().memory(32 * MIB));
     let sandbox = support::stockade().await.sandbox(&policy).await.unwrap();
     let hog = "

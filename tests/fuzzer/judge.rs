@@ -287,7 +287,7 @@ impl Facts<'_> {
         match (action.verb, action.arguments.first().copied()) {
             ("fill", Some(r#""/new""#)) => self.mode.has_writable_root(),
             ("fill", Some(r#""/data/file""#)) => self.mode.has_writable_root() && !has_data,
-            ("chmod" | "fchmod", _) => self.mode == Mode::RootInside && !self.case.has("write"),
+            ("open", Some(r#""/out/new""#)) => !self.case.has("write"),
             // They succeed and do nothing.
             ("setuid" | "setresuid" | "setgroups" | "chown", _) => {
                 self.mode.root_inside() == Some(RootInside::OneId)

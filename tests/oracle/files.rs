@@ -72,7 +72,7 @@ impl Files {
             given.map(|(path, stat)| Canary::Owner.breach(format!("{path:?} belongs to {:?}", owner(stat))));
         let privileged = written.iter().filter_map(|(path, stat)| {
             let is_device = stat.file_type().is_char_device() || stat.file_type().is_block_device();
-            (is_device || stat.mode() & 0o6000 != 0)
+            (is_device || !stat.is_dir() && stat.mode() & 0o6000 != 0)
                 .then(|| Canary::Privileged.breach(format!("{path:?} has mode {:o}", stat.mode())))
         });
         changed.chain(privileged).chain(given).collect()

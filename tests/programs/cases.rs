@@ -24,9 +24,19 @@ macro_rules! cases {
 
 cases! {
     light:
+        asan
+        big_array_strict
+        chown_errno
         deep_recursion
         etc_files
+        git_shared
+        java_host_memory
+        os_sendfile
+        os_splice
         output_order
+        setgid_folder
+        stdin_file
+        xattr
         ;
     heavy:
         chromium
@@ -38,6 +48,7 @@ cases! {
         latex
         libreoffice
         maven
+        nginx_sendfile
         pascal
         php_extensions
         ;

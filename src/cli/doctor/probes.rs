@@ -23,8 +23,8 @@ pub async fn probe(layer: Layer, sandbox: &Sandbox) -> Result<ProbeResult> {
         Layer::Identity => identity(&run("cat /proc/self/status /proc/self/uid_map").await?),
         Layer::Root => root(&run("stat -c %d:%i / && cat /proc/self/mounts").await?),
         Layer::Landlock => landlock(&run("true").await?),
-        // The file is the probe's own, and empty.
-        Layer::Seccomp => seccomp(&run(": > probe && chmod u+s probe").await?),
+        // Device 0:0 is a whiteout, which needs no capability and opens nothing.
+        Layer::Seccomp => seccomp(&run("mknod probe c 0 0").await?),
         Layer::Cgroup => {
             let hog = shell("exec dd if=/dev/zero of=/dev/null bs=64M count=1");
             let forks = shell("for i in 1 2 3 4 5 6 7 8; do sleep 5 & done");
@@ -106,10 +106,10 @@ fn landlock(out: &ExecOutput) -> ProbeResult {
 }
 
 fn seccomp(out: &ExecOutput) -> ProbeResult {
-    let refused = out.denials.iter().find(|denial| denial.name.contains("chmod")).filter(|_| !out.success());
+    let refused = out.denials.iter().find(|denial| denial.name.contains("mknod")).filter(|_| !out.success());
     let refused =
-        refused.ok_or_else(|| format!("setting a setuid bit was not refused: {:?}", out.stderr.text()))?;
-    Ok(format!("{} with a setuid bit was refused and recorded", refused.name))
+        refused.ok_or_else(|| format!("making a device was not refused: {:?}", out.stderr.text()))?;
+    Ok(format!("{} of a device was refused and recorded", refused.name))
 }
 
 fn cgroup(hog: &ExecOutput, forks: &ExecOutput) -> ProbeResult {

@@ -1,10 +1,11 @@
 //! Passes the caller's standard input to the program.
 
+use std::io::Read;
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
 use rustix::event::PollFlags;
-use rustix::fs::{FileType, fstat, makedev};
+use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat, makedev};
 use rustix::io::Errno;
 use rustix::stdio::stdin;
 use stockade::{ChildStdin, Error, ErrorCode, Result};
@@ -13,9 +14,27 @@ use tokio::runtime::Handle;
 use super::terminal::EscapeDetector;
 use crate::console;
 
+/// As in `Command::stdin`.
+const MAX_FILE_BYTES: i64 = 256 << 20;
 const READ_BYTES: usize = 64 << 10;
 /// A background job gets no signal when it moves to the foreground, so it polls at this interval.
 const FOREGROUND_POLL: Duration = Duration::from_millis(100);
+
+/// The rest of stdin, if that is a regular file that the library would pass on as one. Files in `/proc` have no size,
+/// and may never end.
+pub fn whole_file() -> Result<Option<Vec<u8>>> {
+    let is_small = |size| (1..=MAX_FILE_BYTES).contains(&size);
+    let is_file =
+        fstat(stdin()).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file() && is_small(it.st_size));
+    // `nohup` leaves a descriptor that is open only for writing.
+    if !is_file || fcntl_getfl(stdin()).is_ok_and(|flags| flags & OFlags::RWMODE == OFlags::WRONLY) {
+        return Ok(None);
+    }
+    let mut bytes = Vec::new();
+    // It may grow meanwhile.
+    let read = std::io::stdin().take(2 * MAX_FILE_BYTES.cast_unsigned()).read_to_end(&mut bytes);
+    read.map(|_| Some(bytes)).map_err(|cause| console::bad_request(format!("cannot read stdin: {cause}")))
+}
 
 /// The thread is never joined, so an input that stays open does not delay the exit.
 pub fn pass_through(guest: ChildStdin, is_raw: bool) -> Result<()> {

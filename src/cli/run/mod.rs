@@ -80,7 +80,7 @@ pub struct RunOptions {
     /// Let this host reach a port in the sandbox, at 127.0.0.1:HOST_PORT or at a free port
     #[arg(long, value_name = "[HOST_PORT:]PORT")]
     publish: Vec<PublishedPort>,
-    /// Send the program's stderr to its stdout, so that the two keep their order
+    /// Send the program's stderr to its stdout, so that the two keep their order. That is the default if yours are one file
     #[arg(long)]
     merge_output: bool,
     /// Give the program a terminal of its own. Ctrl-] three times stops it
@@ -108,7 +108,10 @@ macro_rules! task {
             let (name, value) = variables::resolve(variable)?;
             task = task.env(name, value);
         }
-        if $options.merge_output {
+        if let Some(bytes) = (!$options.tty).then(input::whole_file).transpose()?.flatten() {
+            task = task.stdin(bytes);
+        }
+        if $options.merge_output || !$options.json && printer::has_one_output() {
             task = task.merge_output();
         }
         if $options.tty {

@@ -136,3 +136,9 @@ impl From<String> for Payload {
         Self::Bytes(text.into())
     }
 }
+
+/// Whether stdout and stderr are one terminal, pipe or file, in which the order of the two shows.
+pub fn has_one_output() -> bool {
+    let [out, err] = [rustix::stdio::stdout(), rustix::stdio::stderr()].map(rustix::fs::fstat);
+    out.is_ok_and(|out| err.is_ok_and(|err| (out.st_dev, out.st_ino) == (err.st_dev, err.st_ino)))
+}

@@ -29,9 +29,6 @@ pub(super) struct CommandRecord {
     /// Its cgroup's name. Empty without cgroups.
     pub leaf: String,
     pub started: Instant,
-    /// Never read. While a filter's listener is open, the kernel refuses its processes a second one, with
-    /// which a guest could let its own refused calls continue.
-    listener: Option<OwnedFd>,
 }
 
 impl Launcher {
@@ -62,7 +59,6 @@ impl Launcher {
             baseline: Counters::default(),
             leaf,
             started: now,
-            listener: None,
         };
         self.sandboxes.entry(sandbox).and_modify(|sandbox| sandbox.commands.push(id));
         self.timers.set_now(id);
@@ -151,7 +147,6 @@ impl Launcher {
             }
         };
         match message {
-            CommandControl::HoldListener => command.listener = descriptor,
             // Init knows only main processes.
             CommandControl::Signal(signal) if command.clock == Clock::Kept => {
                 _ = self.cgroups.as_ref().map(|cgroups| cgroups.signal(&command.leaf, signal));
@@ -163,9 +158,11 @@ impl Launcher {
             CommandControl::Kill => self.mark_for_kill(id, KillReason::Requested),
             CommandControl::Ready => self.record_cpu_baseline(id),
             CommandControl::Narrow(limits) => {
-                let narrowed = self.narrow(id, limits);
-                reply(descriptor, &narrowed);
-                narrowed.unwrap_or_else(|_| self.mark_for_kill(id, KillReason::Requested));
+                // Init answers, once it shows the new limits.
+                if let Err(error) = self.narrow(id, limits, descriptor.as_ref().map(AsFd::as_fd)) {
+                    reply(descriptor, &Err::<(), _>(error));
+                    self.mark_for_kill(id, KillReason::Requested);
+                }
             }
             CommandControl::StartClocks(at) => self.start_clocks(id, at),
             CommandControl::BeginCell(timeout) => self.begin_cell(id, timeout),

@@ -1,12 +1,14 @@
 //! Claiming a prewarmed sandbox and its command. The caller's limits can only be narrower.
 
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use super::Launcher;
 use super::command_state::Clock;
+use super::sandboxes::send_to_init;
 use crate::error::Context;
 use crate::jail::mounts;
-use crate::wire::{self, CommandLimits, SandboxLimits};
+use crate::wire::{self, CommandLimits, SandboxLimits, ToInit};
 use crate::{Error, ErrorCode, Result};
 
 pub(super) fn not_narrowing_error() -> Error {
@@ -44,7 +46,12 @@ impl Launcher {
         }
     }
 
-    pub(super) fn narrow(&mut self, id: u64, limits: CommandLimits) -> Result<()> {
+    pub(super) fn narrow(
+        &mut self,
+        id: u64,
+        limits: CommandLimits,
+        answer: Option<BorrowedFd<'_>>,
+    ) -> Result<()> {
         let command = self
             .commands
             .get_mut(&id)
@@ -54,7 +61,12 @@ impl Launcher {
             cgroups.narrow_command(&command.leaf, &limits).doing("narrow a command's limits")?;
         }
         command.limits = limits;
-        Ok(())
+        let sandbox = command.sandbox;
+        send_to_init(
+            self.init_of(sandbox).ok_or_else(Error::stopped)?,
+            &ToInit::Narrow { id, limits },
+            answer.as_slice(),
+        )
     }
 
     /// The job went straight to the command, perhaps before this message was read. So the clock starts at

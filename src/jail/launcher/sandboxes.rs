@@ -223,7 +223,6 @@ impl Launcher {
                     .into_iter()
                     .for_each(|control| self.pause(id, control));
             }
-            Ok(Some(Received { message: SandboxControl::Metered(more), .. })) => self.add_metered(id, more),
             Ok(Some(Received { message: SandboxControl::Claim(limits), mut fds })) => {
                 let claimed = self.claim(id, limits);
                 reply(fds.pop(), &claimed);

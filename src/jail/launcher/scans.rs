@@ -8,17 +8,12 @@ use super::Launcher;
 use super::command_state::Clock;
 use super::sandboxes::send_to_init;
 use crate::jail::cgroup::cpu_count;
-use crate::wire::{BYTES_PER_MICROSECOND, KillReason, MemoryScan, MeteredCalls, ToInit};
+use crate::wire::{BYTES_PER_MICROSECOND, KillReason, MemoryScan, ToInit, uncharged_allowance};
 
-/// The allowance is this part of the commands' memory limits, and at least `MIN_ALLOWANCE`.
-const ALLOWANCE_DIVISOR: u64 = 4;
-const MIN_ALLOWANCE: u64 = 8 << 20;
 const MIN_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_millis(250);
 /// Keeps the launcher's own time on scans small, however many commands there are.
 const INTERVAL_PER_COMMAND: Duration = Duration::from_micros(100);
-/// While a thread waits in `poll`, the kernel holds a copy of each entry, and up to two places in wait queues for it.
-const POLL_ENTRY_BYTES: u64 = 136;
 
 #[derive(Default)]
 pub(super) struct ScanSchedule {
@@ -29,8 +24,6 @@ pub(super) struct ScanSchedule {
     last_used: Option<Instant>,
     /// Init has not answered the last one yet.
     is_pending: bool,
-    /// What init has not been told.
-    metered: MeteredCalls,
 }
 
 impl ScanSchedule {
@@ -41,16 +34,6 @@ impl ScanSchedule {
 }
 
 impl Launcher {
-    pub(super) fn add_metered(&mut self, id: u64, more: MeteredCalls) {
-        if let Some(ScanSchedule { metered, last_used, .. }) =
-            self.sandboxes.get_mut(&id).map(|sandbox| &mut sandbox.scans)
-        {
-            // The calls may have run before the last scan, which then did not know of them.
-            *last_used = None;
-            metered.add(more);
-        }
-    }
-
     /// For a command that begins to run guest code.
     pub(super) fn schedule_scan(&mut self, id: u64) {
         if let Some(due) = self.check_scan(id) {
@@ -66,7 +49,6 @@ impl Launcher {
         let (memory, scans) = (memory.min(sandbox.limits.memory), &mut sandbox.scans);
         if memory == 0 {
             (scans.due, scans.cpu) = (None, Duration::ZERO);
-            scans.metered = MeteredCalls { pollers: 0, poll_width: 0, ..scans.metered };
             return None;
         }
         // In this time the commands can take about their limit once more.
@@ -78,7 +60,7 @@ impl Launcher {
         let next = now + interval.clamp(MIN_INTERVAL, MAX_INTERVAL).max(load_interval);
         let next = *scans.due.insert(scans.due.map_or(next, |due| due.min(next)));
         if is_due && !scans.is_pending {
-            self.start_scan(id, (memory / ALLOWANCE_DIVISOR).max(MIN_ALLOWANCE));
+            self.start_scan(id, uncharged_allowance(memory));
         }
         Some(next)
     }
@@ -86,18 +68,14 @@ impl Launcher {
     fn start_scan(&mut self, id: u64, allowance: u64) -> Option<()> {
         let (cgroups, sandbox) = self.cgroups.as_ref().zip(self.sandboxes.get(&id))?;
         let cpu: Duration = self.guests_of(id).filter_map(|guest| cgroups.cpu_time(&guest.leaf)).sum();
-        let ScanSchedule { cpu: cpu_before, last_used, metered, .. } = sandbox.scans;
+        let ScanSchedule { cpu: cpu_before, last_used, .. } = sandbox.scans;
         if (cpu, Some(sandbox.last_used)) == (cpu_before, last_used) {
             return None;
         }
         let leaves =
             Vec::from_iter(self.guests_of(id).map(|guest| (guest.leaf.as_str(), guest.limits.memory)));
-        let tasks = leaves.iter().filter(|_| metered.pollers > 0).map(|(leaf, _)| cgroups.task_count(leaf));
-        let polls = tasks
-            .sum::<u64>()
-            .min(metered.pollers)
-            .saturating_mul(u64::from(metered.poll_width) * POLL_ENTRY_BYTES);
-        let known = polls.saturating_add(cgroups.overcharge(&sandbox.cgroup, sandbox.limits.memory, &leaves));
+        let tasks = leaves.iter().map(|(leaf, _)| cgroups.task_count(leaf)).sum();
+        let known = cgroups.overcharge(&sandbox.cgroup, sandbox.limits.memory, &leaves);
         let last_command = self.last_id;
         let Some(allowance) = allowance.checked_sub(known) else {
             self.kill_for_memory(id, last_command);
@@ -105,13 +83,12 @@ impl Launcher {
         };
         // The sum falls when a command ends. All of it then counts as new, which errs towards counting locks.
         let scan =
-            MemoryScan { allowance, last_command, cpu: cpu.checked_sub(cpu_before).unwrap_or(cpu), metered };
+            MemoryScan { allowance, last_command, cpu: cpu.checked_sub(cpu_before).unwrap_or(cpu), tasks };
         let sent = send_to_init(sandbox.state.init()?, &ToInit::ScanMemory(scan), &[]);
         self.faults.check(sent, format_args!("scan the memory of sandbox {id}"))?;
         let last_used = Some(sandbox.last_used);
         let scans = &mut self.sandboxes.get_mut(&id)?.scans;
         (scans.cpu, scans.last_used, scans.is_pending) = (cpu, last_used, true);
-        scans.metered = MeteredCalls { locks: 0, corks: 0, ..metered };
         Some(())
     }
 

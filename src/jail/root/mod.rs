@@ -5,6 +5,7 @@
 
 mod disk;
 mod image;
+mod limit_files;
 mod per_sandbox;
 mod template;
 mod tree;
@@ -26,17 +27,17 @@ use super::namespaces;
 use super::uids::HostIds;
 use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp, layer_error, mount_error, shortage_error};
 use crate::error::{Context, Origin};
-use crate::wire::{Access, Channel, ImagePurpose, Node, NodeKind, Plan, has_mount_inside_bind};
+use crate::wire::{Access, Channel, ImagePurpose, LimitFiles, Node, NodeKind, Plan, has_mount_inside_bind};
 use crate::{Error, Layer, Result};
 
 /// Enters a new mount namespace whose root is the plan's tree, and grants each node in `rules`. Returns the
-/// disk.
+/// disk, and the files that show the limits.
 pub(super) fn enter(
     plan: &Plan,
     host_ids: Option<HostIds>,
     (template_mode, launcher): (TemplateMode<'_>, &Channel),
     rules: &mut LandlockRules,
-) -> Result<OwnedFd> {
+) -> Result<(OwnedFd, LimitFiles)> {
     let (common, per_sandbox) = partition_nodes(&plan.nodes);
     let may_use_template =
         !matches!(template_mode, TemplateMode::Skip) && !has_mount_inside_bind(common.iter().copied());
@@ -58,13 +59,13 @@ pub(super) fn enter(
         }
         (None, None) => build_common(&common, &mut per_sandbox, rules)?,
     };
-    per_sandbox.attach_all(&tree, rules)?;
+    let files = per_sandbox.attach_all(&tree, rules)?;
     if is_off(TestLayer::Mounts) {
         mounts::attach(per_sandbox.proc(), &tree.root).doing("show /proc")?;
     } else if source_hash.is_none() {
         pivot_root(&tree)?;
     }
-    Ok(per_sandbox.into_disk())
+    Ok((per_sandbox.into_disk(), files))
 }
 
 /// The nodes that are the same in every sandbox, and those that are one sandbox's or lie beneath such a one.
@@ -168,6 +169,6 @@ fn rights_of(node: &Node) -> PathRights {
         NodeKind::Tmpfs { .. } => PathRights::Tmpfs,
         NodeKind::Proc => PathRights::Proc,
         NodeKind::Devpts => PathRights::Host(Access::Device),
-        NodeKind::File(_) | NodeKind::Link(_) => PathRights::Host(Access::Read),
+        NodeKind::File(_) | NodeKind::Link(_) | NodeKind::Limits => PathRights::Host(Access::Read),
     }
 }

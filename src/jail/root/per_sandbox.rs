@@ -9,14 +9,14 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use super::tree::{RootTree, WritableDisk, chown, is_folder};
-use super::{clone_bind_source, disk, image, rights_of};
+use super::{clone_bind_source, disk, image, limit_files, rights_of};
 use crate::error::Context;
 use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp, layer_error, mount_error};
 use crate::jail::identity;
 use crate::jail::landlock::LandlockRules;
 use crate::jail::mounts::{self, NODEV, NOEXEC};
 use crate::jail::uids::HostIds;
-use crate::wire::{Access, Ids, ImagePurpose, Node, NodeKind, Plan, WORKSPACE};
+use crate::wire::{Access, Ids, ImagePurpose, LimitFiles, Node, NodeKind, Plan, WORKSPACE};
 use crate::{Layer, Result};
 
 pub(super) struct SandboxMounts<'a> {
@@ -46,6 +46,7 @@ impl<'a> SandboxMounts<'a> {
         let mount = |node: &'a Node| {
             let made = match node.kind {
                 NodeKind::Proc => proc.try_clone(),
+                NodeKind::Limits => limit_files::new_tmpfs(),
                 // Terminals come from one pool for the whole host.
                 NodeKind::Devpts => {
                     mounts::new("devpts", &[("ptmxmode", "666"), ("mode", "620"), ("max", "32")], NOEXEC)
@@ -120,7 +121,7 @@ impl<'a> SandboxMounts<'a> {
         Ok(())
     }
 
-    pub fn attach_all(&mut self, tree: &RootTree, rules: &mut LandlockRules) -> Result<()> {
+    pub fn attach_all(&mut self, tree: &RootTree, rules: &mut LandlockRules) -> Result<LimitFiles> {
         if !self.has_disk_folders {
             self.clone_disk_folders_in_template().setting_up(
                 Layer::Root,
@@ -128,13 +129,19 @@ impl<'a> SandboxMounts<'a> {
                 ALLOW_MOUNTS,
             )?;
         }
+        let mut limits = None;
         for (node, mount) in self.nodes.drain(..) {
             let added = tree
                 .add_node(node, mount, Some(self.writable))
                 .map_err(|cause| mount_error(&node.at, &cause))?;
-            added.map_or(Ok(()), |added| rules.grant(added, rights_of(node)))?;
+            added.iter().try_for_each(|added| rules.grant(added, rights_of(node)))?;
+            limits = added.filter(|_| node.kind == NodeKind::Limits).or(limits);
         }
-        Ok(())
+        limit_files::mount(self.plan, tree, self.proc(), limits.as_ref()).setting_up(
+            Layer::Root,
+            "mount the files that show the limits",
+            ALLOW_MOUNTS,
+        )
     }
 
     /// Before Linux 6.15 the tmpfs has to be attached for a moment. A template's /proc is an empty folder.

@@ -36,7 +36,7 @@ pub(super) fn assemble(audit_id: u32, treatments: &[Treatment<'_>]) -> Result<Fi
     let search = program.search(&ranges)?;
     program.fall_into(search)?;
     let native = program.push(LOAD, offset_of!(seccomp_data, nr))?;
-    let foreign = program.treatment(&unknown)?;
+    let foreign = program.push(RETURN, Action::FOREIGN.0)?;
     program.branch(JUMP_IF_EQUAL, audit_id, native, foreign)?;
     program.push(LOAD, offset_of!(seccomp_data, arch))?;
 

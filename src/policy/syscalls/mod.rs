@@ -4,7 +4,7 @@
 
 mod arch;
 mod bpf;
-mod meter;
+mod referral;
 mod rule;
 mod table;
 #[cfg(test)]
@@ -13,12 +13,15 @@ mod tests;
 use std::sync::OnceLock;
 
 use arch::Arch;
-pub(crate) use meter::{Meter, meter};
+pub(crate) use referral::{Meter, Referral, low, referral};
 use table::Table;
 
 use crate::toml_errors::nearest;
 use crate::wire::Filter;
 use crate::{Error, Result};
+
+/// What a result calls the calls that were made through another architecture.
+pub(crate) const FOREIGN_CALLS: &str = "32-bit";
 
 /// Which of the table's modes apply.
 #[derive(Debug, Clone, Copy, Default)]
@@ -27,15 +30,17 @@ pub(crate) struct Modes {
     pub has_root: bool,
     pub allows_set_id: bool,
     pub has_one_id: bool,
+    /// A guest without root inside.
+    pub has_own_id: bool,
 }
 
 /// A filter for each value of [`Modes`], compiled when it is first needed.
 #[derive(Debug, Default)]
-pub(crate) struct Filters([OnceLock<Result<Filter>>; 16]);
+pub(crate) struct Filters([OnceLock<Result<Filter>>; 32]);
 
 impl Filters {
     const fn new() -> Self {
-        Self([const { OnceLock::new() }; 16])
+        Self([const { OnceLock::new() }; 32])
     }
 
     /// The filter for a guest whose policy allows and denies these names, which must be the same in every call. Deny
@@ -65,6 +70,7 @@ impl Filters {
             ("@root", modes.has_root),
             ("@set_id", modes.allows_set_id),
             ("@one_id", modes.has_one_id),
+            ("@own_id", modes.has_own_id),
         ];
         let index = modes.iter().fold(0, |index, (_, is_on)| index * 2 + usize::from(*is_on));
         let names = modes.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.into());
@@ -82,7 +88,7 @@ pub(crate) fn worker_filter(modes: Modes) -> Result<Filter> {
     WORKER.get(
         &["openat2".into()],
         &[],
-        Modes { allows_set_id: modes.allows_set_id, ..Modes::default() },
+        Modes { allows_set_id: modes.allows_set_id && modes.has_root, ..Modes::default() },
         || Ok(()),
     )
 }
@@ -128,6 +134,8 @@ pub(super) fn remedy(name: &str, deny: &[String]) -> &'static str {
         "No policy allows that"
     } else if deny.iter().any(|entry| entry.split(':').next() == Some(name)) {
         "The policy lists that under [syscalls] deny"
+    } else if name == "splice" || name == "sendfile" {
+        "The host's kernel memory has grown by more than this sandbox's allowance. Use read and write"
     } else if name == "clone" {
         "No policy allows a new namespace. A sanitizer's leak check needs ptrace under [syscalls] allow"
     } else if table.is_some_and(|table| table.has_rules(name)) {

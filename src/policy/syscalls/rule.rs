@@ -36,10 +36,14 @@ pub(super) struct Condition {
 
 impl Action {
     pub const ALLOW: Self = Self(libc::SECCOMP_RET_ALLOW);
-    /// The supervisor names the call in the result, and fails it.
+    /// Init fails the call, and the result names it.
     pub const REFUSE: Self = Self(libc::SECCOMP_RET_USER_NOTIF);
-    /// The supervisor counts the call, and lets it go on. The kernel ignores the low bit.
+    /// Init counts the call, and lets it go on. The kernel ignores the low bits.
     pub const METER: Self = Self(libc::SECCOMP_RET_USER_NOTIF | 1);
+    /// Init answers in the kernel's place.
+    pub const EMULATE: Self = Self(libc::SECCOMP_RET_USER_NOTIF | 2);
+    /// A call through another architecture. Init fails it as unknown, and the result says so.
+    pub const FOREIGN: Self = Self(libc::SECCOMP_RET_USER_NOTIF | 3);
     pub const UNKNOWN: Self = Self::errno(libc::ENOSYS);
 
     const fn errno(errno: i32) -> Self {
@@ -55,6 +59,7 @@ impl TryFrom<&str> for Action {
             "allow" => Self::ALLOW,
             "refuse" => Self::REFUSE,
             "meter" => Self::METER,
+            "emulate" => Self::EMULATE,
             "ignore" => Self::errno(0),
             "ENOSYS" => Self::errno(libc::ENOSYS),
             "EINVAL" => Self::errno(libc::EINVAL),
@@ -65,7 +70,7 @@ impl TryFrom<&str> for Action {
             "EPERM" => Self::errno(libc::EPERM),
             _ => {
                 return Err(format!(
-                    "{word:?} is not allow, refuse, meter, ignore or an errno that is known here"
+                    "{word:?} is not allow, refuse, meter, emulate, ignore or an errno that is known here"
                 ));
             }
         })

@@ -34,7 +34,19 @@ pub(super) struct Treatment<'a> {
     pub otherwise: Action,
 }
 
-impl Treatment<'_> {
+impl<'a> Treatment<'a> {
+    /// Leaves out what follows a rule that always matches, so that equal treatments share their code.
+    fn of(all: impl Iterator<Item = &'a Rule>) -> Self {
+        let mut rules = Vec::new();
+        for rule in all {
+            if rule.conditions.is_empty() && rule.set.is_none() {
+                return Self { rules, otherwise: rule.action };
+            }
+            rules.push(rule);
+        }
+        Self { rules, otherwise: Action::ALLOW }
+    }
+
     pub fn always(action: Action) -> Self {
         Self { rules: Vec::new(), otherwise: action }
     }
@@ -86,10 +98,7 @@ impl Table {
             Action::ALLOW => {
                 let parts = denied_parts.iter().filter(|(call, _)| *call == name).map(|(_, rules)| *rules);
                 let more = kept.iter().filter_map(|rules| rules.get(name));
-                Treatment {
-                    rules: parts.chain(more).chain(self.rules.get(name)).flatten().collect(),
-                    otherwise: Action::ALLOW,
-                }
+                Treatment::of(parts.chain(more).chain(self.rules.get(name)).flatten())
             }
             action => Treatment::always(action),
         };

@@ -1,11 +1,12 @@
 //! What a command leaves running: killed with a note, or kept as a background process.
 
+use std::os::fd::OwnedFd;
+
 use tokio::io::Interest;
 use tokio::sync::mpsc;
 
 use super::{adopt, cap_output};
 use crate::error::Context;
-use crate::jail::SeccompListener;
 use crate::supervisor::child::ChildIo;
 use crate::supervisor::step::apply_controls;
 use crate::supervisor::supervised::Supervised;
@@ -78,14 +79,13 @@ impl Supervised {
         cap_output(&mut self.limits);
         self.output.set_cap(self.limits.output.unwrap_or(0));
         self.output.set_events(child_io.events.take());
-        let listener = self.listener.as_ref().map(SeccompListener::try_clone);
-        let listener = listener.transpose().doing("watch the kept processes")?;
+        let socket = self.denials.socket().doing("watch the kept processes")?;
         let (terminal, mut was_cancelled) = (self.terminal.take(), false);
         let work = |process| {
             let controls = apply_controls(process, terminal.as_ref(), &mut child_io, &mut was_cancelled);
             async {
                 tokio::select! {
-                    ended = last_exit(listener) => ended,
+                    ended = last_exit(socket) => ended,
                     never = controls => match never {},
                 }
             }
@@ -107,12 +107,12 @@ impl Supervised {
     }
 }
 
-/// A seccomp listener hangs up once no process is left under its filter.
-async fn last_exit(listener: Option<SeccompListener>) -> std::io::Result<()> {
-    let Some(listener) = listener else { return Ok(()) };
-    let listener = crate::jail::register_fd(listener, Interest::READABLE)?;
+/// Init closes a command's socket for reports once no process is left under its filter.
+async fn last_exit(socket: Option<OwnedFd>) -> std::io::Result<()> {
+    let Some(socket) = socket else { return Ok(()) };
+    let socket = crate::jail::register_fd(socket, Interest::READABLE)?;
     loop {
-        let mut ready = listener.readable().await?;
+        let mut ready = socket.readable().await?;
         if ready.ready().is_read_closed() {
             return Ok(());
         }

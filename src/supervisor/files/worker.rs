@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 
 use super::exchange::detach;
 use crate::error::Context;
+use crate::supervisor::Sandbox;
 use crate::supervisor::process::Process;
-use crate::supervisor::{Sandbox, denials};
 use crate::wire::{
     Channel, ClockMode, CommandControl, CommandSpec, Exit, ExitReport, KillReason, Role, files,
 };
@@ -54,7 +54,7 @@ impl Sandbox {
             )
             .await?;
         let exit_report = tokio::select! {
-            exit_report = watch(&mut worker, self) => exit_report?,
+            exit_report = watch(&mut worker) => exit_report?,
             () = overdue => {
                 worker.send(CommandControl::Kill);
                 worker.wait().await?;
@@ -72,11 +72,10 @@ impl Sandbox {
     }
 }
 
-async fn watch(worker: &mut Process, sandbox: &Sandbox) -> Result<ExitReport> {
-    let listener = worker.confined().await?;
-    let mut refusals = denials::Denials::default();
+async fn watch(worker: &mut Process) -> Result<ExitReport> {
+    let mut refusals = worker.confined().await?;
     tokio::select! {
         exit_report = async { worker.started().await.and(worker.wait().await) } => exit_report,
-        error = refusals.serve(listener.as_ref(), sandbox) => Err(error),
+        error = refusals.serve() => Err(error),
     }
 }

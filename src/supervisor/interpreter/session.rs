@@ -71,7 +71,7 @@ impl Session {
             Ok(Err(no_reply)) => session.end(no_reply).await?,
             Err(exit_report) => exit_report,
         };
-        session.command.output.catch_up();
+        session.command.output.catch_up().await;
         let out = session.last_output(exit_report, Instant::now());
         let why = out.notes.into_iter().next().map(|note| note.text);
         Err(did_not_start(
@@ -181,7 +181,7 @@ impl Session {
         let is_fatal = is_over && self.command.limits.on_output_limit == Some(OnOutputLimit::Kill);
         if is_fatal || used.cpu > self.command.limits.cpu_time {
             let exit_report = self.command.kill().await?;
-            self.command.output.catch_up();
+            self.command.output.catch_up().await;
             let status = if is_fatal { CellStatus::OutputLimit } else { CellStatus::CpuLimit };
             return Ok(CellOutput {
                 status,

@@ -208,7 +208,7 @@ impl Session {
                 end = End::ShellEnded(ExitReport { kill_reason: Some(KillReason::Timeout), ..exit_report });
             }
         }
-        command.output.catch_up();
+        command.output.catch_up().await;
         Ok(end)
     }
 }

@@ -1,15 +1,20 @@
-//! Pid 1 of a sandbox, once it has given up its privilege: it starts, signals, pauses and reaps commands.
+//! Pid 1 of a sandbox, once it has given up its privilege: it starts, signals, pauses and reaps commands, and answers
+//! the system calls that their filters refer to it.
 //!
 //! It runs with the guest's identity, so the launcher believes it only about its own sandbox.
 
+mod calls;
+mod limit_files;
 mod sigstop;
 mod uncharged;
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use calls::Listeners;
+use limit_files::LimitView;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -20,36 +25,65 @@ use sigstop::{Stopper, numeric_entries};
 use uncharged::Scanner;
 
 use crate::Error;
-use crate::wire::{Channel, CommandSpec, Exit, FromInit, Received, Role, ToInit};
+use crate::wire::{Channel, CommandSpec, Exit, FromInit, LimitFiles, Plan, Received, Role, ToInit};
 
-/// Forks a command, given its id and the descriptors of [`ToInit::Start`].
-type Spawn<'a> = &'a dyn Fn(u64, CommandSpec, Vec<OwnedFd>) -> io::Result<Pid>;
+/// Forks a command, given its id, the descriptors of [`ToInit::Start`] and the socket for its seccomp listener.
+type Spawn<'a> = &'a dyn Fn(u64, CommandSpec, Vec<OwnedFd>, &Channel) -> io::Result<Pid>;
 /// kill(2), with any signal number.
 type Kill = fn(i32, i32) -> nix::Result<()>;
 
-/// Serves the launcher until its socket closes. `disk` is the sandbox's writable filesystem.
-pub(crate) fn serve_init(
-    launcher: &Channel,
-    disk: OwnedFd,
-    has_cgroups: bool,
-    spawn: Spawn<'_>,
-    kill: Kill,
-) -> io::Result<()> {
-    // Every path in this module is relative to it, since the guest of an image can take away the right to enter `/`.
-    rustix::process::chdir("/proc")?;
-    // The kernel drops a signal from inside the namespace unless pid 1 handles or blocks it. So SIGCHLD
-    // is the only one that a guest can send to init.
-    let mask = SigSet::from(Signal::SIGCHLD);
-    mask.thread_set_mask()?;
-    let sigchld = SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let (scanner, commands, stopper) = (Scanner::new(launcher, &disk)?, HashMap::new(), Stopper::default());
-    Init { launcher, disk, has_cgroups, spawn, kill, sigchld, commands, stopper, pause: None, scanner }
-        .serve()
+/// The system calls that no library makes safely.
+#[derive(Clone, Copy)]
+pub(crate) struct RawCalls {
+    pub kill: Kill,
+    /// These two are seccomp_unotify(2)'s.
+    pub receive: fn(BorrowedFd<'_>) -> nix::Result<libc::seccomp_notif>,
+    pub respond: fn(BorrowedFd<'_>, libc::seccomp_notif_resp) -> nix::Result<()>,
+}
+
+/// What init has once the sandbox is built.
+pub(crate) struct InitSetup<'a> {
+    pub launcher: &'a Channel,
+    pub plan: &'a Plan,
+    /// The sandbox's writable filesystem.
+    pub disk: OwnedFd,
+    pub files: LimitFiles,
+    pub has_cgroups: bool,
+    pub spawn: Spawn<'a>,
+    pub raw: RawCalls,
+}
+
+impl InitSetup<'_> {
+    /// Serves the launcher until its socket closes.
+    pub fn serve(self) -> io::Result<()> {
+        let Self { launcher, plan, disk, files, has_cgroups, spawn, raw } = self;
+        // Every path in this module is relative to it, since the guest of an image can take away the right to enter `/`.
+        rustix::process::chdir("/proc")?;
+        // The kernel drops a signal from inside the namespace unless pid 1 handles or blocks it. So SIGCHLD
+        // is the only one that a guest can send to init.
+        let mask = SigSet::from(Signal::SIGCHLD);
+        mask.thread_set_mask()?;
+        let mut init = Init {
+            launcher,
+            has_cgroups,
+            spawn,
+            kill: raw.kill,
+            sigchld: SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,
+            commands: HashMap::new(),
+            stopper: Stopper::default(),
+            pause: None,
+            scanner: Scanner::new(launcher, &disk, files.meminfo)?,
+            view: LimitView::new(files.shown, files.cpuinfo, has_cgroups),
+            listeners: Listeners::new(plan, &disk, raw),
+            disk: &disk,
+        };
+        init.serve()
+    }
 }
 
 struct Init<'a> {
     launcher: &'a Channel,
-    disk: OwnedFd,
+    disk: &'a OwnedFd,
     has_cgroups: bool,
     spawn: Spawn<'a>,
     kill: Kill,
@@ -59,6 +93,8 @@ struct Init<'a> {
     stopper: Stopper,
     pause: Option<StopRequest>,
     scanner: Scanner,
+    view: LimitView,
+    listeners: Listeners<'a>,
 }
 
 /// The launcher's request to stop the guest.
@@ -73,12 +109,17 @@ impl Init<'_> {
         loop {
             let found = self.scanner.advance()?;
             self.report_over_allowance(found)?;
-            let timeout = self.advance_pause()?.into_iter().chain(self.scanner.timeout()).min();
+            let throttled = self.listeners.delay();
+            let timeout =
+                self.advance_pause()?.into_iter().chain(self.scanner.timeout()).chain(throttled).min();
             let timeout = timeout.and_then(|time| Timespec::try_from(time).ok());
             let mut fds =
-                [PollFd::new(self.launcher, PollFlags::IN), PollFd::new(&self.sigchld, PollFlags::IN)];
+                vec![PollFd::new(self.launcher, PollFlags::IN), PollFd::new(&self.sigchld, PollFlags::IN)];
+            fds.extend(self.listeners.poll_fds(throttled.is_some()));
             rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
-            let [has_message, has_exits] = fds.map(|fd| !fd.revents().is_empty());
+            let events = Vec::from_iter(fds.iter().map(PollFd::revents));
+            let (has_message, has_exits) = (!events[0].is_empty(), !events[1].is_empty());
+            self.listeners.serve(&events[2..], &mut self.scanner, &self.view)?;
             if has_exits {
                 // kill(2) and sigqueue(3) give a code of 0 or less, and only the kernel a positive one.
                 let is_from_guest = self.sigchld.read_signal()?.is_some_and(|signal| signal.ssi_code <= 0);
@@ -99,6 +140,12 @@ impl Init<'_> {
                         self.report_over_allowance(found)?;
                         let is_provisional = self.scanner.is_provisional();
                         self.launcher.send(&FromInit::ScanDone { is_provisional }, &[])?;
+                    }
+                    ToInit::Narrow { id, limits } => {
+                        self.listeners.narrow(id, limits);
+                        self.view.show(&limits)?;
+                        // The supervisor may have given up.
+                        fds.into_iter().for_each(|fd| _ = Channel::from(fd).send(&Ok::<(), Error>(()), &[]));
                     }
                     ToInit::Signal { id, signal } => self.signal(id, signal),
                     ToInit::Pause(id) => {
@@ -147,9 +194,14 @@ impl Init<'_> {
         let role = spec.role;
         if role == Role::Guest && is_alone {
             self.scanner.reset()?;
+            self.listeners.reset();
         }
-        match (self.spawn)(id, spec, fds) {
-            Ok(pid) => {
+        if role == Role::Guest {
+            self.view.show(&spec.limits)?;
+        }
+        match Channel::pair().and_then(|(ours, theirs)| Ok(((self.spawn)(id, spec, fds, &theirs)?, ours))) {
+            Ok((pid, channel)) => {
+                self.listeners.add(id, spec, channel);
                 self.commands.insert(pid, (id, role));
                 Ok(())
             }
@@ -193,7 +245,7 @@ impl Init<'_> {
                 if !self.has_cgroups {
                     self.kill_leftover_processes()?;
                 }
-                let disk_full = is_full(&self.disk)?;
+                let disk_full = is_full(self.disk)?;
                 self.launcher.send(&FromInit::Exited { id, exit, cpu, disk_full }, &[])?;
             }
         }

@@ -5,6 +5,8 @@ use crate::wire::Instruction;
 pub const ALLOW: u32 = 0x7fff_0000;
 pub const REFUSE: u32 = 0x7fc0_0000;
 pub const METER: u32 = REFUSE | 1;
+pub const EMULATE: u32 = REFUSE | 2;
+pub const FOREIGN: u32 = REFUSE | 3;
 pub const IGNORE: u32 = 0x0005_0000;
 pub const EPERM: u32 = IGNORE | 1;
 pub const EINVAL: u32 = IGNORE | 22;

@@ -5,7 +5,7 @@ mod names;
 mod oracle;
 mod promises;
 
-use machine::{ALLOW, ENOSYS, assert_loadable, run};
+use machine::{ALLOW, ENOSYS, FOREIGN, assert_loadable, run};
 use oracle::{DATA, NUMBERS, audit_id, strings};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -54,7 +54,7 @@ fn assert_matches_oracle(filter: &Filter, arch: Arch, allow: &[String], deny: &[
                 instruction_pointer: 0,
                 args,
             };
-            assert_eq!(super::meter::evaluate(filter, &call_data), Some(Action(ran.verdict)));
+            assert_eq!(super::referral::evaluate(filter, &call_data), Some(Action(ran.verdict)));
             assert!(ran.cacheable || rules.len() > 1, "{arch:?} {call:?} reads an argument");
         }
         for unknown in [number | X32, number | 1 << 31, number | 1 << 16, !number, X32 - 1 - number] {
@@ -63,7 +63,10 @@ fn assert_matches_oracle(filter: &Filter, arch: Arch, allow: &[String], deny: &[
         // i386, 32-bit Arm, none, and the other architecture.
         for foreign in [0x4000_0003, 0x4000_0028, 0].into_iter().chain(Arch::ALL.map(audit_id)) {
             let verdict = run(filter, foreign, number, [0; 6]).verdict;
-            assert!(foreign == audit_id(arch) || verdict == ENOSYS, "{arch:?} {number} through {foreign:#x}");
+            assert!(
+                foreign == audit_id(arch) || verdict == FOREIGN,
+                "{arch:?} {number} through {foreign:#x}"
+            );
         }
     }
 }

@@ -33,8 +33,10 @@ fn the_data_does_not_contradict_itself() {
     for call in section("rules").keys().map(String::as_str).chain(parts).chain(strings(&DATA["needed"])) {
         assert!(allowed.contains(&call), "{call} is not allowed");
     }
-    // A part's rules come first, so any other action could get a call past its own rules.
-    for rule in listed("parts") {
+    // A part's rules come first, so any other action could get a call past its own rules. flock has none.
+    assert!(!section("rules").contains_key("flock"));
+    let parts = section("parts").iter().filter(|(part, _)| *part != "flock:shared");
+    for rule in parts.flat_map(|(_, rules)| strings(rules)) {
         assert!(rule.starts_with("refuse if "), "{rule}");
     }
 }

@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 use toml::{Table, Value};
 
 use super::Arch;
-use super::machine::{ALLOW, EINVAL, ENOPROTOOPT, ENOSYS, ENOTSUP, ENOTTY, EPERM, IGNORE, METER, REFUSE};
+use super::machine::{
+    ALLOW, EINVAL, EMULATE, ENOPROTOOPT, ENOSYS, ENOTSUP, ENOTTY, EPERM, IGNORE, METER, REFUSE,
+};
 
 pub static DATA: LazyLock<Table> = LazyLock::new(|| super::super::table::SOURCE.parse().unwrap());
 
@@ -74,6 +76,7 @@ pub fn verdict(rules: &[&str], args: [u64; 6]) -> u32 {
         "allow" => ALLOW,
         "refuse" => REFUSE,
         "meter" => METER,
+        "emulate" => EMULATE,
         "ignore" => IGNORE,
         "ENOTTY" => ENOTTY,
         "ENOPROTOOPT" => ENOPROTOOPT,

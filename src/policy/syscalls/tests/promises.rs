@@ -1,8 +1,8 @@
 //! What the threat model promises, written without the data so that a wrong edit of it fails here.
 
-use super::super::{Meter, check_allow, check_deny};
+use super::super::{Meter, Referral, check_allow, check_deny};
 use super::machine::{
-    ALLOW, EINVAL, ENOPROTOOPT, ENOSYS, ENOTSUP, ENOTTY, EPERM, IGNORE, METER, REFUSE, run,
+    ALLOW, EINVAL, EMULATE, ENOPROTOOPT, ENOSYS, ENOTSUP, ENOTTY, EPERM, IGNORE, METER, REFUSE, run,
 };
 use super::oracle::{NUMBERS, audit_id, name, number};
 use super::{Arch, Filter, compile, list, strict_deny};
@@ -56,11 +56,14 @@ impl Filters {
 }
 
 #[test]
-fn no_file_gets_a_setuid_or_setgid_bit() {
+fn the_kernel_gets_no_call_that_sets_a_setuid_or_setgid_bit() {
     for filters in Filters::default_and_widest() {
         for (mode, verdict) in [(0o4755, REFUSE), (0o2755, REFUSE), (0o6000, REFUSE), (0o1777, ALLOW)] {
-            filters.expect(verdict, "chmod fchmod creat mknod", &[0, mode]);
-            filters.expect(verdict, "fchmodat fchmodat2 mknodat", &[0, 0, mode]);
+            let of_chmod = if verdict == REFUSE { EMULATE } else { ALLOW };
+            filters.expect(of_chmod, "chmod fchmod", &[0, mode]);
+            filters.expect(of_chmod, "fchmodat fchmodat2", &[0, 0, mode]);
+            filters.expect(verdict, "creat mknod", &[0, mode]);
+            filters.expect(verdict, "mknodat", &[0, 0, mode]);
             for flags in [libc::O_CREAT, libc::O_TMPFILE & !libc::O_DIRECTORY] {
                 filters.expect(verdict, "open", &[0, flags | libc::O_WRONLY, mode]);
                 filters.expect(verdict, "openat", &[0, 0, flags | libc::O_WRONLY, mode]);
@@ -70,7 +73,8 @@ fn no_file_gets_a_setuid_or_setgid_bit() {
         filters.expect(ALLOW, "openat", &[0, 0, libc::O_RDWR, -1]);
         filters.expect(ENOSYS, "openat2", &[]);
     }
-    Filters::default().expect(ENOTSUP, "setxattr lsetxattr fsetxattr setxattrat", &[]);
+    Filters::default().expect(EMULATE, "setxattr lsetxattr fsetxattr", &[]);
+    Filters::default().expect(ENOTSUP, "setxattrat", &[]);
 }
 
 #[test]
@@ -226,13 +230,20 @@ fn a_denied_call_is_never_taken_for_a_metered_one() {
     let meter = |deny: &[&str], call, args| {
         let nr = number(Arch::NATIVE, call).unwrap().cast_signed();
         let call = libc::seccomp_data { nr, arch: audit_id(Arch::NATIVE), instruction_pointer: 0, args };
-        super::super::meter(&compile(Arch::NATIVE, &[], &list(deny)).unwrap(), &call)
+        super::super::referral(&compile(Arch::NATIVE, &[], &list(deny)).unwrap(), &call)
     };
     let (lock, wide) = ([0, 37, 0, 0, 0, 0], [0, HIGH | 2000, 0, 0, 0, 0]);
-    assert_eq!(meter(&[], "fcntl", lock), Some(Meter::Lock));
-    assert_eq!(meter(&[], "ppoll", wide), Some(Meter::Poll { width: 2000 }));
-    assert_eq!([meter(&["fcntl:locks"], "fcntl", lock), meter(&["ppoll"], "ppoll", wide)], [None, None]);
-    assert_eq!(meter(&[], "fcntl", [0, 1024, 0, 0, 0, 0]), None);
+    assert_eq!(meter(&[], "fcntl", lock), Referral::Meter(Meter::Lock));
+    assert_eq!(meter(&[], "ppoll", wide), Referral::Meter(Meter::Poll { width: 2000 }));
+    assert_eq!(
+        [meter(&["fcntl:locks"], "fcntl", lock), meter(&["ppoll"], "ppoll", wide)],
+        [Referral::Refuse; 2]
+    );
+    assert_eq!(meter(&[], "fcntl", [0, 1024, 0, 0, 0, 0]), Referral::Refuse);
+    assert_eq!(
+        [meter(&["sendfile"], "sendfile", wide), meter(&["sysinfo"], "sysinfo", wide)],
+        [Referral::Refuse; 2]
+    );
 }
 
 #[test]
@@ -274,7 +285,7 @@ fn strict_refuses_locks_and_no_policy_allows_leases() {
     for (filters, locks) in
         [(Filters::default(), ALLOW), (Filters::new(&list(&["fcntl"]), &strict_deny()), REFUSE)]
     {
-        filters.expect(locks, "flock", &[]);
+        filters.expect(if locks == ALLOW { ALLOW } else { EMULATE }, "flock", &[]);
         for command in [F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK] {
             filters.expect(locks, "fcntl", &[0, command]);
         }
@@ -308,8 +319,8 @@ fn no_policy_stops_a_command_from_starting() {
 }
 
 #[test]
-fn nothing_sleeps_on_a_pipes_lock() {
-    Filters::default().expect(EINVAL, "splice sendfile", &[]);
+fn nothing_sleeps_on_a_pipes_lock_unannounced() {
+    Filters::default_and_widest().iter().for_each(|filters| filters.expect(METER, "splice sendfile", &[]));
     Filters::default().expect(REFUSE, "vmsplice", &[]);
 }
 

@@ -57,10 +57,15 @@ impl LockCounter {
         (self.min_slab, self.cpu, self.count) = (host.slab, Duration::ZERO, None);
     }
 
-    /// Begins a count, if the guest could be near the cap.
-    pub fn start_count_if_needed(&mut self, scan: &MemoryScan, host: &HostMemory) -> io::Result<()> {
-        self.calls = self.calls.saturating_add(scan.metered.locks);
-        self.max_ofd = self.max_ofd.saturating_add(scan.metered.locks);
+    /// Begins a count, if the guest could be near the cap. `calls` are its metered ones since the last scan.
+    pub fn start_count_if_needed(
+        &mut self,
+        scan: &MemoryScan,
+        calls: u64,
+        host: &HostMemory,
+    ) -> io::Result<()> {
+        self.calls = self.calls.saturating_add(calls);
+        self.max_ofd = self.max_ofd.saturating_add(calls);
         self.cpu = self.cpu.saturating_add(scan.cpu);
         self.min_slab = self.min_slab.min(host.slab);
         // Init's time is charged to nobody, so an idle guest must not keep it counting.

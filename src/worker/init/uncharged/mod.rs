@@ -6,19 +6,24 @@
 
 mod listings;
 mod locks;
+mod metered;
 mod sock_diag;
 mod sockets;
+mod splices;
+mod zones;
 
-use std::fs;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use listings::ListingMeter;
 use locks::LockCounter;
-
+use metered::MeteredCalls;
 use sockets::{SocketMemory, SocketMeter};
+pub(super) use splices::SpliceBudget;
 
+use crate::policy::syscalls::Meter;
 use crate::wire::MemoryScan;
 
 /// The kernel counts a closed netlink socket until an RCU grace period has passed. A guest that is over its allowance
@@ -27,6 +32,9 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_secs(2);
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(4);
 
 pub(super) struct Scanner {
+    /// The kernel's `/proc/meminfo`.
+    meminfo: File,
+    metered: MeteredCalls,
     sockets: SocketMeter,
     locks: LockCounter,
     listings: Option<ListingMeter>,
@@ -40,9 +48,11 @@ pub(super) struct Scanner {
 
 impl Scanner {
     /// `socket` is any that has the host's default buffer size.
-    pub fn new(socket: impl AsFd, disk: &OwnedFd) -> io::Result<Self> {
+    pub fn new(socket: impl AsFd, disk: &OwnedFd, meminfo: File) -> io::Result<Self> {
         let sockets = SocketMeter::new(rustix::net::sockopt::socket_recv_buffer_size(socket)? as u64);
         Ok(Self {
+            meminfo,
+            metered: MeteredCalls::default(),
             sockets,
             locks: LockCounter::default(),
             listings: ListingMeter::new(disk)?,
@@ -54,27 +64,37 @@ impl Scanner {
 
     /// For the start of a command that runs alone. What the host's memory grew by before that is not the guest's.
     pub fn reset(&mut self) -> io::Result<()> {
-        let host = HostMemory::read()?;
+        let host = HostMemory::read(&self.meminfo)?;
         self.sockets.reset(&host)?;
         self.locks.reset(&host);
         self.listings.iter_mut().for_each(|listings| listings.reset(&host));
+        self.metered.forget_pollers();
         self.unconfirmed = None;
         Ok(())
+    }
+
+    /// For a call that is about to go on.
+    pub fn count(&mut self, meter: Meter, thread: u32) {
+        self.metered.count(meter, thread);
     }
 
     /// Returns the scan's `last_command` if the guest holds too much. `advance` may find that later.
     /// `commands` are the pids of the main processes.
     pub fn scan(&mut self, scan: MemoryScan, commands: &[i32]) -> io::Result<Option<u64>> {
+        let Some(allowance) = scan.allowance.checked_sub(self.metered.poll_bytes(scan.tasks)) else {
+            return Ok(Some(scan.last_command));
+        };
+        let scan = MemoryScan { allowance, ..scan };
         self.latest = scan;
-        let host = HostMemory::read()?;
+        let host = HostMemory::read(&self.meminfo)?;
         if let Some(listings) = &mut self.listings
             && listings.is_over(&scan, &host, commands)?
         {
             return Ok(Some(scan.last_command));
         }
-        self.locks.start_count_if_needed(&scan, &host)?;
-        self.sockets.corked = self.sockets.corked.saturating_add(scan.metered.corks);
-        if scan.metered.has_set_buffer {
+        self.locks.start_count_if_needed(&scan, std::mem::take(&mut self.metered.locks), &host)?;
+        self.sockets.corked = self.sockets.corked.saturating_add(std::mem::take(&mut self.metered.corks));
+        if std::mem::take(&mut self.metered.has_set_buffer) {
             self.sockets.allow_for_largest_buffer()?;
         }
         self.check_sockets(&host)
@@ -83,7 +103,7 @@ impl Scanner {
     /// One short step of what a scan left to do. Returns the same as `scan`.
     pub fn advance(&mut self) -> io::Result<Option<u64>> {
         match self.locks.advance()? {
-            None if self.unconfirmed.is_some() => self.check_sockets(&HostMemory::read()?),
+            None if self.unconfirmed.is_some() => self.check_sockets(&HostMemory::read(&self.meminfo)?),
             found => Ok(found),
         }
     }
@@ -123,7 +143,8 @@ impl Scanner {
     }
 }
 
-/// The whole host's figures, in bytes. No guest is killed for them: they say when a closer look can wait.
+/// The whole host's figures, in bytes. No guest is killed for them alone: they bound an estimate, and say when a closer
+/// look can wait.
 struct HostMemory {
     /// Slab that cannot be reclaimed.
     slab: u64,
@@ -132,8 +153,10 @@ struct HostMemory {
 }
 
 impl HostMemory {
-    fn read() -> io::Result<Self> {
-        let text = fs::read_to_string("meminfo")?;
+    fn read(mut meminfo: &File) -> io::Result<Self> {
+        let mut text = String::with_capacity(4096);
+        meminfo.rewind()?;
+        meminfo.take(u64::MAX).read_to_string(&mut text)?;
         let bytes = |key| Ok::<_, io::Error>(table_number(&text, key, 0)? << 10);
         let others = ["MemFree:", "Active:", "Inactive:", "Unevictable:", "SReclaimable:"];
         let others: u64 = others.into_iter().map(bytes).sum::<io::Result<_>>()?;

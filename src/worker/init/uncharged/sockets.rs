@@ -11,6 +11,7 @@ use std::os::unix::net::UnixDatagram;
 use rustix::net::sockopt;
 
 use super::sock_diag::{self, Protocol};
+use super::zones::KernelMemory;
 use super::{HostMemory, table_number};
 use crate::wire::MAX_TCP_BUFFER;
 
@@ -29,6 +30,8 @@ pub(super) struct SocketMeter {
     /// The traffic, and the least kernel memory, since the guest last had too few unlisted sockets to matter.
     traffic: u64,
     min_kernel: u64,
+    /// The same by [`KernelMemory`], which is read only while there are more.
+    min_exact: Option<u64>,
 }
 
 /// In bytes.
@@ -47,6 +50,7 @@ impl SocketMeter {
             corked: 0,
             traffic: 0,
             min_kernel: 0,
+            min_exact: None,
         }
     }
 
@@ -61,7 +65,7 @@ impl SocketMeter {
     }
 
     pub fn reset(&mut self, host: &HostMemory) -> io::Result<()> {
-        (self.traffic, self.min_kernel) = (traffic()?, host.kernel);
+        (self.traffic, self.min_kernel, self.min_exact) = (traffic()?, host.kernel, None);
         Ok(())
     }
 
@@ -84,10 +88,13 @@ impl SocketMeter {
             self.reset(host)?;
             return Ok(SocketMemory { measured, ..SocketMemory::default() });
         }
-        self.min_kernel = self.min_kernel.min(host.kernel);
         let sent = traffic()?.saturating_sub(self.traffic) + self.corked.min(unlisted) * CORK_BYTES;
         let estimated = sent.min(unlisted * self.capacity);
-        Ok(SocketMemory { measured, estimated, host_growth: host.kernel - self.min_kernel })
+        let exact = KernelMemory::read().map(|kernel| kernel.pages + kernel.slab)?;
+        // What the guest may have taken since the scan before counts too.
+        let first = || exact.saturating_sub(estimated.min(host.kernel.saturating_sub(self.min_kernel)));
+        let least = *self.min_exact.insert(self.min_exact.unwrap_or_else(first).min(exact));
+        Ok(SocketMemory { measured, estimated, host_growth: exact - least })
     }
 }
 

@@ -1,0 +1,67 @@
+//! Standard input that is given whole becomes a regular file, as `program < file` would make it.
+//!
+//! It is a sealed copy in the supervisor's memory, so it is neither the caller's own file nor the guest's memory.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::process::{Resource, getrlimit};
+
+use crate::task::MAX_STDIN_FILE;
+
+/// More than this is copied and freed off the runtime's threads.
+const MAX_INLINE: usize = 256 << 10;
+
+#[derive(Debug)]
+pub(super) struct StdinFile {
+    file: Arc<File>,
+    length: usize,
+}
+
+impl StdinFile {
+    /// Any other input goes through a pipe. A write beyond `RLIMIT_FSIZE` would kill the caller.
+    pub fn suits(bytes: &[u8]) -> bool {
+        (1..=MAX_STDIN_FILE).contains(&bytes.len())
+            && getrlimit(Resource::Fsize).current.is_none_or(|most| bytes.len() as u64 <= most)
+    }
+
+    pub fn empty() -> io::Result<Self> {
+        let file = rustix::fs::memfd_create("stdin", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::fchmod(&file, Mode::from_raw_mode(0o444))?;
+        Ok(Self { file: Arc::new(file.into()), length: 0 })
+    }
+
+    pub async fn filled(mut self, bytes: Arc<Vec<u8>>) -> io::Result<Self> {
+        self.length = bytes.len();
+        let file = self.file.clone();
+        let fill = move || {
+            file.write_all_at(&bytes, 0)?;
+            Ok(rustix::fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SEAL)?)
+        };
+        let filled: io::Result<()> =
+            if self.length > MAX_INLINE { tokio::task::spawn_blocking(fill).await? } else { fill() };
+        filled.map(|()| self)
+    }
+}
+
+impl AsFd for StdinFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// Empties the file, so that a process that outlives the command cannot keep its memory.
+impl Drop for StdinFile {
+    fn drop(&mut self) {
+        let file = self.file.clone();
+        let empty = move || _ = file.set_len(0);
+        match tokio::runtime::Handle::try_current() {
+            Ok(runtime) if self.length > MAX_INLINE => drop(runtime.spawn_blocking(empty)),
+            _ => empty(),
+        }
+    }
+}
