@@ -207,7 +207,7 @@ pub(super) fn drop_inits_capability() -> io::Result<()> {
 
 /// A new user namespace with these maps. `proc` must be for this pid namespace.
 pub(super) fn mapped_namespace(proc: BorrowedFd<'_>, uid_map: &str, gid_map: &str) -> io::Result<OwnedFd> {
-    let holder = NamespaceHolder::new(CloneFlags::CLONE_NEWUSER, None)?;
+    let holder = NamespaceHolder::of_user_namespace()?;
     for (map, text) in [("uid_map", uid_map), ("gid_map", gid_map)] {
         rustix::io::write(holder.open(proc, map, OFlags::WRONLY)?, text.as_bytes())?;
     }
