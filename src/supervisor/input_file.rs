@@ -11,6 +11,8 @@ use std::sync::Arc;
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
+use super::Sandbox;
+use super::pipe::SpliceGate;
 use crate::task::MAX_STDIN_FILE;
 
 /// More than this is copied and freed off the runtime's threads.
@@ -19,7 +21,8 @@ const MAX_INLINE: usize = 256 << 10;
 #[derive(Debug)]
 pub(super) struct StdinFile {
     file: Arc<File>,
-    length: usize,
+    /// The sandbox's, if the file is to be emptied. A one-shot sandbox leaves no process that could keep it.
+    gate: Option<Arc<SpliceGate>>,
 }
 
 impl StdinFile {
@@ -32,18 +35,19 @@ impl StdinFile {
     pub fn empty() -> io::Result<Self> {
         let file = rustix::fs::memfd_create("stdin", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::fchmod(&file, Mode::from_raw_mode(0o444))?;
-        Ok(Self { file: Arc::new(file.into()), length: 0 })
+        Ok(Self { file: Arc::new(file.into()), gate: None })
     }
 
-    pub async fn filled(mut self, bytes: Arc<Vec<u8>>) -> io::Result<Self> {
-        self.length = bytes.len();
+    pub async fn filled(mut self, sandbox: &Sandbox, bytes: Arc<Vec<u8>>) -> io::Result<Self> {
+        self.gate =
+            (!sandbox.is_one_shot() || bytes.len() > MAX_INLINE).then(|| sandbox.splice_gate().clone());
+        let is_large = bytes.len() > MAX_INLINE;
         let file = self.file.clone();
         let fill = move || {
             file.write_all_at(&bytes, 0)?;
             Ok(rustix::fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SEAL)?)
         };
-        let filled: io::Result<()> =
-            if self.length > MAX_INLINE { tokio::task::spawn_blocking(fill).await? } else { fill() };
+        let filled: io::Result<()> = if is_large { tokio::task::spawn_blocking(fill).await? } else { fill() };
         filled.map(|()| self)
     }
 }
@@ -54,14 +58,13 @@ impl AsFd for StdinFile {
     }
 }
 
-/// Empties the file, so that a process that outlives the command cannot keep its memory.
+/// Empties the file, so that a process that outlives the command cannot keep its memory. That waits for locks which such
+/// a process can hold.
 impl Drop for StdinFile {
     fn drop(&mut self) {
         let file = self.file.clone();
-        let empty = move || _ = file.set_len(0);
-        match tokio::runtime::Handle::try_current() {
-            Ok(runtime) if self.length > MAX_INLINE => drop(runtime.spawn_blocking(empty)),
-            _ => empty(),
+        if let Some(gate) = &self.gate {
+            drop(gate.on_thread(move || file.set_len(0)));
         }
     }
 }

@@ -163,7 +163,8 @@ async fn run_stage(
     let mut input_file = None;
     if let Some(bytes) = whole_input {
         let empty = prewarmed.as_mut().and_then(Prewarmed::take_input_file).map_or_else(StdinFile::empty, Ok);
-        input_file = Some(empty.doing("copy the input")?.filled(bytes).await.doing("copy the input")?);
+        input_file =
+            Some(empty.doing("copy the input")?.filled(sandbox, bytes).await.doing("copy the input")?);
     }
     let launched = match prewarmed {
         Some(prewarmed) => prewarmed.begin(sandbox, &exec, script, input_file.as_ref()).await?,

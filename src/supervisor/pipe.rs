@@ -60,7 +60,7 @@ impl SpliceGate {
     }
 
     /// Not on the runtime's blocking threads, which all sandboxes share.
-    fn on_thread<T: Send + 'static>(
+    pub fn on_thread<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> oneshot::Receiver<T> {

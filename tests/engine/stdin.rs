@@ -25,8 +25,9 @@ async fn it_cannot_be_changed_and_is_not_the_guests_memory() {
 #[tokio::test]
 async fn a_process_that_outlives_the_command_keeps_none_of_it() {
     let sandbox = support::stockade().await.sandbox(&policy().background(Background::Keep)).await.unwrap();
-    let keep =
-        sh("exec 5<&0; mkfifo ask size; stat -Lc %s /dev/fd/5; { cat ask; stat -Lc %s /dev/fd/5 >size; } &");
+    let keep = sh(
+        "exec 5<&0; mkfifo ask size; stat -Lc %s /dev/fd/5; { cat ask; while [ -s /dev/fd/5 ]; do sleep 0.01; done; echo 0 >size; } &",
+    );
     assert_prints(&sandbox.exec(keep.stdin("kept")).await.unwrap(), "4\n");
     assert_prints(&sandbox.exec(sh(": >ask; cat size")).await.unwrap(), "0\n");
 }

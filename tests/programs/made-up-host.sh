@@ -53,6 +53,10 @@ mkfifo var/lib/fifo/pipe
 shipped_link usr/local/share/tool/index ../../../../var/lib/tool/deep/index
 for name in closed owned fifo; do shipped_link "usr/local/share/tool/$name" "/var/lib/$name/data"; done
 ln -s /var/lib/unshipped/data usr/local/share/tool/unshipped
+printf '/var/lib/%s\n' tool closed owned fifo unlinked unshipped >>var/lib/dpkg/info/tool:amd64.list
+# As when an administrator has replaced a package's folder by a link.
+put var/lib/admins/data private
+shipped_link usr/local/share/tool/replaced /var/lib/admins/data
 
 cat >languages.toml <<'TEXT'
 [tool]

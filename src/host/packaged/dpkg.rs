@@ -21,6 +21,8 @@ pub(super) struct Database {
     templates: HashSet<String>,
     /// What packages put in `/usr` other than regular files: their links and folders.
     pub links_and_folders: HashSet<PathBuf>,
+    /// What they put in `/var`.
+    pub state: HashSet<PathBuf>,
 }
 
 impl Database {
@@ -46,6 +48,7 @@ impl Database {
             let others =
                 list.lines().filter(|path| path.starts_with("/usr/") && !regular.contains(&path[1..]));
             database.links_and_folders.extend(others.map(PathBuf::from));
+            database.state.extend(list.lines().filter(|path| path.starts_with("/var/")).map(PathBuf::from));
         }
         Ok(database)
     }

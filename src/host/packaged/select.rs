@@ -53,7 +53,9 @@ pub(super) fn select(rules: Data) -> io::Result<BTreeMap<PathBuf, Entry>> {
     let database = Database::read()?;
     let root = fs::metadata(dpkg::STATUS)?.uid();
     let mut whole = BTreeSet::from_iter(rules.packaged.generated.iter().flat_map(|pattern| matches(pattern)));
-    whole.extend(database.links_and_folders.iter().filter_map(|link| state_folder(&target_of(link)?)));
+    // An administrator may have replaced a package's folder by a link to their own data.
+    let linked = database.links_and_folders.iter().filter_map(|link| state_folder(&target_of(link)?));
+    whole.extend(linked.filter(|folder| database.state.contains(folder)));
 
     let mut selection = Selection { rules, entries: BTreeMap::new(), links: Vec::new(), bytes: 0 };
     selection.add_shipped(&database);

@@ -269,7 +269,7 @@ impl Launcher {
                 self.handle_exit(id, command, exit, cpu, disk_full);
             }
             (FromInit::Paused(pause), _) => self.complete_pause(id, pause),
-            (FromInit::ScanDone { is_provisional }, _) => sandbox.scans.record_answer(is_provisional),
+            (FromInit::ScanDone { is_provisional }, _) => self.finish_scan(id, is_provisional),
             (FromInit::OverAllowance { last_command }, _) => self.kill_for_memory(id, last_command),
         }
     }
@@ -309,6 +309,7 @@ impl Launcher {
         }
         // On cgroup v1 a frozen process cannot die until it is thawed, and init's exit waits for it.
         self.resume(id);
+        self.finish_scan(id, false);
     }
 
     /// Reaps an init that has exited. By then no process of the sandbox is left.

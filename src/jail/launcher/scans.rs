@@ -12,6 +12,8 @@ use crate::wire::{BYTES_PER_MICROSECOND, KillReason, MemoryScan, ToInit, uncharg
 
 const MIN_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_millis(250);
+/// The least CPU time that the commands may use while a scan is unanswered. On a busy host, init waits for a CPU too.
+const MIN_UNSCANNED: Duration = Duration::from_millis(20);
 /// Keeps the launcher's own time on scans small, however many commands there are.
 const INTERVAL_PER_COMMAND: Duration = Duration::from_micros(100);
 
@@ -24,16 +26,36 @@ pub(super) struct ScanSchedule {
     last_used: Option<Instant>,
     /// Init has not answered the last one yet.
     is_pending: bool,
-}
-
-impl ScanSchedule {
-    pub fn record_answer(&mut self, is_provisional: bool) {
-        self.is_pending = false;
-        self.last_used.take_if(|_| is_provisional);
-    }
+    /// The commands are frozen until it does.
+    has_frozen: bool,
 }
 
 impl Launcher {
+    pub(super) fn finish_scan(&mut self, id: u64, is_provisional: bool) {
+        let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
+        sandbox.scans.is_pending = false;
+        sandbox.scans.last_used.take_if(|_| is_provisional);
+        if std::mem::take(&mut sandbox.scans.has_frozen) && sandbox.pause.is_none() {
+            self.thaw(id);
+        }
+    }
+
+    /// A guest can keep init waiting for a lock of the kernel's, and must take no more memory meanwhile. A frozen
+    /// thread finishes its system call first, so this also frees the lock.
+    fn freeze_if_unscanned(&mut self, id: u64, memory: u64) -> Option<()> {
+        let cgroups = self.cgroups.as_ref().filter(|cgroups| cgroups.has_freezer())?;
+        let before = self.sandboxes.get(&id).filter(|sandbox| sandbox.state.init().is_some())?.scans.cpu;
+        let cpu: Duration = self.guests_of(id).filter_map(|guest| cgroups.cpu_time(&guest.leaf)).sum();
+        // The sum falls when a command ends.
+        if cpu.abs_diff(before) > Duration::from_micros(memory / BYTES_PER_MICROSECOND).max(MIN_UNSCANNED) {
+            for guest in self.guests_of(id).filter(|guest| guest.is_alive()) {
+                self.faults.check(cgroups.freeze(&guest.leaf, true), format_args!("freeze sandbox {id}"));
+            }
+            self.sandboxes.get_mut(&id)?.scans.has_frozen = true;
+        }
+        Some(())
+    }
+
     /// For a command that begins to run guest code.
     pub(super) fn schedule_scan(&mut self, id: u64) {
         if let Some(due) = self.check_scan(id) {
@@ -59,9 +81,11 @@ impl Launcher {
         let is_due = scans.due.take_if(|due| *due <= now).is_some();
         let next = now + interval.clamp(MIN_INTERVAL, MAX_INTERVAL).max(load_interval);
         let next = *scans.due.insert(scans.due.map_or(next, |due| due.min(next)));
-        if is_due && !scans.is_pending {
-            self.start_scan(id, uncharged_allowance(memory));
-        }
+        match (is_due, scans.is_pending) {
+            (true, false) => self.start_scan(id, uncharged_allowance(memory)),
+            (true, true) => self.freeze_if_unscanned(id, memory),
+            (false, _) => None,
+        };
         Some(next)
     }
 

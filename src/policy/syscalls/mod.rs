@@ -30,17 +30,24 @@ pub(crate) struct Modes {
     pub has_root: bool,
     pub allows_set_id: bool,
     pub has_one_id: bool,
-    /// A guest without root inside.
-    pub has_own_id: bool,
+    /// A guest without root inside has one of these two.
+    pub has_guest_id: bool,
+    pub has_image_id: bool,
 }
 
 /// A filter for each value of [`Modes`], compiled when it is first needed.
-#[derive(Debug, Default)]
-pub(crate) struct Filters([OnceLock<Result<Filter>>; 32]);
+#[derive(Debug)]
+pub(crate) struct Filters([OnceLock<Result<Filter>>; 64]);
+
+impl Default for Filters {
+    fn default() -> Self {
+        Self::new()
+    }
+}
 
 impl Filters {
     const fn new() -> Self {
-        Self([const { OnceLock::new() }; 32])
+        Self([const { OnceLock::new() }; 64])
     }
 
     /// The filter for a guest whose policy allows and denies these names, which must be the same in every call. Deny
@@ -70,7 +77,8 @@ impl Filters {
             ("@root", modes.has_root),
             ("@set_id", modes.allows_set_id),
             ("@one_id", modes.has_one_id),
-            ("@own_id", modes.has_own_id),
+            ("@guest_id", modes.has_guest_id),
+            ("@image_id", modes.has_image_id),
         ];
         let index = modes.iter().fold(0, |index, (_, is_on)| index * 2 + usize::from(*is_on));
         let names = modes.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.into());

@@ -77,8 +77,13 @@ impl Caller {
         let path = self.read_string(address)?;
         let follows = flags & libc::AT_SYMLINK_NOFOLLOW == 0;
         // C libraries name a descriptor in this way.
-        let own =
-            path.to_str().ok().and_then(|path| path.strip_prefix("/proc/self/fd/")?.parse::<u32>().ok());
+        let own = path.to_str().ok().and_then(|path| {
+            ["/proc/self/fd/", "/dev/fd/"]
+                .iter()
+                .find_map(|folder| path.strip_prefix(folder))?
+                .parse::<u32>()
+                .ok()
+        });
         if let Some(fd) = own.filter(|_| follows) {
             return self.descriptor(fd.into());
         }
@@ -90,6 +95,7 @@ impl Caller {
         let open = OFlags::PATH | OFlags::CLOEXEC | if follows { OFlags::empty() } else { OFlags::NOFOLLOW };
         // Beneath /proc/self, a magic link would lead to one of init's own files.
         rustix::fs::openat2(folder, &path, open, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
+            .map_err(|cause| if cause == Errno::LOOP { Errno::PERM } else { cause })
     }
 }
 

@@ -172,9 +172,12 @@ impl<'a> Listeners<'a> {
                     false => Answer::Refuse(Errno::INVAL),
                 }
             }
-            Referral::Emulate(name) => machine::emulate(name, &call, &limits, view)
-                .or_else(|| self.files.emulate(name, &call))
-                .unwrap_or(Answer::Refuse(Errno::PERM)),
+            Referral::Emulate(name) => {
+                scanner.count_emulated();
+                machine::emulate(name, &call, &limits, view)
+                    .or_else(|| self.files.emulate(name, &call))
+                    .unwrap_or(Answer::Refuse(Errno::PERM))
+            }
         };
         let mut cost = Duration::ZERO;
         if let Answer::Refuse(_) = answer {

@@ -7,6 +7,7 @@
 mod listings;
 mod locks;
 mod metered;
+mod page_tables;
 mod sock_diag;
 mod sockets;
 mod splices;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 use listings::ListingMeter;
 use locks::LockCounter;
 use metered::MeteredCalls;
+use page_tables::PageTableMeter;
 use sockets::{SocketMemory, SocketMeter};
 pub(super) use splices::SpliceBudget;
 
@@ -35,6 +37,7 @@ pub(super) struct Scanner {
     /// The kernel's `/proc/meminfo`.
     meminfo: File,
     metered: MeteredCalls,
+    page_tables: PageTableMeter,
     sockets: SocketMeter,
     locks: LockCounter,
     listings: Option<ListingMeter>,
@@ -53,6 +56,7 @@ impl Scanner {
         Ok(Self {
             meminfo,
             metered: MeteredCalls::default(),
+            page_tables: PageTableMeter::default(),
             sockets,
             locks: LockCounter::default(),
             listings: ListingMeter::new(disk)?,
@@ -69,6 +73,7 @@ impl Scanner {
         self.locks.reset(&host);
         self.listings.iter_mut().for_each(|listings| listings.reset(&host));
         self.metered.forget_pollers();
+        self.page_tables = PageTableMeter::default();
         self.unconfirmed = None;
         Ok(())
     }
@@ -78,10 +83,17 @@ impl Scanner {
         self.metered.count(meter, thread);
     }
 
+    /// For a call in which init may touch the guest's memory.
+    pub fn count_emulated(&mut self) {
+        self.page_tables.count_call();
+    }
+
     /// Returns the scan's `last_command` if the guest holds too much. `advance` may find that later.
     /// `commands` are the pids of the main processes.
     pub fn scan(&mut self, scan: MemoryScan, commands: &[i32]) -> io::Result<Option<u64>> {
-        let Some(allowance) = scan.allowance.checked_sub(self.metered.poll_bytes(scan.tasks)) else {
+        let known =
+            self.metered.poll_bytes(scan.tasks).saturating_add(self.page_tables.measure(scan.allowance)?);
+        let Some(allowance) = scan.allowance.checked_sub(known) else {
             return Ok(Some(scan.last_command));
         };
         let scan = MemoryScan { allowance, ..scan };
