@@ -62,22 +62,19 @@ impl Launcher {
             return;
         };
         self.epoll.remove(&pause.control);
-        self.thaw(id);
+        if let Err(cause) = self.set_frozen(id, None) {
+            // They would stay frozen, and on cgroup v1 could not even die. A kill thaws, and is retried.
+            self.faults
+                .report(format_args!("cannot resume sandbox {id}, so its commands are killed: {cause}"));
+            self.mark_commands_for_kill(id, KillReason::Requested);
+        }
+        self.end_scan_freeze(id);
         for command in self.commands_of(id) {
             if let Some(guest) = self.commands.get_mut(&command).filter(|it| it.is_guest()) {
                 // The time spent paused does not count against its timeout.
                 guest.started += pause.since.max(guest.started).elapsed();
                 self.timers.set_now(command);
             }
-        }
-    }
-
-    pub(super) fn thaw(&mut self, id: u64) {
-        if let Err(cause) = self.set_frozen(id, None) {
-            // They would stay frozen, and on cgroup v1 could not even die. A kill thaws, and is retried.
-            self.faults
-                .report(format_args!("cannot resume sandbox {id}, so its commands are killed: {cause}"));
-            self.mark_commands_for_kill(id, KillReason::Requested);
         }
     }
 

@@ -35,22 +35,37 @@ impl Launcher {
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
         sandbox.scans.is_pending = false;
         sandbox.scans.last_used.take_if(|_| is_provisional);
-        if std::mem::take(&mut sandbox.scans.has_frozen) && sandbox.pause.is_none() {
-            self.thaw(id);
+        if sandbox.pause.is_none() {
+            self.end_scan_freeze(id);
+        }
+    }
+
+    pub(super) fn end_scan_freeze(&mut self, id: u64) {
+        if self.sandboxes.get_mut(&id).is_some_and(|sandbox| std::mem::take(&mut sandbox.scans.has_frozen)) {
+            self.freeze_for_scan(id, false);
+        }
+    }
+
+    /// Without a freezer it sends SIGSTOP, which a guest can undo with a timer.
+    fn freeze_for_scan(&self, id: u64, is_frozen: bool) {
+        for (guest, cgroups) in self.guests_of(id).zip(self.cgroups.iter().cycle()) {
+            let changed = match cgroups.has_freezer() {
+                true => cgroups.freeze(&guest.leaf, is_frozen && guest.is_alive()),
+                false => cgroups.signal(&guest.leaf, if is_frozen { libc::SIGSTOP } else { libc::SIGCONT }),
+            };
+            self.faults.check(changed, format_args!("freeze or thaw sandbox {id} for a scan"));
         }
     }
 
     /// A guest can keep init waiting for a lock of the kernel's, and must take no more memory meanwhile. A frozen
     /// thread finishes its system call first, so this also frees the lock.
     fn freeze_if_unscanned(&mut self, id: u64, memory: u64) -> Option<()> {
-        let cgroups = self.cgroups.as_ref().filter(|cgroups| cgroups.has_freezer())?;
+        let cgroups = self.cgroups.as_ref()?;
         let before = self.sandboxes.get(&id).filter(|sandbox| sandbox.state.init().is_some())?.scans.cpu;
         let cpu: Duration = self.guests_of(id).filter_map(|guest| cgroups.cpu_time(&guest.leaf)).sum();
         // The sum falls when a command ends.
         if cpu.abs_diff(before) > Duration::from_micros(memory / BYTES_PER_MICROSECOND).max(MIN_UNSCANNED) {
-            for guest in self.guests_of(id).filter(|guest| guest.is_alive()) {
-                self.faults.check(cgroups.freeze(&guest.leaf, true), format_args!("freeze sandbox {id}"));
-            }
+            self.freeze_for_scan(id, true);
             self.sandboxes.get_mut(&id)?.scans.has_frozen = true;
         }
         Some(())
