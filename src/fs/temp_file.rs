@@ -1,8 +1,9 @@
 //! A temporary file that gets its real name only once it is complete. This avoids writing into an existing
 //! file, which may have other hard links.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags, linkat, renameat, renameat_with, statat, unlinkat};
@@ -38,6 +39,11 @@ impl TempFile {
             };
         }
         Err(ErrorKind::NotFound.into())
+    }
+
+    /// Gives it the owner and group of the file that it will replace, if this process may, as root inside can.
+    pub fn keep_owner(&self, old: &Metadata) {
+        let _ = std::os::unix::fs::fchown(&self.file, Some(old.uid()), Some(old.gid()));
     }
 
     /// Replaces whatever has the name, in one step.

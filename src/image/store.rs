@@ -211,7 +211,7 @@ impl Store {
         while let Some(name) = unused.pop() {
             let children = layers.extract_if(.., |(.., layer)| layer.parent.as_ref() == Some(&name));
             unused.extend(children.map(|(_, child, _)| child).filter(|child| !shared.contains(child)));
-            self.discard_unless_used(&name)?;
+            self.discard_unless_used(&name, |_| true)?;
         }
         Ok(())
     }
@@ -221,7 +221,8 @@ impl Store {
     pub fn evict(&self, tenant: &str, salt: u64, limit: u64) -> io::Result<u64> {
         let images = self.images(tenant)?;
         // A group with no name is gone with its handle, and nobody could remove what it built.
-        let built = images.iter().filter(|(_, image)| image.is_built && [0, salt].contains(&image.salt));
+        let is_kept = |image: &ImageRecord| image.is_built && [0, salt].contains(&image.salt);
+        let built = images.iter().filter(|(_, image)| is_kept(image));
         let built = HashSet::<&String>::from_iter(built.flat_map(|(_, image)| &image.layers));
         let mut layers = self.layers(tenant)?;
         layers.sort_by_key(|(used, ..)| *used);
@@ -231,7 +232,7 @@ impl Store {
             let is_spare = (total > limit || count > MAX_CACHED_LAYERS) && !built.contains(&name)
                 || layer.state_since.is_some()
                 || !self.folder.path(&name).exists();
-            if is_spare && self.discard_unless_used(&name)? {
+            if is_spare && self.discard_unless_used(&name, is_kept)? {
                 (total, count) = (total.saturating_sub(layer.bytes), count - 1);
             }
         }
@@ -274,8 +275,15 @@ impl Store {
         Ok(layers)
     }
 
-    fn discard_unless_used(&self, name: &str) -> io::Result<bool> {
+    /// It stays too if an image for which `keeps` holds has it.
+    fn discard_unless_used(&self, name: &str, keeps: impl Fn(&ImageRecord) -> bool) -> io::Result<bool> {
         let Some(_lease) = self.folder.lock(name, File::try_lock)? else { return Ok(false) };
+        // Read again under the lock, since a build or a pull may have finished on this layer meanwhile.
+        let images = self.images(name.split('.').next().unwrap_or_default())?;
+        let has_it = |(_, image): &(_, ImageRecord)| keeps(image) && image.layers.iter().any(|it| it == name);
+        if self.folder.path(name).exists() && images.iter().any(has_it) {
+            return Ok(false);
+        }
         self.discard(name)?;
         self.discard(&format!("{name}.draft"))?;
         fs::remove_file(self.folder.path(&format!("{name}.lock"))).map(|()| true)
@@ -325,6 +333,18 @@ mod tests {
         let kept = ["b.0", "a.0", "a.1", "a.4", "a.5"]
             .map(|key| store.folder.path(&format!("{key}.image")).exists());
         assert_eq!(kept, [true, true, false, true, false]);
+    }
+
+    #[test]
+    fn a_layer_stays_if_an_image_came_to_have_it_before_its_lock_was_taken() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path(), None).unwrap();
+        fs::create_dir(store.folder.path("a.layer")).unwrap();
+        store
+            .save_image("a.new", &ImageRecord { layers: vec!["a.layer".into()], ..Default::default() })
+            .unwrap();
+        assert!(!store.discard_unless_used("a.layer", |_| true).unwrap());
+        assert!(store.discard_unless_used("a.layer", |image| image.is_built).unwrap());
     }
 
     #[test]

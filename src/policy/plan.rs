@@ -6,9 +6,7 @@ use std::time::Duration;
 use super::syscalls::{self, Modes};
 use super::{Policy, Time};
 use crate::Result;
-use crate::wire::{
-    Access, CommandLimits, GUEST_ID, ImagePlan, ImagePurpose, Node, NodeKind, Plan, SandboxLimits,
-};
+use crate::wire::{Access, CommandLimits, ImagePlan, ImagePurpose, Node, NodeKind, Plan, SandboxLimits};
 
 /// Memory for Stockade's file workers, and for the kernel's records of each file.
 const HEADROOM: u64 = 64 << 20;
@@ -88,8 +86,6 @@ impl Policy {
             |image| matches!(image.purpose, ImagePurpose::Root { identity, .. } if identity.has_root),
         );
         let is_writable = |node: &Node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. });
-        let shown = image.as_ref().map(|image| image.identity().shown);
-        let has_guest_id = shown.is_none_or(|ids| (ids.uid, ids.gid) == (GUEST_ID, GUEST_ID));
         let modes = Modes {
             has_writable_layer: image
                 .as_ref()
@@ -97,8 +93,8 @@ impl Policy {
             has_root,
             allows_set_id: !nodes.iter().any(is_writable),
             has_one_id: has_root && !has_host_root,
-            has_guest_id: !has_root && has_guest_id,
-            has_image_id: !has_root && !has_guest_id,
+            has_guest_id: image.is_none(),
+            has_image_id: image.is_some() && !has_root,
         };
         let disk = self.0.limits.run.disk.unwrap_or(1);
         let sandbox_limits = SandboxLimits {

@@ -35,12 +35,12 @@ pub(super) struct Upload<'a> {
 impl<'a> Upload<'a> {
     pub fn begin(path: &'a Path) -> Result<Self> {
         let failed = create::failed("write", path);
-        let (target, old_mode) = look_up(path)?;
+        let (target, old) = look_up(path)?;
         let temp_file = TempFile::near(&target).map_err(&failed)?;
         let new_mode = temp_file.file.metadata().map_err(&failed)?.mode() & 0o777;
         let upload = Self { path, temp_file, new_mode };
         // Set now and not only at the end, because the temporary file may have a name that others can open.
-        upload.set_mode(old_mode).map_err(failed)?;
+        upload.set_mode(old.as_ref()).map_err(failed)?;
         Ok(upload)
     }
 
@@ -51,9 +51,10 @@ impl<'a> Upload<'a> {
     /// Returns where the file went, and its state there.
     pub fn publish(mut self) -> Result<(PathBuf, Metadata)> {
         let failed = create::failed("write", self.path);
-        let (target, old_mode) = look_up(self.path)?;
+        let (target, old) = look_up(self.path)?;
         let (parent, name) = paths::split(&target)?;
-        self.set_mode(old_mode).map_err(&failed)?;
+        self.set_mode(old.as_ref()).map_err(&failed)?;
+        old.iter().for_each(|old| self.temp_file.keep_owner(old));
         // The kernel's timestamp moves only once a tick. A finer one lets the fingerprint show a change made
         // right after this.
         let _ = self.file().set_modified(SystemTime::now());
@@ -61,8 +62,8 @@ impl<'a> Upload<'a> {
         Ok((target, self.file().metadata().map_err(failed)?))
     }
 
-    fn set_mode(&self, old_mode: Option<u32>) -> io::Result<()> {
-        let mode = old_mode.unwrap_or(self.new_mode);
+    fn set_mode(&self, old: Option<&Metadata>) -> io::Result<()> {
+        let mode = old.map_or(self.new_mode, |old| old.mode() & 0o777);
         if self.file().metadata()?.mode() & 0o777 == mode {
             return Ok(());
         }
@@ -97,19 +98,19 @@ pub(super) fn receive_chunks(
 }
 
 /// Where a path leads, and the mode of the file that is there.
-fn look_up(path: &Path) -> Result<(PathBuf, Option<u32>)> {
+fn look_up(path: &Path) -> Result<(PathBuf, Option<Metadata>)> {
     let failed = create::failed("write", path);
-    let mode = mode_to_keep(path).map_err(&failed)?;
+    let old = file_to_replace(path).map_err(&failed)?;
     let target = follow(path).map_err(failed)?;
     paths::check_file(&target)?;
-    Ok((target, mode))
+    Ok((target, old))
 }
 
 /// Fails unless the guest could write the file that is there, if any.
-fn mode_to_keep(path: &Path) -> io::Result<Option<u32>> {
+fn file_to_replace(path: &Path) -> io::Result<Option<Metadata>> {
     match PathResolver::GUEST.regular(path, OFlags::WRONLY) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-        opened => Ok(Some(opened?.1.mode() & 0o777)),
+        opened => Ok(Some(opened?.1)),
     }
 }
 

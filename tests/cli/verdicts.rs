@@ -5,7 +5,9 @@ use crate::harness::{Launch, Scene, assert_has, shell, stockade};
 #[test]
 fn each_way_to_end_has_its_status() {
     assert_eq!(shell("", "exit 139").all(), (139, "", ""));
-    assert_eq!(shell("", "kill -SEGV $$").all(), (139, "", "stockade: killed by signal 11 (SIGSEGV)\n"));
+    let notes =
+        "stockade: killed by signal 11 (SIGSEGV)\nstockade: if the program recurses deeply, raise --stack\n";
+    assert_eq!(shell("", "kill -SEGV $$").all(), (139, "", notes));
     assert_eq!(shell("", "exit 127").all(), (127, "", ""));
     for (program, status, code) in
         [("nothing", 127, "program_not_found"), ("/etc/passwd", 126, "not_executable")]

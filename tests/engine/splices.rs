@@ -53,6 +53,25 @@ print(sum(os.sendfile(null, source, 0, 1 << 30) for _ in range(1000)) >> 20)";
     assert_eq!(out.denials, []);
 }
 
+/// Its own pipes stand in for a neighbour's: init cannot tell them from pages that the calls left.
+#[tokio::test]
+async fn a_copy_to_a_file_works_while_others_are_refused() {
+    let _alone = crate::uncharged::KERNEL_GROWTH.lock().await;
+    let code = "import errno, fcntl, os, shutil
+open('a', 'wb').write(bytes(3 << 20))
+shutil.copyfile('a', 'b')
+for _ in range(40):
+    _, pipe = os.pipe()
+    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20), os.write(pipe, bytes(1 << 20))
+source, null = os.open('a', os.O_RDONLY), os.open('/dev/null', os.O_WRONLY)
+try:
+    for _ in range(100): os.sendfile(null, source, 0, 1 << 20)
+except OSError as error: print(errno.errorcode[error.errno])
+print(os.sendfile(os.open('b', os.O_WRONLY | os.O_TRUNC), source, 0, 3 << 20) >> 20)";
+    let out = run_under(&policy().limits(Limits::new().memory(72 * MIB)), python(code)).await;
+    assert_prints(&out, "EINVAL\n3\n");
+}
+
 /// The runtime has one thread. If that waited for the lock, the guest would end by its timeout.
 #[tokio::test]
 async fn a_locked_output_holds_up_no_other_sandbox_and_loses_nothing() {

@@ -392,3 +392,16 @@ fn the_same_holds_for_an_ordinary_user() {
         String::from_utf8_lossy(&out.stderr)
     );
 }
+
+#[tokio::test]
+async fn a_write_or_a_patch_by_root_keeps_a_files_owner() {
+    let Some(busybox) = crate::images::busybox() else { return };
+    let engine = Engine::new().await;
+    let sandbox = engine.sandbox(&Policy::default().image(busybox).user("root")).await;
+    sandbox.exec(Command::shell("echo 1 | tee a b; chown 7:8 a b")).await.unwrap();
+    sandbox.write_file("a", "2\n").await.unwrap();
+    sandbox.apply_patch("--- a/b\n+++ b/b\n@@ -1 +1 @@\n-1\n+2\n").await.unwrap();
+    let out = sandbox.exec(Command::shell("cat a b; stat -c %u:%g a b")).await.unwrap();
+    let owner = if is_root() { "7:8" } else { "0:0" };
+    assert_eq!(out.stdout.text(), format!("2\n2\n{owner}\n{owner}\n"));
+}

@@ -116,6 +116,16 @@ fn a_tenant_names_only_what_its_patterns_allow_and_no_host_path() {
 }
 
 #[test]
+fn an_image_that_names_no_user_runs_as_an_ordinary_one() {
+    let (Some(registry), Some(busybox)) = (Registry::start(Auth::None), crate::test_images::busybox()) else {
+        return;
+    };
+    let image = registry.push(&busybox, "plain:1");
+    let server = start(&tenant("acme", &format!("images = ['{image}']")));
+    assert_eq!(server.client("acme").run(in_image(&image, "id -un")).stdout(), "sandbox\n");
+}
+
+#[test]
 fn root_inside_comes_only_from_the_policy() {
     let (Some(registry), Some(layout)) = (Registry::start(Auth::None), app("one")) else { return };
     let image = registry.push(&layout.reference(), "app:1");

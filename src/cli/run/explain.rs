@@ -9,7 +9,10 @@ use crate::flags::{LIMITS, flag, limit_flag};
 pub fn notes(out: &ExecOutput, is_all_streamed: bool) -> Vec<String> {
     let is_whole = is_all_streamed && out.stage == Stage::Run && out.status != Status::OutputLimit;
     let notes = out.notes.iter().map(|note| note.clone().reword(flag));
-    notes.filter(|note| !(is_whole && note.key == Some("output"))).map(with_hint).collect()
+    let overflow =
+        (out.status == Status::Signaled && out.stage == Stage::Run && out.signal == Some(libc::SIGSEGV))
+            .then(|| "if the program recurses deeply, raise --stack".into());
+    notes.filter(|note| !(is_whole && note.key == Some("output"))).map(with_hint).chain(overflow).collect()
 }
 
 /// HTTP clients skip the proxy for `localhost` and reach the sandbox's own loopback. The proxy then has no

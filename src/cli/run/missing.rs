@@ -78,7 +78,10 @@ pub async fn notes(
     out: &ExecOutput,
     mut streamed: [Tail; 2],
 ) -> Vec<String> {
+    // A note that no key governs, such as the one on system packages, is the better advice.
+    let has_advice = out.status == Status::Exited && out.notes.iter().any(|note| note.key.is_none());
     if out.success()
+        || has_advice
         || out.stage == Stage::Install
         || !matches!(out.status, Status::Exited | Status::Signaled)
     {

@@ -15,8 +15,10 @@ pub(crate) enum Referral {
     Refuse,
     Foreign,
     Meter(Meter),
+    /// `target` is the descriptor that it writes to.
     Splice {
         length: u64,
+        target: u32,
     },
     /// With the call's name.
     Emulate(&'static str),
@@ -43,8 +45,8 @@ pub(crate) fn referral(filter: &[Instruction], call: &seccomp_data) -> Referral 
             "setsockopt" => Referral::Meter(Meter::Buffer),
             "poll" | "ppoll" => Referral::Meter(poll(1)),
             "select" | "pselect6" => Referral::Meter(poll(0)),
-            "sendfile" => Referral::Splice { length: call.args[3] },
-            "splice" => Referral::Splice { length: call.args[4] },
+            "sendfile" => Referral::Splice { length: call.args[3], target: low(call.args[0]) },
+            "splice" => Referral::Splice { length: call.args[4], target: low(call.args[2]) },
             _ => Referral::Refuse,
         },
         _ => Referral::Refuse,

@@ -23,7 +23,7 @@ use crate::wire::{ImagePlan, ImagePurpose, LAYER_FILES, LAYER_WORK, MAX_LAYERS, 
 use crate::{Error, ErrorCode, Policy, Result, Sandbox};
 
 const POLL: Duration = Duration::from_millis(10);
-/// For each tenant. Each can fill the room that its image has left in the cache.
+/// For each tenant, of those that it downloads and of the others. Each can fill the room that its image has left in the cache.
 const MAX_UNPACKING: usize = 2;
 const MAX_ENTRIES: u64 = 4_000_000;
 const MAX_REPLY: u64 = 64 << 10;
@@ -42,6 +42,8 @@ pub(super) enum Reserved {
 pub(super) struct Reservation {
     name: String,
     lease: Lease,
+    /// A slow registry then keeps no fork or build waiting.
+    pub is_download: bool,
 }
 
 /// A layer that this caller alone is making. If it is dropped, the next eviction clears it away.
@@ -92,7 +94,9 @@ impl Images {
                 Claim::Ready(lease) => {
                     return Ok(Reserved::Ready(Layer::new(name, lease).map_err(unusable)?.into()));
                 }
-                Claim::Missing(lease) => return Ok(Reserved::Missing(Reservation { name, lease })),
+                Claim::Missing(lease) => {
+                    return Ok(Reserved::Missing(Reservation { name, lease, is_download: false }));
+                }
                 Claim::Busy => tokio::time::sleep(POLL).await,
             }
         }
@@ -102,16 +106,16 @@ impl Images {
         &self,
         policy: &Policy,
         parents: &[Arc<Layer>],
-        Reservation { name, lease }: Reservation,
+        Reservation { name, lease, is_download }: Reservation,
     ) -> Result<Box<Draft>> {
         let (store, parent) = (self.store()?, parents.last().map(|layer| layer.name.clone()));
         let unusable = |cause| unusable(&store.folder.real, &cause);
-        let slot = self.unpack_slots().acquire_owned().await.doing("wait to unpack a layer")?;
+        let slot = self.unpack_slots(is_download).acquire_owned().await.doing("wait to unpack a layer")?;
         // Before as well as after. Otherwise a caller that always cancels would fill the disk.
         let limit = policy.image_table().cache();
         self.evict(limit).await?;
         let purpose = ImagePurpose::Unpack(store.draft(&name).map_err(unusable)?);
-        let sandbox = self.sandbox_for(plan(&store, parents, purpose)).await?;
+        let (sandbox, lease) = self.sandbox_on_draft(plan(&store, parents, purpose), lease).await?;
         let rules = self.rules_over(policy, parents);
         Ok(Box::new(Draft {
             images: self.clone(),
@@ -155,7 +159,7 @@ impl Images {
             }
         };
         let purpose = ImagePurpose::Unpack(store.draft(&name).map_err(unusable)?);
-        Ok((self.sandbox_for(plan(&store, layers, purpose)).await?, lease))
+        self.sandbox_on_draft(plan(&store, layers, purpose), lease).await
     }
 
     /// Returns the bytes that are left, which are over `limit` only if no layer could go.
@@ -208,14 +212,25 @@ impl Images {
         Ok(())
     }
 
+    /// Init opens the draft by its name. So the lease lasts until it has, even if this future is dropped: otherwise it
+    /// could mount the draft of the next caller.
+    async fn sandbox_on_draft(&self, plan: ImagePlan, lease: Lease) -> Result<(Sandbox, Lease)> {
+        let images = self.clone();
+        let built = tokio::spawn(async move { Ok((images.sandbox_for(plan).await?, lease)) });
+        built.await.doing("make a sandbox for a layer")?
+    }
+
     async fn sandbox_for(&self, plan: ImagePlan) -> Result<Sandbox> {
         self.stockade.create(&self.stockade.engine.planner.for_layer(plan)?).await?.built().await
     }
 
-    fn unpack_slots(&self) -> Arc<Semaphore> {
+    fn unpack_slots(&self, is_download: bool) -> Arc<Semaphore> {
         let mut slots =
             self.stockade.engine.images.unpack_slots.lock().unwrap_or_else(PoisonError::into_inner);
-        slots.entry(self.tenant().into()).or_insert_with(|| Semaphore::new(MAX_UNPACKING).into()).clone()
+        slots
+            .entry((self.tenant().into(), is_download))
+            .or_insert_with(|| Semaphore::new(MAX_UNPACKING).into())
+            .clone()
     }
 }
 

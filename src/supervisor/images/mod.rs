@@ -78,7 +78,8 @@ pub(super) struct ImageState {
     /// The roots that were used last, the latest first. Their sandboxes share these leases.
     recent: Mutex<VecDeque<Arc<RootImage>>>,
     /// By tenant.
-    unpack_slots: Mutex<HashMap<String, Arc<Semaphore>>>,
+    /// By tenant, and by whether they are for downloads.
+    unpack_slots: Mutex<HashMap<(String, bool), Arc<Semaphore>>>,
 }
 
 impl Stockade {

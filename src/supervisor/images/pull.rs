@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::layers::{LayerSlot, bytes_of};
+use super::layers::{Reserved, bytes_of};
 use super::{Image, Images, reference_of, unusable};
 use crate::fs::cache::Claim;
 use crate::image::{ImageRecord, Layer, Reference, Source};
@@ -140,9 +140,12 @@ impl Images {
         parents: &[Arc<Layer>],
     ) -> Result<Arc<Layer>> {
         let descriptor = &source.layers[index];
-        let draft = match self.claim_layer(policy, parents, &descriptor.diff_id).await? {
-            LayerSlot::Ready(layer) => return Ok(layer),
-            LayerSlot::Missing(draft) => draft,
+        let draft = match self.reserve_layer(parents, &descriptor.diff_id).await? {
+            Reserved::Ready(layer) => return Ok(layer),
+            Reserved::Missing(mut reservation) => {
+                reservation.is_download = true;
+                self.draft(policy, parents, reservation).await?
+            }
         };
         let (source, progress, total_bytes) = (source.clone(), self.progress.clone(), descriptor.size);
         let send = move |mut stream| async move {

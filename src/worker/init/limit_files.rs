@@ -3,8 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::FileExt;
-
-use rustix::time::{ClockId, clock_gettime};
+use std::time::UNIX_EPOCH;
 
 use crate::wire::{CommandLimits, LimitFile, usable_cpus};
 
@@ -86,7 +85,8 @@ impl LimitView {
             LimitFile::CpusOnline => format!("0-{}\n", cpus - 1),
             LimitFile::CpuInfo => self.processors.iter().take(cpus as usize).cloned().collect(),
             LimitFile::Stat => {
-                let boot = clock_gettime(ClockId::Realtime).tv_sec - clock_gettime(ClockId::Boottime).tv_sec;
+                let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+                let boot = now.saturating_sub(rustix::system::sysinfo().uptime.unsigned_abs());
                 let names = [" ".into()].into_iter().chain((0..cpus).map(|cpu| cpu.to_string()));
                 let times: String =
                     names.map(|name: String| format!("cpu{name}{}\n", " 0".repeat(10))).collect();

@@ -58,6 +58,7 @@ fn put<'a>(path: &'a Path, slot: &PlannedFile, steps: &mut Vec<CommitStep<'a>>) 
         }
     }
     let Some(temp_file) = &slot.after else { return Ok(()) };
+    slot.before.iter().filter(|old| old.is_file()).for_each(|old| temp_file.keep_owner(old));
     let is_missing = |folder: &&Path| matches!(inspect(folder), Ok(None));
     let missing: Vec<_> = path.ancestors().skip(1).take_while(is_missing).collect();
     for folder in missing.into_iter().rev() {

@@ -166,8 +166,8 @@ impl<'a> Listeners<'a> {
             }
             // Callers take this error to mean "use read and write".
             Referral::Splice { .. } if role == Role::Worker || !self.may_splice => Answer::Fail(Errno::INVAL),
-            Referral::Splice { length } => {
-                match self.splices.admits(call.pid, length, uncharged_allowance(limits.memory)) {
+            Referral::Splice { length, target } => {
+                match self.splices.admits(call.pid, target, length, uncharged_allowance(limits.memory)) {
                     true => Answer::Continue,
                     false => Answer::Refuse(Errno::INVAL),
                 }

@@ -182,3 +182,8 @@ fn table_number(table: &str, key: &str, column: usize) -> io::Result<u64> {
     let found = rows.next().and_then(|row| row.split_whitespace().nth(column)?.parse().ok());
     found.ok_or_else(|| io::Error::other(format!("/proc has no figure for {key:?}")))
 }
+
+/// Not rustix's, which before Linux 6.4 reads `/proc/self/auxv`. Init cannot, since it is not dumpable.
+fn page_size() -> u64 {
+    nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, i64::unsigned_abs)
+}

@@ -19,7 +19,7 @@ pub(super) struct PageTableMeter {
 
 impl PageTableMeter {
     pub fn count_call(&mut self) {
-        self.bytes += PAGES_PER_CALL * rustix::param::page_size() as u64;
+        self.bytes += PAGES_PER_CALL * super::page_size();
     }
 
     /// Looks at the processes only once the calls could have taken a part of `allowance`.

@@ -31,15 +31,23 @@ pub(in crate::worker::init) struct SpliceBudget {
 }
 
 impl SpliceBudget {
-    /// Counts the call, if it may go on.
-    pub fn admits(&mut self, thread: u32, length: u64, allowance: u64) -> bool {
+    /// Counts the call, if it may go on. `target` is the descriptor that it writes to.
+    pub fn admits(&mut self, thread: u32, target: u32, length: u64, allowance: u64) -> bool {
         self.unfinished.remove(&thread);
-        let is_spent = |this: &Self| this.held > allowance || this.unfinished.len() >= MAX_CALLERS;
-        if (self.baseline.is_none() || is_spent(self)) && (self.measure().is_err() || is_spent(self)) {
-            return false;
+        let is_over = |this: &Self, most| this.held > most || this.unfinished.len() >= MAX_CALLERS;
+        let is_known = self.baseline.is_some() && !is_over(self, allowance) || self.measure().is_ok();
+        if !is_known || is_over(self, allowance) {
+            // A copy to a file leaves no such page, and libraries fall back only at its start.
+            let is_alone = is_only_thread(thread);
+            match std::fs::metadata(format!("{thread}/fd/{target}")).ok().filter(|file| file.is_file()) {
+                Some(_) if is_alone => return true,
+                // Another thread could put a socket behind the descriptor now, so this has a bound too.
+                Some(file) if file.len() > 0 && is_known && !is_over(self, allowance + allowance / 2) => {}
+                _ => return false,
+            }
         }
         let most = self.baseline.map_or(length, |(_, per_call)| length.min(per_call))
-            + PARTIAL_PAGES * rustix::param::page_size() as u64;
+            + PARTIAL_PAGES * super::page_size();
         self.held += most;
         self.unfinished.insert(thread, most);
         true
@@ -57,6 +65,12 @@ impl SpliceBudget {
         self.held = self.held.min(now - least + self.unfinished.values().sum::<u64>());
         Ok(())
     }
+}
+
+/// Then nothing can change its descriptors while it waits. The filter refuses a process that would share them.
+fn is_only_thread(thread: u32) -> bool {
+    let status = std::fs::read(format!("{thread}/status")).unwrap_or_default();
+    status.split(|byte| *byte == b'\n').any(|line| line == b"Threads:\t1")
 }
 
 /// The file begins with the number of the call in which the thread sleeps, or else says that it is running.

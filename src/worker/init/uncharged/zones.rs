@@ -14,7 +14,7 @@ pub(super) struct KernelMemory {
 
 impl KernelMemory {
     pub fn read() -> io::Result<Self> {
-        let page = rustix::param::page_size() as u64;
+        let page = super::page_size();
         let (mut total, mut known, mut slab) = (0, 0, 0);
         for line in std::fs::read_to_string("zoneinfo")?.lines() {
             let Some((name, Ok(count))) =
