@@ -339,6 +339,7 @@ mod tests {
     fn a_layer_stays_if_an_image_came_to_have_it_before_its_lock_was_taken() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path(), None).unwrap();
+        store.folder.check().unwrap();
         fs::create_dir(store.folder.path("a.layer")).unwrap();
         store
             .save_image("a.new", &ImageRecord { layers: vec!["a.layer".into()], ..Default::default() })
