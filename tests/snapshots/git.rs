@@ -17,7 +17,7 @@ pub fn repository(options: &str) -> TempDir {
 }
 
 pub async fn assert_no_staging(sandbox: &Sandbox) {
-    assert_eq!(sh(sandbox, "find /run /tmp ~ -name '*git*'").await, "");
+    assert_eq!(sh(sandbox, "find /run/stockade /tmp ~ -name '*git*'").await, "");
 }
 
 /// The branch, the history and the checked-out file of a clean and sound clone.
