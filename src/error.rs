@@ -52,6 +52,9 @@ pub enum Origin {
     /// An image at a path on the host, `oci:` or `docker-archive:`, cannot be read or unpacked.
     #[doc(hidden)]
     LocalImage,
+    /// A file with a judge's test data cannot be read, or a solution could read it.
+    #[doc(hidden)]
+    TestData,
 }
 
 /// The kind of an [`Error`], for programs to match on.

@@ -58,18 +58,18 @@ mod worker;
 pub use error::{Error, ErrorCode, Layer, Origin, Result, Setting};
 pub use language::Language;
 pub use output::{
-    CellOutput, CellStatus, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame, Limit, Note, Output,
-    Rich, RootInside, Stage, Status, Usage,
+    CaseResult, CellOutput, CellStatus, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame,
+    Judgement, Limit, Note, Output, Rich, RootInside, Stage, Status, Usage, Verdict,
 };
 pub use policy::{Background, Limits, OnOutputLimit, Policy};
 pub use supervisor::files::{DirEntry, FileReader, FileWriter, Metadata, Snapshot, Snapshots};
 pub use supervisor::images::{Build, BuildEvent, Image, Images, PullProgress};
 pub use supervisor::interpreter::{Cell, CellEvent, Interpreter, RunningCell};
 pub use supervisor::{
-    BackgroundProcess, Builder, Child, ChildStdin, Chunk, Event, Forward, Pool, PoolStats, ProcessOutput,
-    Sandbox, Shell, ShellCommand, Stockade,
+    BackgroundProcess, Builder, Child, ChildStdin, Chunk, Event, Forward, Judging, Pool, PoolStats,
+    ProcessOutput, Sandbox, Shell, ShellCommand, Stockade,
 };
-pub use task::{Command, Manifest, Program, Task};
+pub use task::{Case, Command, Compare, Judge, Manifest, Program, Task, TestData};
 pub use wire::CgroupVersion;
 pub use wire::files::{Change, ChangeKind, FileKind};
 
@@ -79,4 +79,5 @@ pub use wire::files::{Change, ChangeKind, FileKind};
 #[doc = include_str!("../docs/guides/interpreter.md")]
 #[doc = include_str!("../docs/guides/pool.md")]
 #[doc = include_str!("../docs/guides/background.md")]
+#[doc = include_str!("../docs/guides/judging.md")]
 struct Manual;

@@ -4,7 +4,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use crate::cli::{doctor, image, languages, policy, run};
+use crate::cli::{doctor, image, judge, languages, policy, run};
 use crate::console::{self, StdStream};
 
 const EXAMPLES: &str = "\
@@ -13,6 +13,7 @@ Examples:
   stockade run --lang python -c 'print(6 * 7)'
   stockade exec --rw .:/workspace --timeout 5m -- make test
   stockade exec --image python:3.12-slim -- python -V
+  stockade judge solution.cpp tests/
   stockade doctor";
 
 /// Run untrusted code behind namespaces, Landlock, a seccomp allowlist and cgroups
@@ -25,6 +26,8 @@ pub enum CliCommand {
     Run(run::Run),
     /// Run a program that is installed on this host, or in an image
     Exec(run::Exec),
+    /// Compile a solution once, and judge it on a folder of cases
+    Judge(judge::JudgeCommand),
     /// Pull, build, list and remove images
     #[command(subcommand)]
     Image(image::ImageCommand),
@@ -60,10 +63,13 @@ impl CliCommand {
         match self {
             Self::Run(run) => run.options.json,
             Self::Exec(exec) => exec.options.json,
+            Self::Judge(judge) => judge.json,
             Self::Image(command) => command.wants_json(),
             Self::Doctor(doctor) => doctor.json,
             Self::Languages(languages) => languages.json,
             Self::Policy(command) => command.wants_json(),
+            #[cfg(feature = "service")]
+            Self::Serve(serve) => serve.json,
             #[cfg(feature = "service")]
             Self::Engine(engine) => engine.json,
             #[cfg(feature = "service")]

@@ -4,6 +4,7 @@ mod args;
 mod doctor;
 mod image;
 mod image_build;
+mod judge;
 mod languages;
 #[cfg(feature = "mcp")]
 mod mcp;
@@ -39,6 +40,7 @@ fn execute(command: CliCommand) -> Result<u8> {
     match command {
         CliCommand::Run(run) => block_on(run.execute()),
         CliCommand::Exec(exec) => block_on(exec.execute()),
+        CliCommand::Judge(judge) => block_on(judge.execute()),
         CliCommand::Doctor(doctor) => block_on(doctor.execute()),
         CliCommand::Image(command) => block_on(command.execute()),
         CliCommand::Languages(languages) => block_on(languages.execute()),

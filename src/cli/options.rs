@@ -66,7 +66,11 @@ pub struct PolicyOptions {
 
 impl PolicyOptions {
     pub fn load(&self) -> Result<Policy> {
-        let mut policy = find_policy(self.policy.as_deref())?;
+        Ok(self.without_limits(find_policy(self.policy.as_deref())?)?.limits(self.limits()?))
+    }
+
+    /// `policy`, changed by all options but the limits.
+    pub fn without_limits(&self, mut policy: Policy) -> Result<Policy> {
         policy = self.image.iter().fold(policy, Policy::image);
         policy = self.user.iter().fold(policy, Policy::user);
         if self.user.is_some() && policy.image_name().is_none() {
@@ -82,10 +86,10 @@ impl PolicyOptions {
         if self.allow_registries {
             policy = policy.allow_registries(true);
         }
-        Ok(policy.limits(self.limits()?))
+        Ok(policy)
     }
 
-    fn limits(&self) -> Result<Limits> {
+    pub fn limits(&self) -> Result<Limits> {
         let given = [
             ("timeout", &self.timeout),
             ("cpu_time", &self.cpu_time),

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
-use stockade::{Error, Result};
+use stockade::{Builder, Error, Result};
 
 use crate::cli::options::{HostOptions, PolicyOptions};
 use crate::console::{self, StdStream};
@@ -19,6 +19,12 @@ pub struct Serve {
     /// Where to listen [default: 127.0.0.1:7878]
     #[arg(long, value_name = "ADDR|unix:PATH")]
     listen: Option<String>,
+    /// Check the config, its policies and this host, and exit. It can run beside the service
+    #[arg(long)]
+    check: bool,
+    /// With --check, print the answer as JSON
+    #[arg(long, requires = "check")]
+    pub json: bool,
     #[command(flatten)]
     host: HostOptions,
     #[command(flatten)]
@@ -52,7 +58,20 @@ pub struct Keygen {
 impl Serve {
     pub fn execute(self) -> Result<u8> {
         let builder = self.host.builder_with_default_parent(systemd_unit_cgroup());
+        if self.check {
+            return super::block_on(self.check(builder));
+        }
         service::serve(builder, self.config.as_deref(), self.listen.as_deref(), &self.log)
+    }
+
+    async fn check(&self, builder: Builder) -> Result<u8> {
+        let report = service::check(builder, self.config.as_deref(), self.listen.as_deref()).await?;
+        if self.json {
+            return console::print_result(StdStream::Stdout, console::json_line(&report)?, 0);
+        }
+        report.warnings.iter().for_each(|warning| console::print_note(warning));
+        let answer = format!("The service can start, with the tenants {}.\n", report.tenants.join(", "));
+        console::print_result(StdStream::Stdout, answer, 0)
     }
 }
 

@@ -8,6 +8,8 @@
 //! and nothing in between, so it depends on no caller's runtime and no connection outlives the commands.
 
 pub(crate) mod certificates;
+#[cfg(feature = "registry")]
+pub(crate) mod client;
 mod connection;
 #[cfg(feature = "registry")]
 pub(crate) mod dial;
@@ -21,7 +23,11 @@ mod stream;
 pub(crate) mod tests;
 mod thread;
 pub(crate) mod upstream;
+#[cfg(feature = "registry")]
+pub(crate) mod url;
 mod variables;
+#[cfg(feature = "service")]
+mod webhook;
 
 use std::collections::BTreeMap;
 

@@ -112,7 +112,12 @@ fn the_parser_of_cells_survives_mutations() {
 #[test]
 fn the_wire_survives_mutations() {
     let error = || Error::request("no");
-    let exited = FromInit::Exited { id: 7, exit: Exit::KILLED, cpu: Duration::MAX, disk_full: true };
+    let exited = FromInit::Exited {
+        id: 7,
+        exit: Exit::KILLED,
+        usage: crate::wire::ProcessUsage { cpu: Duration::MAX, peak_rss: u64::MAX },
+        disk_full: true,
+    };
     let entry = wire::files::StreamEntry {
         path: "a/b".into(),
         kind: wire::files::EntryKind::File { size: u64::MAX, executable: true },

@@ -84,7 +84,12 @@ pub(super) fn main(config: &InitConfig<'_>, launcher: &Channel) -> i32 {
     drop(context);
     let proxy = proxy.as_ref().map(AsFd::as_fd);
     let spawn = |id, spec, fds, calls: &Channel| command::spawn(config, proxy, id, spec, fds, calls);
-    let raw = RawCalls { kill: process::kill, receive: seccomp::receive, respond: seccomp::respond };
+    let raw = RawCalls {
+        kill: process::kill,
+        reap: process::reap,
+        receive: seccomp::receive,
+        respond: seccomp::respond,
+    };
     let (plan, has_cgroups) = (config.plan, config.host.cgroup.is_some());
     let serve =
         |()| InitSetup { launcher, plan, disk: mount, files, has_cgroups, spawn: &spawn, raw }.serve();

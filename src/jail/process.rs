@@ -2,12 +2,18 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitStatus;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
+use nix::sys::time::{TimeVal, TimeValLike};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
+
+use crate::wire::ProcessUsage;
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const EXIT_FAILED: i32 = 125;
@@ -109,6 +115,18 @@ pub(super) fn reset_signals() -> io::Result<()> {
 pub(super) fn kill(target: i32, signal: i32) -> nix::Result<()> {
     // SAFETY: kill takes no pointer. Only init calls this, and it installs no signal handler that could run.
     Errno::result(unsafe { libc::kill(target, signal) }).map(drop)
+}
+
+/// The next child that has exited or stopped, with its status and what it used. It does not block.
+pub(super) fn reap() -> Option<(Pid, ExitStatus, ProcessUsage)> {
+    // SAFETY: a `rusage` is all integers, for which zero is valid.
+    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    // SAFETY: wait4 writes only to these two values, which have the types that it expects.
+    let pid = unsafe { libc::wait4(-1, &raw mut status, libc::WNOHANG | libc::WUNTRACED, &raw mut usage) };
+    let micros = (TimeVal::from(usage.ru_utime) + TimeVal::from(usage.ru_stime)).num_microseconds();
+    let (cpu, peak_rss) =
+        (Duration::from_micros(micros.unsigned_abs()), usage.ru_maxrss.unsigned_abs() << 10);
+    Some((Pid::from_raw(pid.max(0))?, ExitStatus::from_raw(status), ProcessUsage { cpu, peak_rss }))
 }
 
 /// An idle child that exists so that a namespace can be made without entering it.

@@ -20,6 +20,7 @@ pub(crate) struct Definition {
     pub packaged: Vec<String>,
     pub tidy: bool,
     pub named_by_class: bool,
+    pub crash_lines: Vec<String>,
     pub workspace_env: BTreeMap<String, String>,
     pub files: BTreeMap<String, String>,
     pub toolchain: Vec<ToolchainDefinition>,
@@ -43,6 +44,7 @@ pub(crate) struct ToolchainDefinition {
     pub env: BTreeMap<String, String>,
     pub version: Option<Vec<String>>,
     pub compile: Option<Vec<String>>,
+    pub check: Option<Vec<String>>,
     pub run: Vec<String>,
     pub run_inline: Option<Vec<String>>,
     pub run_env: BTreeMap<String, String>,
@@ -50,7 +52,8 @@ pub(crate) struct ToolchainDefinition {
 
 /// What is known once the programs are found, and what only a program to run adds.
 const OF_TOOLCHAIN: [&str; 2] = ["program", "bin"];
-const OF_RECIPE: [&str; 13] = [
+const OF_RECIPE: [&str; 14] = [
+    "compile_args",
     "entry",
     "entry_folder",
     "sources",
@@ -150,10 +153,11 @@ impl ToolchainDefinition {
         require(
             self.compile
                 .iter()
+                .chain(&self.check)
                 .chain(&self.version)
                 .chain(&self.run_inline)
                 .all(|command| !command.is_empty()),
-            "`compile`, `version` and `run_inline` need a command, or can be left out",
+            "`compile`, `check`, `version` and `run_inline` need a command, or can be left out",
         )?;
 
         // Each group of keys may use what the groups before it define.
@@ -168,7 +172,7 @@ impl ToolchainDefinition {
             &known,
         )?;
         known.extend(OF_RECIPE);
-        let steps = self.compile.iter().flatten().chain(&self.run);
+        let steps = self.compile.iter().chain(&self.check).flatten().chain(&self.run);
         template::check(steps.chain(self.run_env.values()).chain(files.values()), &known)?;
         known.push("code");
         template::check(self.run_inline.iter().flatten(), &known)

@@ -27,7 +27,7 @@ use definition::Definition;
 use discover::HostToolchain;
 pub(crate) use discover::Toolchain;
 pub(crate) use installed::{Installed, Variables};
-pub(crate) use recipe::{ProgramPaths, Step};
+pub(crate) use recipe::{ProgramPaths, Recipe, Step};
 pub(crate) use registry::Languages;
 
 use crate::policy::packages::{Manager, spec};
@@ -103,6 +103,11 @@ impl Language {
         self.definition.packages.ok_or_else(|| {
             Error::request(format!("{} has no packages. Python, JavaScript, TypeScript and C# do", self.name))
         })
+    }
+
+    /// Whether this is how its runtime reports an uncaught exception.
+    pub(crate) fn shows_crash(&self, stderr: &str) -> bool {
+        stderr.lines().any(|line| self.definition.crash_lines.iter().any(|start| line.starts_with(start)))
     }
 
     /// The parts of `/etc` and `/var` that its toolchain needs.

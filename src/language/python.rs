@@ -9,7 +9,7 @@ use std::path::Path;
 
 use crate::Manifest;
 use crate::task::ProgramSource;
-use crate::wire::{ExecSpec, InputFile, PROGRAMS};
+use crate::wire::{ExecSpec, PROGRAMS, PassedAs};
 
 const HOOK: &str = include_str!("sitecustomize.py");
 const SEARCH_PATH: &str = "PYTHONPATH";
@@ -31,7 +31,7 @@ pub(crate) fn hooked(exec: &ExecSpec, modules: &[String]) -> (Manifest, ExecSpec
         .file(folder.join("sitecustomize.py"), HOOK)
         .file(folder.join("modules"), modules.join(" "));
     let (mut hooked, mut first) =
-        (ExecSpec { input_file: InputFile::Spare, ..exec.clone() }, folder.into_os_string());
+        (ExecSpec { passed_as: PassedAs::Spare, ..exec.clone() }, folder.into_os_string());
     match hooked.env.iter_mut().find(|(name, _)| name == SEARCH_PATH) {
         Some((_, path)) => {
             first.extend([":".as_ref(), path.as_os_str()]);

@@ -9,7 +9,9 @@ use super::{Installed, Language};
 use crate::discovery::template::Values;
 use crate::fs::host_paths::WritableMounts;
 use crate::policy::packages::Manager;
-use crate::task::program::{BOM, Body, MAX_INSPECTED, ProgramSource, decoded, is_utf16};
+use crate::task::program::{
+    BOM, Body, MAX_INSPECTED, ProgramSource, decoded, has_bom_or_crlf, is_utf16, without_bom_or_crlf,
+};
 use crate::wire::DEFAULT_STACK;
 use crate::{Error, Limits, Manifest, Result};
 
@@ -37,6 +39,10 @@ pub(crate) struct Recipe {
     /// At absolute guest paths.
     pub files: Manifest,
     pub compile: Option<Step>,
+    /// For a language that is not compiled, what finds a syntax error without running the program.
+    pub check: Option<Step>,
+    /// For [`Installed::run_step`].
+    pub values: Values,
     pub run: Step,
     /// A command line for `run` that holds the code itself, for a disk with no room for `files`.
     pub inline: Option<Vec<OsString>>,
@@ -115,15 +121,22 @@ impl Installed<'_> {
         let packages = paths.packages.filter(|manager| language.definition.packages == Some(*manager));
         values.set_list("packages", packages.map(|_| crate::wire::PACKAGES));
 
+        let takes_args = choice.compile.iter().flatten().any(|word| word.contains("{compile_args}"));
+        if !takes_args && !source.compile_args.is_empty() {
+            let why = format!("{} takes none", language.name());
+            return Err(Error::request(why).with_field("compile_args").with_hint("Leave them out"));
+        }
+        values.set_list("compile_args", &source.compile_args);
+
         size_runtime(&mut values, compile);
-        let compile =
-            choice.compile.as_ref().map(|argv| Step { argv: values.argv(argv), env: self.toolchain_env() });
+        let step = |argv| Step { argv, env: self.toolchain_env() };
+        let [compile, check] = [&choice.compile, &choice.check].map(|argv| Some(values.argv(argv.as_ref()?)));
+        let (compile, check) = (source.compile_command.clone().or(compile).map(step), check.map(step));
         size_runtime(&mut values, run);
         for (name, template) in &language.definition.files {
             files = files.file(paths.build.join(name), values.text(template).into_vec());
         }
-        let env = self.run_env(&values, &paths.sources, &paths.workspace);
-        let run = Step { argv: values.argv(&choice.run), env };
+        let run = self.sized_run_step(&values, paths);
         let code = source.text().filter(|code| code.len() <= MAX_INLINE && !code.contains(&0));
         let inline = choice.run_inline.as_ref().zip(code).map(|(argv, code)| {
             let code = if language.definition.tidy {
@@ -134,7 +147,21 @@ impl Installed<'_> {
             values.set("code", OsString::from_vec(code));
             values.argv(argv)
         });
-        Ok(Recipe { files, compile, run, inline })
+        Ok(Recipe { files, compile, check, values, run, inline })
+    }
+
+    /// A recipe's run step under other limits.
+    pub fn run_step(&self, values: &Values, paths: &ProgramPaths, limits: &Limits) -> Step {
+        let mut values = values.clone();
+        size_runtime(&mut values, limits);
+        self.sized_run_step(&values, paths)
+    }
+
+    fn sized_run_step(&self, values: &Values, paths: &ProgramPaths) -> Step {
+        Step {
+            argv: values.argv(&self.choice.run),
+            env: self.run_env(values, &paths.sources, &paths.workspace),
+        }
     }
 
     /// The step that would run `source`, for a Python that is prewarmed.
@@ -203,22 +230,4 @@ fn size_runtime(values: &mut Values, limits: &Limits) {
     values.set("stack_bytes", stack.to_string());
     values.set("young_mb", (limit / 8).clamp(8, 256).to_string());
     values.set("threads", limits.thread_count().to_string());
-}
-
-/// Only a first line that ends in CRLF marks a Windows file: a later one may be a script's data.
-fn has_bom_or_crlf(text: &[u8]) -> bool {
-    text.starts_with(BOM) || has_windows_lines(text)
-}
-
-fn has_windows_lines(text: &[u8]) -> bool {
-    text.split_inclusive(|&byte| byte == b'\n').next().is_some_and(|line| line.ends_with(b"\r\n"))
-}
-
-fn without_bom_or_crlf(text: &[u8]) -> Vec<u8> {
-    let text = text.strip_prefix(BOM).unwrap_or(text);
-    if !has_windows_lines(text) {
-        return text.to_vec();
-    }
-    let lines = text.split(|&byte| byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
-    lines.collect::<Vec<_>>().join(&b'\n')
 }

@@ -10,13 +10,13 @@ use super::{Denial, Enforced, ExecOutput, Limit, Note, Output, Stage, Status};
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Encoding {
+pub(super) enum Encoding {
     Utf8,
     Base64,
 }
 
 #[derive(Serialize)]
-struct Form<'a> {
+pub(super) struct Form<'a> {
     status: Status,
     stage: Stage,
     exit_code: i32,
@@ -45,10 +45,11 @@ struct Form<'a> {
 struct UsageForm {
     cpu_ms: Option<f64>,
     peak_memory_bytes: Option<u64>,
+    peak_rss_bytes: Option<u64>,
 }
 
 impl<'a> Form<'a> {
-    fn new(out: &'a ExecOutput, encoding: Encoding) -> Self {
+    pub(super) fn new(out: &'a ExecOutput, encoding: Encoding) -> Self {
         let encode = |stream: &'a Output| match encoding {
             Encoding::Utf8 => stream.text(),
             Encoding::Base64 => BASE64_STANDARD.encode(stream.bytes()).into(),
@@ -70,6 +71,7 @@ impl<'a> Form<'a> {
             usage: UsageForm {
                 cpu_ms: out.usage.cpu.map(milliseconds),
                 peak_memory_bytes: out.usage.peak_memory_bytes,
+                peak_rss_bytes: out.usage.peak_rss_bytes,
             },
             limits_hit: &out.limits_hit,
             denials: &out.denials,

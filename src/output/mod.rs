@@ -2,6 +2,7 @@
 
 mod cell;
 mod json;
+mod judgement;
 mod note;
 mod reason;
 mod stream;
@@ -9,6 +10,7 @@ mod stream;
 use std::time::Duration;
 
 pub use cell::{CellOutput, CellStatus, Exception, Frame, Rich};
+pub use judgement::{CaseResult, Judgement, Verdict};
 pub use note::Note;
 pub(crate) use reason::RefusalReason;
 use serde::{Deserialize, Serialize};
@@ -63,6 +65,12 @@ impl ExecOutput {
         self.status == Status::Exited && self.exit_code == 0
     }
 
+    /// For what a front knows and the library does not.
+    #[doc(hidden)]
+    pub fn add_note(&mut self, text: &str) {
+        self.add_remark(text, None);
+    }
+
     pub(crate) fn add_remark(&mut self, text: impl Into<String>, key: Option<&'static str>) {
         let note = Note::new(text.into(), key, self.stage);
         self.notes.push(note.clone());
@@ -112,6 +120,9 @@ pub struct Usage {
     pub cpu: Option<Duration>,
     /// The most memory in use at once, page cache included.
     pub peak_memory_bytes: Option<u64>,
+    /// The same without the page cache of the files that it read and wrote: the `ru_maxrss` of its largest process, or
+    /// `peak_memory_bytes` if that is less.
+    pub peak_rss_bytes: Option<u64>,
 }
 
 /// A limit that a command can reach and survive.

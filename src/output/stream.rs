@@ -44,6 +44,14 @@ impl Output {
         self.written
     }
 
+    /// Keeps only what a lower cap would have.
+    pub(crate) fn cut_to(&mut self, cap: usize) {
+        if self.kept.len() > cap {
+            self.gap = cap.div_ceil(2);
+            self.kept = [&self.kept[..self.gap], &self.kept[self.kept.len() - cap / 2..]].concat();
+        }
+    }
+
     /// Whether any bytes were left out.
     pub fn is_truncated(&self) -> bool {
         self.written > self.kept.len() as u64

@@ -75,6 +75,13 @@ impl Policy {
         self.plan_with(nodes, None, false)
     }
 
+    /// One of this policy's plans on the host's root, for guests that can leave nothing behind.
+    pub(crate) fn stateless(&self, plan: &Plan) -> Result<Plan> {
+        let modes = Modes { is_stateless: true, ..Modes::default() };
+        let guest_filter = self.0.filters.for_guest(&self.0.allow, &self.0.deny, modes)?;
+        Ok(Plan { guest_filter, is_stateless: true, ..plan.clone() })
+    }
+
     pub(crate) fn plan_with(
         &self,
         nodes: Arc<[Node]>,
@@ -95,6 +102,7 @@ impl Policy {
             has_one_id: has_root && !has_host_root,
             has_guest_id: image.is_none(),
             has_image_id: image.is_some() && !has_root,
+            is_stateless: false,
         };
         let disk = self.0.limits.run.disk.unwrap_or(1);
         let sandbox_limits = SandboxLimits {
@@ -121,6 +129,7 @@ impl Policy {
             nodes,
             has_proxy: self.has_network(),
             image,
+            is_stateless: false,
             limits: sandbox_limits,
             guest_filter: self.0.filters.for_guest(&self.0.allow, &self.0.deny, modes)?,
             worker_filter: syscalls::worker_filter(modes)?,

@@ -1,13 +1,15 @@
-//! One JSON line on stdout for each run. Of the text that a client or a guest chose, it holds only the checked
-//! names of an image and a user.
+//! One JSON line on stdout for each run. Of the text that a client or a guest chose, it holds only labels and the
+//! checked names of an image and a user.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use stockade::{
-    CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Limit, Sandbox, Stage, Status,
+    CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Judgement, Limit, Sandbox, Stage,
+    Status, Verdict,
 };
 
 use crate::console::StdStream;
@@ -24,6 +26,12 @@ pub(super) struct RunInfo {
     pub id: String,
     pub request_id: Arc<str>,
     pub tenant: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
     pub route: &'static str,
     pub policy: String,
     pub sandbox: Option<String>,
@@ -55,6 +63,9 @@ pub(super) enum Outcome<'a> {
         exit_code: i32,
         duration_ms: f64,
         cpu_ms: Option<f64>,
+        /// The part of `duration_ms` that a compile took, if a run followed it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        compile_ms: Option<f64>,
         peak_memory_bytes: Option<u64>,
         stdout_bytes: u64,
         stderr_bytes: u64,
@@ -69,6 +80,15 @@ pub(super) enum Outcome<'a> {
         stdout_bytes: u64,
         stderr_bytes: u64,
         limits_hit: &'a [Limit],
+        denials: Vec<DenialCount<'a>>,
+    },
+    #[serde(rename = "finished")]
+    Judged {
+        verdict: Verdict,
+        /// Those that were not skipped.
+        cases: usize,
+        duration_ms: f64,
+        cpu_ms: f64,
         denials: Vec<DenialCount<'a>>,
     },
     Failed {
@@ -96,17 +116,36 @@ struct AuditLine<'a> {
 
 impl<'a> From<&'a ExecOutput> for Outcome<'a> {
     fn from(out: &'a ExecOutput) -> Self {
+        let stages = || out.compile.as_deref().into_iter().chain([out]);
         Self::Finished {
             status: out.status,
             stage: out.stage,
             exit_code: out.exit_code,
-            duration_ms: milliseconds(out.duration),
-            cpu_ms: out.usage.cpu.map(milliseconds),
+            duration_ms: milliseconds(stages().map(|stage| stage.duration).sum()),
+            cpu_ms: stages().map(|stage| stage.usage.cpu).sum::<Option<Duration>>().map(milliseconds),
+            compile_ms: out.compile.as_ref().map(|compile| milliseconds(compile.duration)),
             peak_memory_bytes: out.usage.peak_memory_bytes,
             stdout_bytes: out.stdout.written(),
             stderr_bytes: out.stderr.written(),
             limits_hit: &out.limits_hit,
             denials: count_denials(&out.denials),
+        }
+    }
+}
+
+impl<'a> From<&'a Judgement> for Outcome<'a> {
+    fn from(judgement: &'a Judgement) -> Self {
+        let of_cases =
+            judgement.cases.iter().flat_map(|case| [&case.result, &case.checker, &case.interactor]);
+        let all = Vec::from_iter(of_cases.chain([&judgement.compile]).flatten());
+        let mut denials = Vec::from_iter(all.iter().flat_map(|out| &out.denials));
+        denials.sort_by_key(|denial| (denial.kind != DenialKind::Syscall, &denial.name));
+        Self::Judged {
+            verdict: judgement.verdict,
+            cases: judgement.cases.iter().filter(|case| case.verdict != Verdict::Skipped).count(),
+            duration_ms: milliseconds(all.iter().map(|out| out.duration).sum()),
+            cpu_ms: milliseconds(all.iter().filter_map(|out| out.usage.cpu).sum()),
+            denials: count_denials(denials),
         }
     }
 }
@@ -131,7 +170,7 @@ pub(super) fn milliseconds(time: Duration) -> f64 {
 
 /// A guest chooses the name in every kind of denial but a system call. So the other kinds are summed without
 /// names.
-fn count_denials(denials: &[Denial]) -> Vec<DenialCount<'_>> {
+fn count_denials<'a>(denials: impl IntoIterator<Item = &'a Denial>) -> Vec<DenialCount<'a>> {
     let mut list: Vec<DenialCount<'_>> = Vec::new();
     for denial in denials {
         let name = (denial.kind == DenialKind::Syscall).then_some(denial.name.as_str());

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
-use stockade::{Limits, Result};
+use stockade::{Limits, Policy, Result};
 
 use super::addresses::WildcardOrigin;
 use super::config_error;
+use super::cors::CorsOrigin;
 use super::images::{ImagePattern, RegistryName};
 use super::keys::{self, KeyHash};
 use super::registry_logins::RegistryLogin;
@@ -19,6 +20,8 @@ use crate::toml_errors::{self, Table, locate, table};
 
 const KEY_VARIABLE: &str = "STOCKADE_API_KEY";
 const MAX_TENANTS: usize = 10_000;
+const USUAL_COMPILE_ARGS: [&str; 10] =
+    ["-O*", "-std=*", "-D*", "-U*", "-g", "-Wall", "-Wextra", "-Werror", "-lm", "-static"];
 /// Stands for "unlimited": a century, which can be added to an `Instant` without overflow.
 pub(super) const NO_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 86_400);
 
@@ -58,7 +61,7 @@ struct ConfigFile {
     pool: PoolConfig,
     #[serde(deserialize_with = "table")]
     ports: PortsConfig,
-    tenants: BTreeMap<TenantName, Table<TenantConfig>>,
+    tenants: BTreeMap<Name, Table<TenantConfig>>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -77,6 +80,9 @@ pub(super) struct HostConfig {
     pub max_queued: u32,
     pub queue_timeout: Timeout,
     pub drain_timeout: Timeout,
+    pub save_timeout: Timeout,
+    /// Without it, as many as there are cores.
+    pub max_running_jobs: Option<NonZero<usize>>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -86,6 +92,7 @@ pub(super) struct HttpConfig {
     pub max_body: ByteSize,
     pub max_file: ByteSize,
     pub client_timeout: Timeout,
+    pub cors_origins: Vec<CorsOrigin>,
 }
 
 /// A key that is left out gets the library's default.
@@ -109,7 +116,10 @@ pub(super) struct PortsConfig {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct TenantConfig {
+    /// With those of `keys`, once the file has been read.
     pub key_sha256: Vec<KeyHash>,
+    /// Keys by the name that the audit log shows.
+    pub keys: BTreeMap<Name, KeyHash>,
     /// Built-in names, or absolute paths once the file has been read.
     pub policies: Vec<PathBuf>,
     pub max_concurrent: NonZero<u32>,
@@ -118,6 +128,14 @@ pub(super) struct TenantConfig {
     pub max_port_connections: u32,
     pub max_memory: Option<ByteSize>,
     pub max_snapshot_bytes: ByteSize,
+    pub max_blob_bytes: ByteSize,
+    pub max_job_bytes: ByteSize,
+    pub max_queued_jobs: u32,
+    pub job_retention: Timeout,
+    /// A `*` at the end of one matches anything.
+    pub compile_args: Vec<String>,
+    pub callback_hosts: Vec<String>,
+    pub private_callback_hosts: Vec<String>,
     pub max_requests_per_second: NonZero<u32>,
     pub max_stream_bytes_per_second: ByteSize,
     pub idle_timeout: Timeout,
@@ -137,9 +155,9 @@ pub(super) struct ByteSize(pub u64);
 pub(super) struct Timeout(pub Duration);
 
 /// Safe as a folder's name, in a log line and in a metric's label.
-#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
-struct TenantName(String);
+pub(super) struct Name(pub String);
 
 const fn count(count: u32) -> NonZero<u32> {
     NonZero::new(count).expect("a default is not zero")
@@ -160,6 +178,8 @@ impl Default for HostConfig {
             max_queued: 1024,
             queue_timeout: half_a_minute,
             drain_timeout: half_a_minute,
+            save_timeout: Timeout(Duration::from_secs(120)),
+            max_running_jobs: None,
         }
     }
 }
@@ -171,6 +191,7 @@ impl Default for HttpConfig {
             max_body: ByteSize(16 << 20),
             max_file: ByteSize(4 << 30),
             client_timeout: Timeout(Duration::from_secs(30)),
+            cors_origins: Vec::new(),
         }
     }
 }
@@ -185,6 +206,7 @@ impl Default for TenantConfig {
     fn default() -> Self {
         Self {
             key_sha256: Vec::new(),
+            keys: BTreeMap::new(),
             policies: vec!["default".into()],
             max_concurrent: count(8),
             max_queued: 0,
@@ -192,6 +214,13 @@ impl Default for TenantConfig {
             max_port_connections: 256,
             max_memory: None,
             max_snapshot_bytes: ByteSize(1 << 30),
+            max_blob_bytes: ByteSize(1 << 30),
+            max_job_bytes: ByteSize(1 << 30),
+            max_queued_jobs: 10_000,
+            job_retention: Timeout(Duration::from_secs(86_400)),
+            compile_args: USUAL_COMPILE_ARGS.map(Into::into).into(),
+            callback_hosts: Vec::new(),
+            private_callback_hosts: Vec::new(),
             max_requests_per_second: count(1000),
             max_stream_bytes_per_second: ByteSize(16 << 20),
             idle_timeout: Timeout(Duration::from_secs(600)),
@@ -201,6 +230,18 @@ impl Default for TenantConfig {
             keyless: false,
             piston_any_version: false,
         }
+    }
+}
+
+impl TenantConfig {
+    /// Its allowlist is all that a callback may reach.
+    pub fn callback_policy(&self) -> Policy {
+        let policy = self.callback_hosts.iter().fold(Policy::default(), Policy::allow_host);
+        self.private_callback_hosts.iter().fold(policy, Policy::allow_private_host)
+    }
+
+    pub fn key_name(&self, key: &KeyHash) -> Option<String> {
+        self.keys.iter().find(|(_, known)| *known == key).map(|(name, _)| name.0.clone())
     }
 }
 
@@ -252,6 +293,9 @@ impl Config {
             max_sandboxes: 1024,
             packages: true,
             max_snapshot_bytes: ByteSize(16 << 30),
+            max_blob_bytes: ByteSize(16 << 30),
+            max_job_bytes: ByteSize(16 << 30),
+            compile_args: vec!["*".into()],
             max_requests_per_second: NonZero::<u32>::MAX,
             max_stream_bytes_per_second: ByteSize(u64::MAX),
             ..TenantConfig::default()
@@ -298,6 +342,9 @@ impl Config {
                 _ if tenant.max_stream_bytes_per_second.0 < 64 << 10 => {
                     "max_stream_bytes_per_second is at least 64KiB".into()
                 }
+                _ if let Err(error) = tenant.callback_policy().check() => {
+                    format!("callback_hosts: {}", error.cause())
+                }
                 _ => continue,
             };
             return Err(format!("tenants.{name}: {fault}"));
@@ -317,6 +364,9 @@ impl ConfigFile {
         };
         let mut tenants: BTreeMap<_, _> =
             self.tenants.into_iter().map(|(name, tenant)| (name.0, tenant.0)).collect();
+        for tenant in tenants.values_mut() {
+            tenant.key_sha256.extend(tenant.keys.values());
+        }
         for Table(login) in tenants.values_mut().flat_map(|tenant| tenant.registries.values_mut()) {
             login.password_file = locate(folder, &login.password_file);
         }
@@ -367,14 +417,14 @@ impl TryFrom<toml::Value> for Timeout {
     }
 }
 
-impl TryFrom<String> for TenantName {
+impl TryFrom<String> for Name {
     type Error = &'static str;
 
     fn try_from(name: String) -> Result<Self, Self::Error> {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         match name.len() {
             1..=64 if is_plain => Ok(Self(name)),
-            _ => Err("a tenant's name is 1 to 64 ASCII letters, digits, dashes and underscores"),
+            _ => Err("a tenant's or a key's name is 1 to 64 ASCII letters, digits, dashes and underscores"),
         }
     }
 }

@@ -18,6 +18,9 @@ pub(super) type ApiResult<T> = Result<T, Failure>;
 pub(super) struct Failure {
     #[serde(skip)]
     status: StatusCode,
+    /// Admission refused it, so none of it ran.
+    #[serde(skip)]
+    is_lack_of_room: bool,
     /// One of the codes in the manual. The list may grow.
     #[schema(value_type = String, example = "invalid_request")]
     pub code: ErrorCode,
@@ -26,7 +29,7 @@ pub(super) struct Failure {
     /// The field, parameter or header that is at fault, such as `limits.memory`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
-    field: Option<String>,
+    pub field: Option<String>,
     /// What to do about it. The message ends with it too.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
@@ -59,7 +62,15 @@ impl Failure {
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         let request_id = RequestScope::current().map(|scope| scope.id.to_string());
-        Self { status, code, message: printable(&message.into()), field: None, hint: None, request_id }
+        Self {
+            status,
+            is_lack_of_room: false,
+            code,
+            message: printable(&message.into()),
+            field: None,
+            hint: None,
+            request_id,
+        }
     }
 
     pub fn invalid(field: &str, why: impl Into<String>) -> Self {
@@ -124,6 +135,24 @@ impl Failure {
         self
     }
 
+    /// For a field of the object at `parent`.
+    pub fn beneath(mut self, parent: &str) -> Self {
+        let Some(field) = &mut self.field else { return self.at(parent) };
+        if self.message.starts_with(field.as_str()) {
+            self.message = format!("{parent}.{}", self.message);
+        }
+        *field = format!("{parent}.{field}");
+        self
+    }
+
+    pub fn for_lack_of_room(self) -> Self {
+        Self { is_lack_of_room: true, ..self }
+    }
+
+    pub fn is_lack_of_room(&self) -> bool {
+        self.is_lack_of_room
+    }
+
     pub fn with_status(self, status: StatusCode) -> Self {
         Self { status, ..self }
     }
@@ -145,8 +174,8 @@ fn code_of(error: &Error, audience: Audience) -> ErrorCode {
         Some(Origin::Mount | Origin::StoppedSandbox) => ErrorCode::Unavailable,
         // Only an operator's policy names one for a tenant.
         Some(Origin::LocalImage) if audience == Audience::Tenant => ErrorCode::Unavailable,
-        // The service exports only to its own package cache.
-        Some(Origin::Export) => ErrorCode::Internal,
+        // The service exports only to its own package cache, and has test data only in its state folder.
+        Some(Origin::Export | Origin::TestData) => ErrorCode::Internal,
         _ => error.code(),
     }
 }

@@ -21,16 +21,29 @@ pub(super) enum Listener {
     Unix(UnixListener, PathBuf),
 }
 
+/// Whether the address is well formed. It may be in use, by the service that this config is for.
+pub(super) async fn check(address: &str) -> Result<()> {
+    let checked = match address.strip_prefix("unix:") {
+        Some(path) => {
+            std::path::absolute(path).and_then(|path| fs::metadata(path.parent().unwrap_or(&path))).map(drop)
+        }
+        None => tokio::net::lookup_host(address).await.map(drop),
+    };
+    checked.map_err(|cause| cannot_listen(address, &cause))
+}
+
+fn cannot_listen(address: &str, cause: &io::Error) -> stockade::Error {
+    let fix = "Give a free address as HOST:PORT or unix:PATH, such as --listen 127.0.0.1:7879";
+    config_error(format!("cannot listen on {address:?}: {cause}. {fix}"))
+}
+
 impl Listener {
     pub async fn bind(address: &str) -> Result<Self> {
         let bound = match address.strip_prefix("unix:") {
             Some(path) => Self::unix(path.as_ref()).await,
             None => Self::tcp(address).await,
         };
-        bound.map_err(|cause| {
-            let fix = "Give a free address as HOST:PORT or unix:PATH, such as --listen 127.0.0.1:7879";
-            config_error(format!("cannot listen on {address:?}: {cause}. {fix}"))
-        })
+        bound.map_err(|cause| cannot_listen(address, &cause))
     }
 
     async fn tcp(address: &str) -> io::Result<Self> {

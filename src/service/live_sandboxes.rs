@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::admission::Permit;
 use super::failure::{ApiResult, Failure};
 use super::interpreters::Interpreters;
+use super::parking::ParkedSandbox;
 use super::reservation::Adoptions;
 use super::sandbox_account::SandboxAccount;
 use super::shell_reservation::ShellReservation;
@@ -27,6 +28,8 @@ pub(super) struct SandboxTable(Mutex<Entries>);
 #[derive(Default)]
 struct Entries {
     by_id: HashMap<String, Arc<LiveSandbox>>,
+    /// They count against the tenant's cap too.
+    parked: HashMap<String, Arc<ParkedSandbox>>,
     pending: usize,
 }
 
@@ -37,6 +40,13 @@ pub(super) struct LiveSandbox {
     pub policy: NamedPolicy,
     pub sandbox: Sandbox,
     pub labels: BTreeMap<String, String>,
+    /// The request that would make it again.
+    pub request: Arc<serde_json::Value>,
+    /// When it came back after a restart.
+    pub restored: Option<SystemTime>,
+    /// Its client has yet to be told that a restart ended its commands, and its interpreters.
+    pub must_tell_command: AtomicBool,
+    pub must_tell_cell: AtomicBool,
     pub account: Arc<SandboxAccount>,
     pub adoptions: Adoptions,
     pub interpreters: Interpreters,
@@ -52,6 +62,15 @@ pub(super) struct LiveSandbox {
     /// It was deleted, was idle, or lost its policy.
     is_removed: AtomicBool,
     stopped: CancellationToken,
+}
+
+/// What a sandbox is listed with.
+pub(super) struct Registration {
+    pub policy: NamedPolicy,
+    pub labels: BTreeMap<String, String>,
+    pub request: Arc<serde_json::Value>,
+    /// The one that it takes the place of.
+    pub parked: Option<Arc<ParkedSandbox>>,
 }
 
 /// A slot under the tenant's and the host's caps, for a sandbox that is being created.
@@ -84,6 +103,22 @@ impl SandboxTable {
         lock(&self.0).by_id.len()
     }
 
+    pub fn add_parked(&self, parked: ParkedSandbox) {
+        lock(&self.0).parked.insert(parked.id.clone(), parked.into());
+    }
+
+    pub fn parked(&self, id: &str) -> Option<Arc<ParkedSandbox>> {
+        lock(&self.0).parked.get(id).cloned()
+    }
+
+    pub fn remove_parked(&self, id: &str) {
+        lock(&self.0).parked.remove(id);
+    }
+
+    pub fn list_parked(&self) -> Vec<Arc<ParkedSandbox>> {
+        lock(&self.0).parked.values().cloned().collect()
+    }
+
     /// Makes each sandbox check its idle timeout and its policy again, after a reload.
     pub fn notify_config_changed(&self) {
         lock(&self.0).by_id.values().for_each(|live| live.config_changed.notify_one());
@@ -97,10 +132,11 @@ pub(super) fn no_such_sandbox() -> Failure {
 }
 
 impl QuotaSlot {
-    pub fn reserve(tenant: &Arc<Tenant>) -> ApiResult<Self> {
+    /// A parked sandbox has its place under the tenant's cap already.
+    pub fn reserve(tenant: &Arc<Tenant>, is_parked: bool) -> ApiResult<Self> {
         let max = tenant.effective().config.max_sandboxes;
         let mut table = lock(&tenant.sandboxes.0);
-        if table.by_id.len() + table.pending >= max as usize {
+        if !is_parked && table.by_id.len() + table.parked.len() + table.pending >= max as usize {
             return Err(Failure::over_quota(format!("you are at your cap of {max} sandboxes"))
                 .with_hint("Delete one"));
         }
@@ -114,14 +150,17 @@ impl QuotaSlot {
     pub async fn register(
         mut self,
         sandbox: Sandbox,
-        policy: NamedPolicy,
-        labels: BTreeMap<String, String>,
+        Registration { policy, labels, request, parked }: Registration,
         restore_permit: Option<Permit>,
         image_permit: Option<Permit>,
     ) -> ApiResult<Arc<LiveSandbox>> {
         let live = Arc::new(LiveSandbox {
-            id: keys::new_id()?,
-            created: SystemTime::now(),
+            id: parked.as_ref().map_or_else(keys::new_id, |parked| Ok(parked.id.clone()))?,
+            created: parked.as_ref().map_or_else(SystemTime::now, |parked| parked.record.created),
+            restored: parked.is_some().then(SystemTime::now),
+            must_tell_command: parked.is_some().into(),
+            must_tell_cell: parked.is_some().into(),
+            request,
             account: SandboxAccount::new(&self.0.account, sandbox.clone(), &policy.policy),
             policy,
             sandbox,
@@ -140,7 +179,10 @@ impl QuotaSlot {
         if restore_permit.is_some() {
             live.account.measure().await;
         }
-        lock(&self.0.sandboxes.0).by_id.insert(live.id.clone(), live.clone());
+        let mut table = lock(&self.0.sandboxes.0);
+        table.parked.remove(&live.id);
+        table.by_id.insert(live.id.clone(), live.clone());
+        drop(table);
         tokio::spawn(stop_when_expired(self.0.clone(), live.clone()));
         Ok(live)
     }

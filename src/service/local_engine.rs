@@ -30,7 +30,6 @@ use super::listener::Listener;
 use super::metrics::Metrics;
 use super::privilege::{self, ServiceUser};
 use super::registry_logins::PasswordFiles;
-use super::store::DiskStore;
 use super::tenants::{Policies, Tenants};
 use super::{Service, api, config_error, internal_error, pool, state};
 use crate::console::StdStream;
@@ -50,11 +49,11 @@ pub struct EngineOptions<'a> {
     pub state_dir: Option<&'a Path>,
 }
 
-/// Holds the socket, and the snapshots if there is no state folder.
+/// Holds the socket, and is the state folder unless one is named.
 struct TempFolder {
     path: PathBuf,
     /// Locked with flock(2), which makes systemd-tmpfiles skip the folder.
-    handle: File,
+    _handle: File,
 }
 
 /// For [`stockade::Error::reword`]: the Python client's name for a setting.
@@ -108,14 +107,9 @@ async fn start(
             sources.push(name.into());
         }
     }
-    let store = match options.state_dir {
-        Some(path) => {
-            let path =
-                std::path::absolute(path).map_err(|cause| config_error(format!("state_dir: {cause}")))?;
-            state::StateFolder::open(path, &ServiceUser::Current)?.into_store()?
-        }
-        None => folder.store().map_err(|cause| internal_error("keep snapshots", cause))?,
-    };
+    let state_dir = std::path::absolute(options.state_dir.unwrap_or(&folder.path));
+    let state_dir = state_dir.map_err(|cause| config_error(format!("state_dir: {cause}")))?;
+    let state = state::StateFolder::open(state_dir, &ServiceUser::Current)?.into_state()?;
     let settings = settings();
     let stockade = pool::configure(builder, &settings.pool).build().await?;
     let readiness = api::Readiness::new(&stockade, [&policy].into_iter()).await?;
@@ -132,7 +126,7 @@ async fn start(
         // Querying each toolchain would dominate the start-up time, and only the routes that list languages
         // need it.
         versions: BTreeMap::new(),
-        store: Box::new(store),
+        state,
         tls: None,
         password_files: PasswordFiles::default(),
         audience: Audience::Parent,
@@ -153,7 +147,13 @@ fn settings() -> Settings {
     // The parent may be paused in a debugger.
     let client_timeout = Timeout(NO_TIMEOUT);
     let max_connections = NonZero::<usize>::MAX;
-    let http = HttpConfig { max_connections, max_body: MAX_BODY, max_file: UNLIMITED, client_timeout };
+    let http = HttpConfig {
+        max_connections,
+        max_body: MAX_BODY,
+        max_file: UNLIMITED,
+        client_timeout,
+        cors_origins: Vec::new(),
+    };
     Settings { host, http, ..Settings::default() }
 }
 
@@ -165,6 +165,10 @@ fn tenant_config(key: &str, policies: Vec<PathBuf>) -> TenantConfig {
         max_sandboxes: u32::MAX,
         max_port_connections: u32::MAX,
         max_snapshot_bytes: UNLIMITED,
+        max_blob_bytes: UNLIMITED,
+        max_job_bytes: UNLIMITED,
+        max_queued_jobs: u32::MAX,
+        compile_args: vec!["*".into()],
         max_requests_per_second: NonZero::<u32>::MAX,
         max_stream_bytes_per_second: ByteSize(u64::MAX),
         idle_timeout: Timeout(NO_TIMEOUT),
@@ -210,11 +214,7 @@ impl TempFolder {
             config_error(format!("cannot make a folder in {parent:?}: {cause}. Name another with TMPDIR"))
         })?;
         let _ = handle.try_lock();
-        Ok(Self { path, handle })
-    }
-
-    fn store(&self) -> io::Result<DiskStore> {
-        Ok(DiskStore::new(self.path.join("snapshots"), self.handle.try_clone()?))
+        Ok(Self { path, _handle: handle })
     }
 }
 

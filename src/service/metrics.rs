@@ -5,13 +5,15 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use prometheus::core::Collector;
 use prometheus::{
-    GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, Result,
+    TextEncoder,
 };
 
 use super::Service;
 use super::admission::Load;
 use super::audit::Outcome;
 use super::tenants::Tenant;
+use super::usage::{self, Usage};
 
 const TENANT_LABEL: &str = "tenant";
 const DURATION_BUCKETS: [f64; 12] =
@@ -82,6 +84,7 @@ impl Metrics {
         let (status, duration_ms) = match outcome {
             Outcome::Finished { status, duration_ms, .. } => (serde_json::json!(status), Some(duration_ms)),
             Outcome::Cell { status, duration_ms, .. } => (serde_json::json!(status), Some(duration_ms)),
+            Outcome::Judged { duration_ms, .. } => ("judged".into(), Some(duration_ms)),
             Outcome::Failed { .. } => ("failed".into(), None),
             Outcome::Disconnected => ("disconnected".into(), None),
         };
@@ -90,9 +93,29 @@ impl Metrics {
     }
 }
 
+async fn add_usage(registry: &Registry, service: &Service, shown: &[Arc<Tenant>]) -> Result<()> {
+    let gauge = |name, help, labels| register(registry, GaugeVec::new(Opts::new(name, help), labels));
+    let cpu = Opts::new("tenant_cpu_seconds_total", "CPU time of all that ran in sandboxes");
+    let cpu = register(registry, CounterVec::new(cpu, &[TENANT_LABEL]))?;
+    let queued = gauge("tenant_queued_jobs", "Stored jobs that wait", &[TENANT_LABEL])?;
+    let stored = gauge("tenant_stored_bytes", "Bytes in the state folder", &[TENANT_LABEL, "kind"])?;
+    for tenant in shown {
+        // The other series are most needed when the disk or the launcher has failed.
+        let found = usage::of(service, tenant).await.inspect_err(|error| tracing::warn!("{error}"));
+        let Ok(Usage { cpu_ms, queued_jobs, stored_bytes: bytes, .. }) = found else { break };
+        cpu.with_label_values(&[&tenant.name]).inc_by(cpu_ms / 1000.0);
+        queued.with_label_values(&[&tenant.name]).set(queued_jobs as f64);
+        for (kind, bytes) in [("snapshots", bytes.snapshots), ("blobs", bytes.blobs), ("jobs", bytes.jobs)] {
+            stored.with_label_values(&[&tenant.name, kind]).set(bytes as f64);
+        }
+    }
+    Ok(())
+}
+
 /// The host's totals, and the series of the tenants in `shown`.
-pub(super) fn render(service: &Service, shown: &[Arc<Tenant>]) -> Result<String> {
+pub(super) async fn render(service: &Service, shown: &[Arc<Tenant>]) -> Result<String> {
     let now = new_registry()?;
+    add_usage(&now, service, shown).await?;
     let gauge = |name: &str, help, labels| register(&now, GaugeVec::new(Opts::new(name, help), labels));
     let ((load, quota), table) = (service.admission.host(), service.tenants.table());
     let sandboxes = table.tenants.values().map(|tenant| tenant.sandboxes.count()).sum();

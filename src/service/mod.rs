@@ -7,17 +7,23 @@ mod admission;
 mod api;
 mod audience;
 mod audit;
+mod blobs;
+mod check;
 mod config;
 mod connections;
+mod cors;
+mod database;
 mod descriptors;
 mod failure;
 mod images;
 mod interpreters;
+mod jobs;
 pub mod keys;
 mod listener;
 mod live_sandboxes;
 pub mod local_engine;
 mod metrics;
+mod parking;
 mod pool;
 mod privilege;
 mod rate;
@@ -31,6 +37,7 @@ mod state;
 mod store;
 mod tenants;
 mod tls;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -41,6 +48,7 @@ use addresses::Addresses;
 use admission::Admission;
 use audience::Audience;
 use audit::{AuditLog, Outcome, RunInfo};
+pub use check::check;
 use config::{Config, Settings};
 use connections::Connections;
 use descriptors::DescriptorBudget;
@@ -51,8 +59,8 @@ use privilege::ServiceUser;
 use registry_logins::PasswordFiles;
 use reloadable_file::ReloadableFile;
 use sd_notify::NotifyState;
+use state::State;
 use stockade::{Builder, Error, ErrorCode, Result, Stockade};
-use store::SnapshotStore;
 use tenants::Tenants;
 use tls::Tls;
 use tokio::signal::unix::{SignalKind, signal};
@@ -74,7 +82,7 @@ struct Service {
     versions: BTreeMap<String, String>,
     tenants: Tenants,
     admission: Admission,
-    store: Box<dyn SnapshotStore>,
+    state: State,
     audit: AuditLog,
     metrics: Metrics,
     connections: Connections,
@@ -93,6 +101,7 @@ impl Service {
     fn record_run(&self, run: &RunInfo, outcome: &Outcome<'_>) {
         self.audit.record(run, outcome);
         self.metrics.count_run(&run.tenant, outcome);
+        self.tenants.table().tenants.get(&run.tenant).inspect(|tenant| tenant.usage.count_run());
     }
 }
 
@@ -143,6 +152,7 @@ async fn run(
     let config = config_file.as_ref().map_or_else(|| Ok(Config::default()), Config::read)?;
     let listener = Listener::bind(listen.unwrap_or(&config.settings.listen)).await?;
     let service = Arc::new(start(builder, config).await?);
+    parking::load(&service).await?;
     let address = listener.address(service.tls.is_some());
     if listener.is_public() && service.tls.is_none() {
         warn!(
@@ -150,6 +160,9 @@ async fn run(
         );
     }
     tokio::spawn(pool::prewarm(service.clone()));
+    tokio::spawn(parking::expire(service.clone()));
+    tokio::spawn(usage::keep_saving(service.clone()));
+    jobs::Jobs::of(&service);
     let accepting = tokio::spawn(connections::accept(service.clone(), listener));
     info!(target: STATUS, "listening on {address}");
     notify_systemd(NotifyState::Ready);
@@ -172,6 +185,14 @@ async fn run(
             _ = tokio::time::timeout(service.settings.host.drain_timeout.0, service.requests.wait()) => {}
             () = stop() => {}
         }
+        service.state.jobs.stop().await;
+        tokio::select! {
+            saved = tokio::time::timeout(service.settings.host.save_timeout.0, parking::park_all(&service)) => {
+                saved.unwrap_or_else(|_| error!("host.save_timeout has passed, so the other sandboxes' files are lost"));
+            }
+            () = stop() => warn!("stopping at once, so the other sandboxes' files are lost"),
+        }
+        usage::save_all(&service).await;
     }
     accepting.abort();
     shut_down(&service).await;
@@ -180,6 +201,8 @@ async fn run(
 
 /// Kills all sandboxes, and gives their clients time to get a response.
 async fn shut_down(service: &Service) {
+    // First, or a job would store that it was killed.
+    service.state.jobs.stop().await;
     service.admission.close();
     service.stockade.clone().shutdown().await;
     service.lasting.close();
@@ -214,7 +237,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     stockade.restrict_to(&Vec::from_iter(policies.values().chain(readiness.stand_in()).cloned())).await?;
     service_user.switch_to()?;
 
-    let store = Box::new(folder.into_store()?);
+    let state = folder.into_state()?;
     let image_cache = has_images.then_some(ImageCache::PerTenant);
     let tenants = Tenants::new(stockade.clone(), admission.clone(), policies, image_cache);
     tenants.update(tenant_configs, metrics_keys)?;
@@ -235,7 +258,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
         versions,
         tenants,
         admission,
-        store,
+        state,
         readiness,
         tls,
         password_files,

@@ -29,7 +29,11 @@ impl RequestScope {
     /// The id is never taken from the client, whose text stays out of the audit log.
     pub fn new(audience: Audience) -> Self {
         // The id is only a label, so a lack of random bytes is no reason to fail the request.
-        let id: Arc<str> = keys::new_id().unwrap_or_default().into();
+        Self::with_id(keys::new_id().unwrap_or_default().into(), audience)
+    }
+
+    /// For a stored job, which keeps the id of the request that submitted it.
+    pub fn with_id(id: Arc<str>, audience: Audience) -> Self {
         // At the error level, so that the span is enabled whenever any event is.
         let span = tracing::error_span!("request", request_id = &*id, tenant = field::Empty);
         Self { id, audience, span }

@@ -1,58 +1,113 @@
-//! The state folder: a file named `version`, `snapshots/TENANT/`, and the library's cache of packages.
+//! The state folder: a file named `version`, `state.sqlite`, a folder for each tenant in `snapshots/`, `parked/` and
+//! `blobs/`, and the library's caches.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use stockade::{Error, Result};
 
+use super::blobs::BlobStore;
 use super::config_error;
+use super::database::Database;
+use super::jobs::{Jobs, SqliteJobs};
+use super::parking::ParkingStore;
 use super::privilege::{self, ServiceUser};
-use super::store::DiskStore;
+use super::store::{DiskStore, SnapshotStore};
 
-const VERSION: &str = "1";
+const VERSION: &str = "2";
+/// It lacks only what is made when it is first needed.
+const PREVIOUS_VERSION: &str = "1";
+
+/// All that the service keeps in the folder.
+pub(super) struct State {
+    pub snapshots: Box<dyn SnapshotStore>,
+    pub parked: ParkingStore,
+    pub blobs: BlobStore,
+    pub jobs: Jobs,
+    pub database: Database,
+}
 
 pub(super) struct StateFolder {
     path: PathBuf,
     /// Opened before root is dropped, since the service's user may not be able to traverse the parent
     /// folders.
-    handle: File,
+    handle: Arc<File>,
+    database: Database,
 }
 
 impl StateFolder {
     /// Makes the folder for the service's user. Root touches nothing inside it.
     pub fn open(path: PathBuf, service_user: &ServiceUser) -> Result<Self> {
-        let handle = open_or_create(&path, service_user).map_err(|cause| unusable(&path, cause))?;
-        Ok(Self { path, handle })
+        let handle = Arc::new(open_or_create(&path, service_user).map_err(|cause| unusable(&path, cause))?);
+        let database = Database::start(path_of(&handle), matches!(service_user, ServiceUser::Other { .. }))?;
+        Ok(Self { path, handle, database })
     }
 
-    pub fn into_store(self) -> Result<DiskStore> {
-        let inside = PathBuf::from(format!("/proc/self/fd/{}", self.handle.as_raw_fd()));
-        self.check_or_write_version(&inside).map_err(|cause| unusable(&self.path, cause))?;
-        Ok(DiskStore::new(inside.join("snapshots"), self.handle))
+    pub fn into_state(self) -> Result<State> {
+        let (inside, Self { path, handle, database }) = (path_of(&self.handle), self);
+        bring_up_to_date(&inside, &handle).map_err(|cause| unusable(&path, cause))?;
+        let jobs = SqliteJobs::new(database.clone(), &inside).map_err(|cause| unusable(&path, cause))?;
+        Ok(State {
+            snapshots: Box::new(DiskStore::new(inside.join("snapshots"), handle.clone())),
+            parked: ParkingStore::new(
+                Box::new(DiskStore::new(inside.join("parked"), handle)),
+                database.clone(),
+            ),
+            blobs: BlobStore::new(inside.join("blobs"), database.clone()),
+            jobs: Jobs::new(Box::new(jobs)),
+            database,
+        })
     }
+}
 
-    fn check_or_write_version(&self, inside: &Path) -> io::Result<()> {
-        let mut found = String::new();
-        match File::open(inside.join("version")).and_then(|file| file.take(64).read_to_string(&mut found)) {
-            Ok(_) if found.trim() == VERSION => Ok(()),
-            Ok(_) => Err(io::Error::other(format!(
-                "its format is version {:?}, and this program knows {VERSION}. Run the Stockade that wrote it",
-                found.trim()
-            ))),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                let temporary = inside.join(format!(".version-{}", std::process::id()));
-                let mut file = File::create(&temporary)?;
-                writeln!(file, "{VERSION}")?;
-                file.sync_all()?;
-                fs::rename(temporary, inside.join("version"))?;
-                self.handle.sync_all()
-            }
-            Err(cause) => Err(cause),
+fn path_of(handle: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", handle.as_raw_fd()).into()
+}
+
+/// Whether the folder has this version. One that it cannot be brought from is an error.
+fn is_up_to_date(folder: &Path) -> io::Result<bool> {
+    let mut found = String::new();
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+        .open(folder.join("version"));
+    match file.and_then(|file| file.take(64).read_to_string(&mut found)).map(|_| found.trim()) {
+        Ok(VERSION) => Ok(true),
+        Ok(PREVIOUS_VERSION) => Ok(false),
+        Ok(other) => Err(io::Error::other(format!(
+            "its format is version {other:?}, and this program knows {VERSION}. Run the Stockade that wrote it"
+        ))),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(false),
+        Err(cause) => Err(cause),
+    }
+}
+
+fn bring_up_to_date(folder: &Path, handle: &File) -> io::Result<()> {
+    if is_up_to_date(folder)? {
+        return Ok(());
+    }
+    let temporary = folder.join(format!(".version-{}", std::process::id()));
+    let mut file = File::create(&temporary)?;
+    writeln!(file, "{VERSION}")?;
+    file.sync_all()?;
+    fs::rename(temporary, folder.join("version"))?;
+    handle.sync_all()
+}
+
+/// For `serve --check`. It changes nothing, and a folder that is missing passes.
+pub(super) fn check(path: &Path, service_user: &ServiceUser) -> Result<()> {
+    let check = || {
+        let folder = open_folder(path, 0)?;
+        if !needs_chown(path, &folder, service_user)? {
+            check_private(&folder)?;
         }
-    }
+        is_up_to_date(path).map(drop)
+    };
+    if path.exists() { check().map_err(|cause| unusable(path, cause)) } else { Ok(()) }
 }
 
 pub(super) fn folder_path(named: Option<&Path>) -> Result<PathBuf> {
@@ -69,35 +124,52 @@ fn default_path() -> Option<PathBuf> {
     Some(named.or_else(system).or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("stockade"))
 }
 
+fn open_folder(path: &Path, flags: i32) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_DIRECTORY | flags).open(path)
+}
+
 fn open_or_create(path: &Path, service_user: &ServiceUser) -> io::Result<File> {
-    let open = |flags| File::options().read(true).custom_flags(libc::O_DIRECTORY | flags).open(path);
     if let (Some(parent), false) = (path.parent(), path.exists()) {
         fs::create_dir_all(parent)?;
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         File::open(parent)?.sync_all()?;
     }
-    let mut folder = open(0)?;
-    if let ServiceUser::Other { uid, gid, .. } = service_user
-        && folder.metadata()?.uid() != uid.as_raw()
+    let folder = open_folder(path, 0)?;
+    if let (true, ServiceUser::Other { uid, gid, .. }) =
+        (needs_chown(path, &folder, service_user)?, service_user)
     {
-        // Suggest chown only for a state folder. The operator may have named a shared one, such as /var/lib.
-        let wrong_owner = || match path.join("version").exists() {
-            true => io::Error::other(format!("it is another user's. Run `chown -R {uid}:{gid}` on it")),
-            false => io::Error::other("it is another user's. Use a new folder inside it"),
-        };
-        // Only an empty folder that root owns is chowned, and never through a symlink.
-        folder = open(libc::O_NOFOLLOW).map_err(|_| wrong_owner())?;
-        let mut names = rustix::fs::Dir::read_from(&folder)?;
-        if folder.metadata()?.uid() != 0 || names.nth(2).is_some() {
-            return Err(wrong_owner());
-        }
         rustix::fs::fchmod(&folder, rustix::fs::Mode::RWXU)?;
         fchown(&folder, Some(uid.as_raw()), Some(gid.as_raw()))?;
     }
-    if folder.metadata()?.mode() & 0o002 != 0 {
-        return Err(io::Error::other("every user can write to it"));
+    check_private(&folder).map(|()| folder)
+}
+
+/// Only an empty folder that root owns is chowned, and never through a symlink. Any other user's is an error.
+fn needs_chown(path: &Path, folder: &File, service_user: &ServiceUser) -> io::Result<bool> {
+    let (ServiceUser::Other { uid, gid, .. }, found) = (service_user, folder.metadata()?) else {
+        return Ok(false);
+    };
+    if found.uid() == uid.as_raw() {
+        return Ok(false);
     }
-    Ok(folder)
+    let unfollowed = open_folder(path, libc::O_NOFOLLOW).and_then(|folder| folder.metadata());
+    let is_direct = unfollowed.is_ok_and(|it| (it.dev(), it.ino()) == (found.dev(), found.ino()));
+    if is_direct && found.uid() == 0 && rustix::fs::Dir::read_from(folder)?.nth(2).is_none() {
+        return Ok(true);
+    }
+    // Suggest chown only for a state folder. The operator may have named a shared one, such as /var/lib.
+    Err(match path.join("version").exists() {
+        true => io::Error::other(format!("it is another user's. Run `chown -R {uid}:{gid}` on it")),
+        false => io::Error::other("it is another user's. Use a new folder inside it"),
+    })
+}
+
+fn check_private(folder: &File) -> io::Result<()> {
+    if folder.metadata()?.mode() & 0o002 == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::other("every user can write to it"))
+    }
 }
 
 fn unusable(path: &Path, cause: io::Error) -> Error {

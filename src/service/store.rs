@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures_util::FutureExt;
@@ -43,11 +44,11 @@ pub(super) trait SnapshotStore: Send + Sync {
 pub(super) struct DiskStore {
     root: PathBuf,
     /// `root` may be a path beneath `/proc/self/fd/`, which this keeps valid.
-    _root_handle: File,
+    _root_handle: Arc<File>,
 }
 
 impl DiskStore {
-    pub fn new(root: PathBuf, root_handle: File) -> Self {
+    pub fn new(root: PathBuf, root_handle: Arc<File>) -> Self {
         Self { root, _root_handle: root_handle }
     }
 

@@ -7,14 +7,19 @@ use std::sync::{Arc, Mutex};
 use stockade::{Error, Policy, Result, Stage, Stockade};
 
 use super::admission::{Account, Admission, Quota};
+use super::blobs::Uploads;
 use super::config::{ByteSize, TenantConfig};
 use super::failure::{ApiResult, Failure};
 use super::images::{ImageCache, ImagePattern, Pulls, RegistryName};
 use super::keys::KeyHash;
 use super::live_sandboxes::SandboxTable;
 use super::rate::{ByteThrottle, RequestLimiter};
+use super::usage::UsageCounters;
 use super::{config_error, lock};
 use crate::toml_errors::Table;
+
+/// How many callbacks of one tenant are sent at once.
+const MAX_CALLBACKS: usize = 8;
 
 /// By built-in name or by path.
 pub(super) type Policies = BTreeMap<PathBuf, Policy>;
@@ -47,6 +52,10 @@ pub(super) struct Tenant {
     pub account: Account,
     pub sandboxes: SandboxTable,
     pub traffic: Mutex<Traffic>,
+    pub usage: UsageCounters,
+    pub uploads: Uploads,
+    /// A permit for each callback that is being sent.
+    pub callbacks: tokio::sync::Semaphore,
     /// Serializes snapshot saves, so that each knows how much of the quota is left.
     pub save_lock: tokio::sync::Mutex<()>,
     /// Serializes folder listings, whose size is not known until they are in memory.
@@ -198,6 +207,9 @@ impl Tenants {
             account: self.admission.open_account(),
             sandboxes: SandboxTable::default(),
             traffic: Mutex::default(),
+            usage: UsageCounters::default(),
+            uploads: Uploads::default(),
+            callbacks: tokio::sync::Semaphore::new(MAX_CALLBACKS),
             save_lock: tokio::sync::Mutex::default(),
             list_lock: tokio::sync::Mutex::default(),
             effective: Mutex::default(),
@@ -226,6 +238,10 @@ impl TenantTable {
 impl Tenant {
     pub fn effective(&self) -> Arc<EffectiveConfig> {
         lock(&self.effective).clone()
+    }
+
+    pub fn job_retention(&self) -> std::time::Duration {
+        self.effective().config.job_retention.0
     }
 
     /// The handle that has its images, and can reach the registries that the operator named for it.
@@ -285,6 +301,10 @@ impl EffectiveConfig {
             let names = Vec::from_iter(self.policies.iter().map(|policy| &policy.name));
             Failure::invalid("policy", "you have no such policy").with_hint(format!("Name one of {names:?}"))
         })
+    }
+
+    pub fn policies(&self) -> &[NamedPolicy] {
+        &self.policies
     }
 
     pub fn first_policy(&self) -> Option<&Policy> {

@@ -1,8 +1,10 @@
 //! The entry point: one launcher, and the sandboxes made through it.
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use tokio::sync::Mutex;
 
@@ -10,11 +12,12 @@ use super::child::ChildIo;
 use super::images::{ImageState, RootImage};
 use super::install::{Installer, Owner};
 use super::job::Job;
+use super::judge::JudgingState;
 use super::languages::KnownToolchains;
 use super::launcher::Launcher;
 use super::planner::{Planner, SandboxSpec};
 use super::pool::{Candidates, PoolHandle, RefillGuard};
-use super::{Builder, Child, Pool, PoolStats, Sandbox, job};
+use super::{Builder, Child, Pool, PoolStats, Sandbox, ipc, job};
 use crate::error::Context;
 use crate::image::ImageRecord;
 use crate::language::Languages;
@@ -40,7 +43,10 @@ pub(super) struct Engine {
     pub planner: Planner,
     pub toolchains: KnownToolchains,
     pub installer: Installer,
+    pub judging: JudgingState,
     groups: AtomicU64,
+    /// The groups of tenants. The launcher keeps a total for each, which it could not for any number of groups.
+    pub metered_groups: std::sync::Mutex<HashSet<u64>>,
     /// The launcher accepts only the plans that it was given, and is not replaced.
     is_restricted: AtomicBool,
 }
@@ -74,7 +80,9 @@ impl Stockade {
             planner: Planner::new(system?, languages, launcher.host.has_root),
             launcher: Mutex::new(Arc::new(launcher)),
             toolchains: KnownToolchains::default(),
+            judging: JudgingState::default(),
             groups: AtomicU64::new(0),
+            metered_groups: Default::default(),
             is_restricted: AtomicBool::new(false),
         };
         let bare = Self { engine: Arc::new(engine), group: None, owner: Owner::default(), pool: None };
@@ -183,6 +191,16 @@ impl Stockade {
         launcher.stopped().await;
     }
 
+    /// The CPU time of all that a [`tenant`](Self::tenant) has run so far: every stage, cell and file call, whether or
+    /// not anyone took its result.
+    #[doc(hidden)]
+    pub async fn cpu_time(&self) -> Result<Duration> {
+        let (launcher, group) = (self.engine.launcher.lock().await.clone(), self.group.unwrap_or(u64::MAX));
+        let socket = launcher.create(&ToLauncher::MeasureCpu { group }).await.doing("reach the launcher")?;
+        let answer = ipc::receive(&socket).await.doing("read from the launcher")?;
+        answer.map(|answer| answer.message).ok_or_else(Error::stopped)
+    }
+
     /// Whether the operator [waived](Builder::without) this layer. Nothing runs without any other.
     pub fn waives(&self, layer: Layer) -> bool {
         self.engine.builder.waived.contains(&layer)
@@ -231,11 +249,15 @@ impl Stockade {
         {
             return Ok((sandbox, Some(refill_guard)));
         }
-        let sandbox = self.create(&narrowed).await?;
-        if let Some(language) = self.unknown_language(&narrowed, job) {
-            self.engine.toolchains.learn(language, &narrowed, &sandbox).await?;
+        Ok((self.create_cold(&narrowed, job).await?, None))
+    }
+
+    pub(super) async fn create_cold(&self, spec: &SandboxSpec, job: &Job) -> Result<Sandbox> {
+        let sandbox = self.create(spec).await?;
+        if let Some(language) = self.unknown_language(spec, job) {
+            self.engine.toolchains.learn(language, spec, &sandbox).await?;
         }
-        Ok((sandbox, None))
+        Ok(sandbox)
     }
 
     async fn candidates(&self, pool: &PoolHandle, spec: SandboxSpec, job: &Job) -> Result<Candidates> {
@@ -289,7 +311,9 @@ impl Stockade {
         spec: &SandboxSpec,
         is_prewarmed: bool,
     ) -> io::Result<Sandbox> {
-        let request = ToLauncher::Create { plan: spec.plan.clone(), group: self.group, is_prewarmed };
+        let is_metered = |group| self.engine.metered_groups.lock().is_ok_and(|all| all.contains(&group));
+        let (plan, is_metered) = (spec.plan.clone(), self.group.is_some_and(is_metered));
+        let request = ToLauncher::Create { plan, group: self.group, is_metered, is_prewarmed };
         let channel = launcher.create(&request).await?;
         Ok(Sandbox::new(Self { pool: None, ..self.clone() }, launcher.clone(), channel, spec))
     }

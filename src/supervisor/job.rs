@@ -13,14 +13,14 @@ use crate::error::Context;
 use crate::language::{ProgramPaths, Step, python};
 use crate::packages::{InstallOutcome, PackageSet};
 use crate::task::{ProgramSource, TaskKind, TaskOptions};
-use crate::wire::{ClockMode, CommandSpec, DEFAULT_STACK, ExecSpec, InputFile, User, WORKSPACE};
+use crate::wire::{ClockMode, CommandSpec, DEFAULT_STACK, ExecSpec, PassedAs, User, WORKSPACE};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
 
 /// A task that has been checked, with its limits under a policy.
 pub(super) struct Job {
     pub task: Task,
     pub limits: Limits,
-    compile_limits: Limits,
+    pub compile_limits: Limits,
 }
 
 impl Job {
@@ -91,13 +91,9 @@ async fn run_program(
     let mut compile = None;
     if let Some(step) = recipe.compile {
         programs::seed(sandbox, &recipe.files, options.user.as_ref()).await?;
-        let as_user = TaskOptions { user: options.user.clone(), ..TaskOptions::default() };
-        let mut out = run_step(sandbox, Stage::Compile, step, as_user, compile_limits, child_io).await?;
+        let options = compile_options(source, paths, &options);
+        let out = compile_stage(sandbox, step, options, compile_limits, child_io).await?;
         if !out.success() {
-            // Some compilers write their diagnostics to stdout.
-            if out.stderr.written() == 0 {
-                std::mem::swap(&mut out.stdout, &mut out.stderr);
-            }
             return Ok(out);
         }
         compile = Some(Box::new(out));
@@ -113,8 +109,33 @@ async fn run_program(
     Ok(ExecOutput { compile, ..out })
 }
 
+/// The compiler gets none of the run's arguments and variables.
+pub(super) fn compile_options(
+    source: &ProgramSource,
+    paths: &ProgramPaths,
+    run: &TaskOptions,
+) -> TaskOptions {
+    let cwd = source.compile_command.as_ref().map(|_| paths.sources.clone());
+    TaskOptions { user: run.user.clone(), cwd, ..TaskOptions::default() }
+}
+
+pub(super) async fn compile_stage(
+    sandbox: &Sandbox,
+    step: Step,
+    options: TaskOptions,
+    limits: &Limits,
+    child_io: &mut ChildIo,
+) -> Result<ExecOutput> {
+    let mut out = run_step(sandbox, Stage::Compile, step, options, limits, child_io).await?;
+    // Some compilers write their diagnostics to stdout.
+    if !out.success() && out.stderr.written() == 0 {
+        std::mem::swap(&mut out.stdout, &mut out.stderr);
+    }
+    Ok(out)
+}
+
 /// What a program that is not compiled needs in place.
-struct Files {
+pub(super) struct Files {
     manifest: Manifest,
     sources: PathBuf,
     /// A command line that holds the code itself, for when the files cannot be written.
@@ -122,7 +143,7 @@ struct Files {
 }
 
 /// Writes `files` and runs the run stage, in the prewarmed process if that can run this command.
-async fn run_stage(
+pub(super) async fn run_stage(
     sandbox: &Sandbox,
     step: Step,
     files: Option<Files>,
@@ -247,7 +268,7 @@ pub(super) fn exec(
         merges_output: options.merges_output,
         stack: limits.stack.unwrap_or(DEFAULT_STACK),
         terminal: options.terminal,
-        input_file: InputFile::Stdin,
+        passed_as: PassedAs::Stdin,
         user: options.user.map(User::Named).or(image.map(RootImage::default_user)),
     }
 }

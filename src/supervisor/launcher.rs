@@ -82,7 +82,7 @@ impl Launcher {
         }
     }
 
-    /// Asks for a sandbox, and returns its socket without waiting for it to be built.
+    /// Sends a request with a new socket, and returns the other end without waiting for an answer.
     pub async fn create(&self, request: &ToLauncher) -> io::Result<Channel> {
         self.log_pending_faults();
         let (ours, theirs) = Channel::pair()?;

@@ -17,6 +17,7 @@ mod install;
 pub(crate) mod interpreter;
 mod ipc;
 mod job;
+mod judge;
 mod languages;
 mod launcher;
 mod pause;
@@ -39,6 +40,7 @@ pub use background::{BackgroundProcess, ProcessOutput};
 pub use builder::Builder;
 pub use child::{Child, ChildStdin, Chunk, Event};
 pub use engine::Stockade;
+pub use judge::Judging;
 pub use ports::Forward;
 pub use shell::{Shell, ShellCommand};
 

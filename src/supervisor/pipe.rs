@@ -95,6 +95,23 @@ impl PipeEnd {
         Self { fd: Some(fd.into()), gate: gate.clone() }
     }
 
+    /// For a pipe that two sandboxes have. Either could hold its lock, so no gate speaks for it.
+    pub fn into_shared(mut self) -> Self {
+        self.gate = Arc::default();
+        self.gate.open();
+        self
+    }
+
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.fd.as_deref().map(AsFd::as_fd)
+    }
+
+    /// Whether all of the other end's descriptors are closed. A poll takes no lock.
+    pub fn is_hung_up(&self) -> bool {
+        let mut fds = Vec::from_iter(self.fd().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::empty())));
+        poll(&mut fds, Some(&Timespec::default())) == Ok(1)
+    }
+
     pub fn watch(self, interest: Interest) -> io::Result<Pipe> {
         let fd = self.fd.clone().ok_or(io::ErrorKind::NotConnected)?;
         rustix::io::ioctl_fionbio(&fd, true)?;

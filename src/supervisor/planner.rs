@@ -230,7 +230,8 @@ impl Planner {
         for (policy, languages) in choices {
             // Also with none, in case the cache is deleted.
             for packaged in self.packaged_parts(policy, &languages).map(Some).into_iter().chain([None]) {
-                plans.push(Arc::new(policy.plan(self.tree(policy, &languages, packaged, true)?.tree)?));
+                let plan = policy.plan(self.tree(policy, &languages, packaged, true)?.tree)?;
+                plans.extend([policy.stateless(&plan)?, plan].map(Arc::new));
             }
         }
         Ok(plans)

@@ -2,7 +2,7 @@
 //! has ended.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use tokio::io::Interest;
@@ -15,7 +15,7 @@ use crate::egress::ProxyGuard;
 use crate::error::Context;
 use crate::jail::register_fd;
 use crate::wire::{
-    Channel, CommandControl, Counters, ExitReport, FromCommand, KillOnDrop, Leftovers, Received,
+    Channel, CommandControl, Counters, ExecSpec, ExitReport, FromCommand, KillOnDrop, Leftovers, Received,
 };
 use crate::{Error, Result};
 
@@ -71,6 +71,18 @@ impl Process {
         let Some(socket) = self.next_descriptor().await? else { return Ok(Denials::default()) };
         self.is_confined = true;
         Ok(Denials::new(socket, self.sandbox.splice_gate().clone()))
+    }
+
+    /// For a process that was started without its job. If it has died meanwhile, its exit status reports that.
+    pub async fn send_job(&self, exec: &ExecSpec, passed: Option<BorrowedFd<'_>>) -> Result<()> {
+        match ipc::send(self.reports.get_ref(), exec, passed.as_slice()).await {
+            Err(cause)
+                if matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) =>
+            {
+                Ok(())
+            }
+            sent => sent.doing("send the job"),
+        }
     }
 
     /// Has the proxy serve the sandbox, if it has a network.

@@ -140,6 +140,12 @@ impl Sandbox {
         &self.0.file_state.workspace
     }
 
+    /// Whether its workspace is a host folder.
+    #[doc(hidden)]
+    pub fn is_workspace_on_host(&self) -> bool {
+        self.0.file_state.is_on_host()
+    }
+
     /// The default user's home folder: `/home/sandbox`, or the one that an image gives.
     pub fn home(&self) -> &Path {
         self.0.environment.variables().get(OsStr::new("HOME")).map_or(HOME.as_ref(), Path::new)

@@ -67,6 +67,11 @@ impl StdinWriter {
 }
 
 impl StdinPipe {
+    /// The ends for writing and for reading, of a pipe that a guest in another sandbox will write to.
+    pub fn into_shared(self) -> Option<(PipeEnd, PipeEnd)> {
+        Some((self.writer.into_shared(), self.reader?.into_shared()))
+    }
+
     pub fn open(self) -> io::Result<StdinWriter> {
         Ok(StdinWriter { writer: self.writer.watch(Interest::WRITABLE)?, _reader: self.reader })
     }

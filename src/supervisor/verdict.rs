@@ -44,6 +44,8 @@ impl CommandOutcome<'_> {
             Exit::Signal(signal) => (128 + i32::from(signal), Some(signal.into())),
         };
         let oom_kills = counters.oom_kills.max((status == Status::MemoryLimit).into());
+        // `ru_maxrss` is never below the size of Stockade's own process before the exec.
+        let peak_rss_bytes = counters.peak_rss.map(|rss| rss.min(counters.peak_memory.unwrap_or(rss)));
         let out = ExecOutput {
             status,
             stage: self.stage,
@@ -57,7 +59,11 @@ impl CommandOutcome<'_> {
             stdout,
             stderr,
             duration,
-            usage: Usage { cpu: counters.cpu, peak_memory_bytes: counters.peak_memory },
+            usage: Usage {
+                cpu: counters.cpu,
+                peak_memory_bytes: counters.peak_memory,
+                peak_rss_bytes,
+            },
             limits_hit: limits_hit(&Counters { oom_kills, ..counters }, disk_full, is_cut),
             denials,
             notes: Vec::new(),

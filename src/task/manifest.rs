@@ -38,6 +38,7 @@ pub struct Manifest {
 pub(crate) enum ManifestItem {
     Bytes { content: Arc<Vec<u8>>, executable: bool },
     Folder,
+    Zip(Arc<Vec<u8>>),
     Host(PathBuf),
     Git { repository: OsString, revision: Option<String> },
 }
@@ -69,6 +70,14 @@ impl Manifest {
     #[must_use]
     pub fn copy(self, host_path: impl AsRef<Path>, at: impl AsRef<Path>) -> Self {
         self.with(at.as_ref(), ManifestItem::Host(host_path.as_ref().into()))
+    }
+
+    /// Adds the files and folders of a zip archive, which is unpacked in the sandbox. It has up to 64 MiB and
+    /// 10,000 entries, which are stored or deflated. A link, or a name that leads out of `at`, is an error.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn zip(self, archive: impl Into<Vec<u8>>, at: impl AsRef<Path>) -> Self {
+        self.with(at.as_ref(), ManifestItem::Zip(Arc::new(archive.into())))
     }
 
     /// Adds a clone of a git repository, with its history, branches and tags.
@@ -131,7 +140,7 @@ impl Manifest {
         for (at, source) in self.items.iter() {
             match source {
                 ManifestItem::Bytes { .. } => files.push(paths::normalize(at)),
-                ManifestItem::Folder | ManifestItem::Git { .. } => {}
+                ManifestItem::Folder | ManifestItem::Zip(_) | ManifestItem::Git { .. } => {}
                 ManifestItem::Host(source) if is_folder(source)? => {
                     for found in Walk::new(PathResolver::HOST, source, Mounts::Enter)? {
                         let found = found?;
@@ -149,6 +158,11 @@ impl Manifest {
         files.sort_unstable();
         files.dedup();
         Ok(files)
+    }
+
+    /// As [`file`](Self::file), with no copy.
+    pub(crate) fn shared_file(self, path: &Path, content: Arc<Vec<u8>>) -> Self {
+        self.with(path, ManifestItem::Bytes { content, executable: false })
     }
 
     pub(crate) fn file_with_mode(self, path: &Path, content: Vec<u8>, executable: bool) -> Self {
@@ -180,7 +194,7 @@ impl Manifest {
                 let end = content.len().min(usize::try_from(length).unwrap_or(usize::MAX));
                 (paths::normalize(at) == name).then(|| (content[..end].to_vec(), *executable))
             }
-            ManifestItem::Folder | ManifestItem::Git { .. } => None,
+            ManifestItem::Folder | ManifestItem::Zip(_) | ManifestItem::Git { .. } => None,
             ManifestItem::Host(source) if source.is_dir() => {
                 let inside = name.strip_prefix(paths::normalize(at)).ok()?;
                 open(writable.real_path(source).ok()?.join(inside))
@@ -208,6 +222,7 @@ impl fmt::Debug for ManifestItem {
         match self {
             Self::Bytes { content, .. } => write!(f, "{} bytes", content.len()),
             Self::Folder => f.write_str("a folder"),
+            Self::Zip(archive) => write!(f, "a zip archive of {} bytes", archive.len()),
             Self::Host(source) => write!(f, "a copy of {source:?}"),
             Self::Git { .. } => f.write_str("a git repository"),
         }

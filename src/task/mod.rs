@@ -1,5 +1,6 @@
 //! What to run: a [`Command`] or a [`Program`], with the options that they share.
 
+pub(crate) mod judge;
 pub(crate) mod manifest;
 pub(crate) mod program;
 
@@ -7,7 +8,9 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use judge::{Case, Compare, Judge, TestData};
 pub use manifest::Manifest;
+pub(crate) use manifest::ManifestItem;
 pub use program::Program;
 pub(crate) use program::ProgramSource;
 
@@ -18,6 +21,7 @@ use crate::{Error, ErrorCode, Limits, Result};
 
 /// The kernel's limit on all arguments and variables, under the guest's 8 MiB stack.
 const MAX_STRINGS: usize = 2 << 20;
+const MAX_COMPILE_ARGS: usize = 256;
 const MAX_STDIN: usize = 1 << 30;
 /// The most input that a guest gets as a regular file.
 pub(crate) const MAX_STDIN_FILE: usize = 256 << 20;
@@ -224,6 +228,13 @@ impl Task {
                 return Err(Error::request("the program's name is empty"));
             }
             check_string("the program's name", program, 0)?;
+        }
+        if let TaskKind::Program(ProgramSource { compile_args, .. }) = &self.kind {
+            if compile_args.len() > MAX_COMPILE_ARGS || compile_args.iter().any(|arg| arg.len() > 4096) {
+                let why = format!("give at most {MAX_COMPILE_ARGS}, of up to 4096 bytes each");
+                return Err(Error::too_large(why).with_field("compile_args"));
+            }
+            compile_args.iter().try_for_each(|arg| check_string("an option for the compiler", arg, 0))?;
         }
         args.iter().try_for_each(|arg| check_string("an argument", arg, 0))?;
         env.iter().try_for_each(|(name, value)| check_variable(name, value))?;

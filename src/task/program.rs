@@ -1,5 +1,6 @@
 //! Source code to run: a snippet, or files with an entry.
 
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -32,6 +33,29 @@ pub(crate) fn decoded(name: &Path, text: Vec<u8>) -> Result<Vec<u8>> {
     })
 }
 
+/// Only a first line that ends in CRLF marks a Windows file: a later one may be a script's data.
+pub(crate) fn has_bom_or_crlf(text: &[u8]) -> bool {
+    text.starts_with(BOM) || has_windows_lines(text)
+}
+
+fn has_windows_lines(text: &[u8]) -> bool {
+    text.split_inclusive(|&byte| byte == b'\n').next().is_some_and(|line| line.ends_with(b"\r\n"))
+}
+
+pub(crate) fn without_bom_or_crlf(text: &[u8]) -> Vec<u8> {
+    let text = text.strip_prefix(BOM).unwrap_or(text);
+    if !has_windows_lines(text) {
+        return text.to_vec();
+    }
+    let mut plain = Vec::with_capacity(text.len());
+    for line in text.split(|&byte| byte == b'\n') {
+        plain.extend(line.strip_suffix(b"\r").unwrap_or(line));
+        plain.push(b'\n');
+    }
+    plain.pop();
+    plain
+}
+
 /// Source code, with the arguments, input and limits of its run.
 ///
 /// ```
@@ -51,6 +75,9 @@ pub struct Program {
 pub(crate) struct ProgramSource {
     pub(crate) language: Option<String>,
     pub(crate) body: Body,
+    pub(crate) compile_args: Vec<OsString>,
+    /// In place of the language's compiler.
+    pub(crate) compile_command: Option<Vec<OsString>>,
 }
 
 #[derive(Debug, Clone)]
@@ -117,10 +144,27 @@ impl Program {
         self
     }
 
+    /// Adds options for the compiler, such as `-std=c++17`, after the language's own. There are at most 256. It is an
+    /// error for a language that takes none.
+    #[must_use]
+    pub fn compile_args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.source.compile_args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        self
+    }
+
+    /// Makes this the compile stage, which then starts in the folder of the sources.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn compile_command(mut self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.source.compile_command = Some(argv.into_iter().map(|arg| arg.as_ref().to_owned()).collect());
+        self
+    }
+
     super::option_methods!();
 
     fn of(body: Body) -> Self {
-        Self { source: ProgramSource { language: None, body }, options: TaskOptions::default() }
+        let source = ProgramSource { language: None, body, compile_args: Vec::new(), compile_command: None };
+        Self { source, options: TaskOptions::default() }
     }
 }
 

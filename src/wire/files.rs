@@ -72,6 +72,8 @@ pub(crate) enum FileCall {
     ReadArchive { path: OsString, limit: u64 },
     /// As `Create`, for a tar archive with up to `limit` bytes of files, which is unpacked into the folder.
     WriteArchive { path: OsString, limit: u64 },
+    /// A zip archive comes in, and up to `limit` bytes of its files go into the folder.
+    Unzip { path: OsString, length: usize, limit: u64 },
     /// One message goes out, with new TCP sockets of the sandbox's network namespace: for IPv4, then for IPv6 if
     /// the kernel has it.
     Sockets,

@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 10)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 11)");
 
 /// The most commands that one sandbox runs at once, and the most file calls.
 pub(crate) const MAX_COMMANDS: usize = 64;
@@ -84,9 +84,13 @@ pub(crate) enum ToLauncher {
         plan: Arc<Plan>,
         /// The sandboxes of one group share the CPU as one.
         group: Option<u64>,
+        /// Its commands count towards its group's `MeasureCpu`.
+        is_metered: bool,
         /// It is built ahead of its caller, who will send `Claim`.
         is_prewarmed: bool,
     },
+    /// Comes with a socket for the answer: the CPU time of all the commands that a group has run, as a `Duration`.
+    MeasureCpu { group: u64 },
     /// Preloads a plan. It has no effect after `Seal`.
     Allow(Arc<Plan>),
     /// From here on, only a preloaded plan or a narrower one is built. It may also mount one set of
@@ -227,8 +231,18 @@ pub(crate) enum KillReason {
 pub(crate) struct Counters {
     pub cpu: Option<Duration>,
     pub peak_memory: Option<u64>,
+    /// From wait4(2), where the others are from the cgroup.
+    pub peak_rss: Option<u64>,
     pub oom_kills: u64,
     pub forks_refused: u64,
+}
+
+/// What wait4(2) says of a process, together with the children that it waited for.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct ProcessUsage {
+    pub cpu: Duration,
+    /// Of the largest among them, in bytes.
+    pub peak_rss: u64,
 }
 
 impl Counters {
@@ -236,6 +250,7 @@ impl Counters {
         Self {
             cpu: self.cpu.map(|used| used.saturating_sub(before.cpu.unwrap_or_default())),
             peak_memory: self.peak_memory,
+            peak_rss: self.peak_rss,
             oom_kills: self.oom_kills.saturating_sub(before.oom_kills),
             forks_refused: self.forks_refused.saturating_sub(before.forks_refused),
         }
@@ -285,7 +300,7 @@ pub(crate) enum FromInit {
     Exited {
         id: u64,
         exit: Exit,
-        cpu: Duration,
+        usage: ProcessUsage,
         disk_full: bool,
     },
     Paused(u64),
@@ -325,17 +340,19 @@ pub(crate) struct ExecSpec {
     pub stack: u64,
     pub user: Option<User>,
     /// What the descriptor that comes with the job is for, if one does.
-    pub input_file: InputFile,
+    pub passed_as: PassedAs,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum InputFile {
+pub(crate) enum PassedAs {
     Stdin,
+    /// It is the pipe to the standard input of a command in another sandbox, which writes to this one's in turn.
+    Stdout,
     /// A prewarmed Python inherits it, and finds its number in a variable.
     Spare,
 }
 
-/// See [`InputFile::Spare`].
+/// See [`PassedAs::Spare`].
 pub(crate) const SPARE_INPUT_VARIABLE: &str = "STOCKADE_INPUT";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -35,6 +35,9 @@ pub(crate) struct Plan {
     /// Init listens at [`PROXY`], for the supervisor to serve.
     pub has_proxy: bool,
     pub image: Option<ImagePlan>,
+    /// The guest's filter lets it change nothing. So that it leaves no other trace for the next guest, the disk keeps
+    /// no access times and `/proc` hides init, whose counters include those of its dead children.
+    pub is_stateless: bool,
     pub limits: SandboxLimits,
 }
 
@@ -64,9 +67,9 @@ impl Plan {
 
     /// Whether this is `other`, with at most its limits.
     pub fn is_within(&self, other: &Self) -> bool {
-        let Self { nodes, guest_filter, worker_filter, has_proxy, image, limits } = other;
+        let Self { nodes, guest_filter, worker_filter, has_proxy, image, is_stateless, limits } = other;
         self.limits.is_within(limits)
-            && (self.has_proxy, &self.image) == (*has_proxy, image)
+            && (self.has_proxy, &self.image, self.is_stateless) == (*has_proxy, image, *is_stateless)
             && (&self.nodes, &self.guest_filter, &self.worker_filter) == (nodes, guest_filter, worker_filter)
     }
 }

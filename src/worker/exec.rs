@@ -15,7 +15,7 @@ use rustix::termios::Winsize;
 
 use crate::error::diagnosis::exec_error;
 use crate::wire::{
-    Channel, DEFAULT_STACK, ExecSpec, FromCommand, InputFile, Received, SPARE_INPUT_VARIABLE, TerminalSize,
+    Channel, DEFAULT_STACK, ExecSpec, FromCommand, PassedAs, Received, SPARE_INPUT_VARIABLE, TerminalSize,
     User, setup_error,
 };
 use crate::{Error, ErrorCode};
@@ -29,11 +29,8 @@ pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallib
         None => pipes,
     };
     dup_streams(&streams, &mut job).map_err(setup_error("connect the standard streams"))?;
-    let input_file = fds.pop();
-    input_file
-        .iter()
-        .try_for_each(|file| pass_input(file, &mut job))
-        .map_err(setup_error("connect the input"))?;
+    let passed = fds.pop();
+    passed.iter().try_for_each(|file| pass(file, &mut job)).map_err(setup_error("connect a stream"))?;
     if let Some(user) = job.user.take() {
         switch_user(user, &streams, &mut job).map_err(FromCommand::Failed)?;
     }
@@ -110,10 +107,15 @@ fn dup_streams(streams: &[OwnedFd], job: &mut ExecSpec) -> io::Result<()> {
     Ok(rustix::stdio::dup2_stderr(if job.merges_output { stdout } else { stderr })?)
 }
 
-fn pass_input(file: &OwnedFd, job: &mut ExecSpec) -> rustix::io::Result<()> {
-    match job.input_file {
-        InputFile::Stdin => rustix::stdio::dup2_stdin(file),
-        InputFile::Spare => {
+fn pass(file: &OwnedFd, job: &mut ExecSpec) -> rustix::io::Result<()> {
+    match job.passed_as {
+        PassedAs::Stdin => rustix::stdio::dup2_stdin(file),
+        PassedAs::Stdout => {
+            // So that the other command, which has another host uid, can open its `/dev/stdout`.
+            let _ = rustix::fs::fchmod(rustix::stdio::stdin(), Mode::from_raw_mode(0o666));
+            rustix::stdio::dup2_stdout(file)
+        }
+        PassedAs::Spare => {
             job.env.push((SPARE_INPUT_VARIABLE.into(), file.as_raw_fd().to_string().into()));
             rustix::io::fcntl_setfd(file, rustix::io::FdFlags::empty())
         }

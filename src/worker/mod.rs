@@ -17,6 +17,7 @@ mod setup_layer;
 mod snapshot;
 mod sockets;
 mod toolchains;
+mod unzip;
 mod upload;
 mod users;
 
@@ -84,6 +85,7 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         }
         FileCall::ReadArchive { path, limit } => snapshot::send_folder(&stream, Path::new(&path), limit),
         FileCall::WriteArchive { path, limit } => snapshot::receive_folder(&stream, Path::new(&path), limit),
+        FileCall::Unzip { path, length, limit } => unzip::serve(&stream, Path::new(&path), length, limit),
         FileCall::FindToolchains => toolchains::find(&stream),
         FileCall::Sockets => sockets::send(stream),
         FileCall::ApplyLayer(rules) => {

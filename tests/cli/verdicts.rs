@@ -29,8 +29,8 @@ fn a_timeout_is_explained_on_a_line_of_its_own() {
 #[test]
 fn each_limit_names_the_option_that_lifts_it() {
     let cases = [
-        ("--memory", "16MiB", "exec dd if=/dev/zero of=/dev/null bs=64M count=1", 137),
-        ("--memory", "16MiB", "dd if=/dev/zero of=/dev/null bs=64M count=1; exit 9", 9),
+        ("--memory", "16MiB", "exec dd if=/dev/zero of=/dev/null bs=64M count=1 iflag=fullblock", 137),
+        ("--memory", "16MiB", "dd if=/dev/zero of=/dev/null bs=64M count=1 iflag=fullblock; exit 9", 9),
         ("--cpu-time", "100ms", "while :; do :; done", 137),
         ("--disk", "1MiB", "head -c 4M /dev/zero > big", 1),
         ("--processes", "1", "exec timeout 5 true", 125),
@@ -45,7 +45,7 @@ fn each_limit_names_the_option_that_lifts_it() {
 
 #[test]
 fn an_option_can_widen_the_policy() {
-    let hog = "exec dd if=/dev/zero of=/dev/null bs=64M count=1 status=none";
+    let hog = "exec dd if=/dev/zero of=/dev/null bs=64M count=1 iflag=fullblock status=none";
     let scene = Scene::new();
     scene.write("small.toml", "limits.memory = '16M'");
     assert_eq!(scene.shell("--policy small.toml", hog).finish().code, 137);

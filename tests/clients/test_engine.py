@@ -334,4 +334,4 @@ def test_an_ordinary_user_with_no_cgroup_is_told_the_fix_and_it_works(temp):
     command = ["/usr/bin/python3", "-c", textwrap.dedent(code)]
     refusal, result = subprocess.check_output(command, env=variables, cwd=own, text=True, **user).splitlines()
     assert refusal.startswith("layer_unavailable the cgroup layer") and 'without=["cgroup"]' in refusal
-    assert result == "42 None" and list(own.iterdir()) == []
+    assert result == "42 None" and {path.name for path in own.iterdir()} <= {".cache"}

@@ -156,7 +156,10 @@ def test_a_command_has_its_user_folder_variables_and_limits(images, tmp_path):
             assert "nemo" in (await box.exec("true", user="nemo")).stderr
             with pytest.raises(RuntimeError, match="timed out after 1 seconds"):
                 await box.exec("sleep 600", timeout_sec=1)
-            assert "memory limit" in (await box.exec("dd if=/dev/zero of=/dev/null bs=256M count=1")).stderr
+            assert (
+                "memory limit"
+                in (await box.exec("dd if=/dev/zero of=/dev/null bs=256M count=1 iflag=fullblock")).stderr
+            )
             assert "No space" in (await box.exec("head -c 32M /dev/zero >big")).stderr
             assert box._limits()["cpus"] == 0.5
         with pytest.raises(RuntimeError, match="not running"):

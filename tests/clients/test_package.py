@@ -69,7 +69,7 @@ def test_what_a_guest_does_is_a_result(client):
     cut = client.exec("printf abcdefghij", limits={"output": "5B"})
     assert cut.stdout_truncated and cut.stdout == "abc\n[... 5 bytes truncated ...]\nij"
     [denial] = client.exec("mknod a c 0 0").denials
-    assert denial.kind == "syscall" and "chmod" in denial.name
+    assert denial.kind == "syscall" and "mknod" in denial.name
 
 
 def test_files(sandbox):

@@ -12,7 +12,7 @@ const SPIN: &str = "while :; do :; done";
 
 /// Touches this many MiB at once.
 fn hog(mebibytes: u64) -> String {
-    format!("dd if=/dev/zero of=/dev/null bs={mebibytes}M count=1 status=none")
+    format!("dd if=/dev/zero of=/dev/null bs={mebibytes}M count=1 iflag=fullblock status=none")
 }
 
 fn milliseconds(count: u64) -> Duration {

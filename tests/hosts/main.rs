@@ -24,7 +24,7 @@ use support::caller::STOCKADE;
 use support::process::Sleeper;
 
 /// Four times the limit that the tests give it, in pages that could go to swap.
-const HOG: &str = "exec dd if=/dev/zero of=/dev/null bs=64M count=1";
+const HOG: &str = "exec dd if=/dev/zero of=/dev/null bs=64M count=1 iflag=fullblock";
 
 /// These tests move processes and start services, which they must not do to a real host.
 fn require_guest() {

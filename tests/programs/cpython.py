@@ -70,7 +70,9 @@ def differing(one, other):
     def fails(outcome):
         return outcome not in ("passed", "skipped")
 
-    return sorted(name for name in one.keys() | other.keys() if fails(one.get(name)) != fails(other.get(name)))
+    return sorted(
+        name for name in one.keys() | other.keys() if fails(one.get(name)) != fails(other.get(name))
+    )
 
 
 def compare(stockade, module):
@@ -82,7 +84,9 @@ def compare(stockade, module):
         theirs.update(outside(arguments))
     differences = differing(ours, theirs)
     skipped = [name for name in ours if (ours[name], theirs.get(name)) == ("skipped", "passed")]
-    print(f"{module}: {len(theirs)} tests, {len(differences)} differ, {len(skipped)} skip themselves only inside")
+    print(
+        f"{module}: {len(theirs)} tests, {len(differences)} differ, {len(skipped)} skip themselves only inside"
+    )
     for name in differences:
         print(f"  {name}\n    inside: {ours.get(name)!r}\n    outside: {theirs.get(name)!r}")
     print(*(f"  skipped: {name}\n" for name in skipped), sep="", end="", flush=True)
@@ -91,12 +95,16 @@ def compare(stockade, module):
 
 def main(stockade, *modules):
     with ThreadPoolExecutor(3) as pool:
-        results = list(pool.map(lambda module: compare(stockade, f"test_{module}"), modules or MODULES.split()))
+        results = list(
+            pool.map(lambda module: compare(stockade, f"test_{module}"), modules or MODULES.split())
+        )
     differences = [name for _, names in results for name in names]
     print(f"{len(differences)} of {sum(count for count, _ in results)} tests differ")
     unexplained = [name for name in differences if f"`{name}`" not in MANUAL.read_text()]
     if unexplained or len(differences) > MOST_DIFFERENCES:
-        sys.exit(f"at most {MOST_DIFFERENCES} may differ, and the manual must explain each. It lacks {unexplained}")
+        sys.exit(
+            f"at most {MOST_DIFFERENCES} may differ, and the manual must explain each. It lacks {unexplained}"
+        )
 
 
 if __name__ == "__main__":

@@ -46,6 +46,9 @@ pub struct Run {
     /// Run this code instead of a file
     #[arg(short, long, allow_hyphen_values = true)]
     code: Option<OsString>,
+    /// An option for the compiler, such as -std=c++17
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    compile_arg: Vec<OsString>,
     #[command(flatten)]
     pub options: RunOptions,
 }
@@ -143,6 +146,7 @@ impl Run {
                 return Err(bad_request("nothing to run: give a file, a folder, or --lang LANGUAGE -c CODE"));
             }
         };
+        let program = program.compile_args(&self.compile_arg);
         session::execute(task!(program, &self.args, self.options), &self.options).await
     }
 }

@@ -261,6 +261,7 @@ impl Cgroups {
         Counters {
             cpu: self.cpu_time(leaf),
             peak_memory: memory.read_number(leaf, peak).ok(),
+            peak_rss: None,
             oom_kills: memory
                 .read_field(leaf, events, "oom_kill")
                 .ok()

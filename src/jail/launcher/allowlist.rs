@@ -123,7 +123,8 @@ mod tests {
 
     #[test]
     fn a_sealed_launcher_takes_no_wider_plan_and_learns_no_new_one() {
-        let widenings: [fn(&mut Plan); 18] = [
+        let widenings: [fn(&mut Plan); 19] = [
+            |plan| plan.is_stateless = true,
             |plan| plan.nodes = [Node { at: "/proc".into(), kind: NodeKind::Proc }].into(),
             |plan| plan.has_proxy = true,
             |plan| plan.limits.disk += 1,

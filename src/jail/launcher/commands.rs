@@ -12,7 +12,7 @@ use super::{EventSource, KILL_TIMEOUT, Launcher, RETRY_INTERVAL, reply};
 use crate::jail::cgroup::cpu_count;
 use crate::wire::{
     Channel, ClockMode, CommandControl, CommandLimits, CommandSpec, Counters, Exit, ExitReport, KillReason,
-    Leftovers, MAX_COMMANDS, Role, ToInit,
+    Leftovers, MAX_COMMANDS, ProcessUsage, Role, ToInit,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -179,7 +179,14 @@ impl Launcher {
         }
     }
 
-    pub(super) fn handle_exit(&mut self, sandbox: u64, id: u64, exit: Exit, cpu: Duration, disk_full: bool) {
+    pub(super) fn handle_exit(
+        &mut self,
+        sandbox: u64,
+        id: u64,
+        exit: Exit,
+        usage: ProcessUsage,
+        disk_full: bool,
+    ) {
         // A prewarmed command gets its job directly, and can exit before its `StartClocks` has been read.
         // Read what is queued first, or its duration would include its time in the pool.
         for _ in 0..4 {
@@ -196,11 +203,13 @@ impl Launcher {
             return;
         };
         let mut report = ExitReport { disk_full, ..ExitReport::new(exit, command.started.elapsed()) };
-        report.counters.cpu = Some(cpu);
+        let peak_rss = Some(usage.peak_rss);
+        report.counters = Counters { cpu: Some(usage.cpu), peak_rss, ..report.counters };
         match self.cgroups.as_ref().filter(|it| command.is_alive() && it.has_processes(&command.leaf)) {
             // The record stays, so that they are still paused, scanned and held to the limit on CPU time.
             Some(cgroups) if command.keeps_background => {
-                report.counters = cgroups.counters(&command.leaf).since(&command.baseline);
+                report.counters =
+                    Counters { peak_rss, ..cgroups.counters(&command.leaf) }.since(&command.baseline);
                 (report.leftovers, command.clock) = (Leftovers::Kept, Clock::Kept);
                 let _ = command.control.send(&Ok::<_, Error>(report), &[]);
             }
@@ -319,9 +328,26 @@ impl Launcher {
         if let Some(cgroups) = &self.cgroups {
             let now = cgroups.counters(&command.leaf);
             let forks_refused = command.state.forks_refused_before_kill().unwrap_or(now.forks_refused);
-            report.counters = Counters { forks_refused, ..now }.since(&command.baseline);
+            report.counters = Counters { forks_refused, peak_rss: report.counters.peak_rss, ..now };
         }
+        if let Some(group) = self.metered_group(&command) {
+            let total = self.cpu_of_groups.entry(group).or_default();
+            *total = total.saturating_add(report.counters.cpu.unwrap_or_default());
+        }
+        report.counters = report.counters.since(&command.baseline);
         self.send_result(id, command, Ok(report));
+    }
+
+    /// Of the commands that have ended, and of those that are running.
+    pub(super) fn cpu_of_group(&self, group: u64) -> Duration {
+        let running = self.commands.values().filter(|command| self.metered_group(command) == Some(group));
+        let running = running.filter_map(|command| self.cgroups.as_ref()?.cpu_time(&command.leaf));
+        running.fold(self.cpu_of_groups.get(&group).copied().unwrap_or_default(), Duration::saturating_add)
+    }
+
+    /// Nobody has asked for a command that still waits in the pool.
+    fn metered_group(&self, command: &CommandRecord) -> Option<u64> {
+        self.sandboxes.get(&command.sandbox)?.metered_group.filter(|_| command.clock != Clock::Prewarmed)
     }
 
     /// The result goes out first, and the cgroup is removed afterwards.

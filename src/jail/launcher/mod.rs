@@ -91,6 +91,8 @@ struct Launcher {
     faults: FaultLog,
     sandboxes: HashMap<u64, SandboxRecord>,
     commands: HashMap<u64, CommandRecord>,
+    /// The CPU time of each metered group's finished commands.
+    cpu_of_groups: HashMap<u64, Duration>,
     timers: Timers,
     templates: TemplateCache,
     network: SpareNetwork,
@@ -176,6 +178,7 @@ impl Launcher {
             faults,
             sandboxes: HashMap::new(),
             commands: HashMap::new(),
+            cpu_of_groups: HashMap::new(),
             timers: Timers::default(),
             templates: TemplateCache::default(),
             network: SpareNetwork::default(),
@@ -252,10 +255,13 @@ impl Launcher {
         match supervisor.receive() {
             Ok(Some(Received { message, mut fds })) => {
                 match (message, fds.pop().and_then(Channel::from_untrusted)) {
-                    (ToLauncher::Create { plan, group, is_prewarmed }, Some(socket)) => {
-                        self.create_sandbox(&plan, group, is_prewarmed, socket)
+                    (ToLauncher::Create { plan, group, is_metered, is_prewarmed }, Some(socket)) => {
+                        self.create_sandbox(&plan, (group, is_metered), is_prewarmed, socket)
                     }
-                    (ToLauncher::Create { .. }, None) => {}
+                    (ToLauncher::MeasureCpu { group }, Some(socket)) => {
+                        _ = socket.send(&self.cpu_of_group(group), &[])
+                    }
+                    (ToLauncher::Create { .. } | ToLauncher::MeasureCpu { .. }, None) => {}
                     (ToLauncher::Allow(plan), _) => self.allowlist.add(plan),
                     (ToLauncher::Seal { packages }, _) => self.allowlist.seal(packages),
                 }

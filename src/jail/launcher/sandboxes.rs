@@ -36,6 +36,8 @@ pub(super) struct SandboxRecord {
     pub host_ids: Option<HostIds>,
     /// Its cgroup's name. Empty without cgroups.
     pub cgroup: String,
+    /// The group whose CPU time its commands add to.
+    pub metered_group: Option<u64>,
     pub limits: SandboxLimits,
     /// False for one that has the image cache's own ids, where only a worker may run.
     pub takes_guests: bool,
@@ -109,7 +111,7 @@ impl Launcher {
     pub(super) fn create_sandbox(
         &mut self,
         plan: &Plan,
-        group: Option<u64>,
+        (group, is_metered): (Option<u64>, bool),
         is_prewarmed: bool,
         control: Channel,
     ) {
@@ -123,6 +125,7 @@ impl Launcher {
             control,
             host_ids: None,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.sandbox_name(group, id)).unwrap_or_default(),
+            metered_group: group.filter(|_| is_metered),
             limits: plan.limits,
             takes_guests: plan.image.as_ref().is_none_or(ImagePlan::is_root),
             state: SandboxState::New,
@@ -265,8 +268,8 @@ impl Launcher {
             (FromInit::Built(Err(error)), Phase::Building { .. }) => self.kill_sandbox(id, Some(error)),
             (FromInit::Template { .. } | FromInit::Built(_), _) => self.handle_init_failure(id),
             (FromInit::NotStarted { id: command, error }, _) => self.handle_start_failure(id, command, error),
-            (FromInit::Exited { id: command, exit, cpu, disk_full }, _) => {
-                self.handle_exit(id, command, exit, cpu, disk_full);
+            (FromInit::Exited { id: command, exit, usage, disk_full }, _) => {
+                self.handle_exit(id, command, exit, usage, disk_full);
             }
             (FromInit::Paused(pause), _) => self.complete_pause(id, pause),
             (FromInit::ScanDone { is_provisional }, _) => self.finish_scan(id, is_provisional),

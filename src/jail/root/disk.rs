@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 
 use nix::errno::Errno;
 use rustix::fs::{Mode, OFlags};
+use rustix::mount::MountAttrFlags;
 
 use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp};
 use crate::jail::mounts::{self, NODEV};
@@ -38,7 +39,8 @@ pub(super) fn new(plan: &Plan) -> Result<OwnedFd> {
         );
     }
     let (size, inodes) = (plan.limits.disk.to_string(), plan.limits.inodes.to_string());
-    mounts::new("tmpfs", &[("mode", "700"), ("size", &size), ("nr_inodes", &inodes)], NODEV).setting_up(
+    let flags = if plan.is_stateless { NODEV | MountAttrFlags::MOUNT_ATTR_NOATIME } else { NODEV };
+    mounts::new("tmpfs", &[("mode", "700"), ("size", &size), ("nr_inodes", &inodes)], flags).setting_up(
         Layer::Root,
         "make a tmpfs",
         ALLOW_MOUNTS,

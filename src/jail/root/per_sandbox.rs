@@ -35,9 +35,10 @@ impl<'a> SandboxMounts<'a> {
     pub fn new(plan: &'a Plan, nodes: Vec<&'a Node>, host_ids: Option<HostIds>) -> Result<Self> {
         let disk = disk::new(plan)?;
         let device = fstat(&disk).doing("inspect the disk")?.st_dev;
+        let options = plan.is_stateless.then_some(("hidepid", "ptraceable"));
         // Without root, the kernel refuses a /proc whose access times are kept in another way than the host's.
-        let proc =
-            mounts::atime_flags("/proc").and_then(|atime| mounts::new("proc", &[], NODEV | NOEXEC | atime));
+        let proc = mounts::atime_flags("/proc")
+            .and_then(|atime| mounts::new("proc", options.as_slice(), NODEV | NOEXEC | atime));
         let proc = proc.setting_up(
             Layer::Root,
             "mount a new /proc, which the kernel refuses while parts of this /proc are masked",

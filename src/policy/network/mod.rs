@@ -88,6 +88,11 @@ impl Policy {
         self.lists_hosts() || self.allows_registries() || self.0.network.names_refusals
     }
 
+    #[cfg(feature = "service")]
+    pub(crate) fn lists_target(&self, target: &Target) -> bool {
+        self.0.network.lists(target)
+    }
+
     pub(crate) fn lists_hosts(&self) -> bool {
         !self.0.network.rules.is_empty()
     }

@@ -33,11 +33,12 @@ pub(crate) struct Modes {
     /// A guest without root inside has one of these two.
     pub has_guest_id: bool,
     pub has_image_id: bool,
+    pub is_stateless: bool,
 }
 
 /// A filter for each value of [`Modes`], compiled when it is first needed.
 #[derive(Debug)]
-pub(crate) struct Filters([OnceLock<Result<Filter>>; 64]);
+pub(crate) struct Filters([OnceLock<Result<Filter>>; 128]);
 
 impl Default for Filters {
     fn default() -> Self {
@@ -47,7 +48,7 @@ impl Default for Filters {
 
 impl Filters {
     const fn new() -> Self {
-        Self([const { OnceLock::new() }; 64])
+        Self([const { OnceLock::new() }; 128])
     }
 
     /// The filter for a guest whose policy allows and denies these names, which must be the same in every call. Deny
@@ -79,6 +80,7 @@ impl Filters {
             ("@one_id", modes.has_one_id),
             ("@guest_id", modes.has_guest_id),
             ("@image_id", modes.has_image_id),
+            (table::STATELESS, modes.is_stateless),
         ];
         let index = modes.iter().fold(0, |index, (_, is_on)| index * 2 + usize::from(*is_on));
         let names = modes.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.into());

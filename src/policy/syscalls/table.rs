@@ -12,6 +12,9 @@ use crate::error::Context;
 
 pub(super) const SOURCE: &str = include_str!("../../../policies/syscalls.toml");
 
+/// The mode of the table's `[stateless]`.
+pub(super) const STATELESS: &str = "@stateless";
+
 type Name = &'static str;
 
 #[derive(Deserialize)]
@@ -25,6 +28,14 @@ pub(super) struct Table {
     parts: BTreeMap<Name, Vec<Rule>>,
     unless: BTreeMap<Name, HashMap<Name, Vec<Rule>>>,
     modes: BTreeMap<Name, HashMap<Name, Vec<Rule>>>,
+    stateless: Stateless,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, bound(deserialize = "'de: 'static"))]
+struct Stateless {
+    allow: Vec<Name>,
+    rules: HashMap<Name, Vec<Rule>>,
 }
 
 /// What happens to one call: the first rule that matches decides, and `otherwise` if none does.
@@ -94,11 +105,16 @@ impl Table {
         let modes = self.modes.iter().filter(|(key, _)| is_allowed(key));
         let kept = modes.chain(self.unless.iter().filter(|(key, _)| !is_allowed(key)));
         let kept: Vec<_> = kept.map(|(_, rules)| rules).collect();
+        let stateless = is_allowed(STATELESS).then_some(&self.stateless);
         let treat = |name| match actions.get(name).copied().unwrap_or(Action::REFUSE) {
+            Action::ALLOW | Action::EMULATE if stateless.is_some_and(|only| !only.allow.contains(&name)) => {
+                Treatment::always(Action::REFUSE)
+            }
             Action::ALLOW => {
+                let first = stateless.and_then(|only| only.rules.get(name)).into_iter();
                 let parts = denied_parts.iter().filter(|(call, _)| *call == name).map(|(_, rules)| *rules);
                 let more = kept.iter().filter_map(|rules| rules.get(name));
-                Treatment::of(parts.chain(more).chain(self.rules.get(name)).flatten())
+                Treatment::of(first.chain(parts).chain(more).chain(self.rules.get(name)).flatten())
             }
             action => Treatment::always(action),
         };

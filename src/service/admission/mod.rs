@@ -106,9 +106,9 @@ impl Account {
     /// Waits while the host is full. Over the tenant's own caps it fails at once, unless the tenant has a
     /// queue.
     pub async fn admit(&self, need: Resources) -> ApiResult<Permit> {
-        match self.request(need)? {
+        match self.request(need).map_err(Failure::for_lack_of_room)? {
             Ok(permit) => Ok(permit),
-            Err(queued) => queued.wait().await,
+            Err(queued) => queued.wait().await.map_err(Failure::for_lack_of_room),
         }
     }
 

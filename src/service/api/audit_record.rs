@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use stockade::{Error, ErrorCode, ExecOutput};
+use stockade::{Error, ErrorCode, ExecOutput, Origin};
 
 use super::auth::Caller;
+use super::restore::MentionsRestart;
 use crate::service::audit::{Outcome, RunInfo};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::keys;
@@ -37,6 +38,9 @@ impl AuditRecord {
             id: keys::new_id()?,
             request_id,
             tenant,
+            key: caller.key_name.clone(),
+            job: caller.job.clone(),
+            labels: live.map(|live| live.labels.clone()).unwrap_or_default(),
             route,
             policy,
             sandbox,
@@ -69,11 +73,14 @@ impl AuditRecord {
         Reservation::for_parent(claim, &live.adoptions, &self.caller.service, &self.run)
     }
 
-    pub fn close<T>(&mut self, result: Result<T, Error>) -> ApiResult<T>
+    pub fn close<T: MentionsRestart>(&mut self, result: Result<T, Error>) -> ApiResult<T>
     where
         for<'a> &'a T: Into<Outcome<'a>>,
     {
-        let result = result.map_err(|error| self.fail(error));
+        let mut result = result.map_err(|error| self.fail(error));
+        if let (Ok(out), Some(live)) = (&mut result, &self.live) {
+            out.mention_restart(live);
+        }
         result.iter().for_each(|out| self.write(&out.into()));
         result
     }
@@ -114,6 +121,9 @@ impl AuditRecord {
         }
         let field = match &self.run.language {
             _ if self.run.route == "python" => "code",
+            _ if error.origin() == Some(Origin::TestData) && error.code() == ErrorCode::NotFound => {
+                return Failure::invalid("cases", "one of their blobs was deleted meanwhile");
+            }
             Some(_) => "files",
             None => "command",
         };

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use axum::body::{Body, Bytes, HttpBody};
-use axum::extract::{FromRequestParts, RawPathParams, Request, State};
+use axum::extract::{FromRequestParts, MatchedPath, RawPathParams, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
@@ -21,6 +21,7 @@ use super::events::JobEvent;
 use crate::service::admission::{Permit, Resources};
 use crate::service::connections::{BusyGuard, Connection};
 use crate::service::failure::{ApiResult, Failure};
+use crate::service::jobs::ClaimedJob;
 use crate::service::keys::KeyHash;
 use crate::service::live_sandboxes::ActivityGuard;
 use crate::service::request_scope::RequestScope;
@@ -31,6 +32,7 @@ use crate::service::{Service, lock};
 const EXTRA_REQUESTS: u64 = 64;
 /// A tenant's request and response bodies in memory may total this many times `max_body`.
 const MAX_BUFFERED_BODIES: u64 = 8;
+const SAVE_ROUTE: &str = "/v1/sandboxes/{id}/snapshots";
 const CHUNK_BYTES: usize = 64 << 10;
 
 /// An authenticated request. It counts against its tenant's limits until the last clone is dropped.
@@ -41,8 +43,12 @@ pub(super) struct RequestContext {
     pub service: Arc<Service>,
     pub tenant: Arc<Tenant>,
     pub scope: RequestScope,
+    /// The operator's name for the key.
+    pub key_name: Option<String>,
+    /// The stored job that this stands for, which has no connection and is no request in progress.
+    pub job: Option<String>,
     body_bytes: AtomicU64,
-    busy: BusyGuard,
+    busy: Option<BusyGuard>,
     is_port_connection: AtomicBool,
     drain: Mutex<TaskTrackerToken>,
 }
@@ -56,6 +62,14 @@ pub(super) struct TenantSandbox(pub ActivityGuard);
 pub(super) async fn require_key(State(service): ServiceState, request: Request, next: Next) -> Response {
     let tenant = key_of(request.headers()).and_then(|key| service.tenants.table().owner_of(&key).cloned());
     admit_and_run(service, tenant, request, next).await
+}
+
+/// Judge0's clients send the key in a header of their own.
+pub(super) async fn require_judge0_key(service: ServiceState, mut request: Request, next: Next) -> Response {
+    if let Some(key) = request.headers_mut().remove("x-auth-token") {
+        request.headers_mut().insert(header::AUTHORIZATION, key);
+    }
+    require_key(service, request, next).await
 }
 
 /// A wrong key is refused here too. Otherwise a mistyped key would run as the keyless tenant.
@@ -97,7 +111,7 @@ pub(super) async fn admit_and_run(
     let Some(tenant) = tenant else { return unauthorized().into_response() };
     let scope = RequestScope::current().unwrap_or_else(|| RequestScope::new(service.audience));
     scope.set_tenant(&tenant.name);
-    let response = match Caller::admit(&service, &tenant, scope, request.extensions().get()) {
+    let response = match Caller::admit(&service, &tenant, scope, &request) {
         Ok(caller) => {
             request.extensions_mut().insert(caller.clone());
             let response = next.run(request).await;
@@ -117,10 +131,13 @@ impl Caller {
         service: &Arc<Service>,
         tenant: &Arc<Tenant>,
         scope: RequestScope,
-        connection: Option<&Arc<Connection>>,
+        request: &Request,
     ) -> ApiResult<Self> {
-        let drain = service.requests.token();
-        if service.requests.is_closed() {
+        let (drain, connection) = (service.requests.token(), request.extensions().get::<Arc<Connection>>());
+        // A client that learns of the drain may want to take its files to another host.
+        let is_save =
+            request.extensions().get::<MatchedPath>().is_some_and(|path| path.as_str() == SAVE_ROUTE);
+        if service.requests.is_closed() && !is_save {
             return Err(Failure::draining());
         }
         let (effective, mut traffic) = (tenant.effective(), lock(&tenant.traffic));
@@ -148,11 +165,27 @@ impl Caller {
             service,
             tenant,
             scope,
+            key_name: key_of(request.headers()).and_then(|key| effective.config.key_name(&key)),
+            job: None,
             body_bytes: AtomicU64::new(0),
-            busy,
+            busy: Some(busy),
             is_port_connection: AtomicBool::new(false),
             drain: Mutex::new(drain),
         })))
+    }
+
+    pub fn for_job(service: &Arc<Service>, tenant: &Arc<Tenant>, job: &ClaimedJob) -> Self {
+        Self(Arc::new(RequestContext {
+            service: service.clone(),
+            tenant: tenant.clone(),
+            scope: RequestScope::current().unwrap_or_else(|| RequestScope::new(service.audience)),
+            key_name: job.key_name.clone(),
+            job: Some(job.info.id.clone()),
+            body_bytes: AtomicU64::new(0),
+            busy: None,
+            is_port_connection: AtomicBool::new(false),
+            drain: Mutex::new(service.requests.token()),
+        }))
     }
 
     /// Admits a file call that adds nothing to a sandbox's memory.
@@ -182,7 +215,10 @@ impl Caller {
 
     /// Resolves once the client has stopped sending on this connection. It may or may not have gone.
     pub async fn half_closed(&self) {
-        self.busy.0.half_closed.cancelled().await;
+        match &self.busy {
+            Some(busy) => busy.0.half_closed.cancelled().await,
+            None => std::future::pending().await,
+        }
     }
 
     /// Counts `bytes` against the tenant's budget for bodies, until the request ends.
@@ -232,6 +268,7 @@ impl Drop for RequestContext {
     fn drop(&mut self) {
         let mut traffic = lock(&self.tenant.traffic);
         match self.is_port_connection.get_mut() {
+            _ if self.job.is_some() => {}
             true => traffic.port_connections -= 1,
             false => traffic.requests -= 1,
         }
@@ -266,7 +303,9 @@ impl<S: Send + Sync> FromRequestParts<S> for TenantSandbox {
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         let PathId(id) = PathId::from_request_parts(parts, state).await?;
-        Ok(Self(Caller::from_request_parts(parts, state).await?.tenant.sandboxes.get(&id)?.mark_active()))
+        Ok(Self(
+            super::restore::find(&Caller::from_request_parts(parts, state).await?, &id).await?.mark_active(),
+        ))
     }
 }
 

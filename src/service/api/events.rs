@@ -2,6 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
 use stockade::{CellEvent, CellOutput, Chunk, Event, ExecOutput, Rich};
 
 use super::job::Encoding;
@@ -33,6 +34,8 @@ pub(super) enum JobEvent {
     Display(Box<Rich>),
     Result(Box<EncodedOutput>),
     CellResult(Box<CellOutput>),
+    Case(Box<RawValue>),
+    Judgement(Box<RawValue>),
     Error {
         error: Failure,
     },
@@ -99,13 +102,14 @@ impl JobEvent {
             Self::Stdout(piece) | Self::Stderr(piece) => piece.data.len(),
             Self::Result(result) => super::offload::output_size(&result.0),
             Self::Display(rich) => super::offload::rich_size(rich),
+            Self::Case(json) | Self::Judgement(json) => json.get().len(),
             Self::CellResult(out) => super::offload::cell_size(out),
             _ => 0,
         }
     }
 
     pub fn is_last(&self) -> bool {
-        matches!(self, Self::Result(_) | Self::CellResult(_) | Self::Error { .. })
+        matches!(self, Self::Result(_) | Self::CellResult(_) | Self::Judgement(_) | Self::Error { .. })
     }
 
     pub fn name(&self) -> &'static str {
@@ -115,7 +119,8 @@ impl JobEvent {
             Self::Stderr(_) => "stderr",
             Self::Skipped { .. } => "skipped",
             Self::Display(_) => "display",
-            Self::Result(_) | Self::CellResult(_) => "result",
+            Self::Case(_) => "case",
+            Self::Result(_) | Self::CellResult(_) | Self::Judgement(_) => "result",
             Self::Error { .. } => "error",
             Self::Rejected { .. } => "rejected",
         }

@@ -113,6 +113,7 @@ pub(super) async fn metrics(
         Some(key) => vec![table.owner_of(&key).ok_or_else(auth::unauthorized)?.clone()],
     };
     let text = crate::service::metrics::render(&service, &shown)
+        .await
         .map_err(|cause| internal_error("gather the metrics", cause))?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }

@@ -42,6 +42,9 @@ pub(super) struct Job {
     /// Packages to install for `language`, such as `numpy==2.*`. Only `/v1/run` takes them.
     #[schema(max_items = 64)]
     pub packages: Option<Vec<String>>,
+    /// Options for the compiler, from those that the operator allows, such as `-std=c++17`.
+    #[schema(max_items = 256)]
+    pub compile_args: Option<Vec<String>>,
     /// More arguments.
     pub args: Option<Vec<String>>,
     /// All of the standard input.
@@ -63,6 +66,13 @@ pub(super) struct Job {
     pub encoding: Option<Encoding>,
     /// Whether both streams arrive as `stdout`, in the order that they were written.
     pub merge_output: Option<bool>,
+    /// Strings for the audit log, beside any of its sandbox.
+    pub labels: Option<BTreeMap<String, String>>,
+    /// These two are only for Judge0's routes. The archive is unpacked beside `files`.
+    #[serde(skip)]
+    pub zip: Option<Vec<u8>>,
+    #[serde(skip)]
+    pub compile_command: Option<Vec<String>>,
     /// Only a WebSocket or a background process can ask for one.
     #[serde(skip)]
     pub terminal: Option<TerminalSize>,
@@ -99,6 +109,15 @@ pub(super) enum Encoding {
 pub(super) enum JobTask<'a> {
     Command(Command),
     Program(Program, &'a Language),
+}
+
+impl JobTask<'_> {
+    pub fn language_name(&self) -> Option<String> {
+        match self {
+            Self::Command(_) => None,
+            Self::Program(_, language) => Some(language.name().into()),
+        }
+    }
 }
 
 impl TryFrom<String> for Encoding {
@@ -166,6 +185,8 @@ impl Job {
         self.check_strings()?;
         let Some(command) = self.command.take() else {
             let (program, language) = self.program(stockade, policy)?;
+            let program = self.compile_command.iter().fold(program, Program::compile_command);
+            let program = program.compile_args(self.compile_args.iter().flatten());
             return Ok(JobTask::Program(
                 with_options!(program, self).packages(self.packages.iter().flatten()),
                 language,
@@ -177,6 +198,7 @@ impl Job {
             ("files", self.files.is_some()),
             ("entry", self.entry.is_some()),
             ("packages", self.packages.is_some()),
+            ("compile_args", self.compile_args.is_some()),
         ];
         if let Some((field, _)) = for_programs.iter().find(|(_, is_given)| *is_given) {
             return Err(Failure::invalid(field, "it cannot go with command").with_hint("Leave one out"));
@@ -190,7 +212,7 @@ impl Job {
     }
 
     fn program<'a>(&mut self, stockade: &'a Stockade, policy: &Policy) -> ApiResult<(Program, &'a Language)> {
-        let name = self.language.as_deref().ok_or_else(|| {
+        let name = &self.language.clone().ok_or_else(|| {
             Failure::invalid("language", "it is missing")
                 .with_hint("Give language with code or files, or give command")
         })?;
@@ -212,7 +234,7 @@ impl Job {
     }
 
     fn multi_file_program(
-        &self,
+        &mut self,
         name: &str,
         language: &Language,
         files: Vec<Object<File>>,
@@ -234,7 +256,8 @@ impl Job {
         let entry = entry
             .ok_or_else(|| Failure::invalid("entry", "it is not the path of one of the files"))?
             .to_owned();
-        let mut manifest = Manifest::new();
+        let mut manifest =
+            self.zip.take().into_iter().fold(Manifest::new(), |files, zip| files.zip(zip, "."));
         for (index, Object(file)) in files.into_iter().enumerate() {
             let content =
                 file.encoding.unwrap_or_default().decode(file.content, &format!("files[{index}].content"))?;
@@ -243,9 +266,26 @@ impl Job {
         Ok(Program::from_files(name, entry, manifest))
     }
 
+    /// `allowed` is the operator's list, in which a `*` at the end matches anything.
+    pub fn check_compile_args(&self, allowed: &[String]) -> ApiResult<()> {
+        let matches = |arg: &str, pattern: &str| {
+            pattern.strip_suffix('*').map_or(arg == pattern, |start| arg.starts_with(start))
+        };
+        match self
+            .compile_args
+            .iter()
+            .flatten()
+            .find(|arg| !allowed.iter().any(|pattern| matches(arg, pattern)))
+        {
+            Some(arg) => Err(Failure::invalid("compile_args", format!("{arg:?} is not allowed"))
+                .with_hint(format!("Use only {allowed:?}, or ask the operator"))),
+            None => Ok(()),
+        }
+    }
+
     /// The library checks these too, but cannot say which field is at fault.
     pub fn check_strings(&self) -> ApiResult<()> {
-        let lists = [("command", &self.command), ("args", &self.args)];
+        let lists = [("command", &self.command), ("args", &self.args), ("compile_args", &self.compile_args)];
         let words = lists
             .into_iter()
             .flat_map(|(field, list)| list.iter().flatten().map(move |word| (field, "", word)));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use stockade::{Limits, Policy, Stage};
 use utoipa::ToSchema;
@@ -13,7 +13,7 @@ use crate::service::failure::{ApiResult, Failure, audience};
 const STAGES: [(&str, Stage); 2] = [("compile", Stage::Compile), ("install", Stage::Install)];
 
 /// [`schema`] describes it.
-#[derive(Default, Deserialize, ToSchema)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(transparent)]
 #[schema(as = Limits, value_type = Object)]
 pub(super) struct RequestedLimits(Map<String, Value>);
@@ -22,6 +22,15 @@ impl RequestedLimits {
     /// For a background process, whose timeout the library checks, since it may be above the policy's.
     pub fn take_timeout(&mut self) -> ApiResult<Option<Duration>> {
         self.0.remove("timeout").map(|value| time(&value, "limits.timeout")).transpose()
+    }
+
+    /// Only those that it names, for a case, which has no stage but the run.
+    pub fn of_run(&self, policy: &Policy) -> ApiResult<Limits> {
+        self.0.iter().try_fold(Limits::new(), |limits, (key, value)| {
+            let field = format!("limits.{key}");
+            narrow(policy.clone(), Stage::Run, key, value, &field)?;
+            limits.set(key, &text_of(value, &field)?).map_err(|error| Failure::invalid_value(&field, &error))
+        })
     }
 
     pub fn apply(&self, mut policy: Policy) -> ApiResult<Policy> {

@@ -1,9 +1,11 @@
 //! The routes. Each is declared once, for the router and for the OpenAPI document.
 
+mod account;
 mod archives;
 mod attach;
 mod audit_record;
 mod auth;
+mod blobs;
 mod body;
 mod cells;
 mod events;
@@ -12,21 +14,28 @@ mod health;
 mod image_choice;
 mod images;
 mod job;
+mod jobs;
+mod judge;
+mod judge0;
+mod labels;
 mod limits;
 mod offload;
 mod openapi;
 mod packages;
+mod paging;
 mod piston;
 mod ports;
 mod prepared_job;
 mod process_output;
 mod processes;
+mod restore;
 mod run;
 mod sandboxes;
 mod session;
 mod shell;
 mod snapshots;
 mod sse;
+mod stored;
 mod websocket;
 
 use std::sync::Arc;
@@ -39,7 +48,10 @@ use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::Response;
 use axum::{Router, routing};
 pub(super) use health::Readiness;
+pub(super) use judge0::call_back;
+pub(super) use restore::describe_for_parking;
 use stockade::ErrorCode;
+pub(super) use stored::run_stored;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -79,6 +91,13 @@ fn router(service: &Arc<Service>) -> Router {
         .fold(OpenApiRouter::new(), |router, path| router.route(path, routing::any(ports::pass)))
         .routes(routes!(run::run))
         .routes(routes!(run::languages))
+        .routes(routes!(judge::judge))
+        .routes(routes!(blobs::create, blobs::list))
+        .routes(routes!(blobs::show, blobs::delete))
+        .routes(routes!(jobs::submit, jobs::list))
+        .routes(routes!(jobs::show, jobs::cancel))
+        .routes(routes!(account::policies))
+        .routes(routes!(account::usage))
         .routes(routes!(sandboxes::create, sandboxes::list))
         .routes(routes!(sandboxes::show, sandboxes::delete))
         .routes(routes!(sandboxes::fork))
@@ -119,7 +138,8 @@ fn router(service: &Arc<Service>) -> Router {
         .routes(routes!(health::metrics))
         .split_for_parts();
     let document = Bytes::from(openapi::finish(&document, service));
-    router
+    let router = router
+        .merge(judge0::router(service))
         .route(
             "/openapi.json",
             routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)),
@@ -129,7 +149,8 @@ fn router(service: &Arc<Service>) -> Router {
             Failure::new(ErrorCode::NotFound, "there is no such route").with_hint("/openapi.json lists them")
         })
         .layer(from_fn_with_state(service.clone(), observe))
-        .with_state(service.clone())
+        .with_state(service.clone());
+    super::cors::layer(&service.settings.http.cors_origins).into_iter().fold(router, Router::layer)
 }
 
 async fn wrong_method(method: Method) -> Failure {

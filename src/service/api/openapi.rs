@@ -54,6 +54,12 @@ pub(super) fn finish(document: &OpenApi, service: &Service) -> String {
     start_process["responses"]["201"]["links"] = on_process.into();
     start_process["requestBody"]["content"]["application/json"]["schema"] =
         constraints::reference("ProcessJob");
+    paths["/v1/judge"]["post"]["requestBody"]["content"]["application/json"]["schema"] =
+        constraints::reference("JudgeJob");
+    paths["/v1/jobs"]["post"]["responses"]["202"]["links"] =
+        json!({"get_job": link("get_job"), "cancel_job": link("cancel_job")});
+    paths["/v1/blobs"]["post"]["responses"]["201"]["links"] =
+        json!({"get_blob": link("get_blob"), "delete_blob": link("delete_blob")});
     paths["/v1/sandboxes/{id}/snapshots"]["post"]["responses"]["201"]["links"] = json!({
         "delete_snapshot": link("delete_snapshot"),
         "resume": {"operationId": "create_sandbox", "requestBody": {"snapshot": NEW_ID}},

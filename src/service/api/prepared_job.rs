@@ -9,6 +9,7 @@ use super::audit_record::{AuditRecord, IdHeader};
 use super::auth::Caller;
 use super::events::JobEvent;
 use super::job::{Encoding, JobTask};
+use super::labels::Labels;
 use crate::service::admission::Resources;
 use crate::service::failure::{ApiResult, Failure, audience};
 use crate::service::live_sandboxes::{LiveSandbox, no_such_sandbox};
@@ -31,7 +32,7 @@ struct Needs {
     policy: Policy,
 }
 
-enum JobKind {
+pub(super) enum JobKind {
     Command(stockade::Command),
     Program(stockade::Program),
 }
@@ -54,22 +55,14 @@ impl PreparedJob {
         policy: NamedPolicy,
         task: JobTask<'_>,
     ) -> ApiResult<Self> {
-        let [run, compile] = [Stage::Run, Stage::Compile].map(|stage| policy.policy.limits_of(stage));
-        let (mut memory, max) = (memory_for(caller, &run)?, caller.tenant.account.max_memory());
-        let (task, language) = match task {
-            JobTask::Command(command) => (JobKind::Command(command), None),
-            JobTask::Program(mut program, language) => {
-                // An image's toolchain may compile what the host's does not.
-                if language.is_compiled() || policy.policy.image_name().is_some() && language.may_compile() {
-                    // Clamped to the tenant's cap, so that a tenant with a small cap can still compile.
-                    let compiler = compile.memory.unwrap_or(0).min(max);
-                    program = program.compile_limits(compile).compile_limits(Limits::new().memory(compiler));
-                    // The compiler's output stays in a tmpfs while the program runs.
-                    memory = (memory + policy.policy.disk_in_memory().min(compiler)).max(compiler).min(max);
-                }
-                (JobKind::Program(program), Some(language.name().to_owned()))
-            }
-        };
+        let run = policy.policy.limits_of(Stage::Run);
+        let mut memory = memory_for(caller, &run)?;
+        let (language, (task, compiler)) = (task.language_name(), JobKind::new(caller, &policy.policy, task));
+        if let Some(compiler) = compiler {
+            // The compiler's output stays in a tmpfs while the program runs.
+            memory += policy.policy.disk_in_memory().min(compiler);
+            memory = memory.max(compiler).min(caller.tenant.account.max_memory());
+        }
         let record = AuditRecord::new(caller, route, live, policy.name, language)?;
         // The request's limits go on the task and not on the policy, so that all requests under one policy
         // share a bucket of the pool.
@@ -91,6 +84,11 @@ impl PreparedJob {
     /// For a job that names a user other than its sandbox's.
     pub fn with_user(mut self, user: Option<String>) -> Self {
         self.record.run.user = user.or(self.record.run.user.take());
+        self
+    }
+
+    pub fn with_labels(mut self, labels: Labels) -> Self {
+        self.record.run.labels.extend(labels);
         self
     }
 
@@ -154,7 +152,21 @@ impl PreparedJob {
 }
 
 impl JobKind {
-    fn with_limits(self, limits: Limits) -> Task {
+    /// Also returns the compiler's memory limit, if the language has one.
+    pub fn new(caller: &Caller, policy: &Policy, task: JobTask<'_>) -> (Self, Option<u64>) {
+        let (program, language) = match task {
+            JobTask::Command(command) => return (Self::Command(command), None),
+            JobTask::Program(program, language) => (program, language),
+        };
+        let compile = policy.limits_of(Stage::Compile);
+        // Clamped to the tenant's cap, so that a tenant with a small cap can still compile.
+        let memory = compile.memory.unwrap_or(0).min(caller.tenant.account.max_memory());
+        // An image's toolchain may compile what the host's does not.
+        let is_compiled = language.is_compiled() || policy.image_name().is_some() && language.may_compile();
+        (Self::Program(program.compile_limits(compile.memory(memory))), is_compiled.then_some(memory))
+    }
+
+    pub fn with_limits(self, limits: Limits) -> Task {
         match self {
             Self::Command(command) => command.limits(limits).into(),
             Self::Program(program) => program.limits(limits).into(),

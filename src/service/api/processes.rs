@@ -139,7 +139,10 @@ impl<S: Send + Sync> FromRequestParts<S> for TenantProcess {
 
 impl TenantProcess {
     pub fn find(live: ActivityGuard, id: &str) -> ApiResult<Self> {
-        let process = live.sandbox.process(id).map_err(|error| Failure::from(error).at("process"))?;
+        let process = live.sandbox.process(id).map_err(|error| match live.restored {
+            Some(_) => Failure::from(error.with_hint(super::restore::PROCESSES_ARE_GONE)).at("process"),
+            None => Failure::from(error).at("process"),
+        })?;
         Ok(Self { live, process })
     }
 

@@ -7,7 +7,7 @@ use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use serde::Serialize;
-use stockade::Stage;
+use stockade::{Limits, Stage};
 use utoipa::ToSchema;
 
 use super::ServiceState;
@@ -16,11 +16,13 @@ use super::body::JsonBody;
 use super::events::{EncodedOutput, JobEvent};
 use super::image_choice::{self, ImageChoice};
 use super::job::{Encoding, Job, JobTask};
+use super::labels::{self, Labels};
 use super::openapi::results::ExecOutput;
 use super::prepared_job::PreparedJob;
 use super::{offload, packages, sse};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::live_sandboxes::LiveSandbox;
+use crate::service::tenants::NamedPolicy;
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Languages {
@@ -83,12 +85,35 @@ pub(super) async fn languages(State(service): ServiceState) -> axum::Json<Langua
     axum::Json(Languages { languages: service.stockade.languages().iter().filter_map(describe).collect() })
 }
 
+/// A job that has passed every check of its request.
+pub(super) struct CheckedJob<'a> {
+    /// With the job's limits.
+    pub policy: NamedPolicy,
+    pub task: JobTask<'a>,
+    /// The limits under which its packages are installed, if it has any.
+    pub install: Option<Limits>,
+    pub labels: Labels,
+}
+
 pub(super) fn prepare(
     caller: &Caller,
     route: &'static str,
     live: Option<&Arc<LiveSandbox>>,
     mut job: Job,
 ) -> ApiResult<(PreparedJob, Encoding)> {
+    let CheckedJob { policy, task, install, labels } = check(caller, live, &mut job)?;
+    let prepared = PreparedJob::new(caller, route, live, policy, task)?;
+    Ok((
+        prepared.with_install_limits(install).with_user(job.user).with_labels(labels),
+        job.encoding.unwrap_or_default(),
+    ))
+}
+
+pub(super) fn check<'a>(
+    caller: &'a Caller,
+    live: Option<&Arc<LiveSandbox>>,
+    job: &mut Job,
+) -> ApiResult<CheckedJob<'a>> {
     let mut policy = match live {
         Some(live) if job.policy.as_ref().is_none_or(|name| *name == live.policy.name) => live.policy.clone(),
         Some(live) => {
@@ -104,11 +129,13 @@ pub(super) fn prepare(
             .with_hint("Set it when you make one"));
     }
     match live {
-        Some(_) => image_choice::check_job(&job, &policy.policy)?,
+        Some(_) => image_choice::check_job(job, &policy.policy)?,
         // As the sandbox's default user, it needs no root inside, and owns the program's files.
         None => ImageChoice { image: job.image.take(), user: job.user.take(), allow_root: None }
             .apply(caller, &mut policy)?,
     }
+    job.check_compile_args(&caller.tenant.effective().config.compile_args)?;
+    let labels = labels::checked(job.labels.take().unwrap_or_default())?;
     let task = job.take_task(&caller.service.stockade, &policy.policy)?;
     let install = match (job.packages.as_deref().unwrap_or_default(), &task) {
         ([_, ..], _) if live.is_some() => {
@@ -120,10 +147,7 @@ pub(super) fn prepare(
         }
         _ => None,
     };
-    Ok((
-        PreparedJob::new(caller, route, live, policy, task)?.with_install_limits(install).with_user(job.user),
-        job.encoding.unwrap_or_default(),
-    ))
+    Ok(CheckedJob { policy, task, install, labels })
 }
 
 async fn respond(

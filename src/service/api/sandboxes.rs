@@ -1,9 +1,11 @@
 //! Making, forking, listing and stopping long-lived sandboxes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use stockade::{ErrorCode, Image, Limits, Policy, Stage};
 use utoipa::ToSchema;
 
@@ -11,6 +13,7 @@ use super::auth::{Caller, PathId, TenantSandbox};
 use super::body::JsonBody;
 use super::image_choice::ImageChoice;
 use super::job::Job;
+use super::labels::checked;
 use super::limits::RequestedLimits;
 use super::openapi::results;
 use super::packages;
@@ -19,17 +22,13 @@ use crate::service::admission::{Permit, Resources};
 use crate::service::descriptors::{self, PER_FILE_CALL};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::images;
-use crate::service::live_sandboxes::{LiveSandbox, QuotaSlot};
+use crate::service::live_sandboxes::{LiveSandbox, QuotaSlot, Registration};
+use crate::service::parking::{self, ParkedSandbox};
 
 /// A sandbox keeps these in the service's memory.
 const MAX_SETTINGS_BYTES: usize = 256 << 10;
-pub(super) const MAX_LABELS: usize = 32;
-pub(super) const MAX_LABEL_NAME: usize = 64;
-pub(super) const MAX_LABEL_VALUE: usize = 256;
 
-type Labels = BTreeMap<String, String>;
-
-#[derive(Deserialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct NewSandbox {
     /// The name of one of your policies. Without it, that is the first.
@@ -92,14 +91,23 @@ pub(super) struct Sandbox {
     user: Option<String>,
     #[schema(required = false, value_type = results::Enforced)]
     enforced: stockade::Enforced,
+    /// When it came back from a restart of the service, with its files and without its processes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false, format = DateTime)]
+    restored: Option<String>,
+    /// A restart of the service saved it, and its next use will restore it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub parked: bool,
 }
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Sandboxes {
-    sandboxes: Vec<Sandbox>,
+    #[schema(value_type = Vec<Sandbox>)]
+    sandboxes: Vec<Value>,
 }
 
-fn describe(live: &LiveSandbox) -> Sandbox {
+pub(super) fn describe(live: &LiveSandbox) -> Sandbox {
     let (image, digest) = live.sandbox.base_image().map(|image| (image.name, image.digest)).unzip();
     Sandbox {
         id: live.id.clone(),
@@ -112,6 +120,8 @@ fn describe(live: &LiveSandbox) -> Sandbox {
         digest,
         user: live.sandbox.user().map(Into::into),
         enforced: live.sandbox.enforced(),
+        restored: live.restored.map(timestamp),
+        parked: false,
     }
 }
 
@@ -139,23 +149,9 @@ fn settings(
     })
 }
 
-fn checked(labels: Labels) -> ApiResult<Labels> {
-    let fits = |(name, value): (&String, &String)| {
-        (1..=MAX_LABEL_NAME).contains(&name.chars().count()) && value.chars().count() <= MAX_LABEL_VALUE
-    };
-    if labels.len() > MAX_LABELS || !labels.iter().all(fits) {
-        let why = format!(
-            "give at most {MAX_LABELS}, with names of 1 to {MAX_LABEL_NAME} characters and values of up to \
-             {MAX_LABEL_VALUE}"
-        );
-        return Err(Failure::invalid("labels", why));
-    }
-    Ok(labels)
-}
-
 /// Make a sandbox that keeps its files between commands
 ///
-/// It stops when it is deleted, has been idle too long, or the service stops.
+/// It stops when it is deleted, or has been idle too long. A restart of the service keeps its files.
 #[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox", tag = "sandboxes",
     request_body = Option<NewSandbox>,
     responses((status = 201, description = "The new sandbox", body = Sandbox))
@@ -164,44 +160,63 @@ pub(super) async fn create(
     caller: Caller,
     JsonBody(new): JsonBody<NewSandbox>,
 ) -> ApiResult<(StatusCode, axum::Json<Sandbox>)> {
-    let tenant = &caller.tenant;
+    Ok((StatusCode::CREATED, axum::Json(describe(&*make(&caller, new, None).await?))))
+}
+
+/// With `parked`, the new sandbox has that one's files and takes its place.
+pub(super) async fn make(
+    caller: &Caller,
+    mut new: NewSandbox,
+    parked: Option<Arc<ParkedSandbox>>,
+) -> ApiResult<Arc<LiveSandbox>> {
+    let (tenant, state) = (&caller.tenant, &caller.service.state);
+    let (store, snapshot) = match &parked {
+        Some(parked) => (&state.parked.snapshots, parked.record.snapshot.clone()),
+        None => (&state.snapshots, new.snapshot.take()),
+    };
     let mut policy = tenant.effective().policy(new.policy.as_deref())?;
+    new.policy = Some(policy.name.clone());
+    let mut request = json!(new);
     policy.policy = new.limits.unwrap_or_default().apply(policy.policy)?;
     ImageChoice { image: new.image, user: new.user, allow_root: new.allow_root }
-        .apply(&caller, &mut policy)?;
+        .apply(caller, &mut policy)?;
     let (with_settings, labels) = (settings(new.env, new.cwd)?, checked(new.labels.unwrap_or_default())?);
-    let slot = QuotaSlot::reserve(tenant)?;
+    let slot = QuotaSlot::reserve(tenant, parked.is_some())?;
     let mut with_packages =
-        packages::for_sandbox(&caller, &policy.policy, new.language.as_deref(), new.packages.as_deref())
+        packages::for_sandbox(caller, &policy.policy, new.language.as_deref(), new.packages.as_deref())
             .await?;
-    let image_permit = admit_image(&caller, images::provide(tenant, &policy.policy).await?).await?;
+    let image_permit = admit_image(caller, images::provide(tenant, &policy.policy).await?).await?;
     let at_snapshot = |error| Failure::from(error).at("snapshot");
     let mut restore_permit = None;
-    if let Some(id) = &new.snapshot {
-        restore_permit = Some(admit_restore(&caller, &policy.policy, 1).await?);
+    if let Some(id) = &snapshot {
+        restore_permit = Some(admit_restore(caller, &policy.policy, 1).await?);
         if new.packages.is_none()
-            && let Some((language, specs)) =
-                caller.service.store.packages(&tenant.name, id).await.map_err(at_snapshot)?
+            && let Some((language, specs)) = store.packages(&tenant.name, id).await.map_err(at_snapshot)?
         {
             // The install may need all of the tenant's memory.
             drop(restore_permit);
-            with_packages = packages::for_resume(&caller, &policy.policy, &language, &specs).await?;
-            restore_permit = Some(admit_restore(&caller, &policy.policy, 1).await?);
+            with_packages = packages::for_resume(caller, &policy.policy, &language, &specs).await?;
+            restore_permit = Some(admit_restore(caller, &policy.policy, 1).await?);
+            (request["language"], request["packages"]) = (language.into(), specs.into());
         }
     }
     // Only now, since a request's variables must not steer the install, which has the indexes' credentials.
     let with_packages = with_settings(with_packages);
     policy.policy = with_settings(policy.policy);
     let stockade = tenant.stockade_for(&with_packages);
-    let sandbox = match &new.snapshot {
+    let sandbox = match &snapshot {
         None => stockade.sandbox(&with_packages).await?,
-        Some(id) => {
-            let resumed = caller.service.store.resume(&tenant.name, id, (&stockade, &with_packages));
-            resumed.await.map_err(at_snapshot)?
-        }
+        Some(id) => store.resume(&tenant.name, id, (&stockade, &with_packages)).await.map_err(at_snapshot)?,
     };
-    let live = slot.register(sandbox, policy, labels, restore_permit, image_permit).await?;
-    Ok((StatusCode::CREATED, axum::Json(describe(&live))))
+    if let Some(parked) = &parked {
+        // A drain may have saved the others already, and this one is safe where it is.
+        if caller.service.requests.is_closed() {
+            return Err(Failure::draining());
+        }
+        state.parked.forget(&tenant.name, parked).await?;
+    }
+    let registration = Registration { policy, labels, request: request.into(), parked };
+    slot.register(sandbox, registration, restore_permit, image_permit).await
 }
 
 /// Reserves what a new sandbox's files could take, and the descriptors of the `workers` that copy them.
@@ -235,11 +250,17 @@ pub(super) async fn fork(
     JsonBody(new): JsonBody<NewFork>,
 ) -> ApiResult<(StatusCode, axum::Json<Sandbox>)> {
     let labels = checked(new.labels.unwrap_or_else(|| original.labels.clone()))?;
-    let slot = QuotaSlot::reserve(&caller.tenant)?;
+    let slot = QuotaSlot::reserve(&caller.tenant, false)?;
     let image_permit = admit_image(&caller, original.sandbox.base_image()).await?;
     let permit = admit_restore(&caller, &original.policy.policy, 2).await?;
     let sandbox = original.sandbox.fork().await.map_err(|error| original.to_failure(error, Failure::from))?;
-    let live = slot.register(sandbox, original.policy.clone(), labels, Some(permit), image_permit).await?;
+    let registration = Registration {
+        policy: original.policy.clone(),
+        labels,
+        request: original.request.clone(),
+        parked: None,
+    };
+    let live = slot.register(sandbox, registration, Some(permit), image_permit).await?;
     Ok((StatusCode::CREATED, axum::Json(describe(&live))))
 }
 
@@ -248,17 +269,25 @@ pub(super) async fn fork(
     (status = 200, description = "Oldest first", body = Sandboxes)
 ))]
 pub(super) async fn list(caller: Caller) -> axum::Json<Sandboxes> {
-    axum::Json(Sandboxes {
-        sandboxes: caller.tenant.sandboxes.list().iter().map(|live| describe(live)).collect(),
-    })
+    let table = &caller.tenant.sandboxes;
+    // In this order, so that one that is restored meanwhile is not missed.
+    let parked = table
+        .list_parked()
+        .into_iter()
+        .map(|it| ((it.record.created, it.id.clone()), it.record.description.clone()));
+    let live = table.list().into_iter().map(|it| ((it.created, it.id.clone()), json!(describe(&it))));
+    axum::Json(Sandboxes { sandboxes: BTreeMap::from_iter(parked.chain(live)).into_values().collect() })
 }
 
 /// Describe a sandbox, which does not count as using it
 #[utoipa::path(get, path = "/v1/sandboxes/{id}", operation_id = "get_sandbox", tag = "sandboxes", responses(
     (status = 200, description = "The sandbox", body = Sandbox)
 ))]
-pub(super) async fn show(caller: Caller, PathId(id): PathId) -> ApiResult<axum::Json<Sandbox>> {
-    Ok(axum::Json(describe(&*caller.tenant.sandboxes.get(&id)?)))
+pub(super) async fn show(caller: Caller, PathId(id): PathId) -> ApiResult<axum::Json<Value>> {
+    Ok(axum::Json(match caller.tenant.sandboxes.parked(&id) {
+        Some(parked) => parked.record.description.clone(),
+        None => json!(describe(&*caller.tenant.sandboxes.get(&id)?)),
+    }))
 }
 
 /// Stop a sandbox and all that runs in it
@@ -266,6 +295,11 @@ pub(super) async fn show(caller: Caller, PathId(id): PathId) -> ApiResult<axum::
     (status = 204, description = "Nothing of it is left")
 ))]
 pub(super) async fn delete(caller: Caller, PathId(id): PathId) -> ApiResult<StatusCode> {
+    if let Some(parked) = caller.tenant.sandboxes.parked(&id)
+        && parking::delete(&caller.service, &caller.tenant, &parked).await?
+    {
+        return Ok(StatusCode::NO_CONTENT);
+    }
     caller.tenant.sandboxes.remove(&id)?.delete().await;
     Ok(StatusCode::NO_CONTENT)
 }

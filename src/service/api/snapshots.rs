@@ -48,7 +48,7 @@ pub(super) async fn save(
     TenantSandbox(live): TenantSandbox,
     _: body::JsonBody<NoFields>,
 ) -> ApiResult<(StatusCode, Json<Snapshot>)> {
-    let (store, tenant) = (&caller.service.store, &caller.tenant);
+    let (store, tenant) = (&caller.service.state.snapshots, &caller.tenant);
     let _lock = tenant.save_lock.lock().await;
     let _permit = caller.admit_file_call().await?;
     let kept = store.list(&tenant.name).await?;
@@ -72,7 +72,7 @@ pub(super) async fn save(
 ))]
 pub(super) async fn list(caller: Caller) -> ApiResult<Json<Snapshots>> {
     let _permit = caller.admit_file_call().await?;
-    let kept = caller.service.store.list(&caller.tenant.name).await?;
+    let kept = caller.service.state.snapshots.list(&caller.tenant.name).await?;
     Ok(Json(Snapshots { snapshots: kept.into_iter().map(describe).collect() }))
 }
 
@@ -84,7 +84,8 @@ pub(super) async fn delete(caller: Caller, PathId(id): PathId) -> ApiResult<Stat
     let _permit = caller.admit_file_call().await?;
     caller
         .service
-        .store
+        .state
+        .snapshots
         .delete(&caller.tenant.name, &id)
         .await
         .map_err(|error| Failure::from(error).at("id"))?;

@@ -22,10 +22,14 @@ use crate::wire::decode;
 use crate::wire::files::{EntryKind, FileCall, Fingerprint, StreamEntry, frame};
 use crate::{Error, Manifest, Result, Sandbox};
 
+/// The worker holds all of it in memory.
+const MAX_ZIP: usize = 64 << 20;
+
 /// What is done in one go.
 enum SeedStep<'a> {
     Put(Vec<SeedItem>),
     Clone(Checkout<'a>),
+    Unzip(PathBuf, Arc<Vec<u8>>),
 }
 
 /// Sends a host path as entries beneath a path in the sandbox. This blocks.
@@ -47,9 +51,21 @@ impl Sandbox {
             match step {
                 SeedStep::Put(items) => self.put(items).await?,
                 SeedStep::Clone(checkout) => checkout.run(self).await?,
+                SeedStep::Unzip(folder, archive) => Box::pin(self.unzip(folder, archive)).await?,
             }
         }
         Ok(())
+    }
+
+    async fn unzip(&self, folder: PathBuf, archive: Arc<Vec<u8>>) -> Result<()> {
+        let call = FileCall::Unzip { path: folder.into(), length: archive.len(), limit: self.disk() };
+        self.write_with(call, |mut stream| async move {
+            stream.write_all(&archive).await?;
+            // It ends when the worker does.
+            read_all(stream, 1).await?;
+            Ok(())
+        })
+        .await
     }
 
     pub(super) async fn put(&self, items: Vec<SeedItem>) -> Result<()> {
@@ -81,6 +97,13 @@ fn steps<'a>(workspace: &Path, manifest: &'a Manifest) -> Result<Vec<SeedStep<'a
                 let entry =
                     StreamEntry { path: paths::locate(workspace, path)?.into(), kind: EntryKind::Folder };
                 SeedItem::InMemory(entry, Arc::default())
+            }
+            ManifestItem::Zip(archive) if archive.len() > MAX_ZIP => {
+                return Err(Error::too_large("the zip archive is over 64 MiB"));
+            }
+            ManifestItem::Zip(archive) => {
+                steps.push(SeedStep::Unzip(paths::locate(workspace, path)?, archive.clone()));
+                continue;
             }
             ManifestItem::Host(source) => SeedItem::OnHost {
                 source: source.clone(),

@@ -59,6 +59,7 @@ impl Stockade {
     pub fn tenant(&self, name: &str) -> Result<Self> {
         let mut group = self.group();
         group.owner = Owner::named(name)?;
+        self.engine.metered_groups.lock().iter_mut().for_each(|metered| metered.extend(group.group));
         Ok(group)
     }
 

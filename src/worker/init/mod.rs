@@ -11,31 +11,36 @@ mod uncharged;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use calls::Listeners;
 use limit_files::LimitView;
-use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::time::TimeValLike;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, WaitOptions};
+use rustix::process::Pid;
 use sigstop::{Stopper, numeric_entries};
 use uncharged::Scanner;
 
 use crate::Error;
-use crate::wire::{Channel, CommandSpec, Exit, FromInit, LimitFiles, Plan, Received, Role, ToInit};
+use crate::wire::{
+    Channel, CommandSpec, Exit, FromInit, LimitFiles, Plan, ProcessUsage, Received, Role, ToInit,
+};
 
 /// Forks a command, given its id, the descriptors of [`ToInit::Start`] and the socket for its seccomp listener.
 type Spawn<'a> = &'a dyn Fn(u64, CommandSpec, Vec<OwnedFd>, &Channel) -> io::Result<Pid>;
 /// kill(2), with any signal number.
 type Kill = fn(i32, i32) -> nix::Result<()>;
+/// wait4(2), with the child's usage.
+type Reap = fn() -> Option<(Pid, ExitStatus, ProcessUsage)>;
 
 /// The system calls that no library makes safely.
 #[derive(Clone, Copy)]
 pub(crate) struct RawCalls {
     pub kill: Kill,
+    pub reap: Reap,
     /// These two are seccomp_unotify(2)'s.
     pub receive: fn(BorrowedFd<'_>) -> nix::Result<libc::seccomp_notif>,
     pub respond: fn(BorrowedFd<'_>, libc::seccomp_notif_resp) -> nix::Result<()>,
@@ -68,6 +73,7 @@ impl InitSetup<'_> {
             has_cgroups,
             spawn,
             kill: raw.kill,
+            reap: raw.reap,
             sigchld: SignalFd::with_flags(&mask, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,
             commands: HashMap::new(),
             stopper: Stopper::default(),
@@ -87,6 +93,7 @@ struct Init<'a> {
     has_cgroups: bool,
     spawn: Spawn<'a>,
     kill: Kill,
+    reap: Reap,
     sigchld: SignalFd,
     /// The main process of each running command.
     commands: HashMap<Pid, (u64, Role)>,
@@ -225,14 +232,10 @@ impl Init<'_> {
     /// launcher's messages.
     fn reap(&mut self) -> io::Result<()> {
         for _ in 0..256 {
-            let before = children_cpu()?;
-            let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
-            else {
-                return Ok(());
-            };
+            let Some((pid, status, usage)) = (self.reap)() else { return Ok(()) };
             let byte = |number: i32| u8::try_from(number).ok();
-            let exit = status.exit_status().and_then(byte).map(Exit::Code);
-            let Some(exit) = exit.or(status.terminating_signal().and_then(byte).map(Exit::Signal)) else {
+            let exit = status.code().and_then(byte).map(Exit::Code);
+            let Some(exit) = exit.or(status.signal().and_then(byte).map(Exit::Signal)) else {
                 // The child has only stopped. A guest that sends SIGSTOP to a worker would make the file call
                 // hang, so the worker is killed.
                 if let Some(&(id, Role::Worker)) = self.commands.get(&pid) {
@@ -241,12 +244,11 @@ impl Init<'_> {
                 continue;
             };
             if let Some((id, _)) = self.commands.remove(&pid) {
-                let cpu = children_cpu()?.saturating_sub(before);
                 if !self.has_cgroups {
                     self.kill_leftover_processes()?;
                 }
                 let disk_full = is_full(self.disk)?;
-                self.launcher.send(&FromInit::Exited { id, exit, cpu, disk_full }, &[])?;
+                self.launcher.send(&FromInit::Exited { id, exit, usage, disk_full }, &[])?;
             }
         }
         // SIGCHLD does not queue, so raise it again for the children that are left.
@@ -291,11 +293,6 @@ fn is_full(disk: &OwnedFd) -> io::Result<bool> {
     let is_ext4 = i128::from(space.f_type) == i128::from(libc::EXT4_SUPER_MAGIC);
     let spare = if is_ext4 { (space.f_blocks / 16).min(512) } else { 0 };
     Ok(space.f_bavail <= spare || space.f_ffree == 0)
-}
-
-fn children_cpu() -> io::Result<Duration> {
-    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
-    Ok(Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds().unsigned_abs()))
 }
 
 /// The command whose id a process carries in its `RLIMIT_LOCKS`. A process can only lower its mark.

@@ -61,7 +61,7 @@ fn with_a_delegated_cgroup_every_layer_and_limit_holds() {
     for (options, line, status, hit) in [
         (
             &["--memory=16M"][..],
-            "exec dd if=/dev/zero of=/dev/null bs=64M count=1",
+            "exec dd if=/dev/zero of=/dev/null bs=64M count=1 iflag=fullblock",
             "memory_limit",
             json!(["memory"]),
         ),

@@ -6,9 +6,9 @@ use http_auth::{ChallengeParser, ChallengeRef};
 use hyper::header::{self, HeaderValue};
 use serde::Deserialize;
 
-use super::http::{Client, Response, failed};
-use super::url::Url;
 use crate::Result;
+use crate::egress::client::{Client, Response, failed};
+use crate::egress::url::Url;
 
 const MAX_TOKEN_ANSWER: usize = 256 << 10;
 

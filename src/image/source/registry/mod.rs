@@ -5,24 +5,23 @@
 
 mod auth;
 mod docker_config;
-mod http;
 #[cfg(test)]
 mod tests;
-mod url;
 
 use std::sync::{Mutex, PoisonError};
 
+pub(super) use crate::egress::client::Response;
+use crate::egress::client::{Client, failed};
+use crate::egress::url::Url;
 use auth::{Answer, Challenge, Credentials};
-pub(super) use http::Response;
-use http::{Client, failed};
 use hyper::StatusCode;
 use hyper::header::{self, HeaderValue};
 use tokio::sync::OnceCell;
-use url::Url;
 
 use super::blob::{Blob, check_digest, digest_of, parse_json};
 use super::manifest::{self, MANIFEST_TYPES};
 use super::{BlobStore, RegistryAccess, Source};
+use crate::egress::client::Reach;
 use crate::egress::dial::Dialer;
 use crate::image::reference::{DOCKER_HUB, RegistryReference};
 use crate::{Error, ErrorCode, Result};
@@ -47,7 +46,11 @@ pub(super) async fn open(reference: &RegistryReference, access: &RegistryAccess)
 impl Registry {
     async fn connect(reference: &RegistryReference, access: &RegistryAccess, dialer: Dialer) -> Result<Self> {
         let host = if reference.registry == DOCKER_HUB { DOCKER_HUB_HOST } else { &reference.registry };
-        let client = Client::new(access.policy.clone(), access.is_name_trusted.then(|| host.into()), dialer);
+        let client = Client::new(
+            access.policy.clone(),
+            Reach::Pulls { trusted: access.is_name_trusted.then(|| host.into()) },
+            dialer,
+        );
         let origin = |scheme| Url::parse(&format!("{scheme}://{host}")).map_err(Error::request);
         let (secure, plain) = (origin("https")?, origin("http")?);
         // As Docker does for an insecure registry, it tries TLS first.

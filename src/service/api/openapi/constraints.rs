@@ -3,13 +3,14 @@
 use serde_json::{Value, json};
 use stockade::Language;
 
-use super::super::sandboxes::{MAX_LABEL_NAME, MAX_LABEL_VALUE, MAX_LABELS};
+use super::super::labels::{MAX_LABEL_NAME, MAX_LABEL_VALUE, MAX_LABELS};
 use super::super::{limits, piston};
 use super::pattern::{self, FILE, HEX, NAME, NO_NUL, VARIABLE};
 use crate::service::Service;
 
 /// Each variant of a job requires some of these fields and forbids others. Null counts as absent.
-const VARIANT_FIELDS: [&str; 6] = ["language", "code", "files", "entry", "packages", "command"];
+const VARIANT_FIELDS: [&str; 7] =
+    ["language", "code", "files", "entry", "packages", "compile_args", "command"];
 
 /// What the specs of all package managers have in common.
 const SPEC: &str = r"^[A-Za-z0-9@][A-Za-z0-9@/._*+!~^<>=,\[\]-]{0,199}$";
@@ -76,17 +77,28 @@ pub fn add_to(schemas: &mut Value, service: &Service) {
     }
     bound_labels(&mut new_sandbox["labels"]);
     bound_labels(&mut schemas["NewFork"]["properties"]["labels"]);
+    bound_labels(&mut fields["labels"]);
+    fields["compile_args"]["items"]["pattern"] = NO_NUL.into();
+    schemas["Case"]["properties"]["args"]["items"]["pattern"] = NO_NUL.into();
+    schemas["Case"]["allOf"] = ["stdin", "expected_output"]
+        .map(|field| pattern_if_encoded(field, "encoding", "base64", &pattern::base64()))
+        .into();
+    let mut judge_fields = fields.clone();
+    for (name, schema) in schemas["JudgeFields"]["properties"].as_object().into_iter().flatten() {
+        judge_fields[name] = schema.clone();
+    }
+    judge_fields["stdin"] = json!({"type": "null"});
     let mut process_fields = fields.clone();
     process_fields["image"] = json!({"type": "null"});
     process_fields["encoding"] = json!({"type": "null"});
     process_fields["terminal"] = json!({"oneOf": [reference("TerminalSize"), {"type": "null"}]});
     let variants = [
-        ("CodeJob", &["language", "code"][..], &["packages"][..]),
-        ("FilesJob", &["language", "files"], &["entry", "packages"]),
+        ("CodeJob", &["language", "code"][..], &["packages", "compile_args"][..]),
+        ("FilesJob", &["language", "files"], &["entry", "packages", "compile_args"]),
         ("CommandJob", &["command"], &[]),
     ];
     let (description, examples) = (schemas["Job"]["description"].take(), schemas["Job"]["examples"].take());
-    for (prefix, fields) in [("", fields), ("Process", process_fields)] {
+    for (prefix, fields) in [("", fields), ("Process", process_fields), ("Judge", judge_fields)] {
         for (name, required, optional) in variants {
             schemas[format!("{prefix}{name}")] = job_variant(fields.clone(), required, optional);
         }
@@ -94,6 +106,14 @@ pub fn add_to(schemas: &mut Value, service: &Service) {
         schemas[format!("{prefix}Job")] =
             json!({"description": description, "examples": examples, "oneOf": one_of});
     }
+    let judge = &mut schemas["JudgeJob"];
+    judge["required"] = json!(["cases"]);
+    judge["examples"] =
+        json!([{"language": "bash", "code": "rev", "cases": [{"stdin": "ab", "expected_output": "ba"}]}]);
+    schemas.as_object_mut().map(|all| all.remove("JudgeFields"));
+    let stored = &mut schemas["NewStoredJob"];
+    stored["properties"] = json!({"run": reference("Job"), "judge": reference("JudgeJob")});
+    (stored["minProperties"], stored["maxProperties"]) = (1.into(), 1.into());
 }
 
 pub fn reference(name: &str) -> Value {

@@ -43,6 +43,38 @@ pub(crate) struct ExecOutput {
     background: Option<String>,
 }
 
+/// What a judge found.
+#[derive(ToSchema)]
+pub(crate) struct Judgement {
+    /// That of the first case that was not accepted, unless no case could run.
+    verdict: String,
+    /// Why no case could run.
+    #[schema(required)]
+    message: Option<String>,
+    #[schema(required)]
+    compile: Option<ExecOutput>,
+    cases: Vec<CaseResult>,
+}
+
+#[derive(ToSchema)]
+struct CaseResult {
+    /// Its place among the cases, from 0.
+    index: usize,
+    /// `accepted`, `wrong_answer`, `time_limit`, `memory_limit`, `output_limit`, `runtime_error`, `checker_error` or
+    /// `skipped`. Only a judgement has `compile_error`.
+    verdict: String,
+    /// The first difference, or what the checker or the interactor said. It can quote the expected output.
+    #[schema(required)]
+    message: Option<String>,
+    /// What the solution did, if it ran.
+    #[schema(required)]
+    result: Option<ExecOutput>,
+    #[schema(nullable = false)]
+    checker: Option<ExecOutput>,
+    #[schema(nullable = false)]
+    interactor: Option<ExecOutput>,
+}
+
 /// A figure that cannot be measured is null.
 #[derive(ToSchema)]
 struct Usage {
@@ -50,6 +82,8 @@ struct Usage {
     cpu_ms: Option<f64>,
     #[schema(required)]
     peak_memory_bytes: Option<u64>,
+    /// Of its largest process, without the page cache of the files that it read and wrote.
+    peak_rss_bytes: Option<u64>,
 }
 
 /// Something that the guest tried and was refused.

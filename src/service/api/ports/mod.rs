@@ -40,7 +40,7 @@ struct PortGuard {
 pub(super) async fn pass(caller: Caller, request: Request) -> ApiResult<Response> {
     let mut parts = request.uri().path().splitn(7, '/').skip(3);
     let [id, _, port, path] = std::array::from_fn(|_| parts.next().unwrap_or_default().to_owned());
-    let live = caller.tenant.sandboxes.get(&id)?.mark_active();
+    let live = super::restore::find(&caller, &id).await?.mark_active();
     let port = port.parse().map_err(|_| Failure::invalid("port", "a port is a number from 1 to 65535"))?;
     let entrance = Entrance::Api { prefix: format!("/v1/sandboxes/{id}/ports/{port}") };
     proxy::pass(caller, live, port, &format!("/{path}"), entrance, request).await

@@ -1,9 +1,9 @@
-//! The URLs of registries, token servers and redirects. Their hosts are read as the proxy reads a guest's. Pure.
+//! The URLs that the host itself fetches. Their hosts are read as the proxy reads a guest's. Pure.
 
 use crate::policy::network::{ParseError, Target};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) struct Url {
+pub(crate) struct Url {
     pub is_tls: bool,
     pub target: Target,
     /// With the query.

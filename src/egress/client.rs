@@ -1,4 +1,5 @@
-//! HTTP requests to places that a registry may have chosen. Every connection passes the rules of `egress`.
+//! The host's own HTTP requests, to places that a registry or a tenant may have chosen. Every connection passes the
+//! proxy's rules.
 //!
 //! Errors name a host and a port, never a path or a body: either may hold a secret.
 
@@ -36,21 +37,28 @@ const MAX_HEAD: usize = 256 << 10;
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MIN_PROGRESS: usize = 16 << 10;
 
-pub(super) struct Client {
+pub(crate) struct Client {
     policy: Policy,
-    /// `HOST[:PORT]` of a registry that may be private or on loopback.
-    trusted: Option<String>,
+    reach: Reach,
     dialer: Dialer,
     tls: OnceCell<TlsConnector>,
     pub stall_timeout: Duration,
 }
 
-pub(in crate::image::source) struct Response {
-    pub(super) status: StatusCode,
-    pub(super) headers: HeaderMap,
+pub(crate) enum Reach {
+    /// Any public address, the policy's private hosts, and the `HOST[:PORT]` of a registry that may be on loopback too.
+    Pulls { trusted: Option<String> },
+    /// What a guest of the policy could reach.
+    #[cfg(feature = "service")]
+    Allowlist,
+}
+
+pub(crate) struct Response {
+    pub(crate) status: StatusCode,
+    pub(crate) headers: HeaderMap,
     /// Who answered.
-    pub(super) from: Target,
-    pub(super) was_redirected: bool,
+    pub(crate) from: Target,
+    pub(crate) was_redirected: bool,
     body: Incoming,
     stall_timeout: Duration,
     /// The time and the bytes since the body last made [`MIN_PROGRESS`].
@@ -61,12 +69,14 @@ pub(in crate::image::source) struct Response {
 }
 
 impl Client {
-    pub fn new(policy: Policy, trusted: Option<String>, dialer: Dialer) -> Self {
-        Self { policy, trusted, dialer, tls: OnceCell::new(), stall_timeout: STALL_TIMEOUT }
+    pub fn new(policy: Policy, reach: Reach, dialer: Dialer) -> Self {
+        Self { policy, reach, dialer, tls: OnceCell::new(), stall_timeout: STALL_TIMEOUT }
     }
 
     pub fn allows_plain_http(&self, target: &Target) -> bool {
-        target.host.is_loopback() || self.policy.lists_as_private(target)
+        !matches!(self.reach, Reach::Pulls { .. })
+            || target.host.is_loopback()
+            || self.policy.lists_as_private(target)
     }
 
     /// A certificate that is not trusted is an error, and no reason to go without TLS.
@@ -109,7 +119,8 @@ impl Client {
         self.send(url, request.doing("make a request")?).await
     }
 
-    async fn send(&self, url: &Url, request: Request<String>) -> Result<Response> {
+    /// Follows no redirect.
+    pub async fn send(&self, url: &Url, request: Request<String>) -> Result<Response> {
         let target = &url.target;
         if !url.is_tls && !self.allows_plain_http(target) {
             let cause = format!("refused a connection to {target}: plain HTTP is only for a private host");
@@ -152,8 +163,14 @@ impl Client {
     }
 
     async fn dial(&self, target: &Target, traffic: Traffic) -> Result<Dialed> {
-        let policy = self.policy.for_pulls(target.port);
-        let policy = self.trusted.as_deref().into_iter().fold(policy, Policy::allow_index_host);
+        let policy = match &self.reach {
+            Reach::Pulls { trusted } => trusted
+                .as_deref()
+                .into_iter()
+                .fold(self.policy.for_pulls(target.port), Policy::allow_index_host),
+            #[cfg(feature = "service")]
+            Reach::Allowlist => self.policy.clone(),
+        };
         self.dialer.dial(policy, target, traffic).await
     }
 
@@ -185,7 +202,7 @@ impl Client {
 }
 
 impl Response {
-    pub(super) fn header(&self, name: header::HeaderName) -> Option<&str> {
+    pub(crate) fn header(&self, name: header::HeaderName) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
     }
 
@@ -239,7 +256,7 @@ fn tls_error(target: &Target, cause: &std::io::Error) -> Error {
     }
 }
 
-pub(super) fn failed(target: &Target, what: impl Display) -> Error {
+pub(crate) fn failed(target: &Target, what: impl Display) -> Error {
     Error::new(ErrorCode::Unavailable, format!("{target} {what}"))
 }
 

@@ -1,0 +1,176 @@
+//! Keeps long-lived sandboxes across a restart. A drain parks each as a snapshot and a record, and its next use
+//! restores it under the same id.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use stockade::{ErrorCode, Result};
+use tokio::time::Instant;
+use tracing::{error, info};
+
+use super::database::Database;
+use super::live_sandboxes::LiveSandbox;
+use super::store::SnapshotStore;
+use super::tenants::Tenant;
+use super::{Service, api, internal_error};
+
+/// A younger snapshot that no record names may be one that another process is about to record.
+const MIN_ORPHAN_AGE: Duration = Duration::from_secs(3600);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct ParkingStore {
+    /// They count against no quota: a tenant's sandboxes and their disks have caps already.
+    pub snapshots: Box<dyn SnapshotStore>,
+    database: Database,
+}
+
+pub(super) struct ParkedSandbox {
+    pub id: String,
+    pub record: ParkedRecord,
+    /// Held while it is restored or deleted.
+    pub turn: tokio::sync::Mutex<()>,
+    /// Its idle time starts anew with the service.
+    since: Instant,
+}
+
+/// This is stored, so a later version must read it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct ParkedRecord {
+    /// The body of a `POST /v1/sandboxes` that would make it again, without a snapshot.
+    pub request: Value,
+    /// As `GET /v1/sandboxes/{id}` showed it.
+    pub description: Value,
+    pub created: SystemTime,
+    /// There is none if its workspace is a host folder.
+    pub snapshot: Option<String>,
+}
+
+impl ParkingStore {
+    pub fn new(snapshots: Box<dyn SnapshotStore>, database: Database) -> Self {
+        Self { snapshots, database }
+    }
+
+    /// For one that has been restored or deleted. After a crash it is then gone, and not back in an older state.
+    pub async fn forget(&self, tenant: &str, parked: &ParkedSandbox) -> Result<()> {
+        let id = [parked.id.clone()];
+        self.database.call(|db| db.execute("DELETE FROM parked_sandboxes WHERE id = ?", id)).await?;
+        if let Some(snapshot) = &parked.record.snapshot
+            && let Err(error) = self.snapshots.delete(tenant, snapshot).await
+            && error.code() != ErrorCode::NotFound
+        {
+            error!(tenant, sandbox = parked.id, "cannot remove a sandbox's saved files: {error}");
+        }
+        Ok(())
+    }
+
+    async fn park(&self, tenant: &str, live: &LiveSandbox) -> Result<()> {
+        let snapshot = match live.sandbox.is_workspace_on_host() {
+            true => None,
+            false => Some(self.snapshots.save(tenant, &live.sandbox, u64::MAX).await?.id),
+        };
+        // At once, so that no later change is acknowledged and then lost.
+        live.sandbox.stop().await;
+        let (request, description) = api::describe_for_parking(live);
+        let record =
+            serde_json::json!(ParkedRecord { request, description, created: live.created, snapshot });
+        let row = [live.id.clone(), tenant.to_owned(), record.to_string()];
+        self.database
+            .call(|db| db.execute("REPLACE INTO parked_sandboxes VALUES (?, ?, ?)", row).map(drop))
+            .await
+    }
+}
+
+/// Parks every sandbox. One that cannot be saved is logged, and is lost.
+pub(super) async fn park_all(service: &Service) {
+    let table = service.tenants.table();
+    let mut all = Vec::new();
+    for tenant in table.tenants.values() {
+        all.extend(
+            tenant
+                .sandboxes
+                .list()
+                .into_iter()
+                .enumerate()
+                .map(|(turn, live)| (turn, tenant.name.clone(), live)),
+        );
+    }
+    if all.is_empty() {
+        return;
+    }
+    // Tenants take turns, in case there is not time for all.
+    all.sort_by_key(|(turn, ..)| *turn);
+    info!("saving {} sandboxes", all.len());
+    let park = async |(_, tenant, live): (usize, String, Arc<LiveSandbox>)| {
+        if let Err(error) = service.state.parked.park(&tenant, &live).await {
+            error!(tenant, sandbox = live.id, "cannot save a sandbox, so its files are lost: {error}");
+        }
+    };
+    let at_once = std::thread::available_parallelism().map_or(2, |cores| 2 * cores.get());
+    stream::iter(all).for_each_concurrent(at_once, park).await;
+}
+
+/// Lists the parked sandboxes with their tenants. Those of a tenant that the config lacks stay in the store.
+pub(super) async fn load(service: &Service) -> Result<()> {
+    let (store, table) = (&service.state.parked, service.tenants.table());
+    let sql = "SELECT id, tenant, record FROM parked_sandboxes";
+    let rows: Vec<(String, String, String)> =
+        store.database.call(|db| db.prepare(sql)?.query_map([], |row| row.try_into())?.collect()).await?;
+    let (mut named, mut tenants) = (HashSet::new(), HashSet::new());
+    for (id, tenant, record) in rows {
+        let record: ParkedRecord = serde_json::from_str(&record)
+            .map_err(|cause| internal_error("read a saved sandbox's record", cause))?;
+        named.extend(record.snapshot.clone());
+        if let Some(owner) = table.tenants.get(&tenant) {
+            owner.sandboxes.add_parked(ParkedSandbox {
+                id,
+                record,
+                turn: Default::default(),
+                since: Instant::now(),
+            });
+            tenants.insert(tenant);
+        }
+    }
+    for tenant in tenants {
+        for saved in store.snapshots.list(&tenant).await? {
+            if !named.contains(&saved.id) && saved.created.elapsed().is_ok_and(|age| age > MIN_ORPHAN_AGE) {
+                store.snapshots.delete(&tenant, &saved.id).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Deletes the parked sandboxes that nobody uses within their tenant's `idle_timeout`. It ends with the last one.
+pub(super) async fn expire(service: Arc<Service>) {
+    let mut tenants = Vec::from_iter(service.tenants.table().tenants.values().cloned());
+    while !tenants.is_empty() && !service.requests.is_closed() {
+        for tenant in &tenants {
+            let timeout = tenant.effective().config.idle_timeout.0;
+            for parked in
+                tenant.sandboxes.list_parked().iter().filter(|parked| parked.since.elapsed() > timeout)
+            {
+                info!(tenant = tenant.name, sandbox = parked.id, "deleting a saved sandbox that is idle");
+                if let Err(error) = delete(&service, tenant, parked).await {
+                    return error!("cannot delete a saved sandbox: {error}");
+                }
+            }
+        }
+        tenants.retain(|tenant| !tenant.sandboxes.list_parked().is_empty());
+        tokio::time::sleep(EXPIRY_INTERVAL).await;
+    }
+}
+
+/// Returns false if it has been restored or deleted meanwhile.
+pub(super) async fn delete(service: &Service, tenant: &Tenant, parked: &ParkedSandbox) -> Result<bool> {
+    let _turn = parked.turn.lock().await;
+    if tenant.sandboxes.parked(&parked.id).is_none() {
+        return Ok(false);
+    }
+    service.state.parked.forget(&tenant.name, parked).await?;
+    tenant.sandboxes.remove_parked(&parked.id);
+    Ok(true)
+}
