@@ -4,13 +4,15 @@ from ._async.client import AsyncClient
 from ._async.processes import AsyncBackgroundProcess
 from ._async.sandbox import AsyncForward, AsyncSandbox, AsyncSnapshot
 from ._async.sessions import AsyncInterpreter, AsyncShell
-from ._async.streams import AsyncCellStream, AsyncProcess, AsyncStream
+from ._async.stored import AsyncStoredJob
+from ._async.streams import AsyncCellStream, AsyncJudgeStream, AsyncProcess, AsyncStream
 from ._errors import (
     AlreadyExistsError,
     InternalError,
     InvalidPolicyError,
     InvalidRequestError,
     IsAFolderError,
+    JobCancelledError,
     LanguageUnavailableError,
     LayerUnavailableError,
     NotAFolderError,
@@ -25,9 +27,12 @@ from ._errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from ._judge_calls import Case, Program
 from ._options import Limits
 from ._results import (
     Address,
+    Blob,
+    CaseResult,
     Cell,
     CellError,
     Change,
@@ -35,16 +40,21 @@ from ._results import (
     Denial,
     Entry,
     Frame,
+    Judgement,
     Note,
     Output,
+    PolicyInfo,
     Result,
     Rich,
+    Usage,
+    Verdict,
 )
 from ._sync.client import Client
 from ._sync.processes import BackgroundProcess
 from ._sync.sandbox import Forward, Sandbox, Snapshot
 from ._sync.sessions import Interpreter, Shell
-from ._sync.streams import CellStream, Process, Stream
+from ._sync.stored import StoredJob
+from ._sync.streams import CellStream, JudgeStream, Process, Stream
 
 __all__ = [
     "Address",
@@ -54,12 +64,17 @@ __all__ = [
     "AsyncClient",
     "AsyncForward",
     "AsyncInterpreter",
+    "AsyncJudgeStream",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncShell",
     "AsyncSnapshot",
+    "AsyncStoredJob",
     "AsyncStream",
     "BackgroundProcess",
+    "Blob",
+    "Case",
+    "CaseResult",
     "Cell",
     "CellError",
     "CellStream",
@@ -75,6 +90,9 @@ __all__ = [
     "InvalidPolicyError",
     "InvalidRequestError",
     "IsAFolderError",
+    "JobCancelledError",
+    "JudgeStream",
+    "Judgement",
     "LanguageUnavailableError",
     "LayerUnavailableError",
     "Limits",
@@ -86,7 +104,9 @@ __all__ = [
     "Output",
     "OverQuotaError",
     "PermissionDeniedError",
+    "PolicyInfo",
     "Process",
+    "Program",
     "ProgramNotFoundError",
     "Result",
     "Rich",
@@ -94,8 +114,11 @@ __all__ = [
     "Shell",
     "Snapshot",
     "StockadeError",
+    "StoredJob",
     "Stream",
     "TooLargeError",
     "UnauthorizedError",
     "UnavailableError",
+    "Usage",
+    "Verdict",
 ]

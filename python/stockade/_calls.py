@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from ._options import (
     StrPath,
     as_int,
     as_limits,
+    as_seconds,
     as_str,
     as_str_list,
     as_user,
@@ -31,7 +33,7 @@ from ._options import (
     with_absolute_path,
 )
 from ._pack import pack
-from ._results import Address, Change, Entry, Result
+from ._results import Address, Change, Entry, PolicyInfo, Result, Usage
 
 T = TypeVar("T")
 Content: TypeAlias = str | bytes | IO[bytes] | Iterable[bytes]
@@ -39,6 +41,9 @@ Content: TypeAlias = str | bytes | IO[bytes] | Iterable[bytes]
 MAX_READ = 64 << 20
 CHUNK_SIZE = 256 << 10
 EVENT_STREAM = "text/event-stream"
+_PAGE_SIZE = 1000
+# Less than the minute after which reverse proxies commonly give up on a request.
+_WAIT_INTERVAL = 50
 _BASH_OR_SH = 'shell=sh; command -v bash >/dev/null && shell=bash; exec $shell -c -- "$0" $shell "$@"'
 
 
@@ -50,9 +55,10 @@ class Call(Generic[T]):
     body: bytes | Iterator[bytes] | None = None
     query: Mapping[str, str | bytes] = field(default_factory=dict)
     accept: str = "application/json"
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     def request(self, trace: Callable[[str, Any], object]) -> dict[str, Any]:
-        extras = {"headers": {"Accept": self.accept}, "extensions": {"trace": trace}}
+        extras = {"headers": {"Accept": self.accept, **self.headers}, "extensions": {"trace": trace}}
         url = f"{self.route}?{urlencode(self.query)}" if self.query else self.route
         return {"method": self.method, "url": url, **extras}
 
@@ -63,6 +69,45 @@ class Call(Generic[T]):
             return self.parse(None if response.status_code == 204 else response.json())
         except (ValueError, LookupError, TypeError) as error:
             raise unexpected_response(repr(response.content[:200])) from error
+
+
+@dataclass
+class Pages(Generic[T]):
+    """A list that comes in pages. Send each of its calls in turn, and `items` then has the list."""
+
+    route: str
+    key: str
+    parse_item: Callable[[Any], T]
+    query: dict[str, str] = field(default_factory=dict)
+    limit: int | None = None
+    items: list[T] = field(default_factory=list)
+    _has_more: bool = True
+
+    def __iter__(self) -> Iterator[Call[None]]:
+        while self._has_more and len(self.items) != self.limit:
+            size = _PAGE_SIZE if self.limit is None else min(_PAGE_SIZE, self.limit - len(self.items))
+            yield Call("GET", self.route, self._add, query=self.query | {"limit": str(size)})
+
+    def _add(self, page: Any) -> None:
+        self.items += map(self.parse_item, page[self.key])
+        self.query["after"], self._has_more = page["next"], page["next"] is not None
+
+
+def long_polls(timeout: float | None) -> Iterator[dict[str, str]]:
+    """The queries of at least one request, and of more until the time has passed."""
+    left = as_seconds("timeout", timeout)
+    deadline = time.monotonic() + left
+    while True:
+        yield {"wait": f"{min(left, _WAIT_INTERVAL):.3f}"}
+        if (left := deadline - time.monotonic()) <= 0:
+            return
+
+
+def as_segment(id: str, kind: str) -> str:
+    # In a URL, these would name another route.
+    if as_str("id", id) in ("", ".", ".."):
+        raise invalid_argument("id", f"{id!r} is not the id of a {kind}")
+    return quote(id, safe="")
 
 
 def ignore_body(_: object) -> None:
@@ -83,7 +128,7 @@ def encode(body: Mapping[str, Any]) -> bytes:
     return encode_utf8("body", json.dumps(body, ensure_ascii=False))
 
 
-def _encode_content(field: str, content: object) -> tuple[str, str]:
+def encode_content(field: str, content: object) -> tuple[str, str]:
     """The content and its encoding."""
     if isinstance(content, bytes | bytearray | memoryview):
         return base64.b64encode(content).decode(), "base64"
@@ -111,6 +156,19 @@ def _read_chunks(content: Any) -> Iterator[bytes]:
                 "content", f"give pieces of bytes, not {type(piece).__name__}. Open a file with 'rb'"
             )
         yield piece
+
+
+def as_body(content: Content) -> bytes | Iterator[bytes]:
+    """A file is read while it is sent."""
+    if isinstance(content, str):
+        return encode_utf8("content", content)
+    if isinstance(content, bytes | bytearray | memoryview):
+        return bytes(content)
+    if not isinstance(content, Iterable) and not hasattr(content, "read"):
+        raise invalid_argument(
+            "content", f"give a string, bytes or a binary file, not {type(content).__name__}"
+        )
+    return _read_chunks(content)
 
 
 def _encode_path(path: object) -> bytes:
@@ -168,7 +226,7 @@ class JobCalls:
             job["command"] = as_str_list("command", command)
         elif isinstance(code, Mapping):
             files = (
-                (as_str("code", path), *_encode_content("code", content)) for path, content in code.items()
+                (as_str("code", path), *encode_content("code", content)) for path, content in code.items()
             )
             job["files"] = [dict(zip(("path", "content", "encoding"), file, strict=True)) for file in files]
         else:
@@ -176,9 +234,10 @@ class JobCalls:
         if command is None:
             job["language"] = language
         if "stdin" in job:
-            job["stdin"], job["stdin_encoding"] = _encode_content("stdin", job["stdin"])
-        if "args" in job:
-            job["args"] = as_str_list("args", job["args"])
+            job["stdin"], job["stdin_encoding"] = encode_content("stdin", job["stdin"])
+        for name in ("args", "compile_args"):
+            if name in job:
+                job[name] = as_str_list(name, job[name])
         return job
 
     def _run(self, code: Code, language: str = "python", **options: Unpack[JobOptions]) -> Call[Result]:
@@ -228,6 +287,14 @@ class ClientCalls(JobCalls):
     def _snapshots(self) -> Call[list[Any]]:
         return Call("GET", "/v1/snapshots", lambda data: list(data["snapshots"]))
 
+    def _usage(self) -> Call[Usage]:
+        """Your runs and CPU time so far, and what you have stored."""
+        return Call("GET", "/v1/usage", _results.usage)
+
+    def _policies(self) -> Call[list[PolicyInfo]]:
+        """The policies that you may name. The first is the service's default for you."""
+        return Call("GET", "/v1/policies", _results.policies)
+
 
 class SandboxCalls(JobCalls):
     id: str
@@ -242,6 +309,10 @@ class SandboxCalls(JobCalls):
     """In an image, who runs the file calls and each command that names no user."""
     enforced: Mapping[str, Any]
     """The layers that its commands get, as in a result. It has `root_inside` if the guest can be root."""
+    parked: bool
+    """When it was listed, a restart of the service had saved it. Its next use restores it."""
+    restored: datetime | None
+    """When it came back from a restart, with its files and without its processes, as of when it was listed."""
 
     def __init__(
         self, id: str, labels: Mapping[str, str] | None = None, described: Mapping[str, Any] | None = None
@@ -251,6 +322,7 @@ class SandboxCalls(JobCalls):
         known = described or {}
         self.workspace, self.enforced = known.get("workspace", "/workspace"), known.get("enforced", {})
         self.image, self.digest, self.user = known.get("image"), known.get("digest"), known.get("user")
+        self.parked, self.restored = known.get("parked", False), _results.time_or_none(known.get("restored"))
         self._has_image = self.digest is not None
         self._route = f"/v1/sandboxes/{quote(id, safe='')}"
         self._job_route, self._defaults = f"{self._route}/exec", {}
@@ -268,15 +340,7 @@ class SandboxCalls(JobCalls):
 
     def _write_file(self, path: StrPath, content: Content) -> Call[None]:
         """Writes a text, bytes, a binary file or chunks of bytes, atomically. Makes its folders."""
-        if isinstance(content, str):
-            content = encode_utf8("content", content)
-        if isinstance(content, bytes | bytearray | memoryview):
-            return self._file_call("PUT", "files", path, ignore_body, bytes(content))
-        if not isinstance(content, Iterable) and not hasattr(content, "read"):
-            raise invalid_argument(
-                "content", f"give a string, bytes or a binary file, not {type(content).__name__}"
-            )
-        return self._file_call("PUT", "files", path, ignore_body, _read_chunks(content))
+        return self._file_call("PUT", "files", path, ignore_body, as_body(content))
 
     def _list_dir(self, path: StrPath = ".") -> Call[list[Entry]]:
         """Lists a folder, sorted by name. Links are not followed."""

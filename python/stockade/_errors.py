@@ -161,6 +161,12 @@ class UnavailableError(_KnownError):
     code = "unavailable"
 
 
+class JobCancelledError(_KnownError):
+    """The stored job that you waited for was cancelled."""
+
+    code = "job_cancelled"
+
+
 _BY_CODE = {kind.code: kind for kind in _KnownError.__subclasses__()}
 
 

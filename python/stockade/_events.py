@@ -18,7 +18,7 @@ from ._errors import (
     with_hint,
 )
 from ._options import encode_utf8
-from ._results import Cell, Chunk, Result, Rich
+from ._results import CaseResult, Cell, Chunk, Judgement, Result, Rich
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -93,6 +93,8 @@ class EventParser(Generic[Item, Outcome]):
                 decoder.reset()
         elif name == "display":
             self._pending.append(_results.rich(data))
+        elif name == "case":
+            self._pending.append(_results.case_result(data))
         elif name == "result":
             self.result = self._parse_result(data)
         elif name == "error":
@@ -114,6 +116,12 @@ def of_process() -> EventParser[Chunk, Result]:
 def of_cell() -> EventParser[Chunk | Rich, Cell]:
     return EventParser(
         _results.cell, False, "the cell was interrupted when its block ended. Wait for it inside the block"
+    )
+
+
+def of_judge() -> EventParser[CaseResult, Judgement]:
+    return EventParser(
+        _results.judgement, True, "the judge was killed when its block ended. Wait for it inside the block"
     )
 
 

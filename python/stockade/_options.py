@@ -52,9 +52,11 @@ class SandboxOptions(TypedDict, total=False):
     allow_root: bool | None
 
 
-class JobOptions(TypedDict, total=False):
+class ProgramOptions(TypedDict, total=False):
+    """What a job and a judge both take."""
+
     args: Sequence[StrPath] | None
-    stdin: str | bytes | None
+    compile_args: Sequence[str] | None
     env: Mapping[str, str] | None
     cwd: StrPath | None
     merge_output: bool | None
@@ -64,6 +66,11 @@ class JobOptions(TypedDict, total=False):
     packages: Sequence[str] | None
     image: str | None
     user: str | int | None
+    labels: Mapping[str, str] | None
+
+
+class JobOptions(ProgramOptions, total=False):
+    stdin: str | bytes | None
 
 
 def check_options(options: Mapping[str, Any], kind: Any) -> dict[str, Any]:

@@ -1,20 +1,25 @@
 """The calls of background processes, with no I/O."""
 
 import base64
-import time
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
-from urllib.parse import quote
 
 from . import _events, _results
-from ._calls import EVENT_STREAM, Call, SandboxCalls, encode, ignore_body, with_terminal
+from ._calls import (
+    EVENT_STREAM,
+    Call,
+    SandboxCalls,
+    as_segment,
+    encode,
+    ignore_body,
+    long_polls,
+    with_terminal,
+)
 from ._errors import from_envelope, invalid_argument
-from ._options import as_int, as_seconds, as_str
+from ._options import as_int, as_seconds
 from ._results import Output, Result
 
-# Less than the minute after which reverse proxies commonly give up on a request.
-_WAIT_INTERVAL = 50
 _MAX_WAIT = 600
 _MAX_OFFSET = (1 << 53) - 1
 _BASE64 = {"encoding": "base64"}
@@ -35,10 +40,7 @@ def find_process(sandbox: SandboxCalls, id: str) -> Call[Any]:
 
 
 def _route(sandbox: SandboxCalls, id: str) -> str:
-    # In a URL, these would name another route.
-    if as_str("id", id) in ("", ".", ".."):
-        raise invalid_argument("id", f"{id!r} is not the id of a process")
-    return f"{sandbox._route}/processes/{quote(id, safe='')}"
+    return f"{sandbox._route}/processes/{as_segment(id, 'process')}"
 
 
 def _described(data: Any) -> Any:
@@ -107,14 +109,9 @@ class ProcessCalls:
         return Call("POST", f"{self._route}/signal", ignore_body, encode({"signal": number}))
 
     def _waits(self, timeout: float | None) -> Iterator[Call[Result | None]]:
-        """At least one request, and more until the time has passed."""
-        left = as_seconds("timeout", timeout)
-        deadline = time.monotonic() + left
-        while True:
-            query = _BASE64 | {"wait": f"{min(left, _WAIT_INTERVAL):.3f}"}
-            yield Call("GET", self._route, _result_if_ended, query=query)
-            if (left := deadline - time.monotonic()) <= 0:
-                return
+        return (
+            Call("GET", self._route, _result_if_ended, query=_BASE64 | wait) for wait in long_polls(timeout)
+        )
 
     def _stop(self) -> Call[Result]:
         """Sends SIGTERM, and SIGKILL two seconds later. Returns its result, and its output can still be read."""

@@ -5,10 +5,21 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 T = TypeVar("T")
+Verdict: TypeAlias = Literal[
+    "accepted",
+    "wrong_answer",
+    "time_limit",
+    "memory_limit",
+    "output_limit",
+    "runtime_error",
+    "compile_error",
+    "checker_error",
+    "skipped",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +65,8 @@ class Result:
     duration_ms: float
     cpu_ms: float | None
     peak_memory_bytes: int | None
+    peak_rss_bytes: int | None = None
+    """The peak of its largest process, without the page cache that `peak_memory_bytes` includes."""
     limits_hit: tuple[str, ...]
     denials: tuple[Denial, ...]
     notes: tuple[Note, ...] = ()
@@ -200,6 +213,82 @@ class Cell:
         return self.status == "ok"
 
 
+@dataclass(frozen=True, kw_only=True)
+class CaseResult:
+    """What happened in one case."""
+
+    index: int
+    """Its place among the cases, from 0."""
+    verdict: Verdict
+    message: str | None
+    """The first difference, or what the checker or the interactor said. It can quote the expected output."""
+    result: Result | None = field(repr=False)
+    """What the solution did, if it ran."""
+    checker: Result | None = field(repr=False)
+    interactor: Result | None = field(repr=False)
+
+    @property
+    def ok(self) -> bool:
+        """Whether it was accepted."""
+        return self.verdict == "accepted"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement:
+    """What a judge found."""
+
+    verdict: Verdict
+    """That of the first case that was not accepted, unless no case could run."""
+    message: str | None
+    """Why no case could run."""
+    compile: Result | None = field(repr=False)
+    """The solution's compile stage, if it had one."""
+    cases: tuple[CaseResult, ...]
+    """One for each case, in their order."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether every case was accepted."""
+        return self.verdict == "accepted"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blob:
+    """Stored test data, which a `Case` takes as its input or its expected output."""
+
+    id: str
+    """The SHA-256 of its content, in hex."""
+    size: int
+    created: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What a tenant has used since the state folder was made."""
+
+    runs: int
+    """The commands, cells and judges that have ended or were abandoned."""
+    cpu_ms: float
+    queued_jobs: int
+    stored_bytes: Mapping[str, int]
+    """What counts against each quota now: `snapshots`, `blobs` and `jobs`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyInfo:
+    """What a policy allows. Its mounts and variables are not shown."""
+
+    name: str
+    limits: Mapping[str, Any]
+    """The run stage's, with those of the other stages under `compile` and `install`."""
+    allow_hosts: tuple[str, ...]
+    allow_registries: bool
+    allow_root: bool
+    image: str | None
+    compile_args: tuple[str, ...]
+    """What `compile_args` may hold. A `*` at the end matches anything."""
+
+
 def _from_json(kind: type[T], data: Any, **converted: Any) -> T:
     """Builds a dataclass, ignoring any fields that a newer service has added."""
     names = {one.name for one in dataclasses.fields(kind)}  # type: ignore[arg-type]
@@ -225,10 +314,44 @@ def _with_truncation_marker(kept: bytes, written: int) -> str:
 def result(data: Any) -> Result:
     streams: dict[str, Any] = {}
     for name in ("stdout", "stderr"):
+        # Another client may have submitted a stored job, and asked for text.
+        if data.get("encoding") == "utf8":
+            streams[f"raw_{name}"] = data[name].encode()
+            continue
         kept = base64.b64decode(data[name])
         streams |= {name: _with_truncation_marker(kept, data[f"{name}_bytes"]), f"raw_{name}": kept}
     compiled = data.get("compile") and result(data["compile"])
     return _from_json(Result, data | data["usage"], compile=compiled, **streams, **_shared_fields(data))
+
+
+def case_result(data: Any) -> CaseResult:
+    results = {name: data.get(name) and result(data[name]) for name in ("result", "checker", "interactor")}
+    return _from_json(CaseResult, data, **results)
+
+
+def judgement(data: Any) -> Judgement:
+    compiled = data["compile"] and result(data["compile"])
+    return _from_json(Judgement, data, compile=compiled, cases=tuple(map(case_result, data["cases"])))
+
+
+def blob(data: Any) -> Blob:
+    return _from_json(Blob, data, created=datetime.fromisoformat(data["created"]))
+
+
+def usage(data: Any) -> Usage:
+    return _from_json(Usage, data)
+
+
+def policies(data: Any) -> list[PolicyInfo]:
+    allowed = tuple(data["compile_args"])
+    return [
+        _from_json(PolicyInfo, one, allow_hosts=tuple(one["allow_hosts"]), compile_args=allowed)
+        for one in data["policies"]
+    ]
+
+
+def time_or_none(text: str | None) -> datetime | None:
+    return None if text is None else datetime.fromisoformat(text)
 
 
 def output(data: Any) -> Output:

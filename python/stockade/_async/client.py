@@ -1,8 +1,8 @@
 """The client itself."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import Self, Unpack
+from typing import Self, Unpack, overload
 
 import anyio
 import anyio.to_thread
@@ -11,15 +11,19 @@ import httpx2
 from .. import _events
 from .._calls import ClientCalls, delete_sandbox
 from .._cancellation import run_operation
+from .._judge_calls import Case, JudgeCalls, JudgeOptions
 from .._lifecycle import Creation, Shutdown
 from .._link import Link
 from .._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
+from .._results import Blob, Judgement, Result
+from .._stored_calls import JobState, SubmitOptions, find_job, list_jobs, submit_job
 from .sandbox import AsyncSandbox, AsyncSnapshot
-from .streams import AsyncStream, open_events
-from .transport import AwaitableContext, method, ready_http, send
+from .stored import AsyncStoredJob
+from .streams import AsyncJudgeStream, AsyncStream, open_events
+from .transport import AwaitableContext, method, ready_http, send, send_pages
 
 
-class AsyncClient(ClientCalls):
+class AsyncClient(ClientCalls, JudgeCalls):
     """As `Client`, for one event loop. Cancelling a call kills its job.
 
     If a local engine cannot start, that is raised by `async with` or by the first call.
@@ -39,6 +43,12 @@ class AsyncClient(ClientCalls):
 
     run = method(ClientCalls._run)
     exec = method(ClientCalls._exec)
+    judge = method(JudgeCalls._judge)
+    upload_blob = method(JudgeCalls._upload_blob)
+    blob = method(JudgeCalls._blob)
+    delete_blob = method(JudgeCalls._delete_blob)
+    usage = method(ClientCalls._usage)
+    policies = method(ClientCalls._policies)
 
     @asynccontextmanager
     async def stream(
@@ -77,6 +87,67 @@ class AsyncClient(ClientCalls):
     async def snapshots(self) -> list[AsyncSnapshot]:
         """Your snapshots, oldest first."""
         return [AsyncSnapshot(self._link, data) for data in await send(self._link, self._snapshots())]
+
+    @asynccontextmanager
+    async def stream_judge(
+        self, code: Code, language: str = "python", *, cases: Iterable[Case], **options: Unpack[JudgeOptions]
+    ) -> AsyncIterator[AsyncJudgeStream]:
+        """As `judge`, and gives each case once it has been judged. Leaving the block kills the judge."""
+        call = self._stream_judge(code, language, cases, options)
+        async with open_events(self._link, call, _events.of_judge()) as source:
+            yield AsyncJudgeStream(*source)
+
+    async def blobs(self) -> list[Blob]:
+        """Your blobs, in the order of their ids."""
+        return await send_pages(self._link, self._blobs())
+
+    @overload
+    async def submit(
+        self,
+        code: Code,
+        language: str = "python",
+        *,
+        idempotency_key: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> AsyncStoredJob[Result]: ...
+
+    @overload
+    async def submit(
+        self,
+        code: Code,
+        language: str = "python",
+        *,
+        cases: Iterable[Case],
+        idempotency_key: str | None = None,
+        **options: Unpack[JudgeOptions],
+    ) -> AsyncStoredJob[Judgement]: ...
+
+    async def submit(
+        self,
+        code: Code,
+        language: str = "python",
+        *,
+        cases: Iterable[Case] | None = None,
+        idempotency_key: str | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> AsyncStoredJob[Result | Judgement]:
+        """Stores a `run`, or with `cases` a `judge`, to be run in its turn.
+
+        The same call with the same `idempotency_key` gives the same job, so it is safe to repeat.
+        """
+        call = submit_job(self, code, language, cases, idempotency_key, options)
+        return AsyncStoredJob(self._link, await send(self._link, call))
+
+    async def job(self, id: str) -> AsyncStoredJob[Result | Judgement]:
+        """The stored job with this id."""
+        return AsyncStoredJob(self._link, await send(self._link, find_job(id)))
+
+    async def jobs(
+        self, *, state: JobState | None = None, limit: int | None = 100
+    ) -> list[AsyncStoredJob[Result | Judgement]]:
+        """Your stored jobs, newest first. With `limit=None`, all of them."""
+        found = await send_pages(self._link, list_jobs(state, limit))
+        return [AsyncStoredJob(self._link, described) for described in found]
 
     async def close(self) -> None:
         """Closes the connections, and stops a local engine with all of its sandboxes."""

@@ -12,7 +12,7 @@ from .. import _events
 from .._calls import Call
 from .._events import EventParser, Item, Outcome
 from .._link import Link
-from .._results import Cell, Chunk, Result, Rich
+from .._results import CaseResult, Cell, Chunk, Judgement, Result, Rich
 from .._websocket import AsyncConnection
 from .transport import open_response
 
@@ -47,6 +47,10 @@ class AsyncStream(_AsyncEvents[Chunk, Result]):
 
 class AsyncCellStream(_AsyncEvents[Chunk | Rich, Cell]):
     """As `CellStream`, with `async for`."""
+
+
+class AsyncJudgeStream(_AsyncEvents[CaseResult, Judgement]):
+    """As `JudgeStream`, with `async for`."""
 
 
 class AsyncProcess(AsyncStream):

@@ -15,6 +15,7 @@ import httpx2
 
 from .._calls import (
     Call,
+    Pages,
 )
 from .._cancellation import run_operation
 from .._errors import from_response
@@ -46,6 +47,12 @@ async def send(link: Link[httpx2.AsyncClient], call: Call[T]) -> T:
     body = _iterate_in_thread(call.body) if isinstance(call.body, Iterator) else call.body
     with link.translate_errors():
         return call.read(await (await ready_http(link)).request(**call.request(async_trace), content=body))
+
+
+async def send_pages(link: Link[httpx2.AsyncClient], pages: Pages[T]) -> list[T]:
+    for call in pages:
+        await send(link, call)
+    return pages.items
 
 
 async def send_once(link: Link[httpx2.Client], call: Call[T]) -> T:

@@ -1,22 +1,26 @@
 """The client itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Self, Unpack
+from typing import Self, Unpack, overload
 
 import httpx2
 
 from .. import _events
 from .._calls import ClientCalls, delete_sandbox
+from .._judge_calls import Case, JudgeCalls, JudgeOptions
 from .._lifecycle import Creation, Shutdown
 from .._link import Link
 from .._options import Code, Command, JobOptions, Limits, LocalOptions, SandboxOptions, StrPath
+from .._results import Blob, Judgement, Result
+from .._stored_calls import JobState, SubmitOptions, find_job, list_jobs, submit_job
 from .sandbox import Sandbox, Snapshot
-from .streams import Stream, open_events
-from .transport import method, run_operation, send
+from .stored import StoredJob
+from .streams import JudgeStream, Stream, open_events
+from .transport import method, run_operation, send, send_pages
 
 
-class Client(ClientCalls):
+class Client(ClientCalls, JudgeCalls):
     """With no `url`, starts a private engine on this host. Threads can share a client.
 
     Args:
@@ -48,6 +52,12 @@ class Client(ClientCalls):
 
     run = method(ClientCalls._run)
     exec = method(ClientCalls._exec)
+    judge = method(JudgeCalls._judge)
+    upload_blob = method(JudgeCalls._upload_blob)
+    blob = method(JudgeCalls._blob)
+    delete_blob = method(JudgeCalls._delete_blob)
+    usage = method(ClientCalls._usage)
+    policies = method(ClientCalls._policies)
 
     @contextmanager
     def stream(
@@ -82,6 +92,67 @@ class Client(ClientCalls):
     def snapshots(self) -> list[Snapshot]:
         """Your snapshots, oldest first."""
         return [Snapshot(self._link, data) for data in send(self._link, self._snapshots())]
+
+    @contextmanager
+    def stream_judge(
+        self, code: Code, language: str = "python", *, cases: Iterable[Case], **options: Unpack[JudgeOptions]
+    ) -> Iterator[JudgeStream]:
+        """As `judge`, and gives each case once it has been judged. Leaving the block kills the judge."""
+        call = self._stream_judge(code, language, cases, options)
+        with open_events(self._link, call, _events.of_judge()) as source:
+            yield JudgeStream(*source)
+
+    def blobs(self) -> list[Blob]:
+        """Your blobs, in the order of their ids."""
+        return send_pages(self._link, self._blobs())
+
+    @overload
+    def submit(
+        self,
+        code: Code,
+        language: str = "python",
+        *,
+        idempotency_key: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> StoredJob[Result]: ...
+
+    @overload
+    def submit(
+        self,
+        code: Code,
+        language: str = "python",
+        *,
+        cases: Iterable[Case],
+        idempotency_key: str | None = None,
+        **options: Unpack[JudgeOptions],
+    ) -> StoredJob[Judgement]: ...
+
+    def submit(
+        self,
+        code: Code,
+        language: str = "python",
+        *,
+        cases: Iterable[Case] | None = None,
+        idempotency_key: str | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> StoredJob[Result | Judgement]:
+        """Stores a `run`, or with `cases` a `judge`, to be run in its turn.
+
+        The same call with the same `idempotency_key` gives the same job, so it is safe to repeat.
+        """
+        call = submit_job(self, code, language, cases, idempotency_key, options)
+        return StoredJob(self._link, send(self._link, call))
+
+    def job(self, id: str) -> StoredJob[Result | Judgement]:
+        """The stored job with this id."""
+        return StoredJob(self._link, send(self._link, find_job(id)))
+
+    def jobs(
+        self, *, state: JobState | None = None, limit: int | None = 100
+    ) -> list[StoredJob[Result | Judgement]]:
+        """Your stored jobs, newest first. With `limit=None`, all of them."""
+        found = send_pages(self._link, list_jobs(state, limit))
+        return [StoredJob(self._link, described) for described in found]
 
     def close(self) -> None:
         """Closes the connections, and stops a local engine with all of its sandboxes."""

@@ -13,7 +13,7 @@ from .. import _events
 from .._calls import Call
 from .._events import EventParser, Item, Outcome
 from .._link import Link
-from .._results import Cell, Chunk, Result, Rich
+from .._results import CaseResult, Cell, Chunk, Judgement, Result, Rich
 from .._websocket import Connection
 from .transport import open_response, read_body
 
@@ -46,6 +46,10 @@ class Stream(_Events[Chunk, Result]):
 
 class CellStream(_Events[Chunk | Rich, Cell]):
     """A running cell. Iterate over it for its output and its displays, in their order."""
+
+
+class JudgeStream(_Events[CaseResult, Judgement]):
+    """A running judge. Iterate over it for each case, once that has been judged."""
 
 
 class Process(Stream):

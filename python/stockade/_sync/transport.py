@@ -13,6 +13,7 @@ import httpx2
 
 from .._calls import (
     Call,
+    Pages,
 )
 from .._errors import from_response
 from .._lifecycle import CANCEL_GRACE, Deletion, Operation
@@ -30,6 +31,12 @@ class _HasLink(Protocol):
 def send(link: Link[httpx2.Client], call: Call[T]) -> T:
     with link.translate_errors():
         return call.read(link.http.request(**call.request(trace), content=call.body))
+
+
+def send_pages(link: Link[httpx2.Client], pages: Pages[T]) -> list[T]:
+    for call in pages:
+        send(link, call)
+    return pages.items
 
 
 def run_operation(operation: Operation[T]) -> T:
