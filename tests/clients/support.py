@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stockade import StockadeError
+from stockade import AsyncStoredJob, StockadeError
 
 CHECKOUT = Path(__file__).parents[2]
 WAIT_TIMEOUT = 120
@@ -92,7 +92,9 @@ class Blocking:
                 return await value
 
             return self._wrap(self._portal.call(wait))
-        is_async = hasattr(value, "__aenter__") or hasattr(value, "__anext__")
+        is_async = (
+            hasattr(value, "__aenter__") or hasattr(value, "__anext__") or isinstance(value, AsyncStoredJob)
+        )
         return Blocking(self._portal, value) if is_async else value
 
     def __getattr__(self, name):
