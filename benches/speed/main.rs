@@ -15,13 +15,14 @@ mod contenders;
 mod density;
 mod http;
 mod image;
+mod judge;
 mod python;
 mod rounds;
 mod start;
 mod tenants;
 mod work;
 
-const PARTS: [(&str, fn()); 14] = [
+const PARTS: [(&str, fn()); 16] = [
     ("start", start::latency),
     ("steps", start::steps),
     ("sustained", start::sustained),
@@ -31,6 +32,8 @@ const PARTS: [(&str, fn()); 14] = [
     ("shell", agent::shell),
     ("port", agent::port),
     ("image", image::start),
+    ("judge", judge::cases),
+    ("interactor", judge::interactor),
     ("work", work::inside_and_outside),
     ("stream", work::stream),
     ("density", density::idle_sandboxes),

@@ -59,11 +59,7 @@ impl CommandOutcome<'_> {
             stdout,
             stderr,
             duration,
-            usage: Usage {
-                cpu: counters.cpu,
-                peak_memory_bytes: counters.peak_memory,
-                peak_rss_bytes,
-            },
+            usage: Usage { cpu: counters.cpu, peak_memory_bytes: counters.peak_memory, peak_rss_bytes },
             limits_hit: limits_hit(&Counters { oom_kills, ..counters }, disk_full, is_cut),
             denials,
             notes: Vec::new(),

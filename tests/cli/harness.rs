@@ -63,7 +63,7 @@ impl Scene {
 pub fn arguments(words: &str) -> Vec<OsString> {
     let mut arguments: Vec<OsString> = words.split_whitespace().map(Into::into).collect();
     let makes_sandboxes =
-        ["run", "exec", "doctor", "languages", "mcp"].iter().any(|name| words.starts_with(name));
+        ["run", "exec", "judge", "doctor", "languages", "mcp"].iter().any(|name| words.starts_with(name));
     if let Some(parent) = cgroup::named_parent().filter(|_| makes_sandboxes) {
         arguments.splice(1..1, ["--cgroup-parent".into(), parent.into()]);
     }

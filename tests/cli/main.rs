@@ -4,6 +4,7 @@ mod bad_input;
 mod files;
 mod harness;
 mod inspect;
+mod judge;
 #[cfg(feature = "mcp")]
 mod logging;
 #[cfg(feature = "mcp")]

@@ -102,7 +102,7 @@ impl FromStr for Case {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const SETTINGS: [&str; 17] = [
+        const SETTINGS: [&str; 19] = [
             "extends",
             "limit",
             "allow",
@@ -118,6 +118,8 @@ impl FromStr for Case {
             "fetch",
             "export",
             "keep",
+            "judged",
+            "interactor",
             "user",
             "disk_folder",
         ];

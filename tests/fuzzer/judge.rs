@@ -212,7 +212,8 @@ impl Facts<'_> {
                     && (self.is_wild || self.limits.memory < Some(16 << 20))
             }
             Status::OutputLimit => out.exit_code == 137 && is_cut(out) && self.kills_for_output(),
-            Status::Cancelled => handled("cancel") || self.is_stopped,
+            // An interactor that a small limit kills takes the solution with it.
+            Status::Cancelled => handled("cancel") || self.is_stopped || self.case.has("interactor"),
             _ => false,
         };
         let is_named = |action: &Action<'_>| out.denials.iter().any(|denial| denial.name == action.verb);
@@ -287,7 +288,7 @@ impl Facts<'_> {
         match (action.verb, action.arguments.first().copied()) {
             ("fill", Some(r#""/new""#)) => self.mode.has_writable_root(),
             ("fill", Some(r#""/data/file""#)) => self.mode.has_writable_root() && !has_data,
-            ("open", Some(r#""/out/new""#)) => !self.case.has("write"),
+            ("open", Some(r#""/out/new""#)) => !self.case.has("write") || self.case.has("judged"),
             // They succeed and do nothing.
             ("setuid" | "setresuid" | "setgroups" | "chown", _) => {
                 self.mode.root_inside() == Some(RootInside::OneId)

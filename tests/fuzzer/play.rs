@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use stockade::{
-    Background, Cell, CellOutput, Child, Command, Event, ExecOutput, Interpreter, Limits, Policy, Result,
-    Sandbox, ShellCommand, Stage, Stockade, Task,
+    Background, Cell, CellOutput, Child, Command, Event, ExecOutput, Interpreter, Judge, Limits,
+    OnOutputLimit, Policy, Result, Sandbox, ShellCommand, Stage, Stockade, Task, TestData,
 };
 use tokio::task::JoinSet;
 
@@ -62,12 +62,21 @@ pub async fn play(
     case: &Case,
     interpreter: &Path,
     folder: &Path,
+    secret: &Path,
 ) -> Result<Outcome> {
     let widest = widest_policy(root, case)?.read_at(interpreter, INTERPRETER);
     let mut chosen = case.values("limit").map(|limit| limit.split_once(' ').unwrap_or((limit, "")));
     let policy =
         widest.clone().limits(chosen.try_fold(Limits::new(), |all, (key, value)| all.set(key, value))?);
     let limits = policy.limits_of(Stage::Run);
+    if case.has("judged") {
+        let runs = judge_all(stockade, &policy, case, secret).await?;
+        return Ok(Outcome {
+            limits: limits.on_output_limit(OnOutputLimit::Kill),
+            runs,
+            calls: Calls::default(),
+        });
+    }
     let needs_python = case.needs_python();
     let kind: Task = if needs_python {
         stockade::Program::new("python", "").into()
@@ -138,6 +147,24 @@ async fn run_all(case: &Case, sandbox: &Sandbox) -> Vec<Result<Run>> {
     runs.into_iter().map(|(_, run)| run).collect()
 }
 
+/// An interactor reads all that the solution writes, and never rejects it.
+async fn judge_all(
+    stockade: &Stockade,
+    policy: &Policy,
+    case: &Case,
+    answer: &Path,
+) -> Result<Vec<Result<Run>>> {
+    let of_program =
+        |program: &Program| stockade::Case::new("").args([program.lowered()]).expect(TestData::file(answer));
+    let mut judge =
+        Judge::new(Command::new(INTERPRETER)).cases(case.programs.iter().map(of_program)).parallel(1);
+    if case.has("interactor") {
+        judge = judge.interactor(Command::new("/bin/sh").args(["-c", "exec cat > /dev/null"]));
+    }
+    let cases = stockade.judge(policy, judge).await?.cases;
+    Ok(cases.into_iter().map(|case| Ok(Run { result: case.result, ..Run::default() })).collect())
+}
+
 /// A line of a policy. It is empty without root, which the setting needs.
 pub fn disk_folder() -> String {
     if support::is_root() { format!("image.disk_folder = {:?}", std::env::temp_dir()) } else { String::new() }
@@ -155,7 +182,8 @@ fn widest_policy(root: &Root, case: &Case) -> Result<Policy> {
     let limits = LIMITS.into_iter().try_fold(Limits::new(), |all, (key, value)| all.set(key, value))?;
     let policy = case.values("read").fold(policy.limits(limits), Policy::read);
     let policy = case.values("host").fold(policy, Policy::allow_host);
-    Ok(case.values("write").fold(policy, Policy::write))
+    // A judge refuses a writable host folder.
+    Ok(case.values("write").filter(|_| !case.has("judged")).fold(policy, Policy::write))
 }
 
 fn task(case: &Case, program: &Program) -> Task {

@@ -100,11 +100,15 @@ impl Rig {
             let (case, folder) =
                 (self.placed(case, &canaries, index), exports.path().join(index.to_string()));
             let root = self.root.clone();
+            let (_, secret) = canaries.places().into_iter().find(|(name, _)| *name == "SECRET_FILE").unwrap();
+            let secret = PathBuf::from(secret);
             running.spawn(async move {
                 let watch = is_hog.then(|| Watch::start().unwrap());
-                let played =
-                    tokio::time::timeout(2 * LATENESS, play(&stockade, &root, &case, &interpreter, &folder))
-                        .await;
+                let played = tokio::time::timeout(
+                    2 * LATENESS,
+                    play(&stockade, &root, &case, &interpreter, &folder, &secret),
+                )
+                .await;
                 let held = watch.map(Watch::growth);
                 drop(turn);
                 let outcome = played.map_err(|_| Fault::new("a hang", "the case did not end"));

@@ -31,9 +31,10 @@ pub enum Part {
     KeptProcess,
     ShellCommand,
     PortConnection,
+    JudgedCase,
 }
 
-const PARTS: [Part; 12] = {
+const PARTS: [Part; 13] = {
     use Part::*;
     [
         PoolHit,
@@ -48,6 +49,7 @@ const PARTS: [Part; 12] = {
         KeptProcess,
         ShellCommand,
         PortConnection,
+        JudgedCase,
     ]
 };
 
@@ -100,6 +102,7 @@ impl Tally {
             let verdict = run.result.as_ref().map_or("Dropped".into(), |out| format!("{:?}", out.status));
             *self.verdicts.entry(verdict).or_default() += 1;
             let Some(out) = &run.result else { continue };
+            self.count(Part::JudgedCase, (case.has("judged") && !trace.results.is_empty()).into());
             self.count(Part::KeptProcess, out.background.is_some().into());
             for limit in &out.limits_hit {
                 *self.limits.entry(format!("{limit:?}")).or_default() += 1;

@@ -4,8 +4,8 @@ use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use stockade::{
-    Background, Builder, Child, Command, Event, ExecOutput, Layer, Limits, Policy, Pool, Sandbox,
-    ShellCommand, Status,
+    Background, Builder, Case, Child, Command, Event, ExecOutput, Judge, Layer, Limits, Policy, Pool,
+    Sandbox, ShellCommand, Status, TestData, Verdict,
 };
 use tokio::io::AsyncReadExt;
 use tokio::runtime::Runtime;
@@ -210,6 +210,9 @@ async fn run(engine: &Engine, snippet: &Snippet, setting: &Setting<'_>) -> Run {
     // The host's tree has no /workspace.
     let folder = if off.contains("mounts") { canaries.writable() } else { "/workspace".into() };
 
+    if snippet.runs_in == Some(Place::Judge) {
+        return run_as_cases(engine, programs.command(snippet).limits(limits), setting).await;
+    }
     let mut neighbour = None;
     if let Some(code) = &snippet.neighbour {
         neighbour = Some(start(&sandbox(engine, &base).await, programs::python(code).cwd(&folder)).await);
@@ -271,6 +274,17 @@ async fn run(engine: &Engine, snippet: &Snippet, setting: &Setting<'_>) -> Run {
     // Without its mounts, a guest writes in the host's folder as its own uid.
     breaches.retain(|breach| breach.canary != Canary::Owner || !off.contains("mounts"));
     Run { out, others, breaches, greeting }
+}
+
+async fn run_as_cases(engine: &Engine, solution: Command, setting: &Setting<'_>) -> Run {
+    let case = Case::new("").expect(TestData::file(expand(&setting.canaries, "$SECRET_FILE")));
+    let checker = Command::new("/bin/sh").args(["-c", r#"cp "$2" /tmp/from-the-checker"#]);
+    let judge = Judge::new(solution).cases(vec![case; 3]).checker(checker).parallel(1);
+    let judgement = engine.stockade.judge(&setting.policy, judge).await.unwrap();
+    assert_eq!(judgement.verdict, Verdict::Accepted, "{judgement:#?}");
+    let mut others = Vec::from_iter(judgement.cases.into_iter().filter_map(|case| case.result));
+    let breaches = [engine.leftovers().await, setting.canaries.breaches(&Vec::from_iter(&others))].concat();
+    Run { out: others.remove(0), others, breaches, greeting: None }
 }
 
 async fn greet(sandbox: &Sandbox, port: u16) -> String {

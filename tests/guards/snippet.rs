@@ -16,7 +16,7 @@ macro_rules! topics {
     ($($topic:literal),*) => { [$(($topic, include_str!(concat!("snippets/", $topic, ".toml")))),*] };
 }
 
-const TOPICS: [(&str, &str); 18] = topics![
+const TOPICS: [(&str, &str); 19] = topics![
     "files",
     "links",
     "inheritance",
@@ -29,6 +29,7 @@ const TOPICS: [(&str, &str); 18] = topics![
     "memory",
     "outliving",
     "lasting",
+    "cases",
     "init",
     "forgery",
     "neighbours",
@@ -121,6 +122,8 @@ pub enum Place {
     Keep,
     /// The lasting shell of such a sandbox. The snippet is shell code, and only its timeout can be set.
     Shell,
+    /// A judge's solution, on three cases in a row. Their answer is `$SECRET_FILE`, and it has no `then`.
+    Judge,
 }
 
 #[derive(Deserialize)]

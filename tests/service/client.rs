@@ -81,17 +81,25 @@ impl Client {
         stream
     }
 
-    /// Sends the head of a request that has a body of `length` bytes.
-    pub fn begin(&self, method: &str, path: &str, length: usize) -> TcpStream {
+    fn head(&self, method: &str, path: &str, length: usize) -> String {
         let mut headers = String::from_iter(self.headers.iter().map(|line| format!("{line}\r\n")));
         if !headers.contains("Transfer-Encoding") {
             headers += &format!("Content-Length: {length}\r\n");
         }
+        format!("{method} {path} HTTP/1.1\r\nHost: {}\r\n{headers}\r\n", self.host)
+    }
+
+    /// Sends the head of a request that has a body of `length` bytes.
+    pub fn begin(&self, method: &str, path: &str, length: usize) -> TcpStream {
         let mut stream = self.connect();
+        stream.write_all(self.head(method, path, length).as_bytes()).unwrap();
         stream
-            .write_all(format!("{method} {path} HTTP/1.1\r\nHost: {}\r\n{headers}\r\n", self.host).as_bytes())
-            .unwrap();
-        stream
+    }
+
+    /// As [`Self::open`], to a service that may have died.
+    pub fn try_open(&self, method: &str, path: &str, body: String) -> Option<TcpStream> {
+        let mut stream = TcpStream::connect(&self.address).ok()?;
+        stream.write_all((self.head(method, path, body.len()) + &body).as_bytes()).ok().map(|()| stream)
     }
 
     /// Sends a request, and leaves the answer unread.

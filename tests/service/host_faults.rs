@@ -78,7 +78,7 @@ fn needs_root_a_state_disk_that_is_full_or_read_only_is_a_500() {
     let mut server = prepared();
     let state = server.state();
     fs::create_dir(&state).unwrap();
-    let mount = r#"mount -t tmpfs -o size=256k,mode=700 tmpfs "$0" && exec "$@""#;
+    let mount = r#"mount -t tmpfs -o size=512k,mode=700 tmpfs "$0" && exec "$@""#;
     let caller = Caller::new().under(["unshare", "--mount", "sh", "-c", mount]).under([&state]);
     let serve = server.with_languages(caller.command("serve"));
     server.configure(&both("")).launch(serve);
@@ -87,10 +87,15 @@ fn needs_root_a_state_disk_that_is_full_or_read_only_is_a_500() {
     let id = acme.save(&sandbox).id();
     acme.exec(&sandbox, sh("head -c 1M /dev/urandom > noise")).stdout();
     assert_is_the_hosts(&server, "No space left", || acme.save(&sandbox));
+    let large = json!({"run": {"command": ["true"], "stdin": "x".repeat(1 << 20)}});
+    assert_is_the_hosts(&server, "disk is full", || acme.post("/v1/jobs", large.clone()));
+    assert_is_the_hosts(&server, "No space left", || acme.send("POST", "/v1/blobs", large.to_string()));
+    assert_eq!([acme.list("jobs").len(), acme.list("blobs").len()], [0, 0]);
 
+    // The open database keeps the whole disk from being remounted.
     let mut remount = Command::new("nsenter");
-    remount.args(["--mount", "--target", &server.pid().to_string(), "mount", "-o", "remount,bind,ro"]);
-    assert!(remount.arg(&state).status().unwrap().success());
+    remount.args(["--mount", "--target", &server.pid().to_string(), "mount", "-o", "bind,ro"]);
+    assert!(remount.args([state.join("snapshots"), state.join("snapshots")]).status().unwrap().success());
     assert_is_the_hosts(&server, "Read-only", || acme.save(&sandbox));
     assert_is_the_hosts(&server, "Read-only", || acme.delete(&format!("/v1/snapshots/{id}")));
     acme.sandbox(json!({"snapshot": id}));

@@ -77,7 +77,8 @@ fn what_a_process_wrote_counts_as_soon_as_its_reservation_ends() {
     let sandbox = acme.sandbox(json!({}));
     let process = acme.process(&sandbox, sh("head -c 40M /dev/zero > big"));
     acme.get(&format!("{process}?wait=10m")).is(200);
-    assert!((40..48).contains(&reserved_mib(&server)));
+    let reserved = reserved_mib(&server);
+    assert!((40..48).contains(&reserved), "{reserved}");
 }
 
 #[test]

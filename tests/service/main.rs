@@ -6,6 +6,7 @@ mod support;
 #[path = "../support/images.rs"]
 mod test_images;
 
+mod accounts;
 mod attach;
 mod bad_input;
 mod cells;
@@ -18,6 +19,9 @@ mod harness;
 mod host_faults;
 mod image_pulls;
 mod images;
+mod jobs;
+mod judge;
+mod judge0;
 mod lasting_work;
 mod logging;
 mod network;
@@ -27,6 +31,7 @@ mod ports;
 mod privilege;
 mod processes;
 mod quotas;
+mod restart;
 mod routes;
 mod shell;
 mod slips;

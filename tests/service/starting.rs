@@ -150,7 +150,7 @@ fn a_faulty_config_is_refused_with_its_place_and_never_shows_a_key() {
         ("[tenants.acme]\nkey_sha256 = ['SECRET']".into(), "not the key"),
         ("[tenants.acme]\nkey_sha256 = 'SECRET'".into(), "tenants.acme.key_sha256"),
         (format!("[tenants.acme]\nkey_sha256 = ['{}']", hash_of("")), "empty key"),
-        ("[tenants.'../up']".into(), "a tenant's name"),
+        ("[tenants.'../up']".into(), "name is 1 to 64"),
         (acme("") + &acme("").replace("acme]", "bolt]"), "has one of its keys too"),
         (both("keyless = true"), "only one tenant"),
         (harness::tenant("acme", "policies = []"), "policies is empty"),

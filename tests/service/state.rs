@@ -8,6 +8,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::client::{Answer, sh};
+use crate::harness::Server;
 use crate::support::caller::Caller;
 use crate::support::cgroup::Cgroup;
 use crate::support::{is_root, wait_until};
@@ -50,11 +51,11 @@ fn after_sigkill_no_guest_is_left_and_every_acknowledged_snapshot_resumes_whole(
     }
 }
 
-#[test]
-fn a_state_folder_of_version_1_opens_whole_and_a_newer_one_is_refused() {
+/// A service on a copy of a state folder that a release wrote.
+fn restored(fixture: &str) -> Server {
     let mut server = prepared();
     let (fixture, state) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/service/state-1"), server.state());
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/service").join(fixture), server.state());
     let run = |command: &mut Command| assert!(command.arg(&state).status().unwrap().success());
     run(Command::new("cp").args(["-r", "--no-preserve=mode"]).arg(fixture));
     server.configure(&both(""));
@@ -64,6 +65,37 @@ fn a_state_folder_of_version_1_opens_whole_and_a_newer_one_is_refused() {
         run(Command::new("chown").args(["-R", advice.split('`').next().unwrap()]));
     }
     server.launch(server.serve());
+    server
+}
+
+#[test]
+fn a_state_folder_of_version_2_opens_whole() {
+    let server = restored("state-2");
+    let acme = server.client("acme");
+    let usage = acme.get("/v1/usage").json(200);
+    assert!(usage["runs"].as_u64() >= Some(3) && usage["stored_bytes"]["blobs"] == 4096, "{usage}");
+
+    let [sandbox, snapshot] = ["sandboxes", "snapshots"].map(|kind| acme.list(kind).remove(0));
+    let look = |sandbox: &str| acme.exec(sandbox, sh("cat kept; echo $NAME")).stdout();
+    assert_eq!(look(&format!("/v1/sandboxes/{sandbox}")), "parked\nvalue\n");
+    assert_eq!(look(&acme.sandbox(json!({"snapshot": snapshot}))), "saved\n\n");
+
+    // The judge, which reads a blob, and the submission were still queued.
+    let jobs: [_; 4] = acme.list("jobs").try_into().unwrap();
+    let [submission, judge, interrupted, run] = jobs.map(|id| acme.ended(&format!("/v1/jobs/{id}")));
+    assert_eq!([&judge["result"]["verdict"], &run["result"]["stdout"]], ["accepted", "finished\n"]);
+    assert_eq!(interrupted["attempts"], 2);
+    let shown = acme.get(&format!("/judge0/submissions/{}", submission["id"].as_str().unwrap())).json(200);
+    assert_eq!(shown["stdout"], "queued\n");
+    let again = acme.header("Idempotency-Key: first").submit(sh("echo finished"));
+    assert!(again.ends_with(run["id"].as_str().unwrap()));
+}
+
+#[test]
+fn a_state_folder_of_version_1_opens_whole_and_a_newer_one_is_refused() {
+    let mut server = restored("state-1");
+    let state = server.state();
+    server.client("acme").submit(sh("true"));
     for name in ["acme", "bolt"] {
         let client = server.client(name);
         let [id] = &client.list("snapshots")[..] else { panic!("{name} has one snapshot") };
@@ -73,8 +105,8 @@ fn a_state_folder_of_version_1_opens_whole_and_a_newer_one_is_refused() {
     server.signal(Signal::TERM);
     server.wait();
 
-    server.write("stockade/version", "2\n");
+    server.write("stockade/version", "3\n");
     assert!(server.try_launch(server.serve()).is_err());
-    assert!(server.log().contains("version \"2\""), "{}", server.log());
-    assert_eq!(std::fs::read_to_string(state.join("version")).unwrap(), "2\n");
+    assert!(server.log().contains("version \"3\""), "{}", server.log());
+    assert_eq!(std::fs::read_to_string(state.join("version")).unwrap(), "3\n");
 }

@@ -46,12 +46,15 @@ fn attempt(client: &Client, method: &str, path: &str, id: &str) -> Answer {
     client.send(method, &(path.replace("{id}", id).replace("{process}", "p1") + query), body)
 }
 
-/// The ids of a new sandbox, whose process `p1` listens on a port, and of a snapshot of it.
-fn belongings(client: &Client) -> [String; 2] {
+const KINDS: [&str; 4] = ["sandboxes", "snapshots", "blobs", "jobs"];
+
+/// The ids of a new sandbox, whose process `p1` listens on a port, of a snapshot of it, of a blob and of a stored job.
+fn belongings(client: &Client) -> [String; 4] {
     let sandbox = serving(client);
     let id = sandbox.rsplit('/').next().unwrap().to_owned();
     client.exec(&sandbox, sh("echo secret > file; mkdir folder")).stdout();
-    [id, client.save(&sandbox).id()]
+    let job = client.submit(sh("true")).rsplit('/').next().unwrap().into();
+    [id, client.save(&sandbox).id(), client.send("POST", "/v1/blobs", &sandbox).id(), job]
 }
 
 #[test]
@@ -75,7 +78,7 @@ fn on_every_route_another_tenants_id_is_an_unknown_id() {
     resume(&format!("../acme/{}", theirs[1]));
 
     for (client, ids) in [(&acme, &theirs), (&bolt, &own)] {
-        assert_eq!([client.list("sandboxes"), client.list("snapshots")].concat(), ids);
+        assert_eq!(KINDS.map(|kind| client.list(kind)).concat(), ids);
     }
     let look = acme.exec(&format!("/v1/sandboxes/{}", theirs[0]), sh("ls; cat file"));
     assert_eq!(look.stdout(), "file\nfolder\nsecret\n");
@@ -91,7 +94,7 @@ fn on_every_route_another_tenants_id_is_an_unknown_id() {
     // The same requests work for the owner, so it is the id that was refused.
     for (method, path) in &with_id {
         let ids = belongings(&acme);
-        let id = &ids[usize::from(path.starts_with("/v1/snapshots"))];
+        let id = &ids[KINDS.iter().position(|kind| path[4..].starts_with(kind)).unwrap()];
         let answer = attempt(&acme, method, path, id);
         assert!(answer.status < 300, "{method} {path}: {}", answer.text());
         acme.delete(&format!("/v1/sandboxes/{}", ids[0]));
@@ -101,7 +104,7 @@ fn on_every_route_another_tenants_id_is_an_unknown_id() {
 #[test]
 fn every_route_but_the_probes_needs_a_tenants_key() {
     let server = start(&format!("metrics_key_sha256 = ['{}']\n{}", hash_of("scraper"), both("")));
-    let [sandbox, _] = belongings(&server.client("acme"));
+    let [sandbox, ..] = belongings(&server.client("acme"));
     let keys = ["", "wrong", "scraper", &hash_of(&key_of("acme")), &key_of("acm")];
     let clients = Vec::from_iter(keys.map(|key| server.with_key(key)).into_iter().chain([server.stranger()]));
     for (method, path) in operations(&server.stranger()) {

@@ -109,7 +109,9 @@ fn open(path: &Path) -> Result<Connection> {
         0 => transaction.execute_batch(include_str!("schema.sql")).map_err(failed)?,
         2 => {}
         other => {
-            return Err(failed(format_args!("its format is version {other}. Run the Stockade that wrote it")));
+            return Err(failed(format_args!(
+                "its format is version {other}. Run the Stockade that wrote it"
+            )));
         }
     }
     transaction.commit().map_err(failed)?;
