@@ -105,9 +105,13 @@ impl Language {
         })
     }
 
-    /// Whether this is how its runtime reports an uncaught exception.
-    pub(crate) fn shows_crash(&self, stderr: &str) -> bool {
-        stderr.lines().any(|line| self.definition.crash_lines.iter().any(|start| line.starts_with(start)))
+    /// The texts in `stderr` by which its runtime reports an uncaught exception. None is empty.
+    pub(crate) fn signs_of_crash<'a>(&'a self, stderr: &'a str) -> impl Iterator<Item = &'a str> {
+        let found = |sign: &'a String| match sign.strip_prefix('*') {
+            Some(part) => stderr.contains(part).then_some(part),
+            None => stderr.lines().any(|line| line.starts_with(sign)).then_some(sign.as_str()),
+        };
+        self.definition.crash_lines.iter().filter_map(found).filter(|sign| !sign.is_empty())
     }
 
     /// The parts of `/etc` and `/var` that its toolchain needs.

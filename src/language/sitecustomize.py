@@ -53,7 +53,7 @@ def read_from(file: int) -> None:
     os.dup2(file, 0)
     old = sys.stdin
     new = open(0, encoding=old.encoding, errors=old.errors, newline="\n", closefd=False)  # noqa: SIM115
-    new.buffer.raw.name = "<stdin>"
+    new.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
     vars(sys).update(stdin=new, __stdin__=new)
 
 

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, getppid, pidfd_open};
+use sha2::{Digest, Sha256};
 use stockade::{Builder, Policy, Result, Setting};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
@@ -22,7 +23,7 @@ use tokio_util::task::TaskTracker;
 use super::admission::Admission;
 use super::audience::Audience;
 use super::audit::AuditLog;
-use super::config::{ByteSize, HostConfig, HttpConfig, NO_TIMEOUT, Settings, TenantConfig, Timeout};
+use super::config::{ByteSize, HostConfig, HttpConfig, NO_TIMEOUT, Name, Settings, TenantConfig, Timeout};
 use super::connections::{self, Connections};
 use super::images::ImageCache;
 use super::keys::{self, KeyHash};
@@ -77,6 +78,7 @@ pub fn serve(builder: Builder, options: EngineOptions<'_>) -> Result<()> {
 async fn run(builder: Builder, options: EngineOptions<'_>, parent_gone: oneshot::Receiver<()>) -> Result<()> {
     let mut terminate =
         signal(SignalKind::terminate()).map_err(|cause| internal_error("watch for signals", cause))?;
+    let has_lasting_state = options.state_dir.is_some();
     let (folder, key) = (TempFolder::create()?, keys::generate()?);
     let socket = folder.path.join("socket");
     let listener = Listener::bind(&format!("unix:{}", socket.display())).await?;
@@ -87,6 +89,9 @@ async fn run(builder: Builder, options: EngineOptions<'_>, parent_gone: oneshot:
     }
     service.requests.close();
     accepting.abort();
+    if has_lasting_state {
+        super::usage::save_all(&service).await;
+    }
     super::shut_down(&service).await;
     Ok(())
 }
@@ -109,13 +114,16 @@ async fn start(
     }
     let state_dir = std::path::absolute(options.state_dir.unwrap_or(&folder.path));
     let state_dir = state_dir.map_err(|cause| config_error(format!("state_dir: {cause}")))?;
-    let state = state::StateFolder::open(state_dir, &ServiceUser::Current)?.into_state()?;
+    // Clients with different mounts can share a state folder, and none may run another's stored job.
+    let key_name = hex::encode(&Sha256::digest(policy.to_string())[..16]);
+    let state =
+        state::StateFolder::open(state_dir, &ServiceUser::Current)?.into_state(Some(key_name.clone()))?;
     let settings = settings();
     let stockade = pool::configure(builder, &settings.pool).build().await?;
     let readiness = api::Readiness::new(&stockade, [&policy].into_iter()).await?;
     let admission = Admission::new(&settings.host)?;
     let tenants = Tenants::new(stockade.clone(), admission.clone(), policies, Some(ImageCache::Callers));
-    tenants.update(BTreeMap::from([("local".into(), tenant_config(key, sources))]), Vec::new())?;
+    tenants.update(BTreeMap::from([("local".into(), tenant_config(key, key_name, sources))]), Vec::new())?;
     Ok(Service {
         connections: Connections::new(settings.http.max_connections.get()),
         metrics: Metrics::new().map_err(|cause| internal_error("set up the metrics", cause))?,
@@ -157,9 +165,10 @@ fn settings() -> Settings {
     Settings { host, http, ..Settings::default() }
 }
 
-fn tenant_config(key: &str, policies: Vec<PathBuf>) -> TenantConfig {
+fn tenant_config(key: &str, key_name: String, policies: Vec<PathBuf>) -> TenantConfig {
     TenantConfig {
         key_sha256: vec![KeyHash::of(key.as_bytes())],
+        keys: BTreeMap::from([(Name(key_name), KeyHash::of(key.as_bytes()))]),
         policies,
         max_concurrent: NonZero::<u32>::MAX,
         max_sandboxes: u32::MAX,

@@ -237,7 +237,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     stockade.restrict_to(&Vec::from_iter(policies.values().chain(readiness.stand_in()).cloned())).await?;
     service_user.switch_to()?;
 
-    let state = folder.into_state()?;
+    let state = folder.into_state(None)?;
     let image_cache = has_images.then_some(ImageCache::PerTenant);
     let tenants = Tenants::new(stockade.clone(), admission.clone(), policies, image_cache);
     tenants.update(tenant_configs, metrics_keys)?;

@@ -47,10 +47,12 @@ impl StateFolder {
         Ok(Self { path, handle, database })
     }
 
-    pub fn into_state(self) -> Result<State> {
+    /// With `only_key`, this process runs only the stored jobs of the key with that name.
+    pub fn into_state(self, only_key: Option<String>) -> Result<State> {
         let (inside, Self { path, handle, database }) = (path_of(&self.handle), self);
         bring_up_to_date(&inside, &handle).map_err(|cause| unusable(&path, cause))?;
-        let jobs = SqliteJobs::new(database.clone(), &inside).map_err(|cause| unusable(&path, cause))?;
+        let mut jobs = SqliteJobs::new(database.clone(), &inside).map_err(|cause| unusable(&path, cause))?;
+        jobs.only_key = only_key;
         Ok(State {
             snapshots: Box::new(DiskStore::new(inside.join("snapshots"), handle.clone())),
             parked: ParkingStore::new(

@@ -26,7 +26,7 @@ pub(super) fn serve(
     let mut bytes = vec![0; length];
     stream.read_exact(&mut bytes)?;
     let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(malformed)?;
-    for (index, name) in checked_names(&mut archive, limit)?.into_iter().enumerate() {
+    for (index, name) in checked_names(&mut archive, length as u64, limit)?.into_iter().enumerate() {
         let (entry, path) = (archive.by_index(index).map_err(malformed)?, folder.join(&name));
         if paths::is_folder_path(&name) {
             create::folder(&path)?;
@@ -47,11 +47,11 @@ pub(super) fn serve(
 }
 
 /// Nothing is written unless all of the archive's headers are good.
-fn checked_names(archive: &mut Archive, limit: u64) -> Result<Vec<PathBuf>> {
+fn checked_names(archive: &mut Archive, length: u64, limit: u64) -> Result<Vec<PathBuf>> {
     if archive.len() > MAX_ENTRIES {
         return Err(Error::too_large(format!("the zip archive has more than {MAX_ENTRIES} entries")));
     }
-    let (mut room, count) = (limit, archive.len());
+    let (mut room, mut unread, count) = (limit, length, archive.len());
     let check = |index| {
         let entry = archive.by_index_raw(index).map_err(malformed)?;
         // Some tools on Windows write backslashes.
@@ -60,6 +60,9 @@ fn checked_names(archive: &mut Archive, limit: u64) -> Result<Vec<PathBuf>> {
         if entry.is_symlink() {
             return Err(malformed(format_args!("{name:?} is a link")));
         }
+        // Otherwise one long stream could be inflated once for each entry.
+        unread =
+            unread.checked_sub(entry.compressed_size()).ok_or_else(|| malformed("its entries overlap"))?;
         room = room.checked_sub(entry.size()).ok_or_else(|| {
             over_disk_limit(format!("the zip archive's files exceed the disk limit of {limit} bytes"))
         })?;

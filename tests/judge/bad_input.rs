@@ -19,6 +19,11 @@ async fn each_refusal_names_its_field() {
         (with(case("", "too long").limits(small)), ErrorCode::InvalidRequest, "cases[1].expected_output"),
         (with(Case::new("").args(["a\0b"])), ErrorCode::InvalidRequest, "cases[1].args"),
         (with(Case::new("")).checker(python("").stdin("x")), ErrorCode::InvalidRequest, "checker.stdin"),
+        (
+            with(Case::new("")).interactor(python("").merge_output()),
+            ErrorCode::InvalidRequest,
+            "interactor.merge_output",
+        ),
     ] {
         let error = stockade.judge(&policy(), judge).await.unwrap_err();
         assert_eq!((error.code(), error.field()), (code, Some(field)), "{error}");

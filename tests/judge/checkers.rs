@@ -69,3 +69,32 @@ async fn a_checker_that_changed_is_compiled_again() {
         assert_verdicts(&stockade.judge(&crate::policy(), judge).await.unwrap(), &[verdict]);
     }
 }
+
+#[tokio::test]
+async fn a_solution_cannot_make_a_checker_that_quotes_it_fail() {
+    let checker = python("import sys; sys.exit(2 * f'found {open(sys.argv[2]).read()}')");
+    let cases =
+        ["x\n  File \"a\", line 1\n".into(), "x".repeat(1_000_000)].map(|output: String| case(&output, ""));
+    assert_verdicts(
+        &judge(Judge::new(Command::new("cat")).cases(cases).checker(checker)).await,
+        &[WrongAnswer; 2],
+    );
+}
+
+#[tokio::test]
+async fn an_uncaught_exception_that_exits_with_1_is_a_checker_error() {
+    let crashes = [
+        ("ruby", "raise 'fault'"),
+        ("lua", "error('fault')"),
+        ("javascript", "null.fault"),
+        ("r", "stop('fault')"),
+    ];
+    for (language, code) in crashes.into_iter().filter(|(language, _)| crate::support::has_language(language))
+    {
+        let judge =
+            Judge::new(Command::new("true")).cases([case("", "")]).checker(Program::new(language, code));
+        let judgement = crate::judge(judge).await;
+        assert_verdicts(&judgement, &[CheckerError]);
+        assert_eq!(judgement.cases[0].checker.as_ref().unwrap().exit_code, 1, "{language}");
+    }
+}

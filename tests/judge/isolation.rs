@@ -59,8 +59,14 @@ async fn the_compiler_cannot_include_an_answer() {
     let (stockade, showing) = (support::stockade().await, policy().read(folder.path()));
     let control = stockade.judge(&showing, Judge::new(solution).cases([Case::new("")])).await.unwrap();
     assert_eq!(control.verdict, Accepted);
-    let error = stockade.judge(&showing, hidden).await.unwrap_err();
-    assert!(error.to_string().contains("the solution could read"), "{error}");
+    // A compiler's error could quote the file, so nothing is compiled.
+    let broken = || Judge::new(Program::new("c", "int ("));
+    let answered = broken().cases([Case::new("").expect(TestData::file(&answer))]);
+    let checked = broken().cases([Case::new("")]).checker(Program::load(&answer).unwrap().language("bash"));
+    for judge in [hidden, answered, checked] {
+        let error = stockade.judge(&showing, judge).await.unwrap_err();
+        assert!(error.to_string().contains("the solution could read"), "{error}");
+    }
 }
 
 #[tokio::test]
@@ -155,6 +161,36 @@ async fn no_case_finds_what_the_one_before_it_left() {
         let judge = Judge::new(solution).cases(vec![Case::new(""); 3]).parallel(1);
         assert_eq!(outputs(&stockade.judge(&policy, judge).await.unwrap()), ["01"; 3], "way {way}");
     }
+}
+
+#[tokio::test]
+async fn short_cases_share_a_stateless_sandbox() {
+    let judge =
+        Judge::new(Command::new("readlink").arg("/proc/self")).cases(vec![Case::new(""); 3]).parallel(1);
+    let mut pids = outputs(&crate::judge(judge).await);
+    pids.dedup();
+    assert_eq!(pids.len(), 3, "without one, the other guards here would not test it");
+}
+
+#[tokio::test]
+async fn reading_a_hole_leaves_no_block_for_the_next_case() {
+    let code = r#"
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+__attribute__((section(".far"), aligned(1 << 20))) char far = 1;
+int main(int count, char **args) {
+    struct stat before, after;
+    int fd = open(args[0], O_RDONLY);
+    fstat(fd, &before);
+    ((volatile char *)mmap(0, 1 << 20, PROT_READ, MAP_SHARED, fd, 0))[1 << 19];
+    fstat(fd, &after);
+    printf("%d", after.st_blocks > before.st_blocks);
+}"#;
+    let judgement =
+        judge(Judge::new(Program::new("c", code)).cases(vec![Case::new(""); 3]).parallel(1)).await;
+    assert_eq!(outputs(&judgement), ["1"; 3]);
 }
 
 #[tokio::test]

@@ -66,7 +66,10 @@ fn a_tenant_sees_its_policies_with_their_limits() {
 
 #[test]
 fn only_a_listed_origin_may_call_from_a_browser_and_it_needs_a_key() {
-    let server = start(&format!("[http]\ncors_origins = ['https://app.example.com/']\n{}", both("")));
+    let server = start(&format!(
+        "[http]\ncors_origins = ['https://app.example.com/']\n{}",
+        tenant("acme", "keyless = true")
+    ));
     let from = |origin: &str| server.stranger().header(&format!("Origin: https://{origin}"));
     let allowed = |origin| {
         let preflight =
@@ -79,6 +82,8 @@ fn only_a_listed_origin_may_call_from_a_browser_and_it_needs_a_key() {
     );
     let refused = from("app.example.com").run(sh("true"));
     assert!(refused.is(401).header("access-control-allow-origin").is_some());
+    server.stranger().get("/api/v2/runtimes").is(200);
+    from("app.example.com").get("/api/v2/runtimes").is(401);
 }
 
 #[test]

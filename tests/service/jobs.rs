@@ -109,16 +109,29 @@ fn a_result_expires_and_gives_its_bytes_back() {
 }
 
 #[test]
-fn tenants_take_turns() {
-    let server = start(&format!("{ONE_AT_A_TIME}{}", both("")));
+fn one_tenants_long_jobs_do_not_hold_up_anothers() {
+    let server = start(&format!("[host]\nmax_running_jobs = 2\n{}", both("")));
     let (acme, bolt) = (server.client("acme"), server.client("bolt"));
-    let (first, _sleeper) = acme.block_queue();
-    for client in [&acme, &acme, &acme, &acme, &bolt, &bolt] {
-        client.submit(sh("true"));
+    let [(first, _sleeper), _second] = [(); 2].map(|()| acme.block_queue());
+    let waiting = acme.submit(sh("true"));
+    for job in [(); 3].map(|()| bolt.submit(sh("true"))) {
+        assert_eq!(bolt.ended(&job)["state"], "finished");
     }
+    assert_eq!(acme.get(&waiting).json(200)["state"], "queued");
     acme.delete(&first).is(200);
-    let order = String::from_iter(server.audit(7).iter().map(|line| &line["tenant"].as_str().unwrap()[..1]));
-    assert_eq!(order, "ababaaa");
+    assert_eq!(acme.ended(&waiting)["state"], "finished");
+}
+
+#[test]
+fn a_repeat_gets_its_job_although_its_blob_is_gone() {
+    let server = start(&both(""));
+    let acme = server.client("acme").header("Idempotency-Key: first");
+    let blob = acme.send("POST", "/v1/blobs", "data").id();
+    let request = json!({"judge": with(sh("cat"), json!({"cases": [{"stdin_blob": blob}]}))});
+    let id = acme.post("/v1/jobs", request.clone()).json(202)["id"].take();
+    acme.delete(&format!("/v1/blobs/{blob}")).is(204);
+    assert_eq!(acme.post("/v1/jobs", request.clone()).json(202)["id"], id);
+    server.client("acme").header("Idempotency-Key: second").post("/v1/jobs", request).is(400);
 }
 
 #[test]

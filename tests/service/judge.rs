@@ -44,9 +44,11 @@ fn one_request_judges_a_cpp_submission_on_50_cases() {
     );
     assert!(line["cpu_ms"].as_f64() >= judgement["compile"]["usage"]["cpu_ms"].as_f64());
 
-    let plugin = with(request, json!({"compile_args": ["-fplugin=x"]}));
-    let error = server.client("acme").post("/v1/judge", plugin).error(400, "invalid_request");
-    assert_eq!(error["field"], "compile_args");
+    for arg in ["-fplugin=x", "-D@options"] {
+        let request = with(request.clone(), json!({"compile_args": [arg]}));
+        let error = server.client("acme").post("/v1/judge", request).error(400, "invalid_request");
+        assert_eq!(error["field"], "compile_args");
+    }
 }
 
 #[test]
@@ -109,4 +111,13 @@ fn a_blob_is_stored_once_for_its_tenant_within_a_quota() {
     acme.post("/v1/judge", request).error(400, "invalid_request");
     acme.send("POST", "/v1/blobs", &other).id();
     assert_eq!(std::fs::read_dir(server.state().join("blobs/acme")).unwrap().count(), 1);
+}
+
+#[test]
+fn a_case_that_needs_more_than_its_tenant_can_reserve_is_refused() {
+    let server = start(&both("max_memory = '128MiB'"));
+    let request = with(sh("true"), json!({"cases": [{}]}));
+    assert_eq!(server.client("acme").post("/v1/judge", request.clone()).json(200)["verdict"], "accepted");
+    let talking = with(request, json!({"interactor": sh("true")}));
+    assert!(server.client("acme").post("/v1/judge", talking).is(400).text().contains("needs 256 MiB"));
 }

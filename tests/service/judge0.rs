@@ -41,6 +41,7 @@ fn each_outcome_has_judge0s_status() {
     let echo = with(script("print(input())"), json!({"stdin": "a", "expected_output": "a"}));
     for (submission, id) in [
         (echo.clone(), 3),
+        (with(echo.clone(), json!({"number_of_runs": 3})), 3),
         (with(echo, json!({"expected_output": "b"})), 4),
         (with(script("while True: pass"), json!({"cpu_time_limit": "0.2"})), 5),
         (json!({"language_id": 50, "source_code": "int main( {"}), 6),
@@ -99,6 +100,7 @@ fn a_zip_that_aims_outside_or_is_a_bomb_is_refused() {
         ),
         ("z.writestr('a', 'x'); z.filelist[0].file_size = 1 << 40".into(), "disk limit"),
         ("z.writestr('a', bytes(8 << 20)); z.filelist[0].file_size = 1".into(), "zip archive"),
+        ("z.writestr('a', bytes(1 << 20)); z.filelist[0].compress_size = 1 << 20".into(), "overlap"),
         ("[z.writestr(str(name), '') for name in range(10_001)]".to_owned(), "10000 entries"),
     ] {
         let shown = with_zip(&statements);

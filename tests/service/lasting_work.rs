@@ -75,7 +75,8 @@ fn what_a_process_wrote_counts_as_soon_as_its_reservation_ends() {
     let server = start(&both_keeping("max_memory = '150MiB'"));
     let acme = server.client("acme");
     let sandbox = acme.sandbox(json!({}));
-    let process = acme.process(&sandbox, sh("head -c 40M /dev/zero > big"));
+    // The kernel's count can lag by a few pages for each core, and the account rounds down.
+    let process = acme.process(&sandbox, sh("head -c 42M /dev/zero > big"));
     acme.get(&format!("{process}?wait=10m")).is(200);
     let reserved = reserved_mib(&server);
     assert!((40..48).contains(&reserved), "{reserved}");

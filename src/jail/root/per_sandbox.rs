@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, fstat};
 use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
+use rustix::mount::{MountAttrFlags, UnmountFlags};
 
 use super::tree::{RootTree, WritableDisk, chown, is_folder};
 use super::{clone_bind_source, disk, image, limit_files, rights_of};
@@ -50,7 +50,9 @@ impl<'a> SandboxMounts<'a> {
                 NodeKind::Limits => limit_files::new_tmpfs(),
                 // Terminals come from one pool for the whole host.
                 NodeKind::Devpts => {
-                    mounts::new("devpts", &[("ptmxmode", "666"), ("mode", "620"), ("max", "32")], NOEXEC)
+                    let flags =
+                        if plan.is_stateless { NOEXEC | MountAttrFlags::MOUNT_ATTR_NOATIME } else { NOEXEC };
+                    mounts::new("devpts", &[("ptmxmode", "666"), ("mode", "620"), ("max", "32")], flags)
                 }
                 _ => return Ok((node, bind(node, proc.as_fd(), host_ids)?)),
             };

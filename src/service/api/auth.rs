@@ -31,7 +31,7 @@ use crate::service::{Service, lock};
 /// How many requests a tenant may have in progress beyond its running and queued commands.
 const EXTRA_REQUESTS: u64 = 64;
 /// A tenant's request and response bodies in memory may total this many times `max_body`.
-const MAX_BUFFERED_BODIES: u64 = 8;
+pub(super) const MAX_BUFFERED_BODIES: u64 = 8;
 const SAVE_ROUTE: &str = "/v1/sandboxes/{id}/snapshots";
 const CHUNK_BYTES: usize = 64 << 10;
 
@@ -79,7 +79,11 @@ pub(super) async fn require_key_or_keyless(
     next: Next,
 ) -> Response {
     let table = service.tenants.table();
-    let tenant = key_of(request.headers()).map_or(table.keyless.as_ref(), |key| table.owner_of(&key));
+    // With CORS, a browser no longer keeps other sites' pages away.
+    let is_from_page =
+        request.headers().contains_key(header::ORIGIN) && !service.settings.http.cors_origins.is_empty();
+    let keyless = table.keyless.as_ref().filter(|_| !is_from_page);
+    let tenant = key_of(request.headers()).map_or(keyless, |key| table.owner_of(&key));
     admit_and_run(service, tenant.cloned(), request, next).await
 }
 

@@ -55,7 +55,7 @@ fn describe(BlobInfo { id, size, created }: BlobInfo) -> Blob {
 ///
 /// A case names it as `stdin_blob` or `expected_blob`. It is kept until it is deleted.
 #[utoipa::path(post, path = "/v1/blobs", operation_id = "create_blob", tag = "judging",
-    request_body(content = BlobContent, content_type = "application/octet-stream"),
+    request_body(content = Option<BlobContent>, content_type = "application/octet-stream"),
     responses((status = 201, description = "It is on the disk", body = Blob))
 )]
 pub(super) async fn create(caller: Caller, body: Body) -> ApiResult<(StatusCode, Json<Blob>)> {

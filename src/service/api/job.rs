@@ -269,7 +269,11 @@ impl Job {
     /// `allowed` is the operator's list, in which a `*` at the end matches anything.
     pub fn check_compile_args(&self, allowed: &[String]) -> ApiResult<()> {
         let matches = |arg: &str, pattern: &str| {
-            pattern.strip_suffix('*').map_or(arg == pattern, |start| arg.starts_with(start))
+            // A compiler reads further options from `@FILE`, and gcc does so even after `-D`.
+            let fits = |start: &str| {
+                start.is_empty() || arg.strip_prefix(start).is_some_and(|rest| !rest.starts_with('@'))
+            };
+            pattern.strip_suffix('*').map_or(arg == pattern, fits)
         };
         match self
             .compile_args

@@ -1,7 +1,5 @@
 //! Submitting, reading, listing and cancelling stored jobs.
 
-use std::time::Duration;
-
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -16,13 +14,13 @@ use super::body::{JsonBody, Query};
 use super::job::Job;
 use super::judge::JudgeFields;
 use super::paging::PageSize;
-use super::{limits, offload, stored};
+use super::processes::Wait;
+use super::{offload, stored};
 use crate::logging::timestamp;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::internal_error;
-use crate::service::jobs::{JobInfo, JobKind, JobState, Jobs, Page};
+use crate::service::jobs::{JobInfo, JobKind, JobState, Jobs, NewJob, Page};
 
-const MAX_WAIT: Duration = Duration::from_secs(300);
 const MAX_KEY: usize = 255;
 
 /// One of `run` and `judge`.
@@ -73,9 +71,9 @@ pub(super) struct StoredJobs {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct WaitQuery {
-    /// How long to wait for it to end, such as `10s`, up to 5 minutes.
-    #[param(pattern = "^[0-9]{1,2}(ms|s)$")]
-    wait: Option<String>,
+    /// How long to wait for its end: seconds or `1.5s`, up to `10m`.
+    #[param(value_type = Option<String>, nullable = false, example = "1s")]
+    wait: Option<Wait>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -142,7 +140,7 @@ fn idempotency_key(headers: &HeaderMap) -> ApiResult<Option<String>> {
 /// It runs at least once, even across a crash, and gets exactly one result. With an `Idempotency-Key` that one of your
 /// stored jobs has, the answer is that job.
 #[utoipa::path(post, path = "/v1/jobs", operation_id = "submit_job", tag = "jobs", request_body = NewStoredJob,
-    params(("Idempotency-Key" = Option<String>, Header, nullable = false, pattern = "^[!-~]{1,255}$")),
+    params(("Idempotency-Key" = Option<String>, Header, nullable = false, example = "order-7")),
     responses((status = 202, description = "It is on the disk", body = StoredJob))
 )]
 pub(super) async fn submit(
@@ -158,9 +156,13 @@ pub(super) async fn submit(
     // With its keys in order, so that the same request has the same bytes.
     let mut request = Value::Object(request);
     request.sort_all_objects();
-    let mut job = stored::checked(&caller, kind, &request).map_err(|failure| failure.beneath(field))?;
-    job.idempotency_key = idempotency_key(&headers)?;
-    let job = stored::add(&caller, vec![job]).await?.pop().ok_or_else(no_such_job)?;
+    let job =
+        NewJob { idempotency_key: idempotency_key(&headers)?, ..stored::new_job(&caller, kind, &request)? };
+    let job = match stored::check(&caller, &job) {
+        Ok(()) => stored::add(&caller, vec![job]).await?.pop().ok_or_else(no_such_job)?,
+        // It may have been good the first time, before its blob was deleted.
+        Err(failure) => stored::earlier(&caller, job).await?.ok_or_else(|| failure.beneath(field))?,
+    };
     let location = [(header::LOCATION, format!("/v1/jobs/{}", job.id))];
     Ok((StatusCode::ACCEPTED, location, respond(&caller, job).await?).into_response())
 }
@@ -174,17 +176,8 @@ pub(super) async fn show(
     PathId(id): PathId,
     Query(query): Query<WaitQuery>,
 ) -> ApiResult<Response> {
-    let is_zero = |text: &String| text.trim_end_matches(['m', 's']).parse() == Ok(0.0);
-    let wait = query
-        .wait
-        .filter(|text| !is_zero(text))
-        .map(|text| limits::time(&text.into(), "wait"))
-        .transpose()?;
-    if wait > Some(MAX_WAIT) {
-        return Err(Failure::invalid("wait", "it is at most 5 minutes").with_hint("Ask again after that"));
-    }
-    respond(&caller, stored::find(&caller, &id, wait.unwrap_or_default()).await?.ok_or_else(no_such_job)?)
-        .await
+    let Wait(wait) = query.wait.unwrap_or_default();
+    respond(&caller, stored::find(&caller, &id, wait).await?.ok_or_else(no_such_job)?).await
 }
 
 /// Cancel a job

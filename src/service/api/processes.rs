@@ -34,7 +34,7 @@ pub(super) struct TenantProcess {
 /// How long a request may wait for something to happen.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct Wait(Duration);
+pub(super) struct Wait(pub Duration);
 
 #[derive(Clone, Copy, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use stockade::{ErrorCode, Status};
 use tokio::time::Instant;
 
-use super::auth::Caller;
+use super::auth::{Caller, MAX_BUFFERED_BODIES};
 use super::events::EncodedOutput;
 use super::job::Encoding;
 use super::judge::{JudgeRequest, PreparedJudge};
@@ -41,11 +41,23 @@ fn prepare(caller: &Caller, kind: JobKind, request: &[u8]) -> ApiResult<Prepared
     })
 }
 
-/// A job that could run now.
-pub(super) fn checked(caller: &Caller, kind: JobKind, request: &impl serde::Serialize) -> ApiResult<NewJob> {
+pub(super) fn check(caller: &Caller, job: &NewJob) -> ApiResult<()> {
+    prepare(caller, job.kind, &job.request).map(drop)
+}
+
+/// The stored job with the same idempotency key and the same request, if there is one.
+pub(super) async fn earlier(caller: &Caller, job: NewJob) -> ApiResult<Option<JobInfo>> {
+    if job.idempotency_key.is_none() {
+        return Ok(None);
+    }
+    let no_room = JobQuota { queued: 0, bytes: 0 };
+    let found = caller.service.state.jobs.store.add(&caller.tenant.name, vec![job], no_room).await?;
+    Ok(found.ok().and_then(|mut jobs| jobs.pop()))
+}
+
+pub(super) fn new_job(caller: &Caller, kind: JobKind, request: &impl serde::Serialize) -> ApiResult<NewJob> {
     let request = tokio::task::block_in_place(|| serde_json::to_vec(request));
     let request = request.map_err(|cause| internal_error("store a job", cause))?;
-    prepare(caller, kind, &request)?;
     Ok(NewJob {
         id: jobs::new_id()?,
         kind,
@@ -83,9 +95,12 @@ pub(super) async fn find(caller: &Caller, id: &str, wait: Duration) -> ApiResult
     Ok(jobs.wait(&caller.tenant.name, id, Instant::now() + wait, is_draining).await?)
 }
 
-/// Counts a job's bodies against the tenant's budget, before they are read into memory.
+/// Counts a job's bodies against the tenant's budget, before they are read into memory. One that is larger than that
+/// takes all but the room for its own request.
 pub(super) fn reserve_for(caller: &Caller, job: &JobInfo) -> ApiResult<()> {
-    caller.reserve_body_bytes(job.bytes.min(caller.service.settings.http.max_body.0))
+    caller.reserve_body_bytes(
+        job.bytes.min(caller.service.settings.http.max_body.0.saturating_mul(MAX_BUFFERED_BODIES - 1)),
+    )
 }
 
 /// One attempt. Returns the JSON of the result.

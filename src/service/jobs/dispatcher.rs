@@ -75,12 +75,14 @@ impl Dispatcher {
         let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
         let most = service.settings.host.max_running_jobs.map_or_else(cores, NonZero::get);
         let store = &service.state.jobs.store;
-        while self.attempts.len() < most && !service.requests.is_closed() {
+        while !service.requests.is_closed() {
             let (waiting, table) = (store.waiting_tenants().await?, service.tenants.table());
             let ready = waiting.into_iter().filter_map(|name| {
                 let tenant = table.tenants.get(&name)?;
                 let Turn { running, last_started, not_before } = *self.turns.entry(name).or_default();
-                let has_room = running < tenant.effective().config.max_concurrent.get();
+                // Every tenant may run one, so that another's long jobs cannot stop its queue.
+                let has_room = running == 0
+                    || self.attempts.len() < most && running < tenant.effective().config.max_concurrent.get();
                 (has_room && not_before <= Some(Instant::now())).then_some(((running, last_started), tenant))
             });
             let Some((_, tenant)) = ready.min_by_key(|(order, _)| *order) else { break };

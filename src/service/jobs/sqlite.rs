@@ -29,6 +29,8 @@ pub(crate) struct SqliteJobs {
     database: Database,
     node: i64,
     nodes: Arc<File>,
+    /// This node runs only the jobs that were submitted with a key of this name.
+    pub only_key: Option<String>,
 }
 
 impl SqliteJobs {
@@ -42,7 +44,7 @@ impl SqliteJobs {
             .open(folder.join("nodes"))?;
         let node = (getrandom::u64().map_err(io::Error::other)? >> 2).cast_signed();
         fcntl(&nodes, FcntlArg::F_OFD_SETLK(&lock_of(node)))?;
-        Ok(Self { database, node, nodes: nodes.into() })
+        Ok(Self { database, node, nodes: nodes.into(), only_key: None })
     }
 
     fn call<T: Send + 'static>(
@@ -53,7 +55,9 @@ impl SqliteJobs {
     }
 
     fn body(&self, table: &'static str, job: &JobInfo) -> StoreFuture<'_, Option<Vec<u8>>> {
-        let (sql, job) = (format!("SELECT body FROM {table} WHERE job = ?"), job.sequence);
+        // By its id, since a removed job's sequence can be given again if the clock steps back.
+        let sql = format!("SELECT body FROM {table} JOIN jobs ON job = sequence WHERE id = ?");
+        let job = job.id.clone();
         self.call(move |db| db.query_row(&sql, [job], |row| row.get(0)).optional())
     }
 }
@@ -160,15 +164,21 @@ fn add(
     checked.into_iter().map(|job| job.map_or_else(Ok, &insert)).collect::<rusqlite::Result<_>>().map(Ok)
 }
 
-fn claim(db: &Connection, tenant: String, node: i64) -> rusqlite::Result<Option<ClaimedJob>> {
+fn claim(
+    db: &Connection,
+    tenant: String,
+    node: i64,
+    only_key: Option<String>,
+) -> rusqlite::Result<Option<ClaimedJob>> {
     let sql = format!(
-        "UPDATE jobs SET state = 'running', node = ?, attempts = attempts + 1
-         WHERE sequence = (SELECT min(sequence) FROM jobs WHERE state = 'queued' AND tenant = ?)
+        "UPDATE jobs SET state = 'running', node = ?1, attempts = attempts + 1
+         WHERE sequence = (SELECT sequence FROM jobs WHERE state = 'queued' AND tenant = ?2
+                           AND (?3 IS NULL OR key_name = ?3) ORDER BY sequence LIMIT 1)
          RETURNING {INFO}, key_name, request_id, needs_callback"
     );
     let read = |row: &Row<'_>| Ok((info(row)?, row.get(9)?, row.get(10)?, row.get(11)?));
     let Some((info, key_name, request_id, needs_callback)) =
-        db.query_one(&sql, params![node, tenant], read).optional()?
+        db.query_one(&sql, params![node, tenant, only_key], read).optional()?
     else {
         return Ok(None);
     };
@@ -240,8 +250,8 @@ impl JobStore for SqliteJobs {
     }
 
     fn claim(&self, tenant: &str) -> StoreFuture<'_, Option<ClaimedJob>> {
-        let (tenant, node) = (tenant.to_owned(), self.node);
-        self.call(move |db| claim(db, tenant, node))
+        let (tenant, node, only_key) = (tenant.to_owned(), self.node, self.only_key.clone());
+        self.call(move |db| claim(db, tenant, node, only_key))
     }
 
     fn end(&self, attempt: &JobInfo, ending: Arc<Ending>, retention: Duration) -> StoreFuture<'_, bool> {

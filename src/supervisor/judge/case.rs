@@ -104,7 +104,13 @@ impl Submission {
         let limits = case.limits.cpu_time(case.limits.cpu_time?.min(SHORT_CPU_TIME));
         let limits = limits.timeout(limits.timeout?.min(SHORT_TIMEOUT));
         let out = self.solution.run(sandbox, &case.args, &limits, input.clone()).await.ok()?;
-        Some(out).filter(|out| out.denials.is_empty() && failure_of(out) != Some(Verdict::TimeLimit))
+        let is_unchanged = out.denials.is_empty() && !out.limits_hit.contains(&Limit::Disk);
+        let was_cut_short = match out.status {
+            Status::CpuLimit => limits.cpu_time != case.limits.cpu_time,
+            Status::TimedOut => limits.timeout != case.limits.timeout,
+            _ => false,
+        };
+        (is_unchanged && !was_cut_short).then_some(out)
     }
 
     async fn check_output(

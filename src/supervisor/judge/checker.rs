@@ -35,13 +35,13 @@ impl CaseFiles {
 }
 
 pub(super) async fn check(checker: &Compiled, files: &CaseFiles, judged: &mut CaseResult) -> Result<()> {
-    let ((files, args), limits) = (files.placed(), checker.limits());
+    let ((placed, args), limits) = (files.placed(), &checker.helper_limits());
     let run = async {
-        checker.run(&checker.sandbox(limits, false, &files).await?, &args, limits, Arc::default()).await
+        checker.run(&checker.sandbox(limits, false, &placed).await?, &args, limits, Arc::default()).await
     };
     match run.await {
         Ok(out) => {
-            (judged.verdict, judged.message) = verdict_of(checker, Role::Checker, &out);
+            (judged.verdict, judged.message) = verdict_of(checker, Role::Checker, &out, &files.output);
             judged.checker = Some(out);
             Ok(())
         }
@@ -62,9 +62,19 @@ pub(super) fn blame(role: Role, error: Error, judged: &mut CaseResult) -> Result
     Ok(())
 }
 
-pub(super) fn verdict_of(program: &Compiled, role: Role, out: &ExecOutput) -> (Verdict, Option<String>) {
+/// `quotable` is what the solution wrote. A checker that quotes it must not seem to have crashed.
+pub(super) fn verdict_of(
+    program: &Compiled,
+    role: Role,
+    out: &ExecOutput,
+    quotable: &[u8],
+) -> (Verdict, Option<String>) {
     // Some runtimes exit with 1 or 2 after an uncaught exception.
-    let has_crashed = || program.language().is_some_and(|language| language.shows_crash(&out.stderr.text()));
+    let has_crashed = || {
+        let stderr = out.stderr.text();
+        let mut signs = program.language().into_iter().flat_map(|language| language.signs_of_crash(&stderr));
+        signs.any(|sign| !quotable.windows(sign.len()).any(|part| part == sign.as_bytes()))
+    };
     let said = Some(said(out)).filter(|said| !said.is_empty());
     match out.status {
         _ if out.success() => (Verdict::Accepted, said),

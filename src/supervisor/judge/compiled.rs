@@ -6,7 +6,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::cache;
+use super::{cache, validate};
 use crate::discovery::template::Values;
 use crate::language::{ProgramPaths, Recipe, Step};
 use crate::packages::InstallOutcome;
@@ -16,7 +16,9 @@ use crate::supervisor::planner::SandboxSpec;
 use crate::supervisor::{Sandbox, Stockade, programs};
 use crate::task::{ManifestItem, ProgramSource, TaskKind, TaskOptions};
 use crate::wire::{ExecSpec, Plan};
-use crate::{Error, ErrorCode, ExecOutput, Language, Limits, Manifest, Policy, Result, Status, Task};
+use crate::{
+    Error, ErrorCode, ExecOutput, Language, Limits, Manifest, OnOutputLimit, Policy, Result, Status, Task,
+};
 
 /// The most that a program's sources and build products come to. They wait in this process's memory.
 const MAX_BUILD_BYTES: usize = 128 << 20;
@@ -62,12 +64,14 @@ impl fmt::Display for Role {
 }
 
 impl Compiled {
-    /// Also returns the result of the stage that ran, which says why if there is no program.
+    /// Also returns the result of the stage that ran, which says why if there is no program. It is an error if its
+    /// sandbox would show one of the `hidden` host paths.
     pub async fn new(
         stockade: &Stockade,
         policy: &Policy,
         mut task: Task,
         role: Role,
+        hidden: Vec<PathBuf>,
     ) -> Result<(Option<Self>, Option<ExecOutput>)> {
         if role == Role::Solution {
             // A write for each print can cost more CPU time than the program itself.
@@ -77,6 +81,7 @@ impl Compiled {
         stockade.learn_versions_for(policy, &job).await?;
         let image = stockade.images().root_for(policy).await?;
         let (spec, _) = stockade.engine.planner.for_task(policy, image, &job.task, &job.limits)?;
+        validate::check_hidden(spec.plan.clone(), hidden).await?;
         let spec = spec.with_packages(stockade.packages_for(policy, &job.task).await?)?;
         if let Some(InstallOutcome::Failed(out)) = spec.packages.as_deref() {
             return Ok((None, Some(ExecOutput::clone(out))));
@@ -129,13 +134,14 @@ impl Compiled {
         }
     }
 
-    pub fn plan(&self) -> Arc<Plan> {
-        self.spec.plan.clone()
-    }
-
     /// Its own, before any case's.
     pub fn limits(&self) -> &Limits {
         &self.job.limits
+    }
+
+    /// A checker's or an interactor's. One that quotes a long output must not be killed for it.
+    pub fn helper_limits(&self) -> Limits {
+        self.job.limits.on_output_limit(OnOutputLimit::Truncate)
     }
 
     pub fn language(&self) -> Option<&Language> {
@@ -225,15 +231,17 @@ impl Compiled {
 }
 
 impl Build {
+    /// About how much memory it takes.
     pub fn size(&self) -> usize {
-        let size = |(_, item): &(_, ManifestItem)| match item {
-            ManifestItem::Bytes { content, .. } => content.len(),
-            _ => 0,
+        let size = |(path, item): &(PathBuf, ManifestItem)| match item {
+            ManifestItem::Bytes { content, .. } => path.as_os_str().len() + content.len(),
+            _ => path.as_os_str().len(),
         };
-        match &self.files {
+        let files: usize = match &self.files {
             Files::Sources(files) => files.items().iter().map(size).sum(),
             Files::Archives(archives) => archives.iter().map(|(_, archive)| archive.len()).sum(),
-        }
+        };
+        files + self.values.size()
     }
 }
 

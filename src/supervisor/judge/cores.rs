@@ -3,10 +3,29 @@
 use std::collections::HashMap;
 use std::num::NonZero;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 use crate::Limits;
+
+/// The longest that a turn goes on to further cases.
+const MAX_TURN: Duration = Duration::from_secs(2);
+
+/// Cores that have been taken. After a wait they serve further cases for as long again, so that a judge of short cases
+/// does not wait behind another's long case for each of its own.
+pub(super) struct Turn {
+    _permits: [Option<OwnedSemaphorePermit>; 2],
+    cpus: Option<f64>,
+    end: Instant,
+}
+
+impl Turn {
+    pub fn serves(&self, limits: &Limits) -> bool {
+        Instant::now() < self.end && self.cpus == limits.command_limits().cpus
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Cores {
@@ -31,12 +50,14 @@ impl Cores {
     }
 
     /// Waits for one core, or for as many as a `cpus` limit names.
-    pub async fn take(&self, group: Option<u64>, limits: &Limits) -> [Option<OwnedSemaphorePermit>; 2] {
-        let wanted = limits.command_limits().cpus.unwrap_or(1.0);
+    pub async fn take(&self, group: Option<u64>, limits: &Limits) -> Turn {
+        let (start, cpus) = (Instant::now(), limits.command_limits().cpus);
+        let wanted = cpus.unwrap_or(1.0);
         let wanted = (1..self.count).find(|count| f64::from(*count) >= wanted).unwrap_or(self.count);
         // Neither semaphore is ever closed.
         let of_group = self.queue_of(group).acquire_many_owned(wanted).await.ok();
-        [self.all.clone().acquire_many_owned(wanted).await.ok(), of_group]
+        let _permits = [self.all.clone().acquire_many_owned(wanted).await.ok(), of_group];
+        Turn { _permits, cpus, end: Instant::now() + start.elapsed().min(MAX_TURN) }
     }
 
     fn queue_of(&self, group: Option<u64>) -> Arc<Semaphore> {
@@ -68,5 +89,20 @@ mod tests {
         }
         tasks.join_all().await;
         assert_eq!(*order.lock().unwrap(), [1, 1, 2, 1, 1, 1, 1]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_turn_lasts_as_long_as_its_wait_up_to_a_limit() {
+        let (cores, limits) = (Cores::with_count(1), Limits::new());
+        let first = cores.take(Some(1), &limits).await;
+        assert!(!first.serves(&limits));
+        let release = async {
+            tokio::time::sleep(10 * MAX_TURN).await;
+            drop(first);
+        };
+        let (second, ()) = tokio::join!(cores.take(Some(2), &limits), release);
+        assert!(second.serves(&limits) && !second.serves(&limits.cpus(2.0)));
+        tokio::time::sleep(MAX_TURN).await;
+        assert!(!second.serves(&limits));
     }
 }

@@ -49,14 +49,14 @@ pub(super) async fn interact(
     // It waits for the solution, so its own time begins where that one's ends.
     let [own, waited] = [interactor.limits(), &case.limits].map(|limits| limits.command_limits().timeout);
     let timeout = own.saturating_add(waited).min(theirs.plan().limits.guest.timeout);
-    let limits = interactor.limits().timeout(timeout);
+    let limits = interactor.helper_limits().timeout(timeout);
     let jobs = [
         solution.exec_spec(&ours, &case.args, &case.limits).await?,
         interactor.exec_spec(&theirs, &args, &limits).await?,
     ];
     let parties = tokio::try_join!(Party::new(&ours, case.limits), Party::new(&theirs, limits))?;
     let rejects =
-        |out: &ExecOutput| checker::verdict_of(interactor, Role::Interactor, out).0 != Verdict::Accepted;
+        |out: &ExecOutput| checker::verdict_of(interactor, Role::Interactor, out, &[]).0 != Verdict::Accepted;
     let (out, was_first, of_interactor) = run_both(parties, jobs, rejects).await?;
 
     let of_interactor = match of_interactor {
@@ -64,7 +64,7 @@ pub(super) async fn interact(
         Ok(out) => out,
         Err(error) => return checker::blame(Role::Interactor, error, judged).map(|()| Vec::new()),
     };
-    let (verdict, message) = checker::verdict_of(interactor, Role::Interactor, &of_interactor);
+    let (verdict, message) = checker::verdict_of(interactor, Role::Interactor, &of_interactor, &[]);
     let has_hung = of_interactor.timed_out && timeout > waited;
     (judged.verdict, judged.message) = match (failure_of(&out), verdict) {
         (Some(_), Verdict::Accepted) if out.status == Status::Cancelled => return Err(Error::stopped()),

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use cache::CompileCache;
 use compiled::{Compiled, Role};
-use cores::Cores;
+use cores::{Cores, Turn};
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
 
@@ -115,23 +115,24 @@ impl Drop for Judging {
 }
 
 async fn run(stockade: Stockade, policy: Policy, judge: Judge, events: CaseSender) -> Result<Judgement> {
+    let hidden = Vec::from_iter(validate::hidden_paths(&judge).map(Into::into));
     let Judge { solution, cases, compare, checker, interactor, stops_on_failure, parallel } = judge;
     let count = cases.len();
     let not_run = |verdict, message, compile| {
         Ok(Judgement { verdict, message, compile, cases: (0..count).map(CaseResult::skipped).collect() })
     };
-    let (solution, compile) = Compiled::new(&stockade, &policy, solution, Role::Solution).await?;
+    let (solution, compile) = Compiled::new(&stockade, &policy, solution, Role::Solution, hidden).await?;
     let Some(solution) = solution else { return not_run(Verdict::CompileError, None, compile) };
-    let hidden = cases.iter().flat_map(|case| case.expected.iter().chain([&case.stdin]));
-    validate::check_hidden(solution.plan(), hidden.filter_map(|data| Some(data.path()?.into())).collect())
-        .await?;
 
     let mut helpers = [None, None];
     for ((task, role), helper) in
         [(checker, Role::Checker), (interactor, Role::Interactor)].into_iter().zip(&mut helpers)
     {
         let Some(task) = task else { continue };
-        match Compiled::new(&stockade, &policy, task, role).await.map_err(|error| error.within(role))? {
+        match Compiled::new(&stockade, &policy, task, role, Vec::new())
+            .await
+            .map_err(|error| error.within(role))?
+        {
             (None, out) => {
                 return not_run(Verdict::CheckerError, out.map(|out| did_not_compile(role, &out)), compile);
             }
@@ -203,11 +204,14 @@ impl Submission {
     }
 
     async fn run_lane(self: Arc<Self>, results: mpsc::UnboundedSender<Result<CaseResult>>) {
-        let mut stateless_sandbox = None;
+        let (mut stateless_sandbox, mut turn) = (None, None);
         loop {
             let index = self.next.fetch_add(1, Ordering::Relaxed);
             let Some(case) = self.cases.get(index) else { return };
-            let _cores = self.stockade.cores().take(self.stockade.group, &case.limits).await;
+            turn.take_if(|turn: &mut Turn| !turn.serves(&case.limits));
+            if turn.is_none() {
+                turn = Some(self.stockade.cores().take(self.stockade.group, &case.limits).await);
+            }
             let result = self.judge_case(index, case, &mut stateless_sandbox).await;
             if self.stops_on_failure
                 && !result.as_ref().is_ok_and(|result| result.verdict == Verdict::Accepted)

@@ -9,7 +9,7 @@ use crate::error::Context;
 use crate::policy::units::show_size;
 use crate::supervisor::job::Job;
 use crate::task::program::Body;
-use crate::task::{ManifestItem, TaskKind};
+use crate::task::{ManifestItem, TaskKind, TaskOptions};
 use crate::wire::{Access, NodeKind, Plan};
 use crate::{Case, Error, ErrorCode, Judge, Policy, Result, Task};
 
@@ -17,7 +17,7 @@ use crate::{Case, Error, ErrorCode, Judge, Policy, Result, Task};
 pub(super) fn checked(policy: &Policy, mut judge: Judge) -> Result<Judge> {
     match judge.cases.len() {
         0 => return Err(Error::request("there are none").with_field("cases").with_hint("Give at least one")),
-        ..=Judge::MAX_CASES => {}
+        1..=Judge::MAX_CASES => {}
         _ => {
             return Err(
                 Error::too_large(format!("there are more than {}", Judge::MAX_CASES)).with_field("cases")
@@ -39,26 +39,53 @@ pub(super) fn checked(policy: &Policy, mut judge: Judge) -> Result<Judge> {
     for (prefix, task) in tasks {
         task.map_or(Ok(()), |task| check_task(policy, task)).map_err(|error| beneath(prefix, error))?;
     }
+    let mut helpers = tasks[1..].iter();
+    if let Some((prefix, _)) = helpers.find(|(_, task)| task.is_some_and(|task| task.options.merges_output)) {
+        let error = Error::request("its stderr has to stay apart, for its message").with_hint("Leave it out");
+        return Err(error.with_field(format!("{prefix}merge_output")));
+    }
     let is_compared = judge.checker.is_none() && judge.interactor.is_none();
     for (index, case) in judge.cases.iter_mut().enumerate() {
         settle(policy, &judge.solution, case, is_compared)
             .map_err(|error| beneath(&format!("cases[{index}]."), error))?;
     }
-    if let TaskKind::Program(source) = &judge.solution.kind {
-        let copied = match &source.body {
-            Body::Folder { host, .. } => vec![host.as_path()],
-            Body::Files { manifest, .. } => {
-                Vec::from_iter(manifest.items().iter().filter_map(|(_, item)| match item {
-                    ManifestItem::Host(path) => Some(path.as_path()),
-                    _ => None,
-                }))
-            }
-            Body::Snippet(_) | Body::File { .. } => Vec::new(),
-        };
-        let files = judge.cases.iter().flat_map(|case| case.expected.iter().chain([&case.stdin]));
-        check_outside(&copied, files.filter_map(|data| data.path()), "among the solution's own files")?;
+    // Once, because the solution's own may be long.
+    let size = |(_, case): &(usize, &Case)| case.args.iter().map(|arg| arg.len() + 1).sum::<usize>();
+    if let Some((index, longest)) = judge.cases.iter().enumerate().max_by_key(size) {
+        check_args(judge.solution.options.clone(), longest)
+            .map_err(|error| beneath(&format!("cases[{index}]."), error))?;
     }
+    check_outside(&host_paths(&judge.solution), hidden_paths(&judge), "among the solution's own files")?;
     Ok(judge)
+}
+
+/// The host's files and folders that are copied for this task.
+fn host_paths(task: &Task) -> Vec<&Path> {
+    let TaskKind::Program(source) = &task.kind else { return Vec::new() };
+    match &source.body {
+        Body::Folder { host, .. } | Body::File { host, .. } => vec![host.as_path()],
+        Body::Files { manifest, .. } => {
+            Vec::from_iter(manifest.items().iter().filter_map(|(_, item)| match item {
+                ManifestItem::Host(path) => Some(path.as_path()),
+                _ => None,
+            }))
+        }
+        Body::Snippet(_) => Vec::new(),
+    }
+}
+
+/// What the solution must not read on the host: the test data, the checker and the interactor.
+pub(super) fn hidden_paths(judge: &Judge) -> impl Iterator<Item = &Path> {
+    let data = judge.cases.iter().flat_map(|case| case.expected.iter().chain([&case.stdin]));
+    let helpers = judge.checker.iter().chain(&judge.interactor).flat_map(host_paths);
+    data.filter_map(|data| data.path()).chain(helpers)
+}
+
+fn check_args(mut options: TaskOptions, case: &Case) -> Result<()> {
+    options.args.extend(case.args.iter().cloned());
+    Task { kind: TaskKind::Command("solution".into()), options }
+        .check()
+        .map_err(|error| error.with_field("args"))
 }
 
 fn check_task(policy: &Policy, task: &Task) -> Result<()> {
@@ -76,13 +103,7 @@ fn settle(policy: &Policy, solution: &Task, case: &mut Case, is_compared: bool) 
     case.limits.check(ErrorCode::InvalidRequest).map_err(in_limits)?;
     case.limits =
         solution_limits(policy, &solution.options.limits.overlaid(&case.limits)).map_err(in_limits)?;
-    if !case.args.is_empty() {
-        let mut options = solution.options.clone();
-        options.args.extend(case.args.iter().cloned());
-        Task { kind: TaskKind::Command("solution".into()), options }
-            .check()
-            .map_err(|error| error.with_field("args"))?;
-    }
+    check_args(TaskOptions::default(), case)?;
     case.stdin.checked_length().map_err(|error| error.with_field("stdin"))?;
     let Some(expected) = &case.expected else { return Ok(()) };
     let length = expected.checked_length().map_err(|error| error.with_field("expected_output"))?;
@@ -105,7 +126,7 @@ fn beneath(prefix: &str, error: Error) -> Error {
     }
 }
 
-/// Refuses test data in a host folder that the solution's sandbox has.
+/// Refuses files in a host folder that the solution's sandbox has.
 pub(super) async fn check_hidden(plan: Arc<Plan>, files: Vec<PathBuf>) -> Result<()> {
     if files.is_empty() {
         return Ok(());
@@ -136,7 +157,7 @@ fn check_outside<'a>(shown: &[&Path], files: impl Iterator<Item = &'a Path>, how
         Some(file) => Err(Error::request(format!("the solution could read {file:?}, which is {how}"))
             .with_origin(crate::Origin::TestData)
             .with_field("cases")
-            .with_hint("Keep the test data in another folder")),
+            .with_hint("Keep the test data and the checker in another folder")),
         None => Ok(()),
     }
 }

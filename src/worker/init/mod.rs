@@ -82,6 +82,8 @@ impl InitSetup<'_> {
             view: LimitView::new(files.shown, files.cpuinfo, has_cgroups),
             listeners: Listeners::new(plan, &disk, raw),
             disk: &disk,
+            is_stateless: plan.is_stateless,
+            free_at_start: None,
         };
         init.serve()
     }
@@ -90,6 +92,9 @@ impl InitSetup<'_> {
 struct Init<'a> {
     launcher: &'a Channel,
     disk: &'a OwnedFd,
+    is_stateless: bool,
+    /// In a stateless sandbox, the disk's free blocks when the running guest command started.
+    free_at_start: Option<u64>,
     has_cgroups: bool,
     spawn: Spawn<'a>,
     kill: Kill,
@@ -205,6 +210,7 @@ impl Init<'_> {
         }
         if role == Role::Guest {
             self.view.show(&spec.limits)?;
+            self.free_at_start = self.is_stateless.then(|| free_blocks(self.disk)).transpose()?;
         }
         match Channel::pair().and_then(|(ours, theirs)| Ok(((self.spawn)(id, spec, fds, &theirs)?, ours))) {
             Ok((pid, channel)) => {
@@ -247,7 +253,12 @@ impl Init<'_> {
                 if !self.has_cgroups {
                     self.kill_leftover_processes()?;
                 }
-                let disk_full = is_full(self.disk)?;
+                // A stateless sandbox allows a command no block. It can get one by mapping and reading a file's hole.
+                let has_grown = match self.free_at_start.take() {
+                    Some(before) => free_blocks(self.disk)? != before,
+                    None => false,
+                };
+                let disk_full = has_grown || is_full(self.disk)?;
                 self.launcher.send(&FromInit::Exited { id, exit, usage, disk_full }, &[])?;
             }
         }
@@ -285,6 +296,10 @@ impl Init<'_> {
         }
         Ok(())
     }
+}
+
+fn free_blocks(disk: &OwnedFd) -> io::Result<u64> {
+    Ok(rustix::fs::fstatvfs(disk)?.f_bfree)
 }
 
 fn is_full(disk: &OwnedFd) -> io::Result<bool> {

@@ -21,6 +21,8 @@ use crate::service::{descriptors, images, internal_error};
 const MAX_BUILD_BYTES: u64 = 128 << 20;
 /// What a judgement keeps of all streams.
 const KEPT_BYTES: u64 = 64 << 20;
+/// A tenant whose cap is just one command's memory limit can still judge with this much data in a case.
+const SMALL_DATA: u64 = 16 << 20;
 
 pub(in crate::service::api) struct PreparedJudge {
     judge: Judge,
@@ -40,6 +42,8 @@ struct Needs {
     per_case: u64,
     /// The solution, the checker and the interactor.
     programs: u64,
+    /// Theirs, in that order.
+    memory_limits: Vec<u64>,
     has_packages: bool,
     cases: usize,
 }
@@ -58,7 +62,8 @@ impl PreparedJudge {
         route: &'static str,
         JudgeRequest { mut solution, own }: JudgeRequest,
     ) -> ApiResult<Self> {
-        let JudgeFields { cases, compare, checker, interactor, stop_on_failure } = own;
+        let JudgeFields { cases, compare, checker, interactor, stop_on_failure, runs } = own;
+        let runs = runs.unwrap_or(1);
         if cases.len() > Judge::MAX_CASES {
             return Err(Failure::new(
                 ErrorCode::TooLarge,
@@ -68,7 +73,7 @@ impl PreparedJudge {
         }
         refuse(&[("stdin", solution.stdin.is_some())], "each case has its own")?;
         let (name, image, user) = (solution.policy.clone(), solution.image.clone(), solution.user.clone());
-        let mut needs = Needs { shared: KEPT_BYTES, cases: cases.len(), ..Needs::default() };
+        let mut needs = Needs { shared: KEPT_BYTES, cases: cases.len() * runs, ..Needs::default() };
         let CheckedJob { policy: named, task, install, labels } = run::check(caller, None, &mut solution)?;
         let mut record = AuditRecord::new(caller, route, None, named.name.clone(), task.language_name())?;
         record.run.labels = labels;
@@ -78,6 +83,7 @@ impl PreparedJudge {
             Judge::new(needs.add(caller, &mut policy, solution_job)?).compare(compare.unwrap_or_default());
         let mut judge = if stop_on_failure == Some(true) { judge.stop_on_failure() } else { judge };
 
+        let has_interactor = interactor.is_some();
         let mut helper = |field: &str, Object(mut job): Object<Job>| {
             let shared = [
                 ("policy", job.policy.is_some()),
@@ -119,7 +125,19 @@ impl PreparedJudge {
         needs.per_case +=
             more_memory + (most(&|case| Some(case.data_bytes)) + streams) * (needs.programs + 1);
 
-        let judge = judge.cases(cases.into_iter().map(|checked| checked.case));
+        // The rest of the reservation is an estimate, which is cut to what the tenant can get.
+        let with_interactor = needs.memory_limits.last().filter(|_| has_interactor).unwrap_or(&0);
+        let data = most(&|case| Some(case.data_bytes)).saturating_sub(SMALL_DATA);
+        let least = limits.memory.unwrap_or(0) + more_memory + with_interactor + data;
+        let cap = caller.tenant.account.max_memory();
+        if least > cap {
+            let why =
+                format!("one needs {} MiB with its data, and you can reserve {} MiB", least >> 20, cap >> 20);
+            return Err(Failure::invalid("cases", why).with_hint("Lower limits.memory, or ask the operator"));
+        }
+
+        let judge =
+            judge.cases(cases.into_iter().flat_map(|checked| std::iter::repeat_n(checked.case, runs)));
         offload::if_large(needs.cases << 10, || judge.check(&policy)).map_err(|error| record.fail(error))?;
         Ok(Self { judge, policy, needs, encoding: solution.encoding.unwrap_or_default(), record })
     }
@@ -181,6 +199,7 @@ impl Needs {
         self.shared += build;
         self.per_case += memory_for(caller, &limits)? + build;
         self.programs += 1;
+        self.memory_limits.extend(limits.memory);
         Ok(task.with_limits(limits))
     }
 }

@@ -34,6 +34,9 @@ pub(in crate::service::api) struct JudgeFields {
     pub interactor: Option<Object<Job>>,
     /// Whether the cases after the first that is not accepted are skipped.
     pub stop_on_failure: Option<bool>,
+    /// How often each case runs, for Judge0's routes.
+    #[serde(skip)]
+    pub runs: Option<usize>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]

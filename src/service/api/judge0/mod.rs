@@ -89,7 +89,8 @@ fn is_true(text: Option<&str>) -> bool {
 
 fn checked(caller: &Caller, fields: Value, encoding: Encoding) -> ApiResult<NewJob> {
     let submission = Submission::read(fields, encoding, &caller.tenant.effective().policy(None)?.policy)?;
-    let job = stored::checked(caller, JobKind::Judge0, &submission)?;
+    let job = stored::new_job(caller, JobKind::Judge0, &submission)?;
+    stored::check(caller, &job)?;
     Ok(NewJob { needs_callback: submission.callback_url.is_some(), ..job })
 }
 

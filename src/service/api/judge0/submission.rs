@@ -202,18 +202,15 @@ pub(in crate::service::api) fn to_request(
         encoding,
         ..Job::default()
     };
-    let case = || {
-        Object(Case {
-            stdin: stdin.clone(),
-            expected_output: expected_output.clone(),
-            encoding,
-            ..Case::default()
-        })
-    };
-    let cases = (0..runs).map(|_| case()).collect();
+    let cases = vec![Object(Case { stdin, expected_output, encoding, ..Case::default() })];
     Ok(JudgeRequest {
         solution,
-        own: JudgeFields { cases, stop_on_failure: Some(true), ..JudgeFields::default() },
+        own: JudgeFields {
+            cases,
+            runs: Some(runs as usize),
+            stop_on_failure: Some(true),
+            ..JudgeFields::default()
+        },
     })
 }
 
