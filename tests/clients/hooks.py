@@ -9,7 +9,7 @@ import schemathesis
 from schemathesis.openapi.checks import UseAfterFree
 
 # What a request may ask for depends on its key's policies and on its sandbox, and the document is public.
-POLICY = r"policy: |limits\.[\w.]+: "
+POLICY = r"policy: |limits\.[\w.]+: |compile_args: "
 # A schema cannot compare two fields, or count how far a path climbs.
 SPELLING = r"entry: it is not the path of one|files: .* leads out of the workspace|files: .* have one path"
 # Packages go with a language and with a new sandbox.
@@ -20,8 +20,15 @@ IMAGE = r"image: |user: |allow_root: "
 JOB = rf"{POLICY}|{IMAGE}|{SPELLING}|command: cannot run|cwd: cannot enter|files: cannot (write|make|create)"
 # JSON Schema takes 1.0 for an integer.
 FLOAT = r"[\w.]+: invalid type: floating point"
+# A case, a checker and an interactor are refused for a job's reasons, and for fields that cannot go together.
+JUDGE = (
+    rf"(cases\[\d+\]\.|checker\.|interactor\.)?({JOB}|(stdin|expected)_blob: )"
+    r"|(checker|interactor)\.\w+: a \w+ has none of its own"
+)
 REASONS = {
     "run": JOB,
+    "judge": JUDGE,
+    "submit_job": rf"run\.({JOB})|judge\.({JUDGE})|Idempotency-Key: ",
     "exec": rf"{JOB}|{PACKAGES}",
     "start_process": rf"{JOB}|{PACKAGES}|{FLOAT}",
     "signal_process": FLOAT,
@@ -29,6 +36,7 @@ REASONS = {
     "run_in_shell": r"timeout: |cwd: cannot enter",
     # A pattern cannot compare times.
     "get_process": r"wait: ",
+    "get_job": r"wait: ",
     "read_output": r"wait: ",
     "create_address": rf"expires_in: |{FLOAT}",
     "create_sandbox": rf"{POLICY}|{PACKAGES}|{IMAGE}",
@@ -57,14 +65,18 @@ def refused_for_a_known_reason(ctx, response, case):
 
 @schemathesis.hook
 def filter_failure(ctx, failure, case, response):
-    """DELETE stops a process, whose result and output stay."""
-    return not (isinstance(failure, UseAfterFree) and "/processes/" in failure.free)
+    """DELETE stops a process or a stored job, whose result stays."""
+    return not (isinstance(failure, UseAfterFree) and re.search("/(processes|jobs)/", failure.free))
 
 
 @functools.cache
 def real_id(url, method, path):
     """Each operation has its own, so that none deletes another's."""
     with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {os.environ['KEY']}"}) as client:
+        if path.startswith("/v1/blobs"):
+            return client.post("/v1/blobs", content=method).json()["id"]
+        if path.startswith("/v1/jobs"):
+            return client.post("/v1/jobs", json={"run": {"command": ["echo"]}}).json()["id"]
         sandbox = client.post("/v1/sandboxes").json()["id"]
         client.put(f"/v1/sandboxes/{sandbox}/files?path=notes.txt", content="notes").raise_for_status()
         if "{process}" in path:
