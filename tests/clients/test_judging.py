@@ -124,7 +124,9 @@ def test_a_case_names_blobs(client, tmp_path):
 
     cases = [Case(stdin, expected), Case(b"other", expected)]
     assert verdicts(client.judge("sha256sum", "bash", cases=cases)) == ["accepted", "wrong_answer"]
+    job = client.submit("true", "bash", cases=cases, idempotency_key="once")
     client.delete_blob(digest)
+    assert client.submit("true", "bash", cases=cases, idempotency_key="once").id == job.id
     assert client.blobs() == [expected] and refused(lambda: client.blob(digest)).code == "not_found"
     assert refused(lambda: client.judge("true", "bash", cases=cases)).field == "cases[0].stdin_blob"
 
@@ -196,6 +198,19 @@ def test_a_restart_keeps_jobs_and_parks_sandboxes(tmp_path, keys):
         [restored] = client.sandboxes()
         assert not restored.parked and restored.restored > job.created
         restored.close()
+
+
+def test_a_state_folder_gives_a_job_to_no_client_with_other_mounts(tmp_path):
+    (mounted := tmp_path / "mounted").mkdir()
+    options = HOST | {"state_dir": tmp_path / "state"}
+    with stockade.Client(**options) as client:
+        assert client.exec("true").ok
+        job = client.submit(FOREVER, "bash")
+    with stockade.Client(**options, read=[f"{mounted}:/data"]) as other:
+        assert other.usage().runs >= 1
+        # A tenant's jobs start oldest first.
+        assert other.submit("true", "bash").wait(WAIT_TIMEOUT).ok
+        assert other.job(job.id).state == "queued"
 
 
 def test_usage_and_policies(remote):
