@@ -94,9 +94,10 @@ impl BlobStore {
         let (tenant, id, size) = (draft.tenant.clone(), hex::encode(draft.hash.finalize_reset()), draft.size);
         let _change = tenant.uploads.change.lock().await;
         let (root, folder, known) =
-            (self.root.clone(), self.root.join(&tenant.name), self.get(&tenant.name, &id).await?);
+            (self.root.clone(), self.root.join(&tenant.name), self.record_of(&tenant.name, &id).await?);
         let quota = tenant.effective().config.max_blob_bytes.0;
-        if known.is_none() && self.bytes_of(&tenant.name).await? + size.max(BLOCK) > quota {
+        let is_new = known.is_none();
+        if is_new && self.bytes_of(&tenant.name).await? + size.max(BLOCK) > quota {
             return Err(over_quota(quota));
         }
         let (from, to) = (draft.path.clone(), folder.join(&id));
@@ -110,11 +111,20 @@ impl BlobStore {
         let (tenant, own) = (tenant.name.clone(), id.clone());
         let created = to_millis(known.map_or_else(SystemTime::now, |known| known.created));
         let insert = "INSERT INTO blobs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING";
-        self.database.call(move |db| db.execute(insert, params![tenant, own, signed(size), created])).await?;
+        let file = self.root.join(&tenant).join(&id);
+        let inserted =
+            self.database.call(move |db| db.execute(insert, params![tenant, own, signed(size), created]));
+        // No quota would count a file without its row.
+        inserted.await.inspect_err(|_| drop(is_new.then(|| fs::remove_file(file))))?;
         Ok(BlobInfo { id, size, created: from_millis(created) })
     }
 
+    /// A delete that failed halfway leaves a row with no file, and the client has to send that blob again.
     pub async fn get(&self, tenant: &str, id: &str) -> Result<Option<BlobInfo>> {
+        Ok(self.record_of(tenant, id).await?.filter(|_| self.locate(tenant, id).is_some()))
+    }
+
+    async fn record_of(&self, tenant: &str, id: &str) -> Result<Option<BlobInfo>> {
         let (sql, names) = (
             "SELECT id, size, created FROM blobs WHERE tenant = ? AND id = ?",
             [tenant, id].map(str::to_owned),
@@ -164,7 +174,8 @@ impl Draft {
         let (length, quota) = (bytes.len() as u64, self.tenant.effective().config.max_blob_bytes.0);
         self.size += length;
         if self.tenant.uploads.bytes.fetch_add(length, Ordering::Relaxed) + length > quota {
-            return Err(over_quota(quota));
+            let why = format!("your uploads in progress would be over your quota of {quota} bytes");
+            return Err(Failure::over_quota(why).with_hint("Send fewer at once, or smaller ones"));
         }
         self.hash.update(bytes);
         Ok(self.file.write_all(bytes).await.map_err(failed)?)

@@ -31,6 +31,8 @@ struct Entries {
     /// They count against the tenant's cap too.
     parked: HashMap<String, Arc<ParkedSandbox>>,
     pending: usize,
+    /// The sandboxes are being parked, and a new one would be lost.
+    is_closed: bool,
 }
 
 pub(super) struct LiveSandbox {
@@ -99,12 +101,22 @@ impl SandboxTable {
         all
     }
 
+    /// Lists them for the last time.
+    pub fn close(&self) -> Vec<Arc<LiveSandbox>> {
+        lock(&self.0).is_closed = true;
+        self.list()
+    }
+
     pub fn count(&self) -> usize {
         lock(&self.0).by_id.len()
     }
 
+    /// It has no effect on one that is listed already.
     pub fn add_parked(&self, parked: ParkedSandbox) {
-        lock(&self.0).parked.insert(parked.id.clone(), parked.into());
+        let mut table = lock(&self.0);
+        if !table.by_id.contains_key(&parked.id) {
+            table.parked.entry(parked.id.clone()).or_insert(parked.into());
+        }
     }
 
     pub fn parked(&self, id: &str) -> Option<Arc<ParkedSandbox>> {
@@ -180,6 +192,9 @@ impl QuotaSlot {
             live.account.measure().await;
         }
         let mut table = lock(&self.0.sandboxes.0);
+        if table.is_closed {
+            return Err(Failure::draining());
+        }
         table.parked.remove(&live.id);
         table.by_id.insert(live.id.clone(), live.clone());
         drop(table);

@@ -169,7 +169,7 @@ async fn run(
 
     let outcome = loop {
         tokio::select! {
-            _ = hang_up.recv() => reload(&service, config_file.as_ref()),
+            _ = hang_up.recv() => reload(&service, config_file.as_ref()).await,
             () = stop() => break Ok(()),
             () = service.stockade.stopped() => {
                 break Err(internal_error("go on", "the launcher died, and only a restart can make another"));
@@ -277,7 +277,7 @@ async fn language_versions(stockade: &Stockade) -> BTreeMap<String, String> {
 
 /// An invalid config changes nothing. The certificate is reloaded separately, so that a bad one cannot delay
 /// revoking a key.
-fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
+async fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
     let Some(config_file) = config_file else { return warn!("there is no config file to reload") };
     let certificate = service.tls.as_ref().map_or(Ok(()), Tls::reload);
     let reloaded = Config::read(config_file).and_then(|mut config| {
@@ -294,6 +294,9 @@ fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
             (false, false) => "",
         })
     });
+    if let Err(error) = parking::load(service).await {
+        error!("cannot list the saved sandboxes of new tenants: {error}");
+    }
     service.metrics.count_reload(reloaded.is_ok() && certificate.is_ok());
     if let Err(error) = certificate {
         error!("the old certificate stays: {error}");

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use stockade::{ErrorCode, Result};
+use stockade::{ErrorCode, Result, Sandbox};
 use tokio::time::Instant;
 use tracing::{error, info};
 
@@ -55,25 +55,26 @@ impl ParkingStore {
     }
 
     /// For one that has been restored or deleted. After a crash it is then gone, and not back in an older state.
-    pub async fn forget(&self, tenant: &str, parked: &ParkedSandbox) -> Result<()> {
-        let id = [parked.id.clone()];
-        self.database.call(|db| db.execute("DELETE FROM parked_sandboxes WHERE id = ?", id)).await?;
+    /// Returns false if another service on the same state folder was first.
+    pub async fn forget(&self, tenant: &str, parked: &ParkedSandbox) -> Result<bool> {
+        let sql = "DELETE FROM parked_sandboxes WHERE id = ? AND record ->> 'snapshot' IS ?";
+        let key = (parked.id.clone(), parked.record.snapshot.clone());
+        let was_there = self.database.call(|db| db.execute(sql, key)).await? == 1;
         if let Some(snapshot) = &parked.record.snapshot
             && let Err(error) = self.snapshots.delete(tenant, snapshot).await
             && error.code() != ErrorCode::NotFound
         {
             error!(tenant, sandbox = parked.id, "cannot remove a sandbox's saved files: {error}");
         }
-        Ok(())
+        Ok(was_there)
     }
 
     async fn park(&self, tenant: &str, live: &LiveSandbox) -> Result<()> {
-        let snapshot = match live.sandbox.is_workspace_on_host() {
-            true => None,
-            false => Some(self.snapshots.save(tenant, &live.sandbox, u64::MAX).await?.id),
+        let save = async |sandbox: Sandbox| match sandbox.is_workspace_on_host() {
+            true => Ok(None),
+            false => Ok(Some(self.snapshots.save(tenant, &sandbox, u64::MAX).await?.id)),
         };
-        // At once, so that no later change is acknowledged and then lost.
-        live.sandbox.stop().await;
+        let snapshot = live.sandbox.stop_after(save).await?;
         let (request, description) = api::describe_for_parking(live);
         let record =
             serde_json::json!(ParkedRecord { request, description, created: live.created, snapshot });
@@ -92,7 +93,7 @@ pub(super) async fn park_all(service: &Service) {
         all.extend(
             tenant
                 .sandboxes
-                .list()
+                .close()
                 .into_iter()
                 .enumerate()
                 .map(|(turn, live)| (turn, tenant.name.clone(), live)),
@@ -103,7 +104,7 @@ pub(super) async fn park_all(service: &Service) {
     }
     // Tenants take turns, in case there is not time for all.
     all.sort_by_key(|(turn, ..)| *turn);
-    info!("saving {} sandboxes", all.len());
+    info!("saving the sandboxes: {}", all.len());
     let park = async |(_, tenant, live): (usize, String, Arc<LiveSandbox>)| {
         if let Err(error) = service.state.parked.park(&tenant, &live).await {
             error!(tenant, sandbox = live.id, "cannot save a sandbox, so its files are lost: {error}");
@@ -113,7 +114,8 @@ pub(super) async fn park_all(service: &Service) {
     stream::iter(all).for_each_concurrent(at_once, park).await;
 }
 
-/// Lists the parked sandboxes with their tenants. Those of a tenant that the config lacks stay in the store.
+/// Lists the parked sandboxes with their tenants. Those of a tenant that the config lacks stay in the store, until
+/// a reload adds it.
 pub(super) async fn load(service: &Service) -> Result<()> {
     let (store, table) = (&service.state.parked, service.tenants.table());
     let sql = "SELECT id, tenant, record FROM parked_sandboxes";
@@ -144,22 +146,21 @@ pub(super) async fn load(service: &Service) -> Result<()> {
     Ok(())
 }
 
-/// Deletes the parked sandboxes that nobody uses within their tenant's `idle_timeout`. It ends with the last one.
+/// Deletes the parked sandboxes that nobody uses within their tenant's `idle_timeout`. It ends at a drain.
 pub(super) async fn expire(service: Arc<Service>) {
-    let mut tenants = Vec::from_iter(service.tenants.table().tenants.values().cloned());
-    while !tenants.is_empty() && !service.requests.is_closed() {
-        for tenant in &tenants {
+    while !service.requests.is_closed() {
+        for tenant in service.tenants.table().tenants.values() {
             let timeout = tenant.effective().config.idle_timeout.0;
             for parked in
                 tenant.sandboxes.list_parked().iter().filter(|parked| parked.since.elapsed() > timeout)
             {
-                info!(tenant = tenant.name, sandbox = parked.id, "deleting a saved sandbox that is idle");
                 if let Err(error) = delete(&service, tenant, parked).await {
-                    return error!("cannot delete a saved sandbox: {error}");
+                    error!("cannot delete a saved sandbox: {error}");
+                    break;
                 }
+                info!(tenant = tenant.name, sandbox = parked.id, "deleted a saved sandbox that was idle");
             }
         }
-        tenants.retain(|tenant| !tenant.sandboxes.list_parked().is_empty());
         tokio::time::sleep(EXPIRY_INTERVAL).await;
     }
 }

@@ -109,7 +109,9 @@ pub(super) fn check(path: &Path, service_user: &ServiceUser) -> Result<()> {
         }
         is_up_to_date(path).map(drop)
     };
-    if path.exists() { check().map_err(|cause| unusable(path, cause)) } else { Ok(()) }
+    path.try_exists()
+        .and_then(|exists| if exists { check() } else { Ok(()) })
+        .map_err(|cause| unusable(path, cause))
 }
 
 pub(super) fn folder_path(named: Option<&Path>) -> Result<PathBuf> {
@@ -131,7 +133,7 @@ fn open_folder(path: &Path, flags: i32) -> io::Result<File> {
 }
 
 fn open_or_create(path: &Path, service_user: &ServiceUser) -> io::Result<File> {
-    if let (Some(parent), false) = (path.parent(), path.exists()) {
+    if let (Some(parent), false) = (path.parent(), path.try_exists()?) {
         fs::create_dir_all(parent)?;
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         File::open(parent)?.sync_all()?;

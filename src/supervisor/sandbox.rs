@@ -32,12 +32,16 @@ use crate::{Error, ExecOutput, Policy, Result, Task};
 
 /// A sandbox that keeps its files between commands. Cloning is cheap, and it stops with its last clone.
 #[derive(Debug, Clone)]
-pub struct Sandbox(
-    Arc<Shared>,
-    Option<Arc<StopOnDrop>>,
-    /// Whom its file calls run as, in place of the default user.
-    Option<String>,
-);
+pub struct Sandbox(Arc<Shared>, Option<Arc<StopOnDrop>>, FileAccess);
+
+/// How one handle's file calls are made.
+#[derive(Debug, Clone, Default)]
+struct FileAccess {
+    /// Whom they run as, in place of the default user.
+    user: Option<String>,
+    /// Its maker holds the sandbox's file lock and its pause, so they take neither.
+    is_exclusive: bool,
+}
 
 /// Shared by the caller's handles. The tasks that serve background processes have handles without it, or they
 /// would keep the sandbox alive.
@@ -199,21 +203,29 @@ impl Sandbox {
 
     fn owning(shared: Arc<Shared>) -> Self {
         let stop = StopOnDrop(Arc::downgrade(&shared));
-        Self(shared, Some(Arc::new(stop)), None)
+        Self(shared, Some(Arc::new(stop)), FileAccess::default())
     }
 
     /// A handle that does not keep the sandbox from stopping with the caller's last one.
     pub(super) fn unowned(&self) -> Self {
-        Self(self.0.clone(), None, None)
+        Self(self.0.clone(), None, FileAccess::default())
     }
 
     /// A handle whose file calls run as `user`, or as the default user.
     pub(super) fn with_file_user(&self, user: Option<String>) -> Self {
-        Self(self.0.clone(), self.1.clone(), user)
+        Self(self.0.clone(), self.1.clone(), FileAccess { user, ..self.2 })
+    }
+
+    pub(super) fn exclusive(&self) -> Self {
+        Self(self.0.clone(), self.1.clone(), FileAccess { is_exclusive: true, ..self.2.clone() })
+    }
+
+    pub(super) fn is_exclusive(&self) -> bool {
+        self.2.is_exclusive
     }
 
     pub(super) fn file_user(&self) -> Option<User> {
-        self.2.clone().map(User::Named).or_else(|| self.image().map(RootImage::default_user))
+        self.2.user.clone().map(User::Named).or_else(|| self.image().map(RootImage::default_user))
     }
 
     pub(super) async fn built(self) -> Result<Self> {

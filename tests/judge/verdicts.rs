@@ -96,6 +96,21 @@ async fn each_verdict_in_python() {
 }
 
 #[tokio::test]
+async fn python_that_is_not_in_its_encoding_does_not_compile() {
+    let sources: [(&[u8], _); 3] = [
+        (b"# Jos\xe9\n", CompileError),
+        (b"# coding: latin-1\n# Jos\xe9\n", Accepted),
+        (b"\xef\xbb\xbfpass", Accepted),
+    ];
+    for (source, verdict) in sources {
+        assert_eq!(
+            judge(Judge::new(Program::new("python", source)).cases([case("", "")])).await.verdict,
+            verdict
+        );
+    }
+}
+
+#[tokio::test]
 async fn each_verdict_in_java() {
     each_verdict("java", JAVA).await;
 }

@@ -196,3 +196,18 @@ fn a_job_that_a_drain_cuts_short_runs_again() {
     wait_until("it runs again", || server.client("acme").get(&job).json(200)["attempts"] == 2);
     wait_until("only that attempt runs", || sleeper.count() == 1);
 }
+
+#[test]
+fn a_job_runs_again_each_time_that_the_launcher_dies() {
+    let mut server = start(&both(""));
+    let (job, sleeper) = server.client("acme").block_queue();
+    for attempt in 2..=5 {
+        let launcher = rustix::process::Pid::from_raw(server.launcher().cast_signed()).unwrap();
+        rustix::process::kill_process(launcher, Signal::KILL).unwrap();
+        server.wait();
+        wait_until("its process is gone", || sleeper.count() == 0);
+        server.launch(server.serve());
+        wait_until("it runs again", || sleeper.count() == 1);
+        assert_eq!(server.client("acme").get(&job).json(200)["attempts"], attempt);
+    }
+}

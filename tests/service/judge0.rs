@@ -65,7 +65,7 @@ fn a_batch_is_polled_by_its_tenant_alone_and_bytes_come_in_base64() {
     let server = start(&both(""));
     let (acme, bolt) = (client(&server, "acme"), client(&server, "bolt"));
     // `printf '\377'`
-    let binary = json!({"language_id": 46, "source_code": "cHJpbnRmICdcMzc3Jw=="});
+    let binary = json!({"language_id": 46, "source_code": "cHJpbnRmICdcMzc3Jw"});
     let batch = json!({"submissions": [binary, {"language_id": 46}]});
     let made = acme.post("/judge0/submissions/batch?base64_encoded=true", batch).json(201);
     assert_eq!(made[1], json!({"source_code": ["can't be blank"]}));

@@ -1,9 +1,11 @@
 //! A restart keeps long-lived sandboxes.
 
+use std::io::Write;
+
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::client::sh;
+use crate::client::{Answer, sh};
 use crate::harness::Server;
 use crate::support::process::Sleeper;
 use crate::support::wait_until;
@@ -93,4 +95,43 @@ fn a_saved_sandbox_can_be_deleted_and_expires_when_idle() {
     server.configure(&both("idle_timeout = '200ms'")).restart();
     wait_until("it expires", || server.client("acme").list("sandboxes").is_empty());
     assert_eq!(std::fs::read_dir(server.state().join("parked/acme")).unwrap().count(), 0);
+}
+
+#[test]
+fn no_write_is_acknowledged_during_the_save_and_then_lost() {
+    let mut server = start(&format!("[host]\ndrain_timeout = '1ms'\n{}", both("")));
+    let acme = server.client("acme");
+    let sandbox = acme.sandbox(json!({}));
+    acme.exec(&sandbox, sh("head -c 8M /dev/urandom > noise")).stdout();
+    let counter = sh("n=0; while n=$((n + 1)); echo $n >> count; do echo $n; done");
+    let mut socket = acme.attach(&sandbox).start(counter);
+    socket.until_it_prints("\n");
+    let mut late = acme.begin("POST", "/v1/sandboxes", 2);
+    server.signal(Signal::TERM);
+    let reader = std::thread::spawn(move || {
+        let mut printed = String::new();
+        while let Ok(tungstenite::Message::Text(text)) = socket.0.read() {
+            printed +=
+                serde_json::from_str::<serde_json::Value>(&text).unwrap()["data"].as_str().unwrap_or("");
+        }
+        printed.lines().filter_map(|line| line.parse::<u64>().ok()).max().unwrap()
+    });
+    wait_until("it saves", || server.said("saving the sandboxes").is_some());
+    let _ = late.write_all(b"{}");
+    assert!(Answer::try_read(late).is_none_or(|answer| answer.status == 503));
+    let acknowledged = reader.join().unwrap();
+    server.wait();
+    server.launch(server.serve());
+    let kept = server.client("acme").exec(&sandbox, sh("tail -n 1 count")).stdout();
+    assert!(kept.trim().parse::<u64>().unwrap() >= acknowledged, "{kept} of {acknowledged}");
+}
+
+#[test]
+fn a_tenant_that_a_reload_adds_back_has_its_saved_sandboxes() {
+    let mut server = start(&both(""));
+    let sandbox = server.client("bolt").sandbox(json!({}));
+    server.restart();
+    server.reload(&crate::tenant("acme", ""));
+    server.reload(&both(""));
+    server.client("bolt").exec(&sandbox, sh("true")).stdout();
 }

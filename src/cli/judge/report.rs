@@ -7,6 +7,8 @@ use stockade::{CaseResult, ExecOutput, Judgement, Verdict};
 use crate::console::escape;
 
 const MAX_DETAIL: usize = 200;
+/// Words in the line of stderr that says why a program failed.
+const FAULTS: [&str; 4] = ["Error", "Exception", "overflow", "panicked"];
 
 /// Holds a case back until those before it have been shown.
 pub struct Table {
@@ -56,7 +58,14 @@ fn detail(case: &CaseResult) -> String {
             .first()
             .map_or_else(|| format!("exited with {}", out.exit_code), |note| note.text.clone());
         let stderr = out.stderr.text();
-        match stderr.lines().rfind(|line| !line.trim().is_empty() && !line.starts_with([' ', '\t'])) {
+        let lines =
+            || stderr.lines().filter(|line| !line.trim().is_empty() && !line.starts_with([' ', '\t']));
+        let names_fault = |line: &&str| FAULTS.iter().any(|word| line.contains(word));
+        match lines().rfind(names_fault).or_else(|| lines().next_back()) {
+            _ if case.verdict == Verdict::OutputLimit && out.stderr.written() > out.stdout.written() => {
+                format!("{why} on stderr")
+            }
+            _ if out.signal == Some(libc::SIGSEGV) => format!("{why}. Deep recursion needs a larger --stack"),
             Some(line) if case.verdict == Verdict::RuntimeError => format!("{why}: {line}"),
             _ => why,
         }

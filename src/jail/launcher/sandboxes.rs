@@ -301,6 +301,7 @@ impl Launcher {
             let _ = sandbox.control.send(&Err::<(), _>(error), &[]);
         }
         self.epoll.remove(&sandbox.control);
+        let is_paused = sandbox.pause.is_some();
         if let SandboxState::Dying { init, .. } = &sandbox.state {
             self.epoll.remove(&init.channel);
             let killed = rustix::process::kill_process(init.pid, Signal::KILL);
@@ -308,6 +309,13 @@ impl Launcher {
             if init.pidfd.is_none() {
                 // Nothing would report its exit. It has no guest yet, so the wait is short.
                 self.reap_init(id);
+            }
+        }
+        // Init's exit would kill them only after the thaw below, and a pause promises that they do not run.
+        if let Some(cgroups) = self.cgroups.as_ref().filter(|_| is_paused) {
+            for guest in self.guests_of(id) {
+                self.faults
+                    .check(cgroups.kill(&guest.leaf), format_args!("kill a paused command of sandbox {id}"));
             }
         }
         // On cgroup v1 a frozen process cannot die until it is thawed, and init's exit waits for it.

@@ -213,7 +213,10 @@ pub(super) async fn make(
         if caller.service.requests.is_closed() {
             return Err(Failure::draining());
         }
-        state.parked.forget(&tenant.name, parked).await?;
+        if !state.parked.forget(&tenant.name, parked).await? {
+            tenant.sandboxes.remove_parked(&parked.id);
+            return Err(crate::service::live_sandboxes::no_such_sandbox());
+        }
     }
     let registration = Registration { policy, labels, request: request.into(), parked };
     slot.register(sandbox, registration, restore_permit, image_permit).await

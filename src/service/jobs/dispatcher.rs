@@ -150,9 +150,14 @@ async fn run(service: &Arc<Service>, tenant: &Arc<Tenant>, job: &ClaimedJob) -> 
         Err(failure) if failure.status().is_server_error() && job.info.attempts < MIN_ATTEMPTS => {
             Ending::Interrupted
         }
-        Err(failure) if failure.status().is_server_error() && service.requests.is_closed() => {
+        Err(failure) if failure.status().is_server_error() && is_stopping(service).await => {
             Ending::Interrupted
         }
         Err(failure) => Ending::Failed(serde_json::json!(failure).to_string().into()),
     }
+}
+
+/// A job can notice that the launcher has died before the service does.
+async fn is_stopping(service: &Service) -> bool {
+    service.requests.is_closed() || tokio::time::timeout(BACK_OFF, service.stockade.stopped()).await.is_ok()
 }

@@ -107,6 +107,17 @@ impl Drop for ShutdownOnDrop {
 }
 
 impl Sandbox {
+    /// Stops the sandbox after `last`, which can save it through the handle that it gets. From before that, no command
+    /// runs and no other file call ends, so no change is acknowledged that the save lacks.
+    #[doc(hidden)]
+    pub async fn stop_after<T>(&self, last: impl AsyncFnOnce(Self) -> Result<T>) -> Result<T> {
+        let _lock = self.file_state().queue.lock.write().await;
+        let _pause = self.pause().await?;
+        let outcome = last(self.exclusive()).await;
+        self.stop().await;
+        outcome
+    }
+
     /// Runs a worker while `host_end` serves the other end of its stream. `call` is asked once the lock is
     /// held.
     pub(super) async fn exchange<T: Send + 'static, F>(
@@ -124,6 +135,7 @@ impl Sandbox {
             let caller = if mode == LockMode::Transaction { lasting } else { caller };
             let queue = &sandbox.file_state().queue;
             let _lock = match mode {
+                _ if sandbox.is_exclusive() => (None, None),
                 LockMode::Read | LockMode::ReadPaused => {
                     (Some(caller.unless_gone(queue.lock.read()).await?), None)
                 }
@@ -132,6 +144,7 @@ impl Sandbox {
             let _worker = caller.unless_gone(queue.workers.acquire()).await?;
             let _pause = match mode {
                 LockMode::Read | LockMode::Write => None,
+                _ if sandbox.is_exclusive() => None,
                 _ => Some(caller.unless_gone(sandbox.pause()).await??),
             };
             let (call, (stream, sockets)) = (call(sandbox.file_state()), WorkerSockets::new()?);

@@ -74,6 +74,10 @@ pub(super) async fn interact(
         _ if of_interactor.timed_out && !has_hung => (Verdict::TimeLimit, None),
         _ => (verdict, message),
     };
+    if judged.verdict == Verdict::TimeLimit && out.timed_out && out.usage.cpu < Some(out.duration / 4) {
+        judged.message =
+            Some("it timed out while it waited. Both sides have to flush what they write".into());
+    }
     (judged.result, judged.interactor) = (Some(out), Some(of_interactor));
     if !wants_output || judged.verdict != Verdict::Accepted {
         return Ok(Vec::new());

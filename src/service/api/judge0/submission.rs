@@ -74,7 +74,7 @@ impl Submission {
         for (field, text) in texts {
             *text = text
                 .take()
-                .map(|text| encoding.decode(text, field))
+                .map(|text| encoding.decode(padded(text, encoding), field))
                 .transpose()?
                 .map(|bytes| Encoding::Base64.encode(&bytes));
         }
@@ -212,6 +212,12 @@ pub(in crate::service::api) fn to_request(
             ..JudgeFields::default()
         },
     })
+}
+
+/// Judge0 takes base64 without its padding.
+fn padded(text: String, encoding: Encoding) -> String {
+    let length = text.bytes().filter(|byte| !byte.is_ascii_whitespace()).count();
+    if encoding == Encoding::Base64 { text + &"=".repeat(length.next_multiple_of(4) - length) } else { text }
 }
 
 /// Splits as a shell does, and expands nothing.
