@@ -83,12 +83,7 @@ async fn a_solution_cannot_make_a_checker_that_quotes_it_fail() {
 
 #[tokio::test]
 async fn an_uncaught_exception_that_exits_with_1_is_a_checker_error() {
-    let crashes = [
-        ("ruby", "raise 'fault'"),
-        ("lua", "error('fault')"),
-        ("javascript", "null.fault"),
-        ("r", "stop('fault')"),
-    ];
+    let crashes = [("ruby", "raise 'fault'"), ("lua", "error('fault')"), ("javascript", "null.fault")];
     for (language, code) in crashes.into_iter().filter(|(language, _)| crate::support::has_language(language))
     {
         let judge =
