@@ -89,6 +89,7 @@ pub(super) fn main(config: &InitConfig<'_>, launcher: &Channel) -> i32 {
         reap: process::reap,
         receive: seccomp::receive,
         respond: seccomp::respond,
+        wake_in_sync: seccomp::wake_in_sync,
     };
     let (plan, has_cgroups) = (config.plan, config.host.cgroup.is_some());
     let serve =

@@ -50,3 +50,14 @@ pub(super) fn respond(listener: BorrowedFd<'_>, answer: libc::seccomp_notif_resp
     })
     .map(drop)
 }
+
+/// Has the caller and init wake each other on the same CPU, which saves most of a round trip. It needs Linux 6.6.
+pub(super) fn wake_in_sync(listener: BorrowedFd<'_>) -> nix::Result<()> {
+    const SECCOMP_IOCTL_NOTIF_SET_FLAGS: libc::Ioctl = 0x4008_2104;
+    const SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP: libc::c_ulong = 1;
+    // SAFETY: on a seccomp listener, this request takes its flags by value and touches no memory.
+    Errno::result(unsafe {
+        libc::ioctl(listener.as_raw_fd(), SECCOMP_IOCTL_NOTIF_SET_FLAGS, SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
+    })
+    .map(drop)
+}

@@ -41,9 +41,10 @@ type Reap = fn() -> Option<(Pid, ExitStatus, ProcessUsage)>;
 pub(crate) struct RawCalls {
     pub kill: Kill,
     pub reap: Reap,
-    /// These two are seccomp_unotify(2)'s.
+    /// These three are seccomp_unotify(2)'s.
     pub receive: fn(BorrowedFd<'_>) -> nix::Result<libc::seccomp_notif>,
     pub respond: fn(BorrowedFd<'_>, libc::seccomp_notif_resp) -> nix::Result<()>,
+    pub wake_in_sync: fn(BorrowedFd<'_>) -> nix::Result<()>,
 }
 
 /// What init has once the sandbox is built.

@@ -132,6 +132,8 @@ impl<'a> Listeners<'a> {
         let Some(seccomp) = &listener.seccomp else {
             listener.seccomp =
                 listener.channel.try_receive::<()>().ok().flatten().and_then(|mut sent| sent.fds.pop());
+            // An older kernel is only slower.
+            listener.seccomp.iter().for_each(|seccomp| _ = (self.raw.wake_in_sync)(seccomp.as_fd()));
             return Ok(listener.seccomp.is_some());
         };
         let (call, was_held) = match listener.held.take() {
