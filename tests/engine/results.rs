@@ -69,7 +69,13 @@ async fn the_json_form_is_the_documented_one() {
     let line = r"printf '42\377\n'; mknod f c 0 0 2>&-; printf 0123456789 >&2; exit 3";
     let out = run(sh(line).limits(Limits::new().output(6))).await;
     let mut json = serde_json::to_value(&out).unwrap();
-    for figure in ["/duration_ms", "/usage/cpu_ms", "/usage/peak_memory_bytes", "/enforced/landlock_abi"] {
+    for figure in [
+        "/duration_ms",
+        "/usage/cpu_ms",
+        "/usage/peak_memory_bytes",
+        "/usage/peak_rss_bytes",
+        "/enforced/landlock_abi",
+    ] {
         let figure = json.pointer_mut(figure).unwrap();
         assert!(figure.as_f64().unwrap() > 0.0);
         *figure = if figure.is_u64() { "integer" } else { "fraction" }.into();
@@ -78,7 +84,8 @@ async fn the_json_form_is_the_documented_one() {
         "status": "exited", "stage": "run", "exit_code": 3, "signal": null, "timed_out": false,
         "stdout": "42\u{fffd}\n", "stderr": "012\n[... 4 bytes truncated ...]\n789", "encoding": "utf8",
         "stdout_bytes": 4, "stderr_bytes": 10, "stdout_truncated": false, "stderr_truncated": true,
-        "duration_ms": "fraction", "usage": {"cpu_ms": "fraction", "peak_memory_bytes": "integer"},
+        "duration_ms": "fraction",
+        "usage": {"cpu_ms": "fraction", "peak_memory_bytes": "integer", "peak_rss_bytes": "integer"},
         "limits_hit": ["output"],
         "denials": [{"kind": "syscall", "name": out.denials[0].name, "count": 1}],
         "notes": [
