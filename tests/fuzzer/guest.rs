@@ -109,9 +109,10 @@ async fn an_exposed_canary_is_found_and_shrunk() {
     ] {
         let mut found = None;
         // To save time, only small cases that name the canary.
-        let is_apt =
-            |case: &Case| case.programs.len() == 1 && !case.is_costly() && case.to_string().contains(aim);
-        for mut case in (0..2000).map(|number| generate::case(Mode::Host, 0, number)).filter(is_apt) {
+        let is_small = |case: &Case| case.programs.len() == 1 && !case.is_costly() && !case.has("judged");
+        let is_apt = |case: &Case| is_small(case) && case.to_string().contains(aim);
+        // Few do, and any change to the grammar gives other cases.
+        for mut case in (0..20_000).map(|number| generate::case(Mode::Host, 0, number)).filter(is_apt) {
             case.settings.push(setting.into());
             let cases = [case];
             let findings = rig.trial(&cases, &mut Tally::default()).await;
