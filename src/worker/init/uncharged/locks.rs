@@ -40,6 +40,7 @@ pub(super) struct LockCounter {
     recounts_left: u8,
     /// How long the last count took.
     cost: Duration,
+    ended: Option<Instant>,
     count: Option<LockCount>,
 }
 
@@ -73,7 +74,9 @@ impl LockCounter {
             host.slab - self.min_slab > (scan.allowance / 2).min(MAX_GROWTH) && self.cpu > self.cost / 4;
         let was_busy = self.cpu > Duration::from_micros(scan.allowance / BYTES_PER_MICROSECOND);
         let is_needed = has_grown || was_busy || self.calls > MAX_LOCKS / 4;
-        if self.count.is_none() && (is_needed || self.recounts_left > 0) {
+        // A count can stop the guest. One that is still taking locks would hardly run between recounts that never agree.
+        let is_guests_turn = calls > 0 && self.ended.is_some_and(|ended| ended.elapsed() < self.cost);
+        if self.count.is_none() && (is_needed || self.recounts_left > 0 && !is_guests_turn) {
             self.recounts_left = if is_needed { MAX_RECOUNTS } else { self.recounts_left - 1 };
             self.reset(host);
             self.calls = 0;
@@ -108,7 +111,7 @@ impl LockCounter {
                 }
                 self.max_ofd = self.max_ofd.min(count.ofd.max(self.last_ofd).saturating_add(self.calls));
                 (self.last_ofd, self.last_total) = (count.ofd, total);
-                self.cost = count.since.elapsed();
+                (self.cost, self.ended) = (count.since.elapsed(), Some(Instant::now()));
                 return Ok(None);
             };
             // The kernel leaves out the locks of processes that are outside the pid namespace. A negative
