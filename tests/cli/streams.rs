@@ -87,8 +87,11 @@ fn a_slow_reader_holds_the_guest_back_in_flat_memory() {
     wait_until("stdout is full", || running.is_stuck_writing());
     let mut stdout = running.stdout.as_mut().unwrap().take(200 << 20);
     assert_eq!(io::copy(&mut stdout, &mut io::sink()).unwrap(), 200 << 20);
-    let peak = process::status(running.child.id(), "VmHWM").unwrap();
-    assert!(peak.trim_end_matches(" kB").parse::<u32>().unwrap() < 40_000, "{peak}");
+    let [peak, executable] = ["VmHWM", "RssFile"].map(|field| -> u32 {
+        process::status(running.child.id(), field).unwrap().trim_end_matches(" kB").parse().unwrap()
+    });
+    // The executable's own pages are most of the peak, and depend on the build and the page cache.
+    assert!(peak < executable + 12_000, "{peak} kB, of which {executable} kB are files");
     running.child.stdin = None;
     assert_eq!(running.finish().ok(), "");
 }
