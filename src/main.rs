@@ -12,5 +12,7 @@ mod service;
 mod toml_errors;
 
 fn main() -> std::process::ExitCode {
+    // Nothing may come before this: see `src/jail/fork.rs`.
+    stockade::Stockade::fork_launcher(|subcommand| matches!(subcommand, b"run" | b"exec" | b"judge"));
     cli::main()
 }

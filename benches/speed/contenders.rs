@@ -54,8 +54,12 @@ pub fn nsjail() -> Option<Vec<&'static str>> {
 
 /// `stockade exec`, ready for options, `--` and a program.
 pub fn stockade_exec() -> process::Command {
+    stockade("exec")
+}
+
+pub fn stockade(subcommand: &str) -> process::Command {
     let mut command = process::Command::new(BINARY);
-    command.arg("exec").stdin(Stdio::null());
+    command.arg(subcommand).stdin(Stdio::null());
     support::cgroup::named_parent().iter().for_each(|parent| _ = command.arg("--cgroup-parent").arg(parent));
     command
 }

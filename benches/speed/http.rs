@@ -33,6 +33,11 @@ impl Client {
         Self { stream: BufReader::new(stream), key }
     }
 
+    /// A second connection, with the same key.
+    pub fn another(&self, server: &Server) -> Self {
+        Self::new(server, self.key.clone())
+    }
+
     /// The status and the body.
     pub fn send(&mut self, method: &str, path: &str, body: &str) -> (u16, Vec<u8>) {
         self.begin(method, path, "*/*", body);

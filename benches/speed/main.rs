@@ -11,6 +11,7 @@ mod images;
 mod support;
 
 mod agent;
+mod compile;
 mod contenders;
 mod density;
 mod http;
@@ -22,13 +23,15 @@ mod start;
 mod tenants;
 mod work;
 
-const PARTS: [(&str, fn()); 16] = [
+const PARTS: [(&str, fn()); 18] = [
     ("start", start::latency),
     ("steps", start::steps),
     ("sustained", start::sustained),
     ("cpu", start::cpu),
     ("python", python::latency),
     ("cells", python::cells),
+    ("compile", compile::new_sources),
+    ("compiled", compile::known_source),
     ("shell", agent::shell),
     ("port", agent::port),
     ("image", image::start),

@@ -21,11 +21,6 @@ impl Values {
         self.0.insert(name.to_owned(), values.into_iter().map(Into::into).collect());
     }
 
-    /// The bytes of all values.
-    pub fn size(&self) -> usize {
-        self.0.values().flatten().map(|value| value.len()).sum()
-    }
-
     /// What `{name}` stands for.
     pub fn get(&self, name: &str) -> OsString {
         self.0.get(name).map(|all| all.join(":".as_ref())).unwrap_or_default()

@@ -26,6 +26,8 @@ pub(crate) struct CacheFolder {
     name: String,
     /// The permission bits that it must not have.
     forbidden: u32,
+    /// Empty, or a folder with a slash in which the entries are, apart from their locks.
+    pub entries: &'static str,
 }
 
 /// An entry's lock, held.
@@ -45,7 +47,13 @@ impl CacheFolder {
     pub fn open(above: &Path, name: &str, forbidden: u32) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(above)?;
         let above = above.canonicalize()?;
-        Ok(Self { above: File::open(&above)?, real: above.join(name), name: name.into(), forbidden })
+        Ok(Self {
+            above: File::open(&above)?,
+            real: above.join(name),
+            name: name.into(),
+            forbidden,
+            entries: "",
+        })
     }
 
     /// Makes the folder if need be, and checks that it is this user's alone.
@@ -67,7 +75,7 @@ impl CacheFolder {
 
     pub fn claim(&self, name: &str) -> io::Result<Claim> {
         self.check()?;
-        let is_there = || self.path(name).is_dir();
+        let is_there = || self.entry(name).is_dir();
         let was_there = is_there();
         Ok(match self.lock(name, if was_there { File::try_lock_shared } else { File::try_lock })? {
             Some(lease) if was_there && is_there() => {
@@ -104,6 +112,10 @@ impl CacheFolder {
 
     pub fn open_folder(&self, name: &str) -> io::Result<File> {
         PathResolver::beneath(&self.above).listing(format!("{}/{name}", self.name).as_ref())
+    }
+
+    pub fn entry(&self, name: &str) -> PathBuf {
+        self.path(&format!("{}{name}", self.entries))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -58,7 +58,11 @@ pub(crate) fn system_nodes() -> Result<Vec<Node>> {
         nodes.push(node(at, NodeKind::Tmpfs { mode }));
     }
     let read = data.read.iter().flat_map(|pattern| matches(pattern));
-    nodes.extend(read.flat_map(|path| without(path, &data.hidden)).filter_map(read_only));
+    let mut real_folders = BTreeMap::new();
+    nodes.extend(
+        read.flat_map(|path| without(path, &data.hidden))
+            .filter_map(|path| read_only(path, &mut real_folders)),
+    );
     nodes.extend(data.devices.iter().filter(exists).map(|path| node(path, device(path))));
     nodes.extend(data.masked.iter().filter(exists).map(|path| node(path, device("/dev/null"))));
     nodes.extend(data.links.into_iter().map(|(at, target)| node(&at, NodeKind::Link(target.into()))));
@@ -99,11 +103,14 @@ fn without(path: PathBuf, hidden: &[PathBuf]) -> Vec<PathBuf> {
     entries.flat_map(|entry| without(entry.path(), hidden)).collect()
 }
 
-fn read_only(path: PathBuf) -> Option<Node> {
+/// `real_folders` remembers where each parent leads, since most paths share a few.
+fn read_only(path: PathBuf, real_folders: &mut BTreeMap<PathBuf, Option<PathBuf>>) -> Option<Node> {
     let kind = match std::fs::read_link(&path) {
         Ok(target) => NodeKind::Link(target.into()),
         Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
-            NodeKind::Bind { source: path.canonicalize().ok()?.into(), access: Access::Read, idmap: false }
+            let (parent, name) = path.parent().zip(path.file_name())?;
+            let real = real_folders.entry(parent.into()).or_insert_with(|| parent.canonicalize().ok());
+            NodeKind::Bind { source: real.as_ref()?.join(name).into(), access: Access::Read, idmap: false }
         }
         Err(_) => return None,
     };

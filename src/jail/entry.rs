@@ -22,12 +22,16 @@ extern "C" fn run_launcher_if_requested() {
     if sockopt::socket_type(rustix::stdio::stdin().as_fd()) != Ok(SocketType::SEQPACKET) {
         return;
     }
-    process::run_and_exit(|| {
-        // SAFETY: descriptor 0 is open, as the check above shows, and `main` will never run, so
-        // nothing else in this process will use it as stdin or close it.
-        let socket = unsafe { OwnedFd::from_raw_fd(0) };
-        launcher::main(socket.into())
-    })
+    process::run_and_exit(|| run_launcher(|| ()))
+}
+
+/// For a process whose stdin is the supervisor's socket, and which never returns to `main`. `wipe` clears what the
+/// process has from its caller.
+pub(super) fn run_launcher(wipe: impl FnOnce()) -> i32 {
+    // SAFETY: both callers have made sure that descriptor 0 is open, and run under `run_and_exit`. So nothing else in
+    // this process will use it as stdin or close it.
+    let socket = unsafe { OwnedFd::from_raw_fd(0) };
+    launcher::main(socket.into(), wipe)
 }
 
 /// Whether running this process's own executable again would reach the launcher.
@@ -39,7 +43,7 @@ pub(crate) fn can_reexec() -> bool {
 }
 
 /// A setuid program's environment comes from someone less trusted, who must not get a launcher.
-fn is_setuid() -> bool {
+pub(super) fn is_setuid() -> bool {
     getauxval(libc::AT_SECURE) != 0
 }
 

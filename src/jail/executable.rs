@@ -17,8 +17,8 @@ use rustix::fs::StatVfsMountFlags;
 use rustix::io::{Errno, FdFlags};
 use rustix::process::WaitOptions;
 
-use super::{identity, mounts, process};
-use crate::wire::Channel;
+use super::{LAUNCHER_ENV_VAR, identity, mounts, process};
+use crate::wire::{Channel, LAUNCHER_NAME};
 use crate::{Error, Layer, Result};
 
 const EXECUTABLE: &str = "/proc/self/exe";
@@ -74,9 +74,12 @@ fn reexec() -> io::Result<Infallible> {
     drop(theirs);
     let copy = ours.receive::<()>()?.and_then(|mut received| received.fds.pop()).ok_or(Errno::NOENT)?;
     rustix::io::fcntl_setfd(&ours, FdFlags::empty())?;
-    let variables = std::env::vars_os().chain([(REEXEC_ENV_VAR.into(), "1".into())]);
-    let variables = variables.map(|(name, value)| CString::new([name, value].join("=".as_ref()).into_vec()));
-    Ok(nix::unistd::fexecve(copy, &[c"stockade-launcher"], &variables.collect::<Result<Vec<_>, _>>()?)?)
+    let loader = std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path));
+    let variables =
+        [LAUNCHER_ENV_VAR, REEXEC_ENV_VAR].map(|name| (name, "1".into())).into_iter().chain(loader);
+    let variables =
+        variables.map(|(name, value)| CString::new([name.into(), value].join("=".as_ref()).into_vec()));
+    Ok(nix::unistd::fexecve(copy, &[LAUNCHER_NAME], &variables.collect::<Result<Vec<_>, _>>()?)?)
 }
 
 fn read_only_copy() -> io::Result<OwnedFd> {

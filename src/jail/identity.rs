@@ -4,6 +4,7 @@ use std::fs;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::LazyLock;
 
 use caps::{CapSet, Capability, CapsHashSet};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -12,7 +13,7 @@ use nix::unistd::{Gid, Uid, getegid, geteuid, setgroups, setresgid, setresuid};
 use rustix::fs::OFlags;
 
 use super::layer_switch::{TestLayer, is_off};
-use super::process::NamespaceHolder;
+use super::process::{NamespaceHolder, read_text};
 use super::uids::{HostIds, HostUids};
 use crate::error::diagnosis::namespace_error;
 use crate::error::{Context, Hint, Setting};
@@ -86,13 +87,16 @@ pub(super) fn check_mapped(uids: &Range<u32>, setting: Setting) -> Result<()> {
     Ok(())
 }
 
-/// Uid 0 may be just an ordinary user's name for themselves, as under `unshare -r`.
+/// Whether the launcher began as root. Uid 0 may be just an ordinary user's name for themselves, as under `unshare -r`.
 pub(super) fn is_real_root() -> Result<bool> {
-    Ok(geteuid().is_root() && !matches!(read_map("uid_map")?[..], [[0, outside, 1]] if outside != 0))
+    static ANSWER: LazyLock<Result<bool>> = LazyLock::new(|| {
+        Ok(geteuid().is_root() && !matches!(read_map("uid_map")?[..], [[0, outside, 1]] if outside != 0))
+    });
+    ANSWER.clone()
 }
 
 fn read_map(name: &str) -> Result<Vec<[u64; 3]>> {
-    let text = fs::read_to_string(format!("/proc/self/{name}")).applying(
+    let text = read_text(&format!("/proc/self/{name}")).applying(
         Layer::Namespaces,
         "read this process's id map",
         "mount /proc, on a kernel built with CONFIG_USER_NS",

@@ -50,10 +50,6 @@ fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<(Disk, LimitFile
         .doing("open the disk's settings")?;
     namespaces::unshare_ipc_and_uts()?;
     rules.grant_message_queues()?;
-    namespaces::enter_network(launcher)?;
-    if config.host.cgroup.is_some() {
-        namespaces::limit_network()?;
-    }
     if config.plan.image.is_some() {
         namespaces::allow_low_ports()?;
     }

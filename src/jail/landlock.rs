@@ -20,7 +20,7 @@ const NEWEST_ABI: ABI = ABI::V10;
 const FIX: &str = "use Linux 5.19 or later with landlock in its lsm= list";
 
 /// What the guest may do beneath one node of its tree.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum PathRights {
     List,
     Host(Access),

@@ -4,8 +4,8 @@
 //! supervisor ── spawns ──> launcher ── clones ──> init (pid 1) ── forks ──> command
 //! ```
 //!
-//! - The supervisor is the caller's process. Of this module, it runs only `register_fd` and
-//!   `can_reexec`. It trusts the launcher, and nothing that init or a command sends.
+//! - The supervisor is the caller's process. Of this module, it runs only `register_fd`, `can_reexec` and
+//!   `fork_launcher`. It trusts the launcher, and nothing that init or a command sends.
 //! - The launcher holds the privilege: real root, or every capability in a user namespace of its own. It
 //!   makes the cgroups, enforces deadlines and kills. It never reads a job. It trusts the supervisor until
 //!   `ToLauncher::Seal`, and afterwards builds only the plans on its allowlist.
@@ -18,7 +18,7 @@
 //!
 //! Reading order, after the messages in `src/wire/`:
 //!
-//! 1. `entry`, `executable`, `process`: how the launcher starts, and how each process is cloned.
+//! 1. `entry`, `fork`, `executable`, `process`: how the launcher starts, and how each process is cloned.
 //! 2. `init::build`, which has every step of set-up in order. Then the steps: `root/`, `mounts`,
 //!    `namespaces`, `identity`, `uids`, `landlock`.
 //! 3. `command`, `rlimits`, `seccomp`: what each command adds, before `src/worker/exec.rs`.
@@ -33,6 +33,7 @@ mod cgroup;
 mod command;
 mod entry;
 mod executable;
+mod fork;
 mod identity;
 mod init;
 mod landlock;
@@ -50,3 +51,4 @@ mod uids;
 
 pub(crate) use async_fd::register_fd;
 pub(crate) use entry::{LAUNCHER_ENV_VAR, can_reexec};
+pub(crate) use fork::fork_launcher;

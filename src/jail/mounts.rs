@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
 use nix::errno::Errno;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, openat2};
@@ -91,6 +92,11 @@ pub(super) fn idmap(mount: impl AsFd, mapping: BorrowedFd<'_>) -> io::Result<()>
 pub(super) fn attach(mount: impl AsFd, point: impl AsFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(move_mount(mount, "", point, "", flags)?)
+}
+
+/// Attaches to a name in `folder`, and follows no link.
+pub(super) fn attach_at(mount: impl AsFd, folder: impl AsFd, name: &Path) -> io::Result<()> {
+    Ok(move_mount(mount, "", folder, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 fn set_attributes(

@@ -1,6 +1,5 @@
 //! The namespaces that need no more than a call.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -12,8 +11,8 @@ use rustix::net::{AddressFamily, SocketType};
 use super::layer_switch::{TestLayer, is_off};
 use crate::error::Context;
 use crate::error::diagnosis::namespace_error;
-use crate::wire::{Channel, LOOPBACK_CONGESTION_CONTROL, MAX_TCP_BUFFER, Received, ToInit};
-use crate::{Error, Layer, Result};
+use crate::wire::{LOOPBACK_CONGESTION_CONTROL, MAX_TCP_BUFFER};
+use crate::{Layer, Result};
 
 /// Connections in TIME_WAIT, of 256 bytes each. Further ones close at once.
 const MAX_TIME_WAIT: &str = "8192";
@@ -46,18 +45,8 @@ pub(super) fn unshare_ipc_and_uts() -> Result<()> {
     rustix::system::setdomainname(b"(none)").map_err(namespace_error)
 }
 
-/// Init waits here for the network that the launcher has made meanwhile.
-pub(super) fn enter_network(launcher: &Channel) -> Result<()> {
-    match launcher.receive().doing("hear from the launcher")? {
-        Some(Received { message: ToInit::Network, ref fds }) if let [network] = &fds[..] => {
-            setns(network, CloneFlags::CLONE_NEWNET).map_err(namespace_error)
-        }
-        _ => Err(Error::internal("enter the network", "the launcher sent none")),
-    }
-}
-
 /// Sets the limits of the present network namespace that the memory scan relies on, and its congestion control.
-pub(super) fn limit_network() -> Result<()> {
+fn limit_network() -> Result<()> {
     let buffers = format!("4096 {} {MAX_TCP_BUFFER}", MAX_TCP_BUFFER / 2);
     [
         ("tcp_rmem", &*buffers),
@@ -65,7 +54,6 @@ pub(super) fn limit_network() -> Result<()> {
         ("tcp_congestion_control", LOOPBACK_CONGESTION_CONTROL),
     ]
     .into_iter()
-    .filter(|_| !is_off(TestLayer::Network))
     .try_for_each(|(name, value)| std::fs::write(format!("/proc/sys/net/ipv4/{name}"), value))
     .applying(
         Layer::Cgroup,
@@ -82,46 +70,40 @@ pub(super) fn allow_low_ports() -> Result<()> {
 
 /// The network namespace that the launcher is in, which has only loopback and goes to the next init.
 ///
-/// Making one is the slowest step of a build. So the launcher makes the first while init builds the root, and
-/// later ones while it is idle.
-#[derive(Default)]
+/// Making one is the slowest step of a build, so the launcher does it while it is idle.
 pub(super) struct SpareNetwork {
-    is_unused: bool,
-    has_tried: bool,
+    is_limited: bool,
+    /// `None` once a sandbox has it.
+    made: Option<Result<()>>,
 }
 
 impl SpareNetwork {
+    pub fn new(is_limited: bool) -> Self {
+        Self { is_limited, made: None }
+    }
+
     pub fn is_due(&self) -> bool {
-        !self.has_tried
+        self.made.is_none()
     }
 
-    /// A failure shows when a sandbox needs the network.
+    /// A failure shows when a sandbox needs the network, and it fails again.
     pub fn prepare(&mut self) {
-        *self = Self { is_unused: unshare_network().is_ok(), has_tried: true };
+        self.made = Some(self.make());
     }
 
-    /// Afterwards the launcher is in a network that no sandbox has had.
-    pub fn renew(&mut self) -> Result<()> {
-        if !self.is_unused {
-            unshare_network()?;
-            self.is_unused = true;
+    /// Afterwards the launcher is in a network that no sandbox has had, and no later one will.
+    pub fn take(&mut self) -> Result<()> {
+        self.made.take().filter(Result::is_ok).unwrap_or_else(|| self.make())
+    }
+
+    fn make(&self) -> Result<()> {
+        if is_off(TestLayer::Network) {
+            return Ok(());
         }
-        Ok(())
+        unshare(CloneFlags::CLONE_NEWNET).map_err(namespace_error)?;
+        set_loopback_up().map_err(namespace_error)?;
+        if self.is_limited { limit_network() } else { Ok(()) }
     }
-
-    pub fn take(&mut self) -> Result<File> {
-        self.renew()?;
-        *self = Self::default();
-        File::open("/proc/self/ns/net").map_err(namespace_error)
-    }
-}
-
-fn unshare_network() -> Result<()> {
-    if is_off(TestLayer::Network) {
-        return Ok(());
-    }
-    unshare(CloneFlags::CLONE_NEWNET).map_err(namespace_error)?;
-    set_loopback_up().map_err(namespace_error)
 }
 
 fn set_loopback_up() -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! Making and ending processes. Every caller is single-threaded, which the launcher checks first.
 
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -95,6 +95,13 @@ pub(super) fn close_inherited(fd: BorrowedFd<'_>) {
     // SAFETY: its owner is in the parent's frames, which this process never returns to, and no caller
     // uses it again.
     unsafe { libc::close(fd.as_raw_fd()) };
+}
+
+/// Reads a file of the kernel's. It has no size, so `std::fs::read` would begin with several short reads.
+pub(super) fn read_text(path: &str) -> io::Result<String> {
+    let mut bytes = Vec::with_capacity(4096);
+    std::fs::File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// Gives every signal its default action. An ignored signal would stay ignored in the guest.

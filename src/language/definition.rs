@@ -43,7 +43,11 @@ pub(crate) struct ToolchainDefinition {
     pub mount: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub version: Option<Vec<String>>,
+    pub prebuild: Option<Vec<String>>,
     pub compile: Option<Vec<String>>,
+    pub compile_ahead: Option<Vec<String>>,
+    pub needed_by: BTreeMap<String, Vec<String>>,
+    pub cacheable: bool,
     pub check: Option<Vec<String>>,
     pub run: Vec<String>,
     pub run_inline: Option<Vec<String>>,
@@ -52,7 +56,8 @@ pub(crate) struct ToolchainDefinition {
 
 /// What is known once the programs are found, and what only a program to run adds.
 const OF_TOOLCHAIN: [&str; 2] = ["program", "bin"];
-const OF_RECIPE: [&str; 14] = [
+const OF_RECIPE: [&str; 15] = [
+    "prebuilt",
     "compile_args",
     "entry",
     "entry_folder",
@@ -153,11 +158,13 @@ impl ToolchainDefinition {
         require(
             self.compile
                 .iter()
+                .chain(&self.prebuild)
+                .chain(&self.compile_ahead)
                 .chain(&self.check)
                 .chain(&self.version)
                 .chain(&self.run_inline)
                 .all(|command| !command.is_empty()),
-            "`compile`, `check`, `version` and `run_inline` need a command, or can be left out",
+            "`compile`, `prebuild`, `compile_ahead`, `check`, `version` and `run_inline` need a command, or can be left out",
         )?;
 
         // Each group of keys may use what the groups before it define.
@@ -168,8 +175,16 @@ impl ToolchainDefinition {
         template::check(self.every.values(), &known)?;
         known.extend(self.every.keys().map(String::as_str));
         template::check(
-            self.mount.iter().chain(self.env.values()).chain(self.version.iter().flatten()),
+            self.mount
+                .iter()
+                .chain(self.env.values())
+                .chain(self.version.iter().chain(&self.prebuild).flatten()),
             &known,
+        )?;
+        template::check(self.compile_ahead.iter().flatten(), &[&known[..], &["prebuilt"]].concat())?;
+        require(
+            self.needed_by.keys().all(|name| name == "prebuilt" || self.every.contains_key(name)),
+            "each key of `needed_by` is `prebuilt` or a key of `every`",
         )?;
         known.extend(OF_RECIPE);
         let steps = self.compile.iter().chain(&self.check).flatten().chain(&self.run);

@@ -63,6 +63,14 @@ impl Installed<'_> {
         &self.found
     }
 
+    pub fn language(&self) -> &Language {
+        self.language
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.image_variables.is_none()
+    }
+
     pub(super) fn values(&self) -> &Values {
         &self.found.values
     }

@@ -27,7 +27,7 @@ use definition::Definition;
 use discover::HostToolchain;
 pub(crate) use discover::Toolchain;
 pub(crate) use installed::{Installed, Variables};
-pub(crate) use recipe::{ProgramPaths, Recipe, Step};
+pub(crate) use recipe::{PREBUILT_PREFIX, ProgramPaths, Recipe, Step};
 pub(crate) use registry::Languages;
 
 use crate::policy::packages::{Manager, spec};
@@ -97,6 +97,10 @@ impl Language {
     /// If the language has no package manager, or a spec is more than a name and versions.
     pub fn check_packages(&self, specs: impl IntoIterator<Item = impl Into<String>>) -> Result<()> {
         spec::checked(self.manager()?, &Vec::from_iter(specs.into_iter().map(Into::into))).map(drop)
+    }
+
+    pub(crate) fn has_prebuild(&self) -> bool {
+        self.on_host().is_ok_and(|installed| installed.choice.prebuild.is_some())
     }
 
     pub(crate) fn manager(&self) -> Result<Manager> {

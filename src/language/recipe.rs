@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
+use sha2::{Digest, Sha256};
+
 use super::java::Outline;
 use super::{Installed, Language};
 use crate::discovery::template::Values;
@@ -12,9 +14,11 @@ use crate::policy::packages::Manager;
 use crate::task::program::{
     BOM, Body, MAX_INSPECTED, ProgramSource, decoded, has_bom_or_crlf, is_utf16, without_bom_or_crlf,
 };
-use crate::wire::DEFAULT_STACK;
+use crate::wire::{DEFAULT_STACK, PREBUILT};
 use crate::{Error, Limits, Manifest, Result};
 
+/// In a cache, the names with one prefix share a size limit.
+pub(crate) const PREBUILT_PREFIX: &str = "all";
 /// The most code that goes in an argument. The kernel takes 128 KiB in one.
 const MAX_INLINE: usize = 100 << 10;
 /// With more sources than this, only the entry is checked for UTF-16: each check opens a file.
@@ -32,6 +36,8 @@ pub(crate) struct ProgramPaths {
     pub writable: WritableMounts,
     /// Whose packages the sandbox has.
     pub packages: Option<Manager>,
+    /// The sandbox has the folder of the toolchains' prebuilt files.
+    pub has_prebuilt: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -39,6 +45,10 @@ pub(crate) struct Recipe {
     /// At absolute guest paths.
     pub files: Manifest,
     pub compile: Option<Step>,
+    /// `compile` is quicker with the toolchain's prebuilt files.
+    pub wants_prebuilt: bool,
+    /// `compile` leaves all that the run needs as regular files, beside the sources or in the build folder.
+    pub is_cacheable: bool,
     /// For a language that is not compiled, what finds a syntax error without running the program.
     pub check: Option<Step>,
     /// For [`Installed::run_step`].
@@ -80,7 +90,7 @@ impl Installed<'_> {
             return Err(Error::request(format!("the entry {entry:?} is not one of the program's files")));
         }
         let others: Vec<_> = names.iter().filter(|name| **name != entry && language.builds(name)).collect();
-        let read = |name| given.read(name, MAX_INSPECTED, &paths.writable);
+        let read = |name: &Path| given.read(name, MAX_INSPECTED, &paths.writable);
         let mut files = given.beneath(&paths.sources);
         if !language.is_python() {
             files = files.folder(&paths.build);
@@ -111,6 +121,20 @@ impl Installed<'_> {
             }
             values.set("class", outline.main_class());
         }
+
+        let is_own_command = source.compile_command.is_some();
+        values.set_list("prebuilt", self.prebuilt_folder().filter(|_| paths.has_prebuilt && !is_own_command));
+        for (name, words) in choice.needed_by.iter().filter(|_| others.len() < MAX_CHECKED) {
+            let is_needed_by = |file| {
+                let text = read(file).and_then(|(text, _)| decoded(file, text).ok());
+                let text = text.as_deref().map(String::from_utf8_lossy);
+                text.is_none_or(|text| words.iter().any(|word| text.contains(word)))
+            };
+            if !others.iter().copied().chain([&entry]).map(PathBuf::as_path).any(is_needed_by) {
+                values.set_list(name, [""; 0]);
+            }
+        }
+        let wants_prebuilt = !values.get("prebuilt").is_empty();
 
         let others = others.iter().map(|name| paths.sources.join(name));
         values.set_list("sources", [entry_at.clone()].into_iter().chain(others));
@@ -147,7 +171,8 @@ impl Installed<'_> {
             values.set("code", OsString::from_vec(code));
             values.argv(argv)
         });
-        Ok(Recipe { files, compile, check, values, run, inline })
+        let is_cacheable = choice.cacheable && !is_own_command;
+        Ok(Recipe { files, compile, wants_prebuilt, is_cacheable, check, values, run, inline })
     }
 
     /// A recipe's run step under other limits.
@@ -170,6 +195,26 @@ impl Installed<'_> {
         let mut values = self.values().clone();
         values.set("entry", sources.join(entry));
         Some(Step { argv: values.argv(&self.choice.run), env: self.run_env(&values, sources, workspace) })
+    }
+
+    /// The command that builds the toolchain's prebuilt files, and the name under which they are kept. An image's
+    /// toolchain has none, since its author could choose what other tenants get.
+    pub fn prebuild_step(&self) -> Option<(Step, String)> {
+        let argv = self.values().argv(self.choice.prebuild.as_ref().filter(|_| self.is_on_host())?);
+        let inputs = (self.language.fingerprint().ok()?, &argv, self.values().env(&self.choice.env));
+        let name = hex::encode(&Sha256::digest(postcard::to_stdvec(&inputs).ok()?)[..16]);
+        Some((Step { argv, env: Vec::new() }, format!("{PREBUILT_PREFIX}.{name}")))
+    }
+
+    /// The command of a compiler that can be started before its command line is known.
+    pub fn compile_ahead_step(&self) -> Option<Step> {
+        let (argv, mut values) = (self.choice.compile_ahead.as_ref()?, self.values().clone());
+        values.set_list("prebuilt", self.prebuilt_folder());
+        Some(Step { argv: values.argv(argv), env: self.toolchain_env() })
+    }
+
+    fn prebuilt_folder(&self) -> Option<PathBuf> {
+        self.prebuild_step().map(|(_, name)| Path::new(PREBUILT).join(name))
     }
 
     /// The command that starts the stateful interpreter.

@@ -19,7 +19,7 @@ const FOLDER: &str = "packages-1";
 const BLOCK: u64 = 4096;
 
 #[derive(Debug)]
-pub(crate) struct Cache(CacheFolder);
+pub(crate) struct Cache(pub CacheFolder);
 
 impl std::ops::Deref for Cache {
     type Target = CacheFolder;
@@ -56,7 +56,7 @@ impl Cache {
         }
         lease.0.write_all_at(format!("{size:020}\n").as_bytes(), 0)?;
         rustix::fs::syncfs(&lease.0)?;
-        fs::rename(self.path(&format!("{name}.draft")), self.path(name))?;
+        fs::rename(self.path(&format!("{name}.draft")), self.entry(name))?;
         lease.0.lock_shared()
     }
 
@@ -73,13 +73,13 @@ impl Cache {
         sets.sort();
         let mut total = sets.iter().fold(0, |total: u64, (.., size)| total.saturating_add(*size));
         for (_, name, size) in sets {
-            let is_spare = || total > limit || !self.path(&name).exists();
+            let is_spare = || total > limit || !self.entry(&name).exists();
             if is_spare()
                 && let Some(_lease) = self.lock(&name, File::try_lock)?
                 && is_spare()
             {
                 // Renamed first, so that a crash leaves no set with files missing.
-                unless_absent(fs::rename(self.path(&name), self.clear_draft(&name)?))?;
+                unless_absent(fs::rename(self.entry(&name), self.clear_draft(&name)?))?;
                 self.clear_draft(&name)?;
                 fs::remove_file(self.path(&format!("{name}.lock")))?;
                 total = total.saturating_sub(size);

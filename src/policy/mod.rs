@@ -135,6 +135,17 @@ impl Policy {
         self.change(|rules| rules.sandbox.cwd = Some(folder.as_ref().into()))
     }
 
+    /// Sets how many bytes of a tenant's compiled programs are kept, so that the same source is not compiled again.
+    /// With 0, none are kept or used.
+    #[must_use]
+    pub fn compile_cache(self, bytes: u64) -> Self {
+        self.change(|rules| rules.sandbox.compile_cache = Some(packages::Size(bytes)))
+    }
+
+    pub(crate) fn compile_cache_bytes(&self) -> u64 {
+        self.0.sandbox.compile_cache.map_or(0, |size| size.0)
+    }
+
     pub(crate) fn keeps_background(&self) -> bool {
         self.0.sandbox.background == Some(Background::Keep)
     }

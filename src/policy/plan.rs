@@ -44,6 +44,10 @@ impl Policy {
         [&self.0.allow, &self.0.deny].map(|list| list.iter().any(|listed| listed == name)) == [true, false]
     }
 
+    pub(crate) fn denies_call(&self, name: &str) -> bool {
+        self.0.deny.iter().any(|listed| listed == name)
+    }
+
     pub(crate) fn has_mounts(&self) -> bool {
         !self.0.mounts.is_empty()
     }

@@ -1,10 +1,12 @@
-//! A policy's `[sandbox]` table: how long a sandbox and its processes may last, and where commands start.
+//! A policy's `[sandbox]` table: how long a sandbox and its processes may last, where commands start, and
+//! how much of what was compiled is kept.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::packages::Size;
 use super::strings::check_string;
 use super::text::Scalar;
 use super::units;
@@ -17,6 +19,7 @@ pub(super) struct SandboxTable {
     pub idle_timeout: Option<Time>,
     pub background: Option<Background>,
     pub cwd: Option<PathBuf>,
+    pub compile_cache: Option<Size>,
 }
 
 /// What happens to the processes that a command leaves running when its main process exits.
@@ -41,6 +44,7 @@ impl SandboxTable {
             idle_timeout: other.idle_timeout.or(self.idle_timeout),
             background: other.background.or(self.background),
             cwd: other.cwd.or_else(|| self.cwd.clone()),
+            compile_cache: other.compile_cache.or(self.compile_cache),
         }
     }
 

@@ -160,6 +160,7 @@ async fn run(
         );
     }
     tokio::spawn(pool::prewarm(service.clone()));
+    tokio::spawn(pool::prebuild(service.clone()));
     tokio::spawn(parking::expire(service.clone()));
     tokio::spawn(usage::keep_saving(service.clone()));
     jobs::Jobs::of(&service);

@@ -1,6 +1,7 @@
-//! Configures the library's pool, and prewarms it at start-up.
+//! Configures the library's pool, and prewarms it and the compilers at start-up.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use stockade::{Builder, Command, Layer, Pool, Program, Task};
 
@@ -8,6 +9,8 @@ use super::{Service, config};
 
 /// The other tenants' sandboxes are built at their first request.
 const PREWARMED_TENANTS: usize = 4;
+/// Building takes a core for a while, which the pool and the first requests need more.
+const PREBUILD_DELAY: Duration = Duration::from_secs(60);
 
 pub(super) fn configure(builder: Builder, config: &config::PoolConfig) -> Builder {
     if config.size == Some(0) {
@@ -46,4 +49,11 @@ pub(super) async fn prewarm(service: Arc<Service>) {
             }
         }
     }
+}
+
+/// Builds the toolchains' prebuilt files that no request has needed yet. From then on, no tenant can tell from them
+/// which languages the others use.
+pub(super) async fn prebuild(service: Arc<Service>) {
+    tokio::time::sleep(PREBUILD_DELAY).await;
+    service.stockade.prebuild().await;
 }

@@ -115,11 +115,11 @@ impl Child {
         Self { stdin: Some(ChildStdin(stdin)), events, controls: ChildControls(controls), job }
     }
 
-    pub(super) async fn start(sandbox: Sandbox, job: Job) -> Result<Self> {
+    pub(super) async fn start(sandbox: Sandbox, job: Job, is_last: bool) -> Result<Self> {
         let (started, has_started) = oneshot::channel();
         let has_input = job.task.options.stdin.is_some();
         let mut child = Self::new(|child_io| async move {
-            job::run(&sandbox, job, ChildIo { started: Some(started), ..child_io }).await
+            job::run(&sandbox, job, ChildIo { started: Some(started), is_last, ..child_io }).await
         });
         child.stdin.take_if(|_| has_input);
         match has_started.await {

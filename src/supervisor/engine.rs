@@ -2,13 +2,14 @@
 
 use std::collections::HashSet;
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
 
 use super::child::ChildIo;
+use super::compile::Caches;
 use super::images::{ImageState, RootImage};
 use super::install::{Installer, Owner};
 use super::job::Job;
@@ -22,7 +23,7 @@ use crate::error::Context;
 use crate::image::ImageRecord;
 use crate::language::Languages;
 use crate::task::TaskKind;
-use crate::wire::ToLauncher;
+use crate::wire::{HostLayers, ToLauncher};
 use crate::{Error, ExecOutput, Language, Layer, Policy, Result, Task, host};
 
 /// Makes sandboxes. Keep one for the life of the program; cloning is cheap.
@@ -44,11 +45,18 @@ pub(super) struct Engine {
     pub toolchains: KnownToolchains,
     pub installer: Installer,
     pub judging: JudgingState,
+    pub compile_caches: OnceLock<Option<Caches>>,
     groups: AtomicU64,
     /// The groups of tenants. The launcher keeps a total for each, which it could not for any number of groups.
     pub metered_groups: std::sync::Mutex<HashSet<u64>>,
     /// The launcher accepts only the plans that it was given, and is not replaced.
     is_restricted: AtomicBool,
+}
+
+impl Engine {
+    pub fn is_restricted(&self) -> bool {
+        self.is_restricted.load(Ordering::Relaxed)
+    }
 }
 
 impl Stockade {
@@ -60,6 +68,13 @@ impl Stockade {
     /// For a host that needs more than the defaults.
     pub fn builder() -> Builder {
         Builder::default()
+    }
+
+    /// For the first line of the command's `main`, before it has read anything. If `is_wanted` accepts its first
+    /// argument, the launcher is forked now.
+    #[doc(hidden)]
+    pub fn fork_launcher(is_wanted: fn(&[u8]) -> bool) {
+        super::launcher::fork(is_wanted);
     }
 
     pub(super) async fn start(builder: Builder) -> Result<Self> {
@@ -81,6 +96,7 @@ impl Stockade {
             launcher: Mutex::new(Arc::new(launcher)),
             toolchains: KnownToolchains::default(),
             judging: JudgingState::default(),
+            compile_caches: OnceLock::new(),
             groups: AtomicU64::new(0),
             metered_groups: Default::default(),
             is_restricted: AtomicBool::new(false),
@@ -104,18 +120,42 @@ impl Stockade {
     pub async fn spawn(&self, policy: &Policy, task: impl Into<Task>) -> Result<Child> {
         let job = Job::new(policy, task.into())?;
         let (sandbox, _refill_guard) = self.create_for(policy, &job).await?;
-        Child::start(sandbox, job).await
+        Child::start(sandbox, job, true).await
     }
 
     /// A sandbox for many commands, with the toolchain of every installed language.
     pub async fn sandbox(&self, policy: &Policy) -> Result<Sandbox> {
-        self.sandbox_on(policy, self.images().root_for(policy).await?).await
+        self.long_lived(policy, self.images().root_for(policy).await?, self.pool.as_deref()).await
     }
 
     /// The same on a root that has been found already.
     pub(super) async fn sandbox_on(&self, policy: &Policy, root: Option<Arc<RootImage>>) -> Result<Sandbox> {
-        let spec = self.engine.planner.for_workspace(policy, root)?;
-        self.create(&spec.with_packages(self.packages_of(policy).await?)?).await?.built().await
+        // An image's may have one sandbox's state, or a build's layers.
+        let pool = self.pool.as_deref().filter(|_| root.is_none());
+        self.long_lived(policy, root, pool).await
+    }
+
+    async fn long_lived(
+        &self,
+        policy: &Policy,
+        root: Option<Arc<RootImage>>,
+        pool: Option<&PoolHandle>,
+    ) -> Result<Sandbox> {
+        let spec = self.with_prebuilt(self.engine.planner.for_workspace(policy, root)?, self.languages());
+        let spec = spec.with_packages(self.packages_of(policy).await?)?;
+        if let Some(pool) = pool.filter(|_| spec.packages.is_none())
+            && let Some((ready, _refill_guard)) = pool.take(Candidates::long_lived(self, &spec))
+            && let Some(sandbox) = ready.claim(&spec).await
+        {
+            return Ok(sandbox);
+        }
+        self.create(&spec).await?.built().await
+    }
+
+    /// As [`sandbox`](Self::sandbox), but never from the pool, and it writes to no cache. It is for a health check.
+    #[doc(hidden)]
+    pub async fn cold_sandbox(&self, policy: &Policy) -> Result<Sandbox> {
+        self.create(&self.engine.planner.for_workspace(policy, None)?).await?.built().await
     }
 
     /// The sandbox that [`run`](Self::run) would make for `task`, for a caller that also wants to add
@@ -140,9 +180,7 @@ impl Stockade {
             return Err(Error::request("the pool has no sandboxes with packages")
                 .with_hint("Stockade::install fills their cache"));
         }
-        self.learn_versions_for(policy, &job).await?;
-        let image = self.images().root_for(policy).await?;
-        let (spec, _) = self.engine.planner.for_task(policy, image, &job.task, &job.limits)?;
+        let spec = self.spec_for(policy, &job).await?;
         pool.prepare(self.candidates(pool, spec, &job).await?).await
     }
 
@@ -169,10 +207,13 @@ impl Stockade {
     /// Toolchains are not looked for again, and a launcher that dies is not replaced: see [`stopped`](Self::stopped).
     pub async fn restrict_to(&self, policies: &[Policy]) -> Result<()> {
         let launcher = self.engine.launcher.lock().await;
-        if self.engine.is_restricted.load(Ordering::Relaxed) {
+        if self.engine.is_restricted() {
             return Err(Error::request("the launcher is restricted already, and that cannot be changed"));
         }
         let mut plans = self.engine.planner.preload(policies)?;
+        if self.engine.builder.package_cache.is_some() {
+            self.preload_prebuilt(&mut plans);
+        }
         plans.extend(self.registry_plans(policies));
         let packages = self.preload_packages(policies, &mut plans)?;
         plans.extend(self.images().preload(policies)?);
@@ -227,6 +268,20 @@ impl Stockade {
         self.engine.launcher.lock().await.stop().await;
     }
 
+    /// For a process that is about to exit, and has had the result of every command. Their processes are dead, so the
+    /// launcher can clear away the rest alone.
+    #[doc(hidden)]
+    pub async fn leave(self) {
+        let launcher = self.engine.launcher.lock().await.clone();
+        // Only a cgroup shows that no process is left, and the kernel would kill the launcher along with pid 1.
+        let HostLayers { cgroup, has_moved_supervisor, .. } = launcher.host;
+        if cgroup.is_none() || has_moved_supervisor || rustix::process::getpid().is_init() {
+            launcher.stop().await;
+        }
+        // Dropping the last handle would start a thread to reap the launcher.
+        std::mem::forget((self, launcher));
+    }
+
     pub(super) fn registry(&self) -> &Languages {
         &self.engine.planner.languages
     }
@@ -235,12 +290,20 @@ impl Stockade {
         Self { group, ..self.clone() }
     }
 
+    /// The sandbox for a job, with the policy's own limits and no packages.
+    pub(super) async fn spec_for(&self, policy: &Policy, job: &Job) -> Result<SandboxSpec> {
+        self.learn_versions_for(policy, job).await?;
+        let (planner, image) = (&self.engine.planner, self.images().root_for(policy).await?);
+        let language = planner.language_of(&job.task)?;
+        let compiled = language.filter(|_| matches!(job.task.kind, TaskKind::Program(_)));
+        Ok(self.with_prebuilt(planner.for_language(policy, image, language)?, compiled))
+    }
+
     /// The guard is there if the sandbox came from the pool. Otherwise the launcher may still be building
     /// it.
     async fn create_for(&self, policy: &Policy, job: &Job) -> Result<(Sandbox, Option<RefillGuard>)> {
-        self.learn_versions_for(policy, job).await?;
-        let image = self.images().root_for(policy).await?;
-        let (spec, narrowed) = self.engine.planner.for_task(policy, image, &job.task, &job.limits)?;
+        let spec = self.spec_for(policy, job).await?;
+        let narrowed = self.engine.planner.narrowed(&spec, &job.limits)?;
         let narrowed = narrowed.with_packages(self.packages_for(policy, &job.task).await?)?;
         if let Some(pool) = &self.pool
             && narrowed.packages.is_none()
@@ -257,7 +320,7 @@ impl Stockade {
         if let Some(language) = self.unknown_language(spec, job) {
             self.engine.toolchains.learn(language, spec, &sandbox).await?;
         }
-        Ok(sandbox)
+        Ok(sandbox.unused())
     }
 
     async fn candidates(&self, pool: &PoolHandle, spec: SandboxSpec, job: &Job) -> Result<Candidates> {
@@ -284,7 +347,7 @@ impl Stockade {
         let created = match self.request_sandbox(&launcher, spec, false).await {
             Err(cause)
                 if matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET | libc::ENOTCONN))
-                    && !self.engine.is_restricted.load(Ordering::Relaxed) =>
+                    && !self.engine.is_restricted() =>
             {
                 tracing::warn!("replacing the launcher, which has exited");
                 let builder = &self.engine.builder;

@@ -4,14 +4,15 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use super::child::{ChildIo, Input};
-use super::environment::Environment;
+use super::compile::Compilation;
 use super::images::RootImage;
 use super::input_file::StdinFile;
+use super::planner::SandboxSpec;
 use super::prewarm::Prewarmed;
 use super::{Sandbox, programs, step};
 use crate::error::Context;
 use crate::language::{ProgramPaths, Step, python};
-use crate::packages::{InstallOutcome, PackageSet};
+use crate::packages::InstallOutcome;
 use crate::task::{ProgramSource, TaskKind, TaskOptions};
 use crate::wire::{ClockMode, CommandSpec, DEFAULT_STACK, ExecSpec, PassedAs, User, WORKSPACE};
 use crate::{Command, Error, ErrorCode, ExecOutput, Limits, Manifest, Policy, Result, Stage, Task};
@@ -38,6 +39,7 @@ impl Job {
 }
 
 pub(super) async fn run(sandbox: &Sandbox, job: Job, mut child_io: ChildIo) -> Result<ExecOutput> {
+    let sandbox = &sandbox.for_job();
     child_io.description = job.task.describe();
     sandbox.stockade().learn_versions_for(sandbox.policy(), &job).await?;
     let Job { task: Task { kind, mut options }, limits, compile_limits } = job;
@@ -88,35 +90,25 @@ async fn run_program(
 ) -> Result<ExecOutput> {
     let language = sandbox.installed(sandbox.stockade().registry().of(source)?).await?;
     let recipe = language.recipe(source, paths, compile_limits, limits)?;
-    let mut compile = None;
-    if let Some(step) = recipe.compile {
-        programs::seed(sandbox, &recipe.files, options.user.as_ref()).await?;
-        let options = compile_options(source, paths, &options);
-        let out = compile_stage(sandbox, step, options, compile_limits, child_io).await?;
+    let (mut compile, mut unwritten) = (None, Some(recipe.files.clone()));
+    if let Some(step) = recipe.compile.clone() {
+        let (spec, language, recipe, options, limits) =
+            (sandbox.spec(), &language, &recipe, &options, compile_limits);
+        let compilation =
+            Compilation { spec, language, source, paths, recipe, options, limits, ignores_mounts: false };
+        // Boxed, so that the future of a run with no compile stage stays small.
+        let (out, cached) = Box::pin(compilation.run(sandbox, step, child_io)).await?;
         if !out.success() {
             return Ok(out);
         }
-        compile = Some(Box::new(out));
+        (compile, unwritten) = (Some(Box::new(out)), cached);
     }
     // Code that even an empty disk could not hold is over its limit.
     let fits = |argv: &Vec<OsString>| argv.iter().all(|arg| arg.len() as u64 <= sandbox.disk());
-    let files = compile.is_none().then(|| Files {
-        manifest: recipe.files,
-        sources: paths.sources.clone(),
-        inline: recipe.inline.filter(fits),
-    });
+    let inline = recipe.inline.filter(fits);
+    let files = unwritten.map(|manifest| Files { manifest, sources: paths.sources.clone(), inline });
     let out = run_stage(sandbox, recipe.run, files, options, limits, child_io).await?;
     Ok(ExecOutput { compile, ..out })
-}
-
-/// The compiler gets none of the run's arguments and variables.
-pub(super) fn compile_options(
-    source: &ProgramSource,
-    paths: &ProgramPaths,
-    run: &TaskOptions,
-) -> TaskOptions {
-    let cwd = source.compile_command.as_ref().map(|_| paths.sources.clone());
-    TaskOptions { user: run.user.clone(), cwd, ..TaskOptions::default() }
 }
 
 pub(super) async fn compile_stage(
@@ -134,7 +126,7 @@ pub(super) async fn compile_stage(
     Ok(out)
 }
 
-/// What a program that is not compiled needs in place.
+/// What a program needs in place, unless it has just been compiled there.
 pub(super) struct Files {
     manifest: Manifest,
     sources: PathBuf,
@@ -152,7 +144,7 @@ pub(super) async fn run_stage(
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
     let (own_args, user) = (..step.argv.len(), options.user.clone());
-    let mut exec = exec_in(sandbox, step, options, limits);
+    let mut exec = self::exec(sandbox.spec(), step, options, limits);
     exec.terminal = exec.terminal.map(|size| child_io.resized.unwrap_or(size));
     let whole_input = match std::mem::take(&mut child_io.input) {
         Input::Bytes(bytes) if exec.terminal.is_none() && StdinFile::suits(&bytes) => Some(bytes),
@@ -161,17 +153,22 @@ pub(super) async fn run_stage(
             None
         }
     };
-    let prewarmed = sandbox.take_prewarmed(|_| true);
+    let prewarmed = sandbox.take_prewarmed(|_| true).filter(|it| !it.is_compiler());
     let mut prewarmed = match prewarmed.filter(|it| whole_input.is_none() || it.takes_input_file()) {
         Some(prewarmed) => prewarmed.narrowed_to(&exec, limits.command_limits()).await,
         None => None,
     };
-    // An interpreter can write its own script, which saves a worker. But an export would then take that for output.
-    let writes_it = child_io.is_last && prewarmed.as_ref().is_some_and(Prewarmed::is_python);
-    let script = files.as_ref().filter(|_| writes_it);
-    let script =
-        script.and_then(|files| python::lone_script(&files.manifest, &files.sources, sandbox.disk()));
-    if let (Some(files), None) = (&files, script)
+    // The process can write a small program itself, which saves a worker. But an export would take that for output.
+    let own_files = files.as_ref().filter(|_| child_io.is_last);
+    let (script, small) = match prewarmed.as_ref().is_some_and(Prewarmed::is_python) {
+        true => {
+            (own_files.and_then(|it| python::lone_script(&it.manifest, &it.sources, sandbox.disk())), None)
+        }
+        false => (None, own_files.and_then(|it| programs::small_files(sandbox, &it.manifest, limits))),
+    };
+    if let Some(small) = small {
+        exec.files = small;
+    } else if let (Some(files), None) = (&files, script)
         && let Err(error) = programs::seed(sandbox, &files.manifest, user.as_ref()).await
     {
         // Pass the code as an argument instead. It may be the very program that frees the full disk.
@@ -218,28 +215,24 @@ async fn run_step(
     limits: &Limits,
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
-    let exec = exec_in(sandbox, step, options, limits);
+    let exec = exec(sandbox.spec(), step, options, limits);
     let proxy_guard = sandbox.proxy_guard();
-    let launched =
-        step::launch(sandbox, &exec, CommandSpec::guest(limits.command_limits(), ClockMode::FromStart), None)
-            .await?;
+    let compiler = match sandbox.take_prewarmed(|it| stage == Stage::Compile && it.is_compiler()) {
+        Some(compiler) => compiler.narrowed_to(&exec, limits.command_limits()).await,
+        None => None,
+    };
+    let launched = match compiler {
+        Some(compiler) => compiler.begin(sandbox, &exec, None, None).await?,
+        None => {
+            let spec = CommandSpec::guest(limits.command_limits(), ClockMode::FromStart);
+            step::launch(sandbox, &exec, spec, None).await?
+        }
+    };
     step::run(sandbox, stage, launched, proxy_guard, limits, child_io).await
 }
 
-pub(super) fn exec_in(sandbox: &Sandbox, step: Step, options: TaskOptions, limits: &Limits) -> ExecSpec {
-    let set = sandbox.packages().and_then(InstallOutcome::set);
-    exec(sandbox.policy(), sandbox.environment(), sandbox.image(), set, step, options, limits)
-}
-
-pub(super) fn exec(
-    policy: &Policy,
-    environment: &Environment,
-    image: Option<&RootImage>,
-    set: Option<&PackageSet>,
-    mut step: Step,
-    options: TaskOptions,
-    limits: &Limits,
-) -> ExecSpec {
+pub(super) fn exec(spec: &SandboxSpec, mut step: Step, options: TaskOptions, limits: &Limits) -> ExecSpec {
+    let (policy, environment, image) = (&spec.policy, &spec.environment, spec.image.as_deref());
     environment.redirect(&mut step.argv);
     let terminal = options.terminal.map(|_| ("TERM".into(), "xterm-256color".into()));
     let proxy = crate::egress::variables(policy);
@@ -258,7 +251,7 @@ pub(super) fn exec(
         .chain(policy)
         .chain(options.env.iter().cloned());
     let mut env = environment.with(&limits.command_limits(), options.user.is_some(), variables);
-    set.inspect(|set| set.extend(&mut env));
+    spec.package_set().inspect(|set| set.extend(&mut env));
     env.retain(|(name, _)| !is_unset(name));
     ExecSpec {
         fallbacks: options.fallbacks,
@@ -269,6 +262,7 @@ pub(super) fn exec(
         stack: limits.stack.unwrap_or(DEFAULT_STACK),
         terminal: options.terminal,
         passed_as: PassedAs::Stdin,
+        files: Vec::new(),
         user: options.user.map(User::Named).or(image.map(RootImage::default_user)),
     }
 }

@@ -3,28 +3,37 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
 use super::ipc;
 use crate::error::Context;
-use crate::jail::{LAUNCHER_ENV_VAR, can_reexec};
-use crate::wire::{Channel, HostLayers, LauncherFault, LauncherOptions, Received, ToLauncher, VERSION};
+use crate::jail::{LAUNCHER_ENV_VAR, can_reexec, fork_launcher};
+use crate::wire::{
+    Channel, HostLayers, LAUNCHER_NAME, LauncherFault, LauncherOptions, Received, ToLauncher, VERSION,
+};
 use crate::{Error, Layer, Result};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The launcher that [`fork`] made, until the first [`Launcher::start`] takes it.
+static FORKED: std::sync::Mutex<Option<Starting>> = std::sync::Mutex::new(None);
 
 /// A launcher that has been started and has not answered yet.
 #[derive(Debug)]
 pub(super) struct Starting {
     channel: Channel,
-    process: Option<Child>,
+    /// Only `drop` takes it. It is a child that has not been reaped, so no other process can have its pid.
+    pid: Option<Pid>,
 }
 
 #[derive(Debug)]
@@ -33,6 +42,16 @@ pub(super) struct Launcher {
     pub host: HostLayers,
     /// Cleared by a request to stop, and once the death has been logged.
     should_be_running: AtomicBool,
+}
+
+/// For the very start of `main`: see `jail/fork.rs`.
+pub(super) fn fork(is_wanted: fn(&[u8]) -> bool) {
+    // There the launcher is usually a child of systemd-run.
+    if !is_systemd_v2()
+        && let Ok(mut forked) = FORKED.lock()
+    {
+        *forked = fork_launcher(is_wanted).map(|(channel, pid)| Starting { channel, pid: Some(pid) });
+    }
 }
 
 impl Launcher {
@@ -57,8 +76,12 @@ impl Launcher {
         let _guard = if options.may_move_supervisor { Some(MOVING.lock().await) } else { None };
         let scoped = scope(helper, options).and_then(|command| Starting::spawn(command, options).ok());
         let direct = || {
+            let forked = FORKED.lock().ok().and_then(|mut forked| forked.take_if(|_| helper.is_none()));
+            if let Some(forked) = forked.filter(|forked| forked.channel.send(options, &[]).is_ok()) {
+                return Ok(forked);
+            }
             let mut command = bare(helper.unwrap_or(Path::new("/proc/self/exe")));
-            command.arg0("stockade-launcher");
+            command.arg0(OsStr::from_bytes(LAUNCHER_NAME.to_bytes()));
             Starting::spawn(command, options).map_err(|cause| match helper {
                 Some(helper) => Error::file("start the helper", helper, cause),
                 None => Error::internal("start the launcher from /proc/self/exe", cause),
@@ -144,7 +167,7 @@ impl Starting {
         let (channel, theirs) = Channel::pair()?;
         channel.send(options, &[])?;
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        Ok(Self { channel, process: Some(command.spawn()?) })
+        Ok(Self { channel, pid: Some(Pid::from_child(&command.spawn()?)) })
     }
 
     async fn finish(mut self) -> Result<Launcher> {
@@ -159,8 +182,8 @@ impl Starting {
         Ok(Launcher { link: self, host, should_be_running: AtomicBool::new(true) })
     }
 
-    fn pid(&self) -> Option<u32> {
-        self.process.as_ref().map(Child::id)
+    fn pid(&self) -> Option<i32> {
+        self.pid.map(|pid| pid.as_raw_nonzero().get())
     }
 
     async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
@@ -169,7 +192,7 @@ impl Starting {
             return Ok(received.message);
         }
         // It has no sandbox yet, so there is nothing for it to clean up.
-        self.process.as_mut().map_or(Ok(()), Child::kill).doing("stop the launcher")?;
+        self.pid.map_or(Ok(()), |pid| kill_process(pid, Signal::KILL)).doing("stop the launcher")?;
         Err(Error::internal("start the launcher", "it did not answer")
             .with_hint("A helper must be the stockade command"))
     }
@@ -178,11 +201,12 @@ impl Starting {
 impl Drop for Starting {
     fn drop(&mut self) {
         self.channel.shutdown_write();
-        if let Some(mut process) = self.process.take()
-            && let Ok(None) = process.try_wait()
+        if let Some(pid) = self.pid.take()
+            && let Ok(None) = waitpid(Some(pid), WaitOptions::NOHANG)
         {
             // It exits when it has cleaned up. Without a thread, it is a zombie until this process ends.
-            let _ = std::thread::Builder::new().name("stockade-reaper".into()).spawn(move || process.wait());
+            let reap = move || retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()));
+            let _ = std::thread::Builder::new().name("stockade-reaper".into()).spawn(reap);
         }
     }
 }
@@ -199,10 +223,16 @@ fn pass_on(command: &mut Command, names: &[&str]) {
     command.envs(names.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
 }
 
+fn exists(path: &&str) -> bool {
+    Path::new(path).exists()
+}
+
+fn is_systemd_v2() -> bool {
+    ["/sys/fs/cgroup/cgroup.controllers", "/run/systemd/system"].iter().all(exists)
+}
+
 /// On a systemd host with cgroup v2, the launcher runs in a transient scope with `Delegate=yes`.
 fn scope(helper: Option<&Path>, options: &LauncherOptions) -> Option<Command> {
-    let exists = |path: &&str| Path::new(path).exists();
-    let is_systemd_v2 = || ["/sys/fs/cgroup/cgroup.controllers", "/run/systemd/system"].iter().all(exists);
     if !options.cgroup || options.cgroup_parent.is_some() || !is_systemd_v2() {
         return None;
     }

@@ -7,6 +7,7 @@
 mod background;
 mod builder;
 mod child;
+mod compile;
 mod denials;
 mod engine;
 mod environment;

@@ -4,18 +4,19 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::environment::Environment;
+use super::files::FileState;
 use super::images::RootImage;
 use super::install::GuestRoutes;
 use crate::egress::{HostNetwork, IndexRoutes, Proxy};
 use crate::host::{ALL_PARTS, ImageSystem, PackagedCopy, PackagedFiles};
 use crate::language::Languages;
 use crate::language::home::Tools;
-use crate::packages::InstallOutcome;
 use crate::packages::registries::Registries;
 use crate::packages::settings::HostSettings;
+use crate::packages::{InstallOutcome, PackageSet};
 use crate::task::TaskKind;
 use crate::wire::{ImagePlan, Node, NodeKind, Plan, WORKSPACE};
-use crate::{Language, Limits, Policy, Result, Stockade, Task};
+use crate::{Language, Limits, Policy, Result, Stage, Stockade, Task};
 
 /// Trees that are remembered without being preloaded.
 const MAX_CACHED_TREES: usize = 64;
@@ -43,7 +44,7 @@ pub(super) struct SandboxSpec {
     pub packages: Option<Arc<InstallOutcome>>,
     pub image: Option<Arc<RootImage>>,
     /// Kept in the cache for as long as the sandbox lives.
-    pub packaged: Option<Arc<PackagedCopy>>,
+    _packaged: Option<Arc<PackagedCopy>>,
     host_network: Option<Arc<HostNetwork>>,
     registries: Option<Arc<Registries>>,
 }
@@ -58,6 +59,16 @@ impl SandboxSpec {
 
     pub fn workspace(&self) -> &Path {
         self.image.as_ref().map_or(WORKSPACE.as_ref(), |image| &image.workspace)
+    }
+
+    pub fn package_set(&self) -> Option<&PackageSet> {
+        self.packages.as_deref().and_then(InstallOutcome::set)
+    }
+
+    /// That of a new sandbox.
+    pub fn file_state(&self) -> FileState {
+        let since = self.image.as_deref().and_then(RootImage::state_since);
+        FileState::new(&self.plan, self.workspace()).with_state_since(since)
     }
 
     pub fn proxy(&self, stockade: &Stockade) -> Option<Proxy> {
@@ -112,23 +123,24 @@ impl Planner {
         self.spec(policy.clone(), &self.toolchains(policy, None, true)?, image, false)
     }
 
-    /// The spec for `policy` as it is, and the one with the task's own limits.
-    pub fn for_task(
+    /// For one task, whose own language this is.
+    pub fn for_language(
         &self,
         policy: &Policy,
         image: Option<Arc<RootImage>>,
-        task: &Task,
-        limits: &Limits,
-    ) -> Result<(SandboxSpec, SandboxSpec)> {
-        let narrowed = policy.clone().limits(*limits);
-        let own = self.language_of(task)?;
-        let spec = self.spec(policy.clone(), &self.toolchains(policy, own, false)?, image, true)?;
-        let plan = Arc::new(narrowed.plan_with(
-            spec.plan.nodes.clone(),
-            spec.plan.image.clone(),
-            self.has_host_root,
-        )?);
-        Ok((spec.clone(), SandboxSpec { policy: narrowed, plan, ..spec }))
+        own: Option<&Language>,
+    ) -> Result<SandboxSpec> {
+        self.spec(policy.clone(), &self.toolchains(policy, own, false)?, image, true)
+    }
+
+    /// `spec` with a task's own limits.
+    pub fn narrowed(&self, spec: &SandboxSpec, limits: &Limits) -> Result<SandboxSpec> {
+        if spec.policy.limits_of(Stage::Run) == *limits {
+            return Ok(spec.clone());
+        }
+        let policy = spec.policy.clone().limits(*limits);
+        let plan = policy.plan_with(spec.plan.nodes.clone(), spec.plan.image.clone(), self.has_host_root)?;
+        Ok(SandboxSpec { policy, plan: plan.into(), ..spec.clone() })
     }
 
     pub fn language_of(&self, task: &Task) -> Result<Option<&Language>> {
@@ -209,7 +221,7 @@ impl Planner {
             environment,
             is_one_shot,
             packages: None,
-            packaged: packaged.map(|parts| parts.copy),
+            _packaged: packaged.map(|parts| parts.copy),
             host_network,
             registries,
         })

@@ -1,6 +1,7 @@
 //! A prewarmed process: one that the pool starts, with every layer applied, before its job is known.
 //!
-//! A plain one waits just before its exec. A Python one has been executed, and waits in `sitecustomize.py`.
+//! A plain one waits just before its exec. A Python one has been executed, and waits in `sitecustomize.py`. A
+//! compiler has warmed itself up, and waits for its command line on stdin.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -32,7 +33,15 @@ pub(super) struct Prewarmed {
     pipes: StdioPipes,
     limits: CommandLimits,
     since: Instant,
-    python: Option<Interpreter>,
+    kind: Kind,
+}
+
+#[derive(Debug)]
+enum Kind {
+    Plain,
+    Python(Interpreter),
+    /// With the command that it was started as.
+    Compiler(ExecSpec),
 }
 
 #[derive(Debug)]
@@ -66,21 +75,32 @@ impl Prewarmed {
         }
         process.send(CommandControl::Ready);
         let pipes = std::mem::take(&mut process.pipes);
-        Ok(Self { sockets: process.into_sockets(), denials, pipes, limits, since, python: None })
+        Ok(Self { sockets: process.into_sockets(), denials, pipes, limits, since, kind: Kind::Plain })
     }
 
     pub async fn python(sandbox: &Sandbox, exec: &ExecSpec, modules: &[String]) -> Result<Self> {
-        let (since, limits) = (Instant::now(), sandbox.policy().limits_of(Stage::Run).command_limits());
         let (files, hooked) = python::hooked(exec, modules);
         sandbox.seed(&files).await?;
         let input_file = sandbox.image().is_none().then(StdinFile::empty).transpose().doing("make a file")?;
-        let Launched { mut process, mut pipes, mut denials } = step::launch(
+        Self::start(
             sandbox,
             &hooked,
-            CommandSpec::guest(limits, ClockMode::Prewarmed),
-            input_file.as_ref(),
+            Stage::Run,
+            Kind::Python(Interpreter { exec: exec.clone(), input_file }),
         )
-        .await?;
+        .await
+    }
+
+    pub async fn compiler(sandbox: &Sandbox, exec: &ExecSpec) -> Result<Self> {
+        Self::start(sandbox, exec, Stage::Compile, Kind::Compiler(exec.clone())).await
+    }
+
+    /// Runs `exec` until it says that it is ready.
+    async fn start(sandbox: &Sandbox, exec: &ExecSpec, stage: Stage, kind: Kind) -> Result<Self> {
+        let (since, limits) = (Instant::now(), sandbox.policy().limits_of(stage).command_limits());
+        let input_file = if let Kind::Python(python) = &kind { python.input_file.as_ref() } else { None };
+        let Launched { mut process, mut pipes, mut denials } =
+            step::launch(sandbox, exec, CommandSpec::guest(limits, ClockMode::Prewarmed), input_file).await?;
         let start_up = async {
             process.started().await?;
             pipes.stdout = wait_for_ready(pipes.stdout.take()).await;
@@ -96,21 +116,24 @@ impl Prewarmed {
             error = denials.serve() => return Err(error),
         }
         process.send(CommandControl::Ready);
-        let python = Some(Interpreter { exec: exec.clone(), input_file });
-        Ok(Self { sockets: process.into_sockets(), denials, pipes, limits, since, python })
+        Ok(Self { sockets: process.into_sockets(), denials, pipes, limits, since, kind })
     }
 
     pub fn is_python(&self) -> bool {
-        self.python.is_some()
+        matches!(self.kind, Kind::Python(_))
+    }
+
+    pub fn is_compiler(&self) -> bool {
+        matches!(self.kind, Kind::Compiler(_))
     }
 
     pub fn takes_input_file(&self) -> bool {
-        self.python.as_ref().is_none_or(|python| python.input_file.is_some())
+        matches!(self.kind, Kind::Plain | Kind::Python(Interpreter { input_file: Some(_), .. }))
     }
 
     /// The file that an interpreter will read from, if it is told to.
     pub fn take_input_file(&mut self) -> Option<StdinFile> {
-        self.python.as_mut()?.input_file.take()
+        if let Kind::Python(python) = &mut self.kind { python.input_file.take() } else { None }
     }
 
     /// Whether it is alive, and not about to be ended for having waited too long.
@@ -122,11 +145,17 @@ impl Prewarmed {
 
     /// The process under `limits`, or `None` if it cannot run `exec` exactly as a new process would.
     pub async fn narrowed_to(self, exec: &ExecSpec, limits: CommandLimits) -> Option<Self> {
-        let can_run = self.python.as_ref().is_none_or(|Interpreter { exec: own, .. }| {
-            exec.argv.starts_with(&own.argv)
-                && (&exec.env, &exec.cwd, &exec.user, exec.stack, exec.terminal, exec.merges_output)
-                    == (&own.env, &own.cwd, &own.user, own.stack, None, false)
-        });
+        let has_settings_of = |own: &ExecSpec| {
+            (&exec.env, &exec.cwd, &exec.user, exec.stack, exec.terminal, exec.merges_output)
+                == (&own.env, &own.cwd, &own.user, own.stack, None, false)
+        };
+        let can_run = match &self.kind {
+            Kind::Plain => true,
+            Kind::Python(Interpreter { exec: own, .. }) => {
+                exec.argv.starts_with(&own.argv) && has_settings_of(own)
+            }
+            Kind::Compiler(own) => exec.argv.first() == own.argv.first() && has_settings_of(own),
+        };
         if !can_run || !limits.is_within(&self.limits) || !self.is_waiting() {
             return None;
         }
@@ -152,16 +181,22 @@ impl Prewarmed {
         let _ = ipc::send(&self.sockets.control.0, &CommandControl::StartClocks(wire::monotonic_now()), &[])
             .await;
         let mut pipes = self.pipes;
-        match self.python {
-            Some(Interpreter { exec: own, .. }) => {
+        match self.kind {
+            Kind::Compiler(_) => {
+                let words = exec.argv.iter().flat_map(|word| word.as_encoded_bytes().iter().chain(&[0]));
+                pipes.stdin.iter_mut().for_each(|stdin| stdin.preface = words.clone().copied().collect());
+            }
+            Kind::Python(Interpreter { exec: own, .. }) => {
                 let args = exec.argv.get(own.argv.len()..).unwrap_or_default();
                 let request = || python::request(args, script, input.is_some());
                 pipes.stdin.iter_mut().for_each(|stdin| stdin.preface = request());
             }
-            None => match ipc::send(&self.sockets.reports, exec, input.map(AsFd::as_fd).as_slice()).await {
-                Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => {}
-                sent => sent.doing("send the job")?,
-            },
+            Kind::Plain => {
+                match ipc::send(&self.sockets.reports, exec, input.map(AsFd::as_fd).as_slice()).await {
+                    Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => {}
+                    sent => sent.doing("send the job")?,
+                }
+            }
         }
         let mut process = Process::new(sandbox.clone(), self.sockets).doing("watch a command")?;
         process.is_confined = true;

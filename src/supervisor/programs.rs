@@ -5,13 +5,17 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Sandbox;
+use super::compile::prebuilt;
 use super::files::FileState;
 use super::planner::SandboxSpec;
 use crate::error::Context;
+use crate::fs::host_paths::WritableMounts;
 use crate::language::ProgramPaths;
-use crate::packages::InstallOutcome;
-use crate::wire::{PROGRAMS, WORKSPACE};
-use crate::{ErrorCode, Manifest, Result};
+use crate::task::ManifestItem;
+use crate::wire::{PROGRAMS, SmallFile, WORKSPACE};
+use crate::{ErrorCode, Limits, Manifest, Result};
+
+const MAX_SMALL_BYTES: u64 = 256 << 10;
 
 #[derive(Debug)]
 pub(super) struct Programs {
@@ -19,6 +23,8 @@ pub(super) struct Programs {
     is_one_shot: bool,
     /// Sources go in the workspace. A user's own folder, or an image's `WORKDIR`, gets no file that they did not ask for.
     uses_workspace: bool,
+    /// Those of the first program. A later one differs in its own folder.
+    first: ProgramPaths,
     count: AtomicU64,
     /// Folders whose program has ended, or was dropped.
     spent: Mutex<Vec<Folder>>,
@@ -38,21 +44,26 @@ pub(super) struct FolderGuard<'a> {
 }
 
 impl Programs {
-    pub fn new(spec: &SandboxSpec, files: &FileState) -> Self {
+    pub fn new(spec: &SandboxSpec) -> Self {
         let uses_workspace = spec.is_one_shot
-            && !files.is_on_host()
+            && !FileState::is_mounted(&spec.plan, spec.workspace())
             && spec.image.as_ref().is_none_or(|image| !image.is_workspace_its_own());
-        Self {
-            is_one_shot: spec.is_one_shot,
-            uses_workspace,
-            count: AtomicU64::new(0),
-            spent: Mutex::default(),
-        }
+        let (sources, build) = folders(&folder_at(1), uses_workspace);
+        let first = ProgramPaths {
+            sources,
+            build,
+            workspace: spec.workspace().into(),
+            writable: WritableMounts::of(&spec.plan),
+            packages: spec.package_set().map(|set| set.manager),
+            has_prebuilt: prebuilt::is_mounted(&spec.plan),
+        };
+        let (count, spent) = (AtomicU64::new(0), Mutex::default());
+        Self { is_one_shot: spec.is_one_shot, uses_workspace, first, count, spent }
     }
 
-    /// Where the sources of a one-shot sandbox's first program go.
-    pub fn first_sources(&self) -> PathBuf {
-        self.sources(&folder_at(1))
+    /// Where a one-shot sandbox's first program goes.
+    pub fn first_paths(spec: &SandboxSpec) -> ProgramPaths {
+        Self::new(spec).first
     }
 
     pub fn new_folder(
@@ -65,13 +76,8 @@ impl Programs {
         let may_be_taken = sandbox.image().is_some_and(|image| image.root_inside.is_some())
             && !(self.is_one_shot && number == 1);
         let path = folder_at(if may_be_taken { getrandom::u64().doing("name a folder")? } else { number });
-        let paths = ProgramPaths {
-            sources: self.sources(&path),
-            build: path.join("build"),
-            workspace: sandbox.workspace().into(),
-            writable: sandbox.file_state().writable.clone(),
-            packages: sandbox.packages().and_then(InstallOutcome::set).map(|set| set.manager),
-        };
+        let (sources, build) = folders(&path, self.uses_workspace);
+        let paths = ProgramPaths { sources, build, ..self.first.clone() };
         Ok((FolderGuard { programs: self, folder: Some(Folder { path, user }) }, paths))
     }
 
@@ -88,10 +94,30 @@ impl Programs {
             guard.folder = None;
         }
     }
+}
 
-    fn sources(&self, folder: &Path) -> PathBuf {
-        if self.uses_workspace { WORKSPACE.into() } else { folder.join("src") }
-    }
+/// The folders for a program's sources and for what is built from them.
+fn folders(own: &Path, uses_workspace: bool) -> (PathBuf, PathBuf) {
+    (if uses_workspace { WORKSPACE.into() } else { own.join("src") }, own.join("build"))
+}
+
+/// `files` in a form that a command can write for itself just before its exec, which saves a worker. They must be so
+/// small that writing them cannot fail, and counts for little of the command's memory.
+pub(super) fn small_files(sandbox: &Sandbox, files: &Manifest, limits: &Limits) -> Option<Vec<SmallFile>> {
+    let policy = sandbox.policy();
+    let can_write = sandbox.image().is_none()
+        && !policy.has_mounts()
+        && !["mkdir", "mkdirat", "write"].iter().any(|call| policy.denies_call(call));
+    let room = MAX_SMALL_BYTES.min(sandbox.disk() / 4).min(limits.memory? / 64);
+    let small = |(path, item): &(PathBuf, ManifestItem)| match item {
+        ManifestItem::Bytes { content, executable } => {
+            SmallFile { path: path.into(), content: Some(content.clone()), executable: *executable }
+        }
+        _ => SmallFile { path: path.into(), content: None, executable: false },
+    };
+    let files =
+        (can_write && sandbox.is_one_jobs()).then(|| files.in_memory(room, &WritableMounts::default()))??;
+    Some(files.items().iter().map(small).collect())
 }
 
 /// Writes a program's files. If it names a user, its own folder is that user's, whose compiler writes there.

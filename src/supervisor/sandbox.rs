@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::background::ProcessTable;
@@ -22,7 +23,6 @@ use super::shell::ShellState;
 use super::{Child, Stockade, ipc, job};
 use crate::egress::{Proxy, ProxyGuard};
 use crate::error::Context;
-use crate::host::PackagedCopy;
 use crate::packages::InstallOutcome;
 use crate::supervisor::files::FileState;
 use crate::wire::{
@@ -41,6 +41,8 @@ struct FileAccess {
     user: Option<String>,
     /// Its maker holds the sandbox's file lock and its pause, so they take neither.
     is_exclusive: bool,
+    /// It is a job's own, so its processes are part of that one use.
+    is_for_job: bool,
 }
 
 /// Shared by the caller's handles. The tasks that serve background processes have handles without it, or they
@@ -62,12 +64,7 @@ struct Shared {
     stockade: Stockade,
     launcher: Arc<Launcher>,
     channel: KillOnDrop,
-    policy: Policy,
-    environment: Arc<Environment>,
-    plan: Arc<Plan>,
-    packages: Option<Arc<InstallOutcome>>,
-    image: Option<Arc<RootImage>>,
-    _packaged: Option<Arc<PackagedCopy>>,
+    spec: SandboxSpec,
     stored_state: StoredState,
     programs: Programs,
     proxy: Option<Proxy>,
@@ -75,7 +72,8 @@ struct Shared {
     file_state: FileState,
     pause_clock: PauseClock,
     splice_gate: Arc<SpliceGate>,
-    is_one_shot: bool,
+    /// Counts the jobs, and the processes that were started for anything else, since it was given to its caller.
+    uses: AtomicU64,
     processes: ProcessTable,
     shell: ShellState,
     ports: PortSlots,
@@ -92,7 +90,7 @@ impl Sandbox {
 
     /// Starts a command or a program, with its output as events and its input open.
     pub async fn spawn(&self, task: impl Into<Task>) -> Result<Child> {
-        Child::start(self.clone(), Job::new(self.policy(), task.into())?).await
+        Child::start(self.clone(), Job::new(self.policy(), task.into())?, false).await
     }
 
     /// Kills everything in the sandbox, for all of its clones, and waits until nothing of it is left.
@@ -152,15 +150,15 @@ impl Sandbox {
 
     /// The default user's home folder: `/home/sandbox`, or the one that an image gives.
     pub fn home(&self) -> &Path {
-        self.0.environment.variables().get(OsStr::new("HOME")).map_or(HOME.as_ref(), Path::new)
+        self.environment().variables().get(OsStr::new("HOME")).map_or(HOME.as_ref(), Path::new)
     }
 
     pub(super) fn shared_image(&self) -> Option<&Arc<RootImage>> {
-        self.0.image.as_ref()
+        self.0.spec.image.as_ref()
     }
 
     pub(super) fn image(&self) -> Option<&RootImage> {
-        self.0.image.as_deref()
+        self.0.spec.image.as_deref()
     }
 
     pub(super) fn stored_state(&self) -> &StoredState {
@@ -173,28 +171,21 @@ impl Sandbox {
         channel: Channel,
         spec: &SandboxSpec,
     ) -> Self {
-        let SandboxSpec { policy, plan, environment, is_one_shot, packages, image, .. } = spec.clone();
-        let state_since = image.as_deref().and_then(RootImage::state_since);
-        let file_state = FileState::new(&plan, spec.workspace()).with_state_since(state_since);
+        let file_state = spec.file_state();
         Self::owning(Arc::new(Shared {
             proxy: spec.proxy(&stockade),
             stockade,
             launcher,
             channel: KillOnDrop(channel),
             prewarmed: Mutex::default(),
-            policy,
-            environment,
-            plan,
-            packages,
-            image,
-            _packaged: spec.packaged.clone(),
+            spec: spec.clone(),
             stored_state: StoredState::default(),
-            programs: Programs::new(spec, &file_state),
+            programs: Programs::new(spec),
             failure: OnceLock::new(),
             file_state,
             pause_clock: PauseClock::default(),
             splice_gate: Arc::default(),
-            is_one_shot,
+            uses: AtomicU64::new(0),
             processes: ProcessTable::default(),
             shell: ShellState::default(),
             ports: PortSlots::default(),
@@ -220,6 +211,23 @@ impl Sandbox {
         Self(self.0.clone(), self.1.clone(), FileAccess { is_exclusive: true, ..self.2.clone() })
     }
 
+    /// The handle with which one job does all its work.
+    pub(super) fn for_job(&self) -> Self {
+        self.0.uses.fetch_add(1, Ordering::SeqCst);
+        Self(self.0.clone(), self.1.clone(), FileAccess { is_for_job: true, ..self.2.clone() })
+    }
+
+    /// For a new sandbox, in which only Stockade has prepared anything.
+    pub(super) fn unused(self) -> Self {
+        self.0.uses.store(0, Ordering::SeqCst);
+        self
+    }
+
+    /// Whether all that has happened in it so far is the work of this handle's job.
+    pub(super) fn is_one_jobs(&self) -> bool {
+        self.is_one_shot() && self.2.is_for_job && self.0.uses.load(Ordering::SeqCst) == 1
+    }
+
     pub(super) fn is_exclusive(&self) -> bool {
         self.2.is_exclusive
     }
@@ -236,22 +244,20 @@ impl Sandbox {
     }
 
     /// Gives a sandbox that was built ahead to its one caller, whose plan is the same or narrower.
-    pub(super) async fn claimed(self, spec: &SandboxSpec, prewarmed: Prewarmed) -> Option<Self> {
-        let SandboxSpec { policy, plan, environment, image, .. } = spec.clone();
+    pub(super) async fn claimed(self, spec: &SandboxSpec, prewarmed: Option<Prewarmed>) -> Option<Self> {
+        let limits = spec.plan.limits;
         // With the `Arc` gone first, dropping the rest of the handle stops nothing.
         let mut shared = Arc::into_inner(self.0)?;
         let (claim, is_smaller) =
-            (SandboxControl::Claim(plan.limits), plan.limits.disk != shared.plan.limits.disk);
+            (SandboxControl::Claim(limits), limits.disk != shared.spec.plan.limits.disk);
         match is_smaller {
             true => ipc::ask::<Result<()>>(&shared.channel.0, &claim).await.ok()??.ok()?,
             false => shared.channel.0.send(&claim, &[]).ok()?,
         }
-        (shared.file_state, shared.image) = (FileState::new(&plan, spec.workspace()), image);
-        shared.programs = Programs::new(spec, &shared.file_state);
-        shared.proxy = spec.proxy(&shared.stockade);
-        (shared.policy, shared.plan, shared.environment) = (policy, plan, environment);
-        shared.prewarmed = Some(prewarmed).into();
-        Some(Self::owning(Arc::new(shared)))
+        (shared.file_state, shared.programs) = (spec.file_state(), Programs::new(spec));
+        (shared.proxy, shared.spec) = (spec.proxy(&shared.stockade), spec.clone());
+        shared.prewarmed = prewarmed.into();
+        Some(Self::owning(Arc::new(shared)).unused())
     }
 
     pub(super) fn take_prewarmed(&self, is_wanted: impl FnOnce(&mut Prewarmed) -> bool) -> Option<Prewarmed> {
@@ -277,6 +283,7 @@ impl Sandbox {
         reports: Channel,
         theirs: Channel,
     ) -> Result<Process> {
+        self.0.uses.fetch_add((!self.2.is_for_job).into(), Ordering::SeqCst);
         let (control, their_control) = Channel::pair().doing("make a socket")?;
         let _running = match request.role {
             Role::Guest => {
@@ -298,12 +305,12 @@ impl Sandbox {
     }
 
     pub(super) fn is_one_shot(&self) -> bool {
-        self.0.is_one_shot
+        self.0.spec.is_one_shot
     }
 
     /// A sandbox for one task has nobody to keep anything for.
     pub(super) fn keeps_background(&self) -> bool {
-        self.0.policy.keeps_background() && !self.0.is_one_shot
+        self.policy().keeps_background() && !self.is_one_shot()
     }
 
     pub(super) fn process_table(&self) -> &ProcessTable {
@@ -318,8 +325,12 @@ impl Sandbox {
         &self.0.ports
     }
 
+    pub(super) fn spec(&self) -> &SandboxSpec {
+        &self.0.spec
+    }
+
     pub(super) fn plan(&self) -> &Plan {
-        &self.0.plan
+        &self.0.spec.plan
     }
 
     pub(super) fn splice_gate(&self) -> &Arc<SpliceGate> {
@@ -346,7 +357,7 @@ impl Sandbox {
     }
 
     pub(super) fn packages(&self) -> Option<&InstallOutcome> {
-        self.0.packages.as_deref()
+        self.0.spec.packages.as_deref()
     }
 
     pub(super) fn programs(&self) -> &Programs {
@@ -354,11 +365,11 @@ impl Sandbox {
     }
 
     pub(crate) fn disk(&self) -> u64 {
-        self.0.plan.limits.disk
+        self.plan().limits.disk
     }
 
     pub(super) fn worker_limits(&self) -> CommandLimits {
-        self.0.plan.limits.worker
+        self.plan().limits.worker
     }
 
     pub(crate) fn file_state(&self) -> &FileState {
@@ -370,11 +381,11 @@ impl Sandbox {
     }
 
     pub(crate) fn policy(&self) -> &Policy {
-        &self.0.policy
+        &self.0.spec.policy
     }
 
     pub(super) fn environment(&self) -> &Environment {
-        &self.0.environment
+        &self.0.spec.environment
     }
 
     pub(super) fn host(&self) -> HostLayers {

@@ -1,7 +1,10 @@
 //! A list of files to put in a sandbox, and the reading of those that are on the host.
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fmt;
+use std::fs::{File, Metadata};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,6 +16,8 @@ use crate::fs::open::{PathResolver, check_regular, is_executable};
 use crate::fs::walk::{Mounts, Walk};
 use crate::fs::{MAX_ENTRIES, paths, too_many};
 use crate::{Error, Result};
+
+const BLOCK: u64 = 4096;
 
 /// Files, folders and git repositories to put in a sandbox with [`Sandbox::seed`](crate::Sandbox::seed).
 ///
@@ -204,6 +209,66 @@ impl Manifest {
             }
             ManifestItem::Host(_) => None,
         })
+    }
+
+    /// The same as bytes and folders, with each plain absolute path once. `None` if they come to more than `limit`,
+    /// in which each name counts as a block, or if anything is unusual, so that seeding reports it. This blocks.
+    pub(crate) fn in_memory(&self, limit: u64, writable: &WritableMounts) -> Option<Self> {
+        let (mut items, room) = (BTreeMap::new(), Cell::new(limit));
+        let read = |(file, found): (File, Metadata)| {
+            let mut content = Vec::new();
+            file.take(room.get())
+                .read_to_end(&mut content)
+                .ok()
+                .filter(|size| (*size as u64) < room.get())?;
+            Some(ManifestItem::Bytes { content: content.into(), executable: is_executable(&found) })
+        };
+        let mut add = |path: &Path, item: ManifestItem| {
+            let size = if let ManifestItem::Bytes { content, .. } = &item { content.len() as u64 } else { 0 };
+            room.set(room.get().checked_sub(size + BLOCK)?);
+            let path = paths::normalize(path);
+            let is_folder = |item: &ManifestItem| matches!(item, ManifestItem::Folder);
+            let is_plain =
+                path.strip_prefix("/").is_ok_and(paths::is_plain) && paths::check_limits(&path).is_ok();
+            let was_folder = is_folder(&item);
+            (is_plain && items.insert(path, item).is_none_or(|old| is_folder(&old) == was_folder))
+                .then_some(())
+        };
+        for (at, item) in self.items.iter() {
+            match item {
+                ManifestItem::Bytes { .. } | ManifestItem::Folder => add(at, item.clone())?,
+                ManifestItem::Zip(_) | ManifestItem::Git { .. } => return None,
+                ManifestItem::Host(source) if is_folder(source).ok()? => {
+                    add(at, ManifestItem::Folder)?;
+                    for found in
+                        Walk::new(PathResolver::REAL, &writable.real_path(source).ok()?, Mounts::Enter)
+                            .ok()?
+                    {
+                        let found = found.ok()?;
+                        let item = if found.metadata.is_dir() {
+                            ManifestItem::Folder
+                        } else {
+                            read(found.open().ok()?)?
+                        };
+                        add(&at.join(found.path), item)?;
+                    }
+                }
+                ManifestItem::Host(source) => {
+                    let file = PathResolver::REAL.regular(&writable.real_path(source).ok()?, OFlags::RDONLY);
+                    add(&name_of_copy(source, at), read(file.ok()?)?)?;
+                }
+            }
+        }
+        let is_in_file = |path: &PathBuf| {
+            path.ancestors().skip(1).any(|above| matches!(items.get(above), Some(ManifestItem::Bytes { .. })))
+        };
+        (!items.keys().any(is_in_file)).then(|| Self { items: Arc::new(items.into_iter().collect()) })
+    }
+
+    /// Its own items, and then those of `other`.
+    pub(crate) fn followed_by(mut self, other: &Self) -> Self {
+        Arc::make_mut(&mut self.items).extend_from_slice(&other.items);
+        self
     }
 
     pub(crate) fn items(&self) -> &[(PathBuf, ManifestItem)] {

@@ -63,6 +63,8 @@ pub(crate) enum FileCall {
         since: Option<i128>,
         limit: u64,
     },
+    /// As `Export`, for what a compiler has left in these folders, with absolute names.
+    ExportProducts { folders: Vec<OsString>, seeded: Vec<Fingerprint>, limit: u64 },
     /// The workspace goes out as an archive, and the home folder as a second, if they fit. `is_on_host` says
     /// that the workspace is a host folder.
     Pack { capacity: Capacity, is_on_host: bool, is_compressed: bool },

@@ -26,7 +26,10 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 11)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 12)");
+
+/// The launcher's whole command line, and so init's.
+pub(crate) const LAUNCHER_NAME: &std::ffi::CStr = c"stockade-launcher";
 
 /// The most commands that one sandbox runs at once, and the most file calls.
 pub(crate) const MAX_COMMANDS: usize = 64;
@@ -65,6 +68,8 @@ pub(crate) struct HostLayers {
     pub cgroup: Option<CgroupVersion>,
     /// The launcher is real root.
     pub has_root: bool,
+    /// The launcher has moved the supervisor to a leaf cgroup, and moves it back when it exits.
+    pub has_moved_supervisor: bool,
 }
 
 /// Launcher to supervisor, at any time after its answer to [`LauncherOptions`]: a fault that the operator should know of.
@@ -260,8 +265,6 @@ impl Counters {
 /// Launcher to init.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToInit {
-    /// Comes first and once, with the network namespace.
-    Network,
     /// Comes with the job socket, then the descriptors that lead into the command's cgroup.
     Start {
         id: u64,
@@ -341,6 +344,16 @@ pub(crate) struct ExecSpec {
     pub user: Option<User>,
     /// What the descriptor that comes with the job is for, if one does.
     pub passed_as: PassedAs,
+    /// It writes these first.
+    pub files: Vec<SmallFile>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SmallFile {
+    pub path: OsString,
+    /// `None` for a folder.
+    pub content: Option<Arc<Vec<u8>>>,
+    pub executable: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -15,6 +15,8 @@ pub(crate) const WORKSPACE: &str = "/workspace";
 pub(crate) const HOME: &str = "/home/sandbox";
 /// Where a set of installed packages is mounted.
 pub(crate) const PACKAGES: &str = "/packages";
+/// Where the toolchains' prebuilt files are mounted.
+pub(crate) const PREBUILT: &str = "/run/prebuilt";
 /// Holds the sources and build products that do not belong in the workspace.
 pub(crate) const PROGRAMS: &str = "/run/stockade";
 /// The soft `RLIMIT_STACK` that each command starts with.

@@ -2,9 +2,11 @@
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr, OsString};
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -15,8 +17,8 @@ use rustix::termios::Winsize;
 
 use crate::error::diagnosis::exec_error;
 use crate::wire::{
-    Channel, DEFAULT_STACK, ExecSpec, FromCommand, PassedAs, Received, SPARE_INPUT_VARIABLE, TerminalSize,
-    User, setup_error,
+    Channel, DEFAULT_STACK, ExecSpec, FromCommand, PassedAs, Received, SPARE_INPUT_VARIABLE, SmallFile,
+    TerminalSize, User, setup_error,
 };
 use crate::{Error, ErrorCode};
 
@@ -33,6 +35,9 @@ pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallib
     passed.iter().try_for_each(|file| pass(file, &mut job)).map_err(setup_error("connect a stream"))?;
     if let Some(user) = job.user.take() {
         switch_user(user, &streams, &mut job).map_err(FromCommand::Failed)?;
+    }
+    for file in std::mem::take(&mut job.files) {
+        write(&file).map_err(|cause| FromCommand::Failed(Error::file("write", &file.path, cause)))?;
     }
     rustix::process::chdir(&*job.cwd).map_err(|cause| {
         FromCommand::Failed(Error::file("enter the working directory", &job.cwd, cause).with_field("cwd"))
@@ -52,6 +57,20 @@ pub(super) fn exec(supervisor: &Channel, pipes: Vec<OwnedFd>) -> Result<Infallib
             (failure, ..) => return Err(failure),
         }
     }
+}
+
+/// Nothing has run in the sandbox yet, so no link is in the way. Of the calls that a policy can deny, this makes only
+/// those that the supervisor has checked.
+fn write(file: &SmallFile) -> io::Result<()> {
+    let path = Path::new(&file.path);
+    let folder = if file.content.is_some() { path.parent().unwrap_or(path) } else { path };
+    for folder in Vec::from_iter(folder.ancestors()).into_iter().rev().skip(2) {
+        // Any real failure shows again when something is put in it.
+        let _ = rustix::fs::mkdir(folder, Mode::from_raw_mode(0o777));
+    }
+    let Some(content) = &file.content else { return Ok(()) };
+    let mode = if file.executable { 0o777 } else { 0o666 };
+    File::options().write(true).create_new(true).mode(mode).open(path)?.write_all(content)
 }
 
 fn set_stack(bytes: u64) -> Result<(), Error> {

@@ -7,6 +7,7 @@
 mod archive;
 mod create;
 mod exec;
+mod export;
 mod fingerprint;
 mod init;
 mod inspect;
@@ -21,9 +22,7 @@ mod unzip;
 mod upload;
 mod users;
 
-use std::collections::HashSet;
-use std::fs::Metadata;
-use std::io::{self, BufReader, BufWriter, Write};
+use std::io::{BufReader, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -31,14 +30,13 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 
-use self::fingerprint::{changed_at, fingerprint};
+use self::fingerprint::fingerprint;
 pub(crate) use self::init::{InitSetup, RawCalls};
 use crate::error::{Context, Hint, Setting};
 use crate::fs::open::PathResolver;
-use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_file, send_reply};
-use crate::fs::walk::{Mounts, Walk};
-use crate::fs::{MAX_ENTRIES, MAX_READ, over_disk_limit, too_many};
-use crate::wire::files::{EntryKind, FileCall, FileId, FileRequest, Fingerprint, frame, read_frame};
+use crate::fs::stream::{BUFFER, TransferError, send_bytes, send_exactly, send_reply};
+use crate::fs::{MAX_ENTRIES, MAX_READ, too_many};
+use crate::wire::files::{EntryKind, FileCall, FileId, FileRequest, read_frame};
 use crate::wire::{Channel, FromCommand, Received, Role};
 use crate::{Error, Result};
 
@@ -75,7 +73,11 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         FileCall::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),
         FileCall::Patch { length } => patch::serve(&stream, workspace, length),
         FileCall::Export { seeded, since, limit } => {
-            export(&stream, workspace, seeded.into_iter().collect(), since, limit)
+            export::send(&stream, &[(workspace, Path::new(""))], seeded, since, limit)
+        }
+        FileCall::ExportProducts { folders, seeded, limit } => {
+            let roots = Vec::from_iter(folders.iter().map(|folder| (Path::new(folder), Path::new(folder))));
+            export::send(&stream, &roots, seeded, None, limit)
         }
         FileCall::Pack { capacity, is_on_host, is_compressed } => {
             snapshot::save(&stream, &capacity, is_on_host, is_compressed)
@@ -152,50 +154,4 @@ fn open(mut stream: &UnixStream, path: &Path) -> Result<(), TransferError> {
     stream
         .write_all([metadata.len(), metadata.dev(), metadata.ino()].map(u64::to_le_bytes).as_flattened())?;
     send_exactly(&mut stream, path, file, metadata.len())
-}
-
-/// Sends all that it can before it reports a failure, so that one bad file does not cost the rest.
-fn export(
-    stream: &UnixStream,
-    root: &Path,
-    seeded: HashSet<Fingerprint>,
-    since: Option<i128>,
-    limit: u64,
-) -> Result<(), TransferError> {
-    let is_new = |path: &Path, file: &Metadata| {
-        file.is_file()
-            && since.is_none_or(|since| changed_at(file) >= since)
-            && !seeded.contains(&fingerprint(path, file))
-    };
-    let mut stream = BufWriter::with_capacity(BUFFER, stream);
-    let (mut room, mut outcome) = (limit, Ok(()));
-    for found in Walk::new(PathResolver::GUEST, root, Mounts::Skip)? {
-        let opened = found.and_then(|found| {
-            let source = root.join(&found.path);
-            if !is_new(&source, &found.metadata) {
-                return Ok(None);
-            }
-            let (file, metadata) = match found.open() {
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
-                opened => opened.map_err(|cause| Error::file("export", &source, cause))?,
-            };
-            room = room.checked_sub(metadata.len()).ok_or_else(|| over_limit(&source, limit))?;
-            Ok(Some((found.path, source, (file, metadata))))
-        });
-        match opened {
-            Ok(Some((path, source, file))) => send_file(&mut stream, &path, &source, file)?,
-            Ok(None) => {}
-            Err(error) => outcome = outcome.and(Err(error)),
-        }
-    }
-    stream.write_all(&frame(None)?)?;
-    stream.flush()?;
-    Ok(outcome?)
-}
-
-fn over_limit(path: &Path, limit: u64) -> Error {
-    over_disk_limit(format!(
-        "cannot export {path:?}: with it the files exceed the disk limit of {limit} bytes, \
-         as holes and hard links count in full"
-    ))
 }

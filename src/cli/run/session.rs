@@ -50,9 +50,12 @@ pub async fn execute(task: Task, options: &RunOptions) -> Result<u8> {
         }
         Err(error) => Err(error),
     };
-    stockade.clone().shutdown().await;
-    // Dropping the last handle would start a thread to reap the launcher, and this process is ending.
-    std::mem::forget(stockade);
+    // After an error or a signal, a command may have had no result.
+    if status.is_ok() && signals.status().is_none() {
+        stockade.leave().await;
+    } else {
+        stockade.shutdown().await;
+    }
     printer.flush(&mut signals).await;
     let status = status.unwrap_or_else(|error| console::report_error(&error, options.json));
     match (signals.status(), printer.failure()) {

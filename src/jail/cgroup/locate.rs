@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::jail::process::read_text;
+
 pub(super) struct CgroupMounts {
     mountinfo: String,
     membership: String,
@@ -18,8 +20,10 @@ struct MountEntry<'a> {
 
 impl CgroupMounts {
     pub fn read() -> io::Result<Self> {
-        let read = |path| std::fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Ok(Self { mountinfo: read("/proc/self/mountinfo")?, membership: read("/proc/self/cgroup")? })
+        Ok(Self {
+            mountinfo: read_text("/proc/self/mountinfo")?,
+            membership: read_text("/proc/self/cgroup")?,
+        })
     }
 
     /// The folder of `parent`, or of this process's cgroup, for a v1 controller or (`None`) on v2.

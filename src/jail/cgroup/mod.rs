@@ -20,6 +20,7 @@ use std::io;
 use std::num::NonZero;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use cgroupfs::ParentCgroup;
@@ -94,6 +95,10 @@ impl Cgroups {
             Layout::V1(_) => Ok(()),
             Layout::V2(unified) => unified.restore(),
         }
+    }
+
+    pub fn has_moved_supervisor(&self) -> bool {
+        matches!(&self.layout, Layout::V2(unified) if unified.moved.is_some())
     }
 
     pub fn version(&self) -> CgroupVersion {
@@ -392,8 +397,11 @@ fn is_gone(launcher: Pid) -> bool {
 
 /// All that the host can have, since a guest may widen its affinity to every one.
 pub(super) fn cpu_count() -> u32 {
-    let configured = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF).ok().flatten();
-    configured.and_then(|count| NonZero::new(u32::try_from(count).ok()?)).map_or(1024, NonZero::get)
+    static COUNT: LazyLock<u32> = LazyLock::new(|| {
+        let configured = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF).ok().flatten();
+        configured.and_then(|count| NonZero::new(u32::try_from(count).ok()?)).map_or(1024, NonZero::get)
+    });
+    *COUNT
 }
 
 /// The CPU time that a command may use in each period.

@@ -22,7 +22,7 @@ pub(super) struct UnifiedHierarchy {
     controllers: &'static str,
     /// Set if the supervisor was moved into the self leaf, and has to be moved back. A launcher that moved
     /// alone stays there, because its systemd scope ends with it.
-    moved: Option<SelfLeaf>,
+    pub moved: Option<SelfLeaf>,
 }
 
 impl UnifiedHierarchy {

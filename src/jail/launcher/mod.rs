@@ -101,7 +101,7 @@ struct Launcher {
     last_id: u64,
 }
 
-pub(super) fn main(stdin: Channel) -> i32 {
+pub(super) fn main(stdin: Channel, wipe: impl FnOnce()) -> i32 {
     let closed = process::close_all_but(&[]).applying(
         Layer::Identity,
         "close the caller's descriptors",
@@ -110,6 +110,7 @@ pub(super) fn main(stdin: Channel) -> i32 {
     if is_single_threaded().unwrap_or(false) {
         executable::make_read_only();
     }
+    wipe();
     let Ok(supervisor) = detach_from_caller(stdin).map(Rc::new) else { return 1 };
     executable::reap_mount_holder();
     if supervisor.send(&VERSION, &[]).is_err() {
@@ -170,9 +171,11 @@ impl Launcher {
                 landlock_abi,
                 cgroup: cgroups.as_ref().map(Cgroups::version),
                 has_root: matches!(privilege, Privilege::Root(_)),
+                has_moved_supervisor: cgroups.as_ref().is_some_and(Cgroups::has_moved_supervisor),
             },
             privilege,
             allowlist: PlanAllowlist::default(),
+            network: SpareNetwork::new(cgroups.is_some()),
             cgroups,
             epoll: Epoll(epoll::create(epoll::CreateFlags::CLOEXEC).doing("make an epoll")?),
             faults,
@@ -181,7 +184,6 @@ impl Launcher {
             cpu_of_groups: HashMap::new(),
             timers: Timers::default(),
             templates: TemplateCache::default(),
-            network: SpareNetwork::default(),
             sandboxes_created: 0,
             last_id: 0,
         })
@@ -222,8 +224,8 @@ impl Launcher {
             if !supervised && self.sandboxes.values().all(|sandbox| sandbox.state.is_stuck()) {
                 break;
             }
-            // The CLI makes only one sandbox, and a spare network namespace would only delay it.
-            let should_prepare_network = self.sandboxes_created > 1 && supervised && self.network.is_due();
+            // The CLI makes only one sandbox, and a second network namespace would only delay it.
+            let should_prepare_network = self.sandboxes_created != 1 && supervised && self.network.is_due();
             let wake = if should_prepare_network { Some(Instant::now()) } else { wake };
             let timeout =
                 wake.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());

@@ -155,11 +155,8 @@ impl Launcher {
         if let Privilege::Root(uids) = &mut self.privilege {
             sandbox.host_ids = Some(uids.allocate(plan.image.as_ref())?);
         }
-        // Init and its socket begin in the launcher's network namespace. That may be the host's, but must not
-        // be the one that the previous sandbox was given.
-        if self.sandboxes_created > 1 {
-            self.network.renew()?;
-        }
+        // Init and its socket begin in the launcher's network namespace.
+        self.network.take()?;
         let init_cgroup = match &mut self.cgroups {
             Some(cgroups) => cgroups.prepare_init(&sandbox.cgroup, sandbox.init_uid())?,
             None => None,
@@ -195,14 +192,13 @@ impl Launcher {
             .map_or(Ok(()), |cgroups| cgroups.prepare_guest(&sandbox.cgroup, plan.limits.memory))
     }
 
-    /// Adds a new sandbox's descriptors to the epoll set, and sends init its network namespace.
-    fn connect_init(&mut self, id: u64, init: &mut InitHandle, control: &Channel) -> Result<()> {
+    /// Adds a new sandbox's descriptors to the epoll set.
+    fn connect_init(&self, id: u64, init: &mut InitHandle, control: &Channel) -> Result<()> {
         let pidfd = rustix::process::pidfd_open(init.pid, PidfdFlags::empty()).doing("watch init")?;
         self.epoll.add(&pidfd, EventSource::InitExit, id)?;
         init.pidfd = Some(pidfd);
         self.epoll.add(&init.channel, EventSource::InitMessage, id)?;
-        self.epoll.add(control, EventSource::Sandbox, id)?;
-        send_to_init(&init.channel, &ToInit::Network, &[self.network.take()?.as_fd()])
+        self.epoll.add(control, EventSource::Sandbox, id)
     }
 
     pub(super) fn handle_sandbox_message(&mut self, id: u64) {

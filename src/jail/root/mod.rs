@@ -120,11 +120,17 @@ fn enter_template_copy(
     namespaces::copy_mounts(template.map(|template| template.namespace.as_fd()))?;
     let tree = mounts::open_source("/".as_ref()).and_then(RootTree::new).doing("open the new root")?;
     rules.grant(&tree.root, PathRights::List)?;
+    // A template's own folders hold nothing but its nodes and cannot change, so one rule on such a folder stands for
+    // those of all the read-only nodes in it.
+    let mut places = Vec::new();
     for node in nodes.iter().filter(|node| !matches!(node.kind, NodeKind::Link(_))) {
-        rules.grant(
-            tree.open(node.at.as_ref()).map_err(|cause| mount_error(&node.at, &cause.into()))?,
-            rights_of(node),
-        )?;
+        let (at, rights) = (Path::new(&node.at), rights_of(node));
+        let top = at.ancestors().filter(|folder| folder.parent().is_some()).last();
+        places.push((top.filter(|_| rights == PathRights::Host(Access::Read)).unwrap_or(at), rights));
+    }
+    places.dedup();
+    for (at, rights) in places {
+        rules.grant(tree.open(at).map_err(|cause| mount_error(at.as_os_str(), &cause.into()))?, rights)?;
     }
     Ok(tree)
 }

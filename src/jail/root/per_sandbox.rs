@@ -89,10 +89,9 @@ impl<'a> SandboxMounts<'a> {
         if let Some((image, cache)) = image.zip(cache) {
             let (mount, owner) = image::mount(image, cache, &self.disk, self.proc(), self.host_ids)?;
             if image.is_root() {
-                return Ok(RootTree {
-                    owner: Some(owner),
-                    ..RootTree::new(mount).doing("open the new root")?
-                });
+                let mut tree = RootTree::new(mount).doing("open the new root")?;
+                tree.owner = Some(owner);
+                return Ok(tree);
             }
             let workspace = self.nodes.iter_mut().find(|(node, _)| node.at == WORKSPACE);
             workspace.ok_or("the plan has no workspace").doing(ATTACH)?.1 =

@@ -1,8 +1,9 @@
 //! Finding and adding names in the new tree, with no link followed and nothing added to a host folder.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, fstat};
 use rustix::io::{Errno, Result};
@@ -15,6 +16,14 @@ pub(super) struct RootTree {
     pub device: u64,
     /// Who gets the names that are added to an image.
     pub owner: Option<Ids>,
+    /// The folder that a name was last added to. Nodes come in order, so the next is usually beside it.
+    last_parent: Cell<Option<Parent>>,
+}
+
+struct Parent {
+    path: PathBuf,
+    folder: OwnedFd,
+    device: u64,
 }
 
 /// The disk: the one filesystem beside the tree's own that names may be added to.
@@ -26,7 +35,7 @@ pub(super) struct WritableDisk {
 
 impl RootTree {
     pub fn new(root: OwnedFd) -> io::Result<Self> {
-        Ok(Self { device: fstat(&root)?.st_dev, root, owner: None })
+        Ok(Self { device: fstat(&root)?.st_dev, root, owner: None, last_parent: Cell::new(None) })
     }
 
     /// Puts a node in place, with `mount` if it is one. Returns what a rule can be made for.
@@ -55,22 +64,38 @@ impl RootTree {
             }
             (_, mount) => {
                 let mount = mount.ok_or(Errno::BADF)?;
-                mounts::attach(&mount, self.mount_point(at, writable, is_folder(&mount)?)?)?;
+                self.attach(&mount, at, writable)?;
                 Ok(Some(mount))
             }
         }
     }
 
+    fn attach(&self, mount: &OwnedFd, at: &Path, writable: Option<WritableDisk>) -> io::Result<()> {
+        let is_folder = is_folder(mount)?;
+        // The shared part of a tree is a new tmpfs that no other process can reach, so a name that was just made there
+        // needs no second look.
+        let on_new_name = |parent: &OwnedFd, name: &Path| {
+            create_point(parent, name, is_folder).map(|()| mounts::attach_at(mount, parent, name))
+        };
+        if writable.is_none()
+            && self.owner.is_none()
+            && let Ok(attached) = self.add_name(at, None, on_new_name)
+        {
+            return attached;
+        }
+        let point = self.mount_point(at, writable, is_folder)?;
+        // The mount may cover that folder.
+        self.last_parent.take();
+        mounts::attach(mount, point)
+    }
+
     /// Finds or makes the place for a mount.
     pub fn mount_point(&self, at: &Path, writable: Option<WritableDisk>, is_folder: bool) -> Result<OwnedFd> {
         match self.open(at) {
-            Err(Errno::NOENT) if is_folder => {
-                self.add_name(at, writable, |parent, name| {
-                    rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755))
-                })?;
+            Err(Errno::NOENT) => {
+                self.add_name(at, writable, |parent, name| create_point(parent, name, is_folder))?;
                 self.open(at)
             }
-            Err(Errno::NOENT) => self.add_name(at, writable, create_file),
             found => found,
         }
     }
@@ -90,17 +115,24 @@ impl RootTree {
         writable: Option<WritableDisk>,
         create: impl FnOnce(&OwnedFd, &Path) -> Result<T>,
     ) -> Result<T> {
-        let (parent, name) = at.parent().zip(at.file_name()).ok_or(Errno::INVAL)?;
-        let parent = self.mount_point(parent, writable, true)?;
-        let device = fstat(&parent)?.st_dev;
-        let writable = writable.filter(|writable| writable.device == device);
+        let (path, name) = at.parent().zip(at.file_name()).ok_or(Errno::INVAL)?;
+        let parent = match self.last_parent.take().filter(|last| last.path == path) {
+            Some(last) => last,
+            None => {
+                let folder = self.mount_point(path, writable, true)?;
+                Parent { path: path.into(), device: fstat(&folder)?.st_dev, folder }
+            }
+        };
+        let writable = writable.filter(|writable| writable.device == parent.device);
         // Any other device is a host folder, in which nothing may be created.
-        if device != self.device && writable.is_none() {
+        if parent.device != self.device && writable.is_none() {
             return Err(Errno::NOENT);
         }
-        let made = create(&parent, name.as_ref())?;
+        let made = create(&parent.folder, name.as_ref())?;
         let owner = writable.map(|writable| writable.owner).or(self.owner);
-        owner.map_or(Ok(()), |owner| chown(&parent, name.as_ref(), owner)).map(|()| made)
+        owner.map_or(Ok(()), |owner| chown(&parent.folder, name.as_ref(), owner))?;
+        self.last_parent.set(Some(parent));
+        Ok(made)
     }
 }
 
@@ -111,6 +143,13 @@ pub(super) fn chown(parent: &OwnedFd, name: &Path, owner: Ids) -> Result<()> {
 
 pub(super) fn is_folder(file: &OwnedFd) -> Result<bool> {
     Ok(FileType::from_raw_mode(fstat(file)?.st_mode).is_dir())
+}
+
+fn create_point(parent: &OwnedFd, name: &Path, is_folder: bool) -> Result<()> {
+    match is_folder {
+        true => rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)),
+        false => rustix::fs::mknodat(parent, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0),
+    }
 }
 
 fn create_file(parent: &OwnedFd, name: &Path) -> Result<OwnedFd> {

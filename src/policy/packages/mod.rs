@@ -80,7 +80,7 @@ pub(super) struct Table {
 #[serde(try_from = "String")]
 struct SourceText(String);
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Scalar", into = "String")]
 pub(super) struct Size(pub u64);
 

@@ -49,9 +49,10 @@ impl Readiness {
     /// The command's exit status is ignored: it depends on the policy's limits, and not on the host's health.
     async fn check(&self) -> Result<()> {
         for policy in self.policies.iter().chain(&self.stand_in) {
-            // `sandbox` bypasses the pool. A prewarmed sandbox would not prove that one can be built now.
-            let run =
-                async { self.stockade.sandbox(policy).await?.exec(Command::new("/bin/true").cwd("/")).await };
+            // A prewarmed sandbox would not prove that one can be built now.
+            let run = async {
+                self.stockade.cold_sandbox(policy).await?.exec(Command::new("/bin/true").cwd("/")).await
+            };
             tokio::time::timeout(CHECK_TIMEOUT, run)
                 .await
                 .map_err(|cause| internal_error("build a sandbox", cause))??;

@@ -64,7 +64,7 @@ impl Sandbox {
         let mut job = Job::within(self.policy(), self.policy().background_limits(), task.into())?;
         cap_output(&mut job.limits);
         let (slot, command) = (self.process_table().reserve()?, job.task.describe());
-        Ok(adopt(self, Child::start(self.unowned(), job).await?, command, slot))
+        Ok(adopt(self, Child::start(self.unowned(), job, false).await?, command, slot))
     }
 
     /// Its background processes, oldest first. Of those that have ended, the last 32 are listed for an hour.

@@ -15,10 +15,10 @@ use super::seed::SeedItem;
 use super::{FileState, export};
 use crate::error::Context;
 use crate::fs::stream::{BUFFER, TransferError};
-use crate::fs::{MAX_READ, paths};
+use crate::fs::{MAX_ENTRIES, MAX_READ, paths};
 use crate::wire::decode;
-use crate::wire::files::{FileCall, FileStat, MAX_LISTED};
-use crate::{Result, Sandbox};
+use crate::wire::files::{EntryKind, FileCall, FileStat, MAX_LISTED, StreamEntry, read_frame};
+use crate::{Manifest, Result, Sandbox};
 
 /// File calls run inside the sandbox with the guest's permissions. A path is relative to
 /// the [workspace](Self::workspace), or absolute as the guest sees it, and has the limits given at [`Manifest`](crate::Manifest). Only
@@ -118,6 +118,26 @@ impl Sandbox {
     ) -> Result<Vec<PathBuf>> {
         let limit = self.disk();
         self.export_with(move |stream| export::receive_into(stream, &folder, name, limit)).await
+    }
+
+    /// The regular files in these folders that were not seeded, unless they come to more than `limit` bytes.
+    pub(in crate::supervisor) async fn products(&self, folders: &[&Path], limit: u64) -> Result<Manifest> {
+        let folders = Vec::from_iter(folders.iter().map(|folder| folder.as_os_str().to_owned()));
+        let call =
+            move |state: &FileState| FileCall::ExportProducts { folders, seeded: state.seeded(), limit };
+        let receive = move |stream| async move {
+            let bytes = read_all(stream, limit).await?;
+            let (mut files, mut rest) = (Manifest::new(), bytes.as_slice());
+            while let Some(StreamEntry { path, kind }) = read_frame(&mut rest)? {
+                let bad = || io::Error::from(io::ErrorKind::InvalidData);
+                let EntryKind::File { size, executable } = kind else { return Err(bad().into()) };
+                let content = usize::try_from(size).ok().and_then(|size| rest.split_off(..size));
+                let content = content.filter(|_| files.items().len() < MAX_ENTRIES).ok_or_else(bad)?;
+                files = files.file_with_mode(path.as_ref(), content.into(), executable);
+            }
+            Ok(files)
+        };
+        self.exchange(LockMode::Read, call, receive).await
     }
 
     async fn export_with(

@@ -10,7 +10,7 @@ use super::queue::Queue;
 use crate::fs::MAX_ENTRIES;
 use crate::fs::host_paths::WritableMounts;
 use crate::wire::files::{Capacity, FileCall, Fingerprint};
-use crate::wire::{HOME, Node, NodeKind, Plan, WORKSPACE};
+use crate::wire::{HOME, NodeKind, Plan, WORKSPACE};
 
 /// The kernel stamps files from a clock that can be one tick behind.
 pub(crate) const LONGEST_TICK: Duration = Duration::from_millis(10);
@@ -30,9 +30,7 @@ pub(crate) struct FileState {
 
 impl FileState {
     pub fn new(plan: &Plan, workspace: &Path) -> Self {
-        let is_mounted =
-            |node: &Node| workspace.starts_with(&node.at) && matches!(node.kind, NodeKind::Bind { .. });
-        let is_on_host = plan.nodes.iter().any(is_mounted);
+        let is_on_host = Self::is_mounted(plan, workspace);
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let since = now.saturating_sub(LONGEST_TICK).as_nanos().cast_signed();
         Self {
@@ -44,6 +42,13 @@ impl FileState {
             queue: Arc::new(Queue::new()),
             capacity: capacity(plan),
         }
+    }
+
+    /// Whether `workspace` is in a host folder.
+    pub fn is_mounted(plan: &Plan, workspace: &Path) -> bool {
+        plan.nodes
+            .iter()
+            .any(|node| matches!(node.kind, NodeKind::Bind { .. }) && workspace.starts_with(&node.at))
     }
 
     /// For a sandbox that starts with another's files, which are new from that time on.
@@ -67,9 +72,12 @@ impl FileState {
     }
 
     pub(super) fn export_call(&self, limit: u64) -> FileCall {
+        FileCall::Export { seeded: self.seeded(), since: self.since, limit }
+    }
+
+    pub(super) fn seeded(&self) -> Vec<Fingerprint> {
         let seeded = self.seeded.lock().unwrap_or_else(PoisonError::into_inner);
-        let seeded = seeded.iter().map(|(&name, &state)| Fingerprint { name, state }).collect();
-        FileCall::Export { seeded, since: self.since, limit }
+        seeded.iter().map(|(&name, &state)| Fingerprint { name, state }).collect()
     }
 }
 

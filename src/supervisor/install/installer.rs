@@ -65,6 +65,11 @@ impl Owner {
         Self { salt: std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()), ..Self::default() }
     }
 
+    /// Unlike [`prefix`](Self::prefix), it differs between the groups that have no name.
+    pub fn unique_name(&self) -> String {
+        if self.salt == 0 { self.prefix().into() } else { format!("@{:016x}", self.salt) }
+    }
+
     /// No tenant can have the name that the caller's own sets go by.
     pub fn prefix(&self) -> &str {
         if self.name.is_empty() { "@own" } else { &self.name }

@@ -53,7 +53,7 @@ impl Session {
         }
         let limits = sandbox.policy().limits_of(Stage::Run);
         let step = sandbox.installed(sandbox.stockade().language("python")?).await?.interpreter_step();
-        let exec = job::exec_in(sandbox, step, TaskOptions::default(), &limits);
+        let exec = job::exec(sandbox.spec(), step, TaskOptions::default(), &limits);
         let Some((command, pipes)) = Supervised::per_cell(sandbox, &exec, false).await? else {
             return Err(did_not_start("it was killed before its start", "")
                 .with_hint("Check its memory and time limits"));

@@ -6,15 +6,16 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{cache, validate};
+use super::validate;
 use crate::discovery::template::Values;
 use crate::language::{ProgramPaths, Recipe, Step};
 use crate::packages::InstallOutcome;
 use crate::supervisor::child::{ChildIo, Input};
+use crate::supervisor::compile::Compilation;
 use crate::supervisor::job::{self, Job};
 use crate::supervisor::planner::SandboxSpec;
 use crate::supervisor::{Sandbox, Stockade, programs};
-use crate::task::{ManifestItem, ProgramSource, TaskKind, TaskOptions};
+use crate::task::{ProgramSource, TaskKind, TaskOptions};
 use crate::wire::{ExecSpec, Plan};
 use crate::{
     Error, ErrorCode, ExecOutput, Language, Limits, Manifest, OnOutputLimit, Policy, Result, Status, Task,
@@ -36,7 +37,7 @@ pub(super) struct Compiled {
     /// With the policy's own limits.
     spec: SandboxSpec,
     /// `None` for a command.
-    build: Option<Arc<Build>>,
+    build: Option<Build>,
 }
 
 #[derive(Debug)]
@@ -48,7 +49,8 @@ pub(super) struct Build {
 
 #[derive(Debug)]
 enum Files {
-    Sources(Manifest),
+    /// Its sources, and its products if those came from the cache.
+    Listed(Manifest),
     /// Each folder as the compiler left it.
     Archives(Vec<(PathBuf, Vec<u8>)>),
 }
@@ -78,9 +80,7 @@ impl Compiled {
             task.options.unset.push("PYTHONUNBUFFERED".into());
         }
         let job = Job::new(policy, task)?;
-        stockade.learn_versions_for(policy, &job).await?;
-        let image = stockade.images().root_for(policy).await?;
-        let (spec, _) = stockade.engine.planner.for_task(policy, image, &job.task, &job.limits)?;
+        let spec = stockade.spec_for(policy, &job).await?;
         validate::check_hidden(spec.plan.clone(), hidden).await?;
         let spec = spec.with_packages(stockade.packages_for(policy, &job.task).await?)?;
         if let Some(InstallOutcome::Failed(out)) = spec.packages.as_deref() {
@@ -88,41 +88,46 @@ impl Compiled {
         }
         let mut compiled = Self { stockade: stockade.clone(), job, spec, build: None };
         let TaskKind::Program(source) = &compiled.job.task.kind else { return Ok((Some(compiled), None)) };
-
-        let cache = &stockade.engine.judging.cache;
-        let key = (role != Role::Solution)
-            .then(|| cache::key(stockade.group, &compiled.spec, &compiled.job))
-            .flatten();
-        if let Some(build) = key.and_then(|key| cache.get(&key)) {
-            return Ok((Some(Self { build: Some(build), ..compiled }), None));
-        }
-        let (build, out) = compiled.compile(source).await?;
-        compiled.build = build.map(Arc::new);
-        key.zip(compiled.build.clone()).into_iter().for_each(|(key, build)| cache.insert(key, build));
+        let (build, out) = compiled.compile(source, role).await?;
+        compiled.build = build;
         Ok((compiled.build.is_some().then_some(compiled), out))
     }
 
-    async fn compile(&self, source: &ProgramSource) -> Result<(Option<Build>, Option<ExecOutput>)> {
+    async fn compile(
+        &self,
+        source: &ProgramSource,
+        role: Role,
+    ) -> Result<(Option<Build>, Option<ExecOutput>)> {
         let Job { task: Task { options, .. }, limits, compile_limits } = &self.job;
         let _cores = self.stockade.cores().take(self.stockade.group, &Limits::new()).await;
-        let sandbox = self.stockade.create_cold(&self.spec, &self.job).await?;
+        let sandbox = self.stockade.create_cold(&self.spec, &self.job).await?.for_job();
         let (_, paths) = sandbox.programs().new_folder(&sandbox, options.user.clone())?;
         let language = sandbox.installed(self.stockade.registry().of(source)?).await?;
-        let Recipe { files, compile, check, values, .. } =
-            language.recipe(source, &paths, compile_limits, limits)?;
-        let is_compiled = compile.is_some();
-        let mut out = None;
-        if let Some(step) = compile.or(check) {
-            programs::seed(&sandbox, &files, options.user.as_ref()).await?;
-            let options = job::compile_options(source, &paths, options);
-            let result =
-                job::compile_stage(&sandbox, step, options, compile_limits, &mut ChildIo::default()).await;
-            if !out.insert(unless_stopped(result)?).success() {
-                return Ok((None, out));
-            }
+        let recipe = language.recipe(source, &paths, compile_limits, limits)?;
+        let Some(step) = recipe.compile.clone().or(recipe.check.clone()) else {
+            return Ok((
+                Some(Build { files: Files::Listed(recipe.files), paths, values: recipe.values }),
+                None,
+            ));
+        };
+        let compilation = Compilation {
+            spec: &self.spec,
+            language: &language,
+            source,
+            paths: &paths,
+            recipe: &recipe,
+            options,
+            limits: compile_limits,
+            // The same one comes with every submission.
+            ignores_mounts: role != Role::Solution,
+        };
+        let (out, cached) = compilation.run(&sandbox, step, &mut ChildIo::default()).await?;
+        let (mut out, Recipe { files, compile, values, .. }) = (Some(unless_stopped(Ok(out))?), recipe);
+        if out.as_ref().is_some_and(|out| !out.success()) {
+            return Ok((None, out));
         }
-        if !is_compiled {
-            return Ok((Some(Build { files: Files::Sources(files), paths, values }), out));
+        if let Some(files) = cached.or(compile.is_none().then_some(files)) {
+            return Ok((Some(Build { files: Files::Listed(files), paths, values }), out));
         }
         match archive(&sandbox.with_file_user(options.user.clone()), &paths).await {
             Ok(archives) => Ok((Some(Build { files: Files::Archives(archives), paths, values }), out)),
@@ -163,7 +168,7 @@ impl Compiled {
         let sandbox = self.stockade.create(&spec).await?;
         let user = self.job.task.options.user.as_ref();
         match self.build.as_ref().map(|build| &build.files) {
-            Some(Files::Sources(files)) => programs::seed(&sandbox, files, user).await?,
+            Some(Files::Listed(files)) => programs::seed(&sandbox, files, user).await?,
             Some(Files::Archives(archives)) => {
                 for (folder, archive) in archives {
                     let mut writer = sandbox.with_file_user(user.cloned()).write_archive(folder).await?;
@@ -196,7 +201,7 @@ impl Compiled {
         limits: &Limits,
     ) -> Result<ExecSpec> {
         let (step, options) = self.step(sandbox, args, limits).await?;
-        Ok(job::exec_in(sandbox, step, options, limits))
+        Ok(job::exec(sandbox.spec(), step, options, limits))
     }
 
     async fn step(
@@ -227,21 +232,6 @@ impl Compiled {
 
     pub fn file_user(&self) -> Option<String> {
         self.job.task.options.user.clone()
-    }
-}
-
-impl Build {
-    /// About how much memory it takes.
-    pub fn size(&self) -> usize {
-        let size = |(path, item): &(PathBuf, ManifestItem)| match item {
-            ManifestItem::Bytes { content, .. } => path.as_os_str().len() + content.len(),
-            _ => path.as_os_str().len(),
-        };
-        let files: usize = match &self.files {
-            Files::Sources(files) => files.items().iter().map(size).sum(),
-            Files::Archives(archives) => archives.iter().map(|(_, archive)| archive.len()).sum(),
-        };
-        files + self.values.size()
     }
 }
 

@@ -2,7 +2,6 @@
 //!
 //! The pool is never used, so that every case pays for its own start-up and is timed alike.
 
-mod cache;
 mod case;
 mod checker;
 mod compare;
@@ -14,7 +13,6 @@ mod validate;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use cache::CompileCache;
 use compiled::{Compiled, Role};
 use cores::{Cores, Turn};
 use tokio::sync::mpsc;
@@ -30,7 +28,6 @@ use crate::{
 #[derive(Debug, Default)]
 pub(super) struct JudgingState {
     cores: std::sync::OnceLock<Cores>,
-    cache: CompileCache,
 }
 
 /// A judge that is running, from [`Stockade::start_judging`]. Dropping it kills all that it runs.

@@ -92,8 +92,7 @@ impl Buckets {
                 continue;
             }
             bucket.failure = None;
-            let is_good = |ready: &PooledSandbox| ready.mounts == mounts && ready.prewarmed.is_waiting();
-            let ready = std::iter::from_fn(|| bucket.ready.pop_front()).find(is_good);
+            let ready = std::iter::from_fn(|| bucket.ready.pop_front()).find(|ready| ready.is_good(mounts));
             // A kind that was asked for once gets one sandbox, and each miss after that gets it another.
             bucket.wanted =
                 if ready.is_some() { bucket.wanted.max(2) } else { (bucket.wanted + 1).min(MAX_PER_BUCKET) };
@@ -109,7 +108,7 @@ impl Buckets {
     pub fn prepare(&mut self, key: &BucketKey, mounts: &[Identity], start: Instant) -> Option<Result<()>> {
         let bucket = self.bucket_for(key);
         bucket.wanted = bucket.wanted.max(1);
-        bucket.ready.retain(|ready| ready.mounts == mounts && ready.prewarmed.is_waiting());
+        bucket.ready.retain(|ready| ready.is_good(mounts));
         bucket.failure.take_if(|(at, _)| *at < start);
         match &bucket.failure {
             Some((_, error)) => Some(Err(error.clone())),

@@ -57,8 +57,17 @@ struct BucketKey {
 
 #[derive(Debug, Clone, PartialEq)]
 enum PrewarmKind {
+    /// No process waits in a long-lived sandbox.
+    LongLived,
     Plain,
-    Python { exec: Arc<ExecSpec>, preloads: bool },
+    Python {
+        exec: Arc<ExecSpec>,
+        preloads: bool,
+    },
+    Compiler {
+        exec: Arc<ExecSpec>,
+        language: String,
+    },
 }
 
 /// The kinds of sandbox that could serve one request, the best first.
@@ -67,7 +76,7 @@ pub(super) struct Candidates(Vec<BucketKey>);
 #[derive(Debug)]
 pub(super) struct PooledSandbox {
     sandbox: Sandbox,
-    prewarmed: Prewarmed,
+    prewarmed: Option<Prewarmed>,
     /// An image's Python is its author's code, which must not run while no caller pays for it.
     pause: Option<Pause>,
     since: Instant,
@@ -76,6 +85,22 @@ pub(super) struct PooledSandbox {
 
 /// Puts off the refill until it is dropped, so that building does not slow the request that caused it.
 pub(super) struct RefillGuard(Arc<Shared>);
+
+impl Candidates {
+    pub fn long_lived(stockade: &Stockade, spec: &SandboxSpec) -> Self {
+        Self::new(stockade, spec, vec![PrewarmKind::LongLived])
+    }
+
+    fn new(stockade: &Stockade, spec: &SandboxSpec, kinds: Vec<PrewarmKind>) -> Self {
+        let key = |kind| BucketKey {
+            group: stockade.group,
+            owner: stockade.owner.clone(),
+            spec: spec.clone(),
+            kind,
+        };
+        Self(kinds.into_iter().map(key).collect())
+    }
+}
 
 impl Shared {
     fn buckets(&self) -> MutexGuard<'_, Buckets> {
@@ -126,15 +151,7 @@ impl PoolHandle {
         if let (TaskKind::Program(source), true) = (&job.task.kind, is_usual)
             && let Some(step) = prewarm_step(stockade, &spec, source)
         {
-            let exec = Arc::new(job::exec(
-                &spec.policy,
-                &spec.environment,
-                spec.image.as_deref(),
-                None,
-                step,
-                TaskOptions::default(),
-                &job.limits,
-            ));
+            let exec = Arc::new(job::exec(&spec, step, TaskOptions::default(), &job.limits));
             let choices = python::imports_any(source, &self.0.options.preload)
                 .then_some(true)
                 .into_iter()
@@ -145,18 +162,16 @@ impl PoolHandle {
                     .map(|preloads| PrewarmKind::Python { exec: exec.clone(), preloads }),
             );
         }
+        if let TaskKind::Program(source) = &job.task.kind
+            && !spec.plan.has_writable_mount()
+            && let Some(step) = stockade.compile_ahead_step(&spec, job, source)
+            && let Ok(language) = stockade.registry().of(source)
+        {
+            let exec = job::exec(&spec, step, TaskOptions::default(), &job.compile_limits).into();
+            kinds.push(PrewarmKind::Compiler { exec, language: language.name().into() });
+        }
         kinds.push(PrewarmKind::Plain);
-        Candidates(
-            kinds
-                .into_iter()
-                .map(|kind| BucketKey {
-                    group: stockade.group,
-                    owner: stockade.owner.clone(),
-                    spec: spec.clone(),
-                    kind,
-                })
-                .collect(),
-        )
+        Candidates::new(stockade, &spec, kinds)
     }
 
     pub fn take(&self, Candidates(keys): Candidates) -> Option<(PooledSandbox, RefillGuard)> {
@@ -206,12 +221,11 @@ impl PoolHandle {
 /// The command of an interpreter that can be started before `source` is known.
 fn prewarm_step(stockade: &Stockade, spec: &SandboxSpec, source: &ProgramSource) -> Option<Step> {
     let language = stockade.registry().of(source).ok().filter(|language| language.is_python())?;
-    let files = FileState::new(&spec.plan, spec.workspace());
     // A guest could leave a module there, which would then run with no caller and no deadline.
-    if spec.plan.has_writable_mount() || files.is_on_host() {
+    if spec.plan.has_writable_mount() || FileState::is_mounted(&spec.plan, spec.workspace()) {
         return None;
     }
-    let sources = Programs::new(spec, &files).first_sources();
+    let sources = Programs::first_paths(spec).sources;
     stockade.engine.toolchains.get(language, spec)?.prewarm_step(source, &sources, spec.workspace())
 }
 
@@ -223,6 +237,12 @@ impl Drop for PoolHandle {
 }
 
 impl PooledSandbox {
+    /// Whether it is alive, and shows the folders that the policy's mounts lead to now.
+    fn is_good(&self, mounts: &[Identity]) -> bool {
+        self.mounts == mounts
+            && self.prewarmed.as_ref().map_or_else(|| !self.sandbox.is_stopped(), Prewarmed::is_waiting)
+    }
+
     /// `None` if it has died, or cannot be narrowed.
     pub async fn claim(self, spec: &SandboxSpec) -> Option<Sandbox> {
         drop(self.pause);

@@ -50,16 +50,24 @@ async fn refill(shared: &Arc<Shared>, stockade: &Stockade) {
 }
 
 async fn build(stockade: &Stockade, key: &BucketKey, modules: &[String]) -> Result<PooledSandbox> {
+    let _lease = match &key.kind {
+        PrewarmKind::Compiler { language, .. } => {
+            stockade.prebuilt(stockade.language(language)?, Duration::MAX).await
+        }
+        _ => None,
+    };
     // Before the build, so that a change during it counts as one after it.
     let (since, mounts) = (Instant::now(), key.mounts()?);
     let sandbox = stockade.create_prewarmed(&key.spec).await?;
     let prewarmed = match &key.kind {
-        PrewarmKind::Plain => Prewarmed::plain(&sandbox).await?,
+        PrewarmKind::LongLived => None,
+        PrewarmKind::Plain => Some(Prewarmed::plain(&sandbox).await?),
         PrewarmKind::Python { exec, preloads } => {
-            Prewarmed::python(&sandbox, exec, if *preloads { modules } else { &[] }).await?
+            Some(Prewarmed::python(&sandbox, exec, if *preloads { modules } else { &[] }).await?)
         }
+        PrewarmKind::Compiler { exec, .. } => Some(Prewarmed::compiler(&sandbox, exec).await?),
     };
-    let pause = match prewarmed.is_python() && key.spec.image.is_some() {
+    let pause = match matches!(key.kind, PrewarmKind::Python { .. }) && key.spec.image.is_some() {
         true => Some(sandbox.pause().await?),
         false => None,
     };

@@ -97,7 +97,7 @@ impl Session {
         }
         let limits = sandbox.policy().limits_of(Stage::Run);
         let (program, options) = protocol::command().into_parts();
-        let exec = job::exec_in(sandbox, job::bare(program), options, &limits);
+        let exec = job::exec(sandbox.spec(), job::bare(program), options, &limits);
         let started = Supervised::per_cell(sandbox, &exec, sandbox.keeps_background()).await;
         let started = started.map_err(|error| match sandbox.image() {
             // The image's name may be a host path.

@@ -165,7 +165,6 @@ impl Init<'_> {
                         self.pause =
                             id.map(|id| StopRequest { id, since: Instant::now(), is_complete: false });
                     }
-                    ToInit::Network => return Err(io::ErrorKind::InvalidData.into()),
                 }
             }
         }
