@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
@@ -16,6 +17,8 @@ use crate::{Layer, Result};
 
 /// Connections in TIME_WAIT, of 256 bytes each. Further ones close at once.
 const MAX_TIME_WAIT: &str = "8192";
+/// Unless sandboxes are asked for faster than this, the next network waits this long, and so takes no CPU from a short run.
+const SHORT_RUN: Duration = Duration::from_millis(15);
 
 /// A copy of the host's mounts in which nothing that init does shows on the host, or the reverse.
 pub(super) fn unshare_mounts() -> Result<()> {
@@ -75,15 +78,18 @@ pub(super) struct SpareNetwork {
     is_limited: bool,
     /// `None` once a sandbox has it.
     made: Option<Result<()>>,
+    last_taken: Option<Instant>,
+    due: Instant,
 }
 
 impl SpareNetwork {
     pub fn new(is_limited: bool) -> Self {
-        Self { is_limited, made: None }
+        Self { is_limited, made: None, last_taken: None, due: Instant::now() }
     }
 
-    pub fn is_due(&self) -> bool {
-        self.made.is_none()
+    /// When to call [`prepare`](Self::prepare).
+    pub fn due(&self) -> Option<Instant> {
+        self.made.is_none().then_some(self.due)
     }
 
     /// A failure shows when a sandbox needs the network, and it fails again.
@@ -93,6 +99,9 @@ impl SpareNetwork {
 
     /// Afterwards the launcher is in a network that no sandbox has had, and no later one will.
     pub fn take(&mut self) -> Result<()> {
+        let now = Instant::now();
+        let is_busy = self.last_taken.replace(now).is_some_and(|last| now - last < SHORT_RUN);
+        self.due = if is_busy { now } else { now + SHORT_RUN };
         self.made.take().filter(Result::is_ok).unwrap_or_else(|| self.make())
     }
 

@@ -6,6 +6,7 @@ mod harness;
 mod inspect;
 mod judge;
 #[cfg(feature = "mcp")]
+mod launcher;
 mod logging;
 #[cfg(feature = "mcp")]
 mod mcp;

@@ -239,3 +239,25 @@ async fn bad_options_are_refused() {
     let error = support::stockade().await.prepare(&policy(), sh("")).await.unwrap_err();
     assert!(error.to_string().contains("Builder::pool"), "{error}");
 }
+
+#[tokio::test]
+async fn a_long_lived_sandbox_comes_from_the_pool_new_and_with_its_own_lifetime() {
+    let (stockade, policy) = (pooled(Pool::new()).await, policy());
+    for hits in 0..3 {
+        let sandbox = stockade.sandbox(&policy).await.unwrap();
+        assert_eq!((stockade.pool_stats().hits, stockade.pool_stats().misses), (hits, 1));
+        assert_prints(
+            &sandbox.exec(sh("ls -A . /tmp | grep -c left; touch left /tmp/left")).await.unwrap(),
+            "0\n",
+        );
+        assert_prints(&sandbox.exec(python("import os; print(os.listdir())")).await.unwrap(), "['left']\n");
+        until("the pool has refilled", || stockade.pool_stats().ready > 0).await;
+    }
+    let narrower = policy.lifetime(Duration::from_millis(200)).limits(Limits::new().disk(MIB));
+    let sandbox = stockade.sandbox(&narrower).await.unwrap();
+    assert_eq!(stockade.pool_stats().hits, 3);
+    sandbox.stopped().await;
+    assert!(sandbox.exec(sh("")).await.unwrap_err().to_string().contains("lifetime"));
+    stockade.group().sandbox(&narrower).await.unwrap();
+    assert_eq!(stockade.pool_stats().hits, 3);
+}

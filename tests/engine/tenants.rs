@@ -1,14 +1,15 @@
 //! The calls that a service for many tenants is built on.
 
+use std::fs;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use stockade::{ErrorCode, Limits, Policy, Program, Snapshots, Stage};
+use stockade::{Command, ErrorCode, Limits, Policy, Program, Snapshots, Stage};
 
 use crate::support::cgroup::OfLauncher;
 use crate::support::process::{launcher, signal};
-use crate::support::{WAIT_TIMEOUT, public_folder, stockade, until};
-use crate::{MIB, assert_prints, policy, sh};
+use crate::support::{WAIT_TIMEOUT, public_folder, skip, stockade, until};
+use crate::{MIB, assert_prints, policy, python, sh};
 
 #[tokio::test]
 async fn a_restricted_launcher_refuses_another_mount_filter_or_wider_limit() {
@@ -111,4 +112,55 @@ async fn a_save_that_is_over_its_room_keeps_nothing() {
     }
     assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 1);
     assert_eq!(snapshots.save_within(&sandbox, size).await.unwrap().size, size);
+}
+
+/// The files of this name in the launcher's own cgroups.
+fn read_each(cgroups: &OfLauncher, file: &str) -> Vec<String> {
+    let mut all =
+        Vec::from_iter(cgroups.list().iter().filter_map(|folder| fs::read_to_string(folder.join(file)).ok()));
+    all.sort();
+    all
+}
+
+#[tokio::test]
+async fn a_group_yields_the_cpu_only_while_it_uses_much_beside_another() {
+    let stockade = stockade().await;
+    let (hog, quiet) = (stockade.group(), stockade.group());
+    let (_quiet, hog) = (quiet.sandbox(&policy()).await.unwrap(), hog.sandbox(&policy()).await.unwrap());
+    let cgroups = OfLauncher::new(launcher());
+    if read_each(&cgroups, "cpu.idle").is_empty() {
+        return skip("the cpu controller is not delegated");
+    }
+    let spin = || sh("timeout 200 sh -c 'while :; do :; done' & timeout 200 sh -c 'while :; do :; done'");
+    let spinning = hog.spawn(spin()).await.unwrap();
+    until("one group is idle", || read_each(&cgroups, "cpu.idle") == ["0\n", "1\n"]).await;
+    drop(spinning);
+    until("neither is", || read_each(&cgroups, "cpu.idle") == ["0\n", "0\n"]).await;
+}
+
+#[tokio::test]
+async fn a_command_inherits_no_counter_and_no_limit_from_an_earlier_ones_cgroup() {
+    let sandbox = stockade().await.group().sandbox(&policy()).await.unwrap();
+    let cgroups = OfLauncher::new(launcher());
+    let spin = python("import time\nwhile time.process_time() < 0.5: pass");
+    for earlier in [
+        spin,
+        sh("true").limits(Limits::new().cpus(0.1)),
+        sh("true | true | true").limits(Limits::new().processes(2)),
+    ] {
+        let before = sandbox.exec(earlier).await.unwrap();
+        // A cgroup is given up a moment after its result.
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        let child = sandbox.spawn(Command::new("cat")).await.unwrap();
+        let leaves = cgroups.list().into_iter().flat_map(|group| fs::read_dir(group).unwrap().flatten());
+        let quotas = leaves.filter_map(|leaf| fs::read_to_string(leaf.path().join("cpu.cfs_quota_us")).ok());
+        assert_eq!(quotas.filter(|quota| quota != "-1\n").count(), 0);
+        let out = child.wait().await.unwrap();
+        assert!(
+            out.limits_hit.is_empty() && out.usage.cpu < Some(Duration::from_millis(500)),
+            "{before:?} {out:?}"
+        );
+    }
+    // On v1, only the group's own and the sandbox's for memory are left.
+    until("no spare is left", || cgroups.count() <= cgroups.list().len() + 3).await;
 }

@@ -90,7 +90,7 @@ impl Case {
     }
 
     pub fn is_costly(&self) -> bool {
-        self.is_hog() || self.needs_python() || self.has("pooled")
+        self.is_hog() || self.needs_python() || self.has("pooled") || self.has("compiled")
     }
 
     pub fn action_count(&self) -> usize {
@@ -113,6 +113,7 @@ impl FromStr for Case {
             "stdin",
             "pooled",
             "python",
+            "compiled",
             "together",
             "during",
             "fetch",

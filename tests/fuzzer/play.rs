@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use stockade::{
-    Background, Cell, CellOutput, Child, Command, Event, ExecOutput, Interpreter, Judge, Limits,
+    Background, Cell, CellOutput, Child, Command, Event, ExecOutput, Interpreter, Judge, Limits, Manifest,
     OnOutputLimit, Policy, Result, Sandbox, ShellCommand, Stage, Stockade, Task, TestData,
 };
 use tokio::task::JoinSet;
@@ -64,7 +64,11 @@ pub async fn play(
     folder: &Path,
     secret: &Path,
 ) -> Result<Outcome> {
-    let widest = widest_policy(root, case)?.read_at(interpreter, INTERPRETER);
+    // The images have no compiler.
+    let compiled = case.programs.first().filter(|_| case.has("compiled") && root.image.is_none());
+    let widest = widest_policy(root, case)?;
+    // With a mount, nothing would be cached.
+    let widest = if compiled.is_some() { widest } else { widest.read_at(interpreter, INTERPRETER) };
     let mut chosen = case.values("limit").map(|limit| limit.split_once(' ').unwrap_or((limit, "")));
     let policy =
         widest.clone().limits(chosen.try_fold(Limits::new(), |all, (key, value)| all.set(key, value))?);
@@ -76,6 +80,10 @@ pub async fn play(
             runs,
             calls: Calls::default(),
         });
+    }
+    if let Some(program) = compiled {
+        let run = run_twice(stockade, &policy, interpreter, program).await;
+        return Ok(Outcome { limits, runs: vec![run], calls: Calls::default() });
     }
     let needs_python = case.needs_python();
     let kind: Task = if needs_python {
@@ -145,6 +153,21 @@ async fn run_all(case: &Case, sandbox: &Sandbox) -> Vec<Result<Run>> {
     runs.extend(running.join_all().await);
     runs.sort_by_key(|(index, _)| *index);
     runs.into_iter().map(|(_, run)| run).collect()
+}
+
+/// The second run has what the first left in the compile cache, which its actions must not have changed.
+async fn run_twice(
+    stockade: &Stockade,
+    policy: &Policy,
+    interpreter: &Path,
+    program: &Program,
+) -> Result<Run> {
+    let main =
+        "#include <unistd.h>\nint main(int count, char **words) { return execv(\"interpreter\", words); }";
+    let files = Manifest::new().file("main.c", main).copy(interpreter, "interpreter");
+    let task = stockade::Program::from_files("c", "main.c", files).args([program.lowered()]);
+    stockade.run(policy, task.clone()).await?;
+    await_or_abandon(program, stockade.run(policy, task)).await
 }
 
 /// An interactor reads all that the solution writes, and never rejects it.

@@ -206,7 +206,7 @@ impl Rig {
 }
 
 fn builder(cache: &Cache) -> Builder {
-    support::builder().image_cache(cache.path())
+    support::builder().image_cache(cache.path()).package_cache(cache.path())
 }
 
 /// Judges the `held` bytes by which the host's memory grew during a hog, whose programs run one at a time.

@@ -32,9 +32,10 @@ pub enum Part {
     ShellCommand,
     PortConnection,
     JudgedCase,
+    CachedProgram,
 }
 
-const PARTS: [Part; 13] = {
+const PARTS: [Part; 14] = {
     use Part::*;
     [
         PoolHit,
@@ -50,6 +51,7 @@ const PARTS: [Part; 13] = {
         ShellCommand,
         PortConnection,
         JudgedCase,
+        CachedProgram,
     ]
 };
 
@@ -103,6 +105,10 @@ impl Tally {
             *self.verdicts.entry(verdict).or_default() += 1;
             let Some(out) = &run.result else { continue };
             self.count(Part::JudgedCase, (case.has("judged") && !trace.results.is_empty()).into());
+            self.count(
+                Part::CachedProgram,
+                out.compile.as_ref().is_some_and(|it| it.duration.is_zero()).into(),
+            );
             self.count(Part::KeptProcess, out.background.is_some().into());
             for limit in &out.limits_hit {
                 *self.limits.entry(format!("{limit:?}")).or_default() += 1;
@@ -127,7 +133,7 @@ impl Tally {
     pub fn shortfall(&self, mode: Mode) -> Option<&'static str> {
         let is_possible = |part: &Part| match part {
             Part::Template => mode == Mode::Host && support::is_root(),
-            Part::PooledPython => mode == Mode::Host,
+            Part::PooledPython | Part::CachedProgram => mode == Mode::Host,
             _ => true,
         };
         let is_missed = |part| is_possible(part) && !self.parts.contains_key(part);

@@ -102,7 +102,7 @@ fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
         let pools = !runner::is_emulated() && (mode == Mode::Host || Mode::chosen().is_some());
         for snippet in select(snippets, mode) {
             trials.push(trial(snippet, mode, false));
-            if pools && snippet.runs_in.is_none() && snippet.layer.is_none() {
+            if pools && snippet.runs_in != Some(snippet::Place::Judge) && snippet.layer.is_none() {
                 trials.push(trial(snippet, mode, true));
             }
         }

@@ -145,7 +145,7 @@ impl Runner {
 }
 
 fn builder(cache: &Cache) -> Builder {
-    support::builder().image_cache(cache.path())
+    support::builder().image_cache(cache.path()).package_cache(cache.path())
 }
 
 fn start_engine(off: &str, builder: Builder) -> (Engine, Runtime) {
@@ -217,21 +217,25 @@ async fn run(engine: &Engine, snippet: &Snippet, setting: &Setting<'_>) -> Run {
     if let Some(code) = &snippet.neighbour {
         neighbour = Some(start(&sandbox(engine, &base).await, programs::python(code).cwd(&folder)).await);
     }
+    let lasting = |policy: Policy| policy.background(Background::Keep).cwd(&folder);
     if is_pooled {
         // The third sandbox of a tree is the first that is copied from a template. An image has none.
         for _ in 0..if base.image_name().is_none() { 2 } else { 0 } {
             engine.stockade.group().sandbox_for(&base, &Command::new("/bin/true").into()).await.unwrap();
         }
-        engine.stockade.prepare(&base, Command::new("/bin/true")).await.unwrap();
+        match snippet.runs_in {
+            None => engine.stockade.prepare(&base, Command::new("/bin/true")).await.unwrap(),
+            Some(_) => {
+                engine.stockade.sandbox(&lasting(base.clone())).await.unwrap().stop().await;
+                support::until("the pool has one", || engine.stockade.pool_stats().ready > 0).await;
+            }
+        }
     }
     let hits = engine.stockade.pool_stats().hits;
     let disk = limits.disk.map_or(Limits::new(), |disk| Limits::new().disk(disk));
     let sandbox = match snippet.runs_in {
         None => sandbox(engine, &base.limits(disk)).await,
-        Some(_) => {
-            let policy = base.limits(disk).background(Background::Keep).cwd(&folder);
-            engine.stockade.sandbox(&policy).await.unwrap()
-        }
+        Some(_) => engine.stockade.sandbox(&lasting(base.limits(disk))).await.unwrap(),
     };
     assert_eq!(engine.stockade.pool_stats().hits - hits, u64::from(is_pooled));
     let mut others = Vec::new();

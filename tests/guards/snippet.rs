@@ -16,7 +16,7 @@ macro_rules! topics {
     ($($topic:literal),*) => { [$(($topic, include_str!(concat!("snippets/", $topic, ".toml")))),*] };
 }
 
-const TOPICS: [(&str, &str); 19] = topics![
+const TOPICS: [(&str, &str); 20] = topics![
     "files",
     "links",
     "inheritance",
@@ -30,6 +30,7 @@ const TOPICS: [(&str, &str); 19] = topics![
     "outliving",
     "lasting",
     "cases",
+    "prebuilt",
     "init",
     "forgery",
     "neighbours",

@@ -70,7 +70,7 @@ impl Launcher {
     }
 
     fn send_start(
-        &self,
+        &mut self,
         id: u64,
         command: &CommandRecord,
         request: &CommandSpec,
@@ -98,7 +98,7 @@ impl Launcher {
             return Err(Error::new(ErrorCode::OverQuota, message));
         }
         self.epoll.add(&command.control, EventSource::Command, id)?;
-        let cgroup_fds = match &self.cgroups {
+        let cgroup_fds = match &mut self.cgroups {
             Some(cgroups) => cgroups.add_command(&command.leaf, &request.limits, sandbox.init_uid())?,
             None => Vec::new(),
         };
@@ -347,7 +347,8 @@ impl Launcher {
 
     /// Nobody has asked for a command that still waits in the pool.
     fn metered_group(&self, command: &CommandRecord) -> Option<u64> {
-        self.sandboxes.get(&command.sandbox)?.metered_group.filter(|_| command.clock != Clock::Prewarmed)
+        let sandbox = self.sandboxes.get(&command.sandbox)?;
+        sandbox.group.filter(|_| sandbox.is_metered && command.clock != Clock::Prewarmed)
     }
 
     /// The result goes out first, and the cgroup is removed afterwards.

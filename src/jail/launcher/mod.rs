@@ -8,6 +8,7 @@ mod cells;
 mod command_state;
 mod commands;
 mod faults;
+mod hogs;
 mod pause;
 mod prewarm;
 mod sandbox_state;
@@ -93,11 +94,10 @@ struct Launcher {
     commands: HashMap<u64, CommandRecord>,
     /// The CPU time of each metered group's finished commands.
     cpu_of_groups: HashMap<u64, Duration>,
+    hogs: hogs::Hogs,
     timers: Timers,
     templates: TemplateCache,
     network: SpareNetwork,
-    /// Sandboxes that have been asked for.
-    sandboxes_created: u64,
     last_id: u64,
 }
 
@@ -182,9 +182,9 @@ impl Launcher {
             sandboxes: HashMap::new(),
             commands: HashMap::new(),
             cpu_of_groups: HashMap::new(),
+            hogs: Default::default(),
             timers: Timers::default(),
             templates: TemplateCache::default(),
-            sandboxes_created: 0,
             last_id: 0,
         })
     }
@@ -214,30 +214,35 @@ impl Launcher {
             let removed = self.cgroups.as_mut().map_or(Ok(()), Cgroups::remove_stale);
             self.faults.check(removed, "remove the cgroups that an earlier launcher left");
             let next_removal = self.cgroups.as_ref().and_then(Cgroups::next_stale_removal);
-            let due = self.timers.take_due();
+            let (of_hogs, mut due): (Vec<_>, Vec<_>) =
+                self.timers.take_due().into_iter().partition(|id| self.is_hogs(*id));
+            // One of a hog's in each turn, so that no event waits for many kills.
+            due.extend(of_hogs.first());
+            of_hogs.iter().skip(1).for_each(|id| self.timers.set_now(*id));
             // Commands first, so that results go out before their cgroups are removed. Commands and sandboxes
             // share one id space, so each id matches in only one of the two passes.
             due.iter().for_each(|id| self.check_command(*id));
             due.iter().for_each(|id| self.check_sandbox(*id));
-            let wake =
-                self.timers.next().into_iter().chain(next_removal).chain(self.templates.expire()).min();
             if !supervised && self.sandboxes.values().all(|sandbox| sandbox.state.is_stuck()) {
                 break;
             }
-            // The CLI makes only one sandbox, and a second network namespace would only delay it.
-            let should_prepare_network = self.sandboxes_created != 1 && supervised && self.network.is_due();
-            let wake = if should_prepare_network { Some(Instant::now()) } else { wake };
+            let next_network = self.network.due().filter(|_| supervised);
+            let next_spare = self.cgroups.as_mut().and_then(Cgroups::expire_spares);
+            let times = [self.timers.next(), next_removal, self.templates.expire(), self.check_hogs()];
+            let wake = times.into_iter().chain([next_network, next_spare]).flatten().min();
             let timeout =
                 wake.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
             let ready = match epoll::wait(&self.epoll.0, &mut events, timeout.as_ref()) {
                 Err(rustix::io::Errno::INTR) => continue,
                 other => other.doing("wait for events")?.0,
             };
-            if should_prepare_network && ready.is_empty() {
+            if ready.is_empty() && next_network.is_some_and(|due| due <= Instant::now()) {
                 self.network.prepare();
             }
+            let kinds = EVENT_SOURCES.len() as u64;
+            ready.sort_by_key(|event| self.is_hogs(event.data.u64() / kinds));
             for token in ready.iter().map(|event| event.data.u64()) {
-                let (id, kind) = (token / EVENT_SOURCES.len() as u64, token % EVENT_SOURCES.len() as u64);
+                let (id, kind) = (token / kinds, token % kinds);
                 match EVENT_SOURCES.into_iter().find(|source| *source as u64 == kind) {
                     Some(EventSource::Supervisor) => supervised = self.handle_supervisor_message(supervisor),
                     Some(EventSource::Sandbox) => self.handle_sandbox_message(id),

@@ -43,6 +43,8 @@ impl Launcher {
             && command.baseline.cpu.is_none()
         {
             command.baseline.cpu = cgroups.cpu_time(&command.leaf);
+            let group = self.sandboxes.get(&command.sandbox).and_then(|sandbox| sandbox.group);
+            self.hogs.excuse(group, command.baseline.cpu.unwrap_or_default());
         }
     }
 

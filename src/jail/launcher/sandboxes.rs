@@ -30,14 +30,18 @@ use crate::{Error, ErrorCode, Result};
 /// Building takes milliseconds, unless a mount's source is on a filesystem that does not answer.
 const BUILD_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The time that a result has to reach its caller before the clean-up competes for the CPU.
+const CLEAN_UP_DELAY: Duration = Duration::from_millis(1);
+
 pub(super) struct SandboxRecord {
     /// To the supervisor. It closes once nothing of the sandbox is left.
     control: Channel,
     pub host_ids: Option<HostIds>,
     /// Its cgroup's name. Empty without cgroups.
     pub cgroup: String,
-    /// The group whose CPU time its commands add to.
-    pub metered_group: Option<u64>,
+    pub group: Option<u64>,
+    /// Its commands add to its group's CPU time.
+    pub is_metered: bool,
     pub limits: SandboxLimits,
     /// False for one that has the image cache's own ids, where only a worker may run.
     pub takes_guests: bool,
@@ -52,6 +56,8 @@ pub(super) struct SandboxRecord {
     pub finished_cgroups: Vec<String>,
     pub pause: Option<ActivePause>,
     pub scans: ScanSchedule,
+    /// The supervisor has closed its socket while nothing ran in it.
+    is_closed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +65,7 @@ enum Deadline {
     Build,
     Lifetime,
     Idle,
+    Closed,
     Kill,
 }
 
@@ -67,6 +74,9 @@ impl SandboxRecord {
     fn deadline(&self, commands: &HashMap<u64, CommandRecord>) -> Option<(Instant, Deadline)> {
         let after = |start: Instant, time, deadline| Some((start.checked_add(time)?, deadline));
         match &self.state {
+            SandboxState::Alive { .. } if self.is_closed => {
+                after(self.last_used, CLEAN_UP_DELAY, Deadline::Closed)
+            }
             SandboxState::Alive { phase: Phase::Building { .. }, .. } => {
                 after(self.created_at, BUILD_TIMEOUT, Deadline::Build)
             }
@@ -120,12 +130,12 @@ impl Launcher {
             return;
         }
         let id = self.next_id();
-        self.sandboxes_created += 1;
         let mut sandbox = SandboxRecord {
             control,
             host_ids: None,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.sandbox_name(group, id)).unwrap_or_default(),
-            metered_group: group.filter(|_| is_metered),
+            group,
+            is_metered,
             limits: plan.limits,
             takes_guests: plan.image.as_ref().is_none_or(ImagePlan::is_root),
             state: SandboxState::New,
@@ -135,6 +145,7 @@ impl Launcher {
             finished_cgroups: Vec::new(),
             pause: None,
             scans: ScanSchedule::default(),
+            is_closed: false,
         };
         let started = self.start_init(id, plan, is_prewarmed, &mut sandbox);
         self.timers.set(id, sandbox.deadline(&self.commands).map(|due| due.0));
@@ -230,6 +241,11 @@ impl Launcher {
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
                 self.faults.report(format_args!("dropped a request to sandbox {id}: {cause}"));
+            }
+            Ok(None) if sandbox.commands.is_empty() && self.cgroups.is_some() => {
+                self.epoll.remove(&sandbox.control);
+                self.sandboxes.entry(id).and_modify(|sandbox| sandbox.is_closed = true);
+                self.timers.set_now(id);
             }
             end @ (Ok(None) | Err(_)) => {
                 self.faults.check(end, format_args!("read a request to sandbox {id}, so it is killed"));
@@ -342,8 +358,13 @@ impl Launcher {
         }
         let checks = self.check_pause(id).into_iter().chain(self.check_scan(id));
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
+        let is_early = sandbox.state.init().is_some() && sandbox.last_used.elapsed() < CLEAN_UP_DELAY;
+        if let Some(cgroups) =
+            self.cgroups.as_mut().filter(|_| !is_early || sandbox.finished_cgroups.len() > 1)
+        {
+            sandbox.finished_cgroups.retain(|leaf| cgroups.remove_command(leaf).is_err());
+        }
         let remove = |name: &str| self.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.remove(name));
-        sandbox.finished_cgroups.retain(|leaf| remove(leaf).is_err());
         let should_retry = match &sandbox.state {
             SandboxState::Reaped(kill) => {
                 let mut names = sandbox.finished_cgroups.iter().chain(Some(&sandbox.cgroup));
@@ -386,6 +407,7 @@ impl Launcher {
                     .report(format_args!("sandbox {id} was not built in {BUILD_TIMEOUT:?}, so it is killed"));
                 self.kill_sandbox(id, Some(stuck()));
             }
+            Deadline::Closed => self.kill_sandbox(id, None),
             Deadline::Idle => self.kill_sandbox(id, Some(expired("idle_timeout"))),
             Deadline::Lifetime => {
                 self.mark_commands_for_kill(id, KillReason::Lifetime);

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::mem::offset_of;
 
 use libc::seccomp_data;
-use seccompiler::{BpfProgram, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
+use super::low;
 use super::rule::{Action, Condition, Rule, Set};
 use super::table::Treatment;
 use crate::error::Context;
@@ -49,6 +49,11 @@ pub(super) fn assemble(audit_id: u32, treatments: &[Treatment<'_>]) -> Result<Fi
     Ok(program.reversed.into_iter().rev().collect())
 }
 
+/// Where an argument's low half is. Both architectures are little-endian, so the high half follows.
+fn argument(index: u8) -> usize {
+    offset_of!(seccomp_data, args) + 8 * usize::from(index)
+}
+
 /// An instruction's place, counted from the end of the program.
 type Label = usize;
 
@@ -57,6 +62,7 @@ type Label = usize;
 struct Assembler<'a> {
     reversed: Vec<Instruction>,
     written: BTreeMap<&'a Treatment<'a>, Label>,
+    exits: BTreeMap<Action, Label>,
     /// For a target that fell out of reach, the latest instruction that does the same.
     stand_ins: BTreeMap<Label, Label>,
 }
@@ -77,33 +83,24 @@ impl<'a> Assembler<'a> {
         if let Some(&label) = self.written.get(treatment) {
             return Ok(label);
         }
-        if treatment.rules.last().is_none_or(|rule| !rule.conditions.is_empty() || rule.set.is_some()) {
-            self.push(RETURN, treatment.otherwise.0)?;
+        let mut next = self.exit(treatment.otherwise)?;
+        for rule in treatment.rules.iter().rev() {
+            next = self.rule(rule, next)?;
         }
-        treatment.rules.iter().rev().try_for_each(|rule| self.rule(rule))?;
-        self.written.insert(treatment, self.first());
-        Ok(self.first())
+        self.written.insert(treatment, next);
+        Ok(next)
     }
 
-    /// Returns the rule's action on a match, and otherwise goes on to what was written before.
-    fn rule(&mut self, rule: &Rule) -> Result<()> {
-        let mismatch = self.first();
-        self.push(RETURN, rule.action.0)?;
-        // seccompiler has no masked "not equal", so a match of its opposite leaves the rule.
-        let (opposites, direct): (Vec<_>, Vec<_>) =
-            rule.conditions.iter().partition(|condition| condition.mask.is_some() && !condition.equal);
-        if !direct.is_empty() {
-            self.skip_one_unless(&direct)?;
+    /// Returns the rule's action on a match, and otherwise goes to `mismatch`.
+    fn rule(&mut self, rule: &Rule, mismatch: Label) -> Result<Label> {
+        let mut next = self.exit(rule.action)?;
+        for condition in &rule.conditions {
+            next = self.condition(condition, next, mismatch)?;
         }
-        for condition in opposites {
-            self.push(JUMP, self.distance(mismatch))?;
-            self.skip_one_unless(&[condition])?;
-        }
-        rule.set.as_ref().map_or(Ok(()), |set| self.leave_unless_in(set, mismatch))
+        rule.set.as_ref().map_or(Ok(next), |set| self.set(set, next, mismatch))
     }
 
-    fn leave_unless_in(&mut self, set: &Set, mismatch: Label) -> Result<()> {
-        let (matched, mut next) = (self.first(), mismatch);
+    fn set(&mut self, set: &Set, matched: Label, mut next: Label) -> Result<Label> {
         for &(first, last) in set.ranges.iter().rev() {
             next = if first == last {
                 self.branch(JUMP_IF_EQUAL, first, matched, next)?
@@ -112,35 +109,26 @@ impl<'a> Assembler<'a> {
                 self.branch(JUMP_IF_AT_LEAST, first, at_most, next)?
             };
         }
-        // Both architectures are little-endian, so an argument's low half comes first.
-        self.push(LOAD, offset_of!(seccomp_data, args) + 8 * usize::from(set.argument)).map(drop)
+        self.push(LOAD, argument(set.argument))
     }
 
-    /// Writes a test that skips the next instruction unless all hold. A mask always tests for equality.
-    fn skip_one_unless(&mut self, conditions: &[&Condition]) -> Result<()> {
-        let conditions = conditions.iter().map(|condition| {
-            let width = if condition.wide { SeccompCmpArgLen::Qword } else { SeccompCmpArgLen::Dword };
-            let operator = match condition.mask {
-                Some(mask) => SeccompCmpOp::MaskedEq(mask),
-                None if condition.equal => SeccompCmpOp::Eq,
-                None => SeccompCmpOp::Ne,
-            };
-            SeccompCondition::new(condition.argument, width, operator, condition.value)
-        });
-        let rule = conditions.collect::<Result<_, _>>().and_then(SeccompRule::new).doing(COMPILE)?;
-        let block = BpfProgram::from(rule);
-        let block = match &block[..] {
-            // It opens by jumping over an exit that only seccompiler's own chains of rules use.
-            [first, _, rest @ ..] if (first.code, first.k) == (JUMP, 1) => rest,
-            whole => whole,
-        };
-        self.reversed.extend(block.iter().rev().map(|i| Instruction {
-            code: i.code,
-            jt: i.jt,
-            jf: i.jf,
-            k: i.k,
-        }));
-        Ok(())
+    fn condition(&mut self, condition: &Condition, holds: Label, fails: Label) -> Result<Label> {
+        let (mut equal, unequal) = if condition.equal { (holds, fails) } else { (fails, holds) };
+        for half in 0..if condition.wide { 2 } else { 1 } {
+            let part = |word: u64| low(word >> (32 * half));
+            self.branch(JUMP_IF_EQUAL, part(condition.value), equal, unequal)?;
+            condition.mask.map(|mask| self.push(AND, part(mask))).transpose()?;
+            equal = self.push(LOAD, argument(condition.argument) + 4 * half)?;
+        }
+        Ok(equal)
+    }
+
+    /// The one instruction that returns `action`. The kernel compiles a return to far more code than a jump.
+    fn exit(&mut self, action: Action) -> Result<Label> {
+        match self.exits.get(&action) {
+            Some(&label) => Ok(label),
+            None => self.push(RETURN, action.0).inspect(|label| _ = self.exits.insert(action, *label)),
+        }
     }
 
     fn branch(&mut self, code: u16, k: u32, yes: Label, no: Label) -> Result<Label> {

@@ -32,6 +32,8 @@ pub(super) fn respond(
             };
             if let Some(event) = event.as_ref().filter(|event| !event.is_last()) {
                 caller.throttle(event).await;
+                // A flood of output is always ready, and would keep this thread from other tenants' requests.
+                tokio::task::yield_now().await;
             }
             let has_probed = has_probed || event.is_none();
             Some((event, (caller, events, has_probed)))

@@ -40,6 +40,8 @@ struct Shared {
     buckets: Mutex<Buckets>,
     /// Wakes the thread.
     changed: Notify,
+    /// The same, but with no hurry.
+    has_served: Notify,
     /// A build has ended, well or not.
     built: Notify,
 }
@@ -137,7 +139,13 @@ impl PoolHandle {
     /// `stockade` has no pool of its own.
     pub fn start(options: Pool, stockade: Stockade) -> Result<Self> {
         let buckets = Mutex::new(Buckets::new(&options));
-        let shared = Arc::new(Shared { options, buckets, changed: Notify::new(), built: Notify::new() });
+        let shared = Arc::new(Shared {
+            options,
+            buckets,
+            changed: Notify::new(),
+            has_served: Notify::new(),
+            built: Notify::new(),
+        });
         thread::start(shared.clone(), stockade).doing("start the pool's thread")?;
         Ok(Self(shared))
     }
@@ -252,6 +260,6 @@ impl PooledSandbox {
 
 impl Drop for RefillGuard {
     fn drop(&mut self) {
-        self.0.changed.notify_one();
+        self.0.has_served.notify_one();
     }
 }

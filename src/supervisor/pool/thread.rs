@@ -10,6 +10,8 @@ use super::{BucketKey, PooledSandbox, PrewarmKind, Shared};
 use crate::supervisor::prewarm::Prewarmed;
 use crate::{Error, Result, Stockade};
 
+/// The time that a result has to reach its caller before the refill competes for the CPU.
+const REFILL_DELAY: Duration = Duration::from_millis(1);
 const NEVER: Duration = Duration::from_secs(86_400);
 
 pub(super) fn start(shared: Arc<Shared>, stockade: Stockade) -> io::Result<()> {
@@ -43,6 +45,7 @@ async fn refill(shared: &Arc<Shared>, stockade: &Stockade) {
         }
         tokio::select! {
             () = shared.changed.notified() => {}
+            () = shared.has_served.notified() => tokio::time::sleep(REFILL_DELAY).await,
             Some(_) = builds.join_next() => {}
             () = tokio::time::sleep_until(wake.unwrap_or(Instant::now() + NEVER).into()) => {}
         }
