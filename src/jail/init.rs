@@ -9,7 +9,7 @@ use rustix::fs::Mode;
 use super::landlock::LandlockRules;
 use super::root::{self, TemplateMode};
 use super::uids::HostIds;
-use super::{command, identity, mounts, namespaces, process, proxy, rlimits, seccomp};
+use super::{command, identity, mounts, namespaces, process, rlimits, seccomp};
 use crate::Result;
 use crate::error::Context;
 use crate::wire::{Channel, FromInit, HostLayers, ImagePlan, LimitFiles, Plan};
@@ -50,6 +50,9 @@ fn build(config: &InitConfig<'_>, launcher: &Channel) -> Result<(Disk, LimitFile
         .doing("open the disk's settings")?;
     namespaces::unshare_ipc_and_uts()?;
     rules.grant_message_queues()?;
+    if config.host.cgroup.is_some() {
+        namespaces::limit_network()?;
+    }
     if config.plan.image.is_some() {
         namespaces::allow_low_ports()?;
     }
@@ -100,7 +103,7 @@ fn set_up(config: &InitConfig<'_>, launcher: &Channel) -> Result<((Disk, LimitFi
     rustix::process::setsid().doing("start a session")?;
     rustix::process::umask(Mode::empty());
     let built = build(config, launcher)?;
-    let proxy = config.plan.has_proxy.then(proxy::listen).transpose().doing("listen for the proxy")?;
+    let proxy = InitSetup::listen_for_proxy(config.plan).doing("listen for the proxy")?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
     // A namespace descriptor is a way out through setns(2), and the template's would keep its mounts
     // alive for as long as the sandbox.

@@ -21,7 +21,7 @@
 //! 1. `entry`, `fork`, `executable`, `process`: how the launcher starts, and how each process is cloned.
 //! 2. `init::build`, which has every step of set-up in order. Then the steps: `root/`, `mounts`,
 //!    `namespaces`, `identity`, `uids`, `landlock`.
-//! 3. `command`, `rlimits`, `seccomp`: what each command adds, before `src/worker/exec.rs`.
+//! 3. `command`, `seccomp`: what each command adds. `src/worker/command.rs` has the order.
 //! 4. `launcher/`: `mod` for the event loop, `allowlist`, `sandbox_state` with `sandboxes`, and
 //!    `command_state` with `commands`.
 //! 5. `cgroup/`, then `launcher/scans` for the memory that no cgroup counts, and `launcher/pause`. Init's
@@ -42,7 +42,6 @@ mod layer_switch;
 mod mounts;
 mod namespaces;
 mod process;
-mod proxy;
 mod rlimits;
 mod root;
 mod seccomp;

@@ -49,7 +49,8 @@ pub(super) fn unshare_ipc_and_uts() -> Result<()> {
 }
 
 /// Sets the limits of the present network namespace that the memory scan relies on, and its congestion control.
-fn limit_network() -> Result<()> {
+/// Init does this through its own `/proc`, since the host's may be read-only.
+pub(super) fn limit_network() -> Result<()> {
     let buffers = format!("4096 {} {MAX_TCP_BUFFER}", MAX_TCP_BUFFER / 2);
     [
         ("tcp_rmem", &*buffers),
@@ -57,6 +58,7 @@ fn limit_network() -> Result<()> {
         ("tcp_congestion_control", LOOPBACK_CONGESTION_CONTROL),
     ]
     .into_iter()
+    .filter(|_| !is_off(TestLayer::Network))
     .try_for_each(|(name, value)| std::fs::write(format!("/proc/sys/net/ipv4/{name}"), value))
     .applying(
         Layer::Cgroup,
@@ -75,7 +77,6 @@ pub(super) fn allow_low_ports() -> Result<()> {
 ///
 /// Making one is the slowest step of a build, so the launcher does it while it is idle.
 pub(super) struct SpareNetwork {
-    is_limited: bool,
     /// `None` once a sandbox has it.
     made: Option<Result<()>>,
     last_taken: Option<Instant>,
@@ -83,8 +84,8 @@ pub(super) struct SpareNetwork {
 }
 
 impl SpareNetwork {
-    pub fn new(is_limited: bool) -> Self {
-        Self { is_limited, made: None, last_taken: None, due: Instant::now() }
+    pub fn new() -> Self {
+        Self { made: None, last_taken: None, due: Instant::now() }
     }
 
     /// When to call [`prepare`](Self::prepare).
@@ -94,7 +95,7 @@ impl SpareNetwork {
 
     /// A failure shows when a sandbox needs the network, and it fails again.
     pub fn prepare(&mut self) {
-        self.made = Some(self.make());
+        self.made = Some(unshare_network());
     }
 
     /// Afterwards the launcher is in a network that no sandbox has had, and no later one will.
@@ -102,17 +103,16 @@ impl SpareNetwork {
         let now = Instant::now();
         let is_busy = self.last_taken.replace(now).is_some_and(|last| now - last < SHORT_RUN);
         self.due = if is_busy { now } else { now + SHORT_RUN };
-        self.made.take().filter(Result::is_ok).unwrap_or_else(|| self.make())
+        self.made.take().filter(Result::is_ok).unwrap_or_else(unshare_network)
     }
+}
 
-    fn make(&self) -> Result<()> {
-        if is_off(TestLayer::Network) {
-            return Ok(());
-        }
-        unshare(CloneFlags::CLONE_NEWNET).map_err(namespace_error)?;
-        set_loopback_up().map_err(namespace_error)?;
-        if self.is_limited { limit_network() } else { Ok(()) }
+fn unshare_network() -> Result<()> {
+    if is_off(TestLayer::Network) {
+        return Ok(());
     }
+    unshare(CloneFlags::CLONE_NEWNET).map_err(namespace_error)?;
+    set_loopback_up().map_err(namespace_error)
 }
 
 fn set_loopback_up() -> io::Result<()> {

@@ -1,5 +1,4 @@
-//! Per-process limits. There is none on address space or file size: runtimes reserve far more of
-//! both than they use, so the cgroup and the tmpfs count what is really used.
+//! The limits and the priority that the launcher and init set, and that every guest inherits.
 
 use std::io;
 
@@ -7,7 +6,7 @@ use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::error::Context;
-use crate::wire::{CommandLimits, DEFAULT_STACK};
+use crate::wire::QUEUE_LIMITS;
 use crate::{Error, Layer, Result};
 
 /// The launcher holds a few descriptors for each sandbox.
@@ -76,42 +75,11 @@ pub(super) fn limit_inotify() -> Result<()> {
     Ok(())
 }
 
-/// The same limits for every guest, as far as the caller's hard limits allow.
-pub(super) fn apply() -> io::Result<()> {
-    set(Resource::RLIMIT_NOFILE, 4096, 65536)?;
-    set(Resource::RLIMIT_STACK, DEFAULT_STACK, u64::MAX)?;
-    for resource in [Resource::RLIMIT_AS, Resource::RLIMIT_DATA, Resource::RLIMIT_FSIZE] {
-        set(resource, u64::MAX, u64::MAX)?;
-    }
-    limit_queues()?;
-    set(Resource::RLIMIT_RTPRIO, 0, 0)?;
-    set(Resource::RLIMIT_NICE, 0, 0)
-}
-
-/// Without root these two draw on the caller's own quota, and must leave some of it.
-fn limit_queues() -> io::Result<()> {
-    set(Resource::RLIMIT_SIGPENDING, 4096, 4096)?;
-    set(Resource::RLIMIT_MSGQUEUE, 400 << 10, 400 << 10)
-}
-
 /// These limits count each uid apart. But the soft limits of whoever makes a user namespace cap all of its uids.
 /// `processes` is for a host without cgroups.
 pub(super) fn limit_next_namespace(processes: Option<u32>) -> io::Result<()> {
     processes.map_or(Ok(()), |processes| set(Resource::RLIMIT_NPROC, u64::from(processes) + 2, u64::MAX))?;
-    limit_queues()
-}
-
-/// What can be done without cgroups: a count of tasks, and CPU time for each process.
-pub(super) fn apply_fallback(command: u64, limits: &CommandLimits) -> io::Result<()> {
-    // Init counts too.
-    let tasks = u64::from(limits.processes) + 1;
-    set(Resource::RLIMIT_NPROC, tasks, tasks)?;
-    if let Some(time) = limits.cpu_time {
-        let seconds = time.as_secs().saturating_add(1);
-        set(Resource::RLIMIT_CPU, seconds, seconds)?;
-    }
-    // Linux does not enforce RLIMIT_LOCKS, so it can carry the command's id to every descendant.
-    Ok(setrlimit(Resource::RLIMIT_LOCKS, command, command)?)
+    QUEUE_LIMITS.into_iter().try_for_each(|(resource, most)| set(resource, most, most))
 }
 
 fn set(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {

@@ -48,6 +48,7 @@ pub(crate) struct ToolchainDefinition {
     pub compile_ahead: Option<Vec<String>>,
     pub needed_by: BTreeMap<String, Vec<String>>,
     pub cacheable: bool,
+    pub depends_on: Vec<String>,
     pub check: Option<Vec<String>>,
     pub run: Vec<String>,
     pub run_inline: Option<Vec<String>>,
@@ -177,6 +178,7 @@ impl ToolchainDefinition {
         template::check(
             self.mount
                 .iter()
+                .chain(&self.depends_on)
                 .chain(self.env.values())
                 .chain(self.version.iter().chain(&self.prebuild).flatten()),
             &known,

@@ -58,7 +58,14 @@ pub(super) fn find(definition: &Definition) -> Result<HostToolchain> {
     let newest = choice.newest.keys().map(|name| values.get(name));
     Ok(HostToolchain {
         program: values.get("program").into(),
-        fingerprint: found.programs.iter().cloned().chain(newest).map(stamp).collect(),
+        fingerprint: found
+            .programs
+            .iter()
+            .cloned()
+            .chain(newest)
+            .chain(values.argv(&choice.depends_on))
+            .map(stamp)
+            .collect(),
         toolchain: Toolchain {
             nodes: mounts.into_nodes(),
             path: path_of(&found),

@@ -47,7 +47,7 @@ pub(crate) struct Recipe {
     pub compile: Option<Step>,
     /// `compile` is quicker with the toolchain's prebuilt files.
     pub wants_prebuilt: bool,
-    /// `compile` leaves all that the run needs as regular files, beside the sources or in the build folder.
+    /// `compile` leaves all that the run needs as regular files in the build folder.
     pub is_cacheable: bool,
     /// For a language that is not compiled, what finds a syntax error without running the program.
     pub check: Option<Step>,

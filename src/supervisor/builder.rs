@@ -18,7 +18,7 @@ const IMAGE_UIDS: Range<u32> = UIDS.end..0x7ffe_0000;
 #[must_use]
 pub struct Builder {
     pub(super) waived: Vec<Layer>,
-    cgroup_parent: Option<PathBuf>,
+    pub(super) cgroup_parent: Option<PathBuf>,
     may_move_process: bool,
     uids: Option<Range<u32>>,
     pub(super) helper: Option<PathBuf>,

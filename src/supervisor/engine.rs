@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use rustix::process::Pid;
 use tokio::sync::Mutex;
 
 use super::child::ChildIo;
@@ -273,9 +274,13 @@ impl Stockade {
     #[doc(hidden)]
     pub async fn leave(self) {
         let launcher = self.engine.launcher.lock().await.clone();
-        // Only a cgroup shows that no process is left, and the kernel would kill the launcher along with pid 1.
         let HostLayers { cgroup, has_moved_supervisor, .. } = launcher.host;
-        if cgroup.is_none() || has_moved_supervisor || rustix::process::getpid().is_init() {
+        // The kernel would kill the launcher along with pid 1, which is this process or may exit with it.
+        let is_container_ending = rustix::process::getppid().is_none_or(Pid::is_init);
+        // Whoever named a cgroup may be about to remove it.
+        let is_cgroup_awaited = has_moved_supervisor || self.engine.builder.cgroup_parent.is_some();
+        // Only a cgroup shows that no process is left.
+        if cgroup.is_none() || is_container_ending || is_cgroup_awaited {
             launcher.stop().await;
         }
         // Dropping the last handle would start a thread to reap the launcher.
@@ -296,7 +301,11 @@ impl Stockade {
         let (planner, image) = (&self.engine.planner, self.images().root_for(policy).await?);
         let language = planner.language_of(&job.task)?;
         let compiled = language.filter(|_| matches!(job.task.kind, TaskKind::Program(_)));
-        Ok(self.with_prebuilt(planner.for_language(policy, image, language)?, compiled))
+        let spec = self.with_prebuilt(planner.for_language(policy, image, language)?, compiled);
+        if let Some(language) = compiled {
+            self.await_prebuilt(&spec, job, language).await;
+        }
+        Ok(spec)
     }
 
     /// The guard is there if the sandbox came from the pool. Otherwise the launcher may still be building

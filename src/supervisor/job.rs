@@ -114,11 +114,12 @@ async fn run_program(
 pub(super) async fn compile_stage(
     sandbox: &Sandbox,
     step: Step,
+    compiler: Option<Prewarmed>,
     options: TaskOptions,
     limits: &Limits,
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
-    let mut out = run_step(sandbox, Stage::Compile, step, options, limits, child_io).await?;
+    let mut out = run_step(sandbox, Stage::Compile, step, compiler, options, limits, child_io).await?;
     // Some compilers write their diagnostics to stdout.
     if !out.success() && out.stderr.written() == 0 {
         std::mem::swap(&mut out.stdout, &mut out.stderr);
@@ -153,7 +154,7 @@ pub(super) async fn run_stage(
             None
         }
     };
-    let prewarmed = sandbox.take_prewarmed(|_| true).filter(|it| !it.is_compiler());
+    let prewarmed = sandbox.take_prewarmed(|_| true).filter(|it| it.compiles().is_none());
     let mut prewarmed = match prewarmed.filter(|it| whole_input.is_none() || it.takes_input_file()) {
         Some(prewarmed) => prewarmed.narrowed_to(&exec, limits.command_limits()).await,
         None => None,
@@ -199,7 +200,7 @@ pub(super) async fn run_stage(
 pub(super) async fn install(sandbox: &Sandbox, command: Command) -> Result<ExecOutput> {
     let (program, options) = command.into_parts();
     let limits = sandbox.policy().limits_of(Stage::Install);
-    run_step(sandbox, Stage::Install, bare(program), options, &limits, &mut ChildIo::default()).await
+    run_step(sandbox, Stage::Install, bare(program), None, options, &limits, &mut ChildIo::default()).await
 }
 
 pub(super) fn bare(program: OsString) -> Step {
@@ -211,13 +212,14 @@ async fn run_step(
     sandbox: &Sandbox,
     stage: Stage,
     step: Step,
+    compiler: Option<Prewarmed>,
     options: TaskOptions,
     limits: &Limits,
     child_io: &mut ChildIo,
 ) -> Result<ExecOutput> {
     let exec = exec(sandbox.spec(), step, options, limits);
     let proxy_guard = sandbox.proxy_guard();
-    let compiler = match sandbox.take_prewarmed(|it| stage == Stage::Compile && it.is_compiler()) {
+    let compiler = match compiler {
         Some(compiler) => compiler.narrowed_to(&exec, limits.command_limits()).await,
         None => None,
     };

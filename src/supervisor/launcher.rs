@@ -182,8 +182,8 @@ impl Starting {
         Ok(Launcher { link: self, host, should_be_running: AtomicBool::new(true) })
     }
 
-    fn pid(&self) -> Option<i32> {
-        self.pid.map(|pid| pid.as_raw_nonzero().get())
+    fn pid(&self) -> Option<u32> {
+        self.pid.map(|pid| pid.as_raw_nonzero().get().unsigned_abs())
     }
 
     async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {

@@ -40,8 +40,11 @@ pub(super) struct Prewarmed {
 enum Kind {
     Plain,
     Python(Interpreter),
-    /// With the command that it was started as.
-    Compiler(ExecSpec),
+    Compiler {
+        /// The command that it was started as.
+        exec: ExecSpec,
+        language: String,
+    },
 }
 
 #[derive(Debug)]
@@ -91,8 +94,14 @@ impl Prewarmed {
         .await
     }
 
-    pub async fn compiler(sandbox: &Sandbox, exec: &ExecSpec) -> Result<Self> {
-        Self::start(sandbox, exec, Stage::Compile, Kind::Compiler(exec.clone())).await
+    pub async fn compiler(sandbox: &Sandbox, exec: &ExecSpec, language: &str) -> Result<Self> {
+        Self::start(
+            sandbox,
+            exec,
+            Stage::Compile,
+            Kind::Compiler { exec: exec.clone(), language: language.into() },
+        )
+        .await
     }
 
     /// Runs `exec` until it says that it is ready.
@@ -123,8 +132,9 @@ impl Prewarmed {
         matches!(self.kind, Kind::Python(_))
     }
 
-    pub fn is_compiler(&self) -> bool {
-        matches!(self.kind, Kind::Compiler(_))
+    /// Its language, if it is a compiler.
+    pub fn compiles(&self) -> Option<&str> {
+        if let Kind::Compiler { language, .. } = &self.kind { Some(language) } else { None }
     }
 
     pub fn takes_input_file(&self) -> bool {
@@ -154,7 +164,7 @@ impl Prewarmed {
             Kind::Python(Interpreter { exec: own, .. }) => {
                 exec.argv.starts_with(&own.argv) && has_settings_of(own)
             }
-            Kind::Compiler(own) => exec.argv.first() == own.argv.first() && has_settings_of(own),
+            Kind::Compiler { exec: own, .. } => has_settings_of(own),
         };
         if !can_run || !limits.is_within(&self.limits) || !self.is_waiting() {
             return None;
@@ -182,7 +192,7 @@ impl Prewarmed {
             .await;
         let mut pipes = self.pipes;
         match self.kind {
-            Kind::Compiler(_) => {
+            Kind::Compiler { .. } => {
                 let words = exec.argv.iter().flat_map(|word| word.as_encoded_bytes().iter().chain(&[0]));
                 pipes.stdin.iter_mut().for_each(|stdin| stdin.preface = words.clone().copied().collect());
             }

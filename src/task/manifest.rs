@@ -214,7 +214,7 @@ impl Manifest {
     /// The same as bytes and folders, with each plain absolute path once. `None` if they come to more than `limit`,
     /// in which each name counts as a block, or if anything is unusual, so that seeding reports it. This blocks.
     pub(crate) fn in_memory(&self, limit: u64, writable: &WritableMounts) -> Option<Self> {
-        let (mut items, room) = (BTreeMap::new(), Cell::new(limit));
+        let (mut items, mut places, room) = (Vec::new(), BTreeMap::new(), Cell::new(limit));
         let read = |(file, found): (File, Metadata)| {
             let mut content = Vec::new();
             file.take(room.get())
@@ -227,12 +227,13 @@ impl Manifest {
             let size = if let ManifestItem::Bytes { content, .. } = &item { content.len() as u64 } else { 0 };
             room.set(room.get().checked_sub(size + BLOCK)?);
             let path = paths::normalize(path);
-            let is_folder = |item: &ManifestItem| matches!(item, ManifestItem::Folder);
+            let is_file = matches!(item, ManifestItem::Bytes { .. });
+            let (index, was_file) = *places.entry(path.clone()).or_insert((items.len(), is_file));
             let is_plain =
                 path.strip_prefix("/").is_ok_and(paths::is_plain) && paths::check_limits(&path).is_ok();
-            let was_folder = is_folder(&item);
-            (is_plain && items.insert(path, item).is_none_or(|old| is_folder(&old) == was_folder))
-                .then_some(())
+            // A later file replaces an earlier one.
+            items.splice(index..items.len().min(index + 1), [(path, item)]);
+            (is_plain && is_file == was_file).then_some(())
         };
         for (at, item) in self.items.iter() {
             match item {
@@ -260,9 +261,9 @@ impl Manifest {
             }
         }
         let is_in_file = |path: &PathBuf| {
-            path.ancestors().skip(1).any(|above| matches!(items.get(above), Some(ManifestItem::Bytes { .. })))
+            path.ancestors().skip(1).any(|above| matches!(places.get(above), Some((_, true))))
         };
-        (!items.keys().any(is_in_file)).then(|| Self { items: Arc::new(items.into_iter().collect()) })
+        (!places.keys().any(is_in_file)).then(|| Self { items: items.into() })
     }
 
     /// Its own items, and then those of `other`.

@@ -2,10 +2,13 @@
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::resource::Resource;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::ImagePlan;
 
@@ -21,6 +24,9 @@ pub(crate) const PREBUILT: &str = "/run/prebuilt";
 pub(crate) const PROGRAMS: &str = "/run/stockade";
 /// The soft `RLIMIT_STACK` that each command starts with.
 pub(crate) const DEFAULT_STACK: u64 = 8 << 20;
+/// Without root these two draw on the caller's own quota, and must leave some of it.
+pub(crate) const QUEUE_LIMITS: [(Resource, u64); 2] =
+    [(Resource::RLIMIT_SIGPENDING, 4096), (Resource::RLIMIT_MSGQUEUE, 400 << 10)];
 /// On the sandbox's own loopback, above the ports that the kernel hands out.
 pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 /// Every kernel has Reno, and lets any user choose it. A host's BBR would pace the packets, which only slows loopback.
@@ -42,6 +48,8 @@ pub(crate) struct Plan {
     pub is_stateless: bool,
     pub limits: SandboxLimits,
 }
+
+pub(crate) type PlanDigest = [u8; 32];
 
 /// The part of a plan that can still be narrowed once the sandbox is built.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -65,6 +73,13 @@ impl Plan {
     /// Whether a guest can write to a host folder.
     pub fn has_writable_mount(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. }))
+    }
+
+    /// It is the same only for plans that differ in nothing but their limits.
+    pub fn digest(&self) -> Option<PlanDigest> {
+        let Self { nodes, guest_filter, worker_filter, has_proxy, image, is_stateless, limits: _ } = self;
+        let fields = (nodes, guest_filter, worker_filter, has_proxy, image, is_stateless);
+        Some(Sha256::digest(postcard::to_stdvec(&fields).ok()?).into())
     }
 
     /// Whether this is `other`, with at most its limits.
@@ -96,11 +111,29 @@ pub(crate) struct Node {
     pub kind: NodeKind,
 }
 
+/// The nodes that are the same in every sandbox, and those that are one sandbox's or lie beneath such a one.
+pub(crate) fn partition_nodes(nodes: &[Node]) -> (Vec<&Node>, Vec<&Node>) {
+    let mut subtree: Option<&Path> = None;
+    nodes.iter().partition(|node| {
+        let is_common = matches!(
+            node.kind,
+            NodeKind::Bind { access: Access::Read | Access::Device, idmap: false, .. }
+                | NodeKind::File(_)
+                | NodeKind::Link(_)
+        );
+        // Each folder comes just before what is beneath it.
+        subtree = subtree
+            .filter(|subtree| Path::new(&node.at).starts_with(subtree))
+            .or((!is_common).then_some(node.at.as_ref()));
+        subtree.is_none()
+    })
+}
+
 /// Whether a mount's place is inside a host folder. The kernel detaches it when the host replaces that name,
 /// which uncovers what it hid. So such a tree is never made ahead.
 pub(crate) fn has_mount_inside_bind<'a>(nodes: impl Iterator<Item = &'a Node> + Clone) -> bool {
     nodes.clone().zip(nodes.skip(1)).any(|(outer, next)| {
-        matches!(outer.kind, NodeKind::Bind { .. }) && std::path::Path::new(&next.at).starts_with(&outer.at)
+        matches!(outer.kind, NodeKind::Bind { .. }) && Path::new(&next.at).starts_with(&outer.at)
     })
 }
 

@@ -5,6 +5,7 @@
 //! file call, and trusts nothing that a worker sends.
 
 mod archive;
+mod command;
 mod create;
 mod exec;
 mod export;
@@ -30,6 +31,7 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 
+pub(crate) use self::command::CommandSetup;
 use self::fingerprint::fingerprint;
 pub(crate) use self::init::{InitSetup, RawCalls};
 use crate::error::{Context, Hint, Setting};
@@ -41,7 +43,7 @@ use crate::wire::{Channel, FromCommand, Received, Role};
 use crate::{Error, Result};
 
 /// Runs in a child of init, once every layer applies to it. `pipes` are a guest's ends of its streams.
-pub(crate) fn serve(role: Role, job: &Channel, pipes: Vec<OwnedFd>) -> Result<(), FromCommand> {
+fn serve(role: Role, job: &Channel, pipes: Vec<OwnedFd>) -> Result<(), FromCommand> {
     match role {
         Role::Guest => exec::exec(job, pipes).map(|never| match never {}),
         Role::Worker => serve_file_call(job).map_err(FromCommand::Failed),

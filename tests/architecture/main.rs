@@ -116,7 +116,7 @@ fn no_modules_form_a_cycle() {
 fn the_jail_imports_only_the_wire_errors_and_the_workers_entry_points() {
     let is_allowed = |import: &Import| {
         matches!(import.to.as_str(), "wire" | "error")
-            || ["worker::serve", "worker::InitSetup", "worker::RawCalls"].contains(&&*import.path)
+            || ["worker::CommandSetup", "worker::InitSetup", "worker::RawCalls"].contains(&&*import.path)
     };
     forbid("jail/ runs with privilege", |import| import.from == "jail" && !is_allowed(import));
 }

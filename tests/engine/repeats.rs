@@ -61,7 +61,8 @@ async fn sandboxes_that_are_asked_for_at_once_or_in_turn_each_have_a_network_of_
         let out = sandbox.exec(python(code)).await.unwrap();
         assert!(out.success() && networks.insert(out.stdout.text().into()), "{out:#?}");
     }
-    // The first init's socket is in the host's network, so any in this one beside the command's own pair for
-    // reports would be the second init's.
-    assert_prints(&sandboxes[0].exec(sh("tail -n +2 /proc/net/unix | wc -l")).await.unwrap(), "2\n");
+    // Init has a pair to the launcher, and the command one for reports. Any more would be another init's.
+    for sandbox in &sandboxes {
+        assert_prints(&sandbox.exec(sh("tail -n +2 /proc/net/unix | wc -l")).await.unwrap(), "4\n");
+    }
 }

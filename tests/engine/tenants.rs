@@ -4,12 +4,12 @@ use std::fs;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use stockade::{Command, ErrorCode, Limits, Policy, Program, Snapshots, Stage};
+use stockade::{ErrorCode, Limits, Policy, Program, Snapshots, Stage};
 
 use crate::support::cgroup::OfLauncher;
 use crate::support::process::{launcher, signal};
 use crate::support::{WAIT_TIMEOUT, public_folder, skip, stockade, until};
-use crate::{MIB, assert_prints, policy, python, sh};
+use crate::{MIB, assert_prints, policy, sh};
 
 #[tokio::test]
 async fn a_restricted_launcher_refuses_another_mount_filter_or_wider_limit() {
@@ -136,31 +136,4 @@ async fn a_group_yields_the_cpu_only_while_it_uses_much_beside_another() {
     until("one group is idle", || read_each(&cgroups, "cpu.idle") == ["0\n", "1\n"]).await;
     drop(spinning);
     until("neither is", || read_each(&cgroups, "cpu.idle") == ["0\n", "0\n"]).await;
-}
-
-#[tokio::test]
-async fn a_command_inherits_no_counter_and_no_limit_from_an_earlier_ones_cgroup() {
-    let sandbox = stockade().await.group().sandbox(&policy()).await.unwrap();
-    let cgroups = OfLauncher::new(launcher());
-    let spin = python("import time\nwhile time.process_time() < 0.5: pass");
-    for earlier in [
-        spin,
-        sh("true").limits(Limits::new().cpus(0.1)),
-        sh("true | true | true").limits(Limits::new().processes(2)),
-    ] {
-        let before = sandbox.exec(earlier).await.unwrap();
-        // A cgroup is given up a moment after its result.
-        tokio::time::sleep(Duration::from_millis(50)).await;
-        let child = sandbox.spawn(Command::new("cat")).await.unwrap();
-        let leaves = cgroups.list().into_iter().flat_map(|group| fs::read_dir(group).unwrap().flatten());
-        let quotas = leaves.filter_map(|leaf| fs::read_to_string(leaf.path().join("cpu.cfs_quota_us")).ok());
-        assert_eq!(quotas.filter(|quota| quota != "-1\n").count(), 0);
-        let out = child.wait().await.unwrap();
-        assert!(
-            out.limits_hit.is_empty() && out.usage.cpu < Some(Duration::from_millis(500)),
-            "{before:?} {out:?}"
-        );
-    }
-    // On v1, only the group's own and the sandbox's for memory are left.
-    until("no spare is left", || cgroups.count() <= cgroups.list().len() + 3).await;
 }

@@ -102,7 +102,7 @@ impl FromStr for Case {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const SETTINGS: [&str; 19] = [
+        const SETTINGS: [&str; 20] = [
             "extends",
             "limit",
             "allow",

@@ -220,14 +220,18 @@ async fn run(engine: &Engine, snippet: &Snippet, setting: &Setting<'_>) -> Run {
     let lasting = |policy: Policy| policy.background(Background::Keep).cwd(&folder);
     if is_pooled {
         // The third sandbox of a tree is the first that is copied from a template. An image has none.
-        for _ in 0..if base.image_name().is_none() { 2 } else { 0 } {
+        let others = if base.image_name().is_none() { 2 } else { 0 };
+        for _ in 0..others {
             engine.stockade.group().sandbox_for(&base, &Command::new("/bin/true").into()).await.unwrap();
         }
         match snippet.runs_in {
             None => engine.stockade.prepare(&base, Command::new("/bin/true")).await.unwrap(),
             Some(_) => {
                 engine.stockade.sandbox(&lasting(base.clone())).await.unwrap().stop().await;
-                support::until("the pool has one", || engine.stockade.pool_stats().ready > 0).await;
+                support::until("each group has one in the pool", || {
+                    engine.stockade.pool_stats().ready > others
+                })
+                .await;
             }
         }
     }

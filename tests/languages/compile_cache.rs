@@ -206,3 +206,33 @@ async fn a_small_program_gets_the_same_files_with_its_job_as_from_a_worker() {
     let error = stockade.run(&Policy::default(), clash).await.unwrap_err();
     assert_eq!(error.code(), stockade::ErrorCode::NotAFolder);
 }
+
+#[test]
+fn the_command_sees_an_edit_to_a_checkers_mounted_header_and_exports_what_a_compiler_leaves() {
+    let checker = "#include \"/include/code.h\"\nint main() { return CODE; }";
+    let tree = Tree::new(&[
+        ("main.c", "int main() {}"),
+        ("checker.c", checker),
+        ("cases/1.in", ""),
+        ("cases/1.ans", ""),
+    ]);
+    let command = || tree.stockade().env("XDG_CACHE_HOME", tree.at("cache"));
+    for (code, verdict) in [("0", "accepted"), ("1", "wrong_answer")] {
+        tree.write("include/code.h", format!("#define CODE {code}"));
+        let judged = command()
+            .json("judge", &["--ro", "include:/include", "--checker", "checker.c", "main.c", "cases"]);
+        assert_eq!(judged["verdict"], verdict);
+        command().printed("run", &["--compile-arg=-Wl,-Map=/workspace/map", "--out", code, "main.c"]);
+        assert!(tree.at(code).join("map").exists());
+    }
+}
+
+#[tokio::test]
+async fn a_group_with_no_name_leaves_no_program_behind() {
+    let tree = Tree::new(&[]);
+    let group = with_cache(&tree).await.group();
+    let folders = || std::fs::read_dir(tree.at("cache/compiled-1")).unwrap().count();
+    assert!(!is_cached(&group, &Policy::default(), saying("a")).await && folders() == 1);
+    drop(group);
+    assert_eq!(folders(), 0);
+}

@@ -82,10 +82,11 @@ partial class A { [System.Text.RegularExpressions.GeneratedRegex(@"\d")] public 
     let program = Program::new("csharp", "Console.Write(7);");
     pooled.prepare(&policy, program.clone()).await.unwrap();
     let sandbox = pooled.sandbox_for(&policy, &program.clone().into()).await.unwrap();
-    let first_process = async || sandbox.exec(Command::new("cat").arg("/proc/2/cmdline")).await.unwrap();
-    assert_mentions(&first_process().await.stdout.text(), &["ahead.dll"]);
+    let list = Command::new("sh").args(["-c", "cat /proc/[0-9]*/cmdline"]);
+    let is_waiting = async || sandbox.exec(list.clone()).await.unwrap().stdout.text().contains("ahead.dll");
+    assert!(is_waiting().await);
     assert_eq!(sandbox.exec(program).await.unwrap().stdout.text(), "7");
-    assert!(!first_process().await.success());
+    assert!(!is_waiting().await);
 }
 
 #[tokio::test]

@@ -55,11 +55,6 @@ impl ParentCgroup {
         }
     }
 
-    pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        rustix::fs::renameat(&self.fd, &*self.name(from), &self.fd, &*self.name(to))
-            .map_err(|cause| path_error(cause, "rename", &self.path.join(&*self.name(from))))
-    }
-
     pub fn children(&self, cgroup: &str) -> io::Result<Vec<String>> {
         let entries = Dir::new(self.file(cgroup, ".", OFlags::DIRECTORY)?)?.flatten();
         let folders = entries.filter(|entry| entry.file_type().is_dir());

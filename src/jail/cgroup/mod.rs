@@ -11,7 +11,6 @@ mod cgroupfs;
 mod locate;
 mod retained;
 mod self_leaf;
-mod spares;
 mod v1;
 mod v2;
 
@@ -57,7 +56,6 @@ pub(super) struct Cgroups {
     stale: BTreeSet<String>,
     /// The sandboxes in each group's cgroup, which lasts as long as they do.
     groups: HashMap<String, BTreeSet<String>>,
-    spares: spares::Spares,
     opened: Instant,
     next_removal: Instant,
     has_reported_stale: bool,
@@ -80,7 +78,6 @@ impl Cgroups {
             prefix,
             stale: BTreeSet::new(),
             groups: HashMap::new(),
-            spares: Default::default(),
             opened: now,
             next_removal: now,
             has_reported_stale: false,
@@ -95,7 +92,7 @@ impl Cgroups {
     /// Puts the parent cgroup back as it was found. Dropping does the same, without telling of a failure.
     pub fn close(mut self) -> io::Result<()> {
         match &mut self.layout {
-            Layout::V1(hierarchies) => Ok(_ = self.spares.expire(hierarchies, |_| true)),
+            Layout::V1(_) => Ok(()),
             Layout::V2(unified) => unified.restore(),
         }
     }
@@ -131,44 +128,16 @@ impl Cgroups {
 
     /// Makes a command's cgroup, and returns the descriptors by which it gets in.
     pub fn add_command(
-        &mut self,
+        &self,
         leaf: &str,
         limits: &CommandLimits,
         owner: Option<u32>,
     ) -> Result<Vec<OwnedFd>> {
-        let start = self.start_of_spares(leaf);
         match &self.layout {
-            Layout::V1(hierarchies) => {
-                let has_spare = self.spares.take(hierarchies, leaf, &start);
-                has_spare.and_then(|has_spare| hierarchies.add_command(leaf, limits, has_spare))
-            }
+            Layout::V1(hierarchies) => hierarchies.add_command(leaf, limits),
             Layout::V2(unified) => unified.add_command(leaf, limits, owner),
         }
         .map_err(command_cgroup_error)
-    }
-
-    /// As [`Self::remove`], for the cgroup of a command that has ended.
-    pub fn remove_command(&mut self, leaf: &str) -> io::Result<()> {
-        let start = self.start_of_spares(leaf);
-        if let Layout::V1(hierarchies) = &self.layout {
-            // Whatever that leaves is removed.
-            let _ = self.spares.keep(hierarchies, leaf, &start);
-        }
-        self.remove(leaf)
-    }
-
-    /// Returns when the next is due.
-    pub fn expire_spares(&mut self) -> Option<Instant> {
-        let Layout::V1(hierarchies) = &self.layout else { return None };
-        self.spares.expire(hierarchies, |_| false)
-    }
-
-    /// How the names begin of the spares that a leaf can come from. A rename cannot leave a group.
-    fn start_of_spares(&self, leaf: &str) -> String {
-        match leaf.split_once('/').filter(|(first, _)| self.groups.contains_key(*first)) {
-            Some((group, _)) => format!("{group}/spare-"),
-            None => format!("{}-spare-", self.prefix),
-        }
     }
 
     pub fn narrow_guest(&self, sandbox: &str, memory: u64) -> io::Result<()> {
@@ -209,11 +178,11 @@ impl Cgroups {
 
     /// An idle cgroup runs only on a CPU that none of its siblings wants, and gives that up at once.
     pub fn set_idle(&self, cgroup: &str, is_idle: bool) -> io::Result<()> {
-        match &self.layout {
+        let parent = match &self.layout {
             Layout::V1(hierarchies) => hierarchies.cpu(),
             Layout::V2(unified) => &unified.parent,
-        }
-        .write(cgroup, "cpu.idle", u8::from(is_idle))
+        };
+        parent.write(cgroup, "cpu.idle", u8::from(is_idle))
     }
 
     fn join_group(&mut self, sandbox: &str) -> io::Result<()> {
@@ -232,9 +201,6 @@ impl Cgroups {
         let Some((group, member)) = sandbox.split_once('/') else { return Ok(()) };
         if self.groups.get_mut(group).is_some_and(|members| members.remove(member) && members.is_empty()) {
             self.groups.remove(group);
-            if let Layout::V1(hierarchies) = &self.layout {
-                self.spares.expire(hierarchies, |name| name.split('/').next() == Some(group));
-            }
             self.remove(group)?;
         }
         Ok(())

@@ -86,38 +86,10 @@ impl Hierarchies {
         self.memory().write(sandbox, "memory.oom_control", 0)
     }
 
-    /// With `has_spare`, the leaf exists in every hierarchy but that of memory.
-    pub fn add_command(
-        &self,
-        leaf: &str,
-        limits: &CommandLimits,
-        has_spare: bool,
-    ) -> io::Result<Vec<OwnedFd>> {
-        self.folders
-            .iter()
-            .filter(|folder| !(has_spare && folder.is_flat))
-            .try_for_each(|folder| folder.make(leaf))?;
+    pub fn add_command(&self, leaf: &str, limits: &CommandLimits) -> io::Result<Vec<OwnedFd>> {
+        self.folders.iter().try_for_each(|folder| folder.make(leaf))?;
         self.limit(leaf, limits)?;
         self.folders.iter().map(|folder| folder.file(leaf, "tasks", OFlags::WRONLY)).collect()
-    }
-
-    /// Makes a leaf as it was when new, apart from its memory and its limit on tasks. Returns false if it cannot be.
-    pub fn reset(&self, leaf: &str) -> io::Result<bool> {
-        let pids = self.pids();
-        if pids.read_number(leaf, "pids.current")? > 0 || pids.read_field(leaf, "pids.events", "max")? > 0 {
-            return Ok(false);
-        }
-        // A kernel without CPU bandwidth control has no such file.
-        if self.cpu().read(leaf, "cpu.cfs_quota_us").is_ok_and(|quota| quota != "-1\n") {
-            self.cpu().write(leaf, "cpu.cfs_quota_us", -1)?;
-        }
-        self.cpuacct().write(leaf, "cpuacct.usage", 0)?;
-        self.thaw(leaf).map(|()| true)
-    }
-
-    /// In every hierarchy but that of memory.
-    pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.folders.iter().filter(|folder| folder.is_flat).try_for_each(|folder| folder.rename(from, to))
     }
 
     pub fn limit(&self, leaf: &str, limits: &CommandLimits) -> io::Result<()> {

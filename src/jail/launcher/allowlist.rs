@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use crate::wire::{Access, Node, NodeKind, PACKAGES, Plan};
+use crate::wire::{Access, Node, NodeKind, PACKAGES, Plan, PlanDigest, SandboxLimits};
 use crate::{Error, ErrorCode, Result};
 
 #[derive(Default)]
 pub(super) struct PlanAllowlist {
-    plans: Vec<Arc<Plan>>,
+    /// Not the plans themselves, which come to megabytes that every fork would have to map and unmap.
+    plans: Vec<(PlanDigest, SandboxLimits)>,
     /// The folder that holds the sets of packages.
     packages: Option<OsString>,
     is_sealed: bool,
@@ -18,7 +19,7 @@ pub(super) struct PlanAllowlist {
 impl PlanAllowlist {
     pub fn add(&mut self, plan: Arc<Plan>) {
         if !self.is_sealed {
-            self.plans.push(plan);
+            self.plans.extend(plan.digest().map(|digest| (digest, plan.limits)));
         }
     }
 
@@ -40,7 +41,10 @@ impl PlanAllowlist {
                 .for_any_image()
                 .ok_or_else(|| Error::request("the image has too many layers, or an id over 65535"))?;
         }
-        if self.is_sealed && !self.plans.iter().any(|allowed| general.is_within(allowed)) {
+        let is_listed = |digest| {
+            self.plans.iter().any(|(allowed, most)| *allowed == digest && plan.limits.is_within(most))
+        };
+        if self.is_sealed && !general.digest().is_some_and(is_listed) {
             return Err(Error::new(
                 ErrorCode::PermissionDenied,
                 "the launcher builds only the policies that it was restricted to, or narrower ones",
@@ -70,7 +74,6 @@ mod tests {
 
     use super::*;
     use crate::Policy;
-    use crate::wire::SandboxLimits;
 
     fn strict() -> Plan {
         let policy = Policy::named("strict").unwrap().lifetime(Duration::from_secs(9));

@@ -70,7 +70,7 @@ impl Launcher {
     }
 
     fn send_start(
-        &mut self,
+        &self,
         id: u64,
         command: &CommandRecord,
         request: &CommandSpec,
@@ -98,7 +98,7 @@ impl Launcher {
             return Err(Error::new(ErrorCode::OverQuota, message));
         }
         self.epoll.add(&command.control, EventSource::Command, id)?;
-        let cgroup_fds = match &mut self.cgroups {
+        let cgroup_fds = match &self.cgroups {
             Some(cgroups) => cgroups.add_command(&command.leaf, &request.limits, sandbox.init_uid())?,
             None => Vec::new(),
         };

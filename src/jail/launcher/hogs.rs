@@ -62,8 +62,10 @@ impl Launcher {
         }
         let running = self.commands.values().filter(|command| command.clock != Clock::Prewarmed);
         let running =
-            HashSet::<_>::from_iter(running.filter_map(|it| self.sandboxes.get(&it.sandbox)?.group));
-        running.iter().for_each(|group| _ = self.hogs.groups.entry(*group).or_default());
+            HashSet::<_>::from_iter(running.filter_map(|it| Some(self.sandboxes.get(&it.sandbox)?.group)));
+        running.iter().flatten().for_each(|group| _ = self.hogs.groups.entry(*group).or_default());
+        // A sandbox of no group is never a hog, so none may yield to it.
+        let may_yield = cgroups.group_count() > 1 && !running.contains(&None);
         // Half of an equal share, and at most half a CPU.
         let cpus = (f64::from(usable_cpus()) / f64::from(u32::try_from(running.len()).ok()?)).min(1.0) / 2.0;
         self.hogs.groups.retain(|group, account| {
@@ -73,12 +75,12 @@ impl Launcher {
             let change =
                 own - std::mem::take(&mut account.prewarming).as_secs_f64() - cpus * elapsed.as_secs_f64();
             account.excess = (account.excess + change).clamp(0.0, MAX_EXCESS);
-            let is_hog = account.excess > BURST && cgroups.group_count() > 1;
+            let is_hog = account.excess > BURST && may_yield;
             // Each time, since the cgroup may have been made anew. Without the cpu controller, there is only the order.
             if std::mem::replace(&mut account.is_hog, is_hog) || is_hog {
                 let _ = cgroups.set_idle(&name, is_hog);
             }
-            cgroups.group_count() > 1 && (account.excess > 0.0 || running.contains(group))
+            cgroups.group_count() > 1 && (account.excess > 0.0 || running.contains(&Some(*group)))
         });
         self.hogs.checked = (!self.hogs.groups.is_empty()).then_some(now);
         self.hogs.checked.map(|_| now + INTERVAL)

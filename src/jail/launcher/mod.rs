@@ -175,7 +175,7 @@ impl Launcher {
             },
             privilege,
             allowlist: PlanAllowlist::default(),
-            network: SpareNetwork::new(cgroups.is_some()),
+            network: SpareNetwork::new(),
             cgroups,
             epoll: Epoll(epoll::create(epoll::CreateFlags::CLOEXEC).doing("make an epoll")?),
             faults,
@@ -227,9 +227,8 @@ impl Launcher {
                 break;
             }
             let next_network = self.network.due().filter(|_| supervised);
-            let next_spare = self.cgroups.as_mut().and_then(Cgroups::expire_spares);
             let times = [self.timers.next(), next_removal, self.templates.expire(), self.check_hogs()];
-            let wake = times.into_iter().chain([next_network, next_spare]).flatten().min();
+            let wake = times.into_iter().chain([next_network]).flatten().min();
             let timeout =
                 wake.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
             let ready = match epoll::wait(&self.epoll.0, &mut events, timeout.as_ref()) {

@@ -359,12 +359,10 @@ impl Launcher {
         let checks = self.check_pause(id).into_iter().chain(self.check_scan(id));
         let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
         let is_early = sandbox.state.init().is_some() && sandbox.last_used.elapsed() < CLEAN_UP_DELAY;
-        if let Some(cgroups) =
-            self.cgroups.as_mut().filter(|_| !is_early || sandbox.finished_cgroups.len() > 1)
-        {
-            sandbox.finished_cgroups.retain(|leaf| cgroups.remove_command(leaf).is_err());
-        }
         let remove = |name: &str| self.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.remove(name));
+        if !is_early || sandbox.finished_cgroups.len() > 1 {
+            sandbox.finished_cgroups.retain(|leaf| remove(leaf).is_err());
+        }
         let should_retry = match &sandbox.state {
             SandboxState::Reaped(kill) => {
                 let mut names = sandbox.finished_cgroups.iter().chain(Some(&sandbox.cgroup));

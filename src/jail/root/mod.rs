@@ -27,7 +27,9 @@ use super::namespaces;
 use super::uids::HostIds;
 use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp, layer_error, mount_error, shortage_error};
 use crate::error::{Context, Origin};
-use crate::wire::{Access, Channel, ImagePurpose, LimitFiles, Node, NodeKind, Plan, has_mount_inside_bind};
+use crate::wire::{
+    Access, Channel, ImagePurpose, LimitFiles, Node, NodeKind, Plan, has_mount_inside_bind, partition_nodes,
+};
 use crate::{Error, Layer, Result};
 
 /// Enters a new mount namespace whose root is the plan's tree, and grants each node in `rules`. Returns the
@@ -66,24 +68,6 @@ pub(super) fn enter(
         pivot_root(&tree)?;
     }
     Ok((per_sandbox.into_disk(), files))
-}
-
-/// The nodes that are the same in every sandbox, and those that are one sandbox's or lie beneath such a one.
-fn partition_nodes(nodes: &[Node]) -> (Vec<&Node>, Vec<&Node>) {
-    let mut subtree: Option<&Path> = None;
-    nodes.iter().partition(|node| {
-        let is_common = matches!(
-            node.kind,
-            NodeKind::Bind { access: Access::Read | Access::Device, idmap: false, .. }
-                | NodeKind::File(_)
-                | NodeKind::Link(_)
-        );
-        // Each folder comes just before what is beneath it.
-        subtree = subtree
-            .filter(|subtree| Path::new(&node.at).starts_with(subtree))
-            .or((!is_common).then_some(node.at.as_ref()));
-        subtree.is_none()
-    })
 }
 
 /// A tree with the shared nodes, and a place for each of the others. It is read-only, unless it is an image.

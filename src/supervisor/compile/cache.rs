@@ -8,7 +8,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
@@ -34,6 +34,19 @@ pub(super) struct CompileCache {
     folder: CacheFolder,
     /// When this process last looked for other tenants' expired entries.
     swept: Mutex<Option<Instant>>,
+}
+
+/// The entries of a group with no name, which nobody can find once it has been dropped.
+#[derive(Debug)]
+pub(crate) struct GroupEntries {
+    pub(super) cache: Arc<CompileCache>,
+    pub(super) tenant: String,
+}
+
+impl Drop for GroupEntries {
+    fn drop(&mut self) {
+        self.cache.remove(&self.tenant);
+    }
 }
 
 /// What a compiler made, and what it printed to stdout and stderr.
@@ -119,12 +132,15 @@ impl CompileCache {
         for tenant in fs::read_dir(self.folder.path(""))?.flatten() {
             // A folder's time is that of its newest entry, or later.
             if tenant.metadata().is_ok_and(|found| age(&found) >= MAX_AGE) {
-                let _ = self
-                    .evict(&tenant.file_name().to_string_lossy(), 0)
-                    .and_then(|()| fs::remove_dir(tenant.path()));
+                self.remove(&tenant.file_name().to_string_lossy());
             }
         }
         Ok(())
+    }
+
+    /// What this leaves, a later sweep removes.
+    fn remove(&self, tenant: &str) {
+        let _ = self.evict(tenant, 0).and_then(|()| fs::remove_dir(self.folder.path(tenant)));
     }
 }
 

@@ -6,6 +6,7 @@ pub(super) mod prebuilt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(super) use cache::GroupEntries;
 use cache::{CompileCache, Entry, Found, MAX_AGE, MAX_ENTRY_BYTES};
 use sha2::{Digest, Sha256};
 
@@ -19,9 +20,9 @@ use super::{Sandbox, Stockade};
 use crate::language::{Installed, ProgramPaths, Recipe, Step};
 use crate::output::Capture;
 use crate::packages::cache::Cache;
-use crate::task::{ManifestItem, ProgramSource, TaskOptions};
+use crate::task::{ManifestItem, ProgramSource, TaskKind, TaskOptions};
 use crate::wire::{Exit, ExitReport};
-use crate::{ExecOutput, Limits, Manifest, Result, Stage};
+use crate::{ExecOutput, Language, Limits, Manifest, Result, Stage};
 
 /// A program with more is compiled each time.
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
@@ -34,6 +35,8 @@ const MAX_AGE_WITH_MOUNTS: Duration = Duration::from_secs(600);
 pub(super) struct Caches {
     programs: Arc<CompileCache>,
     prebuilt: Arc<Cache>,
+    /// In the key of what was compiled beside a mount, so that the next process sees an edit there.
+    salt: u64,
 }
 
 /// One program's compile stage.
@@ -66,7 +69,11 @@ impl Engine {
         let open = || {
             let above = self.builder.package_cache.clone().or_else(crate::fs::cache::default_location)?;
             let (programs, prebuilt) = (CompileCache::open(&above).ok()?, prebuilt::open(&above).ok()?);
-            Some(Caches { programs: programs.into(), prebuilt: prebuilt.into() })
+            Some(Caches {
+                programs: programs.into(),
+                prebuilt: prebuilt.into(),
+                salt: getrandom::u64().ok()?,
+            })
         };
         let is_allowed = self.builder.package_cache.is_some() || !self.is_restricted();
         is_allowed.then(|| self.compile_caches.get_or_init(open).as_ref())?
@@ -74,6 +81,26 @@ impl Engine {
 }
 
 impl Stockade {
+    /// Waits for the prebuilt files, if a job in a new sandbox of `spec` would use them.
+    pub(super) async fn await_prebuilt(&self, spec: &SandboxSpec, job: &Job, language: &Language) {
+        let TaskKind::Program(source) = &job.task.kind else { return };
+        let is_wanted = || {
+            let paths = Programs::first_paths(spec);
+            Some(
+                language
+                    .on_host()
+                    .ok()?
+                    .recipe(source, &paths, &job.compile_limits, &job.limits)
+                    .ok()?
+                    .wants_prebuilt,
+            )
+        };
+        if prebuilt::is_mounted(&spec.plan) && !self.has_prebuilt(language) && is_wanted() == Some(true) {
+            // Boxed, so that the future of every other run stays small.
+            Box::pin(self.prebuilt(language, true)).await;
+        }
+    }
+
     /// The command of a compiler that can be started ahead for this job, unless its program is in the cache.
     pub(super) fn compile_ahead_step(
         &self,
@@ -110,13 +137,22 @@ impl Compilation<'_> {
         }
         let mut _lease = None;
         if self.recipe.wants_prebuilt {
+            // A one-shot run has waited before its sandbox was made. No wait may use up a sandbox's time.
             let limits = &self.spec.plan.limits;
-            let patience = limits.idle_timeout.min(limits.lifetime) / 2;
-            _lease = sandbox.stockade().prebuilt(self.language.language(), patience).await;
+            let may_wait =
+                !self.spec.is_one_shot && limits.idle_timeout.min(limits.lifetime) == Duration::MAX;
+            _lease = tokio::select! {
+                lease = sandbox.stockade().prebuilt(self.language.language(), may_wait) => lease,
+                () = sandbox.stopped(), if may_wait => None,
+            };
         }
         let sources = place.as_ref().map_or(&self.recipe.files, |place| &place.sources);
         programs::seed(sandbox, sources, self.options.user.as_ref()).await?;
-        let out = job::compile_stage(sandbox, step, self.compile_options(), self.limits, child_io).await?;
+        let is_own = self.source.compile_command.is_none();
+        let compiler =
+            sandbox.take_prewarmed(|it| is_own && it.compiles() == Some(self.language.language().name()));
+        let out = job::compile_stage(sandbox, step, compiler, self.compile_options(), self.limits, child_io)
+            .await?;
         if let Some(place) = place.filter(|_| out.success() && out.limits_hit.is_empty()) {
             self.keep(sandbox, place, &out).await;
         }
@@ -139,13 +175,14 @@ impl Compilation<'_> {
         {
             return None;
         }
-        let cache = stockade.engine.compile_caches()?.programs.clone();
+        let Caches { programs: cache, salt, .. } = stockade.engine.compile_caches()?;
         let sources = recipe.files.in_memory(MAX_SOURCE_BYTES, &self.paths.writable)?;
         let toolchain = if language.is_on_host() { language.language().fingerprint().ok()? } else { "" };
         let exec = job::exec(spec, recipe.compile.clone()?, self.compile_options(), limits);
         let plan = (&spec.plan.nodes, &spec.plan.image, &spec.plan.guest_filter, spec.plan.limits.disk);
         let settings = (toolchain, exec, plan, limits.command_limits(), limits.output, sources.items().len());
-        let mut hash = Sha256::new_with_prefix(postcard::to_stdvec(&settings).ok()?);
+        let mut hash =
+            Sha256::new_with_prefix(postcard::to_stdvec(&(settings, has_mounts.then_some(salt))).ok()?);
         for (path, item) in sources.items() {
             let file = match item {
                 ManifestItem::Bytes { content, executable } => Some((content.as_slice(), executable)),
@@ -157,7 +194,7 @@ impl Compilation<'_> {
         }
         let max_age = if has_mounts { MAX_AGE_WITH_MOUNTS } else { MAX_AGE };
         Some(Place {
-            cache,
+            cache: cache.clone(),
             tenant: stockade.owner.unique_name(),
             key: hex::encode(hash.finalize()),
             max_age,
@@ -168,9 +205,20 @@ impl Compilation<'_> {
     /// The program has not run yet, so it has had no say in what is kept. A failure only costs a later compile.
     async fn keep(&self, sandbox: &Sandbox, Place { cache, tenant, key, .. }: Place, out: &ExecOutput) {
         let limit = self.spec.policy.compile_cache_bytes();
-        let (folders, owner) = ([&*self.paths.sources, &self.paths.build], self.options.user.clone());
-        let products = sandbox.with_file_user(owner).products(&folders, MAX_ENTRY_BYTES.min(limit / 2)).await;
-        let Some(products) = products.ok().filter(|_| sandbox.is_one_jobs()) else { return };
+        let (folders, user) = ([&*self.paths.sources, &self.paths.build], self.options.user.clone());
+        let products = sandbox.with_file_user(user).products(&folders, MAX_ENTRY_BYTES.min(limit / 2)).await;
+        // A file beside the sources is output, which an export would miss if it came from the cache.
+        let is_built = |products: &Manifest| {
+            products.items().iter().all(|(path, _)| path.starts_with(&self.paths.build))
+        };
+        let Some(products) = products.ok().filter(|products| is_built(products) && sandbox.is_one_jobs())
+        else {
+            return;
+        };
+        let owner = &sandbox.stockade().owner;
+        if owner.salt != 0 {
+            owner.compiled.get_or_init(|| GroupEntries { cache: cache.clone(), tenant: tenant.clone() });
+        }
         let entry =
             Entry { products, streams: [&out.stdout, &out.stderr].map(|stream| stream.bytes().into()) };
         if let Ok(Err(cause)) =

@@ -27,8 +27,8 @@ const FILES: &str = "files";
 const MAX_BYTES: u64 = 2 << 30;
 /// How long a build that failed is not tried again. Some toolchains have nothing to build.
 const RETRY_DELAY: Duration = Duration::from_secs(3600);
-/// As long as a build may take.
-const MAX_WAIT: Duration = Duration::from_secs(300);
+/// Longer than a build may take.
+const MAX_WAIT: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(25);
 
 pub(super) fn open(above: &Path) -> io::Result<Cache> {
@@ -72,7 +72,7 @@ impl Stockade {
     #[doc(hidden)]
     pub async fn prebuild(&self) {
         for language in self.languages() {
-            self.prebuilt(language, MAX_WAIT).await;
+            self.prebuilt(language, true).await;
         }
     }
 
@@ -105,13 +105,15 @@ impl Stockade {
         plans.extend(specs.map(|spec| spec.plan));
     }
 
-    /// Waits up to `patience` for a language's prebuilt files, which stay for as long as the lease does. A compiler
+    pub(super) fn has_prebuilt(&self, language: &Language) -> bool {
+        let name = language.on_host().ok().and_then(|installed| installed.prebuild_step());
+        name.zip(self.engine.compile_caches())
+            .is_some_and(|((_, name), caches)| caches.prebuilt.entry(&name).is_dir())
+    }
+
+    /// Has a language's prebuilt files built if they are missing. They stay for as long as the lease does. A compiler
     /// works without them, so a failure is only logged.
-    pub(in crate::supervisor) async fn prebuilt(
-        &self,
-        language: &Language,
-        patience: Duration,
-    ) -> Option<Lease> {
+    pub(in crate::supervisor) async fn prebuilt(&self, language: &Language, may_wait: bool) -> Option<Lease> {
         let (step, name) = language.on_host().ok()?.prebuild_step()?;
         let cache = self.engine.compile_caches()?.prebuilt.clone();
         let wait = async {
@@ -129,7 +131,7 @@ impl Stockade {
                 }
             }
         };
-        tokio::time::timeout(patience.min(MAX_WAIT), wait).await.ok()?
+        tokio::time::timeout(if may_wait { MAX_WAIT } else { Duration::ZERO }, wait).await.ok()?
     }
 }
 

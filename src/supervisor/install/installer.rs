@@ -13,6 +13,7 @@ use crate::packages::cache::{Cache, Claim};
 use crate::packages::settings::HostSettings;
 use crate::packages::{InstallOutcome, PackageSet, PackageSources};
 use crate::policy::packages::{Manager, PackageSource, Requirements, spec};
+use crate::supervisor::compile::GroupEntries;
 use crate::supervisor::images::NamedRegistry;
 use crate::wire::PACKAGES;
 use crate::{Error, ErrorCode, Language, Policy, Result, Stage, Stockade};
@@ -40,13 +41,14 @@ struct Preloaded {
     sources: Vec<(Manager, Option<PackageSource>, Result<PackageSources>)>,
 }
 
-/// Whose packages and images these are.
+/// Whose packages, images and compiled programs these are.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Owner {
     /// Sets with one name share a size limit.
     name: Arc<str>,
     /// Keeps apart the groups that have no name.
     pub salt: u64,
+    pub(in crate::supervisor) compiled: Arc<OnceLock<GroupEntries>>,
     pub(in crate::supervisor) registries: Vec<NamedRegistry>,
 }
 

@@ -54,9 +54,7 @@ async fn refill(shared: &Arc<Shared>, stockade: &Stockade) {
 
 async fn build(stockade: &Stockade, key: &BucketKey, modules: &[String]) -> Result<PooledSandbox> {
     let _lease = match &key.kind {
-        PrewarmKind::Compiler { language, .. } => {
-            stockade.prebuilt(stockade.language(language)?, Duration::MAX).await
-        }
+        PrewarmKind::Compiler { language, .. } => stockade.prebuilt(stockade.language(language)?, true).await,
         _ => None,
     };
     // Before the build, so that a change during it counts as one after it.
@@ -68,7 +66,9 @@ async fn build(stockade: &Stockade, key: &BucketKey, modules: &[String]) -> Resu
         PrewarmKind::Python { exec, preloads } => {
             Some(Prewarmed::python(&sandbox, exec, if *preloads { modules } else { &[] }).await?)
         }
-        PrewarmKind::Compiler { exec, .. } => Some(Prewarmed::compiler(&sandbox, exec).await?),
+        PrewarmKind::Compiler { exec, language } => {
+            Some(Prewarmed::compiler(&sandbox, exec, language).await?)
+        }
     };
     let pause = match matches!(key.kind, PrewarmKind::Python { .. }) && key.spec.image.is_some() {
         true => Some(sandbox.pause().await?),

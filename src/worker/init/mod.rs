@@ -5,6 +5,7 @@
 
 mod calls;
 mod limit_files;
+mod proxy;
 mod sigstop;
 mod uncharged;
 
@@ -60,6 +61,11 @@ pub(crate) struct InitSetup<'a> {
 }
 
 impl InitSetup<'_> {
+    /// The proxy's listening socket, if the plan has a proxy.
+    pub fn listen_for_proxy(plan: &Plan) -> io::Result<Option<OwnedFd>> {
+        plan.has_proxy.then(proxy::listen).transpose()
+    }
+
     /// Serves the launcher until its socket closes.
     pub fn serve(self) -> io::Result<()> {
         let Self { launcher, plan, disk, files, has_cgroups, spawn, raw } = self;

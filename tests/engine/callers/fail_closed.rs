@@ -77,7 +77,9 @@ fn without_any_step_of_the_root_nothing_runs() {
 #[test]
 fn without_any_step_of_the_namespaces_nothing_runs() {
     let Some(wrapper) = Wrapper::new() else { return };
-    for call in [libc::SYS_unshare, libc::SYS_setns, libc::SYS_mount, libc::SYS_sethostname] {
+    // Only there does a first sandbox enter a namespace that the launcher made.
+    let on_v2 = (support::cgroup::version() == stockade::CgroupVersion::V2).then_some(libc::SYS_setns);
+    for call in [libc::SYS_unshare, libc::SYS_mount, libc::SYS_sethostname].into_iter().chain(on_v2) {
         wrapper.assert_refused(call, ENOSYS, "namespaces", "user namespaces");
     }
 }

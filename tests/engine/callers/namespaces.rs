@@ -38,6 +38,23 @@ fn a_read_only_cgroup_tree_is_named_as_the_cause() {
 }
 
 #[test]
+fn a_container_with_a_read_only_proc_sys_runs_code() {
+    let Some(cgroup) = Cgroup::new() else { return };
+    let set_up = "mount --bind -o ro /proc/sys /proc/sys";
+    let script = format!(r#"{set_up} && exec "$@""#);
+    let user = ["--user", "--map-root-user"].into_iter().filter(|_| !support::is_root());
+    let caller =
+        Caller::inside(&cgroup).under(["unshare"]).under(user).under(["--mount", "sh", "-c", &script, "sh"]);
+    if support::is_root() {
+        assert_eq!(exec(&caller, &[], "echo ran")["stdout"], "ran\n");
+    } else {
+        // The kernel lets a plain user mount /proc only where all of the host's is visible.
+        assert_refused(&caller, "root", "unmask /proc");
+    }
+    cgroup.assert_left_clean();
+}
+
+#[test]
 fn read_only_covers_the_mounts_beneath_a_folder() {
     let Some(cgroup) = Cgroup::new() else { return };
     let data = Data::new();
