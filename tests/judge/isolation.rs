@@ -188,9 +188,13 @@ int main(int count, char **args) {
     fstat(fd, &after);
     printf("%d", after.st_blocks > before.st_blocks);
 }"#;
-    let judgement =
-        judge(Judge::new(Program::new("c", code)).cases(vec![Case::new(""); 3]).parallel(1)).await;
-    assert_eq!(outputs(&judgement), ["1"; 3]);
+    // A program from the compile cache has no holes.
+    let (stockade, policy) = (crate::support::stockade().await, crate::policy().compile_cache(0));
+    let judge = || Judge::new(Program::new("c", code)).cases(vec![Case::new(""); 3]).parallel(1);
+    // Many, since the order in which init reaps its children varies.
+    for _ in 0..25 {
+        assert_eq!(outputs(&stockade.judge(&policy, judge()).await.unwrap()), ["1"; 3]);
+    }
 }
 
 #[tokio::test]

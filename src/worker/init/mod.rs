@@ -255,12 +255,13 @@ impl Init<'_> {
                 }
                 continue;
             };
-            if let Some((id, _)) = self.commands.remove(&pid) {
+            if let Some((id, role)) = self.commands.remove(&pid) {
                 if !self.has_cgroups {
                     self.kill_leftover_processes()?;
                 }
                 // A stateless sandbox allows a command no block. It can get one by mapping and reading a file's hole.
-                let has_grown = match self.free_at_start.take() {
+                // The worker that wrote the program's files can be reaped after the command has started.
+                let has_grown = match self.free_at_start.take_if(|_| role == Role::Guest) {
                     Some(before) => free_blocks(self.disk)? != before,
                     None => false,
                 };
