@@ -55,6 +55,9 @@ impl Note {
 
     fn advice(&self) -> Option<&'static str> {
         Some(match self.key? {
+            "timeout" | "cpu_time" | "memory" if self.stage == Stage::Compile => {
+                "Compile less code at once, and compute less at compile time"
+            }
             "timeout" => "Split the work into shorter commands, and run nothing that waits forever",
             "cpu_time" => "Do less work in one command",
             "memory" => "Hold less data at once, or run fewer jobs in parallel",

@@ -127,7 +127,10 @@ impl Clues<'_> {
     /// One for each remedy.
     fn denial_notes(&self, policy: &Policy) -> Vec<Note> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        let calls = self.denials.iter().filter(|denial| denial.kind == DenialKind::Syscall);
+        // The C# compiler tries to lock each file that it opens, and goes on without the lock.
+        let is_harmless = |denial: &Denial| self.stage == Stage::Compile && denial.name == "flock";
+        let calls =
+            self.denials.iter().filter(|denial| denial.kind == DenialKind::Syscall && !is_harmless(denial));
         let (foreign, native): (Vec<_>, Vec<_>) =
             calls.partition(|denial| denial.name == syscalls::FOREIGN_CALLS);
         for denial in native {

@@ -160,7 +160,7 @@ async fn run(
         );
     }
     tokio::spawn(pool::prewarm(service.clone()));
-    tokio::spawn(pool::prebuild(service.clone()));
+    let prebuilding = tokio::spawn(pool::prebuild(service.clone()));
     tokio::spawn(parking::expire(service.clone()));
     tokio::spawn(usage::keep_saving(service.clone()));
     jobs::Jobs::of(&service);
@@ -180,6 +180,7 @@ async fn run(
 
     notify_systemd(NotifyState::Stopping);
     service.requests.close();
+    prebuilding.abort();
     if outcome.is_ok() {
         info!("draining. Requests in progress: {}", service.requests.len());
         tokio::select! {

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rustix::process::Pid;
 use tokio::sync::Mutex;
 
 use super::child::ChildIo;
@@ -26,6 +25,9 @@ use crate::language::Languages;
 use crate::task::TaskKind;
 use crate::wire::{HostLayers, ToLauncher};
 use crate::{Error, ExecOutput, Language, Layer, Policy, Result, Task, host};
+
+/// The inode number that the kernel gives its first pid namespace.
+const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 /// Makes sandboxes. Keep one for the life of the program; cloning is cheap.
 #[derive(Debug, Clone)]
@@ -275,12 +277,13 @@ impl Stockade {
     pub async fn leave(self) {
         let launcher = self.engine.launcher.lock().await.clone();
         let HostLayers { cgroup, has_moved_supervisor, .. } = launcher.host;
-        // The kernel would kill the launcher along with pid 1, which is this process or may exit with it.
-        let is_container_ending = rustix::process::getppid().is_none_or(Pid::is_init);
+        // A container's pid 1 may never reap the launcher, or may exit now, which kills it.
+        let is_in_container =
+            !rustix::fs::stat("/proc/self/ns/pid").is_ok_and(|it| it.st_ino == HOST_PID_NAMESPACE);
         // Whoever named a cgroup may be about to remove it.
         let is_cgroup_awaited = has_moved_supervisor || self.engine.builder.cgroup_parent.is_some();
         // Only a cgroup shows that no process is left.
-        if cgroup.is_none() || is_container_ending || is_cgroup_awaited {
+        if cgroup.is_none() || is_in_container || is_cgroup_awaited {
             launcher.stop().await;
         }
         // Dropping the last handle would start a thread to reap the launcher.

@@ -226,20 +226,22 @@ async fn run(engine: &Engine, snippet: &Snippet, setting: &Setting<'_>) -> Run {
         }
         match snippet.runs_in {
             None => engine.stockade.prepare(&base, Command::new("/bin/true")).await.unwrap(),
-            Some(_) => {
-                engine.stockade.sandbox(&lasting(base.clone())).await.unwrap().stop().await;
-                support::until("each group has one in the pool", || {
-                    engine.stockade.pool_stats().ready > others
-                })
-                .await;
-            }
+            Some(_) => engine.stockade.sandbox(&lasting(base.clone())).await.unwrap().stop().await,
         }
     }
     let hits = engine.stockade.pool_stats().hits;
     let disk = limits.disk.map_or(Limits::new(), |disk| Limits::new().disk(disk));
+    let (policy, start_time) = (base.limits(disk), std::time::Instant::now());
     let sandbox = match snippet.runs_in {
-        None => sandbox(engine, &base.limits(disk)).await,
-        Some(_) => engine.stockade.sandbox(&lasting(base.limits(disk))).await.unwrap(),
+        None => sandbox(engine, &policy).await,
+        // No call waits for the pool to have a long-lived sandbox, so this asks until it gets one.
+        Some(_) => loop {
+            let sandbox = engine.stockade.sandbox(&lasting(policy.clone())).await.unwrap();
+            if !is_pooled || engine.stockade.pool_stats().hits > hits || start_time.elapsed().as_secs() > 60 {
+                break sandbox;
+            }
+            sandbox.stop().await;
+        },
     };
     assert_eq!(engine.stockade.pool_stats().hits - hits, u64::from(is_pooled));
     let mut others = Vec::new();

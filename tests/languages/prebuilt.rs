@@ -78,15 +78,29 @@ partial class A { [System.Text.RegularExpressions.GeneratedRegex(@"\d")] public 
     pooled.prepare(&policy, limited.clone()).await.unwrap();
     let out = pooled.run(&policy, limited).await.unwrap();
     assert_eq!((out.stage, out.status), (Stage::Compile, Status::TimedOut));
+    assert_mentions(&out.notes[0].with_advice(), &["Compile less"]);
+
+    let out =
+        cold.run(&Policy::named("strict").unwrap(), Program::new("csharp", "int a = \"\";")).await.unwrap();
+    assert_eq!((out.stage, out.notes), (Stage::Compile, Vec::new()));
 
     let program = Program::new("csharp", "Console.Write(7);");
     pooled.prepare(&policy, program.clone()).await.unwrap();
+    assert!(has_waiting_compiler("/proc/thread-self"));
+
+    // Any other command could reach the waiting compiler, so it ends that.
     let sandbox = pooled.sandbox_for(&policy, &program.clone().into()).await.unwrap();
-    let list = Command::new("sh").args(["-c", "cat /proc/[0-9]*/cmdline"]);
-    let is_waiting = async || sandbox.exec(list.clone()).await.unwrap().stdout.text().contains("ahead.dll");
-    assert!(is_waiting().await);
+    let until_gone =
+        Command::new("sh").args(["-c", "while grep -qs 'ahead[.]dll' /proc/[0-9]*/cmdline; do :; done"]);
+    assert!(sandbox.exec(until_gone).await.unwrap().success());
     assert_eq!(sandbox.exec(program).await.unwrap().stdout.text(), "7");
-    assert!(!is_waiting().await);
+}
+
+/// Among the descendants of the thread with this folder.
+fn has_waiting_compiler(thread: &str) -> bool {
+    let read = |name| std::fs::read_to_string(format!("{thread}/{name}")).unwrap_or_default();
+    let has_it = |pid| has_waiting_compiler(&format!("/proc/{pid}/task/{pid}"));
+    read("cmdline").contains("/ahead.dll") || read("children").split_whitespace().any(has_it)
 }
 
 #[tokio::test]
@@ -107,6 +121,18 @@ async fn compiles_that_start_at_once_share_one_build_and_outlast_its_deletion() 
     assert_eq!(run(&first).await.text(), "7");
     let out = sandbox.exec(Program::new("java", JAVA)).await.unwrap();
     assert_eq!((&*out.stdout.text(), out.compile.unwrap().stdout.written()), ("7", 0));
+}
+
+#[tokio::test]
+async fn a_build_that_a_shutdown_prevents_is_tried_again_at_once() {
+    let tree = Tree::new(&[]);
+    let start = async || Stockade::builder().package_cache(tree.at("cache")).build().await.unwrap();
+    let (stopped, policy) = (start().await, Policy::default());
+    stopped.restrict_to(std::slice::from_ref(&policy)).await.unwrap();
+    stopped.clone().shutdown().await;
+    stopped.prebuild().await;
+    assert_eq!(start().await.run(&policy, Program::new("java", JAVA)).await.unwrap().stdout.text(), "7");
+    assert_eq!(std::fs::read_dir(tree.at("cache/prebuilt-1/files")).unwrap().count(), 1);
 }
 
 #[test]

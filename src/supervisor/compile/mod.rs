@@ -68,7 +68,12 @@ impl Engine {
     fn compile_caches(&self) -> Option<&Caches> {
         let open = || {
             let above = self.builder.package_cache.clone().or_else(crate::fs::cache::default_location)?;
-            let (programs, prebuilt) = (CompileCache::open(&above).ok()?, prebuilt::open(&above).ok()?);
+            let (programs, prebuilt) = CompileCache::open(&above)
+                .and_then(|programs| Ok((programs, prebuilt::open(&above)?)))
+                .inspect_err(|error| {
+                    tracing::info!(folder = ?above, "there is no compile cache, and no prebuilt files: {error}");
+                })
+                .ok()?;
             Some(Caches {
                 programs: programs.into(),
                 prebuilt: prebuilt.into(),

@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 
@@ -19,7 +19,7 @@ use crate::packages::cache::Cache;
 use crate::supervisor::Stockade;
 use crate::supervisor::planner::SandboxSpec;
 use crate::wire::{Access, Node, NodeKind, PREBUILT, Plan};
-use crate::{Command, Error, Language, Policy, Result};
+use crate::{Command, Error, ExecOutput, Language, Policy, Result, Sandbox, Status};
 
 /// The number is the format's version. Another version has another folder.
 const FOLDER: &str = "prebuilt-1";
@@ -29,6 +29,8 @@ const MAX_BYTES: u64 = 2 << 30;
 const RETRY_DELAY: Duration = Duration::from_secs(3600);
 /// Longer than a build may take.
 const MAX_WAIT: Duration = Duration::from_secs(600);
+/// For another's build, whose process may have been suspended.
+const MAX_WAIT_FOR_ANOTHER: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(25);
 
 pub(super) fn open(above: &Path) -> io::Result<Cache> {
@@ -117,10 +119,23 @@ impl Stockade {
         let (step, name) = language.on_host().ok()?.prebuild_step()?;
         let cache = self.engine.compile_caches()?.prebuilt.clone();
         let wait = async {
+            let mut since = None;
             loop {
                 match cache.claim(&name).ok()? {
                     Claim::Ready(lease) => return Some(lease),
-                    Claim::Busy => tokio::time::sleep(POLL).await,
+                    Claim::Busy => {
+                        let since = since.get_or_insert_with(|| {
+                            tracing::info!(
+                                language = language.name(),
+                                "another run is building the prebuilt files"
+                            );
+                            Instant::now()
+                        });
+                        if since.elapsed() > MAX_WAIT_FOR_ANOTHER {
+                            return None;
+                        }
+                        tokio::time::sleep(POLL).await;
+                    }
                     Claim::Missing(_) if has_failed(&cache, &name) => return None,
                     Claim::Missing(lease) => {
                         // In a group and on a task of its own, so that no tenant pays for it or can cancel it.
@@ -158,30 +173,43 @@ struct Build {
 
 impl Build {
     async fn run_or_log(self, step: Step, lease: Lease) -> Option<Lease> {
-        tracing::info!(language = self.language, "building the toolchain's prebuilt files");
-        let built = self.run(step, lease).await;
+        const WITHOUT: &str = "programs are compiled without prebuilt files";
+        let language = &self.language;
+        tracing::info!(language, "building the toolchain's prebuilt files");
+        let built = match self.run(step).await {
+            Ok((_, out)) if out.status == Status::Cancelled => return None,
+            Ok((sandbox, out)) => self.keep(&sandbox, &out, lease).await,
+            // The build is not at fault, as in a shutdown, so the next try need not wait.
+            Err(error) => {
+                tracing::warn!(language, "{WITHOUT}: {error}");
+                return None;
+            }
+        };
         let cache = self.cache.clone();
         let _ = tokio::task::spawn_blocking(move || cache.evict(PREBUILT_PREFIX, MAX_BYTES)).await;
-        // A shutdown is no reason to wait with the next try.
+        // Runs that have waited are about to mount the folder, and it may have been deleted meanwhile.
+        let _ = make_folder(&self.cache);
         if let Some(error) = built.as_ref().err().filter(|error| **error != Error::stopped()) {
-            tracing::warn!(language = self.language, "programs are compiled without prebuilt files: {error}");
+            tracing::warn!(language, "{WITHOUT}: {error}");
             let marker = self.cache.open_file(&failure_marker(&self.name), OFlags::WRONLY | OFlags::CREATE);
             let _ = marker.and_then(|(file, _)| file.set_modified(std::time::SystemTime::now()));
         }
         built.ok()
     }
 
-    async fn run(&self, step: Step, lease: Lease) -> Result<Lease> {
-        const KEEP: &str = "keep the prebuilt files";
-        let Self { stockade, cache, name, .. } = self;
-        let spec =
-            stockade.engine.planner.for_installing(policy(), stockade.language(&self.language)?, false)?;
+    async fn run(&self, step: Step) -> Result<(Sandbox, ExecOutput)> {
+        let Self { stockade, language, .. } = self;
+        let spec = stockade.engine.planner.for_installing(policy(), stockade.language(language)?, false)?;
         let sandbox = stockade.create(&spec).await?;
         let (program, args) = step.argv.split_first().ok_or("its command is empty").doing("prebuild")?;
         let out = sandbox.install(Command::new(program).args(args)).await?;
-        if out.status == crate::Status::Cancelled {
-            return Err(Error::stopped());
-        } else if !out.success() {
+        Ok((sandbox, out))
+    }
+
+    async fn keep(&self, sandbox: &Sandbox, out: &ExecOutput, lease: Lease) -> Result<Lease> {
+        const KEEP: &str = "keep the prebuilt files";
+        let Self { cache, name, .. } = self;
+        if !out.success() {
             let said = String::from_iter(out.stderr.text().chars().take(300));
             return Err(Error::internal(
                 "prebuild",

@@ -55,6 +55,18 @@ fn a_container_with_a_read_only_proc_sys_runs_code() {
 }
 
 #[test]
+fn a_containers_first_process_is_left_nothing_to_reap() {
+    let first = "import os, subprocess, sys
+subprocess.run(['sh', '-c', '\"$@\"; exit', 'sh', *sys.argv[1:]], check=True)
+try: sys.exit(f'an orphan was left: {os.wait()}')
+except ChildProcessError: pass";
+    let user = ["--user", "--map-root-user"].into_iter().filter(|_| !support::is_root());
+    let container = ["--pid", "--fork", "--mount-proc", "/usr/bin/python3", "-c", first];
+    let caller = Caller::new().under(["unshare"]).under(user).under(container);
+    assert_eq!(exec(&caller, &[], "echo ran")["stdout"], "ran\n");
+}
+
+#[test]
 fn read_only_covers_the_mounts_beneath_a_folder() {
     let Some(cgroup) = Cgroup::new() else { return };
     let data = Data::new();
