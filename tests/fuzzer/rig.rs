@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use stockade::{Builder, Pool};
+use stockade::{Builder, Policy, Pool};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
@@ -50,7 +50,7 @@ impl Rig {
         let interpreter = folder.path().join("interpreter");
         fs::copy(std::env::var_os("FUZZ_INTERPRETER").unwrap(), &interpreter).unwrap();
         let (root, cache) = (Root { mode: Mode::Host, image: None }, Cache::new());
-        let engine = Engine::built_by(builder(&cache)).await;
+        let engine = new_engine(&cache).await;
         Self { engine, origin: Origin::start().await, interpreter, root, cache, _folder: folder }
     }
 
@@ -144,7 +144,7 @@ impl Rig {
             shared.push(Fault::new("a kernel warning", "see the guest's console"));
         }
         if !shared.is_empty() {
-            self.engine = Engine::built_by(builder(&self.cache)).await;
+            self.engine = new_engine(&self.cache).await;
             self.load_image().await;
         }
         findings.extend(shared.into_iter().map(|fault| ((cases.len() == 1).then_some(0), fault)));
@@ -207,6 +207,14 @@ impl Rig {
 
 fn builder(cache: &Cache) -> Builder {
     support::builder().image_cache(cache.path()).package_cache(cache.path())
+}
+
+/// An engine opens the compilers' cache folders for its first long-lived sandbox, and keeps them open. That happens
+/// here, or it would pass for a leak.
+async fn new_engine(cache: &Cache) -> Engine {
+    let engine = Engine::built_by(builder(cache)).await;
+    engine.stockade.sandbox(&Policy::default()).await.unwrap().stop().await;
+    engine
 }
 
 /// Judges the `held` bytes by which the host's memory grew during a hog, whose programs run one at a time.
