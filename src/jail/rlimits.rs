@@ -3,15 +3,15 @@
 use std::io;
 
 use nix::errno::Errno;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, setrlimit};
 
 use crate::error::Context;
-use crate::wire::QUEUE_LIMITS;
+use crate::wire::{limit_queues, set_rlimit};
 use crate::{Error, Layer, Result};
 
 /// The launcher holds a few descriptors for each sandbox.
 pub(super) fn raise_nofile_limit() -> Result<()> {
-    set(Resource::RLIMIT_NOFILE, u64::MAX, u64::MAX).doing("raise the descriptor limit")
+    set_rlimit(Resource::RLIMIT_NOFILE, u64::MAX, u64::MAX).doing("raise the descriptor limit")
 }
 
 /// A host that pipes core dumps to a program ignores every limit but 1. Children inherit this.
@@ -78,11 +78,7 @@ pub(super) fn limit_inotify() -> Result<()> {
 /// These limits count each uid apart. But the soft limits of whoever makes a user namespace cap all of its uids.
 /// `processes` is for a host without cgroups.
 pub(super) fn limit_next_namespace(processes: Option<u32>) -> io::Result<()> {
-    processes.map_or(Ok(()), |processes| set(Resource::RLIMIT_NPROC, u64::from(processes) + 2, u64::MAX))?;
-    QUEUE_LIMITS.into_iter().try_for_each(|(resource, most)| set(resource, most, most))
-}
-
-fn set(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {
-    let hard = hard.min(getrlimit(resource)?.1);
-    Ok(setrlimit(resource, soft.min(hard), hard)?)
+    processes
+        .map_or(Ok(()), |processes| set_rlimit(Resource::RLIMIT_NPROC, u64::from(processes) + 2, u64::MAX))?;
+    limit_queues()
 }

@@ -11,6 +11,7 @@ mod image;
 pub(crate) mod layer;
 mod limit_files;
 mod plan;
+mod rlimits;
 
 use std::ffi::OsString;
 use std::ops::Range;
@@ -21,6 +22,7 @@ pub(crate) use channel::{Channel, KillOnDrop, Received, decode};
 pub(crate) use image::*;
 pub(crate) use limit_files::*;
 pub(crate) use plan::*;
+pub(crate) use rlimits::{limit_queues, set_rlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};

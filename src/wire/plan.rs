@@ -6,7 +6,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::resource::Resource;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -24,9 +23,6 @@ pub(crate) const PREBUILT: &str = "/run/prebuilt";
 pub(crate) const PROGRAMS: &str = "/run/stockade";
 /// The soft `RLIMIT_STACK` that each command starts with.
 pub(crate) const DEFAULT_STACK: u64 = 8 << 20;
-/// Without root these two draw on the caller's own quota, and must leave some of it.
-pub(crate) const QUEUE_LIMITS: [(Resource, u64); 2] =
-    [(Resource::RLIMIT_SIGPENDING, 4096), (Resource::RLIMIT_MSGQUEUE, 400 << 10)];
 /// On the sandbox's own loopback, above the ports that the kernel hands out.
 pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 /// Every kernel has Reno, and lets any user choose it. A host's BBR would pace the packets, which only slows loopback.

@@ -3,13 +3,13 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::SigSet;
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::wire::{
-    Channel, ClockMode, CommandLimits, CommandSpec, DEFAULT_STACK, FromCommand, QUEUE_LIMITS, Role,
-    setup_error,
+    Channel, ClockMode, CommandLimits, CommandSpec, DEFAULT_STACK, FromCommand, Role, limit_queues,
+    set_rlimit, setup_error,
 };
 
 /// What a command has once it is forked. The two steps are in `src/jail/command.rs`.
@@ -85,30 +85,25 @@ impl CommandSetup<'_> {
 /// The same limits for every guest, as far as the caller's hard limits allow. There is none on address space or
 /// file size: runtimes reserve far more of both than they use, so the cgroup and the tmpfs count what is really used.
 fn set_limits() -> io::Result<()> {
-    set(Resource::RLIMIT_NOFILE, 4096, 65536)?;
-    set(Resource::RLIMIT_STACK, DEFAULT_STACK, u64::MAX)?;
+    set_rlimit(Resource::RLIMIT_NOFILE, 4096, 65536)?;
+    set_rlimit(Resource::RLIMIT_STACK, DEFAULT_STACK, u64::MAX)?;
     for resource in [Resource::RLIMIT_AS, Resource::RLIMIT_DATA, Resource::RLIMIT_FSIZE] {
-        set(resource, u64::MAX, u64::MAX)?;
+        set_rlimit(resource, u64::MAX, u64::MAX)?;
     }
-    QUEUE_LIMITS.into_iter().try_for_each(|(resource, most)| set(resource, most, most))?;
-    set(Resource::RLIMIT_RTPRIO, 0, 0)?;
-    set(Resource::RLIMIT_NICE, 0, 0)
+    limit_queues()?;
+    set_rlimit(Resource::RLIMIT_RTPRIO, 0, 0)?;
+    set_rlimit(Resource::RLIMIT_NICE, 0, 0)
 }
 
 /// What can be done without cgroups: a count of tasks, and CPU time for each process.
 fn set_fallback_limits(command: u64, limits: &CommandLimits) -> io::Result<()> {
     // Init counts too.
     let tasks = u64::from(limits.processes) + 1;
-    set(Resource::RLIMIT_NPROC, tasks, tasks)?;
+    set_rlimit(Resource::RLIMIT_NPROC, tasks, tasks)?;
     if let Some(time) = limits.cpu_time {
         let seconds = time.as_secs().saturating_add(1);
-        set(Resource::RLIMIT_CPU, seconds, seconds)?;
+        set_rlimit(Resource::RLIMIT_CPU, seconds, seconds)?;
     }
     // Linux does not enforce RLIMIT_LOCKS, so it can carry the command's id to every descendant.
     Ok(setrlimit(Resource::RLIMIT_LOCKS, command, command)?)
-}
-
-fn set(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {
-    let hard = hard.min(getrlimit(resource)?.1);
-    Ok(setrlimit(resource, soft.min(hard), hard)?)
 }

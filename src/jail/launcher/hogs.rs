@@ -35,10 +35,9 @@ struct Account {
 
 impl Hogs {
     pub fn excuse(&mut self, group: Option<u64>, prewarming: Duration) {
-        group
-            .and_then(|group| self.groups.get_mut(&group))
-            .into_iter()
-            .for_each(|it| it.prewarming += prewarming);
+        if let Some(account) = group.and_then(|group| self.groups.get_mut(&group)) {
+            account.prewarming += prewarming;
+        }
     }
 }
 

@@ -153,9 +153,10 @@ impl Compilation<'_> {
         }
         let sources = place.as_ref().map_or(&self.recipe.files, |place| &place.sources);
         programs::seed(sandbox, sources, self.options.user.as_ref()).await?;
-        let is_own = self.source.compile_command.is_none();
-        let compiler =
-            sandbox.take_prewarmed(|it| is_own && it.compiles() == Some(self.language.language().name()));
+        let uses_languages_command = self.source.compile_command.is_none();
+        let compiler = sandbox.take_prewarmed(|it| {
+            uses_languages_command && it.compiles() == Some(self.language.language().name())
+        });
         let out = job::compile_stage(sandbox, step, compiler, self.compile_options(), self.limits, child_io)
             .await?;
         if let Some(place) = place.filter(|_| out.success() && out.limits_hit.is_empty()) {

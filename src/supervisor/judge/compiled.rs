@@ -122,21 +122,25 @@ impl Compiled {
             ignores_mounts: role != Role::Solution,
         };
         let (out, cached) = compilation.run(&sandbox, step, &mut ChildIo::default()).await?;
-        let (mut out, Recipe { files, compile, values, .. }) = (Some(unless_stopped(Ok(out))?), recipe);
-        if out.as_ref().is_some_and(|out| !out.success()) {
-            return Ok((None, out));
+        let mut out = unless_stopped(Ok(out))?;
+        if !out.success() {
+            return Ok((None, Some(out)));
         }
-        if let Some(files) = cached.or(compile.is_none().then_some(files)) {
-            return Ok((Some(Build { files: Files::Listed(files), paths, values }), out));
-        }
-        match archive(&sandbox.with_file_user(options.user.clone()), &paths).await {
-            Ok(archives) => Ok((Some(Build { files: Files::Archives(archives), paths, values }), out)),
-            Err(error) if error.code() == ErrorCode::Internal || sandbox.is_stopped() => Err(error),
-            Err(error) => {
-                out.iter_mut().for_each(|out| out.add_remark(error.cause(), None));
-                Ok((None, out))
-            }
-        }
+        let Recipe { files, compile, values, .. } = recipe;
+        let files = match cached.or(compile.is_none().then_some(files)) {
+            Some(files) => Files::Listed(files),
+            None => match archive(&sandbox.with_file_user(options.user.clone()), &paths).await {
+                Ok(archives) => Files::Archives(archives),
+                Err(error) if error.code() == ErrorCode::Internal || sandbox.is_stopped() => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    out.add_remark(error.cause(), None);
+                    return Ok((None, Some(out)));
+                }
+            },
+        };
+        Ok((Some(Build { files, paths, values }), Some(out)))
     }
 
     /// Its own, before any case's.
