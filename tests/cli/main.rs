@@ -5,8 +5,8 @@ mod files;
 mod harness;
 mod inspect;
 mod judge;
-#[cfg(feature = "mcp")]
 mod launcher;
+#[cfg(feature = "mcp")]
 mod logging;
 #[cfg(feature = "mcp")]
 mod mcp;
