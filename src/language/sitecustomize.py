@@ -1,6 +1,6 @@
 """Holds an interpreter in its start-up until its script is known, and leaves no trace of itself.
 
-`site` imports this before Python opens the script. It imports nothing that `site` has not.
+`site` imports this before Python opens the script. It leaves no module in `sys.modules` that `site` has not imported.
 """
 
 import os
@@ -26,15 +26,36 @@ def vanish(folder: str) -> "list[str]":
     return modules
 
 
-def preload(modules: "list[str]") -> None:
-    for name in modules:
-        __import__(name)
-    if modules:
-        import gc
+def freeze() -> None:
+    """Exempts all that exists so far from garbage collection. The several collections at exit take most of a short run."""
+    added = {"atexit", "gc"} - set(sys.modules)
+    import atexit
+    import gc
 
-        # Otherwise every collection, and the several at exit, would go through all that was imported.
-        gc.collect()
-        gc.freeze()
+    for name in added:
+        del sys.modules[name]
+    if not hasattr(gc, "freeze"):
+        return
+
+    def unfreeze_if_needed() -> None:
+        # A frozen cache, such as `typing`'s, can keep the program's objects from being finalised, and a file from being
+        # flushed. A program that has caused a full collection has too many objects to list.
+        is_large = gc.get_stats()[2]["collections"] > collections
+        if is_large or any("__del__" in vars(base) for kind in classes() for base in kind.__mro__):
+            gc.unfreeze()
+
+    def classes() -> "list[type]":
+        # By identity, since a metaclass can make its classes unhashable.
+        return list({id(kind): kind for kind in map(type, gc.get_objects())}.values())
+
+    atexit.register(unfreeze_if_needed)
+    gc.collect()
+    collections = gc.get_stats()[2]["collections"]
+    gc.freeze()
+    # The program's globals must be collected at exit, so they go in a module that is not frozen.
+    frozen, main = sys.modules["__main__"], type(sys)("__main__")
+    vars(main).update(vars(frozen))
+    sys.modules.update({name: main for name, module in sys.modules.items() if module is frozen})
 
 
 def read(length: int) -> bytes:
@@ -88,7 +109,9 @@ def hold() -> None:
             if error.name != own.__name__:
                 raise
             missing = error
-        preload(modules)
+        for name in modules:
+            __import__(name)
+        freeze()
         wait(input_file)
     except BaseException as error:  # noqa: BLE001
         # `site` would print this and go on, and the script might not be there.

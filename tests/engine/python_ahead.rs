@@ -15,8 +15,8 @@ import sys
 print(sorted(sys.modules), sys.argv, getattr(sys, "orig_argv", None), sys.path, sorted(sys.path_importer_cache))
 print(sys.flags, sys._getframe().f_back, sys.exc_info(), sys.getrecursionlimit(), len(sys.meta_path))
 print({name: type(value).__name__ for name, value in globals().items()}, __name__, __file__, __spec__)
-import gc, os, signal, subprocess
-print(list(os.environ.items()), os.getcwd(), sorted(os.listdir("/proc/self/fd")), gc.get_freeze_count())
+import os, signal, subprocess
+print(list(os.environ.items()), os.getcwd(), sorted(os.listdir("/proc/self/fd")))
 print(signal.getsignal(signal.SIGINT), [os.get_blocking(fd) for fd in range(3)], oct(os.stat(__file__).st_mode))
 print(subprocess.run("env; find /workspace /run /tmp /home", shell=True, capture_output=True).stdout)
 print(open(__file__).read()[:20], ascii(sys.stdin.buffer.read()))
@@ -79,6 +79,33 @@ async fn a_program_ends_in_the_same_way() {
         "import os\ntry: os.chroot('/nowhere')\nexcept OSError as error: print(error)",
     ];
     compare(&policy(), endings.map(program)).await;
+}
+
+/// What the interpreter had before the program is frozen, and must not keep the program's objects from their end.
+#[tokio::test]
+async fn objects_are_finalised_at_exit_even_if_a_frozen_module_refers_to_them() {
+    let (policy, _folder) = with_module("cache = []\ndef keep(value): cache.append(value)");
+    let stockade = pooled(Pool::new().preload(["heavy"])).await;
+    let finalised =
+        "class A:\n    def __del__(self, write=__import__('os').write): write(1, b'gone')\na = A()";
+    let many = "many = [[] for _ in range(300_000)]";
+    for start in [
+        "",
+        "import heavy",
+        "import heavy; heavy.keep(lambda: 0)",
+        &format!("import heavy; {many}; heavy.keep(lambda: 0)"),
+    ] {
+        let task = program(format!("{start}\n{finalised}"));
+        assert_prints(&from_pool(&stockade, &policy, task.clone(), task).await, "gone");
+    }
+    // A connection has no `__del__` before Python 3.13. Closing it removes the write-ahead log.
+    let task = program(
+        "import heavy, sqlite3\ndef f(): pass\ndb = sqlite3.connect('db')\ndb.executescript('pragma journal_mode=wal; create table t(a)')",
+    );
+    stockade.prepare(&policy, task.clone()).await.unwrap();
+    let sandbox = stockade.sandbox_for(&policy, &task.clone().into()).await.unwrap();
+    assert_prints(&sandbox.spawn(task).await.unwrap().wait().await.unwrap(), "");
+    assert_eq!(sandbox.export(support::public_folder()).await.unwrap(), [std::path::PathBuf::from("db")]);
 }
 
 #[tokio::test]
