@@ -41,6 +41,10 @@ pub enum CliCommand {
     /// Serve many tenants over HTTP
     #[cfg(feature = "service")]
     Serve(crate::cli::serve::Serve),
+    /// List a cluster's nodes, or bring a host's state into it
+    #[cfg(feature = "service")]
+    #[command(subcommand)]
+    Cluster(crate::cli::cluster::ClusterCommand),
     /// Serve the parent process alone. It is for the Python package of the same version
     #[cfg(feature = "service")]
     #[command(hide = true)]
@@ -70,6 +74,8 @@ impl CliCommand {
             Self::Policy(command) => command.wants_json(),
             #[cfg(feature = "service")]
             Self::Serve(serve) => serve.json,
+            #[cfg(feature = "service")]
+            Self::Cluster(command) => command.wants_json(),
             #[cfg(feature = "service")]
             Self::Engine(engine) => engine.json,
             #[cfg(feature = "service")]

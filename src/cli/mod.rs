@@ -1,6 +1,8 @@
 //! The command line, with a module for each subcommand.
 
 mod args;
+#[cfg(feature = "service")]
+mod cluster;
 mod doctor;
 mod image;
 mod image_build;
@@ -47,6 +49,8 @@ fn execute(command: CliCommand) -> Result<u8> {
         CliCommand::Policy(command) => command.execute(),
         #[cfg(feature = "service")]
         CliCommand::Serve(serve) => serve.execute(),
+        #[cfg(feature = "service")]
+        CliCommand::Cluster(command) => block_on(command.execute()),
         #[cfg(feature = "service")]
         CliCommand::Engine(engine) => engine.execute(),
         #[cfg(feature = "service")]

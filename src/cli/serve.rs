@@ -9,7 +9,7 @@ use crate::cli::options::{HostOptions, PolicyOptions};
 use crate::console::{self, StdStream};
 use crate::flags::{LIMITS, limit_flag};
 use crate::logging::LogOptions;
-use crate::service::{self, keys, local_engine};
+use crate::service::{self, ServeOptions, keys, local_engine};
 
 #[derive(Args)]
 pub struct Serve {
@@ -19,6 +19,9 @@ pub struct Serve {
     /// Where to listen [default: 127.0.0.1:7878]
     #[arg(long, value_name = "ADDR|unix:PATH")]
     listen: Option<String>,
+    /// In a cluster, where the other nodes reach this one's peer_listen
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
     /// Check the config, its policies and this host, and exit. It can run beside the service
     #[arg(long)]
     check: bool,
@@ -61,11 +64,19 @@ impl Serve {
         if self.check {
             return super::block_on(self.check(builder));
         }
-        service::serve(builder, self.config.as_deref(), self.listen.as_deref(), &self.log)
+        service::serve(builder, &self.options(), &self.log)
+    }
+
+    fn options(&self) -> ServeOptions<'_> {
+        ServeOptions {
+            config: self.config.as_deref(),
+            listen: self.listen.as_deref(),
+            advertise: self.advertise.as_deref(),
+        }
     }
 
     async fn check(&self, builder: Builder) -> Result<u8> {
-        let report = service::check(builder, self.config.as_deref(), self.listen.as_deref()).await?;
+        let report = service::check(builder, &self.options()).await?;
         if self.json {
             return console::print_result(StdStream::Stdout, console::json_line(&report)?, 0);
         }

@@ -1,7 +1,7 @@
 //! Signed, expiring host names for sandboxes' ports, beneath the operator's wildcard domain.
 //!
 //! The first label is all of the credential: a sandbox's id, a port, an expiry and their HMAC. So each address is an
-//! origin of its own, and works with no cookie. The key lasts as long as the process, as sandboxes do.
+//! origin of its own, and works with no cookie. On a lone host the key lasts as long as the process.
 
 use std::time::Duration;
 
@@ -32,8 +32,9 @@ pub(super) struct WildcardOrigin {
 pub(super) struct Addresses {
     origin: WildcardOrigin,
     key: hmac::Key,
-    /// An expiry counts seconds from here, so that setting the host's clock extends none.
-    epoch: Instant,
+    /// On a lone host an expiry counts seconds from here, so that setting the clock extends none. Nodes share only the
+    /// wall clock.
+    epoch: Option<Instant>,
 }
 
 /// What an address allows.
@@ -50,13 +51,23 @@ impl Addresses {
     pub fn new(origin: WildcardOrigin) -> Result<Self> {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(|cause| internal_error("get random bytes", cause))?;
-        Ok(Self { origin, key: hmac::Key::new(hmac::HMAC_SHA256, &secret), epoch: Instant::now() })
+        Ok(Self { origin, key: hmac::Key::new(hmac::HMAC_SHA256, &secret), epoch: Some(Instant::now()) })
+    }
+
+    /// Every node that has this `secret` takes the others' addresses.
+    pub fn for_cluster(origin: WildcardOrigin, secret: &[u8]) -> Self {
+        Self { origin, key: hmac::Key::new(hmac::HMAC_SHA256, secret), epoch: None }
+    }
+
+    fn now(&self) -> Duration {
+        self.epoch
+            .map_or_else(|| std::time::UNIX_EPOCH.elapsed().unwrap_or_default(), |epoch| epoch.elapsed())
     }
 
     /// An origin that leads to the port for `lifetime`, and for less than a second more.
     pub fn sign(&self, sandbox: &str, port: u16, lifetime: Duration) -> Result<String> {
         let id = hex::decode(sandbox).map_err(|cause| internal_error("sign an address", cause))?;
-        let expiry = u32::try_from((self.epoch.elapsed() + lifetime).as_secs() + 1).unwrap_or(u32::MAX);
+        let expiry = u32::try_from((self.now() + lifetime).as_secs() + 1).unwrap_or(u32::MAX);
         let claims = [&id[..], &port.to_be_bytes(), &expiry.to_be_bytes()].concat();
         let token = [&claims[..], &hmac::sign(&self.key, &claims).as_ref()[..TAG_BYTES]].concat();
         Ok(self.origin.with_label(&BASE32_DNSSEC.encode(&token)))
@@ -85,10 +96,11 @@ impl Addresses {
         bool::from(hmac::sign(&self.key, claims).as_ref()[..TAG_BYTES].ct_eq(tag)).then_some(())?;
         let (id, rest) = claims.split_first_chunk::<ID_BYTES>()?;
         let (port, expiry) = rest.split_first_chunk()?;
+        let expiry = Duration::from_secs(u32::from_be_bytes(expiry.try_into().ok()?).into());
         Some(Grant {
             sandbox: hex::encode(id),
             port: u16::from_be_bytes(*port),
-            expires: self.epoch + Duration::from_secs(u32::from_be_bytes(expiry.try_into().ok()?).into()),
+            expires: Instant::now() + expiry.saturating_sub(self.now()),
             origin: self.origin.with_label(label),
         })
     }

@@ -1,20 +1,18 @@
 //! `stockade serve --check`: all of a start that can be tried beside a service that is running.
 
-use std::path::Path;
-
 use serde::Serialize;
 use stockade::{Builder, Result};
 
 use super::admission::Admission;
+use super::cluster::{self, ClusterSetup};
 use super::config::Config;
 use super::descriptors::DescriptorBudget;
 use super::images::ImageCache;
 use super::privilege::{self, ServiceUser};
 use super::registry_logins::PasswordFiles;
-use super::reloadable_file::ReloadableFile;
 use super::tenants::{self, Tenants};
 use super::tls::Tls;
-use super::{api, listener, state};
+use super::{ServeOptions, api, listener, state};
 
 #[derive(Serialize)]
 pub struct CheckReport {
@@ -23,15 +21,19 @@ pub struct CheckReport {
 }
 
 /// Builds a sandbox of each policy. It listens nowhere, and changes nothing in the state folder.
-pub async fn check(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<CheckReport> {
+pub async fn check(builder: Builder, options: &ServeOptions<'_>) -> Result<CheckReport> {
     privilege::prepare()?;
-    let file = config.map(ReloadableFile::open).transpose()?;
-    let mut config = file.as_ref().map_or_else(|| Ok(Config::default()), Config::read)?;
+    let (_, mut config) = options.read_config()?;
     config.ensure_a_tenant()?;
     let budget = DescriptorBudget::new(&config.settings)?;
     let warnings = config.warnings().chain(budget.shortfall(&config)).collect();
     let Config { settings, tenants: mut configs, metrics_keys } = config;
-    listener::check(listen.unwrap_or(&settings.listen)).await?;
+    listener::check(options.listen.unwrap_or(&settings.listen), "--listen").await?;
+    if let Some((config, setup)) = settings.cluster.as_ref().zip(ClusterSetup::read(&settings)?) {
+        listener::check(&config.peer_listen, "cluster.peer_listen").await?;
+        cluster::check_advertised(config, options.advertise)?;
+        setup.check().await?;
+    }
     let policies = tenants::load_policies(&configs)?;
     PasswordFiles::default().read_into(&mut configs)?;
     settings.tls.as_ref().map(Tls::load).transpose()?;

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use stockade::{Limits, Policy, Result};
 
 use super::addresses::WildcardOrigin;
+use super::cluster::config::{ClusterConfig, StorageConfig};
 use super::config_error;
 use super::cors::CorsOrigin;
 use super::images::{ImagePattern, RegistryName};
@@ -43,6 +44,8 @@ pub(super) struct Settings {
     pub http: HttpConfig,
     pub pool: PoolConfig,
     pub ports: PortsConfig,
+    pub cluster: Option<ClusterConfig>,
+    pub storage: Option<StorageConfig>,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,6 +64,8 @@ struct ConfigFile {
     pool: PoolConfig,
     #[serde(deserialize_with = "table")]
     ports: PortsConfig,
+    cluster: Option<Table<ClusterConfig>>,
+    storage: Option<Table<StorageConfig>>,
     tenants: BTreeMap<Name, Table<TenantConfig>>,
 }
 
@@ -83,6 +88,8 @@ pub(super) struct HostConfig {
     pub save_timeout: Timeout,
     /// Without it, as many as there are cores.
     pub max_running_jobs: Option<NonZero<usize>>,
+    /// Without it, as many as the limit on open files allows.
+    pub max_sandboxes: Option<u32>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -180,6 +187,7 @@ impl Default for HostConfig {
             drain_timeout: half_a_minute,
             save_timeout: Timeout(Duration::from_secs(120)),
             max_running_jobs: None,
+            max_sandboxes: None,
         }
     }
 }
@@ -277,6 +285,10 @@ impl Config {
             return Ok(None);
         }
         let given = std::env::var_os(KEY_VARIABLE);
+        if given.is_none() && self.settings.cluster.is_some() {
+            return Err(config_error("the config has no tenant, and each node would make a key of its own")
+                .with_hint(format!("Add a tenant, or give every node the same {KEY_VARIABLE}")));
+        }
         let made = given.is_none().then(keys::generate).transpose()?;
         let key = given.or(made.clone().map(Into::into)).unwrap_or_default();
         if key.is_empty() || !key.as_bytes().iter().all(u8::is_ascii_graphic) {
@@ -313,7 +325,20 @@ impl Config {
     }
 
     fn check(&self) -> Result<(), String> {
-        let Settings { host, http, .. } = &self.settings;
+        let Settings { host, http, cluster, storage, .. } = &self.settings;
+        match (cluster, storage) {
+            (Some(cluster), Some(_)) => cluster.check()?,
+            (Some(_), None) => {
+                return Err("[cluster] needs [storage], with the url of a store that all nodes share".into());
+            }
+            (None, Some(_)) => {
+                return Err(
+                    "[storage] needs [cluster], whose database lists what is stored. One node is enough"
+                        .into(),
+                );
+            }
+            (None, None) => {}
+        }
         let sizes = [
             ("host.max_memory", host.max_memory),
             ("http.max_body", Some(http.max_body)),
@@ -386,6 +411,8 @@ impl ConfigFile {
             http: self.http,
             pool: self.pool,
             ports: self.ports,
+            cluster: self.cluster.map(|Table(cluster)| cluster.relative_to(folder)),
+            storage: self.storage.map(|Table(storage)| storage.relative_to(folder)),
         };
         Config { settings, tenants, metrics_keys: self.metrics_key_sha256 }
     }

@@ -18,7 +18,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use transport::Transport;
+pub(super) use transport::Transport;
 
 use super::Service;
 use super::api::Routers;
@@ -26,6 +26,7 @@ use super::audience::Audience;
 use super::failure::{ErrorBody, Failure};
 use super::listener::{ClientStream, Listener};
 use super::request_scope::{self, RequestScope};
+use super::tls::Tls;
 
 const MAX_HEADER_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;
@@ -53,17 +54,30 @@ impl Connections {
         self.table.count()
     }
 
+    /// Closes the idle connections, and each other one after its current response.
+    pub fn start_closing(&self) {
+        self.closing.cancel();
+    }
+
     /// Waits until every connection has finished its current response.
     pub async fn close(&self) {
-        self.closing.cancel();
+        self.start_closing();
         self.tasks.close();
         self.tasks.wait().await;
     }
 }
 
+/// Who connects to a listener.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Side {
+    Clients,
+    /// The cluster's other nodes.
+    Peers,
+}
+
 /// While the connection table is full, new clients wait in the listen backlog.
-pub(super) async fn accept(service: Arc<Service>, listener: Listener) {
-    let router = Routers::new(&service);
+pub(super) async fn accept(service: Arc<Service>, listener: Listener, side: Side) {
+    let router = Routers::new(&service, side);
     let mut is_failing = false;
     loop {
         let accepted = listener.accept().await;
@@ -98,7 +112,11 @@ async fn serve_until_evicted(
     let mut transport = None;
     let serving = async {
         let client_timeout = service.settings.http.client_timeout.0;
-        let opened = Transport::open(stream, service.tls.as_ref(), client_timeout).await?;
+        let tls = match router.side {
+            Side::Clients => service.tls.as_ref().map(Tls::acceptor),
+            Side::Peers => Some(service.state.cluster()?.acceptor.clone()),
+        };
+        let opened = Transport::open(stream, tls, client_timeout).await?;
         serve(&service, router, transport.insert(opened), &connection).await
     };
     tokio::select! {
@@ -136,17 +154,22 @@ async fn serve(
     transport: &mut Transport,
     connection: &Arc<Connection>,
 ) -> Option<()> {
-    let (shared, for_requests) = (transport.clone(), connection.clone());
+    let (shared, for_requests, requests) = (transport.clone(), connection.clone(), service.requests.clone());
+    let is_node = service.state.cluster().is_some();
     let handler = service_fn(move |mut request: Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(for_requests.clone());
         let response = TowerToHyperService::new(router.for_request(&request)).call(request);
         let (transport, connection) = (shared.clone(), for_requests.clone());
+        // A draining node passes requests on, and its clients have to find another before it exits.
+        let is_leaving = is_node && requests.is_closed();
         transport.expect_response(true);
         async move {
             let response = response.await;
             transport.expect_response(false);
             response.map(|mut response| {
-                if response.status() != StatusCode::SWITCHING_PROTOCOLS && !connection.may_stay_open() {
+                if response.status() != StatusCode::SWITCHING_PROTOCOLS
+                    && (is_leaving || !connection.may_stay_open())
+                {
                     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
                 }
                 response

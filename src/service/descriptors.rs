@@ -38,6 +38,8 @@ pub(super) struct DescriptorBudget {
     pub connections: usize,
     pub pool: config::PoolConfig,
     pub sandboxes: u32,
+    /// The operator's cap, which may be lower.
+    pub host_sandboxes: u32,
     /// The descriptors that commands, interpreters and file calls reserve from.
     pub work: u64,
 }
@@ -57,22 +59,34 @@ impl DescriptorBudget {
     /// and `work`.
     pub fn new(settings: &config::Settings) -> Result<Self> {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        if limit < MIN_LIMIT {
+        // A node's connection may have a second one to another node.
+        let (min_limit, overhead, per_connection) = match settings.cluster {
+            Some(_) => (4 * MIN_LIMIT, FIXED_OVERHEAD + super::cluster::DESCRIPTORS, 2),
+            None => (MIN_LIMIT, FIXED_OVERHEAD, 1),
+        };
+        if limit < min_limit {
             return Err(config_error(format!(
-                "the limit of {limit} open files is under the {MIN_LIMIT} that the service needs. {FIX}"
+                "the limit of {limit} open files is under the {min_limit} that the service needs. {FIX}"
             )));
         }
-        let available = limit - FIXED_OVERHEAD;
+        let available = limit - overhead;
         let count = |count: u64| usize::try_from(count).unwrap_or(usize::MAX);
-        let connections = settings.http.max_connections.get().min(count(available / 4) - SPARE_CONNECTIONS);
+        let connections = settings
+            .http
+            .max_connections
+            .get()
+            .min(count(available / 4 / per_connection) - SPARE_CONNECTIONS);
         let pool = settings.pool.size.unwrap_or(DEFAULT_POOL).min(count(available / 8 / PER_POOLED_SANDBOX));
-        let half =
-            (available - (connections + SPARE_CONNECTIONS) as u64 - pool as u64 * PER_POOLED_SANDBOX) / 2;
+        let half = (available
+            - (connections + SPARE_CONNECTIONS) as u64 * per_connection
+            - pool as u64 * PER_POOLED_SANDBOX)
+            / 2;
         Ok(Self {
             limit,
             connections,
             pool: config::PoolConfig { size: Some(pool), ..settings.pool.clone() },
             sandboxes: u32::try_from(half / PER_SANDBOX).unwrap_or(u32::MAX),
+            host_sandboxes: settings.host.max_sandboxes.unwrap_or(u32::MAX),
             work: half,
         })
     }

@@ -38,6 +38,10 @@ pub(super) struct Failure {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     request_id: Option<String>,
+    /// In a 410 for a sandbox that was lost with its node: the snapshot from which to make a new one, if it has any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false, value_type = Option<String>)]
+    last_snapshot: Option<Box<str>>,
 }
 
 /// The body of every error.
@@ -61,16 +65,26 @@ impl Failure {
             Unavailable | LayerUnavailable | InvalidPolicy => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        let request_id = RequestScope::current().map(|scope| scope.id.to_string());
-        Self {
+        let failure = Self {
             status,
             is_lack_of_room: false,
             code,
             message: printable(&message.into()),
             field: None,
             hint: None,
-            request_id,
-        }
+            request_id: None,
+            last_snapshot: None,
+        };
+        failure.for_this_request()
+    }
+
+    /// For one that was made on another task.
+    pub fn for_this_request(self) -> Self {
+        Self { request_id: RequestScope::current().map(|scope| scope.id.to_string()), ..self }
+    }
+
+    pub fn with_last_snapshot(self, id: Option<String>) -> Self {
+        Self { last_snapshot: id.map(Into::into), ..self }
     }
 
     pub fn invalid(field: &str, why: impl Into<String>) -> Self {

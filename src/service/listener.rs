@@ -3,9 +3,12 @@
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use rustix::net::sockopt;
 use stockade::Result;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 use tokio_util::either::Either;
@@ -22,28 +25,39 @@ pub(super) enum Listener {
 }
 
 /// Whether the address is well formed. It may be in use, by the service that this config is for.
-pub(super) async fn check(address: &str) -> Result<()> {
+pub(super) async fn check(address: &str, setting: &str) -> Result<()> {
     let checked = match address.strip_prefix("unix:") {
         Some(path) => {
             std::path::absolute(path).and_then(|path| fs::metadata(path.parent().unwrap_or(&path))).map(drop)
         }
         None => tokio::net::lookup_host(address).await.map(drop),
     };
-    checked.map_err(|cause| cannot_listen(address, &cause))
+    checked.map_err(|cause| cannot_listen(address, setting, &cause))
 }
 
-fn cannot_listen(address: &str, cause: &io::Error) -> stockade::Error {
-    let fix = "Give a free address as HOST:PORT or unix:PATH, such as --listen 127.0.0.1:7879";
+/// TCP keepalive detects the other end's having vanished without closing.
+pub(super) fn set_tcp_options(socket: impl AsFd) -> io::Result<()> {
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(30))?;
+    Ok(sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(5))?)
+}
+
+fn cannot_listen(address: &str, setting: &str, cause: &io::Error) -> stockade::Error {
+    let fix = match setting {
+        "--listen" => "Give a free address as HOST:PORT or unix:PATH, such as --listen 127.0.0.1:7879".into(),
+        key => format!("Give {key} a free address as HOST:PORT"),
+    };
     config_error(format!("cannot listen on {address:?}: {cause}. {fix}"))
 }
 
 impl Listener {
-    pub async fn bind(address: &str) -> Result<Self> {
+    pub async fn bind(address: &str, setting: &str) -> Result<Self> {
         let bound = match address.strip_prefix("unix:") {
             Some(path) => Self::unix(path.as_ref()).await,
             None => Self::tcp(address).await,
         };
-        bound.map_err(|cause| cannot_listen(address, &cause))
+        bound.map_err(|cause| cannot_listen(address, setting, &cause))
     }
 
     async fn tcp(address: &str) -> io::Result<Self> {
@@ -52,11 +66,8 @@ impl Listener {
         let address = *found.iter().min_by_key(|address| address.is_ipv6()).ok_or(ErrorKind::NotFound)?;
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        // Accepted sockets inherit these. TCP keepalive detects a client that vanished without closing.
-        socket.set_nodelay(true)?;
-        socket.set_keepalive(true)?;
-        rustix::net::sockopt::set_tcp_keepidle(&socket, std::time::Duration::from_secs(30))?;
-        rustix::net::sockopt::set_tcp_keepintvl(&socket, std::time::Duration::from_secs(5))?;
+        // Accepted sockets inherit these.
+        set_tcp_options(&socket)?;
         socket.bind(address)?;
         let address = socket.local_addr()?;
         Ok(Self::Tcp(socket.listen(LISTEN_BACKLOG)?, address))
@@ -89,6 +100,13 @@ impl Listener {
         match self {
             Self::Tcp(_, address) => format!("{}://{address}", if has_tls { "https" } else { "http" }),
             Self::Unix(_, path) => format!("unix:{}", path.display()),
+        }
+    }
+
+    pub fn host_and_port(&self) -> String {
+        match self {
+            Self::Tcp(_, address) => address.to_string(),
+            Self::Unix(..) => String::new(),
         }
     }
 

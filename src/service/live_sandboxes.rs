@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
 use stockade::{Error, ErrorCode, Sandbox};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, RwLock, Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::admission::Permit;
+use super::cluster::{Cluster, Ownership};
 use super::failure::{ApiResult, Failure};
 use super::interpreters::Interpreters;
 use super::parking::ParkedSandbox;
@@ -23,16 +24,20 @@ use super::{keys, lock};
 const MAX_PORT_CONNECTIONS: usize = 128;
 
 #[derive(Default)]
-pub(super) struct SandboxTable(Mutex<Entries>);
+pub(super) struct SandboxTable {
+    entries: Mutex<Entries>,
+    /// The sandboxes are being parked, and a new one would be lost. Its lock keeps that from starting while one is added.
+    is_closed: RwLock<bool>,
+}
 
 #[derive(Default)]
 struct Entries {
     by_id: HashMap<String, Arc<LiveSandbox>>,
     /// They count against the tenant's cap too.
     parked: HashMap<String, Arc<ParkedSandbox>>,
+    /// Those that this node has taken from the cluster, for as long as a request is restoring them.
+    claimed: HashMap<String, Weak<ParkedSandbox>>,
     pending: usize,
-    /// The sandboxes are being parked, and a new one would be lost.
-    is_closed: bool,
 }
 
 pub(super) struct LiveSandbox {
@@ -49,13 +54,15 @@ pub(super) struct LiveSandbox {
     /// Its client has yet to be told that a restart ended its commands, and its interpreters.
     pub must_tell_command: AtomicBool,
     pub must_tell_cell: AtomicBool,
+    /// Only in a cluster.
+    pub ownership: Option<Arc<Ownership>>,
     pub account: Arc<SandboxAccount>,
     pub adoptions: Adoptions,
     pub interpreters: Interpreters,
     pub shell: ShellReservation,
     port_connections: Arc<Semaphore>,
     /// The requests that use it now, and when the last one ended.
-    activity: Mutex<(usize, Instant)>,
+    activity: watch::Sender<(usize, Instant)>,
     config_changed: Notify,
     /// Its slot under the host's cap, held until it has stopped.
     slot: Mutex<Option<OwnedSemaphorePermit>>,
@@ -73,67 +80,88 @@ pub(super) struct Registration {
     pub request: Arc<serde_json::Value>,
     /// The one that it takes the place of.
     pub parked: Option<Arc<ParkedSandbox>>,
+    /// The tenant's snapshot that it was made from.
+    pub snapshot: Option<String>,
 }
 
 /// A slot under the tenant's and the host's caps, for a sandbox that is being created.
-pub(super) struct QuotaSlot(Arc<Tenant>, Option<OwnedSemaphorePermit>);
+pub(super) struct QuotaSlot {
+    tenant: Arc<Tenant>,
+    on_host: Option<OwnedSemaphorePermit>,
+    in_cluster: Option<Arc<Ownership>>,
+}
 
 /// Keeps a sandbox from counting as idle.
 pub(super) struct ActivityGuard(Arc<LiveSandbox>);
 
+impl Entries {
+    fn remove_parked(&mut self, id: &str) {
+        self.parked.remove(id);
+        self.claimed.remove(id);
+    }
+}
+
 impl SandboxTable {
     pub fn get(&self, id: &str) -> ApiResult<Arc<LiveSandbox>> {
-        lock(&self.0).by_id.get(id).cloned().ok_or_else(no_such_sandbox)
+        lock(&self.entries).by_id.get(id).cloned().ok_or_else(no_such_sandbox)
     }
 
     pub fn has(&self, id: &str) -> bool {
-        lock(&self.0).by_id.contains_key(id)
+        lock(&self.entries).by_id.contains_key(id)
     }
 
     pub fn remove(&self, id: &str) -> ApiResult<Arc<LiveSandbox>> {
-        lock(&self.0).by_id.remove(id).ok_or_else(no_such_sandbox)
+        lock(&self.entries).by_id.remove(id).ok_or_else(no_such_sandbox)
     }
 
     /// Oldest first.
     pub fn list(&self) -> Vec<Arc<LiveSandbox>> {
-        let mut all = Vec::from_iter(lock(&self.0).by_id.values().cloned());
+        let mut all = Vec::from_iter(lock(&self.entries).by_id.values().cloned());
         all.sort_unstable_by_key(|live| live.created);
         all
     }
 
     /// Lists them for the last time.
-    pub fn close(&self) -> Vec<Arc<LiveSandbox>> {
-        lock(&self.0).is_closed = true;
+    pub async fn close(&self) -> Vec<Arc<LiveSandbox>> {
+        *self.is_closed.write().await = true;
         self.list()
     }
 
     pub fn count(&self) -> usize {
-        lock(&self.0).by_id.len()
+        lock(&self.entries).by_id.len()
     }
 
     /// It has no effect on one that is listed already.
     pub fn add_parked(&self, parked: ParkedSandbox) {
-        let mut table = lock(&self.0);
+        let mut table = lock(&self.entries);
         if !table.by_id.contains_key(&parked.id) {
             table.parked.entry(parked.id.clone()).or_insert(parked.into());
         }
     }
 
+    pub fn add_claimed(&self, parked: ParkedSandbox) -> Arc<ParkedSandbox> {
+        let (mut table, parked) = (lock(&self.entries), Arc::new(parked));
+        table.claimed.retain(|_, claimed| claimed.strong_count() > 0);
+        table.claimed.insert(parked.id.clone(), Arc::downgrade(&parked));
+        parked
+    }
+
     pub fn parked(&self, id: &str) -> Option<Arc<ParkedSandbox>> {
-        lock(&self.0).parked.get(id).cloned()
+        let table = lock(&self.entries);
+        table.parked.get(id).cloned().or_else(|| table.claimed.get(id)?.upgrade())
     }
 
     pub fn remove_parked(&self, id: &str) {
-        lock(&self.0).parked.remove(id);
+        lock(&self.entries).remove_parked(id);
     }
 
     pub fn list_parked(&self) -> Vec<Arc<ParkedSandbox>> {
-        lock(&self.0).parked.values().cloned().collect()
+        lock(&self.entries).parked.values().cloned().collect()
     }
 
     /// Makes each sandbox check its idle timeout and its policy again, after a reload.
     pub fn notify_config_changed(&self) {
-        lock(&self.0).by_id.values().for_each(|live| live.config_changed.notify_one());
+        lock(&self.entries).by_id.values().for_each(|live| live.config_changed.notify_one());
     }
 }
 
@@ -145,16 +173,28 @@ pub(super) fn no_such_sandbox() -> Failure {
 
 impl QuotaSlot {
     /// A parked sandbox has its place under the tenant's cap already.
-    pub fn reserve(tenant: &Arc<Tenant>, is_parked: bool) -> ApiResult<Self> {
-        let max = tenant.effective().config.max_sandboxes;
-        let mut table = lock(&tenant.sandboxes.0);
-        if !is_parked && table.by_id.len() + table.parked.len() + table.pending >= max as usize {
-            return Err(Failure::over_quota(format!("you are at your cap of {max} sandboxes"))
-                .with_hint("Delete one"));
+    pub async fn reserve(
+        tenant: &Arc<Tenant>,
+        cluster: Option<&Arc<Cluster>>,
+        parked: Option<&ParkedSandbox>,
+    ) -> ApiResult<Self> {
+        let at_cap = |max| {
+            Failure::over_quota(format!("you are at your cap of {max} sandboxes")).with_hint("Delete one")
+        };
+        let (effective, mut in_cluster) =
+            (tenant.effective(), parked.and_then(|parked| parked.ownership.clone()));
+        if let (Some(cluster), None) = (cluster, parked) {
+            let max = effective.cluster_sandboxes;
+            in_cluster =
+                Some(cluster.reserve_sandbox(&tenant.name, max).await?.ok_or_else(|| at_cap(max))?.into());
         }
-        let slot = tenant.account.admit_sandbox()?;
+        let (max, mut table) = (effective.config.max_sandboxes, lock(&tenant.sandboxes.entries));
+        if parked.is_none() && table.by_id.len() + table.parked.len() + table.pending >= max as usize {
+            return Err(at_cap(max));
+        }
+        let on_host = Some(tenant.account.admit_sandbox()?);
         table.pending += 1;
-        Ok(Self(tenant.clone(), Some(slot)))
+        Ok(Self { tenant: tenant.clone(), on_host, in_cluster })
     }
 
     /// `restore_permit` covers the files restored from a snapshot until they are measured. The sandbox is
@@ -162,18 +202,21 @@ impl QuotaSlot {
     pub async fn register(
         mut self,
         sandbox: Sandbox,
-        Registration { policy, labels, request, parked }: Registration,
+        Registration { policy, labels, request, parked, snapshot }: Registration,
         restore_permit: Option<Permit>,
         image_permit: Option<Permit>,
     ) -> ApiResult<Arc<LiveSandbox>> {
+        let known_id =
+            parked.as_ref().map(|parked| &parked.id).or(self.in_cluster.as_ref().map(|owned| &owned.id));
         let live = Arc::new(LiveSandbox {
-            id: parked.as_ref().map_or_else(keys::new_id, |parked| Ok(parked.id.clone()))?,
+            id: known_id.cloned().map_or_else(keys::new_id, Ok)?,
+            ownership: self.in_cluster.take(),
             created: parked.as_ref().map_or_else(SystemTime::now, |parked| parked.record.created),
             restored: parked.is_some().then(SystemTime::now),
             must_tell_command: parked.is_some().into(),
             must_tell_cell: parked.is_some().into(),
             request,
-            account: SandboxAccount::new(&self.0.account, sandbox.clone(), &policy.policy),
+            account: SandboxAccount::new(&self.tenant.account, sandbox.clone(), &policy.policy),
             policy,
             sandbox,
             labels,
@@ -182,30 +225,39 @@ impl QuotaSlot {
             shell: ShellReservation::default(),
             port_connections: Semaphore::new(MAX_PORT_CONNECTIONS).into(),
             stopped: CancellationToken::new(),
-            activity: Mutex::new((0, Instant::now())),
+            activity: watch::Sender::new((0, Instant::now())),
             config_changed: Notify::new(),
-            slot: Mutex::new(self.1.take()),
+            slot: Mutex::new(self.on_host.take()),
             image_permit: Mutex::new(image_permit),
             is_removed: AtomicBool::new(false),
         });
         if restore_permit.is_some() {
             live.account.measure().await;
         }
-        let mut table = lock(&self.0.sandboxes.0);
-        if table.is_closed {
+        let is_closed = self.tenant.sandboxes.is_closed.read().await;
+        if *is_closed {
             return Err(Failure::draining());
         }
-        table.parked.remove(&live.id);
+        // Before any request can change its files, which a crash would then silently undo.
+        if let Some(ownership) = &live.ownership {
+            let description = super::api::describe_sandbox(&live);
+            match parked {
+                Some(_) => ownership.confirm_restored(&description).await?,
+                None => ownership.confirm_new(&description, live.created, snapshot).await?,
+            }
+        }
+        let mut table = lock(&self.tenant.sandboxes.entries);
+        table.remove_parked(&live.id);
         table.by_id.insert(live.id.clone(), live.clone());
         drop(table);
-        tokio::spawn(stop_when_expired(self.0.clone(), live.clone()));
+        tokio::spawn(stop_when_expired(self.tenant.clone(), live.clone()));
         Ok(live)
     }
 }
 
 impl Drop for QuotaSlot {
     fn drop(&mut self) {
-        lock(&self.0.sandboxes.0).pending -= 1;
+        lock(&self.tenant.sandboxes.entries).pending -= 1;
     }
 }
 
@@ -214,7 +266,9 @@ async fn stop_when_expired(tenant: Arc<Tenant>, live: Arc<LiveSandbox>) {
     let expired = async {
         loop {
             let (effective, now) = (tenant.effective(), Instant::now());
-            let (users, since) = *lock(&live.activity);
+            let (users, since) = *live.activity.borrow();
+            // Nobody could use it while the node's lease had lapsed.
+            let since = live.ownership.as_ref().map_or(since, |owned| owned.node().last_lapse().max(since));
             let deadline = if users == 0 { since } else { now } + effective.config.idle_timeout.0;
             if deadline <= now || !tenant.has(&live.policy) {
                 break;
@@ -231,20 +285,39 @@ async fn stop_when_expired(tenant: Arc<Tenant>, live: Arc<LiveSandbox>) {
             live.is_removed.store(true, Ordering::Relaxed);
         }
         () = live.sandbox.stopped() => {}
+        Some(()) = async { live.ownership.as_ref()?.node().removed.cancelled().await; Some(()) } => {}
     }
     let _ = tenant.sandboxes.remove(&live.id);
     live.stop().await;
+    if let Some(ownership) = live.ownership.as_ref().filter(|_| live.is_removed.load(Ordering::Relaxed)) {
+        ownership.delete_eventually().await;
+    }
 }
 
 impl LiveSandbox {
     pub fn mark_active(self: &Arc<Self>) -> ActivityGuard {
-        lock(&self.activity).0 += 1;
+        self.activity.send_modify(|(users, _)| *users += 1);
         ActivityGuard(self.clone())
+    }
+
+    /// Resolves once no request uses it.
+    pub async fn unused(&self) {
+        // It fails only without a sender, and `self` has one.
+        let _ = self.activity.subscribe().wait_for(|(users, _)| *users == 0).await;
+    }
+
+    /// Whether the cluster counts it as lost. It is about to be stopped.
+    pub fn is_disowned(&self) -> bool {
+        self.ownership.as_ref().is_some_and(|owned| owned.node().removed.is_cancelled())
     }
 
     pub async fn delete(&self) {
         self.is_removed.store(true, Ordering::Relaxed);
         self.stop().await;
+        if let Some(ownership) = &self.ownership {
+            // So that the client's next request finds the place free. `stop_when_expired` keeps trying.
+            let _ = ownership.delete().await;
+        }
     }
 
     async fn stop(&self) {
@@ -294,7 +367,6 @@ impl std::ops::Deref for ActivityGuard {
 
 impl Drop for ActivityGuard {
     fn drop(&mut self) {
-        let mut activity = lock(&self.0.activity);
-        *activity = (activity.0 - 1, Instant::now());
+        self.0.activity.send_modify(|activity| *activity = (activity.0 - 1, Instant::now()));
     }
 }

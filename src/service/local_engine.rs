@@ -81,9 +81,9 @@ async fn run(builder: Builder, options: EngineOptions<'_>, parent_gone: oneshot:
     let has_lasting_state = options.state_dir.is_some();
     let (folder, key) = (TempFolder::create()?, keys::generate()?);
     let socket = folder.path.join("socket");
-    let listener = Listener::bind(&format!("unix:{}", socket.display())).await?;
+    let listener = Listener::bind(&format!("unix:{}", socket.display()), "--listen").await?;
     let service = Arc::new(start(builder, options, &folder, &key).await?);
-    let accepting = tokio::spawn(connections::accept(service.clone(), listener));
+    let accepting = tokio::spawn(connections::accept(service.clone(), listener, connections::Side::Clients));
     if announce(&socket, &key).is_ok() {
         tokio::select! { _ = parent_gone => (), _ = terminate.recv() => () }
     }

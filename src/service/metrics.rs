@@ -26,6 +26,7 @@ pub(super) struct Metrics {
     responses: IntCounterVec,
     reloads: IntCounterVec,
     evictions: IntCounter,
+    forwards: IntCounter,
     runs: IntCounterVec,
     refusals: IntCounterVec,
     durations: HistogramVec,
@@ -56,6 +57,10 @@ impl Metrics {
                 &host_registry,
                 IntCounter::new("evictions_total", "Connections closed to make room"),
             )?,
+            forwards: register(
+                &host_registry,
+                IntCounter::new("forwarded_total", "Requests that another node answered"),
+            )?,
             runs: counter("tenant_runs_total", "Runs, by how they ended", &[TENANT_LABEL, "status"])?,
             refusals: counter("tenant_refusals_total", "Requests that got a 429", &[TENANT_LABEL])?,
             durations: register(&tenant_registry, HistogramVec::new(durations, &[TENANT_LABEL]))?,
@@ -74,6 +79,10 @@ impl Metrics {
 
     pub fn count_eviction(&self) {
         self.evictions.inc();
+    }
+
+    pub fn count_forward(&self) {
+        self.forwards.inc();
     }
 
     pub fn count_refusal(&self, tenant: &str) {
@@ -98,7 +107,8 @@ async fn add_usage(registry: &Registry, service: &Service, shown: &[Arc<Tenant>]
     let cpu = Opts::new("tenant_cpu_seconds_total", "CPU time of all that ran in sandboxes");
     let cpu = register(registry, CounterVec::new(cpu, &[TENANT_LABEL]))?;
     let queued = gauge("tenant_queued_jobs", "Stored jobs that wait", &[TENANT_LABEL])?;
-    let stored = gauge("tenant_stored_bytes", "Bytes in the state folder", &[TENANT_LABEL, "kind"])?;
+    let stored =
+        gauge("tenant_stored_bytes", "Bytes that count against each quota", &[TENANT_LABEL, "kind"])?;
     for tenant in shown {
         // The other series are most needed when the disk or the launcher has failed.
         let found = usage::of(service, tenant).await.inspect_err(|error| tracing::warn!("{error}"));
@@ -143,6 +153,23 @@ pub(super) async fn render(service: &Service, shown: &[Arc<Tenant>]) -> Result<S
     }
     host("memory_capacity_bytes", "Memory that can be promised", quota.memory as f64)?;
     host("connections", "Open connections", service.connections.count() as f64)?;
+    host(
+        "utilization",
+        "The largest share of commands, memory or sandboxes that is taken or waited for",
+        service.admission.utilization(),
+    )?;
+    if let Some(cluster) = service.state.cluster() {
+        let (nodes, queued_jobs) = cluster.totals().await;
+        host("cluster_nodes", "Nodes of the cluster", nodes as f64)?;
+        host(
+            "cluster_lease_valid",
+            "1 while this node may admit work",
+            u8::from(cluster.node().admits_work()).into(),
+        )?;
+        queued_jobs
+            .map(|jobs| host("cluster_queued_jobs", "Stored jobs that wait, on all nodes", jobs as f64))
+            .transpose()?;
+    }
     let pool = service.stockade.pool_stats();
     host("pool_ready", "Sandboxes that are built ahead", pool.ready as f64)?;
     let totals = [

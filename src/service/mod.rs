@@ -9,6 +9,7 @@ mod audience;
 mod audit;
 mod blobs;
 mod check;
+mod cluster;
 mod config;
 mod connections;
 mod cors;
@@ -49,8 +50,10 @@ use admission::Admission;
 use audience::Audience;
 use audit::{AuditLog, Outcome, RunInfo};
 pub use check::check;
+use cluster::ClusterSetup;
+pub use cluster::admin as cluster_admin;
 use config::{Config, Settings};
-use connections::Connections;
+use connections::{Connections, Side};
 use descriptors::DescriptorBudget;
 use images::ImageCache;
 use listener::Listener;
@@ -64,7 +67,9 @@ use stockade::{Builder, Error, ErrorCode, Result, Stockade};
 use tenants::Tenants;
 use tls::Tls;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::task::TaskTracker;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tracing::{error, info, warn};
 
 use crate::console;
@@ -105,12 +110,34 @@ impl Service {
     }
 }
 
+/// What the command line says.
+pub struct ServeOptions<'a> {
+    pub config: Option<&'a Path>,
+    pub listen: Option<&'a str>,
+    pub advertise: Option<&'a str>,
+}
+
+impl ServeOptions<'_> {
+    fn read_config(&self) -> Result<(Option<ReloadableFile>, Config)> {
+        let file = self.config.map(ReloadableFile::open).transpose()?;
+        let config = file.as_ref().map_or_else(|| Ok(Config::default()), Config::read)?;
+        if let Some(address) = self.advertise {
+            let checked =
+                config.settings.cluster.as_ref().ok_or("it goes only with a config that has [cluster]");
+            checked
+                .and(cluster::config::check_address(address))
+                .map_err(|why| config_error(format!("--advertise: {why}")))?;
+        }
+        Ok((file, config))
+    }
+}
+
 /// Serves until SIGTERM or SIGINT, and returns the exit status.
-pub fn serve(builder: Builder, config: Option<&Path>, listen: Option<&str>, log: &LogOptions) -> Result<u8> {
+pub fn serve(builder: Builder, options: &ServeOptions<'_>, log: &LogOptions) -> Result<u8> {
     privilege::prepare()?;
     log.install(LogLevel::Info)?;
     // The last error goes through the log too, so that it is in the log's format and cannot block the exit.
-    let outcome = serve_and_flush_audit(builder, config, listen).inspect_err(log_fatal);
+    let outcome = serve_and_flush_audit(builder, options).inspect_err(log_fatal);
     Ok(outcome.map_or_else(|error| console::exit_status(&error), |()| 0))
 }
 
@@ -118,10 +145,10 @@ fn log_fatal(error: &Error) {
     error!(target: STATUS, "{}", error.clone().reword(crate::flags::flag));
 }
 
-fn serve_and_flush_audit(builder: Builder, config: Option<&Path>, listen: Option<&str>) -> Result<()> {
+fn serve_and_flush_audit(builder: Builder, options: &ServeOptions<'_>) -> Result<()> {
     let runtime =
         tokio::runtime::Runtime::new().map_err(|cause| internal_error("start the runtime", cause))?;
-    let ended = runtime.block_on(run(builder, config, listen));
+    let ended = runtime.block_on(run(builder, options));
     // This drops the unfinished requests, which writes their audit lines.
     runtime.shutdown_timeout(Duration::from_secs(1));
     let (service, outcome) = ended?;
@@ -138,21 +165,26 @@ fn serve_and_flush_audit(builder: Builder, config: Option<&Path>, listen: Option
 }
 
 /// An outer error means that the service did not start. The inner result says how it ended.
-async fn run(
-    builder: Builder,
-    config: Option<&Path>,
-    listen: Option<&str>,
-) -> Result<(Arc<Service>, Result<()>)> {
+async fn run(builder: Builder, options: &ServeOptions<'_>) -> Result<(Arc<Service>, Result<()>)> {
     let watch = |kind| signal(kind).map_err(|cause| internal_error("watch for signals", cause));
     let (mut hang_up, mut terminate, mut interrupt) =
         (watch(SignalKind::hangup())?, watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
     let mut stop = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
 
-    let config_file = config.map(ReloadableFile::open).transpose()?;
-    let config = config_file.as_ref().map_or_else(|| Ok(Config::default()), Config::read)?;
-    let listener = Listener::bind(listen.unwrap_or(&config.settings.listen)).await?;
+    let (config_file, config) = options.read_config()?;
+    let listener = Listener::bind(options.listen.unwrap_or(&config.settings.listen), "--listen").await?;
+    let for_peers = cluster::bind(&config.settings, options.advertise).await?;
     let service = Arc::new(start(builder, config).await?);
     parking::load(&service).await?;
+    let mut accepting = Vec::new();
+    if let Some((cluster, (listener, address))) = service.state.cluster().zip(for_peers) {
+        cluster.join(&service, address).await?;
+        accepting.push(AbortOnDropHandle::new(tokio::spawn(connections::accept(
+            service.clone(),
+            listener,
+            Side::Peers,
+        ))));
+    }
     let address = listener.address(service.tls.is_some());
     if listener.is_public() && service.tls.is_none() {
         warn!(
@@ -164,7 +196,11 @@ async fn run(
     tokio::spawn(parking::expire(service.clone()));
     tokio::spawn(usage::keep_saving(service.clone()));
     jobs::Jobs::of(&service);
-    let accepting = tokio::spawn(connections::accept(service.clone(), listener));
+    accepting.push(AbortOnDropHandle::new(tokio::spawn(connections::accept(
+        service.clone(),
+        listener,
+        Side::Clients,
+    ))));
     info!(target: STATUS, "listening on {address}");
     notify_systemd(NotifyState::Ready);
 
@@ -182,23 +218,43 @@ async fn run(
     service.requests.close();
     prebuilding.abort();
     if outcome.is_ok() {
-        info!("draining. Requests in progress: {}", service.requests.len());
-        tokio::select! {
-            _ = tokio::time::timeout(service.settings.host.drain_timeout.0, service.requests.wait()) => {}
-            () = stop() => {}
-        }
-        service.state.jobs.stop().await;
-        tokio::select! {
-            saved = tokio::time::timeout(service.settings.host.save_timeout.0, parking::park_all(&service)) => {
-                saved.unwrap_or_else(|_| error!("host.save_timeout has passed, so the other sandboxes' files are lost"));
-            }
-            () = stop() => warn!("stopping at once, so the other sandboxes' files are lost"),
-        }
-        usage::save_all(&service).await;
+        drain(&service, accepting, stop).await;
+    } else {
+        drop(accepting);
     }
-    accepting.abort();
     shut_down(&service).await;
     Ok((service, outcome))
+}
+
+/// Lets the requests in progress end, and parks the sandboxes. Each further signal skips a step.
+async fn drain(service: &Arc<Service>, accepting: Vec<AbortOnDropHandle<()>>, mut stop: impl AsyncFnMut()) {
+    info!("draining. Requests in progress: {}", service.requests.len());
+    service.state.cluster().inspect(|cluster| cluster.announce_drain());
+    let (host, ended) = (&service.settings.host, CancellationToken::new());
+    let parking = AbortOnDropHandle::new(tokio::spawn(parking::park_all(service.clone(), ended.clone())));
+    let mut deadline = Instant::now() + host.drain_timeout.0;
+    tokio::select! {
+        _ = timeout_at(deadline, service.requests.wait()) => {}
+        () = stop() => deadline = Instant::now(),
+    }
+    service.state.jobs.stop().await;
+    ended.cancel();
+    tokio::select! {
+        saved = timeout(host.save_timeout.0, parking) => {
+            saved.map(drop).unwrap_or_else(|_| error!("host.save_timeout has passed, so the other sandboxes' files are lost"));
+        }
+        () = stop() => {
+            warn!("stopping at once, so the other sandboxes' files are lost");
+            deadline = Instant::now();
+        }
+    }
+    usage::save_all(service).await;
+    drop(accepting);
+    // A node has gone on passing requests to the others.
+    if service.state.cluster().is_some() {
+        service.connections.start_closing();
+        tokio::select! { _ = timeout_at(deadline, service.requests.wait()) => (), () = stop() => () }
+    }
 }
 
 /// Kills all sandboxes, and gives their clients time to get a response.
@@ -212,7 +268,10 @@ async fn shut_down(service: &Service) {
         tokio::join!(service.requests.wait(), service.connections.close());
         service.lasting.wait().await;
     };
-    let _ = tokio::time::timeout(SHUTDOWN_GRACE, responses_sent).await;
+    let _ = timeout(SHUTDOWN_GRACE, responses_sent).await;
+    if let Some(cluster) = service.state.cluster() {
+        cluster.leave().await;
+    }
 }
 
 async fn start(builder: Builder, mut config: Config) -> Result<Service> {
@@ -225,6 +284,11 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     password_files.read_into(&mut tenant_configs)?;
     let service_user = ServiceUser::choose(settings.user.as_deref())?;
     let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
+    let cluster = ClusterSetup::read(&settings)?;
+    let addresses = settings.ports.origin.clone().map(|origin| match &cluster {
+        Some(cluster) => Ok(Addresses::for_cluster(origin, cluster.secret.derive("addresses").as_ref())),
+        None => Addresses::new(origin),
+    });
     let state_path = state::folder_path(settings.state_dir.as_deref())?;
     let builder = pool::configure(builder, &budget.pool).package_cache(&state_path);
     // Only then, since the cache lets this process ask the launcher for more.
@@ -233,13 +297,17 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let stockade = if has_images { builder.image_cache(&state_path) } else { builder }.build().await?;
     let readiness = api::Readiness::new(&stockade, policies.values()).await?;
     let versions = language_versions(&stockade).await;
-    let admission = Admission::new(&settings.host)?.with_descriptor_budget(&budget);
+    let admission =
+        Admission::new(&settings.host)?.with_descriptor_budget(&budget).with_grants(cluster.is_some());
     let folder = state::StateFolder::open(state_path, &service_user)?;
 
     stockade.restrict_to(&Vec::from_iter(policies.values().chain(readiness.stand_in()).cloned())).await?;
     service_user.switch_to()?;
 
-    let state = folder.into_state(None)?;
+    let state = match cluster {
+        Some(cluster) => cluster.into_state(folder.into_spool()?).await?,
+        None => folder.into_state(None)?,
+    };
     let image_cache = has_images.then_some(ImageCache::PerTenant);
     let tenants = Tenants::new(stockade.clone(), admission.clone(), policies, image_cache);
     tenants.update(tenant_configs, metrics_keys)?;
@@ -253,7 +321,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
         audit: AuditLog::start().map_err(|cause| internal_error("start the audit log", cause))?,
         requests: TaskTracker::new(),
         lasting: TaskTracker::new(),
-        addresses: settings.ports.origin.clone().map(Addresses::new).transpose()?,
+        addresses: addresses.transpose()?,
         audience: Audience::Tenant,
         stockade,
         settings,
@@ -296,6 +364,9 @@ async fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
             (false, false) => "",
         })
     });
+    if let Some(cluster) = service.state.cluster() {
+        cluster.keep_grants(service.tenants.table().tenants.values().cloned());
+    }
     if let Err(error) = parking::load(service).await {
         error!("cannot list the saved sandboxes of new tenants: {error}");
     }

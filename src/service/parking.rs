@@ -5,16 +5,20 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use futures_util::{StreamExt, stream};
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use stockade::{ErrorCode, Result, Sandbox};
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 use tracing::{error, info};
 
+use super::cluster::Ownership;
 use super::database::Database;
 use super::live_sandboxes::LiveSandbox;
-use super::store::SnapshotStore;
+use super::state::Deployment;
+use super::store::{DiskStore, OpenSnapshot, SnapshotStore};
 use super::tenants::Tenant;
 use super::{Service, api, internal_error};
 
@@ -24,7 +28,7 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct ParkingStore {
     /// They count against no quota: a tenant's sandboxes and their disks have caps already.
-    pub snapshots: Box<dyn SnapshotStore>,
+    snapshots: DiskStore,
     database: Database,
 }
 
@@ -35,6 +39,8 @@ pub(super) struct ParkedSandbox {
     pub turn: tokio::sync::Mutex<()>,
     /// Its idle time starts anew with the service.
     since: Instant,
+    /// In a cluster, this node has claimed it.
+    pub ownership: Option<Arc<Ownership>>,
 }
 
 /// This is stored, so a later version must read it.
@@ -49,8 +55,33 @@ pub(super) struct ParkedRecord {
     pub snapshot: Option<String>,
 }
 
+impl ParkedSandbox {
+    pub fn new(id: String, record: ParkedRecord, ownership: Option<Arc<Ownership>>) -> Self {
+        Self { id, record, turn: Default::default(), since: Instant::now(), ownership }
+    }
+}
+
+impl ParkedRecord {
+    pub fn of(live: &LiveSandbox, snapshot: Option<String>) -> Self {
+        let (request, description) = api::describe_for_parking(live);
+        Self { request, description, created: live.created, snapshot }
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        serde_json::from_str(text).map_err(|cause| internal_error("read a saved sandbox's record", cause))
+    }
+}
+
+/// The files of a parked sandbox, by its record's `snapshot`.
+pub(super) async fn open(service: &Service, tenant: &str, snapshot: &str) -> Result<OpenSnapshot> {
+    match &service.state.deployment {
+        Deployment::LoneHost(store) => store.snapshots.open(tenant, snapshot).await,
+        Deployment::Cluster(cluster) => cluster.open_parked(tenant, snapshot).await,
+    }
+}
+
 impl ParkingStore {
-    pub fn new(snapshots: Box<dyn SnapshotStore>, database: Database) -> Self {
+    pub fn new(snapshots: DiskStore, database: Database) -> Self {
         Self { snapshots, database }
     }
 
@@ -72,12 +103,10 @@ impl ParkingStore {
     async fn park(&self, tenant: &str, live: &LiveSandbox) -> Result<()> {
         let save = async |sandbox: Sandbox| match sandbox.is_workspace_on_host() {
             true => Ok(None),
-            false => Ok(Some(self.snapshots.save(tenant, &sandbox, u64::MAX).await?.id)),
+            false => Ok(Some(self.snapshots.save_sandbox(tenant, &sandbox, u64::MAX).await?.id)),
         };
         let snapshot = live.sandbox.stop_after(save).await?;
-        let (request, description) = api::describe_for_parking(live);
-        let record =
-            serde_json::json!(ParkedRecord { request, description, created: live.created, snapshot });
+        let record = serde_json::json!(ParkedRecord::of(live, snapshot));
         let row = [live.id.clone(), tenant.to_owned(), record.to_string()];
         self.database
             .call(|db| db.execute("REPLACE INTO parked_sandboxes VALUES (?, ?, ?)", row).map(drop))
@@ -85,18 +114,17 @@ impl ParkingStore {
     }
 }
 
-/// Parks every sandbox. One that cannot be saved is logged, and is lost.
-pub(super) async fn park_all(service: &Service) {
-    let table = service.tenants.table();
-    let mut all = Vec::new();
+/// Parks every sandbox once the requests in progress have `ended`. One that cannot be saved is logged, and is lost.
+///
+/// In a cluster, each goes as soon as nobody uses it, since its next request is waiting for another node to have it.
+pub(super) async fn park_all(service: Arc<Service>, ended: CancellationToken) {
+    if service.state.cluster().is_none() {
+        ended.cancelled().await;
+    }
+    let (table, mut all) = (service.tenants.table(), Vec::new());
     for tenant in table.tenants.values() {
         all.extend(
-            tenant
-                .sandboxes
-                .close()
-                .into_iter()
-                .enumerate()
-                .map(|(turn, live)| (turn, tenant.name.clone(), live)),
+            tenant.sandboxes.close().await.into_iter().enumerate().map(|(turn, live)| (turn, tenant, live)),
         );
     }
     if all.is_empty() {
@@ -105,34 +133,50 @@ pub(super) async fn park_all(service: &Service) {
     // Tenants take turns, in case there is not time for all.
     all.sort_by_key(|(turn, ..)| *turn);
     info!("saving the sandboxes: {}", all.len());
-    let park = async |(_, tenant, live): (usize, String, Arc<LiveSandbox>)| {
-        if let Err(error) = service.state.parked.park(&tenant, &live).await {
-            error!(tenant, sandbox = live.id, "cannot save a sandbox, so its files are lost: {error}");
-        }
+    let slots = Semaphore::new(std::thread::available_parallelism().map_or(2, |cores| 2 * cores.get()));
+    join_all(all.iter().map(|(_, tenant, live)| park(&service, tenant, live, &ended, &slots))).await;
+}
+
+async fn park(
+    service: &Service,
+    tenant: &Tenant,
+    live: &LiveSandbox,
+    ended: &CancellationToken,
+    slots: &Semaphore,
+) {
+    ended.run_until_cancelled(live.unused()).await;
+    let _slot = slots.acquire().await;
+    let parked = match &service.state.deployment {
+        // A request that was in progress has deleted it.
+        _ if !tenant.sandboxes.has(&live.id) => Ok(()),
+        Deployment::LoneHost(store) => store.park(&tenant.name, live).await,
+        Deployment::Cluster(cluster) => cluster.park(tenant, live).await,
     };
-    let at_once = std::thread::available_parallelism().map_or(2, |cores| 2 * cores.get());
-    stream::iter(all).for_each_concurrent(at_once, park).await;
+    if let Err(error) = parked {
+        error!(
+            tenant = tenant.name,
+            sandbox = live.id,
+            "cannot save a sandbox, so its files are lost: {error}"
+        );
+    }
 }
 
 /// Lists the parked sandboxes with their tenants. Those of a tenant that the config lacks stay in the store, until
 /// a reload adds it.
 pub(super) async fn load(service: &Service) -> Result<()> {
-    let (store, table) = (&service.state.parked, service.tenants.table());
+    // A cluster's are in its database alone.
+    let (Deployment::LoneHost(store), table) = (&service.state.deployment, service.tenants.table()) else {
+        return Ok(());
+    };
     let sql = "SELECT id, tenant, record FROM parked_sandboxes";
     let rows: Vec<(String, String, String)> =
         store.database.call(|db| db.prepare(sql)?.query_map([], |row| row.try_into())?.collect()).await?;
     let (mut named, mut tenants) = (HashSet::new(), HashSet::new());
     for (id, tenant, record) in rows {
-        let record: ParkedRecord = serde_json::from_str(&record)
-            .map_err(|cause| internal_error("read a saved sandbox's record", cause))?;
+        let record = ParkedRecord::parse(&record)?;
         named.extend(record.snapshot.clone());
         if let Some(owner) = table.tenants.get(&tenant) {
-            owner.sandboxes.add_parked(ParkedSandbox {
-                id,
-                record,
-                turn: Default::default(),
-                since: Instant::now(),
-            });
+            owner.sandboxes.add_parked(ParkedSandbox::new(id, record, None));
             tenants.insert(tenant);
         }
     }
@@ -171,7 +215,12 @@ pub(super) async fn delete(service: &Service, tenant: &Tenant, parked: &ParkedSa
     if tenant.sandboxes.parked(&parked.id).is_none() {
         return Ok(false);
     }
-    service.state.parked.forget(&tenant.name, parked).await?;
+    if let Deployment::LoneHost(store) = &service.state.deployment {
+        store.forget(&tenant.name, parked).await?;
+    }
+    if let Some(ownership) = &parked.ownership {
+        ownership.delete().await?;
+    }
     tenant.sandboxes.remove_parked(&parked.id);
     Ok(true)
 }

@@ -14,8 +14,6 @@ use super::reloadable_file::ReloadableFile;
 use super::{config_error, lock};
 use crate::toml_errors::Table;
 
-const MAX_PASSWORD: usize = 64 << 10;
-
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RegistryLogin {
@@ -57,15 +55,9 @@ impl PasswordFiles {
         if user.is_empty() || user.len() > 1024 || user.contains(':') {
             return Err(config_error("a user has 1 to 1024 bytes, and no colon"));
         }
-        let bytes = match lock(&self.0).entry(password_file.clone()) {
-            Entry::Occupied(file) => file.get().read(),
-            Entry::Vacant(place) => place.insert(ReloadableFile::open(password_file)?).read(),
-        }?;
-        let password = str::from_utf8(&bytes).unwrap_or_default().trim_start_matches('\u{feff}');
-        match password.trim_end_matches(['\r', '\n']) {
-            password if (1..=MAX_PASSWORD).contains(&password.len()) => Ok(password.into()),
-            _ => Err(config_error(format!("{password_file:?} is empty, is over 64 KiB, or is not UTF-8"))
-                .with_hint("Put only the password or the token in it")),
+        match lock(&self.0).entry(password_file.clone()) {
+            Entry::Occupied(file) => file.get().read_secret(),
+            Entry::Vacant(place) => place.insert(ReloadableFile::open(password_file)?).read_secret(),
         }
     }
 }

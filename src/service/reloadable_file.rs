@@ -11,6 +11,7 @@ use stockade::Result;
 use super::config_error;
 
 const MAX_SIZE: u64 = 4 << 20;
+const MAX_SECRET: usize = 64 << 10;
 
 pub(super) struct ReloadableFile {
     pub path: PathBuf,
@@ -38,6 +39,17 @@ impl ReloadableFile {
             opened => opened,
         };
         file.and_then(read).map_err(|cause| config_error(format!("cannot read {:?}: {cause}", self.path)))
+    }
+
+    /// A password or a token, without the line ending that an editor adds. No error repeats it.
+    pub fn read_secret(&self) -> Result<String> {
+        let bytes = self.read()?;
+        let secret = str::from_utf8(&bytes).unwrap_or_default().trim_start_matches('\u{feff}');
+        match secret.trim_end_matches(['\r', '\n']) {
+            secret if (1..=MAX_SECRET).contains(&secret.len()) => Ok(secret.into()),
+            _ => Err(config_error(format!("{:?} is empty, is over 64 KiB, or is not UTF-8", self.path))
+                .with_hint("Put only the password or the token in it")),
+        }
     }
 }
 

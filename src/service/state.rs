@@ -10,25 +10,68 @@ use std::sync::Arc;
 
 use stockade::{Error, Result};
 
-use super::blobs::BlobStore;
+use super::blobs::{BlobStore, DiskBlobs};
+use super::cluster::{Cluster, Spool};
+use super::config::Name;
 use super::config_error;
-use super::database::Database;
-use super::jobs::{Jobs, SqliteJobs};
+use super::database::{self, Database};
+use super::jobs::{Jobs, SqliteJobs, has_running_service};
 use super::parking::ParkingStore;
 use super::privilege::{self, ServiceUser};
 use super::store::{DiskStore, SnapshotStore};
+use super::usage::UsageStore;
 
 const VERSION: &str = "2";
 /// It lacks only what is made when it is first needed.
 const PREVIOUS_VERSION: &str = "1";
 
-/// All that the service keeps in the folder.
+/// All that the service keeps, in the folder or in a cluster's database and store.
 pub(super) struct State {
     pub snapshots: Box<dyn SnapshotStore>,
-    pub parked: ParkingStore,
-    pub blobs: BlobStore,
+    pub blobs: Box<dyn BlobStore>,
     pub jobs: Jobs,
+    pub usage: Box<dyn UsageStore>,
+    pub deployment: Deployment,
+}
+
+/// Says where long-lived sandboxes are recorded.
+pub(super) enum Deployment {
+    LoneHost(ParkingStore),
+    Cluster(Arc<Cluster>),
+}
+
+/// A lone host's folder, to be copied into a cluster.
+pub(super) struct HostState {
     pub database: Database,
+    pub blobs: DiskBlobs,
+    pub snapshots: PathBuf,
+    pub parked: PathBuf,
+    _handle: Arc<File>,
+}
+
+impl State {
+    pub fn cluster(&self) -> Option<&Arc<Cluster>> {
+        match &self.deployment {
+            Deployment::Cluster(cluster) => Some(cluster),
+            Deployment::LoneHost(_) => None,
+        }
+    }
+}
+
+impl HostState {
+    pub fn tenants_with_snapshots(&self) -> Result<Vec<String>> {
+        let names = fs::read_dir(&self.snapshots)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+        match names {
+            Ok::<Vec<_>, _>(names) => Ok(names
+                .into_iter()
+                .filter_map(|name| Name::try_from(name.into_string().ok()?).ok())
+                .map(|name| name.0)
+                .collect()),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            Err(cause) => Err(super::internal_error("list the snapshots", cause)),
+        }
+    }
 }
 
 pub(super) struct StateFolder {
@@ -55,14 +98,42 @@ impl StateFolder {
         jobs.only_key = only_key;
         Ok(State {
             snapshots: Box::new(DiskStore::new(inside.join("snapshots"), handle.clone())),
-            parked: ParkingStore::new(
-                Box::new(DiskStore::new(inside.join("parked"), handle)),
-                database.clone(),
-            ),
-            blobs: BlobStore::new(inside.join("blobs"), database.clone()),
+            blobs: Box::new(DiskBlobs::new(inside.join("blobs"), database.clone())),
             jobs: Jobs::new(Box::new(jobs)),
-            database,
+            usage: Box::new(database.clone()),
+            deployment: Deployment::LoneHost(ParkingStore::new(
+                DiskStore::new(inside.join("parked"), handle),
+                database,
+            )),
         })
+    }
+
+    /// A node keeps nothing else in the folder but the library's caches.
+    pub fn into_spool(self) -> Result<Spool> {
+        let (inside, Self { path, handle, .. }) = (path_of(&self.handle), self);
+        bring_up_to_date(&inside, &handle).map_err(|cause| unusable(&path, cause))?;
+        if inside.join("snapshots").exists() || inside.join(database::FILE).exists() {
+            tracing::warn!(
+                "a node does not use the jobs, snapshots and blobs in {path:?}. `stockade cluster import` copies them"
+            );
+        }
+        Spool::open(inside.join("spool"), handle).map_err(|cause| unusable(&path, cause))
+    }
+
+    pub fn into_import(self) -> Result<(HostState, Spool)> {
+        let (inside, Self { path, handle, database }) = (path_of(&self.handle), self);
+        if has_running_service(&inside) {
+            return Err(config_error(format!("a service is running on {path:?}"))
+                .with_hint("Stop it first, which also saves its sandboxes"));
+        }
+        let spool = bring_up_to_date(&inside, &handle)
+            .and_then(|()| Spool::open(inside.join("import"), handle.clone()));
+        let (snapshots, parked) = (inside.join("snapshots"), inside.join("parked"));
+        let blobs = DiskBlobs::new(inside.join("blobs"), database.clone());
+        Ok((
+            HostState { database, blobs, snapshots, parked, _handle: handle },
+            spool.map_err(|cause| unusable(&path, cause))?,
+        ))
     }
 }
 

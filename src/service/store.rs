@@ -9,6 +9,14 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use stockade::{Error, ErrorCode, Origin, Policy, Result, Sandbox, Snapshot, Snapshots, Stockade};
 
+use super::cluster::SpoolEntry;
+use super::internal_error;
+use super::live_sandboxes::LiveSandbox;
+use super::tenants::Tenant;
+
+/// Each snapshot takes an inode and a block, however small it is.
+pub(super) const MAX_SNAPSHOTS: usize = 10_000;
+
 pub(super) type StoreFuture<'a, T> = BoxFuture<'a, Result<T>>;
 
 pub(super) struct SnapshotInfo {
@@ -17,24 +25,25 @@ pub(super) struct SnapshotInfo {
     pub created: SystemTime,
 }
 
-/// Each call sees one tenant's snapshots, and any other id is `NotFound`. A fault of the store is `Internal`.
+/// A snapshot that is on this host's disk.
+pub(super) struct OpenSnapshot {
+    pub snapshots: Snapshots,
+    pub id: String,
+    /// The folder that it was downloaded to, if it was.
+    pub _folder: Option<SpoolEntry>,
+}
+
+/// Each call sees one tenant's snapshots, and any other id is `NotFound`. A fault of the store is `Internal`
+/// or `Unavailable`.
 pub(super) trait SnapshotStore: Send + Sync {
     /// Once this returns, the snapshot outlasts a crash. One over `max_bytes` bytes is `OverQuota`.
     fn save<'a>(
         &'a self,
-        tenant: &'a str,
-        sandbox: &'a Sandbox,
+        tenant: &'a Tenant,
+        live: &'a LiveSandbox,
         max_bytes: u64,
     ) -> StoreFuture<'a, SnapshotInfo>;
-    fn resume<'a>(
-        &'a self,
-        tenant: &'a str,
-        id: &'a str,
-        on: (&'a Stockade, &'a Policy),
-    ) -> StoreFuture<'a, Sandbox>;
-    /// The language and the packages that the saved sandbox had.
-    fn packages<'a>(&'a self, tenant: &'a str, id: &'a str)
-    -> StoreFuture<'a, Option<(String, Vec<String>)>>;
+    fn open<'a>(&'a self, tenant: &'a str, id: &'a str) -> StoreFuture<'a, OpenSnapshot>;
     /// Oldest first.
     fn list<'a>(&'a self, tenant: &'a str) -> StoreFuture<'a, Vec<SnapshotInfo>>;
     fn delete<'a>(&'a self, tenant: &'a str, id: &'a str) -> StoreFuture<'a, ()>;
@@ -59,18 +68,37 @@ impl DiskStore {
         tenant: &str,
         work: impl FnOnce(Snapshots) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let folder = self.root.join(tenant);
-        let open =
-            || Snapshots::open(folder).map_err(|error| super::internal_error("open the snapshots", error));
-        let done = tokio::task::spawn_blocking(|| work(open()?)).await;
-        let done = done.map_err(|cause| super::internal_error("use the snapshots", cause))?;
+        let snapshots = open_folder(self.root.join(tenant)).await?;
+        let done = tokio::task::spawn_blocking(|| work(snapshots)).await;
+        let done = done.map_err(|cause| internal_error("use the snapshots", cause))?;
         done.map_err(|error| if error.code() == ErrorCode::NotFound { error } else { as_internal(&error) })
     }
 
-    /// The tenant's snapshots, if this one of them can be read.
-    async fn holding(&self, tenant: &str, id: &str) -> Result<Snapshots> {
-        let id = id.to_owned();
-        self.with_snapshots(tenant, move |snapshots| snapshots.path(&id).map(|_| snapshots)).await
+    pub async fn save_sandbox(
+        &self,
+        tenant: &str,
+        sandbox: &Sandbox,
+        max_bytes: u64,
+    ) -> Result<SnapshotInfo> {
+        open_folder(self.root.join(tenant)).await?.save_within(sandbox, max_bytes).await.map(Into::into)
+    }
+}
+
+pub(super) async fn open_folder(folder: PathBuf) -> Result<Snapshots> {
+    let opened = tokio::task::spawn_blocking(|| Snapshots::open(folder)).await;
+    opened
+        .map_err(|cause| internal_error("use the snapshots", cause))?
+        .map_err(|error| internal_error("open the snapshots", error))
+}
+
+impl OpenSnapshot {
+    pub async fn resume(&self, stockade: &Stockade, policy: &Policy) -> Result<Sandbox> {
+        self.snapshots.resume(stockade, policy, &self.id).await.map_err(blame_archive)
+    }
+
+    /// The language and the packages that the saved sandbox had.
+    pub async fn packages(&self) -> Result<Option<(String, Vec<String>)>> {
+        self.snapshots.packages(&self.id).await.map_err(blame_archive)
     }
 }
 
@@ -86,40 +114,23 @@ fn as_internal(error: &Error) -> Error {
 impl SnapshotStore for DiskStore {
     fn save<'a>(
         &'a self,
-        tenant: &'a str,
-        sandbox: &'a Sandbox,
+        tenant: &'a Tenant,
+        live: &'a LiveSandbox,
         max_bytes: u64,
     ) -> StoreFuture<'a, SnapshotInfo> {
-        async move {
-            self.with_snapshots(tenant, Ok)
-                .await?
-                .save_within(sandbox, max_bytes)
-                .await
-                .map(to_info)
-        }
+        self.save_sandbox(&tenant.name, &live.sandbox, max_bytes).boxed()
+    }
+
+    fn open<'a>(&'a self, tenant: &'a str, id: &'a str) -> StoreFuture<'a, OpenSnapshot> {
+        let id = id.to_owned();
+        self.with_snapshots(tenant, |snapshots| {
+            snapshots.path(&id).map(|_| OpenSnapshot { snapshots, id, _folder: None })
+        })
         .boxed()
     }
 
-    fn resume<'a>(
-        &'a self,
-        tenant: &'a str,
-        id: &'a str,
-        on: (&'a Stockade, &'a Policy),
-    ) -> StoreFuture<'a, Sandbox> {
-        async move { self.holding(tenant, id).await?.resume(on.0, on.1, id).await.map_err(blame_archive) }
-            .boxed()
-    }
-
-    fn packages<'a>(
-        &'a self,
-        tenant: &'a str,
-        id: &'a str,
-    ) -> StoreFuture<'a, Option<(String, Vec<String>)>> {
-        async move { self.holding(tenant, id).await?.packages(id).await.map_err(blame_archive) }.boxed()
-    }
-
     fn list<'a>(&'a self, tenant: &'a str) -> StoreFuture<'a, Vec<SnapshotInfo>> {
-        self.with_snapshots(tenant, |snapshots| Ok(snapshots.list()?.into_iter().map(to_info).collect()))
+        self.with_snapshots(tenant, |snapshots| Ok(snapshots.list()?.into_iter().map(Into::into).collect()))
             .boxed()
     }
 
@@ -129,6 +140,8 @@ impl SnapshotStore for DiskStore {
     }
 }
 
-fn to_info(snapshot: Snapshot) -> SnapshotInfo {
-    SnapshotInfo { id: snapshot.id, size: snapshot.size, created: snapshot.created }
+impl From<Snapshot> for SnapshotInfo {
+    fn from(snapshot: Snapshot) -> Self {
+        Self { id: snapshot.id, size: snapshot.size, created: snapshot.created }
+    }
 }

@@ -8,6 +8,7 @@ use stockade::{Error, Policy, Result, Stage, Stockade};
 
 use super::admission::{Account, Admission, Quota};
 use super::blobs::Uploads;
+use super::cluster::{GrantRecord, RecentImages};
 use super::config::{ByteSize, TenantConfig};
 use super::failure::{ApiResult, Failure};
 use super::images::{ImageCache, ImagePattern, Pulls, RegistryName};
@@ -30,6 +31,7 @@ pub(super) struct Tenants {
     policies: Policies,
     /// `None` if the launcher was sealed without images.
     pub image_cache: Option<ImageCache>,
+    pub recent_images: Arc<RecentImages>,
     table: Mutex<Arc<TenantTable>>,
 }
 
@@ -49,7 +51,10 @@ pub(super) struct Tenant {
     /// The handle that has the caller's own images, under the local engine.
     own_images: Option<Stockade>,
     pub pulls: Pulls,
+    /// The host's, for all tenants.
+    pub recent_images: Arc<RecentImages>,
     pub account: Account,
+    pub grant: tokio::sync::Mutex<GrantRecord>,
     pub sandboxes: SandboxTable,
     pub traffic: Mutex<Traffic>,
     pub usage: UsageCounters,
@@ -73,12 +78,24 @@ pub(super) struct Traffic {
     /// The request and response bodies that are in memory.
     pub body_bytes: u64,
     pub stream: ByteThrottle,
+    /// The requests that this node passes to another.
+    pub forwarded: u64,
+    pub forwarding_rate: RequestLimiter,
+}
+
+impl Traffic {
+    pub fn is_idle(&self) -> bool {
+        self.requests == 0 && self.port_connections == 0 && self.forwarded == 0
+    }
 }
 
 /// A tenant's config, with its share of the host's caps and its policies filled in.
 #[derive(Default)]
 pub(super) struct EffectiveConfig {
     pub config: TenantConfig,
+    /// As the operator wrote them, for a whole cluster.
+    pub cluster_memory: u64,
+    pub cluster_sandboxes: u32,
     descriptors: u64,
     /// The first is the tenant's default.
     policies: Vec<NamedPolicy>,
@@ -121,7 +138,18 @@ impl Tenants {
         policies: Policies,
         image_cache: Option<ImageCache>,
     ) -> Self {
-        Self { stockade, admission, policies, image_cache, table: Mutex::default() }
+        Self {
+            stockade,
+            admission,
+            policies,
+            image_cache,
+            recent_images: Arc::default(),
+            table: Mutex::default(),
+        }
+    }
+
+    pub fn policies(&self) -> impl Iterator<Item = &Policy> {
+        self.policies.values()
     }
 
     pub fn table(&self) -> Arc<TenantTable> {
@@ -163,6 +191,8 @@ impl Tenants {
             return Err("no tenant had images at the start, and only a restart can turn them on".into());
         }
         let host = self.admission.host().1;
+        let (cluster_memory, cluster_sandboxes) =
+            (config.max_memory.map_or(u64::MAX, |size| size.0), config.max_sandboxes);
         let usual_memory = (count > 1).then(|| share_of(host.memory, count));
         let mut policies: Vec<NamedPolicy> = Vec::new();
         for source in &config.policies {
@@ -193,9 +223,10 @@ impl Tenants {
         });
         config.max_memory =
             config.max_memory.or(usual_memory.map(|usual| ByteSize(needs.fold(usual, u64::max))));
-        let sandboxes = share_of(self.admission.max_sandboxes.into(), count);
+        let sandboxes = share_of(self.admission.max_sandboxes.into(), count).max(1);
         config.max_sandboxes = config.max_sandboxes.min(sandboxes.try_into().unwrap_or(u32::MAX));
-        Ok(EffectiveConfig { config, descriptors: share_of(host.descriptors, count), policies, registries })
+        let descriptors = share_of(host.descriptors, count);
+        Ok(EffectiveConfig { config, cluster_memory, cluster_sandboxes, descriptors, policies, registries })
     }
 
     fn new_tenant(&self, name: &str) -> Result<Arc<Tenant>> {
@@ -204,7 +235,9 @@ impl Tenants {
             stockade: self.stockade.tenant(name)?,
             own_images: (self.image_cache == Some(ImageCache::Callers)).then(|| self.stockade.clone()),
             pulls: Pulls::default(),
+            recent_images: self.recent_images.clone(),
             account: self.admission.open_account(),
+            grant: tokio::sync::Mutex::default(),
             sandboxes: SandboxTable::default(),
             traffic: Mutex::default(),
             usage: UsageCounters::default(),
@@ -305,6 +338,11 @@ impl EffectiveConfig {
 
     pub fn policies(&self) -> &[NamedPolicy] {
         &self.policies
+    }
+
+    pub fn has_images(&self) -> bool {
+        !self.config.images.is_empty()
+            || self.policies.iter().any(|named| named.policy.image_name().is_some())
     }
 
     pub fn first_policy(&self) -> Option<&Policy> {

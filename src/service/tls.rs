@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use stockade::Result;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
@@ -35,6 +35,14 @@ impl Tls {
     }
 }
 
+#[expect(
+    deprecated,
+    reason = "it lacks post-quantum key exchange, but the other provider is a large C build"
+)]
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    ring::default_provider().into()
+}
+
 fn read(certificate: &ReloadableFile, key: &ReloadableFile) -> Result<TlsAcceptor> {
     let lacks =
         |file: &ReloadableFile, what| config_error(format!("{:?} has no {what} in PEM form", file.path));
@@ -43,12 +51,7 @@ fn read(certificate: &ReloadableFile, key: &ReloadableFile) -> Result<TlsAccepto
         chain.ok().filter(|chain| !chain.is_empty()).ok_or_else(|| lacks(certificate, "certificate"))?;
     let secret =
         PrivateKeyDer::from_pem_slice(&key.read()?).map_err(|_| lacks(key, "unencrypted private key"))?;
-    #[expect(
-        deprecated,
-        reason = "it lacks post-quantum key exchange, but the other provider is a large C build"
-    )]
-    let builder = ServerConfig::builder_with_provider(ring::default_provider().into())
-        .with_safe_default_protocol_versions();
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let mut config = builder
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
         .map_err(|cause| {

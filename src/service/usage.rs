@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use rusqlite::{OptionalExtension, params};
 use serde::Serialize;
 use stockade::Result;
@@ -13,7 +14,8 @@ use utoipa::ToSchema;
 
 use super::Service;
 use super::audit::milliseconds;
-use super::database::signed;
+use super::database::{Database, signed};
+use super::store::StoreFuture;
 use super::tenants::Tenant;
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
@@ -46,6 +48,45 @@ pub(super) struct StoredBytes {
     pub jobs: u64,
 }
 
+/// What the database has for one tenant.
+#[derive(Default)]
+pub(super) struct Totals {
+    pub runs: u64,
+    pub cpu: Duration,
+    pub queued_jobs: u64,
+    pub blob_bytes: u64,
+    pub job_bytes: u64,
+}
+
+pub(super) trait UsageStore: Send + Sync {
+    fn totals<'a>(&'a self, tenant: &'a str) -> StoreFuture<'a, Totals>;
+    fn add<'a>(&'a self, tenant: &'a str, runs: u64, cpu: Duration) -> StoreFuture<'a, ()>;
+}
+
+impl UsageStore for Database {
+    fn totals<'a>(&'a self, tenant: &'a str) -> StoreFuture<'a, Totals> {
+        let sql =
+            "SELECT runs, cpu_microseconds, queued_jobs, blob_bytes, job_bytes FROM tenants WHERE name = ?";
+        let name = [tenant.to_owned()];
+        self.call(|db| {
+            let row: (i64, i64, i64, i64, i64) =
+                db.query_row(sql, name, |row| row.try_into()).optional()?.unwrap_or_default();
+            let [runs, cpu, queued_jobs, blob_bytes, job_bytes] =
+                <[i64; 5]>::from(row).map(i64::unsigned_abs);
+            Ok(Totals { runs, cpu: Duration::from_micros(cpu), queued_jobs, blob_bytes, job_bytes })
+        })
+        .boxed()
+    }
+
+    fn add<'a>(&'a self, tenant: &'a str, runs: u64, cpu: Duration) -> StoreFuture<'a, ()> {
+        let sql = "INSERT INTO tenants (name, runs, cpu_microseconds) VALUES (?1, ?2, ?3)
+                   ON CONFLICT DO UPDATE SET runs = runs + ?2, cpu_microseconds = cpu_microseconds + ?3";
+        let name = tenant.to_owned();
+        self.call(move |db| db.execute(sql, params![name, signed(runs), signed(cpu.as_micros())]).map(drop))
+            .boxed()
+    }
+}
+
 impl UsageCounters {
     pub fn count_run(&self) {
         self.runs.fetch_add(1, Ordering::Relaxed);
@@ -61,17 +102,13 @@ async fn unsaved(tenant: &Tenant, (runs, cpu): (u64, Duration)) -> Result<(u64, 
 
 pub(super) async fn of(service: &Service, tenant: &Tenant) -> Result<Usage> {
     let saved = tenant.usage.saved.lock().await;
-    let sql = "SELECT runs, cpu_microseconds, queued_jobs, blob_bytes, job_bytes FROM tenants WHERE name = ?";
-    let name = [tenant.name.clone()];
-    let row =
-        service.state.database.call(|db| db.query_row(sql, name, |row| row.try_into()).optional()).await?;
-    let row: (i64, i64, i64, i64, i64) = row.unwrap_or_default();
-    let [runs, cpu, queued_jobs, blobs, jobs] = <[i64; 5]>::from(row).map(i64::unsigned_abs);
+    let Totals { runs, cpu, queued_jobs, blob_bytes: blobs, job_bytes: jobs } =
+        service.state.usage.totals(&tenant.name).await?;
     let (more_runs, more_cpu) = unsaved(tenant, *saved).await?;
     let snapshots = service.state.snapshots.list(&tenant.name).await?.iter().map(|saved| saved.size).sum();
     Ok(Usage {
         runs: runs + more_runs,
-        cpu_ms: milliseconds(Duration::from_micros(cpu) + more_cpu),
+        cpu_ms: milliseconds(cpu + more_cpu),
         queued_jobs,
         stored_bytes: StoredBytes { snapshots, blobs, jobs },
     })
@@ -83,14 +120,7 @@ async fn save(service: &Service, tenant: &Tenant) -> Result<()> {
     if (runs, cpu) == (0, Duration::ZERO) {
         return Ok(());
     }
-    let sql = "INSERT INTO tenants (name, runs, cpu_microseconds) VALUES (?1, ?2, ?3)
-               ON CONFLICT DO UPDATE SET runs = runs + ?2, cpu_microseconds = cpu_microseconds + ?3";
-    let name = tenant.name.clone();
-    service
-        .state
-        .database
-        .call(move |db| db.execute(sql, params![name, signed(runs), signed(cpu.as_micros())]))
-        .await?;
+    service.state.usage.add(&tenant.name, runs, cpu).await?;
     *saved = (saved.0 + runs, saved.1 + cpu);
     Ok(())
 }

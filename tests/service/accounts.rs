@@ -88,7 +88,7 @@ fn only_a_listed_origin_may_call_from_a_browser_and_it_needs_a_key() {
 
 #[test]
 fn check_tries_a_config_beside_a_running_service_and_changes_nothing() {
-    let check = |server: &crate::Server, config: &str| {
+    let check = |server: &crate::harness::Server, config: &str| {
         std::fs::write(server.path("next.toml"), config).unwrap();
         let mut serve = server.serve();
         serve.args(["--check", "--json", "--config"]).arg(server.path("next.toml"));

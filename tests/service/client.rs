@@ -20,6 +20,8 @@ pub const UPGRADE: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebS
 #[derive(Clone)]
 pub struct Client {
     address: String,
+    /// Where requests for sandboxes go instead, if there are any.
+    fronts: Vec<String>,
     host: String,
     headers: Vec<String>,
 }
@@ -45,7 +47,10 @@ pub fn with(mut job: Value, more: Value) -> Value {
 
 impl Server {
     pub fn stranger(&self) -> Client {
-        Client { address: self.address().into(), host: "test".into(), headers: Vec::new() }
+        Client {
+            fronts: self.fronts.iter().map(|front| front.address().into()).collect(),
+            ..Client::at(self.address())
+        }
     }
 
     pub fn with_key(&self, key: &str) -> Client {
@@ -65,6 +70,16 @@ impl Server {
 }
 
 impl Client {
+    pub fn at(address: &str) -> Self {
+        Self { address: address.into(), fronts: Vec::new(), host: "test".into(), headers: Vec::new() }
+    }
+
+    fn connect_for(&self, path: &str) -> TcpStream {
+        let is_for_sandbox = path.starts_with("/v1/sandboxes") || self.host != "test";
+        let front = fastrand::choice(&self.fronts).filter(|_| is_for_sandbox);
+        Self::at(front.unwrap_or(&self.address)).connect()
+    }
+
     pub fn header(&self, line: &str) -> Self {
         Self { headers: [&self.headers[..], &[line.into()]].concat(), ..self.clone() }
     }
@@ -91,7 +106,7 @@ impl Client {
 
     /// Sends the head of a request that has a body of `length` bytes.
     pub fn begin(&self, method: &str, path: &str, length: usize) -> TcpStream {
-        let mut stream = self.connect();
+        let mut stream = self.connect_for(path);
         stream.write_all(self.head(method, path, length).as_bytes()).unwrap();
         stream
     }
@@ -145,6 +160,25 @@ impl Client {
         format!("{sandbox}/processes/{}", self.post(&format!("{sandbox}/processes"), job).id())
     }
 
+    /// The path of a new stored run.
+    #[track_caller]
+    pub fn submit(&self, job: Value) -> String {
+        format!("/v1/jobs/{}", self.post("/v1/jobs", json!({"run": job})).json(202)["id"].as_str().unwrap())
+    }
+
+    #[track_caller]
+    pub fn ended(&self, job: &str) -> Value {
+        self.get(&format!("{job}?wait=100s")).json(200)
+    }
+
+    /// Submits a job that runs until it is cancelled.
+    pub fn block_queue(&self) -> (String, Sleeper) {
+        let sleeper = Sleeper::new();
+        let job = self.submit(sh(&sleeper));
+        wait_until("the job runs", || sleeper.count() == 1);
+        (job, sleeper)
+    }
+
     pub fn shell(&self, sandbox: &str, line: impl Display) -> Answer {
         self.post(&format!("{sandbox}/shell"), json!({"command": line.to_string()}))
     }
@@ -177,7 +211,7 @@ impl Client {
         if let Some(key) = self.headers.iter().find_map(|line| line.strip_prefix("Authorization: ")) {
             request.headers_mut().insert("authorization", key.parse().unwrap());
         }
-        Socket(tungstenite::client(request, self.connect()).unwrap().0)
+        Socket(tungstenite::client(request, self.connect_for(path)).unwrap().0)
     }
 }
 

@@ -37,6 +37,9 @@ pub fn tenant(name: &str, terms: &str) -> String {
 pub fn serve() -> Command {
     let mut command = Command::new(BINARY);
     command.arg("serve").env_remove("STOCKADE_API_KEY");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"AWS_")) {
+        command.env_remove(name);
+    }
     if let Some(parent) = std::env::var_os("STOCKADE_TEST_CGROUP").filter(|path| !path.is_empty()) {
         command.arg("--cgroup-parent").arg(parent);
     }
@@ -50,6 +53,9 @@ pub struct Server {
     pub url: String,
     /// For the next launch, in place of the file that [`Self::audit`] reads.
     pub stdout: Option<Stdio>,
+    /// Other nodes of its cluster, which take no sandbox. A client sends them its requests for sandboxes.
+    pub fronts: Vec<Server>,
+    overrides: toml::Table,
     folder: TempDir,
 }
 
@@ -63,7 +69,14 @@ impl Server {
     /// Only its folder, which no other user may enter.
     pub fn new() -> Self {
         let folder = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir().unwrap();
-        Self { child: None, url: String::new(), stdout: None, folder }
+        Self {
+            child: None,
+            url: String::new(),
+            stdout: None,
+            fronts: Vec::new(),
+            overrides: toml::Table::new(),
+            folder,
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -81,7 +94,19 @@ impl Server {
     }
 
     pub fn configure(&mut self, config: &str) -> &mut Self {
-        self.write(CONFIG, config)
+        match config.parse() {
+            Ok(mut table) if !self.overrides.is_empty() => {
+                merge(&mut table, self.overrides.clone());
+                self.write(CONFIG, table.to_string())
+            }
+            _ => self.write(CONFIG, config),
+        }
+    }
+
+    /// Keys that go before those of each later config.
+    pub fn overrides(&mut self, config: &str) -> &mut Self {
+        merge(&mut self.overrides, config.parse().unwrap());
+        self
     }
 
     #[track_caller]
@@ -137,6 +162,7 @@ impl Server {
 
     /// Rewrites the config in place, and returns what the service says of it after SIGHUP.
     pub fn reload(&mut self, config: &str) -> String {
+        self.fronts.iter_mut().for_each(|front| drop(front.reload(config)));
         let before = self.log().len();
         self.configure(config).signal(Signal::HUP);
         poll("the service reloads", || {
@@ -177,6 +203,15 @@ impl Drop for Server {
             if std::thread::panicking() && self.path("log").exists() {
                 eprintln!("the service's log:\n{}", self.log());
             }
+        }
+    }
+}
+
+fn merge(table: &mut toml::Table, more: toml::Table) {
+    for (key, value) in more {
+        match (table.get_mut(&key), value) {
+            (Some(toml::Value::Table(own)), toml::Value::Table(more)) => merge(own, more),
+            (_, value) => drop(table.insert(key, value)),
         }
     }
 }

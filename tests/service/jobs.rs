@@ -5,35 +5,13 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::client::{Answer, Client, sh, with};
-use crate::support::process::Sleeper;
 use crate::support::wait_until;
 use crate::{both, start};
 
 const ONE_AT_A_TIME: &str = "[host]\nmax_running_jobs = 1\n";
-
-impl Client {
-    /// The path of a new stored run.
-    #[track_caller]
-    pub fn submit(&self, job: Value) -> String {
-        format!("/v1/jobs/{}", self.post("/v1/jobs", json!({"run": job})).json(202)["id"].as_str().unwrap())
-    }
-
-    #[track_caller]
-    pub fn ended(&self, job: &str) -> Value {
-        self.get(&format!("{job}?wait=100s")).json(200)
-    }
-
-    /// Submits a job that runs until it is cancelled.
-    pub fn block_queue(&self) -> (String, Sleeper) {
-        let sleeper = Sleeper::new();
-        let job = self.submit(sh(&sleeper));
-        wait_until("the job runs", || sleeper.count() == 1);
-        (job, sleeper)
-    }
-}
 
 #[test]
 fn a_run_and_a_judge_are_stored_polled_and_listed_for_their_tenant_alone() {

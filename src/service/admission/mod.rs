@@ -2,15 +2,18 @@
 //! neither a tenant's cap nor the host's is overcommitted. File descriptors are reserved in the same way.
 
 mod capacity;
+mod grant;
 mod scheduler;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use scheduler::Scheduler;
+pub(super) use grant::Demand;
+use grant::{Grant, GrantLink};
 pub(super) use scheduler::{Load, Quota, Resources};
+use scheduler::{Scheduler, Wakeup};
 use stockade::Result;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::config::HostConfig;
 use super::descriptors::DescriptorBudget;
@@ -24,6 +27,8 @@ pub(super) struct Admission {
     /// The cap on long-lived sandboxes, across all tenants.
     pub max_sandboxes: u32,
     sandboxes: Arc<Semaphore>,
+    /// Whether accounts need grants from a cluster.
+    has_grants: bool,
 }
 
 /// One tenant's handle for reserving resources.
@@ -31,6 +36,7 @@ pub(super) struct Admission {
 pub(super) struct Account {
     admission: Admission,
     index: usize,
+    link: Arc<GrantLink>,
 }
 
 /// A queued request, or once admitted its reservation. Dropping it withdraws the one or releases the other.
@@ -41,7 +47,7 @@ pub(super) struct Permit {
 }
 
 /// A request that is waiting for room.
-pub(super) struct Queued(Permit, oneshot::Receiver<()>);
+pub(super) struct Queued(Permit, Wakeup);
 
 impl Admission {
     pub fn new(host: &HostConfig) -> Result<Self> {
@@ -57,22 +63,57 @@ impl Admission {
             queue_timeout: host.queue_timeout.0,
             max_sandboxes: u32::MAX,
             sandboxes: Arc::new(Semaphore::new(Semaphore::MAX_PERMITS)),
+            has_grants: false,
         })
     }
 
     /// Adds the caps that follow from the limit on open files. Call it before any account is opened.
     pub fn with_descriptor_budget(self, budget: &DescriptorBudget) -> Self {
         let quota = Quota { descriptors: budget.work, ..self.host().1 };
+        let max_sandboxes = budget.sandboxes.min(budget.host_sandboxes);
         Self {
             scheduler: Arc::new(Mutex::new(Scheduler::new(quota))),
-            max_sandboxes: budget.sandboxes,
-            sandboxes: Arc::new(Semaphore::new(budget.sandboxes as usize)),
+            max_sandboxes,
+            sandboxes: Arc::new(Semaphore::new(max_sandboxes as usize)),
             ..self
         }
     }
 
+    /// For a node of a cluster. Call it before any account is opened.
+    pub fn with_grants(self, has_grants: bool) -> Self {
+        Self { has_grants, ..self }
+    }
+
     pub fn open_account(&self) -> Account {
-        Account { admission: self.clone(), index: lock(&self.scheduler).open_account() }
+        let mut scheduler = lock(&self.scheduler);
+        let index = scheduler.open_account();
+        scheduler.accounts[index].grant = self.has_grants.then(Grant::default);
+        Account { admission: self.clone(), index, link: scheduler.accounts[index].link.clone() }
+    }
+
+    /// What new work could get, after the requests that wait for it.
+    pub fn room(&self) -> Resources {
+        let scheduler = lock(&self.scheduler);
+        let (Load { reserved, .. }, Quota { commands, memory, descriptors, .. }) = scheduler.host();
+        Resources { commands, memory, descriptors }.minus(reserved).minus(scheduler.backlog())
+    }
+
+    /// The long-lived sandboxes, with those that are being made.
+    pub fn sandboxes(&self) -> usize {
+        (self.max_sandboxes as usize).saturating_sub(self.sandboxes.available_permits())
+    }
+
+    /// The largest share of the host's commands, memory or sandboxes that is taken. Requests that wait put it over 1.
+    pub fn utilization(&self) -> f64 {
+        let scheduler = lock(&self.scheduler);
+        let (Load { reserved, .. }, quota) = scheduler.host();
+        let used = reserved.plus(scheduler.backlog());
+        let shares = [
+            (used.commands.into(), quota.commands.into()),
+            (used.memory, quota.memory),
+            (self.sandboxes() as u64, self.max_sandboxes.into()),
+        ];
+        shares.map(|(used, cap): (u64, u64)| used as f64 / cap.max(1) as f64).into_iter().fold(0.0, f64::max)
     }
 
     pub fn host(&self) -> (Load, Quota) {
@@ -152,7 +193,7 @@ impl Queued {
         let Self(permit, wakeup) = self;
         let queue_timeout = permit.account.admission.queue_timeout;
         match tokio::time::timeout(queue_timeout, wakeup).await {
-            Ok(Ok(())) => Ok(permit),
+            Ok(Ok(answer)) => answer.map(|()| permit).map_err(Failure::for_this_request),
             Ok(Err(_)) => Err(Failure::draining()),
             Err(_) => {
                 Err(Failure::over_quota(format!("there was no room for this within {queue_timeout:?}"))
@@ -168,7 +209,7 @@ impl Permit {
     }
 
     pub fn covers(&self, need: Resources) -> bool {
-        self.account.clamped(need).minus(self.need) == Resources::default()
+        self.need.covers(self.account.clamped(need))
     }
 
     /// No cap is checked, so it may grow only by what is in use already.

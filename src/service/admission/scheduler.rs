@@ -4,7 +4,13 @@ use std::collections::VecDeque;
 
 use tokio::sync::oneshot;
 
+use std::sync::Arc;
+
+use super::grant::{Grant, GrantLink};
 use crate::service::failure::{ApiResult, Failure};
+
+/// Fires when a queued request is admitted or refused.
+pub(super) type Wakeup = oneshot::Receiver<ApiResult<()>>;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(crate) struct Resources {
@@ -31,24 +37,30 @@ pub(crate) struct Load {
 pub(super) struct Scheduler {
     quota: Quota,
     load: Load,
-    accounts: Vec<TenantUsage>,
+    pub accounts: Vec<TenantUsage>,
     /// The accounts with queued requests. The one that was served last is at the back.
     round_robin: VecDeque<usize>,
-    last_ticket: u64,
+    pub last_ticket: u64,
     is_closed: bool,
 }
 
 #[derive(Default)]
-struct TenantUsage {
-    quota: Quota,
-    reserved: Resources,
-    queue: VecDeque<Waiter>,
+pub(super) struct TenantUsage {
+    pub quota: Quota,
+    pub reserved: Resources,
+    pub queue: VecDeque<Waiter>,
+    /// Only in a cluster.
+    pub grant: Option<Grant>,
+    pub link: Arc<GrantLink>,
 }
 
-struct Waiter {
-    ticket: u64,
-    need: Resources,
-    wake: Option<oneshot::Sender<()>>,
+pub(super) struct Waiter {
+    pub ticket: u64,
+    pub need: Resources,
+    /// It is within the tenant's caps as far as this node knows, so it takes no place in the tenant's queue yet.
+    pub awaits_grant: bool,
+    /// `None` once it has been refused.
+    pub wake: Option<oneshot::Sender<ApiResult<()>>>,
 }
 
 impl Resources {
@@ -91,8 +103,20 @@ impl Resources {
         }
     }
 
+    pub fn max(self, other: Self) -> Self {
+        self.plus(other.minus(self))
+    }
+
+    pub fn min(self, other: Self) -> Self {
+        self.minus(self.minus(other))
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        other.minus(self) == Self::default()
+    }
+
     /// Whether `more` fits on top of this within `quota`. A resource that `more` does not use is not checked.
-    fn can_add(self, more: Self, quota: Quota) -> bool {
+    pub(super) fn can_add(self, more: Self, quota: Quota) -> bool {
         let total = self.plus(more);
         (more.commands == 0 || total.commands <= quota.commands)
             && (more.memory == 0 || total.memory <= quota.memory)
@@ -127,6 +151,18 @@ impl Scheduler {
         (self.load, self.quota)
     }
 
+    /// What the requests need that wait because the host is full.
+    pub fn backlog(&self) -> Resources {
+        let waiting = self
+            .round_robin
+            .iter()
+            .flat_map(|account| &self.accounts[*account].queue)
+            .map(|waiter| waiter.need);
+        waiting
+            .filter(|need| !self.load.reserved.can_add(*need, self.quota))
+            .fold(Resources::default(), Resources::plus)
+    }
+
     pub fn load(&self, account: usize) -> Load {
         Load { reserved: self.accounts[account].reserved, queued: self.accounts[account].queue.len() }
     }
@@ -142,17 +178,14 @@ impl Scheduler {
 
     /// Returns a ticket and, if the request is queued, a receiver that fires when it is admitted. The error
     /// names the cap that was hit.
-    pub fn request(
-        &mut self,
-        account: usize,
-        need: Resources,
-    ) -> ApiResult<(u64, Option<oneshot::Receiver<()>>)> {
+    pub fn request(&mut self, account: usize, need: Resources) -> ApiResult<(u64, Option<Wakeup>)> {
         if self.is_closed {
             return Err(Failure::draining());
         }
         let usage = &self.accounts[account];
-        let committed = usage.queue.iter().fold(usage.reserved, |sum, waiter| sum.plus(waiter.need));
-        if !committed.can_add(need, usage.quota) && usage.queue.len() >= usage.quota.queued as usize {
+        let committed = usage.committed();
+        let is_within_caps = committed.can_add(need, usage.quota);
+        if !is_within_caps && usage.queued() >= usage.quota.queued as usize {
             return Err(usage.refusal(committed, need));
         }
         self.last_ticket += 1;
@@ -163,14 +196,16 @@ impl Scheduler {
         // Each tenant may queue one request even if the host's queue is full, so no tenant can shut out
         // another.
         let is_first = self.accounts[account].queue.is_empty() && self.quota.queued > 0;
-        if self.load.queued >= self.quota.queued as usize && !is_first {
+        if self.load.queued >= self.quota.queued as usize && !is_first && !self.fits_host(account, need) {
             return Err(
                 Failure::over_quota("the service is full, and so is its queue").with_hint("Try again")
             );
         }
         let (wake, wakeup) = oneshot::channel();
-        let queue = &mut self.accounts[account].queue;
-        queue.push_back(Waiter { ticket: self.last_ticket, need, wake: Some(wake) });
+        let TenantUsage { queue, grant, link, .. } = &mut self.accounts[account];
+        let awaits_grant = is_within_caps && grant.is_some();
+        queue.push_back(Waiter { ticket: self.last_ticket, need, awaits_grant, wake: Some(wake) });
+        link.wanted.notify_one();
         self.load.queued += 1;
         if queue.len() == 1 {
             self.round_robin.push_back(account);
@@ -202,9 +237,22 @@ impl Scheduler {
         for reserved in [&mut self.load.reserved, &mut self.accounts[account].reserved] {
             *reserved = reserved.minus(old).plus(new);
         }
+        if let TenantUsage { grant: Some(grant), reserved, link, .. } = &mut self.accounts[account] {
+            grant.peak = grant.peak.max(*reserved);
+            // What a sandbox turns out to hold is not asked for first, and the other nodes have to learn of it.
+            if new.memory > old.memory && reserved.memory > grant.granted.memory {
+                link.wanted.notify_one();
+            }
+        }
     }
 
     fn fits(&self, account: usize, need: Resources) -> bool {
+        let usage = &self.accounts[account];
+        self.fits_host(account, need)
+            && usage.grant.as_ref().is_none_or(|grant| usage.reserved.can_add(need, grant.as_quota()))
+    }
+
+    fn fits_host(&self, account: usize, need: Resources) -> bool {
         let usage = &self.accounts[account];
         usage.reserved.can_add(need, usage.quota)
             && self.load.reserved.can_add(need, self.quota)
@@ -228,11 +276,14 @@ impl Scheduler {
 
     /// Admits one request from each account in turn. A request that does not fit is skipped, so that it
     /// causes no head-of-line blocking.
-    fn admit_waiters(&mut self) {
+    pub fn admit_waiters(&mut self) {
         let next = |scheduler: &Self| {
             scheduler.round_robin.iter().find_map(|&account| {
                 let mut queue = scheduler.accounts[account].queue.iter();
-                Some((account, queue.position(|waiter| scheduler.fits(account, waiter.need))?))
+                Some((
+                    account,
+                    queue.position(|waiter| waiter.wake.is_some() && scheduler.fits(account, waiter.need))?,
+                ))
             })
         };
         while let Some((account, position)) = next(self)
@@ -244,7 +295,7 @@ impl Scheduler {
             }
             self.update_reserved(account, Resources::default(), waiter.need);
             // If the waiter has just timed out, dropping its permit releases this reservation.
-            let _ = waiter.wake.map(|wake| wake.send(()));
+            let _ = waiter.wake.map(|wake| wake.send(Ok(())));
         }
     }
 
@@ -258,24 +309,48 @@ impl Scheduler {
     }
 }
 
+pub(super) fn at_command_cap(quota: Quota) -> Failure {
+    Failure::over_quota(format!("you are at your cap of {} commands at once", quota.commands))
+        .with_hint("Wait for one to end")
+}
+
+pub(super) fn memory_hint(need: Resources) -> String {
+    format!(
+        "Wait, delete a sandbox, end a process, a shell or an interpreter, or ask for less with {}",
+        need.limit_key()
+    )
+}
+
 impl TenantUsage {
+    /// With the requests that wait.
+    pub fn committed(&self) -> Resources {
+        self.queue
+            .iter()
+            .filter(|waiter| waiter.wake.is_some())
+            .fold(self.reserved, |sum, waiter| sum.plus(waiter.need))
+    }
+
+    /// What counts against `quota.queued`.
+    pub fn queued(&self) -> usize {
+        self.queue.iter().filter(|waiter| !waiter.awaits_grant).count()
+    }
+
     fn refusal(&self, committed: Resources, need: Resources) -> Failure {
         if !committed.can_add(Resources::command(0), self.quota) && need.commands > 0 {
-            let why = format!("you are at your cap of {} commands at once", self.quota.commands);
-            return Failure::over_quota(why).with_hint("Wait for one to end");
+            return at_command_cap(self.quota);
         }
         if !committed.can_add(Resources::default().with_descriptors(need.descriptors), self.quota) {
             let why = "your commands, processes, port connections and file calls have your share of the service's open files";
             return Failure::over_quota(why).with_hint("Wait for one to end");
         }
-        let limit = need.limit_key();
+        let hint = memory_hint(need);
         let [need, committed, cap] =
             [need.memory, committed.memory, self.quota.memory].map(|bytes| bytes.div_ceil(1 << 20));
         Failure::over_quota(format!(
             "this needs {need} MiB of memory, and your sandboxes and all that runs for you have {committed} of \
              your {cap} MiB"
         ))
-        .with_hint(format!("Wait, delete a sandbox, end a process, a shell or an interpreter, or ask for less with {limit}"))
+        .with_hint(hint)
     }
 }
 
@@ -371,6 +446,6 @@ mod tests {
             assert!(scheduler.request(0, small).unwrap().1.is_some());
             scheduler.replace(0, small, Resources::default());
         }
-        assert_eq!((large.try_recv(), scheduler.load(0).reserved.memory), (Ok(()), 6));
+        assert_eq!((large.try_recv().unwrap().is_ok(), scheduler.load(0).reserved.memory), (true, 6));
     }
 }

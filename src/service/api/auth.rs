@@ -1,5 +1,6 @@
 //! Middleware for tenants' routes: authenticates the API key, and applies the tenant's limits on requests.
 
+use std::num::NonZero;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -18,7 +19,9 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::ServiceState;
 use super::events::JobEvent;
+use super::routing::{self, Routed};
 use crate::service::admission::{Permit, Resources};
+use crate::service::config::TenantConfig;
 use crate::service::connections::{BusyGuard, Connection};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::jobs::ClaimedJob;
@@ -106,15 +109,39 @@ pub(super) fn unauthorized() -> Failure {
         .with_hint("Send `Authorization: Bearer KEY`")
 }
 
+pub(super) fn max_requests(config: &TenantConfig) -> u64 {
+    u64::from(config.max_concurrent.get()) + u64::from(config.max_queued) + EXTRA_REQUESTS
+}
+
+pub(super) fn over_rate(config: &TenantConfig) -> Failure {
+    Failure::over_quota(format!(
+        "you are over your cap of {} requests a second",
+        config.max_requests_per_second
+    ))
+    .with_hint("Slow down")
+}
+
+pub(super) fn too_many_requests(max: u64) -> Failure {
+    Failure::over_quota(format!("you have {max} requests in progress")).with_hint("Wait for one to end")
+}
+
+pub(super) fn service_is_busy() -> Failure {
+    Failure::over_quota("the service has too many requests in progress").with_hint("Try again")
+}
+
 pub(super) async fn admit_and_run(
     service: Arc<Service>,
     tenant: Option<Arc<Tenant>>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Response {
     let Some(tenant) = tenant else { return unauthorized().into_response() };
     let scope = RequestScope::current().unwrap_or_else(|| RequestScope::new(service.audience));
     scope.set_tenant(&tenant.name);
+    let (mut request, _local_sandbox) = match routing::route(&service, &tenant, request).await {
+        Routed::Here(request, sandbox) => (request, sandbox),
+        Routed::Answered(response) => return response,
+    };
     let response = match Caller::admit(&service, &tenant, scope, &request) {
         Ok(caller) => {
             request.extensions_mut().insert(caller.clone());
@@ -145,24 +172,20 @@ impl Caller {
             return Err(Failure::draining());
         }
         let (effective, mut traffic) = (tenant.effective(), lock(&tenant.traffic));
-        let rate = effective.config.max_requests_per_second;
-        if !traffic.rate.allows(rate, Instant::now()) {
-            return Err(Failure::over_quota(format!("you are over your cap of {rate} requests a second"))
-                .with_hint("Slow down"));
+        let link = tenant.account.grant_link();
+        link.note_request();
+        let rate = NonZero::new(effective.config.max_requests_per_second.get() / link.nodes());
+        if !traffic.rate.allows(rate.unwrap_or(NonZero::<u32>::MIN), Instant::now()) {
+            return Err(over_rate(&effective.config));
         }
-        let max = u64::from(effective.config.max_concurrent.get())
-            + u64::from(effective.config.max_queued)
-            + EXTRA_REQUESTS;
+        let max = max_requests(&effective.config);
         if traffic.requests >= max {
-            return Err(Failure::over_quota(format!("you have {max} requests in progress"))
-                .with_hint("Wait for one to end"));
+            return Err(too_many_requests(max));
         }
         check_body_budget(service, &traffic, 0)?;
-        let is_only = traffic.requests == 0 && traffic.port_connections == 0;
-        let busy = connection.and_then(|connection| connection.mark_busy(is_only));
-        let busy = busy.ok_or_else(|| {
-            Failure::over_quota("the service has too many requests in progress").with_hint("Try again")
-        })?;
+        let busy = connection
+            .and_then(|connection| connection.mark_busy(traffic.is_idle()))
+            .ok_or_else(service_is_busy)?;
         traffic.requests += 1;
         let (service, tenant) = (service.clone(), tenant.clone());
         Ok(Self(Arc::new(RequestContext {
@@ -244,7 +267,8 @@ impl Caller {
 
     /// As [`throttle`](Self::throttle), for output that a client can ask for again and again.
     pub async fn throttle_bytes(&self, bytes: usize) {
-        let rate = self.tenant.effective().config.max_stream_bytes_per_second.0;
+        let nodes = u64::from(self.tenant.account.grant_link().nodes());
+        let rate = self.tenant.effective().config.max_stream_bytes_per_second.0 / nodes;
         let send_time = lock(&self.tenant.traffic).stream.send_time(bytes, rate, Instant::now());
         if let Some(send_time) = send_time {
             tokio::time::sleep_until(send_time.into()).await;

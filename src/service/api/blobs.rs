@@ -11,7 +11,7 @@ use super::auth::{Caller, PathId};
 use super::body::{BodyReader, Query};
 use super::paging::PageSize;
 use crate::logging::timestamp;
-use crate::service::blobs::{BlobInfo, MAX_BLOB_BYTES};
+use crate::service::blobs::{BlobInfo, Draft, MAX_BLOB_BYTES};
 use crate::service::failure::{ApiResult, Failure};
 
 #[derive(Serialize, ToSchema)]
@@ -60,9 +60,9 @@ fn describe(BlobInfo { id, size, created }: BlobInfo) -> Blob {
 )]
 pub(super) async fn create(caller: Caller, body: Body) -> ApiResult<(StatusCode, Json<Blob>)> {
     let mut incoming =
-        BodyReader::new(&caller, body, MAX_BLOB_BYTES.min(caller.service.settings.http.max_file.0))?;
+        BodyReader::new(&caller.service, body, MAX_BLOB_BYTES.min(caller.service.settings.http.max_file.0))?;
     let (_permit, store) = (caller.admit_file_call().await?, &caller.service.state.blobs);
-    let mut draft = store.begin(&caller.tenant).await?;
+    let mut draft = Draft::begin(&**store, &caller.tenant).await?;
     while let Some(bytes) = incoming.next().await? {
         draft.write(&bytes).await?;
     }

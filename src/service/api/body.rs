@@ -20,6 +20,7 @@ use stockade::ErrorCode;
 use tokio::time::Instant;
 
 use super::auth::Caller;
+use crate::service::Service;
 use crate::service::failure::{ApiResult, Failure};
 
 /// Bounds the memory of a parsed body, which can be many times that of its text.
@@ -51,8 +52,8 @@ pub(super) struct BodyReader {
 }
 
 impl BodyReader {
-    pub fn new(caller: &Caller, body: Body, max_bytes: u64) -> ApiResult<Self> {
-        let client_timeout = caller.service.settings.http.client_timeout.0;
+    pub fn new(service: &Service, body: Body, max_bytes: u64) -> ApiResult<Self> {
+        let client_timeout = service.settings.http.client_timeout.0;
         let incoming = Self { body, max_bytes, received: 0, time_left: client_timeout, client_timeout };
         incoming.check(incoming.length().unwrap_or(0)).map(|()| incoming)
     }
@@ -92,7 +93,7 @@ impl BodyReader {
 }
 
 pub(super) async fn read_all(caller: &Caller, body: Body) -> ApiResult<Vec<u8>> {
-    let mut incoming = BodyReader::new(caller, body, caller.service.settings.http.max_body.0)?;
+    let mut incoming = BodyReader::new(&caller.service, body, caller.service.settings.http.max_body.0)?;
     let mut all = Vec::new();
     while let Some(bytes) = incoming.next().await? {
         caller.reserve_body_bytes(bytes.len() as u64)?;

@@ -86,6 +86,9 @@ pub(super) async fn ready(State(service): ServiceState) -> ApiResult<Json<Health
     if service.requests.is_closed() {
         return Err(Failure::draining());
     }
+    if service.state.cluster().is_some_and(|cluster| !cluster.node().admits_work()) {
+        return Err(super::routing::lease_has_lapsed());
+    }
     // On a task of its own, so that a client who hangs up does not cancel the check for the others.
     let check = async move { service.readiness.is_ready().await };
     if !tokio::spawn(check.in_current_span()).await.unwrap_or(false) {

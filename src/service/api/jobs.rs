@@ -19,7 +19,7 @@ use super::{offload, stored};
 use crate::logging::timestamp;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::internal_error;
-use crate::service::jobs::{JobInfo, JobKind, JobState, Jobs, NewJob, Page};
+use crate::service::jobs::{JobInfo, JobKind, JobState, Jobs, MAX_ATTEMPTS, NewJob, Page};
 
 const MAX_KEY: usize = 255;
 
@@ -34,6 +34,9 @@ pub(super) struct NewStoredJob {
     /// As for `/v1/judge`.
     #[schema(value_type = Option<JudgeFields>)]
     judge: Option<Map<String, Value>>,
+    /// How often it may be started. With 1, a job that a crash or a drain interrupts fails, and is not run again.
+    #[schema(minimum = 1, maximum = 32)]
+    attempts: Option<u32>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -156,9 +159,16 @@ pub(super) async fn submit(
     // With its keys in order, so that the same request has the same bytes.
     let mut request = Value::Object(request);
     request.sort_all_objects();
-    let job =
-        NewJob { idempotency_key: idempotency_key(&headers)?, ..stored::new_job(&caller, kind, &request)? };
-    let job = match stored::check(&caller, &job) {
+    let max_attempts = new.attempts.unwrap_or(MAX_ATTEMPTS);
+    if !(1..=MAX_ATTEMPTS).contains(&max_attempts) {
+        return Err(Failure::invalid("attempts", format!("write a number from 1 to {MAX_ATTEMPTS}")));
+    }
+    let job = NewJob {
+        idempotency_key: idempotency_key(&headers)?,
+        max_attempts,
+        ..stored::new_job(&caller, kind, &request)?
+    };
+    let job = match stored::check(&caller, &job).await {
         Ok(()) => stored::add(&caller, vec![job]).await?.pop().ok_or_else(no_such_job)?,
         // It may have been good the first time, before its blob was deleted.
         Err(failure) => stored::earlier(&caller, job).await?.ok_or_else(|| failure.beneath(field))?,

@@ -10,6 +10,7 @@ mod body;
 mod cells;
 mod events;
 mod files;
+mod forward;
 mod health;
 mod image_choice;
 mod images;
@@ -23,17 +24,20 @@ mod offload;
 mod openapi;
 mod packages;
 mod paging;
+mod peer;
 mod piston;
 mod ports;
 mod prepared_job;
 mod process_output;
 mod processes;
 mod restore;
+mod routing;
 mod run;
 mod sandboxes;
 mod session;
 mod shell;
 mod snapshots;
+mod splice;
 mod sse;
 mod stored;
 mod websocket;
@@ -46,10 +50,11 @@ use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::Response;
-use axum::{Router, routing};
+use axum::routing::{any, get, post};
+use axum::{Extension, Router};
 pub(super) use health::Readiness;
 pub(super) use judge0::call_back;
-pub(super) use restore::describe_for_parking;
+pub(super) use restore::{describe_for_parking, describe_sandbox};
 use stockade::ErrorCode;
 pub(super) use stored::run_stored;
 use utoipa_axum::router::OpenApiRouter;
@@ -57,6 +62,7 @@ use utoipa_axum::routes;
 
 use super::Service;
 use super::audit::milliseconds;
+use super::connections::Side;
 use super::failure::Failure;
 use super::request_scope::{self, RequestScope};
 
@@ -65,18 +71,34 @@ type ServiceState = State<Arc<Service>>;
 /// A request's host chooses between them, so that the API is never served on an origin that has a guest's pages.
 #[derive(Clone)]
 pub(super) struct Routers {
+    pub side: Side,
     service: Arc<Service>,
     api: Router,
     addresses: Router,
 }
 
 impl Routers {
-    pub fn new(service: &Arc<Service>) -> Self {
+    pub fn new(service: &Arc<Service>, side: Side) -> Self {
         let addresses = Router::new()
             .fallback(ports::signed::pass)
             .layer(from_fn_with_state(service.clone(), ports::signed::require_address))
             .layer(from_fn_with_state(service.clone(), observe));
-        Self { service: service.clone(), api: router(service), addresses }
+        let api = router(service);
+        let [api, addresses] = match side {
+            // The node that the client talks to adds CORS's headers.
+            Side::Clients => [
+                super::cors::layer(&service.settings.http.cors_origins).into_iter().fold(api, Router::layer),
+                addresses,
+            ],
+            Side::Peers => {
+                let api =
+                    api.route(super::cluster::RECALL_ROUTE, post(peer::recall).with_state(service.clone()));
+                [api, addresses].map(|router| {
+                    router.layer(Extension(peer::FromPeer)).layer(map_response(peer::mark_misdirected))
+                })
+            }
+        };
+        Self { side, service: service.clone(), api, addresses }
     }
 
     pub fn for_request<B>(&self, request: &Request<B>) -> Router {
@@ -88,7 +110,7 @@ impl Routers {
 fn router(service: &Arc<Service>) -> Router {
     let for_tenants = ports::ROUTES
         .iter()
-        .fold(OpenApiRouter::new(), |router, path| router.route(path, routing::any(ports::pass)))
+        .fold(OpenApiRouter::new(), |router, path| router.route(path, any(ports::pass)))
         .routes(routes!(run::run))
         .routes(routes!(run::languages))
         .routes(routes!(judge::judge))
@@ -126,8 +148,8 @@ fn router(service: &Arc<Service>) -> Router {
         .routes(routes!(piston::runtimes))
         .routes(routes!(piston::execute))
         // Piston's router takes these too.
-        .route("/api/v2/runtimes/", routing::get(piston::runtimes))
-        .route("/api/v2/execute/", routing::post(piston::execute))
+        .route("/api/v2/runtimes/", get(piston::runtimes))
+        .route("/api/v2/execute/", post(piston::execute))
         .route_layer(from_fn_with_state(service.clone(), auth::require_key_or_keyless))
         .route_layer(map_response(piston::convert_error));
     let (router, document) = OpenApiRouter::with_openapi(openapi::base_document())
@@ -138,19 +160,15 @@ fn router(service: &Arc<Service>) -> Router {
         .routes(routes!(health::metrics))
         .split_for_parts();
     let document = Bytes::from(openapi::finish(&document, service));
-    let router = router
+    router
         .merge(judge0::router(service))
-        .route(
-            "/openapi.json",
-            routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)),
-        )
+        .route("/openapi.json", get(async || ([(header::CONTENT_TYPE, "application/json")], document)))
         .method_not_allowed_fallback(wrong_method)
         .fallback(async || {
             Failure::new(ErrorCode::NotFound, "there is no such route").with_hint("/openapi.json lists them")
         })
         .layer(from_fn_with_state(service.clone(), observe))
-        .with_state(service.clone());
-    super::cors::layer(&service.settings.http.cors_origins).into_iter().fold(router, Router::layer)
+        .with_state(service.clone())
 }
 
 async fn wrong_method(method: Method) -> Failure {
@@ -168,6 +186,9 @@ async fn observe(State(service): ServiceState, request: Request, next: Next) -> 
     let route = request.extensions().get::<MatchedPath>().cloned();
     let route = route.as_ref().map_or("none", MatchedPath::as_str);
     let mut response = scope.run(next.run(request)).await;
+    if response.extensions().get::<forward::Forwarded>().is_some() {
+        return response;
+    }
     service.metrics.count_response(route, response.status());
     scope.run_sync(|| {
         let (status, duration_ms) = (response.status().as_u16(), milliseconds(start.elapsed()));

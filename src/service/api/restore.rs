@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use stockade::{CellOutput, ExecOutput, Judgement};
 
 use super::auth::Caller;
-use super::{body, sandboxes};
+use super::{body, routing, sandboxes};
+use crate::service::cluster::Place;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::internal_error;
 use crate::service::live_sandboxes::LiveSandbox;
@@ -24,9 +25,30 @@ pub(crate) fn describe_for_parking(live: &LiveSandbox) -> (Value, Value) {
     (request, json!(description))
 }
 
+/// As `GET /v1/sandboxes/{id}` shows it.
+pub(crate) fn describe_sandbox(live: &LiveSandbox) -> Value {
+    json!(sandboxes::describe(live))
+}
+
+/// One of the caller's sandboxes that is running on this host.
+pub(super) fn local(caller: &Caller, id: &str) -> Option<Arc<LiveSandbox>> {
+    caller.tenant.sandboxes.get(id).ok().filter(|live| !live.is_disowned())
+}
+
+/// What a cluster knows of one that is not.
+pub(super) async fn elsewhere(caller: &Caller, id: &str) -> ApiResult<Option<Place>> {
+    let Some(cluster) = caller.service.state.cluster() else { return Ok(None) };
+    routing::place_of(cluster, &caller.tenant, id).await
+}
+
 /// One of the caller's sandboxes. If restoring it fails, it stays parked.
 pub(super) async fn find(caller: &Caller, id: &str) -> ApiResult<Arc<LiveSandbox>> {
-    let Some(parked) = caller.tenant.sandboxes.parked(id) else { return caller.tenant.sandboxes.get(id) };
+    let Some(parked) = caller.tenant.sandboxes.parked(id) else {
+        return match local(caller, id) {
+            Some(live) => Ok(live),
+            None => Err(routing::absence(elsewhere(caller, id).await?)),
+        };
+    };
     let (scope, caller) = (&caller.scope, caller.clone());
     let restore = async move {
         let _turn = parked.turn.lock().await;

@@ -16,14 +16,16 @@ use super::job::Job;
 use super::labels::checked;
 use super::limits::RequestedLimits;
 use super::openapi::results;
-use super::packages;
+use super::{packages, restore, routing};
 use crate::logging::timestamp;
 use crate::service::admission::{Permit, Resources};
+use crate::service::cluster::Place;
 use crate::service::descriptors::{self, PER_FILE_CALL};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::images;
 use crate::service::live_sandboxes::{LiveSandbox, QuotaSlot, Registration};
 use crate::service::parking::{self, ParkedSandbox};
+use crate::service::state::Deployment;
 
 /// A sandbox keeps these in the service's memory.
 const MAX_SETTINGS_BYTES: usize = 256 << 10;
@@ -170,10 +172,8 @@ pub(super) async fn make(
     parked: Option<Arc<ParkedSandbox>>,
 ) -> ApiResult<Arc<LiveSandbox>> {
     let (tenant, state) = (&caller.tenant, &caller.service.state);
-    let (store, snapshot) = match &parked {
-        Some(parked) => (&state.parked.snapshots, parked.record.snapshot.clone()),
-        None => (&state.snapshots, new.snapshot.take()),
-    };
+    let snapshot =
+        parked.as_ref().map_or_else(|| new.snapshot.take(), |parked| parked.record.snapshot.clone());
     let mut policy = tenant.effective().policy(new.policy.as_deref())?;
     new.policy = Some(policy.name.clone());
     let mut request = json!(new);
@@ -181,17 +181,22 @@ pub(super) async fn make(
     ImageChoice { image: new.image, user: new.user, allow_root: new.allow_root }
         .apply(caller, &mut policy)?;
     let (with_settings, labels) = (settings(new.env, new.cwd)?, checked(new.labels.unwrap_or_default())?);
-    let slot = QuotaSlot::reserve(tenant, parked.is_some())?;
+    let slot = QuotaSlot::reserve(tenant, state.cluster(), parked.as_deref()).await?;
     let mut with_packages =
         packages::for_sandbox(caller, &policy.policy, new.language.as_deref(), new.packages.as_deref())
             .await?;
     let image_permit = admit_image(caller, images::provide(tenant, &policy.policy).await?).await?;
     let at_snapshot = |error| Failure::from(error).at("snapshot");
-    let mut restore_permit = None;
+    let (mut restore_permit, mut opened) = (None, None);
     if let Some(id) = &snapshot {
         restore_permit = Some(admit_restore(caller, &policy.policy, 1).await?);
+        let found = match parked {
+            Some(_) => parking::open(&caller.service, &tenant.name, id).await,
+            None => state.snapshots.open(&tenant.name, id).await,
+        };
+        let opened = opened.insert(found.map_err(at_snapshot)?);
         if new.packages.is_none()
-            && let Some((language, specs)) = store.packages(&tenant.name, id).await.map_err(at_snapshot)?
+            && let Some((language, specs)) = opened.packages().await.map_err(at_snapshot)?
         {
             // The install may need all of the tenant's memory.
             drop(restore_permit);
@@ -204,21 +209,23 @@ pub(super) async fn make(
     let with_packages = with_settings(with_packages);
     policy.policy = with_settings(policy.policy);
     let stockade = tenant.stockade_for(&with_packages);
-    let sandbox = match &snapshot {
+    let sandbox = match opened {
         None => stockade.sandbox(&with_packages).await?,
-        Some(id) => store.resume(&tenant.name, id, (&stockade, &with_packages)).await.map_err(at_snapshot)?,
+        Some(opened) => opened.resume(&stockade, &with_packages).await.map_err(at_snapshot)?,
     };
     if let Some(parked) = &parked {
         // A drain may have saved the others already, and this one is safe where it is.
         if caller.service.requests.is_closed() {
             return Err(Failure::draining());
         }
-        if !state.parked.forget(&tenant.name, parked).await? {
+        if let Deployment::LoneHost(store) = &state.deployment
+            && !store.forget(&tenant.name, parked).await?
+        {
             tenant.sandboxes.remove_parked(&parked.id);
             return Err(crate::service::live_sandboxes::no_such_sandbox());
         }
     }
-    let registration = Registration { policy, labels, request: request.into(), parked };
+    let registration = Registration { policy, labels, request: request.into(), parked, snapshot };
     slot.register(sandbox, registration, restore_permit, image_permit).await
 }
 
@@ -253,7 +260,7 @@ pub(super) async fn fork(
     JsonBody(new): JsonBody<NewFork>,
 ) -> ApiResult<(StatusCode, axum::Json<Sandbox>)> {
     let labels = checked(new.labels.unwrap_or_else(|| original.labels.clone()))?;
-    let slot = QuotaSlot::reserve(&caller.tenant, false)?;
+    let slot = QuotaSlot::reserve(&caller.tenant, caller.service.state.cluster(), None).await?;
     let image_permit = admit_image(&caller, original.sandbox.base_image()).await?;
     let permit = admit_restore(&caller, &original.policy.policy, 2).await?;
     let sandbox = original.sandbox.fork().await.map_err(|error| original.to_failure(error, Failure::from))?;
@@ -262,6 +269,7 @@ pub(super) async fn fork(
         labels,
         request: original.request.clone(),
         parked: None,
+        snapshot: None,
     };
     let live = slot.register(sandbox, registration, Some(permit), image_permit).await?;
     Ok((StatusCode::CREATED, axum::Json(describe(&live))))
@@ -271,7 +279,12 @@ pub(super) async fn fork(
 #[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", tag = "sandboxes", responses(
     (status = 200, description = "Oldest first", body = Sandboxes)
 ))]
-pub(super) async fn list(caller: Caller) -> axum::Json<Sandboxes> {
+pub(super) async fn list(caller: Caller) -> ApiResult<axum::Json<Sandboxes>> {
+    if let Some(cluster) = caller.service.state.cluster() {
+        return Ok(axum::Json(Sandboxes {
+            sandboxes: cluster.describe_sandboxes(&caller.tenant.name).await?,
+        }));
+    }
     let table = &caller.tenant.sandboxes;
     // In this order, so that one that is restored meanwhile is not missed.
     let parked = table
@@ -279,7 +292,7 @@ pub(super) async fn list(caller: Caller) -> axum::Json<Sandboxes> {
         .into_iter()
         .map(|it| ((it.record.created, it.id.clone()), it.record.description.clone()));
     let live = table.list().into_iter().map(|it| ((it.created, it.id.clone()), json!(describe(&it))));
-    axum::Json(Sandboxes { sandboxes: BTreeMap::from_iter(parked.chain(live)).into_values().collect() })
+    Ok(axum::Json(Sandboxes { sandboxes: BTreeMap::from_iter(parked.chain(live)).into_values().collect() }))
 }
 
 /// Describe a sandbox, which does not count as using it
@@ -289,7 +302,11 @@ pub(super) async fn list(caller: Caller) -> axum::Json<Sandboxes> {
 pub(super) async fn show(caller: Caller, PathId(id): PathId) -> ApiResult<axum::Json<Value>> {
     Ok(axum::Json(match caller.tenant.sandboxes.parked(&id) {
         Some(parked) => parked.record.description.clone(),
-        None => json!(describe(&*caller.tenant.sandboxes.get(&id)?)),
+        None if let Some(live) = restore::local(&caller, &id) => json!(describe(&live)),
+        None => match restore::elsewhere(&caller, &id).await? {
+            Some(Place::Parked { description } | Place::Restoring { description }) => description,
+            other => return Err(routing::absence(other)),
+        },
     }))
 }
 
@@ -303,6 +320,10 @@ pub(super) async fn delete(caller: Caller, PathId(id): PathId) -> ApiResult<Stat
     {
         return Ok(StatusCode::NO_CONTENT);
     }
-    caller.tenant.sandboxes.remove(&id)?.delete().await;
+    match (caller.tenant.sandboxes.remove(&id), caller.service.state.cluster()) {
+        (Ok(live), _) => live.delete().await,
+        (Err(_), Some(cluster)) if cluster.delete_unowned(&caller.tenant.name, &id).await? => {}
+        (Err(_), _) => return Err(routing::absence(restore::elsewhere(&caller, &id).await?)),
+    }
     Ok(StatusCode::NO_CONTENT)
 }

@@ -9,10 +9,7 @@ use super::auth::{Caller, PathId, TenantSandbox};
 use super::body;
 use crate::logging::timestamp;
 use crate::service::failure::{ApiResult, Failure};
-use crate::service::store::SnapshotInfo;
-
-/// Each snapshot takes an inode and a block, however small it is.
-const MAX_SNAPSHOTS: usize = 10_000;
+use crate::service::store::{MAX_SNAPSHOTS, SnapshotInfo};
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -62,7 +59,7 @@ pub(super) async fn save(
         .max_snapshot_bytes
         .0
         .saturating_sub(kept.iter().map(|saved| saved.size).sum());
-    let saved = store.save(&tenant.name, &live.sandbox, max_bytes).await;
+    let saved = store.save(tenant, &live, max_bytes).await;
     Ok((StatusCode::CREATED, Json(describe(saved.map_err(|error| live.to_failure(error, Failure::from))?))))
 }
 

@@ -24,7 +24,7 @@ enum Prepared {
 }
 
 /// It is checked again when it runs, since the tenant's policies and blobs may have changed by then.
-fn prepare(caller: &Caller, kind: JobKind, request: &[u8]) -> ApiResult<Prepared> {
+async fn prepare(caller: &Caller, kind: JobKind, request: &[u8]) -> ApiResult<Prepared> {
     Ok(match kind {
         JobKind::Run => {
             let (job, encoding) = run::prepare(caller, "run", None, body::parse(request)?)?;
@@ -32,17 +32,17 @@ fn prepare(caller: &Caller, kind: JobKind, request: &[u8]) -> ApiResult<Prepared
         }
         JobKind::Judge => {
             let request = JudgeRequest::read(body::parse::<Map<String, Value>>(request)?)?;
-            Prepared::Judge(PreparedJudge::new(caller, "judge", request)?.into())
+            Prepared::Judge(PreparedJudge::new(caller, "judge", request).await?.into())
         }
         JobKind::Judge0 => {
             let request = judge0::to_request(caller, body::parse(request)?)?;
-            Prepared::Judge(PreparedJudge::new(caller, "judge0", request)?.into())
+            Prepared::Judge(PreparedJudge::new(caller, "judge0", request).await?.into())
         }
     })
 }
 
-pub(super) fn check(caller: &Caller, job: &NewJob) -> ApiResult<()> {
-    prepare(caller, job.kind, &job.request).map(drop)
+pub(super) async fn check(caller: &Caller, job: &NewJob) -> ApiResult<()> {
+    prepare(caller, job.kind, &job.request).await.map(drop)
 }
 
 /// The stored job with the same idempotency key and the same request, if there is one.
@@ -66,6 +66,7 @@ pub(super) fn new_job(caller: &Caller, kind: JobKind, request: &impl serde::Seri
         request_id: caller.scope.id.to_string(),
         request,
         needs_callback: false,
+        max_attempts: jobs::MAX_ATTEMPTS,
     })
 }
 
@@ -109,7 +110,7 @@ pub(crate) async fn run_stored(
     tenant: &Arc<Tenant>,
     job: &ClaimedJob,
 ) -> ApiResult<Vec<u8>> {
-    match prepare(&Caller::for_job(service, tenant, job), job.info.kind, &job.request)? {
+    match prepare(&Caller::for_job(service, tenant, job), job.info.kind, &job.request).await? {
         Prepared::Judge(judge) => {
             Ok(Box::<str>::from(judge.start().await?.finish().await?).into_boxed_bytes().into())
         }

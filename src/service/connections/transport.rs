@@ -15,13 +15,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutWriter;
-use tokio_rustls::server::TlsStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use crate::service::listener::ClientStream;
 use crate::service::lock;
-use crate::service::tls::Tls;
 
 /// The first byte of "HTTP/1.1".
 const FIRST_BYTE: &[u8] = b"H";
@@ -32,9 +31,9 @@ const MAX_PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
 type Socket = Pin<Box<TimeoutWriter<ClientStream>>>;
 
-/// Clones share the stream. All must be used from one task, since the stream keeps only one waker.
+/// Clones share the stream. It keeps only one waker for reading and one for writing.
 #[derive(Clone)]
-pub(super) struct Transport(Arc<Mutex<TransportState>>);
+pub(crate) struct Transport(Arc<Mutex<TransportState>>);
 
 struct TransportState {
     stream: BufReader<Either<Box<TlsStream<Socket>>, Socket>>,
@@ -49,23 +48,42 @@ struct TransportState {
 
 impl Transport {
     /// `client_timeout` is for the TLS handshake, and for each blocked write.
-    pub async fn open(stream: ClientStream, tls: Option<&Tls>, client_timeout: Duration) -> Option<Self> {
+    pub async fn open(
+        stream: ClientStream,
+        tls: Option<TlsAcceptor>,
+        client_timeout: Duration,
+    ) -> Option<Self> {
         let mut socket = TimeoutWriter::new(stream);
         socket.set_timeout(Some(client_timeout));
         let socket = Box::pin(socket);
         let stream = match tls {
             Some(tls) => {
-                Either::Left(timeout(client_timeout, tls.acceptor().accept(socket)).await.ok()?.ok()?.into())
+                Either::Left(Box::new(timeout(client_timeout, tls.accept(socket)).await.ok()?.ok()?.into()))
             }
             None => Either::Right(socket),
         };
-        Some(Self(Arc::new(Mutex::new(TransportState {
+        Some(Self::new(stream))
+    }
+
+    /// The client's end of a connection to another node, of which a clone can half-close it.
+    pub async fn connect(
+        socket: tokio::net::TcpStream,
+        tls: &TlsConnector,
+        name: &'static str,
+    ) -> io::Result<Self> {
+        let socket = Box::pin(TimeoutWriter::new(Either::Left(socket)));
+        let stream = tls.connect(name.try_into().map_err(io::Error::other)?, socket).await?;
+        Ok(Self::new(Either::Left(Box::new(stream.into()))))
+    }
+
+    fn new(stream: Either<Box<TlsStream<Socket>>, Socket>) -> Self {
+        Self(Arc::new(Mutex::new(TransportState {
             stream: BufReader::with_capacity(LOOKAHEAD, stream),
             expects_response: false,
             has_written: false,
             is_flushed: true,
             has_sent_first_byte: false,
-        }))))
+        })))
     }
 
     pub fn expect_response(&self, expects_response: bool) {

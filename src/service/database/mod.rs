@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 
 use super::internal_error;
 
-const FILE: &str = "state.sqlite";
+pub(super) const FILE: &str = "state.sqlite";
 /// How long to wait for another process that has the same state folder.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_BATCH: usize = 64;
@@ -49,6 +49,11 @@ impl Database {
         std::thread::Builder::new().name("stockade-sqlite".into()).spawn(run).map_err(failed)?;
         has_started.recv().map_err(failed)?.map_err(failed)?;
         Ok(Self(calls))
+    }
+
+    /// Random, and the same for every copy of this database.
+    pub async fn identity(&self) -> Result<String> {
+        self.call(|db| db.query_one("SELECT id FROM identity", [], |row| row.get(0))).await
     }
 
     /// Runs `work` whole or not at all, even if this future is dropped.
@@ -106,8 +111,11 @@ fn open(path: &Path) -> Result<Connection> {
     let transaction =
         connection.transaction_with_behavior(rusqlite::TransactionBehavior::Immediate).map_err(failed)?;
     match transaction.pragma_query_value(None, "user_version", |row| row.get::<_, i64>(0)).map_err(failed)? {
-        0 => transaction.execute_batch(include_str!("schema.sql")).map_err(failed)?,
-        2 => {}
+        0 => transaction
+            .execute_batch(concat!(include_str!("schema.sql"), include_str!("3.sql")))
+            .map_err(failed)?,
+        2 => transaction.execute_batch(include_str!("3.sql")).map_err(failed)?,
+        3 => {}
         other => {
             return Err(failed(format_args!(
                 "its format is version {other}. Run the Stockade that wrote it"
@@ -130,7 +138,7 @@ pub(super) fn from_millis(millis: i64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_millis(millis.try_into().unwrap_or(0))
 }
 
-/// SQLite's integers are signed.
+/// Both databases' integers are signed.
 pub(super) fn signed(count: impl TryInto<i64>) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }

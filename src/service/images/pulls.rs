@@ -7,6 +7,7 @@ use stockade::{Image, Policy, Stage};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use crate::service::admission::Resources;
+use crate::service::cluster::image_hash;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::tenants::Tenant;
 use crate::service::{descriptors, lock};
@@ -42,14 +43,20 @@ impl Pulls {
 /// The image that `policy` names, if any. It is pulled if the tenant's cache lacks it.
 pub(crate) async fn provide(tenant: &Tenant, policy: &Policy) -> ApiResult<Option<Image>> {
     let Some(name) = policy.image_name() else { return Ok(None) };
+    let image = cached_or_pulled(tenant, name, policy).await?;
+    tenant.recent_images.add(image_hash(&tenant.name, name));
+    Ok(Some(image))
+}
+
+async fn cached_or_pulled(tenant: &Tenant, name: &str, policy: &Policy) -> ApiResult<Image> {
     let images = tenant.with_images().images();
     if let Some(image) = images.get(name).await? {
-        return Ok(Some(image));
+        return Ok(image);
     }
     let _turn = tenant.pulls.turn_for(name).await;
     match images.get(name).await? {
-        None => pull(tenant, policy).await.map(Some),
-        found => Ok(found),
+        Some(image) => Ok(image),
+        None => pull(tenant, policy).await,
     }
 }
 
@@ -57,7 +64,7 @@ pub(crate) async fn provide(tenant: &Tenant, policy: &Policy) -> ApiResult<Optio
 pub(crate) async fn refresh(tenant: &Tenant, policy: &Policy) -> ApiResult<Option<Image>> {
     let Some(name) = policy.image_name() else { return Ok(None) };
     let _turn = tenant.pulls.turn_for(name).await;
-    pull(tenant, policy).await.map(Some)
+    pull(tenant, policy).await.inspect(|_| tenant.recent_images.add(image_hash(&tenant.name, name))).map(Some)
 }
 
 async fn pull(tenant: &Tenant, policy: &Policy) -> ApiResult<Image> {

@@ -10,15 +10,13 @@ use tokio::task::{Id, JoinSet};
 use tokio::time::{Instant, MissedTickBehavior, sleep};
 use tracing::error;
 
-use super::{ClaimedJob, Ending, POLL_INTERVAL};
+use super::{ClaimedJob, Ending, POLL_INTERVAL, Waiting};
 use crate::service::config::NO_TIMEOUT;
 use crate::service::failure::Failure;
 use crate::service::request_scope::RequestScope;
 use crate::service::tenants::Tenant;
 use crate::service::{Service, api};
 
-/// A job that was interrupted this often may be the cause.
-const MAX_ATTEMPTS: u32 = 32;
 /// After a fault of the host, a job is tried again if it has had fewer attempts.
 const MIN_ATTEMPTS: u32 = 3;
 /// How long a tenant's jobs wait after one found no room, or met a fault.
@@ -43,8 +41,9 @@ pub(super) async fn dispatch(service: Arc<Service>) {
     let (jobs, mut dispatcher) = (&service.state.jobs, Dispatcher::default());
     let report =
         |result: Result<()>| result.unwrap_or_else(|cause| error!("stored jobs are held up: {cause}"));
-    let pending = jobs.store.pending_callbacks().await;
-    report(pending.map(|all| all.into_iter().for_each(|(tenant, id)| api::call_back(&service, &tenant, id))));
+    let call_back = |all: Vec<(String, String)>| {
+        all.into_iter().for_each(|(tenant, id)| api::call_back(&service, &tenant, id))
+    };
     let mut sweeps = tokio::time::interval(POLL_INTERVAL);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -53,7 +52,7 @@ pub(super) async fn dispatch(service: Arc<Service>) {
         tokio::select! {
             biased;
             () = jobs.stopping.cancelled() => break,
-            _ = sweeps.tick() => report(jobs.store.sweep().await),
+            _ = sweeps.tick() => report(jobs.store.sweep().await.map(call_back)),
             Some(ended) = dispatcher.attempts.join_next_with_id() => dispatcher.note_end(ended.unwrap_or_else(|cause| (cause.id(), true))),
             () = jobs.submitted.notified() => {}
             () = tokio::time::sleep_until(retry.unwrap_or(now)), if retry.is_some() => {}
@@ -77,16 +76,24 @@ impl Dispatcher {
         let store = &service.state.jobs.store;
         while !service.requests.is_closed() {
             let (waiting, table) = (store.waiting_tenants().await?, service.tenants.table());
-            let ready = waiting.into_iter().filter_map(|name| {
-                let tenant = table.tenants.get(&name)?;
-                let Turn { running, last_started, not_before } = *self.turns.entry(name).or_default();
-                // Every tenant may run one, so that another's long jobs cannot stop its queue.
-                let has_room = running == 0
-                    || self.attempts.len() < most && running < tenant.effective().config.max_concurrent.get();
-                (has_room && not_before <= Some(Instant::now())).then_some(((running, last_started), tenant))
-            });
+            let ready = waiting.into_iter().filter_map(
+                |Waiting { tenant: name, running: on_all_nodes, last_claim }| {
+                    let tenant = table.tenants.get(&name)?;
+                    let Turn { running, last_started, not_before } = *self.turns.entry(name).or_default();
+                    let running = running.max(on_all_nodes);
+                    // Every tenant may run one, so that another's long jobs cannot stop its queue.
+                    let has_room = running == 0
+                        || self.attempts.len() < most
+                            && running < tenant.effective().config.max_concurrent.get();
+                    (has_room && not_before <= Some(Instant::now()))
+                        .then_some(((running, last_claim, last_started), tenant))
+                },
+            );
             let Some((_, tenant)) = ready.min_by_key(|(order, _)| *order) else { break };
-            let Some(job) = store.claim(&tenant.name).await? else { break };
+            let Some(job) = store.claim(&tenant.name, tenant.effective().config.max_concurrent.get()).await?
+            else {
+                break;
+            };
             let turn = self.turns.entry(tenant.name.clone()).or_default();
             (turn.running, turn.last_started) = (turn.running + 1, Some(Instant::now()));
             let scope = RequestScope::with_id(job.request_id.as_str().into(), service.audience);
@@ -111,10 +118,12 @@ async fn attempt(service: Arc<Service>, tenant: Arc<Tenant>, job: ClaimedJob) ->
         () = jobs.stopping.cancelled() => Ending::Interrupted,
         ending = run(&service, &tenant, &job) => ending,
         () = cancelled => return false,
+        // The cluster has queued the job again.
+        Some(()) = async { job.token.as_ref()?.node.removed.cancelled().await; Some(()) } => return false,
     });
     let was_returned = matches!(*ending, Ending::Interrupted | Ending::NotAdmitted);
     loop {
-        match jobs.store.end(&job.info, ending.clone(), tenant.job_retention()).await {
+        match jobs.store.end(&job, ending.clone(), tenant.job_retention()).await {
             Ok(is_stored) => {
                 if is_stored && !was_returned {
                     jobs.announce_end(&job.info.id);
@@ -132,10 +141,10 @@ async fn attempt(service: Arc<Service>, tenant: Arc<Tenant>, job: ClaimedJob) ->
 }
 
 async fn run(service: &Arc<Service>, tenant: &Arc<Tenant>, job: &ClaimedJob) -> Ending {
-    let result = if job.info.attempts > MAX_ATTEMPTS {
+    let result = if job.info.attempts > job.max_attempts {
         Err(Failure::new(
             ErrorCode::Internal,
-            format!("the service stopped during each of {MAX_ATTEMPTS} attempts"),
+            format!("the service stopped during each attempt, of which it could have {}", job.max_attempts),
         ))
     } else if job.stored_bytes / 2 > tenant.effective().config.max_job_bytes.0 {
         // The size of a result is not known when its job is accepted.
@@ -147,7 +156,10 @@ async fn run(service: &Arc<Service>, tenant: &Arc<Tenant>, job: &ClaimedJob) -> 
     match result {
         Ok(result) => Ending::Finished(result),
         Err(failure) if failure.is_lack_of_room() => Ending::NotAdmitted,
-        Err(failure) if failure.status().is_server_error() && job.info.attempts < MIN_ATTEMPTS => {
+        Err(failure)
+            if failure.status().is_server_error()
+                && job.info.attempts < MIN_ATTEMPTS.min(job.max_attempts) =>
+        {
             Ending::Interrupted
         }
         Err(failure) if failure.status().is_server_error() && is_stopping(service).await => {

@@ -1,7 +1,7 @@
 //! Stored jobs: work that belongs to the service, and outlasts its request and a crash.
 //!
 //! A job runs at least once and has exactly one result. `store` says what a database must do for that, `sqlite` does
-//! it, and `dispatcher` gives the tenants turns.
+//! it on a lone host, and `dispatcher` gives the tenants turns.
 
 mod dispatcher;
 mod sqlite;
@@ -10,10 +10,11 @@ mod store;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub(super) use sqlite::SqliteJobs;
+pub(super) use sqlite::{SqliteJobs, has_running_service};
 use stockade::Result;
 pub(super) use store::{
-    ClaimedJob, Ending, JobInfo, JobKind, JobQuota, JobState, JobStore, NewJob, Page, Refusal,
+    ClaimedJob, Ending, JobInfo, JobKind, JobQuota, JobState, JobStore, NewJob, Page, Refusal, Waiting,
+    name_of,
 };
 use tokio::sync::{Notify, broadcast};
 use tokio::time::{Instant, timeout_at};
@@ -24,6 +25,10 @@ use super::{Service, keys};
 
 /// How often the store is asked for what another process may have changed.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A wait asks sooner at first, since a short job may have gone to another node.
+const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(125);
+/// A job that was interrupted this often may be the cause.
+pub(super) const MAX_ATTEMPTS: u32 = 32;
 
 pub(super) struct Jobs {
     pub store: Box<dyn JobStore>,
@@ -76,7 +81,7 @@ impl Jobs {
         deadline: Instant,
         is_over: impl Fn() -> bool,
     ) -> Result<Option<JobInfo>> {
-        let mut ended = self.ended.subscribe();
+        let (mut ended, mut interval) = (self.ended.subscribe(), FIRST_POLL_INTERVAL);
         loop {
             let job = self.store.get(tenant, id).await?;
             if job.as_ref().is_none_or(|job| job.state.has_ended()) || Instant::now() >= deadline || is_over()
@@ -85,7 +90,8 @@ impl Jobs {
             }
             // A receiver that has fallen behind gets an error, and asks the store too.
             let own_end = async { while ended.recv().await.is_ok_and(|other| other != id) {} };
-            let _ = timeout_at(deadline.min(Instant::now() + POLL_INTERVAL), own_end).await;
+            let _ = timeout_at(deadline.min(Instant::now() + interval), own_end).await;
+            interval = POLL_INTERVAL.min(interval * 2);
         }
     }
 

@@ -5,17 +5,19 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
 use nix::fcntl::{FcntlArg, fcntl};
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Row, params};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use super::store::{ClaimedJob, Ending, JobInfo, JobQuota, JobStore, NewJob, Page, Refusal};
+use super::store::{
+    ClaimedJob, Ending, JobInfo, JobQuota, JobStore, NewJob, Page, Refusal, Waiting, name_of,
+};
 use crate::service::database::{Database, from_millis, signed, to_millis};
 use crate::service::store::StoreFuture;
 
@@ -29,6 +31,7 @@ pub(crate) struct SqliteJobs {
     database: Database,
     node: i64,
     nodes: Arc<File>,
+    has_swept: AtomicBool,
     /// This node runs only the jobs that were submitted with a key of this name.
     pub only_key: Option<String>,
 }
@@ -44,7 +47,7 @@ impl SqliteJobs {
             .open(folder.join("nodes"))?;
         let node = (getrandom::u64().map_err(io::Error::other)? >> 2).cast_signed();
         fcntl(&nodes, FcntlArg::F_OFD_SETLK(&lock_of(node)))?;
-        Ok(Self { database, node, nodes: nodes.into(), only_key: None })
+        Ok(Self { database, node, nodes: nodes.into(), has_swept: false.into(), only_key: None })
     }
 
     fn call<T: Send + 'static>(
@@ -73,13 +76,15 @@ fn lock_of(node: i64) -> libc::flock {
     }
 }
 
-fn is_dead(nodes: &File, node: i64) -> bool {
-    let mut lock = lock_of(node);
+fn is_unlocked(nodes: &File, mut lock: libc::flock) -> bool {
     fcntl(nodes, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) == libc::F_UNLCK
 }
 
-fn name_of(variant: impl Serialize) -> Option<String> {
-    serde_json::json!(variant).as_str().map(Into::into)
+/// Whether any process is a node of this state folder.
+pub(crate) fn has_running_service(folder: &Path) -> bool {
+    // A length of 0 reaches to the end of the file, however long.
+    File::open(folder.join("nodes"))
+        .is_ok_and(|nodes| !is_unlocked(&nodes, libc::flock { l_len: 0, ..lock_of(0) }))
 }
 
 fn named<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> rusqlite::Result<T> {
@@ -139,12 +144,13 @@ fn add(
         }
     }
     let insert = format!(
-        "INSERT INTO jobs (sequence, id, tenant, kind, idempotency_key, request_sha256, key_name, request_id, needs_callback, created, bytes)
-         VALUES (max(?9 * 1000, (SELECT coalesce(max(sequence), 0) + 1 FROM jobs)), ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
+        "INSERT INTO jobs (sequence, id, tenant, kind, idempotency_key, request_sha256, key_name, request_id, needs_callback, created, bytes, max_attempts)
+         VALUES (max(?9 * 1000, (SELECT coalesce(max(sequence), 0) + 1 FROM jobs)), ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)
          RETURNING {INFO}"
     );
     let insert = |(job, hash, bytes): (NewJob, Vec<u8>, i64)| {
-        let NewJob { id, kind, idempotency_key, key_name, request_id, request, needs_callback } = job;
+        let NewJob { id, kind, idempotency_key, key_name, request_id, request, needs_callback, max_attempts } =
+            job;
         let now = to_millis(SystemTime::now());
         let values = params![
             id,
@@ -156,7 +162,8 @@ fn add(
             request_id,
             needs_callback,
             now,
-            bytes
+            bytes,
+            max_attempts
         ];
         let added = db.prepare(&insert)?.query_one(values, info)?;
         db.execute("INSERT INTO requests VALUES (?, ?)", params![added.sequence, request]).map(|_| added)
@@ -174,10 +181,10 @@ fn claim(
         "UPDATE jobs SET state = 'running', node = ?1, attempts = attempts + 1
          WHERE sequence = (SELECT sequence FROM jobs WHERE state = 'queued' AND tenant = ?2
                            AND (?3 IS NULL OR key_name = ?3) ORDER BY sequence LIMIT 1)
-         RETURNING {INFO}, key_name, request_id, needs_callback"
+         RETURNING {INFO}, key_name, request_id, needs_callback, max_attempts"
     );
-    let read = |row: &Row<'_>| Ok((info(row)?, row.get(9)?, row.get(10)?, row.get(11)?));
-    let Some((info, key_name, request_id, needs_callback)) =
+    let read = |row: &Row<'_>| Ok((info(row)?, row.get(9)?, row.get(10)?, row.get(11)?, row.get(12)?));
+    let Some((info, key_name, request_id, needs_callback, max_attempts)) =
         db.query_one(&sql, params![node, tenant, only_key], read).optional()?
     else {
         return Ok(None);
@@ -185,7 +192,17 @@ fn claim(
     let request =
         db.query_row("SELECT body FROM requests WHERE job = ?", [info.sequence], |row| row.get(0))?;
     let stored_bytes = load_of(db, &tenant)?.1.unsigned_abs();
-    Ok(Some(ClaimedJob { tenant, info, key_name, request_id, request, needs_callback, stored_bytes }))
+    Ok(Some(ClaimedJob {
+        tenant,
+        info,
+        key_name,
+        request_id,
+        request,
+        needs_callback,
+        stored_bytes,
+        max_attempts,
+        token: None,
+    }))
 }
 
 impl JobStore for SqliteJobs {
@@ -241,23 +258,28 @@ impl JobStore for SqliteJobs {
         })
     }
 
-    fn waiting_tenants(&self) -> StoreFuture<'_, Vec<String>> {
+    fn waiting_tenants(&self) -> StoreFuture<'_, Vec<Waiting>> {
         self.call(|db| {
             db.prepare("SELECT name FROM tenants WHERE queued_jobs > 0")?
-                .query_map([], |row| row.get(0))?
+                .query_map([], |row| Ok(Waiting { tenant: row.get(0)?, running: 0, last_claim: None }))?
                 .collect()
         })
     }
 
-    fn claim(&self, tenant: &str) -> StoreFuture<'_, Option<ClaimedJob>> {
+    fn claim(&self, tenant: &str, _: u32) -> StoreFuture<'_, Option<ClaimedJob>> {
         let (tenant, node, only_key) = (tenant.to_owned(), self.node, self.only_key.clone());
         self.call(move |db| claim(db, tenant, node, only_key))
     }
 
-    fn end(&self, attempt: &JobInfo, ending: Arc<Ending>, retention: Duration) -> StoreFuture<'_, bool> {
+    fn end<'a>(
+        &'a self,
+        attempt: &'a ClaimedJob,
+        ending: Arc<Ending>,
+        retention: Duration,
+    ) -> StoreFuture<'a, bool> {
         const FENCE: &str = "WHERE sequence = ?1 AND attempts = ?2 AND node = ?3 AND state = 'running'";
         let (job, attempts, node, (now, expires)) =
-            (attempt.sequence, attempt.attempts, self.node, end_times(retention));
+            (attempt.info.sequence, attempt.info.attempts, self.node, end_times(retention));
         self.call(move |db| {
             let (state, body) = match &*ending {
                 Ending::Finished(body) => ("finished", body),
@@ -271,19 +293,20 @@ impl JobStore for SqliteJobs {
                 }
             };
             let sql =
-                format!("UPDATE jobs SET state = ?4, ended = ?5, expires = ?6, bytes = bytes + ?7 {FENCE}");
+                format!("UPDATE jobs SET state = ?4, ended = ?5, expires = ?6, bytes = bytes + ?7, attempts = min(attempts, max_attempts) {FENCE}");
             Ok(db.execute(&sql, params![job, attempts, node, state, now, expires, signed(body.len())])? == 1
                 && db.execute("INSERT INTO results VALUES (?, ?)", params![job, body])? == 1)
         })
     }
 
-    fn sweep(&self) -> StoreFuture<'_, ()> {
-        let (own, nodes) = (self.node, self.nodes.clone());
+    fn sweep(&self) -> StoreFuture<'_, Vec<(String, String)>> {
+        let (own, nodes, is_first) =
+            (self.node, self.nodes.clone(), !self.has_swept.swap(true, Ordering::Relaxed));
         self.call(move |db| {
             let mut others =
                 db.prepare("SELECT DISTINCT node FROM jobs WHERE state = 'running' AND node != ?")?;
             for node in others.query_map([own], |row| row.get(0))?.collect::<rusqlite::Result<Vec<i64>>>()? {
-                if is_dead(&nodes, node) {
+                if is_unlocked(&nodes, lock_of(node)) {
                     db.execute(
                         "UPDATE jobs SET state = 'queued' WHERE state = 'running' AND node = ?",
                         [node],
@@ -292,13 +315,13 @@ impl JobStore for SqliteJobs {
             }
             let sql =
                 "DELETE FROM jobs WHERE sequence IN (SELECT sequence FROM jobs WHERE expires <= ? LIMIT ?)";
-            db.execute(sql, params![to_millis(SystemTime::now()), MAX_SWEPT]).map(drop)
+            db.execute(sql, params![to_millis(SystemTime::now()), MAX_SWEPT])?;
+            if !is_first {
+                return Ok(Vec::new());
+            }
+            let sql = "SELECT tenant, id FROM jobs WHERE needs_callback AND ended IS NOT NULL";
+            db.prepare(sql)?.query_map([], |row| row.try_into())?.collect()
         })
-    }
-
-    fn pending_callbacks(&self) -> StoreFuture<'_, Vec<(String, String)>> {
-        let sql = "SELECT tenant, id FROM jobs WHERE needs_callback AND ended IS NOT NULL";
-        self.call(|db| db.prepare(sql)?.query_map([], |row| row.try_into())?.collect())
     }
 
     fn mark_called_back(&self, id: &str) -> StoreFuture<'_, ()> {
@@ -326,16 +349,17 @@ mod tests {
             request_id: String::new(),
             request: b"{}".into(),
             needs_callback: false,
+            max_attempts: 2,
         };
         first.add("acme", vec![job], JobQuota { queued: 1, bytes: 4096 }).await.unwrap().unwrap();
-        let stale = first.claim("acme").await.unwrap().unwrap().info;
+        let stale = first.claim("acme", 1).await.unwrap().unwrap();
         second.sweep().await.unwrap();
-        assert!(second.claim("acme").await.unwrap().is_none());
+        assert!(second.claim("acme", 1).await.unwrap().is_none());
 
         let unlock = libc::flock { l_type: libc::F_UNLCK.try_into().unwrap(), ..lock_of(first.node) };
         fcntl(&*first.nodes, FcntlArg::F_OFD_SETLK(&unlock)).unwrap();
         second.sweep().await.unwrap();
-        let latest = second.claim("acme").await.unwrap().unwrap().info;
+        let latest = second.claim("acme", 1).await.unwrap().unwrap();
         let result = |text: &str| Arc::new(Ending::Finished(text.into()));
         assert!(!first.end(&stale, result("1"), keep).await.unwrap());
         assert!(second.end(&latest, result("2"), keep).await.unwrap());

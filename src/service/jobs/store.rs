@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::service::cluster::Token;
 use crate::service::store::StoreFuture;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -36,6 +37,7 @@ pub(crate) struct NewJob {
     pub request_id: String,
     pub request: Vec<u8>,
     pub needs_callback: bool,
+    pub max_attempts: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -44,7 +46,8 @@ pub(crate) struct JobQuota {
     pub bytes: u64,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Refusal {
     QueueIsFull,
     OverBytes,
@@ -77,6 +80,17 @@ pub(crate) struct ClaimedJob {
     pub needs_callback: bool,
     /// Of all the tenant's jobs.
     pub stored_bytes: u64,
+    pub max_attempts: u32,
+    /// Only in a cluster.
+    pub token: Option<Token>,
+}
+
+/// A tenant that has queued jobs.
+pub(crate) struct Waiting {
+    pub tenant: String,
+    /// On all nodes of a cluster. A lone host's dispatcher keeps both itself.
+    pub running: u32,
+    pub last_claim: Option<SystemTime>,
 }
 
 /// How an attempt ended.
@@ -95,6 +109,11 @@ pub(crate) struct Page {
     pub state: Option<JobState>,
     pub before: Option<i64>,
     pub limit: u32,
+}
+
+/// How a kind or a state is stored.
+pub(crate) fn name_of(variant: impl Serialize) -> Option<String> {
+    serde_json::json!(variant).as_str().map(Into::into)
 }
 
 impl JobState {
@@ -122,20 +141,18 @@ pub(crate) trait JobStore: Send + Sync {
     /// It has an effect only on a job that has ended.
     fn remove(&self, tenant: &str, id: &str) -> StoreFuture<'_, ()>;
 
-    fn waiting_tenants(&self) -> StoreFuture<'_, Vec<String>>;
-    /// Starts an attempt at the tenant's oldest queued job, on this node.
-    fn claim(&self, tenant: &str) -> StoreFuture<'_, Option<ClaimedJob>>;
+    fn waiting_tenants(&self) -> StoreFuture<'_, Vec<Waiting>>;
+    /// Starts an attempt at the tenant's oldest queued job, on this node. In a cluster, it starts none past `max_running`.
+    fn claim(&self, tenant: &str, max_running: u32) -> StoreFuture<'_, Option<ClaimedJob>>;
     /// Returns false, and changes nothing, unless this is still the job's running attempt.
-    fn end(
-        &self,
-        attempt: &JobInfo,
+    fn end<'a>(
+        &'a self,
+        attempt: &'a ClaimedJob,
         ending: std::sync::Arc<Ending>,
         retention: Duration,
-    ) -> StoreFuture<'_, bool>;
-    /// Queues the jobs of nodes that have died, and removes those that have expired.
-    fn sweep(&self) -> StoreFuture<'_, ()>;
-
-    /// The tenant and the id of each job that has a result and whose callback has not been tried to its end.
-    fn pending_callbacks(&self) -> StoreFuture<'_, Vec<(String, String)>>;
+    ) -> StoreFuture<'a, bool>;
+    /// Queues the jobs of nodes that have died, and removes those that have expired. Returns the tenant and the id of each
+    /// job whose callback such a node left for this one to send.
+    fn sweep(&self) -> StoreFuture<'_, Vec<(String, String)>>;
     fn mark_called_back(&self, id: &str) -> StoreFuture<'_, ()>;
 }

@@ -29,7 +29,7 @@ pub(super) async fn judge(
     headers: HeaderMap,
     JsonBody(fields): JsonBody<Map<String, Value>>,
 ) -> ApiResult<Response> {
-    let prepared = PreparedJudge::new(&caller, "judge", JudgeRequest::read(fields)?)?;
+    let prepared = PreparedJudge::new(&caller, "judge", JudgeRequest::read(fields)?).await?;
     let (id, id_header) = (prepared.id().to_owned(), prepared.id_header());
     let running = prepared.start().await?;
     if !sse::is_wanted(&headers) {

@@ -14,6 +14,7 @@ use crate::service::api::job::{Encoding, Job};
 use crate::service::api::offload;
 use crate::service::api::prepared_job::{JobKind, memory_for};
 use crate::service::api::run::{self, CheckedJob};
+use crate::service::blobs::BlobFiles;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::{descriptors, images, internal_error};
 
@@ -29,6 +30,7 @@ pub(in crate::service::api) struct PreparedJudge {
     /// The operator's, with the request's image.
     policy: Policy,
     needs: Needs,
+    blobs: BlobFiles,
     encoding: Encoding,
     record: AuditRecord,
 }
@@ -53,15 +55,13 @@ pub(in crate::service::api) struct RunningJudge {
     judging: Judging,
     encoding: Encoding,
     _permit: Permit,
+    _blobs: BlobFiles,
     record: AuditRecord,
 }
 
 impl PreparedJudge {
-    pub fn new(
-        caller: &Caller,
-        route: &'static str,
-        JudgeRequest { mut solution, own }: JudgeRequest,
-    ) -> ApiResult<Self> {
+    pub async fn new(caller: &Caller, route: &'static str, request: JudgeRequest) -> ApiResult<Self> {
+        let (blobs, JudgeRequest { mut solution, own }) = (request.blobs(caller).await?, request);
         let JudgeFields { cases, compare, checker, interactor, stop_on_failure, runs } = own;
         let runs = runs.unwrap_or(1);
         if cases.len() > Judge::MAX_CASES {
@@ -110,7 +110,7 @@ impl PreparedJudge {
 
         let check = |(index, Object(case)): (usize, Object<super::request::Case>)| {
             let checked =
-                case.check(caller, &policy).and_then(|case| memory_for(caller, &case.limits).map(|_| case));
+                case.check(&blobs, &policy).and_then(|case| memory_for(caller, &case.limits).map(|_| case));
             checked.map_err(|failure| failure.beneath(&format!("cases[{index}]")))
         };
         let cases: Vec<_> = offload::if_large(cases.len() << 10, || {
@@ -139,7 +139,7 @@ impl PreparedJudge {
         let judge =
             judge.cases(cases.into_iter().flat_map(|checked| std::iter::repeat_n(checked.case, runs)));
         offload::if_large(needs.cases << 10, || judge.check(&policy)).map_err(|error| record.fail(error))?;
-        Ok(Self { judge, policy, needs, encoding: solution.encoding.unwrap_or_default(), record })
+        Ok(Self { judge, policy, needs, blobs, encoding: solution.encoding.unwrap_or_default(), record })
     }
 
     pub fn id(&self) -> &str {
@@ -151,7 +151,7 @@ impl PreparedJudge {
     }
 
     pub async fn start(self) -> ApiResult<RunningJudge> {
-        let Self { judge, policy, needs, encoding, mut record } = self;
+        let Self { judge, policy, needs, blobs, encoding, mut record } = self;
         let tenant = record.caller.tenant.clone();
         // First, so that a pull holds no slot under `max_concurrent`.
         let image = images::provide(&tenant, &policy).await?;
@@ -171,7 +171,7 @@ impl PreparedJudge {
         record.open();
         (record.run.image, record.run.digest) = image.map(|image| (image.name, image.digest)).unzip();
         match tenant.stockade_for(&policy).start_judging(&policy, judge.parallel(parallel)).await {
-            Ok(judging) => Ok(RunningJudge { judging, encoding, _permit: permit, record }),
+            Ok(judging) => Ok(RunningJudge { judging, encoding, _permit: permit, _blobs: blobs, record }),
             Err(error) => Err(record.fail(error)),
         }
     }

@@ -2,13 +2,14 @@
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use stockade::{Compare, Limits, Policy, TestData};
+use stockade::{Compare, ErrorCode, Limits, Policy, TestData};
 use utoipa::ToSchema;
 
 use crate::service::api::auth::Caller;
 use crate::service::api::body::{self, Object};
 use crate::service::api::job::{Encoding, Job};
 use crate::service::api::limits::RequestedLimits;
+use crate::service::blobs::BlobFiles;
 use crate::service::failure::{ApiResult, Failure};
 
 const OWN_FIELDS: [&str; 5] = ["cases", "compare", "checker", "interactor", "stop_on_failure"];
@@ -68,11 +69,25 @@ impl JudgeRequest {
         let own = Value::from_iter(OWN_FIELDS.into_iter().filter_map(|name| fields.remove_entry(name)));
         Ok(Self { solution: body::read(Value::Object(fields), "body")?, own: body::read(own, "body")? })
     }
+
+    /// Brings the blobs that its cases name to this host. A stored job waits for a store that is down.
+    pub(super) async fn blobs(&self, caller: &Caller) -> ApiResult<BlobFiles> {
+        let named = self.own.cases.iter().flat_map(|Object(case)| [&case.stdin_blob, &case.expected_blob]);
+        let ids = Vec::from_iter(named.flatten().map(String::as_str));
+        if ids.is_empty() {
+            return Ok(BlobFiles::new());
+        }
+        caller.service.state.blobs.files(&caller.tenant.name, ids).await.map_err(|error| match Failure::from(
+            error,
+        ) {
+            failure if failure.code == ErrorCode::Unavailable => failure.for_lack_of_room(),
+            failure => failure,
+        })
+    }
 }
 
 impl Case {
-    /// This blocks.
-    pub(super) fn check(self, caller: &Caller, policy: &Policy) -> ApiResult<CheckedCase> {
+    pub(super) fn check(self, blobs: &BlobFiles, policy: &Policy) -> ApiResult<CheckedCase> {
         let mut data_bytes = 0;
         let mut data = |text: Option<String>, blob: Option<String>, [field, blob_field]: [&str; 2]| {
             let (data, size) = match (text, blob) {
@@ -87,12 +102,11 @@ impl Case {
                     (bytes.into(), size)
                 }
                 (None, Some(id)) => {
-                    let (path, size) =
-                        caller.service.state.blobs.locate(&caller.tenant.name, &id).ok_or_else(|| {
-                            Failure::invalid(blob_field, "you have no such blob")
-                                .with_hint("Send it to /v1/blobs")
-                        })?;
-                    (TestData::file(path), size)
+                    let file = blobs.get(&id).ok_or_else(|| {
+                        Failure::invalid(blob_field, "you have no such blob")
+                            .with_hint("Send it to /v1/blobs")
+                    })?;
+                    (TestData::file(&file.path), file.size)
                 }
             };
             data_bytes += size;

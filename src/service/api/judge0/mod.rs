@@ -87,10 +87,10 @@ fn is_true(text: Option<&str>) -> bool {
     text.is_some_and(|text| text.eq_ignore_ascii_case("true"))
 }
 
-fn checked(caller: &Caller, fields: Value, encoding: Encoding) -> ApiResult<NewJob> {
+async fn checked(caller: &Caller, fields: Value, encoding: Encoding) -> ApiResult<NewJob> {
     let submission = Submission::read(fields, encoding, &caller.tenant.effective().policy(None)?.policy)?;
     let job = stored::new_job(caller, JobKind::Judge0, &submission)?;
-    stored::check(caller, &job)?;
+    stored::check(caller, &job).await?;
     Ok(NewJob { needs_callback: submission.callback_url.is_some(), ..job })
 }
 
@@ -137,7 +137,7 @@ async fn create(
         }
         false => body::parse(&bytes)?,
     };
-    let added = add(&caller, vec![checked(&caller, fields.into(), parameters.encoding())?]).await?;
+    let added = add(&caller, vec![checked(&caller, fields.into(), parameters.encoding()).await?]).await?;
     let token = added.first().map(|job| view::token(&job.id)).unwrap_or_default();
     if !is_true(parameters.wait.as_deref()) {
         return Ok((StatusCode::CREATED, Json(json!({"token": token}))).into_response());
@@ -195,7 +195,7 @@ async fn create_batch(
     check_batch(batch.submissions.len())?;
     let (mut jobs, mut answers) = (Vec::new(), Vec::new());
     for fields in batch.submissions {
-        match checked(&caller, fields, parameters.encoding()) {
+        match checked(&caller, fields, parameters.encoding()).await {
             Ok(job) => answers.push(json!({"token": view::token(&jobs.push_mut(job).id)})),
             Err(failure) if failure.status().is_server_error() => return Err(failure),
             Err(failure) => answers.push(error_body(&failure)),

@@ -1,31 +1,28 @@
 //! Passes one HTTP request to a guest's server, on a connection of its own, and streams the answer back.
 
 use std::io;
-use std::pin::pin;
 
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use axum::http::{Method, StatusCode, Version};
 use axum::response::Response;
-use futures_util::future::{Either, select};
 use futures_util::stream;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
-use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use stockade::ErrorCode;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::headers::{self, Entrance};
 use super::{PortGuard, connect};
 use crate::service::api::auth::Caller;
+use crate::service::api::splice;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::live_sandboxes::ActivityGuard;
 
-/// For each direction. It is also the most that the head of an answer can have.
+/// It is also the most that the head of an answer can have.
 const BUFFER_BYTES: usize = 128 << 10;
 
 pub(super) async fn pass(
@@ -71,7 +68,7 @@ pub(super) async fn pass(
         let server = hyper::upgrade::on(&mut answer);
         tokio::spawn(async move {
             let _driver = driver;
-            tokio::select! { _ = relay(client, server, &guard) => (), () = guard.revoked() => () }
+            tokio::select! { _ = splice::relay(client, server, guard.client_timeout()) => (), () = guard.revoked() => () }
         });
         Body::empty()
     } else {
@@ -105,21 +102,4 @@ async fn next_chunk(body: &mut Incoming, guard: &PortGuard) -> io::Result<Option
         }
         () = abandoned => Err(io::ErrorKind::TimedOut.into()),
     }
-}
-
-/// A WebSocket has no half-close, so once one direction has ended the other has only a limited time.
-async fn relay(client: OnUpgrade, server: OnUpgrade, guard: &PortGuard) -> hyper::Result<()> {
-    let (client, server) = tokio::try_join!(client, server)?;
-    let [(from_client, to_client), (from_server, to_server)] =
-        [client, server].map(|side| tokio::io::split(TokioIo::new(side)));
-    let (up, down) = (pin!(copy(from_client, to_server)), pin!(copy(from_server, to_client)));
-    let (Either::Left((_, other)) | Either::Right((_, other))) = select(up, down).await;
-    let _ = timeout(guard.client_timeout(), other).await;
-    Ok(())
-}
-
-async fn copy(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
-    // Either way, the other side has to learn that no more will come.
-    let _ = tokio::io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, from), &mut to).await;
-    let _ = to.shutdown().await;
 }

@@ -85,7 +85,10 @@ pub(in crate::service::api) async fn require_address(
     let addresses = service.addresses.as_ref().ok_or_else(no_such_sandbox)?;
     let grant = addresses.verify(&label(&service, &request).unwrap_or_default())?;
     let table = service.tenants.table();
-    let owner = table.tenants.values().find(|tenant| tenant.sandboxes.has(&grant.sandbox));
+    let mut owner = table.tenants.values().find(|tenant| tenant.sandboxes.has(&grant.sandbox));
+    if let (None, Some(cluster)) = (owner, service.state.cluster()) {
+        owner = cluster.locate(&grant.sandbox).await?.and_then(|found| table.tenants.get(&found.tenant));
+    }
     let owner = owner.cloned().ok_or_else(no_such_sandbox)?;
     request.extensions_mut().insert(grant);
     Ok(auth::admit_and_run(service, Some(owner), request, next).await)

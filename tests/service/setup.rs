@@ -1,0 +1,107 @@
+//! The policies, languages and tenants that most tests start a service with.
+
+use crate::backends::Backends;
+use crate::harness::{self, Server};
+use crate::support;
+
+/// Its timeout is longer than a test waits, so it never does the work of a guard that is broken.
+pub const POLICY: &str = "[limits]\ntimeout = '10m'\nmemory = '128MiB'\n";
+/// Each start asks every toolchain for its version, and these are slow to answer.
+const UNUSED: [&str; 17] = [
+    "javascript",
+    "typescript",
+    "cpp",
+    "rust",
+    "java",
+    "csharp",
+    "go",
+    "ruby",
+    "php",
+    "perl",
+    "lua",
+    "r",
+    "kotlin",
+    "haskell",
+    "pascal",
+    "fortran",
+    "sql",
+];
+
+/// A tenant with [`POLICY`].
+pub fn tenant(name: &str, terms: &str) -> String {
+    harness::tenant(name, &format!("policies = ['patient.toml']\n{terms}"))
+}
+
+/// The tenants `acme` and `bolt`.
+pub fn both(terms: &str) -> String {
+    tenant("acme", terms) + &tenant("bolt", terms)
+}
+
+/// The same two, whose second policy keeps what a command leaves running.
+pub fn both_keeping(terms: &str) -> String {
+    both(terms).replace("'patient.toml'", "'patient.toml', 'keeping.toml'")
+}
+
+/// A server that has not been launched.
+pub fn prepared() -> Server {
+    let absent = |name| {
+        format!(
+            "[{name}]\nextensions = ['{name}']\n[[{name}.toolchain]]\nprogram = ['no-{name}']\nrun = ['x']\n"
+        )
+    };
+    let mut server = Server::new();
+    server.write("patient.toml", POLICY).write("languages.toml", UNUSED.map(absent).concat());
+    server.write("keeping.toml", format!("{POLICY}[sandbox]\nbackground = 'keep'\n"));
+    server
+}
+
+impl Server {
+    pub fn serve(&self) -> std::process::Command {
+        self.with_languages(harness::serve())
+    }
+
+    pub fn with_languages(&self, mut serve: std::process::Command) -> std::process::Command {
+        serve.arg("--languages").arg(self.path("languages.toml"));
+        serve
+    }
+
+    #[track_caller]
+    pub fn started(mut self, config: &str) -> Self {
+        if std::env::var_os("STOCKADE_TEST_CLUSTER").is_some() {
+            self.add_fronts(config);
+        }
+        let serve = self.serve();
+        self.configure(config).launch(serve);
+        self
+    }
+
+    fn add_fronts(&mut self, config: &str) {
+        let backends = Backends::new();
+        backends.enrol(self);
+        for _ in 0..2 {
+            let mut front = Self::new();
+            let files = std::fs::read_dir(self.path(""))
+                .unwrap()
+                .map(Result::unwrap)
+                .filter(|it| it.path().is_file());
+            files.for_each(|file| {
+                _ = std::fs::copy(file.path(), front.path("").join(file.file_name())).unwrap()
+            });
+            backends.enrol(front.overrides("host.max_sandboxes = 0\npool.size = 0"));
+            let serve = front.serve();
+            front.configure(config).launch(serve);
+            self.fronts.push(front);
+        }
+    }
+
+    pub fn launcher(&self) -> u32 {
+        let children = support::process::children(self.pid());
+        assert_eq!(children.len(), 1, "the service's children are {children:?}");
+        children[0]
+    }
+}
+
+#[track_caller]
+pub fn start(config: &str) -> Server {
+    prepared().started(config)
+}
