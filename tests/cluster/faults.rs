@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::backends::start_both;
+use crate::backends::Postgres;
 use crate::client::{Answer, sh};
 use crate::link::Link;
 use crate::setup::both;
@@ -135,11 +135,9 @@ fn a_paused_node_loses_its_sandboxes_and_jobs_and_comes_back_empty() {
 
 #[test]
 fn without_the_database_or_the_store_running_work_ends_and_all_recovers() {
-    if !crate::backends::are_installed() {
-        return;
-    }
-    let (mut postgres, mut seaweed) = start_both("fsync = off");
-    let cluster = Backends::on(&postgres, &seaweed);
+    let Some(cluster) = Backends::if_installed() else { return };
+    let (mut postgres, store) = (Postgres::new("fsync = off"), Link::to(cluster.store_port));
+    let cluster = Backends { store_port: store.port, ..cluster.with_database_on(&postgres) };
     let config = format!(
         "{SHORT_LEASE}{}{}",
         crate::setup::tenant("acme", ""),
@@ -175,7 +173,7 @@ fn without_the_database_or_the_store_running_work_ends_and_all_recovers() {
     let ended = acme.ended(&job);
     assert!(ended["state"] == "finished" && ended["attempts"] == 1, "{ended}");
 
-    seaweed.stop();
+    store.close();
     let judge = json!({"command": ["cat"], "cases": [{"stdin_blob": blob}]});
     for answer in [
         acme.save(&sandbox),
@@ -187,7 +185,7 @@ fn without_the_database_or_the_store_running_work_ends_and_all_recovers() {
     acme.exec(&sandbox, sh("echo kept > file")).stdout();
     owner.signal(Signal::TERM);
     wait_until("the drain waits for the store", || owner.said("It will be tried again").is_some());
-    seaweed.start();
+    store.mend();
     assert!(owner.wait().success());
     assert_eq!(acme.exec(&sandbox, sh("cat file")).stdout(), "kept\n");
     assert_eq!(acme.post("/v1/judge", judge).json(200)["verdict"], "accepted");

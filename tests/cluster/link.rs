@@ -19,6 +19,7 @@ struct Shared {
 #[derive(Default)]
 struct State {
     is_cut: bool,
+    is_closed: bool,
     cut_at: Option<&'static str>,
     /// What waits for the link to be mended.
     held: String,
@@ -46,6 +47,11 @@ impl Link {
     /// As on a real network, what is sent meanwhile is not refused, and arrives once the link is mended.
     pub fn cut(&self) {
         self.state().is_cut = true;
+    }
+
+    /// Each connection ends as soon as it is used, as if the server had stopped.
+    pub fn close(&self) {
+        self.state().is_closed = true;
     }
 
     /// Cuts it just before `text` would pass.
@@ -78,6 +84,9 @@ impl Shared {
         loop {
             let length = from.read(&mut buffer).unwrap_or(0);
             let (text, mut state) = (String::from_utf8_lossy(&buffer[..length]), self.state.lock().unwrap());
+            if state.is_closed {
+                return drop([from, to].map(|end| end.shutdown(Shutdown::Both)));
+            }
             state.is_cut |= state.cut_at.is_some_and(|mark| text.contains(mark));
             if state.is_cut {
                 state.held += &text;

@@ -109,8 +109,7 @@ fn passes_through(mebibytes: usize) {
     let Some(cluster) = Backends::if_installed() else { return };
     let (folder, config) =
         (support::public_folder(), crate::harness::tenant("acme", "policies = ['large.toml']"));
-    let policy =
-        format!("[filesystem]\nwrite = ['{}:/data']\n[limits]\nfile_size = '5GiB'", folder.path().display());
+    let policy = format!("[filesystem]\nwrite = ['{}:/data']", folder.path().display());
     let [owner, front] = [(); 2].map(|()| {
         let mut node = cluster.prepared_node("", &config);
         let serve = node.write("large.toml", &policy).serve();

@@ -22,12 +22,15 @@ pub const S3_SECRET: &str = "secret-of-the-test";
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
 /// Runs a server until stdin gives a signal's name or closes. So it also ends if the tests are killed.
-const SUPERVISE: &str = r#"folder=$1; shift; "$@" & if read -r signal; then kill -s "$signal" $!; wait; else kill -s INT $!; wait; rm -rf "$folder"; fi"#;
+const SUPERVISE: &str = r#""$@" & if read -r signal; then kill -s "$signal" $!; wait; else kill -s "$LAST" $!; wait; rm -rf $FILES; fi"#;
 
 /// A server that can be stopped, and started again on the same files and ports.
 struct Daemon {
     folder: PathBuf,
     command: Vec<String>,
+    /// The signal that ends it soonest, and the sockets that it then leaves outside its folder.
+    last_signal: &'static str,
+    sockets: String,
     shell: Option<Child>,
 }
 
@@ -91,7 +94,10 @@ impl Daemon {
     fn start(&mut self) {
         let log = File::options().create(true).append(true).open(self.folder.join("log")).unwrap();
         let mut shell = unprivileged("sh", &self.folder);
-        shell.args(["-c", SUPERVISE, "sh"]).arg(&self.folder).args(&self.command).process_group(0);
+        shell.args(["-c", SUPERVISE, "sh"]).args(&self.command).process_group(0);
+        shell
+            .env("LAST", self.last_signal)
+            .env("FILES", format!("{} {}", self.folder.display(), self.sockets));
         self.shell =
             Some(shell.stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
     }
@@ -125,7 +131,10 @@ impl Postgres {
         );
         fs::write(folder.join("data/postgresql.conf"), own + settings).unwrap();
         let command = [&program("postgresql", "postgres"), "-D", "data"].map(Into::into).into();
-        let mut postgres = Self { daemon: Daemon { folder, command, shell: None }, port };
+        let mut postgres = Self {
+            daemon: Daemon { folder, command, last_signal: "QUIT", sockets: String::new(), shell: None },
+            port,
+        };
         postgres.start();
         postgres
     }
@@ -165,14 +174,14 @@ fn psql(port: u16, database: &str, sql: &str) -> Result<String, String> {
     if out.status.success() { Ok(text(&out.stdout)) } else { Err(text(&out.stderr)) }
 }
 
-/// Whether it succeeded, and the body.
-fn curl(arguments: &[&str]) -> (bool, String) {
+/// Whether it succeeded.
+fn curl(arguments: &[&str]) -> bool {
     let out = Command::new("curl")
-        .args(["-q", "--silent", "--fail", "--noproxy", "*", "-m", "20"])
+        .args(["-q", "--silent", "--fail", "--noproxy", "*", "-m", "60"])
         .args(arguments)
         .output()
         .unwrap();
-    (out.status.success(), String::from_utf8_lossy(&out.stdout).into())
+    out.status.success()
 }
 
 impl Seaweed {
@@ -182,16 +191,21 @@ impl Seaweed {
         let identities = json!({"identities": [{"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}]});
         fs::write(folder.join("identities.json"), identities.to_string()).unwrap();
         let options = "server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3 -s3.config=identities.json -s3.port.iceberg=0 \
-            -master.telemetry=false -master.electionTimeout=1s -master.volumeSizeLimitMB=2000 -volume.max=32 -volume.preStopSeconds=0 \
+            -master.telemetry=false -master.volumeSizeLimitMB=2000 -volume.max=32 -volume.preStopSeconds=0 \
             -volume.minFreeSpace=0 -filer.localSocket=filer.sock -s3.localSocket=s3.sock";
-        let mut command = vec![program("seaweedfs", "weed")];
+        let (mut command, mut sockets) = (vec![program("seaweedfs", "weed")], String::new());
         command.extend(options.split_whitespace().map(Into::into));
         let [_, _, filer_port, port] = ["master", "volume", "filer", "s3"].map(|part| {
-            let port = free_port();
-            command.extend([format!("-{part}.port={port}"), format!("-{part}.port.grpc={}", free_port())]);
+            let (port, grpc) = (free_port(), free_port());
+            command.extend([format!("-{part}.port={port}"), format!("-{part}.port.grpc={grpc}")]);
+            sockets += &format!(" /tmp/seaweedfs-{part}-grpc-{grpc}.sock");
             port
         });
-        let mut seaweed = Self { daemon: Daemon { folder, command, shell: None }, port, filer_port };
+        let mut seaweed = Self {
+            daemon: Daemon { folder, command, last_signal: "KILL", sockets, shell: None },
+            port,
+            filer_port,
+        };
         seaweed.start();
         seaweed
     }
@@ -216,15 +230,15 @@ impl Seaweed {
                 body,
                 &url,
             ])
-            .0
         };
-        wait_until("SeaweedFS stores an object", || {
-            (put("stockade", ""), put("stockade/ready", &"x".repeat(4096))).1
+        // In its first 15 seconds it holds up every write but the first.
+        wait_until("SeaweedFS stores objects", || {
+            (put("stockade", ""), (0..3).all(|_| put("stockade/ready", "x"))).1
         });
     }
 
     pub fn stop(&mut self) {
-        self.daemon.stop("TERM");
+        self.daemon.stop("KILL");
     }
 }
 
@@ -259,13 +273,11 @@ impl Backends {
 
     /// Whether the store has the object.
     pub fn has_object(&self, key: &str) -> bool {
-        curl(&["--head", &self.filer_url(key)]).0
+        curl(&["--head", &self.filer_url(key)])
     }
 
     pub fn overwrite_object(&self, key: &str, content: &str) {
-        assert!(
-            curl(&["-X", "PUT", "--data-binary", content, "-H", "Content-Type:", &self.filer_url(key)]).0
-        );
+        assert!(curl(&["-X", "PUT", "--data-binary", content, "-H", "Content-Type:", &self.filer_url(key)]));
     }
 
     fn filer_url(&self, key: &str) -> String {
@@ -294,7 +306,7 @@ impl Backends {
     }
 }
 
-pub fn start_both(settings: &str) -> (Postgres, Seaweed) {
+fn start_both(settings: &str) -> (Postgres, Seaweed) {
     std::thread::scope(|scope| {
         let seaweed = scope.spawn(Seaweed::new);
         (Postgres::new(settings), seaweed.join().unwrap())
@@ -303,7 +315,9 @@ pub fn start_both(settings: &str) -> (Postgres, Seaweed) {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        self.stop("INT");
-        let _ = fs::remove_dir_all(&self.folder);
+        // Waiting closes its stdin.
+        self.shell
+            .take()
+            .map_or_else(|| drop(fs::remove_dir_all(&self.folder)), |mut shell| drop(shell.wait()));
     }
 }

@@ -13,7 +13,7 @@ use clients::Clients;
 use history::{History, MAX_CONCURRENT, MAX_SANDBOXES, MAX_SNAPSHOT_BYTES, seconds_now};
 use rustix::process::Signal;
 
-use crate::backends::{Postgres, Seaweed, are_installed, free_port, start_both};
+use crate::backends::{Postgres, Seaweed, are_installed, free_port};
 use crate::harness::Server;
 use crate::link::Link;
 use crate::setup::{both, tenant};
@@ -43,13 +43,20 @@ struct Rig {
     nodes: [Node; 3],
     cluster: Backends,
     postgres: Postgres,
-    seaweed: Seaweed,
+    /// A restart takes 20 seconds, so a short run has the shared store and closes its link instead.
+    own_store: Option<Seaweed>,
+    store_link: Link,
 }
 
 impl Rig {
-    fn new() -> Self {
-        let (postgres, seaweed) = start_both("");
-        let cluster = Backends::on(&postgres, &seaweed);
+    fn new(own_store: Option<Seaweed>) -> Self {
+        let postgres = Postgres::new("");
+        let cluster = own_store.as_ref().map_or_else(
+            || Backends::new().with_database_on(&postgres),
+            |store| Backends::on(&postgres, store),
+        );
+        let store_link = Link::to(cluster.store_port);
+        let cluster = Backends { store_port: store_link.port, ..cluster };
         let caps = format!("max_sandboxes = {MAX_SANDBOXES}\nmax_snapshot_bytes = {MAX_SNAPSHOT_BYTES}");
         let tenants = both(&format!("max_concurrent = {MAX_CONCURRENT}"))
             + &tenant("saver", "max_sandboxes = 1000")
@@ -63,7 +70,7 @@ impl Rig {
             );
             Node { server: cluster.through(&links[0]).node(&own, &format!("{SHORT_LEASE}{tenants}")), links }
         });
-        Self { nodes, cluster, postgres, seaweed }
+        Self { nodes, cluster, postgres, own_store, store_link }
     }
 
     fn inflict(&mut self, fault: Fault, victim: usize, clients: &Clients) {
@@ -105,9 +112,14 @@ impl Rig {
                 self.postgres.start();
                 clients.history.lock().unwrap().database_crashes.push((from, seconds_now()));
             }
+            Fault::RestartStore if let Some(store) = &mut self.own_store => {
+                store.stop();
+                store.start();
+            }
             Fault::RestartStore => {
-                self.seaweed.stop();
-                self.seaweed.start();
+                self.store_link.close();
+                sleep(Duration::from_secs(1));
+                self.store_link.mend();
             }
         }
         wait_until("all nodes are back", || {
@@ -150,7 +162,7 @@ impl Rig {
 fn a_short_run_with_each_fault_breaks_no_promise() {
     if are_installed() {
         assert_eq!(
-            Rig::new().run(&ALL_FAULTS, |seen| seen.jobs.len() >= 100 && seen.snapshots.len() >= 10),
+            Rig::new(None).run(&ALL_FAULTS, |seen| seen.jobs.len() >= 100 && seen.snapshots.len() >= 10),
             [""; 0]
         );
     }
@@ -161,7 +173,8 @@ fn a_short_run_with_each_fault_breaks_no_promise() {
 fn release_tier_ten_thousand_jobs_and_five_hundred_saves_break_no_promise() {
     if are_installed() {
         assert_eq!(
-            Rig::new().run(&ALL_FAULTS, |seen| seen.jobs.len() >= 10_000 && seen.snapshots.len() >= 500),
+            Rig::new(Some(Seaweed::new()))
+                .run(&ALL_FAULTS, |seen| seen.jobs.len() >= 10_000 && seen.snapshots.len() >= 500),
             [""; 0]
         );
     }
@@ -173,7 +186,7 @@ fn release_tier_the_checker_finds_two_results_once_the_fence_is_removed() {
     if !are_installed() {
         return;
     }
-    let mut rig = Rig::new();
+    let mut rig = Rig::new(None);
     let fenced = rig.cluster.sql("SELECT pg_get_functiondef('end_job'::regproc)");
     let unfenced = fenced.replace(" AND node = _node AND token = _token AND state = 'running'", "");
     assert_ne!(fenced, unfenced);
