@@ -3,14 +3,20 @@
 //!
 //! A machine's speed drifts, so contenders take turns and only the figures of one run compare.
 
+#[path = "../../tests/service/backends.rs"]
+mod backends;
 #[path = "../../tests/service/harness.rs"]
 mod harness;
 #[path = "../../tests/support/images.rs"]
 mod images;
+#[allow(dead_code)]
+#[path = "../../tests/service/setup.rs"]
+mod setup;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
 mod agent;
+mod cluster;
 mod compile;
 mod contenders;
 mod density;
@@ -23,7 +29,7 @@ mod start;
 mod tenants;
 mod work;
 
-const PARTS: [(&str, fn()); 18] = [
+const PARTS: [(&str, fn()); 20] = [
     ("start", start::latency),
     ("steps", start::steps),
     ("sustained", start::sustained),
@@ -42,6 +48,8 @@ const PARTS: [(&str, fn()); 18] = [
     ("density", density::idle_sandboxes),
     ("fairness", tenants::fairness),
     ("load", tenants::load),
+    ("cluster", cluster::latency),
+    ("nodes", cluster::database_load),
 ];
 
 fn main() {

@@ -23,6 +23,8 @@ class StockadeError(Exception):
     """What to do about it, if that is known. The message ends with it too."""
     request_id: str | None
     """The request's id in the service's log, if the service sent one."""
+    last_snapshot: str | None = None
+    """If a cluster has lost the sandbox with its node: the id of its newest snapshot, if it has any."""
 
     def __init__(
         self,
@@ -189,7 +191,10 @@ def from_envelope(envelope: Any) -> StockadeError:
         return kind(
             f"the key is missing or unknown. {hint}", "key", hint=hint, request_id=details["request_id"]
         )
-    return kind(message, **details) if kind else StockadeError(code, message, **details)
+    raised = kind(message, **details) if kind else StockadeError(code, message, **details)
+    if "last_snapshot" in error:
+        raised.last_snapshot = error["last_snapshot"]
+    return raised
 
 
 def from_response(status: int, body: bytes) -> StockadeError:

@@ -15,6 +15,7 @@ Outcome = TypeVar("Outcome", bound=Result | Judgement, covariant=True)  # noqa: 
 JobState: TypeAlias = Literal["queued", "running", "finished", "failed", "cancelled"]
 
 _MAX_KEY = 255
+_MAX_ATTEMPTS = 32
 _MAX_LISTED = (1 << 53) - 1
 
 
@@ -28,13 +29,15 @@ def submit_job(
     language: str,
     cases: Iterable[Case] | None,
     idempotency_key: str | None,
+    attempts: int | None,
     options: Any,
 ) -> Call[Any]:
     headers = {} if idempotency_key is None else {"Idempotency-Key": _as_key(idempotency_key)}
+    more = b"" if attempts is None else b',"attempts":%d' % as_int("attempts", attempts, 1, _MAX_ATTEMPTS)
     if cases is None:
-        body = b'{"run":%b}' % encode(client._job(None, code, language, options))
+        body = b'{"run":%b%b}' % (encode(client._job(None, code, language, options)), more)
     else:
-        body = b'{"judge":%b}' % encode(client._judge_request(code, language, cases, options))
+        body = b'{"judge":%b%b}' % (encode(client._judge_request(code, language, cases, options)), more)
     return Call("POST", "/v1/jobs", _described, body, headers=headers)
 
 

@@ -251,9 +251,10 @@ async fn drain(service: &Arc<Service>, accepting: Vec<AbortOnDropHandle<()>>, mu
     usage::save_all(service).await;
     drop(accepting);
     // A node has gone on passing requests to the others.
-    if service.state.cluster().is_some() {
+    if let Some(cluster) = service.state.cluster() {
         service.connections.start_closing();
-        tokio::select! { _ = timeout_at(deadline, service.requests.wait()) => (), () = stop() => () }
+        cluster.forwards.close();
+        tokio::select! { _ = timeout_at(deadline, cluster.forwards.wait()) => (), () = stop() => () }
     }
 }
 

@@ -4,7 +4,7 @@
 //! They are a task-local, so that an error gets them wherever the error is made. Work that outlives the
 //! handler, such as a streamed body or a WebSocket, has to enter the scope again.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tracing::{Instrument, Span, field};
 
@@ -22,6 +22,7 @@ tokio::task_local! {
 pub(super) struct RequestScope {
     pub id: Arc<str>,
     pub audience: Audience,
+    tenant: Arc<OnceLock<String>>,
     span: Span,
 }
 
@@ -36,7 +37,7 @@ impl RequestScope {
     pub fn with_id(id: Arc<str>, audience: Audience) -> Self {
         // At the error level, so that the span is enabled whenever any event is.
         let span = tracing::error_span!("request", request_id = &*id, tenant = field::Empty);
-        Self { id, audience, span }
+        Self { id, audience, tenant: Arc::default(), span }
     }
 
     pub fn current() -> Option<Self> {
@@ -46,6 +47,12 @@ impl RequestScope {
     /// Adds the tenant to the request's later log lines.
     pub fn set_tenant(&self, name: &str) {
         self.span.record("tenant", name);
+        self.tenant.get_or_init(|| name.into());
+    }
+
+    /// Empty until the request has been authenticated.
+    pub fn tenant(&self) -> &str {
+        self.tenant.get().map_or("", String::as_str)
     }
 
     pub fn run<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {

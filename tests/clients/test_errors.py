@@ -69,6 +69,11 @@ def test_an_error_keeps_its_details_when_pickled_or_copied(code, kind):
         assert (type(same), str(same), vars(same)) == (kind, "stdin: too long. Send less", details)
 
 
+def test_the_error_for_a_lost_sandbox_names_its_last_snapshot():
+    assert raised_for(code="not_found", message="lost", last_snapshot="s1").last_snapshot == "s1"
+    assert raised_for(code="not_found", message="unknown").last_snapshot is None
+
+
 def test_the_packages_own_errors_have_classes_too(tmp_path):
     with pytest.raises(stockade.InvalidRequestError):
         stockade.Client("ftp://localhost", key="key")

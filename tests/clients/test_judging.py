@@ -132,7 +132,7 @@ def test_a_case_names_blobs(client, tmp_path):
 
 
 def test_a_stored_job_keeps_its_result(client):
-    run = client.submit(DOUBLE, "bash", stdin="21", idempotency_key="first try")
+    run = client.submit(DOUBLE, "bash", stdin="21", idempotency_key="first try", attempts=1)
     judge = client.submit(DOUBLE, "bash", cases=[Case("1", "2"), Case("1", "3")])
     assert run.wait(WAIT_TIMEOUT).stdout == "42\n"
     assert (run.kind, run.state, run.attempts) == ("run", "finished", 1)
@@ -251,6 +251,7 @@ def test_a_wrong_argument_is_named(remote, options, field):
 def test_a_wrong_key_or_id_is_not_sent(remote):
     for key in ("", " a", "é", "a\nb", "x" * 256, 7):
         assert refused(lambda key=key: remote.submit("", idempotency_key=key)).field == "idempotency_key"
+    assert refused(lambda: remote.submit("", attempts=0)).field == "attempts"
     for call in (remote.job, remote.blob, remote.delete_blob):
         assert refused(lambda call=call: call("..")).code == "invalid_request"
 

@@ -183,6 +183,15 @@ fn a_cluster_of_schema_1_opens_whole() {
     let folder = support::public_folder();
     let store = folder.path().join("store");
     copy_fixture("cluster/cluster-1/store", &store);
-    cluster.sql(include_str!("cluster-1/database.sql"));
+    let schema = include_str!("../../src/service/cluster/migrations/1.sql");
+    // A hash of its statements, since a database that has run them will not run them again.
+    let statements = String::from_iter(schema.lines().filter(|line| !line.trim_start().starts_with("--")));
+    assert_eq!(
+        crate::harness::hash_of(&statements),
+        include_str!("cluster-1/schema.sha256").trim(),
+        "add a migration instead"
+    );
+    cluster.sql("CREATE TABLE migrations (version bigint PRIMARY KEY, oldest_compatible bigint NOT NULL); INSERT INTO migrations VALUES (1, 1)");
+    cluster.sql(&format!("\n{schema}{}", include_str!("cluster-1/rows.sql")));
     assert_has_the_fixture(&cluster.node(&format!("storage.url = 'file://{}'", store.display()), &both("")));
 }

@@ -161,3 +161,46 @@ fn a_rate_is_divided_among_the_nodes_that_serve_the_tenant() {
         nodes.each_ref().map(taken) == [2, 2]
     });
 }
+
+#[test]
+fn a_queued_request_gets_what_another_node_frees_and_a_lower_cap_takes_hold() {
+    let Some(cluster) = Backends::if_installed() else { return };
+    let config = |memory| {
+        format!(
+            "host.queue_timeout = '100s'\n{}",
+            both(&format!("max_memory = '{memory}MiB'\nmax_queued = 1"))
+        )
+    };
+    let mut nodes = cluster.nodes::<2>(&config(256));
+    let [first, second] = [(); 2].map(|()| nodes[0].client("acme").occupy("/v1/run"));
+    let queued = nodes[1].client("acme").open("POST", "/v1/run", sh("echo queued").to_string());
+    nodes.iter_mut().for_each(|node| drop(node.reload(&config(128))));
+    drop(first);
+    // For longer than a grant takes to count as idle.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert_eq!(nodes[1].metric("queued"), 1.0);
+    drop(second);
+    assert_eq!(Answer::read(queued).stdout(), "queued\n");
+}
+
+#[test]
+fn a_tenant_whose_statements_are_stuck_leaves_connections_for_others() {
+    let Some(cluster) = Backends::if_installed() else { return };
+    let node = cluster.node("", &both(""));
+    cluster.sql(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(50); RETURN new; END';
+         CREATE TRIGGER slow BEFORE INSERT ON jobs FOR EACH ROW WHEN (new.tenant = 'acme') EXECUTE FUNCTION slow()",
+    );
+    let stuck = || {
+        cluster.sql("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND state = 'active' AND query LIKE 'SELECT refusal%'")
+    };
+    let submit = || node.client("acme").open("POST", "/v1/jobs", json!({"run": sh("true")}).to_string());
+    let first = [(); 2].map(|()| submit());
+    wait_until("two are stuck", || stuck() == "2");
+    // Hanging up does not free their connections for more.
+    drop(first);
+    let (_more, bolt) = ([(); 8].map(|()| submit()), node.client("bolt"));
+    (0..8).for_each(|_| assert_eq!(bolt.ended(&bolt.submit(sh("true")))["state"], "finished"));
+    assert_eq!(stuck(), "2");
+    cluster.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'");
+}

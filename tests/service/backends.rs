@@ -306,7 +306,7 @@ impl Backends {
     }
 }
 
-fn start_both(settings: &str) -> (Postgres, Seaweed) {
+pub fn start_both(settings: &str) -> (Postgres, Seaweed) {
     std::thread::scope(|scope| {
         let seaweed = scope.spawn(Seaweed::new);
         (Postgres::new(settings), seaweed.join().unwrap())

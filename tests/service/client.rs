@@ -74,8 +74,10 @@ impl Client {
         Self { address: address.into(), fronts: Vec::new(), host: "test".into(), headers: Vec::new() }
     }
 
-    fn connect_for(&self, path: &str) -> TcpStream {
-        let is_for_sandbox = path.starts_with("/v1/sandboxes") || self.host != "test";
+    fn connect_for(&self, method: &str, path: &str) -> TcpStream {
+        let is_for_sandbox = path.starts_with("/v1/sandboxes/")
+            || (method, path) == ("POST", "/v1/sandboxes")
+            || self.host != "test";
         let front = fastrand::choice(&self.fronts).filter(|_| is_for_sandbox);
         Self::at(front.unwrap_or(&self.address)).connect()
     }
@@ -106,7 +108,7 @@ impl Client {
 
     /// Sends the head of a request that has a body of `length` bytes.
     pub fn begin(&self, method: &str, path: &str, length: usize) -> TcpStream {
-        let mut stream = self.connect_for(path);
+        let mut stream = self.connect_for(method, path);
         stream.write_all(self.head(method, path, length).as_bytes()).unwrap();
         stream
     }
@@ -211,7 +213,7 @@ impl Client {
         if let Some(key) = self.headers.iter().find_map(|line| line.strip_prefix("Authorization: ")) {
             request.headers_mut().insert("authorization", key.parse().unwrap());
         }
-        Socket(tungstenite::client(request, self.connect_for(path)).unwrap().0)
+        Socket(tungstenite::client(request, self.connect_for("GET", path)).unwrap().0)
     }
 }
 

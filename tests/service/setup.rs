@@ -27,6 +27,21 @@ const UNUSED: [&str; 17] = [
     "sql",
 ];
 
+/// These get no cluster. `tests/cluster` has what a cluster does instead.
+const LONE_HOST_TESTS: [&str; 9] = [
+    // They look into the state folder.
+    "a_snapshot_that_is_unreadable_or_damaged",
+    "a_blob_is_stored_once_for_its_tenant",
+    "snapshots_stop_at_their_cap_of_bytes",
+    "state::",
+    // They fill or stop the host, and other nodes would take its work.
+    "the_hosts_memory_is_not_overcommitted",
+    "a_job_runs_again_each_time_that_the_launcher_dies",
+    "sigterm_lets_running_commands_finish",
+    "a_drain_that_runs_out",
+    "restart::",
+];
+
 /// A tenant with [`POLICY`].
 pub fn tenant(name: &str, terms: &str) -> String {
     harness::tenant(name, &format!("policies = ['patient.toml']\n{terms}"))
@@ -67,7 +82,10 @@ impl Server {
 
     #[track_caller]
     pub fn started(mut self, config: &str) -> Self {
-        if std::env::var_os("STOCKADE_TEST_CLUSTER").is_some() {
+        let is_lone = LONE_HOST_TESTS
+            .iter()
+            .any(|name| std::thread::current().name().is_some_and(|own| own.contains(name)));
+        if std::env::var_os("STOCKADE_TEST_CLUSTER").is_some() && !is_lone {
             self.add_fronts(config);
         }
         let serve = self.serve();
@@ -80,13 +98,9 @@ impl Server {
         backends.enrol(self);
         for _ in 0..2 {
             let mut front = Self::new();
-            let files = std::fs::read_dir(self.path(""))
-                .unwrap()
-                .map(Result::unwrap)
-                .filter(|it| it.path().is_file());
-            files.for_each(|file| {
-                _ = std::fs::copy(file.path(), front.path("").join(file.file_name())).unwrap()
-            });
+            let copied =
+                std::process::Command::new("cp").arg("-a").arg(self.path(".")).arg(front.path("")).status();
+            assert!(copied.unwrap().success());
             backends.enrol(front.overrides("host.max_sandboxes = 0\npool.size = 0"));
             let serve = front.serve();
             front.configure(config).launch(serve);

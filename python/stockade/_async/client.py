@@ -108,6 +108,7 @@ class AsyncClient(ClientCalls, JudgeCalls):
         language: str = "python",
         *,
         idempotency_key: str | None = None,
+        attempts: int | None = None,
         **options: Unpack[JobOptions],
     ) -> AsyncStoredJob[Result]: ...
 
@@ -119,6 +120,7 @@ class AsyncClient(ClientCalls, JudgeCalls):
         *,
         cases: Iterable[Case],
         idempotency_key: str | None = None,
+        attempts: int | None = None,
         **options: Unpack[JudgeOptions],
     ) -> AsyncStoredJob[Judgement]: ...
 
@@ -129,13 +131,15 @@ class AsyncClient(ClientCalls, JudgeCalls):
         *,
         cases: Iterable[Case] | None = None,
         idempotency_key: str | None = None,
+        attempts: int | None = None,
         **options: Unpack[SubmitOptions],
     ) -> AsyncStoredJob[Result | Judgement]:
         """Stores a `run`, or with `cases` a `judge`, to be run in its turn.
 
         The same call with the same `idempotency_key` gives the same job, so it is safe to repeat.
+        With `attempts=1`, a job that a crash interrupts fails, and is not run again.
         """
-        call = submit_job(self, code, language, cases, idempotency_key, options)
+        call = submit_job(self, code, language, cases, idempotency_key, attempts, options)
         return AsyncStoredJob(self._link, await send(self._link, call))
 
     async def job(self, id: str) -> AsyncStoredJob[Result | Judgement]:

@@ -113,6 +113,7 @@ class Client(ClientCalls, JudgeCalls):
         language: str = "python",
         *,
         idempotency_key: str | None = None,
+        attempts: int | None = None,
         **options: Unpack[JobOptions],
     ) -> StoredJob[Result]: ...
 
@@ -124,6 +125,7 @@ class Client(ClientCalls, JudgeCalls):
         *,
         cases: Iterable[Case],
         idempotency_key: str | None = None,
+        attempts: int | None = None,
         **options: Unpack[JudgeOptions],
     ) -> StoredJob[Judgement]: ...
 
@@ -134,13 +136,15 @@ class Client(ClientCalls, JudgeCalls):
         *,
         cases: Iterable[Case] | None = None,
         idempotency_key: str | None = None,
+        attempts: int | None = None,
         **options: Unpack[SubmitOptions],
     ) -> StoredJob[Result | Judgement]:
         """Stores a `run`, or with `cases` a `judge`, to be run in its turn.
 
         The same call with the same `idempotency_key` gives the same job, so it is safe to repeat.
+        With `attempts=1`, a job that a crash interrupts fails, and is not run again.
         """
-        call = submit_job(self, code, language, cases, idempotency_key, options)
+        call = submit_job(self, code, language, cases, idempotency_key, attempts, options)
         return StoredJob(self._link, send(self._link, call))
 
     def job(self, id: str) -> StoredJob[Result | Judgement]:

@@ -60,7 +60,7 @@ fn describe(BlobInfo { id, size, created }: BlobInfo) -> Blob {
 )]
 pub(super) async fn create(caller: Caller, body: Body) -> ApiResult<(StatusCode, Json<Blob>)> {
     let mut incoming =
-        BodyReader::new(&caller.service, body, MAX_BLOB_BYTES.min(caller.service.settings.http.max_file.0))?;
+        BodyReader::new(&caller, body, MAX_BLOB_BYTES.min(caller.service.settings.http.max_file.0))?;
     let (_permit, store) = (caller.admit_file_call().await?, &caller.service.state.blobs);
     let mut draft = Draft::begin(&**store, &caller.tenant).await?;
     while let Some(bytes) = incoming.next().await? {

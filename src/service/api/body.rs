@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::marker::PhantomData;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::RequestExt;
@@ -12,6 +14,7 @@ use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use http_body_util::BodyExt;
+use hyper::body::{Frame, SizeHint};
 use percent_encoding::percent_decode_str;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{DeserializeOwned, MapAccess, Visitor};
@@ -20,7 +23,6 @@ use stockade::ErrorCode;
 use tokio::time::Instant;
 
 use super::auth::Caller;
-use crate::service::Service;
 use crate::service::failure::{ApiResult, Failure};
 
 /// Bounds the memory of a parsed body, which can be many times that of its text.
@@ -41,6 +43,12 @@ pub(super) struct GuestPath(pub PathBuf);
 /// Accepts only a JSON object. Serde would also accept an array for a struct.
 pub(super) struct Object<T>(pub T);
 
+/// A body of which `start` has been read already.
+pub(super) struct Resumed {
+    pub start: Bytes,
+    pub rest: Body,
+}
+
 /// Reads a body in chunks, with a maximum size and a minimum rate.
 pub(super) struct BodyReader {
     body: Body,
@@ -52,8 +60,8 @@ pub(super) struct BodyReader {
 }
 
 impl BodyReader {
-    pub fn new(service: &Service, body: Body, max_bytes: u64) -> ApiResult<Self> {
-        let client_timeout = service.settings.http.client_timeout.0;
+    pub fn new(caller: &Caller, body: Body, max_bytes: u64) -> ApiResult<Self> {
+        let client_timeout = caller.service.settings.http.client_timeout.0;
         let incoming = Self { body, max_bytes, received: 0, time_left: client_timeout, client_timeout };
         incoming.check(incoming.length().unwrap_or(0)).map(|()| incoming)
     }
@@ -70,9 +78,7 @@ impl BodyReader {
                 .with_hint("Send at least 64 KiB a second")
                 .with_status(StatusCode::REQUEST_TIMEOUT)
         })?;
-        let frame = frame
-            .transpose()
-            .map_err(|_| Failure::invalid("body", "it was cut short").with_hint("Send it again"))?;
+        let frame = frame.transpose().map_err(|_| cut_short())?;
         let Some(bytes) = frame.map(|frame| frame.into_data().unwrap_or_default()) else { return Ok(None) };
         let earned = TIME_PER_BYTE * u32::try_from(bytes.len()).unwrap_or(u32::MAX);
         self.time_left = (self.time_left.saturating_sub(start.elapsed()) + earned).min(self.client_timeout);
@@ -92,8 +98,31 @@ impl BodyReader {
     }
 }
 
+pub(super) fn cut_short() -> Failure {
+    Failure::invalid("body", "it was cut short").with_hint("Send it again")
+}
+
+impl HttpBody for Resumed {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        match std::mem::take(&mut self.start) {
+            start if start.is_empty() => Pin::new(&mut self.rest).poll_frame(context),
+            start => Poll::Ready(Some(Ok(Frame::data(start)))),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.rest.size_hint() + SizeHint::with_exact(self.start.len() as u64)
+    }
+}
+
 pub(super) async fn read_all(caller: &Caller, body: Body) -> ApiResult<Vec<u8>> {
-    let mut incoming = BodyReader::new(&caller.service, body, caller.service.settings.http.max_body.0)?;
+    let mut incoming = BodyReader::new(caller, body, caller.service.settings.http.max_body.0)?;
     let mut all = Vec::new();
     while let Some(bytes) = incoming.next().await? {
         caller.reserve_body_bytes(bytes.len() as u64)?;

@@ -164,7 +164,7 @@ pub(super) async fn upload(
 pub(super) fn file_body(caller: &Caller, live: &ActivityGuard, body: Body) -> ApiResult<BodyReader> {
     let is_on_disk = Some(disk_in_memory(live)) < live.policy.policy.limits_of(Stage::Run).disk;
     let room = if is_on_disk { u64::MAX } else { caller.tenant.account.max_memory() };
-    BodyReader::new(&caller.service, body, caller.service.settings.http.max_file.0.min(room))
+    BodyReader::new(caller, body, caller.service.settings.http.max_file.0.min(room))
 }
 
 /// Streams `reader`, and cuts it short beyond `http.max_file`. `held` lives as long as the stream.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
@@ -17,7 +18,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::body::BodyReader;
+use super::body::{Resumed, cut_short};
 use super::{auth, peer, splice};
 use crate::service::cluster::{Cluster, Peer, PeerConnection};
 use crate::service::connections::{BusyGuard, Connection};
@@ -27,6 +28,8 @@ use crate::service::{Service, lock};
 
 /// A body up to this size is read first, so that it can be sent again if the first node turns out to be the wrong one.
 const MAX_BUFFERED_BODY: u64 = 64 << 10;
+/// One that takes longer streams instead, since its node may have an answer without it.
+const BUFFER_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Marks a response that another node has given an id, and has counted.
 #[derive(Clone)]
@@ -86,7 +89,7 @@ impl ForwardGuard {
             .and_then(|connection| connection.mark_busy(traffic.is_idle()))
             .ok_or_else(auth::service_is_busy)?;
         traffic.forwarded += 1;
-        let drain = service.requests.token();
+        let drain = cluster.forwards.token();
         Ok(Self { service: service.clone(), cluster: cluster.clone(), tenant: tenant.clone(), busy, drain })
     }
 }
@@ -102,6 +105,21 @@ fn failed(peer: &Peer, why: &str, hint: &str, cause: impl std::fmt::Display) -> 
     Failure::new(ErrorCode::Unavailable, why).with_hint(hint)
 }
 
+/// The whole body, or else one that still gives all of it.
+async fn buffer(mut body: Body) -> ApiResult<Result<Bytes, Body>> {
+    let mut start = Vec::new();
+    let read = async {
+        while let Some(frame) = body.frame().await {
+            start.extend(frame.map_err(|_| cut_short())?.into_data().unwrap_or_default());
+        }
+        Ok(())
+    };
+    match tokio::time::timeout(BUFFER_TIMEOUT, read).await {
+        Ok(outcome) => outcome.map(|()| Ok(start.into())),
+        Err(_) => Ok(Err(Body::new(Resumed { start: start.into(), rest: body }))),
+    }
+}
+
 impl Forwarding {
     pub async fn new(
         service: &Arc<Service>,
@@ -113,14 +131,12 @@ impl Forwarding {
         let guard = ForwardGuard::admit(service, cluster, tenant, &head)
             .inspect_err(|_| service.metrics.count_refusal(&tenant.name))?;
         let is_small = body.size_hint().exact().is_some_and(|length| length <= MAX_BUFFERED_BODY);
-        if !is_small || head.headers.contains_key(header::EXPECT) {
-            return Ok(Self { head, body: Err(body), was_sent: false, guard });
-        }
-        let (mut incoming, mut all) = (BodyReader::new(service, body, MAX_BUFFERED_BODY)?, Vec::new());
-        while let Some(bytes) = incoming.next().await? {
-            all.extend_from_slice(&bytes);
-        }
-        Ok(Self { head, body: Ok(all.into()), was_sent: false, guard })
+        let body = if is_small && !head.headers.contains_key(header::EXPECT) {
+            buffer(body).await?
+        } else {
+            Err(body)
+        };
+        Ok(Self { head, body, was_sent: false, guard })
     }
 
     /// Unless it streams.
@@ -163,6 +179,9 @@ impl Forwarding {
                 // The other node had just closed a connection that was idle.
                 Some(Err(unsent)) if unsent.message().is_some() && self.can_be_repeated() => {
                     return Hop::Misdirected(self);
+                }
+                Some(Err(error)) if error.error().is_user() => {
+                    return Hop::Answered(cut_short().into_response());
                 }
                 Some(Err(error)) => return broke(&error.into_error()),
                 None => return broke(&"it has left the cluster"),

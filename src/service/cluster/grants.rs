@@ -12,7 +12,7 @@ use axum::body::Body;
 use axum::http::Request;
 use futures_util::future::join_all;
 use stockade::Result;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Cluster;
 use super::postgres::{column, count, params};
@@ -48,25 +48,25 @@ pub(crate) struct GrantRecord {
 impl Cluster {
     /// Never returns. It makes no call while the tenant does not use this node.
     pub(super) async fn keep_grant(&self, tenant: &Tenant) {
-        let (account, mut trim_at, mut is_short) = (&tenant.account, Instant::now(), false);
+        let (account, mut trim_at) = (&tenant.account, Instant::now());
         account.grant_link().wanted.notified().await;
         loop {
-            let demand = account.demand();
-            is_short = is_short && demand.has_queue;
-            if !demand.granted.covers(demand.wanted) {
-                is_short = self.grow(tenant, demand).await;
-            }
+            let (demand, node) = (account.demand(), self.node());
+            let is_short = !demand.granted.covers(demand.wanted) && self.grow(tenant, demand).await;
             let mut is_idle = false;
             if Instant::now() >= trim_at {
                 (is_idle, trim_at) = (self.trim(tenant).await, Instant::now() + IDLE_TIME);
             }
-            let wanted = account.grant_link().wanted.notified();
-            match is_idle {
-                true => wanted.await,
-                false => {
-                    _ = timeout_at(if is_short { Instant::now() + RETRY_INTERVAL } else { trim_at }, wanted)
-                        .await
-                }
+            let next =
+                if is_short { Some(Instant::now() + RETRY_INTERVAL) } else { (!is_idle).then_some(trim_at) };
+            // The grant went with the node's row.
+            if node.removed.is_cancelled() {
+                account.set_grant(Resources::default());
+            }
+            tokio::select! {
+                () = account.grant_link().wanted.notified() => {}
+                () = sleep_until(next.unwrap_or(trim_at)), if next.is_some() => {}
+                () = node.removed.cancelled(), if !node.removed.is_cancelled() => account.set_grant(Resources::default()),
             }
         }
     }
@@ -79,9 +79,11 @@ impl Cluster {
             let commands =
                 ceiling.map_or(demand.wanted.commands, |(most, _)| most.min(demand.wanted.commands));
             let granted = self.write(tenant, &mut record, Resources { commands, ..demand.wanted }).await?;
-            tenant
-                .account
-                .set_grant(Resources { commands: ceiling.map_or(granted.commands, |_| commands), ..granted });
+            let granted = Resources {
+                commands: granted.commands.min(ceiling.map_or(u32::MAX, |(most, _)| most)),
+                ..granted
+            };
+            tenant.account.set_grant(granted);
             Result::<_>::Ok(granted.covers(demand.wanted))
         };
         let taken = async {
@@ -141,7 +143,7 @@ impl Cluster {
         Ok(is_freed)
     }
 
-    /// Returns what the database has now: as much of `wanted` as fits, and at least what is granted or in use here.
+    /// Stores as much of `wanted` as fits, and at least what is granted or in use here. Returns how much of that may be spent.
     async fn write(&self, tenant: &Tenant, record: &mut GrantRecord, wanted: Resources) -> Result<Resources> {
         let (effective, demand, node) = (tenant.effective(), tenant.account.demand(), self.node());
         let pair = |it: Resources| vec![signed(it.commands), signed(it.memory)];
@@ -152,14 +154,23 @@ impl Cluster {
             ("SELECT * FROM set_grant($1, $2, $3, $4, $5, $6, $7)", signed(tenant.account.index()));
         let values = params![node.id, account, tenant.name, record.version, kept, wanted, caps];
         let row = self.pools.quick.row(sql, values).await?.ok_or_else(super::node_was_removed)?;
-        let granted: Vec<i64> = column(&row, "granted")?;
-        let [commands, memory] =
-            [0, 1].map(|index| granted.get(index).map_or(0, |amount| amount.unsigned_abs()));
-        let stored = Resources { commands: commands.try_into().unwrap_or(u32::MAX), memory, descriptors: 0 };
+        let amounts = |name| {
+            let pair: Vec<i64> = column(&row, name)?;
+            let [commands, memory] =
+                [0, 1].map(|index| pair.get(index).map_or(0, |amount| amount.unsigned_abs()));
+            Result::<_>::Ok(Resources {
+                commands: commands.try_into().unwrap_or(u32::MAX),
+                memory,
+                descriptors: 0,
+            })
+        };
+        let (stored, room) = (amounts("granted")?, amounts("room")?);
+        // What runs here may be more than the others leave, after a lower cap or a fault. It is not replaced when it ends.
+        tenant.account.set_grant(demand.granted.min(room));
         tenant.account.grant_link().set_nodes(count(&row, "other_nodes")? + 1);
         (record.stored, record.written) = (Some(stored), Some(Instant::now()));
-        record.holding_since = record.holding_since.or(record.written).filter(|_| commands > 0);
-        Ok(stored)
+        record.holding_since = record.holding_since.or(record.written).filter(|_| stored.commands > 0);
+        Ok(stored.min(room))
     }
 
     /// Returns whether any holder gave something back.

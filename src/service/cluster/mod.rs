@@ -17,6 +17,7 @@ mod placement;
 mod postgres;
 mod sandboxes;
 mod schema;
+mod shares;
 mod snapshots;
 mod spool;
 mod storage;
@@ -42,6 +43,7 @@ use stockade::{Error, ErrorCode, Result};
 use tls::{ClusterSecret, PeerTls};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use super::config::Settings;
 use super::jobs::Jobs;
@@ -55,6 +57,8 @@ pub(super) const DESCRIPTORS: u64 = (peers::MAX_IDLE_CONNECTIONS + 2 * objects::
 pub(super) struct Cluster {
     pub peers: Peers,
     pub acceptor: TlsAcceptor,
+    /// The requests that are being passed to other nodes. A drain waits for them last, since they may be waiting for it.
+    pub forwards: TaskTracker,
     pools: Pools,
     membership: Membership,
     objects: Objects,
@@ -118,6 +122,7 @@ impl ClusterSetup {
             cluster_hash: self.cluster_hash,
             node_count: AtomicU64::new(1),
             leaving: CancellationToken::new(),
+            forwards: TaskTracker::new(),
             acceptor,
             spool,
         }))

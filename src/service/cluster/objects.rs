@@ -7,9 +7,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::buffered::BufWriter;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt};
 use sha2::{Digest, Sha256};
 use stockade::{Error, ErrorCode, Result};
 use tokio::fs::File;
@@ -20,6 +19,7 @@ use tokio_postgres::Row;
 
 use super::node::Token;
 use super::postgres::{Postgres, column, comparable, count, params};
+use super::shares::TenantShares;
 use super::storage::STALL_TIMEOUT;
 use super::{causes, node_was_removed, unavailable};
 use crate::service::database::signed;
@@ -27,7 +27,6 @@ use crate::service::{internal_error, keys};
 
 /// S3 takes 10,000 parts, so an object can have 80 GiB.
 const PART_BYTES: usize = 8 << 20;
-const READ_BYTES: u64 = 1 << 20;
 /// Bounds the memory and the connections of transfers.
 pub(crate) const MAX_TRANSFERS: usize = 16;
 
@@ -35,6 +34,7 @@ pub(super) struct Objects {
     store: Arc<dyn ObjectStore>,
     database: Postgres,
     transfers: Semaphore,
+    shares: TenantShares,
     pub has_garbage: Notify,
 }
 
@@ -76,6 +76,17 @@ pub(super) struct StoredObject {
     sha256: String,
 }
 
+/// Dropping it aborts the upload. Its parts would otherwise stay in the store, where no quota counts them.
+struct Parts(Option<Box<dyn MultipartUpload>>);
+
+impl Drop for Parts {
+    fn drop(&mut self) {
+        if let (Some(mut upload), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(async move { upload.abort().await });
+        }
+    }
+}
+
 impl ObjectQuota {
     pub const NONE: Self = Self { bytes: u64::MAX, count: usize::MAX };
 }
@@ -91,7 +102,8 @@ impl Kind {
 }
 
 fn store_failed(cause: impl std::error::Error) -> Error {
-    unavailable("use the object store", causes(&cause))
+    // What S3 says after its message can repeat the request, with a session's token.
+    unavailable("use the object store", causes(&cause).split("</Message>").next().unwrap_or_default())
 }
 
 fn spool_failed(cause: std::io::Error) -> Error {
@@ -110,7 +122,13 @@ fn stored_object(row: &Row) -> Result<StoredObject> {
 
 impl Objects {
     pub fn new(store: Arc<dyn ObjectStore>, database: Postgres) -> Self {
-        Self { store, database, transfers: Semaphore::new(MAX_TRANSFERS), has_garbage: Notify::new() }
+        Self {
+            store,
+            database,
+            transfers: Semaphore::new(MAX_TRANSFERS),
+            shares: TenantShares::half_of(MAX_TRANSFERS),
+            has_garbage: Notify::new(),
+        }
     }
 
     /// Writes, reads and deletes an object, so that wrong keys show at the start and not at a drain.
@@ -145,20 +163,39 @@ impl Objects {
             token.settle();
             return Ok(None);
         }
-        let _transfer = self.transfers.acquire().await;
-        let (mut file, mut hash) = (File::open(file).await.map_err(spool_failed)?, Sha256::new());
-        let mut writer = BufWriter::with_capacity(self.store.clone(), key.as_str().into(), PART_BYTES)
-            .with_max_concurrency(2);
+        let sha256 = self.put(&key.as_str().into(), file).await?;
+        Ok(Some(Uploaded { key, sha256, token }))
+    }
+
+    /// Returns the file's hash.
+    async fn put(&self, key: &Path, file: &std::path::Path) -> Result<String> {
+        let _transfer = self.start_transfer().await;
+        let (mut file, mut hash, mut parts) =
+            (File::open(file).await.map_err(spool_failed)?, Sha256::new(), Parts(None));
         loop {
-            let mut piece = Vec::new();
-            if (&mut file).take(READ_BYTES).read_to_end(&mut piece).await.map_err(spool_failed)? == 0 {
-                break;
+            let mut part = Vec::new();
+            let is_last =
+                (&mut file).take(PART_BYTES as u64).read_to_end(&mut part).await.map_err(spool_failed)?
+                    < PART_BYTES;
+            hash.update(&part);
+            let upload = match &mut parts.0 {
+                Some(upload) => upload,
+                None if is_last => break self.store.put(key, part.into()).await.map(drop),
+                none => none.insert(self.store.put_multipart(key).await.map_err(store_failed)?),
+            };
+            if !part.is_empty() {
+                upload.put_part(part.into()).await.map_err(store_failed)?;
             }
-            hash.update(&piece);
-            writer.put(piece.into()).await.map_err(store_failed)?;
+            if is_last {
+                break upload.complete().await.map(|_| parts.0 = None);
+            }
         }
-        writer.shutdown().await.map_err(store_failed)?;
-        Ok(Some(Uploaded { key, sha256: hex::encode(hash.finalize()), token }))
+        .map_err(store_failed)?;
+        Ok(hex::encode(hash.finalize()))
+    }
+
+    async fn start_transfer(&self) -> impl Sized {
+        (self.shares.take().await, self.transfers.acquire().await)
     }
 
     /// Once this returns, every node finds it.
@@ -197,7 +234,7 @@ impl Objects {
 
     /// Copies it to a new file, and checks its hash.
     pub async fn download(&self, object: &StoredObject, to: &std::path::Path) -> Result<()> {
-        let _transfer = self.transfers.acquire().await;
+        let _transfer = self.start_transfer().await;
         let mut pieces =
             self.store.get(&object.key.as_str().into()).await.map_err(store_failed)?.into_stream();
         let (mut file, mut hash, mut bytes) =

@@ -27,6 +27,8 @@ pub(crate) const MAX_IDLE_CONNECTIONS: usize = 64;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const FORGET_AFTER: Duration = Duration::from_secs(30);
 const MAX_ROUTES: usize = 100_000;
+/// Those of a guest's server, and those that its node adds.
+const MAX_HEADERS: usize = 128;
 const BUFFER_BYTES: usize = 256 << 10;
 
 pub(crate) struct Peers {
@@ -35,8 +37,8 @@ pub(crate) struct Peers {
     idle_timeout: Duration,
     idle_slots: Arc<Semaphore>,
     by_id: Mutex<HashMap<String, Arc<Peer>>>,
-    /// By tenant and sandbox. One that is out of date costs a hop, since only the owner serves a sandbox.
-    routes: Mutex<HashMap<(String, String), Weak<Peer>>>,
+    /// By sandbox, with its tenant. One that is out of date costs a hop, since only the owner serves a sandbox.
+    routes: Mutex<HashMap<String, (String, Weak<Peer>)>>,
 }
 
 pub(crate) struct Peer {
@@ -75,21 +77,20 @@ impl Peers {
     }
 
     pub fn route(&self, tenant: &str, sandbox: &str) -> Option<Arc<Peer>> {
-        lock(&self.routes)
-            .get(&(tenant.into(), sandbox.into()))?
-            .upgrade()
-            .filter(|peer| !peer.gone.is_cancelled())
+        let owner = lock(&self.routes).get(sandbox).filter(|(own, _)| own == tenant)?.1.upgrade();
+        owner.filter(|peer| !peer.gone.is_cancelled())
+    }
+
+    pub fn tenant_of(&self, sandbox: &str) -> Option<String> {
+        lock(&self.routes).get(sandbox).map(|(tenant, _)| tenant.clone())
     }
 
     pub fn set_route(&self, tenant: &str, sandbox: &str, owner: Option<&Arc<Peer>>) {
-        let (mut routes, key) = (lock(&self.routes), (tenant.into(), sandbox.into()));
+        let mut routes = lock(&self.routes);
         if routes.len() >= MAX_ROUTES {
             routes.clear();
         }
-        match owner {
-            Some(owner) => routes.insert(key, Arc::downgrade(owner)),
-            None => routes.remove(&key),
-        };
+        routes.insert(sandbox.into(), (tenant.into(), owner.map(Arc::downgrade).unwrap_or_default()));
     }
 
     pub async fn connect(&self, peer: &Peer) -> io::Result<PeerConnection> {
@@ -104,8 +105,10 @@ impl Peers {
             let socket = TcpStream::connect(&peer.address).await?;
             listener::set_tcp_options(&socket)?;
             let transport = Transport::connect(socket, &self.connector, NODE_NAME).await?;
-            let handshake =
-                http1::Builder::new().max_buf_size(BUFFER_BYTES).handshake(TokioIo::new(transport.clone()));
+            let handshake = http1::Builder::new()
+                .max_buf_size(BUFFER_BYTES)
+                .max_headers(MAX_HEADERS)
+                .handshake(TokioIo::new(transport.clone()));
             let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
             let _driver = AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
             sender.ready().await.map_err(io::Error::other)?;

@@ -2,16 +2,20 @@
 //!
 //! Each call is one unnamed statement, in one round trip. So no connection has any state, and a paused node holds no lock.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use deadpool_postgres::{Manager, Object, Pool};
 use stockade::{Error, Result};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout_at};
 use tokio_postgres::Row;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::types::{FromSql, ToSql, Type};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::config::ClusterConfig;
+use super::shares::TenantShares;
 use super::tls::client_config;
 use super::{causes, unavailable};
 use crate::service::reloadable_file::ReloadableFile;
@@ -24,6 +28,7 @@ const MAX_IDLE: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub(crate) struct Postgres {
     pool: Pool,
+    shares: Arc<TenantShares>,
     timeout: Duration,
 }
 
@@ -115,6 +120,7 @@ impl Pools {
             let pool = Pool::builder(Manager::new(options.clone(), tls.clone())).max_size(size).build();
             Ok::<_, Error>(Postgres {
                 pool: pool.map_err(|cause| internal_error("make a pool", cause))?,
+                shares: TenantShares::half_of(size).into(),
                 timeout,
             })
         };
@@ -144,7 +150,7 @@ fn is_on_this_host(host: &Host) -> bool {
 impl Postgres {
     /// For a call that carries a job's request or result, or changes the schema.
     pub(super) fn with_long_timeout(&self) -> Self {
-        Self { pool: self.pool.clone(), timeout: 6 * CALL_TIMEOUT }
+        Self { timeout: 6 * CALL_TIMEOUT, ..self.clone() }
     }
 
     /// An error does not mean that nothing was committed.
@@ -175,21 +181,41 @@ impl Postgres {
         &self,
         work: impl AsyncFnOnce(&Object) -> Result<T, tokio_postgres::Error>,
     ) -> Result<T> {
-        let failed = |cause: String| unavailable("use the database", cause);
-        let (deadline, late) =
-            (tokio::time::Instant::now() + self.timeout, || format!("no answer in {:?}", self.timeout));
-        let taken = tokio::time::timeout_at(deadline, self.pool.get()).await.map_err(|_| failed(late()))?;
-        let client = taken.map_err(|cause| match cause {
-            deadpool_postgres::PoolError::Backend(cause) => failed(causes(&cause)),
-            other => failed(other.to_string()),
-        })?;
-        match tokio::time::timeout_at(deadline, work(&client)).await {
-            Ok(done) => done.map_err(|cause| failed(causes(&cause))),
-            Err(_) => {
-                // The next call would wait behind this one.
+        let (deadline, failed) =
+            (Instant::now() + self.timeout, |cause: String| unavailable("use the database", cause));
+        let late = |_| failed(format!("no answer in {:?}", self.timeout));
+        let share = timeout_at(deadline, self.shares.take()).await.map_err(late)?;
+        let client =
+            timeout_at(deadline, self.pool.get()).await.map_err(late)?.map_err(|cause| match cause {
+                deadpool_postgres::PoolError::Backend(cause) => failed(causes(&cause)),
+                other => failed(other.to_string()),
+            })?;
+        let mut call = Unanswered { client: None, share, deadline };
+        let done = timeout_at(deadline, work(call.client.insert(client))).await.map_err(late)?;
+        call.client = None;
+        done.map_err(|cause| failed(causes(&cause)))
+    }
+}
+
+/// A statement goes on after its caller has hung up. Until it ends, its connection stays out of the pool, where the next
+/// call would wait behind it, and counts against its tenant.
+struct Unanswered {
+    client: Option<Object>,
+    share: Option<OwnedSemaphorePermit>,
+    deadline: Instant,
+}
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        let (Some(client), Ok(runtime)) = (self.client.take(), tokio::runtime::Handle::try_current()) else {
+            return;
+        };
+        let (share, deadline) = (self.share.take(), self.deadline);
+        runtime.spawn(async move {
+            if timeout_at(deadline, client.check_connection()).await.is_err() {
                 drop(Object::take(client));
-                Err(failed(late()))
             }
-        }
+            drop(share);
+        });
     }
 }

@@ -216,8 +216,9 @@ impl Ownership {
             .map(drop)
     }
 
+    /// A drain may have parked it meanwhile.
     pub async fn delete(&self) -> Result<()> {
-        let sql = "DELETE FROM sandboxes WHERE id = $1 AND node = $2 AND token = $3";
+        let sql = "DELETE FROM sandboxes WHERE id = $1 AND token = $3 AND (node = $2 OR state = 'parked')";
         self.database
             .execute(sql, params![self.id, self.token.node.id, self.token.number])
             .await

@@ -87,7 +87,11 @@ pub(in crate::service::api) async fn require_address(
     let table = service.tenants.table();
     let mut owner = table.tenants.values().find(|tenant| tenant.sandboxes.has(&grant.sandbox));
     if let (None, Some(cluster)) = (owner, service.state.cluster()) {
-        owner = cluster.locate(&grant.sandbox).await?.and_then(|found| table.tenants.get(&found.tenant));
+        let name = match cluster.peers.tenant_of(&grant.sandbox) {
+            None => cluster.locate(&grant.sandbox).await?.map(|found| found.tenant),
+            known => known,
+        };
+        owner = name.and_then(|name| table.tenants.get(&name));
     }
     let owner = owner.cloned().ok_or_else(no_such_sandbox)?;
     request.extensions_mut().insert(grant);

@@ -118,7 +118,7 @@ CREATE TABLE jobs (
     UNIQUE (tenant, sequence)
 ) WITH (autovacuum_vacuum_scale_factor = 0.02);
 CREATE UNIQUE INDEX jobs_by_idempotency_key ON jobs (tenant, idempotency_key) WHERE idempotency_key IS NOT NULL;
-CREATE INDEX jobs_queued ON jobs (tenant, sequence) WHERE state = 'queued';
+CREATE INDEX jobs_by_state ON jobs (tenant, state, sequence);
 CREATE INDEX jobs_by_node ON jobs (node) WHERE node IS NOT NULL;
 CREATE INDEX jobs_by_expiry ON jobs (expires) WHERE expires IS NOT NULL;
 CREATE INDEX jobs_to_call_back ON jobs (ended) WHERE needs_callback AND node IS NULL AND ended IS NOT NULL;
@@ -167,7 +167,8 @@ CREATE FUNCTION commit_without_waiting() RETURNS text LANGUAGE sql AS $$
     SELECT set_config('synchronous_commit', 'off', true)
 $$;
 
-CREATE FUNCTION lock_tenant(_name text) RETURNS tenants LANGUAGE plpgsql AS $$
+-- The timeout keeps the statements that nodes have given up on from piling up.
+CREATE FUNCTION lock_tenant(_name text) RETURNS tenants LANGUAGE plpgsql SET lock_timeout = '10s' AS $$
 DECLARE
     locked tenants;
 BEGIN
@@ -254,22 +255,20 @@ BEGIN
 END $$;
 
 -- Sets a node's grant to as much of what it wants as the others leave, and never less than what it keeps. Also returns
--- how many other nodes serve the tenant.
+-- what the others leave, and how many of them serve the tenant.
 CREATE FUNCTION set_grant(
     _node text, _account bigint, _tenant text, _version bigint, _kept bigint[], _wanted bigint[], _caps bigint[],
-    OUT granted bigint[], OUT other_nodes bigint
+    OUT granted bigint[], OUT room bigint[], OUT other_nodes bigint
 ) LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM commit_without_waiting();
     -- Not the tenant's row, whose holder may be waiting for its commit.
     PERFORM pg_advisory_xact_lock(hashtext('stockade grants'), hashtext(_tenant));
     SELECT
-        ARRAY[
-            greatest(_kept[1], least(_wanted[1], _caps[1] - coalesce(sum(commands), 0))),
-            greatest(_kept[2], least(_wanted[2], _caps[2] - coalesce(sum(memory), 0)))
-        ],
+        ARRAY[greatest(0, _caps[1] - coalesce(sum(commands), 0)), greatest(0, _caps[2] - coalesce(sum(memory), 0))],
         count(*) FILTER (WHERE written > clock_timestamp() - interval '5 seconds')
-    INTO granted, other_nodes FROM grants WHERE tenant = _tenant AND (node, account) <> (_node, _account);
+    INTO room, other_nodes FROM grants WHERE tenant = _tenant AND (node, account) <> (_node, _account);
+    granted := ARRAY[greatest(_kept[1], least(_wanted[1], room[1])), greatest(_kept[2], least(_wanted[2], room[2]))];
     INSERT INTO grants AS old_grant VALUES (_node, _account, _tenant, _version, granted[1], granted[2], clock_timestamp())
     ON CONFLICT (node, account) DO UPDATE
     SET version = _version, commands = granted[1], memory = granted[2], written = excluded.written
@@ -365,13 +364,14 @@ BEGIN
         END IF;
     END LOOP;
     FOR i IN 1..cardinality(_ids) LOOP
+        -- Not ON CONFLICT, which would wait for a change to the earlier job while that waits for the tenant's row.
         INSERT INTO jobs (
             id, tenant, sequence, kind, idempotency_key, request_sha256, key_name, request_id, max_attempts, needs_callback,
             bytes, request
-        ) VALUES (
+        ) SELECT
             _ids[i], _tenant, next_sequence + i - 1, _kinds[i], _idempotency_keys[i], sha256(_requests[i]), _key_names[i],
             _request_ids[i], _max_attempts[i], _need_callbacks[i], length(_requests[i]) + row_bytes, _requests[i]
-        ) ON CONFLICT (id) DO NOTHING;
+        WHERE NOT EXISTS (SELECT FROM jobs WHERE id = _ids[i]);
         job := (SELECT jobs FROM jobs WHERE id = _ids[i]);
         RETURN NEXT;
     END LOOP;
@@ -406,5 +406,6 @@ BEGIN
         state = _state, result = _result, bytes = bytes + length(_result), node = CASE WHEN needs_callback THEN node END,
         ended = clock_timestamp(), expires = clock_timestamp() + _retention, attempts = least(attempts, max_attempts)
     WHERE id = _id AND node = _node AND token = _token AND state = 'running';
-    RETURN found;
+    -- If the first answer was lost, the node still has to send the callback.
+    RETURN found OR EXISTS (SELECT FROM jobs WHERE (id, node, token) = (_id, _node, _token) AND ended IS NOT NULL);
 END $$;
