@@ -4,6 +4,7 @@
 //! holds, but only up to the limit of the sandbox's own cgroup, and only once for the sandbox's proxy.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use stockade::{Policy, Sandbox};
 
@@ -14,6 +15,8 @@ use super::{descriptors, lock};
 /// Held memory is rounded down to this, so that an empty sandbox counts as zero and a cap of 1GiB fits two
 /// commands of 512MiB.
 const MEMORY_GRANULARITY: u64 = 1 << 20;
+/// A claim that takes longer is in a queue, and others need not wait for it.
+const GRANT_TIME: Duration = Duration::from_millis(500);
 
 pub(super) struct SandboxAccount {
     pub sandbox: Sandbox,
@@ -22,6 +25,7 @@ pub(super) struct SandboxAccount {
     proxy_descriptors: u64,
     /// Keeps an older measurement from replacing a newer one.
     measuring: tokio::sync::Mutex<()>,
+    claiming: tokio::sync::Mutex<()>,
     balance: Mutex<Balance>,
 }
 
@@ -58,6 +62,7 @@ impl SandboxAccount {
             memory_limit: policy.sandbox_memory(),
             proxy_descriptors: for_command.saturating_sub(descriptors::PER_COMMAND),
             measuring: tokio::sync::Mutex::default(),
+            claiming: tokio::sync::Mutex::default(),
             balance: Mutex::new(Balance { held: 0, claimed: Demand::default(), permit, is_closed: false }),
         })
     }
@@ -65,6 +70,11 @@ impl SandboxAccount {
     /// As [`Account::admit`], but asks only for what the sandbox does not have yet.
     pub async fn claim(self: &Arc<Self>, need: Resources) -> ApiResult<Claim> {
         let demand = Demand { memory: need.memory, commands: need.commands };
+        // While one claim waits for a grant, another would ask for the same memory a second time.
+        let _turn = match self.tenant.needs_grants() {
+            true => tokio::time::timeout(GRANT_TIME, self.claiming.lock()).await.ok(),
+            false => None,
+        };
         let mut admitted: Option<Permit> = None;
         loop {
             let queued = {

@@ -84,6 +84,10 @@ impl Account {
         self.index
     }
 
+    pub fn needs_grants(&self) -> bool {
+        self.admission.has_grants
+    }
+
     pub fn grant_link(&self) -> &GrantLink {
         &self.link
     }

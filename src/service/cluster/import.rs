@@ -75,7 +75,7 @@ pub async fn import(config_file: &Path, folder: &Path) -> Result<ImportReport> {
 async fn host_rows(database: &Database, sql: &'static str, after: i64) -> Result<Vec<HostRow>> {
     let read = move |db: &rusqlite::Connection| {
         let mut statement = db.prepare(sql)?;
-        let names = Vec::from_iter(statement.column_names().into_iter().map(str::to_owned));
+        let names = Vec::from_iter(statement.column_names().map(str::to_owned));
         let row = |row: &rusqlite::Row<'_>| {
             names.iter().map(|name| Ok((name.clone(), row.get(&**name)?))).collect()
         };

@@ -33,6 +33,8 @@ struct Caller<'a> {
     avoided: Option<(usize, std::time::Instant)>,
 }
 
+type Role<'a> = fn(&mut Caller<'a>);
+
 fn timed(number: u64) -> Value {
     json!({"command": ["bash", "-c", format!("echo {number} $SRANDOM $EPOCHREALTIME; read -t 0.02 <> <(:); echo $EPOCHREALTIME")]})
 }
@@ -43,11 +45,12 @@ fn text(value: &Value) -> String {
 
 impl Clients {
     pub fn start<'a>(&'a self, scope: &'a Scope<'a, '_>, random: &mut Rng) {
-        let roles: [(&str, fn(&mut Caller<'a>)); 8] = [
+        let roles: [(&str, Role<'a>); 9] = [
             ("acme", Caller::submit_jobs),
             ("bolt", Caller::submit_jobs),
             ("acme", Caller::run_commands),
             ("bolt", Caller::run_commands),
+            ("saver", Caller::write_and_save),
             ("saver", Caller::write_and_save),
             ("saver", Caller::write_and_save),
             ("greedy", Caller::press_on_quotas),
