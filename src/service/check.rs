@@ -4,7 +4,7 @@ use serde::Serialize;
 use stockade::{Builder, Result};
 
 use super::admission::Admission;
-use super::cluster::{self, ClusterSetup};
+use super::cluster::ClusterSetup;
 use super::config::Config;
 use super::descriptors::DescriptorBudget;
 use super::images::ImageCache;
@@ -31,7 +31,6 @@ pub async fn check(builder: Builder, options: &ServeOptions<'_>) -> Result<Check
     listener::check(options.listen.unwrap_or(&settings.listen), "--listen").await?;
     if let Some((config, setup)) = settings.cluster.as_ref().zip(ClusterSetup::read(&settings)?) {
         listener::check(&config.peer_listen, "cluster.peer_listen").await?;
-        cluster::check_advertised(config, options.advertise)?;
         setup.check().await?;
     }
     let policies = tenants::load_policies(&configs)?;

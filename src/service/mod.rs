@@ -128,6 +128,7 @@ impl ServeOptions<'_> {
                 .and(cluster::config::check_address(address))
                 .map_err(|why| config_error(format!("--advertise: {why}")))?;
         }
+        config.settings.cluster.iter().try_for_each(|it| cluster::check_advertised(it, self.advertise))?;
         Ok((file, config))
     }
 }
@@ -173,17 +174,18 @@ async fn run(builder: Builder, options: &ServeOptions<'_>) -> Result<(Arc<Servic
 
     let (config_file, config) = options.read_config()?;
     let listener = Listener::bind(options.listen.unwrap_or(&config.settings.listen), "--listen").await?;
-    let for_peers = cluster::bind(&config.settings, options.advertise).await?;
     let service = Arc::new(start(builder, config).await?);
     parking::load(&service).await?;
-    let mut accepting = Vec::new();
+    // Only now, or other nodes would wait on a socket that nothing serves yet.
+    let (for_peers, mut accepting) = (cluster::bind(&service.settings, options.advertise).await?, Vec::new());
     if let Some((cluster, (listener, address))) = service.state.cluster().zip(for_peers) {
-        cluster.join(&service, address).await?;
+        cluster.join(&service, address.clone()).await?;
         accepting.push(AbortOnDropHandle::new(tokio::spawn(connections::accept(
             service.clone(),
             listener,
             Side::Peers,
         ))));
+        cluster.check_address(&address).await?;
     }
     let address = listener.address(service.tls.is_some());
     if listener.is_public() && service.tls.is_none() {

@@ -94,7 +94,7 @@ impl Traffic {
 pub(super) struct EffectiveConfig {
     pub config: TenantConfig,
     /// As the operator wrote them, for a whole cluster.
-    pub cluster_memory: u64,
+    pub cluster_memory: Option<u64>,
     pub cluster_sandboxes: u32,
     descriptors: u64,
     /// The first is the tenant's default.
@@ -192,7 +192,7 @@ impl Tenants {
         }
         let host = self.admission.host().1;
         let (cluster_memory, cluster_sandboxes) =
-            (config.max_memory.map_or(u64::MAX, |size| size.0), config.max_sandboxes);
+            (config.max_memory.map(|size| size.0), config.max_sandboxes);
         let usual_memory = (count > 1).then(|| share_of(host.memory, count));
         let mut policies: Vec<NamedPolicy> = Vec::new();
         for source in &config.policies {
@@ -223,7 +223,7 @@ impl Tenants {
         });
         config.max_memory =
             config.max_memory.or(usual_memory.map(|usual| ByteSize(needs.fold(usual, u64::max))));
-        let sandboxes = share_of(self.admission.max_sandboxes.into(), count).max(1);
+        let sandboxes = share_of_sandboxes(self.admission.max_sandboxes.into(), count);
         config.max_sandboxes = config.max_sandboxes.min(sandboxes.try_into().unwrap_or(u32::MAX));
         let descriptors = share_of(host.descriptors, count);
         Ok(EffectiveConfig { config, cluster_memory, cluster_sandboxes, descriptors, policies, registries })
@@ -253,6 +253,10 @@ impl Tenants {
 /// The most of the host's `total` that one of `tenants` gets, so that it cannot shut out the others.
 pub(super) fn share_of(total: u64, tenants: usize) -> u64 {
     if tenants > 1 { total / 2 } else { total }
+}
+
+pub(super) fn share_of_sandboxes(total: u64, tenants: usize) -> u64 {
+    share_of(total, tenants).max(1)
 }
 
 fn name_of(source: &Path) -> String {

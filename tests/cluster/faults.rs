@@ -3,8 +3,8 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::backends::Postgres;
-use crate::client::{Answer, sh};
+use crate::backends::{Postgres, free_port};
+use crate::client::{Answer, sh, with};
 use crate::link::Link;
 use crate::setup::both;
 use crate::support::process::Sleeper;
@@ -15,7 +15,9 @@ use crate::{Backends, SHORT_LEASE};
 fn a_rolling_upgrade_loses_no_file_and_fails_no_request() {
     let Some(cluster) = Backends::if_installed() else { return };
     let front = cluster.node("host.max_sandboxes = 0", &both(""));
-    let mut nodes = cluster.nodes::<2>(&both(""));
+    // Each comes back at the same address, as another node.
+    let mut nodes = [(); 2]
+        .map(|()| cluster.node(&format!("cluster.peer_listen = '127.0.0.1:{}'", free_port()), &both("")));
     let acme = front.client("acme");
     let sandboxes = nodes
         .each_ref()
@@ -77,7 +79,8 @@ fn a_parked_sandbox_is_restored_once_however_many_nodes_are_asked() {
     second.client("bolt").exec(&kept, sh("true")).error(404, "not_found");
     second.client("bolt").delete(&deleted).error(404, "not_found");
     clients[1].delete(&deleted).is(204);
-    let line = sh("echo more >> lines").to_string();
+    // Too large to be buffered, and still repeated for each node that turns out not to have the sandbox.
+    let line = with(sh("echo more >> lines"), json!({"stdin": "x".repeat(70_000)})).to_string();
     let racing = Vec::from_iter(
         clients.iter().cycle().take(6).map(|it| it.open("POST", &format!("{kept}/exec"), &line)),
     );
@@ -207,4 +210,42 @@ fn what_a_node_writes_after_it_has_given_up_is_freed_again() {
     wait_until("it has arrived", || cluster.sql("SELECT count(*) FROM tenants") == "1");
     acme.list("sandboxes").iter().for_each(|id| _ = acme.delete(&format!("/v1/sandboxes/{id}")).is(204));
     acme.sandbox(json!({}));
+}
+
+#[test]
+fn a_restore_whose_client_hangs_up_before_the_claim_commits_is_undone_soon() {
+    let Some(cluster) = Backends::if_installed() else { return };
+    let config = format!("host.queue_timeout = '20s'\nhost.drain_timeout = '1s'\n{}", both(""));
+    let [mut first, second] = cluster.nodes(&config);
+    let sandbox = first.client("acme").sandbox(json!({}));
+    first.signal(Signal::TERM);
+    first.wait();
+    cluster.sql(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(1); RETURN new; END';
+         CREATE TRIGGER slow BEFORE UPDATE ON sandboxes FOR EACH ROW WHEN (new.state = 'restoring') EXECUTE FUNCTION slow()",
+    );
+    let request = second.client("acme").open("GET", &format!("{sandbox}/files?path=a"), "");
+    let sleeping =
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'";
+    wait_until("the claim is being made", || cluster.sql(sleeping) == "1");
+    drop(request);
+    wait_until("it has been made", || cluster.sql(sleeping) == "0");
+    second.client("acme").exec(&sandbox, sh("true")).stdout();
+}
+
+#[test]
+fn a_callback_is_sent_although_the_database_fails_just_then() {
+    let Some(cluster) = Backends::if_installed() else { return };
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, link) = (listener.local_addr().unwrap(), Link::to(cluster.database_port));
+    let node = cluster.through(&link).node("", &both(&format!("private_callback_hosts = ['{address}']")));
+    link.cut_at_next("SELECT request FROM jobs");
+    let submission =
+        json!({"language_id": 46, "source_code": "true", "callback_url": format!("http://{address}/")});
+    node.client("acme").post("/judge0/submissions", submission).is(201);
+    wait_until("it reads the submission", || link.is_holding("SELECT request FROM jobs"));
+    cluster.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'stockade'");
+    link.mend();
+    listener.set_nonblocking(true).unwrap();
+    wait_until("the callback comes", || listener.accept().is_ok());
 }

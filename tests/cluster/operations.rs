@@ -195,3 +195,21 @@ fn a_cluster_of_schema_1_opens_whole() {
     cluster.sql(&format!("\n{schema}{}", include_str!("cluster-1/rows.sql")));
     assert_has_the_fixture(&cluster.node(&format!("storage.url = 'file://{}'", store.display()), &both("")));
 }
+
+#[test]
+fn a_node_that_differs_from_the_others_is_found_before_it_takes_work() {
+    let Some(cluster) = Backends::if_installed() else { return };
+    let first = cluster.node("", &both(""));
+    for address in [cluster.sql("SELECT address FROM nodes"), first.address().into()] {
+        let mut copy = cluster.prepared_node(&format!("cluster.advertise = '{address}'"), &both(""));
+        assert!(
+            copy.try_launch(copy.serve()).is_err() && copy.log().contains("something else answers"),
+            "{}",
+            copy.log()
+        );
+    }
+    assert_eq!(cluster.sql("SELECT count(*) FROM nodes"), "1");
+    let other = cluster.prepared_node("storage.url = 's3://stockade/other'", &both(""));
+    let check = other.serve().args(["--check", "--config"]).arg(other.path("config.toml")).output().unwrap();
+    assert!(String::from_utf8_lossy(&check.stderr).contains("has another"), "{check:?}");
+}

@@ -40,6 +40,14 @@ fn one_clients_sandboxes_are_spread_and_a_full_cluster_refuses_more() {
 }
 
 #[test]
+fn a_tenant_that_has_its_share_of_one_node_gets_sandboxes_on_another() {
+    let Some(cluster) = Backends::if_installed() else { return };
+    let nodes = cluster.nodes::<2>(&format!("host.max_sandboxes = 4\n{}", both("")));
+    (0..4).for_each(|_| drop(nodes[0].client("acme").sandbox(json!({}))));
+    assert_eq!(nodes.each_ref().map(|node| node.metric("sandboxes")), [2.0; 2]);
+}
+
+#[test]
 fn work_goes_where_its_image_is_and_a_sandbox_takes_its_image_along() {
     let Some(cluster) = Backends::if_installed() else { return };
     let (Some(registry), Some(layout)) = (Registry::start(Auth::None), busybox()) else { return };

@@ -46,9 +46,17 @@ fn the_hop_is_encrypted_and_only_nodes_of_the_cluster_can_make_it() {
         "req -x509 -newkey ed25519 -nodes -keyout own.key -out own.pem -subj /CN=node.stockade.invalid",
         "",
     );
-    for certificate in ["", " -cert own.pem -key own.key"] {
-        let said = openssl(&format!("s_client -quiet -connect 127.0.0.1:{port}{certificate}"), &request);
-        assert!(said.contains("alert") && !said.contains("HTTP/1.1"), "{said}");
+    let id = cluster.sql(&format!("SELECT id FROM nodes WHERE address = '127.0.0.1:{}'", link.port));
+    for (certificate, alert) in
+        [("", "certificate required"), (" -cert own.pem -key own.key", "certificate unknown")]
+    {
+        let said = openssl(
+            &format!(
+                "s_client -quiet -servername {id}.node.stockade.invalid -connect 127.0.0.1:{port}{certificate}"
+            ),
+            &request,
+        );
+        assert!(said.contains(alert) && !said.contains("HTTP/1.1"), "{said}");
     }
     owner.client("acme").post("/peer/v1/recall?tenant=acme", json!({})).error(404, "not_found");
 
@@ -60,9 +68,11 @@ fn the_hop_is_encrypted_and_only_nodes_of_the_cluster_can_make_it() {
             && stranger.log().contains("another cluster.secret_file")
     );
     cluster.sql(
-        &cluster
-            .sql("SELECT pg_get_functiondef('join_cluster'::regproc)")
-            .replace("cluster_hash <> _cluster_hash", "false"),
+        "UPDATE nodes SET cluster_hash = 'hidden';
+         CREATE FUNCTION hide() RETURNS trigger LANGUAGE plpgsql AS
+             'BEGIN new.lease_until := now() - interval ''1 s''; new.lease := ''1 day''; RETURN new; END';
+         CREATE TRIGGER hide BEFORE UPDATE ON nodes FOR EACH ROW EXECUTE FUNCTION hide();
+         UPDATE nodes SET lease = lease",
     );
     stranger.launch(stranger.serve());
     stranger.client("acme").exec(&sandbox, sh("true")).error(503, "unavailable");

@@ -1,11 +1,11 @@
 //! Passes one request to another node, and streams its answer back. Each side reads only as fast as the other takes.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
-use axum::extract::Request;
+use axum::extract::{MatchedPath, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
@@ -39,7 +39,6 @@ pub(super) struct Forwarded;
 pub(super) struct Forwarding {
     head: Parts,
     body: Result<Bytes, Body>,
-    was_sent: bool,
     guard: ForwardGuard,
 }
 
@@ -50,6 +49,9 @@ pub(super) enum Hop {
     /// The other node did nothing with it.
     Misdirected(Forwarding),
 }
+
+/// A body that streams, until the other node asks for it.
+type UnreadBody = Arc<Mutex<Option<Body>>>;
 
 /// What a forwarded request takes of this node, until its answer has ended.
 struct ForwardGuard {
@@ -105,6 +107,15 @@ fn failed(peer: &Peer, why: &str, hint: &str, cause: impl std::fmt::Display) -> 
     Failure::new(ErrorCode::Unavailable, why).with_hint(hint)
 }
 
+/// Whether the request may end only with its sandbox, so that a drain does not wait for it.
+fn is_lasting(head: &Parts) -> bool {
+    let route = head.extensions.get::<MatchedPath>().map(MatchedPath::as_str);
+    // The router for addresses has no routes.
+    route.is_none_or(|route| {
+        super::ports::ROUTES.contains(&route) || route.ends_with("/tunnel") || route.ends_with("/output")
+    })
+}
+
 /// The whole body, or else one that still gives all of it.
 async fn buffer(mut body: Body) -> ApiResult<Result<Bytes, Body>> {
     let mut start = Vec::new();
@@ -131,12 +142,12 @@ impl Forwarding {
         let guard = ForwardGuard::admit(service, cluster, tenant, &head)
             .inspect_err(|_| service.metrics.count_refusal(&tenant.name))?;
         let is_small = body.size_hint().exact().is_some_and(|length| length <= MAX_BUFFERED_BODY);
-        let body = if is_small && !head.headers.contains_key(header::EXPECT) {
+        let body = if body.is_end_stream() || is_small && !head.headers.contains_key(header::EXPECT) {
             buffer(body).await?
         } else {
             Err(body)
         };
-        Ok(Self { head, body, was_sent: false, guard })
+        Ok(Self { head, body, guard })
     }
 
     /// Unless it streams.
@@ -144,17 +155,20 @@ impl Forwarding {
         self.body.as_deref().ok()
     }
 
-    pub fn can_be_repeated(&self) -> bool {
-        self.body.is_ok()
-    }
-
-    pub fn was_never_sent(&self) -> bool {
-        !self.was_sent
-    }
-
     /// For this node to serve after all.
     pub fn into_request(self) -> Request {
         Request::from_parts(self.head, self.body.map_or_else(|body| body, Body::from))
+    }
+
+    /// Gives the request back if none of `nodes` takes it.
+    pub async fn send_to_any(mut self, nodes: &[Arc<Peer>]) -> Result<Response, Self> {
+        for node in nodes {
+            match self.send(node).await {
+                Hop::Answered(response) => return Ok(response),
+                Hop::Unreachable(unsent, _) | Hop::Misdirected(unsent) => self = unsent,
+            }
+        }
+        Err(self)
     }
 
     pub async fn send(mut self, peer: &Arc<Peer>) -> Hop {
@@ -168,7 +182,7 @@ impl Forwarding {
                 );
             }
         };
-        let request = self.outgoing();
+        let (request, unread) = self.outgoing();
         let broke = |cause: &dyn std::fmt::Display| {
             let why = "the node that took this request stopped answering";
             Hop::Answered(failed(peer, why, "It may or may not have taken effect", cause).into_response())
@@ -177,7 +191,7 @@ impl Forwarding {
             match peer.gone.run_until_cancelled(connection.sender.try_send_request(request)).await {
                 Some(Ok(answer)) => answer,
                 // The other node had just closed a connection that was idle.
-                Some(Err(unsent)) if unsent.message().is_some() && self.can_be_repeated() => {
+                Some(Err(unsent)) if unsent.message().is_some() && self.take_back(&unread) => {
                     return Hop::Misdirected(self);
                 }
                 Some(Err(error)) if error.error().is_user() => {
@@ -187,10 +201,9 @@ impl Forwarding {
                 None => return broke(&"it has left the cluster"),
             };
         if peer::is_misdirected(&answer) {
-            self.guard.cluster.peers.keep(peer, connection);
             let failure =
                 Failure::new(ErrorCode::Unavailable, "the node for this request changed while it was sent");
-            return match self.can_be_repeated() {
+            return match self.take_back(&unread) {
                 true => Hop::Misdirected(self),
                 false => Hop::Answered(failure.with_hint("Send it again").into_response()),
             };
@@ -198,7 +211,7 @@ impl Forwarding {
         let Self { mut head, mut guard, .. } = self;
         guard.service.metrics.count_forward();
         let (status, mut headers) = (answer.status(), std::mem::take(answer.headers_mut()));
-        if super::ports::is_port_connection(&head) {
+        if is_lasting(&head) {
             guard.drain = guard.service.lasting.token();
         }
         let body =
@@ -234,30 +247,33 @@ impl Forwarding {
     }
 
     /// The same request, with its key: the other node authenticates it again.
-    fn outgoing(&mut self) -> Request {
-        let (mut request, is_expected) = (Request::new(Body::empty()), Arc::new(Notify::new()));
-        self.was_sent = true;
-        *request.body_mut() = match &mut self.body {
-            Ok(bytes) => bytes.clone().into(),
-            // Reading the body would tell the client to send it, which is for the other node to decide.
-            Err(body)
-                if self.head.headers.get(header::EXPECT)
-                    == Some(&HeaderValue::from_static("100-continue")) =>
-            {
-                let (body, go_on) = (std::mem::take(body), is_expected.clone());
-                hyper::ext::on_informational(&mut request, move |_| go_on.notify_one());
-                let gated = async move {
-                    is_expected.notified().await;
-                    body.into_data_stream()
-                };
-                Body::from_stream(stream::once(gated).flatten())
-            }
-            Err(body) => std::mem::take(body),
-        };
+    fn outgoing(&mut self) -> (Request, UnreadBody) {
+        let (mut request, unread) = (Request::new(Body::empty()), UnreadBody::default());
         let Parts { method, uri, headers, .. } = &self.head;
         (*request.method_mut(), *request.uri_mut()) = (method.clone(), uri.clone());
         (*request.headers_mut(), *request.version_mut()) = (headers.clone(), Version::HTTP_11);
-        request
+        *request.body_mut() = match &mut self.body {
+            Ok(bytes) => bytes.clone().into(),
+            // None of it is read before the other node's "100 Continue", so a node that refuses it has used none.
+            Err(body) => {
+                *lock(&unread) = Some(std::mem::take(body));
+                let go_on = Arc::new(Notify::new());
+                let (is_asked_for, unread) = (go_on.clone(), unread.clone());
+                request.headers_mut().insert(header::EXPECT, HeaderValue::from_static("100-continue"));
+                hyper::ext::on_informational(&mut request, move |_| go_on.notify_one());
+                let gated = async move {
+                    is_asked_for.notified().await;
+                    lock(&unread).take().unwrap_or_default().into_data_stream()
+                };
+                Body::from_stream(stream::once(gated).flatten())
+            }
+        };
+        (request, unread)
+    }
+
+    /// Returns whether the request is whole, and can be sent again.
+    fn take_back(&mut self, unread: &UnreadBody) -> bool {
+        self.body.is_ok() || lock(unread).take().map(|body| self.body = Err(body)).is_some()
     }
 }
 

@@ -93,9 +93,7 @@ impl Routers {
             Side::Peers => {
                 let api =
                     api.route(super::cluster::RECALL_ROUTE, post(peer::recall).with_state(service.clone()));
-                [api, addresses].map(|router| {
-                    router.layer(Extension(peer::FromPeer)).layer(map_response(peer::mark_misdirected))
-                })
+                [api, addresses].map(|router| router.layer(Extension(peer::FromPeer)))
             }
         };
         Self { side, service: service.clone(), api, addresses }

@@ -1,7 +1,7 @@
 //! What only other nodes can ask, on the socket that needs a certificate of the cluster's.
 
 use axum::extract::State;
-use axum::http::{HeaderValue, StatusCode};
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 
@@ -9,14 +9,12 @@ use super::ServiceState;
 use super::body::Query;
 use crate::service::failure::ApiResult;
 
+/// A guest's server can answer with the status too, but no header of its own that starts like this is passed on.
 const MISDIRECTED: &str = "stockade-misdirected";
 
 /// Marks a request that came from another node.
 #[derive(Clone)]
 pub(crate) struct FromPeer;
-
-#[derive(Clone)]
-struct Misdirected;
 
 /// A later release may send more fields.
 #[derive(Deserialize)]
@@ -27,20 +25,11 @@ pub(super) struct Recall {
 
 /// Says that this node has done nothing with the request, and that another has to take it.
 pub(super) fn misdirected() -> Response {
-    (StatusCode::MISDIRECTED_REQUEST, axum::Extension(Misdirected)).into_response()
+    (StatusCode::MISDIRECTED_REQUEST, [(MISDIRECTED, "true")]).into_response()
 }
 
 pub(super) fn is_misdirected<B>(response: &axum::http::Response<B>) -> bool {
     response.headers().contains_key(MISDIRECTED)
-}
-
-/// The status is not enough, and the header is set only here, because a guest's server can answer with either.
-pub(super) async fn mark_misdirected(mut response: Response) -> Response {
-    response.headers_mut().remove(MISDIRECTED);
-    if response.extensions().get::<Misdirected>().is_some() {
-        response.headers_mut().insert(MISDIRECTED, HeaderValue::from_static("true"));
-    }
-    response
 }
 
 /// Gives back the idle part of a tenant's grant. The answer is 200 if there was any.

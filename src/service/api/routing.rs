@@ -43,6 +43,7 @@ struct SandboxCall {
     /// Describing or deleting a sandbox does not restore it, and neither does a visit to an address.
     restores: bool,
     counts_as_use: bool,
+    only_describes: bool,
 }
 
 /// The fields of a request for new work that say where it runs best.
@@ -84,7 +85,9 @@ pub(super) fn absence(found: Option<Place>) -> Failure {
     };
     let hint = match &last_snapshot {
         Some(id) => {
-            format!("Its last snapshot is {id}: make a new sandbox from that, which lacks any later change")
+            format!(
+                "Its last snapshot is {id}: make a new sandbox from that, with the same policy and settings"
+            )
         }
         None => "It has no snapshot, so make a new one".into(),
     };
@@ -105,12 +108,22 @@ fn route_of(request: &Request) -> &str {
 impl SandboxCall {
     fn of(request: &Request) -> Option<Self> {
         if let Some(grant) = request.extensions().get::<Grant>() {
-            return Some(Self { id: grant.sandbox.clone(), restores: false, counts_as_use: true });
+            return Some(Self {
+                id: grant.sandbox.clone(),
+                restores: false,
+                counts_as_use: true,
+                only_describes: false,
+            });
         }
         let is_use = !route_of(request).strip_prefix(SANDBOX_ROUTE)?.is_empty();
         let id =
             percent_encoding::percent_decode_str(request.uri().path().split('/').nth(3)?).decode_utf8_lossy();
-        Some(Self { id: id.into(), restores: is_use, counts_as_use: is_use })
+        Some(Self {
+            id: id.into(),
+            restores: is_use,
+            counts_as_use: is_use,
+            only_describes: !is_use && request.method() == Method::GET,
+        })
     }
 }
 
@@ -183,13 +196,13 @@ impl Router<'_> {
         Forwarding::new(self.service, self.cluster, self.tenant, request).await
     }
 
-    /// A request for a sandbox that is moving waits for it, as long as one would wait for room.
+    /// A request for a sandbox that is moving waits for it, as long as its drain may take and one would wait for room.
     async fn to_sandbox(&self, call: SandboxCall, mut request: Forwarding) -> ApiResult<Routed> {
+        let host = &self.service.settings.host;
         let (peers, tenant, id) = (&self.cluster.peers, &self.tenant.name, &call.id);
         let (deadline, mut pause) =
-            (Instant::now() + self.service.settings.host.queue_timeout.0, Duration::from_millis(5));
-        // A body that streams can be sent only once, so the database is asked where it goes.
-        if let Some(owner) = peers.route(tenant, id).filter(|_| request.can_be_repeated()) {
+            (Instant::now() + host.drain_timeout.0 + host.queue_timeout.0, Duration::from_millis(5));
+        if let Some(owner) = peers.route(tenant, id) {
             match request.send(&owner).await {
                 Hop::Answered(response) => return Ok(Routed::Answered(response)),
                 Hop::Unreachable(unsent, _) | Hop::Misdirected(unsent) => request = unsent,
@@ -199,13 +212,16 @@ impl Router<'_> {
         let mut unreachable = None;
         loop {
             match place_of(self.cluster, self.tenant, id).await? {
-                Some(Place::Node { id: node, .. }) if node == self.cluster.node().id => {}
+                Some(Place::Node { id: node, .. })
+                    if node == self.cluster.node().id && !call.only_describes => {}
                 Some(Place::Node { id: node, .. })
                     if let Some((_, failure)) = unreachable.take_if(|(it, _)| *it == node) =>
                 {
                     return Err(failure);
                 }
-                Some(Place::Node { id: node, address, is_draining: false }) => {
+                Some(Place::Node { id: node, address, is_draining: false, .. })
+                    if node != self.cluster.node().id =>
+                {
                     let owner = peers.get(node.clone(), address);
                     match request.send(&owner).await {
                         Hop::Answered(response) => {
@@ -219,14 +235,15 @@ impl Router<'_> {
                         Hop::Misdirected(unsent) => request = unsent,
                     }
                 }
-                Some(Place::Node { .. } | Place::Restoring { .. }) => {}
+                Some(Place::Node { .. } | Place::Restoring { .. }) if !call.only_describes => {}
                 Some(Place::Parked { description }) if call.restores => {
                     let fields = serde_json::from_value(description).unwrap_or_default();
-                    request = match self.to_better_node(request, self.work(fields, true)).await? {
+                    let nodes = self.cluster.better_nodes(self.service, &self.work(fields, true)).await?;
+                    if nodes.is_empty() && self.is_draining() {
+                        return Err(Failure::draining());
+                    }
+                    request = match request.send_to_any(&nodes).await {
                         Ok(response) => return Ok(Routed::Answered(response)),
-                        Err(unsent) if self.is_draining() && unsent.was_never_sent() => {
-                            return Err(Failure::draining());
-                        }
                         Err(unsent) => unsent,
                     };
                     if let Some(claimed) = self.claim(id).await? {
@@ -234,7 +251,7 @@ impl Router<'_> {
                     }
                 }
                 // The handler answers from the database, once the request has been admitted.
-                Some(Place::Parked { .. } | Place::Lost { .. }) | None => {
+                _ => {
                     return Ok(Routed::Here(request.into_request(), None));
                 }
             }
@@ -258,7 +275,8 @@ impl Router<'_> {
         let request = self.forwarding(request).await?;
         // The handler says what is wrong with a body.
         let fields = request.body().and_then(|body| serde_json::from_slice(body).ok()).unwrap_or_default();
-        Ok(match self.to_better_node(request, self.work(fields, is_sandbox)).await? {
+        let nodes = self.cluster.better_nodes(self.service, &self.work(fields, is_sandbox)).await?;
+        Ok(match request.send_to_any(&nodes).await {
             Ok(response) => Routed::Answered(response),
             Err(unsent) => Routed::Here(unsent.into_request(), None),
         })
@@ -270,6 +288,7 @@ impl Router<'_> {
             effective.policies().iter().find(|own| policy.as_ref().is_none_or(|name| *name == own.name));
         let policy = named.map(|named| &named.policy);
         NewWork {
+            tenant: self.tenant.clone(),
             memory: policy.and_then(|policy| policy.limits_of(Stage::Run).memory).unwrap_or(0),
             image: image
                 .as_deref()
@@ -277,20 +296,5 @@ impl Router<'_> {
                 .map(|name| image_hash(&self.tenant.name, name)),
             is_sandbox,
         }
-    }
-
-    /// Gives the request back if this node is the best that will take it.
-    async fn to_better_node(
-        &self,
-        mut request: Forwarding,
-        work: NewWork,
-    ) -> ApiResult<Result<Response, Forwarding>> {
-        for node in self.cluster.better_nodes(self.service, &work).await? {
-            match request.send(&node).await {
-                Hop::Answered(response) => return Ok(Ok(response)),
-                Hop::Unreachable(unsent, _) | Hop::Misdirected(unsent) => request = unsent,
-            }
-        }
-        Ok(Err(request))
     }
 }

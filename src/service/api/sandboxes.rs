@@ -304,7 +304,11 @@ pub(super) async fn show(caller: Caller, PathId(id): PathId) -> ApiResult<axum::
         Some(parked) => parked.record.description.clone(),
         None if let Some(live) = restore::local(&caller, &id) => json!(describe(&live)),
         None => match restore::elsewhere(&caller, &id).await? {
-            Some(Place::Parked { description } | Place::Restoring { description }) => description,
+            Some(
+                Place::Node { description, .. }
+                | Place::Parked { description }
+                | Place::Restoring { description },
+            ) => description,
             other => return Err(routing::absence(other)),
         },
     }))

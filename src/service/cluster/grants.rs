@@ -148,7 +148,10 @@ impl Cluster {
         let (effective, demand, node) = (tenant.effective(), tenant.account.demand(), self.node());
         let pair = |it: Resources| vec![signed(it.commands), signed(it.memory)];
         let (kept, wanted) = (pair(demand.granted.max(demand.reserved)), pair(wanted));
-        let caps = vec![signed(effective.config.max_concurrent.get()), signed(effective.cluster_memory)];
+        let caps = vec![
+            signed(effective.config.max_concurrent.get()),
+            effective.cluster_memory.map_or(i64::MAX, signed),
+        ];
         (record.version, record.stored) = (record.version + 1, None);
         let (sql, account) =
             ("SELECT * FROM set_grant($1, $2, $3, $4, $5, $6, $7)", signed(tenant.account.index()));

@@ -41,6 +41,20 @@ pub(crate) struct NodeStatus {
     pub images: Vec<i64>,
 }
 
+fn differs_from(address: &str) -> stockade::Error {
+    config_error(format!("the node at {address} has another cluster.secret_file or storage.url"))
+        .with_hint("Give every node the same. To change the secret or move the objects, stop all nodes first")
+}
+
+/// Whether a node with this hash could join now.
+pub(super) async fn check_others(database: &Postgres, cluster_hash: &str) -> Result<()> {
+    let sql = "SELECT min(address) FROM nodes WHERE cluster_hash <> $1 AND lease_until > clock_timestamp()";
+    database
+        .value::<Option<String>>(sql, params![cluster_hash])
+        .await?
+        .map_or(Ok(()), |other| Err(differs_from(&other)))
+}
+
 impl Membership {
     pub(super) fn new(database: Postgres, lease: Duration) -> Result<Self> {
         let node = Mutex::new(Node::new()?);
@@ -68,10 +82,7 @@ impl Membership {
         let (release, lease) = (env!("CARGO_PKG_VERSION"), interval(self.lease));
         let values = params![node.id, *address, release, *cluster_hash, *setup_hash, lease];
         if let Some(other) = self.database.value::<Option<String>>(sql, values).await? {
-            return Err(config_error(format!(
-                "the node at {other} has another cluster.secret_file or storage.url"
-            ))
-            .with_hint("Give every node the same. To change either, stop all nodes first"));
+            return Err(differs_from(&other));
         }
         info!(node = node.id, address, "joined the cluster");
         *lock(&self.node) = node;

@@ -60,7 +60,7 @@ pub(super) struct Cluster {
     /// The requests that are being passed to other nodes. A drain waits for them last, since they may be waiting for it.
     pub forwards: TaskTracker,
     pools: Pools,
-    membership: Membership,
+    membership: Arc<Membership>,
     objects: Objects,
     spool: Spool,
     cluster_hash: String,
@@ -105,18 +105,25 @@ impl ClusterSetup {
 
     /// Whether the database and the store can be used. It leaves nothing in either.
     pub async fn check(&self) -> Result<()> {
-        schema::version(&self.pools.general).await?;
-        self.objects.probe().await
+        let database = &self.pools.general;
+        let has_tables = schema::version(database).await? > 0;
+        match has_tables {
+            true => membership::check_others(database, &self.cluster_hash).await?,
+            false => schema::check_privilege(database).await?,
+        }
+        self.objects.probe().await?;
+        if has_tables { self.objects.check_contents().await } else { Ok(()) }
     }
 
     /// Brings the schema up to date.
     async fn connect(self, spool: Spool) -> Result<Arc<Cluster>> {
         self.check().await?;
         schema::migrate(&self.pools.general).await?;
-        let PeerTls { acceptor, connector } = self.secret.peer_tls()?;
+        let membership = Arc::new(Membership::new(self.pools.lease.clone(), self.lease)?);
+        let PeerTls { acceptor, connector } = self.secret.peer_tls(membership.clone())?;
         Ok(Arc::new(Cluster {
             peers: Peers::new(connector, self.client_timeout),
-            membership: Membership::new(self.pools.lease.clone(), self.lease)?,
+            membership,
             pools: self.pools,
             objects: self.objects,
             cluster_hash: self.cluster_hash,
@@ -143,7 +150,6 @@ impl ClusterSetup {
 /// The socket for other nodes, and the address at which they reach it.
 pub(super) async fn bind(settings: &Settings, advertise: Option<&str>) -> Result<Option<(Listener, String)>> {
     let Some(config) = &settings.cluster else { return Ok(None) };
-    check_advertised(config, advertise)?;
     let listener = Listener::bind(&config.peer_listen, "cluster.peer_listen").await?;
     let address =
         advertise.or(config.advertise.as_deref()).map_or_else(|| listener.host_and_port(), Into::into);
@@ -199,6 +205,25 @@ impl Cluster {
             );
         });
         Ok(())
+    }
+
+    /// Whether `address` leads to this node, which has to be accepting. A network may not let a node reach itself, so it
+    /// is an error only if something else answers.
+    pub async fn check_address(&self, address: &str) -> Result<()> {
+        match self.peers.connect(&self.peers.get(self.node().id.clone(), address.into())).await {
+            Err(cause) if cause.kind() == std::io::ErrorKind::InvalidData => {
+                self.leave().await;
+                Err(config_error(format!("cluster.advertise: something else answers at {address}"))
+                    .with_hint("Give each node the address of its own peer_listen"))
+            }
+            Err(cause) => {
+                tracing::warn!(
+                    "this node cannot reach itself at {address}, so the others may not either: {cause}"
+                );
+                Ok(())
+            }
+            Ok(_) => Ok(()),
+        }
     }
 
     /// Tells the other nodes at once that this one takes no more work.

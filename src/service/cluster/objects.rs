@@ -146,6 +146,20 @@ impl Objects {
         tried.map_err(|error| error.with_hint("Check [storage], and that the service's user may write there"))
     }
 
+    /// Warns if this is not the store that the database describes. It is no error, or a cluster whose objects are gone for
+    /// good could not start.
+    pub async fn check_contents(&self) -> Result<()> {
+        let sql = "SELECT (SELECT key FROM objects WHERE state = 'ready' LIMIT 1)";
+        if let Some(key) = self.database.value::<Option<String>>(sql, params![]).await?
+            && let Err(object_store::Error::NotFound { .. }) = self.store.head(&key.as_str().into()).await
+        {
+            tracing::warn!(
+                "the store lacks {key}, which the database lists. Correct storage.url, or copy the objects there"
+            );
+        }
+        Ok(())
+    }
+
     /// `None` if the tenant has no room for it.
     pub async fn upload(
         &self,

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::postgres::{Postgres, params};
-use super::tls::NODE_NAME;
+use super::tls::node_name;
 use crate::service::connections::Transport;
 use crate::service::{listener, lock};
 
@@ -104,7 +104,7 @@ impl Peers {
         let open = async {
             let socket = TcpStream::connect(&peer.address).await?;
             listener::set_tcp_options(&socket)?;
-            let transport = Transport::connect(socket, &self.connector, NODE_NAME).await?;
+            let transport = Transport::connect(socket, &self.connector, node_name(&peer.id)).await?;
             let handshake = http1::Builder::new()
                 .max_buf_size(BUFFER_BYTES)
                 .max_headers(MAX_HEADERS)

@@ -11,6 +11,7 @@ use super::membership::NodeStatus;
 use super::peers::Peer;
 use super::postgres::{column, count, params};
 use crate::service::database::signed;
+use crate::service::tenants::{Tenant, share_of_sandboxes};
 use crate::service::{Service, lock};
 
 /// How many images a node tells the others about.
@@ -19,6 +20,7 @@ const MAX_IMAGES: usize = 64;
 const MAX_IMBALANCE: u64 = 8;
 
 pub(crate) struct NewWork {
+    pub tenant: Arc<Tenant>,
     /// What one command of its policy reserves.
     pub memory: u64,
     /// From [`image_hash`].
@@ -65,12 +67,14 @@ impl NewWork {
         self.fit(&own) == (true, true) && (!self.is_sandbox || own.sandboxes as u64 <= MAX_IMBALANCE)
     }
 
-    /// Whether the node would take it at all, if only into its queue.
+    /// Whether this node would take it at all, if only into its queue.
     fn is_taken_by(&self, node: &NodeStatus) -> bool {
-        node.takes_work && (!self.is_sandbox || node.sandboxes < node.max_sandboxes as usize)
+        let has_share =
+            || self.tenant.sandboxes.count() < self.tenant.effective().config.max_sandboxes as usize;
+        node.takes_work && (!self.is_sandbox || node.sandboxes < node.max_sandboxes as usize && has_share())
     }
 
-    /// Whether the node has room for it, and whether it has its image.
+    /// Whether this node has room for it, and whether it has its image.
     fn fit(&self, node: &NodeStatus) -> (bool, bool) {
         let has_room = self.is_taken_by(node) && node.free_commands > 0 && node.free_memory >= self.memory;
         (has_room, self.image.is_none_or(|image| node.images.contains(&image)))
@@ -85,21 +89,32 @@ impl Cluster {
         }
         // A node that has missed several renewals may be dead. The sandboxes are counted afresh, or a burst of new ones
         // would all go to one node.
-        let sql = "SELECT *, (SELECT count(*) FROM sandboxes WHERE node = n.id) AS owned FROM (
+        let sql = "SELECT * FROM (
                        SELECT id, address, utilization, max_sandboxes, $2 IS NULL OR $2 = ANY (images) AS has_image,
                               free_commands > 0 AND free_memory >= $3 AS has_room
                        FROM nodes WHERE id <> $1 AND NOT is_draining AND lease_until > clock_timestamp() + lease / 2
                        ORDER BY $4 AND sandboxes >= max_sandboxes, has_room DESC, has_image DESC, random() LIMIT 2
-                   ) n";
+                   ) n, LATERAL (
+                       SELECT count(*) AS owned, count(*) FILTER (WHERE tenant = $5) AS tenants_own FROM sandboxes WHERE node = n.id
+                   ) counts";
         let (node, memory, own) = (self.node(), signed(work.memory), status(service));
         let mut better = Vec::new();
-        for row in self.pools.quick.rows(sql, params![node.id, work.image, memory, work.is_sandbox]).await? {
+        for row in self
+            .pools
+            .quick
+            .rows(sql, params![node.id, work.image, memory, work.is_sandbox, work.tenant.name])
+            .await?
+        {
             let (owned, traits) =
                 (count(&row, "owned")?, (column(&row, "has_room")?, column(&row, "has_image")?));
             let is_emptier = work.is_sandbox && owned + MAX_IMBALANCE < own.sandboxes as u64;
             let is_better =
                 !work.is_taken_by(&own) || traits.0 && (traits, is_emptier) > (work.fit(&own), false);
-            if is_better && (!work.is_sandbox || owned < count(&row, "max_sandboxes")?) {
+            let most = count(&row, "max_sandboxes")?;
+            let has_slot = owned < most
+                && count(&row, "tenants_own")?
+                    < share_of_sandboxes(most, service.tenants.table().tenants.len());
+            if is_better && (!work.is_sandbox || has_slot) {
                 let load = if work.is_sandbox { owned as f64 } else { column(&row, "utilization")? };
                 better.push((traits, load, self.peers.get(column(&row, "id")?, column(&row, "address")?)));
             }

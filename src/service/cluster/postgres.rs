@@ -92,8 +92,10 @@ pub(super) fn count(row: &Row, name: &str) -> Result<u64> {
 impl Pools {
     /// Reads the files that `config` names, and connects to nothing.
     pub fn new(config: &ClusterConfig) -> Result<Self> {
+        // The parser lacks that mode, and here `require` verifies as much.
+        let url = config.database.replace("sslmode=verify-full", "sslmode=require");
         // The parser's error names an option, and never repeats the password.
-        let mut options: tokio_postgres::Config = config.database.parse().map_err(|cause| {
+        let mut options: tokio_postgres::Config = url.parse().map_err(|cause| {
             config_error(format!("cluster.database: {}", causes(&cause))).with_hint(
                 "Write postgres://USER@HOST/NAME, with sslmode=require or sslmode=disable if need be",
             )

@@ -40,6 +40,7 @@ pub(crate) enum Place {
         id: String,
         address: String,
         is_draining: bool,
+        description: Value,
     },
     Parked {
         description: Value,
@@ -102,7 +103,7 @@ impl Cluster {
 
     /// The caller has to compare the tenant.
     pub async fn locate(&self, id: &str) -> Result<Option<Location>> {
-        let sql = "SELECT tenant, state, node, address, is_draining, CASE WHEN state <> 'running' THEN description END AS description,
+        let sql = "SELECT tenant, state, node, address, is_draining, description,
                        (SELECT id FROM objects
                         WHERE tenant = s.tenant AND kind = 'snapshots' AND state = 'ready' AND id = s.last_snapshot) AS snapshot
                    FROM sandboxes s LEFT JOIN nodes ON nodes.id = node WHERE s.id = $1 AND state <> 'creating'";
@@ -112,6 +113,7 @@ impl Cluster {
                 id: column(&row, "node")?,
                 address: column(&row, "address")?,
                 is_draining: column(&row, "is_draining")?,
+                description: json_column(&row, "description")?,
             },
             "parked" => Place::Parked { description: json_column(&row, "description")? },
             "restoring" => Place::Restoring { description: json_column(&row, "description")? },

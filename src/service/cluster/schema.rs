@@ -27,6 +27,14 @@ pub(super) async fn version(database: &Postgres) -> Result<usize> {
     Ok(version)
 }
 
+pub(super) async fn check_privilege(database: &Postgres) -> Result<()> {
+    if database.value("SELECT has_schema_privilege(current_schema(), 'CREATE') IS TRUE", params![]).await? {
+        return Ok(());
+    }
+    Err(config_error("cluster.database: its user may not make tables")
+        .with_hint("Give the cluster a database that its user owns"))
+}
+
 /// Any number of nodes may do this at once.
 pub(super) async fn migrate(database: &Postgres) -> Result<()> {
     for (index, (changes, oldest)) in MIGRATIONS.iter().enumerate().skip(version(database).await?) {
@@ -39,8 +47,7 @@ pub(super) async fn migrate(database: &Postgres) -> Result<()> {
                  IF found THEN EXECUTE $changes${changes}$changes$; END IF;
              END $migration$;"
         );
-        let done = database.with_long_timeout().batch(&sql).await;
-        done.map_err(|error| error.with_hint("Give the cluster a database of its own, which its user owns"))?;
+        database.with_long_timeout().batch(&sql).await?;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! TLS between nodes, and to the database and the store.
 //!
 //! Each node derives the same certificate authority from the cluster's secret, and issues itself a certificate. So to
-//! hold a valid certificate is to know the secret, and no name needs checking.
+//! hold a valid certificate is to know the secret. A node answers only to its own id, in case another has had its address.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,16 +11,17 @@ use ring::hmac;
 use stockade::Result;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
-use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
+use tokio_rustls::rustls::sign::CertifiedKey;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig, version};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::membership::Membership;
 use crate::service::reloadable_file::ReloadableFile;
 use crate::service::tls::provider;
 use crate::service::{config_error, internal_error};
 
-/// The name in every node's certificate.
-pub(super) const NODE_NAME: &str = "node.stockade.invalid";
+const NODE_DOMAIN: &str = "node.stockade.invalid";
 const MIN_SECRET_BYTES: usize = 32;
 /// What goes before an Ed25519 seed in PKCS #8: RFC 8410, section 7.
 const ED25519_PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
@@ -30,6 +31,28 @@ pub(crate) struct ClusterSecret(hmac::Key);
 pub(super) struct PeerTls {
     pub acceptor: TlsAcceptor,
     pub connector: TlsConnector,
+}
+
+/// Refuses a handshake that asks for another node.
+struct OwnName {
+    key: Arc<CertifiedKey>,
+    membership: Arc<Membership>,
+}
+
+pub(super) fn node_name(id: &str) -> String {
+    format!("{id}.{NODE_DOMAIN}")
+}
+
+impl ResolvesServerCert for OwnName {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        (hello.server_name()? == node_name(&self.membership.node().id)).then(|| self.key.clone())
+    }
+}
+
+impl std::fmt::Debug for OwnName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("OwnName").finish_non_exhaustive()
+    }
 }
 
 impl ClusterSecret {
@@ -48,11 +71,11 @@ impl ClusterSecret {
         hmac::sign(&self.0, purpose.as_bytes())
     }
 
-    pub(super) fn peer_tls(&self) -> Result<PeerTls> {
-        self.issue().map_err(|cause| internal_error("make the node's certificate", cause))
+    pub(super) fn peer_tls(&self, membership: Arc<Membership>) -> Result<PeerTls> {
+        self.issue(membership).map_err(|cause| internal_error("make the node's certificate", cause))
     }
 
-    fn issue(&self) -> Result<PeerTls, Box<dyn std::error::Error>> {
+    fn issue(&self, membership: Arc<Membership>) -> Result<PeerTls, Box<dyn std::error::Error>> {
         let seed = [ED25519_PKCS8_PREFIX, self.derive("certificate authority").as_ref()].concat();
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -61,7 +84,7 @@ impl ClusterSecret {
         let authority = CertifiedIssuer::self_signed(params, key)?;
         let own_key = KeyPair::generate_for(&PKCS_ED25519)?;
         let chain =
-            vec![CertificateParams::new([NODE_NAME.into()])?.signed_by(&own_key, &authority)?.der().clone()];
+            vec![CertificateParams::new([node_name("*")])?.signed_by(&own_key, &authority)?.der().clone()];
         let own_key = || PrivatePkcs8KeyDer::from(own_key.serialize_der()).into();
 
         let mut roots = RootCertStore::empty();
@@ -72,7 +95,10 @@ impl ClusterSecret {
             .with_client_cert_verifier(
                 WebPkiClientVerifier::builder_with_provider(roots.clone(), provider()).build()?,
             )
-            .with_single_cert(chain.clone(), own_key())?;
+            .with_cert_resolver(Arc::new(OwnName {
+                key: CertifiedKey::from_der(chain.clone(), own_key(), &provider())?.into(),
+                membership,
+            }));
         let client = ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&version::TLS13])?
             .with_root_certificates(roots)

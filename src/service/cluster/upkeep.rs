@@ -14,6 +14,7 @@ use super::postgres::{column, interval, params};
 const SWEEPING_NODES: u64 = 10;
 /// So that a flood of failed requests makes no flood of calls.
 const MIN_RELEASE_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_RELEASE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Cluster {
     /// Never returns.
@@ -45,15 +46,18 @@ impl Cluster {
         Ok(())
     }
 
-    /// Never returns. It also runs without a reason now and then, for a statement that took effect long after its caller
-    /// had given up.
+    /// Never returns. The statement that wrote a token may commit after its caller has given up, so each release is
+    /// repeated, ever less often.
     pub(super) async fn keep_releasing_tokens(&self) {
+        let mut pause = MAX_RELEASE_INTERVAL;
         loop {
             let node = self.node();
-            let waiting = timeout(self.membership.lease * 4, node.has_stale_token.notified());
-            if node.removed.run_until_cancelled(waiting).await.is_some()
-                && node.release_tokens(&self.pools.general).await.is_err()
-            {
+            match node.removed.run_until_cancelled(timeout(pause, node.has_stale_token.notified())).await {
+                Some(Ok(())) => pause = 10 * MIN_RELEASE_INTERVAL,
+                Some(Err(_)) => pause = MAX_RELEASE_INTERVAL.min(2 * pause),
+                None => {}
+            }
+            if !node.removed.is_cancelled() && node.release_tokens(&self.pools.general).await.is_err() {
                 sleep(self.membership.renewal_interval()).await;
                 node.has_stale_token.notify_one();
             }

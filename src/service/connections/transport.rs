@@ -69,7 +69,7 @@ impl Transport {
     pub async fn connect(
         socket: tokio::net::TcpStream,
         tls: &TlsConnector,
-        name: &'static str,
+        name: String,
     ) -> io::Result<Self> {
         let socket = Box::pin(TimeoutWriter::new(Either::Left(socket)));
         let stream = tls.connect(name.try_into().map_err(io::Error::other)?, socket).await?;

@@ -36,7 +36,9 @@ struct Caller<'a> {
 type Role<'a> = fn(&mut Caller<'a>);
 
 fn timed(number: u64) -> Value {
-    json!({"command": ["bash", "-c", format!("echo {number} $SRANDOM $EPOCHREALTIME; read -t 0.02 <> <(:); echo $EPOCHREALTIME")]})
+    // A few longer ones in a row, so that the tenant reaches its cap however slowly commands start.
+    let seconds = if number % 64 >= 58 { 0.4 } else { 0.02 };
+    json!({"command": ["bash", "-c", format!("echo {number} $SRANDOM $EPOCHREALTIME; read -t {seconds} <> <(:); echo $EPOCHREALTIME")]})
 }
 
 fn text(value: &Value) -> String {

@@ -39,7 +39,7 @@ fn times(stdout: &str) -> Option<(f64, f64)> {
 
 impl History {
     pub fn check(mut self) -> Vec<String> {
-        for ((tenant, id), (number, endings)) in &self.jobs {
+        for ((_, id), (number, endings)) in &self.jobs {
             let stdout =
                 endings.first().and_then(|ending| ending["result"]["stdout"].as_str()).unwrap_or_default();
             if !stdout.starts_with(&format!("{number} ")) {
@@ -47,7 +47,6 @@ impl History {
             } else if endings.iter().any(|ending| *ending != endings[0]) {
                 self.findings.push(format!("job {id} has two results: {endings:?}"));
             }
-            self.runs.push((tenant, stdout.into()));
         }
         for tenant in ["acme", "bolt"] {
             match self.most_at_once(tenant) {
@@ -60,9 +59,18 @@ impl History {
         self.findings
     }
 
+    /// Until then, the check on that cap could not have failed.
+    pub fn has_reached_the_cap(&self) -> bool {
+        ["acme", "bolt"].iter().all(|tenant| self.most_at_once(tenant) >= MAX_CONCURRENT)
+    }
+
     /// By the guests' own clocks.
     fn most_at_once(&self, tenant: &str) -> usize {
-        let own = self.runs.iter().filter(|run| run.0 == tenant).filter_map(|(_, stdout)| times(stdout));
+        let jobs = self.jobs.iter().filter_map(|((own, _), (_, endings))| {
+            Some((*own, endings.first()?["result"]["stdout"].as_str()?))
+        });
+        let runs = self.runs.iter().map(|(own, stdout)| (*own, stdout.as_str()));
+        let own = jobs.chain(runs).filter(|(own, _)| *own == tenant).filter_map(|(_, stdout)| times(stdout));
         let mut changes = Vec::from_iter(own.flat_map(|(start, end)| [(start, true), (end, false)]));
         changes.sort_by(|one, other| one.0.total_cmp(&other.0));
         let (mut running, mut most) = (0, 0);

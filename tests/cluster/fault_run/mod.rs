@@ -143,7 +143,8 @@ impl Rig {
                         self.inflict(*fault, random.usize(..3), &clients);
                         count += 1;
                     }
-                    if is_enough(&clients.history.lock().unwrap()) {
+                    let seen = clients.history.lock().unwrap();
+                    if is_enough(&seen) && (seen.has_reached_the_cap() || count >= 18) {
                         break;
                     }
                 }
@@ -169,7 +170,7 @@ fn a_short_run_with_each_fault_breaks_no_promise() {
 }
 
 #[test]
-#[ignore = "it takes ten minutes"]
+#[ignore = "it takes a quarter of an hour"]
 fn release_tier_ten_thousand_jobs_and_five_hundred_saves_break_no_promise() {
     if are_installed() {
         assert_eq!(

@@ -24,13 +24,25 @@ pub(crate) fn call_back(service: &Arc<Service>, tenant: &str, id: String) {
     tokio::spawn(async move {
         let _turn = tenant.callbacks.acquire().await;
         let sent = async {
-            send(&service, &tenant, &id).await?;
-            ApiResult::Ok(service.state.jobs.store.mark_called_back(&id).await?)
+            despite_outages(|| send(&service, &tenant, &id)).await?;
+            despite_outages(|| async { Ok(service.state.jobs.store.mark_called_back(&id).await?) }).await
         };
         if let Err(Failure { message, .. }) = sent.await {
             tracing::warn!(tenant = tenant.name, job = id, "cannot send a callback: {message}");
         }
     });
+}
+
+/// Waits for a cluster's database that is down, since no other node would take over the callback.
+async fn despite_outages<F: Future<Output = ApiResult<()>>>(step: impl Fn() -> F) -> ApiResult<()> {
+    loop {
+        match step().await {
+            Err(failure) if failure.code == stockade::ErrorCode::Unavailable => {
+                tokio::time::sleep(5 * RETRY_DELAY).await
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 async fn send(service: &Service, tenant: &Tenant, id: &str) -> ApiResult<()> {

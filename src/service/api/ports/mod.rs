@@ -36,13 +36,6 @@ struct PortGuard {
     _descriptors: Permit,
 }
 
-/// Whether the request is for a port, and so may end only with its sandbox.
-pub(super) fn is_port_connection(head: &axum::http::request::Parts) -> bool {
-    let route = head.extensions.get::<axum::extract::MatchedPath>().map(|route| route.as_str());
-    // The router for addresses has no routes.
-    route.is_none_or(|route| ROUTES.contains(&route) || route.ends_with("/tunnel"))
-}
-
 /// Serves [`ROUTES`]. The path is split here, because the router decodes it and the guest gets it as it was sent.
 pub(super) async fn pass(caller: Caller, request: Request) -> ApiResult<Response> {
     let mut parts = request.uri().path().splitn(7, '/').skip(3);
