@@ -2,9 +2,11 @@
 
 mod table;
 mod transport;
+mod watched_body;
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::http::{HeaderValue, Request, StatusCode, header};
@@ -19,6 +21,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 pub(super) use transport::Transport;
+use watched_body::WatchedBody;
 
 use super::Service;
 use super::api::Routers;
@@ -156,7 +159,9 @@ async fn serve(
 ) -> Option<()> {
     let (shared, for_requests, requests) = (transport.clone(), connection.clone(), service.requests.clone());
     let is_node = service.state.cluster().is_some();
-    let handler = service_fn(move |mut request: Request<hyper::body::Incoming>| {
+    let handler = service_fn(move |request: Request<hyper::body::Incoming>| {
+        let mut request = request.map(WatchedBody::new);
+        let has_read_body = request.body().has_ended.clone();
         request.extensions_mut().insert(for_requests.clone());
         let response = TowerToHyperService::new(router.for_request(&request)).call(request);
         let (transport, connection) = (shared.clone(), for_requests.clone());
@@ -166,9 +171,11 @@ async fn serve(
         async move {
             let response = response.await;
             transport.expect_response(false);
+            // hyper may close a connection with unread input. Unless it says so, the client's next request races with that.
+            let is_reusable = has_read_body.load(Ordering::Relaxed) && !is_leaving;
             response.map(|mut response| {
                 if response.status() != StatusCode::SWITCHING_PROTOCOLS
-                    && (is_leaving || !connection.may_stay_open())
+                    && !(is_reusable && connection.may_stay_open())
                 {
                     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
                 }

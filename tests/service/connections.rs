@@ -159,3 +159,12 @@ fn a_connection_that_is_evicted_before_its_request_gets_a_429_and_is_counted() {
     );
     Answer::read(&silent[0]).over_quota("too many connections");
 }
+
+#[test]
+fn an_answer_that_comes_before_the_whole_body_says_that_the_connection_closes() {
+    let server = start(&both(""));
+    let (acme, path) = (server.client("acme"), "/v1/sandboxes/absent/files?path=a");
+    assert_eq!(Answer::read(acme.begin("PUT", path, 10)).is(404).header("connection"), Some("close"));
+    assert_eq!(acme.get(path).is(404).header("connection"), None);
+    assert_eq!(acme.run(sh("true")).is(200).header("connection"), None);
+}
