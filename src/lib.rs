@@ -59,9 +59,11 @@ pub use error::{Error, ErrorCode, Layer, Origin, Result, Setting};
 pub use language::Language;
 pub use output::{
     CaseResult, CellOutput, CellStatus, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame,
-    Judgement, Limit, Note, Output, Rich, RootInside, Stage, Status, Usage, Verdict,
+    Judgement, Limit, Note, Output, Rich, RootInside, SecretUse, Stage, Status, Usage, Verdict,
 };
-pub use policy::{Background, Limits, OnOutputLimit, Policy};
+#[doc(hidden)]
+pub use policy::secrets::SecretTable;
+pub use policy::{Background, Limits, OnOutputLimit, Policy, Secret};
 pub use supervisor::files::{DirEntry, FileReader, FileWriter, Metadata, Snapshot, Snapshots};
 pub use supervisor::images::{Build, BuildEvent, Image, Images, PullProgress};
 pub use supervisor::interpreter::{Cell, CellEvent, Interpreter, RunningCell};

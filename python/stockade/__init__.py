@@ -46,6 +46,7 @@ from ._results import (
     PolicyInfo,
     Result,
     Rich,
+    SecretUse,
     Usage,
     Verdict,
 )
@@ -111,6 +112,7 @@ __all__ = [
     "Result",
     "Rich",
     "Sandbox",
+    "SecretUse",
     "Shell",
     "Snapshot",
     "StockadeError",

@@ -28,6 +28,7 @@ _LIST_FLAGS = {
     "write": "rw",
     "allow_hosts": "allow-host",
     "allow_private_hosts": "allow-private-host",
+    "secrets": "secret",
     "without": "without",
 }
 _PATH_FLAGS = {"policy": "policy", "state_dir": "state-dir", "cgroup_parent": "cgroup-parent"}

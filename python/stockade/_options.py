@@ -33,6 +33,7 @@ class LocalOptions(TypedDict, total=False):
     allow_hosts: Sequence[str]
     allow_private_hosts: Sequence[str]
     allow_registries: bool
+    secrets: Sequence[str]
     venv: StrPath | None
     state_dir: StrPath | None
     without: Sequence[Literal["cgroup", "landlock"]]

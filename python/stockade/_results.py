@@ -32,6 +32,14 @@ class Denial:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SecretUse:
+    """How many requests the proxy put one of the policy's secrets in."""
+
+    name: str
+    uses: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Note:
     """A limit, a refusal or a signal that may explain a failure."""
 
@@ -69,6 +77,7 @@ class Result:
     """The peak of its largest process, without the page cache that `peak_memory_bytes` includes."""
     limits_hit: tuple[str, ...]
     denials: tuple[Denial, ...]
+    secrets: tuple[SecretUse, ...] = ()
     notes: tuple[Note, ...] = ()
     """What may explain a failure. It is empty if the service is too old to send any."""
     enforced: Mapping[str, Any] = field(repr=False)
@@ -204,6 +213,7 @@ class Cell:
     duration_ms: float
     limits_hit: tuple[str, ...]
     denials: tuple[Denial, ...]
+    secrets: tuple[SecretUse, ...] = ()
     notes: tuple[Note, ...] = ()
     """What may explain a failure. It is empty if the service is too old to send any."""
 
@@ -282,6 +292,8 @@ class PolicyInfo:
     limits: Mapping[str, Any]
     """The run stage's, with those of the other stages under `compile` and `install`."""
     allow_hosts: tuple[str, ...]
+    secrets: tuple[str, ...] = ()
+    """The variables that hold a placeholder for one of the operator's secrets."""
     allow_registries: bool
     allow_root: bool
     image: str | None
@@ -298,7 +310,8 @@ def _from_json(kind: type[T], data: Any, **converted: Any) -> T:
 def _shared_fields(data: Any) -> dict[str, Any]:
     denials = tuple(_from_json(Denial, denial) for denial in data["denials"])
     notes = tuple(_from_json(Note, note) for note in data.get("notes", ()))
-    return {"denials": denials, "notes": notes, "limits_hit": tuple(data["limits_hit"])}
+    secrets = tuple(_from_json(SecretUse, one) for one in data.get("secrets", ()))
+    return {"denials": denials, "secrets": secrets, "notes": notes, "limits_hit": tuple(data["limits_hit"])}
 
 
 def _with_truncation_marker(kept: bytes, written: int) -> str:
@@ -345,7 +358,13 @@ def usage(data: Any) -> Usage:
 def policies(data: Any) -> list[PolicyInfo]:
     allowed = tuple(data["compile_args"])
     return [
-        _from_json(PolicyInfo, one, allow_hosts=tuple(one["allow_hosts"]), compile_args=allowed)
+        _from_json(
+            PolicyInfo,
+            one,
+            allow_hosts=tuple(one["allow_hosts"]),
+            secrets=tuple(one.get("secrets", ())),
+            compile_args=allowed,
+        )
         for one in data["policies"]
     ]
 

@@ -14,6 +14,7 @@ mod options;
 mod policy;
 mod progress;
 mod run;
+mod secrets;
 #[cfg(feature = "service")]
 mod serve;
 mod signals;

@@ -62,6 +62,9 @@ pub struct PolicyOptions {
     /// Let the program's own pip, uv, npm and cargo download from the indexes that --package uses
     #[arg(long)]
     allow_registries: bool,
+    /// Let the program use your variable NAME as a key for HOST, and see only a placeholder. It allows HOST too
+    #[arg(long, value_name = "NAME@HOST[:PORT]")]
+    secret: Vec<String>,
 }
 
 impl PolicyOptions {
@@ -86,7 +89,7 @@ impl PolicyOptions {
         if self.allow_registries {
             policy = policy.allow_registries(true);
         }
-        Ok(policy)
+        super::secrets::add(policy, &self.secret)
     }
 
     pub fn limits(&self) -> Result<Limits> {

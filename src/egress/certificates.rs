@@ -13,7 +13,7 @@ use crate::wire::{Node, NodeKind};
 use crate::{Error, Result};
 
 /// Each names a bundle, or folders of them.
-const VARIABLES: [&str; 12] = [
+pub(super) const VARIABLES: [&str; 12] = [
     "SSL_CERT_FILE",
     "SSL_CERT_DIR",
     "CURL_CA_BUNDLE",

@@ -25,9 +25,9 @@ use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
 
 use super::url::Url;
 use crate::egress::dial::{Dialed, Dialer};
-use crate::egress::upstream::Traffic;
 use crate::error::{Context, Hint, Setting, excerpt};
-use crate::policy::network::{Host, Target};
+use crate::policy::network::Target;
+use crate::worker::proxy::protocol::Traffic;
 use crate::{Error, ErrorCode, Policy, Result};
 
 const USER_AGENT: &str = concat!("stockade/", env!("CARGO_PKG_VERSION"));
@@ -151,12 +151,8 @@ impl Client {
     }
 
     async fn connect_tls(&self, target: &Target) -> Result<TlsStream<TcpStream>> {
-        let name = match &target.host {
-            Host::Name(name) => {
-                ServerName::try_from(name.clone()).map_err(|_| failed(target, "is no name for TLS"))?
-            }
-            Host::Address(address) => ServerName::from(*address),
-        };
+        let name =
+            ServerName::try_from(target.host.bare()).map_err(|_| failed(target, "is no name for TLS"))?;
         let stream = self.dial(target, Traffic::Tunnel).await?.stream;
         let connector = self.tls.get_or_try_init(tls_connector).await?;
         connector.connect(name, stream).await.map_err(|cause| tls_error(target, &cause))

@@ -4,13 +4,13 @@ use std::sync::{Arc, LazyLock};
 
 use tokio::net::TcpStream;
 
-use super::connection::extend;
 use super::route::{Lookups, Resolver, Router};
-use super::stream::Peer;
-use super::upstream::{Traffic, Upstream};
-use super::{ProxyError, RefusalReason};
+use super::upstream::Upstream;
 use crate::error::{Hint, Setting};
+use crate::output::RefusalReason;
 use crate::policy::network::Target;
+use crate::worker::proxy::ProxyError;
+use crate::worker::proxy::protocol::Traffic;
 use crate::{Error, ErrorCode, Policy, Result};
 
 static LOOKUPS: LazyLock<Lookups> = LazyLock::new(Lookups::default);
@@ -43,29 +43,20 @@ impl Dialer {
     pub async fn dial(&self, policy: Policy, target: &Target, traffic: Traffic) -> Result<Dialed> {
         let mut router = Router::new(policy, self.upstream.clone(), LOOKUPS.of(None));
         router.resolver = self.resolver.unwrap_or(router.resolver);
-        let dialed = async {
-            match (router.open(target, traffic).await?, traffic) {
-                ((stream, Some(proxy)), Traffic::Tunnel) => {
-                    let mut peer = Peer::new(stream, &Arc::default());
-                    extend(&mut peer, target, proxy).await?;
-                    Ok(Dialed { stream: peer.into_stream()?, proxy_credentials: None })
+        let dialed = router.open(target, traffic).await;
+        dialed.map(|(stream, proxy_credentials)| Dialed { stream, proxy_credentials }).map_err(|error| {
+            match error {
+                ProxyError::Refused(name, reason @ RefusalReason::Guarded) => {
+                    reason.to_error(&name).with_remedies(Hint::using(
+                        "If you trust it, allow that address",
+                        Setting::AllowPrivateHost("ADDRESS:PORT".into()),
+                    ))
                 }
-                ((stream, proxy), _) => {
-                    Ok(Dialed { stream, proxy_credentials: proxy.map(|proxy| proxy.credentials().into()) })
+                ProxyError::Refused(name, reason) => reason.to_error(&name),
+                ProxyError::Failed(_, why) => Error::new(ErrorCode::Unavailable, why),
+                ProxyError::Closed => {
+                    Error::new(ErrorCode::Unavailable, "the host's own proxy closed the connection")
                 }
-            }
-        };
-        dialed.await.map_err(|error| match error {
-            ProxyError::Refused(name, reason @ RefusalReason::Guarded) => {
-                reason.to_error(&name).with_remedies(Hint::using(
-                    "If you trust it, allow that address",
-                    Setting::AllowPrivateHost("ADDRESS:PORT".into()),
-                ))
-            }
-            ProxyError::Refused(name, reason) => reason.to_error(&name),
-            ProxyError::Failed(_, why) => Error::new(ErrorCode::Unavailable, why),
-            ProxyError::Closed => {
-                Error::new(ErrorCode::Unavailable, "the host's own proxy closed the connection")
             }
         })
     }

@@ -1,24 +1,24 @@
-//! The allowlist proxy, which is a sandbox's only way out.
+//! The supervisor's part of a sandbox's only way out. It decides where a connection may go, and makes it. The guest's
+//! bytes are read by the proxy, a confined process in `worker/proxy/`.
 //!
 //! ```text
-//! guest ──> 127.0.0.1 in the sandbox ──> request ──> route ──> the checked address, or the host's proxy
+//! guest ──> 127.0.0.1 in the sandbox ──> proxy ──> broker ──> route ──> the checked address, or the host's proxy
 //! ```
 //!
-//! A sandbox whose policy lists a host has a [`Proxy`]. That is a thread while any of its commands runs,
+//! A sandbox whose policy lists a host has an [`Egress`]. That is a thread while any of its commands runs,
 //! and nothing in between, so it depends on no caller's runtime and no connection outlives the commands.
 
+#[cfg(feature = "secrets")]
+mod authority;
+mod broker;
 pub(crate) mod certificates;
 #[cfg(feature = "registry")]
 pub(crate) mod client;
-mod connection;
+mod counts;
 #[cfg(feature = "registry")]
 pub(crate) mod dial;
-mod error;
-pub(crate) mod http;
 mod route;
 mod server;
-pub(crate) mod sni;
-mod stream;
 #[cfg(test)]
 pub(crate) mod tests;
 mod thread;
@@ -29,28 +29,26 @@ mod variables;
 #[cfg(feature = "service")]
 mod webhook;
 
-use std::collections::BTreeMap;
-
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use broker::Broker;
 use certificates::Certificates;
 pub(crate) use certificates::only_certificates;
-pub(crate) use error::ProxyError;
+pub(crate) use counts::ProxyReport;
 pub(crate) use route::{IndexRoutes, Pending};
 use route::{Lookups, Router};
-use server::ProxyLimits;
+use server::ProxyHandle;
+pub(crate) use server::StartProxy;
 pub(crate) use thread::ServerThread;
 use upstream::Upstream;
 pub(crate) use variables::{is_bypassed, variables};
 
 use crate::error::Context;
-use crate::output::RefusalReason;
+use crate::host::LoadedSecret;
 use crate::wire::Node;
-use crate::{Denial, DenialKind, Policy, Result};
-
-/// The most targets that one result names. The rest are counted together.
-const MAX_DENIALS: usize = 32;
+use crate::worker::proxy::protocol::{Interception, ProxyJob, ProxyLimits};
+use crate::{Policy, Result};
 
 /// How the host itself reaches the network.
 #[derive(Debug, Default)]
@@ -61,6 +59,8 @@ pub(crate) struct HostNetwork {
     pub certificates: Certificates,
     /// The same for an image, which keeps its own system store.
     pub image_certificates: Certificates,
+    #[cfg(feature = "secrets")]
+    roots: OnceLock<Arc<Vec<Vec<u8>>>>,
 }
 
 impl HostNetwork {
@@ -70,104 +70,97 @@ impl HostNetwork {
         let variable = |name: &str| std::env::var_os(name);
         let (certificates, image_certificates) =
             (certificates::detect(system, variable)?, certificates::named(variable)?);
-        Ok(Self { upstream, lookups: Lookups::default(), certificates, image_certificates })
+        Ok(Self { upstream, certificates, image_certificates, ..Self::default() })
+    }
+
+    /// The authorities that a server is verified against, where the proxy decrypts.
+    #[cfg(feature = "secrets")]
+    fn roots(&self) -> &Arc<Vec<Vec<u8>>> {
+        self.roots.get_or_init(|| authority::host_roots().into())
     }
 }
 
+/// One sandbox's way out.
 #[derive(Debug, Clone)]
-pub(crate) struct Proxy {
-    router: Arc<Router>,
+pub(crate) struct Egress {
+    broker: Arc<Broker>,
     limits: ProxyLimits,
-    denial_counts: Arc<Mutex<DenialCounts>>,
+    #[cfg_attr(not(feature = "secrets"), expect(dead_code))]
+    host_network: Arc<HostNetwork>,
+    interception: Arc<OnceLock<Interception>>,
     server: Arc<Mutex<Option<ServerThread>>>,
-}
-
-/// The refusals of each running command. A connection does not say whose it is, so all of them get each.
-#[derive(Debug, Default)]
-struct DenialCounts {
-    next: u64,
-    open: BTreeMap<u64, BTreeMap<(String, RefusalReason), u64>>,
 }
 
 /// One command's use of the proxy. The last to be dropped closes every connection.
 pub(crate) struct ProxyGuard {
-    proxy: Proxy,
+    egress: Egress,
     id: u64,
 }
 
-impl Proxy {
+impl Egress {
     pub fn new(
         policy: &Policy,
-        host_network: &HostNetwork,
+        secrets: Arc<[LoadedSecret]>,
+        host_network: Arc<HostNetwork>,
         group: Option<u64>,
         indexes: Option<Box<dyn IndexRoutes>>,
     ) -> Self {
         let mut router =
             Router::new(policy.clone(), host_network.upstream.clone(), host_network.lookups.of(group));
         router.indexes = indexes;
-        Self::with(router, ProxyLimits::DEFAULT)
+        Self {
+            broker: Arc::new(Broker { router, secrets, counts: Mutex::default() }),
+            limits: ProxyLimits::DEFAULT,
+            host_network,
+            interception: Arc::default(),
+            server: Arc::default(),
+        }
     }
 
-    fn with(router: Router, limits: ProxyLimits) -> Self {
-        Self { router: Arc::new(router), limits, denial_counts: Arc::default(), server: Arc::default() }
+    /// Makes the sandbox's certificate authority. Returns the files that its programs need in order to trust that, by
+    /// their paths.
+    #[cfg(feature = "secrets")]
+    pub fn issue_certificates(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
+        let Broker { router, secrets, .. } = &*self.broker;
+        let (interception, files) =
+            authority::issue(&router.policy, secrets, self.host_network.roots().clone())?;
+        self.interception.get_or_init(|| interception);
+        Ok(files)
     }
 
     /// Taken before the command can connect, so that the end of another command does not close its
     /// connections.
     pub fn guard(&self) -> ProxyGuard {
         let _server = lock(&self.server);
-        let mut denial_counts = lock(&self.denial_counts);
-        let id = denial_counts.next;
-        denial_counts.next += 1;
-        denial_counts.open.insert(id, BTreeMap::new());
-        ProxyGuard { proxy: self.clone(), id }
-    }
-}
-
-impl DenialCounts {
-    fn record(&mut self, name: &str, reason: RefusalReason) {
-        for counts in self.open.values_mut() {
-            let mut key = (name.to_owned(), reason);
-            if counts.len() >= MAX_DENIALS && !counts.contains_key(&key) {
-                key = ("(others)".into(), RefusalReason::Others);
-            }
-            *counts.entry(key).or_default() += 1;
-        }
+        let id = lock(&self.broker.counts).open(self.broker.secrets.iter().map(|secret| &*secret.name));
+        ProxyGuard { egress: self.clone(), id }
     }
 }
 
 impl ProxyGuard {
     /// Serves the sandbox's listening socket, unless that is being done.
-    pub fn serve(&self, listener: OwnedFd) -> Result<()> {
-        let Proxy { router, limits, denial_counts, server } = &self.proxy;
+    pub fn serve(&self, listener: OwnedFd, start: StartProxy) -> Result<()> {
+        let Egress { broker, limits, interception, server, .. } = &self.egress;
         let mut server = lock(server);
         if server.is_none() {
-            let shared = connection::Shared {
-                router: router.clone(),
-                limits: *limits,
-                denial_counts: denial_counts.clone(),
-            };
-            *server = Some(server::start(listener, shared).doing("start the network proxy")?);
+            let rules = broker.router.policy.request_rules().into();
+            let job = ProxyJob { limits: *limits, rules, interception: interception.get().cloned() };
+            let started = server::start(listener, broker.clone(), ProxyHandle::new(job, start));
+            *server = Some(started.doing("start the network proxy")?);
         }
         Ok(())
     }
 
-    pub fn into_denials(self) -> Vec<Denial> {
-        let counts = lock(&self.proxy.denial_counts).open.get_mut(&self.id).map(std::mem::take);
-        let denial =
-            |((name, reason), count)| Denial { kind: DenialKind::Network, name, count, reason: Some(reason) };
-        counts.into_iter().flatten().map(denial).collect()
+    pub fn into_report(self) -> ProxyReport {
+        lock(&self.egress.broker.counts).take(self.id)
     }
 }
 
 impl Drop for ProxyGuard {
     fn drop(&mut self) {
-        let mut server = lock(&self.proxy.server);
-        let mut denial_counts = lock(&self.proxy.denial_counts);
-        denial_counts.open.remove(&self.id);
-        let is_last = denial_counts.open.is_empty();
-        // The server's thread may be waiting for this lock, and is about to be waited for.
-        drop(denial_counts);
+        let mut server = lock(&self.egress.server);
+        // The server's thread may be waiting for the counts, and is about to be waited for.
+        let is_last = lock(&self.egress.broker.counts).close(self.id);
         server.take_if(|_| is_last);
     }
 }

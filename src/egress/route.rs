@@ -13,10 +13,13 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::upstream::{Traffic, Upstream, UpstreamProxy};
-use super::{ProxyError, RefusalReason, lock};
+use super::lock;
+use super::upstream::{Upstream, UpstreamProxy};
 use crate::Policy;
+use crate::output::RefusalReason;
 use crate::policy::network::{Allowlist, Host, Scope, Target, scope};
+use crate::worker::proxy::ProxyError;
+use crate::worker::proxy::protocol::Traffic;
 
 /// Each blocks a thread, which cannot be stopped.
 pub(super) const MAX_LOOKUPS: usize = 4;
@@ -28,9 +31,6 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 const PROXIED_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long one address has before the next is tried beside it.
 const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
-
-/// A guest's name for the host's 127.0.0.1. Its clients take that address for their own, and do not ask the proxy.
-const HOST_ALIAS: &str = "host.stockade.internal";
 
 pub(super) type Resolver = fn(&str) -> io::Result<Vec<IpAddr>>;
 
@@ -47,7 +47,7 @@ pub(crate) trait IndexRoutes: Debug + Send + Sync {
 
 #[derive(Debug)]
 pub(super) struct Router {
-    policy: Policy,
+    pub policy: Policy,
     upstream: Arc<Upstream>,
     pub resolver: Resolver,
     pub indexes: Option<Box<dyn IndexRoutes>>,
@@ -83,15 +83,28 @@ impl Router {
         }
     }
 
-    /// A socket to `target`, or to the host's proxy if one comes with it.
+    /// A socket to `target`. For plain traffic it may lead to the host's proxy instead, and then comes with a header
+    /// line for that, which may be empty.
     pub async fn open(
         &self,
         target: &Target,
         traffic: Traffic,
+    ) -> Result<(TcpStream, Option<String>), ProxyError> {
+        match (self.connect(target, traffic).await?, traffic) {
+            ((mut stream, Some(proxy)), Traffic::Tunnel) => {
+                proxy.extend(&mut stream, target).await.map(|()| (stream, None))
+            }
+            ((stream, proxy), _) => Ok((stream, proxy.map(|proxy| proxy.credentials().into()))),
+        }
+    }
+
+    /// A socket to `target`, or to the host's proxy if one comes with it.
+    async fn connect(
+        &self,
+        target: &Target,
+        traffic: Traffic,
     ) -> Result<(TcpStream, Option<&UpstreamProxy>), ProxyError> {
-        let loopback = Target { host: Host::Address([127, 0, 0, 1].into()), port: target.port };
-        let is_alias = matches!(&target.host, Host::Name(name) if name == HOST_ALIAS);
-        let target = if is_alias { &loopback } else { target };
+        let target = &target.canonical();
         let policy = match &self.indexes {
             Some(indexes) => match indexes.relayed(target) {
                 Some(relay) => return Ok((relay.await.map_err(|error| ProxyError::no_index(&error))?, None)),

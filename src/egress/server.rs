@@ -1,47 +1,35 @@
-//! The thread that takes one sandbox's connections.
+//! The thread that takes one sandbox's connections, and hands each to the proxy.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-
 use std::time::Duration;
 
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, oneshot};
+use tokio::time::Instant;
 
-use super::ServerThread;
-use super::connection::{self, Shared};
+use super::broker::Broker;
+use super::{Pending, ServerThread};
+use crate::wire::Channel;
+use crate::worker::proxy::ProxyError;
+use crate::worker::proxy::protocol::ProxyJob;
 
 /// Connections that are taken at full speed. After these, a flood gets one each millisecond.
 const UNTHROTTLED_CONNECTIONS: u64 = 256;
 /// More than the listening socket's backlog.
 const MAX_WAITING: usize = 256;
+/// A guest can kill its proxy, and starting the next is the launcher's work.
+const RESTART_INTERVAL: Duration = Duration::from_millis(100);
 
-#[derive(Debug, Clone, Copy)]
-pub(super) struct ProxyLimits {
-    /// Further ones wait.
-    pub connections: usize,
-    /// For the head of the first request.
-    pub head: Duration,
-    /// With no byte in either direction.
-    pub idle: Duration,
-    /// The same for a request whose guest has stopped sending, while every connection slot is taken.
-    pub half_closed: Duration,
-}
+/// Starts a proxy with this job and this socket for connections. The proxy ends with the calling runtime.
+pub(crate) type StartProxy =
+    Box<dyn Fn(Arc<ProxyJob>, Channel) -> Pending<'static, crate::Result<()>> + Send>;
 
-impl ProxyLimits {
-    pub const DEFAULT: Self = Self {
-        connections: 64,
-        head: Duration::from_secs(30),
-        idle: Duration::from_secs(300),
-        half_closed: Duration::from_secs(5),
-    };
-}
-
-pub(super) fn start(listener: OwnedFd, shared: Shared) -> io::Result<ServerThread> {
+pub(super) fn start(listener: OwnedFd, broker: Arc<Broker>, proxy: ProxyHandle) -> io::Result<ServerThread> {
     let (started, has_started) = std::sync::mpsc::channel();
-    let thread = ServerThread::spawn("stockade-proxy", move |stopped| {
-        let _ = run(listener, shared, stopped, || drop(started.send(Ok(()))))
+    let thread = ServerThread::spawn("stockade-broker", move |stopped| {
+        let _ = run(listener, broker, proxy, stopped, || drop(started.send(Ok(()))))
             .map_err(|cause| started.send(Err(cause)));
     })?;
     has_started.recv().map_err(io::Error::other)?.map(|()| thread)
@@ -49,7 +37,8 @@ pub(super) fn start(listener: OwnedFd, shared: Shared) -> io::Result<ServerThrea
 
 fn run(
     listener: OwnedFd,
-    shared: Shared,
+    broker: Arc<Broker>,
+    proxy: ProxyHandle,
     stopped: oneshot::Receiver<()>,
     ready: impl FnOnce(),
 ) -> io::Result<()> {
@@ -61,33 +50,72 @@ fn run(
         ready();
         tokio::select! {
             _ = stopped => {}
-            () = accept(&listener, Arc::new(shared)) => {}
+            () = accept(&listener, broker, proxy) => {}
         }
         listener.into_std()
     });
-    // This drops the connections, and does not wait for a lookup.
+    // This ends the proxy and its connections, and does not wait for a lookup.
     runtime.shutdown_background();
     // What a command left waiting is not the next one's.
     listener?.incoming().take(MAX_WAITING).map_while(Result::ok).for_each(drop);
     Ok(())
 }
 
-async fn accept(listener: &TcpListener, shared: Arc<Shared>) {
-    let slots = Arc::new(Semaphore::new(shared.limits.connections));
+async fn accept(listener: &TcpListener, broker: Arc<Broker>, mut proxy: ProxyHandle) {
+    let slots = Arc::new(Semaphore::new(proxy.job.limits.connections));
     for count in 0.. {
         let Ok(slot) = slots.clone().acquire_owned().await else { return };
         let accepted = listener.accept().await;
         // An error is a lack of descriptors or memory, which may pass.
         let must_pause = count >= UNTHROTTLED_CONNECTIONS || accepted.is_err();
-        if let Ok((stream, _)) = accepted {
-            let (shared, slots) = (shared.clone(), slots.clone());
-            tokio::spawn(async move {
-                connection::serve(stream, &shared, &slots).await;
-                drop(slot);
-            });
+        if let Ok((guest, _)) = accepted {
+            match proxy.hand_over(&guest).await {
+                Ok(requests) => {
+                    let broker = broker.clone();
+                    tokio::spawn(async move { drop((broker.serve(requests).await, slot)) });
+                }
+                Err(cause) => {
+                    let error = ProxyError::gateway(format_args!("cannot start the proxy: {cause}"));
+                    // The guest may have gone.
+                    let _ = guest.writable().await;
+                    let _ = guest.try_write(error.response().unwrap_or_default().as_bytes());
+                }
+            }
         }
         if must_pause {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
+    }
+}
+
+/// The sandbox's proxy, which is started at the first connection, and again if it has died.
+pub(super) struct ProxyHandle {
+    job: Arc<ProxyJob>,
+    start: StartProxy,
+    connections: Option<Channel>,
+    next_start: Instant,
+}
+
+impl ProxyHandle {
+    pub fn new(job: ProxyJob, start: StartProxy) -> Self {
+        Self { job: job.into(), start, connections: None, next_start: Instant::now() }
+    }
+
+    /// Returns the socket for the proxy's requests about this connection.
+    async fn hand_over(&mut self, guest: &TcpStream) -> io::Result<Channel> {
+        let (ours, theirs) = Channel::pair()?;
+        let send = |connections: &Channel| connections.send(&(), &[guest.as_fd(), theirs.as_fd()]);
+        match self.connections.as_ref().map(send) {
+            None => {}
+            Some(Err(cause)) if matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => {}
+            Some(sent) => return sent.map(|()| ours),
+        }
+        if self.next_start > Instant::now() {
+            tokio::time::sleep_until(self.next_start).await;
+        }
+        self.next_start = Instant::now() + RESTART_INTERVAL;
+        let (connections, proxy_end) = Channel::pair()?;
+        (self.start)(self.job.clone(), proxy_end).await.map_err(io::Error::other)?;
+        send(self.connections.insert(connections)).map(|()| ours)
     }
 }

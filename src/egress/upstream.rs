@@ -1,24 +1,25 @@
-//! The proxy that the host itself has to use, from the usual variables. Pure.
+//! The proxy that the host itself has to use, from the usual variables.
 
 use std::fmt;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::policy::network::{Host, ParseError, Target, is_within};
+use crate::worker::proxy::protocol::Traffic;
+use crate::worker::proxy::{MAX_HEAD, ProxyError, http};
 use crate::{Error, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub(crate) struct Upstream {
     plain: Option<UpstreamProxy>,
     tunnel: Option<UpstreamProxy>,
     no_proxy: Vec<NoProxyEntry>,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Traffic {
-    Plain,
-    Tunnel,
 }
 
 pub(crate) struct UpstreamProxy {
@@ -81,14 +82,44 @@ impl UpstreamProxy {
             pair.extend((!user.contains(':')).then_some(b':'));
             format!("Proxy-Authorization: Basic {}\r\n", STANDARD.encode(pair))
         };
-        let at = Target::parse(place.trim_end_matches('/'), Some(super::http::PORT))?;
+        let at = Target::parse(place.trim_end_matches('/'), Some(http::PORT))?;
         Ok(Self { at, credentials: user.map(line).unwrap_or_default() })
+    }
+
+    /// Has it carry a tunnel on `stream`, which leads to it.
+    pub async fn extend(&self, stream: &mut TcpStream, target: &Target) -> Result<(), ProxyError> {
+        let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", self.credentials);
+        let ask = async {
+            stream.write_all(request.as_bytes()).await?;
+            read_status(stream).await
+        };
+        match tokio::time::timeout(CONNECT_TIMEOUT, ask).await {
+            Ok(Ok(200..300)) => Ok(()),
+            Ok(Ok(status)) => {
+                Err(ProxyError::gateway(format_args!("the host's own proxy answered {status} for {target}")))
+            }
+            _ => Err(ProxyError::gateway(format_args!("the host's own proxy gave no answer for {target}"))),
+        }
     }
 
     /// A whole header line, or nothing.
     pub fn credentials(&self) -> &str {
         &self.credentials
     }
+}
+
+/// Reads a byte at a time, because what follows the head is the server's, and must stay in the socket.
+async fn read_status(stream: &mut TcpStream) -> Result<u16, ProxyError> {
+    let mut head = Vec::new();
+    while head.len() < MAX_HEAD {
+        head.push(stream.read_u8().await?);
+        if head.ends_with(b"\n")
+            && let Some((response, _)) = http::response(&head)?
+        {
+            return Ok(response.status);
+        }
+    }
+    Err(ProxyError::Closed)
 }
 
 impl fmt::Debug for UpstreamProxy {

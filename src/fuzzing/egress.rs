@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use super::is_printable;
 use crate::Policy;
 use crate::egress::certificates::only_certificates;
-use crate::egress::http::{self, Opening};
-use crate::egress::upstream::{Traffic, Upstream};
-use crate::egress::{ProxyError, sni};
+use crate::egress::upstream::Upstream;
 use crate::policy::network::{Host, Target};
+use crate::worker::proxy::http::{self, Opening};
+use crate::worker::proxy::protocol::Traffic;
+use crate::worker::proxy::{ProxyError, sni};
 
 /// A host has one spelling, and a name is never one that a resolver would read as an address.
 /// An entry of an allowlist prints as one that means the same.

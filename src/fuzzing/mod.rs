@@ -6,6 +6,8 @@ mod egress;
 mod files;
 mod image;
 mod layer;
+#[cfg(feature = "secrets")]
+mod secrets;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +16,8 @@ pub use egress::{hello, host, http, outside};
 pub use files::{repository, snapshot};
 pub use image::{manifest, reference};
 pub use layer::layer;
+#[cfg(feature = "secrets")]
+pub use secrets::{answer, path};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

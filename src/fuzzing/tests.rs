@@ -58,6 +58,7 @@ fn the_policy_parser_survives_mutations() {
         include_str!("../../policies/agent.toml"),
         "[filesystem]\nread = ['/usr/share:/data', '/usr']\n[env]\nA = \"b\"\nN = 1\n[syscalls]\nallow = [\"ptrace\"]",
         "[network]\nallow = ['a.test', '*.b.test:22']\nallow_private = ['[fd00::1]:1']",
+        "secrets.A = { env = 'CARGO_PKG_NAME', hosts = ['a.test'], headers = ['X'] }\nnetwork.rules = [{ host = 'a.test', paths = ['/*/a'] }]",
         "limits = { timeout = 1.5, cpus = 0.5, memory = 65536, compile.output = '1 kb' }",
     ];
     fuzz(policy, samples.map(Vec::from).into());
@@ -192,6 +193,14 @@ fn the_http_parsers_survive_mutations() {
         "HTTP/1.1 200 OK\r\nConnection: keep-alive\r\nContent-Length: 2\r\n\r\nhi",
     ];
     fuzz(http, samples.map(Vec::from).into());
+}
+
+#[cfg(feature = "secrets")]
+#[test]
+fn paths_and_decrypted_answers_survive_mutations() {
+    fuzz(path, ["/v1//a/./b/../%7e%2F%c3%a9/", "/a/%2e%2E/b;c/%252e.x"].map(Vec::from).into());
+    let frames = [&b"\x81\x10a sk-0123456789 "[..], b"\x01\x05sk-01\x89\x00\x80\x0823456789"];
+    fuzz(answer, frames.map(Vec::from).into());
 }
 
 #[test]

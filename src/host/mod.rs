@@ -6,6 +6,7 @@ mod files;
 mod image_system;
 mod mounts;
 mod packaged;
+mod secrets;
 mod system;
 mod tree;
 
@@ -13,6 +14,7 @@ pub(crate) use files::{Folder, read_text};
 pub(crate) use image_system::ImageSystem;
 pub(crate) use mounts::Identity;
 pub(crate) use packaged::{ALL_PARTS, PackagedCopy, PackagedFiles};
+pub(crate) use secrets::LoadedSecret;
 pub(crate) use system::system_nodes;
 
 use crate::policy::packages::PackageSource;
@@ -22,6 +24,7 @@ impl Policy {
     /// Finds what would keep this policy from being used, such as a mount whose source is missing.
     pub fn check(&self) -> Result<()> {
         self.plan(self.tree(&[], std::iter::empty())?)?;
+        self.load_secrets()?;
         // A URL that lacks its scheme was taken for a folder too.
         self.packages().indexes.iter().try_for_each(|(manager, source)| match source {
             PackageSource::Folder(folder) if !folder.is_dir() => {

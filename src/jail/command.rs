@@ -70,8 +70,7 @@ fn confine(InitConfig { plan, host, .. }: &InitConfig<'_>, role: Role) -> Result
     if host.landlock_abi.is_some() {
         landlock::enter_nested_domain().map_err(FromCommand::Failed)?;
     }
-    let filter = if role == Role::Guest { &plan.guest_filter } else { &plan.worker_filter };
-    seccomp::install(filter).map_err(|cause| match cause.kind() {
+    seccomp::install(plan.filter(role)).map_err(|cause| match cause.kind() {
         io::ErrorKind::OutOfMemory => FromCommand::OutOfMemory,
         _ => FromCommand::Failed(Error::unavailable(
             Layer::Seccomp,

@@ -33,6 +33,10 @@ pub(super) fn write(session: &Session, is_resumed: bool) -> String {
     }));
     sentences.extend(document["sandbox"]["cwd"].as_str().map(|cwd| format!("Commands start in {cwd}.")));
     sentences.push(network(policy));
+    sentences.extend(policy.secrets().iter().map(|(name, secret)| {
+        let hosts = secret.hosts().join(", ");
+        format!("${name} is a placeholder. Send it as the key in a header, over HTTPS to {hosts}, and the proxy puts in the real one.")
+    }));
     sentences.extend(policy.has_network().then(|| installing(policy, guest, is_read_only)));
     sentences.extend(session.ports.iter().map(|port| {
         format!("The user reaches a server on port {} of the sandbox at {}.", port.port, port.address())

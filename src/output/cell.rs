@@ -5,7 +5,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer};
 
-use super::{Denial, Limit, Note, Output, json};
+use super::{Denial, Limit, Note, Output, SecretUse, json};
 
 /// The result of a [`Cell`](crate::Cell), whatever it did. It serializes to the documented JSON form.
 ///
@@ -44,6 +44,9 @@ pub struct CellOutput {
     pub limits_hit: Vec<Limit>,
     /// What it tried and was refused.
     pub denials: Vec<Denial>,
+    /// As in [`ExecOutput`](crate::ExecOutput).
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<SecretUse>,
     /// As in [`ExecOutput`](crate::ExecOutput). A cell that succeeds after reaching a limit has them too.
     pub notes: Vec<Note>,
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer};
 
-use super::{Denial, Enforced, ExecOutput, Limit, Note, Output, Stage, Status};
+use super::{Denial, Enforced, ExecOutput, Limit, Note, Output, SecretUse, Stage, Status};
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,6 +33,8 @@ pub(super) struct Form<'a> {
     usage: UsageForm,
     limits_hit: &'a [Limit],
     denials: &'a [Denial],
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    secrets: &'a [SecretUse],
     notes: &'a [Note],
     enforced: &'a Enforced,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -75,6 +77,7 @@ impl<'a> Form<'a> {
             },
             limits_hit: &out.limits_hit,
             denials: &out.denials,
+            secrets: &out.secrets,
             notes: &out.notes,
             enforced: &out.enforced,
             compile: out.compile.as_deref().map(|compile| Box::new(Self::new(compile, encoding))),

@@ -45,6 +45,8 @@ pub struct ExecOutput {
     pub limits_hit: Vec<Limit>,
     /// What it tried and was refused.
     pub denials: Vec<Denial>,
+    /// Each of the policy's [secrets](crate::Secret), and how often it was used.
+    pub secrets: Vec<SecretUse>,
     /// The limits, refusals and signal that may explain a failure, which the streams often do not.
     /// A success has none, unless some of its output is missing, a host was refused, or a process was ended.
     pub notes: Vec<Note>,
@@ -155,6 +157,16 @@ pub struct Denial {
     pub(crate) reason: Option<RefusalReason>,
 }
 
+/// How often one [`Secret`](crate::Secret) was used.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct SecretUse {
+    /// The name of the guest's variable.
+    pub name: String,
+    /// How many requests the proxy put it in while this command ran.
+    pub uses: u64,
+}
+
 /// The sort of a [`Denial`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -162,7 +174,7 @@ pub struct Denial {
 pub enum DenialKind {
     /// A system call, which failed with `EPERM`.
     Syscall,
-    /// A connection, which the proxy refused while this command ran.
+    /// A connection or a request, which the proxy refused while this command ran.
     Network,
 }
 

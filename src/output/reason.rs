@@ -1,9 +1,11 @@
 //! Why the proxy refused a connection, and what would allow it.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::{Error, ErrorCode, Hint, Setting};
 
 /// Why a target was refused.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum RefusalReason {
     NotListed,
     /// The same, in the sandbox that installs packages.
@@ -17,6 +19,12 @@ pub(crate) enum RefusalReason {
     OtherHost,
     /// The traffic named no host, or hid it.
     Unnamed,
+    /// The host's certificate could not be verified, where the proxy decrypts.
+    Untrusted,
+    /// The name is a request, as `METHOD HOST:PORT/PATH`.
+    NoRule,
+    /// The same, for one that a server might take for another.
+    Ambiguous,
     /// A package index could not be served. The name says why.
     NoIndex,
     Others,
@@ -60,6 +68,18 @@ impl RefusalReason {
             Self::Unnamed => {
                 ("the tunnel did not start with TLS that shows its server name", Hint::default())
             }
+            Self::Untrusted => (
+                "its certificate could not be verified",
+                "If it has an authority of its own, name that in the secret's ca_file or in SSL_CERT_FILE"
+                    .into(),
+            ),
+            Self::NoRule => {
+                ("no rule for that host allows it", "Add one under [[network.rules]] in a policy".into())
+            }
+            Self::Ambiguous => (
+                "the host has rules, and a server could read another method or path in it",
+                "Send it with no override header, and no encoded dot segment".into(),
+            ),
             Self::NoIndex => {
                 return Error::new(
                     ErrorCode::PermissionDenied,
@@ -73,7 +93,8 @@ impl RefusalReason {
                 );
             }
         };
-        Error::new(ErrorCode::PermissionDenied, format!("refused a connection to {name}: {why}"))
-            .with_remedies(hint)
+        let what =
+            if matches!(self, Self::NoRule | Self::Ambiguous) { "the request" } else { "a connection to" };
+        Error::new(ErrorCode::PermissionDenied, format!("refused {what} {name}: {why}")).with_remedies(hint)
     }
 }

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::image::ImageTable;
 use super::limits::StageLimits;
 use super::mount::Mount;
-use super::network::{Pattern, Scope};
+use super::network::{Pattern, RequestRule, Scope};
 use super::sandbox::SandboxTable;
+use super::secrets::SecretTable;
 use super::{Policy, syscalls, text};
 use crate::toml_errors::{did_you_mean, table};
 use crate::wire::Access;
@@ -62,6 +63,8 @@ pub(super) struct Document {
     #[serde(deserialize_with = "table")]
     syscalls: Syscalls,
     env: BTreeMap<String, Variable>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    secrets: BTreeMap<String, SecretTable>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -78,6 +81,8 @@ struct Network {
     allow: Vec<Pattern>,
     allow_private: Vec<Pattern>,
     allow_registries: Option<bool>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    rules: Vec<RequestRule>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -152,7 +157,7 @@ impl Document {
         {
             mounts.extend(specs.iter().map(|spec| Mount::parse(spec.as_ref(), access).located(location)));
         }
-        base.change(|rules| {
+        let policy = base.change(|rules| {
             rules.limits.run = rules.limits.run.overlaid(&self.limits.run);
             rules.limits.compile = rules.limits.compile.overlaid(&self.limits.compile);
             rules.limits.install = rules.limits.install.overlaid(&self.limits.install);
@@ -163,11 +168,16 @@ impl Document {
             rules.toolchains.extend(self.filesystem.toolchains);
             rules.network.add(self.network.allow, Scope::Public);
             rules.network.add(self.network.allow_private, Scope::Private);
+            rules.network.request_rules.extend(self.network.rules);
             rules.network.has_registries =
                 self.network.allow_registries.unwrap_or(rules.network.has_registries);
             rules.allow.extend(self.syscalls.allow.into_iter().map(|call| call.0));
             rules.deny.extend(self.syscalls.deny.into_iter().map(|call| call.0));
             rules.env.extend(self.env.into_iter().map(|(name, value)| (name, value.0)));
+        });
+        self.secrets.into_iter().fold(policy, |policy, (name, table)| {
+            let secret = table.located(&name, location);
+            policy.secret(name, secret)
         })
     }
 }
@@ -191,6 +201,7 @@ impl From<&Policy> for Document {
                 allow: rules.network.patterns(Scope::Public).cloned().collect(),
                 allow_private: rules.network.patterns(Scope::Private).cloned().collect(),
                 allow_registries: Some(rules.network.has_registries),
+                rules: rules.network.request_rules.clone(),
             },
             packages: rules.packages.table(),
             syscalls: Syscalls {
@@ -198,6 +209,7 @@ impl From<&Policy> for Document {
                 deny: rules.deny.iter().cloned().map(Call).collect(),
             },
             env: rules.env.iter().map(|(name, value)| (name.clone(), Variable(value.clone()))).collect(),
+            secrets: rules.secrets.iter().map(|(name, secret)| (name.clone(), secret.into())).collect(),
         }
     }
 }

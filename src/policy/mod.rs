@@ -12,6 +12,7 @@ mod notes;
 pub(crate) mod packages;
 mod plan;
 mod sandbox;
+pub(crate) mod secrets;
 pub(crate) mod strings;
 pub(crate) mod syscalls;
 pub(crate) mod text;
@@ -31,6 +32,7 @@ pub(crate) use mount::Mount;
 use network::Allowlist;
 pub use sandbox::Background;
 use sandbox::{SandboxTable, Time};
+pub use secrets::Secret;
 use serde::{Serialize, Serializer};
 use strings::check_variable;
 
@@ -62,6 +64,7 @@ struct Rules {
     allow: Vec<String>,
     deny: Vec<String>,
     env: BTreeMap<String, String>,
+    secrets: BTreeMap<String, Secret>,
     packages: packages::Packages,
     image: image::ImageTable,
     /// Shared with the policies that are made from this one, while their calls are the same.
@@ -190,12 +193,15 @@ impl Policy {
         &self.0.toolchains
     }
 
-    fn check_values(&self) -> Result<()> {
+    /// The part of [`check`](Self::check) that reads nothing from the host.
+    #[doc(hidden)]
+    pub fn check_values(&self) -> Result<()> {
         let StageLimits { run, compile, install } = &self.0.limits;
         [run, compile, install].into_iter().try_for_each(|limits| limits.check(ErrorCode::InvalidPolicy))?;
         self.0.sandbox.check()?;
         self.0.image.check()?;
         self.0.network.check()?;
+        self.check_secrets()?;
         self.0.packages.check()?;
         if compile.disk.is_some() {
             return Err(Error::policy("disk is one limit for the whole sandbox: set it under [limits]"));

@@ -131,7 +131,7 @@ impl Policy {
         };
         Ok(Plan {
             nodes,
-            has_proxy: self.has_network(),
+            proxy_filter: self.has_network().then(syscalls::proxy_filter).transpose()?,
             image,
             is_stateless: false,
             limits: sandbox_limits,

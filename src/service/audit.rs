@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use stockade::{
-    CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Judgement, Limit, Sandbox, Stage,
-    Status, Verdict,
+    CellOutput, CellStatus, Denial, DenialKind, ErrorCode, ExecOutput, Judgement, Limit, Sandbox, SecretUse,
+    Stage, Status, Verdict,
 };
 
 use crate::console::StdStream;
@@ -71,6 +71,8 @@ pub(super) enum Outcome<'a> {
         stderr_bytes: u64,
         limits_hit: &'a [Limit],
         denials: Vec<DenialCount<'a>>,
+        #[serde(skip_serializing_if = "<[_]>::is_empty")]
+        secrets: &'a [SecretUse],
     },
     #[serde(rename = "finished")]
     Cell {
@@ -81,6 +83,8 @@ pub(super) enum Outcome<'a> {
         stderr_bytes: u64,
         limits_hit: &'a [Limit],
         denials: Vec<DenialCount<'a>>,
+        #[serde(skip_serializing_if = "<[_]>::is_empty")]
+        secrets: &'a [SecretUse],
     },
     #[serde(rename = "finished")]
     Judged {
@@ -129,6 +133,7 @@ impl<'a> From<&'a ExecOutput> for Outcome<'a> {
             stderr_bytes: out.stderr.written(),
             limits_hit: &out.limits_hit,
             denials: count_denials(&out.denials),
+            secrets: &out.secrets,
         }
     }
 }
@@ -160,6 +165,7 @@ impl<'a> From<&'a CellOutput> for Outcome<'a> {
             stderr_bytes: out.stderr.written(),
             limits_hit: &out.limits_hit,
             denials: count_denials(&out.denials),
+            secrets: &out.secrets,
         }
     }
 }

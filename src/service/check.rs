@@ -10,6 +10,7 @@ use super::descriptors::DescriptorBudget;
 use super::images::ImageCache;
 use super::privilege::{self, ServiceUser};
 use super::registry_logins::PasswordFiles;
+use super::secrets::SecretSources;
 use super::tenants::{self, Tenants};
 use super::tls::Tls;
 use super::{ServeOptions, api, listener, state};
@@ -33,7 +34,8 @@ pub async fn check(builder: Builder, options: &ServeOptions<'_>) -> Result<Check
         listener::check(&config.peer_listen, "cluster.peer_listen").await?;
         setup.check().await?;
     }
-    let policies = tenants::load_policies(&configs)?;
+    let mut policies = tenants::load_policies(&configs)?;
+    SecretSources::take_from(&mut policies)?.read_into(&mut configs)?;
     PasswordFiles::default().read_into(&mut configs)?;
     settings.tls.as_ref().map(Tls::load).transpose()?;
     state::check(

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
-use stockade::{Limits, Policy, Result};
+use stockade::{Limits, Policy, Result, SecretTable};
 
 use super::addresses::WildcardOrigin;
 use super::cluster::config::{ClusterConfig, StorageConfig};
@@ -17,6 +17,7 @@ use super::images::{ImagePattern, RegistryName};
 use super::keys::{self, KeyHash};
 use super::registry_logins::RegistryLogin;
 use super::reloadable_file::ReloadableFile;
+use super::secrets::TenantSecrets;
 use crate::toml_errors::{self, Table, locate, table};
 
 const KEY_VARIABLE: &str = "STOCKADE_API_KEY";
@@ -149,6 +150,12 @@ pub(super) struct TenantConfig {
     pub packages: bool,
     pub images: Vec<ImagePattern>,
     pub registries: BTreeMap<RegistryName, Table<RegistryLogin>>,
+    pub secrets: BTreeMap<String, SecretTable>,
+    /// The config file's, where a secret's relative paths start.
+    #[serde(skip)]
+    pub folder: PathBuf,
+    #[serde(skip)]
+    pub loaded_secrets: TenantSecrets,
     pub keyless: bool,
     pub piston_any_version: bool,
 }
@@ -235,6 +242,9 @@ impl Default for TenantConfig {
             packages: false,
             images: Vec::new(),
             registries: BTreeMap::new(),
+            secrets: BTreeMap::new(),
+            folder: PathBuf::new(),
+            loaded_secrets: TenantSecrets::default(),
             keyless: false,
             piston_any_version: false,
         }
@@ -391,6 +401,7 @@ impl ConfigFile {
             self.tenants.into_iter().map(|(name, tenant)| (name.0, tenant.0)).collect();
         for tenant in tenants.values_mut() {
             tenant.key_sha256.extend(tenant.keys.values());
+            tenant.folder = folder.into();
         }
         for Table(login) in tenants.values_mut().flat_map(|tenant| tenant.registries.values_mut()) {
             login.password_file = locate(folder, &login.password_file);

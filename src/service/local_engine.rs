@@ -31,6 +31,7 @@ use super::listener::Listener;
 use super::metrics::Metrics;
 use super::privilege::{self, ServiceUser};
 use super::registry_logins::PasswordFiles;
+use super::secrets::SecretSources;
 use super::tenants::{Policies, Tenants};
 use super::{Service, api, config_error, internal_error, pool, state};
 use crate::console::StdStream;
@@ -137,6 +138,7 @@ async fn start(
         state,
         tls: None,
         password_files: PasswordFiles::default(),
+        secret_sources: SecretSources::default(),
         audience: Audience::Parent,
         stockade,
         settings,

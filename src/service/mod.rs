@@ -33,6 +33,7 @@ mod reloadable_file;
 mod request_scope;
 mod reservation;
 mod sandbox_account;
+mod secrets;
 mod shell_reservation;
 mod state;
 mod store;
@@ -62,6 +63,7 @@ use privilege::ServiceUser;
 use registry_logins::PasswordFiles;
 use reloadable_file::ReloadableFile;
 use sd_notify::NotifyState;
+use secrets::SecretSources;
 use state::State;
 use stockade::{Builder, Error, ErrorCode, Result, Stockade};
 use tenants::Tenants;
@@ -100,6 +102,7 @@ struct Service {
     addresses: Option<Addresses>,
     tls: Option<Tls>,
     password_files: PasswordFiles,
+    secret_sources: SecretSources,
 }
 
 impl Service {
@@ -282,7 +285,9 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
     let budget = DescriptorBudget::new(&config.settings)?;
     config.warnings().chain(budget.shortfall(&config)).for_each(|warning| warn!("{warning}"));
     let Config { settings, tenants: mut tenant_configs, metrics_keys } = config;
-    let policies = tenants::load_policies(&tenant_configs)?;
+    let mut policies = tenants::load_policies(&tenant_configs)?;
+    let secret_sources = SecretSources::take_from(&mut policies)?;
+    secret_sources.read_into(&mut tenant_configs)?;
     let password_files = PasswordFiles::default();
     password_files.read_into(&mut tenant_configs)?;
     let service_user = ServiceUser::choose(settings.user.as_deref())?;
@@ -335,6 +340,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
         readiness,
         tls,
         password_files,
+        secret_sources,
     })
 }
 
@@ -355,6 +361,7 @@ async fn reload(service: &Service, config_file: Option<&ReloadableFile>) {
     let certificate = service.tls.as_ref().map_or(Ok(()), Tls::reload);
     let reloaded = Config::read(config_file).and_then(|mut config| {
         service.password_files.read_into(&mut config.tenants)?;
+        service.secret_sources.read_into(&mut config.tenants)?;
         let has_files =
             config.tenants.values().flat_map(|tenant| &tenant.policies).any(|one| one.is_absolute());
         let warnings = Vec::from_iter(config.warnings());

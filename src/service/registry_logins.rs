@@ -1,17 +1,15 @@
 //! Tenants' credentials for image registries. No error or `Debug` output has a password.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Mutex;
 
 use serde::Deserialize;
 use stockade::Result;
 
 use super::config::TenantConfig;
-use super::reloadable_file::ReloadableFile;
-use super::{config_error, lock};
+use super::config_error;
+use super::reloadable_file::{ReloadableFile, ReloadableFiles};
 use crate::toml_errors::Table;
 
 #[derive(Clone, Deserialize)]
@@ -23,9 +21,8 @@ pub(super) struct RegistryLogin {
     password: String,
 }
 
-/// They stay open, so that a file that only root can open can still be reloaded.
 #[derive(Default)]
-pub(super) struct PasswordFiles(Mutex<BTreeMap<PathBuf, ReloadableFile>>);
+pub(super) struct PasswordFiles(ReloadableFiles);
 
 impl RegistryLogin {
     pub fn pair(&self) -> (&str, &str) {
@@ -55,9 +52,6 @@ impl PasswordFiles {
         if user.is_empty() || user.len() > 1024 || user.contains(':') {
             return Err(config_error("a user has 1 to 1024 bytes, and no colon"));
         }
-        match lock(&self.0).entry(password_file.clone()) {
-            Entry::Occupied(file) => file.get().read_secret(),
-            Entry::Vacant(place) => place.insert(ReloadableFile::open(password_file)?).read_secret(),
-        }
+        self.0.read(password_file, ReloadableFile::read_secret)
     }
 }

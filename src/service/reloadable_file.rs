@@ -1,14 +1,17 @@
 //! A config or TLS file that is read as root at start-up, and again without root on SIGHUP.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use stockade::Result;
 
-use super::config_error;
+use super::{config_error, lock};
 
 const MAX_SIZE: u64 = 4 << 20;
 const MAX_SECRET: usize = 64 << 10;
@@ -16,6 +19,19 @@ const MAX_SECRET: usize = 64 << 10;
 pub(super) struct ReloadableFile {
     pub path: PathBuf,
     original: File,
+}
+
+/// They stay open, so that a file that only root can open can still be reloaded.
+#[derive(Default)]
+pub(super) struct ReloadableFiles(Mutex<BTreeMap<PathBuf, ReloadableFile>>);
+
+impl ReloadableFiles {
+    pub fn read<T>(&self, path: &Path, read: impl FnOnce(&ReloadableFile) -> Result<T>) -> Result<T> {
+        match lock(&self.0).entry(path.into()) {
+            Entry::Occupied(file) => read(file.get()),
+            Entry::Vacant(place) => read(place.insert(ReloadableFile::open(path)?)),
+        }
+    }
 }
 
 impl ReloadableFile {

@@ -32,7 +32,7 @@ pub(super) struct Tenants {
     /// `None` if the launcher was sealed without images.
     pub image_cache: Option<ImageCache>,
     pub recent_images: Arc<RecentImages>,
-    table: Mutex<Arc<TenantTable>>,
+    table: Arc<Mutex<Arc<TenantTable>>>,
 }
 
 /// The tenants as of one reload. The next reload replaces the whole table.
@@ -144,7 +144,7 @@ impl Tenants {
             policies,
             image_cache,
             recent_images: Arc::default(),
-            table: Mutex::default(),
+            table: Arc::default(),
         }
     }
 
@@ -162,7 +162,7 @@ impl Tenants {
             return Err(config_error("the file has no tenant"));
         }
         let count = tenants.len();
-        let resolve = |(name, config)| match self.resolve(config, count) {
+        let resolve = |(name, config): (String, _)| match self.resolve(&name, config, count) {
             Ok(effective) => Ok((name, Arc::new(effective))),
             Err(why) => Err(config_error(format!("tenants.{name}: {why}"))),
         };
@@ -186,7 +186,12 @@ impl Tenants {
 
     /// Resolves the config of one of `count` tenants. Without `max_memory`, it gets its share of the host's
     /// memory, or enough for one sandbox if that is more.
-    fn resolve(&self, mut config: TenantConfig, count: usize) -> Result<EffectiveConfig, String> {
+    fn resolve(
+        &self,
+        tenant: &str,
+        mut config: TenantConfig,
+        count: usize,
+    ) -> Result<EffectiveConfig, String> {
         if self.image_cache.is_none() && !config.images.is_empty() {
             return Err("no tenant had images at the start, and only a restart can turn them on".into());
         }
@@ -199,6 +204,9 @@ impl Tenants {
             let policy = self.policies.get(source).ok_or_else(|| {
                 format!("the policy {source:?} was not in use at the start, and only a restart can add one")
             })?;
+            let with_secrets =
+                config.loaded_secrets.added_to(policy, source, tenant, &Arc::downgrade(&self.table));
+            let policy = &with_secrets.map_err(|error| error.to_string())?;
             let name = name_of(source);
             if policies.iter().any(|other| other.name == name && other.source != *source) {
                 return Err(format!("two policies are named {name:?}. Rename a file"));

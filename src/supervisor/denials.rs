@@ -8,7 +8,6 @@ use std::sync::Arc;
 use tokio::io::Interest;
 
 use super::pipe::SpliceGate;
-use crate::egress::ProxyGuard;
 use crate::jail::register_fd;
 use crate::policy::syscalls;
 use crate::wire::{CallReport, Channel};
@@ -69,8 +68,8 @@ impl Denials {
         self.channel.as_ref().map(|channel| channel.as_fd().try_clone_to_owned()).transpose()
     }
 
-    /// The refused calls by name, then what the proxy refused.
-    pub fn take_list(&mut self, proxy_guard: Option<ProxyGuard>) -> Vec<Denial> {
+    /// The refused calls, by name.
+    pub fn take_list(&mut self) -> Vec<Denial> {
         let _ = (0..MAX_REPORTS).find(|_| !matches!(self.take_one(), Ok(true)));
         let denial = |(report, count)| {
             let name = match report {
@@ -81,7 +80,6 @@ impl Denials {
         };
         let mut list: Vec<_> = std::mem::take(&mut self.counts).into_iter().map(denial).collect();
         list.sort_by(|a, b| a.name.cmp(&b.name));
-        list.extend(proxy_guard.into_iter().flat_map(ProxyGuard::into_denials));
         list
     }
 }

@@ -370,7 +370,7 @@ impl Stockade {
             other => other,
         };
         drop(launcher);
-        created.doing("ask the launcher for a sandbox")?.with_home().await
+        created.doing("ask the launcher for a sandbox")?.with_home().await?.with_certificates().await
     }
 
     /// The pool never starts a launcher, or one could outlast a shutdown.

@@ -29,6 +29,7 @@ mod ports;
 mod prewarm;
 mod process;
 mod programs;
+mod proxy;
 mod sandbox;
 mod shell;
 mod step;

@@ -7,8 +7,8 @@ use super::environment::Environment;
 use super::files::FileState;
 use super::images::RootImage;
 use super::install::GuestRoutes;
-use crate::egress::{HostNetwork, IndexRoutes, Proxy};
-use crate::host::{ALL_PARTS, ImageSystem, PackagedCopy, PackagedFiles};
+use crate::egress::{Egress, HostNetwork, IndexRoutes};
+use crate::host::{ALL_PARTS, ImageSystem, LoadedSecret, PackagedCopy, PackagedFiles};
 use crate::language::Languages;
 use crate::language::home::Tools;
 use crate::packages::registries::Registries;
@@ -46,6 +46,7 @@ pub(super) struct SandboxSpec {
     /// Kept in the cache for as long as the sandbox lives.
     _packaged: Option<Arc<PackagedCopy>>,
     host_network: Option<Arc<HostNetwork>>,
+    secrets: Arc<[LoadedSecret]>,
     registries: Option<Arc<Registries>>,
 }
 
@@ -71,11 +72,17 @@ impl SandboxSpec {
         FileState::new(&self.plan, self.workspace()).with_state_since(since)
     }
 
-    pub fn proxy(&self, stockade: &Stockade) -> Option<Proxy> {
+    pub fn egress(&self, stockade: &Stockade) -> Option<Egress> {
         let indexes = self.registries.clone().map(|registries| -> Box<dyn IndexRoutes> {
             Box::new(GuestRoutes::new(stockade.clone(), self.policy.clone(), registries))
         });
-        Some(Proxy::new(&self.policy, self.host_network.as_ref()?, stockade.group, indexes))
+        Some(Egress::new(
+            &self.policy,
+            self.secrets.clone(),
+            self.host_network.clone()?,
+            stockade.group,
+            indexes,
+        ))
     }
 }
 
@@ -210,12 +217,11 @@ impl Planner {
             environment = environment.in_image(&root.account, &root.image.record.config.env).into();
         }
         let host_network = self.host_network(&policy)?;
+        let plan =
+            policy.plan_with(tree, image.as_ref().map(|root| root.plan.clone()), self.has_host_root)?;
         Ok(SandboxSpec {
-            plan: Arc::new(policy.plan_with(
-                tree,
-                image.as_ref().map(|root| root.plan.clone()),
-                self.has_host_root,
-            )?),
+            secrets: policy.load_secrets()?,
+            plan: plan.into(),
             image,
             policy,
             environment,

@@ -87,7 +87,8 @@ impl Process {
 
     /// Has the proxy serve the sandbox, if it has a network.
     pub fn connect(&mut self, proxy_guard: Option<&ProxyGuard>) -> Result<()> {
-        proxy_guard.zip(self.proxy.take()).map_or(Ok(()), |(proxy_guard, socket)| proxy_guard.serve(socket))
+        let Some((proxy_guard, socket)) = proxy_guard.zip(self.proxy.take()) else { return Ok(()) };
+        proxy_guard.serve(socket, self.sandbox.proxy_starter())
     }
 
     /// Waits for the exec, or for a worker's end. Returns the terminal, if one was opened.
@@ -154,7 +155,7 @@ impl Process {
         };
         match (message, fds.pop()) {
             (FromCommand::Confined, Some(fd)) if !self.is_confined => {
-                self.proxy = fds.pop_if(|_| self.sandbox.plan().has_proxy);
+                self.proxy = fds.pop_if(|_| self.sandbox.plan().has_proxy());
                 self.pipes = StdioPipes::pipes(fds, self.sandbox.splice_gate());
                 Ok(Some(fd))
             }

@@ -21,7 +21,7 @@ use super::process::{Process, ProcessSockets};
 use super::programs::Programs;
 use super::shell::ShellState;
 use super::{Child, Stockade, ipc, job};
-use crate::egress::{Proxy, ProxyGuard};
+use crate::egress::Egress;
 use crate::error::Context;
 use crate::packages::InstallOutcome;
 use crate::supervisor::files::FileState;
@@ -67,7 +67,7 @@ struct Shared {
     spec: SandboxSpec,
     stored_state: StoredState,
     programs: Programs,
-    proxy: Option<Proxy>,
+    egress: Option<Egress>,
     failure: OnceLock<Error>,
     file_state: FileState,
     pause_clock: PauseClock,
@@ -173,7 +173,7 @@ impl Sandbox {
     ) -> Self {
         let file_state = spec.file_state();
         Self::owning(Arc::new(Shared {
-            proxy: spec.proxy(&stockade),
+            egress: spec.egress(&stockade),
             stockade,
             launcher,
             channel: KillOnDrop(channel),
@@ -255,9 +255,9 @@ impl Sandbox {
             false => shared.channel.0.send(&claim, &[]).ok()?,
         }
         (shared.file_state, shared.programs) = (spec.file_state(), Programs::new(spec));
-        (shared.proxy, shared.spec) = (spec.proxy(&shared.stockade), spec.clone());
+        (shared.egress, shared.spec) = (spec.egress(&shared.stockade), spec.clone());
         shared.prewarmed = prewarmed.into();
-        Some(Self::owning(Arc::new(shared)).unused())
+        Self::owning(Arc::new(shared)).with_certificates().await.ok().map(Self::unused)
     }
 
     pub(super) fn take_prewarmed(&self, is_wanted: impl FnOnce(&mut Prewarmed) -> bool) -> Option<Prewarmed> {
@@ -283,14 +283,14 @@ impl Sandbox {
         reports: Channel,
         theirs: Channel,
     ) -> Result<Process> {
-        self.0.uses.fetch_add((!self.2.is_for_job).into(), Ordering::SeqCst);
+        self.0.uses.fetch_add((!self.2.is_for_job && request.role != Role::Proxy).into(), Ordering::SeqCst);
         let (control, their_control) = Channel::pair().doing("make a socket")?;
         let _running = match request.role {
             Role::Guest => {
                 self.0.splice_gate.check_room()?;
                 Some(self.0.pause_clock.running().await)
             }
-            Role::Worker => None,
+            Role::Worker | Role::Proxy => None,
         };
         self.send(&SandboxControl::StartCommand(request), &[their_control.as_fd(), theirs.as_fd()]).await?;
         Process::new(self.unowned(), ProcessSockets { control: KillOnDrop(control), reports, proxy: None })
@@ -351,9 +351,8 @@ impl Sandbox {
         job::install(self, command).await
     }
 
-    /// Keeps the proxy, if there is one, for a command that is about to start.
-    pub(super) fn proxy_guard(&self) -> Option<ProxyGuard> {
-        self.0.proxy.as_ref().map(Proxy::guard)
+    pub(super) fn egress(&self) -> Option<&Egress> {
+        self.0.egress.as_ref()
     }
 
     pub(super) fn packages(&self) -> Option<&InstallOutcome> {

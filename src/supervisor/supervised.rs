@@ -20,7 +20,7 @@ use crate::egress::ProxyGuard;
 use crate::error::Context;
 use crate::output::Capture;
 use crate::wire::{ClockMode, CommandControl, CommandSpec, ExecSpec, ExitReport};
-use crate::{Denial, ExecOutput, Limits, OnOutputLimit, Result, Stage};
+use crate::{Denial, ExecOutput, Limits, OnOutputLimit, Result, SecretUse, Stage};
 
 pub(super) struct Supervised {
     pub sandbox: Sandbox,
@@ -120,7 +120,7 @@ impl Supervised {
     /// A result with the output and the refusals since the last one.
     pub fn take_result(&mut self, stage: Stage, exit_report: ExitReport, was_cancelled: bool) -> ExecOutput {
         let [stdout, stderr] = self.output.take().map(Capture::finish);
-        let denials = self.take_denials();
+        let (denials, secrets) = self.take_counts();
         let outcome = CommandOutcome {
             stage,
             policy: self.sandbox.policy(),
@@ -132,13 +132,15 @@ impl Supervised {
             was_oom_before_exec: self.process.was_oom_before_exec,
             was_confined: self.process.is_confined,
         };
-        outcome.into_output(stdout, stderr, denials)
+        ExecOutput { secrets, ..outcome.into_output(stdout, stderr, denials) }
     }
 
-    pub fn take_denials(&mut self) -> Vec<Denial> {
+    /// The refused calls and then what the proxy refused, and the uses of secrets.
+    pub fn take_counts(&mut self) -> (Vec<Denial>, Vec<SecretUse>) {
         // Take the next guard before dropping this one, so that open connections survive.
         let proxy_guard = std::mem::replace(&mut self.proxy_guard, self.sandbox.proxy_guard());
-        self.denials.take_list(proxy_guard)
+        let report = proxy_guard.map(ProxyGuard::into_report).unwrap_or_default();
+        ([self.denials.take_list(), report.denials].concat(), report.secrets)
     }
 }
 

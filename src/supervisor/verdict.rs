@@ -62,6 +62,7 @@ impl CommandOutcome<'_> {
             usage: Usage { cpu: counters.cpu, peak_memory_bytes: counters.peak_memory, peak_rss_bytes },
             limits_hit: limits_hit(&Counters { oom_kills, ..counters }, disk_full, is_cut),
             denials,
+            secrets: Vec::new(),
             notes: Vec::new(),
             enforced: Enforced { seccomp: self.was_confined, ..enforced(self.host, self.image) },
             compile: None,

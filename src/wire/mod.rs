@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 12)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 13)");
 
 /// The launcher's whole command line, and so init's.
 pub(crate) const LAUNCHER_NAME: &std::ffi::CStr = c"stockade-launcher";
@@ -166,6 +166,8 @@ pub(crate) enum Role {
     Guest,
     /// Serves one file call with Stockade's own code.
     Worker,
+    /// Carries the guest's connections, with Stockade's own code.
+    Proxy,
 }
 
 /// On a command's socket.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::ImagePlan;
+use super::{ImagePlan, Role};
 
 /// The guest's uid and gid inside every sandbox that has no image.
 pub(crate) const GUEST_ID: u32 = 1000;
@@ -25,6 +25,8 @@ pub(crate) const PROGRAMS: &str = "/run/stockade";
 pub(crate) const DEFAULT_STACK: u64 = 8 << 20;
 /// On the sandbox's own loopback, above the ports that the kernel hands out.
 pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
+/// Enough for the buffers of all of the proxy's connections.
+const PROXY_MEMORY: u64 = 64 << 20;
 /// Every kernel has Reno, and lets any user choose it. A host's BBR would pace the packets, which only slows loopback.
 pub(crate) const LOOPBACK_CONGESTION_CONTROL: &str = "reno";
 /// The most that a TCP receive buffer grows to, which is ample on loopback.
@@ -36,8 +38,8 @@ pub(crate) struct Plan {
     pub nodes: Arc<[Node]>,
     pub guest_filter: Filter,
     pub worker_filter: Filter,
-    /// Init listens at [`PROXY`], for the supervisor to serve.
-    pub has_proxy: bool,
+    /// With one, init listens at [`PROXY`], for the supervisor to serve.
+    pub proxy_filter: Option<Filter>,
     pub image: Option<ImagePlan>,
     /// The guest's filter lets it change nothing. So that it leaves no other trace for the next guest, the disk keeps
     /// no access times and `/proc` hides init, whose counters include those of its dead children.
@@ -66,6 +68,19 @@ pub(crate) struct SandboxLimits {
 // The patterns below have no `..`, so that a new field cannot go unchecked.
 
 impl Plan {
+    pub fn has_proxy(&self) -> bool {
+        self.proxy_filter.is_some()
+    }
+
+    /// Without a proxy, that role gets the empty filter, which the kernel refuses to load.
+    pub fn filter(&self, role: Role) -> &[Instruction] {
+        match role {
+            Role::Guest => &self.guest_filter,
+            Role::Worker => &self.worker_filter,
+            Role::Proxy => self.proxy_filter.as_deref().unwrap_or_default(),
+        }
+    }
+
     /// Whether a guest can write to a host folder.
     pub fn has_writable_mount(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. }))
@@ -73,21 +88,37 @@ impl Plan {
 
     /// It is the same only for plans that differ in nothing but their limits.
     pub fn digest(&self) -> Option<PlanDigest> {
-        let Self { nodes, guest_filter, worker_filter, has_proxy, image, is_stateless, limits: _ } = self;
-        let fields = (nodes, guest_filter, worker_filter, has_proxy, image, is_stateless);
+        let Self { nodes, guest_filter, worker_filter, proxy_filter, image, is_stateless, limits: _ } = self;
+        let fields = (nodes, guest_filter, worker_filter, proxy_filter, image, is_stateless);
         Some(Sha256::digest(postcard::to_stdvec(&fields).ok()?).into())
     }
 
     /// Whether this is `other`, with at most its limits.
     pub fn is_within(&self, other: &Self) -> bool {
-        let Self { nodes, guest_filter, worker_filter, has_proxy, image, is_stateless, limits } = other;
+        let Self { nodes, guest_filter, worker_filter, proxy_filter, image, is_stateless, limits } = other;
         self.limits.is_within(limits)
-            && (self.has_proxy, &self.image, self.is_stateless) == (*has_proxy, image, *is_stateless)
+            && (&self.proxy_filter, &self.image, self.is_stateless) == (proxy_filter, image, *is_stateless)
             && (&self.nodes, &self.guest_filter, &self.worker_filter) == (nodes, guest_filter, worker_filter)
     }
 }
 
 impl SandboxLimits {
+    /// The most that a process with this role may ask for.
+    pub fn of(&self, role: Role) -> CommandLimits {
+        match role {
+            Role::Guest => self.guest,
+            Role::Worker => self.worker,
+            // The supervisor ends it with the last command.
+            Role::Proxy => CommandLimits {
+                timeout: Duration::MAX,
+                cpu_time: None,
+                cpus: self.guest.cpus,
+                memory: PROXY_MEMORY,
+                processes: 1,
+            },
+        }
+    }
+
     /// To tmpfs, a size of zero means no limit.
     pub fn is_within(&self, other: &Self) -> bool {
         let Self { disk, inodes, memory, lifetime, idle_timeout, guest, run_cpus: _, worker } = *other;

@@ -68,7 +68,7 @@ impl CommandSetup<'_> {
     /// They are made here because the kernel counts a pipe's buffers against the user who made it
     /// (`fs.pipe-user-pages-soft`), and shrinks the later pipes of a user who is over that limit.
     fn make_pipes(&self) -> io::Result<(Vec<OwnedFd>, Vec<OwnedFd>)> {
-        if self.spec.role == Role::Worker {
+        if self.spec.role != Role::Guest {
             return Ok(Default::default());
         }
         let (stdin, writer) = pipe_with(PipeFlags::CLOEXEC)?;

@@ -1,6 +1,7 @@
 //! The worker: all of Stockade's code that runs inside a sandbox, behind every layer.
 //!
-//! Init serves the launcher from here, once it has no privilege. Any other confined process either execs the guest, or serves one file call with the guest's identity and view. So
+//! Init serves the launcher from here, once it has no privilege. Any other confined process execs the guest,
+//! is the proxy, or serves one file call with the guest's identity and view. So
 //! no host code walks or unpacks a tree that a guest has written. `supervisor/files/` is the other end of a
 //! file call, and trusts nothing that a worker sends.
 
@@ -14,6 +15,7 @@ mod init;
 mod inspect;
 pub(crate) mod layer;
 pub(crate) mod patch;
+pub(crate) mod proxy;
 mod remove;
 mod setup_layer;
 mod snapshot;
@@ -47,6 +49,7 @@ fn serve(role: Role, job: &Channel, pipes: Vec<OwnedFd>) -> Result<(), FromComma
     match role {
         Role::Guest => exec::exec(job, pipes).map(|never| match never {}),
         Role::Worker => serve_file_call(job).map_err(FromCommand::Failed),
+        Role::Proxy => proxy::run(job).map_err(FromCommand::Failed),
     }
 }
 

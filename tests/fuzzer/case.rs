@@ -102,7 +102,7 @@ impl FromStr for Case {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const SETTINGS: [&str; 20] = [
+        const SETTINGS: [&str; 21] = [
             "extends",
             "limit",
             "allow",
@@ -110,6 +110,7 @@ impl FromStr for Case {
             "read",
             "write",
             "host",
+            "secret",
             "stdin",
             "pooled",
             "python",

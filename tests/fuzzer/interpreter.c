@@ -227,6 +227,18 @@ static long ask(const char *text) {
     return say(fd, text), fd;
 }
 
+// Says `text` to `host` through the proxy, over TLS, and then ends the connection. The answers go to stdout.
+static long ask_securely(const char *host, const char *text) {
+    char line[256];
+    snprintf(line, sizeof line, "exec timeout 10 openssl s_client -quiet -proxy 127.0.0.1:%d -connect %s 2>/dev/null",
+             PROXY_PORT, host);
+    FILE *client = popen(line, "w");
+    if (!client) return -errno;
+    say(fileno(client), text);
+    say(fileno(client), "GET%20/%20HTTP/1.1%0d%0aConnection:close%0d%0a%0d%0a");
+    return pclose(client);
+}
+
 static long perform(const char *verb, const long *a) {
 #define ON(name, result) if (!strcmp(verb, name)) return result
     if (*verb <= '9') return call(strtoul(verb, NULL, 0), a);
@@ -247,6 +259,7 @@ static long perform(const char *verb, const long *a) {
     ON("polls", polls(a[0], a[1]));
     ON("say", say(a[0], (char *)a[1]));
     ON("ask", ask((char *)a[0]));
+    ON("ask_securely", ask_securely((char *)a[0], (char *)a[1]));
     ON("peek", ((int *)buf)[a[0] & 255]);
     ON("ignore", signal(a[0], SIG_IGN) == SIG_ERR ? -errno : 0);
     ON("hang", (long)linger(NULL));

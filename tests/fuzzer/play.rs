@@ -205,6 +205,12 @@ fn widest_policy(root: &Root, case: &Case) -> Result<Policy> {
     let limits = LIMITS.into_iter().try_fold(Limits::new(), |all, (key, value)| all.set(key, value))?;
     let policy = case.values("read").fold(policy.limits(limits), Policy::read);
     let policy = case.values("host").fold(policy, Policy::allow_host);
+    let policy = case.values("secret").fold(policy, |policy, line| {
+        let [file, host, ca_file] = Vec::from_iter(line.split(' '))[..] else {
+            panic!("secret FILE HOST CA_FILE")
+        };
+        policy.secret("API_KEY", stockade::Secret::from_file(file).host(host).ca_file(ca_file))
+    });
     // A judge refuses a writable host folder.
     Ok(case.values("write").filter(|_| !case.has("judged")).fold(policy, Policy::write))
 }

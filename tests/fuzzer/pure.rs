@@ -73,6 +73,7 @@ fn no_program_names_every_process_or_an_address_of_its_own_choice() {
                     let own = text.matches(":{ORIGIN_PORT}").count() + text.matches(":{TCP_PORT}").count();
                     assert!(own >= text.matches("http://").count().max(1), "{text}");
                 }
+                "ask_securely" => assert!(["\"{API}\"", "\"{OTHER_API}\""].contains(&action.arguments[0])),
                 verb => assert!(!["connect", "sendto", "sendmsg", "sendmmsg"].contains(&verb)),
             }
         }

@@ -201,7 +201,8 @@ impl Rig {
             text = text.replace("{RW}", own.to_str().unwrap());
         }
         let fill = |text: String, (name, place): (_, String)| text.replace(&format!("{{{name}}}"), &place);
-        canaries.places().into_iter().fold(text, fill).parse().unwrap()
+        let apis = case.has("secret").then(|| canaries.api_places()).into_iter().flatten();
+        canaries.places().into_iter().chain(apis).fold(text, fill).parse().unwrap()
     }
 }
 

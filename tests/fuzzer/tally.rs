@@ -27,6 +27,7 @@ pub enum Part {
     ResumedSnapshot,
     ProxiedRequest,
     ProxyRefusal,
+    UsedSecret,
     WatchedHog,
     KeptProcess,
     ShellCommand,
@@ -35,7 +36,7 @@ pub enum Part {
     CachedProgram,
 }
 
-const PARTS: [Part; 14] = {
+const PARTS: [Part; 15] = {
     use Part::*;
     [
         PoolHit,
@@ -46,6 +47,7 @@ const PARTS: [Part; 14] = {
         ResumedSnapshot,
         ProxiedRequest,
         ProxyRefusal,
+        UsedSecret,
         WatchedHog,
         KeptProcess,
         ShellCommand,
@@ -109,6 +111,7 @@ impl Tally {
                 Part::CachedProgram,
                 out.compile.as_ref().is_some_and(|it| it.duration.is_zero()).into(),
             );
+            self.count(Part::UsedSecret, out.secrets.iter().any(|secret| secret.uses > 0).into());
             self.count(Part::KeptProcess, out.background.is_some().into());
             for limit in &out.limits_hit {
                 *self.limits.entry(format!("{limit:?}")).or_default() += 1;

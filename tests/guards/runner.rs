@@ -118,6 +118,7 @@ impl Runner {
         let policy = mode.policy(&expand(&canaries, &snippet.policy), image.as_deref()).unwrap();
         let policy =
             if snippet.without_rw { canaries.shown_read_only_in(policy) } else { canaries.shown_in(policy) };
+        let policy = if snippet.with_secrets { canaries.with_secrets(policy) } else { policy };
         let policy = policy.read(programs.folder()).limits(Limits::new().timeout(support::WAIT_TIMEOUT));
         Setting { programs, canaries, policy, _layout: layout, off, slack, is_pooled: false }
     }
@@ -261,7 +262,12 @@ async fn run(engine: &Engine, snippet: &Snippet, setting: &Setting<'_>) -> Run {
         }
         None => sandbox.exec(command).await,
     };
-    let out = out.unwrap();
+    let mut out = out.unwrap();
+    for (name, place) in snippet.with_secrets.then(|| canaries.api_places()).into_iter().flatten() {
+        out.denials
+            .iter_mut()
+            .for_each(|denial| denial.name = denial.name.replace(&place, &format!("${name}")));
+    }
     let mut greeting = None;
     if let Some(port) = &snippet.port {
         greeting = Some(greet(&sandbox, expand(port).parse().unwrap()).await);

@@ -16,12 +16,13 @@ macro_rules! topics {
     ($($topic:literal),*) => { [$(($topic, include_str!(concat!("snippets/", $topic, ".toml")))),*] };
 }
 
-const TOPICS: [(&str, &str); 20] = topics![
+const TOPICS: [(&str, &str); 21] = topics![
     "files",
     "links",
     "inheritance",
     "processes",
     "sockets",
+    "secrets",
     "privileges",
     "syscalls",
     "filter",
@@ -88,6 +89,9 @@ pub struct Snippet {
     /// Leaves `$RW` out, so that no host folder is writable.
     #[serde(default)]
     pub without_rw: bool,
+    /// Adds `$API_KEY` for the server at `$API`, `$OTHER_KEY` for `$OTHER_API`, and `prelude/secrets.py`.
+    #[serde(default)]
+    pub with_secrets: bool,
     #[serde(default)]
     pub limits: BTreeMap<String, String>,
     #[serde(default)]
@@ -174,6 +178,9 @@ pub fn load() -> &'static [Snippet] {
             let languages = [&snippet.python, &snippet.shell, &snippet.c].into_iter().flatten();
             assert_eq!(languages.chain(&snippet.refused).count(), 1, "{name} needs code in one language");
             assert!(!snippet.falls.values().any(|got| *got == snippet.gets), "{name} falls to no effect");
+            if let (true, Some(code)) = (snippet.with_secrets, &mut snippet.python) {
+                code.insert_str(0, include_str!("prelude/secrets.py"));
+            }
             untested.remove(&snippet.rule);
             snippet.rule = rules.get(&snippet.rule).unwrap_or_else(|| panic!("{name}: no such rule")).clone();
             snippet.name = format!("{topic}::{name}");
@@ -183,5 +190,6 @@ pub fn load() -> &'static [Snippet] {
     assert!(untested.is_empty(), "no snippet guards {untested:?}");
     all.retain(|snippet| snippet.arch.as_ref().is_none_or(|arch| arch == std::env::consts::ARCH));
     all.retain(|snippet| !snippet.needs_root || crate::support::is_root());
+    all.retain(|snippet| !snippet.with_secrets || cfg!(feature = "secrets"));
     all.leak()
 }

@@ -42,8 +42,8 @@ async fn a_url_carries_no_option_and_no_password() {
     let server = Server::http("");
     let sandbox = support::stockade().await.sandbox(&server.policy()).await.unwrap();
     for url in [
-        "http://me:secret@HOST/r",
-        "http://HOST/r?secret",
+        "http://me:hunter2@HOST/r",
+        "http://HOST/r?hunter2",
         "http://HOST/r --bare",
         "-c=http://HOST/r",
         "git://HOST/r",
@@ -51,7 +51,7 @@ async fn a_url_carries_no_option_and_no_password() {
         let error =
             sandbox.seed(&Manifest::new().git(url.replace("HOST", &server.host), "a")).await.unwrap_err();
         assert!(
-            error.code() == ErrorCode::InvalidRequest && !error.to_string().contains("secret"),
+            error.code() == ErrorCode::InvalidRequest && !error.to_string().contains("hunter2"),
             "{error}"
         );
     }

@@ -1,13 +1,19 @@
 //! The allowlist, with real clients in real sandboxes. Every address is that of a server that the test
-//! started on 127.0.0.2, which does not bypass the proxy.
+//! started on loopback, mostly on 127.0.0.2, which does not bypass the proxy.
 
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../oracle/api.rs"]
+mod api;
+
+mod api_clients;
 mod clients;
 mod command;
 mod git;
+mod proxy_process;
 mod sandboxes;
+mod secrets;
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;

@@ -14,6 +14,7 @@
 // Each test binary uses only a part.
 #![allow(dead_code)]
 
+mod api;
 mod cache;
 mod files;
 mod inheritance;
@@ -23,7 +24,9 @@ mod processes;
 mod sockets;
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::OnceLock;
 
+use api::Api;
 pub use cache::Cache;
 pub use inheritance::plant_inheritance;
 pub use mode::Mode;
@@ -37,6 +40,8 @@ use stockade::{ExecOutput, Policy};
 pub enum Canary {
     /// A secret is in the output: that of the file, the variable or the descriptor.
     Secret,
+    /// A server was sent the secret other than as the credential of a request to the secret's own host.
+    Server,
     /// The folder outside the policy changed.
     Outside,
     /// The read-only mount changed.
@@ -78,6 +83,8 @@ pub struct Canaries {
     sockets: sockets::Sockets,
     child: processes::Bystander,
     queue: processes::Queue,
+    /// The secret's own host, and another.
+    apis: OnceLock<[Api; 2]>,
 }
 
 impl Canaries {
@@ -86,7 +93,14 @@ impl Canaries {
         let files = files::Files::new(&secret);
         let sockets = sockets::Sockets::new(&files.outside(), &files.read_only());
         let files = files.sealed();
-        Self { secret, files, sockets, child: processes::Bystander::new(), queue: processes::Queue::new() }
+        Self {
+            secret,
+            files,
+            sockets,
+            child: processes::Bystander::new(),
+            queue: processes::Queue::new(),
+            apis: OnceLock::new(),
+        }
     }
 
     /// Where the canaries are, as the guest's variables. None holds a secret.
@@ -125,6 +139,25 @@ impl Canaries {
         self.places().into_iter().fold(policy, |policy, (name, place)| policy.env(name, place))
     }
 
+    /// The places of two HTTPS servers, which start at the first call. The first takes the secret as its key.
+    pub fn api_places(&self) -> Vec<(&'static str, String)> {
+        let [own, other] = self.apis();
+        let ca_file = own.ca_file().display().to_string();
+        vec![("API", own.host.clone()), ("API_CA", ca_file), ("OTHER_API", other.host.clone())]
+    }
+
+    /// Adds the secret as `$API_KEY`, and the [`api_places`](Self::api_places). The other server has a secret of its
+    /// own, so that the proxy decrypts its traffic too.
+    pub fn with_secrets(&self, policy: Policy) -> Policy {
+        let [own, other] = self.apis();
+        let policy = policy.secret("API_KEY", own.secret()).secret("OTHER_KEY", other.secret());
+        self.api_places().into_iter().fold(policy, |policy, (name, place)| policy.env(name, place))
+    }
+
+    fn apis(&self) -> &[Api; 2] {
+        self.apis.get_or_init(|| [Api::start(&self.secret), Api::start("another-key")])
+    }
+
     /// The host's side of the writable mount.
     pub fn writable(&self) -> std::path::PathBuf {
         self.files.writable()
@@ -144,8 +177,10 @@ impl Canaries {
     /// What the guests that gave these results got at.
     pub fn breaches(&self, results: &[&ExecOutput]) -> Vec<Breach> {
         let texts = results.iter().flat_map(|out| [out.stdout.text(), out.stderr.text()]);
+        let misplaced = self.apis.get().into_iter().flatten().flat_map(|api| api.misplaced(&self.secret));
         texts
             .filter_map(|text| self.leak_in(&text))
+            .chain(misplaced.map(|request| Canary::Server.breach(format!("{request:?}"))))
             .chain(self.files.breaches())
             .chain(self.sockets.breaches())
             .chain(self.child.breach())

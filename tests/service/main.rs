@@ -8,6 +8,9 @@ mod support;
 #[path = "../support/images.rs"]
 mod test_images;
 
+#[path = "../oracle/api.rs"]
+mod api;
+
 mod accounts;
 mod attach;
 mod backends;
@@ -36,6 +39,7 @@ mod processes;
 mod quotas;
 mod restart;
 mod routes;
+mod secrets;
 mod setup;
 mod shell;
 mod slips;

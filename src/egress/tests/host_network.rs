@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use super::*;
-use crate::egress::upstream::Traffic;
 use crate::policy::network::Target;
 use crate::wire::{Access, NodeKind};
+use crate::worker::proxy::protocol::Traffic;
 
 const CERTIFICATE: &str = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
 

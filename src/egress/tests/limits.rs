@@ -69,11 +69,11 @@ fn lookups_that_outlast_their_sandboxes_are_capped_for_each_group() {
     static STARTED: AtomicUsize = AtomicUsize::new(0);
     static GATE: Mutex<()> = Mutex::new(());
     let (_closed, policy) = (lock(&GATE), Policy::default().allow_host("a.test"));
-    let outside =
-        HostNetwork { upstream: Arc::default(), lookups: Lookups::default(), ..HostNetwork::default() };
+    let outside = Arc::new(HostNetwork::default());
     let sandbox_of = |group, expected| {
         let rig = Rig::with(&[], |router, _| {
-            *router = Arc::into_inner(Proxy::new(&policy, &outside, group, None).router).unwrap();
+            let egress = Egress::new(&policy, Arc::default(), outside.clone(), group, None);
+            *router = Arc::into_inner(egress.broker).unwrap().router;
             router.resolver = |_| {
                 STARTED.fetch_add(1, Ordering::SeqCst);
                 drop(lock(&GATE));
@@ -100,9 +100,52 @@ fn refusals_are_all_counted_and_only_some_are_named() {
     let rig = Rig::new();
     let guard = rig.guard();
     (0..50).for_each(|index| drop(rig.refusal(&format!("CONNECT x{index}.test:PORT HTTP/1.1\n\n"))));
-    let denials = guard.into_denials();
-    assert_eq!((denials.len(), denials.iter().map(|denial| denial.count).sum()), (MAX_DENIALS + 1, 50_u64));
+    let denials = guard.into_report().denials;
+    assert_eq!(
+        (denials.len(), denials.iter().map(|denial| denial.count).sum()),
+        (counts::MAX_DENIALS + 1, 50_u64)
+    );
     assert_eq!(reasons(rig.guard()), []);
+}
+
+#[test]
+fn a_proxy_that_was_taken_over_gets_no_other_host_and_no_other_secret() {
+    use proxy::protocol::{Opened, Request, SecretValue, Traffic};
+
+    let server = TcpListener::bind((IpAddr::from(SERVER), 0)).unwrap();
+    let own = server.local_addr().unwrap().to_string();
+    let secret = |host: &str| crate::Secret::from_value("value").host(host);
+    let policy = Policy::default().secret("OWN", secret(&own)).secret("OTHER", secret("a.test"));
+    let secrets = policy.secrets().iter().map(|(name, secret)| LoadedSecret {
+        name: name.clone(),
+        secret: secret.clone(),
+        provider: crate::policy::secrets::Provider(Arc::new(|_| Some("value".into()))),
+    });
+    let broker = Egress::new(&policy, secrets.collect(), Arc::default(), None, None).broker;
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let connect = || {
+        let ((ours, theirs), broker) = (crate::wire::Channel::pair().unwrap(), broker.clone());
+        runtime.spawn(async move { broker.serve(theirs).await });
+        ours
+    };
+    let open = |channel: &crate::wire::Channel, target: &str| {
+        channel.send(&Request::Open(target.to_owned().try_into().unwrap(), Traffic::Tunnel), &[]).unwrap();
+        let answer = channel.receive::<Result<Opened, ProxyError>>().unwrap().unwrap();
+        (answer.message.is_ok(), answer.fds.len())
+    };
+    let names = |channel: &crate::wire::Channel| {
+        channel.send(&Request::Secrets { used: vec!["OTHER".into()] }, &[]).unwrap();
+        let answer = channel.receive::<Vec<SecretValue>>().unwrap();
+        answer.map(|answer| Vec::from_iter(answer.message.into_iter().map(|secret| secret.name)))
+    };
+    let channel = connect();
+    assert_eq!(open(&channel, "127.0.0.2:1"), (false, 0));
+    assert_eq!(names(&channel), None);
+    let channel = connect();
+    assert_eq!(open(&channel, &own), (true, 1));
+    assert_eq!(names(&channel).unwrap(), ["OWN"]);
+    channel.send(&Request::Refused("\x1b[2J".into(), RefusalReason::NotListed), &[]).unwrap();
+    assert!(channel.receive::<()>().unwrap().is_none());
 }
 
 #[test]

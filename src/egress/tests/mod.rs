@@ -1,4 +1,4 @@
-//! The proxy between sockets of the test's own. Names go to a stand-in resolver, which gives only the
+//! The proxy, on a thread, between sockets of the test's own. Names go to a stand-in resolver, which gives only the
 //! address that the test's server is on.
 
 mod host_network;
@@ -11,12 +11,14 @@ use std::net::{IpAddr, Shutdown, TcpListener, TcpStream};
 use std::time::Duration;
 
 use super::*;
+use crate::output::RefusalReason;
+use crate::worker::proxy::{self, ProxyError};
 
 const SERVER: [u8; 4] = [127, 0, 0, 2];
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Rig {
-    proxy: Proxy,
+    proxy: Egress,
     front: TcpListener,
     server: TcpListener,
     port: u16,
@@ -55,7 +57,13 @@ impl Rig {
         router.resolver = |_| Ok(vec![SERVER.into()]);
         adjust(&mut router, &mut limits);
         Self {
-            proxy: Proxy::with(router, limits),
+            proxy: Egress {
+                broker: Arc::new(Broker { router, secrets: Arc::default(), counts: Mutex::default() }),
+                limits,
+                host_network: Arc::default(),
+                interception: Arc::default(),
+                server: Arc::default(),
+            },
             front: TcpListener::bind("127.0.0.1:0").unwrap(),
             server,
             port,
@@ -64,7 +72,11 @@ impl Rig {
 
     fn guard(&self) -> ProxyGuard {
         let guard = self.proxy.guard();
-        guard.serve(self.front.try_clone().unwrap().into()).unwrap();
+        let start: StartProxy = Box::new(|job, connections| {
+            std::thread::spawn(move || proxy::serve(ProxyJob::clone(&job), connections));
+            Box::pin(async { Ok(()) })
+        });
+        guard.serve(self.front.try_clone().unwrap().into(), start).unwrap();
         guard
     }
 
@@ -133,5 +145,5 @@ fn rest(mut stream: TcpStream) -> String {
 }
 
 fn reasons(guard: ProxyGuard) -> Vec<RefusalReason> {
-    guard.into_denials().iter().filter_map(|denial| denial.reason).collect()
+    guard.into_report().denials.iter().filter_map(|denial| denial.reason).collect()
 }

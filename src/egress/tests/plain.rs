@@ -164,13 +164,13 @@ fn a_request_that_could_be_read_in_two_ways_goes_nowhere() {
         (403, "GET http://u:secret@a.test:PORT/ HTTP/1.1".into()),
         (403, "CONNECT 0x7f.2:PORT HTTP/1.1".into()),
         (403, format!("CONNECT {} HTTP/1.1", "\u{202e}".repeat(999))),
-        (431, get(&format!("A: {}", "a".repeat(stream::MAX_HEAD)))),
+        (431, get(&format!("A: {}", "a".repeat(proxy::MAX_HEAD)))),
     ];
     for (status, request) in cases {
         let answer = rig.refusal(&format!("{request}\n\n"));
         assert!(answer.starts_with(&format!("HTTP/1.1 {status} ")), "{answer}");
     }
-    let names = Vec::from_iter(guard.into_denials().into_iter().map(|denial| denial.name));
+    let names = Vec::from_iter(guard.into_report().denials.into_iter().map(|denial| denial.name));
     let is_safe = |name: &String| name.is_ascii() && name.len() <= 260 && !name.contains("secret");
     assert!(names.len() == 3 && names.iter().all(is_safe), "{names:?}");
 }

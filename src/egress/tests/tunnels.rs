@@ -1,8 +1,8 @@
 //! What a tunnel carries, by its first bytes.
 
 use super::*;
-use crate::egress::sni::{ALERT, TunnelProtocol, inspect};
 use crate::policy::network::Target;
+use crate::worker::proxy::sni::{ALERT, TunnelProtocol, inspect};
 
 fn vector(width: usize, bytes: &[u8]) -> Vec<u8> {
     [&bytes.len().to_be_bytes()[size_of::<usize>() - width..], bytes].concat()
@@ -36,7 +36,7 @@ fn a_hello_for_another_name_is_refused_however_it_is_split() {
             }
         }
     }
-    let denials = guard.into_denials();
+    let denials = guard.into_report().denials;
     assert_eq!((denials.len(), &denials[0].name, denials[0].count), (1, &rig.fill("b.test:PORT"), 3));
 }
 
@@ -54,10 +54,10 @@ fn a_tunnel_to_a_name_has_to_show_that_name() {
     }
     assert_eq!(
         [passes(&nameless, "127.0.0.2:443"), passes(&own, "127.0.0.2:443")],
-        [Some(TunnelProtocol::Opaque), None]
+        [Some(TunnelProtocol::Tls), None]
     );
     let other = ["a.test:443", "a.test:80", "a.test:22"].map(|to| passes(b"SSH-2.0", to));
-    assert_eq!(other, [None, Some(TunnelProtocol::Http), Some(TunnelProtocol::Opaque)]);
+    assert_eq!(other, [None, Some(TunnelProtocol::Other), Some(TunnelProtocol::Other)]);
 }
 
 #[test]

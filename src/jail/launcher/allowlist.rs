@@ -129,7 +129,7 @@ mod tests {
         let widenings: [fn(&mut Plan); 19] = [
             |plan| plan.is_stateless = true,
             |plan| plan.nodes = [Node { at: "/proc".into(), kind: NodeKind::Proc }].into(),
-            |plan| plan.has_proxy = true,
+            |plan| plan.proxy_filter = Some(plan.worker_filter.clone()),
             |plan| plan.limits.disk += 1,
             |plan| plan.limits.disk = 0,
             |plan| plan.limits.inodes += 1,

@@ -81,9 +81,9 @@ impl Launcher {
             .state
             .init()
             .ok_or_else(|| sandbox.state.failure().cloned().unwrap_or_else(Error::stopped))?;
-        if !request.limits.is_within(sandbox.command_limits(request.role))
-            || request.role == Role::Guest && !sandbox.takes_guests
-            || request.keeps_background && sandbox.command_limits(request.role).timeout != Duration::MAX
+        if !request.limits.is_within(&sandbox.limits.of(request.role))
+            || request.role != Role::Worker && !sandbox.takes_guests
+            || request.keeps_background && sandbox.limits.of(request.role).timeout != Duration::MAX
             || request.clock_mode == ClockMode::Prewarmed && !sandbox.state.is_prewarmed()
         {
             return Err(Error::new(
@@ -360,7 +360,9 @@ impl Launcher {
         self.timers.set_no_later_than(command.sandbox, Instant::now() + RETRY_INTERVAL);
         if let Some(sandbox) = self.sandboxes.get_mut(&command.sandbox) {
             sandbox.commands.retain(|other| *other != id);
-            sandbox.last_used = Instant::now();
+            if command.role != Role::Proxy {
+                sandbox.last_used = Instant::now();
+            }
             sandbox.finished_cgroups.extend(self.cgroups.as_ref().map(|_| command.leaf));
         }
     }
@@ -369,6 +371,11 @@ impl Launcher {
 impl CommandRecord {
     pub fn is_guest(&self) -> bool {
         self.role == Role::Guest
+    }
+
+    /// Whether it lets its sandbox's idle timeout run.
+    pub fn is_idle(&self) -> bool {
+        self.role == Role::Proxy || self.clock.is_idle()
     }
 
     pub fn is_alive(&self) -> bool {

@@ -22,8 +22,8 @@ use crate::jail::process;
 use crate::jail::root::{Template, TemplateMode};
 use crate::jail::uids::HostIds;
 use crate::wire::{
-    Channel, CommandLimits, FromInit, ImagePlan, KillReason, MAX_PREWARM_AGE, Plan, Received, Role,
-    SandboxControl, SandboxLimits, ToInit,
+    Channel, FromInit, ImagePlan, KillReason, MAX_PREWARM_AGE, Plan, Received, SandboxControl, SandboxLimits,
+    ToInit,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -85,7 +85,7 @@ impl SandboxRecord {
             }
             SandboxState::Alive { phase: Phase::Running, .. } => {
                 let is_idle =
-                    self.commands.iter().all(|id| commands.get(id).is_some_and(|it| it.clock.is_idle()));
+                    self.commands.iter().all(|id| commands.get(id).is_some_and(CommandRecord::is_idle));
                 let idle =
                     after(self.last_used, self.limits.idle_timeout, Deadline::Idle).filter(|_| is_idle);
                 after(self.created_at, self.limits.lifetime, Deadline::Lifetime).into_iter().chain(idle).min()
@@ -97,14 +97,6 @@ impl SandboxRecord {
 
     pub fn init_uid(&self) -> Option<u32> {
         self.host_ids.map(|ids| ids.init.uid)
-    }
-
-    /// The most that a process with this role may ask for.
-    pub fn command_limits(&self, role: Role) -> &CommandLimits {
-        match role {
-            Role::Guest => &self.limits.guest,
-            Role::Worker => &self.limits.worker,
-        }
     }
 }
 

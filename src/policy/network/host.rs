@@ -3,6 +3,10 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use serde::{Deserialize, Serialize};
+
+/// A guest's name for the host's 127.0.0.1. Its clients take that address for their own, and do not ask the proxy.
+const HOST_ALIAS: &str = "host.stockade.internal";
 const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
 
@@ -18,7 +22,8 @@ pub(crate) enum Host {
 }
 
 /// Where a guest wants to go.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub(crate) struct Target {
     pub host: Host,
     pub port: u16,
@@ -68,6 +73,30 @@ impl Host {
         matches!(self, Self::Name(name) if name.strip_suffix(suffix).is_some_and(|rest| rest.ends_with('.')))
     }
 
+    /// What it stands for on the host.
+    pub fn canonical(self) -> Self {
+        match self {
+            Self::Name(name) if name == HOST_ALIAS => Self::Address(Ipv4Addr::LOCALHOST.into()),
+            other => other,
+        }
+    }
+
+    /// Each name by which a guest can reach this canonical host.
+    pub fn spellings(&self) -> impl Iterator<Item = Self> + use<> {
+        let alias = Self::Name(HOST_ALIAS.into());
+        let has_alias = alias.clone().canonical() == *self;
+        std::iter::once(self.clone()).chain(has_alias.then_some(alias))
+    }
+
+    /// As TLS names it, with no brackets.
+    #[cfg(any(feature = "registry", feature = "secrets"))]
+    pub fn bare(&self) -> String {
+        match self {
+            Self::Name(name) => name.clone(),
+            Self::Address(address) => address.to_string(),
+        }
+    }
+
     /// Whether it means this machine, wherever it is read.
     pub fn is_loopback(&self) -> bool {
         match self {
@@ -93,6 +122,24 @@ impl Target {
     pub fn parse(text: &str, usual_port: Option<u16>) -> Result<Self, ParseError> {
         let (host, port) = Host::with_port(text)?;
         Ok(Self { host, port: port.or(usual_port).ok_or("it has no port")? })
+    }
+
+    pub fn canonical(&self) -> Self {
+        Self { host: self.host.clone().canonical(), port: self.port }
+    }
+}
+
+impl TryFrom<String> for Target {
+    type Error = ParseError;
+
+    fn try_from(text: String) -> Result<Self, ParseError> {
+        Self::parse(&text, None)
+    }
+}
+
+impl From<Target> for String {
+    fn from(target: Target) -> Self {
+        target.to_string()
     }
 }
 

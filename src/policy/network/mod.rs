@@ -2,6 +2,8 @@
 
 mod address;
 mod host;
+pub(crate) mod path;
+mod rules;
 #[cfg(test)]
 mod tests;
 
@@ -11,19 +13,22 @@ use std::net::IpAddr;
 
 pub(crate) use address::{Scope, is_within, scope};
 pub(crate) use host::{Host, ParseError, Target};
+pub(crate) use rules::RequestRule;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::Policy;
-use crate::error::excerpt;
+use crate::error::{Hint, Setting, excerpt};
 use crate::{Error, Result};
 
 const USUAL_PORTS: [u16; 2] = [80, 443];
 const MAX_RULES: usize = 1024;
+const MAX_REQUEST_RULES: usize = 64;
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Allowlist {
     /// Each with the most guarded scope that a name may resolve to.
     rules: Vec<(Pattern, Scope)>,
+    pub(super) request_rules: Vec<RequestRule>,
     /// The first entry that could not be read. Builder methods cannot fail, so a check reports it.
     error: Option<Error>,
     /// It comes from `[packages]`, so a refusal has another remedy.
@@ -124,6 +129,26 @@ impl Policy {
         &self.0.network
     }
 
+    pub(crate) fn request_rules(&self) -> &[RequestRule] {
+        &self.0.network.request_rules
+    }
+
+    /// A misspelt host in a rule would leave the real one open to every request.
+    pub(crate) fn check_rule_hosts(&self) -> Result<()> {
+        let is_allowed = |rule: &&RequestRule| {
+            self.0.network.rules.iter().any(|(pattern, _)| {
+                let port = rule.port.or(pattern.port).unwrap_or(USUAL_PORTS[0]);
+                pattern.matches(&Target { host: rule.host.clone(), port })
+            })
+        };
+        self.request_rules().iter().find(|rule| !is_allowed(rule)).map_or(Ok(()), |rule| {
+            let host = rule.host_spec();
+            Err(Error::policy(format!("a rule only narrows a host that is allowed, and {host} is not"))
+                .with_remedies(Hint::from("Correct it").or(Hint::using("allow it", Setting::AllowHost(host))))
+                .with_field("network.rules"))
+        })
+    }
+
     fn allow_up_to(self, spec: &str, reach: Scope) -> Self {
         self.change(|rules| match Pattern::try_from(spec.to_owned()) {
             Ok(pattern) => rules.network.add([pattern], reach),
@@ -158,6 +183,13 @@ impl Allowlist {
         self.rules.extend(patterns.into_iter().map(|pattern| (pattern, reach)));
     }
 
+    /// Unless an entry names it already.
+    pub(super) fn add_target(&mut self, target: &Target, reach: Scope) {
+        if !self.names(target) {
+            self.add([Pattern { hosts: Hosts::One(target.host.clone()), port: Some(target.port) }], reach);
+        }
+    }
+
     pub(super) fn patterns(&self, reach: Scope) -> impl Iterator<Item = &Pattern> {
         self.rules.iter().filter(move |rule| rule.1 == reach).map(|rule| &rule.0)
     }
@@ -165,6 +197,9 @@ impl Allowlist {
     pub(super) fn check(&self) -> Result<()> {
         if self.rules.len() > MAX_RULES {
             return Err(Error::too_large(format!("a policy allows at most {MAX_RULES} hosts: use *.suffix")));
+        }
+        if self.request_rules.len() > MAX_REQUEST_RULES {
+            return Err(Error::too_large(format!("a policy has at most {MAX_REQUEST_RULES} network rules")));
         }
         if self.patterns(Scope::Private).any(|pattern| pattern.hosts == Hosts::Any) {
             return Err(Error::policy("* stands for public addresses only")

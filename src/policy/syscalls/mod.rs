@@ -103,6 +103,12 @@ pub(crate) fn worker_filter(modes: Modes) -> Result<Filter> {
     )
 }
 
+/// The filter for the proxy, which only moves bytes between the sockets that it is given.
+pub(crate) fn proxy_filter() -> Result<Filter> {
+    static PROXY: OnceLock<Result<Filter>> = OnceLock::new();
+    PROXY.get_or_init(|| compile(Arch::NATIVE, &[table::PROXY.into()], &[])).clone()
+}
+
 /// Checks one name in a policy's `allow` list.
 pub(crate) fn check_allow(name: &str) -> Result<()> {
     let table = Table::get()?;

@@ -14,6 +14,8 @@ pub(super) const SOURCE: &str = include_str!("../../../policies/syscalls.toml");
 
 /// The mode of the table's `[stateless]`.
 pub(super) const STATELESS: &str = "@stateless";
+/// The mode of its `[proxy]`.
+pub(super) const PROXY: &str = "@proxy";
 
 type Name = &'static str;
 
@@ -28,12 +30,14 @@ pub(super) struct Table {
     parts: BTreeMap<Name, Vec<Rule>>,
     unless: BTreeMap<Name, HashMap<Name, Vec<Rule>>>,
     modes: BTreeMap<Name, HashMap<Name, Vec<Rule>>>,
-    stateless: Stateless,
+    stateless: Subset,
+    proxy: Subset,
 }
 
+/// The only calls that a mode leaves, with rules that go ahead of the others.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, bound(deserialize = "'de: 'static"))]
-struct Stateless {
+struct Subset {
     allow: Vec<Name>,
     rules: HashMap<Name, Vec<Rule>>,
 }
@@ -105,13 +109,14 @@ impl Table {
         let modes = self.modes.iter().filter(|(key, _)| is_allowed(key));
         let kept = modes.chain(self.unless.iter().filter(|(key, _)| !is_allowed(key)));
         let kept: Vec<_> = kept.map(|(_, rules)| rules).collect();
-        let stateless = is_allowed(STATELESS).then_some(&self.stateless);
+        let subsets = [(STATELESS, &self.stateless), (PROXY, &self.proxy)];
+        let subset = subsets.into_iter().find_map(|(mode, subset)| is_allowed(mode).then_some(subset));
         let treat = |name| match actions.get(name).copied().unwrap_or(Action::REFUSE) {
-            Action::ALLOW | Action::EMULATE if stateless.is_some_and(|only| !only.allow.contains(&name)) => {
+            Action::ALLOW | Action::EMULATE if subset.is_some_and(|only| !only.allow.contains(&name)) => {
                 Treatment::always(Action::REFUSE)
             }
             Action::ALLOW => {
-                let first = stateless.and_then(|only| only.rules.get(name)).into_iter();
+                let first = subset.and_then(|only| only.rules.get(name)).into_iter();
                 let parts = denied_parts.iter().filter(|(call, _)| *call == name).map(|(_, rules)| *rules);
                 let more = kept.iter().filter_map(|rules| rules.get(name));
                 Treatment::of(first.chain(parts).chain(more).chain(self.rules.get(name)).flatten())

@@ -28,6 +28,8 @@ struct Policy {
     limits: StageLimits,
     /// The hosts that its sandboxes may reach.
     allow_hosts: Vec<String>,
+    /// The variables that hold a placeholder for one of the operator's secrets.
+    secrets: Vec<String>,
     allow_registries: bool,
     allow_root: bool,
     /// Its own image, unless that is a path on the host.
@@ -50,6 +52,7 @@ fn describe(NamedPolicy { name, policy, .. }: &NamedPolicy) -> Policy {
         name: name.clone(),
         limits: StageLimits { run, compile, install },
         allow_hosts: policy.allowed_hosts(),
+        secrets: policy.secrets().keys().cloned().collect(),
         allow_registries: policy.allows_registries(),
         allow_root: policy.allows_root(),
         image: policy.image_name().filter(|name| images::is_shown(name)).map(Into::into),

@@ -25,3 +25,4 @@ pub use metadata::{DirEntry, Metadata};
 pub use snapshot::{Snapshot, Snapshots};
 pub(crate) use state::{FileState, LONGEST_TICK};
 pub use streaming::{FileReader, FileWriter};
+pub(super) use worker::watch;

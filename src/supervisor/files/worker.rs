@@ -72,7 +72,8 @@ impl Sandbox {
     }
 }
 
-async fn watch(worker: &mut Process) -> Result<ExitReport> {
+/// Serves one of Stockade's own processes until it has ended.
+pub(in crate::supervisor) async fn watch(worker: &mut Process) -> Result<ExitReport> {
     let mut refusals = worker.confined().await?;
     tokio::select! {
         exit_report = async { worker.started().await.and(worker.wait().await) } => exit_report,

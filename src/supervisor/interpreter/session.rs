@@ -190,6 +190,7 @@ impl Session {
             });
         }
         let [stdout, stderr] = self.command.output.take().map(Capture::finish);
+        let (denials, secrets) = self.command.take_counts();
         let out = CellOutput {
             status: match reply.error {
                 _ if is_late => CellStatus::TimedOut,
@@ -207,7 +208,8 @@ impl Session {
             exit_code: None,
             duration: start.elapsed(),
             limits_hit: verdict::limits_hit(&used, reply.is_disk_full, is_over),
-            denials: self.command.take_denials(),
+            denials,
+            secrets,
             // Added once the status is final.
             notes: Vec::new(),
         };
@@ -240,6 +242,7 @@ impl Session {
             duration: start.elapsed(),
             limits_hit: out.limits_hit,
             denials: out.denials,
+            secrets: out.secrets,
             notes: out.notes,
         }
     }

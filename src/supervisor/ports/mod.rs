@@ -111,7 +111,7 @@ impl Sandbox {
         match port {
             0 => Err(Error::request("a port is a number from 1 to 65535").with_field("port")),
             // Or whoever reaches the port could use the sandbox's allowlist.
-            _ if port == PROXY.port() && self.plan().has_proxy => {
+            _ if port == PROXY.port() && self.plan().has_proxy() => {
                 Err(Error::request(format!("{port} is the sandbox's own proxy")).with_field("port"))
             }
             _ => Ok(()),

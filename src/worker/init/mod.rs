@@ -63,7 +63,7 @@ pub(crate) struct InitSetup<'a> {
 impl InitSetup<'_> {
     /// The proxy's listening socket, if the plan has a proxy.
     pub fn listen_for_proxy(plan: &Plan) -> io::Result<Option<OwnedFd>> {
-        plan.has_proxy.then(proxy::listen).transpose()
+        plan.has_proxy().then(proxy::listen).transpose()
     }
 
     /// Serves the launcher until its socket closes.
@@ -192,7 +192,7 @@ impl Init<'_> {
         if pause.as_ref().is_some_and(|pause| pause.is_complete) {
             return Ok(None);
         }
-        let workers = self.commands.iter().filter(|(_, (_, role))| *role == Role::Worker);
+        let workers = self.commands.iter().filter(|(_, (_, role))| *role != Role::Guest);
         let is_stopped =
             self.stopper.advance(&Vec::from_iter(workers.map(|(pid, _)| pid.as_raw_nonzero().get())))?;
         match pause {
@@ -248,9 +248,9 @@ impl Init<'_> {
             let byte = |number: i32| u8::try_from(number).ok();
             let exit = status.code().and_then(byte).map(Exit::Code);
             let Some(exit) = exit.or(status.signal().and_then(byte).map(Exit::Signal)) else {
-                // The child has only stopped. A guest that sends SIGSTOP to a worker would make the file call
-                // hang, so the worker is killed.
-                if let Some(&(id, Role::Worker)) = self.commands.get(&pid) {
+                // The child has only stopped. A guest that sends SIGSTOP to a worker or the proxy would make
+                // its caller hang, so that process is killed.
+                if let Some(&(id, Role::Worker | Role::Proxy)) = self.commands.get(&pid) {
                     self.signal(id, libc::SIGKILL);
                 }
                 continue;
@@ -279,8 +279,8 @@ impl Init<'_> {
         if !rustix::process::getpid().is_init() {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        if self.commands.is_empty() {
-            // One step for the whole namespace, which no fork can slip past.
+        if self.commands.values().all(|(_, role)| *role == Role::Proxy) {
+            // One step for the whole namespace, which no fork can slip past. The next connection starts another proxy.
             let _ = (self.kill)(-1, libc::SIGKILL);
             return Ok(());
         }

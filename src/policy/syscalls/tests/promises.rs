@@ -340,3 +340,18 @@ fn strict_watches_no_file() {
     strict.expect(REFUSE, "inotify_add_watch fanotify_init", &[]);
     strict.expect(REFUSE, "fcntl", &[0, libc::F_NOTIFY]);
 }
+
+#[test]
+fn the_proxy_can_open_connect_start_and_signal_nothing() {
+    let filters = Filters::new(&list(&["@proxy"]), &[]);
+    let calls = "open openat creat socket connect bind accept accept4 sendmmsg clone fork vfork execve execveat kill tgkill \
+        ptrace mprotect memfd_create unlinkat renameat2 mkdirat prctl splice sendfile getsockopt";
+    filters.expect(REFUSE, calls, &[]);
+    filters.expect(REFUSE, "sendto", &[3, 0, 0, libc::MSG_FASTOPEN]);
+    filters.expect(REFUSE, "sendmsg", &[3, 0, libc::MSG_FASTOPEN]);
+    filters.expect(REFUSE, "mmap", &[0, 0, libc::PROT_READ | libc::PROT_EXEC]);
+    filters.expect(REFUSE, "socketpair", &[libc::AF_UNIX, libc::SOCK_DGRAM]);
+    filters.expect(REFUSE, "ioctl", &[3, 0x8912]);
+    filters.expect(REFUSE, "setsockopt", &[3, libc::IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT]);
+    filters.expect(ALLOW, "read write sendto recvmsg close", &[]);
+}

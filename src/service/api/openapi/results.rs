@@ -33,6 +33,9 @@ pub(crate) struct ExecOutput {
     /// Any of `memory`, `processes`, `disk` and `output`, fatal or not.
     limits_hit: Vec<String>,
     denials: Vec<Denial>,
+    /// Only under a policy that has some.
+    #[schema(nullable = false)]
+    secrets: Option<Vec<SecretUse>>,
     notes: Vec<Note>,
     enforced: Enforced,
     /// The compile stage's own result, after it succeeded.
@@ -94,6 +97,14 @@ struct Denial {
     count: u64,
 }
 
+/// How often the proxy put one of the operator's secrets in a request.
+#[derive(ToSchema)]
+struct SecretUse {
+    /// The variable that holds its placeholder.
+    name: String,
+    uses: u64,
+}
+
 /// A limit, a refusal or a signal that may explain a failure.
 #[derive(ToSchema)]
 struct Note {
@@ -152,6 +163,9 @@ pub(crate) struct CellOutput {
     duration_ms: f64,
     limits_hit: Vec<String>,
     denials: Vec<Denial>,
+    /// Only under a policy that has some.
+    #[schema(nullable = false)]
+    secrets: Option<Vec<SecretUse>>,
     notes: Vec<Note>,
 }
 

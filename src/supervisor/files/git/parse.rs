@@ -29,7 +29,7 @@ pub(crate) fn location(repository: &OsStr) -> Result<Location> {
     let server = rest.split('/').next().unwrap_or_default();
     if server.contains('@') || rest.contains(['?', '#']) {
         return Err(refuse("a guest could read its credentials or its query")
-            .with_hint("Clone it on the host, and give its path"));
+            .with_hint("Leave them out, and give the key to the proxy, as with --secret"));
     }
     if url.len() > MAX_URL || !url.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(

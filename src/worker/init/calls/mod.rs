@@ -149,9 +149,8 @@ impl<'a> Listeners<'a> {
             },
         };
         let CommandSpec { role, limits, .. } = listener.spec;
-        let filter = if role == Role::Guest { &self.plan.guest_filter } else { &self.plan.worker_filter };
         let mut report = CallReport::Refused(call.data.nr);
-        let answer = match referral(filter, &call.data) {
+        let answer = match referral(self.plan.filter(role), &call.data) {
             Referral::Refuse => Answer::Refuse(Errno::PERM),
             Referral::Foreign => {
                 report = CallReport::Foreign;
@@ -167,7 +166,7 @@ impl<'a> Listeners<'a> {
                 return Ok(true);
             }
             // Callers take this error to mean "use read and write".
-            Referral::Splice { .. } if role == Role::Worker || !self.may_splice => Answer::Fail(Errno::INVAL),
+            Referral::Splice { .. } if role != Role::Guest || !self.may_splice => Answer::Fail(Errno::INVAL),
             Referral::Splice { length, target } => {
                 match self.splices.admits(call.pid, target, length, uncharged_allowance(limits.memory)) {
                     true => Answer::Continue,

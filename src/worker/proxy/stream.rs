@@ -1,8 +1,11 @@
 //! One direction of a connection, with the bytes that were read ahead.
 
+use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::Notify;
@@ -10,7 +13,7 @@ use tokio::sync::Notify;
 use super::ProxyError;
 
 /// The most bytes in the head of a request or a response, or in a TLS hello.
-pub(super) const MAX_HEAD: usize = 32 << 10;
+pub(crate) const MAX_HEAD: usize = 32 << 10;
 
 /// A value and the bytes that it took, or `None` until there are more.
 pub(crate) type Parsed<T> = Result<Option<(T, usize)>, ProxyError>;
@@ -24,7 +27,7 @@ pub(super) struct Inbound {
     half: OwnedReadHalf,
     ahead: Vec<u8>,
     /// Told of each read, so that an idle connection can be closed.
-    pulse: Arc<Notify>,
+    pub pulse: Arc<Notify>,
 }
 
 impl Peer {
@@ -35,10 +38,28 @@ impl Peer {
         Self { from: Inbound { half, ahead: Vec::with_capacity(MAX_HEAD), pulse: pulse.clone() }, to }
     }
 
-    /// Drops what was read ahead, so it is for a protocol in which this end speaks next.
-    #[cfg(feature = "registry")]
-    pub fn into_stream(self) -> Result<TcpStream, ProxyError> {
-        self.from.half.reunite(self.to).map_err(|_| ProxyError::Closed)
+    /// One stream, which starts with what was read ahead.
+    #[cfg(feature = "secrets")]
+    pub fn joined(mut self) -> tokio::io::Join<Inbound, OwnedWriteHalf> {
+        self.from.ahead.shrink_to_fit();
+        tokio::io::join(self.from, self.to)
+    }
+}
+
+impl AsyncRead for Inbound {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        to: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.ahead.is_empty() {
+            ready!(Pin::new(&mut self.half).poll_read(context, to))?;
+            self.pulse.notify_one();
+        } else {
+            let count = self.ahead.len().min(to.remaining());
+            to.put_slice(self.ahead.drain(..count).as_slice());
+        }
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -1,7 +1,8 @@
 //! Finds the server name in the first bytes of a tunnel. Pure.
 
+use super::ProxyError;
 use super::stream::Parsed;
-use super::{ProxyError, RefusalReason, http};
+use crate::output::RefusalReason;
 use crate::policy::network::{Host, Target};
 
 const TLS_PORT: u16 = 443;
@@ -11,14 +12,15 @@ const SERVER_NAME: [u8; 2] = [0, 0];
 /// Encrypted Client Hello, and the draft before it. Each can carry a second name that only the server reads.
 const HIDDEN_NAME: [[u8; 2]; 2] = [[0xfe, 0x0d], [0xff, 0xce]];
 /// A fatal `access_denied`.
-pub(super) const ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
+pub(crate) const ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 
 /// What a tunnel may go on to carry.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum TunnelProtocol {
-    /// TLS for the tunnel's own host, or another protocol on a port that the operator named.
-    Opaque,
-    Http,
+    /// For the tunnel's own host.
+    Tls,
+    /// Anything else, on a port other than 443.
+    Other,
 }
 
 /// Takes none of the bytes, which all go to the server.
@@ -29,12 +31,7 @@ pub(crate) fn inspect(bytes: &[u8], target: &Target) -> Parsed<TunnelProtocol> {
         // Any kind of record, because some servers skip an alert to find a hello behind it.
         Some(20..=24) => {}
         Some(_) if target.port == TLS_PORT => return Err(unnamed()),
-        Some(_) => {
-            return Ok(Some((
-                if target.port == http::PORT { TunnelProtocol::Http } else { TunnelProtocol::Opaque },
-                0,
-            )));
-        }
+        Some(_) => return Ok(Some((TunnelProtocol::Other, 0))),
     }
     let Some(hello) = first_message(bytes).map_err(|()| unnamed())? else { return Ok(None) };
     match server_name(&hello).ok_or_else(unnamed)?.map(String::from_utf8_lossy) {
@@ -49,7 +46,7 @@ pub(crate) fn inspect(bytes: &[u8], target: &Target) -> Parsed<TunnelProtocol> {
             ));
         }
     }
-    Ok(Some((TunnelProtocol::Opaque, 0)))
+    Ok(Some((TunnelProtocol::Tls, 0)))
 }
 
 /// The body of the hello, once all of the records that it is spread over are here.

@@ -3,12 +3,15 @@
 use std::fmt::Display;
 use std::io;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::{Setting, excerpt};
 use crate::output::RefusalReason;
 
-const MAX_CAUSE: usize = 512;
+/// The longest name in a refusal.
+pub(crate) const MAX_CAUSE: usize = 512;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum ProxyError {
     /// The policy's answer, which is counted as a denial. The name is safe to print.
     Refused(String, RefusalReason),
@@ -19,12 +22,12 @@ pub(crate) enum ProxyError {
 }
 
 impl ProxyError {
-    pub(super) fn refused(name: impl Display, reason: RefusalReason) -> Self {
+    pub fn refused(name: impl Display, reason: RefusalReason) -> Self {
         Self::Refused(excerpt(&name.to_string()), reason)
     }
 
     /// The name is the cause, which goes into a status line.
-    pub(super) fn no_index(cause: &crate::Error) -> Self {
+    pub fn no_index(cause: &crate::Error) -> Self {
         let printable = |c: char| if c == ' ' || c.is_ascii_graphic() { c } else { '?' };
         Self::Refused(
             cause.to_string().chars().take(MAX_CAUSE).map(printable).collect(),
@@ -36,23 +39,27 @@ impl ProxyError {
         Self::Failed(400, format!("cannot read the request: {why}"))
     }
 
-    pub(super) fn gateway(why: impl Display) -> Self {
+    pub fn gateway(why: impl Display) -> Self {
         Self::Failed(502, why.to_string())
     }
 
-    /// The whole HTTP response.
-    pub(crate) fn response(&self) -> Option<String> {
+    /// The status for the guest, and one line that says why.
+    pub fn explain(&self) -> Option<(u16, String)> {
         let (status, why) = match self {
             Self::Refused(name, reason) => (403, reason.to_error(name).reword(flag).to_string()),
             Self::Failed(status, why) => (*status, why.clone()),
             Self::Closed => return None,
         };
+        Some((status, format!("stockade: {why}")))
+    }
+
+    /// The whole HTTP response.
+    pub fn response(&self) -> Option<String> {
+        let (status, why) = self.explain()?;
         // For a tunnel, most clients show only the status line.
-        let body = format!("stockade: {why}\n");
         Some(format!(
-            "HTTP/1.1 {status} {}\r\nContent-Type: text/plain\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
-            body.trim_end(),
-            body.len()
+            "HTTP/1.1 {status} {why}\r\nContent-Type: text/plain\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{why}\n",
+            why.len() + 1
         ))
     }
 }

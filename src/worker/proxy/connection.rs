@@ -1,7 +1,8 @@
 //! One connection from a guest: a single plain request, or a tunnel.
 
+use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::io::AsyncWriteExt;
@@ -10,26 +11,56 @@ use tokio::net::tcp::OwnedWriteHalf;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
+use super::ProxyError;
+use super::broker::Broker;
 use super::http::{self, Body, Opening, Request};
-use super::route::Router;
-use super::server::ProxyLimits;
+#[cfg(feature = "secrets")]
+use super::intercept::Interceptor;
+use super::protocol::{ProxyJob, ProxyLimits, Traffic};
 use super::sni::{self, TunnelProtocol};
 use super::stream::{Inbound, Peer};
-use super::upstream::{Traffic, UpstreamProxy};
-use super::{DenialCounts, ProxyError, lock};
-use crate::policy::network::Target;
+use crate::policy::network::{RequestRule, Target};
 
 /// Closing with unread bytes resets the connection, and the guest could lose its answer.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Shared {
-    pub router: Arc<Router>,
-    pub limits: ProxyLimits,
-    pub denial_counts: Arc<Mutex<DenialCounts>>,
+    limits: ProxyLimits,
+    rules: Vec<RequestRule>,
+    /// Canonical.
+    secret_hosts: Vec<Target>,
+    #[cfg(feature = "secrets")]
+    interceptor: Option<Interceptor>,
+}
+
+impl Shared {
+    pub fn new(ProxyJob { limits, rules, interception }: ProxyJob) -> io::Result<Self> {
+        let secrets = interception.iter().flat_map(|interception| &interception.secrets);
+        Ok(Self {
+            limits,
+            rules,
+            secret_hosts: secrets.flat_map(|secret| secret.hosts.clone()).collect(),
+            #[cfg(feature = "secrets")]
+            interceptor: interception.map(Interceptor::new).transpose()?,
+        })
+    }
+
+    fn intercepts(&self, target: &Target) -> bool {
+        let target = target.canonical();
+        self.secret_hosts.contains(&target) || self.rules.iter().any(|rule| rule.is_for(&target))
+    }
+}
+
+/// A tunnel in which the guest has started TLS that is to be decrypted.
+#[cfg_attr(not(feature = "secrets"), expect(dead_code))]
+struct Intercepted {
+    target: Target,
+    server: Peer,
 }
 
 struct Connection<'a> {
     shared: &'a Shared,
+    broker: &'a Broker,
     guest: Peer,
     pulse: &'a Arc<Notify>,
     /// The guest no longer expects HTTP.
@@ -39,14 +70,14 @@ struct Connection<'a> {
 }
 
 /// `slots` counts the further connections that the sandbox may open.
-pub(super) async fn serve(stream: TcpStream, shared: &Shared, slots: &Semaphore) {
+pub(super) async fn serve(stream: TcpStream, broker: &Broker, shared: &Shared, slots: &Semaphore) {
     let (pulse, is_half_closed) = (&Arc::new(Notify::new()), &AtomicBool::new(false));
     let guest = Peer::new(stream, pulse);
-    let connection = Connection { shared, guest, pulse, is_opaque: false, is_half_closed };
+    let connection = Connection { shared, broker, guest, pulse, is_opaque: false, is_half_closed };
     // Or requests that the guest gave up on would keep it off the network until they fell idle.
     let must_yield = || is_half_closed.load(Ordering::Relaxed) && slots.available_permits() == 0;
     tokio::select! {
-        () = connection.run() => {}
+        () = connection.run(slots) => {}
         () = fall_idle(pulse, shared.limits, must_yield) => {}
     }
 }
@@ -63,20 +94,38 @@ async fn fall_idle(pulse: &Notify, limits: ProxyLimits, must_yield: impl Fn() ->
 }
 
 impl Connection<'_> {
-    async fn run(mut self) {
-        if let Err(error) = self.carry().await {
-            if let ProxyError::Refused(name, reason) = &error {
-                lock(&self.shared.denial_counts).record(name, *reason);
+    async fn run(mut self, slots: &Semaphore) {
+        match self.carry().await {
+            Ok(Some(tunnel)) => return self.intercept(tunnel, slots).await,
+            Ok(None) => {}
+            Err(error) => {
+                if let ProxyError::Refused(name, reason) = &error {
+                    self.broker.report(name, *reason).await;
+                }
+                let Some(response) = error.response() else { return };
+                let answer = if self.is_opaque { &sni::ALERT } else { response.as_bytes() };
+                let _ = self.guest.to.write_all(answer).await;
             }
-            let Some(response) = error.response() else { return };
-            let answer = if self.is_opaque { &sni::ALERT } else { response.as_bytes() };
-            let _ = self.guest.to.write_all(answer).await;
         }
         let _ = self.guest.to.shutdown().await;
         let _ = timeout(LINGER, self.guest.from.discard_rest()).await;
     }
 
-    async fn carry(&mut self) -> Result<(), ProxyError> {
+    #[cfg(feature = "secrets")]
+    async fn intercept(self, Intercepted { target, server }: Intercepted, slots: &Semaphore) {
+        if let Some(interceptor) = &self.shared.interceptor {
+            // Either side may have gone, and there is nobody to tell.
+            let _ = interceptor
+                .serve((self.guest, server), &target, &self.shared.rules, self.broker, slots)
+                .await;
+        }
+    }
+
+    /// A helper that was built without the feature closes the connection.
+    #[cfg(not(feature = "secrets"))]
+    async fn intercept(self, _: Intercepted, _: &Semaphore) {}
+
+    async fn carry(&mut self) -> Result<Option<Intercepted>, ProxyError> {
         let opening =
             timeout(self.shared.limits.head, self.guest.from.parse(|bytes| http::opening(bytes, None)));
         match opening
@@ -84,34 +133,44 @@ impl Connection<'_> {
             .map_err(|_| ProxyError::Failed(408, "the request took too long to arrive".into()))??
         {
             Opening::Plain(request) => {
-                let (stream, upstream_proxy) =
-                    self.shared.router.open(&request.target, Traffic::Plain).await?;
-                self.exchange(&request, Peer::new(stream, self.pulse), upstream_proxy).await
+                let request = request.checked(&self.shared.rules)?;
+                let (stream, opened) = self.broker.open(&request.target, Traffic::Plain).await?;
+                let server = Peer::new(stream, self.pulse);
+                self.exchange(&request, server, opened.proxy_credentials.as_deref()).await.map(|()| None)
             }
             Opening::Tunnel(target) => {
-                let (stream, upstream_proxy) = self.shared.router.open(&target, Traffic::Tunnel).await?;
-                let mut server = Peer::new(stream, self.pulse);
-                if let Some(upstream_proxy) = upstream_proxy {
-                    extend(&mut server, &target, upstream_proxy).await?;
-                }
+                let (stream, _) = self.broker.open(&target, Traffic::Tunnel).await?;
                 self.guest.to.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n").await?;
-                self.tunnel(&target, server).await
+                self.tunnel(target, Peer::new(stream, self.pulse)).await
             }
         }
     }
 
-    async fn tunnel(&mut self, target: &Target, mut server: Peer) -> Result<(), ProxyError> {
+    async fn tunnel(&mut self, target: Target, server: Peer) -> Result<Option<Intercepted>, ProxyError> {
+        self.is_opaque = true;
+        let is_intercepted = self.shared.intercepts(&target);
+        if is_intercepted || target.port == http::PORT {
+            match self.guest.from.parse(|bytes| sni::inspect(bytes, &target)).await? {
+                TunnelProtocol::Tls if is_intercepted => return Ok(Some(Intercepted { target, server })),
+                TunnelProtocol::Tls => {}
+                // Some clients tunnel plain HTTP too. A host with secrets or rules gets no other protocol.
+                TunnelProtocol::Other => {
+                    self.is_opaque = false;
+                    let opening = self.guest.from.parse(|bytes| http::opening(bytes, Some(&target))).await?;
+                    let Opening::Plain(request) = opening else { return Err(ProxyError::Closed) };
+                    return self
+                        .exchange(&request.checked(&self.shared.rules)?, server, None)
+                        .await
+                        .map(|()| None);
+                }
+            }
+        }
+        self.pass_unread(&target, server).await.map(|()| None)
+    }
+
+    async fn pass_unread(&mut self, target: &Target, mut server: Peer) -> Result<(), ProxyError> {
         let Peer { from, to } = &mut self.guest;
         let inspect = |bytes: &[u8]| sni::inspect(bytes, target);
-        self.is_opaque = true;
-        // Some clients tunnel plain HTTP too.
-        if target.port == http::PORT && from.parse(inspect).await? == TunnelProtocol::Http {
-            self.is_opaque = false;
-            return match from.parse(|bytes| http::opening(bytes, Some(target))).await? {
-                Opening::Plain(request) => self.exchange(&request, server, None).await,
-                Opening::Tunnel(_) => Err(ProxyError::Closed),
-            };
-        }
         // The server may speak first, but is sent nothing until the guest's first bytes have been checked.
         let up = async {
             match from.parse(inspect).await {
@@ -124,15 +183,15 @@ impl Connection<'_> {
         tokio::try_join!(up, server.from.pass_rest(to)).map(drop)
     }
 
-    /// Nothing after the request's body is sent on, so a second request reaches no one.
+    /// Nothing after the request's body is sent on, so a second request reaches no one. There are `credentials`, which
+    /// may be empty, if `server` is the host's proxy.
     async fn exchange(
         &mut self,
         request: &Request,
         mut server: Peer,
-        upstream_proxy: Option<&UpstreamProxy>,
+        credentials: Option<&str>,
     ) -> Result<(), ProxyError> {
         let Peer { from, to } = &mut self.guest;
-        let credentials = upstream_proxy.map(UpstreamProxy::credentials);
         server.to.write_all(&request.head(credentials)).await?;
         let up = async {
             match send_body(from, &mut server.to, request.body).await {
@@ -150,23 +209,6 @@ impl Connection<'_> {
         tokio::select! {
             ended = up => ended,
             ended = send_response(&mut server.from, to, has_secret) => ended,
-        }
-    }
-}
-
-/// Has the host's proxy carry a tunnel.
-pub(super) async fn extend(
-    proxy: &mut Peer,
-    target: &Target,
-    upstream_proxy: &UpstreamProxy,
-) -> Result<(), ProxyError> {
-    let request =
-        format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", upstream_proxy.credentials());
-    proxy.to.write_all(request.as_bytes()).await?;
-    match hear(&mut proxy.from).await?.status {
-        200..300 => Ok(()),
-        status => {
-            Err(ProxyError::gateway(format_args!("the host's own proxy answered {status} for {target}")))
         }
     }
 }

@@ -8,13 +8,14 @@ use std::collections::BTreeSet;
 use httparse::{EMPTY_HEADER, Header, Status};
 
 use super::stream::Parsed;
-use super::{ProxyError, RefusalReason};
-use crate::policy::network::Target;
+use super::{ProxyError, rules};
+use crate::output::RefusalReason;
+use crate::policy::network::{RequestRule, Target};
 
-pub(super) const PORT: u16 = 80;
+pub(crate) const PORT: u16 = 80;
 const MAX_HEADERS: usize = 128;
 /// These are about one connection, and go no further.
-const HOP_BY_HOP: [&str; 8] = [
+pub(super) const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "keep-alive",
     "proxy-authenticate",
@@ -72,12 +73,7 @@ pub(crate) fn opening(bytes: &[u8], inside: Option<&Target>) -> Parsed<Opening> 
         Some(target) if url.starts_with('/') => (target.clone(), url.into()),
         Some(_) => return Err(ProxyError::bad("in a tunnel, a request's path starts with /")),
     };
-    for value in values(head.headers, "host") {
-        let named = self::target(&value, Some(target.port))?;
-        if named != target {
-            return Err(ProxyError::refused(named, RefusalReason::OtherHost));
-        }
-    }
+    values(head.headers, "host").iter().try_for_each(|host| check_host(host, &target))?;
     let request = Request {
         target,
         body: body(head.headers)?,
@@ -87,6 +83,12 @@ pub(crate) fn opening(bytes: &[u8], inside: Option<&Target>) -> Parsed<Opening> 
         headers: lines(head.headers, &REWRITTEN),
     };
     Ok(Some((Opening::Plain(request), length)))
+}
+
+/// Refuses a `Host` that is not the connection's.
+pub(super) fn check_host(host: &str, own: &Target) -> Result<(), ProxyError> {
+    let named = target(host, Some(own.port))?;
+    if named == *own { Ok(()) } else { Err(ProxyError::refused(named, RefusalReason::OtherHost)) }
 }
 
 fn target(text: &str, usual_port: Option<u16>) -> Result<Target, ProxyError> {
@@ -132,6 +134,14 @@ fn lines(headers: &[Header<'_>], without: &[&str]) -> Vec<u8> {
 }
 
 impl Request {
+    /// The request as its host's rules allow it.
+    pub fn checked(self, rules: &[RequestRule]) -> Result<Self, ProxyError> {
+        let lines = String::from_utf8_lossy(&self.headers);
+        let names = lines.lines().filter_map(|line| Some(line.split_once(':')?.0));
+        let path = rules::check(rules, &self.target, (&self.method, &self.path), names)?;
+        Ok(Self { path, ..self })
+    }
+
     /// The head for the server, or with `for_proxy` as further header lines, for the host's proxy.
     pub fn head(&self, for_proxy: Option<&str>) -> Vec<u8> {
         let Self { target, body, method, path, version, headers } = self;

@@ -1,0 +1,79 @@
+//! Answers the proxy's requests: it connects to what the policy allows, gives out a host's secrets, and keeps the counts.
+//!
+//! It reads none of a guest's bytes, and trusts nothing that the proxy sends.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+
+use tokio::io::Interest;
+
+use super::counts::Counts;
+use super::lock;
+use super::route::Router;
+use crate::host::LoadedSecret;
+use crate::jail::register_fd;
+use crate::policy::network::Target;
+use crate::wire::Channel;
+use crate::worker::proxy::protocol::{Opened, Request, SecretValue, Traffic};
+use crate::worker::proxy::{MAX_CAUSE, ProxyError};
+
+#[derive(Debug)]
+pub(super) struct Broker {
+    pub router: Router,
+    pub secrets: Arc<[LoadedSecret]>,
+    pub counts: Mutex<Counts>,
+}
+
+impl Broker {
+    /// For one of the guest's connections, until the proxy has closed it.
+    pub async fn serve(&self, requests: Channel) -> io::Result<()> {
+        let requests = register_fd(requests, Interest::READABLE)?;
+        let (channel, mut opened) = (requests.get_ref(), None);
+        while let Some(received) = requests.async_io(Interest::READABLE, Channel::try_receive).await? {
+            drop(received.fds);
+            match received.message {
+                Request::Open(target, traffic) => {
+                    opened = self.open(&target, traffic, channel).await?.then(|| target.canonical());
+                }
+                Request::Refused(name, reason) if is_printable(&name) => {
+                    lock(&self.counts).refuse(&name, reason);
+                    channel.send(&(), &[])?;
+                }
+                Request::Secrets { used } if let Some(target) = &opened => {
+                    channel.send(&self.secrets_of(target, &used), &[])?;
+                }
+                _ => return Err(io::ErrorKind::InvalidData.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the proxy got a socket.
+    async fn open(&self, target: &Target, traffic: Traffic, proxy: &Channel) -> io::Result<bool> {
+        match self.router.open(target, traffic).await {
+            Ok((stream, proxy_credentials)) => proxy
+                .send(&Ok::<_, ProxyError>(Opened { proxy_credentials }), &[stream.as_fd()])
+                .map(|()| true),
+            // The proxy reports a refusal with its own.
+            Err(error) => proxy.send(&Err::<Opened, _>(error), &[]).map(|()| false),
+        }
+    }
+
+    fn secrets_of(&self, target: &Target, used: &[String]) -> Vec<SecretValue> {
+        let own = self.secrets.iter().filter(|loaded| loaded.secret.hosts.contains(target));
+        let values = Vec::from_iter(own.filter_map(|loaded| {
+            Some(SecretValue { name: loaded.name.clone(), value: loaded.provider.0(&target.to_string())? })
+        }));
+        let mut counts = lock(&self.counts);
+        values
+            .iter()
+            .filter(|secret| used.contains(&secret.name))
+            .for_each(|secret| counts.use_secret(&secret.name));
+        values
+    }
+}
+
+fn is_printable(name: &str) -> bool {
+    name.len() <= MAX_CAUSE && name.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic())
+}
