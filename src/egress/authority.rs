@@ -19,7 +19,7 @@ use crate::error::Context;
 use crate::host::LoadedSecret;
 use crate::policy::network::Host;
 use crate::worker::proxy::protocol::{Der, Interception, SecretScope};
-use crate::{Policy, Result};
+use crate::{Manifest, Policy, Result};
 
 /// The authorities that the host trusts: the system's, and those that its variables name.
 pub(super) fn host_roots() -> Vec<Der> {
@@ -35,20 +35,21 @@ pub(super) fn host_roots() -> Vec<Der> {
     std::collections::BTreeSet::from_iter(roots).into_iter().collect()
 }
 
-/// What the proxy needs, and the files for the guest by their paths.
+/// What the proxy needs, and the files for the guest.
 pub(super) fn issue(
     policy: &Policy,
     secrets: &[LoadedSecret],
     roots: Arc<Vec<Der>>,
-) -> Result<(Interception, Vec<(&'static str, Vec<u8>)>)> {
+) -> Result<(Interception, Manifest)> {
     let hosts = secrets.iter().flat_map(|loaded| &loaded.secret.hosts).map(|target| &target.host);
     let hosts = hosts.chain(policy.request_rules().iter().map(|rule| &rule.host)).flat_map(Host::spellings);
     let names = std::collections::BTreeSet::from_iter(hosts.map(|host| host.bare()));
     let (authority, certificate, key) =
         sign(names.into_iter().collect()).doing("make the sandbox's certificate")?;
     let trusted = Vec::from_iter([&authority].into_iter().chain(roots.iter()));
-    let files =
-        vec![(BUNDLE, pem(&trusted)), (JAVA_STORE, java_key_store(&trusted).doing("make a key store")?)];
+    let files = Manifest::new()
+        .file(BUNDLE, pem(&trusted))
+        .file(JAVA_STORE, java_key_store(&trusted).doing("make a key store")?);
     let scope = |LoadedSecret { name, secret, .. }: &LoadedSecret| SecretScope {
         name: name.clone(),
         hosts: secret.hosts.clone(),

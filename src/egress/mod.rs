@@ -117,10 +117,9 @@ impl Egress {
         }
     }
 
-    /// Makes the sandbox's certificate authority. Returns the files that its programs need in order to trust that, by
-    /// their paths.
+    /// Makes the sandbox's certificate authority. Returns the files that its programs need in order to trust that.
     #[cfg(feature = "secrets")]
-    pub fn issue_certificates(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    pub fn issue_certificates(&self) -> Result<crate::Manifest> {
         let Broker { router, secrets, .. } = &*self.broker;
         let (interception, files) =
             authority::issue(&router.policy, secrets, self.host_network.roots().clone())?;

@@ -75,7 +75,8 @@ pub(crate) enum SecretSource {
 
 /// Gives the value for a `HOST:PORT` at each request. `None` means that it has been withdrawn.
 #[derive(Clone)]
-pub(crate) struct Provider(pub Arc<dyn Fn(&str) -> Option<String> + Send + Sync>);
+pub(crate) struct Provider(pub Arc<ValueForHost>);
+type ValueForHost = dyn Fn(&str) -> Option<String> + Send + Sync;
 
 impl fmt::Debug for Provider {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

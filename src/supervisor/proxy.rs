@@ -19,11 +19,7 @@ impl Sandbox {
         Box::pin(async {
             #[cfg(feature = "secrets")]
             if let Some(egress) = self.egress().filter(|_| self.policy().intercepts_tls()) {
-                let files = egress.issue_certificates()?.into_iter();
-                self.seed(
-                    &files.fold(crate::Manifest::new(), |all, (path, content)| all.file(path, content)),
-                )
-                .await?;
+                self.seed(&egress.issue_certificates()?).await?;
             }
             Ok(self)
         })

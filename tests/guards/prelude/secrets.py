@@ -50,5 +50,3 @@ def proxy_pid():
     send(request("GET /", BEARER))
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
     return max(pid for pid in pids if pid != os.getpid() and status("PPid", pid) == str(INIT))
-
-
