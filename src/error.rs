@@ -96,6 +96,8 @@ pub enum ErrorCode {
     Unauthorized,
     /// The service is shutting down or is not ready, or an image's registry cannot be used now.
     Unavailable,
+    /// The host has changed a file that held-back changes would replace, so none was applied.
+    Conflict,
 }
 
 /// One of the layers that confine a guest.

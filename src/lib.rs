@@ -58,8 +58,9 @@ mod worker;
 pub use error::{Error, ErrorCode, Layer, Origin, Result, Setting};
 pub use language::Language;
 pub use output::{
-    CaseResult, CellOutput, CellStatus, Denial, DenialKind, Enforced, Exception, ExecOutput, Frame,
-    Judgement, Limit, Note, Output, Rich, RootInside, SecretUse, Stage, Status, Usage, Verdict,
+    CaseResult, CellOutput, CellStatus, ChangedFile, Changes, Denial, DenialKind, Enforced, Exception,
+    ExecOutput, Frame, Judgement, Limit, Note, Output, Rich, RootInside, SecretUse, Stage, Status, Usage,
+    Verdict,
 };
 #[doc(hidden)]
 pub use policy::secrets::SecretTable;
@@ -68,8 +69,8 @@ pub use supervisor::files::{DirEntry, FileReader, FileWriter, Metadata, Snapshot
 pub use supervisor::images::{Build, BuildEvent, Image, Images, PullProgress};
 pub use supervisor::interpreter::{Cell, CellEvent, Interpreter, RunningCell};
 pub use supervisor::{
-    BackgroundProcess, Builder, Child, ChildStdin, Chunk, Event, Forward, Judging, Pool, PoolStats,
-    ProcessOutput, Sandbox, Shell, ShellCommand, Stockade,
+    BackgroundProcess, Builder, ChangeStore, Child, ChildStdin, Chunk, Event, Forward, Judging, Pool,
+    PoolStats, ProcessOutput, Sandbox, Shell, ShellCommand, Stockade,
 };
 pub use task::{Case, Command, Compare, Judge, Manifest, Program, Task, TestData};
 pub use wire::CgroupVersion;

@@ -4,7 +4,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use crate::cli::{doctor, image, judge, languages, policy, run};
+use crate::cli::{changes, doctor, image, judge, languages, policy, run};
 use crate::console::{self, StdStream};
 
 const EXAMPLES: &str = "\
@@ -31,6 +31,9 @@ pub enum CliCommand {
     /// Pull, build, list and remove images
     #[command(subcommand)]
     Image(image::ImageCommand),
+    /// List, show, apply and discard the changes that --review has held back
+    #[command(subcommand)]
+    Changes(changes::ChangesCommand),
     /// Try each layer on this host, and say how to fix those that fail
     Doctor(doctor::Doctor),
     /// List the languages, with their toolchains or what to install
@@ -69,6 +72,7 @@ impl CliCommand {
             Self::Exec(exec) => exec.options.json,
             Self::Judge(judge) => judge.json,
             Self::Image(command) => command.wants_json(),
+            Self::Changes(command) => command.wants_json(),
             Self::Doctor(doctor) => doctor.json,
             Self::Languages(languages) => languages.json,
             Self::Policy(command) => command.wants_json(),

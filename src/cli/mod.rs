@@ -1,6 +1,7 @@
 //! The command line, with a module for each subcommand.
 
 mod args;
+mod changes;
 #[cfg(feature = "service")]
 mod cluster;
 mod doctor;
@@ -46,6 +47,7 @@ fn execute(command: CliCommand) -> Result<u8> {
         CliCommand::Judge(judge) => block_on(judge.execute()),
         CliCommand::Doctor(doctor) => block_on(doctor.execute()),
         CliCommand::Image(command) => block_on(command.execute()),
+        CliCommand::Changes(command) => block_on(command.execute()),
         CliCommand::Languages(languages) => block_on(languages.execute()),
         CliCommand::Policy(command) => command.execute(),
         #[cfg(feature = "service")]

@@ -53,6 +53,9 @@ pub struct PolicyOptions {
     /// Like --ro, and the program can change what is there
     #[arg(long, value_name = "PATH[:AT]", value_hint = ValueHint::AnyPath)]
     rw: Vec<OsString>,
+    /// Like --rw for a folder, but the writes are held back until you apply them with `stockade changes`
+    #[arg(long, value_name = "PATH[:AT]", value_hint = ValueHint::DirPath)]
+    review: Vec<OsString>,
     /// Let the program reach a name, *.suffix, address or * for any public one, on ports 80 and 443 or on PORT
     #[arg(long, value_name = "HOST[:PORT]", value_hint = ValueHint::Hostname)]
     pub allow_host: Vec<String>,
@@ -83,6 +86,7 @@ impl PolicyOptions {
         }
         policy = self.ro.iter().fold(policy, Policy::read);
         policy = self.rw.iter().fold(policy, Policy::write);
+        policy = self.review.iter().fold(policy, Policy::review);
         policy = allow_each(policy, &self.allow_host, Policy::allow_host, "--allow-host")?;
         policy =
             allow_each(policy, &self.allow_private_host, Policy::allow_private_host, "--allow-private-host")?;

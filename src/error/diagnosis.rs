@@ -121,6 +121,13 @@ pub(crate) fn overlay_probe_error(is_disk: bool, cause: rustix::io::Errno) -> Er
     layer_error(Layer::Root, what, &cause.into(), fix)
 }
 
+/// The same for a reviewed folder.
+pub(crate) fn review_probe_error(cause: rustix::io::Errno) -> Error {
+    let what =
+        "hold a folder's changes back, since this kernel's tmpfs lacks the attributes that an overlay needs";
+    layer_error(Layer::Root, what, &cause.into(), "use Linux 6.6 or later, or run as root")
+}
+
 pub(crate) fn mount_error(at: &OsStr, cause: &io::Error) -> Error {
     let (why, hint) = match cause.raw_os_error().map(Errno::from_raw) {
         Some(Errno::ENOENT) => ("it is inside a host folder that lacks it", "Make it there first".into()),

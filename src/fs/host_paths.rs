@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use crate::wire::{Access, NodeKind, Plan};
+use crate::wire::{NodeKind, Plan};
 
 /// The most links followed in one path, as in the kernel.
 const MAX_LINKS: usize = 40;
@@ -16,7 +16,7 @@ pub(crate) struct WritableMounts(Arc<[PathBuf]>);
 impl WritableMounts {
     pub fn of(plan: &Plan) -> Self {
         let sources = plan.nodes.iter().filter_map(|node| match &node.kind {
-            NodeKind::Bind { source, access: Access::Write, .. } => Some(source.into()),
+            NodeKind::Bind { source, access, .. } if access.is_writable() => Some(source.into()),
             _ => None,
         });
         Self(sources.collect())

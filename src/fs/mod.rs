@@ -3,12 +3,14 @@
 //! Both ends of a file call use them: `worker/` in the sandbox, and `supervisor/files/` on the host.
 
 pub(crate) mod cache;
+pub(crate) mod chunks;
 pub(crate) mod copy_sources;
 pub(crate) mod dockerignore;
 pub(crate) mod glob;
 pub(crate) mod host_paths;
 pub(crate) mod open;
 pub(crate) mod paths;
+pub(crate) mod record;
 pub(crate) mod stream;
 pub(crate) mod temp_file;
 pub(crate) mod walk;

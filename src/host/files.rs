@@ -64,6 +64,13 @@ impl Policy {
         self.mount(Mount::parse(spec.as_ref(), Access::Write))
     }
 
+    /// Like [`write`](Self::write) for a folder, but the writes are held back until they are
+    /// [applied](crate::ChangeStore::apply). They count against the `disk` limit.
+    #[must_use]
+    pub fn review(self, spec: impl AsRef<OsStr>) -> Self {
+        self.mount(Mount::parse(spec.as_ref(), Access::Review))
+    }
+
     /// Shows the host's `path` read-only at the absolute path `at`.
     #[must_use]
     pub fn read_at(self, path: impl AsRef<Path>, at: impl AsRef<Path>) -> Self {

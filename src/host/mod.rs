@@ -6,6 +6,7 @@ mod files;
 mod image_system;
 mod mounts;
 mod packaged;
+mod review;
 mod secrets;
 mod system;
 mod tree;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::error::Origin;
 use crate::fs::host_paths::resolve;
 use crate::policy::Mount;
-use crate::wire::{Access, Node, NodeKind};
+use crate::wire::{Node, NodeKind};
 use crate::{Error, Policy, Result};
 
 const MAX_MOUNTS: usize = 256;
@@ -32,7 +32,7 @@ impl Policy {
                 "a policy has at most {MAX_MOUNTS} mounts: name a parent folder"
             )));
         }
-        let writable = self.mounts().iter().filter(|mount| mount.access == Access::Write);
+        let writable = self.mounts().iter().filter(|mount| mount.access.is_writable());
         let writable: Vec<_> = writable.filter_map(|mount| mount.source.canonicalize().ok()).collect();
         self.live_mounts().map(|mount| mount.node(&writable)).collect()
     }
@@ -64,20 +64,20 @@ impl Mount {
                 .with_hint("Name the folders that the guest needs"));
         }
         let is_shared_memory = source.starts_with("/dev/shm");
-        if self.access == Access::Write
+        if self.access.is_writable()
             && !is_shared_memory
             && (source.starts_with("/sys") || source.starts_with("/dev"))
         {
             return Err(refuse("the kernel's own files are never writable"));
         }
         let is_whole = SYSTEM.iter().chain(&["/var"]).any(|folder| source == Path::new(folder));
-        if self.access == Access::Write && is_whole {
+        if self.access.is_writable() && is_whole {
             return Err(refuse("the guest would write a whole system folder as root")
                 .with_hint("Name a folder beneath it"));
         }
         let is_system = is_whole || SYSTEM.iter().any(|folder| source.starts_with(folder));
         // Unmapped, a guest's files would be left to the next sandbox that has its uid.
-        let idmap = self.access == Access::Write || !is_system || is_shared_memory;
+        let idmap = self.access.is_writable() || !is_system || is_shared_memory;
         Ok(Node { at: at.into(), kind: NodeKind::Bind { source: source.into(), access: self.access, idmap } })
     }
 }

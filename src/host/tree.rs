@@ -38,6 +38,7 @@ impl Policy {
             }
             tree.insert(at, kind);
         }
+        self.add_uppers(&mut tree)?;
         Ok(tree.into_iter().map(|(at, kind)| Node { at: at.into(), kind }).collect())
     }
 }

@@ -70,7 +70,7 @@ impl LandlockRules {
             PathRights::Host(Access::Read) => ReadFile | ReadDir | Execute,
             PathRights::Host(Access::Device) => ReadFile | WriteFile | IoctlDev,
             // Without ResolveUnix, a host's socket in the folder is out of reach and the guest's own are not.
-            PathRights::Host(Access::Write) | PathRights::Tmpfs => {
+            PathRights::Host(Access::Write | Access::Review) | PathRights::Tmpfs => {
                 !(MakeChar | MakeBlock | IoctlDev | ResolveUnix)
             }
             // Programs name their threads by writing to /proc.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer};
 
-use super::{Denial, Enforced, ExecOutput, Limit, Note, Output, SecretUse, Stage, Status};
+use super::{Changes, Denial, Enforced, ExecOutput, Limit, Note, Output, SecretUse, Stage, Status};
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -41,6 +41,8 @@ pub(super) struct Form<'a> {
     compile: Option<Box<Form<'a>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     background: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    changes: Option<&'a Changes>,
 }
 
 #[derive(Serialize)]
@@ -82,6 +84,7 @@ impl<'a> Form<'a> {
             enforced: &out.enforced,
             compile: out.compile.as_deref().map(|compile| Box::new(Self::new(compile, encoding))),
             background: out.background.as_deref(),
+            changes: out.changes.as_ref(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What a run did.
 
 mod cell;
+mod changes;
 mod json;
 mod judgement;
 mod note;
@@ -10,6 +11,7 @@ mod stream;
 use std::time::Duration;
 
 pub use cell::{CellOutput, CellStatus, Exception, Frame, Rich};
+pub use changes::{ChangedFile, Changes};
 pub use judgement::{CaseResult, Judgement, Verdict};
 pub use note::Note;
 pub(crate) use reason::RefusalReason;
@@ -57,6 +59,9 @@ pub struct ExecOutput {
     /// The id of the [`BackgroundProcess`](crate::BackgroundProcess) that holds what it left running, under
     /// [`Background::Keep`](crate::Background::Keep).
     pub background: Option<String>,
+    /// All that the sandbox has changed in its [reviewed](crate::Policy::review) folders so far. If it has one and this
+    /// is `None`, a note says why they could not be stored.
+    pub changes: Option<Changes>,
     /// The notes that do not follow from the other fields.
     pub(crate) remarks: Vec<Note>,
 }

@@ -72,6 +72,8 @@ pub(super) struct Document {
 struct Filesystem {
     read: Vec<String>,
     write: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    review: Vec<String>,
     toolchains: Vec<String>,
 }
 
@@ -153,8 +155,8 @@ impl Document {
     /// Values replace, and lists append.
     fn apply(self, base: Policy, location: &dyn Location) -> Policy {
         let mut mounts = Vec::new();
-        for (access, specs) in [(Access::Read, self.filesystem.read), (Access::Write, self.filesystem.write)]
-        {
+        let Filesystem { read, write, review, .. } = &self.filesystem;
+        for (access, specs) in [(Access::Read, read), (Access::Write, write), (Access::Review, review)] {
             mounts.extend(specs.iter().map(|spec| Mount::parse(spec.as_ref(), access).located(location)));
         }
         let policy = base.change(|rules| {
@@ -194,6 +196,7 @@ impl From<&Policy> for Document {
             filesystem: Filesystem {
                 read: specs(Access::Read),
                 write: specs(Access::Write),
+                review: specs(Access::Review),
                 toolchains: rules.toolchains.clone(),
             },
             image: rules.image.clone(),

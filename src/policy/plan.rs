@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::syscalls::{self, Modes};
-use super::{Policy, Time};
+use super::{Mount, Policy, Time};
 use crate::Result;
-use crate::wire::{Access, CommandLimits, ImagePlan, ImagePurpose, Node, NodeKind, Plan, SandboxLimits};
+use crate::wire::{Access, CommandLimits, ImagePlan, ImagePurpose, Node, Plan, SandboxLimits};
 
 /// Memory for Stockade's file workers, and for the kernel's records of each file.
 const HEADROOM: u64 = 64 << 20;
@@ -50,6 +50,18 @@ impl Policy {
 
     pub(crate) fn has_mounts(&self) -> bool {
         !self.0.mounts.is_empty()
+    }
+
+    /// Whether it has a folder whose changes are held back.
+    #[doc(hidden)]
+    pub fn has_review(&self) -> bool {
+        let is_reviewed = |mount: &Mount| mount.access == Access::Review;
+        self.0.mounts.iter().any(is_reviewed) && self.live_mounts().any(is_reviewed)
+    }
+
+    /// Whether a sandbox stops at some time, without being told to.
+    pub(crate) fn has_expiry(&self) -> bool {
+        [self.0.sandbox.lifetime, self.0.sandbox.idle_timeout].map(Time::or_unlimited) != [Duration::MAX; 2]
     }
 
     /// How much of the `disk` limit counts as memory: all of it, or at most 256 MiB of a disk in `image.disk_folder`.
@@ -96,13 +108,13 @@ impl Policy {
         let has_root = image.as_ref().is_some_and(
             |image| matches!(image.purpose, ImagePurpose::Root { identity, .. } if identity.has_root),
         );
-        let is_writable = |node: &Node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. });
         let modes = Modes {
             has_writable_layer: image
                 .as_ref()
-                .is_some_and(|image| matches!(image.purpose, ImagePurpose::Root { is_read_only: false, .. })),
+                .is_some_and(|image| matches!(image.purpose, ImagePurpose::Root { is_read_only: false, .. }))
+                || nodes.iter().any(Node::is_reviewed),
             has_root,
-            allows_set_id: !nodes.iter().any(is_writable),
+            allows_set_id: !nodes.iter().any(Node::is_writable_mount),
             has_one_id: has_root && !has_host_root,
             has_guest_id: image.is_none(),
             has_image_id: image.is_some() && !has_root,

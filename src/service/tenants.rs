@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use stockade::{Error, Policy, Result, Stage, Stockade};
+use stockade::{Error, ErrorCode, Policy, Result, Stage, Stockade};
 
 use super::admission::{Account, Admission, Quota};
 use super::blobs::Uploads;
@@ -123,12 +123,23 @@ pub(super) fn load_policies(tenants: &BTreeMap<String, TenantConfig>) -> Result<
             } else {
                 Policy::named(&source.to_string_lossy())
             };
-            let checked = policy.and_then(|policy| policy.check().map(|()| policy));
+            let checked = policy.and_then(|policy| check(&policy).map(|()| policy));
             let with_key = |error: Error| error.within(format!("tenants.{name}.policies"));
             policies.insert(source.clone(), checked.map_err(with_key)?);
         }
     }
     Ok(policies)
+}
+
+fn check(policy: &Policy) -> Result<()> {
+    if policy.has_review() {
+        let cause =
+            "the service cannot hold changes back, since no person on its host reviews a tenant's work";
+        return Err(Error::new(ErrorCode::InvalidPolicy, cause)
+            .with_field("filesystem.review")
+            .with_hint("Use filesystem.read, and have clients download what they change"));
+    }
+    policy.check()
 }
 
 impl Tenants {

@@ -25,6 +25,7 @@ pub struct Builder {
     pub(super) languages: Vec<PathBuf>,
     pub(super) package_cache: Option<PathBuf>,
     pub(super) image_cache: Option<PathBuf>,
+    pub(super) change_store: Option<PathBuf>,
     image_uids: Option<Range<u32>>,
     pub(super) pool: Option<Pool>,
 }
@@ -81,6 +82,13 @@ impl Builder {
     /// is [restricted](Stockade::restrict_to) has no images without this, and with it each policy can have any image.
     pub fn image_cache(mut self, folder: impl AsRef<Path>) -> Self {
         self.image_cache = Some(folder.as_ref().into());
+        self
+    }
+
+    /// Keeps [held-back changes](crate::ChangeStore) beneath this folder, and not beneath `stockade` in
+    /// `$XDG_STATE_HOME` or `~/.local/state`.
+    pub fn change_store(mut self, folder: impl AsRef<Path>) -> Self {
+        self.change_store = Some(folder.as_ref().into());
         self
     }
 

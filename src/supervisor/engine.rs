@@ -18,6 +18,8 @@ use super::languages::KnownToolchains;
 use super::launcher::Launcher;
 use super::planner::{Planner, SandboxSpec};
 use super::pool::{Candidates, PoolHandle, RefillGuard};
+use super::review::Review;
+use super::sandbox::ReviewedSandboxes;
 use super::{Builder, Child, Pool, PoolStats, Sandbox, ipc, job};
 use crate::error::Context;
 use crate::image::ImageRecord;
@@ -49,6 +51,7 @@ pub(super) struct Engine {
     pub installer: Installer,
     pub judging: JudgingState,
     pub compile_caches: OnceLock<Option<Caches>>,
+    pub reviewed: ReviewedSandboxes,
     groups: AtomicU64,
     /// The groups of tenants. The launcher keeps a total for each, which it could not for any number of groups.
     pub metered_groups: std::sync::Mutex<HashSet<u64>>,
@@ -100,6 +103,7 @@ impl Stockade {
             toolchains: KnownToolchains::default(),
             judging: JudgingState::default(),
             compile_caches: OnceLock::new(),
+            reviewed: ReviewedSandboxes::default(),
             groups: AtomicU64::new(0),
             metered_groups: Default::default(),
             is_restricted: AtomicBool::new(false),
@@ -213,6 +217,13 @@ impl Stockade {
         if self.engine.is_restricted() {
             return Err(Error::request("the launcher is restricted already, and that cannot be changed"));
         }
+        if policies.iter().any(Policy::has_review) {
+            return Err(Error::policy(
+                "a restricted launcher, such as the service's, cannot hold changes back",
+            )
+            .with_field("filesystem.review")
+            .with_hint("Remove it, or use the command or a local client"));
+        }
         let mut plans = self.engine.planner.preload(policies)?;
         if self.engine.builder.package_cache.is_some() {
             self.preload_prebuilt(&mut plans);
@@ -268,6 +279,7 @@ impl Stockade {
     /// The same happens, without the wait, when the last handle is dropped or the process dies.
     pub async fn shutdown(self) {
         self.pool.iter().for_each(|pool| pool.clear());
+        self.engine.reviewed.stop_all().await;
         self.engine.launcher.lock().await.stop().await;
     }
 
@@ -355,6 +367,7 @@ impl Stockade {
 
     /// Asks a new launcher if the last one has died.
     pub(super) async fn create(&self, spec: &SandboxSpec) -> Result<Sandbox> {
+        let review = if spec.plan.has_review() { Some(Review::start(self, &spec.plan).await?) } else { None };
         let mut launcher = self.engine.launcher.lock().await;
         let created = match self.request_sandbox(&launcher, spec, false).await {
             Err(cause)
@@ -370,7 +383,8 @@ impl Stockade {
             other => other,
         };
         drop(launcher);
-        created.doing("ask the launcher for a sandbox")?.with_home().await?.with_certificates().await
+        let sandbox = created.doing("ask the launcher for a sandbox")?;
+        review.into_iter().fold(sandbox, Sandbox::with_review).with_home().await?.with_certificates().await
     }
 
     /// The pool never starts a launcher, or one could outlast a shutdown.

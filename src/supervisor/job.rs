@@ -46,7 +46,7 @@ pub(super) async fn run(sandbox: &Sandbox, job: Job, mut child_io: ChildIo) -> R
     match sandbox.packages() {
         Some(InstallOutcome::Failed(out)) => {
             child_io.started.take().map(|started| started.send(()));
-            return Ok(ExecOutput::clone(out));
+            return Ok(sandbox.with_changes(ExecOutput::clone(out)).await);
         }
         Some(InstallOutcome::Ready(set)) if options.packages.iter().all(|spec| set.specs.contains(spec)) => {}
         None if options.packages.is_empty() => {}
@@ -62,7 +62,7 @@ pub(super) async fn run(sandbox: &Sandbox, job: Job, mut child_io: ChildIo) -> R
     if let Some(bytes) = options.stdin.take() {
         child_io.input = Input::Bytes(bytes);
     }
-    match kind {
+    let out = match kind {
         TaskKind::Command(program) => {
             run_stage(sandbox, bare(program), None, options, &limits, &mut child_io).await
         }
@@ -76,7 +76,8 @@ pub(super) async fn run(sandbox: &Sandbox, job: Job, mut child_io: ChildIo) -> R
             programs.clear(sandbox).await;
             out
         }
-    }
+    };
+    Ok(sandbox.with_changes(out?).await)
 }
 
 async fn run_program(

@@ -30,6 +30,7 @@ mod prewarm;
 mod process;
 mod programs;
 mod proxy;
+mod review;
 mod sandbox;
 mod shell;
 mod step;
@@ -44,6 +45,7 @@ pub use child::{Child, ChildStdin, Chunk, Event};
 pub use engine::Stockade;
 pub use judge::Judging;
 pub use ports::Forward;
+pub use review::ChangeStore;
 pub use shell::{Shell, ShellCommand};
 
 pub use pool::{Pool, PoolStats};

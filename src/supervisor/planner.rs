@@ -182,6 +182,14 @@ impl Planner {
         Ok(SandboxSpec { plan: plan.into(), ..self.spec(Policy::default(), &[], None, true)? })
     }
 
+    /// For the workers that compare and apply held-back changes. It has nothing of the host's but `folders`.
+    pub fn for_review(&self, folders: Vec<Node>) -> Result<SandboxSpec> {
+        let own = [("/proc", NodeKind::Proc), ("/tmp", NodeKind::Tmpfs { mode: 0o700 })];
+        let nodes = own.map(|(at, kind)| Node { at: at.into(), kind }).into_iter().chain(folders);
+        let plan = Policy::default().plan(nodes.collect())?;
+        Ok(SandboxSpec { plan: plan.into(), ..self.spec(Policy::default(), &[], None, true)? })
+    }
+
     pub fn image_system(&self) -> &ImageSystem {
         self.image_system.get_or_init(|| ImageSystem::new(&self.system))
     }

@@ -19,6 +19,7 @@ use super::ports::PortSlots;
 use super::prewarm::Prewarmed;
 use super::process::{Process, ProcessSockets};
 use super::programs::Programs;
+use super::review::Review;
 use super::shell::ShellState;
 use super::{Child, Stockade, ipc, job};
 use crate::egress::Egress;
@@ -59,6 +60,19 @@ impl Drop for StopOnDrop {
     }
 }
 
+/// An engine's sandboxes that have reviewed folders.
+#[derive(Debug, Default)]
+pub(super) struct ReviewedSandboxes(Mutex<Vec<Weak<Shared>>>);
+
+impl ReviewedSandboxes {
+    pub async fn stop_all(&self) {
+        let all = self.0.lock().map(|mut all| std::mem::take(&mut *all)).unwrap_or_default();
+        for shared in all.iter().filter_map(Weak::upgrade) {
+            Sandbox(shared, None, FileAccess::default()).stop().await;
+        }
+    }
+}
+
 #[derive(Debug)]
 struct Shared {
     stockade: Stockade,
@@ -77,6 +91,7 @@ struct Shared {
     processes: ProcessTable,
     shell: ShellState,
     ports: PortSlots,
+    review: OnceLock<Review>,
     /// The prewarmed process for its first command.
     prewarmed: Mutex<Option<Prewarmed>>,
 }
@@ -93,8 +108,16 @@ impl Sandbox {
         Child::start(self.clone(), Job::new(self.policy(), task.into())?, false).await
     }
 
-    /// Kills everything in the sandbox, for all of its clones, and waits until nothing of it is left.
+    /// Kills everything in the sandbox, for all of its clones, and waits until nothing of it is left. Any
+    /// held-back [changes](Self::changes) are stored first.
     pub async fn stop(&self) {
+        match self.review() {
+            Some(review) => Box::pin(review.stop(self)).await,
+            None => self.kill().await,
+        }
+    }
+
+    pub(super) async fn kill(&self) {
         if !self.is_stopped() {
             self.0.failure.get_or_init(Error::stopped);
         }
@@ -161,6 +184,19 @@ impl Sandbox {
         self.0.spec.image.as_deref()
     }
 
+    pub(super) fn with_review(self, review: Review) -> Self {
+        self.0.review.get_or_init(|| review);
+        if let Ok(mut reviewed) = self.0.stockade.engine.reviewed.0.lock() {
+            reviewed.retain(|other| other.strong_count() > 0);
+            reviewed.push(Arc::downgrade(&self.0));
+        }
+        self
+    }
+
+    pub(super) fn review(&self) -> Option<&Review> {
+        self.0.review.get()
+    }
+
     pub(super) fn stored_state(&self) -> &StoredState {
         &self.0.stored_state
     }
@@ -189,6 +225,7 @@ impl Sandbox {
             processes: ProcessTable::default(),
             shell: ShellState::default(),
             ports: PortSlots::default(),
+            review: OnceLock::new(),
         }))
     }
 

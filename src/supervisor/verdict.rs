@@ -67,6 +67,7 @@ impl CommandOutcome<'_> {
             enforced: Enforced { seccomp: self.was_confined, ..enforced(self.host, self.image) },
             compile: None,
             background: None,
+            changes: None,
             remarks: Vec::new(),
         };
         ExecOutput { notes: out.notes_under(self.policy, self.limits), ..out }

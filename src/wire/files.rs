@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::copy::CopyTarget;
 use super::layer::{DiffRequest, LayerRules};
+use super::review::ReviewCall;
 use super::{SetupRequest, User, decode};
 
 /// Room for a path and a link's target.
@@ -93,12 +94,14 @@ pub(crate) enum FileCall {
     WriteLayer(DiffRequest),
     /// Paths of folders come in, and the entries of each go out.
     ListPristine { root: OsString },
+    /// A step in collecting or applying the changes to reviewed folders.
+    Review(ReviewCall),
 }
 
 impl FileCall {
     /// Whether it reads every user's files, and so runs as root if there is root inside.
     pub fn is_for_all_users(&self) -> bool {
-        matches!(self, Self::WriteLayer(_) | Self::ListPristine { .. })
+        matches!(self, Self::WriteLayer(_) | Self::ListPristine { .. } | Self::Review(_))
     }
 }
 

@@ -11,6 +11,7 @@ mod image;
 pub(crate) mod layer;
 mod limit_files;
 mod plan;
+pub(crate) mod review;
 mod rlimits;
 
 use std::ffi::OsString;

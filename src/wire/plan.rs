@@ -81,9 +81,18 @@ impl Plan {
         }
     }
 
-    /// Whether a guest can write to a host folder.
+    /// Whether a guest can write to a host folder, at once or after a review.
     pub fn has_writable_mount(&self) -> bool {
-        self.nodes.iter().any(|node| matches!(node.kind, NodeKind::Bind { access: Access::Write, .. }))
+        self.nodes.iter().any(Node::is_writable_mount)
+    }
+
+    pub fn has_review(&self) -> bool {
+        self.nodes.iter().any(Node::is_reviewed)
+    }
+
+    /// An overlay is mounted while the host's tree is in view, so such a tree has no template.
+    pub fn has_overlay(&self) -> bool {
+        self.image.is_some() || self.has_review()
     }
 
     /// It is the same only for plans that differ in nothing but their limits.
@@ -138,6 +147,16 @@ pub(crate) struct Node {
     pub kind: NodeKind,
 }
 
+impl Node {
+    pub fn is_writable_mount(&self) -> bool {
+        matches!(self.kind, NodeKind::Bind { access, .. } if access.is_writable())
+    }
+
+    pub fn is_reviewed(&self) -> bool {
+        matches!(self.kind, NodeKind::Bind { access: Access::Review, .. })
+    }
+}
+
 /// The nodes that are the same in every sandbox, and those that are one sandbox's or lie beneath such a one.
 pub(crate) fn partition_nodes(nodes: &[Node]) -> (Vec<&Node>, Vec<&Node>) {
     let mut subtree: Option<&Path> = None;
@@ -182,6 +201,8 @@ pub(crate) enum NodeKind {
     Limits,
     File(String),
     Link(OsString),
+    /// A read-only view of what was written in the reviewed folder of this number, in the order of the nodes.
+    Upper(usize),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -189,6 +210,14 @@ pub(crate) enum Access {
     Read,
     Write,
     Device,
+    /// Writes go to a private layer on the sandbox's disk.
+    Review,
+}
+
+impl Access {
+    pub fn is_writable(self) -> bool {
+        matches!(self, Self::Write | Self::Review)
+    }
 }
 
 /// The limits that the launcher holds one command to.

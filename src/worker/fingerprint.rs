@@ -19,6 +19,6 @@ pub(super) fn changed_at(file: &Metadata) -> i128 {
     i128::from(file.ctime()) * 1_000_000_000 + i128::from(file.ctime_nsec())
 }
 
-fn digest(value: impl Hash) -> u64 {
+pub(super) fn digest(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }

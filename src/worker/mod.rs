@@ -17,6 +17,7 @@ pub(crate) mod layer;
 pub(crate) mod patch;
 pub(crate) mod proxy;
 mod remove;
+mod review;
 mod setup_layer;
 mod snapshot;
 mod sockets;
@@ -94,6 +95,7 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         FileCall::WriteArchive { path, limit } => snapshot::receive_folder(&stream, Path::new(&path), limit),
         FileCall::Unzip { path, length, limit } => unzip::serve(&stream, Path::new(&path), length, limit),
         FileCall::FindToolchains => toolchains::find(&stream),
+        FileCall::Review(call) => review::serve(call, stream),
         FileCall::Sockets => sockets::send(stream),
         FileCall::ApplyLayer(rules) => {
             send_reply(&mut &stream, &layer::apply(&root(workspace)?, &stream, &rules)?)

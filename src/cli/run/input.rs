@@ -1,10 +1,10 @@
 //! Passes the caller's standard input to the program.
 
-use std::io::Read;
+use std::io::{PipeReader, PipeWriter, Read};
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat, makedev};
 use rustix::io::Errno;
 use rustix::stdio::stdin;
@@ -36,15 +36,23 @@ pub fn whole_file() -> Result<Option<Vec<u8>>> {
     read.map(|_| Some(bytes)).map_err(|cause| console::bad_request(format!("cannot read stdin: {cause}")))
 }
 
-/// The thread is never joined, so an input that stays open does not delay the exit.
-pub fn pass_through(guest: ChildStdin, is_raw: bool) -> Result<()> {
+/// The thread is never joined, so an input that stays open does not delay the exit. If `is_needed_later`, it reads
+/// no more once the returned pipe is closed.
+pub fn pass_through(guest: ChildStdin, is_raw: bool, is_needed_later: bool) -> Result<Option<PipeWriter>> {
     if is_null() {
-        return Ok(());
+        return Ok(None);
     }
+    let failed = |cause| Error::new(ErrorCode::Internal, format!("cannot relay stdin: {cause}"));
+    let (stop, guard) = is_needed_later.then(std::io::pipe).transpose().map_err(failed)?.unzip();
     let runtime = Handle::current();
-    let thread =
-        std::thread::Builder::new().name("input".into()).spawn(move || copy(&guest, &runtime, is_raw));
-    thread.map(drop).map_err(|cause| Error::new(ErrorCode::Internal, format!("cannot relay stdin: {cause}")))
+    let relay = move || copy(&guest, &runtime, is_raw, stop.as_ref());
+    std::thread::Builder::new().name("input".into()).spawn(relay).map(|_| guard).map_err(failed)
+}
+
+/// Waits for input, and says whether `stop` was closed.
+fn is_stopped(stop: &PipeReader) -> bool {
+    let mut fds = [PollFd::new(stop, PollFlags::IN), PollFd::from_borrowed_fd(stdin(), PollFlags::IN)];
+    rustix::io::retry_on_intr(|| poll(&mut fds, None)).is_ok() && !fds[0].revents().is_empty()
 }
 
 fn is_null() -> bool {
@@ -53,11 +61,11 @@ fn is_null() -> bool {
     })
 }
 
-fn copy(guest: &ChildStdin, runtime: &Handle, is_raw: bool) {
+fn copy(guest: &ChildStdin, runtime: &Handle, is_raw: bool, stop: Option<&PipeReader>) {
     // With SIGTTIN blocked, a background job's read of its terminal fails with EIO and does not stop the job.
     let _ = SigSet::from(Signal::SIGTTIN).thread_block();
     let (mut buffer, mut escape) = (vec![0; READ_BYTES], EscapeDetector::default());
-    loop {
+    while !stop.is_some_and(is_stopped) {
         match console::when_ready(stdin(), PollFlags::IN, || rustix::io::read(stdin(), &mut buffer[..])) {
             // `nohup` leaves a descriptor that is open only for writing.
             Ok(0) | Err(Errno::BADF) => return,

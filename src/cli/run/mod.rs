@@ -4,6 +4,7 @@ mod explain;
 mod files;
 mod input;
 mod missing;
+mod offer;
 mod printer;
 mod relay;
 mod session;

@@ -9,7 +9,7 @@ use super::missing::Request;
 use super::printer::{Payload, Printer};
 use super::relay::{self, Streaming};
 use super::terminal::RawMode;
-use super::{RunOptions, explain, input, missing};
+use super::{RunOptions, explain, input, missing, offer};
 use crate::cli::progress;
 use crate::cli::signals::Signals;
 use crate::console::{self, EXIT_FAILED, StdStream};
@@ -21,6 +21,8 @@ struct StartedRun {
     forwards: Vec<Forward>,
     child: Child,
     raw: Option<RawMode>,
+    /// Dropping it takes stdin back from the program.
+    input: Option<std::io::PipeWriter>,
 }
 
 pub async fn execute(task: Task, options: &RunOptions) -> Result<u8> {
@@ -109,12 +111,13 @@ async fn start(stockade: &Stockade, policy: &Policy, task: Task, options: &RunOp
             (Some(sandbox), child)
         };
     let raw = options.is_interactive().then(RawMode::enter).transpose()?;
-    child.stdin.take().map(|guest| input::pass_through(guest, raw.is_some())).transpose()?;
-    Ok(StartedRun { sandbox, forwards, child, raw })
+    let pass_through = |guest| input::pass_through(guest, raw.is_some(), policy.has_review());
+    let input = child.stdin.take().map(pass_through).transpose()?.flatten();
+    Ok(StartedRun { sandbox, forwards, child, raw, input })
 }
 
 async fn relay_and_report(
-    StartedRun { sandbox, forwards: _forwards, child, mut raw }: StartedRun,
+    StartedRun { sandbox, forwards: _forwards, child, mut raw, input }: StartedRun,
     request: Request<'_>,
     streaming: Streaming,
     options: &RunOptions,
@@ -122,6 +125,9 @@ async fn relay_and_report(
     signals: &mut Signals,
 ) -> Result<u8> {
     let (out, tails) = relay::until_end(child, streaming, raw.as_mut(), printer, signals).await?;
+    drop(input);
+    let (stockade, has_lost_changes) =
+        (request.stockade, request.policy.has_review() && out.changes.is_none());
     if raw.is_some() {
         if out.status != stockade::Status::Exited && rustix::termios::isatty(rustix::stdio::stdout()) {
             printer.write(StdStream::Stdout, Payload::Bytes(super::terminal::RESET.into()));
@@ -149,6 +155,12 @@ async fn relay_and_report(
         printer.write(StdStream::Stdout, json(&out, exported.as_ref().err(), options.base64)?.into());
     } else if let Err(error) = &exported {
         printer.print_note(&error.to_string());
+    }
+    if let Some(changes) = out.changes.as_ref().filter(|_| !options.json) {
+        offer::report(&stockade.change_store(), changes, printer, signals).await?;
+    }
+    if has_lost_changes {
+        return Ok(EXIT_FAILED);
     }
     Ok(exported.map_or(EXIT_FAILED, |()| u8::try_from(out.exit_code).unwrap_or(EXIT_FAILED)))
 }

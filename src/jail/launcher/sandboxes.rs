@@ -167,7 +167,7 @@ impl Launcher {
         let cgroup_namespace = init_cgroup.as_ref().map(|it| it.namespace.as_fd());
         // Without root, a new /proc can be mounted only beside an old one, which a template lacks.
         // An image's root is one sandbox's own.
-        let may_use_template = self.host.has_root && plan.image.is_none() && !is_off(TestLayer::Mounts);
+        let may_use_template = self.host.has_root && !plan.has_overlay() && !is_off(TestLayer::Mounts);
         let template_mode =
             if may_use_template { self.templates.look_up(&plan.nodes) } else { TemplateMode::Skip };
         let config = InitConfig {

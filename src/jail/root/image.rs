@@ -56,12 +56,7 @@ pub(super) fn mount(
 ) -> Result<(OwnedFd, Ids)> {
     let own = host_ids.and_then(|ids| ids.image).map(|ids| ids.own);
     let root = own.map_or(identity::GUEST, |id| Ids { uid: id, gid: id });
-    let new_folder = |name: &str| {
-        rustix::fs::mkdirat(disk, name, Mode::from_raw_mode(0o755))
-            .and_then(|()| chown(disk, name.as_ref(), root))
-            .doing("make a folder on the disk")
-            .and_then(|()| open_folder(disk, name))
-    };
+    let new_folder = |name| new_folder(disk, name, root);
     mounts::attach(&cache, new_folder("cache")?).setting_up(
         Layer::Root,
         "attach the image cache",
@@ -85,26 +80,27 @@ pub(super) fn mount(
         lowers.push(new_folder("empty")?);
     }
     let overlay = Overlay { lowers, upper, work, point: new_folder("merged")? };
-    overlay.mount(proc, own).setting_up(Layer::Root, "mount the image", FIX)?;
-    Ok((open_mount(disk).doing("open the image")?, root))
+    // Only real root may follow redirects, which let a lower folder be renamed.
+    let features = if own.is_some() { "redirect_dir=on,metacopy=on,xino=on" } else { "userxattr" };
+    overlay.mount(proc, features, own).setting_up(Layer::Root, "mount the image", FIX)?;
+    Ok((open_mount(disk, "merged").doing("open the image")?, root))
 }
 
-struct Overlay {
+pub(super) struct Overlay {
     /// The highest first.
-    lowers: Vec<OwnedFd>,
-    upper: OwnedFd,
-    work: OwnedFd,
-    point: OwnedFd,
+    pub lowers: Vec<OwnedFd>,
+    pub upper: OwnedFd,
+    pub work: OwnedFd,
+    pub point: OwnedFd,
 }
 
 impl Overlay {
     /// It uses mount(2), since before Linux 6.8 the newer calls take only 256 bytes of lowers. Each path is a
     /// descriptor's number, so the options name nothing of the host's.
-    fn mount(&self, proc: BorrowedFd<'_>, own: Option<u32>) -> io::Result<()> {
+    pub fn mount(&self, proc: BorrowedFd<'_>, features: &str, own: Option<u32>) -> io::Result<()> {
         let number = |fd: &OwnedFd| fd.as_raw_fd().to_string();
         let lowers = Vec::from_iter(self.lowers.iter().map(number)).join(":");
-        // Only real root may follow redirects, which let a lower folder be renamed. `volatile` skips every sync.
-        let features = if own.is_some() { "redirect_dir=on,metacopy=on,xino=on" } else { "userxattr" };
+        // `volatile` skips every sync.
         let options = format!(
             "lowerdir={lowers},upperdir={},workdir={},index=off,volatile,{features}",
             number(&self.upper),
@@ -131,6 +127,12 @@ impl Overlay {
     }
 }
 
+pub(super) fn new_folder(disk: &OwnedFd, name: &str, owner: Ids) -> Result<OwnedFd> {
+    let made = rustix::fs::mkdirat(disk, name, Mode::from_raw_mode(0o755));
+    made.and_then(|()| chown(disk, name.as_ref(), owner)).doing("make a folder on the disk")?;
+    open_folder(disk, name)
+}
+
 fn open_folder(parent: &OwnedFd, path: &str) -> Result<OwnedFd> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
     rustix::fs::openat2(parent, path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty(), resolve).setting_up(
@@ -140,6 +142,6 @@ fn open_folder(parent: &OwnedFd, path: &str) -> Result<OwnedFd> {
     )
 }
 
-fn open_mount(disk: &OwnedFd) -> rustix::io::Result<OwnedFd> {
-    rustix::fs::openat(disk, "merged", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+pub(super) fn open_mount(disk: &OwnedFd, name: &str) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::openat(disk, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
 }

@@ -7,6 +7,7 @@ mod disk;
 mod image;
 mod limit_files;
 mod per_sandbox;
+mod review;
 mod template;
 mod tree;
 
@@ -144,7 +145,7 @@ fn clone_bind_source(node: &Node) -> Result<Option<OwnedFd>> {
             .unwrap_or_else(|| Error::file("mount", source, cause).with_origin(Origin::Mount))
     })?;
     let flags = match access {
-        Access::Read => READ_ONLY | NODEV,
+        Access::Read | Access::Review => READ_ONLY | NODEV,
         Access::Write => NODEV,
         Access::Device => READ_ONLY | NOEXEC,
     };
@@ -159,6 +160,8 @@ fn rights_of(node: &Node) -> PathRights {
         NodeKind::Tmpfs { .. } => PathRights::Tmpfs,
         NodeKind::Proc => PathRights::Proc,
         NodeKind::Devpts => PathRights::Host(Access::Device),
-        NodeKind::File(_) | NodeKind::Link(_) | NodeKind::Limits => PathRights::Host(Access::Read),
+        NodeKind::File(_) | NodeKind::Link(_) | NodeKind::Limits | NodeKind::Upper(_) => {
+            PathRights::Host(Access::Read)
+        }
     }
 }

@@ -9,14 +9,14 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, UnmountFlags};
 
 use super::tree::{RootTree, WritableDisk, chown, is_folder};
-use super::{clone_bind_source, disk, image, limit_files, rights_of};
+use super::{clone_bind_source, disk, image, limit_files, review, rights_of};
 use crate::error::Context;
 use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp, layer_error, mount_error};
 use crate::jail::identity;
 use crate::jail::landlock::LandlockRules;
 use crate::jail::mounts::{self, NODEV, NOEXEC};
 use crate::jail::uids::HostIds;
-use crate::wire::{Access, Ids, ImagePurpose, LimitFiles, Node, NodeKind, Plan, WORKSPACE};
+use crate::wire::{Ids, ImagePurpose, LimitFiles, Node, NodeKind, Plan, WORKSPACE};
 use crate::{Layer, Result};
 
 pub(super) struct SandboxMounts<'a> {
@@ -86,6 +86,7 @@ impl<'a> SandboxMounts<'a> {
             .and_then(|point| mounts::attach(&self.disk, point))
             .and_then(|()| self.clone_disk_folders())
             .setting_up(Layer::Root, ATTACH, ALLOW_MOUNTS)?;
+        self.add_private_layers()?;
         if let Some((image, cache)) = image.zip(cache) {
             let (mount, owner) = image::mount(image, cache, &self.disk, self.proc(), self.host_ids)?;
             if image.is_root() {
@@ -107,6 +108,22 @@ impl<'a> SandboxMounts<'a> {
             ATTACH,
             ALLOW_MOUNTS,
         )
+    }
+
+    /// Puts an overlay in place of each reviewed folder's mount, and gives its upper to the node for that.
+    fn add_private_layers(&mut self) -> Result<()> {
+        let (disk, mut uppers) = ((&self.disk, self.writable.owner), Vec::new());
+        for (_, mount) in self.nodes.iter_mut().filter(|(node, _)| node.is_reviewed()) {
+            let lower = (uppers.len(), mount.take().ok_or("it is missing").doing("open a reviewed folder")?);
+            let [overlay, upper] = review::mount(lower, disk, self.proc.as_fd(), self.host_ids.is_some())?;
+            *mount = Some(overlay);
+            uppers.push(Some(upper));
+        }
+        for (node, mount) in &mut self.nodes {
+            let NodeKind::Upper(number) = node.kind else { continue };
+            *mount = uppers.get_mut(number).and_then(Option::take);
+        }
+        Ok(())
     }
 
     /// Makes the mount points that lie on the shared tree itself, which must happen before that is read-only.
@@ -185,7 +202,7 @@ fn bind(node: &Node, proc: BorrowedFd<'_>, host_ids: Option<HostIds>) -> Result<
         let namespace =
             identity::idmap_namespace(proc, Ids { uid: stat.st_uid, gid: stat.st_gid }, host_ids)?;
         // Unmapped, the guest reads what any user may read, which is less and so is safe.
-        if let (Err(cause), Access::Write) = (mounts::idmap(mount, namespace.as_fd()), access) {
+        if let (Err(cause), true) = (mounts::idmap(mount, namespace.as_fd()), access.is_writable()) {
             let what = format!("map the owner of {source:?} to the guest");
             let fix = "keep the folder on a filesystem with idmapped mounts (ext4, XFS, Btrfs), outside \
                        any user namespace, or run Stockade as the folder's owner and not as root";

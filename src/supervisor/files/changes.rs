@@ -31,11 +31,11 @@ impl Sandbox {
         &self,
         sink: UnixStream,
     ) -> Result<UnixStream, TransferError> {
-        self.changes().await?.write_to(sink).await
+        self.image_changes().await?.write_to(sink).await
     }
 
     /// What has changed since the sandbox started.
-    pub(in crate::supervisor) async fn changes(&self) -> Result<Changes> {
+    pub(in crate::supervisor) async fn image_changes(&self) -> Result<Changes> {
         let root = self.image().ok_or("it has no image").doing("find a sandbox's changes")?;
         let identity = root.plan.identity();
         let ids = match (self.host().has_root, identity.has_root) {

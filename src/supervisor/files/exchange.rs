@@ -114,8 +114,16 @@ impl Sandbox {
         let _lock = self.file_state().queue.lock.write().await;
         let _pause = self.pause().await?;
         let outcome = last(self.exclusive()).await;
-        self.stop().await;
+        self.exclusive().stop().await;
         outcome
+    }
+
+    /// Waits for the other file calls and pauses the commands, until the guard is dropped.
+    pub(in crate::supervisor) async fn hold_still(&self) -> Result<impl Send + use<'_>> {
+        Ok(match self.is_exclusive() {
+            true => None,
+            false => Some((self.file_state().queue.lock.write().await, self.pause().await?)),
+        })
     }
 
     /// Runs a worker while `host_end` serves the other end of its stream. `call` is asked once the lock is

@@ -114,13 +114,13 @@ impl Sandbox {
     /// What differs from the image, also if the sandbox is a fork or was resumed.
     pub(in crate::supervisor) async fn whole_changes(&self, root: &RootImage) -> Result<WholeChanges> {
         if root.state.0.is_empty() {
-            return Ok(WholeChanges { changes: self.changes().await?, held: HeldLayers::default() });
+            return Ok(WholeChanges { changes: self.image_changes().await?, held: HeldLayers::default() });
         }
         self.stockade().images().compare(self.policy(), &self.root_as_it_is(root).await?).await
     }
 
     async fn diff_id(&self) -> Result<String> {
-        let changes = self.changes().await?;
+        let changes = self.image_changes().await?;
         let most = changes.request.rules.max_bytes;
         let digest = move |stream: UnixStream| async move {
             let (mut layer, mut hash) = (BufReader::with_capacity(BUFFER, stream.take(most)), Sha256::new());

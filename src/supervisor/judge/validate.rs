@@ -10,7 +10,7 @@ use crate::policy::units::show_size;
 use crate::supervisor::job::Job;
 use crate::task::program::Body;
 use crate::task::{ManifestItem, TaskKind, TaskOptions};
-use crate::wire::{Access, NodeKind, Plan};
+use crate::wire::{NodeKind, Plan};
 use crate::{Case, Error, ErrorCode, Judge, Policy, Result, Task};
 
 /// Returns the judge with the final limits in each case. This blocks.
@@ -24,7 +24,7 @@ pub(super) fn checked(policy: &Policy, mut judge: Judge) -> Result<Judge> {
             );
         }
     }
-    if policy.live_mounts().any(|mount| mount.access == Access::Write) {
+    if policy.live_mounts().any(|mount| mount.access.is_writable()) {
         return Err(Error::request(
             "it has a writable host folder, in which one case could leave files for the next",
         )

@@ -100,7 +100,8 @@ impl Candidates {
             spec: spec.clone(),
             kind,
         };
-        Self(kinds.into_iter().map(key).collect())
+        // A review's baseline is taken when its sandbox is built.
+        Self(kinds.into_iter().filter(|_| !spec.plan.has_review()).map(key).collect())
     }
 }
 

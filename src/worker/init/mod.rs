@@ -85,7 +85,7 @@ impl InitSetup<'_> {
             commands: HashMap::new(),
             stopper: Stopper::default(),
             pause: None,
-            scanner: Scanner::new(launcher, &disk, files.meminfo)?,
+            scanner: Scanner::new(launcher, &disk, files.meminfo, plan)?,
             view: LimitView::new(files.shown, files.cpuinfo, has_cgroups),
             listeners: Listeners::new(plan, &disk, raw),
             disk: &disk,

@@ -27,6 +27,10 @@ impl Sandbox {
         if self.is_stopped() {
             return Err(named(self.failure()));
         }
+        if self.review().is_some() {
+            let error = Error::request("it has a reviewed folder, whose changes the fork would lack");
+            return Err(named(error.with_hint("Copy the folder in instead")));
+        }
         if self.file_state().is_on_host() {
             return Err(named(
                 Error::request("its workspace is a host folder, which the fork would share").with_hint(

@@ -1,4 +1,4 @@
-//! What an image's overlay holds for the folders that the guest has open.
+//! What an image's or a reviewed folder's overlay holds for the folders that the guest has open.
 //!
 //! For a folder that is in several layers, overlayfs reads all of the names into kernel memory that no cgroup is
 //! charged for. Once the folder changes, the next reader gets a new copy, and the old one lasts as long as its
@@ -14,7 +14,7 @@ use std::time::Duration;
 use rustix::fs::StatVfsMountFlags;
 
 use super::{HostMemory, table_number};
-use crate::wire::{BYTES_PER_MICROSECOND, MemoryScan};
+use crate::wire::{BYTES_PER_MICROSECOND, MemoryScan, Plan};
 use crate::worker::init::sigstop::numeric_entries;
 
 const OVERLAYFS_SUPER_MAGIC: rustix::fs::FsWord = 0x794c_7630;
@@ -30,8 +30,8 @@ const MAX_INSPECTED: u64 = 16_384;
 const PF_FORKNOEXEC: u64 = 0x40;
 
 pub(super) struct ListingMeter {
-    /// The overlay's.
-    device: u64,
+    /// The overlays'.
+    devices: Vec<u64>,
     disk: OwnedFd,
     /// The most that the guest can have had at once. A copy outlasts the names in it.
     most_names: u64,
@@ -44,17 +44,19 @@ pub(super) struct ListingMeter {
 }
 
 impl ListingMeter {
-    /// `None` unless the root is a writable overlay. In a read-only one no folder changes, so each has one copy.
-    pub fn new(disk: &OwnedFd) -> io::Result<Option<Self>> {
-        if rustix::fs::statfs("/")?.f_type != OVERLAYFS_SUPER_MAGIC
-            || rustix::fs::statvfs("/")?.f_flag.contains(StatVfsMountFlags::RDONLY)
-        {
+    /// `None` unless there is a writable overlay. In a read-only one no folder changes, so each has one copy.
+    pub fn new(disk: &OwnedFd, plan: &Plan) -> io::Result<Option<Self>> {
+        let has_writable_root = rustix::fs::statfs("/")?.f_type == OVERLAYFS_SUPER_MAGIC
+            && !rustix::fs::statvfs("/")?.f_flag.contains(StatVfsMountFlags::RDONLY);
+        let reviewed = plan.nodes.iter().filter(|node| node.is_reviewed()).map(|node| node.at.as_os_str());
+        let overlays = reviewed.chain(has_writable_root.then_some("/".as_ref()));
+        let devices = overlays.map(|at| Ok(fs::metadata(at)?.dev())).collect::<io::Result<Vec<_>>>()?;
+        if devices.is_empty() {
             return Ok(None);
         }
-        let (device, disk) = (fs::metadata("/")?.dev(), disk.try_clone()?);
         Ok(Some(Self {
-            device,
-            disk,
+            devices,
+            disk: disk.try_clone()?,
             most_names: 0,
             min_slab: u64::MAX,
             cpu: Duration::ZERO,
@@ -106,7 +108,7 @@ impl ListingMeter {
         let Ok(descriptors) = numeric_entries(format!("{task}/fd").as_ref()) else { return size };
         let count = |fd| match fs::metadata(format!("{task}/fd/{fd}")) {
             // The overlay gives such a folder one link.
-            Ok(file) if file.is_dir() => u64::from(file.dev() == self.device && file.nlink() <= 1),
+            Ok(file) if file.is_dir() => u64::from(self.devices.contains(&file.dev()) && file.nlink() <= 1),
             // Descriptors that are queued in a socket can be sockets with any number more.
             Ok(file) if file.file_type().is_socket() => {
                 let info = fs::read_to_string(format!("{task}/fdinfo/{fd}")).unwrap_or_default();

@@ -26,7 +26,7 @@ use sockets::{SocketMemory, SocketMeter};
 pub(super) use splices::SpliceBudget;
 
 use crate::policy::syscalls::Meter;
-use crate::wire::MemoryScan;
+use crate::wire::{MemoryScan, Plan};
 
 /// The kernel counts a closed netlink socket until an RCU grace period has passed. A guest that is over its allowance
 /// only by such a count is stopped, and has this long for it to fall.
@@ -51,7 +51,7 @@ pub(super) struct Scanner {
 
 impl Scanner {
     /// `socket` is any that has the host's default buffer size.
-    pub fn new(socket: impl AsFd, disk: &OwnedFd, meminfo: File) -> io::Result<Self> {
+    pub fn new(socket: impl AsFd, disk: &OwnedFd, meminfo: File, plan: &Plan) -> io::Result<Self> {
         let sockets = SocketMeter::new(rustix::net::sockopt::socket_recv_buffer_size(socket)? as u64);
         Ok(Self {
             meminfo,
@@ -59,7 +59,7 @@ impl Scanner {
             page_tables: PageTableMeter::default(),
             sockets,
             locks: LockCounter::default(),
-            listings: ListingMeter::new(disk)?,
+            listings: ListingMeter::new(disk, plan)?,
             latest: MemoryScan::default(),
             unconfirmed: None,
             is_estimate_over: false,

@@ -1,0 +1,40 @@
+//! Mounts a reviewed host folder as the lower layer of an overlay, whose upper is on the sandbox's disk.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::fs::{Mode, XattrFlags, fchmod, fsetxattr, fstat};
+
+use super::image::{Overlay, new_folder, open_mount};
+use crate::error::diagnosis::{SettingUp, review_probe_error};
+use crate::jail::mounts::{self, READ_ONLY};
+use crate::wire::Ids;
+use crate::{Layer, Result};
+
+/// Returns detached mounts of the overlay, and of its upper folder, read-only. `disk` is attached.
+pub(super) fn mount(
+    (number, lower): (usize, OwnedFd),
+    (disk, owner): (&OwnedFd, Ids),
+    proc: BorrowedFd<'_>,
+    has_root: bool,
+) -> Result<[OwnedFd; 2]> {
+    let [base, upper, work, point] =
+        ["lower", "upper", "work", "merged"].map(|name| new_folder(disk, &format!("{name}{number}"), owner));
+    let (base, overlay) = (base?, Overlay { lowers: vec![lower], upper: upper?, work: work?, point: point? });
+    let name = if has_root { "trusted.stockade" } else { "user.stockade" };
+    fsetxattr(&overlay.work, name, &[], XattrFlags::empty()).map_err(review_probe_error)?;
+    let mount = || -> std::io::Result<_> {
+        fchmod(&overlay.upper, Mode::from_raw_mode(fstat(&overlay.lowers[0])?.st_mode))?;
+        mounts::attach(&overlay.lowers[0], base)?;
+        // Without `metacopy`, no file in the upper depends on one that the host may change.
+        overlay.mount(
+            proc,
+            if has_root { "redirect_dir=on,metacopy=off,xino=on" } else { "userxattr" },
+            None,
+        )?;
+        let upper = mounts::clone_tree(&overlay.upper)?;
+        mounts::restrict(&upper, READ_ONLY)?;
+        Ok([mounts::clone_tree(open_mount(disk, &format!("merged{number}"))?)?, upper])
+    };
+    let fix = "keep the folder on ext4, XFS or Btrfs, and use a kernel with CONFIG_OVERLAY_FS";
+    mount().setting_up(Layer::Root, "put a private layer on a reviewed folder", fix)
+}
