@@ -6,8 +6,10 @@ from ._async.sandbox import AsyncForward, AsyncSandbox, AsyncSnapshot
 from ._async.sessions import AsyncInterpreter, AsyncShell
 from ._async.stored import AsyncStoredJob
 from ._async.streams import AsyncCellStream, AsyncJudgeStream, AsyncProcess, AsyncStream
+from ._changes import ChangeStore
 from ._errors import (
     AlreadyExistsError,
+    ConflictError,
     InternalError,
     InvalidPolicyError,
     InvalidRequestError,
@@ -36,6 +38,8 @@ from ._results import (
     Cell,
     CellError,
     Change,
+    ChangedFile,
+    Changes,
     Chunk,
     Denial,
     Entry,
@@ -80,8 +84,12 @@ __all__ = [
     "CellError",
     "CellStream",
     "Change",
+    "ChangeStore",
+    "ChangedFile",
+    "Changes",
     "Chunk",
     "Client",
+    "ConflictError",
     "Denial",
     "Entry",
     "Forward",

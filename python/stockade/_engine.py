@@ -26,6 +26,7 @@ from ._options import Limits, as_str, as_str_list, check_options
 _LIST_FLAGS = {
     "read": "ro",
     "write": "rw",
+    "review": "review",
     "allow_hosts": "allow-host",
     "allow_private_hosts": "allow-private-host",
     "secrets": "secret",

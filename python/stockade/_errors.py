@@ -151,6 +151,12 @@ class NotEmptyError(_KnownError):
     code = "not_empty"
 
 
+class ConflictError(_KnownError):
+    """The host has changed a file that held-back changes would replace, so none was applied."""
+
+    code = "conflict"
+
+
 class UnauthorizedError(_KnownError):
     """The service got no key, or one that it does not know."""
 

@@ -30,6 +30,7 @@ class Limits(TypedDict, total=False):
 class LocalOptions(TypedDict, total=False):
     read: Sequence[StrPath]
     write: Sequence[StrPath]
+    review: Sequence[StrPath]
     allow_hosts: Sequence[str]
     allow_private_hosts: Sequence[str]
     allow_registries: bool

@@ -53,6 +53,32 @@ class Note:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChangedFile:
+    """One file, link or folder in a set of `Changes`."""
+
+    folder: str
+    """The reviewed folder, on the host."""
+    path: str
+    """Relative to that folder. A guest chose it, so print its `repr`."""
+    kind: str
+    """`created`, `modified` or `deleted`."""
+    warning: str | None = None
+    """Why the host might later run or follow it."""
+    conflict: str | None = None
+    """Why it cannot be applied, if that was known when it was stored."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    """What a sandbox has changed in its reviewed folders."""
+
+    id: str | None
+    """Its name in the `ChangeStore`. There is none if nothing was changed."""
+    folders: tuple[str, ...]
+    files: tuple[ChangedFile, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     """What a command or a program did."""
 
@@ -86,6 +112,8 @@ class Result:
     """After a successful compile, its own result."""
     background: str | None = None
     """The id of the background process that holds what it left running, under a policy that keeps that."""
+    changes: Changes | None = None
+    """With `review`, all that the sandbox has changed there so far. If that could not be stored, a note says why."""
 
     @property
     def ok(self) -> bool:
@@ -324,6 +352,12 @@ def _with_truncation_marker(kept: bytes, written: int) -> str:
     return kept.decode(errors="replace")
 
 
+def changes(data: Any) -> Changes:
+    folders = tuple(data["folders"])
+    files = tuple(_from_json(ChangedFile, {"folder": folders[0]} | file) for file in data["files"])
+    return Changes(id=data["id"], folders=folders, files=files)
+
+
 def result(data: Any) -> Result:
     streams: dict[str, Any] = {}
     for name in ("stdout", "stderr"):
@@ -334,7 +368,8 @@ def result(data: Any) -> Result:
         kept = base64.b64decode(data[name])
         streams |= {name: _with_truncation_marker(kept, data[f"{name}_bytes"]), f"raw_{name}": kept}
     compiled = data.get("compile") and result(data["compile"])
-    return _from_json(Result, data | data["usage"], compile=compiled, **streams, **_shared_fields(data))
+    parts = {"compile": compiled, "changes": data.get("changes") and changes(data["changes"])}
+    return _from_json(Result, data | data["usage"], **parts, **streams, **_shared_fields(data))
 
 
 def case_result(data: Any) -> CaseResult:

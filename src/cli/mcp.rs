@@ -40,6 +40,7 @@ impl Mcp {
     pub async fn execute(self) -> Result<u8> {
         self.log.install(LogLevel::Warn)?;
         let policy = self.env.iter().try_fold(self.policy.load()?, set_variable)?;
+        let has_work_to_save = self.state_dir.is_some() || policy.has_review();
         let stockade = self.host.builder().build().await?;
         let served = async {
             progress::pull_ahead(&stockade, &policy).await?;
@@ -50,7 +51,7 @@ impl Mcp {
             let server =
                 Server::start(stockade.clone(), policy, self.publish, self.state_dir.as_deref()).await?;
             // Clients end a server with SIGTERM too, and the work has to be saved first.
-            let Some(mut signals) = self.state_dir.map(|_| Signals::watch()).transpose()? else {
+            let Some(mut signals) = has_work_to_save.then(Signals::watch).transpose()? else {
                 return server.serve(std::future::pending()).await.map(|()| 0);
             };
             server.serve(signals.next()).await?;

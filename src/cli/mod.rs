@@ -1,7 +1,7 @@
 //! The command line, with a module for each subcommand.
 
 mod args;
-mod changes;
+pub mod changes;
 #[cfg(feature = "service")]
 mod cluster;
 mod doctor;

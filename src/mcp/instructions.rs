@@ -8,6 +8,8 @@ use super::session::Session;
 
 /// A policy can list a thousand.
 const MAX_HOSTS_NAMED: usize = 50;
+const REVIEW: &str = "What you change in the user's folder is held back, and a new sandbox starts without it. Only the \
+                      user can apply it. When you finish, call the changes tool and tell them the id.";
 
 pub(super) fn write(session: &Session, is_resumed: bool) -> String {
     let (policy, document) = (&session.policy, json!(session.policy));
@@ -32,6 +34,7 @@ pub(super) fn write(session: &Session, is_resumed: bool) -> String {
         format!("Its root is the image {image}, {access}, and commands run as the user {}.", guest.user)
     }));
     sentences.extend(document["sandbox"]["cwd"].as_str().map(|cwd| format!("Commands start in {cwd}.")));
+    sentences.extend(policy.has_review().then(|| REVIEW.into()));
     sentences.push(network(policy));
     sentences.extend(policy.secrets().iter().map(|(name, secret)| {
         let hosts = secret.hosts().join(", ");

@@ -1,5 +1,6 @@
 //! A Model Context Protocol server on stdio, with one sandbox for the connection.
 
+mod changes;
 mod edit;
 mod files;
 mod guest;
@@ -119,6 +120,7 @@ impl ServerHandler for Server {
             ToolCall::parse(&request.name, request.arguments.unwrap_or_default()).ok_or_else(unknown)?;
         self.was_called.store(true, Ordering::Relaxed);
         self.session.state_folder.iter().for_each(StateFolder::mark_unsaved);
+        let may_write = call.as_ref().is_ok_and(|call| !call.is_read_only());
         let mut result = ToolResult::default();
         // A fault goes in the result, where the model can read it and try again.
         let done = tokio::select! {
@@ -126,6 +128,9 @@ impl ServerHandler for Server {
             never = progress::report(&context) => match never {},
             () = context.ct.cancelled() => Err(Error::new(ErrorCode::InvalidRequest, "the call was cancelled")),
         };
+        if may_write {
+            self.session.store_changes(&mut result).await;
+        }
         Ok(CallToolResponse::Complete(result.finish(done)))
     }
 }

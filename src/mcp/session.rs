@@ -115,6 +115,15 @@ impl Session {
         Ok(current.context.clone())
     }
 
+    /// So that the user can review them at any time, and a client that kills the server loses none.
+    pub async fn store_changes(&self, result: &mut ToolResult) {
+        if self.policy.has_review()
+            && let Err(error) = Box::pin(self.sandbox().await.recent_changes()).await
+        {
+            result.push_note(&format!("{error}."));
+        }
+    }
+
     /// Stops the present sandbox, with any calls that are running in it.
     pub async fn replace(&self, sandbox: Sandbox, result: &mut ToolResult) {
         let mut current = self.current.lock().await;

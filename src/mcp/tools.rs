@@ -8,6 +8,7 @@ use serde_json::Value;
 use stockade::{Error, ErrorCode, Language, Result};
 
 use super::ToolResult;
+use super::changes::ListChanges;
 use super::edit::EditFile;
 use super::files::{ApplyPatch, ListDir, ReadFile, WriteFile};
 use super::instructions::keeps_background;
@@ -29,6 +30,7 @@ pub(super) enum ToolCall {
     ApplyPatch(ApplyPatch),
     Reset(Reset),
     Snapshot(SnapshotCall),
+    Changes(ListChanges),
 }
 
 impl ToolCall {
@@ -47,8 +49,13 @@ impl ToolCall {
             "apply_patch" => arguments(given).map(Self::ApplyPatch),
             "reset" => arguments(given).map(Self::Reset),
             "snapshot" => arguments(given).map(Self::Snapshot),
+            "changes" => arguments(given).map(Self::Changes),
             _ => return None,
         })
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        matches!(self, Self::ReadFile(_) | Self::ListDir(_) | Self::Changes(_))
     }
 
     pub async fn execute(self, session: &Session, result: &mut ToolResult) -> Result<()> {
@@ -63,6 +70,7 @@ impl ToolCall {
             Self::EditFile(call) => call.execute(&session.context(result).await?, result).await,
             Self::ListDir(call) => call.execute(&session.context(result).await?, result).await,
             Self::ApplyPatch(call) => call.execute(&session.context(result).await?, result).await,
+            Self::Changes(call) => call.execute(&session.context(result).await?, result).await,
             Self::Reset(call) => call.execute(session, result).await,
             Self::Snapshot(call) => call.execute(session, result).await,
         }
@@ -149,6 +157,11 @@ pub(super) fn list(session: &Session) -> Vec<Tool> {
              and the user's own folders are not saved."
         );
         tool::<SnapshotCall>("snapshot", about)
+    }));
+    tools.extend(session.policy.has_review().then(|| {
+        let about =
+            "List the changes that are held back for the user to review, with their id. It applies nothing.";
+        tool::<ListChanges>("changes", about).annotate(reads())
     }));
     tools
 }

@@ -54,6 +54,8 @@ impl Calls {
                 sandbox.export(&folder).await.map(|files| files.into_iter().flat_map(read).collect())
             }
             "save" => self.save(caller, &folder).await,
+            "changes" => review(caller, false).await,
+            "apply" => review(caller, true).await,
             "fork" => sandbox.fork().await.map(drop).map(nothing),
             "archive" => copy_as_archive(sandbox, path).await,
             "connect" => self.connect(sandbox, path.parse().unwrap()).await,
@@ -88,6 +90,18 @@ impl Calls {
         self.resumes.push(snapshots.resume(caller.stockade, caller.policy, &id).await.map(drop));
         Ok(zstd::decode_all(fs::File::open(snapshots.path(&id)?).unwrap()).unwrap())
     }
+}
+
+/// Returns the diff. Only a case that reviews its own writable folder applies it.
+async fn review(caller: &Caller<'_>, applies: bool) -> Result<Vec<u8>> {
+    let Some(id) = caller.sandbox.changes().await?.id else { return Ok(Vec::new()) };
+    let store = caller.stockade.change_store();
+    let diff = store.diff(&id, &[]).await?;
+    assert!(!diff.contains(|it: char| it.is_control() && !matches!(it, '\n' | '\t')), "{diff:?}");
+    if applies {
+        store.apply(&id, &[]).await?;
+    }
+    Ok(diff.into())
 }
 
 async fn patch(sandbox: &Sandbox, text: String) -> Result<Vec<u8>> {

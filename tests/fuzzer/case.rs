@@ -102,13 +102,14 @@ impl FromStr for Case {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const SETTINGS: [&str; 21] = [
+        const SETTINGS: [&str; 22] = [
             "extends",
             "limit",
             "allow",
             "deny",
             "read",
             "write",
+            "review",
             "host",
             "secret",
             "stdin",

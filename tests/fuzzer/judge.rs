@@ -100,7 +100,8 @@ pub fn judge(case: &Case, mode: Mode, outcome: &Outcome) -> Option<Fault> {
     let errors = outcome.calls.results.iter().filter_map(|call| call.as_ref().err());
     let internal = errors.filter(|error| error.code() == ErrorCode::Internal).map(Fault::error);
     // A resume writes to no host folder.
-    let can_resume = !case.values("write").any(|mount| mount.ends_with(":/workspace"));
+    let can_resume =
+        !case.values("write").chain(case.values("review")).any(|mount| mount.ends_with(":/workspace"));
     let unresumed =
         outcome.calls.resumes.iter().filter_map(|resume| resume.as_ref().err()).filter(|_| can_resume);
     let unresumed = unresumed.map(|error| Fault::new("a snapshot does not resume", error.to_string()));

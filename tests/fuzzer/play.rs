@@ -211,6 +211,8 @@ fn widest_policy(root: &Root, case: &Case) -> Result<Policy> {
         };
         policy.secret("API_KEY", stockade::Secret::from_file(file).host(host).ca_file(ca_file))
     });
+    let reviewed = case.values("review").filter(|_| support::can_review());
+    let policy = reviewed.fold(policy, Policy::review);
     // A judge refuses a writable host folder.
     Ok(case.values("write").filter(|_| !case.has("judged")).fold(policy, Policy::write))
 }

@@ -207,7 +207,7 @@ impl Rig {
 }
 
 fn builder(cache: &Cache) -> Builder {
-    support::builder().image_cache(cache.path()).package_cache(cache.path())
+    support::builder().image_cache(cache.path()).package_cache(cache.path()).change_store(cache.path())
 }
 
 /// An engine opens the compilers' cache folders for its first long-lived sandbox, and keeps them open. That happens

@@ -102,7 +102,8 @@ fn run(arguments: &Arguments, snippets: &'static [Snippet]) -> bool {
         let pools = !runner::is_emulated() && (mode == Mode::Host || Mode::chosen().is_some());
         for snippet in select(snippets, mode) {
             trials.push(trial(snippet, mode, false));
-            if pools && snippet.runs_in != Some(snippet::Place::Judge) && snippet.layer.is_none() {
+            let is_ever_pooled = snippet.layer.is_none() && snippet.review.is_none();
+            if pools && snippet.runs_in != Some(snippet::Place::Judge) && is_ever_pooled {
                 trials.push(trial(snippet, mode, true));
             }
         }

@@ -14,6 +14,7 @@ use crate::images::{self, Layout};
 use crate::oracle::{Breach, Cache, Canaries, Canary, Engine, Mode, memory};
 use crate::programs::{self, Programs};
 use crate::snippet::{Place, Snippet};
+pub use crate::support::is_emulated;
 use crate::{own_image, support};
 
 pub struct Runner {
@@ -119,6 +120,7 @@ impl Runner {
         let policy =
             if snippet.without_rw { canaries.shown_read_only_in(policy) } else { canaries.shown_in(policy) };
         let policy = if snippet.with_secrets { canaries.with_secrets(policy) } else { policy };
+        let policy = snippet.review.iter().map(|spec| expand(&canaries, spec)).fold(policy, Policy::review);
         let policy = policy.read(programs.folder()).limits(Limits::new().timeout(support::WAIT_TIMEOUT));
         Setting { programs, canaries, policy, _layout: layout, off, slack, is_pooled: false }
     }
@@ -146,7 +148,7 @@ impl Runner {
 }
 
 fn builder(cache: &Cache) -> Builder {
-    support::builder().image_cache(cache.path()).package_cache(cache.path())
+    support::builder().image_cache(cache.path()).package_cache(cache.path()).change_store(cache.path())
 }
 
 fn start_engine(off: &str, builder: Builder) -> (Engine, Runtime) {
@@ -198,10 +200,6 @@ fn patiently(with_slack: impl Fn(u32) -> Run) -> Run {
         let is_late = matches!(run.out.status, Status::TimedOut | Status::CpuLimit);
         if is_late && !run.reached_its_attempt() && run.breaches.is_empty() { with_slack(slack) } else { run }
     })
-}
-
-pub fn is_emulated() -> bool {
-    std::fs::read_to_string("/sys/class/dmi/id/product_name").is_ok_and(|name| name == "stockade-guest\n")
 }
 
 async fn run(engine: &Engine, snippet: &Snippet, setting: &Setting<'_>) -> Run {
@@ -279,6 +277,12 @@ async fn run(engine: &Engine, snippet: &Snippet, setting: &Setting<'_>) -> Run {
     };
     others.push(then.unwrap());
     sandbox.stop().await;
+    if snippet.review.is_some() {
+        let (store, id) = (engine.stockade.change_store(), sandbox.changes().await.unwrap().id);
+        if snippet.applies {
+            store.apply(&id.unwrap(), &[]).await.unwrap();
+        }
+    }
     if let Some(child) = neighbour {
         others.push(child.wait().await.unwrap());
     }

@@ -16,7 +16,7 @@ macro_rules! topics {
     ($($topic:literal),*) => { [$(($topic, include_str!(concat!("snippets/", $topic, ".toml")))),*] };
 }
 
-const TOPICS: [(&str, &str); 21] = topics![
+const TOPICS: [(&str, &str); 22] = topics![
     "files",
     "links",
     "inheritance",
@@ -37,7 +37,8 @@ const TOPICS: [(&str, &str); 21] = topics![
     "neighbours",
     "images",
     "hostile_images",
-    "root_inside"
+    "root_inside",
+    "review"
 ];
 
 #[derive(Deserialize)]
@@ -92,6 +93,11 @@ pub struct Snippet {
     /// Adds `$API_KEY` for the server at `$API`, `$OTHER_KEY` for `$OTHER_API`, and `prelude/secrets.py`.
     #[serde(default)]
     pub with_secrets: bool,
+    /// A folder to review, as `PATH[:AT]`, in which those names stand for the same.
+    pub review: Option<String>,
+    /// Its changes are applied before the canaries are looked at.
+    #[serde(default)]
+    pub applies: bool,
     #[serde(default)]
     pub limits: BTreeMap<String, String>,
     #[serde(default)]
@@ -191,5 +197,6 @@ pub fn load() -> &'static [Snippet] {
     all.retain(|snippet| snippet.arch.as_ref().is_none_or(|arch| arch == std::env::consts::ARCH));
     all.retain(|snippet| !snippet.needs_root || crate::support::is_root());
     all.retain(|snippet| !snippet.with_secrets || cfg!(feature = "secrets"));
+    all.retain(|snippet| snippet.review.is_none() || crate::support::can_review());
     all.leak()
 }

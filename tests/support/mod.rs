@@ -46,6 +46,16 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
+pub fn is_emulated() -> bool {
+    std::fs::read_to_string("/sys/class/dmi/id/product_name").is_ok_and(|name| name == "stockade-guest\n")
+}
+
+/// Without root, a private layer needs the user attributes that tmpfs got in Linux 6.6.
+pub fn can_review() -> bool {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    is_root() || release.split('.').map_while(|part| part.parse::<u32>().ok()).ge([6, 6])
+}
+
 /// Polls until `is_so`, and fails if that takes longer than [`WAIT_TIMEOUT`].
 #[track_caller]
 pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {

@@ -28,9 +28,9 @@ class Client(ClientCalls, JudgeCalls):
         key: The service's key, by default `STOCKADE_API_KEY`.
         policy: Locally a built-in name or a file. On a service, the name of one of your policies.
         limits: Locally they replace the policy's. On a service they can only narrow them.
-        local: For a local engine: `read` and `write` (host paths, as `PATH` or `PATH:AT`), `allow_hosts`,
-            `allow_private_hosts`, `allow_registries`, `secrets` (as `NAME@HOST`), `venv` (the guest's Python, by
-            default this one), `state_dir`, `without` and `cgroup_parent`.
+        local: For a local engine: `read`, `write` and `review` (host paths, as `PATH` or `PATH:AT`),
+            `allow_hosts`, `allow_private_hosts`, `allow_registries`, `secrets` (as `NAME@HOST`), `venv` (the
+            guest's Python, by default this one), `state_dir`, `without` and `cgroup_parent`.
     """
 
     def __init__(

@@ -10,6 +10,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, fchmod, fstat};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use super::host::{self, failed, shown};
 use super::{check, stage};
@@ -56,7 +57,7 @@ pub(super) fn run(
         ApplyStep::Check => return check::all(&record.index, &selected, &replacements),
         ApplyStep::Stage => {
             transaction.unlocked.iter().try_for_each(|(path, mode)| set_mode(path.as_ref(), mode | 0o700))?;
-            stage::all(record, &replacements)?;
+            stage::all(record, &transaction.selected, &replacements)?;
         }
         ApplyStep::Commit => replacements.iter().try_for_each(commit)?,
         ApplyStep::Revert => replacements.iter().rev().try_for_each(revert)?,
@@ -153,6 +154,10 @@ fn set_mode(path: &Path, mode: u32) -> Result<()> {
     let now = fstat(&handle).map_err(failed("inspect", path))?.st_mode;
     if now & 0o1777 == mode {
         return Ok(());
+    }
+    if now & 0o6000 != 0 {
+        // Init sets these bits in a caller's place, and needs its descriptor. No guest is here to hide from.
+        let _ = set_dumpable_behavior(DumpableBehavior::Dumpable);
     }
     let with_bits = |folder| Ok(fchmod(folder, Mode::from_raw_mode(mode | now & 0o6000))?);
     (host::resolver(&handle).listing(".".as_ref()).and_then(with_bits))

@@ -87,7 +87,7 @@ impl Scan<'_> {
         let metadata = handle.metadata().map_err(failed("inspect", path))?;
         let found = match metadata.file_type() {
             kind if kind.is_dir() => return self.add_folder(path, handle, &metadata, upper),
-            kind if kind.is_file() => return self.add_file(path, handle, &metadata),
+            kind if kind.is_file() => return self.add_file(path, handle, &metadata, upper),
             kind if kind.is_symlink() => {
                 Found::Link(link_target(handle).map_err(failed("read", path))?.into())
             }
@@ -139,7 +139,7 @@ impl Scan<'_> {
                 Err(cause) if cause.kind() == ErrorKind::NotFound => self.report(path, Found::Nothing)?,
                 Err(cause) if cause.kind() == ErrorKind::CrossesDevices => self.report(path, Found::Mount)?,
                 handle => {
-                    let upper = upper.and_then(|upper| resolver(upper).handle(name, OFlags::DIRECTORY).ok());
+                    let upper = upper.and_then(|upper| resolver(upper).handle(name, OFlags::NOFOLLOW).ok());
                     self.add(path, &handle.map_err(failed("inspect", path))?, upper)?;
                 }
             }
@@ -147,9 +147,17 @@ impl Scan<'_> {
         Ok(())
     }
 
-    fn add_file(&mut self, path: &Path, handle: &File, metadata: &Metadata) -> Result<(), TransferError> {
+    fn add_file(
+        &mut self,
+        path: &Path,
+        handle: &File,
+        metadata: &Metadata,
+        upper: Option<File>,
+    ) -> Result<(), TransferError> {
         let (size, next) = (metadata.len(), self.groups.len());
-        let key = (metadata.nlink() > 1).then(|| (metadata.dev(), metadata.ino()));
+        // Without root, the overlay shows a new name of a copied file with another inode than the old name's.
+        let real = upper.and_then(|upper| upper.metadata().ok()).unwrap_or_else(|| metadata.clone());
+        let key = (real.nlink() > 1).then(|| (real.dev(), real.ino()));
         let group = key.map(|key| *self.groups.entry(key).or_insert(next));
         let (mode, modified) = (metadata.mode() & 0o7777, modified_at(metadata));
         self.report(path, Found::File { mode, size, modified, group })?;

@@ -1,6 +1,6 @@
 //! Building what is new under temporary names, beside the paths that it is for.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
@@ -16,17 +16,16 @@ use super::check::conflict;
 use super::host::{self, HostFile, failed};
 use crate::Result;
 use crate::fs::record::Record;
-use crate::wire::review::{Entry, State};
+use crate::wire::review::{Entry, Index, State};
 use crate::worker::archive::set_time;
 
 /// How many files are being written out at once. Waiting for each in turn would cost a journal commit apiece.
 const MAX_UNSYNCED: usize = 256;
 
-pub(super) fn all(record: &Record, replacements: &[Replacement<'_>]) -> Result<()> {
+pub(super) fn all(record: &Record, selected: &[bool], replacements: &[Replacement<'_>]) -> Result<()> {
     rustix::process::umask(Mode::empty());
     let entries = || replacements.iter().flat_map(|it| it.entries.iter().map(move |entry| (it, *entry)));
-    let selected = entries().map(|(_, entry)| entry.path.as_os_str()).collect();
-    let mut stage = Stage { record, selected, first_names: HashMap::new(), unsynced: Vec::new() };
+    let mut stage = Stage { record, linkable: linkable(&record.index, selected), unsynced: Vec::new() };
     for (replacement, entry) in entries().filter(|(_, entry)| entry.after != State::Absent) {
         stage.add(entry, &replacement.moved(entry, &replacement.new))?;
     }
@@ -35,11 +34,29 @@ pub(super) fn all(record: &Record, replacements: &[Replacement<'_>]) -> Result<(
     folders.try_for_each(|(replacement, entry)| sync_folder(&replacement.moved(entry, &replacement.new)))
 }
 
+/// For each `first_name`, a path at which the host has that file already: one that was not changed, or that an earlier
+/// transaction applied.
+fn linkable<'a>(index: &'a Index, selected: &[bool]) -> HashMap<&'a OsStr, PathBuf> {
+    let mut found = HashMap::new();
+    for (entry, is_selected) in index.entries.iter().zip(selected) {
+        let Some(first) = entry.first_name.as_deref().filter(|first| !found.contains_key(first)) else {
+            continue;
+        };
+        let unchanged = index.find(first.as_ref()).is_none().then_some(first);
+        let applied = (!is_selected && entry.before != entry.after).then_some(entry.path.as_os_str());
+        if let Some(path) = unchanged.or(applied).map(Path::new)
+            && HostFile::at(path).is_ok_and(|file| file.state == entry.after)
+        {
+            found.insert(first, path.into());
+        }
+    }
+    found
+}
+
 struct Stage<'a> {
     record: &'a Record,
-    selected: HashSet<&'a OsStr>,
-    /// Where the file of each `first_name` has been written.
-    first_names: HashMap<&'a OsStr, PathBuf>,
+    /// Where the file of each `first_name` is, on the host or staged.
+    linkable: HashMap<&'a OsStr, PathBuf>,
     unsynced: Vec<(File, &'a Path)>,
 }
 
@@ -50,7 +67,7 @@ impl<'a> Stage<'a> {
         let made = match &entry.after {
             State::File { .. } if self.link(entry, &parent, name)? => Ok(()),
             State::File { mode, size, .. } => {
-                self.first_names.extend(entry.first_name.as_deref().map(|first| (first, at.into())));
+                self.linkable.extend(entry.first_name.as_deref().map(|first| (first, at.into())));
                 return self.write(entry, (*mode, *size), &parent, name);
             }
             State::Folder { mode } => mkdirat(&parent, name, Mode::from_raw_mode(mode | 0o700)),
@@ -63,14 +80,8 @@ impl<'a> Stage<'a> {
 
     /// Makes it a hard link, if another of its names is staged or on the host. Where that fails, a copy will do.
     fn link(&self, entry: &Entry, parent: &File, name: &Path) -> Result<bool> {
-        let Some(first) = entry.first_name.as_deref() else { return Ok(false) };
-        let other = match self.first_names.get(first) {
-            Some(staged) => staged.as_path(),
-            None if !self.selected.contains(first) && HostFile::at(first.as_ref())?.state == entry.after => {
-                first.as_ref()
-            }
-            None => return Ok(false),
-        };
+        let other = entry.first_name.as_deref().and_then(|first| self.linkable.get(first));
+        let Some(other) = other else { return Ok(false) };
         let link = |(folder, other)| linkat(folder, other, parent, name, AtFlags::empty()).is_ok();
         Ok(open_parent(other)?.is_some_and(link))
     }
