@@ -1,5 +1,7 @@
 //! Writing to the caller's streams, which may be closed, full or non-blocking.
 
+pub mod changes;
+
 use std::borrow::Cow;
 use std::os::fd::BorrowedFd;
 

@@ -5,15 +5,13 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueHint};
 use serde::Serialize;
-use stockade::{ChangeKind, ChangeStore, ChangedFile, Changes, Result};
+use stockade::{ChangeStore, Changes, Error, ErrorCode, Result};
 
 use crate::cli::options::HostOptions;
+use crate::cli::signals::Signals;
+use crate::console::changes::{extent, folders, is_flagged, shown};
 use crate::console::{self, StdStream};
 use crate::logging::{LogLevel, LogOptions};
-
-/// The most files that a summary lists, without counting those that it flags.
-const MAX_LISTED: usize = 20;
-const MAX_FLAGGED: usize = 50;
 
 #[derive(Subcommand)]
 pub enum ChangesCommand {
@@ -65,7 +63,6 @@ impl ChangesCommand {
         self.common().json
     }
 
-    /// A signal ends it at once, like a crash: the next call finishes or undoes an apply.
     pub async fn execute(self) -> Result<u8> {
         LogOptions::default().install(LogLevel::Warn)?;
         let store = self.common().host.builder().lazy_change_store();
@@ -86,7 +83,7 @@ impl ChangesCommand {
                 self.format(&Shown { changes: &changes, diff: &diff }, || shown(&changes, &diff))
             }
             Self::Apply(Selection { set, paths }) => {
-                let applied = store.apply(&set.id, &borrowed(paths)).await?;
+                let applied = apply(store, &set.id, &borrowed(paths), &mut Signals::watch()?).await?;
                 self.format(&applied, || format!("Applied {}\n", extent(&applied)))
             }
             Self::Discard(set) => {
@@ -110,6 +107,22 @@ impl ChangesCommand {
     }
 }
 
+/// One signal does not leave the folder half changed. A second gives up, as a crash would.
+pub async fn apply(store: &ChangeStore, id: &str, paths: &[&Path], signals: &mut Signals) -> Result<Changes> {
+    let given_up = async {
+        signals.next().await;
+        console::print_note(
+            "finishing the apply. Interrupt again to leave that to the next `stockade changes`",
+        );
+        signals.next().await;
+    };
+    tokio::select! {
+        applied = store.apply(id, paths) => applied,
+        () = given_up => Err(Error::new(ErrorCode::Internal, "interrupted while the changes were applied")
+            .with_hint("Run `stockade changes list`, which finishes or undoes that")),
+    }
+}
+
 fn borrowed(paths: &[PathBuf]) -> Vec<&Path> {
     paths.iter().map(AsRef::as_ref).collect()
 }
@@ -127,49 +140,4 @@ fn table(sets: &[Changes]) -> String {
         ]
     };
     console::table(["ID", "AGE", "FILES", "FLAGGED", "FOLDER"], sets.iter().map(cells))
-}
-
-/// The flagged files come again at the end, where a long diff cannot push them off the screen.
-pub fn shown(changes: &Changes, diff: &str) -> String {
-    let flagged = changes.files.iter().filter(is_flagged).map(|file| format!("  {}\n", line(changes, file)));
-    let flagged = String::from_iter(flagged);
-    format!("{diff}\n{}{}\n{flagged}", extent(changes), if flagged.is_empty() { "" } else { ". Flagged:" })
-}
-
-/// A line for each of the first files, with the flagged ones last.
-pub fn summary(changes: &Changes) -> Vec<String> {
-    let (flagged, plain): (Vec<_>, Vec<_>) = changes.files.iter().partition(is_flagged);
-    let mut lines = Vec::new();
-    for (files, most, rest) in [(plain, MAX_LISTED, "more"), (flagged, MAX_FLAGGED, "more that are flagged")]
-    {
-        lines.extend(files.iter().take(most).map(|file| format!("  {}", line(changes, file))));
-        lines.extend((files.len() > most).then(|| format!("  and {} {rest}", files.len() - most)));
-    }
-    lines
-}
-
-/// Such as "3 changes in /home/a/project".
-pub fn extent(changes: &Changes) -> String {
-    let count = changes.files.len();
-    format!("{count} {} in {}", if count == 1 { "change" } else { "changes" }, folders(changes))
-}
-
-fn folders(changes: &Changes) -> String {
-    Vec::from_iter(changes.folders.iter().map(|folder| console::escape(&folder.to_string_lossy()))).join(", ")
-}
-
-fn is_flagged(file: &&ChangedFile) -> bool {
-    file.warning.is_some() || file.conflict.is_some()
-}
-
-fn line(changes: &Changes, file: &ChangedFile) -> String {
-    let kind = match file.kind {
-        ChangeKind::Created => "created",
-        ChangeKind::Deleted => "deleted",
-        _ => "modified",
-    };
-    let path = if changes.folders.len() > 1 { file.folder.join(&file.path) } else { file.path.clone() };
-    let flags =
-        String::from_iter(file.warning.iter().chain(&file.conflict).map(|text| format!("  ! {text}")));
-    format!("{kind:8} {path:?}{flags}")
 }

@@ -1,7 +1,7 @@
 //! The command line, with a module for each subcommand.
 
 mod args;
-pub mod changes;
+mod changes;
 #[cfg(feature = "service")]
 mod cluster;
 mod doctor;

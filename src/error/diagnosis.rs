@@ -1,6 +1,6 @@
 //! Words a failed step of building a sandbox: the likely cause on this host, and its fix.
 //!
-//! The step has failed before any of this runs, so nothing here decides what a guest can do.
+//! Nothing here decides what a guest can do: the most that it does is refuse to start.
 
 use std::ffi::OsStr;
 use std::io;
@@ -97,6 +97,35 @@ pub(crate) fn cgroup_error(cause: io::Error) -> Error {
     Error::unavailable(Layer::Cgroup, cause, Hint::from("run as root").or(parent))
 }
 
+/// For cgroup v2's "no internal processes" rule. `is_alone` says that the processes are all Stockade's.
+pub(crate) fn busy_cgroup_error(cgroup: &Path, is_alone: bool) -> Error {
+    let (holds, fix) = match is_alone {
+        true => ("this program", Hint::using("let it move to a leaf", Setting::MayMoveProcess)),
+        false => ("other processes", Hint::default()),
+    };
+    let other = "name an empty delegated cgroup (see docs/getting-started/host-setup.md)";
+    let cause = format!("{} holds {holds}, so it cannot be divided", cgroup.display());
+    Error::unavailable(Layer::Cgroup, cause, fix.or(Hint::using(other, Setting::CgroupParent)))
+}
+
+/// systemd would stop such a service at a guest's first out-of-memory kill.
+pub(crate) fn check_delegation(cgroup: &Path) -> Result<()> {
+    if !is_undelegated_service(cgroup) {
+        return Ok(());
+    }
+    let cause = format!("{} belongs to a systemd service without Delegate=", cgroup.display());
+    Err(Error::unavailable(Layer::Cgroup, cause, "set Delegate=yes in its unit"))
+}
+
+/// Whether systemd keeps this v2 cgroup to itself. It marks each unit's cgroup with an invocation id, and a
+/// delegated one with `delegate` too: in `trusted.` for root, and from version 251 in `user.` for everyone.
+fn is_undelegated_service(cgroup: &Path) -> bool {
+    let has = |name: &&str| rustix::fs::getxattr(cgroup, *name, &mut [0_u8; 64]).is_ok();
+    cgroup.extension().is_some_and(|kind| kind == "service")
+        && ["trusted.invocation_id", "user.invocation_id"].iter().any(has)
+        && !["trusted.delegate", "user.delegate"].iter().any(has)
+}
+
 /// The kernel charges a new cgroup to its parent, which for a command is the one with its sandbox's memory limit.
 pub(crate) fn command_cgroup_error(cause: io::Error) -> Error {
     if cause.kind() != io::ErrorKind::OutOfMemory {
@@ -126,6 +155,39 @@ pub(crate) fn review_probe_error(cause: rustix::io::Errno) -> Error {
     let what =
         "hold a folder's changes back, since this kernel's tmpfs lacks the attributes that an overlay needs";
     layer_error(Layer::Root, what, &cause.into(), "use Linux 6.6 or later, or run as root")
+}
+
+pub(crate) fn review_mount_error(cause: io::Error) -> Error {
+    let fix = "keep the folder on ext4, XFS or Btrfs, and use a kernel with CONFIG_OVERLAY_FS";
+    layer_error(Layer::Root, "put a private layer on a reviewed folder", &cause, fix)
+}
+
+pub(crate) fn core_dump_error() -> Error {
+    let cause = "this host pipes core dumps to a program, and a hard core limit of 0 does not stop that";
+    Error::unavailable(Layer::Identity, cause, "start Stockade with a hard core limit of at least 1")
+}
+
+/// A guest could change the launcher's executable, or else `cause` kept that from being known.
+pub(crate) fn executable_error(cause: Option<io::Error>) -> Error {
+    let cause = match cause {
+        None => {
+            "this program's file can be changed by the guest's uid, and cannot be mounted read-only".into()
+        }
+        Some(cause) => format!("cannot inspect this program's file: {cause}"),
+    };
+    Error::unavailable(Layer::Root, cause, format!("{ALLOW_MOUNTS}, or install it as root's file"))
+}
+
+pub(crate) fn threaded_launcher_error() -> Error {
+    Error::request(
+        "a library of this program starts a thread as it loads, so the program cannot be its own launcher",
+    )
+    .with_hint("Give the path of the stockade command as the helper")
+}
+
+pub(crate) fn seccomp_error(cause: &io::Error) -> Error {
+    let fix = "use a kernel with CONFIG_SECCOMP_FILTER, outside any sandbox that has a seccomp listener";
+    Error::unavailable(Layer::Seccomp, format!("cannot load the filter: {cause}"), fix)
 }
 
 pub(crate) fn mount_error(at: &OsStr, cause: &io::Error) -> Error {

@@ -8,9 +8,10 @@ use rustix::process::Pid;
 
 use super::init::InitConfig;
 use super::{identity, landlock, process, seccomp};
+use crate::CgroupVersion;
+use crate::error::diagnosis::seccomp_error;
 use crate::wire::{Channel, CommandSpec, FromCommand, Role, setup_error};
 use crate::worker::CommandSetup;
-use crate::{CgroupVersion, Error, Layer};
 
 /// Forks a command from init. `fds` are its job socket, then the descriptors that lead into its cgroup. It sends
 /// its seccomp listener to init on `calls`, and then gives that socket to the supervisor.
@@ -72,10 +73,6 @@ fn confine(InitConfig { plan, host, .. }: &InitConfig<'_>, role: Role) -> Result
     }
     seccomp::install(plan.filter(role)).map_err(|cause| match cause.kind() {
         io::ErrorKind::OutOfMemory => FromCommand::OutOfMemory,
-        _ => FromCommand::Failed(Error::unavailable(
-            Layer::Seccomp,
-            format!("cannot load the filter: {cause}"),
-            "use a kernel with CONFIG_SECCOMP_FILTER, outside any sandbox that has a seccomp listener",
-        )),
+        _ => FromCommand::Failed(seccomp_error(&cause)),
     })
 }

@@ -18,8 +18,9 @@ use rustix::io::{Errno, FdFlags};
 use rustix::process::WaitOptions;
 
 use super::{LAUNCHER_ENV_VAR, identity, mounts, process};
+use crate::Result;
+use crate::error::diagnosis::executable_error;
 use crate::wire::{Channel, LAUNCHER_NAME};
-use crate::{Error, Layer, Result};
 
 const EXECUTABLE: &str = "/proc/self/exe";
 const REEXEC_ENV_VAR: &str = "STOCKADE_READ_ONLY";
@@ -38,18 +39,10 @@ pub(super) fn reap_mount_holder() {
 
 /// `was_guest_writable` is asked before the launcher's user namespace changes what its ids mean.
 pub(super) fn check(was_guest_writable: io::Result<bool>) -> Result<()> {
-    let cause = match was_guest_writable {
-        Ok(false) => return Ok(()),
-        Ok(true) => {
-            "this program's file can be changed by the guest's uid, and cannot be mounted read-only".into()
-        }
-        Err(cause) => format!("cannot inspect this program's file: {cause}"),
-    };
-    Err(Error::unavailable(
-        Layer::Root,
-        cause,
-        "let this process make mounts (see docs/getting-started/host-setup.md), or install it as root's file",
-    ))
+    match was_guest_writable {
+        Ok(false) => Ok(()),
+        other => Err(executable_error(other.err())),
+    }
 }
 
 pub(super) fn is_guest_writable() -> io::Result<bool> {

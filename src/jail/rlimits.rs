@@ -6,8 +6,9 @@ use nix::errno::Errno;
 use nix::sys::resource::{Resource, setrlimit};
 
 use crate::error::Context;
+use crate::error::diagnosis::core_dump_error;
 use crate::wire::{limit_queues, set_rlimit};
-use crate::{Error, Layer, Result};
+use crate::{Layer, Result};
 
 /// The launcher holds a few descriptors for each sandbox.
 pub(super) fn raise_nofile_limit() -> Result<()> {
@@ -27,11 +28,7 @@ pub(super) fn disable_core_dumps() -> Result<()> {
     // The hard limit is 0, which is enough where dumps go to files.
     match std::fs::read("/proc/sys/kernel/core_pattern") {
         Ok(pattern) if !pattern.starts_with(b"|") => Ok(()),
-        _ => Err(Error::unavailable(
-            Layer::Identity,
-            "this host pipes core dumps to a program, and a hard core limit of 0 does not stop that",
-            "start Stockade with a hard core limit of at least 1",
-        )),
+        _ => Err(core_dump_error()),
     }
 }
 

@@ -6,7 +6,7 @@ use stockade::Result;
 
 use super::ToolResult;
 use super::session::ToolContext;
-use crate::cli::changes::summary;
+use crate::console::changes::summary;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

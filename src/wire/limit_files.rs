@@ -14,6 +14,17 @@ pub(crate) enum LimitFile {
     Stat,
 }
 
+/// Each with its name on the tmpfs, and the file that it covers.
+pub(crate) const LIMIT_FILES: [(LimitFile, &str, Option<&str>); 7] = [
+    (LimitFile::MemoryMax, "memory.max", None),
+    (LimitFile::CpuMax, "cpu.max", None),
+    (LimitFile::PidsMax, "pids.max", None),
+    (LimitFile::MemInfo, ".meminfo", Some("/proc/meminfo")),
+    (LimitFile::CpusOnline, ".online", Some("/sys/devices/system/cpu/online")),
+    (LimitFile::CpuInfo, ".cpuinfo", Some("/proc/cpuinfo")),
+    (LimitFile::Stat, ".stat", Some("/proc/stat")),
+];
+
 pub(crate) struct LimitFiles {
     /// Open for writing. The guest sees each through a read-only mount.
     pub shown: Vec<(LimitFile, File)>,

@@ -29,7 +29,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 13)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 14)");
 
 /// The launcher's whole command line, and so init's.
 pub(crate) const LAUNCHER_NAME: &std::ffi::CStr = c"stockade-launcher";

@@ -1,6 +1,7 @@
 //! A validated description of one sandbox. The privileged code applies it and decides nothing.
 
 use std::ffi::OsString;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 use std::sync::Arc;
@@ -173,6 +174,21 @@ pub(crate) fn partition_nodes(nodes: &[Node]) -> (Vec<&Node>, Vec<&Node>) {
             .or((!is_common).then_some(node.at.as_ref()));
         subtree.is_none()
     })
+}
+
+/// Hashes each source's device, inode and mode, to detect one that was replaced. Init does this and not the
+/// launcher, because `lstat` can hang on a filesystem that does not answer.
+pub(crate) fn hash_sources(nodes: &[Node]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for node in nodes {
+        if let NodeKind::Bind { source, .. } = &node.kind {
+            rustix::fs::lstat(source.as_os_str())
+                .ok()
+                .map(|found| (found.st_dev, found.st_ino, found.st_mode))
+                .hash(&mut hasher);
+        }
+    }
+    hasher.finish()
 }
 
 /// Whether a mount's place is inside a host folder. The kernel detaches it when the host replaces that name,

@@ -72,10 +72,10 @@ async fn a_record_that_was_altered_is_neither_shown_nor_applied() {
 async fn the_diff_escapes_what_a_guest_chose_and_flags_what_the_host_would_run() {
     let Some(scene) = Scene::new("mkdir -p .git/hooks; seq 9 > text; ln -s /etc out").await else { return };
     let script = r#"sed -i s/5/five/ text; printf '\0' > binary; printf 'a\0\033[2J\r\342\200\256\377' > .git/hooks/pre-push
-        touch "$(printf 'x\ncreated \033y')" .bashrc; ln -s text inside; ln -s out/passwd through; ln -s .. up"#;
+        touch HEAD "$(printf 'x\ncreated \033y')" .bashrc; ln -s text inside; ln -s out/passwd through; ln -s .. up"#;
     let changes = scene.run(script).await;
     assert_eq!(scene.store.diff(id(&changes), &[]).await.unwrap(), include_str!("escaped.diff"));
     let flagged =
         changes.files.iter().filter(|file| file.warning.is_some()).map(|file| file.path.to_str().unwrap());
-    assert_eq!(Vec::from_iter(flagged), [".bashrc", ".git/hooks/pre-push", "through", "up"]);
+    assert_eq!(Vec::from_iter(flagged), [".bashrc", ".git/hooks/pre-push", "HEAD", "through", "up"]);
 }

@@ -103,6 +103,8 @@ async fn on_a_terminal_the_person_is_asked_and_what_was_typed_earlier_is_no_answ
     }
 }
 
+type Moment = fn([usize; 2]) -> bool;
+
 /// How many of the project's names are an apply's new ones, and how many its old ones.
 fn temporary_names(scene: &Scene) -> [usize; 2] {
     let names = Vec::from_iter(fs::read_dir(scene.path("")).unwrap().map(|it| it.unwrap().path()));
@@ -114,7 +116,7 @@ async fn an_apply_that_is_killed_is_finished_or_undone_by_the_next_call() {
     const FILES: usize = 150;
     let set_up = format!("mkdir 0; touch 0/old; for n in $(seq {FILES}); do echo old > $n; done");
     let guest = format!("rm -r 0; mkdir -p z/z; for n in $(seq {FILES}); do echo new > $n; done");
-    let moments: [(fn([usize; 2]) -> bool, _); 3] = [
+    let moments: [(Moment, _); 3] = [
         (|[new, old]| new > 0 && old == 0, "old\n"),
         (|[new, old]| new > 0 && old > 0, "old\n"),
         (|[new, old]| new == 0 && (1..FILES).contains(&old), "new\n"),

@@ -57,7 +57,9 @@ def place():
 @contextlib.contextmanager
 def writable(*paths):
     """Unlocks by descriptor, since the path may move meanwhile."""
-    locked = [(os.open(path, os.O_RDONLY), os.stat(path).st_mode) for path in paths if not os.access(path, os.W_OK)]
+    locked = [
+        (os.open(path, os.O_RDONLY), os.stat(path).st_mode) for path in paths if not os.access(path, os.W_OK)
+    ]
     for handle, before in locked:
         os.chmod(handle, before | 0o200)
     try:
@@ -81,7 +83,9 @@ def clear(path):
 
 def content():
     lines = b"".join(b"line %d\n" % rng.randrange(9) for _ in range(rng.randrange(30)))
-    return rng.choice([lines, lines, b"", rng.randbytes(rng.randrange(9000)), bytes(5000), rng.randbytes(70_000)])
+    return rng.choice(
+        [lines, lines, b"", rng.randbytes(rng.randrange(9000)), bytes(5000), rng.randbytes(70_000)]
+    )
 
 
 def put(path, data, offset=0, flags=0):
@@ -136,7 +140,10 @@ def link_on_host():
 
 
 def change_type():
-    return replace(pick(), rng.choice([os.mkdir, os.mkfifo, lambda it: put(it, content()), lambda it: os.symlink(b"a", it)]))
+    return replace(
+        pick(),
+        rng.choice([os.mkdir, os.mkfifo, lambda it: put(it, content()), lambda it: os.symlink(b"a", it)]),
+    )
 
 
 def make_again():
@@ -171,7 +178,9 @@ def touch():
 
 def chmod():
     path = pick(lambda it: is_folder(it) or is_own_file(it))
-    os.chmod(path, rng.choice([0o555, 0o700, 0o775, 0o1777] if is_folder(path) else [0o444, 0o600, 0o666, 0o755]))
+    os.chmod(
+        path, rng.choice([0o555, 0o700, 0o775, 0o1777] if is_folder(path) else [0o444, 0o600, 0o666, 0o755])
+    )
     return path
 
 

@@ -31,6 +31,14 @@ async fn holes_times_and_hard_links_are_kept_and_sockets_are_not() {
 }
 
 #[tokio::test]
+async fn a_socket_of_the_hosts_that_is_only_copied_up_stays() {
+    let Some(scene) = Scene::new("").await else { return };
+    let _listener = std::os::unix::net::UnixListener::bind(scene.path("socket")).unwrap();
+    assert_eq!(listed(&scene.run("touch socket").await), "");
+    assert_eq!(listed(&scene.run("rm socket").await), "-socket");
+}
+
+#[tokio::test]
 async fn a_write_to_one_name_leaves_the_hosts_other_names_of_that_file_alone() {
     let Some(scene) = Scene::new("echo old > a; ln a ../outside").await else { return };
     scene.apply(&scene.run("echo new >> a").await, &[]).await.unwrap();

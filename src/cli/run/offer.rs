@@ -7,9 +7,9 @@ use stockade::{ChangeStore, Changes, Result};
 
 use super::printer::{Payload, Printer};
 use super::terminal::RESET;
-use crate::cli::changes;
+use crate::cli::changes::apply;
 use crate::cli::signals::Signals;
-use crate::console::{self, StdStream};
+use crate::console::{self, StdStream, changes};
 
 const QUESTION: &str = "stockade: [s]how, [a]pply, [d]iscard, or [k]eep for later? ";
 /// A terminal's longest line.
@@ -60,7 +60,8 @@ async fn offer(
                 printer.write(StdStream::Stderr, changes::shown(held, &store.diff(id, &[]).await?).into());
             }
             "a" | "apply" | "y" | "yes" => {
-                printer.print_note(&format!("applied {}", changes::extent(&store.apply(id, &[]).await?)));
+                let applied = apply(store, id, &[], signals).await?;
+                printer.print_note(&format!("applied {}", changes::extent(&applied)));
                 return Ok(true);
             }
             "d" | "discard" => return store.discard(id).await.map(|()| true),

@@ -135,8 +135,11 @@ async fn relay_and_report(
         printer.flush(signals).await;
         drop(raw);
     }
-    if signals.status().is_none() && printer.failure().is_none() {
+    let is_explained = signals.status().is_none() && printer.failure().is_none();
+    if is_explained || has_lost_changes {
         explain::notes(&out, streaming == Streaming::All).iter().for_each(|note| printer.print_note(note));
+    }
+    if is_explained {
         explain::loopback_hint(&out, options).iter().for_each(|note| printer.print_note(note));
         tokio::select! {
             biased;

@@ -62,15 +62,6 @@ impl CgroupMounts {
     }
 }
 
-/// Whether systemd keeps this v2 cgroup to itself. It marks each unit's cgroup with an invocation id, and a
-/// delegated one with `delegate` too: in `trusted.` for root, and from version 251 in `user.` for everyone.
-pub(super) fn is_undelegated_service(cgroup: &Path) -> bool {
-    let has = |name: &&str| rustix::fs::getxattr(cgroup, *name, &mut [0_u8; 64]).is_ok();
-    cgroup.extension().is_some_and(|kind| kind == "service")
-        && ["trusted.invocation_id", "user.invocation_id"].iter().any(has)
-        && !["trusted.delegate", "user.delegate"].iter().any(has)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,9 +5,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::ParentCgroup;
-use crate::error::diagnosis::cgroup_error;
-use crate::error::{Hint, Setting};
-use crate::{Error, Layer, Result};
+use crate::error::diagnosis::{busy_cgroup_error, cgroup_error};
+use crate::{Error, Result};
 
 pub(super) const SELF_LEAF: &str = "stockade-self";
 /// How long the supervisor's previous launcher may take to finish exiting.
@@ -70,17 +69,7 @@ impl SelfLeaf {
     }
 
     fn busy_error(&self, parent: &ParentCgroup, present: &str) -> Error {
-        let (holds, fix) = match present.lines().all(|pid| pid == self.launcher || pid == self.supervisor) {
-            true => ("this program", Hint::using("let it move to a leaf", Setting::MayMoveProcess)),
-            false => ("other processes", Hint::default()),
-        };
-        Error::unavailable(
-            Layer::Cgroup,
-            format!("{} holds {holds}, so it cannot be divided", parent.path.display()),
-            fix.or(Hint::using(
-                "name an empty delegated cgroup (see docs/getting-started/host-setup.md)",
-                Setting::CgroupParent,
-            )),
-        )
+        let is_alone = present.lines().all(|pid| pid == self.launcher || pid == self.supervisor);
+        busy_cgroup_error(&parent.path, is_alone)
     }
 }

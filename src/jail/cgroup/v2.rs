@@ -11,6 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use super::locate::CgroupMounts;
 use super::self_leaf::{SELF_LEAF, SelfLeaf};
 use super::{InitCgroup, PERIOD_MICROSECONDS, ParentCgroup, cpu_quota, limit_swap};
+use crate::error::diagnosis::check_delegation;
 use crate::error::diagnosis::{cgroup_error, namespace_error};
 use crate::jail::process::NamespaceHolder;
 use crate::wire::CommandLimits;
@@ -36,11 +37,7 @@ impl UnifiedHierarchy {
             path.pop();
         }
         let parent = ParentCgroup::open(&path).map_err(cgroup_error)?;
-        if super::locate::is_undelegated_service(&path) {
-            // systemd would stop the service at a guest's first out-of-memory kill.
-            let cause = format!("{} belongs to a systemd service without Delegate=", path.display());
-            return Err(unavailable(cause, "set Delegate=yes in its unit"));
-        }
+        check_delegation(&path)?;
         let available = parent.read(".", "cgroup.controllers").map_err(cgroup_error)?;
         let has = |controller| available.split_whitespace().any(|name| name == controller);
         if !has("memory") || !has("pids") {

@@ -45,10 +45,8 @@ impl PlanAllowlist {
             self.plans.iter().any(|(allowed, most)| *allowed == digest && plan.limits.is_within(most))
         };
         if self.is_sealed && !general.digest().is_some_and(is_listed) {
-            return Err(Error::new(
-                ErrorCode::PermissionDenied,
-                "the launcher builds only the policies that it was restricted to, or narrower ones",
-            ));
+            let cause = "the launcher builds only the policies that it was restricted to, or narrower ones";
+            return Err(Error::new(ErrorCode::PermissionDenied, cause));
         }
         Ok(())
     }

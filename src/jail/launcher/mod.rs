@@ -40,6 +40,7 @@ use super::identity::Privilege;
 use super::namespaces::SpareNetwork;
 use super::{executable, landlock, process, rlimits};
 use crate::error::Context;
+use crate::error::diagnosis::threaded_launcher_error;
 use crate::wire::{Channel, HostLayers, LauncherOptions, Received, ToLauncher, VERSION};
 use crate::{Error, Layer, Result};
 
@@ -150,11 +151,7 @@ fn is_single_threaded() -> io::Result<bool> {
 impl Launcher {
     fn new(options: LauncherOptions, faults: FaultLog) -> Result<Self> {
         if !is_single_threaded().doing("read /proc")? {
-            return Err(Error::request(
-                "a library of this program starts a thread as it loads, so the program cannot be its own \
-                 launcher",
-            )
-            .with_hint("Give the path of the stockade command as the helper"));
+            return Err(threaded_launcher_error());
         }
         #[cfg(stockade_layer_test)]
         super::layer_switch::load()?;

@@ -9,18 +9,7 @@ use rustix::io::Errno;
 
 use super::tree::RootTree;
 use crate::jail::mounts::{self, NODEV, NOEXEC};
-use crate::wire::{LimitFile, LimitFiles, Plan, usable_cpus};
-
-/// Each with its name on the tmpfs, and the file that it covers.
-const FILES: [(LimitFile, &str, Option<&str>); 7] = [
-    (LimitFile::MemoryMax, "memory.max", None),
-    (LimitFile::CpuMax, "cpu.max", None),
-    (LimitFile::PidsMax, "pids.max", None),
-    (LimitFile::MemInfo, ".meminfo", Some("/proc/meminfo")),
-    (LimitFile::CpusOnline, ".online", Some("/sys/devices/system/cpu/online")),
-    (LimitFile::CpuInfo, ".cpuinfo", Some("/proc/cpuinfo")),
-    (LimitFile::Stat, ".stat", Some("/proc/stat")),
-];
+use crate::wire::{LIMIT_FILES, LimitFile, LimitFiles, Plan, usable_cpus};
 
 pub(super) fn new_tmpfs() -> io::Result<OwnedFd> {
     mounts::new("tmpfs", &[("mode", "755"), ("size", "16m")], NODEV | NOEXEC)
@@ -42,7 +31,7 @@ pub(super) fn mount(
     let Some(tmpfs) = tmpfs else { return Ok(files) };
     let writable = mounts::clone_tree(tmpfs)?;
     mounts::set_read_only(tmpfs)?;
-    for (kind, name, covered) in FILES {
+    for (kind, name, covered) in LIMIT_FILES {
         if matches!(kind, LimitFile::CpuInfo | LimitFile::Stat) && !hides_cpus {
             continue;
         }

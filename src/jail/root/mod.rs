@@ -29,7 +29,8 @@ use super::uids::HostIds;
 use crate::error::diagnosis::{ALLOW_MOUNTS, SettingUp, layer_error, mount_error, shortage_error};
 use crate::error::{Context, Origin};
 use crate::wire::{
-    Access, Channel, ImagePurpose, LimitFiles, Node, NodeKind, Plan, has_mount_inside_bind, partition_nodes,
+    Access, Channel, ImagePurpose, LimitFiles, Node, NodeKind, Plan, has_mount_inside_bind, hash_sources,
+    partition_nodes,
 };
 use crate::{Error, Layer, Result};
 
@@ -44,7 +45,7 @@ pub(super) fn enter(
     let (common, per_sandbox) = partition_nodes(&plan.nodes);
     let may_use_template =
         !matches!(template_mode, TemplateMode::Skip) && !has_mount_inside_bind(common.iter().copied());
-    let source_hash = may_use_template.then(|| template::hash_sources(&plan.nodes));
+    let source_hash = may_use_template.then(|| hash_sources(&plan.nodes));
     let template = source_hash.and_then(|source_hash| template_mode.template(source_hash));
     if template.is_none() {
         namespaces::unshare_mounts()?;

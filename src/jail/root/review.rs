@@ -5,10 +5,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use rustix::fs::{Mode, XattrFlags, fchmod, fsetxattr, fstat};
 
 use super::image::{Overlay, new_folder, open_mount};
-use crate::error::diagnosis::{SettingUp, review_probe_error};
+use crate::Result;
+use crate::error::diagnosis::{review_mount_error, review_probe_error};
 use crate::jail::mounts::{self, READ_ONLY};
 use crate::wire::Ids;
-use crate::{Layer, Result};
 
 /// Returns detached mounts of the overlay, and of its upper folder, read-only. `disk` is attached.
 pub(super) fn mount(
@@ -22,19 +22,15 @@ pub(super) fn mount(
     let (base, overlay) = (base?, Overlay { lowers: vec![lower], upper: upper?, work: work?, point: point? });
     let name = if has_root { "trusted.stockade" } else { "user.stockade" };
     fsetxattr(&overlay.work, name, &[], XattrFlags::empty()).map_err(review_probe_error)?;
+    // Without `metacopy`, no file in the upper depends on one that the host may change.
+    let features = if has_root { "redirect_dir=on,metacopy=off,xino=on" } else { "userxattr" };
     let mount = || -> std::io::Result<_> {
         fchmod(&overlay.upper, Mode::from_raw_mode(fstat(&overlay.lowers[0])?.st_mode))?;
         mounts::attach(&overlay.lowers[0], base)?;
-        // Without `metacopy`, no file in the upper depends on one that the host may change.
-        overlay.mount(
-            proc,
-            if has_root { "redirect_dir=on,metacopy=off,xino=on" } else { "userxattr" },
-            None,
-        )?;
+        overlay.mount(proc, features, None)?;
         let upper = mounts::clone_tree(&overlay.upper)?;
         mounts::restrict(&upper, READ_ONLY)?;
         Ok([mounts::clone_tree(open_mount(disk, &format!("merged{number}"))?)?, upper])
     };
-    let fix = "keep the folder on ext4, XFS or Btrfs, and use a kernel with CONFIG_OVERLAY_FS";
-    mount().setting_up(Layer::Root, "put a private layer on a reviewed folder", fix)
+    mount().map_err(review_mount_error)
 }

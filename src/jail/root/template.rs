@@ -1,13 +1,12 @@
 //! A mount namespace that holds the shared part of a tree. No guest is ever in it.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 
 use crate::Result;
 use crate::error::Context;
-use crate::wire::{Channel, FromInit, Node, NodeKind};
+use crate::wire::{Channel, FromInit};
 
 pub(in crate::jail) struct Template {
     pub namespace: OwnedFd,
@@ -39,21 +38,6 @@ impl<'a> TemplateMode<'a> {
             _ => None,
         }
     }
-}
-
-/// Hashes each source's device, inode and mode, to detect one that was replaced. Init does this and not the
-/// launcher, because `lstat` can hang on a filesystem that does not answer.
-pub(super) fn hash_sources(nodes: &[Node]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    for node in nodes {
-        if let NodeKind::Bind { source, .. } = &node.kind {
-            rustix::fs::lstat(source.as_os_str())
-                .ok()
-                .map(|found| (found.st_dev, found.st_ino, found.st_mode))
-                .hash(&mut hasher);
-        }
-    }
-    hasher.finish()
 }
 
 /// Hands the present namespace to the launcher. Init must leave it before it adds anything.

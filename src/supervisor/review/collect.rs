@@ -91,7 +91,7 @@ impl Review {
     }
 
     async fn new(stockade: &Stockade, plan: &Plan) -> Result<Self> {
-        let store = Store::open(stockade.engine.builder.change_store.as_deref())?;
+        let store = stockade.change_store().recovered().await?;
         if let Some((_, folder)) = binds(plan, Access::Write).find(|(_, it)| store.path().starts_with(it)) {
             return Err(Error::policy(format!(
                 "the guest could alter the stored changes, which are in {folder:?}"

@@ -37,7 +37,10 @@ pub(super) fn of(index: &Index, entry: &Entry) -> Option<&'static str> {
             let above = Vec::from_iter(Path::new(&index.folders[number]).iter().rev().take(2));
             let names = above.into_iter().rev().chain(relative);
             let names = Vec::from_iter(names.map(|name| name.to_string_lossy().to_lowercase()));
-            by_name(&names, matches!(entry.after, State::Link(_)))
+            let is_bare = relative.ends_with("HEAD") && !names.iter().any(|name| name == ".git");
+            let bare =
+                is_bare.then_some("it can make its folder a git repository, whose configuration git reads");
+            by_name(&names, matches!(entry.after, State::Link(_))).or(bare)
         }
     }
 }
@@ -54,6 +57,7 @@ fn by_name(names: &[String], is_link: bool) -> Option<&'static str> {
 fn matches(pattern: &[&str], names: &[String], is_link: bool) -> bool {
     match (pattern, names) {
         (["**"], _) => true,
+        (["**", ..], _) if is_link => true,
         (["**", rest @ ..], _) => (0..names.len()).any(|start| matches(rest, &names[start..], is_link)),
         ([first, rest @ ..], [name, more @ ..]) => first == name && matches(rest, more, is_link),
         _ => names.is_empty() && (pattern.is_empty() || is_link),

@@ -78,7 +78,9 @@ impl Comparison<'_> {
         let mut contents = None;
         match found {
             Found::Mount => return Ok(()),
-            Found::Nothing => self.add_if_changed(entry(State::Absent), old)?,
+            // The host's own was copied up. No new one is applied.
+            Found::Special if old.state == State::Other => {}
+            Found::Special | Found::Nothing => self.add_if_changed(entry(State::Absent), old)?,
             Found::Link(target) => self.add_if_changed(entry(State::Link(target)), old)?,
             Found::Fifo { mode } => self.add_if_changed(entry(State::Fifo { mode }), old)?,
             Found::File { mode, size, modified, group } => {

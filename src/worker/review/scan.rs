@@ -50,7 +50,8 @@ pub(super) enum Found {
     Fifo {
         mode: u32,
     },
-    /// A socket or a device counts as nothing.
+    /// A socket or a device.
+    Special,
     Nothing,
     Mount,
 }
@@ -92,7 +93,7 @@ impl Scan<'_> {
                 Found::Link(link_target(handle).map_err(failed("read", path))?.into())
             }
             kind if kind.is_fifo() => Found::Fifo { mode: metadata.mode() & 0o7777 },
-            _ => Found::Nothing,
+            _ => Found::Special,
         };
         self.report(path, found)
     }
