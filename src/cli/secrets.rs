@@ -31,10 +31,14 @@ pub fn add(policy: Policy, specs: &[String]) -> Result<Policy> {
 pub fn check_variables(policy: &Policy, given: &[OsString]) -> Result<()> {
     for variable in given {
         let (name, _) = variables::resolve(variable)?;
-        if policy.secrets().keys().any(|secret| name == &**secret) {
+        if policy
+            .secrets()
+            .iter()
+            .any(|(own, secret)| name == &**own || secret.variable().is_some_and(|variable| name == variable))
+        {
             return Err(bad_request(format!("{name:?} is a secret, and the program would read it"))
                 .with_field("--env")
-                .with_hint("Leave it out: the program has that variable already, with a placeholder"));
+                .with_hint("Leave it out: the program has a placeholder for it already"));
         }
     }
     Ok(())

@@ -5,6 +5,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use tokio::io::Interest;
 
@@ -18,20 +19,32 @@ use crate::wire::Channel;
 use crate::worker::proxy::protocol::{Opened, Request, SecretValue, Traffic};
 use crate::worker::proxy::{MAX_CAUSE, ProxyError};
 
+/// The broker's CPU time is charged to no sandbox, so it answers one request in this time.
+const REQUEST_INTERVAL: Duration = Duration::from_micros(500);
+/// How far the requests may run ahead of that rate.
+const BURST: Duration = Duration::from_secs(1);
+
 #[derive(Debug)]
 pub(super) struct Broker {
     pub router: Router,
     pub secrets: Arc<[LoadedSecret]>,
     pub counts: Mutex<Counts>,
+    /// GCRA's theoretical arrival time.
+    paid_until: Mutex<Instant>,
 }
 
 impl Broker {
+    pub fn new(router: Router, secrets: Arc<[LoadedSecret]>) -> Self {
+        Self { router, secrets, counts: Mutex::default(), paid_until: Instant::now().into() }
+    }
+
     /// For one of the guest's connections, until the proxy has closed it.
     pub async fn serve(&self, requests: Channel) -> io::Result<()> {
         let requests = register_fd(requests, Interest::READABLE)?;
         let (channel, mut opened) = (requests.get_ref(), None);
         while let Some(received) = requests.async_io(Interest::READABLE, Channel::try_receive).await? {
             drop(received.fds);
+            self.throttle().await;
             match received.message {
                 Request::Open(target, traffic) => {
                     opened = self.open(&target, traffic, channel).await?.then(|| target.canonical());
@@ -47,6 +60,17 @@ impl Broker {
             }
         }
         Ok(())
+    }
+
+    async fn throttle(&self) {
+        let due = {
+            let (now, mut paid_until) = (Instant::now(), lock(&self.paid_until));
+            *paid_until = now.max(*paid_until) + REQUEST_INTERVAL;
+            (*paid_until - now).saturating_sub(BURST)
+        };
+        if !due.is_zero() {
+            tokio::time::sleep(due).await;
+        }
     }
 
     /// Returns whether the proxy got a socket.

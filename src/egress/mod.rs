@@ -109,7 +109,7 @@ impl Egress {
             Router::new(policy.clone(), host_network.upstream.clone(), host_network.lookups.of(group));
         router.indexes = indexes;
         Self {
-            broker: Arc::new(Broker { router, secrets, counts: Mutex::default() }),
+            broker: Arc::new(Broker::new(router, secrets)),
             limits: ProxyLimits::DEFAULT,
             host_network,
             interception: Arc::default(),

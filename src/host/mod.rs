@@ -25,7 +25,8 @@ impl Policy {
     /// Finds what would keep this policy from being used, such as a mount whose source is missing.
     pub fn check(&self) -> Result<()> {
         self.plan(self.tree(&[], std::iter::empty())?)?;
-        self.load_secrets()?;
+        self.secrets().iter().try_for_each(|(name, secret)| self.check_hides(name, secret))?;
+        self.load_secrets(&[])?;
         // A URL that lacks its scheme was taken for a folder too.
         self.packages().indexes.iter().try_for_each(|(manager, source)| match source {
             PackageSource::Folder(folder) if !folder.is_dir() => {

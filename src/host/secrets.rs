@@ -4,11 +4,13 @@
 
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Folder;
-use crate::policy::secrets::{Provider, SecretSource, SecretTable, secret_error};
+use super::{Folder, system_nodes};
+use crate::fs::host_paths::resolve;
+use crate::policy::secrets::{Provider, SecretSource, SecretTable, secret_error, trimmed};
+use crate::wire::{Access, Node, NodeKind};
 use crate::{Error, Policy, Result, Secret};
 
 const MAX_VALUE: usize = 8 << 10;
@@ -23,20 +25,23 @@ pub(crate) struct LoadedSecret {
 }
 
 impl Policy {
-    pub(crate) fn load_secrets(&self) -> Result<Arc<[LoadedSecret]>> {
+    /// For a sandbox with these files.
+    pub(crate) fn load_secrets(&self, nodes: &[Node]) -> Result<Arc<[LoadedSecret]>> {
         if self.intercepts_tls() && !cfg!(feature = "secrets") {
             return Err(Error::policy("this build has no secrets and no network rules")
                 .with_hint("Build Stockade with its \"secrets\" feature"));
         }
         self.check_rule_hosts()?;
         let load = |(name, secret): (&String, &Secret)| {
-            secret.file().into_iter().try_for_each(|file| self.check_hides(name, file))?;
+            // What was read ahead was checked then.
+            let ca_file = secret.ca_path().filter(|_| secret.roots.is_none());
+            check_files(name, secret.file(), ca_file, bound_folders(nodes))?;
             let value = secret.read(name)?;
             let provider = match &secret.source {
                 SecretSource::Provider(provider) => provider.clone(),
                 _ => Provider(Arc::new(move |_| value.clone())),
             };
-            let secret = match secret.ca_path().filter(|_| secret.roots.is_none()) {
+            let secret = match ca_file {
                 Some(file) => secret.clone().with_ca_pem(name, &read_file(name, file, MAX_CA_FILE)?)?,
                 None => secret.clone(),
             };
@@ -45,27 +50,80 @@ impl Policy {
         self.secrets().iter().map(load).collect()
     }
 
-    /// Refuses a secret's file that a guest could read, or could have linked to another.
+    /// Refuses a secret whose files a guest of this policy could read or change, by its mounts or the system's.
     #[doc(hidden)]
-    pub fn check_hides(&self, name: &str, file: &Path) -> Result<()> {
-        let sources = self
-            .mounts()
-            .iter()
-            .map(|mount| mount.source.canonicalize().unwrap_or_else(|_| mount.source.clone()));
-        let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
-        // Each step of the way counts, so that no link in a mount chooses the file.
-        let steps = file.ancestors().map(|step| step.canonicalize().unwrap_or_else(|_| step.into()));
-        let steps = Vec::from_iter(steps);
-        sources.into_iter().find(|source| steps.iter().any(|step| step.starts_with(source))).map_or(
+    pub fn check_hides(&self, name: &str, secret: &Secret) -> Result<()> {
+        if secret.file().or(secret.ca_path()).is_none() {
+            return Ok(());
+        }
+        let own = self.mounts().iter().map(|mount| (real_path(&mount.source), mount.access));
+        check_files(name, secret.file(), secret.ca_path(), own.chain(bound_folders(&system_nodes()?)))
+    }
+
+    /// Refuses to copy a host path that holds a secret's file into a sandbox.
+    pub(crate) fn check_copy(&self, source: &Path) -> Result<()> {
+        let mut files = self.secrets().iter().filter_map(|(name, secret)| Some((name, secret.file()?)));
+        files.find(|(_, file)| real_path(file).starts_with(real_path(source))).map_or(
             Ok(()),
-            |source| {
-                Err(secret_error(
-                    name,
-                    format!("a guest could read or replace {file:?}, since {source:?} is mounted"),
-                )
-                .with_hint("Move the file out of it"))
+            |(name, file)| {
+                Err(Error::request(format!(
+                    "cannot copy {source:?}: the guest would read the secret {name} in {file:?}"
+                ))
+                .with_hint("Keep that file elsewhere"))
             },
         )
+    }
+}
+
+fn bound_folders(nodes: &[Node]) -> impl Iterator<Item = (PathBuf, Access)> {
+    nodes.iter().filter_map(|node| match &node.kind {
+        NodeKind::Bind { source, access, .. } => Some((source.into(), *access)),
+        _ => None,
+    })
+}
+
+/// `mounts` are the real paths that a guest sees.
+fn check_files(
+    name: &str,
+    file: Option<&Path>,
+    ca_file: Option<&Path>,
+    mounts: impl Iterator<Item = (PathBuf, Access)>,
+) -> Result<()> {
+    let (mut all, mut writable) = (Vec::new(), Vec::new());
+    for (source, access) in mounts {
+        writable.extend(access.is_writable().then(|| source.clone()));
+        all.push(source);
+    }
+    for (file, folders, what) in [(file, &all, "read"), (ca_file, &writable, "change")] {
+        let Some(file) = file else { continue };
+        let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
+        let real = match file.symlink_metadata() {
+            // The service reads such a file through the descriptor that it opened as root.
+            Err(cause) if cause.kind() == std::io::ErrorKind::PermissionDenied => file.clone(),
+            _ => resolve(&file, &writable).map_err(|why| secret_error(name, why))?,
+        };
+        if let Some(folder) = folders.iter().find(|folder| real.starts_with(folder)) {
+            return Err(secret_error(
+                name,
+                format!("a guest could {what} {file:?}, since it has {folder:?}"),
+            )
+            .with_hint("Move the file out of there"));
+        }
+    }
+    Ok(())
+}
+
+fn real_path(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.into())
+}
+
+/// A name with small letters may be the key itself, given by mistake.
+fn unset(name: &str, variable: &str) -> Error {
+    match variable.contains(|letter: char| letter.is_ascii_lowercase()) {
+        true => Error::policy("a secret's variable is not set")
+            .with_hint("Export it, and give its name and not its value")
+            .with_field("secrets"),
+        false => secret_error(name, format!("the variable {variable} is not set")).with_hint("Export it"),
     }
 }
 
@@ -81,11 +139,9 @@ impl Secret {
     #[doc(hidden)]
     pub fn read(&self, name: &str) -> Result<Option<String>> {
         let bytes = match &self.source {
-            SecretSource::Variable(variable) => std::env::var_os(variable)
-                .ok_or_else(|| {
-                    secret_error(name, format!("the variable {variable} is not set")).with_hint("Export it")
-                })?
-                .into_encoded_bytes(),
+            SecretSource::Variable(variable) => {
+                std::env::var_os(variable).ok_or_else(|| unset(name, variable))?.into_encoded_bytes()
+            }
             SecretSource::File(file) => read_file(name, file, MAX_VALUE)?,
             SecretSource::Provider(provider) => {
                 let Some(value) = self.hosts().first().and_then(|host| provider.0(host)) else {
@@ -110,7 +166,7 @@ impl Secret {
     #[doc(hidden)]
     pub fn parse_value(name: &str, bytes: &[u8]) -> Result<String> {
         let text = String::from_utf8_lossy(bytes);
-        let why = match text.trim_start_matches('\u{feff}').trim() {
+        let why = match trimmed(&text) {
             "" => "its value is empty",
             value if value.len() > MAX_VALUE => "its value is over 8 KiB",
             value if !value.bytes().all(|byte| byte.is_ascii_graphic()) => {

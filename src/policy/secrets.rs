@@ -101,7 +101,7 @@ impl Secret {
 
     /// A value that the caller already has. It is left out when the policy is displayed.
     pub fn from_value(value: impl Into<String>) -> Self {
-        let value = value.into();
+        let value = trimmed(&value.into()).to_owned();
         Self::new(SecretSource::Provider(Provider(Arc::new(move |_| Some(value.clone())))))
     }
 
@@ -161,6 +161,12 @@ impl Secret {
         if let SecretSource::File(path) = &self.source { Some(path) } else { None }
     }
 
+    /// The variable that holds the value, if one does.
+    #[doc(hidden)]
+    pub fn variable(&self) -> Option<&str> {
+        if let SecretSource::Variable(name) = &self.source { Some(name) } else { None }
+    }
+
     /// What [`ca_file`](Self::ca_file) named.
     #[doc(hidden)]
     pub fn ca_path(&self) -> Option<&Path> {
@@ -204,6 +210,11 @@ pub(crate) fn placeholder(name: &str) -> String {
     format!("stockade-secret-{name}-placeholder")
 }
 
+/// Without what an editor or a shell adds.
+pub(crate) fn trimmed(value: &str) -> &str {
+    value.trim_start_matches('\u{feff}').trim()
+}
+
 pub(crate) fn secret_error(name: &str, why: impl Into<String>) -> Error {
     Error::policy(why.into()).with_field(format!("secrets.{name}"))
 }
@@ -239,6 +250,11 @@ impl Policy {
         secret.hosts.iter().all(|host| self.0.network.lists(host))
     }
 
+    /// For a copy that outlasts the caller's own.
+    pub(crate) fn without_secrets(self) -> Self {
+        self.change(|rules| rules.secrets.clear())
+    }
+
     /// Whether the proxy decrypts the traffic to any host.
     pub(crate) fn intercepts_tls(&self) -> bool {
         !self.0.secrets.is_empty() || !self.request_rules().is_empty()
@@ -250,7 +266,8 @@ impl Policy {
         }
         for (name, secret) in &self.0.secrets {
             secret.check(name)?;
-            if self.0.env.contains_key(name) {
+            if [name.as_str()].into_iter().chain(secret.variable()).any(|name| self.0.env.contains_key(name))
+            {
                 return Err(secret_error(
                     name,
                     "a variable of that name is set too, and the guest would read it",
@@ -294,7 +311,7 @@ impl SecretTable {
 impl From<&Secret> for SecretTable {
     fn from(secret: &Secret) -> Self {
         Self {
-            env: if let SecretSource::Variable(name) = &secret.source { Some(name.clone()) } else { None },
+            env: secret.variable().map(String::from),
             file: secret.file().map(Path::to_owned),
             hosts: secret.hosts(),
             headers: secret.headers.clone(),

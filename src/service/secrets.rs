@@ -92,15 +92,13 @@ impl SecretSources {
             let bytes = self.files.read(file, ReloadableFile::read);
             bytes.map_err(|error: Error| error.with_field(format!("secrets.{name}")))
         };
+        // Another tenant's policy counts too.
+        self.policies.values().try_for_each(|policy| policy.check_hides(name, &secret))?;
         if let Some(file) = secret.ca_path() {
             secret = secret.clone().with_ca_pem(name, &read(file)?)?;
         }
         let value = match secret.file() {
-            Some(file) => {
-                // Another tenant's policy counts too.
-                self.policies.values().try_for_each(|policy| policy.check_hides(name, file))?;
-                Secret::parse_value(name, &read(file)?)?
-            }
+            Some(file) => Secret::parse_value(name, &read(file)?)?,
             None => secret.read(name)?.unwrap_or_default(),
         };
         Ok(Loaded { secret, value })

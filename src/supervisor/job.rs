@@ -32,6 +32,9 @@ impl Job {
     /// `limits` stand in for the policy's run stage.
     pub fn within(policy: &Policy, limits: Limits, task: Task) -> Result<Self> {
         task.check()?;
+        if let TaskKind::Program(source) = &task.kind {
+            source.host_paths().into_iter().try_for_each(|path| policy.check_copy(path))?;
+        }
         let limits = limits.narrowed(&task.options.limits)?;
         let compile_limits = policy.limits_of(Stage::Compile).narrowed(&task.options.compile_limits)?;
         Ok(Self { task, limits, compile_limits })

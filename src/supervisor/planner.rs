@@ -228,7 +228,7 @@ impl Planner {
         let plan =
             policy.plan_with(tree, image.as_ref().map(|root| root.plan.clone()), self.has_host_root)?;
         Ok(SandboxSpec {
-            secrets: policy.load_secrets()?,
+            secrets: policy.load_secrets(&plan.nodes)?,
             plan: plan.into(),
             image,
             policy,
@@ -309,7 +309,7 @@ impl Planner {
         }
         let made = CachedTree {
             // A set that was remembered could never leave the cache.
-            policy: policy.clone().requiring(None),
+            policy: policy.clone().requiring(None).without_secrets(),
             languages: names().map(str::to_owned).collect(),
             packaged,
             tree,
@@ -352,7 +352,7 @@ impl Planner {
             self.detected_network().and_then(|_| host.sources(manager, indexes.get(&manager)))
         }));
         if is_permanent || known.len() < MAX_CACHED_TREES {
-            known.push((policy.clone().requiring(None), made.clone()));
+            known.push((policy.clone().requiring(None).without_secrets(), made.clone()));
         }
         Some(made)
     }

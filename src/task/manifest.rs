@@ -174,6 +174,13 @@ impl Manifest {
         self.with(path, ManifestItem::Bytes { content: Arc::new(content), executable })
     }
 
+    /// The host's files and folders that it copies.
+    pub(crate) fn host_paths(&self) -> impl Iterator<Item = &Path> {
+        self.items.iter().filter_map(|(_, item)| {
+            if let ManifestItem::Host(source) = item { Some(&**source) } else { None }
+        })
+    }
+
     /// The content of one of [`Self::file_names`], unless it is over `limit` or cannot be read, and
     /// whether it is executable. This blocks.
     pub(crate) fn read(&self, name: &Path, limit: u64, writable: &WritableMounts) -> Option<(Vec<u8>, bool)> {

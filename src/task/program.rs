@@ -169,6 +169,15 @@ impl Program {
 }
 
 impl ProgramSource {
+    /// The host's files and folders that are copied for it.
+    pub fn host_paths(&self) -> Vec<&Path> {
+        match &self.body {
+            Body::Snippet(_) => Vec::new(),
+            Body::File { host, .. } | Body::Folder { host, .. } => vec![host],
+            Body::Files { manifest, .. } => manifest.host_paths().collect(),
+        }
+    }
+
     /// The file that starts the program. Among several `main.*`, it is the one that is source code.
     pub(crate) fn entry(&self, is_source: impl Fn(&Path) -> bool) -> Result<&Path> {
         let (host, mains) = match &self.body {

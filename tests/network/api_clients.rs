@@ -136,6 +136,24 @@ with connect(sys.argv[1], additional_headers={'Authorization': 'Bearer ' + os.en
     assert_says(&out, &format!(" Bearer {}\n", "*".repeat(KEY.len())).repeat(2));
 }
 
+#[test]
+fn the_guides_line_gives_an_agent_a_key_and_holds_back_its_changes() {
+    let guide = include_str!("../../docs/guides/coding-agents.md");
+    let line = guide.lines().find(|line| line.starts_with("stockade exec")).unwrap();
+    let (api, project, state) = (Api::start(KEY), support::public_folder(), tempfile::tempdir().unwrap());
+    let options = line.split(" -- ").next().unwrap().replace("api.anthropic.com", &api.host);
+    let agent =
+        format!(r#"curl -sS -H "x-api-key: $ANTHROPIC_API_KEY" {} > answer; cat answer"#, api.url("/"));
+    let mut exec = support::caller::Caller::new().command("exec --json");
+    exec.args(options.split(' ').skip(2)).args(["--", "sh", "-c", &agent]).current_dir(&project);
+    exec.env("ANTHROPIC_API_KEY", KEY)
+        .env("SSL_CERT_FILE", api.ca_file())
+        .env("XDG_STATE_HOME", state.path());
+    let out: serde_json::Value = serde_json::from_slice(&exec.output().unwrap().stdout).unwrap();
+    assert_eq!([&out["stdout"], &out["changes"]["files"][0]["path"]], ["welcome\r\n", "answer"], "{out}");
+    assert!(!project.path().join("answer").exists());
+}
+
 #[tokio::test]
 async fn a_private_repository_is_cloned_by_a_manifest_and_takes_a_push() {
     let (api, stockade) = (Api::start(KEY), support::stockade().await);

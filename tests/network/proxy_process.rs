@@ -59,6 +59,23 @@ async fn a_proxy_that_the_guest_kills_or_stops_is_replaced() {
 }
 
 #[tokio::test]
+async fn clients_that_leave_in_the_middle_of_an_answer_do_not_end_the_proxy() {
+    let api = Api::start(KEY);
+    let script = format!(
+        "proxy() {{ grep -ls '^Name:.stockade' /proc/[0-9]*/status; }}; {CURL}; before=$(proxy)
+        head -c 200000 /dev/zero | tr '\\0' a > body
+        for _ in $(seq 10); do {CURL}'echo' -N -d @body 2>/dev/null | head -c 1 > /dev/null; done
+        {CURL}; [ \"$(proxy)\" = \"$before\" ]"
+    );
+    let out = support::stockade()
+        .await
+        .run(&policy(&api), Command::shell(script).env("U", api.url("/")))
+        .await
+        .unwrap();
+    assert_says(&out, &"welcome\n".repeat(2));
+}
+
+#[tokio::test]
 async fn a_proxy_does_not_keep_an_idle_sandbox_alive() {
     let api = Api::start(KEY);
     let policy = policy(&api).env("U", api.url("/")).idle_timeout(std::time::Duration::from_millis(500));

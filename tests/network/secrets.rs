@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use stockade::{Cell, Command, ErrorCode, Pool, Secret};
+use stockade::{Cell, Command, ErrorCode, Manifest, Pool, Program, Secret};
 
 use crate::api::Api;
 use crate::support::caller::Caller;
@@ -130,7 +130,7 @@ async fn an_answer_that_cannot_be_blanked_is_withheld() {
 async fn rules_let_a_key_read_and_not_delete() {
     let api = Api::start(KEY);
     let rules = "methods = ['get']\npaths = ['/v1/models/*']\n[[network.rules]]\nhost = 'HOST'\nmethods = ['POST']\npaths = ['/v1/*/run']";
-    let allowed = ["$U/v1/models/a/b?x=/..", "$U//v1/./x/../%6dodels/%7e", "-d a $U/v1/x/run"];
+    let allowed = ["$U/v1/models/a/b?method=/..", "$U//v1/./x/../%6dodels/%7e", "-d a $U/v1/x/run"];
     let refusals = [
         "-X DELETE $U/v1/models/a",
         "-X get $U/v1/models/a",
@@ -142,7 +142,11 @@ async fn rules_let_a_key_read_and_not_delete() {
         "$U/v1/models/..\\;/keys",
         "-d a $U/v1/keys%3f/run",
         "-d a -H 'X-HTTP-Method-Override: DELETE' $U/v1/x/run",
+        "-d a -H 'X.HTTP_Method.Override: DELETE' $U/v1/x/run",
         "-d a $U/v1/x/run?_method=DELETE",
+        "-d a $U/v1/x/run?+.method%00=DELETE",
+        "-d a $U/v1/x/run?%24httpMethod=DELETE",
+        "-d a $U/v1/x/run?x-http-method-override=DELETE",
         "-X DELETE http://${U#*//}/v1/models/a",
         "-X DELETE -p http://${U#*//}/v1/models/a",
     ];
@@ -154,7 +158,7 @@ async fn rules_let_a_key_read_and_not_delete() {
         (out.denials.iter().map(|denial| denial.count).sum::<u64>(), uses(&out)),
         (refusals.len() as u64, 0)
     );
-    assert_eq!(paths(&api), ["GET /v1/models/a/b?x=/..", "GET /v1/models/~", "POST /v1/x/run"]);
+    assert_eq!(paths(&api), ["GET /v1/models/a/b?method=/..", "GET /v1/models/~", "POST /v1/x/run"]);
 
     let out = sandbox.exec(Command::shell(format!("{CURL} -X DELETE {}", api.url("/v1/a?b")))).await.unwrap();
     let name = format!("DELETE {}/v1/a", api.host);
@@ -240,6 +244,10 @@ fn the_command_takes_a_secret_from_its_environment_and_never_shows_it() {
     assert!(is_ok && said.contains("[secrets.API_KEY]\nenv = \"API_KEY\""), "{said}");
     for (args, cause) in [
         (&["--secret", "MISSING@a.test"][..], "the variable MISSING is not set"),
+        (
+            &["--secret", "ghp_0123456789@a.test"],
+            "secrets: a secret's variable is not set. Export it, and give its name",
+        ),
         (&["--secret", "EMPTY@a.test"], "its value is empty"),
         (&["--secret", "API_KEY"], "a variable's name and a host"),
         (&["--secret", &format!("API_KEY={KEY}@a.test")], "not the name of a variable"),
@@ -266,11 +274,23 @@ async fn a_secrets_file_is_read_as_people_save_it_and_a_bad_one_stops_the_run() 
         let policy = Policy::load(folder.path().join("policy.toml"))?;
         stockade.run(&policy, Command::shell(format!("{CURL} {}", api.url("/")))).await
     };
+    fs::create_dir(folder.path().join("m")).unwrap();
+    for (link, target) in [("hop", "m/link"), ("m/link", "../key")] {
+        std::os::unix::fs::symlink(target, folder.path().join(link)).unwrap();
+    }
     assert_says(&run(&format!("\u{feff}{KEY} \r\n"), "").await.unwrap(), "welcome\n");
     for (content, more, cause) in [
         (&*format!("{KEY}\n{KEY}"), "", "a line break"),
         (&KEY.repeat(400), "", "over 8 KiB"),
         (KEY, "filesystem.read = ['.']", "a guest could read"),
+        (KEY, "secrets.B = { file = '/usr/bin/env', hosts = ['a.test'] }", "a guest could read"),
+        (KEY, &format!("filesystem.write = [{:?}]", api.folder()), "a guest could change"),
+        (
+            KEY,
+            "filesystem.write = ['m']\nsecrets.B = { file = 'hop', hosts = ['a.test'] }",
+            "that guests can write",
+        ),
+        (KEY, "env.A = 'a'\nsecrets.B = { env = 'A', hosts = ['a.test'] }", "set too"),
         (KEY, "env.API_KEY = 'a'", "set too"),
         (KEY, "secrets.B = { file = 'missing', hosts = ['a.test'] }", "missing"),
         (KEY, "secrets.B = { file = '.', hosts = ['a.test'] }", "not a regular file"),
@@ -294,6 +314,35 @@ async fn a_secrets_file_is_read_as_people_save_it_and_a_bad_one_stops_the_run() 
         );
     }
     assert_eq!(api.requests().len(), 1);
+}
+
+#[tokio::test]
+async fn a_secrets_file_is_not_copied_into_the_sandbox() {
+    let (folder, stockade) = (support::public_folder(), support::stockade().await);
+    fs::write(folder.path().join("key"), KEY)
+        .and(fs::write(folder.path().join("main.sh"), "cat key"))
+        .unwrap();
+    let policy =
+        Policy::default().secret("API_KEY", Secret::from_file(folder.path().join("key")).host("a.test"));
+    let seeded =
+        stockade.sandbox(&policy).await.unwrap().seed(&Manifest::new().copy(folder.path(), ".")).await;
+    let run = stockade.run(&policy, Program::load(folder.path()).unwrap()).await;
+    for error in [seeded.unwrap_err(), run.unwrap_err()] {
+        assert!(error.to_string().contains("the guest would read the secret API_KEY"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_value_is_used_and_blanked_without_the_white_space_around_it() {
+    let api = Api::start(KEY);
+    let secret = Secret::from_value(format!("{KEY} \n")).host(&api.host).ca_file(api.ca_file());
+    let curl = Command::shell(format!("{CURL} $U $U/echo")).env("U", api.url(""));
+    let out =
+        support::stockade().await.run(&Policy::default().secret("API_KEY", secret), curl).await.unwrap();
+    assert!(
+        out.stdout.text().starts_with("welcome\nGET /echo") && !out.stdout.text().contains(KEY),
+        "{out:?}"
+    );
 }
 
 #[tokio::test]

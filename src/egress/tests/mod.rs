@@ -58,7 +58,7 @@ impl Rig {
         adjust(&mut router, &mut limits);
         Self {
             proxy: Egress {
-                broker: Arc::new(Broker { router, secrets: Arc::default(), counts: Mutex::default() }),
+                broker: Arc::new(Broker::new(router, Arc::default())),
                 limits,
                 host_network: Arc::default(),
                 interception: Arc::default(),

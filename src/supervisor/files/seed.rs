@@ -47,6 +47,7 @@ impl Sandbox {
     /// The manifest's paths are checked before anything is written. After any later failure, such
     /// as a full disk, the files before the one that failed remain.
     pub async fn seed(&self, manifest: &Manifest) -> Result<()> {
+        manifest.host_paths().try_for_each(|source| self.policy().check_copy(source))?;
         for step in steps(self.workspace(), manifest)? {
             match step {
                 SeedStep::Put(items) => self.put(items).await?,

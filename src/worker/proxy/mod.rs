@@ -27,6 +27,7 @@ use std::sync::Arc;
 use broker::{AsyncChannel, Broker};
 use connection::Shared;
 pub(crate) use error::{MAX_CAUSE, ProxyError};
+use nix::sys::signal::{SigSet, Signal};
 use protocol::ProxyJob;
 pub(crate) use stream::MAX_HEAD;
 use tokio::net::TcpStream;
@@ -37,6 +38,8 @@ use crate::wire::{Channel, Received};
 use crate::{Error, Result};
 
 pub(super) fn run(job: &Channel) -> Result<()> {
+    // TLS writes with writev, which has no MSG_NOSIGNAL. One client that left would end every connection.
+    SigSet::from(Signal::SIGPIPE).thread_block().doing("block SIGPIPE")?;
     let received = job.receive().doing("read the proxy's job")?;
     let Some((job, Some(connections))) = received.map(|Received { message, mut fds }| (message, fds.pop()))
     else {

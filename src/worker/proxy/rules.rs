@@ -4,10 +4,11 @@ use super::ProxyError;
 use crate::output::RefusalReason;
 use crate::policy::network::{RequestRule, Target, path};
 
-/// Many frameworks take the method or the path from these, in place of the request's own.
+/// Many frameworks take the method or the path from these headers or parameters, in place of the request's own.
 const OVERRIDES: [&str; 5] =
     ["x-http-method", "x-http-method-override", "x-method-override", "x-original-url", "x-rewrite-url"];
-const METHOD_PARAMETER: &str = "_method";
+/// `_method`, and Google's `$httpMethod`.
+const OVERRIDING_PARAMETERS: [&str; 2] = ["-method", "-httpmethod"];
 
 /// Returns the path and query to send. If the host has rules, the path is the normalized one that they allowed.
 pub(crate) fn check<'a>(
@@ -24,9 +25,9 @@ pub(crate) fn check<'a>(
     let (path, query) = path_and_query.split_at(path_and_query.find('?').unwrap_or(path_and_query.len()));
     let refuse = |path: &str, reason| ProxyError::refused(format_args!("{method} {target}{path}"), reason);
     let path = path::normalize(path).map_err(|_| refuse(path, RefusalReason::Ambiguous))?;
-    // CGI gives a program the same name for a header with `_` as for one with `-`.
-    let is_override = |name: &str| OVERRIDES.contains(&&*name.to_ascii_lowercase().replace('_', "-"));
-    if headers.any(is_override) || query.split(['?', '&', ';']).any(names_a_method) {
+    if headers.any(|name| OVERRIDES.contains(&&*plain_name(name)))
+        || query.split(['?', '&', ';']).any(overrides)
+    {
         return Err(refuse(&path, RefusalReason::Ambiguous));
     }
     match rules.any(|rule| rule.allows(method, &path)) {
@@ -35,7 +36,15 @@ pub(crate) fn check<'a>(
     }
 }
 
-fn names_a_method(parameter: &str) -> bool {
-    let name = parameter.split('=').next().unwrap_or_default();
-    percent_encoding::percent_decode_str(name).decode_utf8_lossy().eq_ignore_ascii_case(METHOD_PARAMETER)
+fn overrides(parameter: &str) -> bool {
+    let name = parameter.split('=').next().unwrap_or_default().replace('+', " ");
+    let name = percent_encoding::percent_decode_str(&name).decode_utf8_lossy();
+    // PHP reads a name up to a NUL or an index, and without the spaces before it.
+    let name = plain_name(name.split(['\0', '[']).next().unwrap_or_default().trim_start());
+    OVERRIDES.iter().chain(&OVERRIDING_PARAMETERS).any(|known| *known == name)
+}
+
+/// In lower case, with `-` for each mark. CGI and PHP give a program one name for `a-b`, `a_b` and `a.b`.
+pub(super) fn plain_name(name: &str) -> String {
+    name.chars().map(|it| if it.is_ascii_alphanumeric() { it.to_ascii_lowercase() } else { '-' }).collect()
 }

@@ -11,7 +11,7 @@ use crate::worker::proxy::{ProxyError, rules};
 const TLS_PORT: u16 = 443;
 /// The first two would have the server repeat the request, and the last would leave the tunnel's host.
 const REFUSED_METHODS: [&str; 3] = ["TRACE", "TRACK", "CONNECT"];
-const DROPPED: [&str; 10] = [
+const DROPPED: [&str; 11] = [
     // A server's own proxy may choose a back end by these.
     "forwarded",
     "x-forwarded-host",
@@ -23,7 +23,9 @@ const DROPPED: [&str; 10] = [
     "expect",
     // Without it, no trailer is sent on.
     "trailer",
+    // hyper writes these two anew.
     "content-length",
+    "transfer-encoding",
     // Compressed frames could not be blanked.
     "sec-websocket-extensions",
 ];
@@ -68,7 +70,7 @@ pub(super) fn checked(
     let mut headers = HeaderMap::from_iter([(header::HOST, host.parse().map_err(ProxyError::bad)?)]);
     head.headers.remove(header::HOST);
     let kept =
-        end_to_end(&head.headers).filter(|(name, _)| !DROPPED.contains(&&*name.as_str().replace('_', "-")));
+        end_to_end(&head.headers).filter(|(name, _)| !DROPPED.contains(&&*rules::plain_name(name.as_str())));
     headers.extend(kept.map(|(name, value)| (name.clone(), value.clone())));
     headers.extend(length.map(|length| (header::CONTENT_LENGTH, length.into())));
     if has_secrets {
