@@ -90,7 +90,11 @@ impl Case {
     }
 
     pub fn is_costly(&self) -> bool {
-        self.is_hog() || self.needs_python() || self.has("pooled") || self.has("compiled")
+        self.is_hog()
+            || self.needs_python()
+            || self.has("pooled")
+            || self.has("compiled")
+            || self.has("secret")
     }
 
     pub fn action_count(&self) -> usize {

@@ -83,12 +83,12 @@ impl Rig {
         let mut pooled = None;
         let (mut running, turns) = (JoinSet::new(), Arc::new(Semaphore::new(AT_ONCE as usize)));
         // Hogs come first and run alone, because the oracle sees only the whole machine's memory.
-        // Python runs alone because it would leave the others no CPU time.
+        // Python and TLS run alone because they would leave the others no CPU time.
         let mut ordered: Vec<_> = cases.iter().enumerate().collect();
         ordered.sort_by_cached_key(|(_, case)| (!case.is_hog(), case.has("pooled")));
         for (index, case) in ordered {
             let is_hog = case.is_hog();
-            let share = if is_hog || case.needs_python() { AT_ONCE } else { 1 };
+            let share = if is_hog || case.needs_python() || case.has("secret") { AT_ONCE } else { 1 };
             let turn = turns.clone().acquire_many_owned(share).await.unwrap();
             if case.has("pooled") && pooled.is_none() {
                 pooled = Some(
