@@ -19,7 +19,7 @@ from ._results import Changes
 class ChangeStore:
     """This user's held-back changes, from any local client or from the command. Its calls block.
 
-    A `paths` is relative to the reviewed folder, and stands for all that is beneath it too. `None` is every path.
+    Each of `paths` is relative to the reviewed folder, and stands for all that is beneath it. `None` is all.
 
     Args:
         without: As for a `Client`.

@@ -79,6 +79,10 @@ impl Server {
         {
             folder.save(&sandbox).await?;
         }
+        // That stores what background processes have written since the last call.
+        if server.session.policy.has_review() {
+            sandbox.stop().await;
+        }
         served
     }
 

@@ -59,8 +59,8 @@ pub struct ExecOutput {
     /// The id of the [`BackgroundProcess`](crate::BackgroundProcess) that holds what it left running, under
     /// [`Background::Keep`](crate::Background::Keep).
     pub background: Option<String>,
-    /// All that the sandbox has changed in its [reviewed](crate::Policy::review) folders so far. If it has one and this
-    /// is `None`, a note says why they could not be stored.
+    /// All that the sandbox has changed in its [reviewed](crate::Policy::review) folders so far. If that could not be
+    /// stored, a note says why. The results of the lasting shell and of background processes have none.
     pub changes: Option<Changes>,
     /// The notes that do not follow from the other fields.
     pub(crate) remarks: Vec<Note>,

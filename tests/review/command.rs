@@ -164,8 +164,8 @@ async fn the_service_refuses_a_policy_with_a_review() {
 
 #[tokio::test]
 async fn an_mcp_client_is_told_of_the_review_and_has_no_way_to_apply() {
-    let Some(scene) = Scene::new("").await else { return };
-    let mut command = scene.command("mcp --review project:/workspace");
+    let Some(scene) = Scene::new("mkdir ../direct").await else { return };
+    let mut command = scene.command("mcp --review project:/workspace --rw direct:/direct");
     let mut server = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let (mut input, mut output) =
         (server.stdin.take().unwrap(), BufReader::new(server.stdout.take().unwrap()));
@@ -187,7 +187,10 @@ async fn an_mcp_client_is_told_of_the_review_and_has_no_way_to_apply() {
     let said = call("changes", json!({})).to_string();
     assert!(said.contains(id(&sets[0])) && said.contains(r#"created  \"a\""#), "{said}");
     assert_eq!(call("changes", json!({"action": "apply"}))["isError"], true);
-    call("shell", json!({"command": "touch b"}));
+    let late = "until [ -e /direct/go ]; do sleep 0.01; done; touch b /direct/done";
+    call("process", json!({"action": "start", "command": late}));
+    scene.host("touch ../direct/go");
+    wait_until("it has written", || scene.path("../direct/done").exists());
     drop(input);
     assert!(server.wait().unwrap().success());
     let sets = scene.store.list().await.unwrap();

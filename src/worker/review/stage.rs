@@ -45,12 +45,27 @@ fn linkable<'a>(index: &'a Index, selected: &[bool]) -> HashMap<&'a OsStr, PathB
         let unchanged = index.find(first.as_ref()).is_none().then_some(first);
         let applied = (!is_selected && entry.before != entry.after).then_some(entry.path.as_os_str());
         if let Some(path) = unchanged.or(applied).map(Path::new)
-            && HostFile::at(path).is_ok_and(|file| file.state == entry.after)
+            && HostFile::at(path).is_ok_and(|file| is_as_applied(&file, entry))
         {
             found.insert(first, path.into());
         }
     }
     found
+}
+
+/// A file that cannot be read is known by the time that it was given.
+fn is_as_applied(file: &HostFile, entry: &Entry) -> bool {
+    let modified = file
+        .status
+        .map(|it| i128::from(it.stx_mtime.tv_sec) * 1_000_000_000 + i128::from(it.stx_mtime.tv_nsec));
+    match (&file.state, &entry.after) {
+        (State::File { mode, size, .. }, State::File { mode: given, size: length, .. })
+            if file.opened.is_none() =>
+        {
+            (mode, size, modified) == (given, length, Some(entry.modified))
+        }
+        (found, wanted) => found == wanted,
+    }
 }
 
 struct Stage<'a> {
