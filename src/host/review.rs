@@ -34,6 +34,16 @@ impl Policy {
             return Err(Error::policy(format!("cannot mount at {at:?}: a review needs {UPPERS}"))
                 .with_hint("Give another place, as PATH:AT"));
         }
+        for kind in tree.values() {
+            if let NodeKind::Bind { source: writable, access: Access::Write, .. } = kind
+                && let Some(source) = sources.iter().find(|source| source.starts_with(writable))
+            {
+                return Err(Error::policy(format!(
+                    "cannot review {source:?}: the guest could write it at once, through {writable:?}"
+                ))
+                .with_hint("Review that folder too, or mount it read-only"));
+            }
+        }
         let mounts = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
         for (number, source) in sources.iter().enumerate() {
             check(source, &sources[..number], &mounts)?;

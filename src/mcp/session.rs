@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
-use stockade::{Forward, Interpreter, Policy, Result, Sandbox, Stockade};
+use stockade::{Error, ErrorCode, Forward, Interpreter, Policy, Result, Sandbox, Stockade};
 use tokio::sync::Mutex;
 
 use super::ToolResult;
@@ -15,6 +15,8 @@ use super::processes::ReadOffsets;
 use super::snapshots::StateFolder;
 use crate::console::print_note;
 use crate::flags::PublishedPort;
+
+const MAX_WAITING_SETS: usize = 32;
 
 pub(super) struct Session {
     pub stockade: Stockade,
@@ -124,6 +126,19 @@ impl Session {
         }
     }
 
+    /// Each sandbox leaves a set of changes on the host's disk, so a model must not be able to make any number.
+    pub async fn check_room_for_changes(&self) -> Result<()> {
+        match self.policy.has_review() && self.stockade.change_store().list().await?.len() >= MAX_WAITING_SETS
+        {
+            true => Err(Error::new(
+                ErrorCode::OverQuota,
+                format!("{MAX_WAITING_SETS} sets of changes wait already"),
+            )
+            .with_hint("Ask the user to apply or discard some, with `stockade changes`")),
+            false => Ok(()),
+        }
+    }
+
     /// Stops the present sandbox, with any calls that are running in it.
     pub async fn replace(&self, sandbox: Sandbox, result: &mut ToolResult) {
         let mut current = self.current.lock().await;
@@ -178,6 +193,7 @@ impl Reset {
                 "The shell's folder, variables and jobs are gone. Files are kept."
             }
             ResetTarget::Sandbox => {
+                session.check_room_for_changes().await?;
                 session.replace(session.stockade.sandbox(&session.policy).await?, result).await;
                 "This is a new sandbox. Variables, processes and the sandbox's own files are gone."
             }

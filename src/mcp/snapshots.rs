@@ -115,6 +115,7 @@ impl SnapshotCall {
             Action::Restore => {
                 let none = || Error::new(ErrorCode::NotFound, "no snapshot has been saved yet");
                 let id = self.id.or(folder.newest()?).ok_or_else(none)?;
+                session.check_room_for_changes().await?;
                 // The present sandbox goes only once the new one is whole.
                 let sandbox = folder.snapshots.resume(&session.stockade, &session.policy, &id).await?;
                 session.replace(sandbox, result).await;

@@ -154,8 +154,8 @@ pub(crate) enum ApplyStep {
     Commit,
     /// Reverses as much of `Commit` as was done.
     Revert,
-    /// Removes what has temporary names, after `Stage` or `Revert`.
+    /// Removes what is new and has a temporary name, after `Stage` or `Revert`.
     Abandon,
-    /// The same after `Commit`. It also gives the folders their new modes.
+    /// Removes what is old, after `Commit`. It also gives the folders their new modes.
     Finish,
 }

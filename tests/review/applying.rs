@@ -79,3 +79,18 @@ async fn the_diff_escapes_what_a_guest_chose_and_flags_what_the_host_would_run()
         changes.files.iter().filter(|file| file.warning.is_some()).map(|file| file.path.to_str().unwrap());
     assert_eq!(Vec::from_iter(flagged), [".bashrc", ".git/hooks/pre-push", "HEAD", "through", "up"]);
 }
+
+#[tokio::test]
+async fn no_change_hides_behind_a_folder_another_name_or_a_nul() {
+    let set_up = "mkdir -p .git/hooks r.git/hooks sub; touch .git/config; echo make | tee build.sh large.sh";
+    let Some(scene) = Scene::new(set_up).await else { return };
+    let script = r"chmod 750 .; touch r.git/hooks/update; ln .git/config notes; rmdir sub; ln -s . sub
+        truncate -s 5G sparse; yes '#' | head -c 4200000 >> large.sh
+        printf 'first\n#\0\n' >> build.sh; printf 'second\343\205\244\n#\0\n' > new.sh";
+    let changes = scene.run(script).await;
+    let flagged =
+        changes.files.iter().filter(|file| file.warning.is_some()).map(|file| file.path.to_str().unwrap());
+    assert_eq!(Vec::from_iter(flagged), [".", "large.sh", "notes", "r.git/hooks/update", "sparse", "sub"]);
+    let diff = scene.store.diff(id(&changes), &[]).await.unwrap();
+    assert!(diff.contains("\n+first\n") && diff.contains("\n+second\\u{3164}\n"), "{diff}");
+}

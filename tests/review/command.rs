@@ -149,6 +149,26 @@ async fn an_apply_that_is_killed_is_finished_or_undone_by_the_next_call() {
 }
 
 #[tokio::test]
+async fn undoing_an_apply_deletes_nothing_that_cannot_be_put_back() {
+    for attempt in 1.. {
+        let Some(scene) = Scene::new("mkdir 0; echo kept > 0/old; touch $(seq 150)").await else { return };
+        let changes = scene.run("rm -r 0; for n in $(seq 150); do echo new > $n; done").await;
+        let mut child =
+            scene.command("changes apply").arg(id(&changes)).stdout(Stdio::null()).spawn().unwrap();
+        while scene.path("0").exists() && child.try_wait().unwrap().is_none() {}
+        child.kill().and(child.wait()).unwrap();
+        scene.host("mkdir 0");
+        let said = String::from_utf8(scene.command("changes list").output().unwrap().stderr).unwrap();
+        if said.contains("undoing") {
+            assert!(said.contains("what was there before is in"), "{said}");
+            assert_eq!(scene.host("cat .stockade-*.old/old 1"), "kept\n");
+            return scene.store.discard(id(&changes)).await.unwrap();
+        }
+        assert!(attempt < 50, "no kill came at its moment");
+    }
+}
+
+#[tokio::test]
 async fn the_service_refuses_a_policy_with_a_review() {
     let Some(scene) = Scene::new("").await else { return };
     let config = format!("[tenants.a]\nkey_sha256 = [{:?}]\npolicies = ['./policy.toml']", "0".repeat(64));

@@ -169,6 +169,10 @@ async fn a_read_only_mount_inside_stays_so_even_if_it_is_moved_away() {
         let error = scene.apply(&changes, &[]).await.unwrap_err();
         assert!(error.cause().ends_with("the policy has another mount there"), "{error}");
         assert_eq!(scene.read("a/keep/f"), "old\n");
+        scene.host("touch a/keep/covered");
+        let covering = scene.policy().read_at("/usr/share", "/workspace/a/keep");
+        let moved = scene.stockade.run(&covering, shell("perl -e 'rename q(a), q(b) or die'")).await.unwrap();
+        assert!(!listed(&changes_of(moved)).contains("covered"));
     }
 }
 
@@ -183,10 +187,16 @@ async fn what_cannot_be_reviewed_is_refused_before_anything_runs() {
         (scene.policy().review("/usr"), "a whole system folder"),
         (scene.policy().lifetime(Duration::from_secs(9)), "would lose the changes"),
         (scene.policy().read_at(scene.path(""), "/run"), "a review needs /run/review"),
-        (scene.policy().write(scene.top.path()), "could alter the stored changes"),
+        (scene.policy().write(scene.path("../state")), "could alter the stored changes"),
+        (Policy::default().review(scene.top.path()), "could alter the stored changes"),
+        (scene.policy().write(scene.top.path()), "could write it at once"),
     ] {
         let error = scene.stockade.run(&policy, shell("touch ran")).await.unwrap_err();
         assert!(error.code() == ErrorCode::InvalidPolicy && error.cause().contains(cause), "{error}");
+    }
+    for folder in ["", "inner/new", ".."] {
+        let error = scene.sandbox().await.export(scene.path(folder)).await.unwrap_err();
+        assert!(error.cause().ends_with("without a review"), "{error}");
     }
     let judge = Judge::new(Command::new("true")).cases([Case::new("").expect("")]);
     assert_eq!(scene.stockade.judge(&scene.policy(), judge).await.unwrap_err().field(), Some("policy"));

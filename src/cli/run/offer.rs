@@ -12,6 +12,8 @@ use crate::cli::signals::Signals;
 use crate::console::{self, StdStream, changes};
 
 const QUESTION: &str = "stockade: [s]how, [a]pply, [d]iscard, or [k]eep for later? ";
+/// The character set, the scrolling region and the palette.
+const RESET_DISPLAY: &[u8] = b"\x1b(B\x0f\x1b7\x1b[r\x1b8\x1b]104\x07\x1b]110\x07\x1b]111\x07";
 /// A terminal's longest line.
 const MAX_ANSWER: usize = 4096;
 
@@ -26,9 +28,9 @@ pub async fn report(
         return Ok(());
     };
     let is_asked = signals.status().is_none() && has_person();
-    if is_asked {
+    if isatty(stderr()) {
         // The guest may have left the terminal hiding text.
-        printer.write(StdStream::Stderr, Payload::Bytes(RESET.into()));
+        printer.write(StdStream::Stderr, Payload::Bytes([RESET, RESET_DISPLAY].concat()));
     }
     printer.print_note(&format!("held back {}:", changes::extent(held)));
     changes::summary(held).iter().for_each(|line| printer.print_note(line));

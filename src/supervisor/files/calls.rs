@@ -106,6 +106,7 @@ impl Sandbox {
     /// `host_dir` itself may lead through a link, unless that is in a folder that the sandbox can write.
     pub async fn export(&self, host_dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let (destination, limit) = (host_dir.as_ref().to_owned(), self.disk());
+        self.check_outside_review(&destination)?;
         let writable = self.file_state().writable.clone();
         self.export_with(move |stream| export::receive(stream, &destination, limit, &writable)).await
     }
@@ -154,6 +155,7 @@ impl Sandbox {
 
     /// Makes the host folder for a later [`export`](Self::export), and checks that it can be written.
     pub fn prepare_export(&self, host_dir: impl AsRef<Path>) -> Result<()> {
+        self.check_outside_review(host_dir.as_ref())?;
         export::prepare(host_dir.as_ref(), &self.file_state().writable)
     }
 

@@ -118,8 +118,11 @@ impl<'a> Apply<'a> {
         }
         let is_committed = phase == Phase::Committed;
         let cleaned = self.step(if is_committed { ApplyStep::Finish } else { ApplyStep::Abandon }).await;
-        // What this user may not remove now, a later try could not remove either.
-        if cleaned.as_ref().is_err_and(|error| error.code() != ErrorCode::PermissionDenied) {
+        // What this user may not remove now, or what is in the way, would stop a later try too.
+        if cleaned
+            .as_ref()
+            .is_err_and(|error| !matches!(error.code(), ErrorCode::PermissionDenied | ErrorCode::Conflict))
+        {
             return cleaned.map(drop);
         }
         let before = self.set.journal.applied.iter().zip(&self.transaction.selected);

@@ -92,11 +92,14 @@ impl Review {
 
     async fn new(stockade: &Stockade, plan: &Plan) -> Result<Self> {
         let store = stockade.change_store().recovered().await?;
-        if let Some((_, folder)) = binds(plan, Access::Write).find(|(_, it)| store.path().starts_with(it)) {
+        let mut writable = binds(plan, Access::Write).chain(binds(plan, Access::Review));
+        if let Some((_, folder)) =
+            writable.find(|(_, it)| store.path().starts_with(it) || Path::new(it).starts_with(store.path()))
+        {
             return Err(Error::policy(format!(
                 "the guest could alter the stored changes, which are in {folder:?}"
             ))
-            .with_hint("Do not mount that writably, or set XDG_STATE_HOME to another folder"));
+            .with_hint("Set XDG_STATE_HOME to a folder that the sandbox does not have"));
         }
         let (places, folders): (Vec<_>, Vec<_>) = binds(plan, Access::Review).unzip();
         let workers = Workers::start(stockade, folders.iter().enumerate().collect(), Access::Read).await?;
@@ -142,9 +145,10 @@ impl Review {
         let folders = self.request.folders.iter().map(PathBuf::from).collect();
         let none = Changes { id: None, folders, stored: None, files: Vec::new() };
         let Some(id) = &latest.id else { return Ok(none) };
-        match self.store.load(id).await {
+        let (store, id) = (self.store.clone(), id.clone());
+        match blocking(move || store.read(&id).map(|set| set.summary(&set.pending()))).await {
             Err(error) if error.code() == ErrorCode::NotFound => Ok(none),
-            set => set.map(|set| set.summary(&set.pending())),
+            summary => summary,
         }
     }
 
@@ -240,6 +244,22 @@ impl Sandbox {
             }
             _ => review.stored().await,
         }
+    }
+
+    /// Refuses a host folder through which an export could write to a reviewed one.
+    pub(in crate::supervisor) fn check_outside_review(&self, destination: &Path) -> Result<()> {
+        // The export itself reports a path that it cannot use.
+        let Ok(real) = self.file_state().writable.real_path(destination) else { return Ok(()) };
+        let mut reviewed = binds(self.plan(), Access::Review).map(|(_, folder)| folder);
+        reviewed.find(|folder| real.starts_with(folder) || Path::new(folder).starts_with(&real)).map_or(
+            Ok(()),
+            |folder| {
+                Err(Error::request(format!(
+                    "cannot export to {destination:?}: that would change {folder:?} without a review"
+                ))
+                .with_hint("Name a folder apart from it"))
+            },
+        )
     }
 
     /// A failure becomes a note, so that the rest of the result is not lost.

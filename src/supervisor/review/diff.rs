@@ -17,8 +17,9 @@ const MAX_BYTES: usize = 256 << 20;
 const CONTEXT_LINES: usize = 3;
 /// After this, differences are still shown in full, but not in the fewest lines.
 const SEARCH_TIME: Duration = Duration::from_secs(5);
-/// A NUL byte does not keep a shell from running a file, so a flagged one up to this size is shown all the same.
-const MAX_FLAGGED_BINARY: usize = 64 << 10;
+/// A NUL byte does not keep a shell from running a file. So up to this size, one that is flagged or starts as text is
+/// shown all the same, and so is any that was text before.
+const MAX_SHOWN_BINARY: usize = 64 << 10;
 
 pub(super) fn of(record: &Record, selected: &[bool]) -> Result<String> {
     let (mut out, deadline) = (String::new(), Instant::now() + SEARCH_TIME);
@@ -78,7 +79,13 @@ fn contents(record: &Record, entry: &Entry, deadline: Instant) -> Result<String>
         return Ok(String::new());
     }
     let is_flagged = warnings::of(&record.index, entry).is_some();
-    let is_shown = |bytes: &[u8]| !bytes.contains(&0) || is_flagged && bytes.len() <= MAX_FLAGGED_BINARY;
+    let is_shown = |bytes: &[u8]| {
+        let first_line = bytes.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        let starts_as_text = !first_line.contains(&0) && str::from_utf8(first_line).is_ok();
+        !bytes.contains(&0)
+            || entry.old_content.is_some()
+            || (is_flagged || starts_as_text) && bytes.len() <= MAX_SHOWN_BINARY
+    };
     let new = match read(record, Some(entry.content), &entry.after)? {
         Some(bytes) if is_shown(&bytes) => bytes,
         Some(_) => return Ok("The new content is binary, and is not shown\n".into()),
@@ -160,12 +167,14 @@ fn escape(bytes: &[u8], is_plain: impl Fn(char) -> bool, out: &mut String) {
     }
 }
 
-/// Not a control character, nor one that reorders text or has no width.
+/// Not a control character, a line separator, or one of Unicode's `Default_Ignorable_Code_Point`s.
 fn is_visible(character: char) -> bool {
     let is_hidden = matches!(
         character,
         '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}'
-            | '\u{e0000}'..='\u{e007f}'
+            | '\u{34f}' | '\u{115f}'..='\u{1160}' | '\u{17b4}'..='\u{17b5}' | '\u{180b}'..='\u{180f}' | '\u{3164}'
+            | '\u{fe00}'..='\u{fe0f}' | '\u{ffa0}' | '\u{fff0}'..='\u{fff8}' | '\u{1bca0}'..='\u{1bca3}'
+            | '\u{1d173}'..='\u{1d17a}' | '\u{e0000}'..='\u{e0fff}'
     );
     !character.is_control() && !is_hidden
 }

@@ -48,6 +48,9 @@ impl StoredSet {
     pub fn summary(&self, selected: &[bool]) -> Changes {
         let index = &self.record.index;
         let mut files = Vec::new();
+        let warning =
+            |(entry, is_selected): (_, &bool)| is_selected.then(|| warnings::of(index, entry)).flatten();
+        let warnings = Vec::from_iter(index.entries.iter().zip(selected).map(warning));
         for (number, entry) in index.entries.iter().enumerate().filter(|(number, _)| selected[*number]) {
             let kind = kind_of(entry);
             if kind == ChangeKind::Modified || !selected[index.beneath(number)].contains(&true) {
@@ -56,7 +59,13 @@ impl StoredSet {
                     folder: index.folders[folder].clone().into(),
                     path: if path.as_os_str().is_empty() { ".".into() } else { path.into() },
                     kind,
-                    warning: warnings::of(index, entry),
+                    // A listed path includes all that is beneath it.
+                    warning: warnings[number].or_else(|| {
+                        warnings[index.beneath(number)]
+                            .iter()
+                            .any(Option::is_some)
+                            .then_some("a folder that holds flagged changes")
+                    }),
                     conflict: entry.obstacle.map(Obstacle::text),
                 });
             }

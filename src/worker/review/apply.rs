@@ -18,7 +18,7 @@ use crate::fs::record::{Record, damaged};
 use crate::fs::temp_file::rename_to_new;
 use crate::wire::review::{ApplyStep, Entry, State, Transaction};
 use crate::worker::remove;
-use crate::{ErrorCode, Result};
+use crate::{Error, ErrorCode, Result};
 
 /// Replaces all that is at one path.
 pub(super) struct Replacement<'a> {
@@ -61,8 +61,8 @@ pub(super) fn run(
         }
         ApplyStep::Commit => replacements.iter().try_for_each(commit)?,
         ApplyStep::Revert => replacements.iter().rev().try_for_each(revert)?,
-        ApplyStep::Abandon => clean_up(&replacements, transaction, &[])?,
-        ApplyStep::Finish => clean_up(&replacements, transaction, &selected)?,
+        ApplyStep::Abandon => clean_up(&replacements, transaction, None)?,
+        ApplyStep::Finish => clean_up(&replacements, transaction, Some(&selected))?,
     }
     // The journal may say that this step is done only once the disk has it.
     BTreeSet::from_iter(replacements.iter().map(|it| it.parent)).into_iter().try_for_each(sync_folder)?;
@@ -119,25 +119,44 @@ fn revert(replacement: &Replacement<'_>) -> Result<()> {
     rename(old, name)
 }
 
-/// `applied` are the entries whose folders get their modes. It does all that it can, and reports the first failure.
-fn clean_up(replacements: &[Replacement<'_>], transaction: &Transaction, applied: &[&Entry]) -> Result<()> {
+/// `applied` are the entries whose folders get their modes, unless the apply was undone. It does all that it can, and
+/// reports the first failure.
+fn clean_up(
+    replacements: &[Replacement<'_>],
+    transaction: &Transaction,
+    applied: Option<&[&Entry]>,
+) -> Result<()> {
     let mut outcome = Ok(());
     for replacement in replacements {
         let Some(parent) = reachable(replacement.parent)? else { continue };
         for name in
             [&replacement.new, &replacement.old].into_iter().filter(|it| host::status(&parent, it).is_ok())
         {
-            outcome = outcome.and(remove::all_in(&parent, name, shown(&replacement.parent.join(name))));
+            let path = replacement.parent.join(name);
+            outcome = outcome.and(match applied.is_none() && *name == replacement.old {
+                true => Err(kept_aside(replacement.path, &path)),
+                false => remove::all_in(&parent, name, shown(&path)),
+            });
         }
     }
     let mut modes =
         BTreeMap::from_iter(transaction.unlocked.iter().map(|(path, mode)| (Path::new(path), *mode)));
-    modes.extend(applied.iter().filter_map(|entry| match entry.after {
+    modes.extend(applied.into_iter().flatten().filter_map(|entry| match entry.after {
         State::Folder { mode } => Some((entry.path.as_ref(), mode)),
         _ => None,
     }));
     // The deepest come first, since a mode can put them out of reach.
     modes.into_iter().rev().fold(outcome, |outcome, (path, mode)| outcome.and(set_mode(path, mode)))
+}
+
+/// It could not be put back, and may hold work of the host's.
+fn kept_aside(path: &Path, aside: &Path) -> Error {
+    let (path, aside) = (shown(path), shown(aside));
+    Error::new(
+        ErrorCode::Conflict,
+        format!("the host has written {path:?} meanwhile, so what was there before is in {aside:?}"),
+    )
+    .with_hint("Take what you need from there, and delete it")
 }
 
 /// A folder is out of reach if an earlier run of the last step has locked one above it, and so was done with it.

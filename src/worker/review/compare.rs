@@ -114,7 +114,9 @@ impl Comparison<'_> {
     ) -> Result<(), TransferError> {
         let is_in_place = reported.flatten().map(|origin| self.is_in_place(path, old, origin));
         is_in_place.iter().try_for_each(|answer| self.reports.get_mut().write_all(&[u8::from(*answer)]))?;
-        let mut unreported = match old.listing().filter(|_| is_in_place != Some(true)) {
+        // What a mount covers is not the guest's to see, even in a list of changes.
+        let is_covered = self.request.mounts.iter().any(|mount| path.starts_with(mount));
+        let mut unreported = match old.listing().filter(|_| is_in_place != Some(true) && !is_covered) {
             Some(folder) => host::names(folder).map_err(failed("list", path))?,
             None => BTreeSet::new(),
         };
