@@ -38,6 +38,8 @@ impl Scene {
         if support::can_review() {
             return Some(scene);
         }
+        // Describing a locked folder unlocks it.
+        tree::contents(&scene.path(""));
         let before = tree::exact(&scene.path(""));
         let error = scene.stockade.run(&scene.policy(), shell("touch ran")).await.unwrap_err();
         assert_eq!((error.layer(), tree::exact(&scene.path(""))), (Some(Layer::Root), before), "{error}");

@@ -64,10 +64,12 @@ async fn check(scene: &Scene, seed: u64) -> usize {
     }
     assert_same(&untouched, &tree::exact(&project), "a review or a discard changed the folder");
 
-    if kept.id.is_some() {
-        apply_in_parts(scene, &kept, seed).await;
-    }
     let expected = tree::contents(&model);
+    // A later part could not link to a file in a folder that an earlier one has locked, and would copy it.
+    let has_locked_folder = expected.values().any(|it| it.starts_with("40000 "));
+    if kept.id.is_some() {
+        apply_in_parts(scene, &kept, seed, if seed % 2 == 1 && !has_locked_folder { 2 } else { 0 }).await;
+    }
     assert_same(&expected, &tree::contents(&project), "the trees differ");
     assert_same(&tree::with_hard_links(&model), &tree::with_hard_links(&project), "the hard links differ");
     check_list(&kept, &before, &expected, &model, &format!("seed {seed}\n{log}"));
@@ -75,12 +77,12 @@ async fn check(scene: &Scene, seed: u64) -> usize {
     kept.files.len()
 }
 
-/// For every other seed, a few of the top folder's names go first.
-async fn apply_in_parts(scene: &Scene, changes: &Changes, seed: u64) {
+/// Up to `first` of the top folder's names are applied one by one, and then the rest.
+async fn apply_in_parts(scene: &Scene, changes: &Changes, seed: u64, first: usize) {
     let mut tops = Vec::from_iter(changes.files.iter().filter_map(|file| file.path.iter().next()));
     tops.dedup();
     fastrand::Rng::with_seed(seed).shuffle(&mut tops);
-    for top in tops.iter().skip(1).take(if seed % 2 == 1 { 2 } else { 0 }) {
+    for top in tops.iter().skip(1).take(first) {
         let applied = scene.store.apply(id(changes), &[top.as_ref()]).await.unwrap();
         let beneath = changes.files.iter().filter(|file| file.path.starts_with(top));
         assert!(applied.files.iter().eq(beneath), "seed {seed}");
