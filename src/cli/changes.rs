@@ -1,5 +1,6 @@
 //! `stockade changes`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -32,6 +33,31 @@ pub struct Selection {
     /// Only the changes at or beneath this path, which is relative to the reviewed folder
     #[arg(value_name = "PATH", value_hint = ValueHint::AnyPath)]
     paths: Vec<PathBuf>,
+    /// Leave out the changes at or beneath this path
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    except: Vec<PathBuf>,
+}
+
+impl Selection {
+    /// The paths to ask the store for. None means all.
+    async fn resolve(&self, store: &ChangeStore) -> Result<Vec<PathBuf>> {
+        if self.except.is_empty() {
+            return Ok(self.paths.clone());
+        }
+        let host_paths = async |paths| {
+            let files = store.get(&self.set.id, &borrowed(paths)).await?.files;
+            Ok::<_, Error>(BTreeSet::from_iter(files.into_iter().map(|file| file.folder.join(file.path))))
+        };
+        let (chosen, left_out) = (host_paths(&self.paths).await?, host_paths(&self.except).await?);
+        // A listed folder would bring all that is beneath it.
+        let is_apart =
+            |path: &PathBuf| left_out.range(path.clone()..).next().is_none_or(|next| !next.starts_with(path));
+        let paths = Vec::from_iter(chosen.into_iter().filter(is_apart));
+        match paths.is_empty() {
+            true => Err(Error::new(ErrorCode::NotFound, "that leaves no change").with_field("--except")),
+            false => Ok(paths),
+        }
+    }
 }
 
 #[derive(Args)]
@@ -77,12 +103,14 @@ impl ChangesCommand {
                 let sets = store.list().await?;
                 self.format(&sets, || table(&sets))
             }
-            Self::Show(Selection { set, paths }) => {
+            Self::Show(selection @ Selection { set, .. }) => {
+                let paths = &selection.resolve(store).await?;
                 let changes = store.get(&set.id, &borrowed(paths)).await?;
                 let diff = store.diff(&set.id, &borrowed(paths)).await?;
                 self.format(&Shown { changes: &changes, diff: &diff }, || shown(&changes, &diff))
             }
-            Self::Apply(Selection { set, paths }) => {
+            Self::Apply(selection @ Selection { set, .. }) => {
+                let paths = &selection.resolve(store).await?;
                 let applied = apply(store, &set.id, &borrowed(paths), &mut Signals::watch()?).await?;
                 self.format(&applied, || format!("Applied {}\n", extent(&applied)))
             }

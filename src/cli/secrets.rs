@@ -1,11 +1,9 @@
 //! `--secret`.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 
 use stockade::{Error, Policy, Result, Secret};
 
-use super::variables;
 use crate::console::bad_request;
 
 /// Each of `specs` is `NAME@HOST[:PORT]`. No error repeats one, since it may be the key itself.
@@ -25,21 +23,4 @@ pub fn add(policy: Policy, specs: &[String]) -> Result<Policy> {
         secrets.insert(name, secret);
     }
     Ok(secrets.into_iter().fold(policy, |policy, (name, secret)| policy.secret(name, secret)))
-}
-
-/// Refuses an `--env` that would put a secret's value in the sandbox after all.
-pub fn check_variables(policy: &Policy, given: &[OsString]) -> Result<()> {
-    for variable in given {
-        let (name, _) = variables::resolve(variable)?;
-        if policy
-            .secrets()
-            .iter()
-            .any(|(own, secret)| name == &**own || secret.variable().is_some_and(|variable| name == variable))
-        {
-            return Err(bad_request(format!("{name:?} is a secret, and the program would read it"))
-                .with_field("--env")
-                .with_hint("Leave it out: the program has a placeholder for it already"));
-        }
-    }
-    Ok(())
 }

@@ -5,6 +5,7 @@ use stockade::{ChangeKind, ChangedFile, Changes};
 use super::escape;
 
 /// The most files that a summary lists, without counting those that it flags.
+const GENERATED: [&str; 5] = [".git", ".venv", "__pycache__", "node_modules", "target"];
 const MAX_LISTED: usize = 20;
 const MAX_FLAGGED: usize = 50;
 
@@ -17,7 +18,9 @@ pub fn shown(changes: &Changes, diff: &str) -> String {
 
 /// A line for each of the first files, with the flagged ones last.
 pub fn summary(changes: &Changes) -> Vec<String> {
-    let (flagged, plain): (Vec<_>, Vec<_>) = changes.files.iter().partition(is_flagged);
+    let (flagged, mut plain): (Vec<_>, Vec<_>) = changes.files.iter().partition(is_flagged);
+    // What tools write comes last, so that it does not fill the list.
+    plain.sort_by_key(|file| file.path.iter().any(|name| GENERATED.iter().any(|known| name == *known)));
     let mut lines = Vec::new();
     for (files, most, rest) in [(plain, MAX_LISTED, "more"), (flagged, MAX_FLAGGED, "more that are flagged")]
     {

@@ -2,10 +2,11 @@
 //!
 //! It reads none of a guest's bytes, and trusts nothing that the proxy sends.
 
-use std::io;
+use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use tokio::io::Interest;
 
@@ -16,26 +17,35 @@ use crate::host::LoadedSecret;
 use crate::jail::register_fd;
 use crate::policy::network::Target;
 use crate::wire::Channel;
-use crate::worker::proxy::protocol::{Opened, Request, SecretValue, Traffic};
+use crate::worker::proxy::protocol::{Opened, Request, SecretValue, SecretValues, Traffic};
 use crate::worker::proxy::{MAX_CAUSE, ProxyError};
 
 /// The broker's CPU time is charged to no sandbox, so it answers one request in this time.
 const REQUEST_INTERVAL: Duration = Duration::from_micros(500);
 /// How far the requests may run ahead of that rate.
 const BURST: Duration = Duration::from_secs(1);
+/// For each host.
+const MAX_FORMER_VALUES: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Broker {
     pub router: Router,
     pub secrets: Arc<[LoadedSecret]>,
     pub counts: Mutex<Counts>,
+    given: Mutex<GivenValues>,
     /// GCRA's theoretical arrival time.
     paid_until: Mutex<Instant>,
 }
 
 impl Broker {
     pub fn new(router: Router, secrets: Arc<[LoadedSecret]>) -> Self {
-        Self { router, secrets, counts: Mutex::default(), paid_until: Instant::now().into() }
+        Self {
+            router,
+            secrets,
+            counts: Mutex::default(),
+            given: Mutex::default(),
+            paid_until: Instant::now().into(),
+        }
     }
 
     /// For one of the guest's connections, until the proxy has closed it.
@@ -84,7 +94,7 @@ impl Broker {
         }
     }
 
-    fn secrets_of(&self, target: &Target, used: &[String]) -> Vec<SecretValue> {
+    fn secrets_of(&self, target: &Target, used: &[String]) -> SecretValues {
         let own = self.secrets.iter().filter(|loaded| loaded.secret.hosts.contains(target));
         let values = Vec::from_iter(own.filter_map(|loaded| {
             Some(SecretValue { name: loaded.name.clone(), value: loaded.provider.0(&target.to_string())? })
@@ -94,7 +104,28 @@ impl Broker {
             .iter()
             .filter(|secret| used.contains(&secret.name))
             .for_each(|secret| counts.use_secret(&secret.name));
-        values
+        let given = lock(&self.given).add(target, &values);
+        SecretValues { current: values, given }
+    }
+}
+
+/// The latest values that each host's secrets have had in this sandbox.
+#[derive(Default)]
+struct GivenValues(HashMap<String, Vec<String>>);
+
+impl GivenValues {
+    fn add(&mut self, target: &Target, current: &[SecretValue]) -> Vec<String> {
+        let given = self.0.entry(target.to_string()).or_default();
+        given.retain(|value| current.iter().all(|secret| secret.value != *value));
+        given.drain(..given.len().saturating_sub(MAX_FORMER_VALUES));
+        given.extend(current.iter().map(|secret| secret.value.clone()));
+        given.clone()
+    }
+}
+
+impl fmt::Debug for GivenValues {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
     }
 }
 

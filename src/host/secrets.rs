@@ -168,6 +168,9 @@ impl Secret {
         let text = String::from_utf8_lossy(bytes);
         let why = match trimmed(&text) {
             "" => "its value is empty",
+            value if value.strip_prefix(name).is_some_and(|rest| rest.starts_with('=')) => {
+                "its value starts with its name. Give the key alone"
+            }
             value if value.len() > MAX_VALUE => "its value is over 8 KiB",
             value if !value.bytes().all(|byte| byte.is_ascii_graphic()) => {
                 "its value has a space, a line break or a character that is not ASCII. Give the key alone"

@@ -1,6 +1,7 @@
 //! Secrets: keys that the proxy adds to a guest's requests, so that the guest never holds them.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -248,6 +249,19 @@ impl Policy {
     #[doc(hidden)]
     pub fn allows_hosts_of(&self, secret: &Secret) -> bool {
         secret.hosts.iter().all(|host| self.0.network.lists(host))
+    }
+
+    /// Refuses a command's variable that would put a secret's value in the sandbox after all.
+    pub(crate) fn check_no_secret(&self, name: &OsStr, value: &OsStr) -> Result<()> {
+        let is_it = |(own, secret): (&String, &Secret)| {
+            (name == &**own || secret.variable().is_some_and(|variable| name == variable))
+                && value != &*placeholder(own)
+        };
+        match self.0.secrets.iter().any(is_it) {
+            true => Err(Error::request(format!("{name:?} is a secret, and the program would read it"))
+                .with_hint("Leave that variable out: the program has a placeholder for it already")),
+            false => Ok(()),
+        }
     }
 
     /// For a copy that outlasts the caller's own.

@@ -85,7 +85,7 @@ impl Builder {
         self
     }
 
-    /// Keeps [held-back changes](crate::ChangeStore) beneath this folder, and not beneath `stockade` in
+    /// Keeps [held-back changes](crate::ChangeStore) beneath this folder, and not beneath `stockade-review` in
     /// `$XDG_STATE_HOME` or `~/.local/state`.
     pub fn change_store(mut self, folder: impl AsRef<Path>) -> Self {
         self.change_store = Some(folder.as_ref().into());

@@ -32,6 +32,7 @@ impl Job {
     /// `limits` stand in for the policy's run stage.
     pub fn within(policy: &Policy, limits: Limits, task: Task) -> Result<Self> {
         task.check()?;
+        task.options.env.iter().try_for_each(|(name, value)| policy.check_no_secret(name, value))?;
         if let TaskKind::Program(source) = &task.kind {
             source.host_paths().into_iter().try_for_each(|path| policy.check_copy(path))?;
         }
@@ -247,11 +248,14 @@ pub(super) fn exec(spec: &SandboxSpec, mut step: Step, options: TaskOptions, lim
         .into();
     // LeakSanitizer traces the program at its exit, and fails it if it cannot.
     let leaks = (!policy.allows_call("ptrace")).then(|| ("LSAN_OPTIONS".into(), "detect_leaks=0".into()));
+    // Or `git status` would rewrite the index, and conflict with the host's next one.
+    let git = policy.has_review().then(|| ("GIT_OPTIONAL_LOCKS".into(), "0".into()));
     let policy = policy.variables().iter().map(|(name, value)| (name.into(), value.into()));
     let is_unset = |name: &_| options.unset.contains(name) && !options.env.iter().any(|(set, _)| set == name);
     let variables = terminal
         .into_iter()
         .chain(leaks)
+        .chain(git)
         .chain(proxy)
         .chain(step.env)
         .chain(policy)

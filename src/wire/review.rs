@@ -139,8 +139,6 @@ pub(crate) struct CompareRequest {
     pub folders: Vec<OsString>,
     /// The paths at which the policy has other mounts.
     pub mounts: Vec<OsString>,
-    /// The overlay lets a folder of the host's be renamed.
-    pub has_redirects: bool,
     pub max_bytes: u64,
 }
 

@@ -150,7 +150,7 @@ fn the_guides_line_gives_an_agent_a_key_and_holds_back_its_changes() {
         .env("SSL_CERT_FILE", api.ca_file())
         .env("XDG_STATE_HOME", state.path());
     let out: serde_json::Value = serde_json::from_slice(&exec.output().unwrap().stdout).unwrap();
-    assert_eq!([&out["stdout"], &out["changes"]["files"][0]["path"]], ["welcome\r\n", "answer"], "{out}");
+    assert_eq!([&out["stdout"], &out["changes"]["files"][0]["path"]], ["welcome\n", "answer"], "{out}");
     assert!(!project.path().join("answer").exists());
 }
 

@@ -115,6 +115,26 @@ async fn a_connection_is_kept_but_a_body_ends_the_servers_side() {
 }
 
 #[tokio::test]
+async fn a_body_arrives_whole_after_an_early_answer_and_a_stale_connection_is_tried_again() {
+    let api = Api::start(KEY);
+    let code = "import http.client, os, sys
+api = http.client.HTTPSConnection('127.0.0.1', 61080); api.set_tunnel(sys.argv[1])
+for _ in range(3):
+    api.request('POST', '/early', b'a' * 1_000_000); api.getresponse().read()
+os.system(sys.argv[2])";
+    let curl = format!("{CURL} {} {}", api.url("/"), api.url("/stale"));
+    let python = Command::new("/usr/bin/python3").args(["-c", code, &api.host, &curl]);
+    let sandbox = support::stockade().await.sandbox(&policy(&api)).await.unwrap();
+    // The shell keeps the proxy once the client has exited.
+    sandbox.shell().run("true").await.unwrap();
+    assert_says(&sandbox.exec(python).await.unwrap(), "welcome\nwelcome\n");
+    let sizes =
+        || Vec::from_iter(api.requests().iter().filter(|it| it.path == "/early").map(|it| it.body.len()));
+    support::until("the bodies have been read", || sizes().len() == 3).await;
+    assert_eq!(sizes(), [1_000_000; 3]);
+}
+
+#[tokio::test]
 async fn an_answer_that_cannot_be_blanked_is_withheld() {
     let api = Api::start(KEY);
     let curl = Command::shell(format!("{CURL} --compressed $U/gzip $U/unframed")).env("U", api.url(""));
@@ -281,6 +301,7 @@ async fn a_secrets_file_is_read_as_people_save_it_and_a_bad_one_stops_the_run() 
     assert_says(&run(&format!("\u{feff}{KEY} \r\n"), "").await.unwrap(), "welcome\n");
     for (content, more, cause) in [
         (&*format!("{KEY}\n{KEY}"), "", "a line break"),
+        (&format!("API_KEY={KEY}"), "", "starts with its name"),
         (&KEY.repeat(400), "", "over 8 KiB"),
         (KEY, "filesystem.read = ['.']", "a guest could read"),
         (KEY, "secrets.B = { file = '/usr/bin/env', hosts = ['a.test'] }", "a guest could read"),

@@ -8,6 +8,8 @@
 //! | `/socket` | A WebSocket, which answers each message with the request's `Authorization` |
 //! | `/NAME.git/...` | Git's smart protocol, for a repository in [`Api::folder`] |
 //! | `/gzip`, `/unframed` | A body that claims to be compressed, and one that ends with the connection |
+//! | `/early` | It comes before the body is read |
+//! | `/stale` | None, if the connection has carried a request before |
 //! | Any other | `welcome` |
 
 // Each test binary uses only a part.
@@ -183,7 +185,7 @@ impl Request {
         format!("{} {}\n{headers}\n{}", self.method, self.path, String::from_utf8_lossy(&self.body))
     }
 
-    fn read(stream: &mut impl BufRead, is_tls: bool, connection: usize) -> Option<Self> {
+    fn read(stream: &mut BufReader<impl Read + Write>, is_tls: bool, connection: usize) -> Option<Self> {
         let mut lines = stream.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let first = lines.next()?;
         let (method, rest) = first.split_once(' ')?;
@@ -193,6 +195,10 @@ impl Request {
         let (method, path, headers) =
             (method.into(), rest.split(' ').next()?.into(), lines.filter_map(header).collect());
         let mut request = Self { is_tls, connection, method, path, headers, body: Vec::new() };
+        if request.path == "/early" {
+            respond(stream.get_mut(), "200 OK", b"early\n").ok()?;
+            std::thread::sleep(Duration::from_millis(200));
+        }
         stream
             .take(request.header("content-length").parse().unwrap_or(0))
             .read_to_end(&mut request.body)
@@ -237,6 +243,22 @@ impl State {
         let mut stream = BufReader::new(stream);
         while let Some(request) = Request::read(&mut stream, is_tls, connection) {
             self.record.lock().unwrap().push(request.clone());
+            match &*request.path {
+                "/stale"
+                    if self
+                        .record
+                        .lock()
+                        .unwrap()
+                        .iter()
+                        .filter(|it| it.connection == connection)
+                        .count()
+                        > 1 =>
+                {
+                    break;
+                }
+                "/early" => continue,
+                _ => {}
+            }
             self.answer(&request, stream.get_mut())?;
             if request.header("connection") == "close" || request.path == "/unframed" {
                 break;

@@ -49,7 +49,7 @@ async fn a_record_that_was_altered_is_neither_shown_nor_applied() {
     for (shown, swapped) in [("harmless", "harmful!"), ("notes", ".bash")] {
         let changes =
             scene.run("chmod u+w locked; touch locked/a; chmod u-w locked; echo harmless > notes").await;
-        let record = scene.path("../state/stockade/changes").join(id(&changes));
+        let record = scene.path("../state/stockade-review/changes").join(id(&changes));
         let mut bytes = fs::read(&record).unwrap();
         let at = bytes.windows(shown.len()).position(|it| it == shown.as_bytes()).unwrap();
         bytes[at..at + shown.len()].copy_from_slice(swapped.as_bytes());

@@ -226,7 +226,7 @@ async fn changes_of_version_1_are_read() {
     let Some(scene) = Scene::new("").await else { return };
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/review/changes-1");
     scene.host(&format!(
-        "mkdir -p ../state/stockade; cp -r {fixture:?} ../state/stockade/changes; chmod 700 ../state/*/*"
+        "mkdir -p ../state/stockade-review; cp -r {fixture:?} ../state/stockade-review/changes; chmod 700 ../state/*/*"
     ));
     let expected = fs::read_to_string(fixture.with_extension("diff")).unwrap();
     assert_eq!(scene.store.diff("1cf2c4b81d4db972", &[]).await.unwrap(), expected);
@@ -234,6 +234,18 @@ async fn changes_of_version_1_are_read() {
     assert!(error.cause().starts_with("cannot finish or undo an apply"), "{error}");
     scene.store.discard("82e84a4dbb4440a7").await.unwrap();
 
-    scene.host("cd ../state/stockade/changes; chmod u+w *; printf 'stockade changes 2' | dd of=1cf2c4b81d4db972 conv=notrunc");
+    scene.host("cd ../state/stockade-review/changes; chmod u+w *; printf 'stockade changes 2' | dd of=1cf2c4b81d4db972 conv=notrunc");
     assert!(scene.store.diff("1cf2c4b81d4db972", &[]).await.unwrap_err().cause().contains("newer format"));
+}
+
+#[tokio::test]
+async fn a_path_can_be_left_out_and_git_status_changes_nothing() {
+    let Some(scene) = Scene::new("git init -q; mkdir d; touch d/a d/b; git add d; touch -d @1 d/a").await
+    else {
+        return;
+    };
+    let changes = scene.run("git status -s; chmod 700 d; echo new | tee d/b d/c").await;
+    assert_eq!(crate::listed(&changes), "~d ~d/b +d/c");
+    let applied = json_of(scene.command("changes apply --json --except d/b").arg(id(&changes)), 0);
+    assert_eq!((applied["files"].as_array().unwrap().len(), scene.host("cat d/b d/c")), (1, "new\n".into()));
 }

@@ -190,7 +190,7 @@ def remove():
 
 
 def move(source, target):
-    """Without root an overlay renames none of the host's folders, and programs then move what is in them."""
+    """The overlay renames none of the host's folders, and programs then move what is in them."""
     with writable(os.path.dirname(source), os.path.dirname(target), *filter(is_folder, [source])):
         try:
             return os.rename(source, target)

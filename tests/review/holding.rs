@@ -63,15 +63,22 @@ async fn no_set_id_bit_is_applied_and_a_shared_folder_keeps_its_own() {
 }
 
 #[tokio::test]
-async fn needs_root_a_device_in_a_renamed_folder_is_not_made_and_files_get_the_folders_owner() {
+async fn needs_root_a_device_is_not_made_and_files_get_the_folders_owner() {
     if !support::is_root() {
         return support::skip("it needs root");
     }
-    let set_up = "mkdir d; mknod d/null c 1 3; echo a > d/a; chown -R 4242:4343 .";
-    let Some(scene) = Scene::new(set_up).await else { return };
-    let changes = scene.run("perl -e 'rename q(d), q(e) or die'").await;
-    assert_eq!(listed(&scene.apply(&changes, &[]).await.unwrap()), "-d/a -d/null +e/a");
-    assert_eq!(scene.host("find . -mindepth 1 -printf '%p %U:%G\\n'"), "./e 4242:4343\n./e/a 4242:4343\n");
+    let Some(scene) = Scene::new("mkdir d; mknod d/null c 1 3; chown -R 1234:1234 .").await else { return };
+    let changes = scene.run("! mv d/null moved; rm d/null; touch d/f").await;
+    assert_eq!(listed(&scene.apply(&changes, &[]).await.unwrap()), "+d/f -d/null");
+    assert_eq!(scene.host("find . -mindepth 1 -printf '%p %U:%G\\n'"), "./d 1234:1234\n./d/f 1234:1234\n");
+}
+
+#[tokio::test]
+async fn a_folder_that_was_moved_stays_whole_after_an_apply_while_the_sandbox_lives() {
+    let Some(scene) = Scene::new("mkdir old; echo kept > old/f").await else { return };
+    let sandbox = scene.sandbox().await;
+    scene.apply(&changes_of(sandbox.exec(shell("mv old new")).await.unwrap()), &[]).await.unwrap();
+    assert_eq!(listed(&changes_of(sandbox.exec(shell("cp new/f copy")).await.unwrap())), "+copy");
 }
 
 #[tokio::test]
@@ -158,27 +165,17 @@ async fn git_a_compiler_npm_and_editors_work_in_the_folder() {
 }
 
 #[tokio::test]
-async fn a_read_only_mount_inside_stays_so_even_if_it_is_moved_away() {
+async fn a_read_only_mount_inside_stays_so_and_cannot_be_moved_away() {
     let Some(scene) = Scene::new("mkdir -p a/keep; echo old > a/keep/f").await else { return };
     let policy = scene.policy().read_at(scene.path("a/keep"), "/workspace/a/keep");
     let run = async |script| changes_of(scene.stockade.run(&policy, shell(script)).await.unwrap());
     assert_eq!(listed(&run("! touch a/keep/f; touch a/new").await), "+a/new");
-    // Only root's overlay lets that folder be renamed.
-    if support::is_root() {
-        let changes = run("perl -e 'rename q(a), q(b) or die'; mkdir -p a/keep; echo new > a/keep/f").await;
-        let error = scene.apply(&changes, &[]).await.unwrap_err();
-        assert!(error.cause().ends_with("the policy has another mount there"), "{error}");
-        assert_eq!(scene.read("a/keep/f"), "old\n");
-        scene.host("touch a/keep/covered");
-        let covering = scene.policy().read_at("/usr/share", "/workspace/a/keep");
-        let moved = scene.stockade.run(&covering, shell("perl -e 'rename q(a), q(b) or die'")).await.unwrap();
-        assert!(!listed(&changes_of(moved)).contains("covered"));
-    }
+    assert_eq!(listed(&run("! perl -e 'rename q(a), q(b) or die'").await), "");
 }
 
 #[tokio::test]
 async fn what_cannot_be_reviewed_is_refused_before_anything_runs() {
-    let Some(scene) = Scene::new("mkdir inner; touch file").await else { return };
+    let Some(scene) = Scene::new("mkdir inner ../state; touch file").await else { return };
     let (before, with) = (tree::exact(&scene.path("")), |name| scene.policy().review(scene.path(name)));
     for (policy, cause) in [
         (with("file"), "it is not a folder"),
@@ -208,7 +205,7 @@ async fn what_cannot_be_reviewed_is_refused_before_anything_runs() {
 #[tokio::test]
 async fn the_pool_serves_no_review() {
     let Some(scene) = Scene::new("").await else { return };
-    let builder = support::builder().change_store(scene.top.path().join("state/stockade"));
+    let builder = support::builder().change_store(scene.top.path().join("state/stockade-review"));
     let stockade = builder.pool(Pool::new()).build().await.unwrap();
     stockade.prepare(&scene.policy(), shell("")).await.unwrap();
     let changes = changes_of(stockade.run(&scene.policy(), shell("touch a")).await.unwrap());

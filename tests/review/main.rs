@@ -31,7 +31,7 @@ impl Scene {
     async fn new(set_up: &str) -> Option<Self> {
         let top = tempfile::tempdir().unwrap();
         let stockade =
-            support::builder().change_store(top.path().join("state/stockade")).build().await.unwrap();
+            support::builder().change_store(top.path().join("state/stockade-review")).build().await.unwrap();
         let scene = Self { store: stockade.change_store(), stockade, top };
         fs::create_dir(scene.path("")).unwrap();
         scene.host(set_up);

@@ -43,6 +43,8 @@ fn a_secret_serves_one_tenant_and_a_reload_reaches_its_running_sandboxes() {
     assert_eq!(acme.exec(&sandbox, curl(&api)).stdout(), "no key\n");
     server.write("key", SECOND).reload(&config(&secret(&api)));
     assert_eq!(acme.exec(&sandbox, curl(&api)).stdout(), "welcome\n");
+    let echo = sh(format!("curl -s -H 'X-Old: {FIRST}' {}", api.url("/echo")));
+    assert!(acme.exec(&sandbox, echo).stdout().contains(&format!("x-old: {}\n", "*".repeat(FIRST.len()))));
     server.reload(&config(""));
     assert_eq!(acme.exec(&sandbox, curl(&api)).stdout(), "stockade: the secret API_KEY has been withdrawn\n");
     let seen = server.log() + &server.stranger().get("/metrics").text();

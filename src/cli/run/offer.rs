@@ -37,7 +37,7 @@ pub async fn report(
     let outcome = if is_asked { offer(store, held, id, printer, signals).await } else { Ok(false) };
     if outcome != Ok(true) {
         printer.print_note(&format!(
-            "see them with `stockade changes show {id}`, and then apply or discard them"
+            "see them with `stockade changes show {id}`, and then apply all or some paths, or discard them"
         ));
     }
     outcome.map(drop)
@@ -68,7 +68,9 @@ async fn offer(
             }
             "d" | "discard" => return store.discard(id).await.map(|()| true),
             "" | "k" | "keep" | "n" | "no" => return Ok(false),
-            _ => {}
+            _ => {
+                printer.print_note("answer with one letter. To apply some paths, keep the changes for later")
+            }
         }
     }
 }

@@ -29,7 +29,6 @@ pub async fn execute(task: Task, options: &RunOptions) -> Result<u8> {
     // Off by default, since stderr is the guest's.
     options.log.install(LogLevel::Off)?;
     let mut policy = options.policy.load()?;
-    crate::cli::secrets::check_variables(&policy, &options.env)?;
     if options.is_interactive() && options.policy.policy.is_none() && options.policy.timeout.is_none() {
         policy = policy.limits(Limits::new().timeout(std::time::Duration::MAX));
     }

@@ -110,7 +110,7 @@ fn refusals_are_all_counted_and_only_some_are_named() {
 
 #[test]
 fn a_proxy_that_was_taken_over_gets_no_other_host_and_no_other_secret() {
-    use proxy::protocol::{Opened, Request, SecretValue, Traffic};
+    use proxy::protocol::{Opened, Request, SecretValues, Traffic};
 
     let server = TcpListener::bind((IpAddr::from(SERVER), 0)).unwrap();
     let own = server.local_addr().unwrap().to_string();
@@ -135,8 +135,8 @@ fn a_proxy_that_was_taken_over_gets_no_other_host_and_no_other_secret() {
     };
     let names = |channel: &crate::wire::Channel| {
         channel.send(&Request::Secrets { used: vec!["OTHER".into()] }, &[]).unwrap();
-        let answer = channel.receive::<Vec<SecretValue>>().unwrap();
-        answer.map(|answer| Vec::from_iter(answer.message.into_iter().map(|secret| secret.name)))
+        let answer = channel.receive::<SecretValues>().unwrap();
+        answer.map(|answer| Vec::from_iter(answer.message.current.into_iter().map(|secret| secret.name)))
     };
     let channel = connect();
     assert_eq!(open(&channel, "127.0.0.2:1"), (false, 0));

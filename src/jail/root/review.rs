@@ -22,8 +22,8 @@ pub(super) fn mount(
     let (base, overlay) = (base?, Overlay { lowers: vec![lower], upper: upper?, work: work?, point: point? });
     let name = if has_root { "trusted.stockade" } else { "user.stockade" };
     fsetxattr(&overlay.work, name, &[], XattrFlags::empty()).map_err(review_probe_error)?;
-    // Without `metacopy`, no file in the upper depends on one that the host may change.
-    let features = if has_root { "redirect_dir=on,metacopy=off,xino=on" } else { "userxattr" };
+    // Without these two, nothing in the upper depends on a path of the host's, which an apply may remove.
+    let features = if has_root { "redirect_dir=nofollow,metacopy=off,xino=on" } else { "userxattr" };
     let mount = || -> std::io::Result<_> {
         fchmod(&overlay.upper, Mode::from_raw_mode(fstat(&overlay.lowers[0])?.st_mode))?;
         mounts::attach(&overlay.lowers[0], base)?;

@@ -11,7 +11,7 @@ use serde::Serialize;
 use tokio::sync::Mutex;
 
 use super::blocking;
-use super::files::Store;
+use super::files::{Lock, Store};
 use crate::error::Context;
 use crate::fs::record::Record;
 use crate::fs::temp_file::TempFile;
@@ -20,9 +20,6 @@ use crate::wire::files::FileCall;
 use crate::wire::review::{CompareRequest, HOST_FOLDERS, ReviewCall};
 use crate::wire::{Access, Channel, Node, NodeKind, Plan};
 use crate::{Changes, Error, ErrorCode, ExecOutput, Result, Sandbox, Stockade};
-
-/// What a set may hold beyond the sandbox's disk. The files of a renamed folder take no room there.
-const MAX_RENAMED_BYTES: u64 = 4 << 30;
 
 /// A sandbox that has reviewed folders as they are on the host, and never a guest.
 #[derive(Debug)]
@@ -110,8 +107,8 @@ impl Review {
             salt,
             folders,
             mounts: mounts_within(plan, &places),
-            has_redirects: workers.0.host().has_root,
-            max_bytes: plan.limits.disk.saturating_add(MAX_RENAMED_BYTES),
+            // The record has some bytes of its own for each chunk.
+            max_bytes: plan.limits.disk.saturating_mul(2),
         };
         Ok(Self { workers, store, places, request, latest: Mutex::default() })
     }
@@ -132,9 +129,11 @@ impl Review {
     async fn collect(&self, sandbox: &Sandbox, trusts_times: bool) -> Result<()> {
         let (mut latest, stamp) = (self.latest.lock().await, self.stamp(sandbox).await?);
         if !(trusts_times && stamp.is_some() && stamp == latest.stamp) {
-            let file = self.store.new_file()?;
+            // The lock comes first, or an apply that is half done would pass for the host's folder.
+            let (lock, file) = (self.store.lock().await?, self.store.new_file()?);
             self.compare(sandbox, &file).await?;
-            *latest = Latest { id: self.replace(latest.id.clone(), file).await?, stamp, is_final: false };
+            *latest =
+                Latest { id: self.replace(latest.id.clone(), file, lock).await?, stamp, is_final: false };
         }
         Ok(())
     }
@@ -178,14 +177,14 @@ impl Review {
 
     /// Stores the record in place of the sandbox's earlier one, and returns its id. The same changes are not stored
     /// twice, so those that were discarded stay so.
-    async fn replace(&self, earlier: Option<String>, file: TempFile) -> Result<Option<String>> {
+    async fn replace(&self, earlier: Option<String>, file: TempFile, lock: Lock) -> Result<Option<String>> {
         let written = file.file.try_clone().doing("read the changes")?;
         let record = blocking(move || Record::read(written)).await?;
         let id = (!record.index.entries.is_empty()).then_some(record.id);
         if id == earlier {
             return Ok(id);
         }
-        let (store, lock) = (self.store.clone(), self.store.lock().await?);
+        let store = self.store.clone();
         blocking(move || {
             let _lock = lock;
             id.as_deref().map_or(Ok(()), |id| store.add(file, id))?;

@@ -184,11 +184,12 @@ impl Store {
     }
 }
 
-/// `stockade` in `$XDG_STATE_HOME` or `~/.local/state`. A cache could be deleted at any time.
+/// `stockade-review` in `$XDG_STATE_HOME` or `~/.local/state`. A cache could be deleted at any time, and the service gives
+/// `stockade` there to its own user.
 fn default_location() -> Option<PathBuf> {
     let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let folder = named.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?;
-    Some(folder.join("stockade")).filter(|folder| folder.is_absolute())
+    Some(folder.join("stockade-review")).filter(|folder| folder.is_absolute())
 }
 
 fn is_id(text: &str) -> bool {

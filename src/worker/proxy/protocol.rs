@@ -80,7 +80,7 @@ pub(crate) enum Request {
     Open(Target, Traffic),
     /// A refusal to put in the result. The answer is a `()`.
     Refused(String, RefusalReason),
-    /// The answer is the [`SecretValue`]s of the target that was opened last. Those in `used` are counted.
+    /// The answer is the [`SecretValues`] of the target that was opened last. Those in `used` are counted.
     Secrets { used: Vec<String> },
 }
 
@@ -94,6 +94,13 @@ pub(crate) enum Traffic {
 pub(crate) struct Opened {
     /// Set if the socket leads to the host's proxy, which takes whole URLs: a header line for it, or nothing.
     pub proxy_credentials: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct SecretValues {
+    pub current: Vec<SecretValue>,
+    /// Those, and the values that they replaced. An answer may repeat any that an earlier request sent.
+    pub given: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -28,7 +28,6 @@ const LONGEST_TICK: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Note {
     path: u64,
-    pub inode: u64,
     pub mode: u32,
     state: u64,
 }
@@ -72,7 +71,7 @@ impl Walk {
                 .with_hint("Review a smaller folder"));
         }
         let mode = u32::from(status.stx_mode) & 0o1777;
-        self.notes.push(Note { path: digest(path), inode: status.stx_ino, mode, state: state_of(&status) });
+        self.notes.push(Note { path: digest(path), mode, state: state_of(&status) });
         self.last_change = self.last_change.max(status.stx_ctime.tv_sec.try_into().unwrap_or(0));
         if !host::kind(&status).is_dir() || path.iter().count() > MAX_DEPTH {
             return Ok(());

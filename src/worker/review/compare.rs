@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Write};
+use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
@@ -16,9 +16,6 @@ use crate::fs::paths;
 use crate::fs::stream::{BUFFER, TransferError};
 use crate::wire::files::read_frame_of;
 use crate::wire::review::{CompareRequest, Entry, Index, Obstacle, State};
-
-/// With `xino`, an overlay shows a lower inode's number with that of its layer in the top bits.
-const INODE_MASK: u64 = u64::MAX >> 4;
 
 pub(super) fn write_record(
     scanner: &UnixStream,
@@ -86,7 +83,7 @@ impl Comparison<'_> {
             Found::File { mode, size, modified, group } => {
                 self.add_file(Entry { modified, ..entry(State::Absent) }, old, (mode, size), group)?;
             }
-            Found::Folder { mode, origin } => {
+            Found::Folder { mode, is_merged } => {
                 // The upper folder got its mode when it was copied up. The host may have changed its own since.
                 let is_hosts_change = self.baseline.is_same_file(path, old)
                     && self.baseline.note(path).is_some_and(|note| note.mode == mode)
@@ -94,7 +91,7 @@ impl Comparison<'_> {
                 if !(old.state.is_folder() && is_hosts_change) {
                     self.add_if_changed(entry(State::Folder { mode }), old)?;
                 }
-                contents = Some(origin);
+                contents = Some(is_merged);
             }
         }
         self.compare_contents(path, old, contents, inherited.or(self.obstacle_beneath(path, old)))?;
@@ -104,19 +101,15 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    /// `reported` has a folder's origin, if the sandbox has one at `path`. The limit on depth bounds the recursion.
+    /// `reported` says whether the sandbox's folder at `path` is merged, if it has one. The limit on depth bounds the recursion.
     fn compare_contents(
         &mut self,
         path: &Path,
         old: &HostFile,
-        reported: Option<Option<u64>>,
+        reported: Option<bool>,
         obstacle: Option<Obstacle>,
     ) -> Result<(), TransferError> {
-        let is_in_place = reported.flatten().map(|origin| self.is_in_place(path, old, origin));
-        is_in_place.iter().try_for_each(|answer| self.reports.get_mut().write_all(&[u8::from(*answer)]))?;
-        // What a mount covers is not the guest's to see, even in a list of changes.
-        let is_covered = self.request.mounts.iter().any(|mount| path.starts_with(mount));
-        let mut unreported = match old.listing().filter(|_| is_in_place != Some(true) && !is_covered) {
+        let mut unreported = match old.listing().filter(|_| reported != Some(true)) {
             Some(folder) => host::names(folder).map_err(failed("list", path))?,
             None => BTreeSet::new(),
         };
@@ -146,15 +139,6 @@ impl Comparison<'_> {
         paths::check_limits(shown(path))?;
         let old = parent.listing().map(|folder| HostFile::read(folder, name.as_ref(), path)).transpose()?;
         self.compare(path, &old.unwrap_or(HostFile::ABSENT), found, obstacle)
-    }
-
-    /// Whether the host's folder that shows through at `path` is the one of that path, and not one that was renamed.
-    fn is_in_place(&self, path: &Path, old: &HostFile, origin: u64) -> bool {
-        let then = self.baseline.note(path).map(|note| note.inode);
-        let mut inodes = then.into_iter().chain(old.identity().map(|now| now.inode));
-        !self.request.has_redirects
-            || path.iter().count() == 1
-            || inodes.any(|inode| inode & INODE_MASK == origin & INODE_MASK)
     }
 
     fn obstacle_beneath(&self, path: &Path, old: &HostFile) -> Option<Obstacle> {

@@ -1,13 +1,13 @@
 //! Reporting what a guest wrote in its reviewed folders. Commands are paused.
 //!
 //! The overlay's upper folder says which names the guest touched, and the merged view says what they are now. So this
-//! never interprets a whiteout, an opaque folder or a redirect, whose attributes no worker could read under root.
+//! never interprets a whiteout or an opaque folder, whose attributes no worker could read under root.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::io::{BufWriter, ErrorKind, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -33,11 +33,10 @@ pub(super) struct Report {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Found {
-    /// `origin` is the inode of the host's folder that shows through it. With one, the reader answers with a byte:
-    /// 1 if that folder is in its own place, and then only the names that the guest touched follow.
+    /// If it `is_merged` with the host's folder, only the names that the guest touched follow.
     Folder {
         mode: u32,
-        origin: Option<u64>,
+        is_merged: bool,
     },
     /// Its chunks follow, unless a file of the same `group` of hard links came earlier.
     File {
@@ -107,23 +106,12 @@ impl Scan<'_> {
         upper: Option<File>,
     ) -> Result<(), TransferError> {
         // An overlay gives a folder that is in both layers one link.
-        let origin = (upper.is_some() && metadata.nlink() == 1).then_some(metadata.ino());
-        self.report(path, Found::Folder { mode: metadata.mode() & 0o1777, origin })?;
-        let upper = if origin.is_some() && self.is_in_place()? { (upper, true) } else { (upper, false) };
+        let is_merged = upper.is_some() && metadata.nlink() == 1;
+        self.report(path, Found::Folder { mode: metadata.mode() & 0o1777, is_merged })?;
         let _unlocked = unlock(folder, metadata, 0o500);
-        let listed = match &upper {
-            (Some(upper), true) => names(upper),
-            _ => names(folder),
-        };
-        self.add_contents(path, folder, listed.map_err(failed("list", path))?, upper.0.as_ref())?;
+        let listed = names(upper.as_ref().filter(|_| is_merged).unwrap_or(folder));
+        self.add_contents(path, folder, listed.map_err(failed("list", path))?, upper.as_ref())?;
         Ok(self.out.write_all(&frame_of(None::<&Report>)?)?)
-    }
-
-    fn is_in_place(&mut self) -> io::Result<bool> {
-        let mut answer = [0];
-        self.out.flush()?;
-        self.out.get_mut().read_exact(&mut answer)?;
-        Ok(answer == [1])
     }
 
     fn add_contents(

@@ -98,5 +98,5 @@ fn too_large(limit: &str) -> Error {
 }
 
 fn unwritable(cause: std::io::Error) -> Error {
-    Error::internal("store the changes", cause)
+    Error::internal("write their record", cause)
 }

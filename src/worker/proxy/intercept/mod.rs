@@ -9,7 +9,6 @@ mod tls;
 mod upstream;
 pub(crate) mod websocket;
 
-use std::convert::Infallible;
 use std::io;
 
 use blank::Blanker;
@@ -28,7 +27,7 @@ use upstream::Upstream;
 
 use super::ProxyError;
 use super::broker::Broker;
-use super::protocol::{self, Interception, SecretScope, SecretValue};
+use super::protocol::{self, Interception, SecretScope, SecretValues};
 use super::stream::Peer;
 use crate::policy::network::{RequestRule, Target};
 
@@ -76,30 +75,31 @@ impl Interceptor {
         let guest = self.acceptor.accept(guest.joined()).await?;
         let tunnel = Mutex::new(Tunnel { target, broker, rules, secrets, upstream, upgrade: None });
         let service = service_fn(|request| async {
-            let mut response = tunnel.lock().await.answer(request).await;
+            let mut response = tunnel.lock().await.answer(request).await.ok_or("closed")?;
             // Or a client with a large pool would keep every slot idle, while its other connections waited for one.
             if slots.available_permits() == 0 {
                 response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
             }
-            Ok::<_, Infallible>(response)
+            Ok::<_, &str>(response)
         });
         let mut builder = http1::Builder::new();
         builder.max_buf_size(MAX_BUFFER).auto_date_header(false).title_case_headers(true);
-        builder
-            .serve_connection(TokioIo::new(guest), service)
-            .with_upgrades()
-            .await
-            .map_err(io::Error::other)?;
-        let Some((guest, server, blanker)) = tunnel.lock().await.upgrade.take() else { return Ok(()) };
+        let served = builder.serve_connection(TokioIo::new(guest), service).with_upgrades().await;
+        let mut tunnel = tunnel.lock().await;
+        let Some((guest, server, blanker)) = tunnel.upgrade.take().filter(|_| served.is_ok()) else {
+            tunnel.upstream.close().await;
+            return served.map_err(io::Error::other);
+        };
         let (guest, server) = tokio::try_join!(guest, server).map_err(io::Error::other)?;
         websocket::relay(TokioIo::new(guest), TokioIo::new(server), blanker).await
     }
 }
 
 impl Tunnel<'_> {
-    async fn answer(&mut self, request: Request<Incoming>) -> Response<Answer> {
+    /// `None` closes the connection.
+    async fn answer(&mut self, request: Request<Incoming>) -> Option<Response<Answer>> {
         match self.forward(request).await {
-            Ok(response) => response,
+            Ok(response) => Some(response),
             Err(error) => {
                 if let ProxyError::Refused(name, reason) = &error {
                     self.broker.report(name, *reason).await;
@@ -116,9 +116,9 @@ impl Tunnel<'_> {
         self.upstream.connect().await?;
         let found = credentials::find(request.headers(), &self.secrets);
         let values = self.values(found.iter().map(|found| found.name.into()).collect()).await?;
-        let mut blanker = Blanker::new(values.iter().map(|secret| &*secret.value));
+        let mut blanker = Blanker::new(values.given.iter().map(String::as_str));
         for found in &found {
-            found.replace(request.headers_mut(), &values, &mut blanker)?;
+            found.replace(request.headers_mut(), &values.current, &mut blanker)?;
         }
         let mut response = self.upstream.send(request).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -129,10 +129,9 @@ impl Tunnel<'_> {
         response::blanked(response, blanker, !found.is_empty())
     }
 
-    /// All of the host's secrets, since an answer may hold one that an earlier request sent.
-    async fn values(&self, used: Vec<String>) -> Result<Vec<SecretValue>, ProxyError> {
+    async fn values(&self, used: Vec<String>) -> Result<SecretValues, ProxyError> {
         match self.secrets.is_empty() {
-            true => Ok(Vec::new()),
+            true => Ok(SecretValues::default()),
             false => Ok(self.broker.ask(&protocol::Request::Secrets { used }).await?.message),
         }
     }

@@ -58,8 +58,8 @@ pub(super) fn blanked(
     Ok(response.map(|_| Answer { server, blanker, ends_at_close, rest: Vec::new() }))
 }
 
-pub(super) fn failure(error: &ProxyError) -> Response<Answer> {
-    let (status, why) = error.explain().unwrap_or((502, "stockade: the proxy is stopping".into()));
+pub(super) fn failure(error: &ProxyError) -> Option<Response<Answer>> {
+    let (status, why) = error.explain()?;
     let rest = format!("{why}\n").into_bytes();
     let length = rest.len().into();
     let mut response = Response::new(Answer { rest, ..Answer::default() });
@@ -68,7 +68,7 @@ pub(super) fn failure(error: &ProxyError) -> Response<Answer> {
     response.headers_mut().extend([(header::CONTENT_TYPE, text), (header::CONTENT_LENGTH, length)]);
     // Many clients show only the status line.
     ReasonPhrase::try_from(why).into_iter().for_each(|reason| drop(response.extensions_mut().insert(reason)));
-    response
+    Some(response)
 }
 
 impl Body for Answer {

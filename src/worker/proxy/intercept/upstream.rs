@@ -1,6 +1,7 @@
 //! The verified connections to the server, for one connection of the guest's.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1::{self, SendRequest};
@@ -20,6 +21,9 @@ use crate::worker::proxy::broker::Broker;
 use crate::worker::proxy::protocol::Traffic;
 use crate::worker::proxy::stream::Peer;
 
+/// For the last of a body, which the guest has sent already.
+const SEND_TIMEOUT: Duration = Duration::from_secs(30);
+
 pub(super) struct Upstream<'a> {
     target: &'a Target,
     connector: Option<&'a TlsConnector>,
@@ -28,6 +32,10 @@ pub(super) struct Upstream<'a> {
     /// The socket that was opened for the guest's CONNECT, until the first request.
     first: Option<Peer>,
     sender: Option<SendRequest<Incoming>>,
+    /// The present connection has carried a request.
+    is_reused: bool,
+    /// The last request had a body, which may still be on its way.
+    is_sending: bool,
     /// Dropping it closes the connection.
     task: JoinSet<hyper::Result<()>>,
 }
@@ -40,7 +48,17 @@ impl<'a> Upstream<'a> {
         broker: &'a Broker,
     ) -> Self {
         let pulse = first.from.pulse.clone();
-        Self { target, connector, broker, pulse, first: Some(first), sender: None, task: JoinSet::new() }
+        Self {
+            target,
+            connector,
+            broker,
+            pulse,
+            first: Some(first),
+            sender: None,
+            is_reused: false,
+            is_sending: false,
+            task: JoinSet::new(),
+        }
     }
 
     /// Makes a connection ready for [`send`](Self::send).
@@ -50,7 +68,7 @@ impl<'a> Upstream<'a> {
         {
             return Ok(());
         }
-        (self.sender, self.task) = (None, JoinSet::new());
+        self.close().await;
         // A client may open its connections long before it uses them.
         if let Some(first) = self.first.take()
             && self.handshake(first).await.is_ok()
@@ -64,6 +82,15 @@ impl<'a> Upstream<'a> {
         }
     }
 
+    /// A server may answer before it has read a body, and must still get all of it.
+    pub async fn close(&mut self) {
+        (self.sender, self.is_reused) = (None, false);
+        if std::mem::take(&mut self.is_sending) {
+            let _ = tokio::time::timeout(SEND_TIMEOUT, self.task.join_next()).await;
+        }
+        self.task = JoinSet::new();
+    }
+
     /// A request with a body is the last on its connection. A server that ignored the body would read it as the start
     /// of another request, and the guest could so have the next one's headers stored as data.
     pub async fn send(&mut self, mut request: Request<Incoming>) -> Result<Response<Incoming>, ProxyError> {
@@ -73,7 +100,11 @@ impl<'a> Upstream<'a> {
             request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         let response = sender.send_request(request).await;
-        self.sender = (!has_body).then_some(sender);
+        (self.sender, self.is_sending) = ((!has_body).then_some(sender), has_body);
+        // The server closed a connection that it had kept. A client tries again after that, and not after a 502.
+        if std::mem::replace(&mut self.is_reused, true) && response.is_err() {
+            return Err(ProxyError::Closed);
+        }
         // The error's own text names a kind of failure, and nothing that the server sent.
         response.map_err(|cause| ProxyError::gateway(format_args!("{} gave no answer: {cause}", self.target)))
     }
