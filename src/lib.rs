@@ -65,6 +65,10 @@ pub use output::{
 #[doc(hidden)]
 pub use policy::secrets::SecretTable;
 pub use policy::{Background, Limits, OnOutputLimit, Policy, Secret};
+#[doc(hidden)]
+pub use supervisor::Subscription;
+#[doc(hidden)]
+pub use supervisor::files::{Described, Watch, WatchEvent};
 pub use supervisor::files::{DirEntry, FileReader, FileWriter, Metadata, Snapshot, Snapshots};
 pub use supervisor::images::{Build, BuildEvent, Image, Images, PullProgress};
 pub use supervisor::interpreter::{Cell, CellEvent, Interpreter, RunningCell};
@@ -74,6 +78,8 @@ pub use supervisor::{
 };
 pub use task::{Case, Command, Compare, Judge, Manifest, Program, Task, TestData};
 pub use wire::CgroupVersion;
+#[doc(hidden)]
+pub use wire::files::WatchEventKind;
 pub use wire::files::{Change, ChangeKind, FileKind};
 
 #[cfg(doctest)]

@@ -11,6 +11,8 @@ use rustix::io::Errno;
 
 use super::open::{PathResolver, proc_fd_path};
 
+const HIDDEN_PREFIX: &str = ".stockade-";
+
 pub(crate) struct TempFile {
     pub file: File,
     folder: File,
@@ -89,7 +91,11 @@ impl Drop for TempFile {
 /// Calls `getrandom` each time. A generator's state would be inherited across the fork from init, and be the
 /// same in every worker.
 pub(crate) fn hidden_name() -> io::Result<PathBuf> {
-    Ok(format!(".stockade-{:016x}", getrandom::u64().map_err(io::Error::other)?).into())
+    Ok(format!("{HIDDEN_PREFIX}{:016x}", getrandom::u64().map_err(io::Error::other)?).into())
+}
+
+pub(crate) fn is_hidden_name(name: &std::ffi::OsStr) -> bool {
+    name.as_encoded_bytes().strip_prefix(HIDDEN_PREFIX.as_bytes()).is_some_and(|rest| rest.len() == 16)
 }
 
 /// A rename that replaces nothing.

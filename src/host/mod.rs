@@ -2,6 +2,7 @@
 //!
 //! This needs no privilege, and writes only the cache of `packaged/`. `policy/` has the parts that do not look at the host.
 
+mod account;
 mod files;
 mod image_system;
 mod mounts;

@@ -67,6 +67,7 @@ struct Rules {
     secrets: BTreeMap<String, Secret>,
     packages: packages::Packages,
     image: image::ImageTable,
+    account: Option<&'static str>,
     /// Shared with the policies that are made from this one, while their calls are the same.
     filters: Arc<syscalls::Filters>,
 }
@@ -138,6 +139,26 @@ impl Policy {
         self.change(|rules| rules.sandbox.cwd = Some(folder.as_ref().into()))
     }
 
+    /// Gives the guest's account this name, and starts commands in its home folder, `/home/NAME`. It has no effect in an
+    /// image, and is for long-lived sandboxes only.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn account(self, name: &'static str) -> Self {
+        let named = self.change(|rules| rules.account = Some(name));
+        let Some(home) = named.account_home() else { return named };
+        named.env("HOME", home.to_string_lossy()).env("USER", name).env("LOGNAME", name).cwd(home)
+    }
+
+    pub(crate) fn account_name(&self) -> Option<&'static str> {
+        self.0.account.filter(|_| !self.has_image())
+    }
+
+    /// The home folder that [`account`](Self::account) gives.
+    #[doc(hidden)]
+    pub fn account_home(&self) -> Option<std::path::PathBuf> {
+        self.account_name().map(|name| Path::new("/home").join(name))
+    }
+
     /// Sets how many bytes of a tenant's compiled programs are kept, so that the same source is not compiled again.
     /// With 0, none are kept or used.
     #[must_use]
@@ -149,7 +170,9 @@ impl Policy {
         self.0.sandbox.compile_cache.map_or(0, |size| size.0)
     }
 
-    pub(crate) fn keeps_background(&self) -> bool {
+    /// Whether what a command leaves running goes on.
+    #[doc(hidden)]
+    pub fn keeps_background(&self) -> bool {
         self.0.sandbox.background == Some(Background::Keep)
     }
 

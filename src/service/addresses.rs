@@ -81,6 +81,15 @@ impl Addresses {
         name.strip_suffix(&self.origin.domain).map(Into::into)
     }
 
+    pub fn origin_of(&self, label: &str) -> String {
+        self.origin.with_label(label)
+    }
+
+    /// The wildcard's domain, with any port.
+    pub fn domain(&self) -> String {
+        self.origin_of("").split_once("://.").map(|(_, domain)| domain.into()).unwrap_or_default()
+    }
+
     pub fn verify(&self, label: &str) -> ApiResult<Grant> {
         let refusal = |why| Failure::new(ErrorCode::NotFound, why).with_hint("Ask for a new one");
         let grant = self.decode(label).ok_or_else(|| refusal("there is no such address"))?;

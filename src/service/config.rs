@@ -147,6 +147,9 @@ pub(super) struct TenantConfig {
     pub max_requests_per_second: NonZero<u32>,
     pub max_stream_bytes_per_second: ByteSize,
     pub idle_timeout: Timeout,
+    /// How far off a sandbox's deadline may be.
+    pub max_sandbox_timeout: Timeout,
+    pub paused_retention: Timeout,
     pub packages: bool,
     pub images: Vec<ImagePattern>,
     pub registries: BTreeMap<RegistryName, Table<RegistryLogin>>,
@@ -239,6 +242,8 @@ impl Default for TenantConfig {
             max_requests_per_second: count(1000),
             max_stream_bytes_per_second: ByteSize(16 << 20),
             idle_timeout: Timeout(Duration::from_secs(600)),
+            max_sandbox_timeout: Timeout(Duration::from_secs(86_400)),
+            paused_retention: Timeout(Duration::from_secs(7 * 86_400)),
             packages: false,
             images: Vec::new(),
             registries: BTreeMap::new(),

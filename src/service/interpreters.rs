@@ -1,6 +1,7 @@
 //! The Python interpreters of a long-lived sandbox, by name.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use stockade::{Interpreter, Sandbox};
@@ -10,7 +11,7 @@ use super::lock;
 use super::reservation::Reservation;
 
 /// Besides the one that has no name.
-const MAX_NAMED: usize = 8;
+pub(super) const MAX_NAMED: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Interpreters(Mutex<HashMap<Option<String>, Arc<LiveInterpreter>>>);
@@ -26,7 +27,13 @@ impl Interpreters {
         lock(&self.0).get(name).cloned()
     }
 
-    pub fn get_or_add(&self, sandbox: &Sandbox, name: Option<String>) -> ApiResult<Arc<LiveInterpreter>> {
+    /// `cwd` is for a new one.
+    pub fn get_or_add(
+        &self,
+        sandbox: &Sandbox,
+        name: Option<String>,
+        cwd: Option<PathBuf>,
+    ) -> ApiResult<Arc<LiveInterpreter>> {
         let mut all = lock(&self.0);
         if name.is_some() && !all.contains_key(&name) {
             let is_in_use = |one: &Arc<LiveInterpreter>| {
@@ -38,7 +45,8 @@ impl Interpreters {
                     .with_hint("End one"));
             }
         }
-        let new = || LiveInterpreter { interpreter: sandbox.interpreter(), reserved: Arc::default() }.into();
+        let new =
+            || LiveInterpreter { interpreter: sandbox.interpreter_in(cwd), reserved: Arc::default() }.into();
         Ok(all.entry(name).or_insert_with(new).clone())
     }
 

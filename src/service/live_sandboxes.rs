@@ -1,4 +1,4 @@
-//! One tenant's long-lived sandboxes: their number, their memory and their idle time.
+//! One tenant's long-lived sandboxes: their number, their memory and their use.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,11 +7,13 @@ use std::time::SystemTime;
 
 use stockade::{Error, ErrorCode, Sandbox};
 use tokio::sync::{Notify, OwnedSemaphorePermit, RwLock, Semaphore, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::admission::Permit;
-use super::cluster::{Cluster, Ownership};
+use super::api::E2bState;
+use super::cluster::Ownership;
+use super::expiry::{self, Deadline};
 use super::failure::{ApiResult, Failure};
 use super::interpreters::Interpreters;
 use super::parking::ParkedSandbox;
@@ -19,7 +21,7 @@ use super::reservation::Adoptions;
 use super::sandbox_account::SandboxAccount;
 use super::shell_reservation::ShellReservation;
 use super::tenants::{NamedPolicy, Tenant};
-use super::{keys, lock};
+use super::{Service, keys, lock};
 
 const MAX_PORT_CONNECTIONS: usize = 128;
 
@@ -60,17 +62,29 @@ pub(super) struct LiveSandbox {
     pub adoptions: Adoptions,
     pub interpreters: Interpreters,
     pub shell: ShellReservation,
+    pub e2b: E2bState,
+    /// Held while it is parked or its deadline is changed.
+    pub turn: tokio::sync::Mutex<()>,
+    deadline: Mutex<Option<Deadline>>,
     port_connections: Arc<Semaphore>,
     /// The requests that use it now, and when the last one ended.
     activity: watch::Sender<(usize, Instant)>,
-    config_changed: Notify,
+    /// Its deadline, or its tenant's config.
+    pub expiry_changed: Notify,
     /// Its slot under the host's cap, held until it has stopped.
     slot: Mutex<Option<OwnedSemaphorePermit>>,
     /// For the descriptors that keep its image in the cache.
     image_permit: Mutex<Option<Permit>>,
-    /// It was deleted, was idle, or lost its policy.
+    /// It was deleted, expired, or lost its policy.
     is_removed: AtomicBool,
+    /// It was saved and stopped, and is now a parked sandbox.
+    pub is_paused: AtomicBool,
     stopped: CancellationToken,
+}
+
+pub(super) enum Listed {
+    Live(Arc<LiveSandbox>),
+    Parked(Arc<ParkedSandbox>),
 }
 
 /// What a sandbox is listed with.
@@ -82,10 +96,12 @@ pub(super) struct Registration {
     pub parked: Option<Arc<ParkedSandbox>>,
     /// The tenant's snapshot that it was made from.
     pub snapshot: Option<String>,
+    pub deadline: Option<Deadline>,
 }
 
 /// A slot under the tenant's and the host's caps, for a sandbox that is being created.
 pub(super) struct QuotaSlot {
+    service: Arc<Service>,
     tenant: Arc<Tenant>,
     on_host: Option<OwnedSemaphorePermit>,
     in_cluster: Option<Arc<Ownership>>,
@@ -95,6 +111,10 @@ pub(super) struct QuotaSlot {
 pub(super) struct ActivityGuard(Arc<LiveSandbox>);
 
 impl Entries {
+    fn parked(&self, id: &str) -> Option<Arc<ParkedSandbox>> {
+        self.parked.get(id).cloned().or_else(|| self.claimed.get(id)?.upgrade())
+    }
+
     fn remove_parked(&mut self, id: &str) {
         self.parked.remove(id);
         self.claimed.remove(id);
@@ -110,8 +130,23 @@ impl SandboxTable {
         lock(&self.entries).by_id.contains_key(id)
     }
 
-    pub fn remove(&self, id: &str) -> ApiResult<Arc<LiveSandbox>> {
-        lock(&self.entries).by_id.remove(id).ok_or_else(no_such_sandbox)
+    /// Leaves out one that the cluster counts as lost.
+    pub fn find(&self, id: &str) -> Option<Listed> {
+        let table = lock(&self.entries);
+        let live = || table.by_id.get(id).filter(|live| !live.is_disowned()).cloned().map(Listed::Live);
+        table.parked(id).map(Listed::Parked).or_else(live)
+    }
+
+    /// Takes `live` off the list, and puts `parked` in its place. Returns false if it was not there, as when another
+    /// has been restored under its id.
+    pub fn replace(&self, live: &LiveSandbox, parked: Option<ParkedSandbox>) -> bool {
+        let mut table = lock(&self.entries);
+        let is_listed = table.by_id.get(&live.id).is_some_and(|listed| std::ptr::eq(&**listed, live));
+        if is_listed {
+            table.by_id.remove(&live.id);
+            table.parked.extend(parked.map(|parked| (parked.id.clone(), parked.into())));
+        }
+        is_listed
     }
 
     /// Oldest first.
@@ -119,6 +154,12 @@ impl SandboxTable {
         let mut all = Vec::from_iter(lock(&self.entries).by_id.values().cloned());
         all.sort_unstable_by_key(|live| live.created);
         all
+    }
+
+    /// Both at one moment, so that one that is paused or restored is not missed.
+    pub fn list_with_parked(&self) -> (Vec<Arc<LiveSandbox>>, Vec<Arc<ParkedSandbox>>) {
+        let table = lock(&self.entries);
+        (table.by_id.values().cloned().collect(), table.parked.values().cloned().collect())
     }
 
     /// Lists them for the last time.
@@ -147,8 +188,12 @@ impl SandboxTable {
     }
 
     pub fn parked(&self, id: &str) -> Option<Arc<ParkedSandbox>> {
-        let table = lock(&self.entries);
-        table.parked.get(id).cloned().or_else(|| table.claimed.get(id)?.upgrade())
+        lock(&self.entries).parked(id)
+    }
+
+    /// False once it has been restored, even if it has been paused again since.
+    pub fn has_parked(&self, parked: &ParkedSandbox) -> bool {
+        self.parked(&parked.id).is_some_and(|listed| std::ptr::eq(&*listed, parked))
     }
 
     pub fn remove_parked(&self, id: &str) {
@@ -161,7 +206,7 @@ impl SandboxTable {
 
     /// Makes each sandbox check its idle timeout and its policy again, after a reload.
     pub fn notify_config_changed(&self) {
-        lock(&self.entries).by_id.values().for_each(|live| live.config_changed.notify_one());
+        lock(&self.entries).by_id.values().for_each(|live| live.expiry_changed.notify_one());
     }
 }
 
@@ -174,8 +219,8 @@ pub(super) fn no_such_sandbox() -> Failure {
 impl QuotaSlot {
     /// A parked sandbox has its place under the tenant's cap already.
     pub async fn reserve(
+        service: &Arc<Service>,
         tenant: &Arc<Tenant>,
-        cluster: Option<&Arc<Cluster>>,
         parked: Option<&ParkedSandbox>,
     ) -> ApiResult<Self> {
         let at_cap = |max| {
@@ -183,7 +228,7 @@ impl QuotaSlot {
         };
         let (effective, mut in_cluster) =
             (tenant.effective(), parked.and_then(|parked| parked.ownership.clone()));
-        if let (Some(cluster), None) = (cluster, parked) {
+        if let (Some(cluster), None) = (service.state.cluster(), parked) {
             let max = effective.cluster_sandboxes;
             in_cluster =
                 Some(cluster.reserve_sandbox(&tenant.name, max).await?.ok_or_else(|| at_cap(max))?.into());
@@ -194,7 +239,7 @@ impl QuotaSlot {
         }
         let on_host = Some(tenant.account.admit_sandbox()?);
         table.pending += 1;
-        Ok(Self { tenant: tenant.clone(), on_host, in_cluster })
+        Ok(Self { service: service.clone(), tenant: tenant.clone(), on_host, in_cluster })
     }
 
     /// `restore_permit` covers the files restored from a snapshot until they are measured. The sandbox is
@@ -202,7 +247,7 @@ impl QuotaSlot {
     pub async fn register(
         mut self,
         sandbox: Sandbox,
-        Registration { policy, labels, request, parked, snapshot }: Registration,
+        Registration { policy, labels, request, parked, snapshot, deadline }: Registration,
         restore_permit: Option<Permit>,
         image_permit: Option<Permit>,
     ) -> ApiResult<Arc<LiveSandbox>> {
@@ -226,7 +271,11 @@ impl QuotaSlot {
             port_connections: Semaphore::new(MAX_PORT_CONNECTIONS).into(),
             stopped: CancellationToken::new(),
             activity: watch::Sender::new((0, Instant::now())),
-            config_changed: Notify::new(),
+            e2b: E2bState::default(),
+            turn: tokio::sync::Mutex::default(),
+            deadline: deadline.into(),
+            expiry_changed: Notify::new(),
+            is_paused: AtomicBool::new(false),
             slot: Mutex::new(self.on_host.take()),
             image_permit: Mutex::new(image_permit),
             is_removed: AtomicBool::new(false),
@@ -250,7 +299,7 @@ impl QuotaSlot {
         table.remove_parked(&live.id);
         table.by_id.insert(live.id.clone(), live.clone());
         drop(table);
-        tokio::spawn(stop_when_expired(self.tenant.clone(), live.clone()));
+        tokio::spawn(expiry::stop_when_expired(self.service.clone(), self.tenant.clone(), live.clone()));
         Ok(live)
     }
 }
@@ -258,39 +307,6 @@ impl QuotaSlot {
 impl Drop for QuotaSlot {
     fn drop(&mut self) {
         lock(&self.tenant.sandboxes.entries).pending -= 1;
-    }
-}
-
-/// Takes the sandbox off the list when it stops, has been idle too long, or has lost its policy.
-async fn stop_when_expired(tenant: Arc<Tenant>, live: Arc<LiveSandbox>) {
-    let expired = async {
-        loop {
-            let (effective, now) = (tenant.effective(), Instant::now());
-            let (users, since) = *live.activity.borrow();
-            // Nobody could use it while the node's lease had lapsed.
-            let since = live.ownership.as_ref().map_or(since, |owned| owned.node().last_lapse().max(since));
-            let deadline = if users == 0 { since } else { now } + effective.config.idle_timeout.0;
-            if deadline <= now || !tenant.has(&live.policy) {
-                break;
-            }
-            tokio::select! {
-                () = sleep_until(deadline) => {}
-                () = live.config_changed.notified() => {}
-            }
-        }
-    };
-    tokio::select! {
-        () = expired => {
-            tracing::info!(tenant = tenant.name, sandbox = live.id, "stopping a sandbox that is idle or has lost its policy or its image");
-            live.is_removed.store(true, Ordering::Relaxed);
-        }
-        () = live.sandbox.stopped() => {}
-        Some(()) = async { live.ownership.as_ref()?.node().removed.cancelled().await; Some(()) } => {}
-    }
-    let _ = tenant.sandboxes.remove(&live.id);
-    live.stop().await;
-    if let Some(ownership) = live.ownership.as_ref().filter(|_| live.is_removed.load(Ordering::Relaxed)) {
-        ownership.delete_eventually().await;
     }
 }
 
@@ -306,13 +322,56 @@ impl LiveSandbox {
         let _ = self.activity.subscribe().wait_for(|(users, _)| *users == 0).await;
     }
 
+    /// `None` while a request uses it.
+    pub fn idle_since(&self) -> Option<Instant> {
+        let (users, since) = *self.activity.borrow();
+        // Nobody could use it while the node's lease had lapsed.
+        (users == 0)
+            .then(|| self.ownership.as_ref().map_or(since, |owned| owned.node().last_lapse().max(since)))
+    }
+
+    pub fn deadline(&self) -> Option<Deadline> {
+        *lock(&self.deadline)
+    }
+
+    /// `change` gets the present deadline.
+    pub async fn set_deadline(
+        &self,
+        change: impl FnOnce(Option<Deadline>) -> Option<Deadline>,
+    ) -> ApiResult<()> {
+        let _turn = self.turn.lock().await;
+        if self.sandbox.is_stopped() {
+            return Err(no_such_sandbox());
+        }
+        let deadline = change(self.deadline());
+        *lock(&self.deadline) = deadline;
+        self.expiry_changed.notify_one();
+        if let Some(ownership) = &self.ownership {
+            ownership.set_description(&super::api::describe_sandbox(self)).await?;
+        }
+        Ok(())
+    }
+
+    pub fn clear_deadline(&self) {
+        *lock(&self.deadline) = None;
+        self.activity.send_modify(|(_, since)| *since = Instant::now());
+    }
+
+    pub fn mark_removed(&self) {
+        self.is_removed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.is_removed.load(Ordering::Relaxed)
+    }
+
     /// Whether the cluster counts it as lost. It is about to be stopped.
     pub fn is_disowned(&self) -> bool {
         self.ownership.as_ref().is_some_and(|owned| owned.node().removed.is_cancelled())
     }
 
     pub async fn delete(&self) {
-        self.is_removed.store(true, Ordering::Relaxed);
+        self.mark_removed();
         self.stop().await;
         if let Some(ownership) = &self.ownership {
             // So that the client's next request finds the place free. `stop_when_expired` keeps trying.
@@ -320,7 +379,7 @@ impl LiveSandbox {
         }
     }
 
-    async fn stop(&self) {
+    pub async fn stop(&self) {
         self.sandbox.stop().await;
         self.account.close();
         // First, so that a command that waits for room gives up the shell's lock.
@@ -345,7 +404,7 @@ impl LiveSandbox {
 
     /// A call's error becomes a 404 if the sandbox stopped under it. Other errors go through `otherwise`.
     pub fn to_failure(&self, error: Error, otherwise: impl FnOnce(Error) -> Failure) -> Failure {
-        if self.is_removed.load(Ordering::Relaxed) {
+        if self.is_removed() || self.is_paused.load(Ordering::Relaxed) {
             return no_such_sandbox();
         }
         let failure = otherwise(error);

@@ -132,6 +132,7 @@ async fn start(
         requests: TaskTracker::new(),
         lasting: TaskTracker::new(),
         addresses: None,
+        tokens: None,
         // Querying each toolchain would dominate the start-up time, and only the routes that list languages
         // need it.
         versions: BTreeMap::new(),

@@ -15,6 +15,7 @@ mod connections;
 mod cors;
 mod database;
 mod descriptors;
+mod expiry;
 mod failure;
 mod images;
 mod interpreters;
@@ -39,6 +40,7 @@ mod state;
 mod store;
 mod tenants;
 mod tls;
+mod tokens;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -68,6 +70,7 @@ use state::State;
 use stockade::{Builder, Error, ErrorCode, Result, Stockade};
 use tenants::Tenants;
 use tls::Tls;
+use tokens::Tokens;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -100,6 +103,8 @@ struct Service {
     /// requests that follow one or are connected to a port.
     lasting: TaskTracker,
     addresses: Option<Addresses>,
+    /// The local engine has none, and so lacks E2B's routes.
+    tokens: Option<Tokens>,
     tls: Option<Tls>,
     password_files: PasswordFiles,
     secret_sources: SecretSources,
@@ -309,9 +314,15 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
         Admission::new(&settings.host)?.with_descriptor_budget(&budget).with_grants(cluster.is_some());
     let folder = state::StateFolder::open(state_path, &service_user)?;
 
-    stockade.restrict_to(&Vec::from_iter(policies.values().chain(readiness.stand_in()).cloned())).await?;
+    let for_e2b = policies.values().map(api::with_e2b_account).filter(|it| it.account_home().is_some());
+    let allowed = policies.values().chain(readiness.stand_in()).cloned().chain(for_e2b);
+    stockade.restrict_to(&Vec::from_iter(allowed)).await?;
     service_user.switch_to()?;
 
+    let tokens = match &cluster {
+        Some(cluster) => Tokens::new(cluster.secret.derive("tokens").as_ref()),
+        None => Tokens::new(&folder.secret()?),
+    };
     let state = match cluster {
         Some(cluster) => cluster.into_state(folder.into_spool()?).await?,
         None => folder.into_state(None)?,
@@ -330,6 +341,7 @@ async fn start(builder: Builder, mut config: Config) -> Result<Service> {
         requests: TaskTracker::new(),
         lasting: TaskTracker::new(),
         addresses: addresses.transpose()?,
+        tokens: Some(tokens),
         audience: Audience::Tenant,
         stockade,
         settings,

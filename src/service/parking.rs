@@ -1,21 +1,24 @@
-//! Keeps long-lived sandboxes across a restart. A drain parks each as a snapshot and a record, and its next use
-//! restores it under the same id.
+//! Keeps long-lived sandboxes across a restart or a pause. Each is parked as a snapshot and a record, and is restored
+//! under the same id.
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use stockade::{ErrorCode, Result, Sandbox};
+use stockade::{Error, ErrorCode, Result, Sandbox};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info};
 
 use super::cluster::Ownership;
+use super::config::TenantConfig;
 use super::database::Database;
+use super::expiry::Deadline;
 use super::live_sandboxes::LiveSandbox;
 use super::state::Deployment;
 use super::store::{DiskStore, OpenSnapshot, SnapshotStore};
@@ -24,6 +27,8 @@ use super::{Service, api, internal_error};
 
 /// A younger snapshot that no record names may be one that another process is about to record.
 const MIN_ORPHAN_AGE: Duration = Duration::from_secs(3600);
+/// What a sandbox that had no deadline gets when it resumes from a pause.
+const RESUMED_TIMEOUT: Duration = Duration::from_secs(300);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct ParkingStore {
@@ -44,7 +49,7 @@ pub(super) struct ParkedSandbox {
 }
 
 /// This is stored, so a later version must read it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct ParkedRecord {
     /// The body of a `POST /v1/sandboxes` that would make it again, without a snapshot.
     pub request: Value,
@@ -53,6 +58,20 @@ pub(super) struct ParkedRecord {
     pub created: SystemTime,
     /// There is none if its workspace is a host folder.
     pub snapshot: Option<String>,
+    /// For one that was paused, its `at` is when.
+    #[serde(default)]
+    pub deadline: Option<Deadline>,
+    #[serde(default)]
+    was_paused: bool,
+    #[serde(default)]
+    pub has_e2b_account: bool,
+}
+
+/// Why a sandbox is parked.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cause {
+    Drain,
+    Pause,
 }
 
 impl ParkedSandbox {
@@ -62,9 +81,28 @@ impl ParkedSandbox {
 }
 
 impl ParkedRecord {
-    pub fn of(live: &LiveSandbox, snapshot: Option<String>) -> Self {
-        let (request, description) = api::describe_for_parking(live);
-        Self { request, description, created: live.created, snapshot }
+    pub fn of(live: &LiveSandbox, snapshot: Option<String>, cause: Cause) -> Self {
+        let (mut deadline, was_paused) = (live.deadline(), cause == Cause::Pause);
+        if was_paused {
+            let before = deadline.unwrap_or(Deadline::after(RESUMED_TIMEOUT, false));
+            deadline = Some(Deadline { at: SystemTime::now(), ..before });
+        }
+        let (request, description) = api::describe_for_parking(live, deadline, was_paused);
+        let has_e2b_account = live.policy.policy.account_home().is_some();
+        Self { request, description, created: live.created, snapshot, deadline, was_paused, has_e2b_account }
+    }
+
+    /// One that a drain parked can reach its deadline meanwhile.
+    pub fn is_paused(&self) -> bool {
+        self.was_paused || self.deadline.is_some_and(|it| it.pauses && it.time_left().is_zero())
+    }
+
+    /// How much longer it is kept, if it has been parked for `parked_for`.
+    pub fn time_left(&self, config: &TenantConfig, parked_for: Duration) -> Duration {
+        let Some(deadline) = self.deadline else { return config.idle_timeout.0.saturating_sub(parked_for) };
+        let retention =
+            if self.was_paused || deadline.pauses { config.paused_retention.0 } else { Duration::ZERO };
+        Deadline { at: deadline.at + retention, ..deadline }.time_left()
     }
 
     pub fn parse(text: &str) -> Result<Self> {
@@ -100,18 +138,66 @@ impl ParkingStore {
         Ok(was_there)
     }
 
-    async fn park(&self, tenant: &str, live: &LiveSandbox) -> Result<()> {
-        let save = async |sandbox: Sandbox| match sandbox.is_workspace_on_host() {
-            true => Ok(None),
-            false => Ok(Some(self.snapshots.save_sandbox(tenant, &sandbox, u64::MAX).await?.id)),
+    async fn park(&self, tenant: &Tenant, live: &LiveSandbox, cause: Cause) -> Result<()> {
+        let save = async |sandbox: Sandbox| {
+            let snapshot = match sandbox.is_workspace_on_host() {
+                true => None,
+                false => Some(self.snapshots.save_sandbox(&tenant.name, &sandbox, u64::MAX).await?.id),
+            };
+            let record = ParkedRecord::of(live, snapshot, cause);
+            let row = [live.id.clone(), tenant.name.clone(), serde_json::json!(record).to_string()];
+            self.database
+                .call(|db| db.execute("REPLACE INTO parked_sandboxes VALUES (?, ?, ?)", row))
+                .await?;
+            if cause == Cause::Pause {
+                live.is_paused.store(true, Ordering::Relaxed);
+                let parked = ParkedSandbox::new(live.id.clone(), record.clone(), None);
+                // A request may have deleted it meanwhile.
+                if !tenant.sandboxes.replace(live, Some(parked)) {
+                    self.forget(&tenant.name, &ParkedSandbox::new(live.id.clone(), record, None)).await?;
+                }
+            }
+            Ok(())
         };
-        let snapshot = live.sandbox.stop_after(save).await?;
-        let record = serde_json::json!(ParkedRecord::of(live, snapshot));
-        let row = [live.id.clone(), tenant.to_owned(), record.to_string()];
-        self.database
-            .call(|db| db.execute("REPLACE INTO parked_sandboxes VALUES (?, ?, ?)", row).map(drop))
-            .await
+        live.sandbox.stop_after(save).await
     }
+}
+
+/// Saves a sandbox's files and stops it. If that fails, it goes on. Returns false if it was paused already.
+pub(super) async fn pause(
+    service: &Arc<Service>,
+    tenant: &Arc<Tenant>,
+    live: &Arc<LiveSandbox>,
+) -> Result<bool> {
+    if live.sandbox.is_workspace_on_host() {
+        return Err(Error::new(
+            ErrorCode::InvalidRequest,
+            "a sandbox whose workspace is a host folder cannot be paused",
+        )
+        .with_hint("Use a policy without that mount"));
+    }
+    let (drain, service, tenant, live) =
+        (service.requests.token(), service.clone(), tenant.clone(), live.clone());
+    let pause = async move {
+        let _drain = drain;
+        let was_running = park(&service, &tenant, &live, Cause::Pause).await?;
+        tenant.sandboxes.replace(&live, None);
+        live.stop().await;
+        Ok(was_running)
+    };
+    // On a task of its own, so that a client who hangs up cannot leave it neither running nor parked.
+    tokio::spawn(pause).await.map_err(|cause| internal_error("pause a sandbox", cause))?
+}
+
+/// Returns false if a pause was first.
+async fn park(service: &Service, tenant: &Tenant, live: &LiveSandbox, cause: Cause) -> Result<bool> {
+    let _turn = live.turn.lock().await;
+    match &service.state.deployment {
+        _ if live.is_paused.load(Ordering::Relaxed) => return Ok(false),
+        Deployment::LoneHost(store) => store.park(tenant, live, cause).await?,
+        Deployment::Cluster(cluster) => cluster.park(tenant, live, cause).await?,
+    }
+    Ok(true)
 }
 
 /// Parks every sandbox once the requests in progress have `ended`. One that cannot be saved is logged, and is lost.
@@ -134,10 +220,11 @@ pub(super) async fn park_all(service: Arc<Service>, ended: CancellationToken) {
     all.sort_by_key(|(turn, ..)| *turn);
     info!("saving the sandboxes: {}", all.len());
     let slots = Semaphore::new(std::thread::available_parallelism().map_or(2, |cores| 2 * cores.get()));
-    join_all(all.iter().map(|(_, tenant, live)| park(&service, tenant, live, &ended, &slots))).await;
+    join_all(all.iter().map(|(_, tenant, live)| park_once_unused(&service, tenant, live, &ended, &slots)))
+        .await;
 }
 
-async fn park(
+async fn park_once_unused(
     service: &Service,
     tenant: &Tenant,
     live: &LiveSandbox,
@@ -146,13 +233,10 @@ async fn park(
 ) {
     ended.run_until_cancelled(live.unused()).await;
     let _slot = slots.acquire().await;
-    let parked = match &service.state.deployment {
-        // A request that was in progress has deleted it.
-        _ if !tenant.sandboxes.has(&live.id) => Ok(()),
-        Deployment::LoneHost(store) => store.park(&tenant.name, live).await,
-        Deployment::Cluster(cluster) => cluster.park(tenant, live).await,
-    };
-    if let Err(error) = parked {
+    // A request that was in progress may have deleted it.
+    if tenant.sandboxes.has(&live.id)
+        && let Err(error) = park(service, tenant, live, Cause::Drain).await
+    {
         error!(
             tenant = tenant.name,
             sandbox = live.id,
@@ -190,19 +274,24 @@ pub(super) async fn load(service: &Service) -> Result<()> {
     Ok(())
 }
 
-/// Deletes the parked sandboxes that nobody uses within their tenant's `idle_timeout`. It ends at a drain.
+/// Deletes the parked sandboxes whose time is up. It ends at a drain.
 pub(super) async fn expire(service: Arc<Service>) {
     while !service.requests.is_closed() {
         for tenant in service.tenants.table().tenants.values() {
-            let timeout = tenant.effective().config.idle_timeout.0;
-            for parked in
-                tenant.sandboxes.list_parked().iter().filter(|parked| parked.since.elapsed() > timeout)
-            {
+            let config = &tenant.effective().config;
+            let is_due = |parked: &&Arc<ParkedSandbox>| {
+                parked.record.time_left(config, parked.since.elapsed()).is_zero()
+            };
+            for parked in tenant.sandboxes.list_parked().iter().filter(is_due) {
                 if let Err(error) = delete(&service, tenant, parked).await {
                     error!("cannot delete a saved sandbox: {error}");
                     break;
                 }
-                info!(tenant = tenant.name, sandbox = parked.id, "deleted a saved sandbox that was idle");
+                info!(
+                    tenant = tenant.name,
+                    sandbox = parked.id,
+                    "deleted a saved sandbox that was idle or past its deadline"
+                );
             }
         }
         tokio::time::sleep(EXPIRY_INTERVAL).await;
@@ -212,7 +301,7 @@ pub(super) async fn expire(service: Arc<Service>) {
 /// Returns false if it has been restored or deleted meanwhile.
 pub(super) async fn delete(service: &Service, tenant: &Tenant, parked: &ParkedSandbox) -> Result<bool> {
     let _turn = parked.turn.lock().await;
-    if tenant.sandboxes.parked(&parked.id).is_none() {
+    if !tenant.sandboxes.has_parked(parked) {
         return Ok(false);
     }
     if let Deployment::LoneHost(store) = &service.state.deployment {

@@ -1,5 +1,5 @@
-//! The state folder: a file named `version`, `state.sqlite`, a folder for each tenant in `snapshots/`, `parked/` and
-//! `blobs/`, and the library's caches.
+//! The state folder: the files `version`, `secret` and `state.sqlite`, a folder for each tenant in `snapshots/`,
+//! `parked/` and `blobs/`, and the library's caches.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -90,6 +90,13 @@ impl StateFolder {
         Ok(Self { path, handle, database })
     }
 
+    /// What signs the tokens of sandboxes, which outlast a restart.
+    pub fn secret(&self) -> Result<[u8; 32]> {
+        let inside = path_of(&self.handle);
+        let secret = bring_up_to_date(&inside, &self.handle).and_then(|()| read_or_make_secret(&inside));
+        secret.map_err(|cause| unusable(&self.path, cause))
+    }
+
     /// With `only_key`, this process runs only the stored jobs of the key with that name.
     pub fn into_state(self, only_key: Option<String>) -> Result<State> {
         let (inside, Self { path, handle, database }) = (path_of(&self.handle), self);
@@ -169,6 +176,28 @@ fn bring_up_to_date(folder: &Path, handle: &File) -> io::Result<()> {
     file.sync_all()?;
     fs::rename(temporary, folder.join("version"))?;
     handle.sync_all()
+}
+
+fn read_or_make_secret(folder: &Path) -> io::Result<[u8; 32]> {
+    let (path, mut secret) = (folder.join("secret"), [0; 32]);
+    if !path.try_exists()? {
+        getrandom::fill(&mut secret).map_err(io::Error::other)?;
+        let temporary = folder.join(format!(".secret-{}", std::process::id()));
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
+        file.write_all(&secret).and_then(|()| file.sync_all())?;
+        // Not a rename, which would replace the secret of another service that starts on this folder.
+        let linked = fs::hard_link(&temporary, &path);
+        fs::remove_file(temporary)?;
+        linked.or_else(|cause| if cause.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(cause) })?;
+    }
+    let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+    let read = file.and_then(|mut file| file.read_exact(&mut secret));
+    read.map(|()| secret).map_err(|cause| {
+        io::Error::other(format!(
+            "cannot read its file `secret`, which is made anew if it is deleted: {cause}"
+        ))
+    })
 }
 
 /// For `serve --check`. It changes nothing, and a folder that is missing passes.

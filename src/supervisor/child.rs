@@ -39,6 +39,8 @@ pub struct Child {
     pub stdin: Option<ChildStdin>,
     events: mpsc::Receiver<Event>,
     pub(super) controls: ChildControls,
+    /// That of its first stage, as the guest sees it, or 0.
+    pub(super) pid: u32,
     job: JoinHandle<Result<ExecOutput>>,
 }
 
@@ -88,7 +90,8 @@ pub(super) struct ChildIo {
     pub input: Input,
     pub events: Option<mpsc::Sender<Event>>,
     pub controls: Option<mpsc::UnboundedReceiver<ChildControl>>,
-    pub started: Option<oneshot::Sender<()>>,
+    /// Gets the pid.
+    pub started: Option<oneshot::Sender<u32>>,
     /// A size that was asked for while a stage with no terminal ran.
     pub resized: Option<TerminalSize>,
     /// Nobody looks at the sandbox after this job.
@@ -112,7 +115,7 @@ impl Child {
             controls: Some(control_receiver),
             ..ChildIo::default()
         }));
-        Self { stdin: Some(ChildStdin(stdin)), events, controls: ChildControls(controls), job }
+        Self { stdin: Some(ChildStdin(stdin)), events, controls: ChildControls(controls), pid: 0, job }
     }
 
     pub(super) async fn start(sandbox: Sandbox, job: Job, is_last: bool) -> Result<Self> {
@@ -123,7 +126,10 @@ impl Child {
         });
         child.stdin.take_if(|_| has_input);
         match has_started.await {
-            Ok(()) => Ok(child),
+            Ok(pid) => {
+                child.pid = pid;
+                Ok(child)
+            }
             Err(_) => Err(child
                 .wait()
                 .await

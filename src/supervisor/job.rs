@@ -49,7 +49,7 @@ pub(super) async fn run(sandbox: &Sandbox, job: Job, mut child_io: ChildIo) -> R
     let Job { task: Task { kind, mut options }, limits, compile_limits } = job;
     match sandbox.packages() {
         Some(InstallOutcome::Failed(out)) => {
-            child_io.started.take().map(|started| started.send(()));
+            child_io.started.take().map(|started| started.send(0));
             return Ok(sandbox.with_changes(ExecOutput::clone(out)).await);
         }
         Some(InstallOutcome::Ready(set)) if options.packages.iter().all(|spec| set.specs.contains(spec)) => {}

@@ -39,7 +39,7 @@ mod supervised;
 mod verdict;
 mod versions;
 
-pub use background::{BackgroundProcess, ProcessOutput};
+pub use background::{BackgroundProcess, ProcessOutput, Subscription};
 pub use builder::Builder;
 pub use child::{Child, ChildStdin, Chunk, Event};
 pub use engine::Stockade;

@@ -225,6 +225,7 @@ impl Planner {
             environment = environment.in_image(&root.account, &root.image.record.config.env).into();
         }
         let host_network = self.host_network(&policy)?;
+        let tree = policy.with_account_in(tree);
         let plan =
             policy.plan_with(tree, image.as_ref().map(|root| root.plan.clone()), self.has_host_root)?;
         Ok(SandboxSpec {
@@ -247,7 +248,9 @@ impl Planner {
         let mut choices = Vec::new();
         for (own, all) in self.installed().map(|own| (Some(own), false)).chain([(None, false), (None, true)])
         {
-            for policy in policies.iter().filter(|policy| !policy.has_image()) {
+            // Only a long-lived sandbox renames its account, and that has all toolchains.
+            let fits = |policy: &&Policy| !policy.has_image() && (all || policy.account_name().is_none());
+            for policy in policies.iter().filter(fits) {
                 choices.push((policy, self.toolchains(policy, own, all)?));
             }
         }
@@ -256,7 +259,8 @@ impl Planner {
         for (policy, languages) in choices {
             // Also with none, in case the cache is deleted.
             for packaged in self.packaged_parts(policy, &languages).map(Some).into_iter().chain([None]) {
-                let plan = policy.plan(self.tree(policy, &languages, packaged, true)?.tree)?;
+                let tree = self.tree(policy, &languages, packaged, true)?.tree;
+                let plan = policy.plan(policy.with_account_in(tree))?;
                 plans.extend([policy.stateless(&plan)?, plan].map(Arc::new));
             }
         }

@@ -26,6 +26,8 @@ pub(super) struct Process {
     /// From the process itself, until its exec.
     reports: AsyncFd<Channel>,
     pub is_confined: bool,
+    /// As the guest sees it, once it is confined.
+    pub pid: u32,
     /// The kernel refused it memory before its exec.
     pub was_oom_before_exec: bool,
     /// The sandbox's listening socket for the proxy.
@@ -40,18 +42,20 @@ pub(super) struct ProcessSockets {
     pub control: KillOnDrop,
     pub reports: Channel,
     pub proxy: Option<OwnedFd>,
+    pub pid: u32,
 }
 
 impl Process {
     pub fn new(
         sandbox: Sandbox,
-        ProcessSockets { control, reports, proxy }: ProcessSockets,
+        ProcessSockets { control, reports, proxy, pid }: ProcessSockets,
     ) -> io::Result<Self> {
         Ok(Self {
             sandbox,
             control: register_fd(control, Interest::READABLE)?,
             reports: register_fd(reports, Interest::READABLE)?,
             is_confined: false,
+            pid,
             was_oom_before_exec: false,
             proxy,
             pipes: StdioPipes::default(),
@@ -63,6 +67,7 @@ impl Process {
             control: self.control.into_inner(),
             reports: self.reports.into_inner(),
             proxy: self.proxy,
+            pid: self.pid,
         }
     }
 
@@ -154,7 +159,8 @@ impl Process {
             return Ok(None);
         };
         match (message, fds.pop()) {
-            (FromCommand::Confined, Some(fd)) if !self.is_confined => {
+            (FromCommand::Confined { pid }, Some(fd)) if !self.is_confined => {
+                self.pid = pid;
                 self.proxy = fds.pop_if(|_| self.sandbox.plan().has_proxy());
                 self.pipes = StdioPipes::pipes(fds, self.sandbox.splice_gate());
                 Ok(Some(fd))

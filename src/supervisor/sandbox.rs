@@ -240,7 +240,9 @@ impl Sandbox {
     }
 
     /// A handle whose file calls run as `user`, or as the default user.
-    pub(super) fn with_file_user(&self, user: Option<String>) -> Self {
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_file_user(&self, user: Option<String>) -> Self {
         Self(self.0.clone(), self.1.clone(), FileAccess { user, ..self.2 })
     }
 
@@ -330,8 +332,11 @@ impl Sandbox {
             Role::Worker | Role::Proxy => None,
         };
         self.send(&SandboxControl::StartCommand(request), &[their_control.as_fd(), theirs.as_fd()]).await?;
-        Process::new(self.unowned(), ProcessSockets { control: KillOnDrop(control), reports, proxy: None })
-            .doing("watch a command")
+        Process::new(
+            self.unowned(),
+            ProcessSockets { control: KillOnDrop(control), reports, proxy: None, pid: 0 },
+        )
+        .doing("watch a command")
     }
 
     pub(super) async fn send(&self, message: &SandboxControl, fds: &[BorrowedFd<'_>]) -> Result<()> {

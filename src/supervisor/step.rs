@@ -47,7 +47,10 @@ pub(super) async fn run(
 ) -> Result<ExecOutput> {
     let (mut command, stdin, _) = Supervised::new(sandbox, launched, proxy_guard, *limits).await?;
     // One that died before it was confined may stand for an error, such as a sandbox that could not be built.
-    child_io.started.take_if(|_| command.process.is_confined).map(|started| started.send(()));
+    child_io
+        .started
+        .take_if(|_| command.process.is_confined)
+        .map(|started| started.send(command.process.pid));
     let input = if stage == Stage::Run { std::mem::take(&mut child_io.input) } else { Input::Empty };
     command.output.set_events(child_io.events.clone().filter(|_| stage == Stage::Run));
     let feed = async {
@@ -72,7 +75,7 @@ pub(super) async fn run(
         }
     };
     let Err(mut exit_report) = command.supervise(work).await?;
-    child_io.started.take().map(|started| started.send(()));
+    child_io.started.take().map(|started| started.send(command.process.pid));
     if exit_report.leftovers == Leftovers::Kept && was_cancelled {
         command.kill().await?;
         exit_report.leftovers = Leftovers::None;

@@ -19,6 +19,7 @@ use super::{SetupRequest, User, decode};
 const MAX_FRAME: usize = 9 << 10;
 /// The most entries that one listing holds.
 pub(crate) const MAX_LISTED: usize = 100_000;
+pub(crate) const MAX_DESCRIBED_BYTES: usize = 8 << 20;
 /// The most files in one patch. The worker holds two descriptors for each.
 pub(crate) const MAX_PATCHED_FILES: usize = 1000;
 
@@ -48,6 +49,13 @@ pub(crate) enum FileCall {
     Stat { path: OsString },
     /// A name and its `FileStat` go out for each entry.
     List { path: OsString },
+    /// A `DescribedEntry` goes out for the path itself if `depth` is 0, or else for what is that deep in the folder.
+    Describe { path: OsString, depth: u32 },
+    /// One byte goes out when the watch has begun, and then a `WatchReport` for each change. A byte that comes in asks
+    /// for `CaughtUp`.
+    Watch { path: OsString, is_recursive: bool },
+    /// Makes the parents of `to`, and renames.
+    Rename { from: OsString, to: OsString },
     /// Makes a folder and its parents.
     MakeFolder { path: OsString },
     /// Removes a file, a link or an empty folder.
@@ -196,6 +204,37 @@ pub(crate) struct FileStat {
 impl FileStat {
     /// The most bytes that these take on the wire, with a name.
     pub const SIZE: usize = 300;
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct DescribedEntry {
+    /// Relative to the path that was asked about.
+    pub path: OsString,
+    pub stat: FileStat,
+    pub owner: String,
+    pub group: String,
+    /// Where a link leads, and what is there.
+    pub link: Option<(OsString, Option<FileKind>)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum WatchReport {
+    Event(OsString, WatchEventKind),
+    /// All changes from before the request have been reported.
+    CaughtUp,
+}
+
+/// What happened to a watched path.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WatchEventKind {
+    /// It was made, or moved here.
+    Created,
+    Written,
+    Removed,
+    /// It was moved away.
+    Renamed,
+    AttributesChanged,
 }
 
 /// Hashes of a file's path and of its state when it was seeded.

@@ -384,7 +384,10 @@ pub(crate) struct TerminalSize {
 pub(crate) enum FromCommand {
     /// Every layer is on. Comes with the supervisor's ends of a guest's pipes, then the proxy's listening socket if
     /// there is one, then the socket for [`CallReport`]s.
-    Confined,
+    Confined {
+        /// In the sandbox's pid namespace.
+        pid: u32,
+    },
     /// Comes with the terminal's master side.
     Terminal,
     /// The kernel refused memory to a step before the exec.

@@ -49,7 +49,8 @@ impl CommandSetup<'_> {
         }
         set_limits().map_err(setup_error("set the process limits"))?;
         // A new session has no controlling terminal, and makes a process group that init can signal.
-        rustix::process::setsid().map_err(setup_error("start a session"))?;
+        let session = rustix::process::setsid().map_err(setup_error("start a session"))?;
+        let pid = session.as_raw_nonzero().get().cast_unsigned();
         SigSet::empty().thread_set_mask().map_err(setup_error("unblock signals"))?;
         let (pipes, supervisor_ends) = self.make_pipes().map_err(setup_error("make the standard streams"))?;
         let listener = (self.confine)()?;
@@ -58,7 +59,7 @@ impl CommandSetup<'_> {
         calls.send(&(), &[listener.as_fd()]).map_err(setup_error("hand over the seccomp listener"))?;
         let fds =
             Vec::from_iter(supervisor_ends.iter().map(AsFd::as_fd).chain(self.proxy).chain([calls.as_fd()]));
-        self.job.send(&FromCommand::Confined, &fds).map_err(setup_error("hand over the streams"))?;
+        self.job.send(&FromCommand::Confined { pid }, &fds).map_err(setup_error("hand over the streams"))?;
         Ok(pipes)
     }
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::time::SystemTime;
 
-use rustix::fs::{AtFlags, FallocateFlags, OFlags, fallocate, symlinkat, unlinkat};
+use rustix::fs::{AtFlags, FallocateFlags, OFlags, fallocate, renameat, symlinkat, unlinkat};
 use rustix::io::Errno;
 
 use super::upload::Upload;
@@ -30,6 +30,22 @@ pub(super) fn new_folder(path: &Path) -> Result<()> {
             Error::file("make the folder", path, Errno::EXIST)
         }
         _ => error,
+    })
+}
+
+/// Moves a link itself, and not its target.
+pub(super) fn rename(from: &Path, to: &Path) -> Result<()> {
+    let ((old_parent, old_name), (parent, name)) = (paths::split(from)?, paths::split(to)?);
+    // First, so that no folder is made for what is missing.
+    PathResolver::GUEST.handle(from, OFlags::NOFOLLOW).map_err(failed("move", from))?;
+    let old_parent =
+        PathResolver::GUEST.handle(old_parent, OFlags::DIRECTORY).map_err(failed("move", from))?;
+    renameat(old_parent, old_name, folder(parent)?, name).map_err(|cause| match cause {
+        Errno::XDEV => {
+            Error::request(format!("cannot move {from:?} to {to:?}: they are on different mounts"))
+                .with_hint("Run mv, which copies")
+        }
+        _ => failed(&format!("move {from:?} to"), to)(cause.into()),
     })
 }
 

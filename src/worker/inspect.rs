@@ -43,7 +43,7 @@ pub(super) fn list(mut stream: impl Write, path: &Path) -> Result<(), TransferEr
     Ok(stream.flush()?)
 }
 
-fn file_stat(stat: &Stat) -> FileStat {
+pub(super) fn file_stat(stat: &Stat) -> FileStat {
     let kind = match FileType::from_raw_mode(stat.st_mode) {
         FileType::RegularFile => FileKind::File,
         FileType::Directory => FileKind::Folder,

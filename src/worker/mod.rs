@@ -8,6 +8,7 @@
 mod archive;
 mod command;
 mod create;
+mod describe;
 mod exec;
 mod export;
 mod fingerprint;
@@ -25,6 +26,7 @@ mod toolchains;
 mod unzip;
 mod upload;
 mod users;
+mod watch;
 
 use std::io::{BufReader, BufWriter, Write};
 use std::os::fd::OwnedFd;
@@ -74,6 +76,9 @@ fn serve_file_call(job: &Channel) -> Result<()> {
         FileCall::Create { path } => upload::receive(&stream, Path::new(&path)),
         FileCall::Stat { path } => inspect::stat(&stream, Path::new(&path)),
         FileCall::List { path } => inspect::list(BufWriter::new(&stream), Path::new(&path)),
+        FileCall::Describe { path, depth } => describe::serve(BufWriter::new(&stream), path.as_ref(), depth),
+        FileCall::Watch { path, is_recursive } => watch::serve(&stream, path.as_ref(), is_recursive),
+        FileCall::Rename { from, to } => Ok(create::rename(from.as_ref(), to.as_ref())?),
         FileCall::MakeFolder { path } => Ok(create::new_folder(Path::new(&path))?),
         FileCall::Remove { path } => Ok(remove::one(Path::new(&path))?),
         FileCall::RemoveAll { path } => Ok(remove::all(Path::new(&path))?),

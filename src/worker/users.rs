@@ -13,10 +13,12 @@ use crate::wire::{Account, HOME, IMAGE_IDS, Ids, User};
 use crate::{Error, Result};
 
 const MAX_FILE: u64 = 4 << 20;
+const MAX_NAME: usize = 255;
 const MAX_GROUPS: usize = 256;
 /// A longer line is skipped, which bounds a name and a home folder.
 const MAX_LINE: usize = 4000;
 
+#[derive(Default)]
 pub(super) struct UserDatabase {
     pub passwd: String,
     pub group: String,
@@ -42,6 +44,20 @@ impl UserDatabase {
             }
         };
         Ok(Self { passwd: read("passwd")?, group: read("group")? })
+    }
+
+    pub fn of_sandbox() -> Result<Self> {
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        Self::read(|name| File::options().read(true).custom_flags(flags).open(format!("/etc/{name}")))
+    }
+
+    /// An id with no entry, or with an overlong name, is shown as a number.
+    pub fn names_of(&self, uid: u32, gid: u32) -> (String, String) {
+        let name = |text, id: u32| {
+            let entry = find_entry(text, &id.to_string()).filter(|entry| entry[0].len() <= MAX_NAME);
+            entry.map_or_else(|| id.to_string(), |entry| entry[0].to_owned())
+        };
+        (name(&self.passwd, uid), name(&self.group, gid))
     }
 
     /// Finds `NAME|UID[:GROUP|GID]`. As in Docker, a uid needs no entry, and its group is then 0.
@@ -109,15 +125,9 @@ fn id(text: &str) -> Option<u32> {
 
 impl User {
     pub(super) fn look_up(self) -> Result<Account> {
-        let open = |name: &str| {
-            File::options()
-                .read(true)
-                .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-                .open(format!("/etc/{name}"))
-        };
         match self {
             Self::Known(account) => Ok(account),
-            Self::Named(spec) => UserDatabase::read(open)?.find(&spec),
+            Self::Named(spec) => UserDatabase::of_sandbox()?.find(&spec),
         }
     }
 }

@@ -21,8 +21,20 @@ from .reply import MAX_DISPLAYS, MAX_REPLY, Reply, encoded
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from typing import Any
+
+
+@contextlib.contextmanager
+def environment(variables: str) -> Iterator[None]:
+    """Sets a request's variables, and puts the old values back afterwards."""
+    new = dict(pair.split("=", 1) for pair in variables.split("\0")[:-1])
+    old = {name: os.environ[name] for name in new if name in os.environ}
+    os.environ.update(new)
+    yield
+    for name in new:
+        os.environ.pop(name, None)
+    os.environ.update(old)
 
 
 class DisplayHandle:
@@ -64,18 +76,19 @@ class Interpreter:
         signal.signal(signal.SIGINT, self.interrupt)
         self.send()
         while head := self.wait():
-            number, text_limit, is_streamed, length = struct.unpack("<IIII", head)
+            number, text_limit, is_streamed, variables, length = struct.unpack("<IIIII", head)
             with self.lock:
                 self.number, self.reply = number, Reply(text_limit)
                 self.order.switch(bool(is_streamed))
-            self.run(f"<cell {number}>", self.requests.read(length).decode())
+            with environment(self.requests.read(variables).decode()):
+                self.run(f"<cell {number}>", self.requests.read(length).decode())
             self.send()
 
     def wait(self) -> bytes:
         # A cell's alarm may go off after it, with a handler that raises.
         for _ in range(1000):
             with contextlib.suppress(Exception):
-                return self.requests.read(16)
+                return self.requests.read(20)
         return b""
 
     def send(self) -> None:

@@ -1,7 +1,7 @@
 //! The supervisor's side of the stateful interpreter, whose Python is in this folder.
 //!
-//! A request, on stdin, is the cell's number, the most text to return, whether it is streamed, a length and the
-//! code. A reply, on a pipe of its own, has one or more parts. A part is that number, a length and records, each a
+//! A request, on stdin, is the cell's number, the most text to return, whether it is streamed, two lengths, the
+//! cell's variables as `NAME=VALUE\0`, and the code. A reply, on a pipe of its own, has one or more parts. A part is that number, a length and records, each a
 //! tag, a length and its data. Every part but the last begins with the record `C`, and carries a display. Reply 0
 //! says that the interpreter has started. Numbers are 32 bits, little-endian. The guest can write any reply, so all
 //! of it is counted and checked.
@@ -76,10 +76,17 @@ pub(crate) fn driver_source(workspace: &Path) -> Vec<u8> {
     format!("{}\n{driver}", driver.len()).into()
 }
 
-pub(crate) fn request(number: u32, text_limit: u64, is_streamed: bool, code: &str) -> Vec<u8> {
-    let head = [number.into(), text_limit, is_streamed.into(), code.len() as u64];
+pub(crate) fn request(
+    number: u32,
+    text_limit: u64,
+    is_streamed: bool,
+    variables: &[(String, String)],
+    code: &str,
+) -> Vec<u8> {
+    let variables = String::from_iter(variables.iter().map(|(name, value)| format!("{name}={value}\0")));
+    let head = [number.into(), text_limit, is_streamed.into(), variables.len() as u64, code.len() as u64];
     let head = head.map(|word| u32::try_from(word).unwrap_or(u32::MAX).to_le_bytes());
-    [head.as_flattened(), code.as_bytes()].concat()
+    [head.as_flattened(), variables.as_bytes(), code.as_bytes()].concat()
 }
 
 impl ReplyParser {

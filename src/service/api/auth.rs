@@ -26,7 +26,7 @@ use crate::service::connections::{BusyGuard, Connection};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::jobs::ClaimedJob;
 use crate::service::keys::KeyHash;
-use crate::service::live_sandboxes::ActivityGuard;
+use crate::service::live_sandboxes::{ActivityGuard, no_such_sandbox};
 use crate::service::request_scope::RequestScope;
 use crate::service::tenants::{Tenant, Traffic};
 use crate::service::{Service, lock};
@@ -46,6 +46,8 @@ pub(super) struct RequestContext {
     pub service: Arc<Service>,
     pub tenant: Arc<Tenant>,
     pub scope: RequestScope,
+    /// The key that it came with, or that its token was issued to.
+    pub key: Option<KeyHash>,
     /// The operator's name for the key.
     pub key_name: Option<String>,
     /// The stored job that this stands for, which has no connection and is no request in progress.
@@ -67,12 +69,16 @@ pub(super) async fn require_key(State(service): ServiceState, request: Request, 
     admit_and_run(service, tenant, request, next).await
 }
 
-/// Judge0's clients send the key in a header of their own.
-pub(super) async fn require_judge0_key(service: ServiceState, mut request: Request, next: Next) -> Response {
-    if let Some(key) = request.headers_mut().remove("x-auth-token") {
+/// Judge0's and E2B's clients each send the key in a header of their own.
+pub(super) async fn require_key_in(
+    State((service, name)): State<(Arc<Service>, &'static str)>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    if let Some(key) = request.headers_mut().remove(name) {
         request.headers_mut().insert(header::AUTHORIZATION, key);
     }
-    require_key(service, request, next).await
+    require_key(State(service), request, next).await
 }
 
 /// A wrong key is refused here too. Otherwise a mistyped key would run as the keyless tenant.
@@ -127,6 +133,20 @@ pub(super) fn too_many_requests(max: u64) -> Failure {
 
 pub(super) fn service_is_busy() -> Failure {
     Failure::over_quota("the service has too many requests in progress").with_hint("Try again")
+}
+
+/// For a request that names a sandbox and no tenant. In a cluster, this may ask the database.
+pub(super) async fn owner_of_sandbox(service: &Service, id: &str) -> ApiResult<Arc<Tenant>> {
+    let table = service.tenants.table();
+    let mut owner = table.tenants.values().find(|tenant| tenant.sandboxes.find(id).is_some());
+    if let (None, Some(cluster)) = (owner, service.state.cluster()) {
+        let name = match cluster.peers.tenant_of(id) {
+            None => cluster.locate(id).await?.map(|found| found.tenant),
+            known => known,
+        };
+        owner = name.and_then(|name| table.tenants.get(&name));
+    }
+    owner.cloned().ok_or_else(no_such_sandbox)
 }
 
 pub(super) async fn admit_and_run(
@@ -188,11 +208,13 @@ impl Caller {
             .ok_or_else(service_is_busy)?;
         traffic.requests += 1;
         let (service, tenant) = (service.clone(), tenant.clone());
+        let key = request.extensions().get().copied().or_else(|| key_of(request.headers()));
         Ok(Self(Arc::new(RequestContext {
             service,
             tenant,
             scope,
-            key_name: key_of(request.headers()).and_then(|key| effective.config.key_name(&key)),
+            key,
+            key_name: key.and_then(|key| effective.config.key_name(&key)),
             job: None,
             body_bytes: AtomicU64::new(0),
             busy: Some(busy),
@@ -206,6 +228,7 @@ impl Caller {
             service: service.clone(),
             tenant: tenant.clone(),
             scope: RequestScope::current().unwrap_or_else(|| RequestScope::new(service.audience)),
+            key: None,
             key_name: job.key_name.clone(),
             job: Some(job.info.id.clone()),
             body_bytes: AtomicU64::new(0),

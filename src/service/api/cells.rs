@@ -1,5 +1,6 @@
 //! The Python interpreters of a long-lived sandbox.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::http::{HeaderMap, StatusCode};
@@ -18,6 +19,7 @@ use super::openapi::results::CellOutput;
 use super::{limits, offload, session, sse};
 use crate::service::failure::ApiResult;
 use crate::service::interpreters::LiveInterpreter;
+use crate::service::live_sandboxes::LiveSandbox;
 use crate::service::reservation::Reservation;
 
 #[derive(Deserialize, IntoParams)]
@@ -54,7 +56,7 @@ pub(super) struct Cell {
 }
 
 /// A cell that has been admitted, and has the interpreter to itself.
-struct Turn {
+pub(super) struct Turn {
     python: Arc<LiveInterpreter>,
     reserved: OwnedMutexGuard<Option<Reservation>>,
     /// The interpreter starts with this cell.
@@ -64,6 +66,32 @@ struct Turn {
 }
 
 impl Turn {
+    /// `cwd` is for an interpreter that is new.
+    pub async fn take(
+        caller: &Caller,
+        live: &Arc<LiveSandbox>,
+        name: Option<String>,
+        cwd: Option<PathBuf>,
+    ) -> ApiResult<Self> {
+        let mut record =
+            AuditRecord::new(caller, "python", Some(live), live.policy.name.clone(), Some("python".into()))?;
+        let python = live.interpreters.get_or_add(&live.sandbox, name, cwd)?;
+        let mut reserved = python.reserved.clone().lock_owned().await;
+        let is_first = reserved.is_none();
+        let slot = session::admit(caller, live, &mut reserved, &mut record).await?;
+        Ok(Self { python, reserved, is_first, slot, record })
+    }
+
+    pub async fn spawn(
+        self,
+        cell: stockade::Cell,
+    ) -> ApiResult<impl stream::Stream<Item = JobEvent> + use<>> {
+        match self.python.interpreter.spawn(cell).await {
+            Ok(running) => Ok(events(running, self)),
+            Err(error) => Err(self.finish(Err(error.clone())).await.err().unwrap_or_else(|| error.into())),
+        }
+    }
+
     async fn finish(
         mut self,
         result: stockade::Result<stockade::CellOutput>,
@@ -97,23 +125,12 @@ pub(super) async fn run(
 ) -> ApiResult<Response> {
     let timeout = limits::timeout(&live.policy.policy, timeout.as_ref())?;
     let cell = timeout.into_iter().fold(stockade::Cell::new(code), stockade::Cell::timeout);
-    let mut record =
-        AuditRecord::new(&caller, "python", Some(&live), live.policy.name.clone(), Some("python".into()))?;
-    let python = live.interpreters.get_or_add(&live.sandbox, query.name.map(|name| name.0))?;
-    let mut reserved = python.reserved.clone().lock_owned().await;
-    let is_first = reserved.is_none();
-    let slot = session::admit(&caller, &live, &mut reserved, &mut record).await?;
-    let (id, id_header) = (record.run.id.clone(), record.id_header());
-    let turn = Turn { python, reserved, is_first, slot, record };
-    let result = match sse::is_wanted(&headers) {
-        false => turn.python.interpreter.run(cell).await,
-        true => match turn.python.interpreter.spawn(cell).await {
-            Ok(running) => {
-                return Ok((id_header, sse::respond(caller, id, events(running, turn))).into_response());
-            }
-            Err(error) => Err(error),
-        },
-    };
+    let turn = Turn::take(&caller, &live, query.name.map(|name| name.0), None).await?;
+    let (id, id_header) = (turn.record.run.id.clone(), turn.record.id_header());
+    if sse::is_wanted(&headers) {
+        return Ok((id_header, sse::respond(caller, id, turn.spawn(cell).await?)).into_response());
+    }
+    let result = turn.python.interpreter.run(cell).await;
     let out = turn.finish(result).await?;
     Ok((id_header, offload::json(offload::cell_size(&out), out)).into_response())
 }
@@ -145,12 +162,16 @@ pub(super) async fn restart(
     TenantSandbox(live): TenantSandbox,
     Query(query): Query<InterpreterQuery>,
 ) -> StatusCode {
-    if let Some(python) = live.interpreters.get(&query.name.map(|name| name.0)) {
+    end(&live, &query.name.map(|name| name.0)).await;
+    StatusCode::NO_CONTENT
+}
+
+pub(super) async fn end(live: &LiveSandbox, name: &Option<String>) {
+    if let Some(python) = live.interpreters.get(name) {
         let mut reserved = python.reserved.lock().await;
         python.interpreter.restart().await;
         if let Some(reservation) = reserved.take() {
             reservation.release().await;
         }
     }
-    StatusCode::NO_CONTENT
 }

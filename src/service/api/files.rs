@@ -196,8 +196,19 @@ pub(super) async fn read(
     TenantSandbox(live): TenantSandbox,
     Query(query): Query<PathQuery>,
 ) -> ApiResult<Response> {
+    let sandbox = live.sandbox.clone();
+    send_file(caller, live, &sandbox, &query.path.0).await
+}
+
+/// `sandbox` is a handle on `live`, which may have a user of its own.
+pub(super) async fn send_file(
+    caller: Caller,
+    live: ActivityGuard,
+    sandbox: &stockade::Sandbox,
+    path: &std::path::Path,
+) -> ApiResult<Response> {
     let permit = caller.admit_file_call().await?;
-    let reader = live.sandbox.open_file(&query.path.0).await.map_err(failure_at(&live, "path"))?;
+    let reader = sandbox.open_file(path).await.map_err(failure_at(&live, "path"))?;
     let (size, max_bytes) = (reader.size(), caller.service.settings.http.max_file.0);
     if size > max_bytes {
         let why = format!("the file has {size} bytes, and the limit for one transfer is {max_bytes}");

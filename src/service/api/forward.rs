@@ -110,9 +110,10 @@ fn failed(peer: &Peer, why: &str, hint: &str, cause: impl std::fmt::Display) -> 
 /// Whether the request may end only with its sandbox, so that a drain does not wait for it.
 fn is_lasting(head: &Parts) -> bool {
     let route = head.extensions.get::<MatchedPath>().map(MatchedPath::as_str);
-    // The router for addresses has no routes.
+    // The routers for addresses and for E2B's ports have no routes.
     route.is_none_or(|route| {
-        super::ports::ROUTES.contains(&route) || route.ends_with("/tunnel") || route.ends_with("/output")
+        let ends = ["/tunnel", "/output", "/Connect", "/StreamInput", "/WatchDir"];
+        super::ports::ROUTES.contains(&route) || ends.iter().any(|end| route.ends_with(end))
     })
 }
 

@@ -8,6 +8,7 @@ mod auth;
 mod blobs;
 mod body;
 mod cells;
+mod e2b;
 mod events;
 mod files;
 mod forward;
@@ -22,6 +23,7 @@ mod labels;
 mod limits;
 mod offload;
 mod openapi;
+mod pacing;
 mod packages;
 mod paging;
 mod peer;
@@ -52,6 +54,7 @@ use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::Response;
 use axum::routing::{any, get, post};
 use axum::{Extension, Router};
+pub(super) use e2b::{E2bState, with_e2b_account};
 pub(super) use health::Readiness;
 pub(super) use judge0::call_back;
 pub(super) use restore::{describe_for_parking, describe_sandbox};
@@ -75,33 +78,43 @@ pub(super) struct Routers {
     service: Arc<Service>,
     api: Router,
     addresses: Router,
+    e2b: e2b::Routers,
 }
 
 impl Routers {
     pub fn new(service: &Arc<Service>, side: Side) -> Self {
+        let finish = |router: Router| {
+            let router = router.layer(from_fn_with_state(service.clone(), observe));
+            if side == Side::Peers { router.layer(Extension(peer::FromPeer)) } else { router }
+        };
         let addresses = Router::new()
             .fallback(ports::signed::pass)
-            .layer(from_fn_with_state(service.clone(), ports::signed::require_address))
-            .layer(from_fn_with_state(service.clone(), observe));
-        let api = router(service);
-        let [api, addresses] = match side {
+            .layer(from_fn_with_state(service.clone(), ports::signed::require_address));
+        let api = finish(router(service));
+        let api = match side {
             // The node that the client talks to adds CORS's headers.
-            Side::Clients => [
-                super::cors::layer(&service.settings.http.cors_origins).into_iter().fold(api, Router::layer),
-                addresses,
-            ],
+            Side::Clients => {
+                super::cors::layer(&service.settings.http.cors_origins).into_iter().fold(api, Router::layer)
+            }
             Side::Peers => {
-                let api =
-                    api.route(super::cluster::RECALL_ROUTE, post(peer::recall).with_state(service.clone()));
-                [api, addresses].map(|router| router.layer(Extension(peer::FromPeer)))
+                api.route(super::cluster::RECALL_ROUTE, post(peer::recall).with_state(service.clone()))
             }
         };
-        Self { side, service: service.clone(), api, addresses }
+        Self {
+            side,
+            service: service.clone(),
+            api,
+            addresses: finish(addresses),
+            e2b: e2b::Routers::new(service, finish),
+        }
     }
 
     pub fn for_request<B>(&self, request: &Request<B>) -> Router {
-        let is_address = ports::signed::label(&self.service, request).is_some();
-        if is_address { self.addresses.clone() } else { self.api.clone() }
+        let label = ports::signed::label(&self.service, request);
+        let usual = if label.is_some() { &self.addresses } else { &self.api };
+        let for_e2b =
+            self.service.tokens.as_ref().and_then(|_| self.e2b.for_request(label.as_deref(), request));
+        for_e2b.unwrap_or(usual).clone()
     }
 }
 
@@ -160,12 +173,12 @@ fn router(service: &Arc<Service>) -> Router {
     let document = Bytes::from(openapi::finish(&document, service));
     router
         .merge(judge0::router(service))
+        .merge(e2b::control_router(service))
         .route("/openapi.json", get(async || ([(header::CONTENT_TYPE, "application/json")], document)))
         .method_not_allowed_fallback(wrong_method)
         .fallback(async || {
             Failure::new(ErrorCode::NotFound, "there is no such route").with_hint("/openapi.json lists them")
         })
-        .layer(from_fn_with_state(service.clone(), observe))
         .with_state(service.clone())
 }
 

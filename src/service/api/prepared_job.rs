@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use stockade::{BackgroundProcess, Child, ExecOutput, Limits, Policy, Sandbox, Stage, Task};
+use stockade::{BackgroundProcess, Child, ExecOutput, Limits, Policy, Sandbox, Stage, Subscription, Task};
 
 use super::audit_record::{AuditRecord, IdHeader};
 use super::auth::Caller;
@@ -130,16 +130,16 @@ impl PreparedJob {
     }
 
     /// Starts it as a background process. Without `timeout`, it has whatever the library gives one.
-    pub async fn start(mut self, timeout: Option<Duration>) -> ApiResult<BackgroundProcess> {
+    pub async fn start(mut self, timeout: Option<Duration>) -> ApiResult<(BackgroundProcess, Subscription)> {
         self.limits.timeout = timeout;
         let task = self.task.with_limits(self.limits);
         let (reservation, sandbox) = self.needs.admit(&mut self.record, &task).await?;
-        match sandbox.ok_or_else(no_such_sandbox)?.start(task).await {
-            Ok(process) => {
+        match sandbox.ok_or_else(no_such_sandbox)?.start_subscribed(task).await {
+            Ok((process, output)) => {
                 // The reservation writes the line, when the process ends.
                 self.record.hand_over();
                 reservation.pass_to(process.clone());
-                Ok(process)
+                Ok((process, output))
             }
             Err(error) if error.field() == Some("timeout") => {
                 let error = error.with_hint(audience().how_to_raise_a_limit());

@@ -203,7 +203,7 @@ pub(super) async fn start(
     let timeout = job.limits.as_mut().map(limits::RequestedLimits::take_timeout).transpose()?.flatten();
     let (job, _) = run::prepare(&caller, PROCESS_ROUTE, Some(&live), job)?;
     let id_header = job.id_header();
-    let process = Process { state: ProcessState::Running, ..describe(&job.start(timeout).await?) };
+    let process = Process { state: ProcessState::Running, ..describe(&job.start(timeout).await?.0) };
     Ok((StatusCode::CREATED, id_header, Json(process)).into_response())
 }
 

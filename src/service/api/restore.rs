@@ -1,4 +1,4 @@
-//! Brings back a sandbox that a restart parked, and tells its client what the restart ended.
+//! Brings back a sandbox that a restart or a pause parked, and tells its client what that ended.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -8,20 +8,27 @@ use stockade::{CellOutput, ExecOutput, Judgement};
 
 use super::auth::Caller;
 use super::{body, routing, sandboxes};
+use crate::logging::timestamp;
 use crate::service::cluster::Place;
+use crate::service::expiry::Deadline;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::internal_error;
-use crate::service::live_sandboxes::LiveSandbox;
+use crate::service::live_sandboxes::{Listed, LiveSandbox, no_such_sandbox};
 
 pub(super) const PROCESSES_ARE_GONE: &str = "A restart of the service ended the processes from before it";
 const NOTE: &str = "the service restarted since the last command. The workspace and the home folder were kept, and the \
                     processes, the shell's state and the interpreters' variables are gone";
 
 /// The request that would make it again, and how it is shown meanwhile.
-pub(crate) fn describe_for_parking(live: &LiveSandbox) -> (Value, Value) {
+pub(crate) fn describe_for_parking(
+    live: &LiveSandbox,
+    deadline: Option<Deadline>,
+    is_paused: bool,
+) -> (Value, Value) {
     let (mut request, mut description) = (Value::clone(&live.request), sandboxes::describe(live));
     request["labels"] = json!(live.labels);
-    description.parked = true;
+    (description.parked, description.paused) = (true, is_paused);
+    description.deadline = deadline.map(|it| timestamp(it.at));
     (request, json!(description))
 }
 
@@ -30,12 +37,7 @@ pub(crate) fn describe_sandbox(live: &LiveSandbox) -> Value {
     json!(sandboxes::describe(live))
 }
 
-/// One of the caller's sandboxes that is running on this host.
-pub(super) fn local(caller: &Caller, id: &str) -> Option<Arc<LiveSandbox>> {
-    caller.tenant.sandboxes.get(id).ok().filter(|live| !live.is_disowned())
-}
-
-/// What a cluster knows of one that is not.
+/// What a cluster knows of a sandbox that this node lacks.
 pub(super) async fn elsewhere(caller: &Caller, id: &str) -> ApiResult<Option<Place>> {
     let Some(cluster) = caller.service.state.cluster() else { return Ok(None) };
     routing::place_of(cluster, &caller.tenant, id).await
@@ -43,19 +45,29 @@ pub(super) async fn elsewhere(caller: &Caller, id: &str) -> ApiResult<Option<Pla
 
 /// One of the caller's sandboxes. If restoring it fails, it stays parked.
 pub(super) async fn find(caller: &Caller, id: &str) -> ApiResult<Arc<LiveSandbox>> {
-    let Some(parked) = caller.tenant.sandboxes.parked(id) else {
-        return match local(caller, id) {
-            Some(live) => Ok(live),
-            None => Err(routing::absence(elsewhere(caller, id).await?)),
-        };
+    find_or_restore(caller, id, true).await
+}
+
+/// As [`find`], but one that was paused stays so, and is not found.
+pub(super) async fn find_unless_paused(caller: &Caller, id: &str) -> ApiResult<Arc<LiveSandbox>> {
+    find_or_restore(caller, id, false).await
+}
+
+async fn find_or_restore(caller: &Caller, id: &str, resumes: bool) -> ApiResult<Arc<LiveSandbox>> {
+    let parked = match caller.tenant.sandboxes.find(id) {
+        Some(Listed::Live(live)) => return Ok(live),
+        Some(Listed::Parked(parked)) if resumes || !parked.record.is_paused() => parked,
+        Some(Listed::Parked(_)) => return Err(no_such_sandbox()),
+        None => return Err(routing::absence(elsewhere(caller, id).await?)),
     };
     let (scope, caller) = (&caller.scope, caller.clone());
     let restore = async move {
         let _turn = parked.turn.lock().await;
-        if caller.tenant.sandboxes.parked(&parked.id).is_none() {
+        if !caller.tenant.sandboxes.has_parked(&parked) {
             return caller.tenant.sandboxes.get(&parked.id);
         }
-        let new = body::read(&parked.record.request, "id")?;
+        let mut new: sandboxes::NewSandbox = body::read(&parked.record.request, "id")?;
+        (new.deadline, new.has_e2b_account) = (parked.record.deadline, parked.record.has_e2b_account);
         sandboxes::make(&caller, new, Some(parked.clone())).await.map_err(not_restored)
     };
     // On a task of its own, so that a client who hangs up cannot leave it neither parked nor listed.

@@ -13,6 +13,7 @@ use serde::Deserialize;
 use stockade::{ErrorCode, Stage};
 use tokio::time::{Instant, sleep};
 
+use super::e2b::{self, Target};
 use super::forward::{Forwarding, Hop};
 use super::peer::{self, FromPeer};
 use crate::service::Service;
@@ -23,7 +24,8 @@ use crate::service::live_sandboxes::{ActivityGuard, no_such_sandbox};
 use crate::service::parking::ParkedSandbox;
 use crate::service::tenants::Tenant;
 
-const SANDBOX_ROUTE: &str = "/v1/sandboxes/{id}";
+/// In Stockade's own routes and in E2B's.
+const SANDBOX_SEGMENTS: &str = "/sandboxes/{id}";
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) enum Routed {
@@ -51,6 +53,8 @@ struct SandboxCall {
 struct WorkFields {
     policy: Option<String>,
     image: Option<String>,
+    #[serde(rename = "templateID")]
+    template: Option<String>,
 }
 
 struct Router<'a> {
@@ -115,9 +119,17 @@ impl SandboxCall {
                 only_describes: false,
             });
         }
-        let is_use = !route_of(request).strip_prefix(SANDBOX_ROUTE)?.is_empty();
-        let id =
-            percent_encoding::percent_decode_str(request.uri().path().split('/').nth(3)?).decode_utf8_lossy();
+        if let Some(Target { sandbox, .. }) = request.extensions().get() {
+            return Some(Self {
+                id: sandbox.clone(),
+                restores: true,
+                counts_as_use: true,
+                only_describes: false,
+            });
+        }
+        let (before, after) = route_of(request).split_once(SANDBOX_SEGMENTS)?;
+        let id = request.uri().path().split('/').nth(before.matches('/').count() + 2)?;
+        let (id, is_use) = (percent_encoding::percent_decode_str(id).decode_utf8_lossy(), !after.is_empty());
         Some(Self {
             id: id.into(),
             restores: is_use,
@@ -140,7 +152,9 @@ impl Router<'_> {
         }
         let is_post = request.method() == Method::POST;
         match route_of(&request).trim_end_matches('/') {
-            "/v1/sandboxes" if is_post => self.to_new_work(request, true).await,
+            "/v1/sandboxes" | "/sandboxes" | "/v2/sandboxes" if is_post => {
+                self.to_new_work(request, true).await
+            }
             "/v1/run" | "/v1/judge" | "/api/v2/execute" if is_post => self.to_new_work(request, false).await,
             _ if self.is_draining() => self.to_new_work(request, false).await,
             _ => Ok(Routed::Here(request, None)),
@@ -282,7 +296,9 @@ impl Router<'_> {
         })
     }
 
-    fn work(&self, WorkFields { policy, image }: WorkFields, is_sandbox: bool) -> NewWork {
+    fn work(&self, WorkFields { policy, image, template }: WorkFields, is_sandbox: bool) -> NewWork {
+        let of_template = template.and_then(|name| e2b::resolve_template(self.tenant, &name).ok());
+        let (policy, image) = of_template.unwrap_or((policy, image));
         let effective = self.tenant.effective();
         let named =
             effective.policies().iter().find(|own| policy.as_ref().is_none_or(|name| *name == own.name));

@@ -16,14 +16,15 @@ use super::job::Job;
 use super::labels::checked;
 use super::limits::RequestedLimits;
 use super::openapi::results;
-use super::{packages, restore, routing};
+use super::{e2b, packages, restore, routing};
 use crate::logging::timestamp;
 use crate::service::admission::{Permit, Resources};
 use crate::service::cluster::Place;
 use crate::service::descriptors::{self, PER_FILE_CALL};
+use crate::service::expiry::Deadline;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::images;
-use crate::service::live_sandboxes::{LiveSandbox, QuotaSlot, Registration};
+use crate::service::live_sandboxes::{Listed, LiveSandbox, QuotaSlot, Registration};
 use crate::service::parking::{self, ParkedSandbox};
 use crate::service::state::Deployment;
 
@@ -55,6 +56,11 @@ pub(super) struct NewSandbox {
     cwd: Option<String>,
     /// Strings for your own use, which come back with the sandbox.
     labels: Option<BTreeMap<String, String>>,
+    /// These two are only for E2B's routes.
+    #[serde(skip)]
+    pub deadline: Option<Deadline>,
+    #[serde(skip)]
+    pub has_e2b_account: bool,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -97,10 +103,22 @@ pub(super) struct Sandbox {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false, format = DateTime)]
     restored: Option<String>,
-    /// A restart of the service saved it, and its next use will restore it.
+    /// A restart of the service or a pause saved it, and its next use will restore it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     #[schema(required = false)]
     pub parked: bool,
+    /// It was paused through E2B's routes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub paused: bool,
+    /// The end that E2B's routes have set for it, or when it was paused. With one, it does not stop when it is idle.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false, format = DateTime)]
+    pub deadline: Option<String>,
+    /// Whether it is paused at its `deadline`, and not deleted.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pauses_at_deadline: bool,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -111,6 +129,7 @@ pub(super) struct Sandboxes {
 
 pub(super) fn describe(live: &LiveSandbox) -> Sandbox {
     let (image, digest) = live.sandbox.base_image().map(|image| (image.name, image.digest)).unzip();
+    let deadline = live.deadline();
     Sandbox {
         id: live.id.clone(),
         policy: live.policy.name.clone(),
@@ -124,6 +143,9 @@ pub(super) fn describe(live: &LiveSandbox) -> Sandbox {
         enforced: live.sandbox.enforced(),
         restored: live.restored.map(timestamp),
         parked: false,
+        paused: false,
+        deadline: deadline.map(|it| timestamp(it.at)),
+        pauses_at_deadline: deadline.is_some_and(|it| it.pauses),
     }
 }
 
@@ -180,8 +202,11 @@ pub(super) async fn make(
     policy.policy = new.limits.unwrap_or_default().apply(policy.policy)?;
     ImageChoice { image: new.image, user: new.user, allow_root: new.allow_root }
         .apply(caller, &mut policy)?;
+    if new.has_e2b_account {
+        policy.policy = e2b::with_e2b_account(&policy.policy);
+    }
     let (with_settings, labels) = (settings(new.env, new.cwd)?, checked(new.labels.unwrap_or_default())?);
-    let slot = QuotaSlot::reserve(tenant, state.cluster(), parked.as_deref()).await?;
+    let slot = QuotaSlot::reserve(&caller.service, tenant, parked.as_deref()).await?;
     let mut with_packages =
         packages::for_sandbox(caller, &policy.policy, new.language.as_deref(), new.packages.as_deref())
             .await?;
@@ -225,7 +250,10 @@ pub(super) async fn make(
             return Err(crate::service::live_sandboxes::no_such_sandbox());
         }
     }
-    let registration = Registration { policy, labels, request: request.into(), parked, snapshot };
+    // Its time starts now, and not before an image was pulled.
+    let restarts = parked.as_ref().is_none_or(|parked| parked.record.is_paused());
+    let deadline = new.deadline.map(|it| if restarts { Deadline::after(it.timeout, it.pauses) } else { it });
+    let registration = Registration { policy, labels, request: request.into(), parked, snapshot, deadline };
     slot.register(sandbox, registration, restore_permit, image_permit).await
 }
 
@@ -260,7 +288,7 @@ pub(super) async fn fork(
     JsonBody(new): JsonBody<NewFork>,
 ) -> ApiResult<(StatusCode, axum::Json<Sandbox>)> {
     let labels = checked(new.labels.unwrap_or_else(|| original.labels.clone()))?;
-    let slot = QuotaSlot::reserve(&caller.tenant, caller.service.state.cluster(), None).await?;
+    let slot = QuotaSlot::reserve(&caller.service, &caller.tenant, None).await?;
     let image_permit = admit_image(&caller, original.sandbox.base_image()).await?;
     let permit = admit_restore(&caller, &original.policy.policy, 2).await?;
     let sandbox = original.sandbox.fork().await.map_err(|error| original.to_failure(error, Failure::from))?;
@@ -270,6 +298,7 @@ pub(super) async fn fork(
         request: original.request.clone(),
         parked: None,
         snapshot: None,
+        deadline: None,
     };
     let live = slot.register(sandbox, registration, Some(permit), image_permit).await?;
     Ok((StatusCode::CREATED, axum::Json(describe(&live))))
@@ -280,19 +309,19 @@ pub(super) async fn fork(
     (status = 200, description = "Oldest first", body = Sandboxes)
 ))]
 pub(super) async fn list(caller: Caller) -> ApiResult<axum::Json<Sandboxes>> {
+    Ok(axum::Json(Sandboxes { sandboxes: describe_all(&caller).await? }))
+}
+
+/// Oldest first.
+pub(super) async fn describe_all(caller: &Caller) -> ApiResult<Vec<Value>> {
     if let Some(cluster) = caller.service.state.cluster() {
-        return Ok(axum::Json(Sandboxes {
-            sandboxes: cluster.describe_sandboxes(&caller.tenant.name).await?,
-        }));
+        return Ok(cluster.describe_sandboxes(&caller.tenant.name).await?);
     }
-    let table = &caller.tenant.sandboxes;
-    // In this order, so that one that is restored meanwhile is not missed.
-    let parked = table
-        .list_parked()
-        .into_iter()
-        .map(|it| ((it.record.created, it.id.clone()), it.record.description.clone()));
-    let live = table.list().into_iter().map(|it| ((it.created, it.id.clone()), json!(describe(&it))));
-    Ok(axum::Json(Sandboxes { sandboxes: BTreeMap::from_iter(parked.chain(live)).into_values().collect() }))
+    let (live, parked) = caller.tenant.sandboxes.list_with_parked();
+    let parked =
+        parked.into_iter().map(|it| ((it.record.created, it.id.clone()), it.record.description.clone()));
+    let live = live.into_iter().map(|it| ((it.created, it.id.clone()), json!(describe(&it))));
+    Ok(BTreeMap::from_iter(parked.chain(live)).into_values().collect())
 }
 
 /// Describe a sandbox, which does not count as using it
@@ -300,9 +329,9 @@ pub(super) async fn list(caller: Caller) -> ApiResult<axum::Json<Sandboxes>> {
     (status = 200, description = "The sandbox", body = Sandbox)
 ))]
 pub(super) async fn show(caller: Caller, PathId(id): PathId) -> ApiResult<axum::Json<Value>> {
-    Ok(axum::Json(match caller.tenant.sandboxes.parked(&id) {
-        Some(parked) => parked.record.description.clone(),
-        None if let Some(live) = restore::local(&caller, &id) => json!(describe(&live)),
+    Ok(axum::Json(match caller.tenant.sandboxes.find(&id) {
+        Some(Listed::Parked(parked)) => parked.record.description.clone(),
+        Some(Listed::Live(live)) => json!(describe(&live)),
         None => match restore::elsewhere(&caller, &id).await? {
             Some(
                 Place::Node { description, .. }
@@ -319,15 +348,18 @@ pub(super) async fn show(caller: Caller, PathId(id): PathId) -> ApiResult<axum::
     (status = 204, description = "Nothing of it is left")
 ))]
 pub(super) async fn delete(caller: Caller, PathId(id): PathId) -> ApiResult<StatusCode> {
-    if let Some(parked) = caller.tenant.sandboxes.parked(&id)
-        && parking::delete(&caller.service, &caller.tenant, &parked).await?
-    {
+    // It may be restored or paused between the look and the removal.
+    while let Some(listed) = caller.tenant.sandboxes.find(&id) {
+        match listed {
+            Listed::Parked(parked) if parking::delete(&caller.service, &caller.tenant, &parked).await? => {}
+            Listed::Live(live) if caller.tenant.sandboxes.replace(&live, None) => live.delete().await,
+            _ => continue,
+        }
         return Ok(StatusCode::NO_CONTENT);
     }
-    match (caller.tenant.sandboxes.remove(&id), caller.service.state.cluster()) {
-        (Ok(live), _) => live.delete().await,
-        (Err(_), Some(cluster)) if cluster.delete_unowned(&caller.tenant.name, &id).await? => {}
-        (Err(_), _) => return Err(routing::absence(restore::elsewhere(&caller, &id).await?)),
+    match caller.service.state.cluster() {
+        Some(cluster) if cluster.delete_unowned(&caller.tenant.name, &id).await? => {}
+        _ => return Err(routing::absence(restore::elsewhere(&caller, &id).await?)),
     }
     Ok(StatusCode::NO_CONTENT)
 }

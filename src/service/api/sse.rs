@@ -7,7 +7,7 @@ use futures_util::{Stream, StreamExt, stream};
 
 use super::auth::Caller;
 use super::events::JobEvent;
-use super::offload;
+use super::{offload, pacing};
 
 /// The OpenAPI document leaves this type out, or a generated client would not know a result from a string.
 const EVENT_STREAM: &str = "text/event-stream";
@@ -23,21 +23,7 @@ pub(super) fn respond(
     id: String,
     events: impl Stream<Item = JobEvent> + Send + 'static,
 ) -> Response {
-    // `None` stands for a comment, written once after a half-close to find out whether the client has disconnected.
-    let paced =
-        stream::unfold((caller, Box::pin(events), false), async |(caller, mut events, has_probed)| {
-            let event = tokio::select! {
-                event = events.next() => Some(event?),
-                () = caller.half_closed(), if !has_probed => None,
-            };
-            if let Some(event) = event.as_ref().filter(|event| !event.is_last()) {
-                caller.throttle(event).await;
-                // A flood of output is always ready, and would keep this thread from other tenants' requests.
-                tokio::task::yield_now().await;
-            }
-            let has_probed = has_probed || event.is_none();
-            Some((event, (caller, events, has_probed)))
-        });
+    let paced = pacing::paced(caller, events, |event| (!event.is_last()).then(|| event.throttle_cost()));
     let encoded = stream::iter([Some(JobEvent::Start { id })]).chain(paced).map(|job_event| {
         let Some(job_event) = job_event else { return Ok(sse::Event::default().comment("")) };
         // Not `json_data`, which is many times slower on text that is mostly escapes.

@@ -14,7 +14,7 @@ use super::membership::{Identity, NodeStatus};
 use super::objects::{Kind, NewObject, ObjectQuota, Uploaded};
 use super::postgres::{interval, params};
 use super::{Cluster, ClusterSetup, node_was_removed};
-use crate::service::config::{Config, TenantConfig};
+use crate::service::config::Config;
 use crate::service::database::{Database, from_millis};
 use crate::service::parking::ParkedRecord;
 use crate::service::privilege::{self, ServiceUser};
@@ -221,11 +221,8 @@ impl Import {
             };
             archive = Some(self.upload(&new).await?);
         }
-        let timeout = self
-            .config
-            .tenants
-            .get(&tenant)
-            .map_or(TenantConfig::default().idle_timeout, |it| it.idle_timeout);
+        let config = self.config.tenants.get(&tenant).cloned().unwrap_or_default();
+        let timeout = record.time_left(&config, std::time::Duration::ZERO);
         let sql = "WITH new AS (
                        INSERT INTO imported SELECT $1 WHERE $7 IS NULL OR finish_object($7, $8, $9, $10) RETURNING item
                    ) INSERT INTO sandboxes (id, tenant, state, created, description, record, archive, idle_timeout, since)
@@ -233,7 +230,7 @@ impl Import {
         let (key, sha256) = archive.as_ref().map(|it| (it.key.as_str(), it.sha256.as_str())).unzip();
         let (node, token) = archive.as_ref().map(|it| (it.token.node.id.as_str(), it.token.number)).unzip();
         let (description, text, timeout) =
-            (record.description.to_string(), json!(record).to_string(), interval(timeout.0));
+            (record.description.to_string(), json!(record).to_string(), interval(timeout));
         let values =
             params![item, id, tenant, record.created, description, text, key, node, token, sha256, timeout];
         self.cluster.pools.general.execute(sql, values).await?.then_some(1).ok_or_else(node_was_removed)

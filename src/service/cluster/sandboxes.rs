@@ -1,9 +1,10 @@
 //! Which node has each long-lived sandbox, and how one passes from node to node.
 //!
-//! A sandbox is `creating`, then `running`. A drain makes it `parked`, and its next use `restoring` and then `running`
+//! A sandbox is `creating`, then `running`. A drain or a pause makes it `parked`, and its next use `restoring` and then `running`
 //! again. One that is `running` when its node is removed is `lost`, and stays so: older files never stand in for it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
@@ -16,7 +17,7 @@ use super::postgres::{Postgres, column, comparable, interval, params};
 use super::{Cluster, node_was_removed};
 use crate::service::database::signed;
 use crate::service::live_sandboxes::LiveSandbox;
-use crate::service::parking::{ParkedRecord, ParkedSandbox};
+use crate::service::parking::{Cause, ParkedRecord, ParkedSandbox};
 use crate::service::store::OpenSnapshot;
 use crate::service::tenants::Tenant;
 use crate::service::{internal_error, keys};
@@ -161,21 +162,27 @@ impl Cluster {
         self.open_archive(tenant, Kind::Parked, id).await
     }
 
-    /// Stops the sandbox, and saves it for any node to restore. It waits for a store or a database that is down.
-    pub async fn park(&self, tenant: &Tenant, live: &LiveSandbox) -> Result<()> {
+    /// Stops the sandbox, and saves it for any node to restore. A drain waits for a store or a database that is down,
+    /// and a pause fails.
+    pub async fn park(&self, tenant: &Tenant, live: &LiveSandbox, cause: Cause) -> Result<()> {
         let owned = live.ownership.as_ref().ok_or_else(node_was_removed)?;
-        let save = async |sandbox: Sandbox| match sandbox.is_workspace_on_host() {
-            true => Ok(None),
-            false => self.archive(&sandbox, u64::MAX).await.map(Some),
+        let save = async |sandbox: Sandbox| {
+            if sandbox.is_workspace_on_host() {
+                return Ok((None, None));
+            }
+            let (archive, node) = (self.archive(&sandbox, u64::MAX).await?, &owned.token.node);
+            let new = archive.as_object(&tenant.name, Kind::Parked);
+            let upload = || self.objects.upload(node.token(), &new, ObjectQuota::NONE);
+            let uploaded = match cause {
+                Cause::Drain => until_answered(node, upload).await?,
+                Cause::Pause => upload().await?,
+            };
+            live.is_paused.store(cause == Cause::Pause, Ordering::Relaxed);
+            Ok((Some(archive.snapshot.id.clone()), uploaded))
         };
-        let (archive, mut uploaded) = (live.sandbox.stop_after(save).await?, None);
-        if let Some(new) = archive.as_ref().map(|archive| archive.as_object(&tenant.name, Kind::Parked)) {
-            let node = &owned.token.node;
-            uploaded =
-                until_answered(node, || self.objects.upload(node.token(), &new, ObjectQuota::NONE)).await?;
-        }
-        let record = ParkedRecord::of(live, archive.map(|archive| archive.snapshot.id));
-        owned.park(&record, uploaded, tenant.effective().config.idle_timeout.0).await
+        let (snapshot, uploaded) = live.sandbox.stop_after(save).await?;
+        let record = ParkedRecord::of(live, snapshot, cause);
+        owned.park(&record, uploaded, record.time_left(&tenant.effective().config, Duration::ZERO)).await
     }
 }
 
@@ -208,6 +215,13 @@ impl Ownership {
             .await?
             .then_some(())
             .ok_or_else(node_was_removed)
+    }
+
+    pub async fn set_description(&self, description: &Value) -> Result<()> {
+        let sql = "UPDATE sandboxes SET description = $4 WHERE id = $1 AND node = $2 AND token = $3";
+        let description = description.to_string();
+        let values = params![self.id, self.token.node.id, self.token.number, description];
+        self.database.execute(sql, values).await.map(drop)
     }
 
     pub(super) async fn set_last_snapshot(&self, snapshot: &str) -> Result<()> {

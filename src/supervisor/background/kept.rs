@@ -35,7 +35,7 @@ impl Supervised {
                     if matches!(out.status, Status::Exited | Status::Signaled) {
                         let mut child = Child::new(|child_io| self.keep(exit_report, child_io));
                         child.stdin = None;
-                        out.background = Some(adopt(&sandbox, child, description, slot).id().into());
+                        out.background = Some(adopt(&sandbox, child, description, slot).0.id().into());
                     } else {
                         self.kill().await?;
                     }

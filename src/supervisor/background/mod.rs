@@ -1,9 +1,10 @@
 //! Processes that belong to a sandbox and not to a call: an id, a state, and output that is kept.
 //!
-//! Each is a [`Child`] whose events a task moves to a bounded buffer, so it never waits for a reader.
+//! Each is a [`Child`] whose events a task moves to a bounded buffer, so it waits for no reader but a subscriber.
 
 mod buffer;
 mod kept;
+mod subscribers;
 mod table;
 
 use std::sync::Arc;
@@ -11,6 +12,8 @@ use std::time::SystemTime;
 
 use buffer::OutputBuffer;
 pub use buffer::ProcessOutput;
+use subscribers::Subscribers;
+pub use subscribers::Subscription;
 pub(super) use table::ProcessTable;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
@@ -44,6 +47,8 @@ struct Shared {
     id: String,
     command: String,
     started: SystemTime,
+    pid: u32,
+    subscribers: Subscribers,
     stdin: Mutex<Option<ChildStdin>>,
     controls: ChildControls,
     state: watch::Sender<State>,
@@ -61,6 +66,12 @@ impl Sandbox {
     /// Under [`Background::Keep`](crate::Background::Keep) it has the timeout that the task gives, or none.
     /// Otherwise the policy's timeout applies, as to any command.
     pub async fn start(&self, task: impl Into<Task>) -> Result<BackgroundProcess> {
+        Ok(self.start_subscribed(task).await?.0)
+    }
+
+    /// As [`start`](Self::start), with a subscription to all of its output.
+    #[doc(hidden)]
+    pub async fn start_subscribed(&self, task: impl Into<Task>) -> Result<(BackgroundProcess, Subscription)> {
         let mut job = Job::within(self.policy(), self.policy().background_limits(), task.into())?;
         cap_output(&mut job.limits);
         let (slot, command) = (self.process_table().reserve()?, job.task.describe());
@@ -93,16 +104,18 @@ fn adopt(
     mut child: Child,
     command: String,
     slot: OwnedSemaphorePermit,
-) -> BackgroundProcess {
-    let (stdin, controls) = (Mutex::new(child.stdin.take()), child.controls.clone());
+) -> (BackgroundProcess, Subscription) {
+    let (stdin, controls, pid) = (Mutex::new(child.stdin.take()), child.controls.clone(), child.pid);
     let process = sandbox.process_table().insert(|id| {
-        let (started, state) = (SystemTime::now(), watch::Sender::default());
-        BackgroundProcess(Arc::new(Shared { id, command, started, stdin, controls, state }))
+        let (started, subscribers, state) = (SystemTime::now(), Subscribers::new(), watch::Sender::default());
+        BackgroundProcess(Arc::new(Shared { id, command, started, pid, subscribers, stdin, controls, state }))
     });
+    let subscription = process.subscribe();
     let (recorder, sandbox) = (Recorder(process.clone()), sandbox.unowned());
     tokio::spawn(async move {
         while let Some(event) = child.next_event().await {
             recorder.0.0.state.send_modify(|state| state.output.push(&event));
+            recorder.0.0.subscribers.send(&event).await;
             sandbox.process_table().pace().await;
         }
         let result = child.wait().await;
@@ -112,7 +125,7 @@ fn adopt(
         // Listing forgets the oldest, which bounds the memory even if nobody asks.
         sandbox.processes();
     });
-    process
+    (process, subscription)
 }
 
 /// Ends the record also if its task is dropped with its runtime, which kills the process.
@@ -121,6 +134,7 @@ struct Recorder(BackgroundProcess);
 impl Recorder {
     fn end(&self, result: Result<ExecOutput>) {
         self.0.0.state.send_modify(|state| _ = state.end.get_or_insert((Instant::now(), result)));
+        self.0.0.subscribers.close();
     }
 }
 
@@ -144,6 +158,18 @@ impl BackgroundProcess {
     /// When it became a background process.
     pub fn started(&self) -> SystemTime {
         self.0.started
+    }
+
+    /// The pid of its main process, as the guest sees it. It is 0 for what a command left running.
+    #[doc(hidden)]
+    pub fn pid(&self) -> u32 {
+        self.0.pid
+    }
+
+    /// Its output from now on.
+    #[doc(hidden)]
+    pub fn subscribe(&self) -> Subscription {
+        self.0.subscribers.add()
     }
 
     /// Whether it has yet to end.

@@ -10,14 +10,16 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::exchange::{LockMode, on_thread};
-use super::metadata::{DirEntry, Metadata};
+use super::metadata::{Described, DirEntry, Metadata};
 use super::seed::SeedItem;
 use super::{FileState, export};
 use crate::error::Context;
 use crate::fs::stream::{BUFFER, TransferError};
 use crate::fs::{MAX_ENTRIES, MAX_READ, paths};
 use crate::wire::decode;
-use crate::wire::files::{EntryKind, FileCall, FileStat, MAX_LISTED, StreamEntry, read_frame};
+use crate::wire::files::{
+    EntryKind, FileCall, FileStat, MAX_DESCRIBED_BYTES, MAX_LISTED, StreamEntry, read_frame, read_frame_of,
+};
 use crate::{Manifest, Result, Sandbox};
 
 /// File calls run inside the sandbox with the guest's permissions. A path is relative to
@@ -65,6 +67,31 @@ impl Sandbox {
         // A name that is replaced meanwhile can be listed twice.
         entries.dedup_by(|a, b| a.name == b.name);
         Ok(entries)
+    }
+
+    /// With a `depth` of 0, the path itself, even if it is a link. Otherwise what is up to that deep in the folder, sorted
+    /// by name, with each folder before what it holds.
+    #[doc(hidden)]
+    pub async fn describe(&self, path: impl AsRef<Path>, depth: u32) -> Result<Vec<Described>> {
+        let call = FileCall::Describe { path: paths::locate(self.workspace(), path.as_ref())?.into(), depth };
+        let receive = move |stream| async move {
+            let bytes = read_all(stream, MAX_DESCRIBED_BYTES as u64 + 8).await?;
+            let (mut entries, mut rest) = (Vec::new(), bytes.as_slice());
+            while let Some(entry) = read_frame_of(&mut rest)? {
+                let entry = Described::new(entry, depth == 0).filter(|_| entries.len() < MAX_LISTED);
+                entries.push(entry.ok_or(io::Error::from(io::ErrorKind::InvalidData))?);
+            }
+            Ok(entries)
+        };
+        self.exchange(LockMode::Read, |_| call, receive).await
+    }
+
+    /// Moves a file, a link or a folder within one mount, and makes the parents of `to`.
+    #[doc(hidden)]
+    pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        let locate = |path: &Path| paths::locate(self.workspace(), path).map(PathBuf::into_os_string);
+        self.call_without_data(FileCall::Rename { from: locate(from.as_ref())?, to: locate(to.as_ref())? })
+            .await
     }
 
     /// Makes a folder and its parents. A folder that exists is no error.

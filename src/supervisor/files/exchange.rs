@@ -108,14 +108,15 @@ impl Drop for ShutdownOnDrop {
 
 impl Sandbox {
     /// Stops the sandbox after `last`, which can save it through the handle that it gets. From before that, no command
-    /// runs and no other file call ends, so no change is acknowledged that the save lacks.
+    /// runs and no other file call ends, so no change is acknowledged that the save lacks. If `last` fails,
+    /// the sandbox goes on.
     #[doc(hidden)]
     pub async fn stop_after<T>(&self, last: impl AsyncFnOnce(Self) -> Result<T>) -> Result<T> {
         let _lock = self.file_state().queue.lock.write().await;
         let _pause = self.pause().await?;
-        let outcome = last(self.exclusive()).await;
+        let saved = last(self.exclusive()).await?;
         self.exclusive().stop().await;
-        outcome
+        Ok(saved)
     }
 
     /// Waits for the other file calls and pauses the commands, until the guard is dropped.

@@ -1,10 +1,11 @@
-//! What `stat` and `list_dir` return.
+//! What `stat`, `list_dir` and `describe` return.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::wire::files::{FileKind, FileStat};
+use crate::fs::paths;
+use crate::wire::files::{DescribedEntry, FileKind, FileStat};
 
 /// What [`Sandbox::stat`](crate::Sandbox::stat) finds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,6 +35,31 @@ pub struct DirEntry {
     pub mode: u32,
     /// When its content last changed. A guest can set this to any time.
     pub modified: SystemTime,
+}
+
+/// One of the entries that `Sandbox::describe` finds. A guest chose all of its text.
+#[doc(hidden)]
+#[derive(Debug, Clone)]
+pub struct Described {
+    /// Relative to the path that was asked about, and empty for that itself.
+    pub path: PathBuf,
+    pub metadata: Metadata,
+    pub owner: String,
+    pub group: String,
+    /// Where a link leads, and what is there. One that leads nowhere has its own text and no kind.
+    pub link: Option<(PathBuf, Option<FileKind>)>,
+}
+
+impl Described {
+    /// `None` if the path would lead out of the folder.
+    pub(super) fn new(
+        DescribedEntry { path, stat, owner, group, link }: DescribedEntry,
+        is_top: bool,
+    ) -> Option<Self> {
+        let is_allowed = if is_top { path.is_empty() } else { paths::is_plain(path.as_ref()) };
+        let link = link.map(|(target, kind)| (target.into(), kind));
+        is_allowed.then(|| Self { path: path.into(), metadata: Metadata::new(stat), owner, group, link })
+    }
 }
 
 impl Metadata {

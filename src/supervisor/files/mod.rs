@@ -16,13 +16,15 @@ mod seed;
 pub(crate) mod snapshot;
 mod state;
 mod streaming;
+mod watch;
 mod worker;
 
 pub(super) use calls::read_all;
 pub(super) use changes::Changes;
 pub(super) use exchange::on_thread;
-pub use metadata::{DirEntry, Metadata};
+pub use metadata::{Described, DirEntry, Metadata};
 pub use snapshot::{Snapshot, Snapshots};
 pub(crate) use state::{FileState, LONGEST_TICK};
 pub use streaming::{FileReader, FileWriter};
+pub use watch::{Watch, WatchEvent};
 pub(super) use worker::watch;

@@ -100,9 +100,14 @@ fn capacity(plan: &Plan) -> Capacity {
 }
 
 fn home_mounts(plan: &Plan) -> Vec<OsString> {
-    if !plan.nodes.iter().any(|node| node.at == HOME && matches!(node.kind, NodeKind::Tmpfs { .. })) {
+    let moved = plan.nodes.iter().find_map(|node| match &node.kind {
+        NodeKind::Link(target) if node.at == HOME => Some(target.as_os_str()),
+        _ => None,
+    });
+    let home = moved.unwrap_or(HOME.as_ref());
+    if !plan.nodes.iter().any(|node| node.at == home && matches!(node.kind, NodeKind::Tmpfs { .. })) {
         return vec![OsString::new()];
     }
     let binds = plan.nodes.iter().filter(|node| matches!(node.kind, NodeKind::Bind { .. }));
-    binds.filter_map(|node| Some(Path::new(&node.at).strip_prefix(HOME).ok()?.into())).collect()
+    binds.filter_map(|node| Some(Path::new(&node.at).strip_prefix(home).ok()?.into())).collect()
 }

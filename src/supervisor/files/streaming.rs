@@ -98,7 +98,7 @@ impl Sandbox {
     }
 
     /// Holds the lock only until `opened` knows that the worker has its file.
-    async fn open_stream<T: Send + 'static, F>(
+    pub(super) async fn open_stream<T: Send + 'static, F>(
         &self,
         call: FileCall,
         opened: impl FnOnce(Connection) -> F + Send + 'static,
@@ -241,8 +241,8 @@ impl FileWriter {
 
 /// The stream to a worker that outlasts one call. The worker cleans up and exits when this is dropped.
 #[derive(Debug)]
-struct Connection {
-    stream: BufWriter<UnixStream>,
+pub(super) struct Connection {
+    pub stream: BufWriter<UnixStream>,
     /// Dropping these ends the stream, and later kills the worker.
     hang_up: Option<(ShutdownOnDrop, watch::Sender<()>)>,
     worker: JoinHandle<Result<()>>,
@@ -263,7 +263,7 @@ impl Connection {
     }
 
     /// Waits for the byte that says that the worker has begun.
-    async fn ready(&mut self) -> Result<()> {
+    pub async fn ready(&mut self) -> Result<()> {
         let ready = self.stream.read_u8().await;
         self.check(ready).await.map(drop)
     }
@@ -282,7 +282,7 @@ impl Connection {
     }
 
     /// When the stream breaks, it is the worker that knows why.
-    async fn check<T>(&mut self, result: io::Result<T>) -> Result<T> {
+    pub async fn check<T>(&mut self, result: io::Result<T>) -> Result<T> {
         let cause = match (&self.failure, result) {
             (Some(error), _) => return Err(error.clone()),
             (None, Ok(value)) => return Ok(value),

@@ -36,13 +36,13 @@ impl Sandbox {
     ) -> Result<()> {
         // An interpreter that has started would not see files that are meant for its start.
         self.take_prewarmed(|prewarmed| prewarmed.is_python());
-        let limits = self.worker_limits();
+        let (limits, is_lasting) = (self.worker_limits(), matches!(call, files::FileCall::Watch { .. }));
         let mut worker = self
             .open(
                 CommandSpec {
                     role: Role::Worker,
                     limits,
-                    clock_mode: ClockMode::FromStart,
+                    clock_mode: if is_lasting { ClockMode::PerCell } else { ClockMode::FromStart },
                     keeps_background: false,
                 },
                 &files::FileRequest {
@@ -53,6 +53,10 @@ impl Sandbox {
                 &[data],
             )
             .await?;
+        if is_lasting {
+            // Between cells, only its CPU time counts against the timeout.
+            worker.rest().await;
+        }
         let exit_report = tokio::select! {
             exit_report = watch(&mut worker) => exit_report?,
             () = overdue => {

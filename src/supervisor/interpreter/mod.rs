@@ -4,6 +4,7 @@ mod events;
 mod pipes;
 mod session;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use tokio::task::JoinHandle;
 
 use super::Sandbox;
 use crate::language::cells::MAX_CODE;
+use crate::policy::strings::check_variable;
 use crate::{CellOutput, Error, ErrorCode, Limits, Result, Stage};
 
 /// Runs cells of Python, one at a time, in a process that lasts between them.
@@ -42,10 +44,13 @@ pub struct Interpreter {
 pub struct Cell {
     code: String,
     timeout: Option<Duration>,
+    variables: Vec<(String, String)>,
 }
 
 #[derive(Debug, Default)]
 struct State {
+    /// Where each process starts, in place of the policy's folder.
+    cwd: Option<PathBuf>,
     session: Option<Handle>,
     /// A process has ended, and no result has said so.
     is_lost: bool,
@@ -60,7 +65,7 @@ struct Handle {
 /// A cell on its way to the session. Dropping the other end of `answer` interrupts it.
 #[derive(Debug)]
 struct QueuedCell {
-    code: String,
+    cell: Cell,
     timeout: Duration,
     events: Option<EventSender>,
     answer: oneshot::Sender<Answer>,
@@ -69,14 +74,20 @@ struct QueuedCell {
 #[derive(Debug)]
 enum Answer {
     Ran(Box<Result<CellOutput>>),
-    /// The process had ended before this code reached it.
-    Returned(String),
+    /// The process had ended before this cell reached it.
+    Returned(Cell),
 }
 
 impl Sandbox {
     /// A new interpreter in this sandbox, which shares its files and nothing else with any other.
     pub fn interpreter(&self) -> Interpreter {
         Interpreter { sandbox: self.clone(), state: Arc::default() }
+    }
+
+    /// As [`interpreter`](Self::interpreter), with a working directory of its own.
+    #[doc(hidden)]
+    pub fn interpreter_in(&self, cwd: Option<PathBuf>) -> Interpreter {
+        Interpreter { sandbox: self.clone(), state: Arc::new(State { cwd, ..State::default() }.into()) }
     }
 }
 
@@ -85,7 +96,7 @@ impl Interpreter {
     pub async fn run(&self, cell: impl Into<Cell>) -> Result<CellOutput> {
         let cell = cell.into();
         let timeout = cell.checked_timeout(&self.sandbox)?;
-        self.state.lock().await.run(&self.sandbox, cell.code, timeout, None).await
+        self.state.lock().await.run(&self.sandbox, cell, timeout, None).await
     }
 
     /// Starts a cell, once any that came before it have ended, and gives its output and displays as they come.
@@ -106,14 +117,16 @@ impl Interpreter {
         let cell = cell.into();
         let timeout = cell.checked_timeout(&self.sandbox)?;
         let (mut state, sandbox) = (self.state.clone().lock_owned().await, self.sandbox.clone());
-        Ok(RunningCell::new(
-            |events| async move { state.run(&sandbox, cell.code, timeout, Some(events)).await },
-        ))
+        Ok(RunningCell::new(|events| async move { state.run(&sandbox, cell, timeout, Some(events)).await }))
     }
 
     /// Kills the process, once any cell that is running has ended. The next cell has no variables.
     pub async fn restart(&self) {
-        let session = std::mem::take(&mut *self.state.lock().await).session;
+        let session = {
+            let mut state = self.state.lock().await;
+            state.is_lost = false;
+            state.session.take()
+        };
         if let Some(mut session) = session {
             // The session kills its process, and waits for it, when no more cells can come.
             session.queue = mpsc::channel(1).0;
@@ -126,7 +139,7 @@ impl State {
     async fn run(
         &mut self,
         sandbox: &Sandbox,
-        mut code: String,
+        mut cell: Cell,
         timeout: Duration,
         events: Option<EventSender>,
     ) -> Result<CellOutput> {
@@ -137,14 +150,14 @@ impl State {
         for _ in 0..2 {
             let queue = self.session_in(sandbox);
             let (answer, answered) = oneshot::channel();
-            let answer = match queue.send(QueuedCell { code, timeout, events: events.clone(), answer }).await
+            let answer = match queue.send(QueuedCell { cell, timeout, events: events.clone(), answer }).await
             {
                 Ok(()) => answered.await,
-                Err(unsent) => Ok(Answer::Returned(unsent.0.code)),
+                Err(unsent) => Ok(Answer::Returned(unsent.0.cell)),
             };
             match answer {
                 Ok(Answer::Ran(result)) => return self.record_result(*result, had_state),
-                Ok(Answer::Returned(returned)) => (code, self.session, self.is_lost) = (returned, None, true),
+                Ok(Answer::Returned(returned)) => (cell, self.session, self.is_lost) = (returned, None, true),
                 Err(_) => break,
             }
         }
@@ -155,10 +168,11 @@ impl State {
     }
 
     fn session_in(&mut self, sandbox: &Sandbox) -> &mpsc::Sender<QueuedCell> {
+        let cwd = self.cwd.clone();
         let start = || {
             let (queue, receiver) = mpsc::channel(1);
             // A task of its own, so that refused calls are answered and output is taken between cells too.
-            Handle { queue, task: tokio::spawn(session::serve(sandbox.clone(), receiver)) }
+            Handle { queue, task: tokio::spawn(session::serve(sandbox.clone(), cwd, receiver)) }
         };
         &self.session.get_or_insert_with(start).queue
     }
@@ -184,7 +198,7 @@ impl Drop for Handle {
 impl Cell {
     /// A cell with the policy's timeout.
     pub fn new(code: impl Into<String>) -> Self {
-        Self { code: code.into(), timeout: None }
+        Self { code: code.into(), timeout: None, variables: Vec::new() }
     }
 
     /// Narrows the policy's timeout. A wider one is an error.
@@ -193,8 +207,21 @@ impl Cell {
         Self { timeout: Some(timeout), ..self }
     }
 
+    /// Sets an environment variable for as long as the cell runs.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
     fn checked_timeout(&self, sandbox: &Sandbox) -> Result<Duration> {
-        if self.code.len() > MAX_CODE {
+        for (name, value) in &self.variables {
+            check_variable(name.as_ref(), value.as_ref())?;
+            sandbox.policy().check_no_secret(name.as_ref(), value.as_ref())?;
+        }
+        let variables = self.variables.iter().map(|(name, value)| name.len() + value.len() + 2);
+        if self.code.len() + variables.sum::<usize>() > MAX_CODE {
             return Err(Error::too_large("the cell exceeds 4 MiB: put its data in a file"));
         }
         let asked = Limits { timeout: self.timeout, ..Limits::new() };

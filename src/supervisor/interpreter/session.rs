@@ -4,6 +4,7 @@
 //! interpreter can survive it.
 
 use std::future::pending;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
@@ -21,7 +22,7 @@ use crate::supervisor::verdict;
 use crate::supervisor::{Sandbox, job};
 use crate::task::TaskOptions;
 use crate::wire::{CommandControl, Counters, ExitReport, STOP_GRACE};
-use crate::{CellOutput, CellStatus, Error, ErrorCode, OnOutputLimit, Result, Stage, Status};
+use crate::{Cell, CellOutput, CellStatus, Error, ErrorCode, OnOutputLimit, Result, Stage, Status};
 
 /// An interrupt is sent again this often, because the first may come early or be swallowed.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(500);
@@ -34,26 +35,26 @@ struct Session {
     count: u32,
 }
 
-pub(super) async fn serve(sandbox: Sandbox, mut queue: mpsc::Receiver<QueuedCell>) {
+pub(super) async fn serve(sandbox: Sandbox, cwd: Option<PathBuf>, mut queue: mpsc::Receiver<QueuedCell>) {
     let Some(first) = queue.recv().await else { return };
-    match Session::start(&sandbox).await {
+    match Session::start(&sandbox, cwd).await {
         Ok((session, cell_pipes)) => session.run_cells(&cell_pipes, first, &mut queue).await,
         Err(error) => drop(first.answer.send(Answer::Ran(Box::new(Err(error))))),
     }
     queue.close();
-    while let Some(QueuedCell { code, answer, .. }) = queue.recv().await {
-        let _ = answer.send(Answer::Returned(code));
+    while let Some(QueuedCell { cell, answer, .. }) = queue.recv().await {
+        let _ = answer.send(Answer::Returned(cell));
     }
 }
 
 impl Session {
-    async fn start(sandbox: &Sandbox) -> Result<(Self, CellPipes)> {
+    async fn start(sandbox: &Sandbox, cwd: Option<PathBuf>) -> Result<(Self, CellPipes)> {
         if let Some(InstallOutcome::Failed(out)) = sandbox.packages() {
             return Err(did_not_start("the sandbox's packages could not be installed", &out.stderr.text()));
         }
         let limits = sandbox.policy().limits_of(Stage::Run);
         let step = sandbox.installed(sandbox.stockade().language("python")?).await?.interpreter_step();
-        let exec = job::exec(sandbox.spec(), step, TaskOptions::default(), &limits);
+        let exec = job::exec(sandbox.spec(), step, TaskOptions { cwd, ..TaskOptions::default() }, &limits);
         let Some((command, pipes)) = Supervised::per_cell(sandbox, &exec, false).await? else {
             return Err(did_not_start("it was killed before its start", "")
                 .with_hint("Check its memory and time limits"));
@@ -113,7 +114,8 @@ impl Session {
         self.count = self.count.wrapping_add(1);
         let (number, timeout) = (self.count, queued.timeout);
         let text_limit = self.command.limits.output.unwrap_or(0);
-        let request = cells::request(number, text_limit, queued.events.is_some(), &queued.code);
+        let Cell { code, variables, .. } = &queued.cell;
+        let request = cells::request(number, text_limit, queued.events.is_some(), variables, code);
         let mut parser = ReplyParser::new(number);
         let mut events = EventQueue::new(queued.events.take(), &mut self.command.output);
         let backlog = events.backlog.clone();

@@ -73,7 +73,7 @@ pub(super) fn router(service: &Arc<Service>) -> Router<Arc<Service>> {
     };
     let router = routes.into_iter().fold(Router::new(), add);
     router
-        .route_layer(from_fn_with_state(service.clone(), auth::require_judge0_key))
+        .route_layer(from_fn_with_state((service.clone(), "x-auth-token"), auth::require_key_in))
         .route_layer(map_response(convert_error))
 }
 

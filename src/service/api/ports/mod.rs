@@ -15,6 +15,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
 
 use super::auth::Caller;
+use crate::service::addresses::Grant;
 use crate::service::admission::{Permit, Resources};
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::live_sandboxes::ActivityGuard;
@@ -44,6 +45,19 @@ pub(super) async fn pass(caller: Caller, request: Request) -> ApiResult<Response
     let port = port.parse().map_err(|_| Failure::invalid("port", "a port is a number from 1 to 65535"))?;
     let entrance = Entrance::Api { prefix: format!("/v1/sandboxes/{id}/ports/{port}") };
     proxy::pass(caller, live, port, &format!("/{path}"), entrance, request).await
+}
+
+/// For a request whose path is all the guest's. `grant` says that it came to an origin of its own.
+pub(super) async fn pass_whole(
+    caller: Caller,
+    live: ActivityGuard,
+    port: u16,
+    grant: Option<Grant>,
+    request: Request,
+) -> ApiResult<Response> {
+    let entrance = grant.map_or(Entrance::Api { prefix: String::new() }, Entrance::Address);
+    let path = request.uri().path().to_owned();
+    proxy::pass(caller, live, port, &path, entrance, request).await
 }
 
 async fn connect(

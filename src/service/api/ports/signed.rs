@@ -12,8 +12,6 @@ use serde_json::Value;
 use stockade::ErrorCode;
 use utoipa::ToSchema;
 
-use super::headers::Entrance;
-use super::proxy;
 use crate::logging::timestamp;
 use crate::service::Service;
 use crate::service::addresses::Grant;
@@ -84,16 +82,7 @@ pub(in crate::service::api) async fn require_address(
 ) -> ApiResult<Response> {
     let addresses = service.addresses.as_ref().ok_or_else(no_such_sandbox)?;
     let grant = addresses.verify(&label(&service, &request).unwrap_or_default())?;
-    let table = service.tenants.table();
-    let mut owner = table.tenants.values().find(|tenant| tenant.sandboxes.has(&grant.sandbox));
-    if let (None, Some(cluster)) = (owner, service.state.cluster()) {
-        let name = match cluster.peers.tenant_of(&grant.sandbox) {
-            None => cluster.locate(&grant.sandbox).await?.map(|found| found.tenant),
-            known => known,
-        };
-        owner = name.and_then(|name| table.tenants.get(&name));
-    }
-    let owner = owner.cloned().ok_or_else(no_such_sandbox)?;
+    let owner = auth::owner_of_sandbox(&service, &grant.sandbox).await?;
     request.extensions_mut().insert(grant);
     Ok(auth::admit_and_run(service, Some(owner), request, next).await)
 }
@@ -101,6 +90,5 @@ pub(in crate::service::api) async fn require_address(
 pub(in crate::service::api) async fn pass(caller: Caller, mut request: Request) -> ApiResult<Response> {
     let grant: Grant = request.extensions_mut().remove().ok_or_else(no_such_sandbox)?;
     let live = caller.tenant.sandboxes.get(&grant.sandbox)?.mark_active();
-    let path = request.uri().path().to_owned();
-    proxy::pass(caller, live, grant.port, &path, Entrance::Address(grant), request).await
+    super::pass_whole(caller, live, grant.port, Some(grant), request).await
 }

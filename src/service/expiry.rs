@@ -1,0 +1,88 @@
+//! When a long-lived sandbox ends by itself: at a deadline if it has one, and otherwise once it is idle.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep_until};
+use tracing::{error, info};
+
+use super::live_sandboxes::LiveSandbox;
+use super::tenants::Tenant;
+use super::{Service, parking};
+
+/// This is stored, so a later version must read it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Deadline {
+    pub at: SystemTime,
+    /// How far off it was when it was set. A sandbox gets that long again when it resumes.
+    pub timeout: Duration,
+    /// Whether the sandbox is paused then, and not deleted.
+    pub pauses: bool,
+}
+
+enum Expiry {
+    Delete,
+    Pause,
+}
+
+impl Deadline {
+    pub fn after(timeout: Duration, pauses: bool) -> Self {
+        Self { at: SystemTime::now() + timeout, timeout, pauses }
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.at.duration_since(SystemTime::now()).unwrap_or_default()
+    }
+}
+
+/// Takes the sandbox off the list when it stops, expires, or has lost its policy.
+pub(super) async fn stop_when_expired(service: Arc<Service>, tenant: Arc<Tenant>, live: Arc<LiveSandbox>) {
+    let deleted = async {
+        while let Expiry::Pause = expiry(&tenant, &live).await {
+            match parking::pause(&service, &tenant, &live).await {
+                // The sandbox has stopped.
+                Ok(_) => std::future::pending().await,
+                Err(cause) => {
+                    error!(
+                        tenant = tenant.name,
+                        sandbox = live.id,
+                        "cannot pause a sandbox at its deadline, so it goes on until it is idle: {cause}"
+                    );
+                    live.clear_deadline();
+                }
+            }
+        }
+    };
+    tokio::select! {
+        () = deleted => {
+            info!(tenant = tenant.name, sandbox = live.id, "stopping a sandbox that is idle, is past its deadline or has lost its policy or its image");
+            live.mark_removed();
+        }
+        () = live.sandbox.stopped() => {}
+        Some(()) = async { live.ownership.as_ref()?.node().removed.cancelled().await; Some(()) } => {}
+    }
+    tenant.sandboxes.replace(&live, None);
+    live.stop().await;
+    if let Some(ownership) = live.ownership.as_ref().filter(|_| live.is_removed()) {
+        ownership.delete_eventually().await;
+    }
+}
+
+async fn expiry(tenant: &Tenant, live: &LiveSandbox) -> Expiry {
+    while tenant.has(&live.policy) {
+        let (deadline, now) = (live.deadline(), Instant::now());
+        let due = match deadline {
+            Some(deadline) => now + deadline.time_left(),
+            None => live.idle_since().unwrap_or(now) + tenant.effective().config.idle_timeout.0,
+        };
+        if due <= now {
+            return if deadline.is_some_and(|it| it.pauses) { Expiry::Pause } else { Expiry::Delete };
+        }
+        tokio::select! {
+            () = sleep_until(due) => {}
+            () = live.expiry_changed.notified() => {}
+        }
+    }
+    Expiry::Delete
+}
