@@ -101,6 +101,7 @@ pub(super) struct HttpConfig {
     pub max_file: ByteSize,
     pub client_timeout: Timeout,
     pub cors_origins: Vec<CorsOrigin>,
+    pub playground: bool,
 }
 
 /// A key that is left out gets the library's default.
@@ -207,6 +208,7 @@ impl Default for HttpConfig {
             max_file: ByteSize(4 << 30),
             client_timeout: Timeout(Duration::from_secs(30)),
             cors_origins: Vec::new(),
+            playground: true,
         }
     }
 }

@@ -26,6 +26,7 @@ mod packages;
 mod paging;
 mod peer;
 mod piston;
+mod playground;
 mod ports;
 mod prepared_job;
 mod process_output;
@@ -160,6 +161,7 @@ fn router(service: &Arc<Service>) -> Router {
     let document = Bytes::from(openapi::finish(&document, service));
     router
         .merge(judge0::router(service))
+        .merge(playground::router(service))
         .route("/openapi.json", get(async || ([(header::CONTENT_TYPE, "application/json")], document)))
         .method_not_allowed_fallback(wrong_method)
         .fallback(async || {
