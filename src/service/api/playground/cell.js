@@ -65,6 +65,7 @@ export class Cell {
     if (result.value) this.#output.append(renderDisplay(result.value));
     if (result.error) this.#output.write("stderr", result.error.traceback);
     this.#notes.append(...renderRefusals(result));
+    if (result.truncated) this.#notes.append(element("p", { class: "muted" }, "Some of the result was cut."));
     if (result.state_lost) {
       this.#notes.append(
         element("p", { class: "muted" }, "The interpreter ended, and its variables are gone."),

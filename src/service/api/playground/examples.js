@@ -114,7 +114,9 @@ func main() {
 `,
   },
   ruby: { "main.rb": 'print "What is your name? "\nputs "Hello, #{gets.chomp}!"\n' },
-  php: { "main.php": '<?php\necho "What is your name? ";\necho "Hello, ", trim(fgets(STDIN)), "!\\n";\n' },
+  php: {
+    "main.php": '<?php\necho "What is your name? ";\n$name = trim(fgets(STDIN));\necho "Hello, $name!\\n";\n',
+  },
   perl: {
     "main.pl": 'print "What is your name? ";\nchomp(my $name = <STDIN>);\nprint "Hello, $name!\\n";\n',
   },

@@ -44,7 +44,7 @@ export class Output {
     this.#unfinished = UNFINISHED.exec(data)?.[0] ?? "";
     data = data.slice(0, data.length - this.#unfinished.length).replace(ESCAPE, "");
     if (!data) return;
-    this.#followEnd();
+    this.followEnd();
     // A carriage return starts its line again, as a progress bar expects.
     const lines = data.replace(/\r+/g, "\r").split(/\r?\n/);
     const text = this.#lastText(stream);
@@ -93,7 +93,7 @@ export class Output {
   }
 
   /** Keeps the end in view unless the user has scrolled up. It measures once a frame, since layout is slow. */
-  #followEnd() {
+  followEnd() {
     if (this.#isScrollPending) return;
     this.#isScrollPending = true;
     const root = this.#root;

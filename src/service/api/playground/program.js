@@ -96,6 +96,8 @@ async function start() {
     if (running !== run) return;
     // Only the run stage streams.
     if (result.stage !== "run") output.write("stderr", result.stdout + result.stderr);
+    // The report takes room from the output.
+    output.followEnd();
     report.replaceChildren(...renderReport(result));
     showVerdict(verdict, run.isStopped ? ["Stopped", "neutral"] : verdictOf(result));
   } catch (error) {
