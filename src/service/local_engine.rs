@@ -164,6 +164,7 @@ fn settings() -> Settings {
         max_file: UNLIMITED,
         client_timeout,
         cors_origins: Vec::new(),
+        playground: false,
     };
     Settings { host, http, ..Settings::default() }
 }

@@ -28,6 +28,7 @@ mod packages;
 mod paging;
 mod peer;
 mod piston;
+mod playground;
 mod ports;
 mod prepared_job;
 mod process_output;
@@ -174,6 +175,7 @@ fn router(service: &Arc<Service>) -> Router {
     router
         .merge(judge0::router(service))
         .merge(e2b::control_router(service))
+        .merge(playground::router(service))
         .route("/openapi.json", get(async || ([(header::CONTENT_TYPE, "application/json")], document)))
         .method_not_allowed_fallback(wrong_method)
         .fallback(async || {
