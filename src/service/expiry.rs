@@ -19,6 +19,8 @@ pub(super) struct Deadline {
     pub timeout: Duration,
     /// Whether the sandbox is paused then, and not deleted.
     pub pauses: bool,
+    /// Whether a request to it ends a pause, as connecting to it does.
+    pub resumes_on_use: bool,
 }
 
 enum Expiry {
@@ -27,8 +29,12 @@ enum Expiry {
 }
 
 impl Deadline {
-    pub fn after(timeout: Duration, pauses: bool) -> Self {
-        Self { at: SystemTime::now() + timeout, timeout, pauses }
+    pub fn after(timeout: Duration) -> Self {
+        Self { at: SystemTime::now() + timeout, timeout, pauses: false, resumes_on_use: false }
+    }
+
+    pub fn moved(self, timeout: Duration) -> Self {
+        Self { at: SystemTime::now() + timeout, timeout, ..self }
     }
 
     pub fn time_left(&self) -> Duration {

@@ -84,7 +84,7 @@ impl ParkedRecord {
     pub fn of(live: &LiveSandbox, snapshot: Option<String>, cause: Cause) -> Self {
         let (mut deadline, was_paused) = (live.deadline(), cause == Cause::Pause);
         if was_paused {
-            let before = deadline.unwrap_or(Deadline::after(RESUMED_TIMEOUT, false));
+            let before = deadline.unwrap_or(Deadline::after(RESUMED_TIMEOUT));
             deadline = Some(Deadline { at: SystemTime::now(), ..before });
         }
         let (request, description) = api::describe_for_parking(live, deadline, was_paused);
@@ -95,6 +95,10 @@ impl ParkedRecord {
     /// One that a drain parked can reach its deadline meanwhile.
     pub fn is_paused(&self) -> bool {
         self.was_paused || self.deadline.is_some_and(|it| it.pauses && it.time_left().is_zero())
+    }
+
+    pub fn is_restored_on_use(&self) -> bool {
+        !self.is_paused() || self.deadline.is_some_and(|it| it.resumes_on_use)
     }
 
     /// How much longer it is kept, if it has been parked for `parked_for`.

@@ -128,6 +128,10 @@ impl Watcher<'_> {
         PathResolver::beneath(&top).listing(&Path::new(".").join(path))
     }
 
+    fn look_up(&self, path: &Path) -> io::Result<std::fs::Metadata> {
+        PathResolver::GUEST.handle(&self.top.join(path), OFlags::NOFOLLOW)?.metadata()
+    }
+
     fn forget(&mut self, id: i32) {
         self.bytes -= self.folders.remove(&id).map_or(0, |path| cost(&path));
     }
@@ -167,6 +171,13 @@ impl Watcher<'_> {
             return Ok(());
         }
         let (path, is_tree) = (folder.join(name), self.is_recursive && flags.contains(ReadFlags::ISDIR));
+        // The kernel calls a file with no name, such as an upload, `#INODE`. `EXCL_UNLINK` hides only its writes.
+        if name.as_bytes().strip_prefix(b"#").is_some_and(|rest| rest.iter().all(u8::is_ascii_digit))
+            && flags.intersects(ReadFlags::MODIFY | ReadFlags::ATTRIB)
+            && self.look_up(&path).is_err()
+        {
+            return Ok(());
+        }
         let kind = match flags {
             _ if flags.contains(ReadFlags::MOVED_TO) && self.upload == Some(event.cookie()) => {
                 WatchEventKind::Written
@@ -201,8 +212,7 @@ impl Watcher<'_> {
     /// An upload appears with its content, so inotify reports no write for it.
     fn send_created(&mut self, path: &Path) -> Result<(), TransferError> {
         self.send(&WatchReport::Event(path.into(), WatchEventKind::Created))?;
-        let handle = PathResolver::GUEST.handle(&self.top.join(path), OFlags::NOFOLLOW);
-        if handle.and_then(|file| file.metadata()).is_ok_and(|found| found.is_file() && found.len() > 0) {
+        if self.look_up(path).is_ok_and(|found| found.is_file() && found.len() > 0) {
             self.send(&WatchReport::Event(path.into(), WatchEventKind::Written))?;
         }
         Ok(())

@@ -15,6 +15,7 @@ mod seed;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;
+mod watching;
 
 use std::ffi::OsStr;
 use std::fmt::Debug;

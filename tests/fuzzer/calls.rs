@@ -40,6 +40,9 @@ impl Calls {
             "write" => sandbox.write_file(path, "written\n").await.map(nothing),
             "stat" => sandbox.stat(path).await.map(|found| format!("{found:?}").into()),
             "list" => sandbox.list_dir(path).await.map(|entries| format!("{entries:?}").into()),
+            "describe" => sandbox.describe(path, 3).await.map(|entries| format!("{entries:?}").into()),
+            "watch" => watch(sandbox, path).await,
+            "rename" => sandbox.rename(path, "x/y").await.map(nothing),
             "mkdir" => sandbox.make_dir(path).await.map(nothing),
             "remove" => sandbox.remove(path).await.map(nothing),
             "remove_all" => sandbox.remove_all(path).await.map(nothing),
@@ -102,6 +105,16 @@ async fn review(caller: &Caller<'_>, applies: bool) -> Result<Vec<u8>> {
         store.apply(&id, &[]).await?;
     }
     Ok(diff.into())
+}
+
+/// Takes the changes that come soon.
+async fn watch(sandbox: &Sandbox, path: &str) -> Result<Vec<u8>> {
+    let (mut watch, mut seen) = (sandbox.watch(path, true).await?, Vec::new());
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    while let Some(event) = watch.next_waiting().await? {
+        seen.push(event);
+    }
+    Ok(format!("{seen:?}").into())
 }
 
 async fn patch(sandbox: &Sandbox, text: String) -> Result<Vec<u8>> {

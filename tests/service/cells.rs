@@ -34,7 +34,8 @@ fn cells_keep_their_variables_until_a_restart() {
     let parts =
         [("CellOutput", &failed), ("Exception", &failed["error"]), ("Frame", &failed["error"]["frames"][0])];
     for (name, part) in parts {
-        assert_eq!(keys(part), keys(&schemas[name]["properties"]));
+        // A result has it only under a policy with secrets.
+        assert_eq!(keys(part), &keys(&schemas[name]["properties"]) - &["secrets".into()].into());
     }
     let audit = server.audit(5);
     assert_eq!((&audit[1]["route"], &audit[1]["status"]), (&json!("python"), &json!("timed_out")));

@@ -77,6 +77,8 @@ impl Client {
     fn connect_for(&self, method: &str, path: &str) -> TcpStream {
         let is_for_sandbox = path.starts_with("/v1/sandboxes/")
             || (method, path) == ("POST", "/v1/sandboxes")
+            || path.trim_start_matches("/v2").starts_with("/sandboxes")
+            || self.headers.iter().any(|line| line.starts_with("E2b-Sandbox-Id"))
             || self.host != "test";
         let front = fastrand::choice(&self.fronts).filter(|_| is_for_sandbox);
         Self::at(front.unwrap_or(&self.address)).connect()

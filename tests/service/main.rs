@@ -21,6 +21,7 @@ mod connections;
 mod copies;
 mod descriptors;
 mod disconnects;
+mod e2b;
 mod harness;
 mod host_faults;
 mod image_pulls;

@@ -52,7 +52,8 @@ fn a_real_result_has_the_keys_of_its_schema() {
     let fields = resolved(&document["components"]["schemas"]["ExecOutput"]);
     let sandbox = server.client("acme").sandbox(json!({"policy": "keeping"}));
     let with_background = server.client("acme").exec(&sandbox, sh("sleep 200 &")).json(200);
-    assert_eq!(&keys(&result) | &keys(&with_background), keys(&fields));
+    // A result has `secrets` only under a policy with some.
+    assert_eq!(&keys(&result) | &keys(&with_background), &keys(&fields) - &["secrets".into()].into());
     assert_eq!(keys(&result["usage"]), keys(&resolved(&fields["usage"])));
     assert_eq!(keys(&result["denials"][0]), keys(&resolved(&fields["denials"]["items"])));
 

@@ -30,6 +30,10 @@ fn a_secret_serves_one_tenant_and_a_reload_reaches_its_running_sandboxes() {
     let (acme, other) = (server.client("acme"), server.client("other"));
     let sandbox = acme.sandbox(json!({}));
     let out = acme.run(curl(&api)).json(200);
+    let schemas = &server.stranger().get("/openapi.json").json(200)["components"]["schemas"];
+    assert!(
+        ["ExecOutput", "CellOutput"].iter().all(|name| schemas[name]["properties"]["secrets"].is_object())
+    );
     assert_eq!(
         [&out["stdout"], &out["secrets"]],
         [&json!("welcome\n"), &json!([{"name": "API_KEY", "uses": 1}])]

@@ -48,7 +48,7 @@ pub(super) async fn find(caller: &Caller, id: &str) -> ApiResult<Arc<LiveSandbox
     find_or_restore(caller, id, true).await
 }
 
-/// As [`find`], but one that was paused stays so, and is not found.
+/// As [`find`], but one that was paused stays so and is not found, unless it was made to resume on use.
 pub(super) async fn find_unless_paused(caller: &Caller, id: &str) -> ApiResult<Arc<LiveSandbox>> {
     find_or_restore(caller, id, false).await
 }
@@ -56,7 +56,7 @@ pub(super) async fn find_unless_paused(caller: &Caller, id: &str) -> ApiResult<A
 async fn find_or_restore(caller: &Caller, id: &str, resumes: bool) -> ApiResult<Arc<LiveSandbox>> {
     let parked = match caller.tenant.sandboxes.find(id) {
         Some(Listed::Live(live)) => return Ok(live),
-        Some(Listed::Parked(parked)) if resumes || !parked.record.is_paused() => parked,
+        Some(Listed::Parked(parked)) if resumes || parked.record.is_restored_on_use() => parked,
         Some(Listed::Parked(_)) => return Err(no_such_sandbox()),
         None => return Err(routing::absence(elsewhere(caller, id).await?)),
     };

@@ -119,6 +119,10 @@ pub(super) struct Sandbox {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     #[schema(required = false)]
     pauses_at_deadline: bool,
+    /// Whether E2B's routes end a pause without being asked to.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    resumes_on_use: bool,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -146,6 +150,7 @@ pub(super) fn describe(live: &LiveSandbox) -> Sandbox {
         paused: false,
         deadline: deadline.map(|it| timestamp(it.at)),
         pauses_at_deadline: deadline.is_some_and(|it| it.pauses),
+        resumes_on_use: deadline.is_some_and(|it| it.resumes_on_use),
     }
 }
 
@@ -252,7 +257,7 @@ pub(super) async fn make(
     }
     // Its time starts now, and not before an image was pulled.
     let restarts = parked.as_ref().is_none_or(|parked| parked.record.is_paused());
-    let deadline = new.deadline.map(|it| if restarts { Deadline::after(it.timeout, it.pauses) } else { it });
+    let deadline = new.deadline.map(|it| if restarts { it.moved(it.timeout) } else { it });
     let registration = Registration { policy, labels, request: request.into(), parked, snapshot, deadline };
     slot.register(sandbox, registration, restore_permit, image_permit).await
 }

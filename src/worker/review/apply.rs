@@ -37,6 +37,11 @@ impl Replacement<'_> {
         host::folder(self.parent)?.ok_or_else(|| check::conflict([self.parent]))
     }
 
+    /// Landlock lets no device be renamed. So one that only has to go stays until all else is in place.
+    fn is_removed_last(&self) -> bool {
+        (&self.entries[0].before, &self.entries[0].after) == (&State::Other, &State::Absent)
+    }
+
     /// Where an entry is while its top is under `name`.
     pub fn moved(&self, entry: &Entry, name: &Path) -> PathBuf {
         let within = Path::new(&entry.path).iter().skip(self.path.iter().count());
@@ -89,6 +94,9 @@ fn replacements<'a>(selected: &[&'a Entry], token: u64) -> Result<Vec<Replacemen
 
 fn commit(replacement: &Replacement<'_>) -> Result<()> {
     let Replacement { path, name, new, old, .. } = replacement;
+    if replacement.is_removed_last() {
+        return check::is_old(replacement, name);
+    }
     let (parent, top) = (replacement.open_parent()?, replacement.entries[0]);
     let rename = |from, to| match rename_to_new(&parent, from, &parent, to) {
         Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists) => {
@@ -129,6 +137,12 @@ fn clean_up(
     let mut outcome = Ok(());
     for replacement in replacements {
         let Some(parent) = reachable(replacement.parent)? else { continue };
+        if applied.is_some()
+            && replacement.is_removed_last()
+            && check::is_old(replacement, replacement.name).is_ok()
+        {
+            outcome = outcome.and(remove::all_in(&parent, replacement.name, shown(replacement.path)));
+        }
         for name in
             [&replacement.new, &replacement.old].into_iter().filter(|it| host::status(&parent, it).is_ok())
         {

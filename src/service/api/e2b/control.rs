@@ -102,7 +102,6 @@ impl Creation {
     fn refuse_the_unsupported(&self, headers: &HeaderMap) -> ApiResult<()> {
         let options = [
             (self.auto_pause_memory == Some(true), KEEPING_MEMORY, FILES_ONLY),
-            (is_on(&self.auto_resume), "autoResume", "Connect to a paused sandbox to resume it"),
             (
                 is_on(&self.paused_retention_seconds),
                 "pausedRetentionSeconds",
@@ -164,7 +163,9 @@ pub(super) async fn create(
         BTreeMap::from_iter(memory.into_iter().chain(asked.cpu_count.map(|count| ("cpus", count.into()))));
     let request = json!({"policy": policy, "image": image, "limits": limits, "env": asked.env_vars, "labels": asked.metadata});
     let mut new: NewSandbox = body::read(request, "body")?;
-    new.deadline = Some(Deadline::after(timeout(&caller, asked.timeout)?, asked.auto_pause == Some(true)));
+    let (pauses, resumes_on_use) = (asked.auto_pause == Some(true), is_on(&asked.auto_resume));
+    new.deadline =
+        Some(Deadline { pauses, resumes_on_use, ..Deadline::after(timeout(&caller, asked.timeout)?) });
     new.has_e2b_account = true;
     Ok((StatusCode::CREATED, connected(&caller, &*sandboxes::make(&caller, new, None).await?)?))
 }
@@ -186,7 +187,7 @@ pub(super) async fn connect(
     let (timeout, was_paused) = (timeout(&caller, asked.timeout)?, is_paused(&caller, &id));
     let live = restore::find(&caller, &id).await?.mark_active();
     let moved = |old: Deadline| match was_paused || old.time_left() < timeout {
-        true => Deadline::after(timeout, old.pauses),
+        true => old.moved(timeout),
         false => old,
     };
     live.set_deadline(|deadline| deadline.map(moved)).await?;
@@ -200,7 +201,7 @@ pub(super) async fn set_timeout(
 ) -> ApiResult<StatusCode> {
     let timeout = timeout(&caller, Some(asked.timeout))?;
     let live = restore::find_unless_paused(&caller, &id).await?.mark_active();
-    live.set_deadline(|old| Some(Deadline::after(timeout, old.is_some_and(|it| it.pauses)))).await?;
+    live.set_deadline(|old| Some(old.map_or(Deadline::after(timeout), |it| it.moved(timeout)))).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -212,16 +213,15 @@ pub(super) async fn pause(
     if asked.memory == Some(true) {
         return Err(not_supported(KEEPING_MEMORY).with_hint(FILES_ONLY));
     }
-    let was_running = match restore::find_unless_paused(&caller, &id).await {
-        Err(_) if is_paused(&caller, &id) => false,
-        live => {
-            let (live, _permit) = (live?.mark_active(), caller.admit_file_call().await?);
-            let paused = parking::pause(&caller.service, &caller.tenant, &live).await;
-            paused.map_err(|error| live.to_failure(error, not_paused))?
+    if !is_paused(&caller, &id) {
+        let (live, _permit) =
+            (restore::find(&caller, &id).await?.mark_active(), caller.admit_file_call().await?);
+        let paused = parking::pause(&caller.service, &caller.tenant, &live).await;
+        if paused.map_err(|error| live.to_failure(error, not_paused))? {
+            return Ok(StatusCode::NO_CONTENT);
         }
-    };
-    let conflict = || Failure::new(ErrorCode::AlreadyExists, "the sandbox is paused already");
-    was_running.then_some(StatusCode::NO_CONTENT).ok_or_else(conflict)
+    }
+    Err(Failure::new(ErrorCode::AlreadyExists, "the sandbox is paused already"))
 }
 
 /// The SDKs take a 404 for a sandbox that is gone, and a 409 for one that is paused.

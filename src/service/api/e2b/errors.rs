@@ -1,4 +1,4 @@
-//! The service's errors in the three forms that E2B's SDKs read.
+//! The service's errors in the forms that E2B's SDKs read.
 
 use axum::Json;
 use axum::extract::Request;
@@ -32,6 +32,8 @@ pub(super) async fn for_control(request: Request, next: Next) -> Response {
 
 pub(super) async fn for_sandbox(request: Request, next: Next) -> Response {
     let is_rpc = ["/process.", "/filesystem."].iter().any(|start| request.uri().path().starts_with(start));
+    let is_interpreter =
+        ["/execute", "/contexts"].iter().any(|start| request.uri().path().starts_with(start));
     let is_stream = connect::is_stream(request.headers());
     rewrite(next.run(request).await, |failure| match (is_rpc, is_stream) {
         // A stream's status is always 200.
@@ -39,6 +41,8 @@ pub(super) async fn for_sandbox(request: Request, next: Next) -> Response {
             ([(header::CONTENT_TYPE, connect::STREAM_TYPE)], connect::end(Some(failure))).into_response()
         }
         (true, false) => (status(failure), Json(for_rpc(failure))).into_response(),
+        // The SDKs show the body as it is.
+        _ if is_interpreter => (status(failure), sandbox_message(failure)).into_response(),
         (false, _) => plain(status(failure), sandbox_message(failure)),
     })
 }

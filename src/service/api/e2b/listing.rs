@@ -38,6 +38,7 @@ pub(super) struct Description {
     paused: bool,
     deadline: Option<String>,
     pauses_at_deadline: bool,
+    resumes_on_use: bool,
 }
 
 #[derive(Deserialize)]
@@ -86,7 +87,7 @@ impl Description {
             "cpuCount": cpus.unwrap_or(cores),
             "memoryMB": self.limits.memory.unwrap_or(0) >> 20,
             "diskSizeMB": self.limits.disk.unwrap_or(0) >> 20,
-            "lifecycle": {"onTimeout": if self.pauses_at_deadline { "pause" } else { "kill" }, "autoResume": false},
+            "lifecycle": {"onTimeout": if self.pauses_at_deadline { "pause" } else { "kill" }, "autoResume": self.resumes_on_use},
             "pausedRetentionSeconds": null,
             "expiresAt": null,
         })

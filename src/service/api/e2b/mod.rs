@@ -10,6 +10,8 @@ mod control;
 mod envelope;
 mod errors;
 mod filesystem;
+#[cfg(test)]
+mod fuzzing;
 mod guest;
 mod interpreter;
 mod listing;
