@@ -54,7 +54,9 @@ def headers(sandbox, port=49983):
 
 
 def native(url, method, path, key=KEY, **options):
-    return httpx.request(method, url + path, headers={"Authorization": f"Bearer {key}"}, timeout=60, **options)
+    return httpx.request(
+        method, url + path, headers={"Authorization": f"Bearer {key}"}, timeout=60, **options
+    )
 
 
 class Awaited:

@@ -55,7 +55,9 @@ def listed(sdk, **options):
 
 
 def test_a_sandbox_is_made_described_connected_to_and_killed(sdk):
-    box = sdk.create(metadata={"job": "a b&c"}, envs={"A": "1"}, timeout=900, memory_mb=MEMORY_MB, cpu_count=1)
+    box = sdk.create(
+        metadata={"job": "a b&c"}, envs={"A": "1"}, timeout=900, memory_mb=MEMORY_MB, cpu_count=1
+    )
     info = box.get_info()
     assert (info.template_id, info.metadata, info.state) == ("devbox", {"job": "a b&c"}, SandboxState.RUNNING)
     assert (info.memory_mb, info.cpu_count, 600 < seconds_left(box) <= 900) == (MEMORY_MB, 1, True)
@@ -166,7 +168,11 @@ def test_a_command_streams_and_gives_its_exit_code(box):
     out, err = [], []
     box.files.make_dir("sub")
     done = box.commands.run(
-        'echo $B $PWD; printf "\\xe2" >&2; cat', envs={"B": "é"}, cwd="sub", on_stdout=out.append, on_stderr=err.append
+        'echo $B $PWD; printf "\\xe2" >&2; cat',
+        envs={"B": "é"},
+        cwd="sub",
+        on_stdout=out.append,
+        on_stderr=err.append,
     )
     assert (done.exit_code, done.stdout, done.stderr, done.error) == (0, "é /home/user/sub\n", "\ufffd", None)
     assert ("".join(out), "".join(err)) == (done.stdout, done.stderr)
@@ -198,10 +204,17 @@ def test_what_a_command_leaves_running_is_kept_or_said_to_be_killed(sdk, box):
 
 
 def test_a_background_command_outlives_its_client_and_is_joined_again(sdk, box):
-    first = box.commands.run("echo $$ > pid; read a; echo got $a; cat", background=True, stdin=True, envs={"C": "3"})
+    first = box.commands.run(
+        "echo $$ > pid; read a; echo got $a; cat", background=True, stdin=True, envs={"C": "3"}
+    )
     first.disconnect()
     [listed] = box.commands.list()
-    assert (listed.pid, listed.cmd, listed.args[:2], listed.envs) == (first.pid, "/bin/bash", ["-l", "-c"], {"C": "3"})
+    assert (listed.pid, listed.cmd, listed.args[:2], listed.envs) == (
+        first.pid,
+        "/bin/bash",
+        ["-l", "-c"],
+        {"C": "3"},
+    )
     second = sdk.connect(box.sandbox_id).commands.connect(first.pid)
     box.commands.send_stdin(first.pid, "one\n")
     stream_input(box.commands, first.pid, "two ", b"x" * 300_000)
@@ -257,7 +270,12 @@ def test_files_are_written_and_read_in_every_form(box):
 
 def test_a_file_call_that_fails_raises_the_sdks_own_error(sdk, box):
     box.files.write("folder/file", "")
-    for call in [box.files.read, box.files.get_info, box.files.list, lambda path: box.files.rename(path, "a/b")]:
+    for call in [
+        box.files.read,
+        box.files.get_info,
+        box.files.list,
+        lambda path: box.files.rename(path, "a/b"),
+    ]:
         with pytest.raises(e2b.FileNotFoundException):
             call("missing")
     calls = [lambda: box.files.read("folder"), lambda: box.files.write("folder", "")]
@@ -280,7 +298,10 @@ def test_folders_are_made_listed_moved_and_removed(box):
     assert (info.name, info.path, info.type, info.size) == ("a", "/home/user/top/a", FileType.FILE, 4)
     assert (info.mode, info.permissions, info.owner, info.group) == (0o640, "-rw-r-----", "user", "user")
     assert info.modified_time.timestamp() == 86400
-    found = [(it.path.removeprefix("/home/user/top/"), it.type, it.symlink_target) for it in box.files.list("top", depth=3)]
+    found = [
+        (it.path.removeprefix("/home/user/top/"), it.type, it.symlink_target)
+        for it in box.files.list("top", depth=3)
+    ]
     assert found == [
         ("a", FileType.FILE, None),
         ("b", FileType.DIR, None),
@@ -300,7 +321,9 @@ def test_folders_are_made_listed_moved_and_removed(box):
 def test_a_folder_is_watched(box, recursive):
     box.files.make_dir("top/old")
     events = []
-    watch = box.files.watch_dir("top", recursive=recursive, **({"on_event": events.append} if is_async(box) else {}))
+    watch = box.files.watch_dir(
+        "top", recursive=recursive, **({"on_event": events.append} if is_async(box) else {})
+    )
 
     def expect(*wanted):
         """Up to a marker, so that what must not come has had its turn."""
@@ -352,11 +375,17 @@ def test_cells_keep_their_variables_and_stream(box):
     assert [(it.text, it.is_main_result) for it in first.results] == [("1", False), ("text", True)]
     assert (first.error, first.execution_count) == (None, 1)
     assert len(seen) == len(first.logs.stdout + first.logs.stderr + first.results)
-    second = box.run_code("import os\nx * 7, os.getcwd(), os.getenv('E'), os.getenv('USER')", envs={"E": "5", "USER": "u"})
+    second = box.run_code(
+        "import os\nx * 7, os.getcwd(), os.getenv('E'), os.getenv('USER')", envs={"E": "5", "USER": "u"}
+    )
     assert (second.text, second.execution_count) == ("(42, '/home/user', '5', 'u')", 2)
     assert box.run_code("os.getenv('E'), os.getenv('USER')", language="python").text == "(None, 'user')"
     error = box.run_code("1 / 0").error
-    assert (error.name, error.value, "1 / 0" in error.traceback) == ("ZeroDivisionError", "division by zero", True)
+    assert (error.name, error.value, "1 / 0" in error.traceback) == (
+        "ZeroDivisionError",
+        "division by zero",
+        True,
+    )
     assert box.run_code("os._exit(3)").error.name == "InterpreterEnded"
 
 
@@ -378,7 +407,10 @@ def test_a_cell_whose_client_gives_up_is_interrupted(box):
 
 def test_contexts_have_variables_and_folders_of_their_own(box):
     context = box.create_code_context(cwd="/home/user/new", language="python")
-    assert [(it.language, it.cwd) for it in box.list_code_contexts()] == [("python", "/home/user"), ("python", "/home/user/new")]
+    assert [(it.language, it.cwd) for it in box.list_code_contexts()] == [
+        ("python", "/home/user"),
+        ("python", "/home/user/new"),
+    ]
     assert box.run_code("import os\nx = 1\nos.getcwd()", context=context).text == "/home/user/new"
     assert box.run_code("x").error.name == "NameError"
     box.restart_code_context(context)
