@@ -7,7 +7,7 @@ fn gather(folder: &Path, text: &mut String) {
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() {
             gather(&path, text);
-        } else if path.extension().is_some_and(|extension| extension == "rs") {
+        } else if path.extension().is_some_and(|extension| extension == "rs" || extension == "py") {
             *text += &fs::read_to_string(path).unwrap();
         }
     }
@@ -32,7 +32,7 @@ fn every_promise_names_tests_that_exist() {
                     fs::read_to_string(root.join(format!("tests/guards/snippets/{topic}.toml")))
                         .is_ok_and(|snippets| snippets.contains(&format!("\n[{snippet}]\n")))
                 }
-                None => code.contains(&format!("fn {name}(")),
+                None => ["fn", "def"].iter().any(|keyword| code.contains(&format!("{keyword} {name}("))),
             };
             assert!(exists, "there is no test {name}");
         }

@@ -317,3 +317,16 @@ pub(super) async fn delete(service: &Service, tenant: &Tenant, parked: &ParkedSa
     tenant.sandboxes.remove_parked(&parked.id);
     Ok(true)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_paused_sandboxs_record_of_version_1_is_read() {
+        let record = ParkedRecord::parse(include_str!("../../tests/service/paused-1.json")).unwrap();
+        let deadline = record.deadline.unwrap();
+        assert!(record.is_paused() && record.has_e2b_account && !record.is_restored_on_use());
+        assert_eq!((deadline.timeout.as_secs(), deadline.pauses), (300, true));
+    }
+}

@@ -57,6 +57,14 @@ impl Tokens {
 mod tests {
     use super::*;
 
+    /// Clients keep their tokens across an upgrade.
+    #[test]
+    fn a_token_of_version_1_holds() {
+        let (token, key) =
+            (b"aefeb7a1845be25a0bebc8dc341c3fac455c4d705220eec824f54eb1edcb29a8", KeyHash::of(b"a"));
+        assert_eq!(Tokens::new(b"one").verify(token, "s1", TokenScope::All, &[key]), Some(key));
+    }
+
     #[test]
     fn a_token_holds_only_for_its_secret_sandbox_scope_and_key() {
         let (tokens, [key, other]) = (Tokens::new(b"one"), [b"a", b"b"].map(|key| KeyHash::of(key)));

@@ -50,9 +50,11 @@ def run(command, **environment):
     return done.stdout
 
 
-def recipe(word):
-    [found] = [code for code in snippets(GUIDE) if word in code]
-    return found
+def run_recipe(word, **names):
+    """Runs the guide's snippet that has `word`, and returns its variables."""
+    [code] = [code for code in snippets(GUIDE) if word in code]
+    exec(code, names)  # noqa: S102
+    return names
 
 
 def test_the_javascript_sdks(url):
@@ -60,8 +62,16 @@ def test_the_javascript_sdks(url):
     if not node.exists():
         skip("scripts/install-toolchains has not provided node")
     run([CHECKOUT / "scripts/install-npm"])
+    # A timer of the SDK's would keep Node waiting for a minute after the last test.
     report = run(
-        [node, "--test", "--test-reporter=tap", Path(__file__).with_name("e2b.test.mjs")], **variables(url)
+        [
+            node,
+            "--test",
+            "--test-force-exit",
+            "--test-reporter=tap",
+            Path(__file__).with_name("e2b.test.mjs"),
+        ],
+        **variables(url),
     )
     assert "\n# pass 10\n# fail 0\n" in report
 
@@ -117,7 +127,7 @@ def test_a_domain_alone_leads_to_the_api_the_sandbox_and_its_ports(serve, tmp_pa
 
 
 def test_the_guides_first_program(url, capsys):
-    exec(recipe("e2b_code_interpreter"), {})
+    run_recipe("e2b_code_interpreter")
     assert capsys.readouterr().out == "hello\n42\n"
 
 
@@ -131,9 +141,7 @@ def test_the_smolagents_recipe(url, monkeypatch):
         def generate(self, *_, **__):
             return ChatMessage(role="assistant", content=f"<code>{next(self.steps)}</code>")
 
-    names = {"model": Scripted()}
-    exec(recipe("smolagents"), names)
-    assert names["answer"] == "42 in /home/user"
+    assert run_recipe("smolagents", model=Scripted())["answer"] == "42 in /home/user"
     assert native(url, "GET", "/v1/sandboxes").json() == {"sandboxes": []}
 
 
@@ -162,6 +170,6 @@ def test_the_openai_agents_recipe(url, monkeypatch, capsys):
         def stream_response(self, *_, **__):
             raise NotImplementedError
 
-    exec(recipe("SandboxAgent"), {"model": Scripted()})
+    run_recipe("SandboxAgent", model=Scripted())
     assert "hello from user" in capsys.readouterr().out
     assert native(url, "GET", "/v1/sandboxes").json() == {"sandboxes": []}

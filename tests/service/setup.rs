@@ -28,7 +28,7 @@ const UNUSED: [&str; 17] = [
 ];
 
 /// These get no cluster. `tests/cluster` has what a cluster does instead.
-const LONE_HOST_TESTS: [&str; 11] = [
+const LONE_HOST_TESTS: [&str; 12] = [
     // They look into the state folder.
     "a_snapshot_that_is_unreadable_or_damaged",
     "a_blob_is_stored_once_for_its_tenant",
@@ -42,6 +42,7 @@ const LONE_HOST_TESTS: [&str; 11] = [
     "sigterm_lets_running_commands_finish",
     "a_drain_that_runs_out",
     "restart::",
+    "a_restart_keeps_tokens",
 ];
 
 /// A tenant with [`POLICY`].
