@@ -4,12 +4,17 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use stockade::ErrorCode;
 use tokio::time::{Instant, sleep_until};
 use tracing::{error, info};
 
 use super::live_sandboxes::LiveSandbox;
+use super::parking::Cause;
 use super::tenants::Tenant;
 use super::{Service, parking};
+
+/// After so many, a sandbox that was to pause at its deadline is deleted.
+const MAX_FAILED_PAUSES: u32 = 3;
 
 /// This is stored, so a later version must read it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -45,19 +50,24 @@ impl Deadline {
 /// Takes the sandbox off the list when it stops, expires, or has lost its policy.
 pub(super) async fn stop_when_expired(service: Arc<Service>, tenant: Arc<Tenant>, live: Arc<LiveSandbox>) {
     let deleted = async {
+        let mut failures = 0;
         while let Expiry::Pause = expiry(&tenant, &live).await {
-            match parking::pause(&service, &tenant, &live).await {
-                // The sandbox has stopped.
-                Ok(_) => std::future::pending().await,
-                Err(cause) => {
-                    error!(
-                        tenant = tenant.name,
-                        sandbox = live.id,
-                        "cannot pause a sandbox at its deadline, so it goes on until it is idle: {cause}"
-                    );
-                    live.clear_deadline();
-                }
+            let Err(cause) = parking::pause(&service, &tenant, &live, Cause::Deadline).await else {
+                continue;
+            };
+            error!(
+                tenant = tenant.name,
+                sandbox = live.id,
+                "cannot pause a sandbox at its deadline: {cause}"
+            );
+            // Its guest can make its files impossible to save, and must not stay for ever by that.
+            failures += u32::from(!matches!(cause.code(), ErrorCode::Internal | ErrorCode::Unavailable));
+            if failures == MAX_FAILED_PAUSES {
+                return;
             }
+            let retry = SystemTime::now() + tenant.effective().config.idle_timeout.0;
+            // It fails only if the sandbox has stopped, or after the change if a cluster's database is down.
+            let _ = live.set_deadline(|old| old.map(|it| Deadline { at: it.at.max(retry), ..it })).await;
         }
     };
     tokio::select! {
@@ -77,14 +87,25 @@ pub(super) async fn stop_when_expired(service: Arc<Service>, tenant: Arc<Tenant>
 
 async fn expiry(tenant: &Tenant, live: &LiveSandbox) -> Expiry {
     while tenant.has(&live.policy) {
+        // So that a pause or a new deadline that is under way comes first.
+        let turn = live.turn.lock().await;
+        if live.sandbox.is_stopped() {
+            drop(turn);
+            return std::future::pending().await;
+        }
         let (deadline, now) = (live.deadline(), Instant::now());
         let due = match deadline {
             Some(deadline) => now + deadline.time_left(),
             None => live.idle_since().unwrap_or(now) + tenant.effective().config.idle_timeout.0,
         };
-        if due <= now {
-            return if deadline.is_some_and(|it| it.pauses) { Expiry::Pause } else { Expiry::Delete };
+        if due <= now && deadline.is_some_and(|it| it.pauses) {
+            return Expiry::Pause;
         }
+        if due <= now {
+            live.mark_removed();
+            break;
+        }
+        drop(turn);
         tokio::select! {
             () = sleep_until(due) => {}
             () = live.expiry_changed.notified() => {}

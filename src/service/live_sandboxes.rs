@@ -63,7 +63,7 @@ pub(super) struct LiveSandbox {
     pub interpreters: Interpreters,
     pub shell: ShellReservation,
     pub e2b: E2bState,
-    /// Held while it is parked or its deadline is changed.
+    /// Held while it is being parked, and while its deadline is changed or acted on.
     pub turn: tokio::sync::Mutex<()>,
     deadline: Mutex<Option<Deadline>>,
     port_connections: Arc<Semaphore>,
@@ -79,6 +79,8 @@ pub(super) struct LiveSandbox {
     is_removed: AtomicBool,
     /// It was saved and stopped, and is now a parked sandbox.
     pub is_paused: AtomicBool,
+    /// A pause has begun, and has not failed.
+    pub is_pausing: AtomicBool,
     stopped: CancellationToken,
 }
 
@@ -276,6 +278,7 @@ impl QuotaSlot {
             deadline: deadline.into(),
             expiry_changed: Notify::new(),
             is_paused: AtomicBool::new(false),
+            is_pausing: AtomicBool::new(false),
             slot: Mutex::new(self.on_host.take()),
             image_permit: Mutex::new(image_permit),
             is_removed: AtomicBool::new(false),
@@ -340,7 +343,7 @@ impl LiveSandbox {
         change: impl FnOnce(Option<Deadline>) -> Option<Deadline>,
     ) -> ApiResult<()> {
         let _turn = self.turn.lock().await;
-        if self.sandbox.is_stopped() {
+        if self.is_removed() || self.sandbox.is_stopped() {
             return Err(no_such_sandbox());
         }
         let deadline = change(self.deadline());
@@ -350,11 +353,6 @@ impl LiveSandbox {
             ownership.set_description(&super::api::describe_sandbox(self)).await?;
         }
         Ok(())
-    }
-
-    pub fn clear_deadline(&self) {
-        *lock(&self.deadline) = None;
-        self.activity.send_modify(|(_, since)| *since = Instant::now());
     }
 
     pub fn mark_removed(&self) {

@@ -71,7 +71,10 @@ pub(super) struct ParkedRecord {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Cause {
     Drain,
-    Pause,
+    /// A client has asked for a pause.
+    Request,
+    /// It was made to pause at its deadline.
+    Deadline,
 }
 
 impl ParkedSandbox {
@@ -82,7 +85,7 @@ impl ParkedSandbox {
 
 impl ParkedRecord {
     pub fn of(live: &LiveSandbox, snapshot: Option<String>, cause: Cause) -> Self {
-        let (mut deadline, was_paused) = (live.deadline(), cause == Cause::Pause);
+        let (mut deadline, was_paused) = (live.deadline(), cause != Cause::Drain);
         if was_paused {
             let before = deadline.unwrap_or(Deadline::after(RESUMED_TIMEOUT));
             deadline = Some(Deadline { at: SystemTime::now(), ..before });
@@ -153,7 +156,7 @@ impl ParkingStore {
             self.database
                 .call(|db| db.execute("REPLACE INTO parked_sandboxes VALUES (?, ?, ?)", row))
                 .await?;
-            if cause == Cause::Pause {
+            if cause != Cause::Drain {
                 live.is_paused.store(true, Ordering::Relaxed);
                 let parked = ParkedSandbox::new(live.id.clone(), record.clone(), None);
                 // A request may have deleted it meanwhile.
@@ -167,11 +170,13 @@ impl ParkingStore {
     }
 }
 
-/// Saves a sandbox's files and stops it. If that fails, it goes on. Returns false if it was paused already.
+/// Saves a sandbox's files and stops it. If that fails, it goes on. Returns false if it was paused already, or if its
+/// deadline has moved meanwhile.
 pub(super) async fn pause(
     service: &Arc<Service>,
     tenant: &Arc<Tenant>,
     live: &Arc<LiveSandbox>,
+    cause: Cause,
 ) -> Result<bool> {
     if live.sandbox.is_workspace_on_host() {
         return Err(Error::new(
@@ -184,24 +189,36 @@ pub(super) async fn pause(
         (service.requests.token(), service.clone(), tenant.clone(), live.clone());
     let pause = async move {
         let _drain = drain;
-        let was_running = park(&service, &tenant, &live, Cause::Pause).await?;
-        tenant.sandboxes.replace(&live, None);
-        live.stop().await;
-        Ok(was_running)
+        let is_parked = park(&service, &tenant, &live, cause).await?;
+        if is_parked {
+            live.stop().await;
+        }
+        Ok(is_parked)
     };
     // On a task of its own, so that a client who hangs up cannot leave it neither running nor parked.
     tokio::spawn(pause).await.map_err(|cause| internal_error("pause a sandbox", cause))?
 }
 
-/// Returns false if a pause was first.
 async fn park(service: &Service, tenant: &Tenant, live: &LiveSandbox, cause: Cause) -> Result<bool> {
     let _turn = live.turn.lock().await;
-    match &service.state.deployment {
-        _ if live.is_paused.load(Ordering::Relaxed) => return Ok(false),
-        Deployment::LoneHost(store) => store.park(tenant, live, cause).await?,
-        Deployment::Cluster(cluster) => cluster.park(tenant, live, cause).await?,
+    let has_moved = cause == Cause::Deadline && live.deadline().is_some_and(|it| !it.time_left().is_zero());
+    if has_moved || live.is_paused.load(Ordering::Relaxed) {
+        return Ok(false);
     }
-    Ok(true)
+    if live.is_removed() {
+        return Err(Error::new(ErrorCode::NotFound, "the sandbox has been deleted"));
+    }
+    live.is_pausing.store(cause != Cause::Drain, Ordering::Relaxed);
+    let parked = match &service.state.deployment {
+        Deployment::LoneHost(store) => store.park(tenant, live, cause).await,
+        Deployment::Cluster(cluster) => cluster.park(tenant, live, cause).await,
+    };
+    if live.is_paused.load(Ordering::Relaxed) {
+        tenant.sandboxes.replace(live, None);
+    } else {
+        live.is_pausing.store(false, Ordering::Relaxed);
+    }
+    parked.map(|()| true)
 }
 
 /// Parks every sandbox once the requests in progress have `ended`. One that cannot be saved is logged, and is lost.
@@ -239,6 +256,7 @@ async fn park_once_unused(
     let _slot = slots.acquire().await;
     // A request that was in progress may have deleted it.
     if tenant.sandboxes.has(&live.id)
+        && !live.is_removed()
         && let Err(error) = park(service, tenant, live, Cause::Drain).await
     {
         error!(

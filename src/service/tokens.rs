@@ -1,6 +1,6 @@
 //! Tokens that stand in for an API key in one sandbox.
 //!
-//! A token is two HMAC tags. The first covers the sandbox's id, so a forgery is refused before the sandbox is looked
+//! A token is a prefix and two HMAC tags. The first covers the sandbox's id, so a forgery is refused before the sandbox is looked
 //! up. The second also covers the key that asked for it, so the token is revoked with that key. Nothing is stored but
 //! the service's secret.
 
@@ -9,6 +9,8 @@ use subtle::ConstantTimeEq;
 
 use super::keys::KeyHash;
 
+/// By it, secret scanners know a token, and so does the code that keeps them from a guest's server.
+const PREFIX: &str = "stt_";
 const TAG_BYTES: usize = 16;
 
 pub(super) struct Tokens(hmac::Key);
@@ -22,18 +24,22 @@ pub(super) enum TokenScope {
     Ports = 2,
 }
 
+pub(super) fn is_token(text: &[u8]) -> bool {
+    text.starts_with(PREFIX.as_bytes())
+}
+
 impl Tokens {
     pub fn new(secret: &[u8]) -> Self {
         Self(hmac::Key::new(hmac::HMAC_SHA256, secret))
     }
 
     pub fn issue(&self, sandbox: &str, scope: TokenScope, key: &KeyHash) -> String {
-        self.tag(0, sandbox) + &self.tag(scope as u8, &format!("{key}{sandbox}"))
+        PREFIX.to_owned() + &self.tag(0, sandbox) + &self.tag(scope as u8, &format!("{key}{sandbox}"))
     }
 
     /// Whether it starts as this sandbox's tokens do. That alone allows nothing.
     pub fn names(&self, token: &[u8], sandbox: &str) -> bool {
-        let expected = self.tag(0, sandbox);
+        let expected = PREFIX.to_owned() + &self.tag(0, sandbox);
         token.get(..expected.len()).is_some_and(|start| start.ct_eq(expected.as_bytes()).into())
     }
 
@@ -61,7 +67,7 @@ mod tests {
     #[test]
     fn a_token_of_version_1_holds() {
         let (token, key) =
-            (b"aefeb7a1845be25a0bebc8dc341c3fac455c4d705220eec824f54eb1edcb29a8", KeyHash::of(b"a"));
+            (b"stt_aefeb7a1845be25a0bebc8dc341c3fac455c4d705220eec824f54eb1edcb29a8", KeyHash::of(b"a"));
         assert_eq!(Tokens::new(b"one").verify(token, "s1", TokenScope::All, &[key]), Some(key));
     }
 

@@ -145,13 +145,13 @@ fn no_e2b_route_works_without_the_tenants_key_or_the_sandboxs_token() {
     }
     assert_eq!(bolt.get("/v2/sandboxes").json(200).as_array().unwrap().len(), 1);
 
-    let spliced = format!("{}{}", &ours.token[..32], &theirs.token[32..]);
+    let spliced = format!("{}{}", &ours.token[..36], &theirs.token[36..]);
     let wrong = [
         "",
         &sibling.token,
         &theirs.token,
         &theirs.traffic_token,
-        &ours.token[..32],
+        &ours.token[..36],
         &spliced,
         &key_of("acme"),
     ];
@@ -248,12 +248,27 @@ fn a_port_is_reached_with_the_token_which_its_server_never_sees() {
     {
         let answer = client.header(&credentials).get("/v1/usage?a=%20");
         assert_eq!(answer.json(200)["path"], "/v1/usage?a=%20");
-        assert!(![&sandbox.token[..32], &key_of("acme")].iter().any(|it| answer.text().contains(it)));
+        assert!(![&sandbox.token[..36], &key_of("acme")].iter().any(|it| answer.text().contains(it)));
         assert_eq!(answer.header("content-security-policy").is_some(), is_on_the_apis_origin);
     }
     let with_token = format!("E2B-Traffic-Access-Token: {}", sandbox.traffic_token);
     let seen = by_host.header(&with_token).header("X-Access-Token: the app's own").get("/").json(200);
     assert_eq!(seen["headers"]["x-access-token"], "the app's own");
+    let other = make(&server.e2b("acme"), json!({}));
+    let native = acme.header(&format!("X-API-Key: {}\r\nX-Access-Token: {}", key_of("acme"), other.token));
+    let seen = native.get(&format!("/v1/sandboxes/{}/ports/8000/", sandbox.id)).json(200);
+    assert_eq!(json!([seen["headers"]["x-api-key"], seen["headers"]["x-access-token"]]), json!([null, null]));
+
+    let by_header = server.port_of(&sandbox, 8000).header(&with_token);
+    let caching = "Cache-Control: public\r\nEdge-Control: max-age=9\r\nSome-CDN-Cache-Control: public";
+    let said = format!("HTTP/1.1 307 Go\r\nLocation: /\\host\r\n{caching}\r\nContent-Length: 0\r\n\r\n");
+    let answer = by_header.send("POST", "/", said);
+    let headers = ["location", "edge-control", "some-cdn-cache-control", "cache-control"];
+    assert_eq!(headers.map(|name| answer.is(307).header(name)), [None, None, None, Some("no-store")]);
+    assert_eq!(by_header.get("/playground/app.js").is(200).header("stockade-port"), None);
+    for answer in [server.envd(&sandbox).get("/health"), server.e2b("acme").get("/v2/sandboxes")] {
+        assert_eq!(answer.header("cache-control"), Some("no-store"));
+    }
     server.port_of(&sandbox, 9).header(&with_token).get("/").is(502);
 }
 
@@ -295,6 +310,26 @@ fn a_deadline_takes_the_place_of_the_idle_timeout_and_a_pause_has_its_retention(
 }
 
 #[test]
+fn a_pause_that_fails_loses_nothing_until_it_has_failed_at_three_deadlines() {
+    let server = start(&tenant("acme", "idle_timeout = '2s'"));
+    let e2b = server.e2b("acme");
+    let [mended, stuck] = [(); 2].map(|()| make(&e2b, json!({"autoPause": true})));
+    let path = |sandbox: &Made, rest| format!("/sandboxes/{}{rest}", sandbox.id);
+    for sandbox in [&mended, &stuck] {
+        run(&server.envd(sandbox), "echo kept > file; mkdir -p $(printf 'd/%.0s' $(seq 140))").unwrap();
+        assert!(e2b.post(&path(sandbox, "/pause"), json!({})).status >= 400);
+    }
+    e2b.post(&path(&mended, "/timeout"), json!({"timeout": 0})).is(204);
+    wait_until("the pause fails", || server.said("cannot pause a sandbox at its deadline").is_some());
+    run(&server.envd(&mended), "rm -r d").unwrap();
+    wait_until("it is paused", || e2b.get(&path(&mended, "")).json(200)["state"] == "paused");
+    e2b.post(&path(&mended, "/connect"), json!({})).is(201);
+    assert_eq!(run(&server.envd(&mended), "cat file").unwrap(), "kept\n");
+    e2b.post(&path(&stuck, "/timeout"), json!({"timeout": 0})).is(204);
+    wait_until("it is deleted", || e2b.get(&path(&stuck, "")).status == 404);
+}
+
+#[test]
 fn pauses_resumes_and_writes_at_once_lose_no_acknowledged_write() {
     let server = start(&tenant("acme", "max_queued = 16"));
     let (e2b, sandbox) = (server.e2b("acme"), make(&server.e2b("acme"), json!({})));
@@ -303,7 +338,7 @@ fn pauses_resumes_and_writes_at_once_lose_no_acknowledged_write() {
     let written = std::thread::scope(|scope| {
         let switch = || {
             for _ in 0..8 {
-                for (verb, expected) in [("pause", [204, 409, 404]), ("connect", [200, 201, 404])] {
+                for (verb, expected) in [("pause", [204, 409, 503]), ("connect", [200, 201, 503])] {
                     let answer = post(verb);
                     assert!(expected.contains(&answer.status), "{verb}: {}", answer.text());
                 }
@@ -313,7 +348,7 @@ fn pauses_resumes_and_writes_at_once_lose_no_acknowledged_write() {
         let names = (0..).take_while(|_| !switchers.iter().all(|thread| thread.is_finished()));
         let is_written = |name: &u32| {
             let answer = envd.send("POST", &format!("/files?path=written/{name}"), "x");
-            assert!([200, 429, 502].contains(&answer.status), "{}", answer.text());
+            assert!([200, 429, 502, 503].contains(&answer.status), "{}", answer.text());
             answer.status == 200
         };
         Vec::from_iter(names.filter(is_written))
@@ -375,6 +410,11 @@ fn watches_and_inflated_uploads_have_limits() {
     let whole = gzip(b"whole");
     upload(&whole[..whole.len() - 1]).is(400);
     envd.get("/files?path=file").is(404);
+
+    let server = start(&tenant("acme", "max_memory = '128MiB'\nmax_stream_bytes_per_second = '1GiB'"));
+    let envd = server.envd(&make(&server.e2b("acme"), json!({})));
+    let members = gzip(&[0; 1 << 20]).repeat(129);
+    envd.header("Content-Encoding: gzip").send("POST", "/files?path=file", members).is(413);
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {

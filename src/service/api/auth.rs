@@ -137,16 +137,21 @@ pub(super) fn service_is_busy() -> Failure {
 
 /// For a request that names a sandbox and no tenant. In a cluster, this may ask the database.
 pub(super) async fn owner_of_sandbox(service: &Service, id: &str) -> ApiResult<Arc<Tenant>> {
-    let table = service.tenants.table();
-    let mut owner = table.tenants.values().find(|tenant| tenant.sandboxes.find(id).is_some());
-    if let (None, Some(cluster)) = (owner, service.state.cluster()) {
-        let name = match cluster.peers.tenant_of(id) {
-            None => cluster.locate(id).await?.map(|found| found.tenant),
-            known => known,
-        };
-        owner = name.and_then(|name| table.tenants.get(&name));
+    match (local_owner(service, id), service.state.cluster()) {
+        (None, Some(cluster)) => {
+            let name = match cluster.peers.tenant_of(id) {
+                None => cluster.locate(id).await?.map(|found| found.tenant),
+                known => known,
+            };
+            name.and_then(|name| service.tenants.table().tenants.get(&name).cloned())
+        }
+        (owner, _) => owner,
     }
-    owner.cloned().ok_or_else(no_such_sandbox)
+    .ok_or_else(no_such_sandbox)
+}
+
+pub(super) fn local_owner(service: &Service, id: &str) -> Option<Arc<Tenant>> {
+    service.tenants.table().tenants.values().find(|tenant| tenant.sandboxes.find(id).is_some()).cloned()
 }
 
 pub(super) async fn admit_and_run(

@@ -161,10 +161,14 @@ pub(super) async fn upload(
 }
 
 /// Content that will be in a tmpfs cannot be larger than the memory that the tenant can reserve.
-pub(super) fn file_body(caller: &Caller, live: &ActivityGuard, body: Body) -> ApiResult<BodyReader> {
+pub(super) fn max_upload(caller: &Caller, live: &ActivityGuard) -> u64 {
     let is_on_disk = Some(disk_in_memory(live)) < live.policy.policy.limits_of(Stage::Run).disk;
     let room = if is_on_disk { u64::MAX } else { caller.tenant.account.max_memory() };
-    BodyReader::new(caller, body, caller.service.settings.http.max_file.0.min(room))
+    caller.service.settings.http.max_file.0.min(room)
+}
+
+pub(super) fn file_body(caller: &Caller, live: &ActivityGuard, body: Body) -> ApiResult<BodyReader> {
+    BodyReader::new(caller, body, max_upload(caller, live))
 }
 
 /// Streams `reader`, and cuts it short beyond `http.max_file`. `held` lives as long as the stream.

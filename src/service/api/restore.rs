@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use stockade::{CellOutput, ExecOutput, Judgement};
 
 use super::auth::Caller;
-use super::{body, routing, sandboxes};
+use super::{body, e2b, routing, sandboxes};
 use crate::logging::timestamp;
 use crate::service::cluster::Place;
 use crate::service::expiry::Deadline;
@@ -53,12 +53,40 @@ pub(super) async fn find_unless_paused(caller: &Caller, id: &str) -> ApiResult<A
     find_or_restore(caller, id, false).await
 }
 
+/// What this node has of a sandbox, once any pause that is under way has ended.
+async fn settled(caller: &Caller, id: &str) -> Option<Listed> {
+    loop {
+        match caller.tenant.sandboxes.find(id) {
+            Some(Listed::Live(live)) if live.is_pausing.load(Ordering::Relaxed) => {
+                drop(live.turn.lock().await)
+            }
+            found => return found,
+        }
+    }
+}
+
+pub(super) async fn is_paused(caller: &Caller, id: &str) -> ApiResult<bool> {
+    Ok(match settled(caller, id).await {
+        Some(Listed::Live(_)) => false,
+        Some(Listed::Parked(parked)) => parked.record.is_paused(),
+        None => elsewhere(caller, id).await?.as_ref().is_some_and(stays_paused),
+    })
+}
+
+/// Whether only a request to resume it restores it.
+pub(super) fn stays_paused(place: &Place) -> bool {
+    matches!(place, Place::Parked { description } if e2b::stays_paused(description))
+}
+
 async fn find_or_restore(caller: &Caller, id: &str, resumes: bool) -> ApiResult<Arc<LiveSandbox>> {
-    let parked = match caller.tenant.sandboxes.find(id) {
+    let parked = match settled(caller, id).await {
         Some(Listed::Live(live)) => return Ok(live),
         Some(Listed::Parked(parked)) if resumes || parked.record.is_restored_on_use() => parked,
         Some(Listed::Parked(_)) => return Err(no_such_sandbox()),
-        None => return Err(routing::absence(elsewhere(caller, id).await?)),
+        None => {
+            let place = elsewhere(caller, id).await?;
+            return Err(routing::absence(place.filter(|place| resumes || !stays_paused(place))));
+        }
     };
     let (scope, caller) = (&caller.scope, caller.clone());
     let restore = async move {

@@ -4,6 +4,7 @@
 //! body is read, and looks again.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::extract::{MatchedPath, Request};
@@ -16,6 +17,7 @@ use tokio::time::{Instant, sleep};
 use super::e2b::{self, Target};
 use super::forward::{Forwarding, Hop};
 use super::peer::{self, FromPeer};
+use super::restore::stays_paused;
 use crate::service::Service;
 use crate::service::addresses::Grant;
 use crate::service::cluster::{Cluster, Location, NewWork, Place, image_hash};
@@ -44,6 +46,8 @@ struct SandboxCall {
     id: String,
     /// Describing or deleting a sandbox does not restore it, and neither does a visit to an address.
     restores: bool,
+    /// Most of E2B's routes leave a paused sandbox as it is.
+    ends_pause: bool,
     counts_as_use: bool,
     only_describes: bool,
 }
@@ -115,6 +119,7 @@ impl SandboxCall {
             return Some(Self {
                 id: grant.sandbox.clone(),
                 restores: false,
+                ends_pause: false,
                 counts_as_use: true,
                 only_describes: false,
             });
@@ -123,6 +128,7 @@ impl SandboxCall {
             return Some(Self {
                 id: sandbox.clone(),
                 restores: true,
+                ends_pause: false,
                 counts_as_use: true,
                 only_describes: false,
             });
@@ -133,6 +139,7 @@ impl SandboxCall {
         Some(Self {
             id: id.into(),
             restores: is_use,
+            ends_pause: before == "/v1" || after == "/connect",
             counts_as_use: is_use,
             only_describes: !is_use && request.method() == Method::GET,
         })
@@ -172,7 +179,7 @@ impl Router<'_> {
         match self.local(&call) {
             Some(local) => Ok(Routed::Here(request, local)),
             None if call.restores
-                && let Some(claimed) = self.claim(&call.id).await? =>
+                && let Some(claimed) = self.claim(&call).await? =>
             {
                 Ok(Routed::Here(request, Some(claimed)))
             }
@@ -190,7 +197,10 @@ impl Router<'_> {
         let local = match table.parked(&call.id) {
             Some(claimed) => Some(LocalSandbox::Claimed(claimed)),
             None => {
-                let live = table.get(&call.id).ok().filter(|live| !live.is_disowned())?;
+                let live = table
+                    .get(&call.id)
+                    .ok()
+                    .filter(|live| !live.is_disowned() && !live.is_pausing.load(Ordering::Relaxed))?;
                 call.counts_as_use.then(|| LocalSandbox::Live(live.mark_active()))
             }
         };
@@ -198,8 +208,15 @@ impl Router<'_> {
         (!self.is_draining()).then_some(local)
     }
 
-    async fn claim(&self, id: &str) -> ApiResult<Option<LocalSandbox>> {
-        if self.is_draining() {
+    async fn claim(
+        &self,
+        SandboxCall { id, ends_pause, .. }: &SandboxCall,
+    ) -> ApiResult<Option<LocalSandbox>> {
+        // A claim that came to nothing would start a paused sandbox's retention anew.
+        if self.is_draining()
+            || !ends_pause
+                && place_of(self.cluster, self.tenant, id).await?.as_ref().is_some_and(stays_paused)
+        {
             return Ok(None);
         }
         let claimed = self.cluster.claim_parked(&self.tenant.name, id).await?;
@@ -250,7 +267,9 @@ impl Router<'_> {
                     }
                 }
                 Some(Place::Node { .. } | Place::Restoring { .. }) if !call.only_describes => {}
-                Some(Place::Parked { description }) if call.restores => {
+                Some(Place::Parked { description })
+                    if call.restores && (call.ends_pause || !e2b::stays_paused(&description)) =>
+                {
                     let fields = serde_json::from_value(description).unwrap_or_default();
                     let nodes = self.cluster.better_nodes(self.service, &self.work(fields, true)).await?;
                     if nodes.is_empty() && self.is_draining() {
@@ -260,7 +279,7 @@ impl Router<'_> {
                         Ok(response) => return Ok(Routed::Answered(response)),
                         Err(unsent) => unsent,
                     };
-                    if let Some(claimed) = self.claim(id).await? {
+                    if let Some(claimed) = self.claim(&call).await? {
                         return Ok(Routed::Here(request.into_request(), Some(claimed)));
                     }
                 }

@@ -175,9 +175,9 @@ impl Cluster {
             let upload = || self.objects.upload(node.token(), &new, ObjectQuota::NONE);
             let uploaded = match cause {
                 Cause::Drain => until_answered(node, upload).await?,
-                Cause::Pause => upload().await?,
+                Cause::Request | Cause::Deadline => upload().await?,
             };
-            live.is_paused.store(cause == Cause::Pause, Ordering::Relaxed);
+            live.is_paused.store(cause != Cause::Drain, Ordering::Relaxed);
             Ok((Some(archive.snapshot.id.clone()), uploaded))
         };
         let (snapshot, uploaded) = live.sandbox.stop_after(save).await?;

@@ -35,7 +35,7 @@ const TOKEN_HEADERS: [(&str, TokenScope); 2] =
     [("x-access-token", TokenScope::All), ("e2b-traffic-access-token", TokenScope::Ports)];
 
 /// A signature cannot be checked before its sandbox is found. So that a flood of false ones takes at most one core or one
-/// connection to the database, they are checked one at a time.
+/// connection to the database, those that need a search are checked one at a time.
 static SIGNATURE_CHECK: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 #[derive(Clone)]
@@ -149,7 +149,10 @@ async fn by_signature(
         let key = *tenant.effective().config.key_sha256.iter().find(has_signed)?;
         Some((Target { sandbox, port: ENVD_PORT, label: None }, tenant.clone(), key))
     };
-    let _turn = SIGNATURE_CHECK.lock().await;
+    let is_quick = target.as_ref().is_some_and(|it| {
+        service.state.cluster().is_none() || auth::local_owner(service, &it.sandbox).is_some()
+    });
+    let _turn = if is_quick { None } else { Some(SIGNATURE_CHECK.lock().await) };
     let identity = match target {
         Some(Target { sandbox, .. }) => match auth::owner_of_sandbox(service, &sandbox).await {
             Err(failure) if failure.code == ErrorCode::NotFound => None,
@@ -176,7 +179,6 @@ async fn by_signature(
     }
 }
 
-/// The guest's server sees none of the service's credentials. It keeps the headers of those names that are its own.
 pub(super) async fn pass_to_port(
     caller: Caller,
     Running(live): Running,
@@ -186,17 +188,8 @@ pub(super) async fn pass_to_port(
     if port == 0 {
         return Err(Failure::invalid("port", "a port is a number from 1 to 65535"));
     }
-    let (service, headers) = (&caller.service, request.headers_mut());
-    let is_credential = |value: &http::HeaderValue| {
-        service.tokens.as_ref().is_some_and(|tokens| tokens.names(value.as_bytes(), &sandbox))
-            || auth::key_hash(value).is_some_and(|key| service.tenants.table().owner_of(&key).is_some())
-    };
-    for name in TOKEN_HEADERS.map(|(name, _)| name).into_iter().chain(["x-api-key"]) {
-        if headers.get_all(name).iter().any(is_credential) {
-            headers.remove(name);
-        }
-    }
-    let origin = service.addresses.as_ref().zip(label).map(|(addresses, label)| addresses.origin_of(&label));
+    let origin =
+        caller.service.addresses.as_ref().zip(label).map(|(addresses, label)| addresses.origin_of(&label));
     let grant = origin.map(|origin| Grant { sandbox, port, expires: Instant::now() + NO_TIMEOUT, origin });
     ports::pass_whole(caller, live, port, grant, request).await
 }

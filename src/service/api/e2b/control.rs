@@ -1,6 +1,7 @@
 //! Making a sandbox, connecting to it, moving its deadline and pausing it.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::Json;
@@ -18,7 +19,7 @@ use crate::service::api::sandboxes::{self, NewSandbox};
 use crate::service::expiry::Deadline;
 use crate::service::failure::{ApiResult, Failure};
 use crate::service::live_sandboxes::LiveSandbox;
-use crate::service::parking;
+use crate::service::parking::{self, Cause};
 use crate::service::tenants::Tenant;
 
 /// The SDKs' defaults, which mean the tenant's first policy unless it has one of that name.
@@ -184,13 +185,18 @@ pub(super) async fn connect(
             not_supported("a change of memoryMB or cpuCount").with_hint("Set them when you make a sandbox")
         );
     }
-    let (timeout, was_paused) = (timeout(&caller, asked.timeout)?, is_paused(&caller, &id));
-    let live = restore::find(&caller, &id).await?.mark_active();
-    let moved = |old: Deadline| match was_paused || old.time_left() < timeout {
-        true => old.moved(timeout),
-        false => old,
+    let timeout = timeout(&caller, asked.timeout)?;
+    let (live, was_paused) = loop {
+        let was_paused = restore::is_paused(&caller, &id).await?;
+        let live = restore::find(&caller, &id).await?.mark_active();
+        let moved =
+            |old: Deadline| if was_paused || old.time_left() < timeout { old.moved(timeout) } else { old };
+        match live.set_deadline(|deadline| deadline.map(moved)).await {
+            // A pause came between the two.
+            Err(_) if live.is_paused.load(Ordering::Relaxed) => {}
+            outcome => break outcome.map(|()| (live, was_paused))?,
+        }
     };
-    live.set_deadline(|deadline| deadline.map(moved)).await?;
     Ok((if was_paused { StatusCode::CREATED } else { StatusCode::OK }, connected(&caller, &live)?))
 }
 
@@ -213,10 +219,10 @@ pub(super) async fn pause(
     if asked.memory == Some(true) {
         return Err(not_supported(KEEPING_MEMORY).with_hint(FILES_ONLY));
     }
-    if !is_paused(&caller, &id) {
+    if !restore::is_paused(&caller, &id).await? {
         let (live, _permit) =
             (restore::find(&caller, &id).await?.mark_active(), caller.admit_file_call().await?);
-        let paused = parking::pause(&caller.service, &caller.tenant, &live).await;
+        let paused = parking::pause(&caller.service, &caller.tenant, &live, Cause::Request).await;
         if paused.map_err(|error| live.to_failure(error, not_paused))? {
             return Ok(StatusCode::NO_CONTENT);
         }
@@ -232,8 +238,4 @@ fn not_paused(error: stockade::Error) -> Failure {
         }
         failure => failure,
     }
-}
-
-fn is_paused(caller: &Caller, id: &str) -> bool {
-    caller.tenant.sandboxes.parked(id).is_some_and(|parked| parked.record.is_paused())
 }

@@ -103,6 +103,11 @@ impl Description {
     }
 }
 
+/// Whether a description is of a sandbox that is paused, and does not resume on use.
+pub(crate) fn stays_paused(native: &Value) -> bool {
+    Description::deserialize(native).is_ok_and(|it| it.state() == "paused" && !it.resumes_on_use)
+}
+
 pub(super) async fn show(caller: Caller, id: PathId) -> ApiResult<Json<Value>> {
     let Json(native) = sandboxes::show(caller.clone(), id).await?;
     Ok(Json(Description::read(native)?.with_tokens(&caller)))

@@ -26,9 +26,11 @@ pub(super) use access::Target;
 use axum::Router;
 use axum::extract::{MatchedPath, Request};
 use axum::http::{self, StatusCode};
-use axum::middleware::{from_fn, from_fn_with_state};
+use axum::middleware::{from_fn, from_fn_with_state, map_response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{any, delete, get, post};
 pub(super) use control::resolve_template;
+pub(super) use listing::stays_paused;
 use stockade::{ErrorCode, Policy};
 
 use super::{auth, wrong_method};
@@ -102,6 +104,7 @@ pub(super) fn control_router(service: &Arc<Service>) -> Router<Arc<Service>> {
         .route("/sandboxes/{id}/pause", post(control::pause))
         .route_layer(from_fn_with_state((service.clone(), "x-api-key"), auth::require_key_in))
         .route_layer(from_fn(errors::for_control))
+        .route_layer(map_response(forbid_caching))
 }
 
 impl Routers {
@@ -135,7 +138,12 @@ impl Routers {
             |router: Router<_>| router.method_not_allowed_fallback(wrong_method).fallback(no_route);
         let for_sandbox = |router: Router<_>| {
             let router = router.layer(from_fn_with_state(service.clone(), access::require_token));
-            finish(router.layer(from_fn(errors::for_sandbox)).with_state(service.clone()))
+            finish(
+                router
+                    .layer(from_fn(errors::for_sandbox))
+                    .layer(map_response(forbid_caching))
+                    .with_state(service.clone()),
+            )
         };
         Self {
             control: finish(with_fallbacks(control_router(service)).with_state(service.clone())),
@@ -150,6 +158,10 @@ impl Routers {
         if label == Some(API_LABEL) {
             return Some(&self.control);
         }
+        // In case a cache in front ignores `no-store`, no guest answers for the page that holds a key.
+        if label.is_none() && request.uri().path().starts_with("/playground") {
+            return None;
+        }
         match Target::of(label, request).map(|target| target.port) {
             Some(ENVD_PORT) => Some(&self.envd),
             Some(INTERPRETER_PORT) => Some(&self.interpreter),
@@ -157,6 +169,11 @@ impl Routers {
             None => (label.is_none() && access::is_signed(request)).then_some(&self.envd),
         }
     }
+}
+
+/// A shared cache takes a request with no `Authorization` to be anyone's, and one URL serves every sandbox.
+async fn forbid_caching(response: Response) -> Response {
+    ([(http::header::CACHE_CONTROL, "no-store")], response).into_response()
 }
 
 async fn no_route() -> Failure {

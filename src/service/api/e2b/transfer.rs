@@ -78,7 +78,7 @@ pub(super) async fn upload(
     let gzip = match headers.get(header::CONTENT_ENCODING).map(|name| name.as_bytes()) {
         None | Some(b"identity") => None,
         Some(b"gzip") => {
-            let room = caller.service.settings.http.max_file.0;
+            let room = files::max_upload(caller, live);
             Some(Gunzip { decoder: MultiGzDecoder::new(Vec::new()), unread: Bytes::new(), room })
         }
         Some(_) => return Err(not_supported("a Content-Encoding other than gzip")),
@@ -117,7 +117,7 @@ impl Content {
         }
         gzip.unread = gzip.unread.split_off(taken);
         let too_large =
-            || Failure::new(ErrorCode::TooLarge, "it inflates to more than http.max_file").at("body");
+            || Failure::new(ErrorCode::TooLarge, "it inflates to more than one upload may have").at("body");
         gzip.room = gzip.room.checked_sub(inflated.len() as u64).ok_or_else(too_large)?;
         // Inflating uses the service's CPU time, which no tenant's cgroup counts.
         caller.throttle_bytes(inflated.len().max(taken)).await;

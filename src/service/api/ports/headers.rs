@@ -8,13 +8,18 @@ use tokio::time::Instant;
 use crate::service::Service;
 use crate::service::addresses::Grant;
 use crate::service::api::auth::key_hash;
+use crate::service::keys::KeyHash;
+use crate::service::tokens;
 
-/// A name that ends in a dash stands for all that start with it.
+/// A dash at the end of a name, or at its start, stands for anything there.
 type Names = &'static [&'static str];
 
 /// RFC 9110's, and `Expect`, which the service answers itself.
 const HOP_BY_HOP: Names =
     &["connection", "expect", "keep-alive", "proxy-", "te", "trailer", "transfer-encoding", "upgrade"];
+/// Where the clients of Stockade, Judge0 and E2B put a key or a token.
+const CREDENTIAL_HEADERS: [&str; 5] =
+    ["authorization", "e2b-traffic-access-token", "x-access-token", "x-api-key", "x-auth-token"];
 /// These speak for the service, give orders to a proxy in front of it, or reach beyond one origin.
 const NEVER_FROM_A_GUEST: Names = &[
     "alt-svc",
@@ -31,11 +36,12 @@ const NEVER_FROM_A_GUEST: Names = &[
 ];
 /// A browser or a cache would apply these to the API's origin.
 const NOT_ON_THE_API: Names = &[
+    "-cache-control",
     "accept-ch",
     "access-control-",
-    "cdn-cache-control",
     "content-location",
     "content-security-policy-report-only",
+    "edge-control",
     "link",
     "refresh",
     "reporting-endpoints",
@@ -78,13 +84,17 @@ impl Entrance {
         }
         // Development servers refuse any other name, against DNS rebinding.
         set(headers, "host", &format!("localhost:{port}"));
-        let Self::Address(grant) = self else { return remove(headers, &["authorization", "cookie"]) };
-        // The guest's own logins work, but a client may send its key wherever it goes.
-        let (table, values) = (service.tenants.table(), headers.get_all(header::AUTHORIZATION));
-        let mut keys = values.iter().filter_map(key_hash);
-        if keys.any(|key| table.owner_of(&key).is_some() || key.is_among(&table.metrics_keys)) {
-            headers.remove(header::AUTHORIZATION);
+        // The guest's own logins work, but a client may send its key or its token wherever it goes.
+        let table = service.tenants.table();
+        let is_key = |key: KeyHash| table.owner_of(&key).is_some() || key.is_among(&table.metrics_keys);
+        let is_credential =
+            |value: &HeaderValue| tokens::is_token(value.as_bytes()) || key_hash(value).is_some_and(is_key);
+        for name in CREDENTIAL_HEADERS {
+            if headers.get_all(name).iter().any(is_credential) {
+                headers.remove(name);
+            }
         }
+        let Self::Address(grant) = self else { return remove(headers, &["authorization", "cookie"]) };
         // A server compares it with `Host`. Any other origin stays as it is, and so fails that test.
         if headers.get(header::ORIGIN).is_some_and(|origin| *origin == *grant.origin) {
             set(headers, "origin", &format!("http://localhost:{port}"));
@@ -150,7 +160,12 @@ fn remove_hop_by_hop(headers: &mut HeaderMap, is_upgrade: bool) {
 
 fn remove(headers: &mut HeaderMap, names: Names) {
     let is_listed = |name: &&HeaderName| {
-        names.iter().any(|it| if it.ends_with('-') { name.as_str().starts_with(it) } else { *name == it })
+        let name = name.as_str();
+        names.iter().any(|it| {
+            name == *it
+                || it.ends_with('-') && name.starts_with(it)
+                || it.starts_with('-') && name.ends_with(it)
+        })
     };
     Vec::from_iter(headers.keys().filter(is_listed).cloned())
         .iter()
@@ -167,7 +182,8 @@ fn set(headers: &mut HeaderMap, name: &'static str, value: &str) {
 fn own_path(location: &str, port: u16) -> Option<&str> {
     let origins = ["localhost", "127.0.0.1", "0.0.0.0", "[::1]"].map(|host| format!("http://{host}:{port}"));
     let path = origins.iter().find_map(|origin| location.strip_prefix(origin)).unwrap_or(location);
-    (path.starts_with('/') && !path.starts_with("//")).then_some(path)
+    // To a URL parser, a backslash is a slash too.
+    (path.starts_with('/') && !path.starts_with("//") && !path.starts_with("/\\")).then_some(path)
 }
 
 /// Whether a client or a proxy could find a `..` in it. URL parsers drop tabs, and decode before they look.
