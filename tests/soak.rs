@@ -23,7 +23,8 @@ async fn run(stockade: Stockade, index: u64, sleeper: String) {
         0 => (sh(format!("{sleeper} & echo {index}; exit 3")), Status::Exited),
         1 => (sh(format!("{sleeper} & {sleeper}")).limits(Limits::new().timeout(moment)), Status::TimedOut),
         2 => {
-            let hog = Command::new("dd").args(["if=/dev/zero", "of=/dev/null", "bs=8M", "count=1"]);
+            // It touches the 16 MiB itself. A read into them could come back short at the limit, with no kill.
+            let hog = Command::new("awk").arg("BEGIN { s = 1; for (i = 0; i < 24; i++) s = s s }");
             (hog.limits(Limits::new().memory(2 << 20)), Status::MemoryLimit)
         }
         _ => {

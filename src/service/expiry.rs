@@ -65,9 +65,7 @@ pub(super) async fn stop_when_expired(service: Arc<Service>, tenant: Arc<Tenant>
             if failures == MAX_FAILED_PAUSES {
                 return;
             }
-            let retry = SystemTime::now() + tenant.effective().config.idle_timeout.0;
-            // It fails only if the sandbox has stopped, or after the change if a cluster's database is down.
-            let _ = live.set_deadline(|old| old.map(|it| Deadline { at: it.at.max(retry), ..it })).await;
+            live.postpone_deadline(SystemTime::now() + tenant.effective().config.idle_timeout.0);
         }
     };
     tokio::select! {

@@ -346,13 +346,19 @@ impl LiveSandbox {
         if self.is_removed() || self.sandbox.is_stopped() {
             return Err(no_such_sandbox());
         }
-        let deadline = change(self.deadline());
-        *lock(&self.deadline) = deadline;
+        let old = self.deadline();
+        *lock(&self.deadline) = change(old);
         self.expiry_changed.notify_one();
         if let Some(ownership) = &self.ownership {
-            ownership.set_description(&super::api::describe_sandbox(self)).await?;
+            let stored = ownership.set_description(&super::api::describe_sandbox(self)).await;
+            stored.inspect_err(|_| *lock(&self.deadline) = old)?;
         }
         Ok(())
+    }
+
+    /// It does not depend on a cluster's database, which may be why a pause has failed.
+    pub fn postpone_deadline(&self, until: SystemTime) {
+        lock(&self.deadline).iter_mut().for_each(|deadline| deadline.at = deadline.at.max(until));
     }
 
     pub fn mark_removed(&self) {

@@ -156,13 +156,11 @@ impl ParkingStore {
             self.database
                 .call(|db| db.execute("REPLACE INTO parked_sandboxes VALUES (?, ?, ?)", row))
                 .await?;
-            if cause != Cause::Drain {
-                live.is_paused.store(true, Ordering::Relaxed);
-                let parked = ParkedSandbox::new(live.id.clone(), record.clone(), None);
-                // A request may have deleted it meanwhile.
-                if !tenant.sandboxes.replace(live, Some(parked)) {
-                    self.forget(&tenant.name, &ParkedSandbox::new(live.id.clone(), record, None)).await?;
-                }
+            live.is_paused.store(cause != Cause::Drain, Ordering::Relaxed);
+            let parked = ParkedSandbox::new(live.id.clone(), record.clone(), None);
+            // A request may have deleted it meanwhile.
+            if !tenant.sandboxes.replace(live, Some(parked)) {
+                self.forget(&tenant.name, &ParkedSandbox::new(live.id.clone(), record, None)).await?;
             }
             Ok(())
         };
@@ -277,19 +275,18 @@ pub(super) async fn load(service: &Service) -> Result<()> {
     let sql = "SELECT id, tenant, record FROM parked_sandboxes";
     let rows: Vec<(String, String, String)> =
         store.database.call(|db| db.prepare(sql)?.query_map([], |row| row.try_into())?.collect()).await?;
-    let (mut named, mut tenants) = (HashSet::new(), HashSet::new());
+    let mut named = HashSet::new();
     for (id, tenant, record) in rows {
         let record = ParkedRecord::parse(&record)?;
         named.extend(record.snapshot.clone());
         if let Some(owner) = table.tenants.get(&tenant) {
             owner.sandboxes.add_parked(ParkedSandbox::new(id, record, None));
-            tenants.insert(tenant);
         }
     }
-    for tenant in tenants {
-        for saved in store.snapshots.list(&tenant).await? {
+    for tenant in table.tenants.keys().filter(|tenant| store.snapshots.has_folder(tenant)) {
+        for saved in store.snapshots.list(tenant).await? {
             if !named.contains(&saved.id) && saved.created.elapsed().is_ok_and(|age| age > MIN_ORPHAN_AGE) {
-                store.snapshots.delete(&tenant, &saved.id).await?;
+                store.snapshots.delete(tenant, &saved.id).await?;
             }
         }
     }

@@ -61,6 +61,10 @@ impl DiskStore {
         Self { root, _root_handle: root_handle }
     }
 
+    pub fn has_folder(&self, tenant: &str) -> bool {
+        self.root.join(tenant).exists()
+    }
+
     /// Runs `work` on a blocking thread. A client chooses only the id, so any error but `NotFound` is
     /// internal.
     async fn with_snapshots<T: Send + 'static>(

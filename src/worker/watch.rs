@@ -183,7 +183,10 @@ impl Watcher<'_> {
                 WatchEventKind::Written
             }
             _ if flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO) => {
-                self.send_created(&path)?;
+                match flags.contains(ReadFlags::CREATE) {
+                    true => self.send_created(&path)?,
+                    false => self.send(&WatchReport::Event(path.clone().into(), WatchEventKind::Created))?,
+                }
                 return if is_tree { self.add_tree(path, true) } else { Ok(()) };
             }
             _ if flags.contains(ReadFlags::MOVED_FROM) => {

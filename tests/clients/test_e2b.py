@@ -151,7 +151,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(sdk, box):
         "/snapshots": box.create_snapshot,
         "/metrics": box.get_metrics,
         "/network": lambda: box.update_network({}),
-        "only with an image": lambda: box.commands.run("id", user="root"),
+        "only one user": lambda: box.commands.run("id", user="root"),
         'cells in "r"': lambda: box.run_code("1", language="r"),
         "metadata requires": lambda: box.files.write("a", "", metadata={"a": "b"}),
     }
@@ -339,8 +339,10 @@ def test_a_folder_is_watched(box, recursive):
     expect(("create", "a"), ("write", "a"))
     box.files.write("top/a", "replaced")
     expect(("write", "a"))
-    box.commands.run("cd top; chmod 600 a; : > a; mv a b; rm b")
-    expect(("chmod", "a"), ("write", "a"), ("rename", "a"), ("create", "b"), ("remove", "b"))
+    box.commands.run("cd top; chmod 600 a; mv a b")
+    expect(("chmod", "a"), ("rename", "a"), ("create", "b"))
+    box.files.remove("top/b")
+    expect(("remove", "b"))
     box.commands.run("cd top; mkdir -p new/deep; mkdir new/deep/x old/y")
     beneath = [("create", name) for name in ["new/deep", "new/deep/x", "old/y"]]
     expect(("create", "new"), *(beneath if recursive else []))
@@ -387,6 +389,18 @@ def test_cells_keep_their_variables_and_stream(box):
         True,
     )
     assert box.run_code("os._exit(3)").error.name == "InterpreterEnded"
+
+
+def test_a_print_is_one_entry_and_a_cell_may_be_indented(box):
+    code = """
+        import time
+        for n in range(20):
+            print("a", n, "b")
+            time.sleep(0.01)
+        n
+    """
+    done = box.run_code(code)
+    assert done.text == "19" and all(entry.endswith(" b\n") for entry in done.logs.stdout)
 
 
 @pytest.mark.parametrize("box", ["default"], indirect=True)

@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::client::{Answer, Client, sh};
 use crate::harness::{self, Server, hash_of, key_of};
 use crate::ports::ORIGIN;
+use crate::support::process::Sleeper;
 use crate::support::{is_root, skip, wait_until};
 use crate::test_images::Image;
 use crate::test_images::registry::{Auth, Registry};
@@ -274,7 +275,7 @@ fn a_port_is_reached_with_the_token_which_its_server_never_sees() {
 
 #[test]
 fn a_restart_keeps_tokens_deadlines_and_pauses() {
-    let mut server = start(&both(""));
+    let mut server = start(&format!("[host]\ndrain_timeout = '1s'\n{}", both("")));
     let [running, paused] = [(); 2].map(|()| make(&server.e2b("acme"), json!({"timeout": 3000})));
     for sandbox in [&running, &paused] {
         run(&server.envd(sandbox), "echo kept > file").unwrap();
@@ -288,8 +289,14 @@ fn a_restart_keeps_tokens_deadlines_and_pauses() {
     };
     let before = states(&server);
     assert_eq!([&before[0].0, &before[1].0], ["running", "paused"]);
+    let sleeper = Sleeper::new();
+    let request = start_request(&sleeper.to_string());
+    let cut_off = server.envd(&running).header(STREAM).open("POST", "/process.Process/Start", request);
+    wait_until("the command runs", || sleeper.count() == 1);
     server.restart();
 
+    let error = frames(&Answer::read(cut_off)).pop().unwrap()["error"].take();
+    assert!(error["message"].as_str().unwrap().contains("shutting down"), "{error}");
     assert_eq!(states(&server), before);
     assert_eq!(run(&server.envd(&running), "cat /home/user/file; id -un").unwrap(), "kept\nuser\n");
     server.envd(&paused).get("/health").is(502);

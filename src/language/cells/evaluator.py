@@ -50,7 +50,7 @@ class Evaluator:
         except SyntaxError:
             from .syntax import translate
 
-            translated = translate(lines)
+            translated = translate(unindented(lines))
             if translated == lines:
                 raise
         try:
@@ -87,6 +87,13 @@ class Evaluator:
         finally:
             if task.cancel():
                 self.loop.run_until_complete(asyncio.wait([task]))
+
+
+def unindented(lines: list[str]) -> list[str]:
+    """As in IPython, a cell may be indented as a whole."""
+    first = next((line for line in lines if line.strip()), "")
+    indent = first[: len(first) - len(first.lstrip(" \t"))]
+    return [line[len(indent) :] if line.startswith(indent) else line for line in lines]
 
 
 def is_silenced(last: ast.stmt, lines: list[str]) -> bool:

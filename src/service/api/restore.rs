@@ -107,9 +107,12 @@ fn not_restored(failure: Failure) -> Failure {
     if failure.status().is_server_error() || failure.code == stockade::ErrorCode::OverQuota {
         return failure;
     }
-    Failure::invalid("id", format!("the sandbox cannot be restored after the restart: {}", failure.message))
-        .with_hint("Its files are kept until it has been idle too long. Ask the operator")
-        .with_status(axum::http::StatusCode::CONFLICT)
+    Failure::invalid(
+        "id",
+        format!("the sandbox cannot be restored under the present config: {}", failure.message),
+    )
+    .with_hint("Its files are kept until it expires. Ask the operator")
+    .with_status(axum::http::StatusCode::CONFLICT)
 }
 
 /// The first result after a restart says so.

@@ -26,7 +26,8 @@ use crate::service::tenants::Tenant;
 const DEFAULT_TEMPLATES: [&str; 2] = ["base", "code-interpreter-v1"];
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 const KEEPING_MEMORY: &str = "a pause that keeps memory";
-const FILES_ONLY: &str = "A pause keeps the files only: ask for that, or leave the option out";
+const FILES_ONLY: &str =
+    "A pause keeps the files only. Ask for that with mode=\"filesystem\", or in older SDKs keep_memory=False";
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

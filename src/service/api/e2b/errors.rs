@@ -100,11 +100,15 @@ fn sandbox_message(failure: &Failure) -> String {
     match failure.status() {
         _ if !is_sandbox_gone(failure) => message(failure),
         StatusCode::GONE => format!("the sandbox was not found ({})", failure.message),
-        _ => "the sandbox was not found. It was killed or paused, or reached its timeout".into(),
+        _ => "the sandbox was not found. It was killed or paused, or reached its timeout. Connecting resumes a paused \
+              one".into(),
     }
 }
 
 fn message(failure: &Failure) -> String {
+    if failure.is_lack_of_room() {
+        return format!("{}. A sandbox that is made with a lower memory_mb reserves less", failure.message);
+    }
     let renamed = FIELDS.iter().find(|(native, _)| failure.field.as_deref() == Some(native));
     let renamed =
         renamed.and_then(|(native, name)| Some(format!("{name}{}", failure.message.strip_prefix(native)?)));

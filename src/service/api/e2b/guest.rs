@@ -62,6 +62,10 @@ impl Guest {
     pub async fn new(caller: Caller, Running(live): Running, user: Option<String>) -> ApiResult<Self> {
         let is_default = |user: &str| ["", ACCOUNT].contains(&user) || live.sandbox.user() == Some(user);
         let job = Job { user: user.filter(|user| !is_default(user)), ..Job::default() };
+        if job.user.is_some() && live.policy.policy.image_name().is_none() {
+            return Err(Failure::invalid("user", "this sandbox has only one user")
+                .with_hint("For another, name an image as the template, under a policy with root inside"));
+        }
         image_choice::check_job(&job, &live.policy.policy)?;
         let home = live.e2b.home.get_or_try_init(|| find_home(&caller, &live)).await?.clone();
         let files = live.sandbox.with_file_user(job.user.clone());

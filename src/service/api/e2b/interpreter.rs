@@ -5,7 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use axum::Json;
 use axum::body::Body;
@@ -13,7 +13,7 @@ use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -35,6 +35,9 @@ use crate::service::{keys, lock};
 
 /// It is the sandbox's interpreter that has no name.
 const DEFAULT_CONTEXT: &str = "default";
+/// How long the start of a line waits for its end, and up to what size.
+const LINE_TIMEOUT: Duration = Duration::from_millis(200);
+const MAX_LINE: usize = 64 << 10;
 const STATE_LOST: &str = "The interpreter had ended since the last cell, so earlier variables were gone";
 
 /// Oldest first.
@@ -196,7 +199,7 @@ pub(super) async fn execute(
     let variables = asked.env_vars.into_iter().flatten();
     let cell = variables.fold(Cell::new(asked.code), |cell, (name, value)| cell.env(name, value));
     let turn = Turn::take(&caller, &live, context.interpreter_name(), Some(context.cwd.clone())).await?;
-    let events = turn.spawn(cell).await?;
+    let events = in_whole_lines(turn.spawn(cell).await?);
     let count = context.cells.fetch_add(1, Ordering::Relaxed) + 1;
     let first = line(&json!({"type": "number_of_executions", "execution_count": count}));
     let lines = events.map(move |event| match event {
@@ -219,6 +222,24 @@ pub(super) async fn execute(
         lines.map(|lines| lines.unwrap_or_else(|| Ok(line(&json!({"type": "keepalive"}))))),
     );
     Ok(([("content-type", "application/x-ndjson"), ("x-accel-buffering", "no")], body).into_response())
+}
+
+/// One `print` is several writes. The SDKs' users expect it as one entry of their logs, as Jupyter's buffering gives.
+fn in_whole_lines(events: impl Stream<Item = JobEvent>) -> impl Stream<Item = JobEvent> {
+    stream::unfold(Box::pin(events.fuse().peekable()), async |mut events| {
+        let (mut event, deadline) = (events.next().await?, tokio::time::Instant::now() + LINE_TIMEOUT);
+        let stream = std::mem::discriminant(&event);
+        while let JobEvent::Stdout(piece) | JobEvent::Stderr(piece) = &mut event
+            && !piece.data.ends_with('\n')
+            && piece.data.len() < MAX_LINE
+            && let more = events.as_mut().next_if(|next| std::mem::discriminant(next) == stream)
+            && let Ok(Some(JobEvent::Stdout(more) | JobEvent::Stderr(more))) =
+                tokio::time::timeout_at(deadline, more).await
+        {
+            piece.data += &more.data;
+        }
+        Some((event, events))
+    })
 }
 
 /// Python's client also splits lines at three characters that JSON leaves unescaped.

@@ -182,7 +182,14 @@ async fn no_route() -> Failure {
 
 async fn unsupported(request: Request) -> Failure {
     let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
-    not_supported(route.trim_end_matches("/{*rest}")).with_status(StatusCode::NOT_IMPLEMENTED)
+    let hint = match route.rsplit('/').next() {
+        Some("fork" | "snapshots") => {
+            "Its own routes, beneath /v1/sandboxes/{id}, can fork and save snapshots"
+        }
+        Some("metrics") => "GET /v1/usage has the tenant's totals",
+        _ => "Its guide to E2B's SDKs lists what it has",
+    };
+    not_supported(route.trim_end_matches("/{*rest}")).with_hint(hint).with_status(StatusCode::NOT_IMPLEMENTED)
 }
 
 fn not_supported(what: &str) -> Failure {

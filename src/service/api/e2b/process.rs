@@ -198,11 +198,13 @@ fn follow(caller: Caller, live: ActivityGuard, started: Started, output: Subscri
             _ => None,
         })
     });
+    let requests = caller.service.requests.clone();
     let end = async move {
         let found = TenantProcess { live, process };
         let out = match found.result().await {
-            _ if found.live.sandbox.is_stopped() => Err(no_such_sandbox()),
-            result => result,
+            result if !found.live.sandbox.is_stopped() => result,
+            _ if requests.is_closed() && !found.live.is_removed() => Err(Failure::draining()),
+            _ => Err(no_such_sandbox()),
         };
         // Otherwise a command that ends in `&` would seem to have left its server running.
         let killed = out.iter().flat_map(|out| &out.notes).find(|note| note.key == Some("background"));

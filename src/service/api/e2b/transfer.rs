@@ -170,8 +170,15 @@ impl Upload<'_> {
     async fn begin(&mut self, path: PathBuf) -> ApiResult<()> {
         let path = self.guest.locate(path);
         self.guest.caller.reserve_body_bytes(2 * path.as_os_str().len() as u64)?;
-        let writer =
-            self.guest.files.create_file(&path).await.map_err(files::failure_at(&self.guest.live, "path"))?;
+        let writer = self.guest.files.create_file(&path).await;
+        let writer = writer.map_err(|error| match files::failure_at(&self.guest.live, "path")(error) {
+            failure
+                if failure.code == ErrorCode::PermissionDenied && self.guest.files.base_image().is_none() =>
+            {
+                failure.with_hint("Write beneath /home/user, /workspace or /tmp")
+            }
+            failure => failure,
+        })?;
         self.open = Some((path, writer));
         Ok(())
     }
