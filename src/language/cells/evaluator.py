@@ -93,7 +93,8 @@ def unindented(lines: list[str]) -> list[str]:
     """As in IPython, a cell may be indented as a whole."""
     first = next((line for line in lines if line.strip()), "")
     indent = first[: len(first) - len(first.lstrip(" \t"))]
-    return [line[len(indent) :] if line.startswith(indent) else line for line in lines]
+    # Python 3.8 has no `removeprefix`.
+    return [line[len(indent) :] if line.startswith(indent) else line for line in lines]  # noqa: FURB188
 
 
 def is_silenced(last: ast.stmt, lines: list[str]) -> bool:
