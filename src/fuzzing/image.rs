@@ -20,7 +20,12 @@ pub fn reference(bytes: &[u8]) -> bool {
     let shown = reference.to_string();
     assert_eq!(Reference::parse(&shown).ok().as_ref(), Some(&reference));
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-/:@[]".contains(&byte);
-    assert!(reference.is_local() || shown.bytes().all(is_plain) && !shown.contains(".."), "{shown}");
+    if let Reference::Registry(name) = &reference {
+        assert!(shown.bytes().all(is_plain), "{shown}");
+        assert!(!name.registry.contains("..") && !name.repository.contains(".."), "{shown}");
+        // A tag may hold two dots in a row. It must be one segment of a URL, and neither `.` nor `..`.
+        assert!(!name.tag_or_digest.starts_with('.') && !name.tag_or_digest.contains('/'), "{shown}");
+    }
     true
 }
 

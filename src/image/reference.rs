@@ -183,6 +183,7 @@ mod tests {
         for (text, canonical) in [
             ("python", "docker.io/library/python:latest"),
             ("python:3.12-slim", "docker.io/library/python:3.12-slim"),
+            ("python:a..", "docker.io/library/python:a.."),
             ("index.docker.io/python", "docker.io/library/python:latest"),
             ("swebench/sweb.eval.x86_64.a__b--1:V_1", "docker.io/swebench/sweb.eval.x86_64.a__b--1:V_1"),
             ("Registry.TEST./a/b/c", "registry.test/a/b/c:latest"),
@@ -211,6 +212,7 @@ mod tests {
             ("a.test/a?b", "repository"),
             ("a___b", "repository"),
             ("python:", "a tag"),
+            ("python:..", "a tag"),
             ("python:a/b", "port"),
             ("a.test/python:1/../2", "a tag"),
             ("python@sha256:abc", "64 lower-case"),
