@@ -28,7 +28,7 @@ const UNUSED: [&str; 17] = [
 ];
 
 /// These get no cluster. `tests/cluster` has what a cluster does instead.
-const LONE_HOST_TESTS: [&str; 12] = [
+const LONE_HOST_TESTS: [&str; 13] = [
     // They look into the state folder.
     "a_snapshot_that_is_unreadable_or_damaged",
     "a_blob_is_stored_once_for_its_tenant",
@@ -38,6 +38,7 @@ const LONE_HOST_TESTS: [&str; 12] = [
     "the_hosts_memory_is_not_overcommitted",
     "a_full_host_serves_its_bounded_queue",
     "cancelling_ends_a_job_wherever_it_is",
+    "one_tenants_long_jobs_do_not_hold_up_anothers",
     "a_job_runs_again_each_time_that_the_launcher_dies",
     "sigterm_lets_running_commands_finish",
     "a_drain_that_runs_out",
