@@ -99,7 +99,9 @@ impl RegistryReference {
             _ => (DOCKER_HUB.into(), name),
         };
         let (repository, tag) = path.split_once(':').unwrap_or((path, "latest"));
-        if repository.len() > MAX_REPOSITORY || !repository.split('/').all(is_path_component) {
+        let prefix = if registry == DOCKER_HUB && !repository.contains('/') { "library/" } else { "" };
+        // The prefix counts, or the name's one spelling would be too long to read again.
+        if prefix.len() + repository.len() > MAX_REPOSITORY || !repository.split('/').all(is_path_component) {
             return Err(
                 "a repository has up to 255 lower-case letters and digits, with . _ - or / between them",
             );
@@ -107,7 +109,6 @@ impl RegistryReference {
         if !is_tag(tag) {
             return Err("a tag has 1 to 128 letters, digits, . _ and -, and does not start with . or -");
         }
-        let prefix = if registry == DOCKER_HUB && !repository.contains('/') { "library/" } else { "" };
         // As in Docker, a tag beside a digest is only a comment.
         Ok(Self {
             registry,
@@ -183,6 +184,7 @@ mod tests {
         for (text, canonical) in [
             ("python", "docker.io/library/python:latest"),
             ("python:3.12-slim", "docker.io/library/python:3.12-slim"),
+            (&"a".repeat(247), &format!("docker.io/library/{}:latest", "a".repeat(247))),
             ("python:a..", "docker.io/library/python:a.."),
             ("index.docker.io/python", "docker.io/library/python:latest"),
             ("swebench/sweb.eval.x86_64.a__b--1:V_1", "docker.io/swebench/sweb.eval.x86_64.a__b--1:V_1"),
@@ -211,6 +213,7 @@ mod tests {
             ("a.test/../b", "repository"),
             ("a.test/a?b", "repository"),
             ("a___b", "repository"),
+            (&"a".repeat(248), "up to 255"),
             ("python:", "a tag"),
             ("python:..", "a tag"),
             ("python:a/b", "port"),
