@@ -1,6 +1,6 @@
 //! Enforces the mount plan a second time, so that it holds even if a mount leaks into the sandbox.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, IntoRawFd};
 
 use landlock::{
     ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr,
@@ -89,7 +89,8 @@ impl LandlockRules {
     /// POSIX message queues are files of the IPC namespace, on a filesystem that is mounted nowhere.
     pub fn grant_message_queues(&mut self) -> Result<()> {
         match self.0.as_ref().map(|_| mounts::new("mqueue", &[], mounts::NOEXEC)) {
-            Some(Ok(queues)) => self.grant(queues, PathRights::Tmpfs),
+            // Init leaves it open, because closing it would wait for an RCU grace period.
+            Some(Ok(queues)) => self.grant(&queues, PathRights::Tmpfs).map(|()| _ = queues.into_raw_fd()),
             // A kernel may have none, and without the grant the guest only has less.
             _ => Ok(()),
         }
