@@ -6,6 +6,7 @@
 
 mod channel;
 pub(crate) mod copy;
+mod cpus;
 pub(crate) mod files;
 mod image;
 pub(crate) mod layer;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use channel::{Channel, KillOnDrop, Received, decode};
+pub(crate) use cpus::*;
 pub(crate) use image::*;
 pub(crate) use limit_files::*;
 pub(crate) use plan::*;
@@ -29,7 +31,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 /// The launcher's first message. A helper from another build may lay messages out differently.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 14)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 15)");
 
 /// The launcher's whole command line, and so init's.
 pub(crate) const LAUNCHER_NAME: &std::ffi::CStr = c"stockade-launcher";
@@ -290,6 +292,8 @@ pub(crate) enum ToInit {
     Pause(Option<u64>),
     /// The answer is `ScanDone`. An `OverAllowance` may come before it, or later.
     ScanMemory(MemoryScan),
+    /// Whether the guest is to stay off one CPU.
+    ReserveCpu(bool),
 }
 
 /// Init to launcher. Untrusted: init shares a uid with the guest.

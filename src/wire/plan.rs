@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{ImagePlan, Role};
+use super::{ImagePlan, Role, usable_cpus};
 
 /// The guest's uid and gid inside every sandbox that has no image.
 pub(crate) const GUEST_ID: u32 = 1000;
@@ -286,10 +286,6 @@ impl CommandLimits {
             processes: self.processes.max(other.processes),
         }
     }
-}
-
-pub(crate) fn usable_cpus() -> u32 {
-    rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count())
 }
 
 /// How much kernel memory that no cgroup counts is allowed to commands whose limits come to `memory`.

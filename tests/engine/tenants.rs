@@ -1,13 +1,14 @@
 //! The calls that a service for many tenants is built on.
 
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal};
+use rustix::thread::{CpuSet, sched_getaffinity};
 use stockade::{ErrorCode, Limits, Policy, Program, Snapshots, Stage};
 
 use crate::support::cgroup::OfLauncher;
-use crate::support::process::{launcher, signal};
+use crate::support::process::{Sleeper, launcher, signal};
 use crate::support::{WAIT_TIMEOUT, public_folder, skip, stockade, until};
 use crate::{MIB, assert_prints, policy, sh};
 
@@ -136,4 +137,54 @@ async fn a_group_yields_the_cpu_only_while_it_uses_much_beside_another() {
     until("one group is idle", || read_each(&cgroups, "cpu.idle") == ["0\n", "1\n"]).await;
     drop(spinning);
     until("neither is", || read_each(&cgroups, "cpu.idle") == ["0\n", "0\n"]).await;
+}
+
+/// The CPUs that a process may run on, as the host sees them.
+fn cpus_of(pid: u32) -> CpuSet {
+    sched_getaffinity(Pid::from_raw(pid.try_into().unwrap())).unwrap()
+}
+
+#[tokio::test]
+async fn needs_two_cpus_a_hog_with_many_threads_stays_off_one_while_a_quiet_group_is_active() {
+    let all = sched_getaffinity(None).unwrap();
+    let Some(last) = (0..CpuSet::MAX_CPU).filter(|cpu| all.is_set(*cpu)).skip(1).last() else {
+        return skip("there is only one CPU");
+    };
+    let (mut reserved, mut unreserved) = (CpuSet::new(), all);
+    reserved.set(last);
+    unreserved.unset(last);
+    let (stockade, many) = (stockade().await, 8 * all.count());
+    let (policy, hogs) = (policy().limits(Limits::new().processes(4 * many)), stockade.group());
+    let (quiet, hog) =
+        (stockade.group().sandbox(&policy).await.unwrap(), hogs.sandbox(&policy).await.unwrap());
+    let (plain, pinned) = (Sleeper::new(), Sleeper::new());
+    let spin = "timeout 200 sh -c 'while :; do :; done'";
+    let line =
+        format!("taskset -c {last} {pinned} & for i in $(seq {many}); do {plain} & done; {spin} & {spin}");
+    let _busy = hog.spawn(sh(line)).await.unwrap();
+    plain.until_there_are(many as usize).await;
+    pinned.until_there_are(1).await;
+    let are_on = |cpus| plain.pids().into_iter().all(|pid| cpus_of(pid) == cpus);
+
+    // A sandbox that is made meanwhile stays off that CPU from its start, and is still told of all.
+    let look = || {
+        sh(
+            "grep Cpus_allowed: /proc/self/status; python3 -c 'import os; print(len(os.sched_getaffinity(0)))'",
+        )
+    };
+    let (start, before) = (Instant::now(), quiet.exec(look()).await.unwrap().stdout.text().into_owned());
+    let seen_by_hog = loop {
+        assert!(start.elapsed() < WAIT_TIMEOUT, "no CPU was reserved");
+        assert_prints(&quiet.exec(look()).await.unwrap(), &before);
+        let seen = hogs.run(&policy, look()).await.unwrap().stdout.text().into_owned();
+        if seen != before && are_on(unreserved) {
+            break seen;
+        }
+        tokio::time::sleep(Duration::from_millis(300)).await;
+    };
+    assert_eq!(seen_by_hog.lines().last(), Some(&*all.count().to_string()));
+    assert_eq!(cpus_of(pinned.pids()[0]), reserved);
+
+    until("the hog has every CPU again", || are_on(all)).await;
+    assert_eq!(cpus_of(pinned.pids()[0]), reserved);
 }

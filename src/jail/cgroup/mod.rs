@@ -17,10 +17,8 @@ mod v2;
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::io;
-use std::num::NonZero;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use cgroupfs::ParentCgroup;
@@ -32,7 +30,6 @@ use crate::error::diagnosis::{cgroup_error, command_cgroup_error};
 use crate::wire::{CommandLimits, Counters, LauncherOptions};
 use crate::{CgroupVersion, Layer, Result};
 
-const PERIOD_MICROSECONDS: u32 = 100_000;
 /// How long the guests of a killed launcher may take to die before their cgroups count as a fault.
 const STALE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -410,20 +407,6 @@ fn is_gone(launcher: Pid) -> bool {
             Ok(pidfd) => poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1),
             Err(cause) => cause == rustix::io::Errno::SRCH,
         }
-}
-
-/// All that the host can have, since a guest may widen its affinity to every one.
-pub(super) fn cpu_count() -> u32 {
-    static COUNT: LazyLock<u32> = LazyLock::new(|| {
-        let configured = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF).ok().flatten();
-        configured.and_then(|count| NonZero::new(u32::try_from(count).ok()?)).map_or(1024, NonZero::get)
-    });
-    *COUNT
-}
-
-/// The CPU time that a command may use in each period.
-fn cpu_quota(cpus: f64) -> u128 {
-    Duration::try_from_secs_f64(cpus / 1e6 * f64::from(PERIOD_MICROSECONDS)).unwrap_or_default().as_micros()
 }
 
 /// Swap must count as memory. A kernel that cannot count it will do only while there is none.

@@ -6,7 +6,7 @@
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::cgroupfs::{ParentCgroup, parse_field};
-use super::cpu_count;
+use crate::wire::cpu_count;
 
 /// The pages that each core may have charged ahead of their use.
 const PRECHARGED_PAGES: u64 = 128;

@@ -8,9 +8,9 @@ use rustix::fs::OFlags;
 use rustix::process::Signal;
 
 use super::locate::CgroupMounts;
-use super::{ParentCgroup, cpu_quota, limit_swap};
+use super::{ParentCgroup, limit_swap};
 use crate::error::diagnosis::cgroup_error;
-use crate::wire::CommandLimits;
+use crate::wire::{CommandLimits, cpu_quota};
 use crate::{Error, Layer, Result};
 
 /// TCP buffers come from one pool for the whole host, which is far smaller than its memory.

@@ -10,11 +10,11 @@ use rustix::fs::{Mode, OFlags};
 
 use super::locate::CgroupMounts;
 use super::self_leaf::{SELF_LEAF, SelfLeaf};
-use super::{InitCgroup, PERIOD_MICROSECONDS, ParentCgroup, cpu_quota, limit_swap};
+use super::{InitCgroup, ParentCgroup, limit_swap};
 use crate::error::diagnosis::check_delegation;
 use crate::error::diagnosis::{cgroup_error, namespace_error};
 use crate::jail::process::NamespaceHolder;
-use crate::wire::CommandLimits;
+use crate::wire::{CommandLimits, PERIOD_MICROSECONDS, cpu_quota};
 use crate::{Error, Layer, Result};
 
 pub(super) struct UnifiedHierarchy {

@@ -17,6 +17,7 @@ impl Launcher {
         (command.baseline.cpu, command.started) = (used, Instant::now());
         command.clock = Clock::InCell { timeout: timeout.min(command.limits.timeout) };
         self.timers.set_now(id);
+        self.note_start(id);
     }
 
     /// Returns what the cell used, unless the command is dying.

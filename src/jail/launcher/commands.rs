@@ -9,10 +9,9 @@ use std::time::{Duration, Instant};
 use super::command_state::{Clock, CommandState};
 use super::sandboxes::send_to_init;
 use super::{EventSource, KILL_TIMEOUT, Launcher, RETRY_INTERVAL, reply};
-use crate::jail::cgroup::cpu_count;
 use crate::wire::{
     Channel, ClockMode, CommandControl, CommandLimits, CommandSpec, Counters, Exit, ExitReport, KillReason,
-    Leftovers, MAX_COMMANDS, ProcessUsage, Role, ToInit,
+    Leftovers, MAX_COMMANDS, ProcessUsage, Role, ToInit, cpu_count,
 };
 use crate::{Error, ErrorCode, Result};
 

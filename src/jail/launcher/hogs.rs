@@ -2,24 +2,33 @@
 //!
 //! A hog's cgroup is idle, and its events are handled last. It stops being one as soon as it gets less than the
 //! allowance, so other groups and the host's own processes cannot starve it.
+//!
+//! That is not enough against a hog with many threads. A quiet group's process can still wait while each of them takes
+//! a turn, or queue behind them for a lock of the kernel's. So such a hog stays off one CPU while quiet groups are active.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::Launcher;
 use super::command_state::Clock;
-use crate::wire::usable_cpus;
+use super::sandboxes::send_to_init;
+use crate::wire::{ToInit, usable_cpus};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// In seconds of CPU time: how far a group can get ahead of its allowance before it is a hog, and at most.
 const BURST: f64 = 0.2;
 const MAX_EXCESS: f64 = 0.3;
+/// A hog with more threads than this for each CPU stays off the reserved one, for this long after a quiet group's start.
+const THREADS_PER_CPU: u64 = 8;
+const RESERVATION: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Hogs {
     /// Those that have run a command lately.
     groups: HashMap<u64, Account>,
     checked: Option<Instant>,
+    /// A group that is no hog has started a command or a cell since then.
+    has_quiet_start: bool,
 }
 
 #[derive(Default)]
@@ -31,6 +40,7 @@ struct Account {
     /// In seconds.
     excess: f64,
     is_hog: bool,
+    reserved_until: Option<Instant>,
 }
 
 impl Hogs {
@@ -42,12 +52,28 @@ impl Hogs {
 }
 
 impl Launcher {
+    /// Of the command or sandbox with this id.
+    fn group_of(&self, id: u64) -> Option<u64> {
+        self.sandboxes.get(&self.commands.get(&id).map_or(id, |command| command.sandbox))?.group
+    }
+
     /// Whether the command or sandbox with this id is a hog's.
     pub(super) fn is_hogs(&self, id: u64) -> bool {
-        let sandbox = self.sandboxes.get(&self.commands.get(&id).map_or(id, |command| command.sandbox));
-        sandbox
-            .and_then(|sandbox| self.hogs.groups.get(&sandbox.group?))
-            .is_some_and(|account| account.is_hog)
+        self.group_of(id).and_then(|group| self.hogs.groups.get(&group)).is_some_and(|account| account.is_hog)
+    }
+
+    /// For a command or a cell that starts. One of no group, such as a health check's, reserves no CPU.
+    pub(super) fn note_start(&mut self, id: u64) {
+        self.hogs.has_quiet_start |= self.group_of(id).is_some() && !self.is_hogs(id);
+    }
+
+    /// Tells init whether its guest is to stay off the reserved CPU, if that differs from `was_reserved`.
+    pub(super) fn send_reservation(&self, id: u64, was_reserved: bool) -> Option<()> {
+        let account = self.hogs.groups.get(&self.group_of(id)?);
+        let is_reserved = account.is_some_and(|account| account.reserved_until.is_some());
+        let init = self.init_of(id).filter(|_| is_reserved != was_reserved)?;
+        let sent = send_to_init(init, &ToInit::ReserveCpu(is_reserved), &[]);
+        self.faults.check(sent, format_args!("change the CPUs of sandbox {id}"))
     }
 
     /// Returns when to call it again, unless it can wait for the next event.
@@ -67,6 +93,8 @@ impl Launcher {
         let may_yield = cgroups.group_count() > 1 && !running.contains(&None);
         // Half of an equal share, and at most half a CPU.
         let cpus = (f64::from(usable_cpus()) / f64::from(u32::try_from(running.len()).ok()?)).min(1.0) / 2.0;
+        let many_threads = THREADS_PER_CPU * u64::from(usable_cpus());
+        let (has_quiet_start, mut before) = (std::mem::take(&mut self.hogs.has_quiet_start), HashMap::new());
         self.hogs.groups.retain(|group, account| {
             let name = cgroups.group_name(*group);
             let Some(used) = cgroups.cpu_time(&name) else { return false };
@@ -79,8 +107,17 @@ impl Launcher {
             if std::mem::replace(&mut account.is_hog, is_hog) || is_hog {
                 let _ = cgroups.set_idle(&name, is_hog);
             }
-            cgroups.group_count() > 1 && (account.excess > 0.0 || running.contains(&Some(*group)))
+            before.insert(Some(*group), account.reserved_until.is_some());
+            account.reserved_until.take_if(|until| *until < now);
+            if is_hog && has_quiet_start && cgroups.task_count(&name) > many_threads {
+                account.reserved_until = Some(now + RESERVATION);
+            }
+            let is_busy = account.excess > 0.0 || running.contains(&Some(*group));
+            account.reserved_until.is_some() || cgroups.group_count() > 1 && is_busy
         });
+        for (id, sandbox) in &self.sandboxes {
+            before.get(&sandbox.group).and_then(|was_reserved| self.send_reservation(*id, *was_reserved));
+        }
         self.hogs.checked = (!self.hogs.groups.is_empty()).then_some(now);
         self.hogs.checked.map(|_| now + INTERVAL)
     }

@@ -142,6 +142,7 @@ impl Launcher {
         let started = self.start_init(id, plan, is_prewarmed, &mut sandbox);
         self.timers.set(id, sandbox.deadline(&self.commands).map(|due| due.0));
         self.sandboxes.insert(id, sandbox);
+        self.send_reservation(id, false);
         if let Err(error) = started {
             self.kill_sandbox(id, Some(error));
         }

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use super::Launcher;
 use super::command_state::Clock;
 use super::sandboxes::send_to_init;
-use crate::jail::cgroup::cpu_count;
-use crate::wire::{BYTES_PER_MICROSECOND, KillReason, MemoryScan, ToInit, uncharged_allowance};
+use crate::wire::{BYTES_PER_MICROSECOND, KillReason, MemoryScan, ToInit, cpu_count, uncharged_allowance};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_millis(250);
@@ -73,6 +72,7 @@ impl Launcher {
 
     /// For a command that begins to run guest code.
     pub(super) fn schedule_scan(&mut self, id: u64) {
+        self.note_start(id);
         if let Some(due) = self.check_scan(id) {
             self.timers.set_no_later_than(id, due);
         }

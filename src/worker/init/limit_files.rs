@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::FileExt;
 use std::time::UNIX_EPOCH;
 
+use super::affinity::Affinity;
 use crate::wire::{CommandLimits, LimitFile, usable_cpus};
 
 /// What `free`, psutil and their like look for. The sandbox has no swap, and nothing counts its use of memory here.
@@ -22,6 +23,7 @@ pub(super) struct LimitView {
     has_cgroups: bool,
     host_memory: u64,
     pub host_cpus: u32,
+    pub affinity: Affinity,
 }
 
 impl LimitView {
@@ -35,6 +37,7 @@ impl LimitView {
             has_cgroups,
             host_memory,
             host_cpus: usable_cpus(),
+            affinity: Affinity::new(),
         }
     }
 

@@ -3,6 +3,7 @@
 //!
 //! It runs with the guest's identity, so the launcher believes it only about its own sandbox.
 
+mod affinity;
 mod calls;
 mod limit_files;
 mod proxy;
@@ -129,8 +130,9 @@ impl Init<'_> {
             let found = self.scanner.advance()?;
             self.report_over_allowance(found)?;
             let throttled = self.listeners.delay();
-            let timeout =
-                self.advance_pause()?.into_iter().chain(self.scanner.timeout()).chain(throttled).min();
+            let timeouts =
+                [self.advance_pause()?, self.scanner.timeout(), throttled, self.view.affinity.advance()];
+            let timeout = timeouts.into_iter().flatten().min();
             let timeout = timeout.and_then(|time| Timespec::try_from(time).ok());
             let mut fds =
                 vec![PollFd::new(self.launcher, PollFlags::IN), PollFd::new(&self.sigchld, PollFlags::IN)];
@@ -166,6 +168,7 @@ impl Init<'_> {
                         // The supervisor may have given up.
                         fds.into_iter().for_each(|fd| _ = Channel::from(fd).send(&Ok::<(), Error>(()), &[]));
                     }
+                    ToInit::ReserveCpu(is_reserved) => self.view.affinity.reserve(is_reserved),
                     ToInit::Signal { id, signal } => self.signal(id, signal),
                     ToInit::Pause(id) => {
                         self.pause =

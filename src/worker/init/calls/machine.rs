@@ -31,7 +31,9 @@ pub(super) fn emulate(
             .map(|()| Answer::Return(0)),
         "sched_getaffinity" => {
             let count = limits.thread_count_on(view.host_cpus);
-            (count < view.host_cpus).then(|| affinity(call, count)).flatten()
+            (count < view.host_cpus || view.affinity.is_reserved())
+                .then(|| affinity(call, count, view))
+                .flatten()
         }
         "chown" | "fchown" | "lchown" => ids(&args[1..2], &args[2..3]),
         "fchownat" => ids(&args[2..3], &args[3..4]),
@@ -58,10 +60,10 @@ fn sysinfo(memory: u64, free: u64) -> Vec<u8> {
 
 /// Shows the first `count` CPUs of the real mask. The process still runs on any of them, so that sandboxes do not all
 /// queue for the same few.
-fn affinity(call: &libc::seccomp_notif, count: u32) -> Option<Answer> {
+fn affinity(call: &libc::seccomp_notif, count: u32, view: &LimitView) -> Option<Answer> {
     let [target, length, address, ..] = call.data.args;
     let target = Some(low(target)).filter(|pid| *pid != 0).unwrap_or(call.pid);
-    let real = sched_getaffinity(Some(Pid::from_raw(target.try_into().ok()?)?)).ok()?;
+    let real = view.affinity.shown(sched_getaffinity(Some(Pid::from_raw(target.try_into().ok()?)?)).ok()?);
     let length = Some(low(length) as usize).filter(|length| length % 8 == 0)?;
     let mut mask = vec![0_u8; length.min(CpuSet::MAX_CPU / 8)];
     for cpu in (0..CpuSet::MAX_CPU).filter(|cpu| real.is_set(*cpu)).take(count as usize) {
