@@ -27,8 +27,8 @@ pub(super) struct Hogs {
     /// Those that have run a command lately.
     groups: HashMap<u64, Account>,
     checked: Option<Instant>,
-    /// A group that is no hog has started a command or a cell since then.
-    has_quiet_start: bool,
+    /// When each group last started a command or a cell, if that was within [`RESERVATION`].
+    starts: HashMap<u64, Instant>,
 }
 
 #[derive(Default)]
@@ -44,6 +44,10 @@ struct Account {
 }
 
 impl Hogs {
+    fn is_hog(&self, group: u64) -> bool {
+        self.groups.get(&group).is_some_and(|account| account.is_hog)
+    }
+
     pub fn excuse(&mut self, group: Option<u64>, prewarming: Duration) {
         if let Some(account) = group.and_then(|group| self.groups.get_mut(&group)) {
             account.prewarming += prewarming;
@@ -59,12 +63,14 @@ impl Launcher {
 
     /// Whether the command or sandbox with this id is a hog's.
     pub(super) fn is_hogs(&self, id: u64) -> bool {
-        self.group_of(id).and_then(|group| self.hogs.groups.get(&group)).is_some_and(|account| account.is_hog)
+        self.group_of(id).is_some_and(|group| self.hogs.is_hog(group))
     }
 
     /// For a command or a cell that starts. One of no group, such as a health check's, reserves no CPU.
     pub(super) fn note_start(&mut self, id: u64) {
-        self.hogs.has_quiet_start |= self.group_of(id).is_some() && !self.is_hogs(id);
+        let now = Instant::now();
+        self.hogs.starts.retain(|_, start| now - *start < RESERVATION);
+        self.hogs.starts.extend(self.group_of(id).map(|group| (group, now)));
     }
 
     /// Tells init whether its guest is to stay off the reserved CPU, if that differs from `was_reserved`.
@@ -94,7 +100,8 @@ impl Launcher {
         // Half of an equal share, and at most half a CPU.
         let cpus = (f64::from(usable_cpus()) / f64::from(u32::try_from(running.len()).ok()?)).min(1.0) / 2.0;
         let many_threads = THREADS_PER_CPU * u64::from(usable_cpus());
-        let (has_quiet_start, mut before) = (std::mem::take(&mut self.hogs.has_quiet_start), HashMap::new());
+        let quiet = self.hogs.starts.iter().filter(|(group, _)| !self.hogs.is_hog(**group));
+        let (until, mut before) = (quiet.map(|(_, start)| *start + RESERVATION).max(), HashMap::new());
         self.hogs.groups.retain(|group, account| {
             let name = cgroups.group_name(*group);
             let Some(used) = cgroups.cpu_time(&name) else { return false };
@@ -103,15 +110,17 @@ impl Launcher {
                 own - std::mem::take(&mut account.prewarming).as_secs_f64() - cpus * elapsed.as_secs_f64();
             account.excess = (account.excess + change).clamp(0.0, MAX_EXCESS);
             let is_hog = account.excess > BURST && may_yield;
+            let was_hog = std::mem::replace(&mut account.is_hog, is_hog);
             // Each time, since the cgroup may have been made anew. Without the cpu controller, there is only the order.
-            if std::mem::replace(&mut account.is_hog, is_hog) || is_hog {
+            if was_hog || is_hog {
                 let _ = cgroups.set_idle(&name, is_hog);
             }
             before.insert(Some(*group), account.reserved_until.is_some());
-            account.reserved_until.take_if(|until| *until < now);
-            if is_hog && has_quiet_start && cgroups.task_count(&name) > many_threads {
-                account.reserved_until = Some(now + RESERVATION);
+            // If it has only just become a hog, `until` may come from a start of its own.
+            if was_hog && is_hog && cgroups.task_count(&name) > many_threads {
+                account.reserved_until = account.reserved_until.max(until);
             }
+            account.reserved_until.take_if(|until| *until < now);
             let is_busy = account.excess > 0.0 || running.contains(&Some(*group));
             account.reserved_until.is_some() || cgroups.group_count() > 1 && is_busy
         });
