@@ -15,6 +15,8 @@ use super::{Service, parking};
 
 /// After so many, a sandbox that was to pause at its deadline is deleted.
 const MAX_FAILED_PAUSES: u32 = 3;
+/// With less, a sandbox could pause again before the request that resumed it has reached it.
+const MIN_RESUMED_TIME: Duration = Duration::from_secs(5);
 
 /// This is stored, so a later version must read it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -40,6 +42,10 @@ impl Deadline {
 
     pub fn moved(self, timeout: Duration) -> Self {
         Self { at: SystemTime::now() + timeout, timeout, ..self }
+    }
+
+    pub fn resumed(self) -> Self {
+        Self { at: SystemTime::now() + self.timeout.max(MIN_RESUMED_TIME), ..self }
     }
 
     pub fn time_left(&self) -> Duration {
@@ -110,4 +116,16 @@ async fn expiry(tenant: &Tenant, live: &LiveSandbox) -> Expiry {
         }
     }
     Expiry::Delete
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sandbox_with_a_timeout_of_zero_has_time_left_when_it_resumes() {
+        let before = SystemTime::now();
+        let resumed = Deadline::after(Duration::ZERO).resumed();
+        assert!(resumed.at >= before + MIN_RESUMED_TIME && resumed.timeout.is_zero());
+    }
 }

@@ -256,8 +256,11 @@ pub(super) async fn make(
         }
     }
     // Its time starts now, and not before an image was pulled.
-    let restarts = parked.as_ref().is_none_or(|parked| parked.record.is_paused());
-    let deadline = new.deadline.map(|it| if restarts { it.moved(it.timeout) } else { it });
+    let deadline = new.deadline.map(|it| match &parked {
+        None => it.moved(it.timeout),
+        Some(parked) if parked.record.is_paused() => it.resumed(),
+        Some(_) => it,
+    });
     let registration = Registration { policy, labels, request: request.into(), parked, snapshot, deadline };
     slot.register(sandbox, registration, restore_permit, image_permit).await
 }
