@@ -4,6 +4,7 @@
 
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use stockade::{
     Builder, Command, ErrorCode, Limit, Limits, Manifest, Policy, RootInside, Sandbox, Stage, Status,
@@ -334,6 +335,36 @@ while time.process_time() < 3 and way != 'closed': pass
         );
         assert_eq!(out.stderr.text(), "");
     }
+}
+
+#[tokio::test]
+async fn needs_two_cpus_a_hog_whose_processes_can_change_user_keeps_every_cpu() {
+    let Some(image) = with_users().filter(|_| is_root()) else { return };
+    let cpus = rustix::thread::sched_getaffinity(None).unwrap().count();
+    if cpus < 2 {
+        return support::skip("there is only one CPU");
+    }
+    let (layout, engine) = (image.build(), Engine::new().await);
+    let as_user =
+        |user| policy(&layout, &format!("user = '{user}'")).limits(Limits::new().processes(32 * cpus));
+    let (hogs, quiet) = (engine.stockade.group(), engine.stockade.group());
+    let (plain, with_root) =
+        (hogs.sandbox(&as_user("app")).await.unwrap(), hogs.sandbox(&as_user("root")).await.unwrap());
+    let quiet = quiet.sandbox(&as_user("app")).await.unwrap();
+    let spin = "timeout 200 sh -c 'while :; do :; done'";
+    let line = format!("for i in $(seq {}); do sleep 200 & done; {spin} & {spin}", 8 * cpus);
+    let _busy = plain.spawn(sh(&line)).await.unwrap();
+
+    let (start, look) = (Instant::now(), || sh("grep Cpus_allowed: /proc/self/status"));
+    let all = loop {
+        assert!(start.elapsed() < support::WAIT_TIMEOUT, "no CPU was reserved");
+        let all = said(&quiet, look()).await;
+        if said(&plain, look()).await != all {
+            break all;
+        }
+        tokio::time::sleep(Duration::from_millis(300)).await;
+    };
+    assert_eq!(said(&with_root, look()).await, all);
 }
 
 #[tokio::test]

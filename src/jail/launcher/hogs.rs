@@ -66,20 +66,22 @@ impl Launcher {
         self.group_of(id).is_some_and(|group| self.hogs.is_hog(group))
     }
 
-    /// For a command or a cell that starts. One of no group, such as a health check's, reserves no CPU.
+    /// For a command, a file call or a cell that starts. One of no group, such as a health check's, reserves no CPU.
     pub(super) fn note_start(&mut self, id: u64) {
         let now = Instant::now();
         self.hogs.starts.retain(|_, start| now - *start < RESERVATION);
         self.hogs.starts.extend(self.group_of(id).map(|group| (group, now)));
     }
 
-    /// Tells init whether its guest is to stay off the reserved CPU, if that differs from `was_reserved`.
-    pub(super) fn send_reservation(&self, id: u64, was_reserved: bool) -> Option<()> {
+    /// Tells init whether its guest is to stay off the reserved CPU, unless it knows.
+    pub(super) fn send_reservation(&mut self, id: u64) -> Option<()> {
         let account = self.hogs.groups.get(&self.group_of(id)?);
         let is_reserved = account.is_some_and(|account| account.reserved_until.is_some());
-        let init = self.init_of(id).filter(|_| is_reserved != was_reserved)?;
-        let sent = send_to_init(init, &ToInit::ReserveCpu(is_reserved), &[]);
-        self.faults.check(sent, format_args!("change the CPUs of sandbox {id}"))
+        let sandbox = self.sandboxes.get_mut(&id).filter(|sandbox| sandbox.is_reserved != is_reserved)?;
+        let sent = send_to_init(sandbox.state.init()?, &ToInit::ReserveCpu(is_reserved), &[]);
+        self.faults
+            .check(sent, format_args!("change the CPUs of sandbox {id}"))
+            .map(|()| sandbox.is_reserved = is_reserved)
     }
 
     /// Returns when to call it again, unless it can wait for the next event.
@@ -101,7 +103,7 @@ impl Launcher {
         let cpus = (f64::from(usable_cpus()) / f64::from(u32::try_from(running.len()).ok()?)).min(1.0) / 2.0;
         let many_threads = THREADS_PER_CPU * u64::from(usable_cpus());
         let quiet = self.hogs.starts.iter().filter(|(group, _)| !self.hogs.is_hog(**group));
-        let (until, mut before) = (quiet.map(|(_, start)| *start + RESERVATION).max(), HashMap::new());
+        let until = quiet.map(|(_, start)| *start + RESERVATION).max();
         self.hogs.groups.retain(|group, account| {
             let name = cgroups.group_name(*group);
             let Some(used) = cgroups.cpu_time(&name) else { return false };
@@ -115,7 +117,6 @@ impl Launcher {
             if was_hog || is_hog {
                 let _ = cgroups.set_idle(&name, is_hog);
             }
-            before.insert(Some(*group), account.reserved_until.is_some());
             // If it has only just become a hog, `until` may come from a start of its own.
             if was_hog && is_hog && cgroups.task_count(&name) > many_threads {
                 account.reserved_until = account.reserved_until.max(until);
@@ -124,8 +125,8 @@ impl Launcher {
             let is_busy = account.excess > 0.0 || running.contains(&Some(*group));
             account.reserved_until.is_some() || cgroups.group_count() > 1 && is_busy
         });
-        for (id, sandbox) in &self.sandboxes {
-            before.get(&sandbox.group).and_then(|was_reserved| self.send_reservation(*id, *was_reserved));
+        for id in Vec::from_iter(self.sandboxes.keys().copied()) {
+            self.send_reservation(id);
         }
         self.hogs.checked = (!self.hogs.groups.is_empty()).then_some(now);
         self.hogs.checked.map(|_| now + INTERVAL)

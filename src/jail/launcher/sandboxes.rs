@@ -56,6 +56,8 @@ pub(super) struct SandboxRecord {
     pub finished_cgroups: Vec<String>,
     pub pause: Option<ActivePause>,
     pub scans: ScanSchedule,
+    /// Init was last told to keep its guest off the reserved CPU.
+    pub is_reserved: bool,
     /// The supervisor has closed its socket while nothing ran in it.
     is_closed: bool,
 }
@@ -137,12 +139,13 @@ impl Launcher {
             finished_cgroups: Vec::new(),
             pause: None,
             scans: ScanSchedule::default(),
+            is_reserved: false,
             is_closed: false,
         };
         let started = self.start_init(id, plan, is_prewarmed, &mut sandbox);
         self.timers.set(id, sandbox.deadline(&self.commands).map(|due| due.0));
         self.sandboxes.insert(id, sandbox);
-        self.send_reservation(id, false);
+        self.send_reservation(id);
         if let Err(error) = started {
             self.kill_sandbox(id, Some(error));
         }

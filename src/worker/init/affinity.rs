@@ -4,8 +4,8 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::process::Pid;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::process::{Pid, getpid};
+use rustix::thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity, sched_setaffinity};
 
 use super::sigstop::numeric_entries;
 
@@ -28,6 +28,12 @@ impl Affinity {
     }
 
     pub fn reserve(&mut self, is_reserved: bool) {
+        // A process that changed its user meanwhile could not be given the CPU back. And outside a pid namespace of
+        // its own, /proc would list the host's processes.
+        let keeps_user = capabilities(None).is_ok_and(|sets| !sets.permitted.contains(CapabilitySet::SETUID));
+        if !keeps_user || !getpid().is_init() {
+            return;
+        }
         let Some(last) = (0..CpuSet::MAX_CPU).filter(|cpu| self.all.is_set(*cpu)).skip(1).last() else {
             return;
         };
@@ -47,7 +53,7 @@ impl Affinity {
                 entries(".".into()).flat_map(|pid| entries(format!("{pid}/task"))).filter_map(Pid::from_raw)
             {
                 if sched_getaffinity(Some(thread)) == Ok(old) {
-                    // It may have exited, or be another user's in an image.
+                    // It may have exited.
                     let _ = sched_setaffinity(Some(thread), &new);
                 }
             }
