@@ -203,6 +203,18 @@ async fn limits_and_refusals_are_reported_for_each_command() {
 }
 
 #[tokio::test]
+async fn a_disk_with_one_inode_left_is_full() {
+    let sandbox = sandbox(&policy().limits(Limits::new().disk(1 << 20))).await;
+    let shell = sandbox.shell();
+    run(&shell, "touch $(seq 2000) 2>/dev/null").await;
+    for (free, expected) in [(1, &[Limit::Disk][..]), (2, &[])] {
+        let out = run(&shell, &format!("rm {free}; stat -f -c %d .; false")).await;
+        assert_eq!((&*out.stdout.text(), &*out.limits_hit), (&*format!("{free}\n"), expected));
+        assert_eq!(sh(&sandbox, "false").await.limits_hit, expected);
+    }
+}
+
+#[tokio::test]
 async fn bad_input_is_refused_and_costs_no_state() {
     let (sandbox, shell) = shell_with_state(&policy()).await;
     assert_eq!(shell.run("a\0b").await.unwrap_err().code(), ErrorCode::InvalidRequest);

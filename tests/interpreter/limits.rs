@@ -98,6 +98,16 @@ async fn an_exit_or_a_crash_is_told_once_whenever_it_came() {
 }
 
 #[tokio::test]
+async fn a_disk_with_one_inode_left_is_full() {
+    let python = start(Limits::new().disk(1 << 20)).await;
+    python.run("import os\nfor n in range(2000): open(str(n), 'w').close()").await.unwrap();
+    for (free, expected) in [(1, &[Limit::Disk][..]), (2, &[])] {
+        let out = ok(&python, &format!("os.remove('{free}'); os.statvfs('.').f_ffree")).await;
+        assert_eq!((out.value.unwrap().text, &*out.limits_hit), (free.to_string(), expected));
+    }
+}
+
+#[tokio::test]
 async fn each_cell_has_its_own_output_limit_and_refusals() {
     let limits = Limits::new().output(4096).disk(1 << 20).processes(4);
     let python = start(limits).await;

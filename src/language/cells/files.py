@@ -51,5 +51,6 @@ def list_files(reply: Reply, before: dict[str, tuple[int, int, int]]) -> None:
         reply.add(b"N", os.fsencode(path[len(WORKSPACE) + 1 :]))
     with contextlib.suppress(OSError):
         disk = os.statvfs("/dev/shm")
-        if not disk.f_bavail or not disk.f_favail:
+        # As init does after a command.
+        if not disk.f_bavail or disk.f_favail <= 1:
             reply.add(b"K")

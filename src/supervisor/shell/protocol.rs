@@ -77,7 +77,9 @@ pub(super) fn parse(number: u64, line: &[u8]) -> Option<Reply> {
     match (kind, numbers.strip_prefix(&[number])?) {
         ("begin", &[shell, ticks, last_pid]) => Some(Reply::Begin(Mark { shell, ticks, last_pid })),
         ("end", [code, free @ ..]) => {
-            Some(Reply::End { code: u8::try_from(*code).ok()?, is_disk_full: free.contains(&0) })
+            // The free blocks and inodes, judged as init does after a command.
+            let is_disk_full = matches!(free, [0, _] | [_, 0..=1]);
+            Some(Reply::End { code: u8::try_from(*code).ok()?, is_disk_full })
         }
         _ => None,
     }

@@ -317,7 +317,8 @@ fn is_full(disk: &OwnedFd) -> io::Result<bool> {
     // ext4 refuses a write before its last blocks are gone.
     let is_ext4 = i128::from(space.f_type) == i128::from(libc::EXT4_SUPER_MAGIC);
     let spare = if is_ext4 { (space.f_blocks / 16).min(512) } else { 0 };
-    Ok(space.f_bavail <= spare || space.f_ffree == 0)
+    // A copy-up can fail with an inode left, since tmpfs counts its extended attributes against the inodes too.
+    Ok(space.f_bavail <= spare || space.f_ffree <= 1)
 }
 
 /// The command whose id a process carries in its `RLIMIT_LOCKS`. A process can only lower its mark.
