@@ -205,6 +205,7 @@ fn limit_capability_sets(kept: &[Capability]) -> io::Result<()> {
 pub(super) fn drop_inits_capability() -> io::Result<()> {
     [CapSet::Effective, CapSet::Permitted]
         .into_iter()
+        .filter(|_| !is_off(TestLayer::Identity))
         .try_for_each(|set| caps::drop(None, set, Capability::CAP_SYS_PTRACE))
         .map_err(io::Error::other)
 }
