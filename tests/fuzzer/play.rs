@@ -213,8 +213,12 @@ fn widest_policy(root: &Root, case: &Case) -> Result<Policy> {
     });
     let reviewed = case.values("review").filter(|_| support::can_review());
     let policy = reviewed.fold(policy, Policy::review);
-    // A judge refuses a writable host folder.
-    Ok(case.values("write").filter(|_| !case.has("judged")).fold(policy, Policy::write))
+    // A judge refuses a writable host folder, and a review refuses one that is the reviewed folder too.
+    let is_reviewed = |mount: &str| {
+        case.values("review").any(|reviewed| reviewed.split(':').next() == mount.split(':').next())
+    };
+    let writable = case.values("write").filter(|mount| !case.has("judged") && !is_reviewed(mount));
+    Ok(writable.fold(policy, Policy::write))
 }
 
 fn task(case: &Case, program: &Program) -> Task {
