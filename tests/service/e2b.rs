@@ -371,7 +371,7 @@ fn pauses_resumes_and_writes_at_once_lose_no_acknowledged_write() {
 }
 
 #[test]
-fn a_template_names_an_allowed_image_and_root_takes_its_policys_leave() {
+fn needs_root_a_template_names_an_allowed_image_and_root_takes_its_policys_leave() {
     if !is_root() {
         return skip("a second user needs root");
     }

@@ -126,7 +126,7 @@ fn an_image_that_names_no_user_runs_as_an_ordinary_one() {
 }
 
 #[test]
-fn root_inside_comes_only_from_the_policy() {
+fn needs_root_root_inside_comes_only_from_the_policy() {
     let (Some(registry), Some(layout)) = (Registry::start(Auth::None), app("one")) else { return };
     let image = registry.push(&layout.reference(), "app:1");
     let server = with_root_policy(&format!("images = ['{image}']"));
@@ -200,14 +200,16 @@ fn a_policys_own_image_keeps_its_user_and_hides_its_path() {
     answers.extend([acme.run(sh("true")), acme.post("/v1/sandboxes", json!({}))]);
     fs::set_permissions(layout.path(), Permissions::from_mode(0o755)).unwrap();
     let path = layout.path().to_str().unwrap();
-    for (answer, status) in answers.iter().zip([200, 200, 400, 400, 503, 503]) {
+    // With one id, every process is root.
+    let unknown_user = if is_root() { 400 } else { 200 };
+    for (answer, status) in answers.iter().zip([200, 200, unknown_user, 400, 503, 503]) {
         assert!(!answer.is(status).text().contains(path), "{}", answer.text());
     }
     assert!(server.log().lines().any(|line| line.contains("ERROR") && line.contains(path)));
 }
 
 #[test]
-fn a_disk_that_is_not_in_memory_is_not_reserved_as_memory() {
+fn needs_root_a_disk_that_is_not_in_memory_is_not_reserved_as_memory() {
     let (Some(registry), Some(layout)) = (Registry::start(Auth::None), app("one")) else { return };
     if !is_root() || !std::path::Path::new("/dev/loop-control").exists() {
         return skip("a disk in a folder needs root and loop devices");
