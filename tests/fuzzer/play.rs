@@ -64,8 +64,10 @@ pub async fn play(
     folder: &Path,
     secret: &Path,
 ) -> Result<Outcome> {
-    // The images have no compiler.
-    let compiled = case.programs.first().filter(|_| case.has("compiled") && root.image.is_none());
+    // The images have no compiler, and a host folder as the workspace would not hold the interpreter.
+    let can_compile =
+        root.image.is_none() && !case.values("write").any(|mount| mount.ends_with(":/workspace"));
+    let compiled = case.programs.first().filter(|_| case.has("compiled") && can_compile);
     let widest = widest_policy(root, case)?;
     // With a mount, nothing would be cached.
     let widest = if compiled.is_some() { widest } else { widest.read_at(interpreter, INTERPRETER) };
