@@ -123,8 +123,9 @@ fn read_each(cgroups: &OfLauncher, file: &str) -> Vec<String> {
     all
 }
 
+/// A group that other tests leave less than half a CPU is no hog.
 #[tokio::test]
-async fn a_group_yields_the_cpu_only_while_it_uses_much_beside_another() {
+async fn needs_a_free_cpu_a_group_yields_the_cpu_only_while_it_uses_much_beside_another() {
     let stockade = stockade().await;
     let (hog, quiet) = (stockade.group(), stockade.group());
     let (_quiet, hog) = (quiet.sandbox(&policy()).await.unwrap(), hog.sandbox(&policy()).await.unwrap());
