@@ -34,7 +34,7 @@ fn canaries_in(pid: u32) -> [bool; 3] {
 }
 
 #[test]
-fn neither_the_launcher_nor_init_has_any_of_the_commands_input() {
+fn needs_root_neither_the_launcher_nor_init_has_any_of_the_commands_input() {
     if !support::is_root() {
         return support::skip("only root can read init's memory");
     }
