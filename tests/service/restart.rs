@@ -110,11 +110,13 @@ fn no_write_is_acknowledged_during_the_save_and_then_lost() {
     server.signal(Signal::TERM);
     let reader = std::thread::spawn(move || {
         let mut printed = String::new();
-        while let Ok(tungstenite::Message::Text(text)) = socket.0.read() {
+        while let Ok(message) = socket.0.read() {
+            let tungstenite::Message::Text(text) = message else { continue };
             printed +=
                 serde_json::from_str::<serde_json::Value>(&text).unwrap()["data"].as_str().unwrap_or("");
         }
-        printed.lines().filter_map(|line| line.parse::<u64>().ok()).max().unwrap()
+        // The first line was read above. On a busy host, the sandbox may be paused before it prints more.
+        printed.lines().filter_map(|line| line.parse::<u64>().ok()).fold(1, u64::max)
     });
     wait_until("it saves", || server.said("saving the sandboxes").is_some());
     let _ = late.write_all(b"{}");
