@@ -76,10 +76,6 @@ impl Launcher {
         let _guard = if options.may_move_supervisor { Some(MOVING.lock().await) } else { None };
         let scoped = scope(helper, options).and_then(|command| Starting::spawn(command, options).ok());
         let direct = || {
-            let forked = FORKED.lock().ok().and_then(|mut forked| forked.take_if(|_| helper.is_none()));
-            if let Some(forked) = forked.filter(|forked| forked.channel.send(options, &[]).is_ok()) {
-                return Ok(forked);
-            }
             let mut command = bare(helper.unwrap_or(Path::new("/proc/self/exe")));
             command.arg0(OsStr::from_bytes(LAUNCHER_NAME.to_bytes()));
             Starting::spawn(command, options).map_err(|cause| match helper {
@@ -87,6 +83,15 @@ impl Launcher {
                 None => Error::internal("start the launcher from /proc/self/exe", cause),
             })
         };
+        if let Some(forked) = Starting::take_forked(helper, options) {
+            meanwhile();
+            return match forked.finish().await {
+                // A fork that cannot shed the caller's descriptors exits without an answer. A launcher that
+                // is started by an exec says why.
+                Err(error) if error.layer().is_none() => direct()?.finish().await,
+                answer => answer,
+            };
+        }
         let Some(scoped) = scoped else {
             let starting = direct()?;
             meanwhile();
@@ -168,6 +173,15 @@ impl Starting {
         channel.send(options, &[])?;
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(Self { channel, pid: Some(Pid::from_child(&command.spawn()?)) })
+    }
+
+    fn take_forked(helper: Option<&Path>, options: &LauncherOptions) -> Option<Self> {
+        let forked = FORKED.lock().ok()?.take_if(|_| helper.is_none())?;
+        // It may exit before this send or after it. Either way `finish` gets no answer.
+        if forked.channel.send(options, &[]).is_err() {
+            forked.channel.shutdown_write();
+        }
+        Some(forked)
     }
 
     async fn finish(mut self) -> Result<Launcher> {

@@ -105,18 +105,16 @@ fn no_write_is_acknowledged_during_the_save_and_then_lost() {
     acme.exec(&sandbox, sh("head -c 8M /dev/urandom > noise")).stdout();
     let counter = sh("n=0; while n=$((n + 1)); echo $n >> count; do echo $n; done");
     let mut socket = acme.attach(&sandbox).start(counter);
-    socket.until_it_prints("\n");
+    let mut printed = socket.hear()["data"].as_str().unwrap().to_owned();
     let mut late = acme.begin("POST", "/v1/sandboxes", 2);
     server.signal(Signal::TERM);
     let reader = std::thread::spawn(move || {
-        let mut printed = String::new();
         while let Ok(message) = socket.0.read() {
             let tungstenite::Message::Text(text) = message else { continue };
             printed +=
                 serde_json::from_str::<serde_json::Value>(&text).unwrap()["data"].as_str().unwrap_or("");
         }
-        // The first line was read above. On a busy host, the sandbox may be paused before it prints more.
-        printed.lines().filter_map(|line| line.parse::<u64>().ok()).fold(1, u64::max)
+        printed.lines().filter_map(|line| line.parse::<u64>().ok()).max().unwrap()
     });
     wait_until("it saves", || server.said("saving the sandboxes").is_some());
     let _ = late.write_all(b"{}");

@@ -7,7 +7,7 @@ use libc::{ENOSYS, EPERM, c_int, c_long};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{assert_refused, assert_runs};
+use super::{assert_refused, assert_runs, try_exec};
 use crate::support;
 use crate::support::caller::Caller;
 use crate::support::cgroup::Cgroup;
@@ -101,4 +101,15 @@ fn while_a_privilege_cannot_be_shed_nothing_runs() {
             assert_refused(&docker, "namespaces", "--privileged");
         }
     }
+}
+
+/// The command's forked launcher exits at once here, in a race with the supervisor's first message to it.
+#[test]
+fn a_forked_launcher_that_exits_early_never_hides_the_cause() {
+    let Some(wrapper) = Wrapper::new() else { return };
+    for _ in 0..40 {
+        let (_, json) = try_exec(&wrapper.refusing(libc::SYS_close_range, ENOSYS), &[], "true");
+        assert!(json["error"]["hint"].as_str().is_some_and(|hint| hint.contains("close_range")), "{json}");
+    }
+    wrapper.cgroup.assert_left_clean();
 }
