@@ -15,7 +15,7 @@ const ONE_AT_A_TIME: &str = "[host]\nmax_running_jobs = 1\n";
 
 #[test]
 fn a_run_and_a_judge_are_stored_polled_and_listed_for_their_tenant_alone() {
-    let server = start(&both(""));
+    let server = start(&both("")).without_fronts();
     let (acme, bolt) = (server.client("acme"), server.client("bolt"));
     let run = acme.submit(sh("echo hi"));
     let judge = json!({"judge": with(sh("cat"), json!({"cases": [{"stdin": "a", "expected_output": "b"}]}))});
@@ -168,7 +168,7 @@ fn across_20_sigkills_every_acknowledged_job_ends_with_exactly_one_result() {
 
 #[test]
 fn a_job_that_a_drain_cuts_short_runs_again() {
-    let mut server = start(&format!("[host]\ndrain_timeout = '100ms'\n{}", both("")));
+    let mut server = start(&format!("[host]\ndrain_timeout = '100ms'\n{}", both(""))).without_fronts();
     let (job, sleeper) = server.client("acme").block_queue();
     server.restart();
     wait_until("it runs again", || server.client("acme").get(&job).json(200)["attempts"] == 2);

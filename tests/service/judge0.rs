@@ -120,7 +120,7 @@ fn a_callback_goes_only_to_a_listed_host_and_follows_no_redirect() {
         stream.write_all(answer.as_bytes()).unwrap();
     });
     let terms = format!("private_callback_hosts = ['{}']", listed.address);
-    let server = start(&(crate::tenant("acme", &terms) + &crate::tenant("bolt", "")));
+    let server = start(&(crate::tenant("acme", &terms) + &crate::tenant("bolt", ""))).without_fronts();
     let submit = |tenant, url: &str| {
         client(&server, tenant)
             .post("/judge0/submissions", with(script("print(1)"), json!({"callback_url": url})))

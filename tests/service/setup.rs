@@ -112,6 +112,12 @@ impl Server {
         }
     }
 
+    /// Any node of a cluster may take a stored job. This is for a test that needs this service to run it.
+    pub fn without_fronts(mut self) -> Self {
+        self.fronts.clear();
+        self
+    }
+
     pub fn launcher(&self) -> u32 {
         let children = support::process::children(self.pid());
         assert_eq!(children.len(), 1, "the service's children are {children:?}");
