@@ -44,7 +44,7 @@ async fn javac_starts_from_its_class_data_archive() {
 
 #[tokio::test]
 #[ignore = "needs Go, and scripts/test-release runs it"]
-async fn release_tier_go_compiles_no_package_of_the_standard_library() {
+async fn go_compiles_no_package_of_the_standard_library() {
     if has_language("go") {
         let code = "package main\nimport (\"fmt\"; \"net/http\")\nfunc main() { fmt.Print(http.StatusOK) }";
         let policy = Policy::default().env("GOFLAGS", "-v");
