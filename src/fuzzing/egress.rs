@@ -40,8 +40,11 @@ pub fn http(bytes: &[u8]) -> bool {
     let chunk = http::chunk_size(bytes).map_err(is_safe);
     assert!(chunk.is_err() || chunk.is_ok_and(|size| size.is_none_or(|(_, length)| length <= bytes.len())));
     if let Ok(Some((response, _))) = http::response(bytes).map_err(is_safe) {
-        let (again, length) = http::response(&response.head).ok().flatten().expect("a response reads back");
-        assert_eq!((again.status, length), (response.status, response.head.len()));
+        // A server may send 128 headers, and the proxy adds `Connection`.
+        let mut headers = [httparse::EMPTY_HEADER; 129];
+        let mut again = httparse::Response::new(&mut headers);
+        assert_eq!(again.parse(&response.head), Ok(httparse::Status::Complete(response.head.len())));
+        assert_eq!(again.code, Some(response.status));
         return true;
     }
     let Ok(Some((opening, length))) = http::opening(bytes, None).map_err(is_safe) else { return false };

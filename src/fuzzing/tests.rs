@@ -195,6 +195,14 @@ fn the_http_parsers_survive_mutations() {
     fuzz(http, samples.map(Vec::from).into());
 }
 
+#[test]
+fn a_request_or_a_response_has_at_most_128_headers() {
+    for start in ["GET http://a.test/ HTTP/1.1", "HTTP/1.1 200 OK"] {
+        let is_accepted = |count| http(format!("{start}\r\n{}\r\n", "A: b\r\n".repeat(count)).as_bytes());
+        assert_eq!([128, 129].map(is_accepted), [true, false], "{start}");
+    }
+}
+
 #[cfg(feature = "secrets")]
 #[test]
 fn paths_and_decrypted_answers_survive_mutations() {
